@@ -1,0 +1,41 @@
+"""Watches what the agent does outside any step, below every HTTP library.
+
+While recording, that is noted as a gap of the run. In a replay, and in a fork wherever no live step
+answers for it, the network and processes are refused. One audit hook hands each event to the module
+for its kind: `network`, `processes` or `files`.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from runback.capture.guard import files, network, processes
+from runback.capture.guard.scopes import is_outside_live_step
+from runback.runtime.scope import current_scope
+
+_HANDLERS: dict[str, Callable[..., None] | None] = {
+    **files.HANDLERS,
+    **network.HANDLERS,
+    **processes.HANDLERS,
+}
+
+
+def install() -> None:
+    sys.addaudithook(_audit)
+    network.install()
+    processes.install()
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event not in _HANDLERS:
+        return
+    scope = current_scope()
+    if scope is None:
+        return
+    if scope.session.files and files.tell_workspace(scope, event, args):
+        return
+    handler = _HANDLERS[event]
+    if handler and is_outside_live_step(scope):
+        handler(scope, *args)

@@ -1,0 +1,63 @@
+"""Files that the agent changes outside any step."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from runback.capture.guard.scopes import enclosing_step, is_harmless_caller
+from runback.core.findings import Gap
+from runback.runtime import callers
+from runback.runtime.scope import Scope
+
+_WRITES = os.O_WRONLY | os.O_RDWR
+_NOT_FILES = ("/dev/", "/proc/", "/sys/")
+
+
+def tell_workspace(scope: Scope, event: str, args: tuple[Any, ...]) -> bool:
+    """Tells the workspace of a file that is used, and says whether it lies there."""
+    files = scope.session.files
+    if files is None or event not in _PATHS or scope.session.is_closed or is_harmless_caller():
+        return False
+    verb = "read" if event == "open" and not args[2] & _WRITES else "wrote"
+    verb = "opened" if event == "sqlite3.connect" else verb
+    step = enclosing_step(scope)
+    paths = [args[index] for index in _PATHS[event] if not isinstance(args[index], int)]
+    inside = [files.touch(verb, os.fsdecode(path), step.number if step else 0) for path in paths]
+    return bool(inside) and all(inside)
+
+
+def _open(scope: Scope, path: Any, mode: object, flags: int) -> None:
+    if flags & _WRITES:
+        _change("file", "written", scope, path)
+
+
+def _change(kind: str, verb: str, scope: Scope, path: Any, *_: Any) -> None:
+    if isinstance(path, int) or scope.session.is_closed or is_harmless_caller():
+        return
+    name = os.fsdecode(path)
+    if name not in ("", ":memory:") and not name.startswith(_NOT_FILES):
+        place = callers.location()
+        if scope.session.mode.spares_files:
+            scope.session.refuse(Gap(None, place, f"{name} was not {verb}", "file"))
+        scope.session.note_gap(Gap(None, place, f"{name} was {verb} outside any step", kind))
+
+
+_PATHS = {
+    **dict.fromkeys(("open", "os.remove", "os.rmdir", "os.mkdir", "os.truncate"), (0,)),
+    **dict.fromkeys(("os.chmod", "shutil.rmtree", "sqlite3.connect"), (0,)),
+    **dict.fromkeys(("os.link", "os.symlink"), (1,)),
+    "os.rename": (0, 1),
+}
+"""For each event that concerns files, which of its arguments name them."""
+
+HANDLERS: dict[str, Callable[..., None] | None] = {
+    **dict.fromkeys(_PATHS),
+    **dict.fromkeys(("os.remove", "os.rmdir"), partial(_change, "file", "removed")),
+    "os.rename": partial(_change, "file", "renamed"),
+    "os.truncate": partial(_change, "file", "cut short"),
+    "sqlite3.connect": partial(_change, "native", "opened as a database"),
+    "open": _open,
+}

@@ -1,0 +1,105 @@
+"""Connections that the agent opens or uses outside any step."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from runback.capture.guard.scopes import is_outside_live_step, note_or_refuse
+from runback.core.findings import Gap
+from runback.runtime import callers, hooks
+from runback.runtime.scope import Scope, current_scope
+from runback.runtime.session import Session
+
+_LOCAL = (None, "", "localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+_NATIVE_CLIENTS = (
+    *("psycopg2", "psycopg_c", "psycopg_binary", "MySQLdb", "pyodbc", "oracledb", "duckdb"),
+    *("grpc", "pycurl", "curl_cffi", "primp", "confluent_kafka", "zmq", "uvloop"),
+)
+_OWN_CONNECTIONS = ("runback.store.postgres", "runback.store.relay")
+
+_accepted: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def install() -> None:
+    hooks.on_finish.append(_note_native_clients)
+    hooks.when_imported("psycopg", _hook_psycopg)
+    # A connection from before the run raises no audit event when it is used.
+    hooks.patch(socket.socket, "accept", _accept)
+    for method in ("send", "sendall"):
+        hooks.patch(socket.socket, method, _send)
+    hooks.when_imported("ssl", lambda ssl: hooks.patch(ssl.SSLSocket, "send", _send))
+
+
+def _is_the_stores() -> bool:
+    """Whether it is Runback on the way to its own database."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not callers.is_users(frame.f_code.co_filename):
+        if f"{frame.f_globals.get('__name__')}".startswith(_OWN_CONNECTIONS):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _connect(scope: Scope, sock: Any, address: Any) -> None:
+    if address is not None and not _is_the_stores():
+        place = f"{address[0]}:{address[1]}" if isinstance(address, tuple) else repr(address)
+        note_or_refuse(scope, "network", f"a connection to {place}")
+
+
+def _look_up(scope: Scope, host: Any, *_: Any) -> None:
+    host = os.fsdecode(host) if isinstance(host, bytes) else host
+    is_free = scope.session.mode.allows_effects or host in (*_LOCAL, socket.gethostname())
+    if not (is_free or _is_the_stores()):
+        note_or_refuse(scope, "network", f"a connection to {host}")
+
+
+def _accept(accept: Callable[..., Any], sock: socket.socket) -> Any:
+    connection, address = accept(sock)
+    _accepted.add(connection)
+    return connection, address
+
+
+def _send(send: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
+    scope = current_scope()
+    is_remote = scope and sock.family != getattr(socket, "AF_UNIX", None)
+    if scope and is_remote and sock not in _accepted and is_outside_live_step(scope):
+        _connect(scope, sock, sock.getpeername())
+    return send(sock, *args)
+
+
+def _hook_psycopg(psycopg: Any) -> None:
+    """Where the store has loaded psycopg, that says nothing of the agent, so its use is watched.
+    Each use of a connection goes through `wait`, and none of the store's."""
+
+    def wait(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        scope = current_scope()
+        if scope and _is_loaded_by_the_store("psycopg_binary") and is_outside_live_step(scope):
+            reason = "psycopg was used outside any step"
+            scope.session.note_gap(Gap(None, callers.location(), reason, "native"))
+        return original(*args, **kwargs)
+
+    for cls in (psycopg.Connection, psycopg.AsyncConnection):
+        hooks.patch(cls, "wait", wait)
+
+
+def _is_loaded_by_the_store(client: str) -> bool:
+    return client.startswith("psycopg_") and _OWN_CONNECTIONS[0] in sys.modules
+
+
+def _note_native_clients(session: Session) -> None:
+    for client in _NATIVE_CLIENTS:
+        if client in sys.modules and not _is_loaded_by_the_store(client):
+            reason = f"{client} is loaded, and what it does outside a step cannot be seen"
+            session.note_gap(Gap(None, None, reason, "native"))
+
+
+HANDLERS: dict[str, Callable[..., None]] = {
+    **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg"), _connect),
+    **dict.fromkeys(("socket.getaddrinfo", "socket.gethostbyname"), _look_up),
+}
