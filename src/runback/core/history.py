@@ -56,6 +56,12 @@ class Request(msgspec.Struct, frozen=True):
     source: str | None = None
     is_question: bool = False
     time: int = 0
+    is_unlabelled: bool = False
+    """Whether it is an effect only because nobody said what it is. A fork may run it contained."""
+    is_remote: bool = False
+    """Whether another process carries it out, so that it cannot be contained."""
+    memory: str | None = None
+    """A fingerprint of the data in memory that the tool uses, besides its arguments."""
 
     @property
     def is_of_the_world(self) -> bool:

@@ -32,6 +32,12 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
         return bool(self.scope or self.approval)
 
     @property
+    def is_label(self) -> bool:
+        """Whether it says if the tool is a read or an effect. Only effects have undo and settle
+        functions or idempotency keys. A scope or an approval only says who may call the tool."""
+        return self.effect is not None or bool(self.undo or self.settle or self.idempotent)
+
+    @property
     def policy(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in _POLICY}
 

@@ -18,6 +18,12 @@ class Call:
     name: str
     input: dict[str, Any]
     effect: bool
+    is_unlabelled = False
+    """Whether `effect` is only a precaution, as nothing in the code says what the tool does."""
+    is_remote = False
+    """Whether another process carries it out, over a connection that is open already."""
+    memory: str | None = None
+    """A fingerprint of the data in memory that the tool uses, besides its arguments."""
     version: str | None = None
     simulate: Callable[..., Any] | None = None
     editable: frozenset[str] = frozenset()

@@ -151,6 +151,9 @@ class Crossing:
             source=call.source,
             is_question=call.is_question,
             time=now(),
+            is_unlabelled=call.is_unlabelled and call.effect and not rule.is_label,
+            is_remote=call.is_remote,
+            memory=call.memory,
         )
 
     def begin(self, decision: Decision) -> None:

@@ -29,6 +29,8 @@ def draft(crossing: Crossing, decision: Decision, sent: Value, schema: Value | N
     known = {
         "key": is_keyed and crossing.key,
         "idempotent": is_keyed and request.is_idempotent,
+        "unlabelled": request.is_unlabelled,
+        "memory": request.memory,
         "scope": request.scope,
         "source": request.source,
         "handling": begun.facts.get("handling") if begun else session.handling(),

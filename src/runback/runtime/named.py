@@ -128,6 +128,7 @@ def _as_tool(name: str, function: Callable[..., Any]) -> Any:
         def describe(session: Session) -> FunctionCall:
             call = FunctionCall(definition, args, kwargs)
             call.effect = session.settings.is_effect(name, True)
+            call.is_unlabelled = True
             call.source = None if call.effect else source_of(function)
             return call
 

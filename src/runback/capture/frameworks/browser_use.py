@@ -110,10 +110,14 @@ async def _final_screenshot(take: Callable[..., Any], agent: Any) -> Any:
 
 async def _call(call: Callable[..., Any], repl: Any, op: str, code: str, timeout: float) -> Any:
     perform = partial(_live_only_async, _refuse, call, repl, op, code, timeout)
+    cell: ToolCall
     if op == "eval":
         # It ends the run, but the expression is any Python, with the browser at hand.
-        return await _Evaluation("finish_from_repl", {"expression": code}, perform).take_async()
-    return await ToolCall("python", {"code": code}, perform).take_async()
+        cell = _Evaluation("finish_from_repl", {"expression": code}, perform)
+    else:
+        cell = ToolCall("python", {"code": code}, perform)
+    cell.is_remote = True
+    return await cell.take_async()
 
 
 def _refuse() -> None:

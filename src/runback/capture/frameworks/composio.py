@@ -67,8 +67,11 @@ class _Call(ToolCall):
         self, slug: str, arguments: dict[str, Any], perform: Callable[[], Any], tool: Any
     ) -> None:
         schema = tool and tool_schema(slug, tool.description, tool.input_parameters)
-        only_reads = slug in _LOOKING_UP or "readOnlyHint" in (getattr(tool, "tags", None) or ())
+        tags = getattr(tool, "tags", None) or ()
+        only_reads = slug in _LOOKING_UP or "readOnlyHint" in tags
         super().__init__(slug, arguments, perform, schema=schema, effect=not only_reads)
+        if "destructiveHint" in tags:
+            self.is_unlabelled = False
 
     def has_failed(self, output: Any) -> bool:
         return isinstance(output, dict) and output.get("successful") is False

@@ -58,6 +58,7 @@ class ToolCall(Call):
         self._perform_with = perform_with
         self.kind, self.name, self.input, self.schema = kind, name, arguments, schema
         self.effect = effect
+        self.is_unlabelled = effect and kind == "tool"
         self._perform = perform
         self._function = function
         self._is_marked = is_marked(function)

@@ -27,7 +27,9 @@ _NOISE = ("_meta", "clientInfo")
 
 def request(method: str, params: Object, perform: Callable[[], Any]) -> ToolCall:
     """Any request but the call of a tool."""
-    return ToolCall(method, without(params, *_NOISE), perform, effect=method not in _READS)
+    call = ToolCall(method, without(params, *_NOISE), perform, effect=method not in _READS)
+    call.is_remote = True
+    return call
 
 
 def plain(model: Any) -> Any:
@@ -35,15 +37,20 @@ def plain(model: Any) -> Any:
 
 
 class ServerTool(ToolCall):
+    is_remote = True
+
     def __init__(self, params: Object, perform: Callable[[], Any], listed: Object | None) -> None:
         """`listed` is what the server said of the tool, if it was asked."""
         self.arguments = as_dict(params.get("arguments"))
         # A server that needs more input is called again, with what the client answered.
         asked = self.arguments | {key: params[key] for key in ("inputResponses",) if key in params}
-        only_reads = as_dict(as_dict(listed).get("annotations")).get("readOnlyHint") is True
+        hints = as_dict(as_dict(listed).get("annotations"))
+        only_reads = hints.get("readOnlyHint") is True
         super().__init__(
             str(params.get("name")), asked, perform, schema=listed, effect=not only_reads
         )
+        if hints.get("readOnlyHint") is False or hints.get("destructiveHint") is True:
+            self.is_unlabelled = False
 
     def has_failed(self, output: Any) -> bool:
         return bool(as_dict(output).get("isError"))
