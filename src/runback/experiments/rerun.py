@@ -75,13 +75,15 @@ def rerun(
     with nullcontext() if is_real else staged(open_store(job.store), recording, directory) as moved:
         job = replace(job, relocation=moved, directory=os.getcwd())
         if agent:
-            session = start_again(job, recording, functions)
-            # Today's version of an agent may go by another name.
-            session.awaited = agents.path_of(agent) or session.awaited
-            with chdir(moved.moved_directory) if moved else nullcontext():
-                report = call_agent(session, agent)
+            with launcher.with_private_folder(job) as job:
+                session = start_again(job, recording, functions)
+                # Today's version of an agent may go by another name.
+                session.awaited = agents.path_of(agent) or session.awaited
+                with chdir(moved.moved_directory) if moved else nullcontext():
+                    report = call_agent(session, agent)
         elif recording.launch.is_proxied:
-            report = proxy.run(job, recording, stdout)
+            with launcher.with_private_folder(job) as job:
+                report = proxy.run(job, recording, stdout)
         else:
             report = launch(job, recording, stdout)
     if report.findings.failure and not report.findings.rollback:

@@ -45,6 +45,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     pace: float = 0.0
     workspace: str | None = None
     relocation: Relocation | None = None
+    private: str | None = None
+    """For a rerun: a folder of its own, for what it writes. It is removed afterwards."""
     shipment: Relocation | None = None
     """On a cluster's worker: the user's folder, and the copy of it that stands in here."""
     command: tuple[str, ...] = ()

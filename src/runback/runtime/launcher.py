@@ -8,8 +8,8 @@ import platform
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,11 +22,13 @@ from runback.core.errors import Error
 from runback.core.recording import Launch, Recording
 from runback.core.redaction import variable_placeholder
 from runback.core.values import digest_of
+from runback.launch.sweeping import swept_folder
 from runback.runtime import child
 from runback.runtime.commands import check_command, is_interpreter
 from runback.runtime.configuration import find_settings
 from runback.runtime.jobs import Job, Report
 from runback.runtime.redacting import redactor_of
+from runback.runtime.scope import outside
 from runback.runtime.staging import moved_command
 from runback.runtime.supervision import Output, Process, leased, start, supervise
 from runback.store import locate, open_store
@@ -124,12 +126,10 @@ def run(job: Job, how: Start, begin: Begin, within: Path | None = None) -> Repor
     check_command(how.command, how.directory)
     if moved := job.relocation:
         how = Start(moved_command(how.command, moved), moved.moved_directory, how.environment)
-    with (
-        leased(job) as job,
-        tempfile.TemporaryDirectory(prefix="runback-", dir=within) as name,
-        ExitStack() as relaying,
-    ):
+    with leased(job) as job, _job_folder(job, within) as name, ExitStack() as relaying:
         folder = Path(name)
+        if job.source:
+            job = _with_folder_in(job, folder)
         place = locate(job.store)
         _prepare(folder, msgspec.structs.replace(job, store=place, relay=_relay(place, relaying)))
 
@@ -139,6 +139,32 @@ def run(job: Job, how: Start, begin: Begin, within: Path | None = None) -> Repor
             return _collect(job, folder, how.command, code)
 
         return supervise(job, begin(how, folder), collect)
+
+
+def _job_folder(job: Job, within: Path | None) -> AbstractContextManager[str | Path]:
+    """`within` is a swept folder already."""
+    if job.source and within is None:
+        return swept_folder()
+    return tempfile.TemporaryDirectory(prefix="runback-", dir=within)
+
+
+@contextmanager
+def with_private_folder(job: Job) -> Iterator[Job]:
+    """The job with its private folder, for a rerun that `run` does not start."""
+    with ExitStack() as stack:
+        with outside():
+            job = _with_folder_in(job, stack.enter_context(swept_folder()))
+        try:
+            yield job
+        finally:
+            with outside():
+                stack.close()
+
+
+def _with_folder_in(job: Job, parent: Path) -> Job:
+    private = parent / "private"
+    private.mkdir()
+    return msgspec.structs.replace(job, private=str(private))
 
 
 def _relay(place: str, stack: ExitStack) -> str | None:

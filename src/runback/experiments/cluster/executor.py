@@ -37,9 +37,9 @@ from runback.experiments.cluster.messages import (
     Setup,
 )
 from runback.experiments.losses import TRIES, Outage, write_off
+from runback.launch.sweeping import swept_folder
 from runback.runtime.jobs import Job, Report
 from runback.runtime.scope import outside
-from runback.runtime.warm.sweeping import swept_folder
 from runback.store import open_store
 from runback.store.addresses import is_url
 from runback.store.relay import Relay

@@ -19,6 +19,7 @@ import msgspec
 
 from runback.core.errors import Error
 from runback.core.recording import Recording
+from runback.launch.sweeping import swept_folder
 from runback.runtime import child, launcher
 from runback.runtime.commands import is_interpreter
 from runback.runtime.jobs import Job, Report
@@ -28,7 +29,6 @@ from runback.runtime.warm import program, scouting
 from runback.runtime.warm.process import WarmProcess
 from runback.runtime.warm.scouting import Plan
 from runback.runtime.warm.server import Setup
-from runback.runtime.warm.sweeping import swept_folder
 
 _MAX_PROCESSES = 4
 _MAX_KINDS = 64
