@@ -185,7 +185,7 @@ def test_the_stores_own_traffic_is_no_part_of_a_run(journal, database):
         return len(big())
 
     agent()
-    assert [gap for gap in journal.show("last").gaps if "psycopg" in str(gap)] == []
+    assert [gap for gap in journal.show("last").gaps if "PostgreSQL" in str(gap)] == []
     assert [gap for gap in journal.show("last").gaps if "connection" in str(gap)] == []
     assert journal.replay("last", agent=agent).verdict == "match"
 

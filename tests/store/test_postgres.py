@@ -221,7 +221,7 @@ def test_the_agents_own_use_of_psycopg_is_a_gap_outside_a_step(postgres, postgre
         for id, body in (("inside", ask), ("outside", lambda: bool(own.execute("SELECT 1")))):
             runback.agent(name="asker")(lambda: body()).with_options(id=id, store=postgres)()  # noqa: B023
     gaps = {run.id: str(run.gaps) for run in runback.Journal(postgres).runs()}
-    assert "psycopg" in gaps["outside"] and "psycopg" not in gaps["inside"]
+    assert "PostgreSQL" in gaps["outside"] and "PostgreSQL" not in gaps["inside"]
 
 
 def test_the_password_reaches_no_output_file_or_agent(cluster, cli, write, tmp_path):

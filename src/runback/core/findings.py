@@ -83,7 +83,11 @@ class Findings(msgspec.Struct):
     uncaptured: list[Gap] = []
     """What was done outside any step, and not prevented."""
     guard: str = "python"
-    """What kept the agent off the network: `kernel`, `python`, or `none`."""
+    """What kept the agent off the network: `kernel`, `kernel-tcp`, `python`, or `none`."""
+    file_guard: str = "python"
+    """What kept it from changing real files: `kernel`, `python`, or `none`."""
+    refusal: str | None = None
+    """An error that the agent did not catch, and that sounds as if the kernel had refused it."""
     matched: int = 0
     applied: dict[str, list[int]] = {}
     """For each change of a fork, the steps it took hold of."""

@@ -21,7 +21,8 @@ import msgspec
 from runback.core.codec.classes import SCRIPT_MODULE, name_of
 from runback.core.errors import Error, Stop
 from runback.core.findings import Findings, Gap
-from runback.runtime import agents, callers, conditions, hooks, isolation, named, scope
+from runback.launch import isolation
+from runback.runtime import agents, callers, conditions, hooks, named, scope
 from runback.runtime.commands import read_arguments
 from runback.runtime.configuration import find_settings
 from runback.runtime.inprocess import call_agent, report_of

@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -18,7 +18,7 @@ from runback.runtime.session import Session
 
 _LOCAL = (None, "", "localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 _NATIVE_CLIENTS = (
-    *("psycopg2", "psycopg_c", "psycopg_binary", "MySQLdb", "pyodbc", "oracledb", "duckdb"),
+    *("psycopg2", "MySQLdb", "pyodbc", "oracledb", "duckdb"),
     *("grpc", "pycurl", "curl_cffi", "primp", "confluent_kafka", "zmq", "uvloop"),
 )
 _OWN_CONNECTIONS = ("runback.store.postgres", "runback.store.relay")
@@ -29,6 +29,7 @@ _accepted: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 def install() -> None:
     hooks.on_finish.append(_note_native_clients)
     hooks.when_imported("psycopg", _hook_psycopg)
+    hooks.when_imported("psycopg2", _hook_psycopg2)
     # A connection from before the run raises no audit event when it is used.
     hooks.patch(socket.socket, "accept", _accept)
     for method in ("send", "sendall"):
@@ -74,27 +75,51 @@ def _send(send: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
 
 
 def _hook_psycopg(psycopg: Any) -> None:
-    """Where the store has loaded psycopg, that says nothing of the agent, so its use is watched.
-    Each use of a connection goes through `wait`, and none of the store's."""
+    """Its sockets belong to libpq and raise no audit event. Every connection, sync or async, is
+    opened by `_connect_gen`, and every use of one goes through `wait`."""
+    base = psycopg.BaseConnection
+    open_connection = base._connect_gen.__func__
 
-    def wait(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        scope = current_scope()
-        if scope and _is_loaded_by_the_store("psycopg_binary") and is_outside_live_step(scope):
-            reason = "psycopg was used outside any step"
-            scope.session.note_gap(Gap(None, callers.location(), reason, "native"))
-        return original(*args, **kwargs)
+    def connect(cls: type, conninfo: str = "", **options: Any) -> Any:
+        if scope := _scope_outside_steps():
+            _reach_postgres(scope, psycopg.conninfo.conninfo_to_dict(conninfo))
+        return open_connection(cls, conninfo, **options)
 
+    def wait(original: Callable[..., Any], connection: Any, *args: Any, **kwargs: Any) -> Any:
+        if not connection.closed and (scope := _scope_outside_steps()):
+            _reach_postgres(scope, {"host": connection.info.host, "port": connection.info.port})
+        return original(connection, *args, **kwargs)
+
+    base._connect_gen = classmethod(connect)
     for cls in (psycopg.Connection, psycopg.AsyncConnection):
         hooks.patch(cls, "wait", wait)
 
 
-def _is_loaded_by_the_store(client: str) -> bool:
-    return client.startswith("psycopg_") and _OWN_CONNECTIONS[0] in sys.modules
+def _hook_psycopg2(psycopg2: Any) -> None:
+    """Its connections are written in C, so only the opening of one can be seen."""
+
+    def connect(original: Callable[..., Any], dsn: str, *args: Any, **kwargs: Any) -> Any:
+        if scope := _scope_outside_steps():
+            _reach_postgres(scope, psycopg2.extensions.parse_dsn(dsn))
+        return original(dsn, *args, **kwargs)
+
+    hooks.patch(psycopg2, "_connect", connect)
+
+
+def _scope_outside_steps() -> Scope | None:
+    scope = current_scope()
+    return scope if scope and is_outside_live_step(scope) else None
+
+
+def _reach_postgres(scope: Scope, parameters: Mapping[str, Any]) -> None:
+    if not _is_the_stores():
+        host, port = parameters.get("host") or "localhost", parameters.get("port") or 5432
+        note_or_refuse(scope, "network", f"a connection to PostgreSQL at {host}:{port}")
 
 
 def _note_native_clients(session: Session) -> None:
     for client in _NATIVE_CLIENTS:
-        if client in sys.modules and not _is_loaded_by_the_store(client):
+        if client in sys.modules:
             reason = f"{client} is loaded, and what it does outside a step cannot be seen"
             session.note_gap(Gap(None, None, reason, "native"))
 

@@ -19,7 +19,8 @@ from typing import NoReturn
 
 import msgspec
 
-from runback.runtime import child, hooks, isolation
+from runback.launch import isolation
+from runback.runtime import child, hooks
 from runback.runtime.scope import outside
 from runback.runtime.warm import program
 from runback.runtime.warm.loading import Loader

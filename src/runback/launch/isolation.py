@@ -15,6 +15,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from runback.launch.fence import is_kernel_wanted
+
 _NEW_NETWORK, _NEW_USER = 0x40000000, 0x10000000
 _SET_FLAGS, _UP_LOOPBACK_RUNNING = 0x8914, 0x49
 _ON_PARENTS_DEATH = 1
@@ -23,7 +25,7 @@ _FAILURES = ("OutNoRoutes", "AttemptFails", "NoPorts")
 
 def cut_network() -> bool:
     """Whether it worked. It must be called while the process still has one thread."""
-    if sys.platform != "linux" or os.environ.get("RUNBACK_GUARD") == "python":
+    if sys.platform != "linux" or not is_kernel_wanted():
         return False
     import ctypes
     import fcntl
