@@ -75,23 +75,22 @@ def _send(send: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
 
 
 def _hook_psycopg(psycopg: Any) -> None:
-    """Its sockets belong to libpq and raise no audit event. Every connection, sync or async, is
-    opened by `_connect_gen`, and every use of one goes through `wait`."""
-    base = psycopg.BaseConnection
-    open_connection = base._connect_gen.__func__
+    """Its sockets belong to libpq and raise no audit event. Every connection begins with
+    `_get_connection_params`, and every use of one goes through `wait`."""
 
-    def connect(cls: type, conninfo: str = "", **options: Any) -> Any:
+    def connect(original: Callable[..., Any], conninfo: str, **options: Any) -> Any:
         if scope := _scope_outside_steps():
-            _reach_postgres(scope, psycopg.conninfo.conninfo_to_dict(conninfo))
-        return open_connection(cls, conninfo, **options)
+            _reach_postgres(scope, psycopg.conninfo.conninfo_to_dict(conninfo, **options))
+        return original(conninfo, **options)
 
     def wait(original: Callable[..., Any], connection: Any, *args: Any, **kwargs: Any) -> Any:
         if not connection.closed and (scope := _scope_outside_steps()):
             _reach_postgres(scope, {"host": connection.info.host, "port": connection.info.port})
         return original(connection, *args, **kwargs)
 
-    base._connect_gen = classmethod(connect)
     for cls in (psycopg.Connection, psycopg.AsyncConnection):
+        # It is a class method that makes no use of its class, so it can stay bound to this one.
+        hooks.patch(cls, "_get_connection_params", connect)
         hooks.patch(cls, "wait", wait)
 
 
