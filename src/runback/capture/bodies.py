@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import deque
 
 from runback.capture import encodings, wire
-from runback.capture.http import Dropped
+from runback.capture.http import Response
 from runback.capture.wire import Head
-from runback.runtime.drivers import End, Flow
+from runback.runtime.drivers import End
 from runback.runtime.manner import Answer
 
 
@@ -15,7 +15,7 @@ class Body:
     """The parts of `flow` that follow `head`. `as_sent` is for a client that does its own decoding:
     a body that was stored decoded goes to it as the headers say it is."""
 
-    def __init__(self, flow: Flow | Dropped, head: Head, *, as_sent: bool = True) -> None:
+    def __init__(self, flow: Response, head: Head, *, as_sent: bool = True) -> None:
         self.flow = flow
         is_encoded_here = as_sent and head.is_decoded
         self.encoding = wire.header(head.headers, "content-encoding") if is_encoded_here else ""

@@ -6,6 +6,7 @@ from __future__ import annotations
 import sys
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import zstandard
@@ -34,6 +35,32 @@ def decoded(encoding: str, chunks: Sequence[bytes]) -> list[bytes] | None:
     except Exception:
         return None
     return list(filter(None, plain))
+
+
+class Decoder:
+    """Decodes chunk by chunk. What cannot be decoded, and all that follows it, reads as empty."""
+
+    def __init__(self, encoding: str) -> None:
+        encoding = encoding.strip().lower()
+        self._room = _MAX_BYTES
+        self._is_plain = encoding in ("", "identity")
+        self._decode: Callable[[bytes], bytes] | None = None
+        with suppress(KeyError):
+            self._decode = None if self._is_plain else _decoder(encoding)
+
+    def __call__(self, chunk: bytes) -> bytes:
+        if self._is_plain:
+            return chunk
+        pieces = []
+        try:
+            for start in range(0, len(chunk), _SIP):
+                if self._decode is None or self._room < 0:
+                    break
+                pieces.append(self._decode(chunk[start : start + _SIP]))
+                self._room -= len(pieces[-1])
+        except Exception:
+            self._decode = None
+        return b"".join(pieces)
 
 
 class Encoder:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import parse_qs, urlsplit
 from weakref import WeakKeyDictionary
 
@@ -14,6 +14,8 @@ import msgspec
 from runback.capture import dialects, wire
 from runback.capture.dialects import editing
 from runback.capture.documents import Document, Documents
+from runback.capture.functions.answers import WatchedFlow
+from runback.capture.functions.conversation import Question, conversations_of
 from runback.capture.wire import Head, Headers
 from runback.core.changes import ModelEdit
 from runback.core.codec import Tree, parse, serialise
@@ -73,7 +75,8 @@ def open_flow(
     *,
     piecemeal: bool,
     can_read_ahead: bool = False,
-) -> Flow | Dropped:
+    is_proxied: bool = False,
+) -> Response:
     """The parts of the response, live or served. The head of a served one says `is_decoded`. A
     client that can read ahead does so unless the flow `is_piecemeal`, which saves commits."""
     rule = scope.session.settings.http_rule(request.url, request.method, request.user_agent)
@@ -81,10 +84,20 @@ def open_flow(
         return Dropped(request)
     documents = _documents.get(scope.session) or _documents.setdefault(scope.session, Documents())
     call = _call_for(request, documents.read(request.body), send)
+    run = None
+    if isinstance(call, ModelCall):
+        run = conversations_of(scope.session, is_proxied=is_proxied)
+        if run and (told := run.tell(scope, call.document)) is not call.document:
+            request = request._replace(body=serialise(told))
+            call = ModelCall(request, Documents().read(request.body), send, call.dialect)
     if rule.effect is not None:
         call.effect, call.joins_tool = rule.effect, False
     piecemeal = piecemeal and not (can_read_ahead and call.is_of_one_piece)
-    return Flow.of(Crossing(scope, call), manner, piecemeal=piecemeal)
+    step = Crossing(scope, call)
+    flow = Flow.of(step, manner, piecemeal=piecemeal)
+    if run and isinstance(call, ModelCall):
+        return WatchedFlow(flow, Question(run, step, call.dialect, call.document))
+    return flow
 
 
 class Dropped:
@@ -105,6 +118,9 @@ class Dropped:
         self.is_over = True
 
 
+Response: TypeAlias = Flow | WatchedFlow | Dropped
+
+
 def _call_for(request: Request, document: Document, send: Send) -> HttpCall:
     path = urlsplit(request.url).path
     dialect = dialects.detect(path, document.tree) if request.method == "POST" else None
@@ -123,7 +139,7 @@ class HttpCall(Call):
     _scrub = staticmethod(wire.stored_url)
 
     def __init__(self, request: Request, document: Document, send: Send) -> None:
-        self._request, self._document, self._send = request, document.tree, send
+        self._request, self.document, self._send = request, document.tree, send
         self._url = urlsplit(self._scrub(request.url))
         method = request.method
         self.name = f"{method} {self._url.hostname}"
@@ -215,7 +231,7 @@ class ModelCall(HttpCall):
 
     def __init__(self, request: Request, document: Document, send: Send, dialect: dialects.Dialect):
         super().__init__(request, document, send)
-        self._dialect = dialect
+        self.dialect = dialect
         self.name = dialect.name
         asked = document.tree
         self.effect = dialect.can_write(asked)
@@ -228,8 +244,8 @@ class ModelCall(HttpCall):
         return {"path": self._url._replace(scheme="", netloc="").geturl()}
 
     def edited(self, edit: ModelEdit) -> Call:
-        url, dialect, request = urlsplit(self._request.url), self._dialect, self._request
-        path, document = url.path, self._document
+        url, dialect, request = urlsplit(self._request.url), self.dialect, self._request
+        path, document = url.path, self.document
         if edit.model:
             path, document = dialect.with_model(path, document, edit.model)
         for key, value in edit.settings.items():
@@ -243,13 +259,13 @@ class ModelCall(HttpCall):
     @cached_property
     def _asked(self) -> dict[str, Any]:
         endpoint = f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}"
-        return {"model": self._dialect.model(self._url.path, self._document), "endpoint": endpoint}
+        return {"model": self.dialect.model(self._url.path, self.document), "endpoint": endpoint}
 
     def facts(self, output: Any) -> dict[str, Any]:
         if not output:
             return self._asked
         body = b"".join(wire.plain_chunks(output) or ())
-        reply = self._dialect.reply(body.decode(errors="replace"))
+        reply = self.dialect.reply(body.decode(errors="replace"))
         usage = {k: v for k, v in msgspec.structs.asdict(reply.usage).items() if v is not None}
         return {**self._asked, **super().facts(output), "answered_by": reply.model, "usage": usage}
 
@@ -259,7 +275,7 @@ class ModelCall(HttpCall):
                 return super().adopt(result, recorded)
             result = result["body"]
         url = self._url
-        content_type, text = self._dialect.render(url.path, url.query, self._document, result)
+        content_type, text = self.dialect.render(url.path, url.query, self.document, result)
         return _response(200, content_type, text.encode())
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from runback.capture import dialects
+from runback.capture.dialects.results import results_in
 from runback.core.codec import Tree, serialise
-from runback.core.conversation import Message, Prompt
+from runback.core.conversation import Message, Prompt, ToolCall, ToolResult
 from runback.core.entries import Receipt
 from runback.core.recording import Recording
 
@@ -26,6 +27,36 @@ def reply_of(recording: Recording, step: Receipt) -> Message | None:
         return dialects.read_message(output)
     body = output["body"]
     return dialect.reply(body if isinstance(body, str) else serialise(body).decode()).message
+
+
+def told_for(recording: Recording, step: Receipt) -> str | None:
+    """The text that a model was told as the result of this tool step, if one was."""
+    arguments = recording.glance(step.input)
+    later = (other for other in recording.receipts if other.started > (step.ended or step.started))
+    for other in later:
+        if _dialect(other) is None or not recording.has(other.input):
+            continue
+        newest: list[ToolResult] = []
+        for result in results_in(recording.tree(other.input)["body"]):
+            # Parallel results lie side by side, and a gap is the answer that asked for them.
+            if newest and result.turn < newest[-1].turn - 1:
+                break
+            newest.append(result)
+        for result in newest:
+            call = result.call or _call_with_id(recording, result.id, step)
+            if call and (call.name, call.arguments) == (step.name, arguments):
+                return result.text
+    return None
+
+
+def _call_with_id(recording: Recording, call_id: str, before: Receipt) -> ToolCall | None:
+    """For a request that does not repeat the calls, because the provider keeps the conversation."""
+    for step in reversed(recording.receipts):
+        reply = reply_of(recording, step) if step.number < before.number else None
+        for call in reply.tool_calls if reply else ():
+            if call.id == call_id:
+                return call
+    return None
 
 
 def meaning_of(recording: Recording, step: Receipt) -> Tree:

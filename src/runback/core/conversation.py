@@ -15,6 +15,24 @@ class ToolCall(Struct, frozen=True):
     id: str = ""
 
 
+class ToolResult(Struct, frozen=True):
+    """What a request tells the model about a call."""
+
+    text: str
+    id: str
+    name: str
+    turn: int
+    part: int | None = None
+    """Its place in a turn that can hold several."""
+    is_error: bool = False
+    call: ToolCall | None = None
+    """The call, as the same request repeats it."""
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.turn, self.part or 0
+
+
 class Message(Struct, frozen=True):
     role: str
     """`system`, `user`, `assistant` or `tool`."""

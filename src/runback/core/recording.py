@@ -57,6 +57,9 @@ class Launch(msgspec.Struct, frozen=True, omit_defaults=True):
     run has no code."""
     is_foreign: bool = False
     """Whether the run, or the one that it is a fork of, came in a bundle: anybody can write one."""
+    finds_tools: bool = False
+    """Whether the tool calls that a model asks for become steps by themselves. A run that was
+    recorded without that replays, forks and resumes without it."""
 
     def moved(self, relocation: Relocation) -> Launch:
         """With its paths in the copy."""

@@ -37,6 +37,7 @@ def launch(command: Sequence[str], function: str | None = None, file: str | None
             if name.endswith(BASE_URL_NAMES)
         },
         credentials=tuple(sorted(filter(_is_secret, environment))),
+        finds_tools=True,
     )
 
 

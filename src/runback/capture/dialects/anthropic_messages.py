@@ -61,6 +61,13 @@ class AnthropicMessages(Dialect):
             return _VERTEX_MODEL.sub(quote(model, safe="@"), path), dict(as_dict(body))
         return super().with_model(path, body, model)
 
+    def ends_call(self, event: Object) -> bool:
+        return event.get("type") == "content_block_stop"
+
+    def argument_pieces(self, event: Object) -> list[tuple[object, str]]:
+        piece = as_str(as_dict(event.get("delta")).get("partial_json"))
+        return [(as_count(event.get("index")), piece)] if piece else []
+
     def _conversation(self, request: Object) -> list[Message]:
         messages = instructions(request.get("system"))
         for turn in objects(request.get("messages")):

@@ -107,6 +107,22 @@ class Dialect(ABC):
             return self._stream(query, request, document)
         return JSON, json.dumps(document)
 
+    def calls(self, document: Object) -> tuple[ToolCall, ...]:
+        """The calls in an answer that the agent is to carry out."""
+        message = self._answer(document)
+        return message.tool_calls if message else ()
+
+    def streamed_calls(self, events: list[Object]) -> tuple[ToolCall, ...]:
+        return self.calls(self._assemble(events)[0])
+
+    @abstractmethod
+    def ends_call(self, event: Object) -> bool:
+        """Whether this event of a stream says that the calls so far are complete."""
+
+    def argument_pieces(self, event: Object) -> list[tuple[object, str]]:
+        """The pieces of arguments in this event, each with what identifies its call."""
+        return []
+
     def is_streamed(self, path: str, request: Object) -> bool:
         return bool(request.get("stream"))
 

@@ -77,6 +77,11 @@ class GeminiGenerate(Dialect):
             if options not in (None, [])
         )
 
+    def ends_call(self, event: Object) -> bool:
+        parts = _repeated(as_dict(_first_candidate(event).get("content")).get("parts"))
+        calls = objects([part.get("functionCall") for part in parts])
+        return bool(calls) and not calls[-1].get("willContinue")
+
     def _conversation(self, request: Object) -> list[Message]:
         messages = instructions(_blocks(_snake(request).get("system_instruction")))
         for turn in _repeated(request.get("contents")):

@@ -52,6 +52,13 @@ class OpenAIChat(Dialect):
     def with_model(self, path: str, body: object, model: str) -> tuple[str, Object]:
         return super().with_model(_DEPLOYMENT.sub(quote(model, safe=""), path), body, model)
 
+    def ends_call(self, event: Object) -> bool:
+        return bool(_first_choice(event).get("finish_reason"))
+
+    def argument_pieces(self, event: Object) -> list[tuple[object, str]]:
+        delta = as_dict(_first_choice(event).get("delta"))
+        return [(as_count(piece.get("index")), _arguments(piece)) for piece in _pieces(delta)]
+
     def _conversation(self, request: Object) -> list[Message]:
         if _is_legacy(request):
             return [Message("user", text_of(request["prompt"], "user"))]
@@ -142,12 +149,24 @@ def _message_of(choice: Object) -> Object:
     return as_dict(choice.get("message")) or {"content": choice.get("text")}
 
 
+def _pieces(delta: Object) -> list[Object]:
+    return objects(delta.get("tool_calls")) or objects([delta.get("function_call")])
+
+
+def _function(piece: Object) -> Object:
+    return as_dict(piece.get("function") or piece.get("custom")) or piece
+
+
+def _arguments(piece: Object) -> str:
+    return show(_function(piece).get("arguments") or _function(piece).get("input") or "")
+
+
 def _calls(deltas: list[Object]) -> list[Object]:
     calls: list[Object] = []
     open_at: dict[int | None, Object] = {}
     for delta in deltas:
-        for piece in objects(delta.get("tool_calls")) or objects([delta.get("function_call")]):
-            inner = as_dict(piece.get("function") or piece.get("custom")) or piece
+        for piece in _pieces(delta):
+            inner = _function(piece)
             index, call_id = as_count(piece.get("index")), as_str(piece.get("id"))
             call = open_at.get(index)
             # Some servers give every call the same index, and some repeat the id in every piece.
@@ -155,7 +174,7 @@ def _calls(deltas: list[Object]) -> list[Object]:
                 call = open_at[index] = {"id": call_id, "name": "", "pieces": []}
                 calls.append(call)
             call["name"] = call["name"] or inner.get("name")
-            call["pieces"].append(show(inner.get("arguments") or inner.get("input") or ""))
+            call["pieces"].append(_arguments(piece))
     return [{**call, "arguments": "".join(call["pieces"])} for call in calls]
 
 

@@ -18,9 +18,10 @@ from runback.capture.dialects.loose import (
     without,
 )
 from runback.capture.dialects.streams import SSE, write_events
-from runback.core.conversation import Message
+from runback.core.conversation import Message, ToolCall
 
 _ENDINGS = ("completed", "incomplete", "failed")
+_CALL_ENDINGS = ("response.output_item.done", "response.completed")
 _ARGUMENT_KEYS = ("arguments", "input", "action", "actions", "operation")
 _DELTA_FIELDS = {
     "response.output_text.delta": "content",
@@ -50,6 +51,23 @@ class OpenAIResponses(Dialect):
         return _has_stored_prompt(request) or any(
             offers_writing(holder) for holder in (request, *objects(request.get("input")))
         )
+
+    def calls(self, document: Object) -> tuple[ToolCall, ...]:
+        items = objects(document.get("output"))
+        answered = [item.get("call_id") for item in items if _role(item) == "tool"]
+        return tuple(
+            call_of(item)
+            for item in items
+            if _is_for_the_agent(item) and item["call_id"] not in answered
+        )
+
+    def ends_call(self, event: Object) -> bool:
+        return event.get("type") in _CALL_ENDINGS
+
+    def argument_pieces(self, event: Object) -> list[tuple[object, str]]:
+        if event.get("type") != "response.function_call_arguments.delta":
+            return []
+        return [(as_count(event.get("output_index")), as_str(event.get("delta")))]
 
     def _conversation(self, request: Object) -> list[Message]:
         items = request.get("input")
@@ -154,14 +172,25 @@ def _messages(items: list[Object]) -> list[Message]:
     return messages
 
 
+def call_of(item: Object) -> ToolCall:
+    name = item.get("name") or as_str(item.get("type")).removesuffix("_call")
+    arguments = next((item[key] for key in _ARGUMENT_KEYS if key in item), None)
+    return tool_call(name, arguments, item["call_id"])
+
+
+def _is_for_the_agent(item: Object) -> bool:
+    """A shell or a tool search has a `call_id` also where the provider runs it."""
+    is_call = item.get("call_id") and as_str(item.get("type")).endswith("_call")
+    is_hosted = as_str(as_dict(item.get("environment")).get("type")).startswith("container")
+    return bool(is_call) and not is_hosted and item.get("execution") != "server"
+
+
 def _turn(items: list[Object]) -> Message:
     """The items of one answer as one message. Only a call the agent must answer has a `call_id`."""
     texts, calls = [], []
     for item in items:
         if item.get("call_id"):
-            name = item.get("name") or as_str(item.get("type")).removesuffix("_call")
-            arguments = next((item[key] for key in _ARGUMENT_KEYS if key in item), None)
-            calls.append(tool_call(name, arguments, item["call_id"]))
+            calls.append(call_of(item))
         else:
             texts.append(text_of(_content(item), "assistant"))
     return Message("assistant", "\n".join(filter(None, texts)), tuple(calls))

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from runback.capture.bodies import Body, is_empty
-from runback.capture.http import Dropped, Request, open_flow, scope_for
+from runback.capture.http import Dropped, Request, Response, open_flow, scope_for
 from runback.capture.links import header_in
 from runback.capture.proxy.caller import Caller, end_to_end
 from runback.capture.wire import Head
@@ -19,7 +19,6 @@ from runback.core.errors import Stop
 from runback.core.findings import Gap
 from runback.core.order import GRACE
 from runback.runtime.crossing import Crossing
-from runback.runtime.drivers import Flow
 from runback.runtime.manner import SYNC, Answer, drive
 from runback.runtime.scope import Scope, entered, outside
 
@@ -31,7 +30,7 @@ class HungUp(Exception):
 class Relay:
     def __init__(self, scope: Scope, caller: Caller, client: Callable[[], httpx.Client]) -> None:
         self._scope, self._caller, self._client = scope, caller, client
-        self._flow: Flow | Dropped | None = None
+        self._flow: Response | None = None
 
     def run(self, request: Request) -> Callable[[], None]:
         """Sends the answer all but for its end, and gives what sends that."""
@@ -66,7 +65,8 @@ class Relay:
             drive(self._flow.close())
 
     def _taken(self, request: Request) -> Iterator[Any]:
-        flow = self._flow = open_flow(self._scope, request, self._live, SYNC, piecemeal=True)
+        flow = open_flow(self._scope, request, self._live, SYNC, piecemeal=True, is_proxied=True)
+        self._flow = flow
         head, error = Answer(error=HungUp()) if self._was_never_answered() else drive(flow.next())
         if isinstance(error, HungUp):
             self._await_hang_up()
@@ -97,7 +97,7 @@ class Relay:
             yield Head(response.status_code, pairs, response.reason_phrase, response.http_version)
             for chunk in response.iter_raw():
                 if self._is_deserted():
-                    if isinstance(self._flow, Flow):
+                    if self._flow and not isinstance(self._flow, Dropped):
                         self._flow.abandon()
                     raise HungUp
                 yield chunk
@@ -108,7 +108,7 @@ class Relay:
 
     @property
     def _served(self) -> Crossing | None:
-        return self._flow.served if isinstance(self._flow, Flow) else None
+        return self._flow.served if self._flow else None
 
     def _has_run_out(self) -> bool:
         """Whether this is where the agent hung up when the stream was recorded. Parts are pushed
