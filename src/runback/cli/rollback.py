@@ -7,6 +7,7 @@ import click
 from runback.cli import options, restore
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text, word
+from runback.cli.verdicts import name_guards
 from runback.core.errors import Error
 from runback.core.rollbacks import GROUP, Rollback, Undoing
 from runback.experiments.description import next_for
@@ -95,6 +96,7 @@ def _show(terminal: Terminal, rollback: Rollback) -> None:
         if part.files:
             restore.show(terminal, part.run, part.files, is_over=is_over)
     terminal.line()
+    name_guards(terminal, rollback.guard, rollback.file_guard)
     if rollback.status == "refused":
         terminal.line("Nothing was changed. To take back what can be, pass --partial.")
     for part in parts:

@@ -5,18 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from runback.cli.terminal import Terminal, text, word
-from runback.core import phrases
+from runback.core import guards, phrases
 from runback.core.codec import Tree
 from runback.core.findings import Gap, Mismatch
 from runback.core.verdict import Replay
 from runback.experiments.summaries import gaps_in_words
 
 EXIT_CODES = {"match": 0, "drift": 1, "unverifiable": 3}
-_GUARDS = {
-    "kernel": "kernel, so native clients and child processes were cut off too",
-    "python": "Python only, so a native client could have got out",
-    "none": "none",
-}
 
 
 def report(replay: Replay) -> int:
@@ -48,8 +43,13 @@ def report(replay: Replay) -> int:
             notes.line(text("Not covered: ", "yellow"), str(gap))
     has_run = replay.guard != "none" or replay.outcome or replay.uncaptured
     if has_run:
-        notes.line(text(f"Network guard: {_GUARDS[replay.guard]}.", "dim"))
+        name_guards(notes, replay.guard, replay.file_guard)
     return EXIT_CODES[replay.verdict]
+
+
+def name_guards(terminal: Terminal, guard: str | None, file_guard: str | None) -> None:
+    for line in guards.in_words(guard, file_guard):
+        terminal.line(text(line, "dim"))
 
 
 def explain(terminal: Terminal, mismatch: Mismatch | None, gaps: Sequence[Gap]) -> None:
@@ -65,6 +65,9 @@ def explain(terminal: Terminal, mismatch: Mismatch | None, gaps: Sequence[Gap]) 
     if any(gap.kind in ("network", "process") for gap in gaps):
         advice = "Put that code inside a @runback.step or @runback.effect, or name its function in"
         terminal.line(text(f"{advice} runback.toml, and record again.", "dim"))
+    if any(gap.kind == "kernel" for gap in gaps):
+        advice = "Put that code inside a step, or record with --workspace so that it has a copy to"
+        terminal.line(text(f"{advice} write to. RUNBACK_GUARD=python lets it through.", "dim"))
     if any("would send a placeholder" in gap.reason for gap in gaps):
         advice = "Set the secret's variable, or fork at the read that had it with --refresh NAME."
         terminal.line(text(f"{advice} A trace has to be imported without that rule.", "dim"))

@@ -83,3 +83,6 @@ class Rollback(Reportable, frozen=True):
     """The other members that go back. `status` is the worst of all."""
     order: tuple[tuple[str, int], ...] = ()
     """In a group: the run and step of every effect, in the order of their undos."""
+    guard: str | None = None
+    file_guard: str | None = None
+    """The levels at which the replay that reached the undo functions was contained, if one ran."""

@@ -11,6 +11,7 @@ from runback.core.codec.nodes import holes_in
 from runback.core.compare import Difference, first_difference
 from runback.core.errors import Diverged
 from runback.core.findings import Findings, Gap, Mismatch
+from runback.core.guards import new_refusal
 from runback.core.recording import Recording
 from runback.core.values import NOT_CAPTURED
 from runback.core.volatile import line_to_add
@@ -30,12 +31,14 @@ class Replay(msgspec.Struct, frozen=True):
     stdout: Difference | None
     """The first line of standard output that differs, whether or not that counted as drift."""
     guard: str
-    """What kept the agent off the network: `kernel`, `python`, or `none`."""
+    """What kept the agent off the network: `kernel`, `kernel-tcp`, `python`, or `none`."""
     uncaptured: tuple[Gap, ...]
     """What the agent did outside any step, and so did again. The verdict does not cover it."""
     asked: tuple[int, ...] = ()
     drifts: tuple[Mismatch, ...] = ()
     """In a live replay: the reads that were asked of today's world, and those that have drifted."""
+    file_guard: str = "python"
+    """What kept the agent from changing real files: `kernel`, `python`, or `none`."""
 
     @property
     def volatile_line(self) -> str | None:
@@ -85,6 +88,10 @@ def judge(
             "a placeholder was served for a secret, which may be why the agent went another way"
         )
         gaps = [*gaps, Gap(findings.placeholders[0] or None, None, reason)]
+    if mismatch and not drifts and (refusal := _refusal(findings, mismatch, expected, outcome)):
+        is_excusable = True
+        reason = "the kernel keeps a replay from the real files and the network, and the agent "
+        gaps = [*gaps, Gap(None, None, f"{reason}went another way after: {refusal}", "kernel")]
     return Replay(
         run=recording.id,
         verdict="drift" if mismatch and not is_excusable else "unverifiable" if gaps else "match",
@@ -95,10 +102,22 @@ def judge(
         outcome=outcome,
         stdout=stdout,
         guard=findings.guard,
+        file_guard=findings.file_guard,
         uncaptured=tuple(findings.uncaptured),
         asked=tuple(sorted(findings.probed)),
         drifts=tuple(drifts),
     )
+
+
+def _refusal(
+    findings: Findings, mismatch: Mismatch, expected: dict[str, Tree], outcome: dict[str, Tree]
+) -> str | None:
+    """A sign that the kernel refused something which it allowed in the recording."""
+    if findings.file_guard != "kernel":
+        return None
+    if findings.refusal and mismatch.reason in ("missing", "outcome"):
+        return findings.refusal
+    return new_refusal(mismatch.expected, mismatch.got) or new_refusal(expected, outcome)
 
 
 def outcome_difference(one: dict[str, Tree], other: dict[str, Tree]) -> Difference | None:

@@ -13,6 +13,7 @@ from runback.core.changes import Change
 from runback.core.codec import Tree
 from runback.core.compare import first_difference
 from runback.core.errors import Error
+from runback.core.guards import weakest
 from runback.core.intervals import Rate, rate
 from runback.core.recording import Recording
 from runback.core.reports import Reportable
@@ -84,6 +85,9 @@ class Blame(Reportable, frozen=True):
     """The forks that stopped at a new effect, and were checked as far as they got."""
     unverifiable: dict[str, int] = msgspec.field(default_factory=dict)
     """Why forks counted as neither pass nor fail, and how many."""
+    guard: str | None = None
+    file_guard: str | None = None
+    """The weakest levels at which a fork was contained."""
 
 
 def blame(
@@ -171,6 +175,8 @@ class _Inquiry:
             other_tests=tuple(other_tests),
             withheld=_withheld(trials),
             unverifiable=dict(Counter(trial.reason for trial in trials if trial.reason)),
+            guard=weakest(trial.fork.guard for trial in trials if trial.fork),
+            file_guard=weakest(trial.fork.file_guard for trial in trials if trial.fork),
         )
 
     def _ask(self, question: Question, count: int) -> Tally:

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from runback.core.changes import Change
 from runback.core.entries import moment
 from runback.core.errors import Error
+from runback.core.guards import weakest
 from runback.core.intervals import Shift, paired_shift
 from runback.core.recording import Recording
 from runback.core.reports import Reportable
@@ -70,6 +71,9 @@ class Row(msgspec.Struct, frozen=True):
     control_reason: str | None = None
     """Why the control is `unverifiable`."""
     is_code_edited: bool = False
+    guard: str | None = None
+    file_guard: str | None = None
+    """The levels at which its fork was contained."""
 
 
 class Cohort(Reportable, frozen=True):
@@ -101,6 +105,9 @@ class Cohort(Reportable, frozen=True):
     rows: tuple[Row, ...]
     estimate: Spending | None = None
     """For a dry run: about what the pending runs will spend."""
+    guard: str | None = None
+    file_guard: str | None = None
+    """The weakest levels at which a fork was contained."""
 
     def to_csv(self) -> str:
         """One line a run."""
@@ -170,6 +177,8 @@ def report(store: Store, plan: Plan) -> Cohort:
         after=total(row.after for row in judged),
         spent=total(row.spent for row in rows),
         rows=tuple(rows),
+        guard=weakest(row.guard for row in rows),
+        file_guard=weakest(row.file_guard for row in rows),
     )
 
 
@@ -217,6 +226,8 @@ def try_on(lab: Lab, plan: Plan, run: str, prices: Mapping[str, Price]) -> Row:
     trial = lab.trial(parent, replace(plan.change, at=at))
     fork, spent = _made(lab, trial, prices)
     row = replace(row, fork=fork and fork.id, changed=trial.verdict, spent=spent)
+    if trial.fork:
+        row = replace(row, guard=trial.fork.guard, file_guard=trial.fork.file_guard)
     if not (fork and trial.fork) or trial.reason:
         return replace(row, reason=trial.reason)
     row = replace(

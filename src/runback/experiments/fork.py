@@ -68,6 +68,8 @@ class Fork(Reportable, frozen=True):
     check: dict[str, Any] | None = None
     """What a check said `before` and `after`, and the `reason` if it broke."""
     samples: dict[str, Any] | None = None
+    file_guard: str = "python"
+    """What kept the agent from changing real files: `kernel`, `python`, or `none`."""
 
 
 def fork(
@@ -167,6 +169,7 @@ def _report(
         first_mismatch=findings.mismatch,
         gaps=tuple(findings.gaps),
         guard=findings.guard,
+        file_guard=findings.file_guard,
         from_original_world=tuple(original_world(child)),
     )
 

@@ -107,7 +107,9 @@ def replay(
         reason = (
             f"its content has expired, and was pruned on {moment(recording.pruning.time).date()}"
         )
-        findings = Findings(gaps=[Gap(None, None, reason)], stopped=reason, guard="none")
+        findings = Findings(
+            gaps=[Gap(None, None, reason)], stopped=reason, guard="none", file_guard="none"
+        )
         return judge(recording, findings, {}, strict=strict)
     report = rerun(job, recording, local_agent(job, recording, agent), stdout)
     return judge(recording, report.findings, report.outcome, strict=strict)

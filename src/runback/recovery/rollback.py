@@ -80,8 +80,9 @@ class CutShort(Error):
 def _in_the_agent(job: Job, agent: Callable[..., Any] | None) -> Rollback:
     recording = load(open_store(job.store), str(job.source))
     local = rerun.local_agent(job, recording, agent)
-    if report := rerun.rerun(job, recording, local, subprocess.DEVNULL).findings.rollback:
-        return report
+    findings = rerun.rerun(job, recording, local, subprocess.DEVNULL).findings
+    if findings.rollback:
+        return replace(findings.rollback, guard=findings.guard, file_guard=findings.file_guard)
     raise CutShort(
         f"The rollback of run {job.source} was cut short: the agent's process ended.",
         "Run the same command again to go on.",

@@ -24,6 +24,7 @@ from runback.core.entries import Rewind
 from runback.core.errors import Error
 from runback.core.failures import classify
 from runback.core.groups import WHOLE, Decision
+from runback.core.guards import weakest
 from runback.core.outcomes import require_code
 from runback.core.recording import Recording
 from runback.core.rollbacks import Rollback, Undoing, Wish
@@ -289,4 +290,12 @@ def _joined(survey: _Survey, reports: dict[str, Rollback]) -> Rollback:
     parts = [replace(reports[run], cause=decision.causes.get(run)) for run in decision.cut]
     status = min((report.status for report in parts), key=_WORST_FIRST.index)
     others = tuple(parts[1:])
-    return replace(parts[0], status=status, group=survey.group.name, others=others, order=(*order,))
+    return replace(
+        parts[0],
+        status=status,
+        group=survey.group.name,
+        others=others,
+        order=tuple(order),
+        guard=weakest(part.guard for part in parts),
+        file_guard=weakest(part.file_guard for part in parts),
+    )

@@ -160,3 +160,11 @@ def _outcome(recording: Recording) -> str | None:
         return "expired"
     outcome = recording.outcome
     return phrases.outcome(outcome) if outcome else None
+
+
+def guards_of(run: Run) -> tuple[str | None, str | None]:
+    """For a fork: the levels at which it was kept from the network and from real files."""
+    match run._recording.noted("guards"):
+        case [*_, [str(network), str(files)]]:
+            return network, files
+    return None, None

@@ -13,7 +13,10 @@ from typing import Any
 
 from runback.capture.guard import files, network, processes
 from runback.capture.guard.scopes import is_outside_live_step
+from runback.core.forking import Forking
+from runback.runtime import hooks
 from runback.runtime.scope import current_scope
+from runback.runtime.session import Session
 
 _HANDLERS: dict[str, Callable[..., None] | None] = {
     **files.HANDLERS,
@@ -24,8 +27,15 @@ _HANDLERS: dict[str, Callable[..., None] | None] = {
 
 def install() -> None:
     sys.addaudithook(_audit)
+    hooks.on_finish.append(_note_levels)
     network.install()
     processes.install()
+
+
+def _note_levels(session: Session) -> None:
+    """A fork's report is not stored, so its run keeps the levels for the viewer."""
+    if isinstance(session.mode, Forking):
+        session.note("guards", [session.mode.findings.guard, session.mode.findings.file_guard])
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:

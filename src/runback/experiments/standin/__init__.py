@@ -20,7 +20,8 @@ def run(job: Job, recording: Recording, functions: Mapping[str, Callable[..., An
     """A fork, or the report of a replay that cannot take place. Nothing recorded is executed."""
     if (change := job.change) is None:
         reason = "the run was imported, so there is no code to run against it. It can be forked"
-        return Report(Findings(gaps=[Gap(None, None, reason)], stopped=reason, guard="none"))
+        gaps = [Gap(None, None, reason)]
+        return Report(Findings(gaps=gaps, stopped=reason, guard="none", file_guard="none"))
     needing_code = {
         "a command": job.command,
         "--refresh": change.refresh,
