@@ -103,16 +103,16 @@ def test_running_it_again_needs_consent(cli, server, journal, agent):
     assert (Path("ran").read_text(), len(journal.runs())) == ("x", 1)
 
 
-@pytest.mark.parametrize(("typed", "code", "ran"), [(b"y\n", 0, "\n\n"), (b"\n", 2, "\n")])
+@pytest.mark.parametrize(("typed", "code", "ran"), [(b"y\n", 0, b"ran\n"), (b"\n", 2, b"")])
 def test_a_terminal_is_asked_for_consent(journal, typed, code, ran):
-    journal.record(["sh", "-c", "echo >> ran"])
+    journal.record(["sh", "-c", "echo ran"])
     ours, theirs = pty.openpty()
     os.write(ours, typed)
     command = [sys.executable, "-m", "runback", "replay", "last"]
-    done = subprocess.run(command, stdin=theirs, stderr=theirs, timeout=60)
+    done = subprocess.run(command, stdin=theirs, stdout=subprocess.PIPE, stderr=theirs, timeout=60)
     os.close(ours)
     os.close(theirs)
-    assert (done.returncode, Path("ran").read_text()) == (code, ran)
+    assert (done.returncode, done.stdout) == (code, ran)
 
 
 def test_a_python_run_takes_no_other_command(journal):

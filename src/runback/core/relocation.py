@@ -20,6 +20,8 @@ class Relocation(msgspec.Struct, frozen=True):
     moved_directory: str
     elsewhere: tuple[str, str] | None = None
     """For a run from another machine: the root and the working folder that its recording names."""
+    aliases: dict[str, str] = {}
+    """Private folders, each with the real one that it is recorded as. Nothing is moved there."""
 
     @property
     def _moves(self) -> dict[str, str]:
@@ -44,7 +46,7 @@ class Relocation(msgspec.Struct, frozen=True):
         return _substituted(data, self._moves)
 
     def to_original(self, data: bytes) -> bytes:
-        return _substituted(data, {new: old for old, new in self._moves.items()})
+        return _substituted(data, {new: old for old, new in self._moves.items()} | self.aliases)
 
     def recorded(self, tree: Tree) -> Tree:
         return parse(self.to_original(serialise(tree)))

@@ -30,7 +30,8 @@ def require_consent(job: Job, recording: Recording, *, yes: bool) -> None:
         command, _ = launcher.command_of(job, recording)
         raise NeedsConsent(
             f"Run {recording.id} was recorded through the proxy, so the agent's own tools are out "
-            f"of Runback's reach: running `{shlex.join(command)}` again runs them for real.",
+            f"of Runback's reach: running `{shlex.join(command)}` again runs them for real. Only "
+            "their writes to files are refused, and only on Linux, in a replay or a fork.",
             "If that is safe, pass --yes, or yes=True from Python.",
         )
 

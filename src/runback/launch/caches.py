@@ -38,6 +38,10 @@ class PrivateFolders:
         return {"TMPDIR": self.temporary, "XDG_CACHE_HOME": self.cache}
 
     @property
+    def aliases(self) -> dict[str, str]:
+        return {self.temporary: self.real_temporary, self.cache: self.real_cache}
+
+    @property
     def shared(self) -> list[str]:
         """The real folders that stay writable."""
         folders = [os.path.join(self.real_cache, name) for name in _PACKAGE_CACHES]

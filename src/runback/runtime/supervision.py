@@ -32,10 +32,16 @@ class Process(Protocol):
 
 
 def start(
-    command: Sequence[str], directory: str, environment: Mapping[str, str], stdout: Output
+    command: Sequence[str],
+    directory: str,
+    environment: Mapping[str, str],
+    stdout: Output,
+    stderr: Output = None,
 ) -> subprocess.Popen[bytes]:
     try:
-        return subprocess.Popen(command, cwd=directory, env=environment, stdout=stdout)
+        return subprocess.Popen(
+            command, cwd=directory, env=environment, stdout=stdout, stderr=stderr
+        )
     except OSError as problem:
         raise Error(f"{command[0]} could not be started: {problem}.") from None
 

@@ -5,14 +5,20 @@ from __future__ import annotations
 import os
 import subprocess
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from typing import IO, Any
 
 from msgspec.structs import replace
 
 from runback.core.errors import Error
+from runback.core.guards import refusal_in
 from runback.core.recording import Recording
-from runback.runtime import conditions
+from runback.core.relocation import Relocation
+from runback.launch import fence
+from runback.launch.caches import PrivateFolders
+from runback.runtime import conditions, fencing
 from runback.runtime.commands import find_program
 from runback.runtime.jobs import Job, Report
 from runback.runtime.launcher import command_of, recorded_environment
@@ -44,21 +50,44 @@ def run(job: Job, recording: Recording | None, stdout: Output) -> Report:
         proxy.begin(session)
         environment |= proxy.variables | _no_proxy(environment)
         try:
-            process = start(command, directory, environment, subprocess.PIPE)
+            process = _start(job, session, command, directory, environment)
         except Error:
             session.close({"exit_code": 126, "stdout": ""}, "failed", {})
             raise
         session.on_stop = partial(_see_out, process)
-        tee = _Tee(process, stdout)
+        tee = _Tee(process.stdout, 1 if stdout is None else stdout)
+        errors = _Tee(process.stderr, 2) if process.stderr else None
 
         def collect(code: int) -> Report:
             outcome = {"exit_code": code, "stdout": session.redactor.text(tee.text())}
+            if session.relocation:
+                outcome = session.relocation.recorded(outcome)
             findings = proxy.end()
+            if errors and code:
+                findings.refusal = refusal_in(session.redactor.text(errors.text()))
             # The closing comes from another writer, which a late request must not collide with.
             session.disown()
             return Report(findings, outcome)
 
         return supervise(job, process, collect)
+
+
+def _start(
+    job: Job, session: Session, command: Sequence[str], directory: str, environment: dict[str, str]
+) -> subprocess.Popen[bytes]:
+    """Behind the fence if it can be. Its standard error is then read for signs of a refusal."""
+    pipe = subprocess.PIPE
+    if job.private and fencing.is_to_be_fenced(job):
+        folders = PrivateFolders(job.private)
+        folders.fill()
+        # The agent sees the private folders, and must not drift by naming one in a request.
+        unmoved = Relocation(directory, directory, directory, directory)
+        session.relocation = replace(session.relocation or unmoved, aliases=folders.aliases)
+        begin = partial(start, command, directory, environment | folders.variables, pipe, pipe)
+        if process := fence.start_enclosed(fencing.writable_paths(job, folders), outside()(begin)):
+            session.mode.findings.file_guard = "kernel"
+            return process
+    return start(command, directory, environment, pipe)
 
 
 def open_session(job: Job, recording: Recording | None) -> Session:
@@ -85,11 +114,10 @@ def _no_proxy(environment: dict[str, str]) -> dict[str, str]:
 
 
 class _Tee:
-    """Passes the process's standard output on as it comes, and keeps it."""
+    """Passes the process's output on as it comes, and keeps it."""
 
-    def __init__(self, process: subprocess.Popen[bytes], target: Output) -> None:
-        self._pipe = process.stdout
-        self._target = 1 if target is None else target
+    def __init__(self, pipe: IO[bytes] | None, target: IO[Any] | int) -> None:
+        self._pipe, self._target = pipe, target
         self._blocks: list[bytes] = []
         self._is_writing = False
         self._thread = threading.Thread(target=self._pump, daemon=True)

@@ -12,6 +12,7 @@ from types import ModuleType
 
 import msgspec
 
+from runback.launch import fence
 from runback.runtime import hooks
 from runback.runtime.callers import is_users
 from runback.runtime.scope import outside
@@ -98,7 +99,8 @@ class _Scout:
         if os.getpid() == self._pid:
             # Without a plan, later runs merely start cold.
             with suppress(Exception), outside():
-                Path(self._destination).write_bytes(msgspec.msgpack.encode(self._plan()))
+                plan = msgspec.msgpack.encode(self._plan())
+                fence.run_outside(Path(self._destination).write_bytes, plan)
 
     def _plan(self) -> Plan:
         loaded = dict(sys.modules)
