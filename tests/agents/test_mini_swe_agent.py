@@ -124,7 +124,7 @@ def test_it_records_replays_and_forks_and_writes_once(report, server):
     run = report("show", "last")
     assert_fixed_and_logged_once()
     assert_one_step_a_command(run, COMMANDS)
-    assert {step["origin"] for step in tool_steps(run)} == {"live"}
+    assert not any(step["inferred"] for step in tool_steps(run))
 
     connections = len(server.connections)
     replay = report("replay", "last")

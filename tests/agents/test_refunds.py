@@ -67,7 +67,7 @@ def test_an_agent_records_replays_and_forks_and_pays_once(agent, report, server)
     assert "Paid 1200 cents." in run["outcome"]["stdout"]
     assert_paid_once()
     assert calls(run) == CALLS
-    assert [step["origin"] for step in tool_steps(run)] == ["live", "live"]
+    assert not any(step["inferred"] for step in tool_steps(run))
 
     connections = len(server.connections)
     replay = report("replay", "last")
