@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from runback.core import approvals
+from runback.core import approvals, found_tools
 from runback.core.changes import ModelEdit
 from runback.core.codec import Hole, Tree, join_path
 from runback.core.compare import first_difference
@@ -273,6 +273,9 @@ class Frozen(Mode):
 
     def check(self, step: Receipt, got: dict[str, Tree]) -> None:
         """Compares what a re-entered step returned or raised with the recording."""
+        if found_tools.has_finished(step):
+            # It met today's files. Its own call decides what a different result means.
+            return
         refs = {"output": step.output, "error": step.error}
         expected = {name: self.recording.glance(ref) for name, ref in refs.items() if ref}
         is_known = all(self.recording.has(ref) for ref in refs.values() if ref)
@@ -296,13 +299,19 @@ class Frozen(Mode):
         return next(self.history.unclaimed(), None)
 
     def _enters(self, step: Receipt, request: Request) -> bool:
-        """Whether the body runs again. Never that of an effect, even one marked so only since."""
+        """Whether the body runs again. Never that of an effect, even one marked so only since,
+        unless it is a found tool, which then runs contained."""
+        if found_tools.must_rerun(step):
+            return True
+        if request.is_unlabelled and found_tools.has_finished(step):
+            inside = self.history.descendants(step)
+            return step.origin != "override" and any(below.kind == "model" for below in inside)
         return not request.effect and self.history.is_sub_agent(step)
 
     def _repeat(self, step: Receipt, request: Request) -> Decision:
         enter = self._enters(step, request)
         self._claim(step, enter=enter)
-        self.findings.gaps += gaps_of(step, with_answer=enter)
+        self.findings.gaps += gaps_of(step, with_answer=enter and not found_tools.is_found(step))
         if enter:
             return Decision(Action.RUN, step.number, step, is_new=False, facts=approvals.kept(step))
         if obstacle := obstacle_to_serving(step):

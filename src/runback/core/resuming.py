@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from runback.core import approvals, ledger
+from runback.core import approvals, found_tools, ledger
 from runback.core.entries import Receipt
 from runback.core.findings import Gap
 from runback.core.history import Request
@@ -13,7 +13,7 @@ from runback.core.policy import ALLOWED, APPROVAL, Ruling
 from runback.core.prospects import open_steps, prospect_of
 from runback.core.recording import Recording
 from runback.core.settings import Settings
-from runback.core.timeline import reopened
+from runback.core.timeline import ancestors, reopened
 
 
 class Resuming(Frozen):
@@ -37,6 +37,11 @@ class Resuming(Frozen):
 
     def decide(self, request: Request) -> Decision:
         step = self._find(request)
+        if self._is_inside_finished_tool(request):
+            # The tool only runs again for the agent's memory, so nothing in it may be live.
+            return (
+                self._repeat(step, request) if step else self.drift(self.history.explain(request))
+            )
         if step is None:
             # An effect is never free: it may be one of the history's, under a parent that changed.
             is_afresh = request.parent is None or request.parent in self._redone
@@ -47,14 +52,24 @@ class Resuming(Frozen):
                 return Decision(Action.QUEUE)
             return self.decide_anew(request)
         is_fatal = step.number in self._fatal
-        if step.number in self._open or (is_fatal and self._enters(step, request)):
+        is_entered = self._enters(step, request) and not found_tools.has_finished(step)
+        if step.number in self._open or (is_fatal and is_entered):
             return self._take_up(step, request)
         if is_fatal and self._may_retry(step, request):
             failed = [step, *self.history.descendants(step)]
             self._drop(failed)
             self.voided += failed
             return self.decide_anew(request)._replace(retries=step)
+        if "native" in step.facts and self._enters(step, request):
+            reason = f"{step.name} must run again, and uses a client that cannot be contained"
+            return self.cannot_tell(Gap(step.number, None, reason, "memory"))
         return self._repeat(step, request)
+
+    def _is_inside_finished_tool(self, request: Request) -> bool:
+        steps = self.recording.timeline.steps
+        parent = steps.get(request.parent or 0)
+        around = (parent, *ancestors(steps, parent)) if parent else ()
+        return any(found_tools.has_finished(s) and s.number not in self._open for s in around)
 
     def decide_anew(self, request: Request) -> Decision:
         return Mode.decide(self, request)

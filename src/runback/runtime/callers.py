@@ -26,11 +26,23 @@ def adopt(module: str) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
+    if package := package_of(file):
+        return package in _users_packages
+    return not file.startswith((_OWN, _STDLIB, "<frozen "))
+
+
+def is_runbacks(file: str) -> bool:
+    return file.startswith(_OWN)
+
+
+@functools.lru_cache(maxsize=4096)
+def package_of(file: str) -> str | None:
+    """The installed package in which this file lies, unless that is Runback."""
     parts = file.split(os.sep)
     for folder in _INSTALLED:
-        if folder in parts[:-1]:
-            return parts[parts.index(folder) + 1].removesuffix(".py") in _users_packages
-    return not file.startswith((_OWN, _STDLIB, "<frozen "))
+        if folder in parts[:-1] and not is_runbacks(file):
+            return parts[parts.index(folder) + 1].removesuffix(".py")
+    return None
 
 
 def is_called_by_runback() -> bool:

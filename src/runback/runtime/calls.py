@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.core.changes import ModelEdit, graft
-from runback.core.codec import Tree, decode, encode_checked, serialise
+from runback.core.codec import ArgumentEncoder, Arguments, Tree, decode, encode_checked, serialise
 from runback.core.relocation import Relocation
+from runback.runtime.edits import Edits
 
 WORKSPACE = "workspace"
 """In place of an undo function: restoring the files undoes the effect."""
@@ -69,6 +70,10 @@ class Call:
     def amended(self, arguments: dict[str, Any]) -> Call:
         """The call with a person's values for some of its arguments."""
         raise NotImplementedError
+
+    def follow_edits(self, encoder: ArgumentEncoder, arguments: Arguments) -> Edits | None:
+        """What notes the call's changes to memory, and repeats them when it is served."""
+        return Edits(encoder, arguments) if self.may_edit_input else None
 
     def facts(self, output: Any) -> dict[str, Any]:
         """What its receipt should say about it. `output` is None until there is one."""

@@ -127,8 +127,9 @@ class Clerk:
             parts["error"] = encode_checked(error)
             session.errors.append((step.number, error))
         facts = step.facts(output)
+        if step.edits and (edited := step.edits.values):
+            parts["edits"] = encode_checked(edited)
         if step.edits and step.edits.before:
-            parts["edits"] = encode_checked(step.edits.values)
             facts = {**facts, "edited_from": step.edits.before}
         if step.printed:
             parts["printed"] = encode("".join(step.printed))

@@ -24,7 +24,6 @@ from runback.runtime.calls import Call
 from runback.runtime.clerk import Clerk
 from runback.runtime.clock import now
 from runback.runtime.drafting import ORIGINS, draft
-from runback.runtime.edits import Edits
 from runback.runtime.manner import SYNC, Answer, Manner
 from runback.runtime.scope import Scope
 
@@ -70,7 +69,7 @@ class Crossing:
                 self._require_place()
             self.begin(session.mode.decide(self.request))
         self.is_served = self.is_answered
-        self.edits = Edits(session.encoder, arguments) if call.may_edit_input else None
+        self.edits = call.follow_edits(session.encoder, arguments)
         self.scope = outer.inside(self)
 
     @property
@@ -160,7 +159,7 @@ class Crossing:
         """Acts on the decision, as far as that needs no waiting. The session's lock is held."""
         session = self.session
         self.action, self.number, self.recorded, self.is_new = decision[:4]
-        self._result = decision.result
+        self.result = decision.result
         if self.action is Action.STOP:
             session.stop()
         if session.turns:
@@ -309,8 +308,8 @@ class Crossing:
         """What a served step hands over."""
         if self.action is Action.SERVE:
             return serving.recorded_answer(self)
-        assert self.recorded and self._result is not None
-        self._override = serving.adopted(self, parse(self._result), self.recorded.output)
+        assert self.recorded and self.result is not None
+        self._override = serving.adopted(self, parse(self.result), self.recorded.output)
         return self._override
 
     def deliver(self) -> None:

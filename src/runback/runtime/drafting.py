@@ -52,7 +52,7 @@ def draft(crossing: Crossing, decision: Decision, sent: Value, schema: Value | N
         parent=crossing.parent.number if crossing.parent else session.mode.around,
         task=request.task,
         facts=crossing.facts(None),
-        origin=ORIGINS.get(crossing.action, "live"),
+        origin=ORIGINS.get(crossing.action, "live") if decision.result is None else "override",
         asked=None if sent is request.input else request.input.ref,
         version=call.version,
         retry_of=retry_of,

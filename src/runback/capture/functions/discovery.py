@@ -1,13 +1,208 @@
-"""Finds the Python function that carries out a tool call."""
+"""Finds the Python function that carries out a tool call, and makes its call a step.
+
+When a model's answer asks for a tool, `search` lists the functions that may be that tool, and they
+are intercepted. The first call of one with the model's arguments becomes the step. When the model
+is told the result, the functions are released.
+
+A function that only looks like the tool is a guess. It is confirmed if the model is then told its
+result. Otherwise its step becomes an inferred one, and the function runs again in every replay, so
+a wrong guess skips no code.
+"""
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+from runback.capture import guard
+from runback.capture.adapters import ADAPTERS
+from runback.capture.functions import matching
+from runback.capture.functions.found_call import FoundCall
+from runback.capture.functions.interception import Invocation
+from runback.capture.functions.listeners import LISTENERS
 from runback.capture.functions.open_call import OpenCall
+from runback.capture.functions.watches import RunTools, Watch, runs, tools_of
+from runback.core import found_tools
+from runback.core.found_tools import Rerun
+from runback.runtime.crossing import Crossing
+from runback.runtime.drivers import cross
+from runback.runtime.functions import marked
+from runback.runtime.manner import ASYNC, SYNC, drive
+from runback.runtime.scope import Scope, current_scope
+
+_MAX_MISSES = 100
+"""A guess that is called this often with other arguments is a helper, and is left to run freely."""
+_TRACEBACK = "Traceback (most recent call last)"
+_ADAPTED = frozenset(library.partition(".")[0] for library, _ in ADAPTERS)
 
 
 def expect(calls: list[OpenCall]) -> None:
     """The model has asked for these calls, and the agent is about to see them."""
+    guard.listeners.update(LISTENERS)
+    for call in calls:
+        session = call.scope.session
+        with session.lock:
+            if isinstance(call.arguments, dict) and call.name not in marked:
+                tools_of(session).begin(Watch(call, _on_call))
 
 
 def conclude(call: OpenCall, told: str | None) -> None:
     """The model is about to be told the call's result. `told` is None if the run ends first."""
+    session = call.scope.session
+    with session.lock:
+        run = runs.get(session)
+        watch = run.end(call) if run else None
+        if run is None or watch is None:
+            return
+        if session.is_closed and not run.watches:
+            del runs[session]
+    for found in watch.steps:
+        if not (found.outcome and found.step.is_new and found.step.is_over):
+            continue
+        if found.is_guess or call.replacement is not None:
+            _judge_guess(run, found, told)
+        if told and _TRACEBACK in told and found.outcome.error and not found.rerun:
+            found.require_rerun(Rerun.TRACEBACK)
+
+
+def _judge_guess(run: RunTools, found: FoundCall, told: str | None) -> None:
+    guess = found.name, found.candidate.name
+    if found.asked.replacement is not None:
+        found.become_inferred(found.asked.replacement)
+    elif guess in run.confirmed or (told is not None and _is_told(found, told)):
+        run.confirmed.add(guess)
+        found.confirm()
+    elif told is None:
+        found.require_rerun(Rerun.UNCONFIRMED)
+    else:
+        run.rejected.add(guess)
+        found.become_inferred(told)
+
+
+def _is_told(found: FoundCall, told: str) -> bool:
+    assert found.outcome
+    result, error = found.outcome
+    if error is not None:
+        return matching.is_quoted(told, str(error))
+    if matching.is_rendering(told, result):
+        return True
+    # A look-up's result may be quoted too, by code that goes on to do the tool's real work.
+    return found.has_acted and matching.is_quoted(told, result)
+
+
+def _on_call(function: FunctionType, invocation: Invocation) -> Any:
+    scope = current_scope()
+    run = runs.get(scope.session) if scope else None
+    if scope is None or run is None:
+        return invocation.run()
+    with scope.session.lock:
+        found = _claim(run, scope, function, invocation)
+    if found is None:
+        return invocation.run()
+    if inspect.iscoroutinefunction(invocation.function):
+        return _take_async(run, scope, found)
+    with _in_progress(run, scope, found):
+        return drive(cross(found.step, SYNC)).unwrap()
+
+
+async def _take_async(run: RunTools, scope: Scope, found: FoundCall) -> Any:
+    with _in_progress(run, scope, found):
+        return (await cross(found.step, ASYNC)).unwrap()
+
+
+def _claim(
+    run: RunTools, scope: Scope, function: FunctionType, invocation: Invocation
+) -> FoundCall | None:
+    """The step for this call, if it carries out an open tool call."""
+    waiting = [
+        (watch, candidate)
+        for watch in run.watches.values()
+        if watch.intercepted and watch.is_beside(scope)
+        for candidate in watch.candidates
+        if candidate.is_called_by(function, invocation)
+    ]
+    # A call that has no step yet comes before one that would be tried again.
+    waiting.sort(key=lambda pair: bool(pair[0].steps))
+    bound = matching.bound_arguments(invocation) if waiting else {}
+    for watch, candidate in waiting:
+        call = watch.call
+        match = matching.match(call.arguments, bound, by_position=candidate.is_named)
+        is_guess = not (candidate.is_certain or (call.name, candidate.name) in run.confirmed)
+        if match and (not is_guess or _is_plausible(call, invocation, bound)):
+            found = FoundCall(scope, call, candidate, invocation, match, is_guess=is_guess)
+            watch.release()
+            return _accepted(watch, found)
+    for watch, candidate in waiting:
+        if watch.is_surely_the_tool(candidate):
+            found = FoundCall(scope, watch.call, candidate, invocation, None, is_guess=False)
+            if watch.steps:
+                watch.release()
+            return _accepted(watch, found)
+        watch.misses += 1
+        if watch.misses > _MAX_MISSES:
+            watch.release()
+    return None
+
+
+def _is_plausible(call: OpenCall, invocation: Invocation, bound: dict[str, Any]) -> bool:
+    """Whether a function that was given the model's arguments is called as a tool would be."""
+    caller = invocation.caller
+    if caller and str(caller.f_globals.get("__name__")).partition(".")[0] in _ADAPTED:
+        # This is a framework's hook. The tool itself will be called inside the adapter's step.
+        return False
+    if call.name not in call.arguments.values() and matching.mentions_tool(bound, call.name):
+        return False
+    return matching.is_result_used(caller)
+
+
+def _accepted(watch: Watch, found: FoundCall) -> FoundCall | None:
+    call = watch.call
+    if found.snapshot.uses_runback and call.name not in call.scope.session.settings.tools:
+        # Its author has said where its steps are. One more around them would hide their undos.
+        watch.release()
+        return None
+    found.step = Crossing(found.caller_scope, found)
+    call.has_step = True
+    watch.steps.append(found)
+    return found
+
+
+@contextmanager
+def _in_progress(run: RunTools, scope: Scope, found: FoundCall) -> Iterator[None]:
+    session, own = scope.session, run.watches.get(found.asked)
+    with session.lock:
+        _learn_from_recording(run, found)
+        around = set(found.step.lineage())
+        found.peers = [peer for peer in run.in_progress if peer.step not in around]
+        for peer in found.peers:
+            peer.peers.append(found)
+        run.in_progress.append(found)
+        # With no other task to start a tool, this one's own calls can run at full speed.
+        paused = [w for w in run.watches.values() if w.intercepted and not session.tasks]
+        for watch in paused:
+            watch.release()
+    has_failed = True
+    try:
+        yield
+        has_failed = False
+    finally:
+        with session.lock:
+            run.in_progress.remove(found)
+            found.leave()
+            if own and (has_failed or own.is_governed):
+                # A further call is a step too: it is a retry, or it needs approval again.
+                paused.append(own)
+            for watch in paused:
+                if watch.call in run.watches:
+                    watch.intercept()
+
+
+def _learn_from_recording(run: RunTools, found: FoundCall) -> None:
+    recorded, guess = found.step.recorded, (found.name, found.candidate.name)
+    if recorded and found_tools.is_inferred(recorded):
+        run.rejected.add(guess)
+    elif recorded and "guessed" not in recorded.facts:
+        run.confirmed.add(guess)

@@ -23,6 +23,9 @@ _HANDLERS: dict[str, Callable[..., None] | None] = {
     **network.HANDLERS,
     **processes.HANDLERS,
 }
+listeners: dict[str, Callable[..., None]] = {}
+"""For an audit event, a function that is told of it, inside steps too. It is given the scope and
+the event's arguments. One hook serves all, because each hook slows every audited call."""
 
 
 def install() -> None:
@@ -39,6 +42,8 @@ def _note_levels(session: Session) -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event in listeners and (scope := current_scope()):
+        listeners[event](scope, *args)
     if event not in _HANDLERS:
         return
     scope = current_scope()

@@ -17,7 +17,7 @@ from runback.runtime.scope import Scope, current_scope
 from runback.runtime.session import Session
 
 _LOCAL = (None, "", "localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
-_NATIVE_CLIENTS = (
+NATIVE_CLIENTS = (
     *("psycopg2", "MySQLdb", "pyodbc", "oracledb", "duckdb"),
     *("grpc", "pycurl", "curl_cffi", "primp", "confluent_kafka", "zmq", "uvloop"),
 )
@@ -117,7 +117,7 @@ def _reach_postgres(scope: Scope, parameters: Mapping[str, Any]) -> None:
 
 
 def _note_native_clients(session: Session) -> None:
-    for client in _NATIVE_CLIENTS:
+    for client in NATIVE_CLIENTS:
         if client in sys.modules:
             reason = f"{client} is loaded, and what it does outside a step cannot be seen"
             session.note_gap(Gap(None, None, reason, "native"))

@@ -1,0 +1,364 @@
+"""One call of a function that was found to be a tool, as a step.
+
+Serving the step skips the function, so the step also stores what the function did to the agent's
+memory. Where that cannot be stored, the step gets the fact `rerun`. A replay then runs the function
+again, contained and with its inner steps served.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from runback.capture.functions import matching
+from runback.capture.functions.interception import Invocation
+from runback.capture.functions.matching import Match
+from runback.capture.functions.memory import changes
+from runback.capture.functions.memory.changes import Changes, Unrepeatable
+from runback.capture.functions.memory.objects import has_identity
+from runback.capture.functions.memory.snapshot import Snapshot
+from runback.capture.functions.open_call import OpenCall
+from runback.capture.functions.search import Candidate
+from runback.capture.functions.text_results import shaped_like_results
+from runback.capture.guard.network import NATIVE_CLIENTS
+from runback.core import found_tools
+from runback.core.codec import (
+    ArgumentEncoder,
+    Arguments,
+    Tree,
+    Undecodable,
+    decode,
+    encode,
+    encode_checked,
+    parse,
+)
+from runback.core.compare import first_difference
+from runback.core.entries import Receipt
+from runback.core.findings import Gap
+from runback.core.found_tools import Rerun
+from runback.core.rope import Rope
+from runback.core.values import digest_of
+from runback.runtime.calls import Call
+from runback.runtime.crossing import Crossing
+from runback.runtime.edits import Edits
+from runback.runtime.manner import Answer, is_interruption
+from runback.runtime.scope import Scope, outside
+from runback.runtime.serving import adopted, recorded_answer
+from runback.runtime.sources import source_of
+
+_MEMORY = "memory"
+"""The key under which the changes are stored among a step's edits."""
+
+
+class FoundCall(Call):
+    kind = "tool"
+    is_unlabelled = can_stand_in = may_edit_input = True
+    step: Crossing
+
+    def __init__(
+        self,
+        scope: Scope,
+        asked: OpenCall,
+        candidate: Candidate,
+        invocation: Invocation,
+        match: Match | None,
+        *,
+        is_guess: bool,
+    ) -> None:
+        """Without a `match`, the program gave the tool other values than the model did, and those
+        are the step's input."""
+        self.asked, self.candidate, self.is_guess = asked, candidate, is_guess
+        self.name, self.schema = asked.name, asked.schema
+        self.effect = scope.session.settings.is_effect(self.name, True)
+        self.source = source_of(invocation.function)
+        self.outcome: Answer | None = None
+        """What the function gave, if it ran."""
+        self.changes: Changes | None = None
+        self.rerun: Rerun | None = None
+        self.has_acted = False
+        """Whether it wrote a file or started a process."""
+        self.has_connected = False
+        """Whether it opened a connection that is no step, and so cannot run again."""
+        self.peers: list[FoundCall] = []
+        """The other found tools that were in progress at the same time."""
+        self._running_beside: set[FoundCall] = set()
+        self._is_running = False
+        self._served: Any = None
+        self.caller_scope, self._session, self._invocation = scope, scope.session, invocation
+
+        bound = matching.bound_arguments(invocation)
+        if match:
+            self._parameters, self.input = match.parameters, dict(asked.arguments)
+        else:
+            self._parameters = frozenset(_described(asked)).intersection(bound)
+            self.input = {name: bound[name] for name in bound if name in self._parameters}
+        self.can_be_amended = match is None or match.is_by_name
+        self.snapshot = self._take_snapshot()
+        self.memory = self._fingerprint()
+
+    def _take_snapshot(self) -> Snapshot:
+        context = matching.bound_arguments(self._invocation)
+        asked = {name: context.pop(name) for name in sorted(self._parameters)}
+        function: Any = self._invocation.function
+        with outside():
+            return Snapshot(function, context, asked)
+
+    def _fingerprint(self) -> str:
+        contents = self.snapshot.contents.encode(errors="backslashreplace")
+        if moved := self._session.relocation:
+            contents = moved.to_original(contents)
+        return digest_of(contents)[1:7].hex()
+
+    def _refresh_snapshot(self) -> None:
+        """Other tasks may have run since the call was made."""
+        if self._session.tasks or self.peers:
+            self.snapshot = self._take_snapshot()
+
+    def perform(self) -> Any:
+        if inspect.iscoroutinefunction(self._invocation.function):
+            return self._finish_async(self._start())
+        try:
+            value = self._start()
+        except BaseException as error:
+            if is_interruption(error):
+                raise
+            return self._finish(Answer(error=error))
+        return (
+            self._finish_async(value) if inspect.iscoroutine(value) else self._finish(Answer(value))
+        )
+
+    def _start(self) -> Any:
+        self._refresh_snapshot()
+        self._is_running = True
+        for peer in self.peers:
+            if peer._is_running:
+                self._running_beside.add(peer)
+                peer._running_beside.add(self)
+        return self._invocation.run()
+
+    async def _finish_async(self, running: Awaitable[Any]) -> Any:
+        try:
+            value = await running
+        except BaseException as error:
+            if is_interruption(error):
+                raise
+            return self._finish(Answer(error=error))
+        return self._finish(Answer(value))
+
+    def _finish(self, outcome: Answer) -> Any:
+        self.outcome = outcome
+        if self.step.is_new:
+            self._note_changes(outcome.value)
+        if self.step.result is not None:
+            return self._override(outcome).unwrap()
+        if not self.step.is_new:
+            outcome = self._agree_with_recording(outcome)
+        return outcome.unwrap()
+
+    def _note_changes(self, result: Any) -> None:
+        with outside():
+            found = self.changes = Changes(self.snapshot, result)
+        if found.unrepeatable or any(map(self.shares_memory_with, self._running_beside)):
+            self.rerun = Rerun.MEMORY
+        elif found.opened:
+            self.rerun = Rerun.CLIENT
+        elif self.step.recorded and "rerun" in self.step.recorded.facts:
+            self.rerun = Rerun(self.step.recorded.facts["rerun"])
+
+    def shares_memory_with(self, other: FoundCall) -> bool:
+        """Whether this call changed something that the other one uses."""
+        return bool(self.changes and not self.changes.changed.isdisjoint(other.snapshot.labels))
+
+    def _override(self, own: Answer) -> Answer:
+        """A fork's `--result`, for a function that had to run all the same."""
+        assert self.step.result is not None and self.step.recorded
+        recorded, result = self.step.recorded, parse(self.step.result)
+        if found_tools.is_inferred(recorded):
+            self.asked.tell_instead(result if type(result) is str else self.step.result.decode())
+            return own
+        return adopted(self.step, result, recorded.output)
+
+    def _agree_with_recording(self, own: Answer) -> Answer:
+        """The function ran again only for its memory, and met today's files. If it gave another
+        result for that, the agent still gets the recorded one."""
+        recorded, session = self.step.recorded, self._session
+        assert recorded and session.turns
+        recording = session.turns.mode.recording
+        if found_tools.is_inferred(recorded):
+            if recorded.origin == "override":
+                self.asked.tell_instead(recording.tree(recorded.output))
+            return own
+        ref = recorded.error or recorded.output
+        if ref is None or not recording.has(ref):
+            return own
+        data = encode_checked(own.value if own.error is None else own.error).data
+        with session.lock:
+            today = session.admit(Rope([data]), (), "error" if own.error else "output")
+        if not first_difference(recording.tree(ref), parse(today.data)):
+            return own
+
+        has_memory = recorded.edits or recorded.facts.get("rerun") == Rerun.MEMORY
+        if recorded.origin != "override" and (has_memory or ref.holes):
+            reason = (
+                f"{self.name} had to run again to restore the agent's memory, and gave another "
+                "result than in the recording, so that memory may be wrong"
+            )
+            gap = Gap(recorded.number, None, reason, "memory")
+            if session.is_live:
+                session.refuse(gap)
+            session.note_gap(gap)
+        return own if ref.holes else recorded_answer(self.step)
+
+    def through(self, function: Callable[..., Any]) -> Any:
+        return function(**self.input)
+
+    def amended(self, arguments: dict[str, Any]) -> Call:
+        function, args, kwargs, _ = self._invocation
+        places = function.__code__.co_varnames[: function.__code__.co_argcount]
+        values = [arguments.get(name, value) for name, value in zip(places, args, strict=False)]
+        named = {name: value for name, value in arguments.items() if name not in places}
+        self._invocation = self._invocation._replace(
+            args=(*values, *args[len(places) :]), kwargs=kwargs | named
+        )
+        self.input = self.input | arguments
+        self.snapshot = self._take_snapshot()
+        return self
+
+    def facts(self, output: Any) -> dict[str, Any]:
+        facts: dict[str, Any] = {"function": self.candidate.name}
+        if self.is_guess:
+            facts["guessed"] = True
+        if self.rerun:
+            facts["rerun"] = self.rerun.value
+        if self.was_awaited:
+            facts["awaited"] = True
+        label = self.snapshot.labels.get(id(output))
+        if label and self.outcome and has_identity(type(output)):
+            facts["returns_object"] = label
+        if self.may_act_unseen:
+            facts["native"] = True
+        return facts
+
+    @property
+    def may_act_unseen(self) -> bool:
+        """Python cannot refuse a native client's connections, which running again would repeat."""
+        used = self.snapshot.clients | self.snapshot.names
+        return not used.isdisjoint(NATIVE_CLIENTS)
+
+    def revive(self, data: bytes) -> Any:
+        self._refresh_snapshot()
+        self._served = decode(data)
+        label = self.step.recorded.facts.get("returns_object") if self.step.recorded else None
+        return self.snapshot.objects.get(label or "", self._served)
+
+    def adopt(self, result: Tree, recorded: Tree) -> Any:
+        """The fork changes the result, and nothing else that the tool did."""
+        step, turns = self.step.recorded, self._session.turns
+        assert step and turns
+        recording = turns.mode.recording
+        if not self.outcome and step.edits and recording.has(step.edits):
+            self._refresh_snapshot()
+            if recording.has(step.output) and step.output and not step.output.holes:
+                self._served = recording.value(step.output)
+            if label := self.restore(recording.value(step.edits)):
+                raise Undecodable((), f"its change to {label} cannot be repeated")
+            self.changes = Changes(self.snapshot, None)
+        if type(result) is str:
+            result, recorded = shaped_like_results(recording, step, result) or (result, recorded)
+        return super().adopt(result, recorded)
+
+    def follow_edits(self, encoder: ArgumentEncoder, arguments: Arguments) -> Edits:
+        return _MemoryEdits(self, encoder, arguments)
+
+    def restore(self, edits: dict[str, Any]) -> str | None:
+        """Makes the recorded changes to memory, or names the object that is no longer there."""
+        try:
+            changes.apply(edits[_MEMORY], self.snapshot, self._served)
+        except Unrepeatable as problem:
+            return str(problem)
+        return None
+
+    def leave(self) -> None:
+        """The step is over, but a peer may have changed what its receipt has to say."""
+        self._is_running = False
+        for peer in self.peers:
+            is_shared = self.shares_memory_with(peer) or peer.shares_memory_with(self)
+            is_ordered = peer not in self._running_beside and not (self.rerun or peer.rerun)
+            if is_shared and not is_ordered and peer.step.is_over:
+                self.require_rerun(Rerun.MEMORY)
+                peer.require_rerun(Rerun.MEMORY)
+        if self.step.is_over and self.step.is_new and found_tools.must_rerun(self.step.receipt):
+            self._prepare_rerun()
+
+    def require_rerun(self, reason: Rerun) -> None:
+        if self.outcome and self.rerun not in (reason, Rerun.MEMORY):
+            self.rerun = reason
+            self.revise(facts=self.step.receipt.facts | {"rerun": reason.value})
+            self._prepare_rerun()
+
+    def _prepare_rerun(self) -> None:
+        """The function will read the clock again, and draw its random numbers again."""
+        while self.step.readings:
+            self._session.note("readings", self.step.readings.pop(0))
+        if self.rerun is Rerun.MEMORY and (self.has_connected or self.may_act_unseen):
+            label = self.changes and self.changes.unrepeatable
+            reason = (
+                f"what {self.name} does to {label or 'memory that other tools use'} cannot be "
+                "stored, and it cannot run again offline, so a resume will stop here"
+            )
+            self._session.note_gap(Gap(self.step.number, None, reason, "memory"))
+
+    def confirm(self) -> None:
+        facts = dict(self.step.receipt.facts)
+        facts.pop("guessed", None)
+        self.revise(facts=facts)
+
+    def become_inferred(self, told: str) -> None:
+        """The function was not the tool. The step stays, and says what the model was told."""
+        with self._session.lock:
+            output = self._session.admit(Rope([encode(told).data]), (), "output")
+        facts = self.step.receipt.facts | {"inferred": True, "rerun": Rerun.NOT_THE_TOOL.value}
+        for name in ("guessed", "returns_object", "edited_from"):
+            facts.pop(name, None)
+        self.revise(output, facts=facts, status="ok", output=output.ref, error=None, edits=None)
+        self._prepare_rerun()
+
+    def revise(self, *values: Any, **fields: Any) -> None:
+        """Writes the receipt again, with what has come to light since. The later one holds."""
+        with self._session.lock:
+            if self.step.is_new and self.step.is_over:
+                receipt: Receipt = replace(self.step.receipt, **fields)
+                self.step.receipt = receipt
+                self._session.scribe.write(receipt, values)
+
+
+class _MemoryEdits(Edits):
+    """Stores and repeats all changes to memory, of which edits to arguments are one part."""
+
+    def __init__(self, call: FoundCall, encoder: ArgumentEncoder, arguments: Arguments) -> None:
+        super().__init__(encoder, arguments)
+        self._call = call
+
+    @property
+    def values(self) -> dict[str, Any]:
+        found = self._call.changes
+        return {_MEMORY: found.entries} if found and found.entries else {}
+
+    def pause(self) -> None:
+        """The function's whole call is compared at once, when it ends."""
+
+    def resume(self) -> None:
+        self._has_run = True
+
+    def repeat(self, edited: dict[str, Any], before: str | None) -> str | None:
+        return self._call.restore(edited)
+
+
+def _described(asked: OpenCall) -> set[str]:
+    """The names of the tool's arguments."""
+    parameters = (asked.schema or {}).get("parameters")
+    properties = parameters.get("properties") if isinstance(parameters, dict) else None
+    return {*asked.arguments, *(properties if isinstance(properties, dict) else ())}

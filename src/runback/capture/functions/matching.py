@@ -1,0 +1,202 @@
+"""Compares a Python call with a model's tool call, and its result with what the model was told."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import datetime as dt
+import dis
+import enum
+import functools
+import inspect
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import PurePath
+from types import CodeType, FrameType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from runback.capture.functions.interception import Invocation
+from runback.capture.functions.search import parameters_of
+from runback.core.codec.classes import attributes_of
+
+_MAX_DEPTH = 20
+_MAX_PARSED = 1_000_000
+_AWAITING = {
+    "GET_AWAITABLE",
+    "SEND",
+    "YIELD_VALUE",
+    "RESUME",
+    "JUMP_BACKWARD_NO_INTERRUPT",
+    "END_SEND",
+}
+_TESTING = ("POP_TOP", "POP_JUMP", "TO_BOOL", "UNARY_NOT")
+
+
+class Match(NamedTuple):
+    """Where a Python call has the model's arguments."""
+
+    parameters: frozenset[str]
+    """The parameters that hold them."""
+    is_by_name: bool
+    """Whether each is a parameter or keyword of its own, under the model's name for it."""
+
+
+def bound_arguments(invocation: Invocation) -> dict[str, Any]:
+    """The arguments by name, with those of `**kwargs` spread out."""
+    code = invocation.function.__code__
+    bound = dict(zip(code.co_varnames[: code.co_argcount], invocation.args, strict=False))
+    if code.co_flags & inspect.CO_VARARGS:
+        rest = code.co_varnames[len(parameters_of(code))]
+        bound[rest] = invocation.args[code.co_argcount :]
+    return bound | invocation.kwargs
+
+
+def match(asked: dict[str, Any], bound: dict[str, Any], *, by_position: bool) -> Match | None:
+    """`by_position` also accepts the model's values under other names."""
+    if all(key in bound and is_same(value, bound[key]) for key, value in asked.items()):
+        return Match(frozenset(asked), is_by_name=True)
+    for name, value in bound.items():
+        if name not in ("self", "cls") and is_same(asked, value):
+            return Match(frozenset([name]), is_by_name=False)
+    if not by_position:
+        return None
+    holders = [
+        next((name for name, given in bound.items() if _holds(given, value)), None)
+        for value in asked.values()
+    ]
+    return None if None in holders else Match(frozenset(filter(None, holders)), is_by_name=False)
+
+
+def _holds(given: Any, asked: Any) -> bool:
+    if is_same(asked, given):
+        return True
+    return type(given) is tuple and any(is_same(asked, item) for item in given)
+
+
+def is_same(asked: Any, given: Any) -> bool:
+    """Whether `given` is the model's JSON value, or what a framework converts that value to."""
+    if isinstance(given, enum.Enum):
+        return is_same(asked, given.value) or asked == given.name
+    if type(asked) is dict:
+        fields = _fields_of(given)
+        return fields is not None and all(
+            key in fields and is_same(value, fields[key]) for key, value in asked.items()
+        )
+    if type(asked) is list:
+        if isinstance(given, set | frozenset):
+            return all(any(is_same(value, item) for item in given) for value in asked)
+        is_sequence = isinstance(given, list | tuple) and len(given) == len(asked)
+        return is_sequence and all(map(is_same, asked, given))
+    if type(asked) is type(given):
+        return bool(asked == given or (type(asked) is str and asked.strip() == given))
+    with suppress(ValueError, ArithmeticError, TypeError):
+        return _is_converted(asked, given)
+    return False
+
+
+def _is_converted(asked: Any, given: Any) -> bool:
+    if isinstance(given, bool):
+        return str(asked).lower() in (str(given).lower(), str(int(given)))
+    if isinstance(given, int | float | Decimal):
+        return float(asked) == float(given)
+    if isinstance(given, dt.date | dt.time):
+        return type(given).fromisoformat(asked) == given
+    if isinstance(given, PurePath | uuid.UUID):
+        return type(given)(asked) == given
+    if isinstance(given, str):
+        return str(asked) == given
+    if type(asked) is str and asked[:1] in ("{", "["):
+        return is_same(json.loads(asked), given)
+    return asked is None and given is None
+
+
+def _fields_of(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, dict):
+        return value
+    is_model = hasattr(type(value), "__pydantic_fields_set__")
+    if is_model or isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
+        return dict(vars(value)) if is_model else attributes_of(value)
+    return None
+
+
+def mentions_tool(bound: dict[str, Any], tool: str) -> bool:
+    """A function that is told the tool's name is a dispatcher or a logger, not the tool."""
+    values = list(bound.values())
+    for value in bound.values():
+        if type(value) is dict:
+            values.append(value.get("name"))
+    return any(type(value) is str and value == tool for value in values)
+
+
+def is_result_used(caller: FrameType | None) -> bool:
+    """A call whose result is dropped, or only tested, logs or checks something."""
+    return caller is None or _is_used(caller.f_code, caller.f_lasti)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_used(code: CodeType, offset: int) -> bool:
+    for instruction in dis.get_instructions(code):
+        if instruction.offset > offset and instruction.opname not in _AWAITING:
+            return not instruction.opname.startswith(_TESTING)
+    return True
+
+
+def is_rendering(told: str, result: Any) -> bool:
+    """Whether the model was told this very result: as text, as JSON, or as an only field."""
+    plain = _plain(result, 0)
+    with suppress(Exception):
+        if told.strip() in (str(result).strip(), repr(result)):
+            return True
+    parsed = _parsed(told)
+    if (
+        type(parsed) is dict
+        and len(parsed) == 1
+        and _plain(next(iter(parsed.values())), 0) == plain
+    ):
+        return True
+    return bool(_plain(parsed, 0) == plain)
+
+
+def is_quoted(told: str, result: Any) -> bool:
+    """Whether what the model was told holds every text and number in this result."""
+    texts = [text for leaf in _leaves(_plain(result, 0)) if (text := str(leaf).strip())]
+    return bool(texts) and all(_is_in(text, told) for text in texts)
+
+
+def _is_in(text: str, told: str) -> bool:
+    # Long output is often shortened in the middle.
+    start = text[:200]
+    return start in told or json.dumps(start)[1:-1] in told
+
+
+def _parsed(text: str) -> Any:
+    for parse in (json.loads, ast.literal_eval) if len(text) < _MAX_PARSED else (json.loads,):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text.strip())
+    return text
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """The value roughly as JSON would have it."""
+    if value is None or isinstance(value, str | int | float) or depth > _MAX_DEPTH:
+        return value
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if (fields := _fields_of(value)) is not None:
+        return {str(key): _plain(item, depth + 1) for key, item in fields.items()}
+    with suppress(Exception):
+        return str(value)
+    return None
+
+
+def _leaves(plain: Any) -> Iterator[Any]:
+    if isinstance(plain, dict | list):
+        for item in plain.values() if isinstance(plain, dict) else plain:
+            yield from _leaves(item)
+    elif isinstance(plain, str | int | float) and not isinstance(plain, bool):
+        yield plain

@@ -1,0 +1,262 @@
+"""Looks for the Python functions that may carry out a tool.
+
+However a program gets from a tool's name to its code, the function exists on the heap, and so does
+whatever ties it to the name. In order of strength, the evidence is:
+
+1. The function has the tool's name, or a dict holds it under that name.
+2. An object whose `name` is the tool's holds it, or has it as a method.
+3. It only has the tool's parameters, or looks them up in a dict.
+
+A single function with evidence of the first two kinds is certain. Any other is a guess, which the
+conversation has to confirm (see `discovery`).
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import re
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from runback.capture.functions.interception import Invocation, nested_code, original_code
+from runback.core.codec.classes import SCRIPT_MODULE, attributes_of
+from runback.runtime import callers
+
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_HOLDER_DEPTH = 3
+_SMALL = 64
+"""A dict or list that is longer than this is no description of one tool."""
+_FROZEN_AT_START = 2000
+"""Some versions of Python freeze a few hundred objects of their own."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    reference: weakref.ref[FunctionType]
+    """The function to intercept: the candidate itself, or the one that will define it."""
+    code: CodeType
+    name: str
+    """`module:qualified.name`."""
+    is_named: bool = False
+    """Whether anything ties it to the tool's name."""
+    is_certain: bool = False
+    receiver: int | None = None
+    """For a method that several tools share, the `id` of this tool's object."""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the program may make any number of functions from this code."""
+        return "<locals>" in self.name or self.code.co_filename.startswith("<")
+
+    def is_called_by(self, intercepted: FunctionType, invocation: Invocation) -> bool:
+        if self.code is not invocation.function.__code__ or self.reference() is not intercepted:
+            return False
+        return self.receiver is None or self.receiver in map(id, invocation.args[:1])
+
+
+def find_candidates(tool: str, keys: frozenset[str]) -> list[Candidate]:
+    """`keys` are the names of the arguments in the model's call."""
+    functions, tables = _scan_heap(tool)
+    own = [each for each in _definitions(functions, tool) if _is_users(each)]
+    named = [replace(each, is_named=True) for each in own if _has_name(each.code, tool)]
+    listed = [each for table in tables for each in _held_by(dict.get(table, tool), keys)]
+    if named or listed:
+        return _ranked(named, listed, keys)
+    if held := [each for holder in _holders(tool) for each in _held_by(holder, keys)]:
+        return _ranked([], held, keys)
+
+    installed = (_candidate(each) for each in functions if _has_name(each.__code__, tool))
+    guesses = [each for each in installed if each and takes_by_name(each.code, keys)]
+    if keys:
+        guesses += [e for e in own if takes_by_name(e.code, keys) or _looks_up(e.code, keys)]
+    return guesses
+
+
+def may_define(code: CodeType, tool: str, keys: frozenset[str]) -> bool:
+    """Whether running this module or `exec` text is likely to make a candidate."""
+    return any(
+        _has_name(inner, tool) or (keys and takes_by_name(inner, keys) and inner.co_name[0] != "_")
+        for inner in nested_code(code)
+    )
+
+
+def parameters_of(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def takes_by_name(code: CodeType, keys: frozenset[str]) -> bool:
+    return keys.issubset(parameters_of(code))
+
+
+def _looks_up(code: CodeType, keys: frozenset[str]) -> bool:
+    texts = {constant for constant in code.co_consts if type(constant) is str}
+    return bool(parameters_of(code)) and keys <= texts
+
+
+def _ranked(
+    named: list[Candidate], listed: list[Candidate], keys: frozenset[str]
+) -> list[Candidate]:
+    """A program may have several functions for one name: the tool, its check, its undo."""
+    listed_codes = {each.code for each in listed}
+    both = [each for each in named if each.code in listed_codes]
+    found = both or [*named, *listed]
+    fitting = [each for each in found if takes_by_name(each.code, keys)]
+    found = list(dict.fromkeys(fitting or found))
+    is_certain = len({each.code for each in found}) == 1
+    return [replace(each, is_certain=is_certain) for each in found]
+
+
+@functools.lru_cache(maxsize=1024)
+def _spellings(tool: str) -> frozenset[str]:
+    """`shop.getOrder` and `get-order` may both be `get_order`."""
+    last = re.split(r"[.:/]", tool)[-1]
+    snake = re.sub(r"(?<=[a-z0-9])([A-Z])", r"_\1", last).lower().replace("-", "_")
+    return frozenset((tool, last, snake))
+
+
+def _has_name(code: CodeType, tool: str) -> bool:
+    return code.co_name in _spellings(tool)
+
+
+def _is_users(candidate: Candidate) -> bool:
+    return callers.is_users(candidate.code.co_filename)
+
+
+def _candidate(function: FunctionType, code: CodeType | None = None) -> Candidate | None:
+    code = code or original_code(function)
+    is_body = code.co_flags & inspect.CO_OPTIMIZED and not code.co_flags & _GENERATOR
+    # A comprehension's only parameter is called `.0`.
+    has_parameters = all(name.isidentifier() for name in parameters_of(code))
+    is_agents = callers.is_users(code.co_filename) or callers.package_of(code.co_filename)
+    if not (is_body and has_parameters and is_agents):
+        return None
+    module = function.__globals__.get("__name__", "")
+    module = "__main__" if module == SCRIPT_MODULE else module
+    return Candidate(weakref.ref(function), code, f"{module}:{code.co_qualname}")
+
+
+def _definitions(functions: list[FunctionType], tool: str) -> Iterator[Candidate]:
+    """The user's functions, and those with the tool's name that they will define when called."""
+    for function in functions:
+        if not callers.is_users(function.__code__.co_filename):
+            continue
+        if candidate := _candidate(function):
+            yield candidate
+        for code in nested_code(original_code(function)):
+            if _has_name(code, tool) and (candidate := _candidate(function, code)):
+                yield candidate
+
+
+def _scan_heap(tool: str) -> tuple[list[FunctionType], list[dict[Any, Any]]]:
+    """Every function, and every dict but a namespace that has the tool's name as a key."""
+    objects = [each for each in _heap() if type(each) in (FunctionType, dict)]
+    functions = [each for each in objects if type(each) is FunctionType]
+    tables = [each for each in objects if type(each) is dict and tool in each]
+    return functions, [table for table in tables if not _is_own_entry(table, tool)]
+
+
+def _is_own_entry(table: dict[Any, Any], tool: str) -> bool:
+    """A module or class lists each function under its own name, which is no further evidence."""
+    if "__builtins__" not in table and "__module__" not in table:
+        return False
+    member = table.get(tool)
+    return type(member) not in (FunctionType, functools.partial) or (
+        type(member) is FunctionType and member.__name__ == tool
+    )
+
+
+def _heap() -> list[Any]:
+    objects = gc.get_objects()
+    if gc.get_freeze_count() < _FROZEN_AT_START:
+        return objects
+    # The collector does not list what a server froze before it forked. Modules still lead there.
+    layer: list[Any] = [
+        vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType
+    ]
+    found = {id(each): each for each in (*objects, *layer)}
+    for _ in range(_HOLDER_DEPTH):
+        referents = gc.get_referents(*layer)
+        layer = list({id(each): each for each in referents if gc.is_tracked(each)}.values())
+        found.update((id(each), each) for each in layer)
+    return list(found.values())
+
+
+def _holders(tool: str) -> Iterator[object]:
+    """The objects, classes and dicts whose `name` is the tool's. Python interns such a literal."""
+    name = sys.intern(tool)
+    for holder in gc.get_referrers(name):
+        if type(holder) is dict:
+            if holder.get("name") is name:
+                yield holder
+        elif not issubclass(type(holder), type) and _attributes(holder).get("name") is name:
+            yield holder
+
+
+def _attributes(instance: object) -> dict[str, Any]:
+    with suppress(Exception):
+        return attributes_of(instance)
+    return {}
+
+
+def _held_by(holder: object, keys: frozenset[str]) -> list[Candidate]:
+    """The user's functions in a table's entry or a tool object. Those that take the arguments by
+    name are the tool; otherwise one that takes them in some other way may be."""
+    found = []
+    for function, receiver in _functions_in(holder, _HOLDER_DEPTH):
+        candidate = _candidate(function)
+        if candidate and _is_users(candidate):
+            found.append(replace(candidate, is_named=True, receiver=receiver))
+    fitting = [each for each in found if keys and takes_by_name(each.code, keys)]
+    return fitting or found
+
+
+def _functions_in(held: Any, depth: int) -> Iterator[tuple[FunctionType, int | None]]:
+    """Each function, with the `id` of the object of which it is a method."""
+    cls = type(held)
+    if cls is FunctionType:
+        wrapped = vars(held).get("__wrapped__")
+        if wrapped is None or not depth:
+            yield held, None
+        else:
+            yield from _functions_in(wrapped, depth - 1)
+    elif cls is MethodType:
+        for function, _ in _functions_in(held.__func__, depth):
+            yield function, id(held.__self__)
+    elif cls is functools.partial:
+        yield from _functions_in(held.func, depth)
+    elif depth and cls is not ModuleType:
+        yield from _methods_of(held)
+        for member in _members_of(held):
+            if callable(member) or (depth == _HOLDER_DEPTH and cls in (dict, tuple)):
+                yield from _functions_in(member, depth - 1)
+
+
+def _members_of(held: Any) -> Iterable[Any]:
+    if type(held) in (dict, tuple, list) and len(held) > _SMALL:
+        return ()
+    if type(held) is dict:
+        return [member for key, member in list(held.items()) if not _is_special(key)]
+    if type(held) in (tuple, list):
+        return list(held)
+    return () if isinstance(held, type) else _attributes(held).values()
+
+
+def _methods_of(held: object) -> Iterator[tuple[FunctionType, int | None]]:
+    """A table may hold a tool's class, and make the object only to call it."""
+    is_class = issubclass(type(held), type)
+    cls: Any = held if is_class else type(held)
+    for base in cls.__mro__:
+        for name, member in list(vars(base).items()):
+            if type(member) is FunctionType and not _is_special(name):
+                yield member, None if is_class else id(held)
+
+
+def _is_special(name: object) -> bool:
+    return type(name) is str and name.startswith("__") and name != "__call__"

@@ -1,0 +1,62 @@
+"""What a recording says about the tools that Runback found by itself.
+
+A found tool's step has the fact `function`, which names the Python function that was called. An
+inferred one was read from the conversation. It has that fact too if a function was first taken for
+the tool, wrongly.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+
+from runback.core.entries import Receipt
+
+
+class Rerun(enum.StrEnum):
+    """Why a found tool's function runs again instead of being served, as the fact `rerun`."""
+
+    MEMORY = "memory"
+    """It changed something in memory that cannot be stored."""
+    CLIENT = "client"
+    """It opened a client or connection that the agent keeps."""
+    FILES = "files"
+    """It wrote a file that the agent's own code then read."""
+    TRACEBACK = "traceback"
+    """It raised an error whose traceback the model was shown."""
+    UNCONFIRMED = "unconfirmed"
+    """It may not be the tool, and the run ended before that could be checked."""
+    NOT_THE_TOOL = "not the tool"
+
+
+def is_found(step: Receipt) -> bool:
+    return "function" in step.facts and step.kind == "tool"
+
+
+def is_inferred(step: Receipt) -> bool:
+    return "inferred" in step.facts
+
+
+def has_finished(step: Receipt) -> bool:
+    """Whether it is a found tool whose own function ran to its end."""
+    has_run = step.origin != "simulated" and "settled" not in step.facts
+    return is_found(step) and has_run and step.status in ("ok", "error")
+
+
+def must_rerun(step: Receipt) -> bool:
+    """Whether serving this step would leave the agent without its result or its memory."""
+    if not has_finished(step):
+        return False
+    answer = (step.output, step.error, step.edits)
+    return "rerun" in step.facts or any(ref.holes for ref in answer if ref)
+
+
+def functions_by_tool(steps: Iterable[Receipt]) -> dict[str, set[str]]:
+    """For each tool that was found or inferred, the functions that took its calls."""
+    functions: dict[str, set[str]] = {}
+    for step in steps:
+        if is_found(step):
+            functions.setdefault(step.name, set()).add(step.facts["function"])
+        elif is_inferred(step):
+            functions.setdefault(step.name, set())
+    return functions
