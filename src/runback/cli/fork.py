@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from runback.core import phrases
 from runback.core.codec import Tree
 from runback.core.intervals import Shift
 from runback.experiments.fork import Contrast, Fork
+from runback.experiments.summaries import in_words, some_of
 
 
 @click.command("fork")
@@ -40,8 +41,8 @@ def command(
 ) -> int:
     """Replay up to a step, change one thing, go on, and compare.
 
-    STEP is a number or a name: 14, refund, refund#2. New model calls and reads are live. A new
-    effect is simulated if it can be, and otherwise withheld.
+    STEP is a number or a name: 14, refund, refund#2. New model calls and reads are live. An
+    unlabelled tool runs contained. Any other new effect is simulated if it can be, or withheld.
 
     \b
     Examples:  runback fork last --at get_policy --result '{"days": 30}'
@@ -50,7 +51,13 @@ def command(
     """
     output = options.agent_output(as_json)
     branch = partial(options.journal().fork, run, command=words, stdout=output, **given, **changes)
-    fork = options.with_consent(branch, yes=yes)
+    consent = {"yes": yes}
+
+    def make(*, yes: bool, reads: Sequence[str] = ()) -> Fork:
+        consent["yes"] = yes
+        return branch(yes=yes, reads=reads)
+
+    fork = options.with_consent(make, yes=yes)
     if given["from_checkpoint"] and fork.held["from_checkpoint"] is None:
         Terminal(stderr=True).line(
             "The agent did not call runback.restore(), so it ran from the top."
@@ -59,11 +66,29 @@ def command(
         options.print_json(fork.to_json())
     else:
         _report(Terminal(stderr=True), fork)
+        reads: list[str] = []
+        while name := _read_to_go_on_with(fork, reads):
+            reads.append(name)
+            fork = make(yes=consent["yes"], reads=reads)
+            _report(Terminal(stderr=True), fork)
     if fork.first_mismatch:
         return EXIT_CODES["drift"]
     is_cut_short = fork.status in ("stopped", "interrupted") and not fork.withheld
     is_unjudged = not fork.samples["outcome"]["changed"]["of"] if fork.samples else is_cut_short
     return EXIT_CODES["unverifiable"] if is_unjudged else 0
+
+
+def _read_to_go_on_with(fork: Fork, reads: list[str]) -> str | None:
+    """Asks on a terminal whether the tool that was withheld only reads."""
+    names = [
+        each["name"] for each in fork.withheld if each["setting"] and each["name"] not in reads
+    ]
+    if not (names and options.can_ask()) or fork.samples:
+        return None
+    Terminal(stderr=True).line(
+        f"If {names[0]} only reads, the fork can be made again with it running for real."
+    )
+    return names[0] if click.confirm("Does it only read?", err=True) else None
 
 
 def _report(terminal: Terminal, fork: Fork) -> None:
@@ -76,12 +101,6 @@ def _report(terminal: Terminal, fork: Fork) -> None:
     saved = fork.saved
     calls = phrases.count(saved["model_calls"], "model call")
     tokens = f"; {phrases.tokens(saved)}" if saved["model_calls"] else ""
-    withheld = [f"{phrases.called(each)}, step {each['step']}" for each in fork.withheld]
-    advice = "To go on, give the effect a simulate= function or --tool, or pass --allow-effects."
-    if reason := next((each["reason"] for each in fork.withheld), None):
-        advice = f"It {reason}, and a fork does not wait. To go on, fork again there with --result."
-    stale = ", ".join(map(str, fork.from_original_world))
-    caution = f"the reads at step {stale} come from the original world, with its recorded effects"
     terminal.fields(
         [
             ("held constant", _held(fork)),
@@ -90,8 +109,9 @@ def _report(terminal: Terminal, fork: Fork) -> None:
             ("next decision", _contrast(fork.next_decision, phrases.decision)),
             ("effects", _contrast(fork.effects, phrases.effects) if _has_effects(fork) else None),
             ("outcome", _contrast(fork.outcome, phrases.outcome)),
-            ("withheld", "\n".join([*withheld, advice]) if withheld else None),
-            ("caution", caution if fork.from_original_world else None),
+            ("ran contained", _ran_contained(fork) if fork.ran_contained else None),
+            ("withheld", _withheld(fork) if fork.withheld else None),
+            ("caution", _caution(fork.from_original_world) if fork.from_original_world else None),
             ("check", _checked(fork.check) if fork.check else None),
             ("saved", f"{calls} and {phrases.count(saved['other_calls'], 'other call')}{tokens}"),
         ]
@@ -103,6 +123,41 @@ def _report(terminal: Terminal, fork: Fork) -> None:
     compare = shlex.join(["runback", "diff", fork.parent, fork.id])
     return terminal.line(
         hint(f"One fork is one sample: see --samples. Compare the runs with: {compare}")
+    )
+
+
+def _ran_contained(fork: Fork) -> str:
+    names = some_of(list(dict.fromkeys(each["name"] for each in fork.ran_contained)))
+    steps = in_words([each["step"] for each in fork.ran_contained])
+    files = "today's files"
+    if fork.ran_contained[0]["files"] == "scratch":
+        files = "a scratch copy of the workspace, and today's files beside it"
+    return f"{names} ({steps}) met {files}, had no network, and changed nothing real"
+
+
+def _withheld(fork: Fork) -> str:
+    lines = [f"{phrases.called(each)}, step {each['step']}" for each in fork.withheld]
+    if reason := next((each["reason"] for each in fork.withheld), None):
+        advice = f"It {reason}, and a fork does not wait. To go on, fork again there with --result."
+        return "\n".join([*lines, advice])
+    first = fork.withheld[0]
+    if first["cause"]:
+        lines.append(f"It {first['cause']}.")
+    if first["setting"]:
+        lines.append(f"If it only reads, put this line {first['setting_place']}:")
+        lines.append(f"  {first['setting']}")
+        lines.append("Otherwise, replace it with --tool, or pass --allow-effects.")
+    else:
+        lines.append(
+            "To go on, give the effect a simulate= function or --tool, or pass --allow-effects."
+        )
+    return "\n".join(lines)
+
+
+def _caution(steps: Sequence[int]) -> str:
+    return (
+        f"{phrases.count(len(steps), 'result')} from the original world ({in_words(steps)}): "
+        "served from the recording after the fork's effects or files had parted from it"
     )
 
 

@@ -14,7 +14,7 @@ from runback.cli.hints import with_store
 from runback.cli.terminal import STYLES, Terminal, join, text, word
 from runback.core import phrases
 from runback.core.errors import Error
-from runback.core.forking import original_world
+from runback.core.parting import original_world
 from runback.core.records import Run, Step
 from runback.core.timeline import ancestors
 from runback.core.usage import model_calls, usage_of

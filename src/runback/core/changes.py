@@ -50,6 +50,8 @@ class Change(msgspec.Struct, frozen=True):
     kept: dict[str, int] = {}
     """The labels of the parts that an earlier fork changed, each with that fork's position. They
     shape what has to be asked live, and cause nothing to be."""
+    reads: tuple[str, ...] = ()
+    """Tools that count as reads in this fork, as if the settings said so."""
 
     def is_in_force(self, label: str, number: int) -> bool:
         return number >= self.kept.get(label, 0)

@@ -46,6 +46,8 @@ class Gap(msgspec.Struct, frozen=True):
     kind: str = "value"
     """`value`, or what crossed the boundary outside any step: `network`, `process`, `file`,
     `native`. `hook` is a library that could not be hooked, and `tools` an agent's own tools."""
+    function: str | None = None
+    """For a connection or a process: the user's function around it, as `module:name`."""
 
     def __str__(self) -> str:
         place = ", ".join(filter(None, (f"step {self.step}" if self.step else None, self.path)))
@@ -75,6 +77,16 @@ class Wait(msgspec.Struct, frozen=True):
         return [f"runback approve {place} --by NAME", reject]
 
 
+class Withholding(msgspec.Struct, frozen=True):
+    """Why a fork could not contain an effect."""
+
+    cause: str
+    setting: str | None = None
+    """For an unlabelled tool: the line of settings that marks it as a read."""
+    place: str | None = None
+    """Where that line goes."""
+
+
 class Findings(msgspec.Struct):
     """Gathered while the agent runs. It is plain data, so it can cross a process boundary."""
 
@@ -92,6 +104,7 @@ class Findings(msgspec.Struct):
     applied: dict[str, list[int]] = {}
     """For each change of a fork, the steps it took hold of."""
     withheld: list[int] = []
+    why_withheld: dict[int, Withholding] = {}
     placeholders: list[int] = []
     """The steps that were served with a placeholder for a secret. 0 is the agent's own input."""
     probed: list[int] = []

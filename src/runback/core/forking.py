@@ -1,88 +1,58 @@
-"""The mode of a fork: frozen replay up to a position, then the agent's own way, with a change."""
+"""The mode of a fork: frozen replay up to a position, then the agent's own way, with a change.
+
+From the position on, a request is served if the recording has it and it starts from the same files
+and memory. Otherwise a read or a model call is live. An effect is simulated if it can be. If nobody
+labelled it, or it only changes the workspace, it runs contained. Any other is withheld, and the
+fork stops there.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from runback.core import approvals
-from runback.core.changes import Change, ModelEdit, edited_state
-from runback.core.codec import Tree, parse, serialise
+from runback.core import approvals, withholding
+from runback.core.changes import Change, ModelEdit
+from runback.core.codec import Tree, parse
 from runback.core.compare import first_difference
 from runback.core.entries import Receipt
-from runback.core.errors import Error
+from runback.core.findings import Withholding
+from runback.core.fork_checks import answer_at_position, steps_around
 from runback.core.history import Request, is_same_call
 from runback.core.modes import ACTIONS, Action, Decision, Frozen, obstacle_to_serving
 from runback.core.order import Event
 from runback.core.policy import ALLOWED
 from runback.core.recording import Recording
+from runback.core.sandbox import CONTAINED, Sandbox, can_be_run_again, may_only_read
 from runback.core.settings import Settings
-from runback.core.timeline import ancestors
 
-
-def _around(recording: Recording, number: int) -> list[Receipt]:
-    return list(ancestors(recording.timeline.steps, recording.timeline.steps[number]))
-
-
-def require_change(change: Change) -> None:
-    if not change.parts():
-        raise Error(
-            "A fork needs a change.",
-            "Give --result, --state, --model, --set, --instructions, --resample, --refresh, "
-            "--tool, --policy or --code.",
-        )
-    if change.state and change.result is not None:
-        raise Error("--result and --state both give that step its answer.", "Leave one out.")
-
-
-def check_change(recording: Recording, change: Change) -> None:
-    """Refuses, before anything runs, a fork that cannot do what it was asked."""
-    require_change(change)
-    recording.require_content()
-    _answer_at_position(recording, change)
-    for name in change.refresh:
-        steps = [step for step in recording.receipts if step.name == name]
-        if steps and all(step.effect for step in steps):
-            hint = (
-                f"If it only reads, say so in runback.toml, and use: --tool {name}=module:function"
-            )
-            raise Error(f"{name} is an effect, and --refresh asks only reads again.", hint)
-    for around in _around(recording, change.at):
-        if around.effect and not (change.allow_effects or recording.launch.imported):
-            raise Error(
-                f"Step {change.at} lies inside the effect {around.name}, which would run again.",
-                f"Fork at step {around.number} instead, or pass --allow-effects.",
-            )
-
-
-def _answer_at_position(recording: Recording, change: Change) -> bytes | None:
-    if not change.state:
-        return change.result
-    step = recording.timeline.steps[change.at]
-    if "has_state" not in step.facts:
-        raise Error(
-            f"Step {step.number} ({step.name}) is no checkpoint with a state to edit.",
-            f"List the checkpoints with: runback show {recording.id}",
-        )
-    # In a fork of a fork, the state that went on may be an edited one.
-    state = recording.tree(step.output) or recording.tree(step.input)["state"]
-    return serialise(edited_state(state, change.state))
+_USE_NO_FILES = ("model", "agent", "checkpoint", "claim")
+_OF_MODELS = ("model", "set ", "instructions")
 
 
 class Forking(Frozen):
     def __init__(self, run: str, recording: Recording, settings: Settings, change: Change) -> None:
         super().__init__(recording, settings)
         self.change = change
-        self._run = run
+        self.sandbox = Sandbox()
+        self._run, self._settings = run, settings
         self._count = change.at - 1
         self._position = next(step for step in recording.receipts if step.number == change.at)
-        self._around = {step.number for step in _around(recording, change.at)}
-        self._answer = _answer_at_position(recording, change)
+        self._around = {step.number for step in steps_around(recording, change.at)}
+        self._answer = answer_at_position(recording, change)
         self._own = change.parts().keys()
         self._has_branched = False
         self._has_diverged = False
+        self._has_overridden = False
         self._renumbered: dict[int, int] = {}
+        self._contained: dict[int, tuple[str, bool]] = {}
+        """For each step that runs contained: its name, and whether it is unlabelled."""
+        self._files_read: dict[int, set[str]] = defaultdict(set)
+        for verb, path, number in recording.noted("files"):
+            if verb == "read":
+                self._files_read[number].add(path)
 
     @property
     def latest(self) -> int:
@@ -108,18 +78,41 @@ class Forking(Frozen):
         step = self._find(request)
         if step and step.number < self.change.at:
             decision = self._repeat(step, request)
-            return decision._replace(is_new=not self._is_shared(step))
+            if self._is_shared(step):
+                return decision._replace(is_new=False)
+            return self._marked(decision._replace(is_new=True), request)
         owed = self.owed()
         if self.findings.mismatch or (owed and not step and not self._has_branched):
             return self.reject(request)
         if owed and step and (owed.parent, owed.task) == (step.parent, step.task):
             return self.drift(self.history.missing(owed, self.history.summary(request)))
         number = self.next_number()
+        self.sandbox.catch_up()
+        if self._is_about_own_process(request):
+            # A recorded process may have had the same id.
+            step = None
         decision = self._changed(request, step, number) or self._unchanged(request, step, number)
         self._has_branched = True
         if decision.recorded:
             self._renumbered[decision.recorded.number] = number
-        return decision
+        return self._marked(decision, request)
+
+    def withhold_contained(self, number: int, cause: str) -> None:
+        """Stops the fork at a contained step, which has turned out to reach outside."""
+        name, is_unlabelled = self._contained[number]
+        self._stop_at(number, name, cause, is_unlabelled=is_unlabelled)
+
+    def _marked(self, decision: Decision, request: Request) -> Decision:
+        """Whatever the reason for running an effect's body, only `allow_effects` lets it act. Not
+        even that lets a recorded call act again that is entered as a replay would enter it."""
+        if decision.action is not Action.RUN or not request.effect or request.kind == "undo":
+            return decision
+        step = decision.recorded
+        is_repeated = step is not None and super()._enters(step, request)
+        if self._may_act(request) and not is_repeated:
+            return decision
+        self._contained[decision.number] = request.name, request.is_unlabelled
+        return decision._replace(facts={**(decision.facts or {}), CONTAINED: True})
 
     def copies(self, served: Receipt, tick: Callable[[], int]) -> Iterator[Receipt]:
         """The steps that serving this one skips, which are part of the fork's story too."""
@@ -190,8 +183,10 @@ class Forking(Frozen):
         labels = [label for label in _fitted(change.edit, request)[1] if label in self._own]
         labels += self._asks_again(request, step)
         if labels:
-            self._pass_over(step)
             self._apply(labels, number)
+            if labels == ["code"] and step and not self._has_other_files(step, request, number):
+                return self._run_again(request, step, number)
+            self._pass_over(step)
             return self._live(request, number)
         return None
 
@@ -223,10 +218,15 @@ class Forking(Frozen):
         if request.kind == "model":
             return ["resample"] * change.resample
         is_read = not request.effect and request.kind not in ("agent", "checkpoint")
-        if not is_read or (request.is_part and request.name not in change.refresh):
+        is_unlabelled = request.is_unlabelled and not change.allow_effects
+        if not (is_read or is_unlabelled) or (
+            request.is_part and request.name not in change.refresh
+        ):
             return []
         # All of a sub-agent's steps are reached one by one.
         is_leaf = request.is_of_the_world and not (step and self.history.is_sub_agent(step))
+        if is_unlabelled and step and self._can_contain(request):
+            is_leaf = may_only_read(step, list(self.history.descendants(step)))
         names = [
             name for name in change.refresh if name == request.name or (name == "*" and is_leaf)
         ]
@@ -236,17 +236,24 @@ class Forking(Frozen):
 
     def _override(self, step: Receipt, answer: bytes, number: int) -> Decision:
         self._claim(step, enter=False)
+        self._has_overridden = True
         if first_difference(self.recording.tree(step.output), parse(answer)):
             self._diverge()
         return Decision(Action.OVERRIDE, number, step, result=answer)
 
     def _unchanged(self, request: Request, step: Receipt | None, number: int) -> Decision:
+        if step and self._has_other_files(step, request, number):
+            self._pass_over(step)
+            return self._live(request, number)
+        if step and _has_other_memory(step, request):
+            return self._run_again(request, step, number)
         if step and not self._enters(step, request) and self._can_serve(step):
             self._claim(step, enter=False)
             return Decision(Action.SERVE, number, step)
         # A sub-agent that is asked something new may still make calls that the recording answers.
         alike = step or next(self.history.like(request), None)
-        is_cleared = step or self.policy.rule_on(request).decision == ALLOWED
+        is_new_effect = request.effect and self.change.allow_effects
+        is_cleared = step or (self._may_run(request) and not is_new_effect)
         if alike and is_cleared and self._enters(alike, request):
             if not step:
                 self._diverge()
@@ -254,6 +261,43 @@ class Forking(Frozen):
             return Decision(Action.RUN, number, alike, facts=approvals.kept(step) if step else None)
         self._pass_over(step)
         return self._live(request, number)
+
+    def _has_other_files(self, step: Receipt, request: Request, number: int) -> bool:
+        """Whether the recorded step started from files that the fork does not have. A command may
+        have used any file. Of Python code it is known which it read or changed."""
+        if not (self._has_diverged or self._has_overridden) or step.kind in _USE_NO_FILES:
+            return False
+        if request.pid is not None:
+            # The process was served when it was started, so what is done with it is served too.
+            return False
+        differing = self.sandbox.files_that_differ(step, number)
+        if not differing:
+            return False
+        steps = [step, *self.history.descendants(step)]
+        if any(each.kind == "process" or "starts_process" in each.facts for each in steps):
+            return True
+        read = (self._files_read.get(each.number, set()) for each in steps)
+        return not differing.isdisjoint(self.sandbox.files_changed_by(step).union(*read))
+
+    def _run_again(self, request: Request, step: Receipt, number: int) -> Decision:
+        """For a recorded call whose result no longer holds. A contained tool cannot repeat its
+        requests, so those that are the same are still served."""
+        if self._can_contain(request) and self._may_run(request):
+            self._diverge()
+            self._claim(step, enter=True)
+            return Decision(Action.RUN, number, step)
+        self._pass_over(step)
+        return self._live(request, number)
+
+    def _may_run(self, request: Request) -> bool:
+        if self.policy.rule_on(request).decision != ALLOWED:
+            return False
+        if not request.effect or self._may_act(request):
+            return True
+        return self._can_contain(request) and not request.can_simulate
+
+    def _may_act(self, request: Request) -> bool:
+        return self.change.allow_effects and request.part_of not in self._contained
 
     def _live(self, request: Request, number: int) -> Decision:
         """A fork cannot wait for a person, and what one approved in another run does not count."""
@@ -263,11 +307,59 @@ class Forking(Frozen):
         if is_replaced and change.is_in_force(f"tool {request.name}", number):
             return Decision(Action.REPLACE, number)
         edit, _ = _fitted(change.edit_at(number), request)
-        if ruling.refuses or (ruling.decision == ALLOWED and (may_act or not request.effect)):
+        if ruling.refuses or self._may_run(request):
             return Decision(ACTIONS[ruling.decision], number, edit=edit, facts=facts)
         if request.can_simulate and not may_act:
             return Decision(Action.SIMULATE, number, facts=facts)
+        if ruling.decision == ALLOWED and self._is_to_be_contained(request):
+            self._explain_obstacle(request, number)
+            return Decision(Action.WITHHOLD, number, facts=facts)
         return self._withhold(request, number)._replace(edit=edit, facts=facts)
+
+    def _is_to_be_contained(self, request: Request) -> bool:
+        if not request.effect or self._may_act(request):
+            return False
+        if request.is_part:
+            return request.part_of in self._contained
+        is_local = request.changes_only_files and self.sandbox.has_workspace
+        return request.is_unlabelled or is_local or self._is_about_own_process(request)
+
+    def _can_contain(self, request: Request) -> bool:
+        return self._is_to_be_contained(request) and self._obstacle(request) is None
+
+    def _is_about_own_process(self, request: Request) -> bool:
+        return request.pid is not None and self.sandbox.has_started(request.pid)
+
+    def _obstacle(self, request: Request) -> str | None:
+        """What keeps an effect from running contained, in words that follow "It"."""
+        if request.is_remote:
+            return "is carried out by another process"
+        if request.kind == "http":
+            return f"makes the request {request.name}"
+        if request.kind != "process":
+            return self.sandbox.obstacle_to_tools()
+        if request.pid is not None:
+            is_own = self._is_about_own_process(request)
+            return None if is_own else "acts on a process that the fork did not start"
+        obstacle = self.sandbox.obstacle_to_commands()
+        return obstacle and f"starts the process {request.name}, and {obstacle}"
+
+    def _explain_obstacle(self, request: Request, number: int) -> None:
+        cause = str(self._obstacle(request))
+        if request.is_part:
+            self.withhold_contained(request.part_of, cause)
+        else:
+            self._stop_at(number, request.name, cause, is_unlabelled=request.is_unlabelled)
+
+    def _stop_at(self, number: int, name: str, cause: str, *, is_unlabelled: bool) -> None:
+        if number in self.findings.withheld:
+            return
+        self.findings.withheld.append(number)
+        why = Withholding(cause)
+        if is_unlabelled:
+            why = withholding.of_unlabelled(name, cause, self._settings)
+        self.findings.why_withheld[number] = why
+        self.halt(f"{name} was withheld at step {number}")
 
     def _withhold(self, request: Request, number: int) -> Decision:
         self.findings.withheld.append(number)
@@ -282,11 +374,11 @@ class Forking(Frozen):
 
     def _enters(self, step: Receipt, request: Request) -> bool:
         if step.number in self._around:
-            return not request.effect or self.change.allow_effects
-        later = (
-            below for below in self.history.descendants(step) if below.number >= self.change.at
-        )
+            return not request.effect or self.change.allow_effects or self._can_contain(request)
+        if super()._enters(step, request):
+            return True
         change = self.change
+        later = [below for below in self.history.descendants(step) if below.number >= change.at]
         numbers = (*change.swaps, *(change.only or ()))
         holds_aim = any(
             below.name in change.refresh
@@ -296,7 +388,11 @@ class Forking(Frozen):
             or ("policy" in self._own and below.kind not in ("model", "checkpoint"))
             for below in later
         )
-        return super()._enters(step, request) or (holds_aim and not request.effect)
+        if not request.effect:
+            return holds_aim
+        asks_models = change.resample or any(label.startswith(_OF_MODELS) for label in self._own)
+        holds_aim = holds_aim or (asks_models and any(below.kind == "model" for below in later))
+        return holds_aim and can_be_run_again(step) and self._can_contain(request)
 
     @staticmethod
     def _can_serve(step: Receipt) -> bool:
@@ -312,6 +408,11 @@ class Forking(Frozen):
             self.findings.applied.setdefault(label, []).append(number)
 
 
+def _has_other_memory(step: Receipt, request: Request) -> bool:
+    recorded = step.facts.get("memory")
+    return bool(recorded and request.memory and recorded != request.memory)
+
+
 def _fitted(edit: ModelEdit, request: Request) -> tuple[ModelEdit | None, list[str]]:
     """As much of the edit as this request can take, and its labels."""
     can = request.editable
@@ -322,20 +423,3 @@ def _fitted(edit: ModelEdit, request: Request) -> tuple[ModelEdit | None, list[s
     labels += ["instructions"] * (instructions is not None)
     model = (edit.model, edit.endpoint) if takes_model else (None, None)
     return ModelEdit(*model, settings, instructions) if labels else None, labels
-
-
-def original_world(fork: Recording) -> list[int]:
-    """The reads that were served after the fork had parted from the recording in its effects. They
-    tell of a world in which the recorded effects took place, not the fork's."""
-    parent, branch = fork.parent, fork.opening.branch
-    if not (parent and branch):
-        return []
-    recorded = {(step.name, step.request, step.output) for step in parent.receipts if step.effect}
-    found, has_parted = [], False
-    for step in (step for step in fork.receipts if step.number >= branch.at):
-        if step.effect and step.origin != "recorded":
-            has_parted |= (step.name, step.request, step.output) not in recorded
-        elif has_parted and step.origin == "recorded" and not step.effect:
-            is_read = step.kind not in ("model", "human", "checkpoint", "claim", "agent")
-            found += [step.number] * is_read
-    return found

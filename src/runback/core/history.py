@@ -58,6 +58,12 @@ class Request(msgspec.Struct, frozen=True):
     time: int = 0
     is_unlabelled: bool = False
     """Whether it is an effect only because nobody said what it is. A fork may run it contained."""
+    changes_only_files: bool = False
+    """Whether the user has said that it changes nothing but the workspace."""
+    part_of: int = 0
+    """If `is_part`: the number of that tool's step."""
+    pid: int | None = None
+    """The process that it waits for, talks to or signals."""
     is_remote: bool = False
     """Whether another process carries it out, so that it cannot be contained."""
     memory: str | None = None

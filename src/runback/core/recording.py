@@ -232,7 +232,9 @@ class Recording(msgspec.Struct, frozen=True):
         return decode(self.read(ref))
 
     def has_performed(self, step: Receipt) -> bool:
-        """False for what a fork shares, was served, or only simulated."""
+        """False for what a fork shares, was served, only simulated, or ran contained."""
+        if "contained" in step.facts:
+            return False
         is_real = step.origin == "live" or (step.origin == "override" and "settled" in step.facts)
         return is_real and self.owner_of(step.number) == self.id
 

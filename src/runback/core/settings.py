@@ -178,6 +178,11 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         }
         return msgspec.structs.replace(self, tools=tools, authority=other.authority)
 
+    def with_reads(self, names: Iterable[str]) -> Settings:
+        """These settings, with those tools marked as reads."""
+        reads = {name: msgspec.structs.replace(self.tool(name), effect=False) for name in names}
+        return msgspec.structs.replace(self, tools=self.tools | reads)
+
     def is_effect(self, tool: str, otherwise: bool) -> bool:
         effect = self.tool(tool).effect
         return otherwise if effect is None else bool(effect)

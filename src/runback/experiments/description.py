@@ -12,9 +12,9 @@ from runback.capture.reading import prompt_of, reply_of
 from runback.core.checkpoints import name_of
 from runback.core.codec import parse
 from runback.core.entries import moment
-from runback.core.forking import original_world
 from runback.core.groups import lost_start
 from runback.core.outcomes import next_commands
+from runback.core.parting import original_world
 from runback.core.recording import Recording
 from runback.core.records import Run, Step
 from runback.core.usage import model_calls, usage_of

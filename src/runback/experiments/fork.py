@@ -17,10 +17,12 @@ from runback.core.diff import compare_outcomes
 from runback.core.entries import Receipt
 from runback.core.errors import Error
 from runback.core.findings import Findings, Gap, Mismatch
-from runback.core.forking import check_change, original_world
+from runback.core.fork_checks import check_change
 from runback.core.jumps import jump_to
+from runback.core.parting import original_world
 from runback.core.recording import Recording
 from runback.core.reports import Reportable
+from runback.core.sandbox import CONTAINED
 from runback.core.usage import model_calls, usage_of
 from runback.experiments.comparison import changed_files
 from runback.experiments.inheritance import Part, inherit
@@ -64,10 +66,14 @@ class Fork(Reportable, frozen=True):
     guard: str
     """What kept the agent off the network before the position: `python` or `none`."""
     from_original_world: tuple[int, ...] = ()
-    """Reads that were served after an effect had been simulated in another way than recorded."""
+    """The steps that were served after the fork's effects or files had parted from the recorded
+    ones, and so describe the recording's world."""
     check: dict[str, Any] | None = None
     """What a check said `before` and `after`, and the `reason` if it broke."""
     samples: dict[str, Any] | None = None
+    ran_contained: tuple[dict[str, Any], ...] = ()
+    """The unlabelled tools and the commands that ran contained, and so performed nothing. Each says
+    which `files` it met: `today`'s, or a `scratch` copy of the workspace and today's beside it."""
     file_guard: str = "python"
     """What kept the agent from changing real files: `kernel`, `python`, or `none`."""
 
@@ -161,10 +167,11 @@ def _report(
         changed_files=tuple(files or ()),
         **contrasts(parent, child, at),
         withheld=tuple(
-            {**_call(child, step), "reason": step.facts.get("reason")}
+            _withheld(child, step, findings)
             for step in child.receipts
             if step.number in findings.withheld
         ),
+        ran_contained=tuple(_ran_contained(child, findings)),
         saved=_saved([*shared, *served]),
         first_mismatch=findings.mismatch,
         gaps=tuple(findings.gaps),
@@ -172,6 +179,32 @@ def _report(
         file_guard=findings.file_guard,
         from_original_world=tuple(original_world(child)),
     )
+
+
+def _withheld(child: Recording, step: Receipt, findings: Findings) -> dict[str, Any]:
+    why = findings.why_withheld.get(step.number)
+    return {
+        **_call(child, step),
+        "reason": step.facts.get("reason"),
+        "cause": why.cause if why else None,
+        "setting": why.setting if why else None,
+        "setting_place": why.place if why else None,
+    }
+
+
+def _ran_contained(child: Recording, findings: Findings) -> list[dict[str, Any]]:
+    """Without the steps inside them, what was done with a process after its start, and the steps
+    that an earlier fork ran."""
+    files = "scratch" if child.workspace else "today"
+    ran = {s.number: s for s in child.receipts if CONTAINED in s.facts and s.origin == "live"}
+    return [
+        {**_call(child, step), "files": files}
+        for step in ran.values()
+        if step.parent not in ran
+        and step.number not in findings.withheld
+        and (step.kind != "process" or "pid" not in (child.glance(step.input) or ()))
+        and (step.ended is None or step.ended > child.opening.started)
+    ]
 
 
 def contrasts(parent: Recording, child: Recording, at: int) -> dict[str, Any]:

@@ -11,7 +11,9 @@ from runback.core.codec import Tree, serialise
 from runback.core.compare import first_difference
 from runback.core.diff import compare_steps
 from runback.core.entries import Receipt
+from runback.core.history import History
 from runback.core.recording import Recording
+from runback.core.sandbox import can_be_run_again, may_only_read
 from runback.core.search import Question
 from runback.core.timeline import ancestors
 from runback.experiments.fork import gist
@@ -29,10 +31,17 @@ class Suspects:
         # Model calls stay in when answers are swapped. After any swap they are asked anyway, and
         # an earlier, harmless difference would get the credit for mending a bad answer.
         kinds = ("model", *_READS) if self._is_fresh else ("model",)
+        history = History(run, {})
+
+        def is_asked_again(step: Receipt) -> bool:
+            if not step.effect:
+                return True
+            return not allow_effects and may_only_read(step, list(history.descendants(step)))
+
         self.steps = [
             step
             for step in answering
-            if step.number in self._swaps or (step.kind in kinds and not step.effect)
+            if step.number in self._swaps or (step.kind in kinds and is_asked_again(step))
         ]
 
     def numbers(self, positions: Sequence[int]) -> tuple[int, ...]:
@@ -59,10 +68,15 @@ def _answering(run: Recording, *, allow_effects: bool) -> Iterator[Receipt]:
     for step in run.receipts:
         above = around[step.number]
         is_part = step.kind in ("http", "process") and above and above[0].kind != "agent"
-        is_wrapper = step.number in wrappers and not step.effect
-        is_sealed = not allow_effects and any(each.effect for each in above)
+        is_wrapper = step.number in wrappers and not _is_closed(step)
+        is_sealed = not allow_effects and any(map(_is_closed, above))
         if step.kind in ("model", "human", *_READS) and not (is_part or is_wrapper or is_sealed):
             yield step
+
+
+def _is_closed(step: Receipt) -> bool:
+    """Whether a fork has to serve the step whole, and so cannot reach the steps inside it."""
+    return step.effect and not can_be_run_again(step)
 
 
 def _swaps(run: Recording, passing: Recording, steps: list[Receipt]) -> dict[int, bytes]:

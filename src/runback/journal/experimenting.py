@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 from msgspec.structs import replace
 
 from runback.core.diff import Diff
 from runback.core.errors import Error
-from runback.core.forking import check_change, require_change
+from runback.core.fork_checks import check_change, require_change
 from runback.core.records import Run
 from runback.core.verdict import Replay
 from runback.experiments import checks, cohort, comparison, conducting, rerun
@@ -69,6 +69,7 @@ class Experimenting(Reading):
         fork_timeout: float | None = None,
         jobs: int | None = None,
         from_checkpoint: bool = False,
+        reads: Sequence[str] = (),
         yes: bool = False,
         command: Command = (),
         agent: Callable[..., Any] | None = None,
@@ -78,12 +79,14 @@ class Experimenting(Reading):
         """Replays up to just before the step `at`, and goes on with something changed.
 
         With `samples`, that many forks are set against as many in which the model is only asked
-        again, and one that takes more than `fork_timeout` seconds is left out.
+        again, and one that takes more than `fork_timeout` seconds is left out. The tools named
+        in `reads` count as reads in this fork, as if `runback.toml` said so.
         """
         if fork_timeout is not None and samples is None:
             raise Error("--fork-timeout is for --samples.", "Add --samples N, or leave it out.")
         found, (change, functions) = self._find(run), change_of(**changes)
         parent, change = found._recording, replace(change, at=found._step_on_path(at).number)
+        change = replace(change, reads=(reads,) if isinstance(reads, str) else tuple(reads))
         job = Job(store=self.url, command=words_of(command), from_checkpoint=from_checkpoint)
         rerun.require_consent(job, parent, yes=yes)
         check_change(parent, change)

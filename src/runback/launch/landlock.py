@@ -29,10 +29,12 @@ _RIGHTS_OF_A_FILE = _WRITE_FILE | _TRUNCATE | _REACH_UNIX_SOCKET
 _CONNECT_TCP = 1 << 1
 _SEND_UDP = 1 << 3
 _ABSTRACT_SOCKETS = 1 << 0
+_SIGNALS = 1 << 1
 
 # The first version of Landlock that can refuse each. Version 1 is not used: it lets no file move
 # from one folder to another, even where both may be written.
 FILES, TRUNCATION, TCP, ABSTRACT_SOCKETS, UNIX_SOCKETS, UDP = 2, 3, 4, 6, 9, 10
+SIGNALS = 6
 
 
 @cache
@@ -64,6 +66,17 @@ def restrict(
         for path in writable:
             _allow(ruleset, path, files)
         _libc().prctl(*map(ctypes.c_ulong, (_NO_NEW_PRIVILEGES, 1, 0, 0, 0)))
+        _call(_RESTRICT_SELF, ruleset, 0)
+    finally:
+        os.close(ruleset)
+
+
+def confine_signals() -> None:
+    """From now on, signals reach only the processes that this thread starts, and theirs. It must
+    follow a call of `restrict`."""
+    refused = struct.pack("=QQQ", 0, 0, _SIGNALS)
+    ruleset = _call(_CREATE_RULESET, refused, len(refused), 0)
+    try:
         _call(_RESTRICT_SELF, ruleset, 0)
     finally:
         os.close(ruleset)

@@ -70,6 +70,8 @@ def settle(store: Store, run: str, step: int | str, result: Encoded | None) -> i
         is_unsure = found.status in ("unknown", "cancelled", "error")
         is_lost = found.status == "ok" and obstacle_to_serving(found) is not None
         is_mendable = found.facts.get("settled") == "person"
+        if "process_lost" in found.facts:
+            return is_unsure or is_mendable or found.status == "waiting"
         return "key" in found.facts and (is_unsure or is_lost or is_mendable)
 
     return _rule_on(store, run, step, "an effect whose outcome is in doubt", is_open, rule)

@@ -73,7 +73,7 @@ async def _settle(crossing: Crossing, manner: Manner) -> None:
     except Exception as problem:
         if not (crossing.request.is_idempotent and step.facts.get("idempotent")):
             reason = f"has no outcome, and its settle function failed ({problem!r})"
-            await _park(crossing, manner, Wait(step.number, step.name, "settle", reason))
+            await park(crossing, manner, Wait(step.number, step.name, "settle", reason))
         result = remedies.NOT_DONE
     if result is not remedies.NOT_DONE:
         crossing.settled, crossing.noted["settled"] = Answer(result), "function"
@@ -82,7 +82,7 @@ async def _settle(crossing: Crossing, manner: Manner) -> None:
 
 async def _wait(crossing: Crossing, manner: Manner) -> None:
     reason = "was begun and has no outcome, so it may or may not have taken place"
-    await _park(crossing, manner, Wait(crossing.number, crossing.call.name, "settle", reason))
+    await park(crossing, manner, Wait(crossing.number, crossing.call.name, "settle", reason))
 
 
 async def _hold(crossing: Crossing, manner: Manner) -> None:
@@ -94,7 +94,7 @@ async def _hold(crossing: Crossing, manner: Manner) -> None:
         lapse = approvals.lapse(crossing.receipt, session.mode.policy.version, session.tick())
         if reply and not (lapse and reply.decision == "approved"):
             return _obey(crossing, reply)
-    await _park(crossing, manner, wait)
+    await park(crossing, manner, wait)
 
 
 def _obey(crossing: Crossing, reply: people.Reply) -> None:
@@ -112,7 +112,7 @@ def _obey(crossing: Crossing, reply: people.Reply) -> None:
 
 async def _pause(crossing: Crossing, manner: Manner) -> None:
     crossing.session.mode.findings.is_paused = True
-    await _park(crossing, manner, None)
+    await park(crossing, manner, None)
 
 
 async def _stand_by(crossing: Crossing, manner: Manner) -> None:
@@ -183,7 +183,7 @@ async def _arrive(crossing: Crossing, manner: Manner) -> None:
     crossing.session.stop()
 
 
-async def _park(crossing: Crossing, manner: Manner, wait: Wait | None) -> NoReturn:
+async def park(crossing: Crossing, manner: Manner, wait: Wait | None) -> NoReturn:
     """Stops the run, once the other tasks have finished what they have in flight. Meanwhile they
     go on, and may come to wait too."""
     session = crossing.session

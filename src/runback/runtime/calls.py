@@ -23,6 +23,8 @@ class Call:
     """Whether `effect` is only a precaution, as nothing in the code says what the tool does."""
     is_remote = False
     """Whether another process carries it out, over a connection that is open already."""
+    pid: int | None = None
+    """The process that it waits for, talks to or signals."""
     memory: str | None = None
     """A fingerprint of the data in memory that the tool uses, besides its arguments."""
     version: str | None = None

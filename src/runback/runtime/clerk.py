@@ -17,6 +17,7 @@ from runback.core.entries import Receipt
 from runback.core.errors import Stop
 from runback.core.modes import Action
 from runback.core.rope import Rope
+from runback.core.sandbox import CONTAINED
 from runback.core.values import Value
 from runback.runtime.clock import now
 from runback.runtime.manner import Answer, Manner
@@ -228,7 +229,7 @@ class Clerk:
 
     def _set_running(self) -> None:
         self._session.running.add(self._step)
-        if self._step.is_effect:
+        if self._step.is_effect and CONTAINED not in self._step.noted:
             self._session.acting.add(self._step.number)
 
     def _set_idle(self) -> None:

@@ -20,7 +20,7 @@ from runback.core.modes import Action, Decision
 from runback.core.redaction import mentions
 from runback.core.values import Value, digest_of
 from runback.runtime import admission, callers, membership, refusals, serving
-from runback.runtime.calls import Call
+from runback.runtime.calls import WORKSPACE, Call
 from runback.runtime.clerk import Clerk
 from runback.runtime.clock import now
 from runback.runtime.drafting import ORIGINS, draft
@@ -132,6 +132,7 @@ class Crossing:
             for step in (self.parent.lineage() if self.parent else ())
             if step.action in (Action.REPLACE, Action.FALL_BACK)
         )
+        is_unlabelled = call.is_unlabelled and call.effect and not (rule.is_label or self._joined)
         return Request(
             kind=call.kind,
             name=call.name,
@@ -150,7 +151,10 @@ class Crossing:
             source=call.source,
             is_question=call.is_question,
             time=now(),
-            is_unlabelled=call.is_unlabelled and call.effect and not rule.is_label,
+            is_unlabelled=is_unlabelled,
+            changes_only_files=WORKSPACE in (rule.effect, call.undo),
+            part_of=self._joined.number if self._joined else 0,
+            pid=call.pid,
             is_remote=call.is_remote,
             memory=call.memory,
         )

@@ -12,6 +12,7 @@ from runback.core.entries import Receipt, Snapshot
 from runback.core.errors import Error
 from runback.core.findings import Gap, Mismatch
 from runback.core.modes import Frozen
+from runback.core.overlaps import Overlaps
 from runback.core.recording import Recording
 from runback.core.relocation import Relocation
 from runback.core.settings import Settings
@@ -97,6 +98,16 @@ class Files:
     def bring_forward(self, step: Receipt) -> None:
         """After a step that was served."""
 
+    def catch_up(self) -> None:
+        """In a fork, before each step from its position on."""
+
+    def differing(self, step: Receipt) -> set[str]:
+        """In a fork: the paths that are not as they were when this recorded step began."""
+        return set()
+
+    def changed_by(self, step: Receipt) -> set[str]:
+        return self._paths(*step.files) if step.files else set()
+
     def end(self) -> None:
         self._put("end", self.go_on())
 
@@ -143,6 +154,10 @@ class ScratchFiles(Files):
         self._synced = self.look()
         self._has_jumped = False
         assert mode.recording.workspace
+        self._todays = self._paths(mode.recording.workspace.digest, self._synced)
+        """What differs from the start, such as the agent's script."""
+        self._served: list[Receipt] = []
+        """The steps that were brought forward since the last `catch_up`."""
         self._put("start", mode.recording.workspace.digest, mode.recording.workspace.commit)
 
     def changed_by_the_run(self) -> set[str]:
@@ -194,6 +209,39 @@ class ScratchFiles(Files):
         )
         self._synced = self.workspace.snapshot()
         self._has_jumped = self._mode.findings.started_from is not None
+        self._served = [step] if is_in_step else [*self._served, step]
+
+    @functools.cached_property
+    def _overlaps(self) -> Overlaps:
+        return Overlaps(self._mode.recording.receipts)
+
+    @_own_work
+    def catch_up(self) -> None:
+        """A process goes on working after the step that started it, and people edit files too. What
+        changed between a served step and the next one is taken to belong to the served step."""
+        served, self._served = self._served, []
+        for step in served:
+            following = self._overlaps.snapshot_after.get(step.number)
+            if step.files and following and following != step.files[1]:
+                self._bring_in(step.files[1], following)
+
+    def _bring_in(self, old: bytes, new: bytes) -> None:
+        now = self.workspace.snapshot()
+        self._own |= self._paths(self._synced, now)
+        spared = self._code | self._own | self._paths(old, now)
+        changed = self._paths(old, new)
+        self._restore(new, lambda path: path in changed and not _is_among(path, spared))
+        self._synced = self.workspace.snapshot()
+
+    @_own_work
+    def differing(self, step: Receipt) -> set[str]:
+        if not step.files:
+            return set()
+        paths = self._paths(step.files[0], self.workspace.snapshot()) - self._todays
+        # The recorded snapshot may have caught the work of a step beside this one half done.
+        for other in self._overlaps.running_beside.get(step.number, ()):
+            paths -= self.changed_by(other)
+        return {path for path in paths if "__pycache__" not in path}
 
     def touch(self, verb: str, file: str, step: int) -> bool:
         if super().touch(verb, file, step):

@@ -129,7 +129,7 @@ def _as_tool(name: str, function: Callable[..., Any]) -> Any:
             call = FunctionCall(definition, args, kwargs)
             call.effect = session.settings.is_effect(name, True)
             call.is_unlabelled = True
-            call.source = None if call.effect else source_of(function)
+            call.source = source_of(function)
             return call
 
         if scope := current_scope():

@@ -55,6 +55,10 @@ def adopted(crossing: Crossing, result: Tree, like: Ref | None) -> Answer:
     session, recorded = crossing.session, crossing.recorded
     assert session.turns and recorded
     recording = session.turns.mode.recording
+    if session.files and crossing.request.pid is not None:
+        # The process has run, as its start was served. Only its reported outcome changes.
+        with session.lock:
+            session.files.bring_forward(recorded)
     try:
         return Answer(crossing.call.adopt(result, recording.glance(like)))
     except Undecodable as problem:

@@ -35,6 +35,7 @@ from runback.runtime.functions import marked
 from runback.runtime.jobs import Job
 from runback.runtime.redacting import redactor_for
 from runback.runtime.rollback import to_reach
+from runback.runtime.sandbox import ForkSandbox
 from runback.runtime.session import Session
 from runback.store import Store, open_store
 from runback.store.database import Statement
@@ -108,6 +109,7 @@ def start_again(
     if job.change and job.change.policy:
         settings = settings.under(find_settings(directory, job.change.policy))
     if job.change:
+        settings = settings.with_reads(job.change.reads)
         session = _fork(job, recording, settings, functions or {})
     elif job.lives is not None:
         named.require_guarded(settings, launch.file)
@@ -193,6 +195,8 @@ def _fork(
     opening, writer = _create(job, lease, launch, settings, redactor, None, parent)
     mode = (Continuing if launch.imported else Forking)(job.run, parent, settings, job.change)
     session = Session(opening, mode, settings, writer, lease, redactor=redactor)
+    if not launch.imported:
+        mode.sandbox = ForkSandbox(session)
     for tool, reference in job.change.tools.items():
         session.replacements[tool] = functions.get(tool, (reference, job.directory))
     return session

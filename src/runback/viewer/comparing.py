@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from runback.core import phrases
 from runback.core.diff import Diff, Row
-from runback.core.forking import original_world
+from runback.core.parting import original_world
 from runback.core.recording import Recording
 from runback.core.records import Run, Step
 from runback.experiments import comparison

@@ -12,7 +12,7 @@ from runback.core.compare import Difference
 from runback.core.conversation import Message, Prompt
 from runback.core.diff import state_at
 from runback.core.entries import Receipt
-from runback.core.forking import original_world
+from runback.core.parting import original_world
 from runback.core.records import Run, Step
 from runback.core.values import Ref
 from runback.evidence.contents import first_differences

@@ -13,6 +13,7 @@ from runback.runtime.drivers import cross
 from runback.runtime.functions import note_alias
 from runback.runtime.manner import ASYNC, SYNC, drive
 from runback.runtime.refusals import screen_late
+from runback.runtime.sandbox import is_contained
 from runback.runtime.scope import current_scope
 from runback.runtime.session import Session
 from runback.runtime.sources import source_of
@@ -100,7 +101,11 @@ class ToolCall(Call):
         # One call may pass several hooked layers: `arun` and then `run`, say.
         outer = scope.step
         self._under(scope.session)
-        self.source = None if self.effect else source_of(self._function)
+        if self.is_unlabelled or not self.effect:
+            self.source = source_of(self._function)
+        if outer and self.is_remote and is_contained(outer):
+            # Nothing else would see the request, which goes over a connection that is open already.
+            return Crossing(scope, self)
         is_layer = outer and isinstance(outer.call, ToolCall) and outer.call.name == self.name
         if outer and is_layer and outer.call.kind != "agent" and outer.is_effect >= self.effect:
             return None

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from runback.capture.guard import files, network, processes
-from runback.capture.guard.scopes import is_outside_live_step
+from runback.capture.guard import files, network, processes, unlabelled
+from runback.capture.guard.scopes import is_outside_live_step, is_watched
 from runback.core.forking import Forking
 from runback.runtime import hooks
 from runback.runtime.scope import current_scope
@@ -22,6 +22,7 @@ _HANDLERS: dict[str, Callable[..., None] | None] = {
     **files.HANDLERS,
     **network.HANDLERS,
     **processes.HANDLERS,
+    **unlabelled.HANDLERS,
 }
 listeners: dict[str, Callable[..., None]] = {}
 """For an audit event, a function that is told of it, inside steps too. It is given the scope and
@@ -33,6 +34,7 @@ def install() -> None:
     hooks.on_finish.append(_note_levels)
     network.install()
     processes.install()
+    unlabelled.install()
 
 
 def _note_levels(session: Session) -> None:
@@ -49,8 +51,11 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     scope = current_scope()
     if scope is None:
         return
+    if event in files.HANDLERS:
+        unlabelled.note_write(scope, event, args)
     if scope.session.files and files.tell_workspace(scope, event, args):
         return
     handler = _HANDLERS[event]
-    if handler and is_outside_live_step(scope):
+    is_due = is_outside_live_step if event in files.HANDLERS else is_watched
+    if handler and is_due(scope):
         handler(scope, *args)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
-from runback.capture.guard.scopes import is_outside_live_step, note_or_refuse
+from runback.capture.guard.scopes import is_watched, note_or_refuse
 from runback.core.findings import Gap
 from runback.runtime import callers, hooks
 from runback.runtime.scope import Scope, current_scope
@@ -69,7 +69,7 @@ def _accept(accept: Callable[..., Any], sock: socket.socket) -> Any:
 def _send(send: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
     scope = current_scope()
     is_remote = scope and sock.family != getattr(socket, "AF_UNIX", None)
-    if scope and is_remote and sock not in _accepted and is_outside_live_step(scope):
+    if scope and is_remote and sock not in _accepted and is_watched(scope):
         _connect(scope, sock, sock.getpeername())
     return send(sock, *args)
 
@@ -79,12 +79,12 @@ def _hook_psycopg(psycopg: Any) -> None:
     `_get_connection_params`, and every use of one goes through `wait`."""
 
     def connect(original: Callable[..., Any], conninfo: str, **options: Any) -> Any:
-        if scope := _scope_outside_steps():
+        if scope := _watched_scope():
             _reach_postgres(scope, psycopg.conninfo.conninfo_to_dict(conninfo, **options))
         return original(conninfo, **options)
 
     def wait(original: Callable[..., Any], connection: Any, *args: Any, **kwargs: Any) -> Any:
-        if not connection.closed and (scope := _scope_outside_steps()):
+        if not connection.closed and (scope := _watched_scope()):
             _reach_postgres(scope, {"host": connection.info.host, "port": connection.info.port})
         return original(connection, *args, **kwargs)
 
@@ -98,16 +98,16 @@ def _hook_psycopg2(psycopg2: Any) -> None:
     """Its connections are written in C, so only the opening of one can be seen."""
 
     def connect(original: Callable[..., Any], dsn: str, *args: Any, **kwargs: Any) -> Any:
-        if scope := _scope_outside_steps():
+        if scope := _watched_scope():
             _reach_postgres(scope, psycopg2.extensions.parse_dsn(dsn))
         return original(dsn, *args, **kwargs)
 
     hooks.patch(psycopg2, "_connect", connect)
 
 
-def _scope_outside_steps() -> Scope | None:
+def _watched_scope() -> Scope | None:
     scope = current_scope()
-    return scope if scope and is_outside_live_step(scope) else None
+    return scope if scope and is_watched(scope) else None
 
 
 def _reach_postgres(scope: Scope, parameters: Mapping[str, Any]) -> None:

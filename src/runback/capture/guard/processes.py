@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from runback.capture.guard.scopes import is_harmless_caller, is_outside_live_step, note_or_refuse
+from runback.capture.guard.scopes import is_harmless_caller, is_watched, note_or_refuse
 from runback.runtime import hooks
+from runback.runtime.sandbox import sandbox_of
 from runback.runtime.scope import Scope, current_scope
 
 
@@ -22,6 +23,9 @@ def _start(scope: Scope, program: Any = "Python", *_: Any) -> None:
 
 
 def _signal(scope: Scope, pid: int, number: int) -> None:
+    sandbox = sandbox_of(scope.session)
+    if sandbox and sandbox.has_started(pid):
+        return
     if number and pid != os.getpid() and not scope.session.mode.allows_effects:
         note_or_refuse(scope, "process", f"a signal to the process {pid}")
 
@@ -29,7 +33,7 @@ def _signal(scope: Scope, pid: int, number: int) -> None:
 def _hook_multiprocessing(module: Any) -> None:
     def start(original: Callable[..., None], process: object) -> None:
         scope = current_scope()
-        if scope and is_outside_live_step(scope):
+        if scope and is_watched(scope):
             _start(scope)
         original(process)
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
+from runback.core.codec.classes import SCRIPT_MODULE
 from runback.core.findings import Gap
-from runback.runtime import callers
+from runback.runtime import callers, sandbox
 from runback.runtime.crossing import Crossing
 from runback.runtime.scope import Scope
 
@@ -25,6 +28,23 @@ def is_outside_live_step(scope: Scope) -> bool:
     return session.mode.is_frozen or session.is_closed or enclosing_step(scope) is None
 
 
+def contained_step(scope: Scope) -> Crossing | None:
+    """The effect that a fork is running contained here, if there is one."""
+    step = enclosing_step(scope)
+    return step if step and sandbox.is_contained(step) else None
+
+
+def unlabelled_tool(scope: Scope) -> Crossing | None:
+    step = enclosing_step(scope)
+    return step if step and step.request.is_unlabelled and step.call.kind == "tool" else None
+
+
+def is_watched(scope: Scope) -> bool:
+    """Whether a connection or a process here is the guard's business: no live step answers for it,
+    or one does that may not reach outside, or one of which nobody has said what it does."""
+    return is_outside_live_step(scope) or bool(contained_step(scope) or unlabelled_tool(scope))
+
+
 def is_harmless_caller() -> bool:
     """Whether a library on the list above, and not the user's code, is the caller."""
     for frame in callers.frames():
@@ -36,9 +56,40 @@ def is_harmless_caller() -> bool:
 
 
 def note_or_refuse(scope: Scope, kind: str, what: str) -> None:
-    """Notes a connection or process outside any step, or refuses it where effects are barred."""
+    """Notes a connection or process, or refuses it where effects are barred."""
     session = scope.session
+    if not session.is_closed and (step := contained_step(scope)):
+        sandbox.withhold(step, _cause(scope, kind, what))
+    if not is_outside_live_step(scope):
+        if step := unlabelled_tool(scope):
+            step.noted["connects" if kind == "network" else "starts_process"] = True
+        return
+    place, function = callers.location(), _users_function()
     if session.mode.allows_effects:
-        session.note_gap(Gap(None, callers.location(), f"{what} outside any step", kind))
+        session.note_gap(Gap(None, place, f"{what} outside any step", kind, function))
     else:
-        session.refuse(Gap(None, callers.location(), f"{what} outside any step was refused", kind))
+        session.refuse(Gap(None, place, f"{what} outside any step was refused", kind, function))
+
+
+def _cause(scope: Scope, kind: str, what: str) -> str:
+    if not what.startswith("starting "):
+        return f"makes {what}" if kind == "network" else f"sends {what}"
+    place = sandbox.sandbox_of(scope.session)
+    obstacle = place.obstacle_to_commands() if place else None
+    process = what.removeprefix("starting ")
+    return f"starts {process}, and {obstacle or 'that cannot be contained'}"
+
+
+def _users_function() -> str | None:
+    """The innermost of the user's functions here that runback.toml can name."""
+    for frame in callers.frames():
+        code = frame.f_code
+        if not callers.is_users(code.co_filename) or "<" in code.co_qualname:
+            continue
+        module = frame.f_globals.get("__name__")
+        if module in ("__main__", SCRIPT_MODULE):
+            module = Path(code.co_filename).stem
+        if isinstance(module, str) and all(part.isidentifier() for part in module.split(".")):
+            return f"{module}:{code.co_qualname}"
+        return f"__main__:{code.co_qualname}"
+    return None

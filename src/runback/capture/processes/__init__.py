@@ -7,11 +7,12 @@ import subprocess
 from functools import partial
 
 from runback.capture.links import start_linked
-from runback.capture.processes import handles, whole
+from runback.capture.processes import contained, handles, whole
 from runback.runtime.hooks import patch, when_imported
 
 
 def install() -> None:
+    contained.install()
     patch(subprocess, "run", whole.run)
     patch(subprocess, "call", whole.status_of)
     patch(os, "system", whole.status_of)

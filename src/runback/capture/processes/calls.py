@@ -7,8 +7,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from runback.capture.processes.results import Shape, filled
 from runback.capture.wire import as_text
-from runback.core.codec import Tree, decode
+from runback.core.codec import Tree, decode, serialise
 from runback.core.credentials import scrub_text
 from runback.runtime import callers
 from runback.runtime.calls import Call
@@ -69,9 +70,20 @@ class ProcessCall(Call):
     joins_tool = True
 
     def __init__(
-        self, name: str, given: dict[str, Any], perform: Callable[[], Any], *, effect: bool
+        self,
+        name: str,
+        given: dict[str, Any],
+        perform: Callable[[], Any],
+        shape: Shape,
+        *,
+        effect: bool,
     ) -> None:
         self.name, self.input, self.effect, self._perform = name, given, effect, perform
+        self._shape = shape
+        self.pid = given.get("pid")
+        self.is_unlabelled = self.pid is None
+        self.is_made_up = False
+        """Whether a person gave its output, and the recording had none."""
 
     def perform(self) -> Any:
         return self._perform()
@@ -88,11 +100,20 @@ class ProcessCall(Call):
         return _with_bytes(decode(data))
 
     def adopt(self, result: Tree, recorded: Tree) -> Any:
-        """The fields to change, or else just what the process printed."""
-        recorded = recorded or {"returncode": 0, "stdout": None, "stderr": None}
-        if not isinstance(result, dict):
-            result = {"result" if "result" in recorded else "stdout": result}
-        return _with_bytes(super().adopt({**recorded, **result}, recorded))
+        self.is_made_up = not recorded
+        output = decode(serialise(filled(self._shape, self.name, result, recorded)))
+        if self.name.endswith(".readlines") and isinstance(output["result"], str):
+            output["result"] = output["result"].splitlines(keepends=True)
+        return output if self._shape.is_text else _encoded(output)
+
+
+def _encoded(output: dict[str, Any]) -> dict[str, Any]:
+    def encode(value: Any) -> Any:
+        if isinstance(value, list):
+            return [encode(line) for line in value]
+        return value.encode() if isinstance(value, str) else value
+
+    return {key: value if key == "pipes" else encode(value) for key, value in output.items()}
 
 
 def _with_bytes(output: dict[str, Any]) -> dict[str, Any]:

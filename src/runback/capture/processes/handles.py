@@ -1,6 +1,7 @@
 """A process that the agent talks to: its start is one step, and so is each thing done with it.
 
-When the start is served, the agent gets a handle with no process behind it.
+When the start is served, the agent gets a handle with no process behind it. `lost` says what
+happens if the agent then needs one.
 """
 
 from __future__ import annotations
@@ -20,19 +21,23 @@ from runback.capture.processes.calls import (
     settled,
     users_scope,
 )
+from runback.capture.processes.lost import SIGNALS, WRITES, LostProcess, Operation, restarted
+from runback.capture.processes.results import PIPES, UNREAD, Shape, pipes_of, with_streams
 from runback.core.errors import Stop
 from runback.core.findings import Gap
 from runback.runtime import callers
 from runback.runtime.drivers import take, take_async
 from runback.runtime.hooks import patch, replace
+from runback.runtime.manner import ASYNC, SYNC, Manner, drive
 from runback.runtime.scope import Scope, current_scope
 
-_PIPES = ("stdin", "stdout", "stderr")
-_ACTS = ("communicate", "send_signal", "terminate", "kill", "write", "writelines")
-_METHODS = ("wait", "poll", *_ACTS[:4])
+_ACTS = ("communicate", *SIGNALS, *WRITES)
+_METHODS = ("wait", "poll", "communicate", *SIGNALS)
 _READS = ("read", "read1", "peek", "readline", "readlines", "readexactly", "readuntil")
 _AWAITED = ("wait", "communicate", *_READS)
 _QUIET = ("close", "flush", "write_eof")
+_NO_PID = 2**31 - 1
+"""The id of a process that a person said had run. No system gives out one so high."""
 
 
 def open_process(
@@ -41,16 +46,17 @@ def open_process(
     scope, args = users_scope(), settled(args)
     if scope is None:
         return init(popen, args, *rest, **options)
-    handle = _Handle(scope, args, options, is_async=False)
 
-    def start() -> dict[str, Any]:
-        init(popen, args, *rest, **options)
-        return handle.started(popen)
+    def start_in(process: Any) -> Any:
+        init(process, args, *rest, **options)
+        return process
 
-    output = take(scope, handle.call(start))
+    handle = _Handle(scope, args, options, lambda: start_in(object.__new__(type(popen))))
+    call = handle.start_call(lambda: handle.started(start_in(popen)))
+    output = take(scope, call)
     if not handle.is_live:
         vars(popen).update(args=args, pid=output["pid"], returncode=None, _sigint_wait_secs=0)
-    return handle.attach(popen, output)
+    return handle.attach(popen, call, output)
 
 
 def hook_asyncio(asyncio: Any) -> None:
@@ -63,93 +69,169 @@ async def _open_async(create: Callable[..., Any], *args: Any, **options: Any) ->
     scope = users_scope()
     if scope is None:
         return await create(*args, **options)
-    handle = _Handle(scope, args[0] if len(args) == 1 else args, options, is_async=True)
+    command = args[0] if len(args) == 1 else args
+    handle = _Handle(scope, command, options, partial(create, *args, **options), is_async=True)
 
     async def start() -> dict[str, Any]:
         return handle.started(await create(*args, **options))
 
-    output = await take_async(scope, handle.call(start))
-    process = handle.process
+    call = handle.start_call(start)
+    output = await take_async(scope, call)
+    process = handle.running
     if not handle.is_live:
         process = object.__new__(sys.modules["asyncio"].subprocess.Process)
         process.pid = output["pid"]
         process._transport = SimpleNamespace(get_returncode=lambda: handle.returncode)
-    handle.attach(process, output)
+    handle.attach(process, call, output)
     return process
 
 
 class _Handle:
-    def __init__(self, scope: Scope, command: Any, options: dict[str, Any], *, is_async: bool):
+    def __init__(
+        self,
+        scope: Scope,
+        command: Any,
+        options: dict[str, Any],
+        start_again: Callable[[], Any],
+        *,
+        is_async: bool = False,
+    ) -> None:
         self._name, self._given = described(command, options)
-        self._effect = scope.session.settings.is_effect(self._name, True)
-        self.is_async = is_async
-        self.is_live = False
-        self.process: Any = None
+        settings = scope.session.settings
+        self._effect = settings.is_effect(self._name, True)
+        self._is_async, self._is_text = is_async, "text" in self._given
+        self._pipe_names = pipes_of(options)
+        self._start_again = start_again
+        self._may_restart = False
+        is_repeatable = not self._effect or settings.tool(self._name).idempotent
+        self.lost = LostProcess(self._name, is_text=self._is_text, is_repeatable=is_repeatable)
+        self._process: Any = None
+        """The object that the agent holds."""
+        self.running: Any = None
+        """The object with a process behind it. It is another one if that was started again."""
+        self._methods: dict[str, Any] = {}
+        self.pipes: dict[str, Any] = {}
+        """The methods and pipes that `running` had before the agent's were put in their place."""
         self.returncode: int | None = None
 
-    def call(self, start: Callable[[], Any]) -> ProcessCall:
-        return ProcessCall(self._name, self._given, start, effect=self._effect)
+    @property
+    def is_live(self) -> bool:
+        return self.running is not None
+
+    def start_call(self, start: Callable[[], Any]) -> ProcessCall:
+        blank = {"pid": _NO_PID, "pipes": self._pipe_names, "returncode": 0}
+        shape = Shape(blank, is_text=self._is_text)
+        return ProcessCall(self._name, self._given, start, shape, effect=self._effect)
 
     def started(self, process: Any) -> dict[str, Any]:
-        self.is_live, self.process = True, process
-        return {"pid": process.pid, "pipes": [name for name in _PIPES if getattr(process, name)]}
+        self.running = process
+        self._methods = {name: getattr(process, name, None) for name in _METHODS}
+        self.pipes = {name: pipe for name in PIPES if (pipe := getattr(process, name))}
+        return {"pid": process.pid, "pipes": list(self.pipes)}
 
-    def attach(self, process: Any, output: dict[str, Any]) -> None:
-        self.process = process
-        for name in _PIPES:
-            live = getattr(process, name, None)
-            setattr(process, name, _Pipe(self, name, live) if name in output["pipes"] else None)
+    def attach(self, process: Any, call: ProcessCall, output: dict[str, Any]) -> None:
+        self._process, self._pipe_names = process, output["pipes"]
+        for name in PIPES:
+            setattr(process, name, _Pipe(self, name) if name in self._pipe_names else None)
         for name in _METHODS:
             if hasattr(process, name):
-                setattr(process, name, self.method(name, name, getattr(process, name)))
+                setattr(process, name, self.method(None, name))
+        if call.is_made_up:
+            self.returncode = output["returncode"]
+            self.lost.end(output.get(UNREAD))
 
-    def method(self, label: str, name: str, live: Any) -> Callable[..., Any]:
-        is_awaited = self.is_async and name in _AWAITED
-        return partial(self._do_async if is_awaited else self._do, label, name, live)
+    def method(self, pipe: str | None, name: str) -> Callable[..., Any]:
+        is_awaited = self._is_async and name in _AWAITED
+        return partial(self._do_async if is_awaited else self._do, pipe, name)
 
-    def _do(self, label: str, name: str, live: Any, *args: Any, **kwargs: Any) -> Any:
+    def _do(self, pipe: str | None, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        operation = Operation(pipe, name, args, kwargs)
         if (scope := scope_for_process()) is None:
-            return self._real(live)(*args, **kwargs)
+            return self._call_live(operation)
+        call = self._step(operation, lambda: drive(self._perform(operation, SYNC)))
+        return self._result(operation, call, take(scope, call))
 
-        def perform() -> dict[str, Any]:
-            return self._output(self._real(live)(*args, **kwargs))
-
-        return self._result(take(scope, self._step(label, name, args, kwargs, perform)))
-
-    async def _do_async(self, label: str, name: str, live: Any, *args: Any, **kwargs: Any) -> Any:
+    async def _do_async(self, pipe: str | None, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        operation = Operation(pipe, name, args, kwargs)
         if (scope := scope_for_process()) is None:
-            return await self._real(live)(*args, **kwargs)
+            return await self._call_live(operation)
+        call = self._step(operation, partial(self._perform, operation, ASYNC))
+        return self._result(operation, call, await take_async(scope, call))
 
-        async def perform() -> dict[str, Any]:
-            return self._output(await self._real(live)(*args, **kwargs))
+    def _step(self, operation: Operation, perform: Callable[[], Any]) -> ProcessCall:
+        values = [readable(value) for value in (*operation.args, *operation.kwargs.values())]
+        given = {"pid": self._process.pid, "arguments": values}
+        name = ".".join(filter(None, (self._name, operation.pipe, operation.method)))
+        effect = self._effect and operation.method in _ACTS
+        return ProcessCall(name, given, perform, self._shape(operation.method), effect=effect)
 
-        return self._result(await take_async(scope, self._step(label, name, args, kwargs, perform)))
+    def _shape(self, method: str) -> Shape:
+        blank = {"result": None, "returncode": 0}
+        if method == "communicate":
+            return with_streams(blank, self._pipe_names, is_text=self._is_text)
+        if method in _READS:
+            return Shape({**blank, "result": ""}, "result", self._is_text)
+        return Shape(blank, None, self._is_text, returns_status=method in ("wait", "poll"))
 
-    def _step(self, label: str, name: str, args: Any, kwargs: Any, perform: Any) -> ProcessCall:
-        values = [readable(value) for value in (*args, *kwargs.values())]
-        given = {"pid": self.process.pid, "arguments": values}
-        effect = self._effect and name in _ACTS
-        return ProcessCall(f"{self._name}.{label}", given, perform, effect=effect)
-
-    def _output(self, result: Any) -> dict[str, Any]:
-        output = {"result": result, "returncode": self.process.returncode}
+    async def _perform(self, operation: Operation, manner: Manner) -> dict[str, Any]:
+        if not (self.is_live or self.lost.can_answer(operation, self.returncode)):
+            await self._restart(operation, manner)
+        if self.is_live:
+            result = self._call_live(operation)
+            result = await result if manner.is_async else result
+            returncode = self.running.returncode
+        else:
+            result = self.lost.answer(operation, self.returncode, self._pipe_names)
+            returncode = self.returncode
+        output = {"result": result, "returncode": returncode}
         if isinstance(result, tuple):
             output.update(result=None, stdout=result[0], stderr=result[1])
         return output
 
-    def _result(self, output: dict[str, Any]) -> Any:
-        self.returncode = output["returncode"]
-        if not self.is_live and not self.is_async:
-            self.process.returncode = self.returncode
-        return (output["stdout"], output["stderr"]) if "stdout" in output else output["result"]
+    async def _restart(self, operation: Operation, manner: Manner) -> None:
+        scope = current_scope()
+        assert scope and scope.step
+        if not self._may_restart:
+            await self.lost.require_leave_to_restart(scope.step, manner)
+            self._may_restart = True
+        if operation.method in SIGNALS:
+            # It is not started only to be ended.
+            self.returncode = -1
+            self.lost.end(None)
+            return
+        if self._is_async and not manner.is_async:
+            # A write is not awaited, so it is kept until the agent awaits something.
+            return
+        process = self._start_again()
+        self.started(await process if self._is_async else process)
+        restarted[self._process.pid] = self.running.pid
+        for earlier in self.lost.earlier:
+            result = self._call_live(earlier)
+            if self._is_async and earlier.method in _AWAITED:
+                await result
 
-    def _real(self, live: Any) -> Any:
-        if self.is_live:
-            return live
-        if scope := current_scope():
-            reason = f"{self._name} was not started, as its start came from the recording"
-            scope.session.refuse(Gap(None, None, reason, "process"))
-        raise Stop
+    def _call_live(self, operation: Operation) -> Any:
+        if not self.is_live:
+            raise Stop
+        if operation.pipe:
+            method = getattr(self.pipes[operation.pipe], operation.method)
+        else:
+            method = self._methods[operation.method]
+        return method(*operation.args, **operation.kwargs)
+
+    def _result(self, operation: Operation, call: ProcessCall, output: dict[str, Any]) -> Any:
+        # An exit status does not change, not even one that a fork has given.
+        if self.returncode is None:
+            self.returncode = output["returncode"]
+        if self._process is not self.running and not self._is_async:
+            self._process.returncode = self.returncode
+        if not self.is_live and operation.pipe:
+            self.lost.earlier.append(operation)
+        if not self.is_live and call.is_made_up:
+            self.lost.end(output.get(UNREAD))
+        if operation.method in ("wait", "poll") and not self.is_live:
+            return self.returncode
+        return (output["stdout"], output["stderr"]) if "stdout" in output else output["result"]
 
 
 def _is_piped_on() -> bool:
@@ -164,8 +246,12 @@ def _fill(read: Callable[[int], bytes], buffer: Any) -> int:
 
 
 class _Pipe:
-    def __init__(self, handle: _Handle, name: str, live: Any) -> None:
-        self._handle, self._name, self._live = handle, name, live
+    def __init__(self, handle: _Handle, name: str) -> None:
+        self._handle, self._name = handle, name
+
+    @property
+    def _live(self) -> Any:
+        return self._handle.pipes.get(self._name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -173,8 +259,7 @@ class _Pipe:
 
     def __getattr__(self, name: str) -> Any:
         if name in (*_READS, *_ACTS):
-            live = getattr(self._live, name) if self._live else None
-            return self._handle.method(f"{self._name}.{name}", name, live)
+            return self._handle.method(self._name, name)
         if name in ("readinto", "readinto1"):
             return partial(_fill, getattr(self, name.replace("into", "")))
         if name == "fileno" and (scope := users_scope()) and not _is_piped_on():
@@ -186,7 +271,9 @@ class _Pipe:
         if name in ("drain", "wait_closed"):
             return partial(sys.modules["asyncio"].sleep, 0)
         answers = {"readable": self._name != "stdin", "writable": self._name == "stdin"}
-        if name in (*_QUIET, *answers, "seekable"):
+        if name in _QUIET:
+            return lambda: self._handle.lost.earlier.append(Operation(self._name, name, (), {}))
+        if name in (*answers, "seekable"):
             return lambda: answers.get(name, False)
         if name == "closed":
             return False

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.capture.processes.calls import ProcessCall, described, settled, users_scope
+from runback.capture.processes.lost import restarted
+from runback.capture.processes.results import Shape, pipes_of, with_streams
 from runback.runtime.drivers import take
 from runback.runtime.scope import Scope
 
@@ -23,8 +25,9 @@ def run(original: Callable[..., Any], *args: Any, check: bool = False, **options
         done = original(*args, **options)
         return {"returncode": done.returncode, "stdout": done.stdout, "stderr": done.stderr}
 
-    output = _step(scope, command, options, perform)
-    done = subprocess.CompletedProcess(command, **output)
+    name, given = described(command, options)
+    shape = with_streams({"returncode": 0}, pipes_of(options), is_text="text" in given)
+    done = subprocess.CompletedProcess(command, **_step(scope, name, given, perform, shape))
     if check:
         done.check_returncode()
     return done
@@ -36,8 +39,12 @@ def status_of(original: Callable[..., int], *args: Any, **options: Any) -> Any:
     command = args[0] if args else options.get("args", options.get("command"))
     if scope is None or command is None:
         return original(*args, **options)
-    output = _step(scope, command, options, lambda: {"returncode": original(*args, **options)})
-    return output["returncode"]
+
+    def perform() -> dict[str, Any]:
+        return {"returncode": original(*args, **options)}
+
+    name, given = described(command, options)
+    return _step(scope, name, given, perform, Shape({"returncode": 0}))["returncode"]
 
 
 def about_other(original: Callable[..., Any], pid: Any, /, *args: Any) -> Any:
@@ -49,7 +56,11 @@ def about_other(original: Callable[..., Any], pid: Any, /, *args: Any) -> Any:
     name = f"os.{original.__name__}"
     effect = scope.session.settings.is_effect(name, any(args))
     given = {"pid": pid, "arguments": list(args)}
-    call = ProcessCall(name, given, lambda: {"result": original(pid, *args)}, effect=effect)
+
+    def perform() -> dict[str, Any]:
+        return {"result": original(restarted.get(pid, pid), *args)}
+
+    call = ProcessCall(name, given, perform, Shape({"result": None}), effect=effect)
     return take(scope, call)["result"]
 
 
@@ -58,7 +69,8 @@ def _settled(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
     return (*map(settled, args[:1]), *args[1:]), options | named
 
 
-def _step(scope: Scope, command: Any, options: dict[str, Any], perform: Callable[[], Any]) -> Any:
-    name, given = described(command, options)
+def _step(
+    scope: Scope, name: str, given: dict[str, Any], perform: Callable[[], Any], shape: Shape
+) -> Any:
     effect = scope.session.settings.is_effect(name, True)
-    return take(scope, ProcessCall(name, given, perform, effect=effect))
+    return take(scope, ProcessCall(name, given, perform, shape, effect=effect))

@@ -1,0 +1,76 @@
+"""What the guard watches in unlabelled tools, besides their connections and processes.
+
+A library that opens its sockets in native code raises no audit event, so a fork could not withhold
+a tool at its first connection. While such a library is in use, no tool is run contained.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from runback.capture.guard.network import NATIVE_CLIENTS
+from runback.capture.guard.scopes import contained_step, is_harmless_caller, unlabelled_tool
+from runback.runtime import hooks, sandbox
+from runback.runtime.scope import Scope, current_scope
+
+# Frameworks import these whether or not they use them, so it is their use that counts.
+_OFTEN_IDLE = ("grpc", "uvloop")
+_UNSEEN = [client for client in NATIVE_CLIENTS if client not in _OFTEN_IDLE]
+_has_grpc_channel = False
+
+
+def install() -> None:
+    global _has_grpc_channel
+    sandbox.unwatched_clients.append(_client_in_use)
+    # The library loads this module for its first channel that is not asynchronous.
+    _has_grpc_channel = "grpc._channel" in sys.modules
+    for module in ("grpc._channel", "grpc.aio._channel"):
+        hooks.when_imported(
+            module, lambda loaded: hooks.patch(loaded.Channel, "__init__", _channel)
+        )
+
+
+def _client_in_use() -> str | None:
+    if _has_grpc_channel:
+        return "grpc"
+    if "uvloop" in sys.modules and "asyncio" in sys.modules:
+        loop = sys.modules["asyncio"]._get_running_loop()
+        if isinstance(loop, sys.modules["uvloop"].Loop):
+            return "uvloop"
+    return next((client for client in _UNSEEN if client in sys.modules), None)
+
+
+def _channel(init: Callable[..., None], *args: Any, **options: Any) -> None:
+    global _has_grpc_channel
+    if scope := current_scope():
+        _use(scope, "grpc")
+    _has_grpc_channel = True
+    init(*args, **options)
+
+
+def _import(scope: Scope, module: str, *_: Any) -> None:
+    if module in _UNSEEN:
+        _use(scope, module)
+
+
+def _use(scope: Scope, client: str) -> None:
+    if step := contained_step(scope):
+        sandbox.withhold(step, sandbox.could_use(client))
+    if step := unlabelled_tool(scope):
+        step.noted["connects"] = True
+
+
+def note_write(scope: Scope, event: str, args: tuple[Any, ...]) -> None:
+    """Blame does not run a tool again that was seen to change a file."""
+    step = unlabelled_tool(scope)
+    if step is None or "writes" in step.noted or event == "sqlite3.connect":
+        return
+    is_read = event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)
+    if not (is_read or is_harmless_caller()):
+        step.noted["writes"] = True
+
+
+HANDLERS: dict[str, Callable[..., None]] = {"import": _import}

@@ -1,0 +1,57 @@
+"""Starts the processes of a fork's contained steps in its sandbox, whoever asks for them.
+
+Where that cannot be done, the call goes on unchanged, and the guard withholds the step.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+import subprocess
+from collections.abc import Callable
+from typing import Any
+
+from runback.capture.guard.scopes import contained_step
+from runback.runtime import hooks
+from runback.runtime.sandbox import ForkSandbox, sandbox_of
+from runback.runtime.scope import current_scope
+from runback.runtime.session import Session
+
+
+def install() -> None:
+    hooks.patch(subprocess.Popen, "_execute_child", _execute_child)
+    hooks.patch(os, "system", _system)
+    hooks.on_finish.append(_end_commands)
+
+
+def _sandbox() -> ForkSandbox | None:
+    """The sandbox, if the caller is inside a contained step and commands can run there."""
+    scope = current_scope()
+    sandbox = sandbox_of(scope.session) if scope and contained_step(scope) else None
+    return sandbox if sandbox and not sandbox.obstacle_to_commands() else None
+
+
+def _execute_child(execute: Callable[..., None], process: Any, *args: Any) -> None:
+    sandbox, scope = _sandbox(), current_scope()
+    if not (sandbox and scope):
+        return execute(process, *args)
+    call = inspect.signature(execute).bind(process, *args)
+    folder, moved = call.arguments["cwd"], scope.session.relocation
+    if moved and folder is not None:
+        # An agent's settings may name the workspace by its real path.
+        call.arguments["cwd"] = moved.moved(os.fsdecode(folder))
+    if not sandbox.start(process, lambda: execute(*call.args)):
+        execute(process, *args)
+    return None
+
+
+def _system(system: Callable[..., int], command: Any) -> int:
+    if not _sandbox():
+        return system(command)
+    code = subprocess.Popen(command, shell=True).wait()
+    return code << 8 if code >= 0 else -code
+
+
+def _end_commands(session: Session) -> None:
+    if sandbox := sandbox_of(session):
+        sandbox.end_commands()
