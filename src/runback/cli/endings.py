@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from runback.cli import options
+from runback.cli import gaps, options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text, word
 from runback.cli.verdicts import EXIT_CODES, explain
@@ -38,6 +38,7 @@ def report(carry_out: Callable[[], Run], as_json: bool) -> int:
         options.print_json({**summarise(run), "outcome": recording.outcome, "next": commands})
     elif was_over:
         sys.stdout.write(recording.outcome.get("stdout", ""))
+    gaps.say_if_nothing_was_recorded(notes, len(run.steps), run.gaps)
     done = "Found" if was_over else "Resumed" if recording.timeline.lives else "Recorded"
     steps = f", {phrases.count(len(run.steps), 'step')}"
     notes.line(text(f"{done} run ", "dim"), text(run.id, "bold"), ": ", word(run.status), steps)
@@ -47,6 +48,7 @@ def report(carry_out: Callable[[], Run], as_json: bool) -> int:
         notes.line(text(caution.message, "yellow"))
     for gap in gaps_in_words(run.gaps)[:_GAPS_SHOWN]:
         notes.line(text("Not captured: ", "yellow"), gap)
+    gaps.suggest_steps(notes, run.gaps)
     for wait in outcomes.waits_of(recording):
         notes.line(text("Waiting for a person: ", "yellow"), f"{wait}.")
     notes.line(hint(f"See it with: runback show {shlex.quote(run.id)}"))

@@ -9,7 +9,7 @@ import click
 from rich.text import Text
 
 from runback.capture.reading import prompt_of, reply_of
-from runback.cli import options
+from runback.cli import gaps, options
 from runback.cli.hints import with_store
 from runback.cli.terminal import STYLES, Terminal, join, text, word
 from runback.core import phrases
@@ -77,6 +77,7 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
     started = f"{run.started.astimezone():%Y-%m-%d %H:%M:%S %Z}"
     is_undated = source and not source["has_times"]
     rows = [_timeline_row(step, run, files, stale) for step in run.steps]
+    gaps.say_if_nothing_was_recorded(terminal, len(rows), run.gaps)
     terminal.line(text(f"Run {run.id}", "bold"), "  ", word(run.status))
     terminal.fields(
         [
@@ -109,6 +110,7 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
             ("next", with_store("\n".join(next_for(run, store))) or None),
         ]
     )
+    gaps.suggest_steps(terminal, run.gaps)
 
 
 def _group(name: str | None, members: list[str]) -> str | None:

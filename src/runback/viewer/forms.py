@@ -42,9 +42,8 @@ def offer_at(step: Step) -> Offer:
     recording, receipt = step._recording, step._receipt
     later = [each for each in recording.receipts if each.number >= step.number]
     has_code, models = not recording.launch.imported, model_calls(later)
-    reads = [
-        s.name for s in later if not s.effect and s.kind not in ("model", "checkpoint", "human")
-    ]
+    askable = [each for each in later if not each.effect or "unlabelled" in each.facts]
+    reads = [each.name for each in askable if each.kind not in ("model", "checkpoint", "human")]
     offered = {
         "result": step.kind != "checkpoint",
         "state": "has_state" in step.facts,

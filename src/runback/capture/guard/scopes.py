@@ -88,7 +88,8 @@ def _users_function() -> str | None:
             continue
         module = frame.f_globals.get("__name__")
         if module in ("__main__", SCRIPT_MODULE):
-            module = Path(code.co_filename).stem
+            spec = frame.f_globals.get("__spec__")
+            module = spec.name if spec else Path(code.co_filename).stem
         if isinstance(module, str) and all(part.isidentifier() for part in module.split(".")):
             return f"{module}:{code.co_qualname}"
         return f"__main__:{code.co_qualname}"

@@ -37,8 +37,8 @@ def pipes_of(options: dict[str, Any]) -> list[str]:
 
 def with_streams(blank: dict[str, Any], pipes: list[str], *, is_text: bool) -> Shape:
     """The shape of a step that returns standard output and standard error."""
-    captured = [name for name in ("stdout", "stderr") if name in pipes]
-    streams = {"stdout": None, "stderr": None, **dict.fromkeys(captured, "")}
+    captured: list[str] = [name for name in ("stdout", "stderr") if name in pipes]
+    streams: dict[str, Any] = {"stdout": None, "stderr": None, **dict.fromkeys(captured, "")}
     return Shape({**blank, **streams}, next(iter(captured), None), is_text)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from runback.core.sandbox import CONTAINED
 from runback.evidence.claims import facts, words
 from runback.evidence.claims.facts import Fact
 from runback.evidence.claims.fields import UNITS, Field
@@ -64,6 +65,9 @@ def _counts(fact: Fact, source: Source) -> bool:
     if source.objection is None:
         return True
     is_real = source.step.origin not in ("simulated", "override")
+    if is_real and CONTAINED in source.step.facts and source.step.status == "ok":
+        # It performed nothing, but what it computed or read is real.
+        return True
     return is_real and words.tells_of_failure(f"{fact.before} {fact.after}")
 
 

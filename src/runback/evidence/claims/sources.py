@@ -13,6 +13,7 @@ from runback.core import ledger
 from runback.core.codec import Tree
 from runback.core.entries import Receipt
 from runback.core.recording import Recording
+from runback.core.sandbox import CONTAINED
 from runback.core.timeline import ancestors
 from runback.core.values import Ref
 from runback.evidence.claims import words
@@ -106,6 +107,8 @@ class Source:
             return verdict, f"{self} {what}"
         if step.origin == "simulated":
             return UNVERIFIABLE, f"{self} was only simulated"
+        if CONTAINED in step.facts:
+            return UNVERIFIABLE, f"{self} only ran contained in a fork"
         if step.origin == "override" and "settled" not in step.facts:
             return UNVERIFIABLE, f"{self} was given its answer by a fork"
         return (UNVERIFIABLE, self.absence) if self.absence else None
