@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from runback.core import approvals, withholding
+from runback.core import approvals, found_tools, withholding
 from runback.core.changes import Change, ModelEdit
 from runback.core.codec import Tree, parse
 from runback.core.compare import first_difference
@@ -235,11 +235,13 @@ class Forking(Frozen):
         return [*(f"refresh {name}" for name in names), *["code"] * bool(is_edited)]
 
     def _override(self, step: Receipt, answer: bytes, number: int) -> Decision:
-        self._claim(step, enter=False)
+        # A found tool may have to run for its memory. Its call then returns the given result.
+        enter = found_tools.must_rerun(step)
+        self._claim(step, enter=enter)
         self._has_overridden = True
         if first_difference(self.recording.tree(step.output), parse(answer)):
             self._diverge()
-        return Decision(Action.OVERRIDE, number, step, result=answer)
+        return Decision(Action.RUN if enter else Action.OVERRIDE, number, step, result=answer)
 
     def _unchanged(self, request: Request, step: Receipt | None, number: int) -> Decision:
         if step and self._has_other_files(step, request, number):

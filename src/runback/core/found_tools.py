@@ -11,6 +11,7 @@ import enum
 from collections.abc import Iterable
 
 from runback.core.entries import Receipt
+from runback.core.sandbox import reaches_out
 
 
 class Rerun(enum.StrEnum):
@@ -47,8 +48,13 @@ def must_rerun(step: Receipt) -> bool:
     """Whether serving this step would leave the agent without its result or its memory."""
     if not has_finished(step):
         return False
-    answer = (step.output, step.error, step.edits)
-    return "rerun" in step.facts or any(ref.holes for ref in answer if ref)
+    if any(ref.holes for ref in (step.output, step.error, step.edits) if ref):
+        return True
+    reason = step.facts.get("rerun")
+    if reason in (Rerun.MEMORY, Rerun.NOT_THE_TOOL):
+        return True
+    # For the lesser reasons, serving is better than a run that is sure to be refused.
+    return reason is not None and not reaches_out(step)
 
 
 def functions_by_tool(steps: Iterable[Receipt]) -> dict[str, set[str]]:

@@ -29,6 +29,7 @@ from runback.core.jumps import Jump
 from runback.core.order import GRACE, Event, Order
 from runback.core.policy import ALLOWED, APPROVAL, DENIED, FALLBACK, Policy, Ruling
 from runback.core.recording import Recording
+from runback.core.sandbox import reaches_out
 from runback.core.settings import Settings
 from runback.core.values import NOT_CAPTURED, Ref
 
@@ -304,8 +305,8 @@ class Frozen(Mode):
         if found_tools.must_rerun(step):
             return True
         if request.is_unlabelled and found_tools.has_finished(step):
-            inside = self.history.descendants(step)
-            return step.origin != "override" and any(below.kind == "model" for below in inside)
+            has_model = any(below.kind == "model" for below in self.history.descendants(step))
+            return has_model and step.origin != "override" and not reaches_out(step)
         return not request.effect and self.history.is_sub_agent(step)
 
     def _repeat(self, step: Receipt, request: Request) -> Decision:

@@ -43,7 +43,11 @@ class Sandbox:
 def can_be_run_again(step: Receipt) -> bool:
     """Whether a recorded effect is worth running contained for the sake of the steps inside it: it
     is unlabelled, and had no connection or process that the recording cannot answer for."""
-    return "unlabelled" in step.facts and step.facts.keys().isdisjoint(_REACHES_OUT)
+    return "unlabelled" in step.facts and not reaches_out(step)
+
+
+def reaches_out(step: Receipt) -> bool:
+    return not step.facts.keys().isdisjoint(_REACHES_OUT)
 
 
 def may_only_read(step: Receipt, inside: list[Receipt]) -> bool:

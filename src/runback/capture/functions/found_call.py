@@ -40,6 +40,7 @@ from runback.core.entries import Receipt
 from runback.core.findings import Gap
 from runback.core.found_tools import Rerun
 from runback.core.rope import Rope
+from runback.core.sandbox import reaches_out
 from runback.core.values import digest_of
 from runback.runtime.calls import Call
 from runback.runtime.crossing import Crossing
@@ -80,8 +81,6 @@ class FoundCall(Call):
         self.rerun: Rerun | None = None
         self.has_acted = False
         """Whether it wrote a file or started a process."""
-        self.has_connected = False
-        """Whether it opened a connection that is no step, and so cannot run again."""
         self.peers: list[FoundCall] = []
         """The other found tools that were in progress at the same time."""
         self._running_beside: set[FoundCall] = set()
@@ -303,7 +302,7 @@ class FoundCall(Call):
         """The function will read the clock again, and draw its random numbers again."""
         while self.step.readings:
             self._session.note("readings", self.step.readings.pop(0))
-        if self.rerun is Rerun.MEMORY and (self.has_connected or self.may_act_unseen):
+        if self.rerun is Rerun.MEMORY and (reaches_out(self.step.receipt) or self.may_act_unseen):
             label = self.changes and self.changes.unrepeatable
             reason = (
                 f"what {self.name} does to {label or 'memory that other tools use'} cannot be "

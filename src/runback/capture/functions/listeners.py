@@ -45,11 +45,6 @@ def _on_process(scope: Scope, *_: Any) -> None:
         tool.has_acted = True
 
 
-def _on_connection(scope: Scope, *_: Any) -> None:
-    if scope.step and isinstance(scope.step.call, FoundCall):
-        scope.step.call.has_connected = True
-
-
 def _on_exec(scope: Scope, code: Any) -> None:
     """A tool may be imported, or made by `exec`, only once the model has asked for it."""
     run = runs.get(scope.session)
@@ -94,7 +89,6 @@ def _after(code: CodeType, then: Callable[[], None]) -> None:
 LISTENERS: dict[str, Callable[..., None]] = {
     "open": _on_open,
     "exec": _on_exec,
-    "socket.connect": _on_connection,
     "subprocess.Popen": _on_process,
     "os.system": _on_process,
 }

@@ -16,20 +16,22 @@ from runback.core.recording import Recording
 def shaped_like_results(recording: Recording, step: Receipt, text: str) -> tuple[Tree, Tree] | None:
     """The tool's usual fields with the text in place of the longest text among them, and the result
     that served as the pattern. None if the model is simply told whatever the tool returns."""
-    finished = [s for s in recording.receipts if s.name == step.name and s.status == "ok"]
-    examples = [step] if step in finished else finished[::-1]
-    for example in (each for each in examples if "settled" not in each.facts):
-        pattern = recording.glance(example.output)
-        fields = pattern["value"] if type(pattern) is dict and TAG in pattern else pattern
-        if type(fields) is not dict:
-            return None
-        texts = [name for name, value in fields.items() if type(value) is str]
-        told = reading.told_for(recording, example)
-        if not texts or told is None or matching.is_rendering(told, fields):
-            return None
-        place = max(texts, key=lambda name: len(fields[name]))
-        if example is not step:
-            # Another call's values say nothing about this one.
-            fields = {name: type(value)() for name, value in fields.items()}
-        return fields | {place: text}, pattern
-    return None
+    examples = (
+        each
+        for each in (step, *recording.receipts)
+        if each.name == step.name and each.status == "ok" and "settled" not in each.facts
+    )
+    example = next(examples, None)
+    pattern = recording.glance(example.output) if example else None
+    fields = pattern["value"] if type(pattern) is dict and TAG in pattern else pattern
+    if example is None or type(fields) is not dict:
+        return None
+    texts = [name for name, value in fields.items() if type(value) is str]
+    told = reading.told_for(recording, example)
+    if not texts or told is None or matching.is_rendering(told, fields):
+        return None
+    place = max(texts, key=lambda name: len(fields[name]))
+    if example is not step:
+        # Another call's values say nothing about this one.
+        fields = {name: type(value)() for name, value in fields.items()}
+    return fields | {place: text}, pattern
