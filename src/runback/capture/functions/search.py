@@ -16,6 +16,7 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
+import os
 import re
 import sys
 import weakref
@@ -54,6 +55,12 @@ class Candidate:
     def is_local(self) -> bool:
         """Whether the program may make any number of functions from this code."""
         return "<locals>" in self.name or self.code.co_filename.startswith("<")
+
+    def binding(self) -> tuple[int, int]:
+        """Tells one definition from the next, when a module is reloaded or a cell runs again."""
+        module, _, qualified = self.name.partition(":")
+        namespace = getattr(sys.modules.get(module), "__dict__", {})
+        return id(namespace), id(namespace.get(qualified.partition(".")[0]))
 
     def is_called_by(self, intercepted: FunctionType, invocation: Invocation) -> bool:
         if self.code is not invocation.function.__code__ or self.reference() is not intercepted:
@@ -157,7 +164,7 @@ def _definitions(functions: list[FunctionType], tool: str) -> Iterator[Candidate
 def _scan_heap(tool: str) -> tuple[list[FunctionType], list[dict[Any, Any]]]:
     """Every function, and every dict but a namespace that has the tool's name as a key."""
     objects = [each for each in _heap() if type(each) in (FunctionType, dict)]
-    functions = [each for each in objects if type(each) is FunctionType]
+    functions = list({each: None for each in objects if type(each) is FunctionType})
     tables = [each for each in objects if type(each) is dict and tool in each]
     return functions, [table for table in tables if not _is_own_entry(table, tool)]
 
@@ -173,19 +180,18 @@ def _is_own_entry(table: dict[Any, Any], tool: str) -> bool:
 
 
 def _heap() -> list[Any]:
+    """It may list an object more than once."""
     objects = gc.get_objects()
     if gc.get_freeze_count() < _FROZEN_AT_START:
         return objects
     # The collector does not list what a server froze before it forked. Modules still lead there.
-    layer: list[Any] = [
-        vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType
-    ]
-    found = {id(each): each for each in (*objects, *layer)}
-    for _ in range(_HOLDER_DEPTH):
-        referents = gc.get_referents(*layer)
-        layer = list({id(each): each for each in referents if gc.is_tracked(each)}.values())
-        found.update((id(each), each) for each in layer)
-    return list(found.values())
+    namespaces = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
+    members = gc.get_referents(*namespaces)
+    classes = [each for each in members if issubclass(type(each), type)]
+    methods = [method for cls in classes for method in list(vars(cls).values())]
+    own = [each for each in namespaces if callers.is_users(str(each.get("__file__", os.__file__)))]
+    tables = [each for each in gc.get_referents(*own) if type(each) is not ModuleType]
+    return [*objects, *namespaces, *members, *methods, *gc.get_referents(*tables)]
 
 
 def _holders(tool: str) -> Iterator[object]:

@@ -112,13 +112,15 @@ class RunTools:
 
     def _candidates_for(self, key: Key, search_again: bool) -> list[Candidate]:
         tool = key[0]
-        known = self._candidates.get(key, _lasting.get(key))
+        known = self._candidates.get(key)
+        if known is None and not self._recorded:
+            known = _found_by_earlier_run(key)
         is_stale = known is None or not all(each.reference() for each in known)
         if known is None or is_stale or search_again or tool in self._recreated:
             with outside():
                 known = search.find_candidates(*key)
             if known and all(each.is_certain and not each.is_local for each in known):
-                _lasting[key] = known
+                _lasting[key] = [(each, each.binding()) for each in known]
         self._candidates[key] = known
         recorded = self._recorded.get(tool)
         if recorded is not None and not recorded:
@@ -129,8 +131,15 @@ class RunTools:
 
 
 runs: dict[Session, RunTools] = {}
-_lasting: dict[Key, list[Candidate]] = {}
+_lasting: dict[Key, list[tuple[Candidate, tuple[int, int]]]] = {}
 """What later runs in this process need not look for again."""
+
+
+def _found_by_earlier_run(key: Key) -> list[Candidate] | None:
+    found = _lasting.get(key)
+    if found and all(candidate.binding() == binding for candidate, binding in found):
+        return [candidate for candidate, _ in found]
+    return None
 
 
 def tools_of(session: Session) -> RunTools:
