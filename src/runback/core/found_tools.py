@@ -8,7 +8,6 @@ the tool, wrongly.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
 
 from runback.core.entries import Receipt
 from runback.core.sandbox import reaches_out
@@ -55,14 +54,3 @@ def must_rerun(step: Receipt) -> bool:
         return True
     # For the lesser reasons, serving is better than a run that is sure to be refused.
     return reason is not None and not reaches_out(step)
-
-
-def functions_by_tool(steps: Iterable[Receipt]) -> dict[str, set[str]]:
-    """For each tool that was found or inferred, the functions that took its calls."""
-    functions: dict[str, set[str]] = {}
-    for step in steps:
-        if is_found(step):
-            functions.setdefault(step.name, set()).add(step.facts["function"])
-        elif is_inferred(step):
-            functions.setdefault(step.name, set())
-    return functions

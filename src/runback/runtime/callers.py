@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 
 _OWN = str(Path(__file__).parents[1]) + os.sep
 _STDLIB = os.path.dirname(os.__file__) + os.sep
@@ -29,6 +29,12 @@ def is_users(file: str) -> bool:
     if package := package_of(file):
         return package in _users_packages
     return not file.startswith((_OWN, _STDLIB, "<frozen "))
+
+
+def is_users_module(module: ModuleType) -> bool:
+    names = vars(module)
+    file = names.get("__file__")
+    return is_users(file) if isinstance(file, str) else names.get("__name__") == "__main__"
 
 
 def is_runbacks(file: str) -> bool:

@@ -117,13 +117,13 @@ def _claim(
     run: RunTools, scope: Scope, function: FunctionType, invocation: Invocation
 ) -> FoundCall | None:
     """The step for this call, if it carries out an open tool call."""
-    waiting = [
-        (watch, candidate)
-        for watch in run.watches.values()
-        if watch.intercepted and watch.is_beside(scope)
-        for candidate in watch.candidates
-        if candidate.is_called_by(function, invocation)
-    ]
+    waiting = []
+    for watch in run.watches.values():
+        called = [each for each in watch.candidates if each.is_called_by(function, invocation)]
+        if called and watch.intercepted and watch.is_beside(scope):
+            waiting.append((watch, called[0]))
+        elif called:
+            watch.is_taken_inside_step = True
     # A call that has no step yet comes before one that would be tried again.
     waiting.sort(key=lambda pair: bool(pair[0].steps))
     bound = matching.bound_arguments(invocation) if waiting else {}
@@ -163,6 +163,7 @@ def _accepted(watch: Watch, found: FoundCall) -> FoundCall | None:
     if found.snapshot.uses_runback and call.name not in call.scope.session.settings.tools:
         # Its author has said where its steps are. One more around them would hide their undos.
         watch.release()
+        watch.is_taken_inside_step = True
         return None
     found.step = Crossing(found.caller_scope, found)
     call.has_step = True

@@ -16,7 +16,6 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
-import os
 import re
 import sys
 import weakref
@@ -56,30 +55,31 @@ class Candidate:
         """Whether the program may make any number of functions from this code."""
         return "<locals>" in self.name or self.code.co_filename.startswith("<")
 
-    def binding(self) -> tuple[int, int]:
-        """Tells one definition from the next, when a module is reloaded or a cell runs again."""
-        module, _, qualified = self.name.partition(":")
-        namespace = getattr(sys.modules.get(module), "__dict__", {})
-        return id(namespace), id(namespace.get(qualified.partition(".")[0]))
-
     def is_called_by(self, intercepted: FunctionType, invocation: Invocation) -> bool:
         if self.code is not invocation.function.__code__ or self.reference() is not intercepted:
             return False
         return self.receiver is None or self.receiver in map(id, invocation.args[:1])
 
 
+def find_at_top_level(tool: str, keys: frozenset[str]) -> list[Candidate]:
+    """The usual case, which takes milliseconds: a function or method of one of the user's modules
+    is certain. Otherwise this gives nothing."""
+    functions, tables = _functions_and_tables(_near(_namespaces(only_users=True)), tool)
+    found = _named_candidates(list(_definitions(functions, tool)), tables, tool, keys)
+    return [each for each in found if each.is_certain and takes_by_name(each.code, keys)]
+
+
 def find_candidates(tool: str, keys: frozenset[str]) -> list[Candidate]:
-    """`keys` are the names of the arguments in the model's call."""
-    functions, tables = _scan_heap(tool)
-    own = [each for each in _definitions(functions, tool) if _is_users(each)]
-    named = [replace(each, is_named=True) for each in own if _has_name(each.code, tool)]
-    listed = [each for table in tables for each in _held_by(dict.get(table, tool), keys)]
-    if named or listed:
-        return _ranked(named, listed, keys)
+    """Searches the whole heap. `keys` are the names of the arguments in the model's call."""
+    functions, tables = _functions_and_tables(_heap(), tool)
+    own = list(_definitions(functions, tool))
+    if named := _named_candidates(own, tables, tool, keys):
+        return named
     if held := [each for holder in _holders(tool) for each in _held_by(holder, keys)]:
         return _ranked([], held, keys)
 
-    installed = (_candidate(each) for each in functions if _has_name(each.__code__, tool))
+    spellings = _spellings(tool)
+    installed = (_candidate(each) for each in functions if each.__code__.co_name in spellings)
     guesses = [each for each in installed if each and takes_by_name(each.code, keys)]
     if keys:
         guesses += [e for e in own if takes_by_name(e.code, keys) or _looks_up(e.code, keys)]
@@ -105,6 +105,14 @@ def takes_by_name(code: CodeType, keys: frozenset[str]) -> bool:
 def _looks_up(code: CodeType, keys: frozenset[str]) -> bool:
     texts = {constant for constant in code.co_consts if type(constant) is str}
     return bool(parameters_of(code)) and keys <= texts
+
+
+def _named_candidates(
+    own: list[Candidate], tables: list[dict[Any, Any]], tool: str, keys: frozenset[str]
+) -> list[Candidate]:
+    named = [replace(each, is_named=True) for each in own if _has_name(each.code, tool)]
+    listed = [each for table in tables for each in _held_by(table.get(tool), keys)]
+    return _ranked(named, listed, keys)
 
 
 def _ranked(
@@ -161,9 +169,12 @@ def _definitions(functions: list[FunctionType], tool: str) -> Iterator[Candidate
                 yield candidate
 
 
-def _scan_heap(tool: str) -> tuple[list[FunctionType], list[dict[Any, Any]]]:
+def _functions_and_tables(
+    heap: list[Any], tool: str
+) -> tuple[list[FunctionType], list[dict[Any, Any]]]:
     """Every function, and every dict but a namespace that has the tool's name as a key."""
-    objects = [each for each in _heap() if type(each) in (FunctionType, dict)]
+    wanted = FunctionType, dict
+    objects = [each for each in heap if type(each) in wanted]
     functions = list({each: None for each in objects if type(each) is FunctionType})
     tables = [each for each in objects if type(each) is dict and tool in each]
     return functions, [table for table in tables if not _is_own_entry(table, tool)]
@@ -185,13 +196,23 @@ def _heap() -> list[Any]:
     if gc.get_freeze_count() < _FROZEN_AT_START:
         return objects
     # The collector does not list what a server froze before it forked. Modules still lead there.
-    namespaces = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
+    return objects + _near(_namespaces(only_users=False))
+
+
+def _namespaces(*, only_users: bool) -> list[dict[str, Any]]:
+    modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
+    if only_users:
+        modules = [each for each in modules if callers.is_users_module(each)]
+    return list(map(vars, modules))
+
+
+def _near(namespaces: list[dict[str, Any]]) -> list[Any]:
+    """These namespaces, what they hold, and what that holds: a class's methods, or a table."""
     members = gc.get_referents(*namespaces)
     classes = [each for each in members if issubclass(type(each), type)]
     methods = [method for cls in classes for method in list(vars(cls).values())]
-    own = [each for each in namespaces if callers.is_users(str(each.get("__file__", os.__file__)))]
-    tables = [each for each in gc.get_referents(*own) if type(each) is not ModuleType]
-    return [*objects, *namespaces, *members, *methods, *gc.get_referents(*tables)]
+    holders = [each for each in members if type(each) not in (ModuleType, FunctionType)]
+    return [*namespaces, *members, *methods, *gc.get_referents(*holders)]
 
 
 def _holders(tool: str) -> Iterator[object]:

@@ -33,6 +33,8 @@ class Watch:
     """There is more than one if the agent tries the tool again."""
     misses: int = 0
     """How often a candidate was called with other arguments."""
+    is_taken_inside_step: bool = False
+    """Whether a candidate was called inside another step, such as a framework adapter's."""
 
     @property
     def key(self) -> Key:
@@ -83,14 +85,24 @@ class RunTools:
         self.writers: dict[str, FoundCall] = {}
         """For each file, the found tool that last wrote it."""
         self._candidates: dict[Key, list[Candidate]] = {}
-        self._recreated: set[str] = set()
-        """The tools whose functions are made anew for each turn."""
+        self._missed: set[str] = set()
+        """The tools that were once called without any candidate being called."""
         recorded = session.turns.mode.recording.receipts if session.turns else ()
-        self._recorded = found_tools.functions_by_tool(recorded)
+        self._recorded: dict[str, set[str]] = {}
+        """For each tool, the functions that took its calls in the recording."""
+        self._inferred: set[str] = set()
+        for step in recorded:
+            if found_tools.is_found(step):
+                self._recorded.setdefault(step.name, set()).add(step.facts["function"])
+            elif found_tools.is_inferred(step):
+                self._inferred.add(step.name)
 
     def begin(self, watch: Watch, *, search_again: bool = False) -> None:
         self.watches[watch.call] = watch
-        candidates = self._candidates_for(watch.key, search_again)
+        if search_again:
+            self._candidates.pop(watch.key, None)
+            self._missed.add(watch.call.name)
+        candidates = self._candidates_for(watch)
         if watch.is_governed:
             # An approval cannot rest on a guess. With no function, the model's answer is held.
             candidates = list(filter(watch.is_surely_the_tool, candidates))
@@ -103,43 +115,48 @@ class RunTools:
         if watch is None:
             return None
         watch.release()
-        if not (watch.steps or watch.misses):
-            # None of the candidates was called, so there may be a newer one.
-            _lasting.pop(watch.key, None)
-            if any(each.is_local for each in watch.candidates):
-                self._recreated.add(call.name)
+        if watch.candidates and not (watch.steps or watch.misses or watch.is_taken_inside_step):
+            # None of the candidates was called, so there may be a newer one, or a better.
+            self._candidates.pop(watch.key, None)
+            self._missed.add(call.name)
         return watch
 
-    def _candidates_for(self, key: Key, search_again: bool) -> list[Candidate]:
-        tool = key[0]
-        known = self._candidates.get(key)
-        if known is None and not self._recorded:
-            known = _found_by_earlier_run(key)
-        is_stale = known is None or not all(each.reference() for each in known)
-        if known is None or is_stale or search_again or tool in self._recreated:
-            with outside():
-                known = search.find_candidates(*key)
-            if known and all(each.is_certain and not each.is_local for each in known):
-                _lasting[key] = [(each, each.binding()) for each in known]
-        self._candidates[key] = known
-        recorded = self._recorded.get(tool)
-        if recorded is not None and not recorded:
+    def _was_inferred(self, call: OpenCall) -> bool:
+        """Whether the recording found no function for this call, and so a replay must not."""
+        turns = call.scope.session.turns
+        if turns is None or call.name not in self._inferred:
+            return False
+        if call.name not in self._recorded:
+            return True
+        steps = (step for step in turns.mode.history.unclaimed() if step.name == call.name)
+        same = (s for s in steps if turns.mode.recording.glance(s.input) == call.arguments)
+        step = next(same, None)
+        return step is not None and not found_tools.is_found(step)
+
+    def _search(self, watch: Watch) -> list[Candidate]:
+        with outside():
+            if not (watch.is_governed or watch.call.name in self._missed):
+                quick = search.find_at_top_level(*watch.key)
+                recorded = self._recorded.get(watch.call.name)
+                if quick and (not recorded or quick[0].name in recorded):
+                    return quick
+            return search.find_candidates(*watch.key)
+
+    def _candidates_for(self, watch: Watch) -> list[Candidate]:
+        tool = watch.call.name
+        if self._was_inferred(watch.call):
             return []
+        known = self._candidates.get(watch.key)
+        is_stale = known is None or not all(each.reference() for each in known)
+        is_recreated = tool in self._missed and any(each.is_local for each in known or ())
+        if known is None or is_stale or is_recreated:
+            known = self._candidates[watch.key] = self._search(watch)
         # The run keeps the function that it found, unless that has been renamed since.
-        known = [each for each in known if each.name in (recorded or ())] or known
+        known = [each for each in known if each.name in self._recorded.get(tool, ())] or known
         return [each for each in known if (tool, each.name) not in self.rejected]
 
 
 runs: dict[Session, RunTools] = {}
-_lasting: dict[Key, list[tuple[Candidate, tuple[int, int]]]] = {}
-"""What later runs in this process need not look for again."""
-
-
-def _found_by_earlier_run(key: Key) -> list[Candidate] | None:
-    found = _lasting.get(key)
-    if found and all(candidate.binding() == binding for candidate, binding in found):
-        return [candidate for candidate, _ in found]
-    return None
 
 
 def tools_of(session: Session) -> RunTools:
