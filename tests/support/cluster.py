@@ -11,8 +11,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from runback.experiments.cluster import privacy
 from runback.runtime.isolation import die_with_parent
+
+from runback.experiments.cluster import privacy
 
 _NOTICES_A_DEATH_SOON = {
     "health_check_initial_delay_ms": 0,

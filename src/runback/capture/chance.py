@@ -7,10 +7,8 @@ on those is covered, even through a reference that was taken earlier.
 
 from __future__ import annotations
 
-import ctypes
 import datetime as dt
 import functools
-import gc
 import os
 import pkgutil
 import random
@@ -23,7 +21,7 @@ from typing import Any
 from runback.core.findings import Gap
 from runback.core.readings import LIMIT, Site
 from runback.runtime import callers
-from runback.runtime.hooks import patch, replace
+from runback.runtime.hooks import patch, replace, set_on_builtin_type
 from runback.runtime.scope import Scope, current_scope, outside
 
 _THROUGH = ("random", "secrets", "uuid", "pydantic.main")
@@ -184,8 +182,4 @@ def _hook_today() -> None:
 
 
 def _put_in(cls: type, name: str, method: Callable[..., Any]) -> None:
-    """These are C types. A subclass in the place of one would change `type(x)`, and be missed by
-    every module that has imported it already, so its own table of methods is edited."""
-    methods = gc.get_referents(vars(cls))[0]
-    methods[name] = classmethod(functools.wraps(methods[name])(method))
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+    set_on_builtin_type(cls, name, classmethod(functools.wraps(vars(cls)[name])(method)))

@@ -10,7 +10,7 @@ from rich.console import Console
 from runback.cli import options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text
-from runback.cli.verdicts import EXIT_CODES, name_guards
+from runback.cli.verdicts import EXIT_CODES, name_contained, name_guards
 from runback.core import phrases
 from runback.core.compare import first_difference
 from runback.core.errors import Error
@@ -83,6 +83,7 @@ def report(terminal: Terminal, blame: Blame) -> None:
             ("tried", spent + (f", with answers from {blame.against}" if blame.against else "")),
         ]
     )
+    name_contained(terminal, blame.contained)
     name_guards(terminal, blame.guard, blame.file_guard)
     terminal.line()
     probes = [*blame.positions, *blame.other_tests, *filter(None, [blame.confirmation])]

@@ -14,7 +14,7 @@ from runback.cli import options
 from runback.cli.changes import CONFOUNDED, change_options
 from runback.cli.hints import hint, with_store
 from runback.cli.terminal import Terminal, join, text, word
-from runback.cli.verdicts import EXIT_CODES, name_guards
+from runback.cli.verdicts import EXIT_CODES, name_contained, name_guards
 from runback.core import phrases
 from runback.core.errors import Error
 from runback.experiments.cohort import Cohort
@@ -171,6 +171,7 @@ def report(cohort: Cohort, csv_file: str | None, as_json: bool) -> None:
             ("spent", _spending(cohort.spent)),
         ]
     )
+    name_contained(terminal, cohort.contained)
     return name_guards(terminal, cohort.guard, cohort.file_guard)
 
 

@@ -12,7 +12,7 @@ from runback.cli import options
 from runback.cli.changes import CONFOUNDED, change_options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, join, text, word
-from runback.cli.verdicts import EXIT_CODES, explain, name_guards
+from runback.cli.verdicts import EXIT_CODES, explain, name_contained, name_guards
 from runback.core import phrases
 from runback.core.codec import Tree
 from runback.core.intervals import Shift
@@ -97,6 +97,7 @@ def _report(terminal: Terminal, fork: Fork) -> None:
     if fork.first_mismatch:
         terminal.line("The agent left the recording before it got there.")
         explain(terminal, fork.first_mismatch, fork.gaps)
+        name_contained(terminal, fork.contained)
         return name_guards(terminal, fork.guard, fork.file_guard)
     saved = fork.saved
     calls = phrases.count(saved["model_calls"], "model call")
@@ -117,6 +118,7 @@ def _report(terminal: Terminal, fork: Fork) -> None:
         ]
     )
     explain(terminal, None, fork.gaps)
+    name_contained(terminal, fork.contained)
     name_guards(terminal, fork.guard, fork.file_guard)
     if fork.samples:
         return _report_samples(terminal, fork.samples)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from runback.cli.terminal import Terminal, text, word
-from runback.core import guards, phrases
+from runback.core import containment, guards, phrases
 from runback.core.codec import Tree
-from runback.core.findings import Gap, Mismatch
+from runback.core.findings import ContainedWrite, Gap, Mismatch
 from runback.core.verdict import Replay
 from runback.experiments.summaries import gaps_in_words
 
@@ -41,10 +41,16 @@ def report(replay: Replay) -> int:
     for gap in replay.uncaptured[:5]:
         if gap not in replay.gaps:
             notes.line(text("Not covered: ", "yellow"), str(gap))
+    name_contained(notes, replay.contained)
     has_run = replay.guard != "none" or replay.outcome or replay.uncaptured
     if has_run:
         name_guards(notes, replay.guard, replay.file_guard)
     return EXIT_CODES[replay.verdict]
+
+
+def name_contained(terminal: Terminal, writes: Sequence[ContainedWrite]) -> None:
+    if writes:
+        terminal.line(text(containment.in_words(writes)))
 
 
 def name_guards(terminal: Terminal, guard: str | None, file_guard: str | None) -> None:

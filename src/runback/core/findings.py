@@ -54,6 +54,17 @@ class Gap(msgspec.Struct, frozen=True):
         return f"{place}: {self.reason}" if place else self.reason
 
 
+class ContainedWrite(msgspec.Struct, frozen=True):
+    """A change that a rerun made to its private copy of a file. The real file is as it was."""
+
+    path: str
+    change: str
+    """`created`, `written`, `removed`, or `metadata` for its mode, owner or times alone."""
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.change})"
+
+
 class Wait(msgspec.Struct, frozen=True):
     """A step that cannot go on without a person."""
 
@@ -98,6 +109,8 @@ class Findings(msgspec.Struct):
     """What kept the agent off the network: `kernel`, `kernel-tcp`, `python`, or `none`."""
     file_guard: str = "python"
     """What kept it from changing real files: `kernel`, `python`, or `none`."""
+    contained: list[ContainedWrite] = []
+    """What the agent changed in its private copy of the files."""
     refusal: str | None = None
     """An error that the agent did not catch, and that sounds as if the kernel had refused it."""
     matched: int = 0

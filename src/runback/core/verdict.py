@@ -10,7 +10,7 @@ from runback.core.codec import Tree
 from runback.core.codec.nodes import holes_in
 from runback.core.compare import Difference, first_difference
 from runback.core.errors import Diverged
-from runback.core.findings import Findings, Gap, Mismatch
+from runback.core.findings import ContainedWrite, Findings, Gap, Mismatch
 from runback.core.guards import new_refusal
 from runback.core.recording import Recording
 from runback.core.values import NOT_CAPTURED
@@ -39,6 +39,8 @@ class Replay(msgspec.Struct, frozen=True):
     """In a live replay: the reads that were asked of today's world, and those that have drifted."""
     file_guard: str = "python"
     """What kept the agent from changing real files: `kernel`, `python`, or `none`."""
+    contained: tuple[ContainedWrite, ...] = ()
+    """What the agent changed in its private copy of the files. The real ones are as they were."""
 
     @property
     def volatile_line(self) -> str | None:
@@ -103,6 +105,7 @@ def judge(
         stdout=stdout,
         guard=findings.guard,
         file_guard=findings.file_guard,
+        contained=tuple(findings.contained),
         uncaptured=tuple(findings.uncaptured),
         asked=tuple(sorted(findings.probed)),
         drifts=tuple(drifts),

@@ -12,7 +12,9 @@ from msgspec.structs import replace
 from runback.core.changes import Change
 from runback.core.codec import Tree
 from runback.core.compare import first_difference
+from runback.core.containment import merged
 from runback.core.errors import Error
+from runback.core.findings import ContainedWrite
 from runback.core.guards import weakest
 from runback.core.intervals import Rate, rate
 from runback.core.recording import Recording
@@ -88,6 +90,8 @@ class Blame(Reportable, frozen=True):
     guard: str | None = None
     file_guard: str | None = None
     """The weakest levels at which a fork was contained."""
+    contained: tuple[ContainedWrite, ...] = ()
+    """What any fork changed in its private copy of the files."""
 
 
 def blame(
@@ -177,6 +181,7 @@ class _Inquiry:
             unverifiable=dict(Counter(trial.reason for trial in trials if trial.reason)),
             guard=weakest(trial.fork.guard for trial in trials if trial.fork),
             file_guard=weakest(trial.fork.file_guard for trial in trials if trial.fork),
+            contained=merged(trial.fork.contained for trial in trials if trial.fork),
         )
 
     def _ask(self, question: Question, count: int) -> Tally:

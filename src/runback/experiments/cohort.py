@@ -18,8 +18,10 @@ import msgspec
 from msgspec.structs import replace
 
 from runback.core.changes import Change
+from runback.core.containment import merged
 from runback.core.entries import moment
 from runback.core.errors import Error
+from runback.core.findings import ContainedWrite
 from runback.core.guards import weakest
 from runback.core.intervals import Shift, paired_shift
 from runback.core.recording import Recording
@@ -74,6 +76,8 @@ class Row(msgspec.Struct, frozen=True):
     guard: str | None = None
     file_guard: str | None = None
     """The levels at which its fork was contained."""
+    contained: tuple[ContainedWrite, ...] = ()
+    """What its fork changed in a private copy of the files."""
 
 
 class Cohort(Reportable, frozen=True):
@@ -108,6 +112,8 @@ class Cohort(Reportable, frozen=True):
     guard: str | None = None
     file_guard: str | None = None
     """The weakest levels at which a fork was contained."""
+    contained: tuple[ContainedWrite, ...] = ()
+    """What any fork changed in its private copy of the files."""
 
     def to_csv(self) -> str:
         """One line a run."""
@@ -179,6 +185,7 @@ def report(store: Store, plan: Plan) -> Cohort:
         rows=tuple(rows),
         guard=weakest(row.guard for row in rows),
         file_guard=weakest(row.file_guard for row in rows),
+        contained=merged(row.contained for row in rows),
     )
 
 
@@ -228,6 +235,7 @@ def try_on(lab: Lab, plan: Plan, run: str, prices: Mapping[str, Price]) -> Row:
     row = replace(row, fork=fork and fork.id, changed=trial.verdict, spent=spent)
     if trial.fork:
         row = replace(row, guard=trial.fork.guard, file_guard=trial.fork.file_guard)
+        row = replace(row, contained=trial.fork.contained)
     if not (fork and trial.fork) or trial.reason:
         return replace(row, reason=trial.reason)
     row = replace(

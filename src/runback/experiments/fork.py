@@ -16,7 +16,7 @@ from runback.core.compare import first_difference
 from runback.core.diff import compare_outcomes
 from runback.core.entries import Receipt
 from runback.core.errors import Error
-from runback.core.findings import Findings, Gap, Mismatch
+from runback.core.findings import ContainedWrite, Findings, Gap, Mismatch
 from runback.core.fork_checks import check_change
 from runback.core.jumps import jump_to
 from runback.core.parting import original_world
@@ -76,6 +76,8 @@ class Fork(Reportable, frozen=True):
     which `files` it met: `today`'s, or a `scratch` copy of the workspace and today's beside it."""
     file_guard: str = "python"
     """What kept the agent from changing real files: `kernel`, `python`, or `none`."""
+    contained: tuple[ContainedWrite, ...] = ()
+    """What the agent changed in its private copy of the files. The real ones are as they were."""
 
 
 def fork(
@@ -177,6 +179,7 @@ def _report(
         gaps=tuple(findings.gaps),
         guard=findings.guard,
         file_guard=findings.file_guard,
+        contained=tuple(findings.contained),
         from_original_world=tuple(original_world(child)),
     )
 

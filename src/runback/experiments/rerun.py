@@ -62,7 +62,8 @@ def rerun(
     if recording.launch.imported:
         from runback.experiments import standin
 
-        return standin.run(job, recording, functions or {})
+        with launcher.with_private_folder(job) as job:
+            return standin.run(job, recording, functions or {})
     tools = job.change.tools if job.change else {}
     if not agent and (inner := [name for name in functions or () if "<" in tools.get(name, "")]):
         raise Error(

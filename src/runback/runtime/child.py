@@ -117,7 +117,8 @@ def _notice_attempts(session: Session) -> None:
 
 
 def _write(folder: str, report: Report) -> None:
-    Path(folder, REPORT).write_bytes(msgspec.json.encode(report))
+    with scope.outside():
+        Path(folder, REPORT).write_bytes(msgspec.json.encode(report))
 
 
 class _Attachment:

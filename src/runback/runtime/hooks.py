@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import inspect
 import sys
@@ -26,6 +27,9 @@ _lock = threading.RLock()
 
 on_finish: list[Callable[[Any], None]] = []
 """Called with each session as its agent finishes."""
+
+on_rerun: list[Callable[[Any, Any], None]] = []
+"""Called with the session and the job of each replay, fork, resume or rollback, before it runs."""
 
 
 def install() -> None:
@@ -55,6 +59,27 @@ def replace(owner: Any, name: str, new: object) -> None:
     if isinstance(owner, ModuleType):
         _replaced[id(original)] = original, new
     setattr(owner, name, new)
+
+
+def patch_builtin_type(cls: type, name: str, around: Callable[..., Any]) -> None:
+    """Like `patch`, for a method or a read-only attribute of a type that is written in C."""
+    original = vars(cls)[name]
+    call = original if callable(original) else original.__get__
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return around(call, *args, **kwargs)
+
+    set_on_builtin_type(cls, name, patched if callable(original) else property(patched))
+
+
+def set_on_builtin_type(cls: type, name: str, value: object) -> None:
+    """A subclass in the place of such a type would change `type(x)`, and miss the objects and the
+    references that exist already. So the type's own table of attributes is edited."""
+    import ctypes
+
+    gc.get_referents(vars(cls))[0][name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
 
 
 def _update_references() -> None:

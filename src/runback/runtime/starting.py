@@ -27,7 +27,7 @@ from runback.core.resuming import Resuming
 from runback.core.rollbacks import Wish
 from runback.core.settings import DEFAULTS, Settings
 from runback.core.values import Value
-from runback.runtime import conditions, membership, named
+from runback.runtime import conditions, hooks, membership, named
 from runback.runtime.arrival import Arrival
 from runback.runtime.clock import now
 from runback.runtime.configuration import find_settings, settings_file
@@ -137,6 +137,8 @@ def start_again(
     named.watch_tools(settings, launch.file)
     if recording.workspace:
         _opening_files(session, lambda: _follow_again(job, session))
+    for hook in hooks.on_rerun:
+        hook(session, job)
     return session
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from runback.core import guards, phrases
+from runback.core import containment, guards, phrases
 from runback.evidence.claims.report import CAVEAT
 from runback.evidence.contents import CHANGES_SHOWN
 from runback.experiments import summaries
@@ -55,7 +55,12 @@ def _environment(*, is_export: bool) -> Environment:
         auto_reload=False,
     )
     modules = {"phrases": phrases, "summaries": summaries, "values": values}
-    modules |= {"guards": guards, "timeline": timeline, "overview": overview}
+    modules |= {
+        "containment": containment,
+        "guards": guards,
+        "timeline": timeline,
+        "overview": overview,
+    }
     environment.globals.update(modules, href=href, is_export=is_export, PARTS=PARTS)
     environment.globals.update(CAVEAT=CAVEAT, CHANGES_SHOWN=CHANGES_SHOWN, quoted=shlex.quote)
     environment.filters.update(tone=_tone, number=_number, when=_when, words=_words)

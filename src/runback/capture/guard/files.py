@@ -7,19 +7,38 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from runback.capture.guard.containment import current_overlay
 from runback.capture.guard.scopes import enclosing_step, is_harmless_caller
 from runback.core.findings import Gap
-from runback.runtime import callers
-from runback.runtime.scope import Scope
+from runback.runtime import callers, hooks
+from runback.runtime.jobs import Job
+from runback.runtime.scope import Scope, outside
+from runback.runtime.session import Session
 
 _WRITES = os.O_WRONLY | os.O_RDWR
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
+
+
+def install() -> None:
+    hooks.on_rerun.append(_contain)
+
+
+def _contain(session: Session, job: Job) -> None:
+    # A process that only records has no use for these modules.
+    with outside():
+        from runback.capture.guard import reruns
+
+    reruns.contain(session, job)
 
 
 def tell_workspace(scope: Scope, event: str, args: tuple[Any, ...]) -> bool:
     """Tells the workspace of a file that is used, and says whether it lies there."""
     files = scope.session.files
     if files is None or event not in _PATHS or scope.session.is_closed or is_harmless_caller():
+        return False
+    is_redirected = event == "shutil.rmtree" or (event == "open" and args[1] is not None)
+    if is_redirected and current_overlay():
+        # Another event follows, with the path that is really used.
         return False
     verb = "read" if event == "open" and not args[2] & _WRITES else "wrote"
     verb = "opened" if event == "sqlite3.connect" else verb
@@ -35,7 +54,9 @@ def _open(scope: Scope, path: Any, mode: object, flags: int) -> None:
 
 
 def _change(kind: str, verb: str, scope: Scope, path: Any, *_: Any) -> None:
-    if isinstance(path, int) or scope.session.is_closed or is_harmless_caller():
+    if isinstance(path, int) or scope.session.is_closed or current_overlay():
+        return
+    if is_harmless_caller():
         return
     name = os.fsdecode(path)
     if name not in ("", ":memory:") and not name.startswith(_NOT_FILES):

@@ -1,0 +1,46 @@
+"""Says, at each operation, whether a write is contained or real."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from runback.capture.guard.scopes import contained_step
+from runback.core.containment import contains_writes
+from runback.runtime.scope import current_scope, outside
+from runback.runtime.session import Session
+
+if TYPE_CHECKING:
+    from runback.capture.guard.overlay import Overlay
+
+overlays: weakref.WeakKeyDictionary[Session, Overlay] = weakref.WeakKeyDictionary()
+"""The private copy of each rerun."""
+
+holding_the_directory: weakref.WeakSet[Overlay] = weakref.WeakSet()
+"""The overlays into which the agent has changed the working directory."""
+
+
+def current_overlay() -> Overlay | None:
+    """The private copy that takes the running code's writes, or None if they are real."""
+    scope = current_scope()
+    if scope is None:
+        return None
+    overlay = overlays.get(scope.session)
+    if overlay is None or contains_writes(scope.session.mode) or contained_step(scope):
+        return overlay
+    if overlay in holding_the_directory:
+        leave_directory(overlay)
+    return None
+
+
+def leave_directory(overlay: Overlay) -> None:
+    """Moves the process from a folder of the private copy to the real one, or to the nearest that
+    exists. Otherwise real writes by a relative path would be lost with the copy."""
+    holding_the_directory.discard(overlay)
+    with outside(), suppress(OSError):
+        folder = overlay.original_of(os.getcwd())
+        while not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        os.chdir(folder)

@@ -1,0 +1,266 @@
+"""Sends a write through an open file to the private copy or to the real file, as the writer needs.
+
+An open file can cross the edge of containment. A log that was opened at import is written during a
+replay in the same process, and one that a resume opened while catching up is written for real
+later. Such a file gets a second descriptor on the other side, opened at the first use, and each
+write picks one. A file object's buffers are emptied at every write, so that one writer's data never
+leaves with another's.
+"""
+
+from __future__ import annotations
+
+import gc
+import io
+import os
+import stat
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+from runback.capture.guard.containment import current_overlay
+from runback.capture.guard.overlay import Overlay
+from runback.runtime.scope import outside
+
+_DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
+_KEPT_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
+_RAW_METHODS = ("write", "read", "readall", "readinto", "seek", "tell", "truncate")
+_BUFFERS = (io.BufferedWriter, io.BufferedRandom)
+_OUTERMOST_FIRST = (io.TextIOWrapper, *_BUFFERS, io.FileIO)
+
+
+class _OpenFile:
+    """A descriptor that is open for writing, with its counterparts on the other side."""
+
+    def __init__(self, descriptor: int, home: Overlay | None, path: str, flags: int) -> None:
+        self._descriptor, self._path, self._flags = descriptor, path, flags
+        self._home = weakref.ref(home) if home else None
+        self._identity = _identity(descriptor)
+        self._real: io.FileIO | None = None
+        self._copies: weakref.WeakKeyDictionary[Overlay, io.FileIO] = weakref.WeakKeyDictionary()
+
+    @property
+    def is_current(self) -> bool:
+        """False once the descriptor's number has gone to another file."""
+        return _identity(self._descriptor) == self._identity
+
+    def counterpart(self, overlay: Overlay | None) -> io.FileIO | None:
+        """The file to use in an overlay, or with None for real. None if it is this one."""
+        if overlay is None:
+            if self._home and self._real is None:
+                self._real = self._open_real()
+            return self._real
+        if (self._home and self._home() is overlay) or overlay.is_free(self._path):
+            return None
+        if overlay not in self._copies:
+            with outside():
+                path = overlay.resolve(self._path, to_change=True)
+                with overlay.changing(path) as location:
+                    self._copies[overlay] = self._open(location)
+        return self._copies[overlay]
+
+    def _open_real(self) -> io.FileIO:
+        with outside():
+            file = self._open(self._path)
+        if self._flags & os.O_TRUNC and not self._flags & os.O_APPEND:
+            file.truncate()
+        return file
+
+    def _open(self, location: str) -> io.FileIO:
+        descriptor = os.open(location, self._flags & _KEPT_FLAGS | os.O_CREAT, 0o666)
+        file = _Counterpart(descriptor, "r+" if self._flags & os.O_RDWR else "w")
+        offset = os.lseek(self._descriptor, 0, os.SEEK_CUR)
+        file.seek(min(offset, os.fstat(descriptor).st_size))
+        return file
+
+
+class _Counterpart(io.FileIO):
+    def __del__(self) -> None:
+        """Closes without a warning, since the agent does not know of this file."""
+        self.close()
+
+
+_open_files: dict[int, _OpenFile] = {}
+"""By descriptor. A file object takes its entry out of here, and keeps it itself."""
+
+_routed: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _identity(descriptor: int) -> tuple[int, int] | None:
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def path_of(descriptor: int) -> str:
+    """Where an open file or folder is on disk."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    os.fstat(descriptor)  # For the system's own error, if it is not open.
+    return os.readlink(f"{_DESCRIPTORS}/{descriptor}")
+
+
+def is_named(descriptor: int) -> bool:
+    """Whether it is a file or folder that has a path: no pipe, device or temporary file."""
+    status = os.fstat(descriptor)
+    is_on_disk = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
+    return is_on_disk and status.st_nlink > 0
+
+
+def _real_file(descriptor: int, overlay: Overlay, file: io.FileIO | None) -> _OpenFile | None:
+    """Describes a descriptor if it can write to a real file. Standard output and error are the
+    user's to direct, so they do not count."""
+    try:
+        if not is_named(descriptor) or _identity(descriptor) in (_identity(1), _identity(2)):
+            return None
+        if sys.platform == "win32":
+            if file is None or isinstance(file.name, int) or not file.writable():
+                return None
+            path = os.path.realpath(file.name)
+            flags = os.O_RDWR | os.O_BINARY | (os.O_APPEND if "a" in file.mode else 0)
+        else:
+            import fcntl
+
+            path, flags = path_of(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    except OSError:
+        return None
+    if overlay.is_free(path) or not flags & (os.O_WRONLY | os.O_RDWR):
+        return None
+    return _OpenFile(descriptor, None, path, flags)
+
+
+def is_real_and_writable(descriptor: int, overlay: Overlay) -> bool:
+    with outside():
+        return _real_file(descriptor, overlay, None) is not None
+
+
+def note_opened(descriptor: int, overlay: Overlay, path: str, flags: int) -> None:
+    """The agent has opened the private copy of `path` for writing."""
+    _open_files[descriptor] = _OpenFile(descriptor, overlay, path, flags)
+
+
+def forget(descriptor: int) -> None:
+    _open_files.pop(descriptor, None)
+
+
+def descriptor_in(overlay: Overlay | None, descriptor: int) -> int:
+    """The descriptor to write to in an overlay, or with None for real."""
+    known = _open_files.get(descriptor)
+    if known and not known.is_current:
+        forget(descriptor)
+        known = None
+    if known is None and overlay:
+        with outside():
+            known = _real_file(descriptor, overlay, None)
+        if known:
+            _open_files[descriptor] = known
+    counterpart = known.counterpart(overlay) if known else None
+    return counterpart.fileno() if counterpart else descriptor
+
+
+def take_over(file: Any, *, may_cross: bool) -> None:
+    """Called with each new file object. One on a private copy is routed if it may later be written
+    from outside the containment."""
+    layers = _layers(file)
+    known = _open_files.pop(layers[-1].fileno(), None)
+    if known and may_cross and known.is_current:
+        _route(layers, known)
+
+
+def route_open_files(overlay: Overlay) -> None:
+    """Finds the file objects that were opened before a rerun in this process."""
+    flush_routed_files()
+    if not _may_have_open_files(overlay):
+        return
+    files = [*_frozen_files(), *_file_objects()]
+    for file in sorted(files, key=lambda file: _OUTERMOST_FIRST.index(type(file))):
+        with suppress(ValueError, OSError):  # It is closed or detached.
+            layers = _layers(file)
+            raw = layers[-1]
+            is_new = type(raw) is io.FileIO and raw not in _routed
+            if is_new and (known := _real_file(raw.fileno(), overlay, raw)):
+                file.flush()
+                _route(layers, known)
+
+
+def _file_objects() -> list[Any]:
+    return [candidate for candidate in gc.get_objects() if type(candidate) in _OUTERMOST_FIRST]
+
+
+@cache
+def _frozen_files() -> weakref.WeakSet[Any]:
+    """Those that `gc.freeze()` hides. Servers call it once they are loaded."""
+    if not gc.get_freeze_count():
+        return weakref.WeakSet()
+    gc.collect()
+    gc.unfreeze()
+    try:
+        return weakref.WeakSet(_file_objects())
+    finally:
+        gc.freeze()
+
+
+def _may_have_open_files(overlay: Overlay) -> bool:
+    """Looking through all objects is slow, and most processes have no such file."""
+    try:
+        descriptors = {int(name) for name in os.listdir(_DESCRIPTORS)}
+    except OSError:
+        return True
+    descriptors -= {raw.fileno() for raw in _routed if type(raw) is io.FileIO and not raw.closed}
+    return any(_real_file(descriptor, overlay, None) for descriptor in descriptors)
+
+
+def flush_routed_files() -> None:
+    """Drops what was read ahead, so that one side's content is not read on the other."""
+    for file in list(_routed):
+        with suppress(ValueError, OSError):
+            file.flush()
+
+
+def _layers(file: Any) -> list[Any]:
+    """A file object and those under it, down to the unbuffered one."""
+    layers = [file]
+    for inner in ("buffer", "raw"):
+        if hasattr(layers[-1], inner):
+            layers.append(getattr(layers[-1], inner))
+    return layers
+
+
+def _route(layers: list[Any], known: _OpenFile) -> None:
+    """Each layer looks up the methods of the next by name, so attributes of the instance override
+    them. They refer to it weakly, so that it is still closed as soon as it is dropped."""
+    for layer in layers:
+        reference = weakref.ref(layer)
+        if isinstance(layer, io.TextIOWrapper):
+            layer.reconfigure(write_through=True)
+        elif isinstance(layer, _BUFFERS):
+            vars(layer)["write"] = partial(_write_through, reference, threading.RLock())
+            _routed.add(layer)
+        else:
+            for name in _RAW_METHODS:
+                vars(layer)[name] = partial(_call_raw, getattr(io.FileIO, name), reference, known)
+            _routed.add(layer)
+
+
+def _write_through(reference: Callable[[], Any], lock: threading.RLock, data: Any) -> Any:
+    buffer = reference()
+    with lock:
+        written = type(buffer).write(buffer, data)
+        buffer.flush()
+    return written
+
+
+def _call_raw(
+    method: Callable[..., Any], reference: Callable[[], Any], known: _OpenFile, *args: Any
+) -> Any:
+    raw = reference()
+    if raw.closed:
+        return method(raw, *args)
+    return method(known.counterpart(current_overlay()) or raw, *args)

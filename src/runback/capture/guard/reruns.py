@@ -1,0 +1,162 @@
+"""Gives a rerun its overlay, and refuses the changes that get past the redirection.
+
+A reference to a file function can hide where it cannot be replaced, as in a closure, and
+`io.FileIO` opens files by itself. They still raise audit events. By then a redirected change has a
+path in the private folder, so any other path is a real file.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import weakref
+from mmap import ACCESS_DEFAULT, ACCESS_WRITE
+from typing import Any, NoReturn
+
+from runback.capture.guard import handles, operations, redirection, sqlite
+from runback.capture.guard.containment import (
+    current_overlay,
+    holding_the_directory,
+    leave_directory,
+    overlays,
+)
+from runback.capture.guard.overlay import Overlay
+from runback.capture.guard.sqlite_copies import DatabaseName
+from runback.core.containment import DATABASE_SIDE_FILES, contains_writes, is_system_path
+from runback.core.findings import Gap
+from runback.core.forking import Forking
+from runback.core.modes import Frozen
+from runback.runtime import callers, hooks
+from runback.runtime.jobs import Job
+from runback.runtime.scope import outside
+from runback.runtime.session import Session
+from runback.store.sqlite import FILE
+
+_CHANGES: dict[str, tuple[tuple[int, int | None], ...]] = {
+    **dict.fromkeys(("os.remove", "os.rmdir"), ((0, 1),)),
+    **dict.fromkeys(("os.mkdir", "os.chmod"), ((0, 2),)),
+    **dict.fromkeys(("os.chown", "os.utime"), ((0, 3),)),
+    **dict.fromkeys(("os.rename", "os.link"), ((0, 2), (1, 3))),
+    **dict.fromkeys(("os.truncate", "os.chflags", "os.setxattr", "os.removexattr"), ((0, None),)),
+    "os.symlink": ((1, 2),),
+    "_winapi.CopyFile2": ((1, None),),
+}
+"""For each event, the positions among its arguments of each path that it changes, and of the
+descriptor of the folder to which that path is relative."""
+
+_MAX_STORED = 1000
+_ON_A_NAME = ("os.remove", "os.rmdir", "os.mkdir", "os.rename", "os.symlink")
+_WATCHED = frozenset((*_CHANGES, "open", "sqlite3.connect", "mmap.__new__"))
+
+
+def contain(session: Session, job: Job) -> None:
+    """From now on the session's writes go to the job's private folder, while its mode says so."""
+    if job.private is None or not contains_writes(session.mode):
+        return
+    assert isinstance(session.mode, Frozen)
+    with outside():
+        _install()
+        free = [job.private]
+        free += [os.path.join(job.store, FILE + ending) for ending in ("", *DATABASE_SIDE_FILES)]
+        moved = job.relocation
+        if moved and moved.moved_directory != moved.directory:
+            free.append(moved.moved_directory)
+        if session.files and not moved:
+            # A rollback works in the real workspace, whose files it puts back from snapshots.
+            free.append(session.files.root)
+        os.makedirs(os.path.join(job.private, "tmp"), exist_ok=True)
+        refuse = functools.partial(_refuse, weakref.ref(session))
+        overlay = Overlay(os.path.join(job.private, "files"), free, refuse)
+        overlay.can_be_lifted = job.lives is not None or bool(
+            job.wish or (job.change and job.change.allow_effects)
+        )
+        if moved:
+            recording = session.mode.recording
+            written = recording.files("wrote") - recording.files("code")
+            overlay.use_scratch_copy(moved.root, moved.copy, written)
+        handles.route_open_files(overlay)
+        overlays[session] = overlay
+
+
+@functools.cache
+def _install() -> None:
+    redirection.install()
+    sqlite.install()
+    redirection.update_references()
+    sys.addaudithook(_audit)
+    hooks.on_finish.append(_report)
+
+
+def _refuse(reference: weakref.ref[Session], reason: str) -> NoReturn:
+    session = reference()
+    assert session
+    session.refuse(Gap(None, callers.location(), reason, "file"))
+
+
+def _report(session: Session) -> None:
+    overlay = overlays.get(session)
+    if overlay is None:
+        return
+    if current_overlay() is overlay:
+        handles.flush_routed_files()
+    with outside():
+        writes = session.mode.findings.contained = overlay.changes()
+    if writes and isinstance(session.mode, Forking):
+        # A fork's report is not stored, so its run keeps these for the viewer and for a check.
+        for write in writes[:_MAX_STORED]:
+            session.note("contained", [session.redactor.text(write.path), write.change])
+    if overlay in holding_the_directory and not redirection.is_the_whole_process():
+        leave_directory(overlay)
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event not in _WATCHED or (overlay := current_overlay()) is None:
+        return
+    if event == "open" and redirection.is_redirected_open(sys._getframe().f_back):
+        return
+    with outside():
+        path = _real_path_changed(overlay, event, args)
+    if path:
+        overlay.refuse(f"changing {path} was refused: this call cannot be sent to a private copy")
+
+
+def _real_path_changed(overlay: Overlay, event: str, args: tuple[Any, ...]) -> str | None:
+    if event == "mmap.__new__":
+        descriptor, _, access, _ = args
+        is_shared = descriptor >= 0 and access in (ACCESS_DEFAULT, ACCESS_WRITE)
+        if is_shared and handles.is_real_and_writable(descriptor, overlay):
+            return handles.path_of(descriptor)
+        return None
+    if event == "sqlite3.connect":
+        # Opening a database that exists changes nothing, and its statements are routed.
+        name = DatabaseName(os.fsdecode(args[0])).path
+        return _real_path(overlay, name) if name and not os.path.exists(name) else None
+    if event == "open":
+        if isinstance(args[0], int) or not args[2] & operations.WRITING_FLAGS:
+            return None
+        path = _real_path(overlay, args[0])
+        is_device_or_pipe = path and os.path.exists(path) and not os.path.isfile(path)
+        return None if is_device_or_pipe else path
+    for path_index, folder_index in _CHANGES[event]:
+        folder = args[folder_index] if folder_index else -1
+        if path := _real_path(overlay, args[path_index], folder, follow=event not in _ON_A_NAME):
+            return path
+    return None
+
+
+def _real_path(overlay: Overlay, given: Any, folder: int = -1, follow: bool = True) -> str | None:
+    """The file that the system would change, unless the rerun may change it."""
+    if isinstance(given, int):
+        if not handles.is_named(given):
+            return None
+        given = handles.path_of(given)
+    name = os.fsdecode(given)
+    if folder >= 0:
+        name = os.path.join(handles.path_of(folder), name)
+    # A link in the private copy leads to the real world only for calls that were not redirected.
+    if is_system_path(name) or name.startswith(overlay.folder + os.sep):
+        return None
+    parent, last = os.path.split(name)
+    path = os.path.realpath(name) if follow else os.path.join(os.path.realpath(parent), last)
+    return None if overlay.is_free(path) else path
