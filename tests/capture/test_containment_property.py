@@ -1,11 +1,8 @@
 """Random writes outside any step leave the real tree as it was, in every kind of rerun."""
 
 import itertools
-import json
-import random
 from pathlib import Path
 
-import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 

@@ -88,7 +88,8 @@ def test_files_written_outside_a_step_are_noted(journal):
     agent()
     assert kinds(journal.show("last").gaps) == ["file", "native"]
     replay = journal.replay("last")
-    assert (replay.verdict, kinds(replay.uncaptured)) == ("match", ["file", "native"])
+    assert (replay.verdict, kinds(replay.uncaptured)) == ("match", [])
+    assert [Path(write.path).name for write in replay.contained] == ["log.txt"]
 
 
 def test_telemetry_is_no_step_and_is_dropped_in_a_replay(journal, server):

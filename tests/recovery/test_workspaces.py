@@ -183,12 +183,11 @@ def test_a_fork_reads_the_files_as_they_were_and_leaves_todays_alone(journal, ws
     assert journal.replay(fork.id).verdict == "match"
 
 
-def test_a_write_to_the_original_is_refused(journal, ws):
+def test_a_write_to_the_original_is_contained(journal, ws):
     runback.agent(workspace=ws)(lambda: (ws / "a.txt").write_text("agent"))()
     (ws / "a.txt").write_text("today")
     replay = journal.replay("last")
-    assert (replay.verdict, (ws / "a.txt").read_text()) == ("unverifiable", "today")
-    assert "a.txt in the original workspace" in replay.gaps[0].reason
+    assert (replay.verdict, (ws / "a.txt").read_text()) == ("match", "today")
 
 
 def test_a_change_from_outside_between_two_steps_is_no_drift(journal, ws):
