@@ -55,6 +55,12 @@ class Candidate:
         """Whether the program may make any number of functions from this code."""
         return "<locals>" in self.name or self.code.co_filename.startswith("<")
 
+    @property
+    def is_defined(self) -> bool:
+        """False if it is only the code of a function that another may define."""
+        function = self.reference()
+        return function is not None and original_code(function) is self.code
+
     def is_called_by(self, intercepted: FunctionType, invocation: Invocation) -> bool:
         if self.code is not invocation.function.__code__ or self.reference() is not intercepted:
             return False
@@ -66,7 +72,9 @@ def find_at_top_level(tool: str, keys: frozenset[str]) -> list[Candidate]:
     is certain. Otherwise this gives nothing."""
     functions, tables = _functions_and_tables(_near(_namespaces(only_users=True)), tool)
     found = _named_candidates(list(_definitions(functions, tool)), tables, tool, keys)
-    return [each for each in found if each.is_certain and takes_by_name(each.code, keys)]
+    if any(each.is_local or not each.is_certain for each in found):
+        return []
+    return [each for each in found if takes_by_name(each.code, keys)]
 
 
 def find_candidates(tool: str, keys: frozenset[str]) -> list[Candidate]:

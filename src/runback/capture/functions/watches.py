@@ -106,7 +106,7 @@ class RunTools:
         if watch.is_governed:
             # An approval cannot rest on a guess. With no function, the model's answer is held.
             candidates = list(filter(watch.is_surely_the_tool, candidates))
-            watch.call.is_gate_certain = bool(candidates)
+            watch.call.is_gate_certain = any(each.is_defined for each in candidates)
         watch.candidates = candidates
         watch.intercept()
 
