@@ -4,6 +4,7 @@ It writes all it does to shop.log, where you can see that a replay does none of 
 """
 
 import sys
+from contextlib import suppress
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
@@ -13,7 +14,8 @@ shop = MCPServer("shop", log_level="ERROR")
 
 
 def log(line):
-    with open("shop.log", "a") as file:
+    # A server that a fork starts can change no real file.
+    with suppress(PermissionError), open("shop.log", "a") as file:
         print(line, file=file)
 
 

@@ -106,7 +106,11 @@ def test_a_fork_overrides_or_withholds_a_process_unless_it_is_known_to_read(jour
     assert journal.show(journal.fork("last", at="echo", result="z").id).outcome["value"] == b"z"
     assert journal.fork("last", at=1, result="b").withheld[0]["input"] == {"command": ["echo", "b"]}
     write("runback.toml", "[tools.echo]\neffect = false")
-    assert journal.show(journal.fork("last", at=1, result="b").id).outcome["value"] == b"b\n"
+    # It is no longer an effect, but in this process the kernel cannot contain it.
+    read = journal.fork("last", at=1, result="b")
+    assert (read.withheld, [gap.kind for gap in read.gaps]) == ((), ["uncontained"])
+    allowed = journal.fork("last", at=1, result="b", allow_effects=True)
+    assert journal.show(allowed.id).outcome["value"] == b"b\n"
 
 
 def test_a_process_inside_a_tool_belongs_to_it(journal):

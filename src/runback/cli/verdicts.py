@@ -72,8 +72,11 @@ def explain(terminal: Terminal, mismatch: Mismatch | None, gaps: Sequence[Gap]) 
         advice = "Put that code inside a @runback.step or @runback.effect, or name its function in"
         terminal.line(text(f"{advice} runback.toml, and record again.", "dim"))
     if any(gap.kind == "kernel" for gap in gaps):
-        advice = "Put that code inside a step, or record with --workspace so that it has a copy to"
-        terminal.line(text(f"{advice} write to. RUNBACK_GUARD=python lets it through.", "dim"))
+        advice = "Mark the code that writes as an effect, or record with --workspace so that it"
+        terminal.line(text(f"{advice} has a copy to write to.", "dim"))
+    if any(gap.kind == "uncontained" for gap in gaps):
+        advice = "On Linux, run it with the runback command. Elsewhere, fork with --allow-effects."
+        terminal.line(text(advice, "dim"))
     if any("would send a placeholder" in gap.reason for gap in gaps):
         advice = "Set the secret's variable, or fork at the read that had it with --refresh NAME."
         terminal.line(text(f"{advice} A trace has to be imported without that rule.", "dim"))

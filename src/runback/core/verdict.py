@@ -90,9 +90,9 @@ def judge(
             "a placeholder was served for a secret, which may be why the agent went another way"
         )
         gaps = [*gaps, Gap(findings.placeholders[0] or None, None, reason)]
-    if mismatch and not drifts and (refusal := _refusal(findings, mismatch, expected, outcome)):
+    if mismatch and (refusal := _refusal(findings, mismatch, expected, outcome)):
         is_excusable = True
-        reason = "the kernel keeps a replay from the real files and the network, and the agent "
+        reason = "the kernel keeps a replay from real files and the network, and it "
         gaps = [*gaps, Gap(None, None, f"{reason}went another way after: {refusal}", "kernel")]
     return Replay(
         run=recording.id,
@@ -118,6 +118,10 @@ def _refusal(
     """A sign that the kernel refused something which it allowed in the recording."""
     if findings.file_guard != "kernel":
         return None
+    if findings.drifts:
+        # One read that has drifted for another reason is drift, whatever the others met.
+        refusals = [new_refusal(drift.expected, drift.got) for drift in findings.drifts]
+        return refusals[0] if all(refusals) else None
     if findings.refusal and mismatch.reason in ("missing", "outcome"):
         return findings.refusal
     return new_refusal(mismatch.expected, mismatch.got) or new_refusal(expected, outcome)

@@ -18,6 +18,7 @@ from runback.core.entries import Receipt
 from runback.core.errors import Error
 from runback.core.findings import ContainedWrite, Findings, Gap, Mismatch
 from runback.core.fork_checks import check_change
+from runback.core.guards import new_refusal
 from runback.core.jumps import jump_to
 from runback.core.parting import original_world
 from runback.core.recording import Recording
@@ -93,10 +94,26 @@ def fork(
     has_failed = child.closing and child.closing.status == "failed" and not findings.applied
     if has_failed or (mismatch and mismatch.reason == "missing" and mismatch.got is None):
         findings.gaps += _lacking(parent)
+    if findings.file_guard == "kernel":
+        findings.gaps[:0] = _refusals(child, change.at, findings)
     report = _report(parent, child, change, findings, _missed(child, change.at, lost))
     if must_apply and not findings.mismatch and not (findings.stopped and findings.gaps):
         _require_applied(parent, report)
     return report
+
+
+def _refusals(child: Recording, at: int, findings: Findings) -> list[Gap]:
+    """What a live step or the agent failed at behind the fence might have worked for real."""
+    said: dict[int | None, str | None] = {None: findings.refusal}
+    for step in child.receipts:
+        if step.number >= at and step.origin == "live" and step.kind in ("tool", "process"):
+            answer = [child.glance(step.output), child.glance(step.error)]
+            said[step.number] = new_refusal(child.glance(step.input), answer)
+    return [
+        Gap(number, None, f"the kernel may have refused a write: {refusal}", "kernel")
+        for number, refusal in said.items()
+        if refusal
+    ]
 
 
 def _lacking(parent: Recording) -> list[Gap]:

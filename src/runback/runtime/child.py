@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from traceback import format_exception_only
 from types import ModuleType, TracebackType
 from typing import NoReturn
 
@@ -21,8 +22,9 @@ import msgspec
 from runback.core.codec.classes import SCRIPT_MODULE, name_of
 from runback.core.errors import Error, Stop
 from runback.core.findings import Findings, Gap
+from runback.core.guards import refusal_in
 from runback.launch import isolation
-from runback.runtime import agents, callers, conditions, hooks, named, scope
+from runback.runtime import agents, callers, conditions, fencing, hooks, named, scope
 from runback.runtime.commands import read_arguments
 from runback.runtime.configuration import find_settings
 from runback.runtime.inprocess import call_agent, report_of
@@ -49,7 +51,7 @@ def attach(folder: str, inherited: dict[str, str]) -> None:
     if job.each:
         _attach_to_server(job, folder, inherited)
         return
-    is_cut_off = job.is_replay and isolation.cut_network()
+    guards = fencing.contain_this_process(job, folder)
     isolation.die_with_parent()
     try:
         if job.source:
@@ -59,8 +61,9 @@ def attach(folder: str, inherited: dict[str, str]) -> None:
     except Error as error:
         _write(folder, Report(Findings(failure=(error.message, error.hint))))
         _exit(2)
-    if is_cut_off:
-        session.mode.findings.guard = "kernel"
+    session.mode.findings.guard, session.mode.findings.file_guard = guards.network, guards.files
+    fencing.redirect_children()
+    if guards.has_namespace:
         hooks.on_finish.append(_notice_attempts)
     if session.turns and (launch := session.turns.mode.recording.launch).each:
         agents.record_each(Job(store=job.store, each=launch.each), launch.file)
@@ -187,6 +190,8 @@ class _Attachment:
             self._session.note_fatal(getattr(sys, "last_value", None))
             report = Report(self._session.finish(), _uncaught_error(), conditions.sources())
             self._redact_printed()
+            if refusal := _uncaught_refusal():
+                report.findings.refusal = self._session.redactor.text(refusal)
         with suppress(OSError):
             _write(self._folder, report)
         with suppress(OSError, ValueError, AttributeError):
@@ -199,6 +204,16 @@ def _uncaught_error() -> dict[str, object]:
         return {}
     # Only the class: messages hold addresses and ports, which differ from run to run.
     return {"error": name_of(type(error))}
+
+
+def _uncaught_refusal() -> str | None:
+    """The outcome has only the class of an uncaught error, which may not tell that it was one."""
+    error = getattr(sys, "last_value", None)
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return refusal_in("".join(line for each in chain for line in format_exception_only(each)))
 
 
 def reach() -> None:

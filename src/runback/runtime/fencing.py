@@ -13,7 +13,6 @@ import sqlite3
 import subprocess
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 from runback.core.errors import Error
@@ -21,7 +20,7 @@ from runback.launch import fence, isolation, landlock
 from runback.launch.caches import PrivateFolders
 from runback.runtime import hooks
 from runback.runtime.jobs import Job
-from runback.runtime.scope import SCOPE, outside
+from runback.runtime.scope import outside
 from runback.store import open_store
 from runback.store.addresses import is_url
 from runback.store.sqlite import FILE
@@ -80,7 +79,6 @@ def _enclose(job: Job, job_folder: str, has_namespace: bool) -> bool:
         # A namespace has a private loopback, and counts the attempts to leave it.
         refuse_internet=job.is_replay and not has_namespace,
         refuse_unix_sockets=job.is_replay,
-        prepare_outside=partial(SCOPE.set, None),
     )
     if is_fenced:
         _folders = folders

@@ -103,7 +103,12 @@ def test_a_fork_asks_the_server_only_for_new_reads(journal, request, transport, 
     assert (refunding.steps[1].name, refunding.steps[1].status) == ("refund", "withheld")
     assert shop_log() == ["started", "find_order A-17"]
 
-    reading = forked(journal, agent, at=1, result="replaced by A-18")
+    change = {"at": 1, "result": "replaced by A-18"}
+    if transport == "stdio":
+        # In this process the kernel cannot contain a server that the fork starts.
+        assert journal.fork("last", agent=agent, **change).gaps[0].kind == "uncontained"
+        assert shop_log() == ["started", "find_order A-17"]
+    reading = forked(journal, agent, **change, allow_effects=transport == "stdio")
     assert reading.outcome["value"] == "A-18 has shipped"
     assert [step.name for step in reading.steps] == ["find_order", "find_order"]
     assert shop_log()[2:] == ["started"] * (transport == "stdio") + ["find_order A-18"]

@@ -34,6 +34,7 @@ def install() -> None:
     hooks.on_finish.append(_note_levels)
     network.install()
     processes.install()
+    listeners.update(dict.fromkeys(processes.STARTS, processes.require_fence))
     unlabelled.install()
 
 

@@ -1,4 +1,8 @@
-"""Processes that the agent starts or signals outside any step."""
+"""Processes that the agent starts or signals.
+
+Python cannot redirect what another process writes. So even a live step of a rerun starts one only
+behind the kernel's fence.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +10,47 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from runback.capture.guard.scopes import is_harmless_caller, is_watched, note_or_refuse
-from runback.runtime import hooks
+from runback.capture.guard.scopes import (
+    contained_step,
+    is_harmless_caller,
+    is_outside_live_step,
+    is_watched,
+    note_or_refuse,
+)
+from runback.core.findings import Gap
+from runback.launch import fence
+from runback.runtime import callers, fencing, hooks
 from runback.runtime.sandbox import sandbox_of
 from runback.runtime.scope import Scope, current_scope
+from runback.runtime.session import Session
 
 
 def install() -> None:
     hooks.when_imported("multiprocessing.process", _hook_multiprocessing)
 
 
+def require_fence(scope: Scope, program: Any = "Python", *_: Any) -> None:
+    """For a process that a live step of a rerun starts. Any other is left to `_start`."""
+    if scope.session.mode.allows_effects or is_outside_live_step(scope) or contained_step(scope):
+        return
+    if not is_harmless_caller():
+        fencing.prepare_for_a_child()
+        withhold_unless_fenced(scope.session, f"the process {_name_of(program)}")
+
+
+def withhold_unless_fenced(session: Session, process: str) -> None:
+    if not (session.mode.allows_effects or fence.is_in_force()):
+        reason = f"{process} was withheld, as no kernel guard is in force"
+        session.refuse(Gap(None, callers.location(), reason, "uncontained"))
+
+
+def _name_of(program: Any) -> str:
+    return os.path.basename(os.fsdecode(program).partition(" ")[0])
+
+
 def _start(scope: Scope, program: Any = "Python", *_: Any) -> None:
     if not is_harmless_caller():
-        name = os.path.basename(os.fsdecode(program).partition(" ")[0])
-        note_or_refuse(scope, "process", f"starting the process {name}")
+        note_or_refuse(scope, "process", f"starting the process {_name_of(program)}")
 
 
 def _signal(scope: Scope, pid: int, number: int) -> None:
@@ -33,6 +64,8 @@ def _signal(scope: Scope, pid: int, number: int) -> None:
 def _hook_multiprocessing(module: Any) -> None:
     def start(original: Callable[..., None], process: object) -> None:
         scope = current_scope()
+        if scope:
+            require_fence(scope)
         if scope and is_watched(scope):
             _start(scope)
         original(process)
@@ -40,8 +73,9 @@ def _hook_multiprocessing(module: Any) -> None:
     hooks.patch(module.BaseProcess, "start", start)
 
 
+STARTS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "os.fork", "os.forkpty")
+
 HANDLERS: dict[str, Callable[..., None]] = {
-    **dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec"), _start),
-    **dict.fromkeys(("os.fork", "os.forkpty"), _start),
+    **dict.fromkeys(STARTS, _start),
     **dict.fromkeys(("os.kill", "os.killpg"), _signal),
 }

@@ -144,7 +144,10 @@ class Warm:
                 if kind and not kind.is_scouted:
                     kind.is_scouted, run.plan_file = True, run.root / f"{folder.name}.plan"
                     environment = os.environ | how.environment
-                    (folder / child.SCOUT).write_bytes(scouting.orders(run.plan_file, environment))
+                    # The agent may write only in its job's folder, and the plan outlives that.
+                    run.plan_file.touch()
+                    (plan := folder / "plan").hardlink_to(run.plan_file)
+                    (folder / child.SCOUT).write_bytes(scouting.orders(plan, environment))
                 process = launcher.start_cold(stdout, how, folder)
             run.process = process
         if self._seconds:

@@ -12,7 +12,6 @@ from types import ModuleType
 
 import msgspec
 
-from runback.launch import fence
 from runback.runtime import hooks
 from runback.runtime.callers import is_users
 from runback.runtime.scope import outside
@@ -99,8 +98,7 @@ class _Scout:
         if os.getpid() == self._pid:
             # Without a plan, later runs merely start cold.
             with suppress(Exception), outside():
-                plan = msgspec.msgpack.encode(self._plan())
-                fence.run_outside(Path(self._destination).write_bytes, plan)
+                Path(self._destination).write_bytes(msgspec.msgpack.encode(self._plan()))
 
     def _plan(self) -> Plan:
         loaded = dict(sys.modules)

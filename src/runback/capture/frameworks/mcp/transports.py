@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from runback.capture.frameworks.mcp import catalogue
+from runback.capture.guard.processes import withhold_unless_fenced
 from runback.core.values import digest_of
 from runback.runtime.hooks import patch
 from runback.runtime.manner import ASYNC, Answer
@@ -68,13 +69,14 @@ def _name(target: Any) -> str:
 async def _transport(
     has_id: bool, original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> AsyncIterator[Any]:
-    server = _name(args[0] if args else kwargs.get("server") or kwargs.get("url"))
+    target = args[0] if args else kwargs.get("server") or kwargs.get("url")
+    server, is_process = _name(target), hasattr(target, "command")
     scope = current_scope()
     run = scope.session if scope else None
     transport = partial(original, *args, **kwargs)
     if run and not run.is_live:
         failure = (catalogue.recorded(run, server, "connect") or Answer()).error
-        transport = partial(_when_needed, run, server, transport, has_id, failure)
+        transport = partial(_when_needed, run, server, transport, has_id, is_process, failure)
     async with AsyncExitStack() as stack:
         opened = await ASYNC.call(lambda: stack.enter_async_context(_Outside(transport())))
         if run:
@@ -106,6 +108,7 @@ async def _when_needed(
     server: str,
     transport: Callable[[], Any],
     has_id: bool,
+    is_process: bool,
     failure: BaseException | None,
 ) -> AsyncIterator[Any]:
     """Streams like the transport's own, behind which it is opened by the first message."""
@@ -129,6 +132,8 @@ async def _when_needed(
         # A client may keep its connection for a later run, which then decides.
         if not run.is_closed:
             catalogue.require_world(run, server, "a request")
+            if is_process:
+                withhold_unless_fenced(run, f"the MCP server {server}")
         async with transport() as streams, anyio.create_task_group() as pumps:
             is_open = True
             pumps.start_soon(forward, streams[0], to_client)
