@@ -333,6 +333,16 @@ def test_a_shelf_is_contained(journal):
     assert replay_of(journal, work)[1] == 2
 
 
+def test_a_check_that_opens_a_file_which_the_fork_changed_has_no_verdict(journal):
+    runback.agent(lambda: Path("answer").write_text(str(look())))()
+    run = journal.show("last").id
+    fork = journal.fork(run, at=1, result=2, check=lambda _: Path("answer").read_text() == "1")
+    assert (fork.check["before"], fork.check["after"]) == ("pass", "unverifiable")
+    assert "answer, which the fork changed only in a private copy" in fork.check["reason"]
+    fork = journal.fork(run, at=1, result=2, check=lambda _: bool(Path(__file__).read_text()))
+    assert fork.check["after"] == "pass"
+
+
 AGENT = """
     import atexit, pathlib, sys, runback
     atexit.register(pathlib.Path("last words").write_text, "x")

@@ -304,3 +304,14 @@ def test_nothing_outlives_the_caller(write, record, tmp_path, how):
         pids = json.loads(caller.stderr.readline())
         caller.kill() if how == "kill" else os.killpg(caller.pid, signal.SIGINT)
         until(lambda: not any(map(is_running, pids)) and not os.listdir(temporary))
+
+
+def test_a_library_that_was_loaded_ahead_writes_to_the_private_copy(write, record, warm, library):
+    library("heavy", HEAVY + "from os import mkdir\n")
+    write("agent.py", f"{WHO}heavy.mkdir('made')")
+    recording = record("agent.py")
+    Path("made").rmdir()
+    reports = [again(warm, recording) for _ in range(3)]
+    assert len(set(reports[-1].outcome["stdout"].split())) == 2
+    assert [write.change for write in reports[-1].findings.contained] == ["created"]
+    assert not Path("made").exists()

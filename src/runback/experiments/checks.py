@@ -9,13 +9,15 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
+from urllib.parse import unquote, urlsplit
 
 from runback.core.errors import Error
 from runback.runtime.manner import run_to_end
@@ -26,6 +28,9 @@ Check: TypeAlias = str | Callable[[dict[str, Any]], object]
 SECONDS = 60.0
 _GLANCE = 0.1
 _TAIL = 8000
+_WATCHED: contextvars.ContextVar[tuple[Collection[str], list[str]]] = contextvars.ContextVar(
+    "check"
+)
 # Python and Node exit with 1 when they crash, too.
 _CRASHES = tuple(
     re.compile(pattern, re.M)
@@ -54,9 +59,14 @@ def require_check(check: object) -> None:
 
 
 def judge(
-    check: Check, run: dict[str, Any], seconds: float, stop: threading.Event | None = None
+    check: Check,
+    run: dict[str, Any],
+    seconds: float,
+    stop: threading.Event | None = None,
+    contained: Collection[str] = (),
 ) -> Judgement:
-    """`stop` gives the check up early: Ctrl-C reaches neither a thread nor another session."""
+    """`stop` gives the check up early: Ctrl-C reaches neither a thread nor another session.
+    `contained` names the files that the run changed in its private copy only."""
     document, deadline = json.dumps(run), time.monotonic() + seconds
 
     def waits() -> Iterator[float]:
@@ -66,9 +76,40 @@ def judge(
     if isinstance(check, str):
         judged = _by_command(check, document, waits())
     else:
-        judged = _by_function(check, document, waits())
+        with _watching(contained) as opened:
+            judged = _by_function(check, document, waits())
+        if opened:
+            judged = _broken(f"opened {opened[0]}, which the fork changed only in a private copy")
     is_stopped = stop and stop.is_set()
     return judged or _broken("was interrupted" if is_stopped else f"took over {seconds:g} seconds")
+
+
+@contextmanager
+def _watching(paths: Collection[str]) -> Iterator[list[str]]:
+    """Collects those of the paths that are opened in this context, or in a copy of it."""
+    opened: list[str] = []
+    if paths:
+        _add_audit_hook()
+    token = _WATCHED.set((paths, opened))
+    try:
+        yield opened
+    finally:
+        _WATCHED.reset(token)
+
+
+@cache
+def _add_audit_hook() -> None:
+    def note_opening(event: str, args: tuple[Any, ...]) -> None:
+        if event in ("open", "sqlite3.connect") and (watched := _WATCHED.get(None)):
+            paths, opened = watched
+            if not isinstance(args[0], int):
+                name = os.fsdecode(args[0])
+                if name.startswith("file:"):
+                    name = unquote(urlsplit(name).path)
+                if (path := os.path.realpath(name)) in paths:
+                    opened.append(path)
+
+    sys.addaudithook(note_opening)
 
 
 def _by_function(

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from runback.core.changes import Change
 from runback.core.errors import Error
+from runback.core.findings import ContainedWrite
 from runback.core.recording import Recording
 from runback.core.usage import model_calls
 from runback.core.verdict import Replay, judge
@@ -59,10 +60,11 @@ class Lab:
         self.is_stopped = threading.Event()
         """Set once work in other threads is no longer wanted, as after Ctrl-C."""
 
-    def judge(self, run: str) -> Judgement:
+    def judge(self, run: str, contained: Iterable[ContainedWrite] = ()) -> Judgement:
         assert self.check
         described = describe_run(find_run(self.store, run), self.store)
-        return checks.judge(self.check, described, self._seconds, self.is_stopped)
+        paths = {write.path for write in contained}
+        return checks.judge(self.check, described, self._seconds, self.is_stopped, paths)
 
     def replay(self, recording: Recording) -> Replay:
         job = replace(self.job, source=recording.id, from_checkpoint=False)
@@ -107,7 +109,9 @@ class Lab:
         trouble = _model_trouble(load(self.store, made.id))
         if trouble and trouble != _model_trouble(load(self.store, made.parent)):
             return Trial(made.id, made, "unverifiable", trouble)
-        return Trial(made.id, made, *(self.judge(made.id) if self.check else ("done", None)))
+        if self.check is None:
+            return Trial(made.id, made, "done")
+        return Trial(made.id, made, *self.judge(made.id, made.contained))
 
     def checked(self, made: Fork) -> Fork:
         if self.check is None:

@@ -28,6 +28,9 @@ _lock = threading.RLock()
 on_finish: list[Callable[[Any], None]] = []
 """Called with each session as its agent finishes."""
 
+before_reruns: list[Callable[[], None]] = []
+"""Called in a process that loads libraries ahead for reruns, before it loads them."""
+
 on_rerun: list[Callable[[Any, Any], None]] = []
 """Called with the session and the job of each replay, fork, resume or rollback, before it runs."""
 

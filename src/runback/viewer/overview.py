@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from runback.core import phrases
 from runback.core.codec import parse
 from runback.core.errors import Error
+from runback.core.findings import ContainedWrite
 from runback.core.outcomes import waits_of
 from runback.core.recording import Recording
 from runback.core.records import Run, Step
@@ -160,6 +161,16 @@ def _outcome(recording: Recording) -> str | None:
         return "expired"
     outcome = recording.outcome
     return phrases.outcome(outcome) if outcome else None
+
+
+def contained_of(run: Run) -> list[ContainedWrite]:
+    """For a fork: what it changed in its private copy of the files."""
+    found = []
+    for item in run._recording.noted("contained"):
+        match item:
+            case [str(path), str(change)]:
+                found.append(ContainedWrite(path, change))
+    return found
 
 
 def guards_of(run: Run) -> tuple[str | None, str | None]:

@@ -5,30 +5,30 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 from runback.capture.guard.containment import current_overlay
 from runback.capture.guard.scopes import enclosing_step, is_harmless_caller
 from runback.core.findings import Gap
 from runback.runtime import callers, hooks
-from runback.runtime.jobs import Job
 from runback.runtime.scope import Scope, outside
-from runback.runtime.session import Session
 
 _WRITES = os.O_WRONLY | os.O_RDWR
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
 
 def install() -> None:
-    hooks.on_rerun.append(_contain)
+    hooks.before_reruns.append(lambda: _reruns().install())
+    hooks.on_rerun.append(lambda session, job: _reruns().contain(session, job))
 
 
-def _contain(session: Session, job: Job) -> None:
-    # A process that only records has no use for these modules.
+def _reruns() -> ModuleType:
+    """It is loaded late, because a process that only records has no use for it."""
     with outside():
         from runback.capture.guard import reruns
 
-    reruns.contain(session, job)
+    return reruns
 
 
 def tell_workspace(scope: Scope, event: str, args: tuple[Any, ...]) -> bool:

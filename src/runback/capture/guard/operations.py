@@ -266,9 +266,10 @@ def link(
 ) -> None:
     follow = options.get("follow_symlinks", True)
     source = resolve(overlay, src, src_dir_fd, follow=follow, to_change=True)
-    if stat.S_ISDIR(os.lstat(overlay.locate(source)).st_mode):
-        raise os_error(errno.EPERM)
+    is_folder = stat.S_ISDIR(os.lstat(overlay.locate(source)).st_mode)
     target = _resolve_new(overlay, dst, dst_dir_fd)
+    if is_folder:
+        raise os_error(errno.EPERM)
     # A link to the real file would be a way to write to it, so the source is copied too.
     with (
         overlay.changing_metadata(source) as existing,

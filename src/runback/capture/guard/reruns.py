@@ -14,6 +14,8 @@ import weakref
 from mmap import ACCESS_DEFAULT, ACCESS_WRITE
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from runback.capture.guard import handles, operations, redirection, sqlite
 from runback.capture.guard.containment import (
     current_overlay,
@@ -56,7 +58,7 @@ def contain(session: Session, job: Job) -> None:
         return
     assert isinstance(session.mode, Frozen)
     with outside():
-        _install()
+        install()
         free = [job.private]
         free += [os.path.join(job.store, FILE + ending) for ending in ("", *DATABASE_SIDE_FILES)]
         moved = job.relocation
@@ -80,7 +82,7 @@ def contain(session: Session, job: Job) -> None:
 
 
 @functools.cache
-def _install() -> None:
+def install() -> None:
     redirection.install()
     sqlite.install()
     redirection.update_references()
@@ -101,11 +103,15 @@ def _report(session: Session) -> None:
     if current_overlay() is overlay:
         handles.flush_routed_files()
     with outside():
-        writes = session.mode.findings.contained = overlay.changes()
-    if writes and isinstance(session.mode, Forking):
-        # A fork's report is not stored, so its run keeps these for the viewer and for a check.
+        writes = overlay.changes()
+    # On a cluster's worker, the agent runs in a copy of the user's folder.
+    back = session.relocation.back.moved if session.relocation else str
+    writes = [replace(write, path=session.redactor.text(back(write.path))) for write in writes]
+    session.mode.findings.contained = writes
+    if isinstance(session.mode, Forking):
+        # A fork's report is not stored, so its run keeps these for the viewer.
         for write in writes[:_MAX_STORED]:
-            session.note("contained", [session.redactor.text(write.path), write.change])
+            session.note("contained", [write.path, write.change])
     if overlay in holding_the_directory and not redirection.is_the_whole_process():
         leave_directory(overlay)
 

@@ -18,7 +18,7 @@ import re
 import sqlite3
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from runback.capture.guard import operations, redirection
@@ -35,10 +35,11 @@ _CONNECT_PARAMETERS = (
     *("timeout", "detect_types", "isolation_level", "check_same_thread"),
     *("factory", "cached_statements", "uri"),
 )
-_ROUTED = ("commit", "rollback", "__exit__", "blobopen", "serialize", "interrupt")
+_ROUTED = ("commit", "rollback", "__exit__", "blobopen", "serialize", "deserialize", "interrupt")
 _SETTING_UP = (
     *("create_function", "create_aggregate", "create_window_function", "create_collation"),
-    *("enable_load_extension", "load_extension", "set_trace_callback"),
+    *("enable_load_extension", "load_extension", "setlimit"),
+    *("set_authorizer", "set_progress_handler", "set_trace_callback"),
 )
 _SHARED_ATTRIBUTES = ("row_factory", "text_factory", "isolation_level", "autocommit")
 _SHARED_PRAGMAS = ("foreign_keys", "recursive_triggers", "busy_timeout", "query_only")
@@ -65,6 +66,8 @@ class _Route:
     """
 
     def __init__(self, name: str, options: dict[str, Any], home: Overlay | None) -> None:
+        """`name` is the real database's, and empty where there is nothing to contain. `home` is the
+        overlay in which the connection was opened."""
         self.name, self.options = name, options
         self.home = weakref.ref(home) if home else None
         self.too_large: str | None = None
@@ -90,8 +93,7 @@ class _Route:
 
     def choose(self, own: Connection, overlay: Overlay | None) -> Connection:
         """The connection to use in an overlay, or with None for real."""
-        is_at_home = (self.home() is overlay and overlay) if self.home else overlay is None
-        if is_at_home or not self.name:
+        if not self.name or self.home == (weakref.ref(overlay) if overlay else None):
             return own
         chosen = self.copies.get(overlay) if overlay else self.real
         if chosen is None:
@@ -104,7 +106,11 @@ class _Route:
     def _open_counterpart(self, own: Connection, overlay: Overlay | None) -> Connection:
         with outside():
             name = self.locate(overlay, self.name) if overlay else self.name
-            options = {"check_same_thread": False, "factory": _Counterpart, "uri": True}
+            options: dict[str, Any] = {
+                "check_same_thread": False,
+                "factory": _Counterpart,
+                "uri": True,
+            }
             opened: Connection = sqlite3.connect(name, **(self.options | options))
             for pragma in _SHARED_PRAGMAS:
                 _query(opened, f"PRAGMA {pragma} = {_query(own, f'PRAGMA {pragma}')[0][0]}")
@@ -214,15 +220,17 @@ def _borrowed_functions(connection: Connection) -> list[Callable[[Connection], o
         return _query(connection, f'SELECT "{name}"({marks})', *values)[0][0]
 
     def borrow(name: str, count: int, counterpart: Connection) -> None:
-        known = {os.fsdecode(row[0]) for row in _query(counterpart, "PRAGMA function_list")}
-        if name not in known:
-            _create_function(counterpart, name, count, functools.partial(call, name))
+        _create_function(counterpart, name, count, functools.partial(call, name))
 
-    return [
-        functools.partial(borrow, os.fsdecode(name), count)
-        for name, is_builtin, kind, _, count, _ in _query(connection, "PRAGMA function_list")
-        if not is_builtin and os.fsdecode(kind) == "s"
-    ]
+    with outside(), closing(sqlite3.connect(":memory:")) as fresh:
+        added = _scalar_functions(connection) - _scalar_functions(fresh)
+    return [functools.partial(borrow, name, count) for name, count in added]
+
+
+def _scalar_functions(connection: Connection) -> set[tuple[str, int]]:
+    """The name of each, and how many arguments it takes."""
+    rows = _query(connection, "PRAGMA function_list")
+    return {(os.fsdecode(row[0]), row[4]) for row in rows if os.fsdecode(row[2]) == "s"}
 
 
 def _choose(connection: Connection, overlay: Overlay | None) -> Connection:

@@ -75,6 +75,8 @@ def _give_up(control: socket.socket, safe: int) -> NoReturn:
 
 def _load(setup: Setup, borrowed: list[str], give_up: Callable[[int], NoReturn]) -> Shelf:
     hooks.install()
+    for hook in hooks.before_reruns:
+        hook()
     for name in setup.plan.base:
         with suppress(ImportError):
             importlib.import_module(name)
