@@ -10,7 +10,7 @@ from rich.console import Console
 from runback.cli import options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text
-from runback.cli.verdicts import EXIT_CODES, name_contained, name_guards
+from runback.cli.verdicts import EXIT_CODES, fork_cautions, name_contained, name_guards
 from runback.core import phrases
 from runback.core.compare import first_difference
 from runback.core.errors import Error
@@ -80,6 +80,7 @@ def report(terminal: Terminal, blame: Blame) -> None:
             ("suspects", suspects or None),
             ("left out", left_out or None),
             ("withheld", withheld if blame.withheld else None),
+            *fork_cautions(blame.ran_contained, blame.from_original_world),
             ("tried", spent + (f", with answers from {blame.against}" if blame.against else "")),
         ]
     )

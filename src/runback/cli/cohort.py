@@ -14,7 +14,7 @@ from runback.cli import options
 from runback.cli.changes import CONFOUNDED, change_options
 from runback.cli.hints import hint, with_store
 from runback.cli.terminal import Terminal, join, text, word
-from runback.cli.verdicts import EXIT_CODES, name_contained, name_guards
+from runback.cli.verdicts import EXIT_CODES, fork_cautions, name_contained, name_guards
 from runback.core import phrases
 from runback.core.errors import Error
 from runback.experiments.cohort import Cohort
@@ -143,6 +143,9 @@ def report(cohort: Cohort, csv_file: str | None, as_json: bool) -> None:
         f"{cohort.withheld} stopped at a new effect, and were checked as far as they got.\n"
         "To go on, give the effect a simulate= function or --tool."
     )
+    settings = {(row.setting, row.setting_place) for row in cohort.rows if row.setting}
+    for setting, place in sorted(settings)[:_SHOWN]:
+        withheld += f"\nIf the tool only reads, put this line {place}: {setting}"
     left = with_store(f"{cohort.pending}. Go on with: runback cohort --resume {cohort.id}")
     regressions = [row.fork for row in cohort.rows if row.result == "regressed"][:_SHOWN]
     edited = sum(row.is_code_edited for row in cohort.rows)
@@ -159,6 +162,7 @@ def report(cohort: Cohort, csv_file: str | None, as_json: bool) -> None:
                 "\n".join([str(cohort.unverifiable), *reasons, *[retry] * bool(reasons)]),
             ),
             ("withheld", withheld if cohort.withheld else None),
+            *fork_cautions(cohort.ran_contained, cohort.from_original_world),
             ("pending", left if cohort.pending else None),
             ("control", f"with nothing changed, {control}" if asked else None),
             ("no control", "\n".join(no_control) or None),

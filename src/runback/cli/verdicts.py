@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from runback.cli.gaps import say_if_nothing_was_recorded, suggest_steps
 from runback.cli.terminal import Terminal, text, word
 from runback.core import containment, guards, phrases
 from runback.core.codec import Tree
@@ -17,6 +18,7 @@ EXIT_CODES = {"match": 0, "drift": 1, "unverifiable": 3}
 def report(replay: Replay) -> int:
     """Tells the verdict, and gives its exit code."""
     notes = Terminal(stderr=True)
+    say_if_nothing_was_recorded(notes, replay.steps, [*replay.gaps, *replay.uncaptured])
     matched = f"{replay.matched} of {phrases.count(replay.steps, 'step')} matched"
     if replay.drifts:
         matched = f"today's world answers otherwise; the agent made {replay.matched} of its "
@@ -53,6 +55,19 @@ def name_contained(terminal: Terminal, writes: Sequence[ContainedWrite]) -> None
         terminal.line(text(containment.in_words(writes)))
 
 
+def fork_cautions(ran_contained: int, from_original_world: int) -> list[tuple[str, str | None]]:
+    """The fields that say, of many forks, how many did not meet quite the world that they made."""
+    contained = f"{phrases.count(ran_contained, 'fork')} ran a tool that met today's files"
+    stale = (
+        f"{phrases.count(from_original_world, 'fork')} got results from the original world, "
+        "after parting from the recording"
+    )
+    return [
+        ("ran contained", contained if ran_contained else None),
+        ("caution", stale if from_original_world else None),
+    ]
+
+
 def name_guards(terminal: Terminal, guard: str | None, file_guard: str | None) -> None:
     for line in guards.in_words(guard, file_guard):
         terminal.line(text(line, "dim"))
@@ -68,7 +83,8 @@ def explain(terminal: Terminal, mismatch: Mismatch | None, gaps: Sequence[Gap]) 
             sides(terminal, mismatch.expected, mismatch.got)
     for line in gaps_in_words(gaps)[:10]:
         terminal.line(text("Cannot be checked: ", "yellow"), line)
-    if any(gap.kind in ("network", "process") for gap in gaps):
+    has_suggested = suggest_steps(terminal, gaps)
+    if not has_suggested and any(gap.kind in ("network", "process") for gap in gaps):
         advice = "Put that code inside a @runback.step or @runback.effect, or name its function in"
         terminal.line(text(f"{advice} runback.toml, and record again.", "dim"))
     if any(gap.kind == "kernel" for gap in gaps):

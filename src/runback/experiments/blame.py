@@ -92,6 +92,10 @@ class Blame(Reportable, frozen=True):
     """The weakest levels at which a fork was contained."""
     contained: tuple[ContainedWrite, ...] = ()
     """What any fork changed in its private copy of the files."""
+    ran_contained: int = 0
+    """The forks that ran an unlabelled tool or a command, contained."""
+    from_original_world: int = 0
+    """The forks that were served a result after they had parted from the recording."""
 
 
 def blame(
@@ -164,6 +168,7 @@ class _Inquiry:
         other_tests = [probe for probe in probes.values() if probe.step is None]
         other_tests += [_probe(trials, None, None, alone, n) for n, trials in self._kept.items()]
         one, trials = causes[0] if finding.verdict == "found" else None, self._every_trial()
+        forks = [trial.fork for trial in trials if trial.fork]
         return Blame(
             run=self._run.id,
             verdict=finding.verdict,
@@ -182,6 +187,8 @@ class _Inquiry:
             guard=weakest(trial.fork.guard for trial in trials if trial.fork),
             file_guard=weakest(trial.fork.file_guard for trial in trials if trial.fork),
             contained=merged(trial.fork.contained for trial in trials if trial.fork),
+            ran_contained=sum(bool(fork.ran_contained) for fork in forks),
+            from_original_world=sum(bool(fork.from_original_world) for fork in forks),
         )
 
     def _ask(self, question: Question, count: int) -> Tally:

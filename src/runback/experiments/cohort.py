@@ -78,6 +78,12 @@ class Row(msgspec.Struct, frozen=True):
     """The levels at which its fork was contained."""
     contained: tuple[ContainedWrite, ...] = ()
     """What its fork changed in a private copy of the files."""
+    ran_contained: int = 0
+    from_original_world: int = 0
+    """How many steps its fork's report lists under each of these keys."""
+    setting: str | None = None
+    setting_place: str | None = None
+    """If its fork stopped at an unlabelled tool: the line that makes it a read, and its place."""
 
 
 class Cohort(Reportable, frozen=True):
@@ -114,6 +120,10 @@ class Cohort(Reportable, frozen=True):
     """The weakest levels at which a fork was contained."""
     contained: tuple[ContainedWrite, ...] = ()
     """What any fork changed in its private copy of the files."""
+    ran_contained: int = 0
+    """The runs whose fork ran an unlabelled tool or a command, contained."""
+    from_original_world: int = 0
+    """The runs whose fork was served a result after it had parted from the recording."""
 
     def to_csv(self) -> str:
         """One line a run."""
@@ -186,6 +196,8 @@ def report(store: Store, plan: Plan) -> Cohort:
         guard=weakest(row.guard for row in rows),
         file_guard=weakest(row.file_guard for row in rows),
         contained=merged(row.contained for row in rows),
+        ran_contained=sum(row.ran_contained > 0 for row in rows),
+        from_original_world=sum(row.from_original_world > 0 for row in rows),
     )
 
 
@@ -238,8 +250,13 @@ def try_on(lab: Lab, plan: Plan, run: str, prices: Mapping[str, Price]) -> Row:
         row = replace(row, contained=trial.fork.contained)
     if not (fork and trial.fork) or trial.reason:
         return replace(row, reason=trial.reason)
+    withheld = trial.fork.withheld[0] if trial.fork.withheld else {}
     row = replace(
         row,
+        ran_contained=len(trial.fork.ran_contained),
+        from_original_world=len(trial.fork.from_original_world),
+        setting=withheld.get("setting"),
+        setting_place=withheld.get("setting_place"),
         result=_RESULTS.get((recorded.verdict, trial.verdict), "unchanged"),
         control=recorded.verdict,
         is_withheld=bool(trial.fork.withheld),

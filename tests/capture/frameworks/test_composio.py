@@ -126,8 +126,11 @@ def test_a_fork_reads_but_does_not_act(journal, api, in_session):
     assert schema["parameters"]["properties"] == {"order_id": {"type": "string"}}
     assert journal.replay("last", agent=agent).verdict == "match"
 
-    last = forked(journal, agent, at=steps[0].number, result={"id": "A-18"}).steps[-1]
-    assert (last.name, last.status) == ("SHOP_REFUND", "withheld")
+    fork = forked(journal, agent, at=steps[0].number, result={"id": "A-18"})
+    assert [(step.name, step.status) for step in fork.steps[-2:]] == [
+        ("SHOP_REFUND", "withheld"),
+        ("POST 127.0.0.1", "withheld"),
+    ]
     failure = {"successful": False, "error": "declined"}
     assert forked(journal, agent, at="SHOP_REFUND", result=failure).outcome["value"] is False
     assert api.executed == ["A-17", "A-17", "A-17", "A-18"]
