@@ -11,9 +11,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from runback.runtime.isolation import die_with_parent
-
 from runback.experiments.cluster import privacy
+from runback.launch.isolation import die_with_parent
 
 _NOTICES_A_DEATH_SOON = {
     "health_check_initial_delay_ms": 0,
