@@ -46,7 +46,7 @@ RERUNS = {
 }
 
 
-@settings(max_examples=6, suppress_health_check=list(HealthCheck))
+@settings(max_examples=10, suppress_health_check=list(HealthCheck))
 @given(plan=plans)
 def test_a_rerun_sees_its_writes_as_if_they_were_real_and_changes_nothing(journal, plan):
     roots, seen = [planted()], []

@@ -111,7 +111,8 @@ def _insert(path, _):
 
 
 def _attach(path, other):
-    with closing(sqlite3.connect(path)) as connection, connection:
+    # A database that is attached to itself waits for its own lock.
+    with closing(sqlite3.connect(path, timeout=0)) as connection, connection:
         connection.execute("ATTACH ? AS other", (other,))
         connection.execute("CREATE TABLE IF NOT EXISTS other.attached (entry)")
 

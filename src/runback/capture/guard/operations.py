@@ -12,6 +12,7 @@ import importlib
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -264,7 +265,7 @@ def link(
     dst_dir_fd: int | None = None,
     **options: bool,
 ) -> None:
-    follow = options.get("follow_symlinks", True)
+    follow = options.get("follow_symlinks", sys.platform != "linux")
     source = resolve(overlay, src, src_dir_fd, follow=follow, to_change=True)
     is_folder = stat.S_ISDIR(os.lstat(overlay.locate(source)).st_mode)
     target = _resolve_new(overlay, dst, dst_dir_fd)
