@@ -103,7 +103,7 @@ every_dialect = pytest.mark.parametrize(
 @pytest.mark.parametrize("stream", STREAMS)
 def test_a_stream_is_assembled_and_counts_cached_and_reasoning_tokens(stream):
     dialect, text, _ = STREAMS[stream]
-    assert dialect.reply(text) == Reply("m", ANSWER, Usage(10, 5))
+    assert dialect.reply(text) == Reply("m", ANSWER, Usage(10, 5), is_whole=True)
 
 
 @pytest.mark.parametrize("stream", STREAMS)
@@ -182,7 +182,7 @@ def test_a_blocked_gemini_prompt_generated_nothing():
         "promptFeedback": {"blockReason": "SAFETY"},
         "usageMetadata": {"promptTokenCount": 4, "totalTokenCount": 4},
     }
-    assert GEMINI.reply(sse(blocked)) == Reply(None, None, Usage(4, 0))
+    assert GEMINI.reply(sse(blocked)) == Reply(None, None, Usage(4, 0), is_whole=True)
 
 
 @every_dialect

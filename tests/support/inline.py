@@ -8,7 +8,8 @@ import json
 
 ran = []
 
-TOOLS = ("get_policy", "refund")
+TOOLS = ("read_terms", "pay_back")
+"""No other test marks a function with one of these names, which would then count as the tool."""
 OBJECT = {"type": "object", "properties": {"order": {"type": "integer"}}}
 ASK = {"role": "user", "content": "Refund order 7 if the policy allows it."}
 
@@ -103,14 +104,14 @@ def gemini(url, results, stream):
 
 
 LOOPS = (chat, responses, claude, gemini)
-RESULTS = {"get_policy": '{"refunds": true}', "refund": '{"paid": 20}'}
+RESULTS = {"read_terms": '{"refunds": true}', "pay_back": '{"paid": 20}'}
 
 
 def refunds_if_allowed(prompt):
     """The stand-in model's decisions. Its last words repeat all that it was told."""
     told = [message.text for message in prompt.messages if message.role == "tool"]
     if not told:
-        return {"tool_calls": [{"name": "get_policy", "arguments": {}}]}
+        return {"tool_calls": [{"name": "read_terms", "arguments": {}}]}
     if len(told) == 1 and "false" not in told[0]:
-        return {"tool_calls": [{"name": "refund", "arguments": {"order": 7}}]}
+        return {"tool_calls": [{"name": "pay_back", "arguments": {"order": 7}}]}
     return " ".join(told)

@@ -96,7 +96,9 @@ def open_flow(
     step = Crossing(scope, call)
     flow = Flow.of(step, manner, piecemeal=piecemeal)
     if run and isinstance(call, ModelCall):
-        return WatchedFlow(flow, Question(run, step, call.dialect, call.document))
+        question = Question(run, step, call.dialect, call.document)
+        is_streamed = not call.is_of_one_piece
+        return WatchedFlow(flow, question, manner, call.saying, is_streamed=is_streamed)
     return flow
 
 
@@ -267,15 +269,23 @@ class ModelCall(HttpCall):
         body = b"".join(wire.plain_chunks(output) or ())
         reply = self.dialect.reply(body.decode(errors="replace"))
         usage = {k: v for k, v in msgspec.structs.asdict(reply.usage).items() if v is not None}
-        return {**self._asked, **super().facts(output), "answered_by": reply.model, "usage": usage}
+        facts = {**self._asked, **super().facts(output), "answered_by": reply.model, "usage": usage}
+        if reply.is_whole and not self.is_of_one_piece:
+            # SDKs stop reading at the last event, which would look like an interrupted answer.
+            facts["whole"] = True
+        return facts
 
     def adopt(self, result: Tree, recorded: Tree) -> Any:
         if _is_response(result):
             if result["status"] >= 400:
                 return super().adopt(result, recorded)
             result = result["body"]
+        return self.saying(result)
+
+    def saying(self, answer: Tree) -> list[Any]:
+        """The parts of the response with which the provider would give this answer."""
         url = self._url
-        content_type, text = self.dialect.render(url.path, url.query, self.document, result)
+        content_type, text = self.dialect.render(url.path, url.query, self.document, answer)
         return _response(200, content_type, text.encode())
 
 

@@ -14,7 +14,7 @@ from runback.evidence.actions import Action, Authority, State
 from runback.evidence.contents import GONE, PRESENT
 from runback.evidence.remarks import Correction, Signoff
 from runback.evidence.review import Review
-from runback.experiments.summaries import in_words
+from runback.experiments.summaries import INFERRED, in_words
 
 _SHOWN = 600
 _FILES_SHOWN = 20
@@ -78,6 +78,7 @@ def _action(action: Action) -> Section:
         ("raised" if action.error else "result", [_value(answer)] * has_answer),
         ("not kept", [f"{k}: {v.replace('_', ' ')}" for k, v in kept.items() if v != PRESENT]),
         ("origin", [action.origin] * (action.origin != "live")),
+        ("inferred", [INFERRED] if action.inferred else []),
         ("approval", list(_approval(action.authority))),
         ("state", _state(action.state)),
         ("files", _files(action)),

@@ -66,6 +66,8 @@ class Reply(Struct, frozen=True):
     model: str | None
     message: Message | None
     usage: Usage
+    is_whole: bool = False
+    """Whether the model finished it, though the stream that brought it may have had more."""
 
 
 def instructed(turns: Iterable[Any], text: str) -> list[Any]:

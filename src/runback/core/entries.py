@@ -106,6 +106,11 @@ class Receipt(_Entry, frozen=True, tag=1):
     def request(self) -> Ref:
         return self.asked or self.input
 
+    @property
+    def is_replaced(self) -> bool:
+        """Whether its result came from a fork's change or a person, and not from its own code."""
+        return self.origin in ("override", "simulated")
+
     def refs(self) -> tuple[Ref | None, ...]:
         return (
             self.asked,

@@ -107,6 +107,9 @@ class Forking(Frozen):
         even that lets a recorded call act again that is entered as a replay would enter it."""
         if decision.action is not Action.RUN or not request.effect or request.kind == "undo":
             return decision
+        if request.is_inferred and request.is_remote:
+            # An agent behind the proxy has carried it out, and may have used the network.
+            return decision
         step = decision.recorded
         is_repeated = step is not None and super()._enters(step, request)
         if self._may_act(request) and not is_repeated:
@@ -193,7 +196,7 @@ class Forking(Frozen):
     def _judged_anew(self, request: Request, step: Receipt | None, number: int) -> Decision | None:
         """None if the other policy leads to what was recorded."""
         now, then = self.policy.rule_on(request), step.facts.get("ruling") if step else None
-        if request.is_question or not (then or self.policy.governs(request)):
+        if request.is_question or request.is_inferred or not (then or self.policy.governs(request)):
             return None
         self._apply(["policy"], number)
         if not step or now.decision == (then or ALLOWED):
@@ -243,7 +246,23 @@ class Forking(Frozen):
             self._diverge()
         return Decision(Action.RUN if enter else Action.OVERRIDE, number, step, result=answer)
 
+    def _inferred(self, step: Receipt | None, number: int) -> Decision:
+        """The agent's code has run again, so its result counts, unless a change had replaced it."""
+        if step is None:
+            self._diverge()
+        elif step.is_replaced and step.output and self._can_serve(step):
+            return self._override(step, self.recording.read(step.output), number)
+        else:
+            self._claim(step, enter=True)
+        return Decision(Action.RUN, number, step)
+
     def _unchanged(self, request: Request, step: Receipt | None, number: int) -> Decision:
+        if request.is_inferred:
+            return self._inferred(step, number)
+        if request.is_gate and self.change.allow_effects and step and step.status == "ok":
+            # The code behind it would really act, on an approval from another run.
+            self._pass_over(step)
+            return self._live(request, number)
         if step and self._has_other_files(step, request, number):
             self._pass_over(step)
             return self._live(request, number)
@@ -292,6 +311,8 @@ class Forking(Frozen):
         return self._live(request, number)
 
     def _may_run(self, request: Request) -> bool:
+        if request.is_inferred:
+            return True
         if self.policy.rule_on(request).decision != ALLOWED:
             return False
         if not request.effect or self._may_act(request):

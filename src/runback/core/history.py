@@ -68,6 +68,16 @@ class Request(msgspec.Struct, frozen=True):
     """Whether another process carries it out, so that it cannot be contained."""
     memory: str | None = None
     """A fingerprint of the data in memory that the tool uses, besides its arguments."""
+    is_inferred: bool = False
+    """Whether it is read from the conversation, after the agent has carried it out."""
+    is_gate: bool = False
+    """Whether it asks if a tool may be called, while the model's answer is held."""
+    is_approved: bool = False
+    """Whether a person approved this very call in such a step."""
+
+    @property
+    def is_past_gate(self) -> bool:
+        return self.is_inferred or self.is_approved
 
     @property
     def is_of_the_world(self) -> bool:

@@ -127,15 +127,16 @@ class Mode:
         return self._run
 
     def decide(self, request: Request) -> Decision:
-        return self._carry_out(self._rule_on(request), request, self.next_number())
+        return self._carry_out(self.rule_on(request), request, self.next_number())
 
     def use_approval(self, name: str) -> None:
         """It also answers for one effect in doubt."""
         del self.doubts.get(name, [])[:1]
 
-    def _rule_on(self, request: Request) -> Ruling:
+    def rule_on(self, request: Request) -> Ruling:
         ruling, doubts = self.policy.rule_on(request), self.doubts.get(request.name)
-        may_repeat = doubts and request.effect and not (request.is_part or request.kind == "undo")
+        may_act = (request.effect or request.is_gate) and not request.is_past_gate
+        may_repeat = may_act and not (request.is_part or request.kind == "undo")
         if doubts and may_repeat and not ruling.refuses:
             doubt = f"may repeat step {doubts[0]}, which could not be undone"
             return Ruling(APPROVAL, ", and ".join(filter(None, (ruling.reason, doubt))))
@@ -312,6 +313,9 @@ class Frozen(Mode):
     def _repeat(self, step: Receipt, request: Request) -> Decision:
         enter = self._enters(step, request)
         self._claim(step, enter=enter)
+        if request.is_inferred and not step.is_replaced:
+            # The agent's code has given the result again, and the model's request will show it.
+            return Decision(Action.SERVE, step.number, step, is_new=False)
         self.findings.gaps += gaps_of(step, with_answer=enter and not found_tools.is_found(step))
         if enter:
             return Decision(Action.RUN, step.number, step, is_new=False, facts=approvals.kept(step))

@@ -64,7 +64,7 @@ class Policy:
     def rule_on(self, request: Request) -> Ruling:
         if request.is_question:
             return Ruling(ANSWER, "asks a person")
-        if self.version is None or request.kind in _UNGOVERNED:
+        if self.version is None or request.kind in _UNGOVERNED or request.is_past_gate:
             return _GO_AHEAD
         rule = self._settings.tool(request.name)
         if not grants(self._settings.authority.scopes, request.scope):
@@ -94,7 +94,8 @@ class Policy:
 
     def _on_spelling(self, request: Request) -> Ruling:
         """Tools are not known in advance, so a rule under the wrong name shows only now."""
-        if request.kind != "tool" or request.name in self._settings.tools:
+        is_tool = request.kind == "tool" or request.is_gate
+        if not is_tool or request.name in self._settings.tools:
             return _GO_AHEAD
         aliases = self._marked.get(request.name, ())
         for name in self._strict:

@@ -86,7 +86,7 @@ def open_steps(recording: Recording) -> set[int]:
         ending, ended = step.facts.get("ending"), step.ended or 0
         if step.status in ("unknown", "waiting") or ending == "interrupted":
             return True
-        if step.status == "cancelled" or ending == "abandoned":
+        if step.status == "cancelled" or (ending == "abandoned" and "whole" not in step.facts):
             # Where the agent went on, it was the agent that gave the step up, and it will again.
             return ended >= latest.get(bisect_right(lives, ended), 0)
         return not step.effect and step.kind != "agent" and obstacle_to_serving(step) is not None

@@ -212,9 +212,13 @@ class Run:
         name, _, occurrence = text.rpartition("#")
         if not (name and occurrence.isdecimal()):
             name, occurrence = text, "1"
+        named = [step for step in steps if step.name == name and step.kind != "undo"]
+        # A step that only held the model's answer has the name of the tool that it asked about.
+        calls = [step for step in named if step.kind != "permission"]
         found = (
             [step for step in steps if str(step.number) == text]
-            or [step for step in steps if step.name == name and step.kind != "undo"]
+            or calls
+            or named
             or [step for step in steps if step._receipt.checkpoint == name]
             or [step for step in steps if name.lower() in (step.name.lower(), step.kind)]
         )

@@ -125,7 +125,7 @@ class Resuming(Frozen):
 
     def _take_up_request(self, step: Receipt, request: Request) -> Decision:
         """A request outlives the policy that made it: only a person lets the step run."""
-        ruling, kept = self._rule_on(request), approvals.kept(step)
+        ruling, kept = self.rule_on(request), approvals.kept(step)
         lapse = approvals.lapse(step, self.policy.version, request.time)
         if lapse and not ruling.refuses:
             ruling = Ruling(APPROVAL, f"{ruling.reason or 'was held for approval'}, and {lapse}")
@@ -149,7 +149,7 @@ class Resuming(Frozen):
 
 def _remedy(step: Receipt, request: Request) -> Action:
     """What is done about a step of which it is not known whether it took place."""
-    if not (step.effect or request.effect) or step.kind == "undo":
+    if not (step.effect or request.effect) or step.kind == "undo" or request.is_inferred:
         return Action.RUN
     if step.facts.get("settled") == ledger.NOT_DONE:
         return Action.RUN

@@ -91,6 +91,8 @@ class Action(msgspec.Struct, frozen=True):
     state: State | None
     files: dict[str, Any] | None
     reversal: Reversal
+    inferred: bool = False
+    """Whether it was read from the conversation, as no function was seen to carry it out."""
 
 
 def consequential(recording: Recording) -> list[Receipt]:
@@ -133,8 +135,10 @@ def standing(recording: Recording) -> list[Receipt]:
 
 def allowed_by(contents: Contents, step: Receipt) -> str | None:
     """A policy that is silent about a call lets it run, but has not approved of it."""
-    if "ruling" in step.facts:
-        return step.facts.get("approved_by")
+    # The approval may have been given while the model's answer was held.
+    ruled = contents.recording.step(step.facts.get("approved_in")) or step
+    if "ruling" in ruled.facts:
+        return ruled.facts.get("approved_by")
     settings, scope = contents.settings_at(step.started), step.facts.get("scope")
     if settings is None or step.origin == "imported":
         return None
@@ -183,6 +187,7 @@ class Actions:
                 state=self._state(step),
                 files=self._files(step),
                 reversal=self._reversal(step),
+                inferred=bool(step.facts.get("inferred")),
             )
 
     def _before(self, step: Receipt, among: list[Receipt]) -> Iterator[Receipt]:

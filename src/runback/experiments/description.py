@@ -110,6 +110,7 @@ def describe_step(step: Step, files: FilesOf) -> dict[str, Any]:
         "effect": step.effect,
         "status": step.status,
         "origin": step.origin,
+        "inferred": bool(step.facts.get("inferred")),
         "retry_of": step.retry_of,
         "undone_by": step.undone_by,
         "undoes": list(receipt.undoes),

@@ -22,6 +22,7 @@ from runback.core.timeline import ancestors
 
 _MAX_SUMMARISED = 2_000_000
 _NAMED = 6
+INFERRED = "read from the conversation; the code that carried it out runs again in every rerun"
 
 
 def some_of(items: Sequence[object]) -> str:
@@ -68,6 +69,8 @@ def notes_on(step: Step) -> Iterator[tuple[str, str]]:
     receipt, is_fork = step._receipt, step._recording.parent is not None
     usual = "ok", "live", "replayable", "", "imported" * (not is_fork)
     yield from ((n, n) for n in (step.status, step.origin, fidelity_of(step)) if n not in usual)
+    if step.facts.get("inferred"):
+        yield "inferred", ""
     if step.retry_of:
         yield f"retry of {step.retry_of}", "retry"
     if step.decision in ("approved", "rejected", "answered", "fallback"):
@@ -95,6 +98,8 @@ def receipt_of(step: Step, files: Mapping[str, Any] | None) -> list[tuple[str, s
         "kind": f"{step.kind}, {'an effect' if step.effect else 'a read'}",
         "status": step.status,
         "origin": step.origin,
+        "inferred": INFERRED if facts.get("inferred") else None,
+        "approved in": f"step {facts['approved_in']}" if "approved_in" in facts else None,
         "fidelity": ": ".join(filter(None, fidelity)),
         "started": "not known" if "started" in unmeasured else started,
         "took": time_of(step),

@@ -53,6 +53,10 @@ class Call:
     is_question = False
     """Whether only a person can answer it."""
     can_be_amended = False
+    is_inferred = is_gate = False
+    """See `Request`."""
+    own_facts: dict[str, Any] | None = None
+    """Facts about its place in this run. A fork's copy of a served step gets them afresh."""
 
     def perform(self) -> Any:
         """Does the real thing. For a stream, returns an iterator."""

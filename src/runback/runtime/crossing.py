@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -33,6 +33,9 @@ _MARKS = ("checkpoint", "claim")
 _REFUSED = (Action.DENY, Action.FALL_BACK)
 _ANSWER = ("output", "error", "printed", "edits", "facts", "asked", "input")
 
+on_step: list[Callable[[Crossing], None]] = []
+"""Called with each step as it begins, before anything is decided about it."""
+
 
 class Crossing:
     receipt: Receipt
@@ -57,6 +60,8 @@ class Crossing:
         self.clerk = Clerk(self)
         self._override: Answer | None = None
         self._joined = self.parent.tool if self.parent and call.joins_tool else None
+        for hook in on_step:
+            hook(self)
         arguments = session.encoder.encode(call.name, call.input)
         with session.lock:
             if session.awaited:
@@ -150,6 +155,9 @@ class Crossing:
             version=call.version,
             source=call.source,
             is_question=call.is_question,
+            is_inferred=call.is_inferred,
+            is_gate=call.is_gate,
+            is_approved="approved_in" in (call.own_facts or ()) and self.session.is_live,
             time=now(),
             is_unlabelled=is_unlabelled,
             changes_only_files=WORKSPACE in (rule.effect, call.undo),
@@ -175,6 +183,7 @@ class Crossing:
             watcher.calls[self.number] = self.call if self.is_effect else None
         is_fresh = self.action is Action.RUN and session.is_live and self.recorded is None
         can_pause = is_fresh and self.is_at_top and self.call.kind not in _MARKS
+        can_pause = can_pause and not self.call.is_inferred
         if can_pause and not self.is_effect:
             session.scribe.ask_now_and_then()
         if can_pause and session.is_to_pause:
@@ -245,6 +254,8 @@ class Crossing:
 
     def facts(self, output: Any) -> dict[str, Any]:
         facts = self.call.facts(output)
+        if self.call.own_facts:
+            facts = facts | self.call.own_facts
         return facts | self.noted if self.noted else facts
 
     async def admit(self, manner: Manner) -> None:
@@ -308,6 +319,11 @@ class Crossing:
         recorded = self.recorded if self.action is Action.SERVE else None
         return recorded is not None and recorded.facts.get("ending") == "abandoned"
 
+    @property
+    def was_cut_off(self) -> bool:
+        """Whether it was, and with some of its content still to come."""
+        return self.was_abandoned and not (self.recorded and "whole" in self.recorded.facts)
+
     def answer(self) -> Answer:
         """What a served step hands over."""
         if self.action is Action.SERVE:
@@ -330,6 +346,8 @@ class Crossing:
                 for copy in session.mode.copies(recorded, session.tick):
                     session.scribe.write(copy)
             answer = {field: getattr(recorded, field) for field in _ANSWER if self.is_new}
+            if self.is_new and self.call.own_facts:
+                answer["facts"] = answer["facts"] | self.call.own_facts
             self.clerk.end(status=recorded.status, **answer)
         return self.clerk.leave()
 

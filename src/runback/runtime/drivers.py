@@ -293,7 +293,7 @@ class _ServedFlow(Flow):
                 await crossing.turn(self._manner)
                 crossing.deliver()
             return Answer(parts[self._served - 1])
-        if crossing.was_abandoned:
+        if crossing.was_cut_off:
             crossing.cannot_tell(None, "the agent reads further than the recording of this stream")
         await crossing.turn(self._manner)
         self.abandon()

@@ -75,13 +75,14 @@ class Dialect(ABC):
             return Reply(None, None, Usage(absent="the response could not be read"))
 
         if any(each.get("error") or each.get("type") == "error" for each in (document, *events)):
-            reason = "the response is an error"
+            reason, finished = "the response is an error", False
         elif not finished:
             reason = "the stream ended early"
         else:
             reason = "the response reports no usage"
         model = as_str(document.get(self._model_key)) or None
-        return Reply(model, self._answer(document), _usage(self._counts(document), reason))
+        usage = _usage(self._counts(document), reason)
+        return Reply(model, self._answer(document), usage, finished)
 
     def render(self, path: str, query: str, body: object, answer: object) -> tuple[str, str]:
         """The content type and text with which the provider would give `answer` to a request."""

@@ -1,52 +1,139 @@
-"""A model's answer on its way to the agent. Its tool calls open before the agent sees them."""
+"""A model's answer on its way to the agent. Its tool calls open before the agent sees them.
+
+Normally each part is passed on as it comes. If a call may have to wait for a person or be denied,
+the whole answer is read first. The agent then gets it as it came, or, if a call was refused or
+edited, written anew with the calls that may go on and a line about each that may not.
+"""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from runback.capture import encodings, wire
 from runback.capture.dialects.calls import CallReader
 from runback.capture.functions.conversation import Question
+from runback.capture.functions.gates import HELD
+from runback.capture.functions.inferred import input_of
+from runback.capture.functions.pairing import Entry
 from runback.capture.wire import Head
+from runback.core.errors import Error
 from runback.runtime.crossing import Crossing
 from runback.runtime.drivers import End, Flow
-from runback.runtime.manner import Answer
+from runback.runtime.manner import Answer, Manner
+
+Render = Callable[[dict[str, Any]], list[Any]]
+"""Gives the parts of a response that says this, in the form in which the agent asked for it."""
 
 
 class WatchedFlow:
-    """Passes on the parts of a model step's response unchanged, as they come."""
-
-    def __init__(self, flow: Flow, question: Question) -> None:
-        self._flow, self._question = flow, question
+    def __init__(
+        self, flow: Flow, question: Question, manner: Manner, render: Render, *, is_streamed: bool
+    ) -> None:
+        self._flow, self._question, self._manner, self._render = flow, question, manner, render
+        self._gates = question.run.gates
         self._reader = CallReader(question.dialect)
         self._decode: Callable[[bytes], bytes] | None = None
+        self._held: deque[Answer] = deque()
+        self._is_to_hold = self._has_to_hold(is_streamed)
+        if self._is_to_hold:
+            question.step.call.own_facts = {HELD: True}
         self.is_piecemeal = flow.is_piecemeal
-
-    @property
-    def served(self) -> Crossing | None:
-        return self._flow.served
+        self.served: Crossing | None = flow.served
+        """Set if the response is not the provider's own, so that the client has to make one."""
 
     @property
     def is_over(self) -> bool:
-        return self._flow.is_over
+        return self._flow.is_over and not self._held
 
     async def next(self) -> Answer:
-        part = await self._flow.next()
-        if isinstance(part, End):
-            self._question.open_calls(self._reader.finish())
-        elif isinstance(part.value, Head):
-            self._begin(part.value)
-        elif part.error is None and self._decode:
-            self._question.open_calls(self._reader.feed(self._decode(part.value)))
+        if self._is_to_hold:
+            self._is_to_hold = False
+            self._held = await self._hold()
+        if self._held:
+            return self._held.popleft()
+        part, entries = await self._read()
+        for entry in entries:
+            if self._gates.is_needed(entry):
+                self._question.step.session.fail(_not_offered(entry.call.name))
         return part
 
     async def close(self) -> None:
+        self._held.clear()
         await self._flow.close()
 
     def abandon(self) -> None:
         self._flow.abandon()
 
-    def _begin(self, head: Head) -> None:
-        if head.status < 300:
+    def _has_to_hold(self, is_streamed: bool) -> bool:
+        served = self._flow.served
+        if served and served.was_cut_off:
+            return False
+        if served and served.recorded and self._gates.was_held(served.recorded):
+            return True
+        if not self._gates.has_rules or not self._gates.takes_new_steps:
+            return False
+        question = self._question
+        # Where the provider stores the prompt, it knows of tools that the request does not show.
+        has_unseen_tools = question.dialect.can_write(question.request) and not question.offered
+        return not is_streamed or has_unseen_tools or self._gates.may_hold(question.offered)
+
+    async def _read(self) -> tuple[Answer, list[Entry]]:
+        """The next part, and the calls that it opens."""
+        part, calls = await self._flow.next(), []
+        if isinstance(part, End):
+            calls = self._reader.finish()
+        elif isinstance(head := part.value, Head):
             encoding = "" if head.is_decoded else wire.header(head.headers, "content-encoding")
-            self._decode = encodings.Decoder(encoding)
+            self._decode = encodings.Decoder(encoding) if head.status < 300 else None
+        elif part.error is None and self._decode:
+            calls = self._reader.feed(self._decode(part.value))
+        return part, self._question.open_calls(calls)
+
+    async def _hold(self) -> deque[Answer]:
+        parts: deque[Answer] = deque()
+        entries: list[Entry] = []
+        while not self._flow.is_over:
+            part, opened = await self._read()
+            parts.append(part)
+            entries += opened
+        needed = [entry for entry in entries if self._gates.is_needed(entry)]
+        if parts[-1].error is not None:
+            return self._cut_off(parts, entries) if needed else parts
+        refusals, is_edited = {}, False
+        for entry in needed:
+            arguments, refusal = await self._gates.take(entry, self._manner)
+            if refusal:
+                refusals[entry] = str(refusal)
+                self._question.run.withdraw(entry)
+            elif arguments != input_of(entry.call):
+                entry.call.arguments, is_edited = arguments, True
+        if not refusals and not is_edited:
+            return parts
+        return self._rewritten([entry for entry in entries if entry not in refusals], refusals)
+
+    def _cut_off(self, parts: deque[Answer], entries: list[Entry]) -> deque[Answer]:
+        """An answer that broke off is not worth a person's time. The agent gets only the error."""
+        for entry in entries:
+            self._question.run.withdraw(entry)
+        return deque([parts[0], parts[-1]])
+
+    def _rewritten(self, entries: list[Entry], refusals: dict[Entry, str]) -> deque[Answer]:
+        message = self._question.dialect.reply(self._reader.text).message
+        lines = [message.text if message else "", *refusals.values()]
+        calls = [
+            {"id": entry.call.id, "name": entry.call.name, "arguments": entry.call.arguments}
+            for entry in entries
+        ]
+        self.served = self._question.step
+        parts = self._render({"text": "\n".join(filter(None, lines)), "tool_calls": calls})
+        return deque([*map(Answer, parts), End()])
+
+
+def _not_offered(tool: str) -> Error:
+    return Error(
+        f"The model called {tool}, whose rule in runback.toml cannot be enforced here: the answer "
+        "was being streamed to the agent already. The run was stopped before the call was whole.",
+        f"Offer {tool} among the request's tools, so that such an answer is held from its start.",
+    )

@@ -1,37 +1,32 @@
 """Keeps track of each run's open tool calls.
 
 A call opens when a model's answer asks for it, and closes when a later request tells the model its
-result. Only the end of a request is read for that, so the cost does not grow with the conversation.
-
-A result is paired with its call by id. Some providers give no ids, some repeat them, and some
-frameworks make up their own. Then the tool's name and arguments decide, and between equal calls,
-which conversation the request continues.
+result. In between, a step may carry it out: a marked function, a framework's tool, or a function
+that is found. If none has by the time that it closes, a step is inferred from the conversation.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from runback.capture.dialects import Dialect
 from runback.capture.dialects.calls import offered_tools
-from runback.capture.dialects.loose import Object, as_dict
-from runback.capture.dialects.results import results_in, turns_of, with_result
+from runback.capture.dialects.loose import Object
 from runback.capture.functions import discovery
+from runback.capture.functions.accounting import Accounting
+from runback.capture.functions.gates import Gates
+from runback.capture.functions.inferred import InferredCall, input_of, take_inferred
 from runback.capture.functions.open_call import OpenCall
-from runback.core.conversation import ToolCall, ToolResult
+from runback.capture.functions.pairing import Entry, Pairing, Position
+from runback.core.codec import encode, parse
+from runback.core.compare import first_difference
+from runback.core.conversation import ToolCall
+from runback.core.errors import Error
 from runback.runtime import hooks
-from runback.runtime.crossing import Crossing
+from runback.runtime.crossing import Crossing, on_step
 from runback.runtime.scope import Scope
 from runback.runtime.session import Session
-
-_REACH = 16
-"""How many other turns may follow a result that the model has not been told before."""
-_REMEMBERED = 64
-"""How many closed calls are kept, to recognise a request that is sent again."""
 
 _runs: WeakKeyDictionary[Session, Conversations | None] = WeakKeyDictionary()
 
@@ -46,49 +41,18 @@ def conversations_of(session: Session, *, is_proxied: bool) -> Conversations | N
         return _runs[session]
 
 
+def _begin_step(step: Crossing) -> None:
+    if conversations := _runs.get(step.session):
+        conversations.note(step)
+
+
 def _end_run(session: Session) -> None:
     if conversations := _runs.pop(session, None):
         conversations.end()
 
 
+on_step.append(_begin_step)
 hooks.on_finish.append(_end_run)
-
-
-class Position:
-    """Enough of a request to recognise a later one that continues its conversation."""
-
-    def __init__(self, request: Object) -> None:
-        # With a previous response, the provider holds the earlier turns and they are not repeated.
-        turns = [] if request.get("previous_response_id") else turns_of(request)
-        self._length, self._last, self._opening = len(turns), turns[-1:], _opening(turns)
-
-    def is_continued_by(self, turns: list[Any]) -> bool:
-        return bool(self._last) and turns[self._length - 1 : self._length] == self._last
-
-    def began_like(self, turns: list[Any]) -> bool:
-        return _opening(turns) == self._opening
-
-    def already_held(self, result: ToolResult, turns: list[Any]) -> bool:
-        return result.turn < self._length and self.is_continued_by(turns)
-
-
-def _opening(turns: list[Any]) -> Any:
-    """The first turn after the instructions, which may hold the time of day."""
-    spoken = (turn for turn in turns if as_dict(turn).get("role") not in ("system", "developer"))
-    return next(spoken, None)
-
-
-@dataclass(eq=False)
-class Entry:
-    """What is known here about a call."""
-
-    call: OpenCall
-    step: Crossing
-    """The model step whose answer asks for it."""
-    place: int
-    """Its place among that answer's calls."""
-    position: Position
-    is_open: bool = True
 
 
 class Question:
@@ -113,133 +77,92 @@ class Question:
         return entries
 
 
-@dataclass
-class _Replacement:
-    """Another text for a result, which has to be found again in each later request."""
-
-    text: str
-    result: ToolResult
-    opening: Any
-    earlier: int
-    """How many results of equal calls came before it."""
-
-
 class Conversations:
-    """The tool calls of one run. Its state is guarded by the session's lock."""
+    """The tool calls of one run. The agent's code is never called with the lock held."""
 
     def __init__(self, session: Session, *, is_proxied: bool) -> None:
-        self._lock, self._is_proxied = session.lock, is_proxied
-        self._by_id: dict[str, list[Entry]] = {}
-        self._by_name: dict[str, list[Entry]] = {}
-        self._closed: deque[Entry] = deque(maxlen=_REMEMBERED)
-        self._ids: set[str] = set()
-        self._unreliable_ids = {""}
-        self._replacements: list[_Replacement] = []
+        self.gates = Gates(session)
+        self._session, self._is_proxied = session, is_proxied
+        self._pairing, self._accounting = Pairing(), Accounting()
 
     def open(self, entries: list[Entry]) -> None:
-        with self._lock:
+        with self._session.lock:
             for entry in entries:
-                call = entry.call
-                if call.id in self._ids:
-                    self._unreliable_ids.add(call.id)
-                self._ids.add(call.id)
-                self._by_id.setdefault(call.id, []).append(entry)
-                self._by_name.setdefault(call.name, []).append(entry)
+                self._pairing.open(entry)
+                self._accounting.open(entry)
         if not self._is_proxied:
             discovery.expect([entry.call for entry in entries])
+
+    def withdraw(self, entry: Entry) -> None:
+        """Closes a call that was refused, and that the agent will never see."""
+        with self._session.lock:
+            self._pairing.close(entry)
+            self._accounting.close(entry, entry.call.scope)
+        self._conclude(entry, None)
+
+    def note(self, step: Crossing) -> None:
+        with self._session.lock:
+            entry = self._accounting.note(step)
+        if entry and entry.approved_in and step.call.name == entry.call.name:
+            approved, given = (
+                encode(each).data for each in (input_of(entry.call), step.call.input)
+            )
+            if first_difference(parse(approved), parse(given)) is None:
+                step.call.own_facts = {"approved_in": entry.approved_in}
 
     def tell(self, scope: Scope, request: Object) -> Object:
         """Closes the calls whose results are in this request. Returns the request to send, which
         is the same object unless a fork has changed a result."""
-        with self._lock:
-            answered = self._answered_by(request, scope) if self._by_name else []
-        for entry, result in answered:
-            if not self._is_proxied:
-                discovery.conclude(entry.call, result.text)
-            if (text := entry.call.replacement) is not None:
-                earlier = sum(
-                    _is_same_call(other, result) and other.place < result.place
-                    for other in results_in(request)
-                )
-                opening = _opening(turns_of(request))
-                self._replacements.append(_Replacement(text, result, opening, earlier))
-        return self._with_replacements(request) if self._replacements else request
+        lock, bypassed = self._session.lock, []
+        with lock:
+            answered = [
+                (entry, result, self._accounting.close(entry, scope))
+                for entry, result in self._pairing.close_answered(request, scope)
+            ]
+        for entry, result, is_unsure in answered:
+            self._conclude(entry, result.text)
+            has_step = entry.call.has_step or entry.is_accounted_for
+            is_bypassed = not has_step and self.gates.was_bypassed(entry, result)
+            if is_bypassed:
+                bypassed.append(entry.call.name)
+            text = entry.call.replacement
+            if is_bypassed or (not has_step and self._is_inferred(entry, scope, is_unsure)):
+                text = take_inferred(entry, result, scope, is_proxied=self._is_proxied)
+            if text is not None:
+                with lock:
+                    self._pairing.replace(request, result, text)
+        if bypassed:
+            self._session.commit()
+            self._session.fail(_unguarded(bypassed[0], self._session.id))
+        with lock:
+            return self._pairing.with_replacements(request)
 
     def end(self) -> None:
+        for entry in self._pairing.open_calls:
+            self._conclude(entry, None)
+
+    def _conclude(self, entry: Entry, told: str | None) -> None:
         if not self._is_proxied:
-            for entry in [entry for entries in self._by_name.values() for entry in entries]:
-                discovery.conclude(entry.call, None)
+            discovery.conclude(entry.call, told)
 
-    def _answered_by(self, request: Object, scope: Scope) -> list[tuple[Entry, ToolResult]]:
-        turns = turns_of(request)
-        answered: list[tuple[Entry, ToolResult]] = []
-        for result in results_in(request, reach=_REACH):
-            entry = self._call_of(result, turns, scope)
-            if entry and answered and entry.step is not answered[-1][0].step:
-                # An older result may only look like that of another conversation's open call.
-                is_sure = entry.call.id == result.id and result.id not in self._unreliable_ids
-                entry = entry if is_sure else None
-            if entry is None:
-                break
-            self._close(entry)
-            answered.append((entry, result))
-        return answered[::-1]
-
-    def _call_of(self, result: ToolResult, turns: list[Any], scope: Scope) -> Entry | None:
-        """The open call that this result answers, if any."""
-        if result.id in self._ids and result.id not in self._unreliable_ids:
-            return next(iter(self._by_id.get(result.id, ())), None)
-        if result.name:
-            candidates = self._by_name.get(result.name, [])
-        else:
-            candidates = self._by_id.get(result.id, [])
-        candidates = [each for each in candidates if not each.position.already_held(result, turns)]
-        if not candidates:
-            return None
-        name = candidates[0].call.name
-
-        def likeness(entry: Entry) -> tuple[object, ...]:
-            return (
-                result.call is not None and result.call.arguments == entry.call.arguments,
-                result.id == entry.call.id,
-                entry.position.began_like(turns),
-                entry.position.is_continued_by(turns),
-                entry.is_open,
-                entry.call.scope.task == scope.task,
-                entry.step.receipt.started,
-                entry.place,
-            )
-
-        closed = [entry for entry in self._closed if entry.call.name == name]
-        best = max([*candidates, *closed], key=likeness)
-        return best if best.is_open else None
-
-    def _close(self, entry: Entry) -> None:
-        entry.is_open = False
-        self._closed.append(entry)
-        for index, key in ((self._by_id, entry.call.id), (self._by_name, entry.call.name)):
-            index[key].remove(entry)
-            if not index[key]:
-                del index[key]
-
-    def _with_replacements(self, request: Object) -> Object:
-        turns, results = turns_of(request), list(results_in(request))[::-1]
-        for replacement in list(self._replacements):
-            old = replacement.result
-            if old.id not in self._unreliable_ids:
-                found = [result for result in results if result.id == old.id]
-            elif old.call is None:
-                # The provider holds the conversation, so only a retry repeats this result.
-                found = [result for result in results if result == old]
-            elif replacement.opening == _opening(turns):
-                alike = [result for result in results if _is_same_call(result, old)]
-                found = alike[replacement.earlier : replacement.earlier + 1]
-            else:
-                found = []
-            for result in found:
-                request = with_result(request, result, replacement.text)
-        return request
+    def _is_inferred(self, entry: Entry, scope: Scope, is_unsure: bool) -> bool:
+        """A rerun follows its recording, in which other tasks may have run at other moments."""
+        if self.gates.recorded(entry, InferredCall.kind):
+            return True
+        if is_unsure or not self.gates.takes_new_steps:
+            return False
+        # A replay skips the inside of an effect, and so would never see this call open.
+        around = set(scope.step.lineage()) if scope.step else set()
+        asked = entry.step.outer.step
+        if asked and any(step.is_effect and step not in around for step in asked.lineage()):
+            return False
+        return not self.gates.will_be_a_step(entry.call.name)
 
 
-def _is_same_call(one: ToolResult, other: ToolResult) -> bool:
-    return (one.id, one.name, one.call) == (other.id, other.name, other.call)
+def _unguarded(tool: str, run: str) -> Error:
+    return Error(
+        f"The agent carried out {tool} without the check that its rule asks for: the call did not "
+        "go through the function that was expected to make it. The run was stopped.",
+        f"See what it did with: runback show {run} {tool}\n"
+        f'Then name the function that does the work, in [tools.{tool}]: function = "module:name"',
+    )

@@ -12,6 +12,7 @@ from typing import Any
 from runback.capture.dialects.loose import as_dict, objects
 from runback.capture.frameworks.mcp.calls import ServerTool, request
 from runback.capture.frameworks.tools import ToolCall
+from runback.capture.functions.conversation import conversations_of
 from runback.capture.proxy.channel import Channel, Message, failure
 from runback.core.errors import Stop
 from runback.runtime.scope import Scope, entered
@@ -37,6 +38,8 @@ class Tools:
         if method == "tools/list":
             tools = objects(as_dict(answer.get("result")).get("tools"))
             self._listed |= {(server, str(tool.get("name"))): tool for tool in tools}
+            if run := conversations_of(scope.session, is_proxied=True):
+                run.gates.note_listed(str(tool.get("name")) for tool in tools)
         return answer
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 
 from runback.capture.bodies import Body, is_empty
+from runback.capture.functions.gates import HELD
 from runback.capture.http import Dropped, Request, Response, open_flow, scope_for
 from runback.capture.links import header_in
 from runback.capture.proxy.caller import Caller, end_to_end
@@ -113,11 +114,11 @@ class Relay:
     def _has_run_out(self) -> bool:
         """Whether this is where the agent hung up when the stream was recorded. Parts are pushed
         to it, so to ask for one more would be our doing and not the agent's."""
-        return bool(self._served and self._served.was_abandoned and self._served.is_over)
+        return bool(self._served and self._served.was_cut_off and self._served.is_over)
 
     def _was_never_answered(self) -> bool:
-        step = self._served.recorded if self._served and self._served.was_abandoned else None
-        return step is not None and "http_status" not in step.facts
+        step = self._served.recorded if self._served and self._served.was_cut_off else None
+        return step is not None and ("http_status" not in step.facts or HELD in step.facts)
 
     def _await_hang_up(self) -> None:
         """Where the recorded agent stopped waiting, this one is given time to do the same."""

@@ -57,6 +57,11 @@ class Catalogue:
                 note(run, self.server, question, Answer(value), is_inherited=True)
 
 
+def is_listed(tool: str) -> bool:
+    """Whether a server that is connected has a tool of this name."""
+    return any(catalogue.tool(tool) for catalogue in list(_open))
+
+
 def hold_open_connections(run: Session) -> None:
     """A run may show a kept list to its model and never speak to the server."""
     for catalogue in list(_open):

@@ -1,0 +1,113 @@
+"""Tells whether a step has carried out a tool call, so that no second step is inferred for it.
+
+A step that goes by the tool's name accounts for one call. A step under another name, such as a
+function that dispatches or a question to a person, may have carried out any of the calls that were
+open when it began, so it counts for all of them. Requests, processes and model calls account for
+none: they are what a tool does, and not the call itself.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from weakref import WeakKeyDictionary
+
+from runback.capture.functions.pairing import Entry
+from runback.runtime.crossing import Crossing
+from runback.runtime.functions import marked
+from runback.runtime.scope import Scope
+
+_NO_TOOL_CALLS = ("model", "http", "process", "checkpoint", "claim", "undo")
+_SEPARATOR = re.compile(r"[\W_]+")
+
+
+class Accounting:
+    """The caller holds the session's lock."""
+
+    def __init__(self) -> None:
+        self._clock = itertools.count(1)
+        self._waiting: dict[str, list[Entry]] = {}
+        """By name, the open calls for which no step has accounted."""
+        self._opened: dict[Entry, tuple[int, int]] = {}
+        """When each call opened, and how many other steps there were by then."""
+        self._others: list[tuple[int, int]] = []
+        """When each step under another name began, and when the tool call around it did."""
+        self._began: WeakKeyDictionary[Crossing, int] = WeakKeyDictionary()
+        self._tools: WeakKeyDictionary[Crossing, int] = WeakKeyDictionary()
+
+    def open(self, entry: Entry) -> None:
+        self._waiting.setdefault(entry.call.name, []).append(entry)
+        self._opened[entry] = next(self._clock), len(self._others)
+
+    def note(self, step: Crossing) -> Entry | None:
+        """Returns the call for which a step that is beginning accounts, if it goes by its name."""
+        call = step.call
+        if not self._waiting or call.kind in _NO_TOOL_CALLS or call.is_inferred or call.is_gate:
+            return None
+        around = list(step.parent.lineage()) if step.parent else []
+        inside = max((self._tools.get(outer, 0) for outer in around), default=0)
+        candidates = [
+            entry
+            for name, entries in self._waiting.items()
+            if _goes_by(call.name, name)
+            for entry in entries
+            if self._opened[entry][0] > inside
+        ]
+        time = self._began[step] = next(self._clock)
+        if not candidates:
+            self._others.append((time, inside))
+            return None
+
+        def likeness(entry: Entry) -> tuple[bool, ...]:
+            asked = entry.call
+            is_in_task = asked.scope.task == step.outer.task
+            return asked.name == call.name, _is_given(asked.arguments, call.input), is_in_task
+
+        entry = max(candidates, key=likeness)
+        entry.is_accounted_for, self._tools[step] = True, time
+        self._stop_waiting(entry)
+        return entry
+
+    def close(self, entry: Entry, telling: Scope) -> bool:
+        """Returns whether a step under another name may have carried the call out."""
+        opened, first = self._opened.pop(entry)
+        if not entry.is_accounted_for:
+            self._stop_waiting(entry)
+        # A step that is still open around the request only wraps the call to the model.
+        around = telling.step.lineage() if telling.step else ()
+        wrappers = {self._began.get(step) for step in around}
+        others = (self._others[index] for index in range(first, len(self._others)))
+        is_unsure = any(inside < opened and time not in wrappers for time, inside in others)
+        if not self._opened:
+            self._others.clear()
+        return is_unsure
+
+    def _stop_waiting(self, entry: Entry) -> None:
+        entries = self._waiting[entry.call.name]
+        entries.remove(entry)
+        if not entries:
+            del self._waiting[entry.call.name]
+
+
+def _goes_by(step: str, tool: str) -> bool:
+    """Clients put a server's name before its tools', and a marked function has aliases."""
+    if step == tool or tool in marked.get(step, ()):
+        return True
+    shorter, longer = sorted((_SEPARATOR.sub("_", name.lower()) for name in (step, tool)), key=len)
+    return longer == shorter or longer.endswith(f"_{shorter}")
+
+
+def _is_given(arguments: object, given: dict[str, object]) -> bool:
+    """Whether a step has the call's arguments. Only plain data is compared, since comparing an
+    object would run the agent's code."""
+    if not isinstance(arguments, dict):
+        return False
+    return all(name in given and _is_equal(value, given[name]) for name, value in arguments.items())
+
+
+def _is_equal(asked: object, given: object) -> bool:
+    if type(asked) is dict and type(given) is dict:
+        return _is_given(asked, given)
+    if type(asked) is list and type(given) is list:
+        return len(asked) == len(given) and all(map(_is_equal, asked, given))
+    return type(given) in (str, int, float, bool, type(None)) and asked == given

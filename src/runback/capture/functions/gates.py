@@ -1,0 +1,204 @@
+"""Applies the policy to a tool call that may never become a step of its own.
+
+A rule is normally enforced when the tool's step begins. If no function is known to carry the call
+out, the last moment to stop it is before the agent sees the model's answer. So the answer is held,
+and the call gets a `permission` step, its gate, which waits for a person or is denied like any
+other. Should a step with that name and those arguments follow after all, it uses this approval.
+
+A rerun takes the gates that its recording has, whatever is known about the tool this time.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from runback.capture.frameworks.ownership import belongs_to_a_framework
+from runback.capture.functions.inferred import input_of
+from runback.capture.functions.pairing import Entry
+from runback.core.codec import Tree, encode
+from runback.core.conversation import ToolResult
+from runback.core.entries import Receipt
+from runback.core.errors import Error
+from runback.core.forking import Forking
+from runback.core.history import Request
+from runback.core.modes import Action
+from runback.core.policy import ALLOWED
+from runback.core.values import Value
+from runback.runtime.calls import Call
+from runback.runtime.crossing import Crossing
+from runback.runtime.drivers import cross
+from runback.runtime.functions import marked
+from runback.runtime.manner import Answer, Manner
+from runback.runtime.session import Session
+
+HELD = "held"
+"""As a fact of a model step: the agent saw nothing of the answer until all of it had come."""
+
+_REFUSAL = re.compile(
+    r"error|exception|invalid|unknown|fail|denied|reject|refus|declin|cancel|\bnot\b", re.IGNORECASE
+)
+"""How agents and frameworks tell a model that they did not carry its call out."""
+_START = 200
+
+
+class Gate(Call):
+    """Its output is the arguments with which the call may go on."""
+
+    kind = "permission"
+    effect = False
+    is_gate = True
+
+    def __init__(self, entry: Entry) -> None:
+        call = entry.call
+        self.name, self.input, self.schema = call.name, input_of(call), call.schema
+        self.own_facts = entry.links
+        self.can_be_amended = isinstance(call.arguments, dict)
+
+    def perform(self) -> Any:
+        return self.input
+
+    def amended(self, arguments: dict[str, Any]) -> Call:
+        self.input = self.input | arguments
+        return self
+
+    def adopt(self, result: Tree, recorded: Tree) -> Any:
+        raise Error(
+            f"This step only asks whether {self.name} may be called. It has no result to change.",
+            "Fork at the model's answer before it, or give another --policy.",
+        )
+
+
+class Gates:
+    """The gates of one run, and what its recording says about each call."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._in_frameworks: dict[str, bool] = {}
+
+    @property
+    def has_rules(self) -> bool:
+        mode = self._session.mode
+        return mode.policy.version is not None or bool(mode.doubts)
+
+    @property
+    def takes_new_steps(self) -> bool:
+        mode = self._session.mode
+        return mode.is_live or (isinstance(mode, Forking) and not mode.is_frozen)
+
+    def note_listed(self, tools: Iterable[str]) -> None:
+        """For the tools of an MCP server behind the proxy, whose calls the shim makes steps."""
+        self._in_frameworks.update(dict.fromkeys(tools, True))
+
+    def will_be_a_step(self, tool: str) -> bool:
+        """Whether a decorator, a setting or an adapter decides about the calls of this tool."""
+        if self._session.settings.tool(tool).function:
+            return True
+        if any(tool == name or tool in aliases for name, aliases in list(marked.items())):
+            return True
+        if tool not in self._in_frameworks:
+            self._in_frameworks[tool] = belongs_to_a_framework(tool)
+        return self._in_frameworks[tool]
+
+    def may_hold(self, tools: Iterable[str]) -> bool:
+        """Whether a call of one of these could need a gate."""
+        settings = self._session.settings
+        return any(
+            (settings.tool(tool).governs or not self._allows(tool, {}))
+            and not self.will_be_a_step(tool)
+            for tool in tools
+        )
+
+    def recorded(self, entry: Entry, kind: str) -> list[Receipt]:
+        """The call's gates or its inferred step, in the recording that its answer came from."""
+        step = entry.step
+        if step.action is not Action.SERVE or not step.recorded:
+            return []
+        return [
+            each
+            for each in self._by_answer.get(step.recorded.number, ())
+            if (each.kind, each.name, each.facts["call"]) == (kind, entry.call.name, entry.place)
+        ]
+
+    def was_held(self, answer: Receipt) -> bool:
+        later = self._by_answer.get(answer.number, ())
+        return HELD in answer.facts or any(step.kind == Gate.kind for step in later)
+
+    def is_needed(self, entry: Entry) -> bool:
+        if self.recorded(entry, Gate.kind):
+            return True
+        call = entry.call
+        if not self.has_rules or call.is_gate_certain or not self.takes_new_steps:
+            return False
+        if self._allows(call.name, input_of(call)) or self._was_carried_out(entry):
+            return False
+        return not self.will_be_a_step(call.name)
+
+    async def take(self, entry: Entry, manner: Manner) -> Answer:
+        """The arguments with which the call may go on, or the error that refuses it."""
+        recorded = self.recorded(entry, Gate.kind)
+        count = max(len(recorded), 1)
+        if recorded and self._session.is_live and recorded[-1].number in self._used_up:
+            count += 1
+        for _ in range(count):
+            step = Crossing(entry.call.scope, Gate(entry))
+            answer = await cross(step, manner)
+            if answer.error:
+                return answer
+            facts = step.recorded.facts if step.is_served and step.recorded else step.noted
+            entry.approved_in = step.number if "approved_by" in facts else None
+        entry.has_passed_gate = True
+        return answer
+
+    def was_bypassed(self, entry: Entry, result: ToolResult) -> bool:
+        """For a call of which no step has taken account: whether it ran against a rule."""
+        call = entry.call
+        if entry.has_passed_gate or not self.has_rules or not self.takes_new_steps:
+            return False
+        request = self._request(call.name, input_of(call))
+        if self._session.mode.policy.rule_on(request).decision == ALLOWED:
+            return False
+        is_refusal = result.is_error or _REFUSAL.search(result.text[:_START])
+        return not is_refusal and not self._was_carried_out(entry)
+
+    def _allows(self, tool: str, arguments: dict[str, Any]) -> bool:
+        return self._session.mode.rule_on(self._request(tool, arguments)).decision == ALLOWED
+
+    def _request(self, tool: str, arguments: dict[str, Any]) -> Request:
+        scope, given = self._session.settings.tool(tool).scope, Value.of(encode(arguments))
+        return Request(Gate.kind, tool, given, False, "", None, scope=scope, is_gate=True)
+
+    def _was_carried_out(self, entry: Entry) -> bool:
+        """Whether the call belongs to the history that is being repeated. Today's rules do not
+        reach back to that, unless a fork tries other rules or may act."""
+        turns, asked = self._session.turns, entry.step.recorded
+        if not (turns and asked and entry.step.action is Action.SERVE):
+            return False
+        mode = turns.mode
+        with self._session.lock:
+            later = (step for step in mode.history.unclaimed() if step.number > asked.number)
+            step = next((step for step in later if step.name == entry.call.name), None)
+        if step and isinstance(mode, Forking) and step.number >= mode.change.at:
+            return not (mode.change.policy or mode.change.allow_effects)
+        return step is not None
+
+    @cached_property
+    def _by_answer(self) -> dict[int, list[Receipt]]:
+        turns = self._session.turns
+        found: dict[int, list[Receipt]] = {}
+        for step in turns.mode.recording.receipts if turns else ():
+            if "asked_in" in step.facts:
+                found.setdefault(step.facts["asked_in"], []).append(step)
+        return found
+
+    @cached_property
+    def _used_up(self) -> set[int]:
+        """The gates whose approval was used by a step that has been rolled back since."""
+        assert self._session.turns
+        recording = self._session.turns.mode.recording
+        lapsed = (
+            step for step in recording.every_step if recording.timeline.is_lapsed(step.number)
+        )
+        return {step.facts["approved_in"] for step in lapsed if "approved_in" in step.facts}

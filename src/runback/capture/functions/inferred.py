@@ -1,0 +1,96 @@
+"""A tool step that is read from the conversation, where no function took the call.
+
+The agent has carried the call out by the time that its result turns up in a request. So the step
+has no body: it cannot be held, withheld or skipped, and its code runs again in every rerun. What
+that code says then goes to the model unchanged, and if it differs, the model's request no longer
+matches. Only a fork's change puts another text in its place, and a replay of that fork does again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from runback.capture.dialects.loose import parse, show
+from runback.capture.functions.open_call import OpenCall
+from runback.capture.functions.pairing import Entry
+from runback.core.codec import Tree
+from runback.core.conversation import ToolResult
+from runback.core.modes import Action
+from runback.runtime.calls import Call
+from runback.runtime.crossing import Crossing
+from runback.runtime.manner import SYNC, Answer, drive
+from runback.runtime.scope import Scope, entered
+
+
+def input_of(call: OpenCall) -> dict[str, Any]:
+    return call.arguments if isinstance(call.arguments, dict) else {"input": call.arguments}
+
+
+def _as_value(text: str) -> Any:
+    """JSON objects and arrays are kept as such, to be read and compared by field."""
+    return parse(text, default=text) if text.lstrip().startswith(("{", "[")) else text
+
+
+class InferredCall(Call):
+    kind = "tool"
+    is_inferred = is_unlabelled = can_stand_in = True
+
+    def __init__(self, entry: Entry, result: ToolResult, *, effect: bool, is_remote: bool) -> None:
+        call = entry.call
+        self.name, self.input, self.schema = call.name, input_of(call), call.schema
+        self.effect, self.is_remote = effect, is_remote
+        self.own_facts = entry.links
+        if entry.approved_in:
+            self.own_facts["approved_in"] = entry.approved_in
+        self.told = _as_value(result.text)
+        self._is_error = result.is_error
+
+    def perform(self) -> Any:
+        return self.told
+
+    def through(self, function: Callable[..., Any]) -> Any:
+        return _as_value(show(drive(SYNC.consult(lambda: function(**self.input)))))
+
+    def facts(self, output: Any) -> dict[str, Any]:
+        return {"inferred": True}
+
+    def has_failed(self, output: Any) -> bool:
+        return self._is_error and output is self.told
+
+    def adopt(self, result: Tree, recorded: Tree) -> Any:
+        return _as_value(show(result))
+
+
+def take_inferred(
+    entry: Entry, result: ToolResult, scope: Scope, *, is_proxied: bool
+) -> str | None:
+    """Records the step. Returns the text that the model is to be told instead, if there is one."""
+    effect = scope.session.settings.is_effect(entry.call.name, True)
+    call = InferredCall(entry, result, effect=effect, is_remote=is_proxied)
+    step = Crossing(scope, call)
+    if step.is_at_a_gate:
+        drive(step.admit(SYNC))
+    output = call.told
+    if step.is_served:
+        assert step.recorded
+        if step.action is Action.OVERRIDE or step.recorded.is_replaced:
+            output = step.answer().value
+        step.deliver()
+    else:
+        if step.action is Action.REPLACE:
+            output = _from_replacement(step)
+        step.end(Answer(output))
+    return None if show(output) == show(call.told) else show(output)
+
+
+def _from_replacement(step: Crossing) -> Any:
+    """The agent's code is past the call, so an error can only be told to the model."""
+    try:
+        with entered(step.scope):
+            return step.body()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    except BaseException as cause:
+        step.interrupt(cause)
+        raise

@@ -1,0 +1,192 @@
+"""Pairs the results in a request with the calls that they answer.
+
+Only the end of a request is read, so the cost does not grow with the conversation. A result is
+paired with its call by id. Some providers give no ids, some repeat them, and some frameworks make
+up their own. Then the tool's name and arguments decide, and between equal calls, which conversation
+the request continues.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from runback.capture.dialects.loose import Object, as_dict
+from runback.capture.dialects.results import results_in, turns_of, with_result
+from runback.capture.functions.open_call import OpenCall
+from runback.core.conversation import ToolResult
+from runback.runtime.crossing import Crossing
+from runback.runtime.scope import Scope
+
+_REACH = 16
+"""How many other turns may follow a result that the model has not been told before."""
+_REMEMBERED = 64
+"""How many closed calls are kept, to recognise a request that is sent again."""
+
+
+class Position:
+    """Enough of a request to recognise a later one that continues its conversation."""
+
+    def __init__(self, request: Object) -> None:
+        # With a previous response, the provider holds the earlier turns and they are not repeated.
+        turns = [] if request.get("previous_response_id") else turns_of(request)
+        self._length, self._last, self._opening = len(turns), turns[-1:], _opening(turns)
+
+    def is_continued_by(self, turns: list[Any]) -> bool:
+        return bool(self._last) and turns[self._length - 1 : self._length] == self._last
+
+    def began_like(self, turns: list[Any]) -> bool:
+        return _opening(turns) == self._opening
+
+    def already_held(self, result: ToolResult, turns: list[Any]) -> bool:
+        return result.turn < self._length and self.is_continued_by(turns)
+
+
+def _opening(turns: list[Any]) -> Any:
+    """The first turn after the instructions, which may hold the time of day."""
+    spoken = (turn for turn in turns if as_dict(turn).get("role") not in ("system", "developer"))
+    return next(spoken, None)
+
+
+@dataclass(eq=False)
+class Entry:
+    """What is known about a call, besides what the finder of functions is told."""
+
+    call: OpenCall
+    step: Crossing
+    """The model step whose answer asks for it."""
+    place: int
+    """Its place among that answer's calls."""
+    position: Position
+    is_open: bool = True
+    is_accounted_for: bool = False
+    """Whether a step that goes by the tool's name has begun since."""
+    approved_in: int | None = None
+    """The step in which a person approved it, while the answer was held."""
+    has_passed_gate: bool = False
+
+    @property
+    def links(self) -> dict[str, int]:
+        """The facts by which a step refers to this call."""
+        return {"asked_in": self.step.number, "call": self.place}
+
+
+@dataclass
+class _Replacement:
+    """Another text for a result, which has to be found again in each later request."""
+
+    text: str
+    result: ToolResult
+    opening: Any
+    earlier: int
+    """How many results of equal calls came before it."""
+
+
+class Pairing:
+    """The open calls of one run. The caller holds the session's lock."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[str, list[Entry]] = {}
+        self._by_name: dict[str, list[Entry]] = {}
+        self._closed: deque[Entry] = deque(maxlen=_REMEMBERED)
+        self._ids: set[str] = set()
+        self._unreliable_ids = {""}
+        self._replacements: list[_Replacement] = []
+
+    @property
+    def open_calls(self) -> list[Entry]:
+        return [entry for entries in self._by_name.values() for entry in entries]
+
+    def open(self, entry: Entry) -> None:
+        call = entry.call
+        if call.id in self._ids:
+            self._unreliable_ids.add(call.id)
+        self._ids.add(call.id)
+        self._by_id.setdefault(call.id, []).append(entry)
+        self._by_name.setdefault(call.name, []).append(entry)
+
+    def close_answered(self, request: Object, scope: Scope) -> list[tuple[Entry, ToolResult]]:
+        """Closes the calls whose results are in this request, and returns them in its order."""
+        if not self._by_name:
+            return []
+        turns = turns_of(request)
+        answered: list[tuple[Entry, ToolResult]] = []
+        for result in results_in(request, reach=_REACH):
+            entry = self._call_of(result, turns, scope)
+            if entry and answered and entry.step is not answered[-1][0].step:
+                # An older result may only look like that of another conversation's open call.
+                is_sure = entry.call.id == result.id and result.id not in self._unreliable_ids
+                entry = entry if is_sure else None
+            if entry is None:
+                break
+            self.close(entry)
+            answered.append((entry, result))
+        return answered[::-1]
+
+    def _call_of(self, result: ToolResult, turns: list[Any], scope: Scope) -> Entry | None:
+        """The open call that this result answers, if any."""
+        if result.id in self._ids and result.id not in self._unreliable_ids:
+            return next(iter(self._by_id.get(result.id, ())), None)
+        if result.name:
+            candidates = self._by_name.get(result.name, [])
+        else:
+            candidates = self._by_id.get(result.id, [])
+        candidates = [each for each in candidates if not each.position.already_held(result, turns)]
+        if not candidates:
+            return None
+        name = candidates[0].call.name
+
+        def likeness(entry: Entry) -> tuple[object, ...]:
+            return (
+                result.call is not None and result.call.arguments == entry.call.arguments,
+                result.id == entry.call.id,
+                entry.position.began_like(turns),
+                entry.position.is_continued_by(turns),
+                entry.is_open,
+                entry.call.scope.task == scope.task,
+                entry.step.receipt.started,
+                entry.place,
+            )
+
+        closed = [entry for entry in self._closed if entry.call.name == name]
+        best = max([*candidates, *closed], key=likeness)
+        return best if best.is_open else None
+
+    def close(self, entry: Entry) -> None:
+        entry.is_open = False
+        self._closed.append(entry)
+        for index, key in ((self._by_id, entry.call.id), (self._by_name, entry.call.name)):
+            index[key].remove(entry)
+            if not index[key]:
+                del index[key]
+
+    def replace(self, request: Object, result: ToolResult, text: str) -> None:
+        """Has this result of the request read `text`, in it and in every later one."""
+        earlier = sum(
+            _is_same_call(other, result) and other.place < result.place
+            for other in results_in(request)
+        )
+        self._replacements.append(_Replacement(text, result, _opening(turns_of(request)), earlier))
+
+    def with_replacements(self, request: Object) -> Object:
+        """The same object, if it holds no result that was replaced."""
+        if not self._replacements:
+            return request
+        opening, results = _opening(turns_of(request)), list(results_in(request))[::-1]
+        for replacement in self._replacements:
+            old = replacement.result
+            if old.id not in self._unreliable_ids:
+                found = [result for result in results if result.id == old.id]
+            elif replacement.opening == opening:
+                alike = [result for result in results if _is_same_call(result, old)]
+                found = alike[replacement.earlier : replacement.earlier + 1]
+            else:
+                found = []
+            for result in found:
+                request = with_result(request, result, replacement.text)
+        return request
+
+
+def _is_same_call(one: ToolResult, other: ToolResult) -> bool:
+    return (one.id, one.name, one.call) == (other.id, other.name, other.call)
