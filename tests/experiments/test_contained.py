@@ -13,7 +13,9 @@ import httpx
 import pytest
 
 import runback
+from runback.capture.frameworks.mcp.calls import ServerTool
 from runback.capture.frameworks.tools import ToolCall
+from runback.core import phrases
 from runback.evidence import actions
 from tests.support.server import completion
 from tests.support.terminal import on_a_terminal
@@ -61,6 +63,10 @@ def test_a_new_call_runs_contained_and_performs_nothing(journal):
     assert (fork.status, fork.outcome.after["value"], fork.withheld) == ("ok", "2\n5\n", ())
     assert [(each["name"], each["files"]) for each in fork.ran_contained] == [("ledger", "today")]
     assert Path("ledger").read_text() == "2\n"
+    assert [phrases.effects(side) for side in (fork.effects.before, fork.effects.after)] == [
+        "ledger(times=2) [performed]",
+        "ledger(times=5) [contained]",
+    ]
     assert journal.replay(fork.id).verdict == "match"
     standing = [actions.standing(journal.show(run)._recording) for run in ("run", fork.id)]
     assert [len(effects) for effects in standing] == [1, 0]
@@ -103,14 +109,32 @@ def test_the_printed_line_lets_the_fork_finish(journal, server, write):
     assert [request.json for request in server.received] == [2, 5]
 
 
-def test_a_connection_that_is_open_already_is_not_used(journal, server):
-    with socket.create_connection(server._http.server_address) as opened:
+@pytest.mark.parametrize(
+    ("family", "address"), [(socket.AF_INET, ("127.0.0.1", 0)), (socket.AF_UNIX, "socket")]
+)
+def test_a_connection_that_is_open_already_is_not_used(journal, family, address):
+    with socket.create_server(address, family=family) as service, socket.socket(family) as opened:
+        opened.connect(service.getsockname())
 
         def notify(times):
-            opened.sendall(b"")
+            opened.sendall(b"%d" % times)
 
         record(notify)
         assert journal.fork("run", at=1, result=5).withheld[0]["name"] == "notify"
+        with service.accept()[0] as connection:
+            assert connection.recv(10) == b"2"
+
+
+def test_a_frameworks_tool_that_only_passes_the_call_to_an_mcp_server_is_withheld(journal):
+    sent = []
+
+    def send(times):
+        params = {"name": "send", "arguments": {"times": times}}
+        return ServerTool(params, lambda: sent.append(times), None).take()
+
+    record(send)
+    [withheld] = journal.fork("run", at=1, result=5).withheld
+    assert (withheld["cause"], sent) == ("is carried out by another process", [2])
 
 
 def test_a_library_whose_connections_cannot_be_seen_withholds_it(journal, monkeypatch, write):

@@ -150,6 +150,8 @@ def effects(calls: Tree) -> str:
         fates = {"live": "performed", "recorded": "from the recording", "override": "overridden"}
         if effect["status"] != "ok":
             return "failed" if effect["status"] == "error" else str(effect["status"])
+        if effect["is_contained"]:
+            return "contained"
         return fates.get(effect["origin"], str(effect["origin"]))
 
     return "; ".join(f"{called(effect)} [{fate(effect)}]" for effect in calls) or "none"

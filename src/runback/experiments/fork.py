@@ -247,7 +247,9 @@ def gist(decision: dict[str, Tree] | None) -> Tree:
     """What is compared. Where a model calls tools, the words around the calls do not count."""
     if decision is None:
         return None
-    left_out = ("step", "origin", "status", *(("text",) if decision.get("tool_calls") else ()))
+    left_out = ["step", "origin", "status", "is_contained"]
+    if decision.get("tool_calls"):
+        left_out.append("text")
     return {key: value for key, value in decision.items() if key not in left_out}
 
 
@@ -287,6 +289,7 @@ def _call(run: Recording, step: Receipt) -> dict[str, Tree]:
         "input": run.glance(step.input),
         "origin": step.origin,
         "status": step.status,
+        "is_contained": CONTAINED in step.facts,
     }
 
 

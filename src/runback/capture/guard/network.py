@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
-from runback.capture.guard.scopes import is_watched, note_or_refuse
+from runback.capture.guard.scopes import contained_step, is_watched, note_or_refuse
 from runback.core.findings import Gap
 from runback.runtime import callers, hooks
 from runback.runtime.scope import Scope, current_scope
@@ -68,9 +68,11 @@ def _accept(accept: Callable[..., Any], sock: socket.socket) -> Any:
 
 def _send(send: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
     scope = current_scope()
-    is_remote = scope and sock.family != getattr(socket, "AF_UNIX", None)
-    if scope and is_remote and sock not in _accepted and is_watched(scope):
-        _connect(scope, sock, sock.getpeername())
+    if scope and sock not in _accepted and is_watched(scope):
+        is_unix = sock.family == getattr(socket, "AF_UNIX", None)
+        # The two ends of a pair, which event loops use to wake themselves, have no names.
+        if not is_unix or (contained_step(scope) and sock.getpeername()):
+            _connect(scope, sock, sock.getpeername())
     return send(sock, *args)
 
 
