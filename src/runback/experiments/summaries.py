@@ -18,6 +18,7 @@ from runback.core.findings import Gap
 from runback.core.ledger import may_have_acted
 from runback.core.recording import Recording
 from runback.core.records import Run, Step
+from runback.core.sandbox import CONTAINED
 from runback.core.timeline import ancestors
 
 _MAX_SUMMARISED = 2_000_000
@@ -69,6 +70,8 @@ def notes_on(step: Step) -> Iterator[tuple[str, str]]:
     receipt, is_fork = step._receipt, step._recording.parent is not None
     usual = "ok", "live", "replayable", "", "imported" * (not is_fork)
     yield from ((n, n) for n in (step.status, step.origin, fidelity_of(step)) if n not in usual)
+    if CONTAINED in step.facts:
+        yield "contained", "simulated"
     if step.facts.get("inferred"):
         yield "inferred", ""
     if step.retry_of:
