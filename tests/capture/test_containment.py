@@ -333,6 +333,33 @@ def test_a_shelf_is_contained(journal):
     assert replay_of(journal, work)[1] == 2
 
 
+def test_an_undo_is_real_through_what_the_replay_before_it_opened(journal):
+    ledger().close()
+
+    @runback.agent
+    def agent():
+        with open("log", "a") as log, closing(sqlite3.connect("ledger.db")) as connection:
+
+            def enter(amount):
+                log.write(f"{amount} ")
+                with connection:
+                    connection.execute("INSERT INTO ledger VALUES (?)", (amount,))
+
+            enter(2)
+            runback.effect(name="pay", undo=lambda *_: enter(-3))(lambda: enter(3))()
+
+    agent()
+    assert journal.rollback("last").status == "done"
+    assert (Path("log").read_text(), rows()) == ("2 3 -3 ", [1, 2, 3, -3])
+
+
+def test_the_viewer_names_what_a_fork_wrote(journal, cli):
+    runback.agent(lambda: Path("<answer>").write_text(str(look())))()
+    fork = journal.fork("last", at=1, result=2)
+    cli("export", fork.id, "-o", "fork.html")
+    assert "&lt;answer&gt; (written)" in Path("fork.html").read_text()
+
+
 def test_a_check_that_opens_a_file_which_the_fork_changed_has_no_verdict(journal):
     runback.agent(lambda: Path("answer").write_text(str(look())))()
     run = journal.show("last").id

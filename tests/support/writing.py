@@ -110,15 +110,15 @@ def _insert(path, _):
         connection.execute("INSERT INTO ledger VALUES ('paid')")
 
 
+# The two names may be one, and then SQLite would wait for its own lock.
 def _attach(path, other):
-    # A database that is attached to itself waits for its own lock.
     with closing(sqlite3.connect(path, timeout=0)) as connection, connection:
         connection.execute("ATTACH ? AS other", (other,))
         connection.execute("CREATE TABLE IF NOT EXISTS other.attached (entry)")
 
 
 def _vacuum_into(path, other):
-    with closing(sqlite3.connect(path)) as connection:
+    with closing(sqlite3.connect(path, timeout=0)) as connection:
         connection.execute("VACUUM INTO ?", (other,))
 
 
