@@ -1,0 +1,104 @@
+"""Follows what a run does to files and SQLite databases outside any step.
+
+A recording notes it, a resume leaves out what the run has done already, the replay inside a rollback
+leaves out all of it, and a replay finds out what has changed since. `core/accesses.py` has the rules.
+"""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from typing import Any
+
+from runback.capture.guard import containment
+from runback.capture.outside import operations
+from runback.capture.outside.runs import Run, runs
+from runback.capture.outside.tracker import Role, role_of
+from runback.runtime import hooks
+from runback.runtime.crossing import Crossing
+from runback.runtime.scope import Scope, current_scope, outside
+from runback.runtime.session import Session
+
+
+def install() -> None:
+    sys.addaudithook(_audit)
+    hooks.patch(tempfile, "mkdtemp", operations.make_temporary_folder)
+    hooks.when_imported("sqlite3", _hook_sqlite)
+    for module in ("dbm.gnu", "dbm.ndbm"):
+        hooks.when_imported(module, lambda dbm: hooks.patch(dbm, "open", operations.open_dbm))
+    hooks.on_start.append(_start)
+    hooks.before_step.append(_before_step)
+    hooks.before_body.append(_before_body)
+    hooks.after_body.append(_after_body)
+    hooks.after_serving.append(_after_serving)
+    hooks.on_finish.append(_finish)
+
+
+def _hook_sqlite(sqlite3: Any) -> None:
+    from runback.capture.outside import statements
+
+    statements.install()
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event in operations.EVENTS:
+        scope = current_scope()
+        run = runs.get(scope.session) if scope else None
+        if scope and run and run.tracker.role is Role.RECORDING:
+            operations.watch(scope, run, operations.EVENTS[event](*args))
+    elif event == "sqlite3.connect/handle":
+        from runback.capture.outside import databases
+
+        databases.forget_path(args[0])
+
+
+def _start(session: Session) -> None:
+    role = role_of(session)
+    overlay = containment.overlays.get(session)
+    if role is None or (role is not Role.RECORDING and overlay is None):
+        return
+    with outside():
+        run = runs[session] = Run(session, role, overlay)
+        if overlay:
+            operations.intercept()
+        if role is Role.RESUME:
+            containment.rules[session] = run.contains
+        if role is Role.RECORDING and run.files.appends.note_sizes(session.scope, "size after"):
+            session.commit()
+
+
+def _before_step(scope: Scope) -> None:
+    run = runs.get(scope.session)
+    if run and run.tracker.takes_notes and run.files.appends.has_files:
+        with outside():
+            run.files.appends.note_sizes(scope, "size before")
+
+
+def _before_body(step: Crossing) -> None:
+    run = runs.get(step.session)
+    if run and run.tracker.takes_notes and step.is_new and step.call.kind != "agent":
+        run.tracker.go_live(step.outer)
+        run.files.appends.go_live(step.outer.task)
+
+
+def _after_body(step: Crossing) -> None:
+    run = runs.get(step.session)
+    if run and run.tracker.takes_notes and step.is_new and run.files.appends.has_files:
+        with outside():
+            run.files.appends.note_sizes(step.outer, "size after")
+
+
+def _after_serving(step: Crossing) -> None:
+    """The real workspace has been brought to the state that it had after this step. That is truer
+    than the private copies of its files, which lack what the step did."""
+    run, workspace = runs.get(step.session), step.session.files
+    if run and run.overlay and workspace and not step.session.relocation:
+        if run.overlay in containment.holding_the_directory:
+            containment.leave_directory(run.overlay)
+        with outside():
+            run.overlay.discard(workspace.root)
+
+
+def _finish(session: Session) -> None:
+    if run := runs.get(session):
+        run.tracker.end_run()

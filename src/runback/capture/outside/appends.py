@@ -1,0 +1,152 @@
+"""Files that are held open or appended to, whose single writes are too many to note.
+
+A recording flushes such a file around each step, and notes its size. Whatever the file holds beyond
+the last noted size was written after the last step. A resume that has caught up compares the
+agent's writes with those bytes, and passes on only what is not among them.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from runback.capture.outside import open_files
+from runback.capture.outside.tracker import Role, Tracker
+from runback.core.accesses import FILE_WRITES, Access, is_within
+from runback.runtime.repeats import is_log_or_cache
+from runback.runtime.scope import Scope
+
+if TYPE_CHECKING:
+    from runback.capture.guard.overlay import Overlay
+
+_MAX_COMPARED = 16_000_000
+_TIMES = re.compile(rb"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d([.,]\d+)?|\b1\d{9}\.\d+")
+
+
+class Appends:
+    def __init__(self, tracker: Tracker, overlay: Overlay | None) -> None:
+        self._tracker, self._overlay = tracker, overlay
+        inherited = open_files.find() if tracker.takes_notes else []
+        self._opened = {file.path for file in inherited if not is_log_or_cache(file.path)}
+        """The files that may be open: at first those that were opened before the run."""
+        self._held: dict[str, Iterable[Any]] = {}
+        """The files that were open at a step, with their buffers."""
+        self._sizes: dict[str, int] = {}
+        self._last: dict[str, Access] = {}
+        """For each file, the last note of the recording that bears on its size."""
+        self._written: dict[str, bytes] = {}
+        """What each file holds beyond that size."""
+        self.emptied: list[str] = []
+        """Files that the program has opened with "w" again, before the resume began."""
+        if tracker.role is Role.RESUME:
+            self._find_written({file.path for file in inherited if not file.is_appending})
+
+    def _find_written(self, overwritten: set[str]) -> None:
+        earlier = self._tracker.earlier
+        assert earlier
+        for access in earlier.of(*FILE_WRITES, "size before", "size after"):
+            # The size before a step that is not in the history has the later writes in it.
+            if access.verb != "size before" or not earlier.is_trailing(access):
+                self._last[access.path] = access
+            if access.verb == "rename":
+                self._last[access.value] = access
+        for path, last in self._last.items():
+            is_open = last.verb == "write" and not earlier.is_trailing(last)
+            if not (is_open or last.verb in ("append", "size before", "size after")):
+                continue
+            start = 0 if is_open else max(last.size, 0)
+            self._written[path] = b""
+            with suppress(OSError), open(path, "rb") as file:
+                if path in overwritten and os.fstat(file.fileno()).st_size < start:
+                    self.emptied.append(path)
+                file.seek(start)
+                self._written[path] = file.read(_MAX_COMPARED)
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self._held or self._opened)
+
+    def open(self, path: str) -> None:
+        """The agent opens a file for writing, and may still hold it at its next step."""
+        self._opened.add(path)
+        open_files.forget(path)
+
+    def note_sizes(self, scope: Scope, verb: str) -> bool:
+        """Flushes the files that are held open. Returns whether it has noted the size of one."""
+        if self._tracker.is_behind(scope):
+            return False
+        opened, self._opened = self._opened, set()
+        for file in open_files.find() if opened else ():
+            path = self._overlay.original_of(file.path) if self._overlay else file.path
+            if path in opened:
+                # Logs flush themselves, and so do the files that write to a private copy.
+                is_buffered = path == file.path and not is_log_or_cache(path)
+                self._held[path] = open_files.buffers_of(file) if is_buffered else ()
+        has_noted = False
+        for path, buffers in list(self._held.items()):
+            for buffer in list(buffers):
+                with suppress(OSError, ValueError, RuntimeError):
+                    buffer.flush()
+            size = _real_size(path)
+            if size != self._sizes.get(path):
+                self._sizes[path] = size
+                self._tracker.note(scope, verb, path, size=size)
+                has_noted = True
+        return has_noted
+
+    def remainder(self, path: str, data: bytes) -> bytes:
+        """The part of a write, after the last recorded step, that has yet to be made."""
+        last, claims = self._last.get(path), self._tracker.claims
+        assert claims
+        if last is None:
+            return data
+        if claims.is_awaited(last):
+            return b""
+        if path not in self._written:
+            is_made = self._tracker.earlier and self._tracker.earlier.is_trailing(last)
+            return b"" if is_made else data
+        data, self._written[path] = _subtract(data, self._written[path])
+        return data
+
+    def forget(self, path: str) -> None:
+        self._last.pop(path, None)
+
+    def go_live(self, task: str) -> None:
+        if self._last:
+            self._last = {p: a for p, a in self._last.items() if not is_within(task, a.task)}
+
+
+def _real_size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0
+
+
+def _subtract(data: bytes, written: bytes) -> tuple[bytes, bytes]:
+    """What is left of each, once what they have in common is taken out. Lines are compared without
+    their times, and need not follow each other, since other programs may write to the file too."""
+    if written.startswith(data):
+        return b"", written[len(data) :]
+    if data.startswith(written):
+        return data[len(written) :], b""
+    lines = written.splitlines(keepends=True)
+    timeless = [_TIMES.sub(b"", line) for line in lines]
+    left = []
+    for line in data.splitlines(keepends=True):
+        wanted = _TIMES.sub(b"", line)
+        if wanted in timeless:
+            index = timeless.index(wanted)
+            del lines[index], timeless[index]
+        elif not line.endswith(b"\n") and wanted + b"\n" in timeless:
+            # `print` writes the end of the line by itself.
+            index = timeless.index(wanted + b"\n")
+            del lines[index], timeless[index]
+            lines.insert(0, b"\n")
+            timeless.insert(0, b"\n")
+        else:
+            left.append(line)
+    return b"".join(left), b"".join(lines)

@@ -1,0 +1,360 @@
+"""SQLite statements outside any step: noted while recording, and left out of a resume.
+
+A resume, and the replay inside a rollback, use the real database from the start. So the connection
+that a live tool or an undo gets later is the real one, and nothing has to be switched. Each write
+that the run has made already is skipped instead, and the agent is told what it was told then.
+
+A write counts as made once its transaction is committed. One that the kill rolled back runs again.
+
+Of a query's rows only a hash is kept, or the row itself if there is just one, of numbers. That is
+enough to give the first result again for a count, and for a table that has only grown.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from runback.capture.outside import sql
+from runback.capture.outside.sql import Kind
+from runback.capture.outside.tracker import Place, Role, Tracker, place_of
+from runback.core.accesses import Access
+from runback.core.values import digest_of
+from runback.runtime import callers
+from runback.runtime.repeats import database_stamp, stamp_before_commit
+from runback.runtime.scope import Scope, outside
+
+if TYPE_CHECKING:
+    from runback.capture.guard.overlay import Overlay
+
+_MAX_ROWS = 200
+_SKIPPED = ""
+
+_execute = sqlite3.Cursor.execute
+
+told: weakref.WeakKeyDictionary[sqlite3.Cursor, dict[str, Any]] = weakref.WeakKeyDictionary()
+"""The `lastrowid` and `rowcount` of each cursor whose last statement was skipped."""
+unrepeatable_functions = {"random", "randomblob", "changes", "last_insert_rowid", "total_changes"}
+"""A query that calls one of these is not run a second time. The agent's own are added."""
+_paths: dict[int, str] = {}
+"""The file of each connection, by the connection's id. It is empty for a database in memory."""
+
+
+@dataclass
+class Statement:
+    scope: Scope
+    cursor: sqlite3.Cursor
+    text: str
+    parameters: Any
+    run: Callable[[], Any]
+    """Runs it as the agent asked."""
+    is_many: bool = False
+    is_script: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        return sql.kind_of_script(self.text) if self.is_script else sql.kind_of(self.text)
+
+    @property
+    def key(self) -> str:
+        return _hash(self.text)
+
+    @property
+    def digest(self) -> str:
+        """A hash of its values, unless those come from an iterator."""
+        return "" if self.is_many else _hash(self.parameters)
+
+
+class Databases:
+    def __init__(self, tracker: Tracker, overlay: Overlay | None) -> None:
+        self._tracker, self._overlay = tracker, overlay
+        self._uncommitted: dict[int, list[int]] = defaultdict(list)
+        """For each connection, the notes of the writes in its open transaction."""
+        self._used: set[str] = set()
+        self._vanished: set[str] = set()
+        """Those that were gone when the resume came to them, and are built again."""
+        self._schema_reads: dict[str, int] = {}
+        self._first_stamps = {a.path: a.stamp for a in reversed(tracker.recorded("database"))}
+        self._rows: dict[int, list[Access]] = defaultdict(list)
+        for row in tracker.recorded("row"):
+            self._rows[row.size].append(row)
+
+    def execute(self, statement: Statement) -> None:
+        scope, connection = statement.scope, statement.cursor.connection
+        place, kind = place_of(scope), statement.kind
+        if statement.is_script and connection.in_transaction:
+            self.commit(scope, connection, partial(sqlite3.Connection.commit, connection))
+        if kind in (Kind.COMMIT, Kind.ROLLBACK):
+            self._end_transaction(statement)
+        elif kind is Kind.OTHER or (place is Place.LIVE_STEP and self._tracker.takes_notes):
+            statement.run()
+        elif path := _path_of(connection):
+            path = self._overlay.original_of(path) if self._overlay else path
+            self._use(scope, path)
+            if kind is Kind.SCHEMA:
+                self._schema_reads[path] = self._tracker.session.mode.met
+                statement.run()
+            elif kind is Kind.QUERY:
+                self._query(statement, path)
+            else:
+                self._write(statement, path)
+        else:
+            statement.run()
+
+    def commit(self, scope: Scope, connection: sqlite3.Connection, run: Callable[[], Any]) -> Any:
+        if not connection.in_transaction:
+            self.forget(connection)
+        if not self._uncommitted.get(id(connection)):
+            return run()
+        if self._tracker.session.mode.findings.stopped and self._tracker.is_behind(scope):
+            # A resume that cannot catch up changes nothing, not even on its way out.
+            return sqlite3.Connection.rollback(connection)
+        return self._committing(scope, connection, run)
+
+    def forget(self, connection: sqlite3.Connection) -> None:
+        """Its transaction has been rolled back."""
+        self._uncommitted.pop(id(connection), None)
+
+    def _committing(
+        self, scope: Scope, connection: sqlite3.Connection, run: Callable[[], Any]
+    ) -> Any:
+        tracker, path = self._tracker, _path_of(connection)
+        with outside():
+            stamp = stamp_before_commit(path)
+        intent = tracker.note(scope, "commit", path, stamp=stamp, line=callers.location())
+        tracker.sync(scope, path)
+        try:
+            result = run()
+        except sqlite3.Error:
+            tracker.void(scope, [intent])
+            raise
+        if not connection.in_transaction:
+            tracker.note(scope, "committed", value=self._uncommitted.pop(id(connection), []))
+        tracker.void(scope, [intent])
+        tracker.sync(scope, path)
+        return result
+
+    def _end_transaction(self, statement: Statement) -> None:
+        connection = statement.cursor.connection
+        if self._tracker.leaves_out and not connection.in_transaction:
+            # The write that would have begun the transaction was skipped.
+            _execute(statement.cursor, _SKIPPED)
+        elif statement.kind is Kind.COMMIT:
+            self.commit(statement.scope, connection, statement.run)
+        else:
+            statement.run()
+            self.forget(connection)
+
+    def _use(self, scope: Scope, path: str) -> None:
+        if path in self._used:
+            return
+        self._used.add(path)
+        with outside():
+            stamp = database_stamp(path)
+        if path in self._first_stamps:
+            is_empty = stamp.split()[1:2] in ([], ["0"]) and len(stamp.split()) <= 3
+            if is_empty and self._tracker.role is Role.RESUME:
+                self._vanished.add(path)
+        elif self._tracker.takes_notes:
+            self._tracker.note(scope, "database", path, stamp=stamp)
+
+    def _write(self, statement: Statement, path: str) -> None:
+        tracker, scope = self._tracker, statement.scope
+        if tracker.role is Role.REPLAY:
+            return self._write_in_replay(statement, path)
+        if statement.kind is Kind.IDEMPOTENT and tracker.takes_notes:
+            statement.run()
+            return None
+        if _writes_only_temporary_tables(statement):
+            statement.run()
+            return None
+        earlier = None
+        if tracker.claims and place_of(scope) is Place.OUTSIDE:
+            earlier = tracker.claim("statement", path, statement.key, statement.digest)
+            earlier = earlier or tracker.claims.unnoted(path)
+        if earlier is None:
+            is_due = not tracker.is_behind(scope)
+        else:
+            assert tracker.earlier
+            is_lost = tracker.earlier.is_lost(earlier) or path in self._vanished
+            is_due = is_lost and tracker.role is Role.RESUME
+        if not is_due:
+            return self._skip(statement, earlier)
+        if earlier and earlier.verb == "statement":
+            tracker.void(scope, [earlier.id])
+        if not statement.cursor.connection.in_transaction:
+            self.forget(statement.cursor.connection)
+        run = partial(self._run_and_note, statement, path)
+        if _commits_at_once(statement):
+            self._committing(scope, statement.cursor.connection, run)
+        else:
+            run()
+        return None
+
+    def _run_and_note(self, statement: Statement, path: str) -> None:
+        tracker, scope, cursor = self._tracker, statement.scope, statement.cursor
+        identity = {"key": statement.key, "digest": statement.digest}
+        note = partial(tracker.note, scope, "statement", path, **identity)
+        has_room = tracker.has_room(scope, "statement")
+        try:
+            statement.run()
+        except sqlite3.IntegrityError as error:
+            # The agent may rely on it: to tell that it has seen a message before, say.
+            if has_room:
+                failure = note(value={"error": str(error)})
+                tracker.note(scope, "committed", value=[failure])
+            raise
+        uncommitted = self._uncommitted[id(cursor.connection)]
+        if has_room:
+            noted = note(value={"lastrowid": cursor.lastrowid, "rowcount": cursor.rowcount})
+            uncommitted.append(noted)
+            if cursor.description and tracker.keeps_content:
+                cursor.row_factory = RowSpy(cursor.row_factory, partial(self._note_row, scope, noted))
+        elif tracker.is_first(scope, f"unnoted {path}"):
+            uncommitted.append(tracker.note(scope, "unnoted", path, line=callers.location()))
+
+    def _note_row(self, scope: Scope, statement: int, cursor: sqlite3.Cursor, row: Any) -> None:
+        if self._tracker.has_room(scope, "row"):
+            columns = [column[0] for column in cursor.description]
+            self._tracker.note(scope, "row", size=statement, value=[columns, list(row)])
+
+    def _skip(self, statement: Statement, earlier: Access | None) -> None:
+        cursor = statement.cursor
+        if statement.is_many:
+            deque(statement.parameters, maxlen=0)
+        outcome = (earlier.value if earlier else None) or {}
+        if "error" in outcome:
+            raise sqlite3.IntegrityError(outcome["error"])
+        if rows := self._rows.get(earlier.id if earlier else 0):
+            _execute(cursor, *sql.returning(rows[0].value[0], [row.value[1] for row in rows]))
+        else:
+            _execute(cursor, _SKIPPED)
+        told[cursor] = {"rowcount": 1, **outcome}
+
+    def _write_in_replay(self, statement: Statement, path: str) -> None:
+        """It goes to the private copy, where it may clash with what the run itself wrote."""
+        earlier = self._tracker.claim("statement", path, statement.key)
+        try:
+            statement.run()
+        except sqlite3.DatabaseError:
+            if earlier and "error" not in earlier.value:
+                self._report_if_changed(path)
+            raise
+
+    def _query(self, statement: Statement, path: str) -> None:
+        tracker, scope = self._tracker, statement.scope
+        if place_of(scope) is not Place.OUTSIDE:
+            statement.run()
+            return
+        earlier = tracker.claim("query", path, statement.key)
+        is_new = earlier is None and tracker.takes_notes and not tracker.is_behind(scope)
+        is_wanted = earlier is not None or (is_new and tracker.has_room(scope, "query"))
+        rows = _peek(statement) if is_wanted else None
+        is_as_before = earlier and rows is not None and _hash(rows) == earlier.digest
+        if is_new and rows is not None and len(rows) <= _MAX_ROWS:
+            self._note_query(statement, path, rows)
+        elif tracker.role is Role.REPLAY and not is_as_before:
+            self._report_if_changed(path)
+        elif earlier and not is_as_before and self._serve(statement, earlier, rows or []):
+            return
+        statement.run()
+
+    def _note_query(self, statement: Statement, path: str, rows: list[Any]) -> None:
+        is_figure = len(rows) == 1 and all(type(v) in (int, float, type(None)) for v in rows[0])
+        value = list(rows[0]) if is_figure and self._tracker.keeps_content else None
+        fields = {"key": statement.key, "size": len(rows), "digest": _hash(rows), "value": value}
+        self._tracker.note(statement.scope, "query", path, **fields)
+
+    def _serve(self, statement: Statement, earlier: Access, today: list[Any]) -> bool:
+        """Gives the result of the first time, if that can be done."""
+        cursor, path = statement.cursor, earlier.path
+        if earlier.value is not None:
+            statement.run()
+            columns = [column[0] for column in cursor.description]
+            _execute(cursor, *sql.returning(columns, [earlier.value]))
+            return True
+        if self._schema_reads.get(path) == self._tracker.session.mode.met:
+            # Code that looks at the schema is setting the database up, and has to find it done.
+            return False
+        if _hash(today[: earlier.size]) == earlier.digest:
+            _execute(cursor, sql.first_rows(statement.text, earlier.size), statement.parameters)
+            return True
+        self._tracker.report_change(path)
+        return False
+
+    def _report_if_changed(self, path: str) -> None:
+        with outside():
+            stamp = database_stamp(path)
+        if path in self._first_stamps and self._first_stamps[path] != stamp:
+            self._tracker.report_change(path)
+
+
+class RowSpy:
+    """A row factory that shows each row of a `RETURNING` clause to someone first."""
+
+    def __init__(self, factory: Any, show: Callable[[sqlite3.Cursor, Any], None]) -> None:
+        self.factory, self._show = factory, show
+
+    def __call__(self, cursor: sqlite3.Cursor, row: Any) -> Any:
+        self._show(cursor, row)
+        return self.factory(cursor, row) if self.factory else row
+
+
+def _hash(value: object) -> str:
+    return digest_of(ascii(value).encode())[1:9].hex()
+
+
+def _ask(connection: sqlite3.Connection, query: str, parameters: Any = ()) -> list[Any]:
+    """Some plain rows, from a cursor of our own."""
+    cursor = sqlite3.Cursor(connection)
+    try:
+        return _execute(cursor, query, parameters).fetchmany(_MAX_ROWS + 1)
+    finally:
+        cursor.close()
+
+
+def forget_path(connection: object) -> None:
+    """A new connection may have the id of an earlier one."""
+    _paths.pop(id(connection), None)
+
+
+def _path_of(connection: sqlite3.Connection) -> str:
+    if id(connection) not in _paths:
+        try:
+            _paths[id(connection)] = os.fsdecode(_ask(connection, "PRAGMA database_list")[0][2])
+        except sqlite3.Error:
+            return ""
+    return _paths[id(connection)]
+
+
+def _peek(statement: Statement) -> list[Any] | None:
+    """The first rows that a query is about to give."""
+    if not statement.is_many and not sql.functions_in(statement.text) & unrepeatable_functions:
+        with suppress(sqlite3.Error, TypeError, ValueError, OverflowError):
+            return _ask(statement.cursor.connection, statement.text, statement.parameters)
+    return None
+
+
+def _writes_only_temporary_tables(statement: Statement) -> bool:
+    """Those belong to the connection, so a resume has to fill them again."""
+    if statement.is_script:
+        return False
+    with suppress(sqlite3.Error):
+        tables = _ask(statement.cursor.connection, "SELECT lower(name) FROM sqlite_temp_master")
+        return (sql.table_written(statement.text),) in tables
+    return False
+
+
+def _commits_at_once(statement: Statement) -> bool:
+    connection = statement.cursor.connection
+    if connection.in_transaction:
+        return False
+    is_automatic = connection.isolation_level is None or getattr(connection, "autocommit", 0) is True
+    return is_automatic or statement.is_script or not sql.opens_transaction(statement.text)

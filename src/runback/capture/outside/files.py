@@ -1,0 +1,232 @@
+"""Files outside any step: noted while recording, and written to a private copy in a resume.
+
+A write is noted on disk before it is made, with the state of its file just then. So only the last
+write of a task can be in doubt after a kill, and the file tells whether it took place.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from runback.capture.outside import contents
+from runback.capture.outside.appends import Appends
+from runback.capture.outside.tracker import Role, Tracker
+from runback.core.accesses import ABSENT, FILE_WRITES, Access
+from runback.runtime import callers
+from runback.runtime.repeats import is_log_or_cache, stamp
+from runback.runtime.scope import Scope, outside
+
+if TYPE_CHECKING:
+    from runback.capture.guard.overlay import Overlay
+
+_MAX_APPENDED_COPY = 8_000_000
+
+
+class Files:
+    """The methods for reads and writes use the real file system, so they are called under `outside()`."""
+
+    def __init__(self, tracker: Tracker, overlay: Overlay | None) -> None:
+        self._tracker, self._overlay = tracker, overlay
+        self._read: dict[str, tuple[str, str]] = {}
+        """The stamp and fingerprint of each file at its last noted read."""
+        self._has_saved: set[tuple[str, str]] = set()
+        self._replaced: set[str] = set()
+        """In a replay: the files that the agent has written from their start."""
+        self._saved = {(a.path, a.digest): a.value for a in tracker.recorded("saved")}
+        self._changed = {a.path for a in tracker.recorded(*FILE_WRITES, "changed")}
+        self._changed |= {a.value for a in tracker.recorded("rename")}
+        self._first: dict[str, Access] = {}
+        for access in tracker.recorded("read", *FILE_WRITES):
+            self._first.setdefault(access.path, access)
+        self._last_writes = {access.task: access for access in tracker.recorded(*FILE_WRITES)}
+        if tracker.role is Role.RESUME:
+            self._drop_unmade_writes()
+        self.appends = Appends(tracker, overlay)
+        if overlay and tracker.leaves_out:
+            self._prepare(overlay)
+
+    def _drop_unmade_writes(self) -> None:
+        earlier = self._tracker.earlier
+        assert earlier
+        unmade = [
+            last.id
+            for last in self._last_writes.values()
+            if earlier.is_trailing(last) and last.verb != "append" and stamp(last.path) == last.stamp
+        ]
+        self._tracker.void(self._tracker.session.scope, unmade)
+
+    def _prepare(self, overlay: Overlay) -> None:
+        """The agent is to find what it found the first time, and no file that it made later."""
+        assert self._tracker.earlier
+        if self._tracker.role is Role.RESUME:
+            # What the run cleared away as it was stopped has to be made again, for real.
+            for access in self._tracker.recorded("remove"):
+                is_cleanup = access.is_leaving and self._tracker.earlier.is_trailing(access)
+                if is_cleanup and not os.path.lexists(access.path):
+                    overlay.set_free(access.path)
+            for path in self.appends.emptied:
+                overlay.set_free(path)
+        for path, first in self._first.items():
+            is_known = first.verb == "read" or (first.size == ABSENT and first.verb != "mkdir")
+            if is_known and path in self._changed:
+                self._restore(first)
+
+    def _restore(self, read: Access) -> bool:
+        assert self._overlay
+        try:
+            return contents.restore(self._overlay, read, self._saved.get((read.path, read.digest)))
+        except OSError:
+            return False
+
+    def read(self, scope: Scope, path: str) -> bool:
+        """Before a file is read. Returns whether to read the private copy."""
+        tracker = self._tracker
+        earlier = tracker.claim("read", path)
+        if tracker.role is Role.REPLAY:
+            self._compare(path, earlier)
+            return True
+        if earlier and path in self._changed and self._overlay:
+            self._read[path] = earlier.stamp, earlier.digest
+            is_restored = self._overlay.is_free(path) or self._restore(earlier)
+            if not is_restored:
+                tracker.report_change(path)
+            return True
+        if earlier:
+            self._read[path] = earlier.stamp, earlier.digest
+        if tracker.is_behind(scope):
+            return True
+        if earlier is None and tracker.has_room(scope, "read"):
+            self._note_read(scope, path)
+        return False
+
+    def _note_read(self, scope: Scope, path: str) -> None:
+        found, size = stamp(path), contents.size_of(path)
+        if path not in self._read or self._read[path][0] != found:
+            self._read[path] = found, contents.fingerprint(path, size)
+        self._tracker.note(scope, "read", path, stamp=found, size=size, digest=self._read[path][1])
+
+    def _compare(self, path: str, earlier: Access | None) -> None:
+        if path in self._replaced or (contents.is_settings(path) and path not in self._changed):
+            return
+        if earlier:
+            location = self._overlay.locate(path) if self._overlay else path
+            has_changed = not contents.holds(location, earlier)
+        elif first := self._first.get(path):
+            is_as_before = contents.holds(path, first) if first.verb == "read" else False
+            has_changed = not (is_as_before or first.stamp == stamp(path))
+        else:
+            has_changed = False
+        if has_changed:
+            self._tracker.report_change(path)
+
+    def write(self, scope: Scope, verb: str, path: str, source: str | None) -> Access | bool:
+        """Before a change outside any step. Returns whether it goes to the private copy, or the
+        note that says that the run has made it. A `rename` has a `source`."""
+        tracker, overlay = self._tracker, self._overlay
+        if tracker.role is Role.REPLAY:
+            if verb == "write" or source in self._replaced:
+                self._replaced.add(path)
+            return True
+        if verb in ("write", "append", "update"):
+            self.appends.open(path)
+        earlier = tracker.claim(verb, path)
+        is_behind = tracker.is_behind(scope)
+        if overlay and overlay.is_free(path) and (earlier or is_behind):
+            return False
+        if earlier and not is_behind and self._may_be_cut_short(earlier):
+            tracker.void(scope, [earlier.id])
+        elif earlier or is_behind:
+            self._make_way(verb, path, earlier)
+            return earlier or True
+        self.appends.forget(path)
+        self._note_write(scope, verb, path, source)
+        return False
+
+    def _may_be_cut_short(self, write: Access) -> bool:
+        """Writing a whole file again does no harm, and mends one that the kill left half done."""
+        is_last = write is self._last_writes.get(write.task)
+        return is_last and write.verb == "write" and os.path.isfile(write.path)
+
+    def _make_way(self, verb: str, path: str, earlier: Access | None) -> None:
+        if verb == "append":
+            self.spare_large(path)
+        if earlier and earlier.size == ABSENT and verb in ("write", "append"):
+            self._restore(replace(earlier, digest=""))
+
+    def spare_large(self, path: str) -> None:
+        """A long log is not copied just to throw a few lines away."""
+        overlay = self._overlay
+        if overlay and not overlay.is_private(path) and contents.size_of(path) > _MAX_APPENDED_COPY:
+            with suppress(OSError), overlay.changing(path, keep_content=False):
+                pass
+
+    def _note_write(self, scope: Scope, verb: str, path: str, source: str | None) -> None:
+        tracker, size = self._tracker, contents.size_of(path)
+        is_in_vain = (verb == "mkdir" and size != ABSENT) or (verb == "remove" and size == ABSENT)
+        if is_in_vain:
+            return
+        if tracker.has_room(scope, "write"):
+            if verb != "append":
+                self._save(scope, path)
+            if source:
+                self._save(scope, source)
+            session = tracker.session
+            is_leaving = bool(session.mode.findings.stopped or session.handling())
+            fields = {"stamp": stamp(path), "size": size, "value": source, "is_leaving": is_leaving}
+            tracker.note(scope, verb, path, **fields)
+        elif tracker.is_first(scope, "unnoted write") and not is_log_or_cache(path):
+            noted = tracker.note(scope, "unnoted", path, line=callers.location())
+            tracker.note(scope, "committed", value=[noted])
+        tracker.sync(scope, path)
+
+    @property
+    def has_read(self) -> bool:
+        return bool(self._read)
+
+    def change_in_step(self, scope: Scope, verb: str, path: str) -> None:
+        """A live step is about to change a file, which code outside steps may have read."""
+        if path not in self._read:
+            return
+        has_noted = verb != "append" and self._save(scope, path)
+        if path not in self._changed:
+            self._changed.add(path)
+            self._tracker.note(scope, "changed", path)
+            has_noted = True
+        if has_noted:
+            self._tracker.sync(scope, path)
+
+    def _save(self, scope: Scope, path: str) -> bool:
+        """Keeps the text that the agent has read, before it is lost."""
+        if path not in self._read or not self._tracker.keeps_content or is_log_or_cache(path):
+            return False
+        digest = self._read[path][1]
+        if (path, digest) in self._saved or (path, digest) in self._has_saved:
+            return False
+        self._has_saved.add((path, digest))
+        found = contents.small_text(path)
+        if found is None or found[0] != digest:
+            return False
+        self._tracker.note(scope, "saved", path, digest=digest, value=found[1])
+        return True
+
+    def make_temporary_folder(self, scope: Scope, make: Callable[[], str]) -> str:
+        """The resumed agent gets the folder that it had, with whatever its tools put in there."""
+        tracker = self._tracker
+        earlier = tracker.claim("temporary", "")
+        with outside():
+            if earlier and os.path.isdir(earlier.path):
+                return earlier.path
+            if earlier and self._overlay and tracker.role is Role.RESUME:
+                with suppress(OSError):
+                    os.mkdir(earlier.path, 0o700)
+                    self._overlay.set_free(earlier.path)
+                    return earlier.path
+        folder = make()
+        if not tracker.is_behind(scope):
+            tracker.note(scope, "temporary", os.path.abspath(folder))
+        return folder

@@ -1,0 +1,81 @@
+"""Finds the files that this process has open for writing, and the objects that buffer them."""
+
+from __future__ import annotations
+
+import gc
+import io
+import os
+import re
+import stat
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+_DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
+_BUFFERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_DATABASE = re.compile(r"(\.db|\.sqlite3?|-wal|-shm|-journal)$")
+
+
+class OpenFile(NamedTuple):
+    descriptor: int
+    inode: int
+    path: str
+    is_appending: bool
+
+
+_buffers: dict[OpenFile, weakref.WeakSet[Any]] = {}
+
+
+def find() -> list[OpenFile]:
+    """Without standard output and error, and without databases. Empty on Windows."""
+    found = list(_open_files())
+    for gone in _buffers.keys() - found:
+        _buffers.pop(gone, None)
+    return found
+
+
+def _open_files() -> Iterator[OpenFile]:
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    names: list[str] = []
+    with suppress(OSError):
+        names = os.listdir(_DESCRIPTORS)
+    for descriptor in map(int, names):
+        with suppress(OSError):
+            status = os.fstat(descriptor)
+            if descriptor <= 2 or not stat.S_ISREG(status.st_mode) or not status.st_nlink:
+                continue
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            if flags & (os.O_WRONLY | os.O_RDWR):
+                path = path_of(descriptor)
+                if not _DATABASE.search(path):
+                    yield OpenFile(descriptor, status.st_ino, path, bool(flags & os.O_APPEND))
+
+
+def path_of(descriptor: int) -> str:
+    from runback.capture.guard import handles
+
+    return handles.path_of(descriptor)
+
+
+def forget(path: str) -> None:
+    """The file has been opened anew, perhaps under the descriptor that it had before."""
+    for file in [file for file in list(_buffers) if file.path == path]:
+        _buffers.pop(file, None)
+
+
+def buffers_of(file: OpenFile) -> weakref.WeakSet[Any]:
+    """Looking through all objects is slow, so it is done once for each open file."""
+    known = _buffers.get(file)
+    if known is None:
+        known = _buffers[file] = weakref.WeakSet()
+        for candidate in gc.get_objects():
+            if type(candidate) in _BUFFERS:
+                with suppress(OSError, ValueError):
+                    if candidate.fileno() == file.descriptor:
+                        known.add(candidate)
+    return known

@@ -1,0 +1,224 @@
+"""Shows each file operation of a run to `files`.
+
+A recording only watches, so the audit hook is enough. In a rerun the operation has to be sent one
+way or the other, and is caught on its way into the overlay.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from runback.capture.guard import containment
+from runback.capture.guard.scopes import is_harmless_caller
+from runback.capture.outside import contents
+from runback.capture.outside.open_files import path_of
+from runback.capture.outside.runs import Run, runs
+from runback.capture.outside.tracker import Place, Role, place_of
+from runback.core.accesses import Access
+from runback.runtime import callers
+from runback.runtime.scope import Scope, current_scope, outside
+
+Original = Callable[..., Any]
+
+_ONLY_FOR_WHAT_EXISTS = (FileExistsError, FileNotFoundError)
+
+
+class Operation(NamedTuple):
+    verb: str
+    path: Any
+    folder: int | None = None
+    """The descriptor of the folder that `path` is relative to."""
+    source: Any = None
+    is_reading: bool = False
+
+
+def _opening(path: Any, flags: int, folder: int | None = None) -> Operation:
+    if not flags & (os.O_WRONLY | os.O_RDWR):
+        return Operation("read", path, folder, is_reading=True)
+    if flags & (os.O_TRUNC | os.O_EXCL):
+        return Operation("write", path, folder)
+    verb = "append" if flags & os.O_APPEND else "update"
+    return Operation(verb, path, folder, is_reading=bool(flags & os.O_RDWR))
+
+
+def _flags_of(mode: str) -> int:
+    flags = {"w": os.O_TRUNC, "x": os.O_EXCL, "a": os.O_APPEND}
+    creating = sum(flag for letter, flag in flags.items() if letter in mode)
+    if "+" in mode:
+        return creating | os.O_RDWR
+    return creating | os.O_WRONLY if creating else os.O_RDONLY
+
+
+EVENTS: dict[str, Callable[..., Operation]] = {
+    "open": lambda path, mode, flags: _opening(path, flags),
+    "os.remove": lambda path, folder: Operation("remove", path, folder),
+    "os.rmdir": lambda path, folder: Operation("remove", path, folder),
+    "os.mkdir": lambda path, mode, folder: Operation("mkdir", path, folder),
+    "os.rename": lambda source, path, _, folder: Operation("rename", path, folder, source),
+    "os.truncate": lambda path, length: Operation("change", path),
+    "os.symlink": lambda source, path, folder: Operation("change", path, folder),
+    "os.link": lambda source, path, _, folder: Operation("change", path, folder),
+}
+"""The operation that each audit event announces."""
+
+_FUNCTIONS: dict[str, Callable[..., Operation]] = {
+    "open": lambda path, flags, *_, dir_fd=None, **__: _opening(path, flags, dir_fd),
+    **dict.fromkeys(
+        ("remove", "unlink", "rmdir"), lambda path, dir_fd=None: Operation("remove", path, dir_fd)
+    ),
+    "mkdir": lambda path, *_, dir_fd=None, **__: Operation("mkdir", path, dir_fd),
+    **dict.fromkeys(
+        ("rename", "replace"),
+        lambda src, dst, dst_dir_fd=None, **_: Operation("rename", dst, dst_dir_fd, src),
+    ),
+    "truncate": lambda path, length: Operation("change", path),
+    "symlink": lambda src, dst, *_, dir_fd=None, **__: Operation("change", dst, dir_fd),
+    "link": lambda src, dst, dst_dir_fd=None, **_: Operation("change", dst, dst_dir_fd),
+}
+"""The same for the functions of `os`."""
+
+
+def _resolved(path: Any, folder: int | None, *, follow: bool) -> str:
+    name = os.fsdecode(path)
+    if folder is not None and folder >= 0:
+        name = os.path.join(path_of(folder), name)
+    if follow:
+        return os.path.realpath(name)
+    parent, last = os.path.split(name.rstrip(os.sep))
+    return os.path.normpath(os.path.join(os.path.realpath(parent), last))
+
+
+def watch(scope: Scope, run: Run, operation: Operation) -> Access | bool | None:
+    """Returns whether the operation goes to the private copy, or the note that says that the run
+    has made it. None leaves that to the general rule."""
+    verb, given, place = operation.verb, operation.path, place_of(scope)
+    if place is Place.REPEATED_STEP or not isinstance(given, str | bytes | os.PathLike):
+        return None
+    if place is Place.LIVE_STEP and (verb == "read" or not run.files.has_read):
+        return None
+    if contents.is_code(os.fsdecode(given)) and verb == "read":
+        return None
+    with outside():
+        try:
+            is_open = verb in ("read", "write", "append", "update")
+            path = _resolved(given, operation.folder, follow=is_open)
+            source = operation.source and _resolved(operation.source, None, follow=False)
+        except (OSError, ValueError, TypeError):
+            return None
+        if run.overlay:
+            path = run.overlay.original_of(path)
+        if is_open and (contents.is_special(path) or path.startswith("/proc/")):
+            return None
+        if place is Place.LIVE_STEP:
+            for changed in filter(None, (path, source)):
+                run.files.change_in_step(scope, verb, changed)
+            return None
+        if is_harmless_caller():
+            return _scratch(run, verb, path)
+        if operation.is_reading:
+            is_contained = run.files.read(scope, path)
+            if verb == "read":
+                return is_contained
+        return run.files.write(scope, verb, path, source)
+
+
+def _scratch(run: Run, verb: str, path: str) -> bool | None:
+    """A new temporary file is real from the start, since a live step may be handed its name."""
+    is_new = verb in ("write", "mkdir") and not os.path.lexists(path)
+    if not (run.overlay and run.tracker.leaves_out and is_new and _is_made_by_tempfile()):
+        return None
+    is_in_temporary_folder = os.path.dirname(path) == os.path.realpath(tempfile.gettempdir())
+    is_possible = os.path.isdir(os.path.dirname(path))
+    if is_in_temporary_folder or (run.tracker.role is Role.RESUME and is_possible):
+        run.overlay.set_free(path)
+    return None
+
+
+def _is_made_by_tempfile() -> bool:
+    return next(callers.frames()).f_globals.get("__name__") == "tempfile"
+
+
+def make_temporary_folder(original: Original, *args: Any, **kwargs: Any) -> Any:
+    scope = current_scope()
+    run = runs.get(scope.session) if scope else None
+    make = functools.partial(original, *args, **kwargs)
+    if not (scope and run) or run.tracker.role is Role.REPLAY:
+        return make()
+    is_bytes = any(isinstance(given, bytes) for given in (*args, *kwargs.values()))
+    if is_bytes or place_of(scope) is not Place.OUTSIDE:
+        return make()
+    return run.files.make_temporary_folder(scope, make)
+
+
+def open_dbm(original: Original, filename: Any, flag: str = "r", *args: Any) -> Any:
+    """These databases, which `shelve` uses, are written in C, where nothing can be left out."""
+    scope = current_scope()
+    run = runs.get(scope.session) if scope else None
+    if scope and run and run.tracker.takes_notes and flag != "r" and place_of(scope) is Place.OUTSIDE:
+        path = os.path.abspath(os.fsdecode(filename))
+        run.tracker.note(scope, "unseen", path, line=callers.location())
+        run.tracker.sync(scope, path)
+    return original(filename, flag, *args)
+
+
+@functools.cache
+def intercept() -> None:
+    from runback.capture.guard import handles, redirection
+
+    for name, describe in _FUNCTIONS.items():
+        redirection.intercept(os, name, functools.partial(_route, describe))
+    redirection.intercept(io, "open", functools.partial(_route, _opening_a_file))
+    handles.remainder = _remainder
+
+
+def _opening_a_file(file: Any, mode: str = "r", *_: Any, **__: Any) -> Operation:
+    return _opening(file, _flags_of(mode))
+
+
+def _route(describe: Callable[..., Operation], call: Original, /, *args: Any, **kwargs: Any) -> Any:
+    scope = current_scope()
+    run = runs.get(scope.session) if scope else None
+    if not (scope and run and run.overlay) or containment.decision.get() is not None:
+        return call(*args, **kwargs)
+    try:
+        operation = describe(*args, **kwargs)
+    except TypeError:
+        return call(*args, **kwargs)
+    if "opener" in kwargs and kwargs["opener"]:
+        # The opener decides which file it is, and calls `os.open`.
+        return call(*args, **kwargs)
+    outcome = watch(scope, run, operation)
+    if outcome is None or run.tracker.role is Role.REPLAY:
+        return call(*args, **kwargs)
+    token = containment.decision.set(bool(outcome))
+    try:
+        return call(*args, **kwargs)
+    except _ONLY_FOR_WHAT_EXISTS:
+        # It fails only because the run has done it already.
+        if isinstance(outcome, Access) and operation.verb in ("mkdir", "remove", "rename", "change"):
+            return None
+        raise
+    finally:
+        containment.decision.reset(token)
+
+
+def _remainder(path: str, data: Any) -> bytes | None:
+    """The part of a write through an open file that is to be made for real. None if all of it
+    goes where the general rule says."""
+    scope = current_scope()
+    run = runs.get(scope.session) if scope else None
+    if not (scope and run and run.overlay and run.tracker.leaves_out):
+        return None
+    place = place_of(scope)
+    if place is Place.LIVE_STEP or run.overlay.is_free(path):
+        return None
+    if run.tracker.is_behind(scope):
+        with outside():
+            run.files.spare_large(path)
+        return None
+    return run.files.appends.remainder(path, bytes(data))

@@ -1,0 +1,45 @@
+"""What is kept for each run whose accesses outside steps are followed."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import TYPE_CHECKING
+
+from runback.capture.outside.files import Files
+from runback.capture.outside.tracker import Place, Role, Tracker, place_of
+from runback.runtime.scope import Scope
+from runback.runtime.session import Session
+
+if TYPE_CHECKING:
+    from runback.capture.guard.overlay import Overlay
+    from runback.capture.outside.databases import Databases
+
+
+class Run:
+    def __init__(self, session: Session, role: Role, overlay: Overlay | None) -> None:
+        self.overlay = overlay
+        self.tracker = Tracker(session, role)
+        self.files = Files(self.tracker, overlay)
+        # The check before a resume has dealt with the commits that were under way.
+        self.tracker.void(session.scope, [commit.id for commit in self.tracker.recorded("commit")])
+
+    @functools.cached_property
+    def databases(self) -> Databases:
+        from runback.capture.outside.databases import Databases
+
+        return Databases(self.tracker, self.overlay)
+
+    def contains(self, scope: Scope) -> bool:
+        """Whether what a resumed agent does here goes to the private copy."""
+        place = place_of(scope)
+        if place is Place.LIVE_STEP:
+            return False
+        if place is Place.REPEATED_STEP or self.tracker.is_behind(scope):
+            return True
+        assert self.tracker.claims
+        with scope.session.lock:
+            return self.tracker.claims.awaits_writes(scope.task)
+
+
+runs: weakref.WeakKeyDictionary[Session, Run] = weakref.WeakKeyDictionary()

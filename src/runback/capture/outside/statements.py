@@ -1,0 +1,90 @@
+"""Shows each SQLite statement of a run to `databases`.
+
+The methods of the C types themselves are replaced, which covers connections from before the run.
+"""
+
+from __future__ import annotations
+
+import sqlite3
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from runback.capture.outside import databases
+from runback.capture.outside.databases import Databases, RowSpy, Statement
+from runback.capture.outside.runs import runs
+from runback.runtime import hooks
+from runback.runtime.scope import Scope, current_scope
+
+Original = Callable[..., Any]
+
+_WRAPPERS = ("runback.capture.", "runback.runtime.hooks")
+
+
+def install() -> None:
+    for name in ("execute", "executemany", "executescript"):
+        hooks.patch_builtin_type(sqlite3.Cursor, name, partial(_execute, name))
+    for name in ("lastrowid", "rowcount"):
+        hooks.patch_builtin_type(sqlite3.Cursor, name, partial(_attribute, name))
+    hooks.patch_builtin_type(sqlite3.Connection, "commit", _commit)
+    hooks.patch_builtin_type(sqlite3.Connection, "__exit__", _exit)
+    for name in ("create_function", "create_aggregate", "create_window_function"):
+        hooks.patch_builtin_type(sqlite3.Connection, name, _create_function)
+
+
+def _watcher() -> tuple[Scope, Databases] | None:
+    scope = current_scope()
+    run = runs.get(scope.session) if scope else None
+    if scope is None or run is None or _is_the_stores():
+        return None
+    return scope, run.databases
+
+
+def _is_the_stores() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and f"{frame.f_globals.get('__name__')}".startswith(_WRAPPERS):
+        frame = frame.f_back
+    return frame is not None and f"{frame.f_globals.get('__name__')}".startswith("runback.store.")
+
+
+def _execute(name: str, original: Original, cursor: sqlite3.Cursor, text: Any, *args: Any) -> Any:
+    if databases.told:
+        databases.told.pop(cursor, None)
+    if type(cursor.row_factory) is RowSpy:
+        cursor.row_factory = cursor.row_factory.factory
+    watcher = _watcher()
+    if watcher is None or not isinstance(text, str):
+        return original(cursor, text, *args)
+    scope, watched = watcher
+    run = partial(original, cursor, text, *args)
+    is_many, is_script = name == "executemany", name == "executescript"
+    watched.execute(Statement(scope, cursor, text, args[0] if args else (), run, is_many, is_script))
+    return cursor
+
+
+def _attribute(name: str, original: Original, cursor: sqlite3.Cursor) -> Any:
+    if databases.told and name in databases.told.get(cursor, ()):
+        return databases.told[cursor][name]
+    return original(cursor)
+
+
+def _commit(original: Original, connection: sqlite3.Connection, *args: Any) -> Any:
+    watcher = _watcher()
+    if watcher is None:
+        return original(connection, *args)
+    scope, watched = watcher
+    return watched.commit(scope, connection, partial(original, connection, *args))
+
+
+def _exit(original: Original, connection: sqlite3.Connection, error: Any, *args: Any) -> Any:
+    if error is None:
+        return _commit(original, connection, error, *args)
+    return original(connection, error, *args)
+
+
+def _create_function(original: Original, connection: Any, *args: Any, **kwargs: Any) -> Any:
+    name = args[0] if args else kwargs.get("name")
+    databases.unrepeatable_functions.add(f"{name}".lower())
+    return original(connection, *args, **kwargs)

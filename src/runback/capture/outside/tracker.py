@@ -1,0 +1,169 @@
+"""Keeps one run's accesses: it notes new ones, and claims those of the recording."""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from collections import Counter
+from typing import Any
+
+from msgspec.structs import astuple
+
+from runback.capture.guard.scopes import enclosing_step
+from runback.core.accesses import TOPIC, Access, Claims, Earlier
+from runback.core.findings import Gap
+from runback.core.modes import Frozen
+from runback.core.reaching import Reaching
+from runback.core.resuming import Resuming
+from runback.runtime import callers
+from runback.runtime.repeats import is_log_or_cache
+from runback.runtime.scope import Scope, outside
+from runback.runtime.session import Session
+
+# What one task may cost between two of its steps.
+_MAX_SYNCS = 40
+_MAX_NOTES = 1000
+
+
+class Role(enum.Enum):
+    RECORDING = "notes what is done"
+    RESUME = "leaves out what was done, and notes the rest"
+    ROLLBACK = "leaves everything out"
+    REPLAY = "looks for what has changed since"
+
+
+class Place(enum.Enum):
+    OUTSIDE = "outside any step"
+    LIVE_STEP = "in a step that really runs"
+    REPEATED_STEP = "in a finished step whose function runs again"
+
+
+def place_of(scope: Scope) -> Place:
+    step = enclosing_step(scope)
+    if step is None:
+        return Place.OUTSIDE
+    return Place.REPEATED_STEP if step.recorded and not step.is_new else Place.LIVE_STEP
+
+
+class Tracker:
+    def __init__(self, session: Session, role: Role) -> None:
+        self.role = role
+        self.session: Session = weakref.proxy(session)
+        self.keeps_content = not session.settings.limits_capture
+        self._last_id = 0
+        self._syncs: Counter[str] = Counter()
+        self._notes: Counter[tuple[str, str]] = Counter()
+        self._unsynced: list[int] = []
+        self.earlier: Earlier | None = None
+        self.claims: Claims | None = None
+        if isinstance(session.mode, Frozen):
+            with outside():
+                self.earlier = Earlier(session.mode.recording)
+                self._last_id = len(session.mode.recording.noted(TOPIC))
+            self.claims = Claims(self.earlier, session.mode.history)
+
+    @property
+    def takes_notes(self) -> bool:
+        return self.role in (Role.RECORDING, Role.RESUME)
+
+    @property
+    def leaves_out(self) -> bool:
+        return self.role in (Role.RESUME, Role.ROLLBACK)
+
+    def recorded(self, *verbs: str) -> list[Access]:
+        return self.earlier.of(*verbs) if self.earlier else []
+
+    def claim(self, verb: str, path: str, key: str = "", digest: str = "") -> Access | None:
+        with self.session.lock:
+            return self.claims.claim(verb, path, key, digest) if self.claims else None
+
+    def is_behind(self, scope: Scope) -> bool:
+        """Whether the run has been past this point, so that nothing done here is new."""
+        if self.claims is None or self.role is not Role.RESUME:
+            return self.role is not Role.RECORDING
+        if place_of(scope) is Place.REPEATED_STEP:
+            return True
+        with self.session.lock:
+            findings = self.session.mode.findings
+            has_failed = findings.mismatch or (findings.stopped and not findings.is_held)
+            if self.session.awaited or (has_failed and not self.claims.has_gone_live):
+                return True
+            return self.claims.is_behind(scope.task)
+
+    def note(self, scope: Scope, verb: str, path: str = "", **fields: Any) -> int:
+        """Returns the note's id. It goes to disk with the next commit."""
+        session = self.session
+        with session.lock:
+            self._last_id += 1
+            access = Access(
+                verb, path, id=self._last_id, after=session.mode.met, task=scope.task, **fields
+            )
+            session.note(TOPIC, list(astuple(access)))
+            return access.id
+
+    def void(self, scope: Scope, ids: list[int]) -> None:
+        if ids and self.takes_notes:
+            self.note(scope, "void", value=ids)
+            if self.claims:
+                self.claims.drop(ids)
+
+    def has_room(self, scope: Scope, kind: str) -> bool:
+        """Whether one more note of this kind may be taken before the task's next step."""
+        self._notes[scope.task, kind] += 1
+        return self._notes[scope.task, kind] <= _MAX_NOTES
+
+    def sync(self, scope: Scope, path: str) -> None:
+        """Puts the notes on disk, so that they outlive a kill. A task that writes a great deal
+        between two steps says so once instead, and a resume from there needs consent."""
+        if self.session.is_closed:
+            return
+        if place_of(scope) is Place.OUTSIDE:
+            self._syncs[scope.task] += 1
+            if self._syncs[scope.task] > _MAX_SYNCS:
+                if is_log_or_cache(path) or not self.is_first(scope, "unsynced"):
+                    return
+                self._unsynced.append(self.note(scope, "unsynced", path, line=callers.location()))
+        self.session.commit()
+
+    def is_first(self, scope: Scope, kind: str) -> bool:
+        """Whether this is asked for the first time since the task's last step."""
+        self._notes[scope.task, kind] += 1
+        return self._notes[scope.task, kind] == 1
+
+    def go_live(self, scope: Scope) -> None:
+        """The task takes a live step."""
+        if self._syncs or self._notes:
+            self._syncs.pop(scope.task, None)
+            for key in [key for key in list(self._notes) if key[0] == scope.task]:
+                del self._notes[key]
+        if self.claims and self.role is Role.RESUME:
+            with self.session.lock:
+                self.void(scope, self.claims.go_live(scope.task))
+
+    def end_run(self) -> None:
+        """The notes that were not synced are about to be."""
+        self.void(self.session.scope, self._unsynced)
+
+    def report_change(self, path: str) -> None:
+        """The agent has read something that is not as it was the first time."""
+        findings = self.session.mode.findings
+        if is_log_or_cache(path):
+            return
+        reason = f"{path} was read outside any step, and has changed since it was recorded"
+        if self.role is Role.REPLAY and not (findings.mismatch or findings.stopped):
+            if all(gap.reason != reason for gap in findings.changed_reads):
+                findings.changed_reads.append(Gap(None, callers.location(), reason, "file"))
+        elif isinstance(self.session.mode, Resuming) and not self.session.mode.has_consent:
+            reason += " (resume with --yes to go on with it as it is now)"
+            self.session.refuse(Gap(None, callers.location(), reason, "file"))
+
+
+def role_of(session: Session) -> Role | None:
+    """None for a fork, which is contained as a whole and is expected to differ."""
+    if isinstance(session.mode, Resuming):
+        return Role.RESUME
+    if isinstance(session.mode, Reaching):
+        return Role.ROLLBACK
+    if session.is_live:
+        return Role.RECORDING if session.is_written else None
+    return None if session.is_written else Role.REPLAY
