@@ -12,7 +12,16 @@ from runback.runtime.session import report_blind_spot
 
 
 def install() -> None:
-    for part in ("chance", "races", "waits", "typed", "processes", "guard", "guard.files"):
+    for part in (
+        "chance",
+        "races",
+        "waits",
+        "typed",
+        "processes",
+        "guard",
+        "guard.files",
+        "outside",
+    ):
         import_module(f"{__name__}.{part}").install()
     for library, adapter in ADAPTERS:
         hooks.when_imported(library, partial(_hook, adapter))

@@ -124,6 +124,7 @@ class Claims:
     def __init__(self, earlier: Earlier, history: History) -> None:
         self._earlier, self._history = earlier, history
         self.has_gone_live = False
+        self._live_tasks: set[str] = set()
         self._queues: dict[tuple[str, str, str], deque[Access]] = defaultdict(deque)
         self._trailing: dict[int, Access] = {}
         """The unclaimed accesses that no step of their task followed."""
@@ -169,6 +170,12 @@ class Claims:
     def is_awaited(self, access: Access) -> bool:
         return access.id in self._trailing
 
+    def is_live(self, task: str) -> bool:
+        """Whether it has taken a live step, has started a task that has, or is new since then."""
+        if self.has_gone_live and not self._earlier.has_steps(task):
+            return True
+        return any(is_within(live, task) for live in self._live_tasks)
+
     def drop(self, ids: list[int]) -> None:
         for id in ids:
             self._trailing.pop(id, None)
@@ -177,6 +184,9 @@ class Claims:
         """The task takes a live step, so whatever it does from now on is new. Returns the ids of
         the notes that it has left unclaimed."""
         self.has_gone_live = True
+        if task in self._live_tasks:
+            return []
+        self._live_tasks.add(task)
         left = []
         for access in list(self._trailing.values()):
             if is_within(task, access.task):

@@ -111,6 +111,8 @@ class Findings(msgspec.Struct):
     """What kept it from changing real files: `kernel`, `python`, or `none`."""
     contained: list[ContainedWrite] = []
     """What the agent changed in its private copy of the files."""
+    changed_reads: list[Gap] = []
+    """The files and databases that a replay read outside any step, and that have changed since."""
     refusal: str | None = None
     """An error that the agent did not catch, and that sounds as if the kernel had refused it."""
     matched: int = 0

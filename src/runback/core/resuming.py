@@ -20,7 +20,11 @@ class Resuming(Frozen):
     is_frozen = False
     allows_effects = is_live = True
 
-    def __init__(self, recording: Recording, settings: Settings) -> None:
+    def __init__(
+        self, recording: Recording, settings: Settings, *, has_consent: bool = False
+    ) -> None:
+        self.has_consent = has_consent
+        """Whether the user has agreed that code outside steps may act and read anew."""
         self.prospect = prospect_of(recording)
         recording = recording.resumed(self.prospect.at, self.prospect.cleanup)
         self._open, self._fatal = open_steps(recording), self.prospect.fatal

@@ -90,6 +90,9 @@ def judge(
             "a placeholder was served for a secret, which may be why the agent went another way"
         )
         gaps = [*gaps, Gap(findings.placeholders[0] or None, None, reason)]
+    if mismatch and not drifts and findings.changed_reads:
+        is_excusable = True
+        gaps = [*gaps, *findings.changed_reads]
     if mismatch and (refusal := _refusal(findings, mismatch, expected, outcome)):
         is_excusable = True
         reason = "the kernel keeps a replay from real files and the network, and it "

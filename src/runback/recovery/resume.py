@@ -14,6 +14,7 @@ from runback.core.jumps import jump_to, require_no_doubt
 from runback.core.prospects import open_steps, prospect_of
 from runback.experiments import rerun
 from runback.runtime.jobs import Job
+from runback.runtime.repeats import require_no_repeats
 from runback.runtime.starting import bring_workspace
 from runback.runtime.supervision import Output
 from runback.store import open_store
@@ -35,12 +36,13 @@ def resume(job: Job, agent: Callable[..., Any] | None, stdout: Output, *, yes: b
         rerun.require_consent(job, recording, yes=yes)
         if not yes:
             outcomes.require_no_cleanup(recording)
+            require_no_repeats(recording)
         if job.from_checkpoint:
             resumed = recording.resumed(*prospect_of(recording)[:2])
             require_no_doubt(resumed, jump_to(resumed, None), open_steps(resumed))
         bring_workspace(store, recording)
         lives = len(recording.timeline.lives)
-        job = replace(job.under(lease), source=job.run, lives=lives)
+        job = replace(job.under(lease), source=job.run, lives=lives, has_consent=yes)
         report = rerun.rerun(job, recording, rerun.local_agent(job, recording, agent), stdout)
         now = load(store, job.run)
     is_killed_later = report.died is not None and len(now.timeline.lives) > lives

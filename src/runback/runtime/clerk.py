@@ -19,6 +19,7 @@ from runback.core.modes import Action
 from runback.core.rope import Rope
 from runback.core.sandbox import CONTAINED
 from runback.core.values import Value
+from runback.runtime import hooks
 from runback.runtime.clock import now
 from runback.runtime.manner import Answer, Manner
 
@@ -118,6 +119,8 @@ class Clerk:
         if step.is_over or step.is_at_a_gate:
             step.is_over = True
             return
+        for hook in hooks.after_body:
+            hook(step)
         output, error = answer
         parts: dict[str, Encoded] = {}
         if output is not None or status == "ok":

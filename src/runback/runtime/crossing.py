@@ -19,7 +19,7 @@ from runback.core.history import Request
 from runback.core.modes import Action, Decision
 from runback.core.redaction import mentions
 from runback.core.values import Value, digest_of
-from runback.runtime import admission, callers, membership, refusals, serving
+from runback.runtime import admission, callers, hooks, membership, refusals, serving
 from runback.runtime.calls import WORKSPACE, Call
 from runback.runtime.clerk import Clerk
 from runback.runtime.clock import now
@@ -60,6 +60,8 @@ class Crossing:
         self.clerk = Clerk(self)
         self._override: Answer | None = None
         self._joined = self.parent.tool if self.parent and call.joins_tool else None
+        for hook in hooks.before_step:
+            hook(outer)
         for hook in on_step:
             hook(self)
         arguments = session.encoder.encode(call.name, call.input)
@@ -266,6 +268,8 @@ class Crossing:
             await self.clerk.before_body(manner)
             if self.action is Action.PAUSE:
                 await self._through(admission.GATES[Action.PAUSE], manner)
+            for hook in hooks.before_body:
+                hook(self)
         if self.session.pace and self.call.kind == "model" and self.action is Action.RUN:
             await admission.keep_pace(self, manner)
         if manner.has_loop and not self.is_served and self.edits:
@@ -341,6 +345,8 @@ class Crossing:
         session, recorded = self.session, self.recorded
         assert recorded
         serving.repeat_traces(self, self.edits)
+        for hook in hooks.after_serving:
+            hook(self)
         with session.lock:
             if isinstance(session.mode, Forking) and self.is_new:
                 for copy in session.mode.copies(recorded, session.tick):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from runback.core.accesses import accesses_of
 from runback.core.entries import Receipt, Snapshot
 from runback.core.errors import Error
 from runback.core.findings import Gap, Mismatch
@@ -295,10 +296,12 @@ class ResumedFiles(Files):
         if self._found and step.files:
             self._restore(step.files[1], self._is_own)
         if self._found and self.session.is_live and not self._mode.owed():
-            # What the agent wrote after this step it is about to write again, unless someone else
-            # has been at the file.
-            known = snapshots_of(self._mode.recording, ("start", "end", "restored"))[-1]
-            self._own -= self._mode.recording.files("wrote") - self._paths(known, self._found)
+            recording = self._mode.recording
+            if not accesses_of(recording):
+                # Nothing says what the agent wrote after this step, so it is about to write that
+                # again. Its files stay as they are now, unless someone else has been at them.
+                known = snapshots_of(recording, ("start", "end", "restored"))[-1]
+                self._own -= recording.files("wrote") - self._paths(known, self._found)
             self._put_back()
 
     def go_on(self) -> bytes:

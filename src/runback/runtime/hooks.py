@@ -31,6 +31,18 @@ on_finish: list[Callable[[Any], None]] = []
 before_reruns: list[Callable[[], None]] = []
 """Called in a process that loads libraries ahead for reruns, before it loads them."""
 
+on_start: list[Callable[[Any], None]] = []
+"""Called with each session before its agent runs."""
+
+before_step: list[Callable[[Any], None]] = []
+"""Called with the scope in which a step is about to be asked for."""
+
+before_body: list[Callable[[Any], None]] = []
+after_body: list[Callable[[Any], None]] = []
+after_serving: list[Callable[[Any], None]] = []
+"""Called with each step: before its function runs, before its result is written, or once its
+recorded result has been put to use."""
+
 on_rerun: list[Callable[[Any, Any], None]] = []
 """Called with the session and the job of each replay, fork, resume or rollback, before it runs."""
 

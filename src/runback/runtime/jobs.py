@@ -38,6 +38,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     change: Change | None = None
     lives: int | None = None
     """How often the run has been resumed before."""
+    has_consent: bool = False
+    """Whether it is resumed with `--yes`."""
     wish: Wish | None = None
     from_checkpoint: bool = False
     is_live: bool = False

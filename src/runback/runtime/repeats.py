@@ -20,7 +20,9 @@ from runback.runtime.clock import now
 UNSURE = "?"
 _CLOCK_TICK_NS = 10_000_000
 _MAX_NAMED = 3
-_LOG_OR_CACHE = re.compile(r"\.log(\.\d+)?$|[/\\](\.?caches?|__pycache__|logs?)[/\\]", re.IGNORECASE)
+_LOG_OR_CACHE = re.compile(
+    r"\.log(\.\d+)?$|[/\\](\.?caches?|__pycache__|logs?)[/\\]", re.IGNORECASE
+)
 _WRITE_GAP = re.compile(
     r"(.*) was (written|removed|renamed|cut short|opened as a database) outside any step"
 )

@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgspec
@@ -36,8 +36,10 @@ from runback.runtime import conditions, hooks, inbound, membership, signals
 from runback.runtime.calls import Call
 from runback.runtime.functions import Definition
 from runback.runtime.jobs import Job
+from runback.runtime.launcher import with_private_folder
 from runback.runtime.manner import ASYNC, SYNC, Answer, Manner, drive
 from runback.runtime.redacting import redactor_of
+from runback.runtime.repeats import require_no_repeats
 from runback.runtime.rollback import conclude, undo_effects
 from runback.runtime.scope import outside
 from runback.runtime.session import Session
@@ -97,7 +99,7 @@ def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) ->
         recording = load(store, job.run)
     if outcomes.is_finished(recording):
         return _Finished(recording, call, redactor)
-    lease = Lease.take(store, job.run)
+    lease, private_folder = Lease.take(store, job.run), ExitStack()
     try:
         recording = load(store, job.run)
         if outcomes.is_finished(recording):
@@ -105,16 +107,19 @@ def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) ->
             return _Finished(recording, call, redactor)
         outcomes.require_resumable(recording)
         outcomes.require_no_cleanup(recording)
+        require_no_repeats(recording)
         bring_workspace(store, recording)
         again = msgspec.structs.replace(job, source=job.run, lives=len(recording.timeline.lives))
+        again = private_folder.enter_context(with_private_folder(again))
         session = start_again(again, recording, lease=lease)
     except BaseException:
+        private_folder.close()
         lease.release()
         raise
     session.awaited = None
     # The caller has handed over again whatever secrets were among the arguments.
     session.redactor.value(arguments, "input")
-    return Root(session, call)
+    return Root(session, call, clean_up=private_folder.close)
 
 
 def _require_same(recording: Recording, arguments: Value) -> None:
@@ -159,7 +164,15 @@ def take_over(
 class Root:
     """Its answer is the run's outcome."""
 
-    def __init__(self, session: Session, call: Call, *, is_taken_over: bool = False) -> None:
+    def __init__(
+        self,
+        session: Session,
+        call: Call,
+        *,
+        is_taken_over: bool = False,
+        clean_up: Callable[[], object] = bool,
+    ) -> None:
+        self._clean_up = clean_up
         self.session, self.call, self.scope = session, call, session.scope
         self.body: Callable[[], Any] = call.perform
         self.has_waited = self.is_suspended = False
@@ -243,6 +256,7 @@ class Root:
             parts = {name: Encoded(moved.to_original(p.data), p.holes) for name, p in parts.items()}
         with suppress(Stop):
             await session.close_in(manner, dict(parts), status, conditions.sources())
+        self._clean_up()
         if self._is_taken_over:
             session.outcome = parse(session.redactor.data(encode(parts).data))
 

@@ -61,7 +61,13 @@ def start_recording(job: Job, launch: Launch, arguments: Encoded | None = None) 
     named.watch_tools(settings, launch.file)
     if job.workspace:
         _opening_files(session, lambda: follow_workspace(session, str(job.workspace)))
+    _opening_files(session, lambda: _announce(session))
     return session
+
+
+def _announce(session: Session) -> None:
+    for hook in hooks.on_start:
+        hook(session)
 
 
 def _govern(session: Session, file: str | None) -> None:
@@ -113,7 +119,7 @@ def start_again(
         session = _fork(job, recording, settings, functions or {})
     elif job.lives is not None:
         named.require_guarded(settings, launch.file)
-        session = _resume(recording, settings, lease or _lease(job))
+        session = _resume(job, recording, settings, lease or _lease(job))
     elif job.wish:
         session = _reach(recording, settings, job.wish, _lease(job))
     else:
@@ -135,10 +141,12 @@ def start_again(
         session.mode.findings.placeholders.append(0)
     session.awaited = launch.function
     named.watch_tools(settings, launch.file)
-    if recording.workspace:
-        _opening_files(session, lambda: _follow_again(job, session))
+    # These have to see the files as they are, before a workspace is taken back to its start.
     for hook in hooks.on_rerun:
         hook(session, job)
+    _announce(session)
+    if recording.workspace:
+        _opening_files(session, lambda: _follow_again(job, session))
     return session
 
 
@@ -160,10 +168,10 @@ def _opening_files(session: Session, follow: Callable[[], None]) -> None:
         raise Error(*session.mode.findings.failure or ("The run was stopped.",)) from None
 
 
-def _resume(recording: Recording, settings: Settings, lease: Lease) -> Session:
+def _resume(job: Job, recording: Recording, settings: Settings, lease: Lease) -> Session:
     writer = Writer.reopen(lease.store, recording)
     is_member = membership.rejoin(lease.store, recording.id)
-    mode = Resuming(recording, settings)
+    mode = Resuming(recording, settings, has_consent=job.has_consent)
     session = Session(recording.opening, mode, settings, writer, lease, recording)
     session.is_member = is_member
     setting, policy = _conditions(os.getcwd()), _policy(settings)

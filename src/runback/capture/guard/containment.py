@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from runback.capture.guard.scopes import contained_step
 from runback.core.containment import contains_writes
-from runback.runtime.scope import current_scope, outside
+from runback.runtime.scope import Scope, current_scope, outside
 from runback.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -17,6 +19,12 @@ if TYPE_CHECKING:
 
 overlays: weakref.WeakKeyDictionary[Session, Overlay] = weakref.WeakKeyDictionary()
 """The private copy of each rerun."""
+
+rules: weakref.WeakKeyDictionary[Session, Callable[[Scope], bool]] = weakref.WeakKeyDictionary()
+"""For each resume, what says whether the code in a scope is contained."""
+
+decision: ContextVar[bool | None] = ContextVar("runback.contained", default=None)
+"""Set during one operation, for which it has been decided whether it is contained."""
 
 holding_the_directory: weakref.WeakSet[Overlay] = weakref.WeakSet()
 """The overlays into which the agent has changed the working directory."""
@@ -28,11 +36,25 @@ def current_overlay() -> Overlay | None:
     if scope is None:
         return None
     overlay = overlays.get(scope.session)
-    if overlay is None or contains_writes(scope.session.mode) or contained_step(scope):
+    if overlay is None or _is_contained(scope):
         return overlay
     if overlay in holding_the_directory:
         leave_directory(overlay)
     return None
+
+
+def _is_contained(scope: Scope) -> bool:
+    if (decided := decision.get()) is not None:
+        return decided
+    if rule := rules.get(scope.session):
+        return rule(scope)
+    return contains_writes(scope.session.mode) or contained_step(scope) is not None
+
+
+def database_overlay() -> Overlay | None:
+    """Like `current_overlay`, for a database."""
+    overlay = current_overlay()
+    return overlay if overlay and overlay.holds_databases else None
 
 
 def leave_directory(overlay: Overlay) -> None:

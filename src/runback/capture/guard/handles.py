@@ -65,9 +65,24 @@ class _OpenFile:
     def _open_real(self) -> io.FileIO:
         with outside():
             file = self._open(self._path)
-        if self._flags & os.O_TRUNC and not self._flags & os.O_APPEND:
+        home = self._home() if self._home else None
+        if home is None or not home.holds_databases:
+            # The run has written this file before, and so may the steps that were served.
+            if os.lseek(self._descriptor, 0, os.SEEK_CUR) >= os.fstat(self._descriptor).st_size:
+                file.seek(0, os.SEEK_END)
+        elif self._flags & os.O_TRUNC and not self._flags & os.O_APPEND:
             file.truncate()
         return file
+
+    def finish_write(self, data: Any) -> bool:
+        """Makes the part of a write that a resumed run had not made. Returns whether it applied."""
+        rest = remainder(self._path, data) if remainder else None
+        if rest:
+            real = self.counterpart(None)
+            descriptor = real.fileno() if real else self._descriptor
+            with outside(), open(descriptor, "wb", closefd=False) as file:
+                file.write(rest)
+        return rest is not None
 
     def _open(self, location: str) -> io.FileIO:
         descriptor = os.open(location, self._flags & _KEPT_FLAGS | os.O_CREAT, 0o666)
@@ -85,6 +100,9 @@ class _Counterpart(io.FileIO):
 
 _open_files: dict[int, _OpenFile] = {}
 """By descriptor. A file object takes its entry out of here, and keeps it itself."""
+
+remainder: Callable[[str, Any], bytes | None] | None = None
+"""Gives the part of a write to a path that is due for real, or None if the usual rule holds."""
 
 _routed: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -148,6 +166,11 @@ def note_opened(descriptor: int, overlay: Overlay, path: str, flags: int) -> Non
 
 def forget(descriptor: int) -> None:
     _open_files.pop(descriptor, None)
+
+
+def finish_write(descriptor: int, data: Any) -> bool:
+    known = _open_files.get(descriptor)
+    return known is not None and known.is_current and known.finish_write(data)
 
 
 def descriptor_in(overlay: Overlay | None, descriptor: int) -> int:
@@ -263,4 +286,6 @@ def _call_raw(
     raw = reference()
     if raw.closed:
         return method(raw, *args)
+    if method is io.FileIO.write and known.finish_write(*args):
+        return memoryview(args[0]).nbytes
     return method(known.counterpart(current_overlay()) or raw, *args)

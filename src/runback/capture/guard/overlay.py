@@ -61,6 +61,9 @@ class Overlay:
         self.can_be_lifted = False
         """Whether the rerun that uses it may go on to write for real."""
         self._lock = threading.RLock()
+        self.holds_databases = True
+        """False where live code takes over the agent's connections, in a resume or a rollback.
+        Those use the real databases, and leave single statements out."""
         self._free = {self.folder, *map(os.path.realpath, free)}
         self._private: set[str] = set()
         self._private_names: dict[str, set[str]] = {}
@@ -83,6 +86,22 @@ class Overlay:
     def is_empty(self) -> bool:
         """Whether this view is still the same as the real one."""
         return not (self._private or self._changed_metadata or self._in_scratch)
+
+    def set_free(self, path: str) -> None:
+        """From now on, this file or folder is changed for real."""
+        self._free.add(path)
+
+    def discard(self, folder: str) -> None:
+        """Drops the copies of what lies in a real folder."""
+        with self._lock:
+            inside = [path for path in self._private if path.startswith(folder + os.sep)]
+            for path in inside:
+                parent, name = os.path.split(path)
+                self._private.discard(path)
+                self._private_names[parent].discard(name)
+            self._changed_metadata -= {*inside, folder}
+            if inside:
+                shutil.rmtree(self._copy_of(folder), ignore_errors=True)
 
     def is_free(self, path: str) -> bool:
         return is_within(path, self._free) or containment.is_system_path(path)

@@ -18,7 +18,7 @@ from types import BuiltinMethodType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from runback.capture.guard import handles, operations
-from runback.capture.guard.containment import current_overlay
+from runback.capture.guard.containment import current_overlay, database_overlay
 from runback.capture.guard.overlay import Overlay
 from runback.runtime import callers, hooks, scope
 from runback.runtime.scope import entered, origin, outside
@@ -92,6 +92,14 @@ def install() -> None:
     hooks.patch(SourceFileLoader, "set_data", _write_bytecode)
     for module in ("dbm.gnu", "dbm.ndbm"):
         hooks.when_imported(module, lambda dbm: hooks.patch(dbm, "open", _open_dbm))
+
+
+def intercept(module: ModuleType, name: str, outer: Original) -> None:
+    """Has calls of a replaced function go to `outer(call, ...)` first."""
+    replacement = getattr(module, name, None)
+    if isinstance(replacement, _Replacement):
+        call = functools.partial(replacement._around, replacement._original)
+        replacement._around = lambda _, /, *args, **kwargs: outer(call, *args, **kwargs)
 
 
 def replace(module: ModuleType, name: str, around: Original) -> None:
@@ -212,6 +220,8 @@ def is_redirected_open(frame: FrameType | None) -> bool:
 
 def _write(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     if args and isinstance(args[0], int):
+        if original.__name__ == "write" and len(args) == 2 and handles.finish_write(*args):
+            return memoryview(args[1]).nbytes
         args = handles.descriptor_in(current_overlay(), args[0]), *args[1:]
     return original(*args, **kwargs)
 
@@ -224,7 +234,8 @@ def _close(original: Original, /, fd: int) -> Any:
 def _choose_temporary_folder(original: Original, prefix: Any, suffix: Any, folder: Any) -> Any:
     """A temporary file has to be where its name says, for native code and child processes."""
     overlay = current_overlay()
-    if overlay is None or folder is not None:
+    # A live step or an undo may need it later, when the private folder is gone.
+    if overlay is None or folder is not None or not overlay.holds_databases:
         return original(prefix, suffix, folder)
     folder = os.path.join(os.path.dirname(overlay.folder), "tmp")
     if isinstance(prefix, bytes) or isinstance(suffix, bytes):
@@ -240,7 +251,7 @@ def _write_bytecode(original: Original, *args: Any, **kwargs: Any) -> None:
 
 def _open_dbm(original: Original, filename: Any, flag: str = "r", *args: Any) -> Any:
     """These databases, which `shelve` uses, open their files in C."""
-    overlay = current_overlay()
+    overlay = database_overlay()
     if overlay is None:
         return original(filename, flag, *args)
     with outside():

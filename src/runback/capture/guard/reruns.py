@@ -54,7 +54,8 @@ _WATCHED = frozenset((*_CHANGES, "open", "sqlite3.connect", "mmap.__new__"))
 
 def contain(session: Session, job: Job) -> None:
     """From now on the session's writes go to the job's private folder, while its mode says so."""
-    if job.private is None or not contains_writes(session.mode):
+    is_resume = job.lives is not None
+    if job.private is None or not (is_resume or contains_writes(session.mode)):
         return
     assert isinstance(session.mode, Frozen)
     with outside():
@@ -64,15 +65,13 @@ def contain(session: Session, job: Job) -> None:
         moved = job.relocation
         if moved and moved.moved_directory != moved.directory:
             free.append(moved.moved_directory)
-        if session.files and not moved:
-            # A rollback works in the real workspace, whose files it puts back from snapshots.
-            free.append(session.files.root)
         os.makedirs(os.path.join(job.private, "tmp"), exist_ok=True)
         refuse = functools.partial(_refuse, weakref.ref(session))
         overlay = Overlay(os.path.join(job.private, "files"), free, refuse)
-        overlay.can_be_lifted = job.lives is not None or bool(
+        overlay.can_be_lifted = is_resume or bool(
             job.wish or (job.change and job.change.allow_effects)
         )
+        overlay.holds_databases = not (is_resume or (job.wish and not job.wish.dry_run))
         if moved:
             recording = session.mode.recording
             written = recording.files("wrote") - recording.files("code")
@@ -135,6 +134,8 @@ def _real_path_changed(overlay: Overlay, event: str, args: tuple[Any, ...]) -> s
             return handles.path_of(descriptor)
         return None
     if event == "sqlite3.connect":
+        if not overlay.holds_databases:
+            return None
         # Opening a database that exists changes nothing, and its statements are routed.
         name = DatabaseName(os.fsdecode(args[0])).path
         return _real_path(overlay, name) if name and not os.path.exists(name) else None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from runback.core.codec.classes import SCRIPT_MODULE
 from runback.core.findings import Gap
+from runback.core.resuming import Resuming
 from runback.runtime import callers, sandbox
 from runback.runtime.crossing import Crossing
 from runback.runtime.scope import Scope
@@ -28,6 +29,13 @@ def is_outside_live_step(scope: Scope) -> bool:
     return session.mode.is_frozen or session.is_closed or enclosing_step(scope) is None
 
 
+def repeated_step(scope: Scope) -> Crossing | None:
+    """The finished step whose function a resume runs again here, if there is one."""
+    step = enclosing_step(scope)
+    is_repeated = step and step.recorded and not step.is_new and scope.session.is_live
+    return step if is_repeated else None
+
+
 def contained_step(scope: Scope) -> Crossing | None:
     """The effect that a fork is running contained here, if there is one."""
     step = enclosing_step(scope)
@@ -42,7 +50,9 @@ def unlabelled_tool(scope: Scope) -> Crossing | None:
 def is_watched(scope: Scope) -> bool:
     """Whether a connection or a process here is the guard's business: no live step answers for it,
     or one does that may not reach outside, or one of which nobody has said what it does."""
-    return is_outside_live_step(scope) or bool(contained_step(scope) or unlabelled_tool(scope))
+    if is_outside_live_step(scope):
+        return True
+    return bool(contained_step(scope) or unlabelled_tool(scope) or repeated_step(scope))
 
 
 def is_harmless_caller() -> bool:
@@ -60,13 +70,24 @@ def note_or_refuse(scope: Scope, kind: str, what: str) -> None:
     session = scope.session
     if not session.is_closed and (step := contained_step(scope)):
         sandbox.withhold(step, _cause(scope, kind, what))
+    if (
+        isinstance(session.mode, Resuming)
+        and not session.mode.has_consent
+        and (step := repeated_step(scope))
+    ):
+        reason = f"{what} would be repeated (resume with --yes to allow that)"
+        session.refuse(Gap(step.number, callers.location(), reason, kind))
     if not is_outside_live_step(scope):
         if step := unlabelled_tool(scope):
             step.noted["connects" if kind == "network" else "starts_process"] = True
         return
     place, function = callers.location(), _users_function()
     if session.mode.allows_effects:
+        noted = len(session.mode.findings.uncaptured)
         session.note_gap(Gap(None, place, f"{what} outside any step", kind, function))
+        if len(session.mode.findings.uncaptured) > noted and not session.is_closed:
+            # A resume has to know of it, even if the run is killed before its next step.
+            session.commit()
     else:
         session.refuse(Gap(None, place, f"{what} outside any step was refused", kind, function))
 

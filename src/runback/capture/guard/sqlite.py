@@ -22,7 +22,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from runback.capture.guard import operations, redirection
-from runback.capture.guard.containment import current_overlay
+from runback.capture.guard.containment import database_overlay
 from runback.capture.guard.overlay import Overlay
 from runback.capture.guard.sqlite_copies import DatabaseName, private_name
 from runback.runtime import hooks
@@ -76,7 +76,7 @@ class _Route:
         self.copies: weakref.WeakKeyDictionary[Overlay, Connection] = weakref.WeakKeyDictionary()
 
     def __call__(self, name: str) -> str:
-        overlay = current_overlay()
+        overlay = database_overlay()
         if overlay is None:
             return name
         with outside():
@@ -171,7 +171,7 @@ def _locate(route: Callable[[], _Route | None], name: str) -> str | None:
 
 
 def _connect(original: Original, database: Any, *args: Any, **kwargs: Any) -> Any:
-    overlay = current_overlay()
+    overlay = database_overlay()
     if overlay is None:
         return original(database, *args, **kwargs)
     options = dict(zip(_CONNECT_PARAMETERS, args, strict=False)) | kwargs
@@ -244,13 +244,13 @@ def _choose(connection: Connection, overlay: Overlay | None) -> Connection:
 
 def _run_on_a_new_cursor(original: Original, connection: Connection, *args: Any) -> Any:
     """The original would not go through the cursor's replaced method."""
-    if current_overlay() is None and id(connection) not in _routes:
+    if database_overlay() is None and id(connection) not in _routes:
         return original(connection, *args)
     return getattr(Connection.cursor(connection), original.__name__)(*args)
 
 
 def _run_statement(original: Original, cursor: sqlite3.Cursor, sql: Any, *args: Any) -> Any:
-    overlay = current_overlay()
+    overlay = database_overlay()
     own = cursor.connection
     if type(own) is _Counterpart:
         own = _moved_cursors.get(cursor, own)
@@ -288,11 +288,11 @@ def _with_located_file(found: re.Match[str]) -> str:
 
 
 def _call_routed(original: Original, connection: Connection, *args: Any, **kwargs: Any) -> Any:
-    return original(_choose(connection, current_overlay()), *args, **kwargs)
+    return original(_choose(connection, database_overlay()), *args, **kwargs)
 
 
 def _back_up(original: Original, source: Connection, target: Any, **options: Any) -> Any:
-    overlay = current_overlay()
+    overlay = database_overlay()
     if isinstance(target, Connection):
         target = _choose(target, overlay)
     return original(_choose(source, overlay), target, **options)

@@ -1,7 +1,8 @@
 """Follows what a run does to files and SQLite databases outside any step.
 
-A recording notes it, a resume leaves out what the run has done already, the replay inside a rollback
-leaves out all of it, and a replay finds out what has changed since. `core/accesses.py` has the rules.
+A recording notes it, and a resume leaves out what the run has done already. The replay inside a
+rollback leaves out all of it, and a plain replay finds out what has changed since. The notes, and
+the rules for pairing them, are in `core/accesses.py`.
 """
 
 from __future__ import annotations
@@ -78,7 +79,6 @@ def _before_body(step: Crossing) -> None:
     run = runs.get(step.session)
     if run and run.tracker.takes_notes and step.is_new and step.call.kind != "agent":
         run.tracker.go_live(step.outer)
-        run.files.appends.go_live(step.outer.task)
 
 
 def _after_body(step: Crossing) -> None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from runback.capture.outside import open_files
 from runback.capture.outside.tracker import Role, Tracker
-from runback.core.accesses import FILE_WRITES, Access, is_within
+from runback.core.accesses import FILE_WRITES, Access
 from runback.runtime.repeats import is_log_or_cache
 from runback.runtime.scope import Scope
 
@@ -35,35 +35,46 @@ class Appends:
         self._held: dict[str, Iterable[Any]] = {}
         """The files that were open at a step, with their buffers."""
         self._sizes: dict[str, int] = {}
-        self._last: dict[str, Access] = {}
-        """For each file, the last note of the recording that bears on its size."""
+        self._replaced: dict[str, Access] = {}
+        """For each file, the last note of a change that was no append."""
         self._written: dict[str, bytes] = {}
-        """What each file holds beyond that size."""
+        """What the run has added to each file since that change, and since its last step."""
         self.emptied: list[str] = []
         """Files that the program has opened with "w" again, before the resume began."""
         if tracker.role is Role.RESUME:
             self._find_written({file.path for file in inherited if not file.is_appending})
 
     def _find_written(self, overwritten: set[str]) -> None:
-        earlier = self._tracker.earlier
-        assert earlier
-        for access in earlier.of(*FILE_WRITES, "size before", "size after"):
-            # The size before a step that is not in the history has the later writes in it.
-            if access.verb != "size before" or not earlier.is_trailing(access):
-                self._last[access.path] = access
-            if access.verb == "rename":
-                self._last[access.value] = access
-        for path, last in self._last.items():
-            is_open = last.verb == "write" and not earlier.is_trailing(last)
-            if not (is_open or last.verb in ("append", "size before", "size after")):
-                continue
-            start = 0 if is_open else max(last.size, 0)
+        for path, start in self._starts().items():
             self._written[path] = b""
             with suppress(OSError), open(path, "rb") as file:
                 if path in overwritten and os.fstat(file.fileno()).st_size < start:
                     self.emptied.append(path)
                 file.seek(start)
                 self._written[path] = file.read(_MAX_COMPARED)
+
+    def _starts(self) -> dict[str, int]:
+        """For each file that may be added to, its size before the writes that no step followed."""
+        earlier = self._tracker.earlier
+        assert earlier
+        starts: dict[str, int] = {}
+        settled: set[str] = set()
+        for access in earlier.of(*FILE_WRITES, "size before", "size after"):
+            path, is_trailing = access.path, earlier.is_trailing(access)
+            if access.verb in ("append", "size after", "size before"):
+                # The size before a step that the history lacks has those writes in it.
+                if path not in settled and not (access.verb == "size before" and is_trailing):
+                    starts[path] = max(access.size, 0)
+                if access.verb == "append" and is_trailing:
+                    settled.add(path)
+                continue
+            for changed in filter(None, (path, access.value)):
+                self._replaced[changed] = access
+                starts.pop(changed, None)
+                settled.discard(changed)
+            if access.verb == "write" and not is_trailing:
+                starts[path] = 0
+        return starts
 
     @property
     def has_files(self) -> bool:
@@ -97,26 +108,19 @@ class Appends:
                 has_noted = True
         return has_noted
 
-    def remainder(self, path: str, data: bytes) -> bytes:
+    def remainder(self, scope: Scope, path: str, data: bytes) -> bytes:
         """The part of a write, after the last recorded step, that has yet to be made."""
-        last, claims = self._last.get(path), self._tracker.claims
-        assert claims
-        if last is None:
+        earlier, claims = self._tracker.earlier, self._tracker.claims
+        assert earlier and claims
+        if claims.is_live(scope.task):
             return data
-        if claims.is_awaited(last):
+        replacing = self._replaced.get(path)
+        if replacing and claims.is_awaited(replacing):
             return b""
         if path not in self._written:
-            is_made = self._tracker.earlier and self._tracker.earlier.is_trailing(last)
-            return b"" if is_made else data
+            return b"" if replacing and earlier.is_trailing(replacing) else data
         data, self._written[path] = _subtract(data, self._written[path])
         return data
-
-    def forget(self, path: str) -> None:
-        self._last.pop(path, None)
-
-    def go_live(self, task: str) -> None:
-        if self._last:
-            self._last = {p: a for p, a in self._last.items() if not is_within(task, a.task)}
 
 
 def _real_size(path: str) -> int:

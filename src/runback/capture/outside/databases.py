@@ -216,7 +216,9 @@ class Databases:
             noted = note(value={"lastrowid": cursor.lastrowid, "rowcount": cursor.rowcount})
             uncommitted.append(noted)
             if cursor.description and tracker.keeps_content:
-                cursor.row_factory = RowSpy(cursor.row_factory, partial(self._note_row, scope, noted))
+                cursor.row_factory = RowSpy(
+                    cursor.row_factory, partial(self._note_row, scope, noted)
+                )
         elif tracker.is_first(scope, f"unnoted {path}"):
             uncommitted.append(tracker.note(scope, "unnoted", path, line=callers.location()))
 
@@ -356,5 +358,7 @@ def _commits_at_once(statement: Statement) -> bool:
     connection = statement.cursor.connection
     if connection.in_transaction:
         return False
-    is_automatic = connection.isolation_level is None or getattr(connection, "autocommit", 0) is True
+    is_automatic = (
+        connection.isolation_level is None or getattr(connection, "autocommit", 0) is True
+    )
     return is_automatic or statement.is_script or not sql.opens_transaction(statement.text)

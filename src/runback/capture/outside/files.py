@@ -28,7 +28,7 @@ _MAX_APPENDED_COPY = 8_000_000
 
 
 class Files:
-    """The methods for reads and writes use the real file system, so they are called under `outside()`."""
+    """The methods for reads and writes use the real files, so callers are under `outside()`."""
 
     def __init__(self, tracker: Tracker, overlay: Overlay | None) -> None:
         self._tracker, self._overlay = tracker, overlay
@@ -56,7 +56,9 @@ class Files:
         unmade = [
             last.id
             for last in self._last_writes.values()
-            if earlier.is_trailing(last) and last.verb != "append" and stamp(last.path) == last.stamp
+            if earlier.is_trailing(last)
+            and last.verb != "append"
+            and stamp(last.path) == last.stamp
         ]
         self._tracker.void(self._tracker.session.scope, unmade)
 
@@ -143,7 +145,6 @@ class Files:
         elif earlier or is_behind:
             self._make_way(verb, path, earlier)
             return earlier or True
-        self.appends.forget(path)
         self._note_write(scope, verb, path, source)
         return False
 

@@ -159,7 +159,13 @@ def open_dbm(original: Original, filename: Any, flag: str = "r", *args: Any) -> 
     """These databases, which `shelve` uses, are written in C, where nothing can be left out."""
     scope = current_scope()
     run = runs.get(scope.session) if scope else None
-    if scope and run and run.tracker.takes_notes and flag != "r" and place_of(scope) is Place.OUTSIDE:
+    if (
+        scope
+        and run
+        and run.tracker.takes_notes
+        and flag != "r"
+        and place_of(scope) is Place.OUTSIDE
+    ):
         path = os.path.abspath(os.fsdecode(filename))
         run.tracker.note(scope, "unseen", path, line=callers.location())
         run.tracker.sync(scope, path)
@@ -189,7 +195,7 @@ def _route(describe: Callable[..., Operation], call: Original, /, *args: Any, **
         operation = describe(*args, **kwargs)
     except TypeError:
         return call(*args, **kwargs)
-    if "opener" in kwargs and kwargs["opener"]:
+    if kwargs.get("opener"):
         # The opener decides which file it is, and calls `os.open`.
         return call(*args, **kwargs)
     outcome = watch(scope, run, operation)
@@ -200,7 +206,12 @@ def _route(describe: Callable[..., Operation], call: Original, /, *args: Any, **
         return call(*args, **kwargs)
     except _ONLY_FOR_WHAT_EXISTS:
         # It fails only because the run has done it already.
-        if isinstance(outcome, Access) and operation.verb in ("mkdir", "remove", "rename", "change"):
+        if isinstance(outcome, Access) and operation.verb in (
+            "mkdir",
+            "remove",
+            "rename",
+            "change",
+        ):
             return None
         raise
     finally:
@@ -221,4 +232,4 @@ def _remainder(path: str, data: Any) -> bytes | None:
         with outside():
             run.files.spare_large(path)
         return None
-    return run.files.appends.remainder(path, bytes(data))
+    return run.files.appends.remainder(scope, path, bytes(data))

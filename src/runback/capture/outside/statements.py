@@ -26,6 +26,7 @@ _WRAPPERS = ("runback.capture.", "runback.runtime.hooks")
 def install() -> None:
     for name in ("execute", "executemany", "executescript"):
         hooks.patch_builtin_type(sqlite3.Cursor, name, partial(_execute, name))
+        hooks.patch_builtin_type(sqlite3.Connection, name, partial(_execute_on_a_new_cursor, name))
     for name in ("lastrowid", "rowcount"):
         hooks.patch_builtin_type(sqlite3.Cursor, name, partial(_attribute, name))
     hooks.patch_builtin_type(sqlite3.Connection, "commit", _commit)
@@ -60,8 +61,18 @@ def _execute(name: str, original: Original, cursor: sqlite3.Cursor, text: Any, *
     scope, watched = watcher
     run = partial(original, cursor, text, *args)
     is_many, is_script = name == "executemany", name == "executescript"
-    watched.execute(Statement(scope, cursor, text, args[0] if args else (), run, is_many, is_script))
+    watched.execute(
+        Statement(scope, cursor, text, args[0] if args else (), run, is_many, is_script)
+    )
     return cursor
+
+
+def _execute_on_a_new_cursor(
+    name: str, original: Original, connection: sqlite3.Connection, *args: Any
+) -> Any:
+    if _watcher() is None:
+        return original(connection, *args)
+    return getattr(sqlite3.Connection.cursor(connection), name)(*args)
 
 
 def _attribute(name: str, original: Original, cursor: sqlite3.Cursor) -> Any:
