@@ -237,7 +237,8 @@ def test_a_kill_among_more_writes_than_are_synced_needs_consent(cli, write, name
     command = sys.executable, write("agent.py", source)
     cli("record", "--", *command, env={"KILL": "1"}, code=137)
     refusal = cli("resume", "last", code=code).stderr
-    assert ("agent.py:5" in refusal) == bool(code)
+    assert ("ledger.txt than can be followed" in refusal) == bool(code)
+    assert "agent.py:5" in refusal
 
 
 def test_a_workspace_gets_each_write_once(journal, tmp_path):

@@ -132,8 +132,10 @@ def _scratch(run: Run, verb: str, path: str) -> bool | None:
     is_new = verb in ("write", "mkdir") and not os.path.lexists(path)
     if not (run.overlay and run.tracker.leaves_out and is_new and _is_made_by_tempfile()):
         return None
-    is_in_temporary_folder = os.path.dirname(path) == os.path.realpath(tempfile.gettempdir())
-    is_possible = os.path.isdir(os.path.dirname(path))
+    # `gettempdir` would wait for itself: its first call writes such a file, to try the folder out.
+    folder = os.path.dirname(path)
+    is_in_temporary_folder = folder == os.path.realpath(tempfile.tempdir or folder)
+    is_possible = os.path.isdir(folder)
     if is_in_temporary_folder or (run.tracker.role is Role.RESUME and is_possible):
         run.overlay.set_free(path)
     return None
