@@ -60,8 +60,6 @@ class Crossing:
         self.clerk = Clerk(self)
         self._override: Answer | None = None
         self._joined = self.parent.tool if self.parent and call.joins_tool else None
-        for hook in hooks.before_step:
-            hook(outer)
         for hook in on_step:
             hook(self)
         arguments = session.encoder.encode(call.name, call.input)

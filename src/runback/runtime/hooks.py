@@ -34,9 +34,6 @@ before_reruns: list[Callable[[], None]] = []
 on_start: list[Callable[[Any], None]] = []
 """Called with each session before its agent runs."""
 
-before_step: list[Callable[[Any], None]] = []
-"""Called with the scope in which a step is about to be asked for."""
-
 before_body: list[Callable[[Any], None]] = []
 after_body: list[Callable[[Any], None]] = []
 after_serving: list[Callable[[Any], None]] = []

@@ -16,8 +16,8 @@ from runback.capture.outside import operations
 from runback.capture.outside.runs import Run, runs
 from runback.capture.outside.tracker import Role, role_of
 from runback.runtime import hooks
-from runback.runtime.crossing import Crossing
-from runback.runtime.scope import Scope, current_scope, outside
+from runback.runtime.crossing import Crossing, on_step
+from runback.runtime.scope import current_scope, outside
 from runback.runtime.session import Session
 
 
@@ -28,7 +28,7 @@ def install() -> None:
     for module in ("dbm.gnu", "dbm.ndbm"):
         hooks.when_imported(module, lambda dbm: hooks.patch(dbm, "open", operations.open_dbm))
     hooks.on_start.append(_start)
-    hooks.before_step.append(_before_step)
+    on_step.append(_before_step)
     hooks.before_body.append(_before_body)
     hooks.after_body.append(_after_body)
     hooks.after_serving.append(_after_serving)
@@ -68,11 +68,11 @@ def _start(session: Session) -> None:
             session.commit()
 
 
-def _before_step(scope: Scope) -> None:
-    run = runs.get(scope.session)
+def _before_step(step: Crossing) -> None:
+    run = runs.get(step.session)
     if run and run.tracker.takes_notes and run.files.appends.has_files:
         with outside():
-            run.files.appends.note_sizes(scope, "size before")
+            run.files.appends.note_sizes(step.outer, "size before")
 
 
 def _before_body(step: Crossing) -> None:
