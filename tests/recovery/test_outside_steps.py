@@ -113,7 +113,7 @@ def test_a_connection_and_a_file_from_before_the_run(cut_short):
 
 
 def test_each_task_makes_its_writes_once(journal):
-    stop = [KeyboardInterrupt]
+    stop = ["a passing error"]
 
     @runback.step
     async def think(name, turn):
@@ -129,9 +129,11 @@ def test_each_task_makes_its_writes_once(journal):
 
     @runback.agent
     async def agent():
-        await asyncio.gather(work("a"), work("b"))
+        async with asyncio.TaskGroup() as group:
+            for name in "ab":
+                group.create_task(work(name))
 
-    with pytest.raises(RuntimeError):
+    with pytest.raises(ExceptionGroup):
         asyncio.run(agent.with_options(id="run")())
     assert journal.resume("run").status == "ok"
     assert sorted(lines("ledger.txt")) == [f"{name}{turn}" for name in "ab" for turn in range(4)]

@@ -16,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from runback.core.entries import Receipt
+from runback.core.entries import Closing, Receipt, Resumption
 from runback.core.history import History
 from runback.core.recording import Recording
 
@@ -89,6 +89,9 @@ class Earlier:
 
     def __init__(self, recording: Recording) -> None:
         self.all = accesses_of(recording)
+        closings = [entry for entry in recording.entries if isinstance(entry, Closing | Resumption)]
+        last = closings[-1] if closings else None
+        self.was_killed = not isinstance(last, Closing) or last.status == "interrupted"
         self._committed = {id for a in self.all if a.verb == "committed" for id in a.value}
         self._steps: dict[str, list[Receipt]] = defaultdict(list)
         for step in recording.receipts:

@@ -43,7 +43,7 @@ class Files:
         self._first: dict[str, Access] = {}
         for access in tracker.recorded("read", *FILE_WRITES):
             self._first.setdefault(access.path, access)
-        self._last_writes = {access.task: access for access in tracker.recorded(*FILE_WRITES)}
+        self._last_changes = {access.path: access for access in tracker.recorded(*FILE_WRITES)}
         if tracker.role is Role.RESUME:
             self._drop_unmade_writes()
         self.appends = Appends(tracker, overlay)
@@ -53,9 +53,10 @@ class Files:
     def _drop_unmade_writes(self) -> None:
         earlier = self._tracker.earlier
         assert earlier
+        last_writes = {access.task: access for access in earlier.of(*FILE_WRITES)}
         unmade = [
             last.id
-            for last in self._last_writes.values()
+            for last in last_writes.values()
             if earlier.is_trailing(last)
             and last.verb != "append"
             and stamp(last.path) == last.stamp
@@ -150,8 +151,10 @@ class Files:
 
     def _may_be_cut_short(self, write: Access) -> bool:
         """Writing a whole file again does no harm, and mends one that the kill left half done."""
-        is_last = write is self._last_writes.get(write.task)
-        return is_last and write.verb == "write" and os.path.isfile(write.path)
+        assert self._tracker.earlier
+        is_last = write is self._last_changes.get(write.path)
+        is_whole_file = write.verb == "write" and os.path.isfile(write.path)
+        return is_last and is_whole_file and self._tracker.earlier.was_killed
 
     def _make_way(self, verb: str, path: str, earlier: Access | None) -> None:
         if verb == "append":
