@@ -148,7 +148,7 @@ def test_a_child_of_a_fork_has_temporary_folders_caches_and_devices_and_no_real_
         wc -c < $XDG_CACHE_HOME/models/large
         echo x > /dev/null && echo devices > /dev/stdout; touch $XDG_CACHE_HOME/uv/new
     """
-    fork = project.fork(line)
+    fork = project.fork(line, PIP_CACHE_DIR=str(real))
     assert printed(fork) == "temporary\ntokens cached more\n2000000\ndevices\n"
     assert (fork["status"], fork["guard"], fork["file_guard"]) == ("ok", "python", "kernel")
     names = {name for name in os.listdir(real / "work") if not name.startswith("journal.db")}
@@ -172,6 +172,7 @@ def test_a_read_that_was_refused_is_named_in_a_fork_and_is_no_drift_of_the_world
 def test_a_replay_sees_the_temporary_folder_of_its_recording(project):
     project.record("""
     import multiprocessing, sqlite3
+    os.environ["TMPDIR"] = os.environ["HOME"]
     runback.step(name="where")(lambda *places: 1)(tempfile.gettempdir(), os.environ["TMPDIR"])
     multiprocessing.Lock()
     with tempfile.NamedTemporaryFile() as file:
@@ -299,6 +300,15 @@ def test_without_namespaces_a_replay_is_still_kept_off_the_network(project):
     assert (bare["guard"], bare["file_guard"]) == ("python", "python")
     for server in servers:
         server.close()
+
+
+def test_an_older_kernel_cuts_off_only_tcp_and_the_report_says_so(project):
+    project.record("    plan()")
+    pretend = "from runback.launch import landlock; landlock.version = lambda: landlock.TCP"
+    project.write("older/sitecustomize.py", pretend)
+    older = {"limits": ["no-namespaces"], "PYTHONPATH": str(project.root / "older")}
+    told = project.run("replay", "r", **older)
+    assert "Network guard: kernel for TCP" in told and "File guard: kernel" in told
 
 
 def listening(family, kind, address):

@@ -289,3 +289,11 @@ def test_an_export_is_one_file_that_fetches_and_runs_nothing(visitor, journal, c
         ]
         style = re.search("<style>(.*)</style>", page.html, re.S)[1].encode()
         assert base64.b64encode(hashlib.sha256(style).digest()).decode() in page.html
+
+
+def test_a_forks_page_names_the_levels_at_which_it_was_contained(journal, visitor):
+    echoes("one")
+    run = journal.show("last")
+    fork = journal.fork(run, at=1, result="two")
+    assert "File guard: Python only" in visitor.get(f"/runs/{fork.id}").text
+    assert "File guard" not in visitor.get(f"/runs/{run.id}").text

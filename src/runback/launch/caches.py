@@ -16,6 +16,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 _PACKAGE_CACHES = ("uv", "pip", "pnpm", "yarn", "node", "deno", "go-build")
 _PACKAGE_CACHE_VARIABLES = ("UV_CACHE_DIR", "PIP_CACHE_DIR", "npm_config_cache", "GOCACHE")
@@ -25,7 +26,10 @@ _MAX_FILE_BYTES, _MAX_BYTES = 1 << 20, 20 << 20
 
 class PrivateFolders:
     def __init__(self, private: str) -> None:
+        # `tempfile` remembers its first answer, and the agent may still set TMPDIR itself.
+        remembered = tempfile.tempdir
         self.real_temporary = tempfile.gettempdir()
+        tempfile.tempdir = remembered
         self.real_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self.temporary = os.path.join(private, "tmp")
         self.cache = os.path.join(private, "cache")
@@ -43,10 +47,16 @@ class PrivateFolders:
 
     @property
     def shared(self) -> list[str]:
-        """The real folders that stay writable."""
+        """The real folders that stay writable. A variable may name one that holds much else."""
         folders = [os.path.join(self.real_cache, name) for name in _PACKAGE_CACHES]
         folders += [os.environ[name] for name in _PACKAGE_CACHE_VARIABLES if os.environ.get(name)]
-        return [*folders, os.path.expanduser("~/.npm")]
+        folders.append(os.path.expanduser("~/.npm"))
+        kept = [Path(place).resolve() for place in (os.getcwd(), self.real_temporary)]
+        return [
+            folder
+            for folder in folders
+            if not any(place.is_relative_to(Path(folder).resolve()) for place in kept)
+        ]
 
     def fill(self) -> None:
         """Brings the existing caches into sight. That waits until a process is started."""

@@ -132,4 +132,5 @@ def prepare_for_a_child() -> None:
     if _folders is not None:
         with outside():
             _folders.fill()
-        os.putenv("XDG_CACHE_HOME", _folders.cache)
+        if os.environ.get("XDG_CACHE_HOME") in (None, _folders.real_cache):
+            os.putenv("XDG_CACHE_HOME", _folders.cache)
