@@ -21,6 +21,7 @@ import pytest
 import runback
 from runback.core import containment
 from tests.support.writing import tree
+from tests.viewer.reading import Visitor
 
 look = runback.step(name="look")(lambda: 1)
 
@@ -358,6 +359,7 @@ def test_the_viewer_names_what_a_fork_wrote(journal, cli):
     fork = journal.fork("last", at=1, result=2)
     cli("export", fork.id, "-o", "fork.html")
     assert "&lt;answer&gt; (written)" in Path("fork.html").read_text()
+    assert "<answer> (written)" in Visitor(journal).get(f"/runs/{fork.id}").text
 
 
 def test_a_check_that_opens_a_file_which_the_fork_changed_has_no_verdict(journal):
