@@ -13,6 +13,8 @@ from pathlib import Path
 
 from runback.core.errors import Error
 
+_SHELL = "/bin/sh"
+
 # It waits for its standard input to close, which happens however this process ends. It opens up
 # read-only folders, and it tries again, because a dying agent may still write there.
 _SWEEPER = """
@@ -35,6 +37,9 @@ for _ in range(20):
 def swept_folder() -> Iterator[Path]:
     folder = Path(os.path.realpath(tempfile.gettempdir()), f"runback-{os.urandom(8).hex()}")
     command = [sys.executable, "-I", "-S", "-c", _SWEEPER, str(folder)]
+    if os.path.exists(_SHELL):
+        # Python is slow to start and seldom needed, so a shell does the waiting.
+        command = [_SHELL, "-c", 'read line; exec "$@"', "sweeper", *command]
     quiet, maker = subprocess.DEVNULL, os.getpid()
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
