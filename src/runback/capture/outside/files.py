@@ -39,7 +39,9 @@ class Files:
         """In a replay: the files that the agent has written from their start."""
         self._saved = {(a.path, a.digest): a.value for a in tracker.recorded("saved")}
         self._changed = {a.path for a in tracker.recorded(*FILE_WRITES, "changed")}
-        self._changed |= {a.value for a in tracker.recorded("rename")}
+        self._removed = {a.path for a in tracker.recorded("remove")}
+        self._removed |= {a.value for a in tracker.recorded("rename")}
+        self._changed |= self._removed
         self._first: dict[str, Access] = {}
         for access in tracker.recorded("read", *FILE_WRITES):
             self._first.setdefault(access.path, access)
@@ -139,6 +141,8 @@ class Files:
             self.appends.open(path)
         earlier = tracker.claim(verb, path)
         is_behind = tracker.is_behind(scope)
+        if overlay and verb == "mkdir" and (earlier or is_behind) and self._has_vanished(path):
+            overlay.set_free(path)
         if overlay and overlay.is_free(path) and (earlier or is_behind):
             return False
         if earlier and not is_behind and self._may_be_cut_short(earlier):
@@ -148,6 +152,12 @@ class Files:
             return earlier or True
         self._note_write(scope, verb, path, source)
         return False
+
+    def _has_vanished(self, folder: str) -> bool:
+        """Whether it is gone although the run left it there, as on another machine. The live part
+        will need it, so it is made again for real, with what the agent puts in it."""
+        is_missing = not os.path.lexists(folder) and os.path.isdir(os.path.dirname(folder))
+        return self._tracker.role is Role.RESUME and is_missing and folder not in self._removed
 
     def _may_be_cut_short(self, write: Access) -> bool:
         """Writing a whole file again does no harm, and mends one that the kill left half done."""
