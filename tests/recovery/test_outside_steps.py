@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import runback
+from runback.capture.outside.tracker import Tracker
 from runback.core.errors import NeedsConsent
 
 CLERK = Path(__file__).parents[1] / "support" / "clerk.py"
@@ -165,6 +166,77 @@ def test_after_an_approval_what_was_cleared_away_is_made_again(journal, write):
     assert agent.with_options(id="run")() == "draft"
     assert lines("ledger.txt") == ["asked", "left", "left"]
     assert not os.path.exists("work")
+
+
+def test_a_folder_that_is_gone_is_made_again(journal, cut_short):
+    think = Interruption(at=1).think
+
+    @runback.agent
+    def agent():
+        os.makedirs("out/drafts", exist_ok=True)
+        Path("out/drafts/plan.txt").write_text("plan")
+        think(0)
+        think(1)
+        return Path("out/drafts/plan.txt").read_text()
+
+    run = cut_short(agent)
+    shutil.rmtree("out")
+    assert journal.resume(run).outcome["value"] == "plan"
+
+
+def test_a_finished_step_that_runs_again_changes_nothing(journal, cut_short):
+    think, ask = Interruption(at=1).think, runback.step(lambda: "hi", name="ask", kind="model")
+    address = []
+
+    @runback.agent
+    def agent():
+        with closing(sqlite3.connect("ledger.db")) as database, open("held.txt", "a") as held:
+            database.execute("CREATE TABLE entries (name)")
+
+            @runback.step
+            def research():
+                ask()
+                with database, open("ledger.txt", "a") as ledger:
+                    database.execute("INSERT INTO entries VALUES ('found')")
+                    ledger.write("found\n")
+                    held.write("found\n")
+                for place in address:
+                    socket.create_connection(place).close()
+
+            research()
+            think(1)
+
+    run = cut_short(agent)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address.append(server.getsockname())
+        with pytest.raises(runback.Diverged, match=r"a connection to .* would be repeated"):
+            journal.resume(run)
+    address.clear()
+    assert journal.resume(run).status == "ok"
+    assert column("ledger.db", "SELECT name FROM entries") == ["found"]
+    assert lines("ledger.txt") == lines("held.txt") == ["found"]
+
+
+def test_a_recording_without_notes_is_contained_until_it_has_caught_up(journal, monkeypatch):
+    think, failing = Interruption(at=1).think, [True]
+
+    @runback.agent
+    def agent():
+        for turn in range(3):
+            think(turn)
+            with open("ledger.txt", "a") as ledger:
+                ledger.write(f"{turn}\n")
+        if failing:
+            raise RuntimeError(failing.pop())
+
+    monkeypatch.setattr(Tracker, "note", lambda *_, **__: 0)  # As earlier versions recorded.
+    with pytest.raises(KeyboardInterrupt):
+        agent.with_options(id="run")()
+    with pytest.raises(RuntimeError):
+        agent.with_options(id="run")()
+    assert lines("ledger.txt") == ["0", "1", "2"]
+    with pytest.raises(NeedsConsent, match=r"any write to ledger.txt that followed its last step"):
+        journal.resume("run")
 
 
 def test_a_resume_that_drifts_changes_nothing(journal, cut_short):

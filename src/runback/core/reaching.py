@@ -14,12 +14,9 @@ from runback.core.settings import Settings
 
 
 class Reaching(Frozen):
-    def __init__(
-        self, recording: Recording, settings: Settings, wanted: Iterable[int], *, is_dry: bool
-    ) -> None:
+    def __init__(self, recording: Recording, settings: Settings, wanted: Iterable[int]) -> None:
         super().__init__(recording, settings)
         self.wanted = set(wanted)
-        self.spares_files = is_dry
 
     def decide(self, request: Request) -> Decision:
         step = self.history.find(request)

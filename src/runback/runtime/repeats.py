@@ -98,11 +98,16 @@ def _is_in_doubt(commit: Access) -> bool:
 
 
 def _unplaced_writes(recording: Recording) -> Iterator[str]:
-    """Recordings of earlier versions say where the run wrote, but not when."""
+    for path, line in reported_writes(recording):
+        if not is_log_or_cache(path):
+            yield _at(line, f"any write to {path} that followed its last step")
+
+
+def reported_writes(recording: Recording) -> Iterator[tuple[str, str | None]]:
+    """The path and line of each. Recordings of earlier versions say no more, and not when."""
     for gap in recording.gaps:
-        found = _WRITE_GAP.fullmatch(gap.reason)
-        if found and not is_log_or_cache(found[1]):
-            yield _at(gap.path, f"any write to {found[1]} that followed its last step")
+        if found := _WRITE_GAP.fullmatch(gap.reason):
+            yield found[1], gap.path
 
 
 def _at(line: str | None, what: str) -> str:

@@ -183,7 +183,7 @@ def _resume(job: Job, recording: Recording, settings: Settings, lease: Lease) ->
 
 
 def _reach(recording: Recording, settings: Settings, wish: Wish, lease: Lease) -> Session:
-    mode = Reaching(recording, settings, to_reach(recording, wish, settings), is_dry=wish.dry_run)
+    mode = Reaching(recording, settings, to_reach(recording, wish, settings))
     writer = None if wish.dry_run else Writer.reopen(lease.store, recording)
     session = Session(recording.opening, mode, settings, writer, None, recording)
     session.arrival = Arrival(session, mode, wish, lease)

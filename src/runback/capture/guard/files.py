@@ -61,8 +61,6 @@ def _change(kind: str, verb: str, scope: Scope, path: Any, *_: Any) -> None:
     name = os.fsdecode(path)
     if name not in ("", ":memory:") and not name.startswith(_NOT_FILES):
         place = callers.location()
-        if scope.session.mode.spares_files:
-            scope.session.refuse(Gap(None, place, f"{name} was not {verb}", "file"))
         scope.session.note_gap(Gap(None, place, f"{name} was {verb} outside any step", kind))
 
 

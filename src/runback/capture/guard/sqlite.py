@@ -26,7 +26,7 @@ from runback.capture.guard.containment import database_overlay
 from runback.capture.guard.overlay import Overlay
 from runback.capture.guard.sqlite_copies import DatabaseName, private_name
 from runback.runtime import hooks
-from runback.runtime.scope import entered, origin, outside
+from runback.runtime.scope import outside
 
 Original = Callable[..., Any]
 Connection = sqlite3.Connection
@@ -162,7 +162,6 @@ def install() -> None:
     for name in ("in_transaction", "total_changes"):
         hooks.patch_builtin_type(Connection, name, _call_routed)
     hooks.patch_builtin_type(Connection, "backup", _back_up)
-    hooks.when_imported("aiosqlite.core", _hook_aiosqlite)
 
 
 def _locate(route: Callable[[], _Route | None], name: str) -> str | None:
@@ -305,14 +304,3 @@ def _set_up(original: Original, connection: Connection, *args: Any, **kwargs: An
         for counterpart in route.counterparts():
             original(counterpart, *args, **kwargs)
     return result
-
-
-def _hook_aiosqlite(aiosqlite: Any) -> None:
-    """Its thread serves whoever uses the connection, so each call takes its own scope along."""
-
-    def execute(
-        original: Original, connection: Any, function: Original, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        return original(connection, entered(origin())(functools.partial(function, *args, **kwargs)))
-
-    hooks.patch(aiosqlite.Connection, "_execute", execute)

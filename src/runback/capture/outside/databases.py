@@ -294,7 +294,7 @@ class Databases:
     def _report_if_changed(self, path: str) -> None:
         with outside():
             stamp = database_stamp(path)
-        if path in self._first_stamps and self._first_stamps[path] != stamp:
+        if self._first_stamps.get(path, stamp) != stamp or path in self._tracker.written_unnoted:
             self._tracker.report_change(path)
 
 

@@ -125,7 +125,7 @@ class Files:
             is_as_before = contents.holds(path, first) if first.verb == "read" else False
             has_changed = not (is_as_before or first.stamp == stamp(path))
         else:
-            has_changed = False
+            has_changed = path in self._tracker.written_unnoted
         if has_changed:
             self._tracker.report_change(path)
 

@@ -16,7 +16,7 @@ from runback.capture.outside import databases
 from runback.capture.outside.databases import Databases, RowSpy, Statement
 from runback.capture.outside.runs import runs
 from runback.runtime import hooks
-from runback.runtime.scope import Scope, current_scope
+from runback.runtime.scope import Scope, current_scope, entered, origin
 
 Original = Callable[..., Any]
 
@@ -33,6 +33,7 @@ def install() -> None:
     hooks.patch_builtin_type(sqlite3.Connection, "__exit__", _exit)
     for name in ("create_function", "create_aggregate", "create_window_function"):
         hooks.patch_builtin_type(sqlite3.Connection, name, _create_function)
+    hooks.when_imported("aiosqlite.core", _hook_aiosqlite)
 
 
 def _watcher() -> tuple[Scope, Databases] | None:
@@ -99,3 +100,14 @@ def _create_function(original: Original, connection: Any, *args: Any, **kwargs: 
     name = args[0] if args else kwargs.get("name")
     databases.unrepeatable_functions.add(f"{name}".lower())
     return original(connection, *args, **kwargs)
+
+
+def _hook_aiosqlite(aiosqlite: Any) -> None:
+    """Its thread serves whoever uses the connection, so each call takes its own scope along."""
+
+    def execute(
+        original: Original, connection: Any, function: Original, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        return original(connection, entered(origin())(partial(function, *args, **kwargs)))
+
+    hooks.patch(aiosqlite.Connection, "_execute", execute)

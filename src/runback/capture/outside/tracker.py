@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import weakref
 from collections import Counter
+from os.path import join, realpath
 from typing import Any
 
 from msgspec.structs import astuple
@@ -16,7 +17,7 @@ from runback.core.modes import Frozen
 from runback.core.reaching import Reaching
 from runback.core.resuming import Resuming
 from runback.runtime import callers
-from runback.runtime.repeats import is_log_or_cache
+from runback.runtime.repeats import is_log_or_cache, reported_writes
 from runback.runtime.scope import Scope, outside
 from runback.runtime.session import Session
 
@@ -56,9 +57,14 @@ class Tracker:
         self._unsynced: list[int] = []
         self.earlier: Earlier | None = None
         self.claims: Claims | None = None
+        self.written_unnoted: set[str] = set()
+        """What a recording of an earlier version, which has no notes, may have changed."""
         if isinstance(session.mode, Frozen):
             with outside():
                 self.earlier = Earlier(session.mode.recording)
+                if not self.earlier.all:
+                    for path, _ in reported_writes(session.mode.recording):
+                        self.written_unnoted.add(realpath(join(session.directory, path)))
                 self._last_id = len(session.mode.recording.noted(TOPIC))
             self.claims = Claims(self.earlier, session.mode.history)
 
