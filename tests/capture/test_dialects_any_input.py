@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from runback.capture.dialects import detect, named, only_reads, read_message
+from runback.capture.dialects.calls import CallReader, offered_tools
+from runback.capture.dialects.results import results_in, with_result
 from runback.core.errors import Error
 from tests.capture.test_dialects_replies import (
     ANTHROPIC_EVENTS,
@@ -67,6 +69,11 @@ def test_any_request_can_be_read(path, bodies):
         for dialect in DIALECTS:
             assert isinstance(dialect.can_write(body), bool)
             assert_well_typed(dialect.prompt(path, body))
+        request = body if isinstance(body, dict) else {}
+        assert all(type(name) is str for name in offered_tools(request))
+        for result in results_in(request):
+            assert_well_typed(result)
+            assert with_result(request, result, "a new text") != request
 
 
 @examples
@@ -79,6 +86,8 @@ def test_any_response_can_be_read(values):
             assert_well_typed(reply)
             counts = reply.usage.input_tokens, reply.usage.output_tokens
             assert (None in counts) == bool(reply.usage.absent)
+            reader = CallReader(dialect)
+            assert all(call.name for _, call in reader.feed(text.encode()) + reader.finish())
 
 
 @examples

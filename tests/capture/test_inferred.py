@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -255,3 +257,67 @@ def test_through_the_proxy_calls_are_steps_and_wait_for_approval(
     fork = journal.fork("run", at="read_terms", result="changed", yes=True)
     assert fork.outcome.after["stdout"].endswith("changed fine\n")
     assert journal.replay(fork.id, yes=True).verdict == "match"
+
+
+def test_a_checkpoint_may_lie_between_a_call_and_the_request_with_its_result(journal, server):
+    interruptions = [KeyboardInterrupt]
+
+    @runback.agent
+    def agent():
+        saved = runback.restore()
+        messages = saved.state if saved else [inline.ASK]
+        while True:
+            asked = {"model": "m", "messages": messages}
+            answer = httpx.post(f"{server.url}/chat/completions", json=asked)
+            said = answer.json()["choices"][0]["message"]
+            if len(messages) == 3 and interruptions:
+                raise interruptions.pop()
+            if "tool_calls" not in said:
+                return said["content"]
+            result = {"role": "tool", "tool_call_id": said["tool_calls"][0]["id"], "content": "ok"}
+            messages += [said, result]
+            runback.checkpoint("turn", messages)
+
+    with pytest.raises(KeyboardInterrupt):
+        agent()
+    run = journal.resume("last", agent=agent, from_checkpoint=True)
+    assert (run.outcome["value"], len(server.received)) == ("ok ok", 3)
+    assert [step.name for step in run.steps if step.kind == "tool"] == ["read_terms", "pay_back"]
+    assert journal.replay(run, agent=agent).verdict == "match"
+
+
+LEDGER = """
+    import json, os, signal, sqlite3
+    import httpx
+
+    messages = [{"role": "user", "content": "hi"}]
+    while True:
+        url, asked = os.environ["STAND_IN"], {"model": "m", "messages": messages}
+        said = httpx.post(f"{url}/chat/completions", json=asked).json()["choices"][0]["message"]
+        if len(messages) == 5 and os.environ.get("DIE"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if "tool_calls" not in said:
+            break
+        [call] = said["tool_calls"]
+        if call["function"]["name"] == "pay_back":
+            with sqlite3.connect("ledger.db") as ledger:
+                ledger.execute("insert into paid values (?)", [call["function"]["arguments"]])
+        messages += [said, {"role": "tool", "tool_call_id": call["id"], "content": "fine"}]
+    print(said["content"])
+"""
+
+
+@pytest.mark.slow
+def test_inline_code_pays_once_through_a_kill_a_resume_a_replay_and_a_fork(
+    journal, server, write, cli, monkeypatch
+):
+    monkeypatch.setenv("STAND_IN", server.url)
+    with closing(sqlite3.connect("ledger.db")) as ledger:
+        ledger.execute("create table paid (what)")
+        script = write("agent.py", LEDGER)
+        cli("record", "--id", "run", "--", "python", script, env={"DIE": "1"}, code=137)
+        assert cli("resume", "run").stdout == "fine fine\n"
+        assert journal.replay("run").verdict == "match"
+        fork = journal.fork("run", at="read_terms", result="changed")
+        assert fork.outcome.after["stdout"] == "changed fine\n"
+        assert ledger.execute("select * from paid").fetchall() == [('{"order": 7}',)]

@@ -209,6 +209,9 @@ class Frozen(Mode):
         for step in jump.skipped:
             if step.number not in numbers:
                 self.history.claim(step)
+        # The agent will not see a skipped answer, so no step can be inferred for its calls.
+        skipped = {step.number for step in jump.skipped} - numbers
+        self._excuse(s for s in self.recording.receipts if s.facts.get("asked_in") in skipped)
         self.findings.started_from = jump.checkpoint.number
 
     def _find(self, request: Request) -> Receipt | None:

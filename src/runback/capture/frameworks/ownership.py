@@ -56,7 +56,7 @@ def belongs_to_a_framework(tool: str) -> bool:
         if is_listed(tool):
             return True
     calling = _packages_on_the_stack()
-    readers = {}
+    readers: dict[type, Callable[[Any], Iterable[str]]] = {}
     for holder in _HOLDERS:
         root = getattr(sys.modules.get(holder.module), holder.name, None)
         is_in_use = holder.module.partition(".")[0] in calling or not holder.calls_the_model

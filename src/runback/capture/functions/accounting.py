@@ -32,6 +32,8 @@ class Accounting:
         """When each call opened, and how many other steps there were by then."""
         self._others: list[tuple[int, int]] = []
         """When each step under another name began, and when the tool call around it did."""
+        self._latest: dict[str, int] = {}
+        """For each tool, when the latest step began that went by its name."""
         self._began: WeakKeyDictionary[Crossing, int] = WeakKeyDictionary()
         self._tools: WeakKeyDictionary[Crossing, int] = WeakKeyDictionary()
 
@@ -58,13 +60,18 @@ class Accounting:
             self._others.append((time, inside))
             return None
 
-        def likeness(entry: Entry) -> tuple[bool, ...]:
+        def likeness(entry: Entry) -> tuple[int, ...]:
             asked = entry.call
-            is_in_task = asked.scope.task == step.outer.task
-            return asked.name == call.name, _is_given(asked.arguments, call.input), is_in_task
+            return (
+                asked.name == call.name,
+                _is_given(asked.arguments, call.input),
+                asked.scope.task == step.outer.task,
+                entry.step.number,
+            )
 
         entry = max(candidates, key=likeness)
-        entry.is_accounted_for, self._tools[step] = True, time
+        entry.is_accounted_for = True
+        self._tools[step] = self._latest[entry.call.name] = time
         self._stop_waiting(entry)
         return entry
 
@@ -73,6 +80,8 @@ class Accounting:
         opened, first = self._opened.pop(entry)
         if not entry.is_accounted_for:
             self._stop_waiting(entry)
+            # Of equal calls in two conversations, a step may have been counted for the wrong one.
+            entry.is_accounted_for = self._latest.get(entry.call.name, 0) > opened
         # A step that is still open around the request only wraps the call to the model.
         around = telling.step.lineage() if telling.step else ()
         wrappers = {self._began.get(step) for step in around}

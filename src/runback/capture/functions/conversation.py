@@ -81,7 +81,7 @@ class Conversations:
     """The tool calls of one run. The agent's code is never called with the lock held."""
 
     def __init__(self, session: Session, *, is_proxied: bool) -> None:
-        self.gates = Gates(session)
+        self.gates = Gates(session, is_proxied=is_proxied)
         self._session, self._is_proxied = session, is_proxied
         self._pairing, self._accounting = Pairing(), Accounting()
 
@@ -149,7 +149,7 @@ class Conversations:
         """A rerun follows its recording, in which other tasks may have run at other moments."""
         if self.gates.recorded(entry, InferredCall.kind):
             return True
-        if is_unsure or not self.gates.takes_new_steps:
+        if is_unsure or not self.gates.takes_new_steps or self.gates.is_in_history(scope):
             return False
         # A replay skips the inside of an effect, and so would never see this call open.
         around = set(scope.step.lineage()) if scope.step else set()

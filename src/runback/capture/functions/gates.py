@@ -32,6 +32,7 @@ from runback.runtime.crossing import Crossing
 from runback.runtime.drivers import cross
 from runback.runtime.functions import marked
 from runback.runtime.manner import Answer, Manner
+from runback.runtime.scope import Scope
 from runback.runtime.session import Session
 
 HELD = "held"
@@ -74,8 +75,8 @@ class Gate(Call):
 class Gates:
     """The gates of one run, and what its recording says about each call."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, *, is_proxied: bool) -> None:
+        self._session, self._is_proxied = session, is_proxied
         self._in_frameworks: dict[str, bool] = {}
 
     @property
@@ -88,12 +89,22 @@ class Gates:
         mode = self._session.mode
         return mode.is_live or (isinstance(mode, Forking) and not mode.is_frozen)
 
+    def is_in_history(self, scope: Scope) -> bool:
+        """Whether a resumed run has recorded steps of this task still to repeat."""
+        turns = self._session.turns
+        if not (turns and self._session.is_live):
+            return False
+        with self._session.lock:
+            return any(step.task == scope.task for step in turns.mode.history.unclaimed())
+
     def note_listed(self, tools: Iterable[str]) -> None:
         """For the tools of an MCP server behind the proxy, whose calls the shim makes steps."""
         self._in_frameworks.update(dict.fromkeys(tools, True))
 
     def will_be_a_step(self, tool: str) -> bool:
         """Whether a decorator, a setting or an adapter decides about the calls of this tool."""
+        if self._is_proxied:
+            return tool in self._in_frameworks
         if self._session.settings.tool(tool).function:
             return True
         if any(tool == name or tool in aliases for name, aliases in list(marked.items())):

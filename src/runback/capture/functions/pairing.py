@@ -37,7 +37,7 @@ class Position:
         return bool(self._last) and turns[self._length - 1 : self._length] == self._last
 
     def began_like(self, turns: list[Any]) -> bool:
-        return _opening(turns) == self._opening
+        return bool(_opening(turns) == self._opening)
 
     def already_held(self, result: ToolResult, turns: list[Any]) -> bool:
         return result.turn < self._length and self.is_continued_by(turns)
