@@ -19,7 +19,6 @@ def install() -> None:
         "typed",
         "processes",
         "guard",
-        "guard.files",
         "outside",
     ):
         import_module(f"{__name__}.{part}").install()

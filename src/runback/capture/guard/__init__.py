@@ -2,7 +2,7 @@
 
 While recording, that is noted as a gap of the run. In a replay, and in a fork wherever no live step
 answers for it, the network and processes are refused. One audit hook hands each event to the module
-for its kind: `network`, `processes` or `files`.
+for its kind: `network`, `processes` or `files`. A rerun's writes go to a private copy: see `reruns`.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ the event's arguments. One hook serves all, because each hook slows every audite
 def install() -> None:
     sys.addaudithook(_audit)
     hooks.on_finish.append(_note_levels)
+    files.install()
     network.install()
     processes.install()
     listeners.update(dict.fromkeys(processes.STARTS, processes.require_fence))
