@@ -91,8 +91,6 @@ class Mode:
     is_frozen = False
     """Whether the outside world is out of bounds just now, even inside a step."""
     allows_effects = True
-    spares_files = False
-    """Whether writing a file outside any step is refused too."""
     is_live = True
     """Whether this is the run itself, and no replay or fork of it."""
     around = 0

@@ -77,6 +77,7 @@ class Databases:
         self._tracker, self._overlay = tracker, overlay
         self._uncommitted: dict[int, list[int]] = defaultdict(list)
         """For each connection, the notes of the writes in its open transaction."""
+        self._has_temporary_tables = False
         self._used: set[str] = set()
         self._vanished: set[str] = set()
         """Those that were gone when the resume came to them, and are built again."""
@@ -86,6 +87,11 @@ class Databases:
         for row in tracker.recorded("row"):
             self._rows[row.size].append(row)
 
+    def is_idle(self, scope: Scope) -> bool:
+        """Whether nothing done here can matter: it is a live step, with no write to commit."""
+        is_live = self._tracker.takes_notes and place_of(scope) is Place.LIVE_STEP
+        return is_live and not self._uncommitted
+
     def execute(self, statement: Statement) -> None:
         scope, connection = statement.scope, statement.cursor.connection
         place, kind = place_of(scope), statement.kind
@@ -94,6 +100,7 @@ class Databases:
         if kind in (Kind.COMMIT, Kind.ROLLBACK):
             self._end_transaction(statement)
         elif kind is Kind.OTHER or (place is Place.LIVE_STEP and self._tracker.takes_notes):
+            self._has_temporary_tables |= "temp" in statement.text.lower()
             statement.run()
         elif path := _path_of(connection):
             path = self._overlay.original_of(path) if self._overlay else path
@@ -172,7 +179,7 @@ class Databases:
         if statement.kind is Kind.IDEMPOTENT and tracker.takes_notes:
             statement.run()
             return None
-        if _writes_only_temporary_tables(statement):
+        if self._has_temporary_tables and _writes_only_temporary_tables(statement):
             statement.run()
             return None
         earlier = None
@@ -200,20 +207,23 @@ class Databases:
 
     def _run_and_note(self, statement: Statement, path: str) -> None:
         tracker, scope, cursor = self._tracker, statement.scope, statement.cursor
-        identity = {"key": statement.key, "digest": statement.digest}
-        note = partial(tracker.note, scope, "statement", path, **identity)
         has_room = tracker.has_room(scope, "statement")
+
+        def note(**outcome: object) -> int:
+            key, digest = statement.key, statement.digest
+            return tracker.note(scope, "statement", path, key=key, digest=digest, value=outcome)
+
         try:
             statement.run()
         except sqlite3.IntegrityError as error:
             # The agent may rely on it: to tell that it has seen a message before, say.
             if has_room:
-                failure = note(value={"error": str(error)})
+                failure = note(error=str(error))
                 tracker.note(scope, "committed", value=[failure])
             raise
         uncommitted = self._uncommitted[id(cursor.connection)]
         if has_room:
-            noted = note(value={"lastrowid": cursor.lastrowid, "rowcount": cursor.rowcount})
+            noted = note(lastrowid=cursor.lastrowid, rowcount=cursor.rowcount)
             uncommitted.append(noted)
             if cursor.description and tracker.keeps_content:
                 cursor.row_factory = RowSpy(

@@ -39,7 +39,7 @@ def install() -> None:
 def _watcher() -> tuple[Scope, Databases] | None:
     scope = current_scope()
     run = runs.get(scope.session) if scope else None
-    if scope is None or run is None or _is_the_stores():
+    if scope is None or run is None or run.databases.is_idle(scope) or _is_the_stores():
         return None
     return scope, run.databases
 
