@@ -1,4 +1,4 @@
-"""A plain tool loop, and a loopback stand-in for its model that asks for a fixed series of calls."""
+"""A plain tool loop, and a loopback stand-in for its model that asks for a series of calls."""
 
 import json
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from runback.capture import reading
 from runback.capture.functions import matching
-from runback.core.codec import TAG, Tree
+from runback.core.codec import Tree
+from runback.core.codec.nodes import form_of
 from runback.core.entries import Receipt
 from runback.core.recording import Recording
 
@@ -22,8 +23,8 @@ def shaped_like_results(recording: Recording, step: Receipt, text: str) -> tuple
         if each.name == step.name and each.status == "ok" and "settled" not in each.facts
     )
     example = next(examples, None)
-    pattern = recording.glance(example.output) if example else None
-    fields = pattern["value"] if type(pattern) is dict and TAG in pattern else pattern
+    pattern: Tree = recording.glance(example.output) if example else None
+    fields = pattern["value"] if form_of(pattern) else pattern
     if example is None or type(fields) is not dict:
         return None
     texts = [name for name, value in fields.items() if type(value) is str]
