@@ -362,14 +362,35 @@ def test_the_viewer_names_what_a_fork_wrote(journal, cli):
     assert "<answer> (written)" in Visitor(journal).get(f"/runs/{fork.id}").text
 
 
-def test_a_check_that_opens_a_file_which_the_fork_changed_has_no_verdict(journal):
-    runback.agent(lambda: Path("answer").write_text(str(look())))()
-    run = journal.show("last").id
-    fork = journal.fork(run, at=1, result=2, check=lambda _: Path("answer").read_text() == "1")
-    assert (fork.check["before"], fork.check["after"]) == ("pass", "unverifiable")
-    assert "answer, which the fork changed only in a private copy" in fork.check["reason"]
-    fork = journal.fork(run, at=1, result=2, check=lambda _: bool(Path(__file__).read_text()))
-    assert fork.check["after"] == "pass"
+def test_a_check_that_looks_at_a_file_which_the_fork_changed_has_no_verdict(journal, write):
+    connection = ledger(check_same_thread=False)
+
+    @runback.agent
+    def agent():
+        Path("answer.txt").write_text(str(look()))
+        with connection:
+            connection.execute("INSERT INTO ledger VALUES (2)")
+
+    agent()
+    run, answer = journal.show("last").id, Path("answer.txt")
+    write("helper.py", "print(open('answer.txt').read())")
+    write("ok.sh", "test -s answer.txt")
+    python = f"{sys.executable} -c"
+    verdicts = {
+        lambda _: bool(answer.read_text()): "unverifiable",
+        lambda _: os.path.exists("answer.txt"): "unverifiable",
+        lambda _: bool(connection.execute("SELECT * FROM ledger").fetchall()): "unverifiable",
+        lambda fork: bool(fork["steps"]): "pass",
+        "grep -q 1 answer.txt": "unverifiable",
+        "sh ok.sh": "unverifiable",
+        f"{python} 'import helper'": "unverifiable",
+        f"{python} 'import json, sys; json.load(sys.stdin)'": "pass",
+    }
+    with closing(connection):
+        for check, verdict in verdicts.items():
+            found = journal.fork(run, at=1, result=2, check=check).check
+            assert (found["before"], found["after"]) == ("pass", verdict), check
+            assert verdict == "pass" or "changed only in a private copy" in found["reason"]
 
 
 AGENT = """

@@ -9,17 +9,16 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache, partial
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
-from urllib.parse import unquote, urlsplit
 
 from runback.core.errors import Error
+from runback.experiments import check_watch
 from runback.runtime.manner import run_to_end
 
 Check: TypeAlias = str | Callable[[dict[str, Any]], object]
@@ -28,9 +27,6 @@ Check: TypeAlias = str | Callable[[dict[str, Any]], object]
 SECONDS = 60.0
 _GLANCE = 0.1
 _TAIL = 8000
-_WATCHED: contextvars.ContextVar[tuple[Collection[str], list[str]]] = contextvars.ContextVar(
-    "check"
-)
 # Python and Node exit with 1 when they crash, too.
 _CRASHES = tuple(
     re.compile(pattern, re.M)
@@ -73,43 +69,17 @@ def judge(
         while (left := deadline - time.monotonic()) > 0 and not (stop and stop.is_set()):
             yield min(left, _GLANCE)
 
-    if isinstance(check, str):
-        judged = _by_command(check, document, waits())
-    else:
-        with _watching(contained) as opened:
+    with check_watch.watching() if contained else nullcontext(([], None)) as (opened, environment):
+        if isinstance(check, str):
+            judged = _by_command(check, document, waits(), environment)
+        else:
             judged = _by_function(check, document, waits())
-        if opened:
-            judged = _broken(f"opened {opened[0]}, which the fork changed only in a private copy")
+    if contained:
+        used = next((path for path in opened if path in contained), None)
+        if used := used or check_watch.named_in(check, contained):
+            judged = _broken(f"uses {used}, which the fork changed only in a private copy")
     is_stopped = stop and stop.is_set()
     return judged or _broken("was interrupted" if is_stopped else f"took over {seconds:g} seconds")
-
-
-@contextmanager
-def _watching(paths: Collection[str]) -> Iterator[list[str]]:
-    """Collects those of the paths that are opened in this context, or in a copy of it."""
-    opened: list[str] = []
-    if paths:
-        _add_audit_hook()
-    token = _WATCHED.set((paths, opened))
-    try:
-        yield opened
-    finally:
-        _WATCHED.reset(token)
-
-
-@cache
-def _add_audit_hook() -> None:
-    def note_opening(event: str, args: tuple[Any, ...]) -> None:
-        if event in ("open", "sqlite3.connect") and (watched := _WATCHED.get(None)):
-            paths, opened = watched
-            if not isinstance(args[0], int):
-                name = os.fsdecode(args[0])
-                if name.startswith("file:"):
-                    name = unquote(urlsplit(name).path)
-                if (path := os.path.realpath(name)) in paths:
-                    opened.append(path)
-
-    sys.addaudithook(note_opening)
 
 
 def _by_function(
@@ -141,13 +111,17 @@ def _asked(check: Callable[[dict[str, Any]], object], run: dict[str, Any]) -> Ju
         return _broken(f"raised {problem!r}")
 
 
-def _by_command(command: str, document: str, waits: Iterator[float]) -> Judgement | None:
+def _by_command(
+    command: str, document: str, waits: Iterator[float], environment: dict[str, str] | None
+) -> Judgement | None:
     # With pipes, a process that the check left running would hold up its answer.
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as errors:
         given.write(document.encode())
         given.seek(0)
         streams: Any = {"stdin": given, "stdout": subprocess.DEVNULL, "stderr": errors}
-        with subprocess.Popen(command, shell=True, start_new_session=True, **streams) as process:
+        with subprocess.Popen(
+            command, shell=True, start_new_session=True, env=environment, **streams
+        ) as process:
             code = _exit_code(process, waits)
         errors.seek(max(errors.seek(0, os.SEEK_END) - _TAIL, 0))
         complaint = errors.read().decode(errors="replace").replace("\r\n", "\n")

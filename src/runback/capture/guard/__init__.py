@@ -2,7 +2,7 @@
 
 While recording, that is noted as a gap of the run. In a replay, and in a fork wherever no live step
 answers for it, the network and processes are refused. One audit hook hands each event to the module
-for its kind: `network`, `processes` or `files`. A rerun's writes go to a private copy: see `reruns`.
+for its kind: `network`, `processes` or `files`. `reruns` contains a rerun's writes.
 """
 
 from __future__ import annotations
