@@ -61,14 +61,15 @@ def test_a_node_agent_records_replays_and_forks(cli, server, journal, monkeypatc
     recorded = cli("record", "--", "node", "agent.mjs", env=key)
     run = journal.show("last")
     assert (recorded.stdout, run.outcome) == (said, {"exit_code": 0, "stdout": said})
-    assert [step.kind for step in run.steps] == ["model", "model"]
+    assert [step.kind for step in run.steps] == ["model", "tool", "model"]
+    assert (run.steps[1].name, run.steps[1].output) == ("get_weather", "4 degrees and rain in Oslo")
     assert [request.json.get("stream") for request in server.received] == [None, True]
     assert server.received[0].headers["authorization"] == f"Bearer {SECRET}"
     assert SECRET.encode() not in everything(journal)
 
     connections = len(server.connections)
     replay = json.loads(cli("replay", "last", "--yes", "--strict", "--json").stdout)
-    assert (replay["verdict"], replay["matched"], replay["guard"]) == ("match", 2, "none")
+    assert (replay["verdict"], replay["matched"], replay["guard"]) == ("match", 3, "none")
     drifted = cli("replay", "last", "--yes", env={"MODEL": "other"}, code=1)
     assert "400 Runback: The run has stopped: step 1" in drifted.stderr
     assert len(server.connections) == connections
@@ -77,7 +78,7 @@ def test_a_node_agent_records_replays_and_forks(cli, server, journal, monkeypatc
     monkeypatch.setenv("OPENAI_API_KEY", SECRET)
     fork = journal.fork("last", at=1, result=bergen, yes=True)
     assert fork.outcome.after["stdout"] == said.replace("Oslo", "Bergen")
-    cli("fork", "last", "--at", "2", "--model", "larger", "--yes")
+    cli("fork", "last", "--at", "model#2", "--model", "larger", "--yes")
     assert [request.json["model"] for request in server.received[2:]] == ["gpt-5-mini", "larger"]
 
 

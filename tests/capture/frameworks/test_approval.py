@@ -31,6 +31,9 @@ def held(cli, server, write, monkeypatch):
         monkeypatch.setenv("OPENAI_API_KEY", "made-up")
         write("runback.toml", """[tools.find_order]\napproval = "order_id.startsWith('A-')" """)
         cli("record", "--", "python", EXAMPLES / f"{example}_agent.py", code=75)
+        # The tool's own step waits, and the model's answer is not held as well.
+        steps = runback.Journal().show("last").steps
+        assert [step.kind for step in steps if step.name == "find_order"] == ["tool"]
 
     return held
 
