@@ -354,6 +354,17 @@ def test_an_undo_is_real_through_what_the_replay_before_it_opened(journal):
     assert (Path("log").read_text(), rows()) == ("2 3 -3 ", [1, 2, 3, -3])
 
 
+def test_the_replay_inside_a_rollback_does_not_bring_a_removed_database_back(journal):
+    @runback.agent
+    def agent():
+        ledger().close()
+        runback.effect(name="pay", undo=lambda *_: None)(lambda: 1)()
+
+    agent()
+    remove("ledger.db")
+    assert (journal.rollback("last").status, tree()) == ("done", {})
+
+
 def test_the_viewer_names_what_a_fork_wrote(journal, cli):
     runback.agent(lambda: Path("<answer>").write_text(str(look())))()
     fork = journal.fork("last", at=1, result=2)

@@ -66,7 +66,7 @@ class _OpenFile:
         with outside():
             file = self._open(self._path)
         home = self._home() if self._home else None
-        if home is None or not home.holds_databases:
+        if home is None or home.is_taken_over:
             # The run has written this file before, and so may the steps that were served.
             if os.lseek(self._descriptor, 0, os.SEEK_CUR) >= os.fstat(self._descriptor).st_size:
                 file.seek(0, os.SEEK_END)

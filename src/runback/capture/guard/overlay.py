@@ -62,8 +62,9 @@ class Overlay:
         """Whether the rerun that uses it may go on to write for real."""
         self._lock = threading.RLock()
         self.holds_databases = True
-        """False where live code takes over the agent's connections, in a resume or a rollback.
-        Those use the real databases, and leave single statements out."""
+        """False in a resume, which uses the real databases and leaves single statements out."""
+        self.is_taken_over = False
+        """Whether the run's own live steps or undos go on with the agent's files."""
         self._free = {self.folder, *map(os.path.realpath, free)}
         self._private: set[str] = set()
         self._private_names: dict[str, set[str]] = {}

@@ -235,7 +235,7 @@ def _choose_temporary_folder(original: Original, prefix: Any, suffix: Any, folde
     """A temporary file has to be where its name says, for native code and child processes."""
     overlay = current_overlay()
     # A live step or an undo may need it later, when the private folder is gone.
-    if overlay is None or folder is not None or not overlay.holds_databases:
+    if overlay is None or folder is not None or overlay.is_taken_over:
         return original(prefix, suffix, folder)
     folder = os.path.join(os.path.dirname(overlay.folder), "tmp")
     if isinstance(prefix, bytes) or isinstance(suffix, bytes):

@@ -71,7 +71,8 @@ def contain(session: Session, job: Job) -> None:
         overlay.can_be_lifted = is_resume or bool(
             job.wish or (job.change and job.change.allow_effects)
         )
-        overlay.holds_databases = not (is_resume or (job.wish and not job.wish.dry_run))
+        overlay.holds_databases = not is_resume
+        overlay.is_taken_over = is_resume or bool(job.wish and not job.wish.dry_run)
         if moved:
             recording = session.mode.recording
             written = recording.files("wrote") - recording.files("code")

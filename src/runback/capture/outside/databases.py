@@ -1,8 +1,9 @@
 """SQLite statements outside any step: noted while recording, and left out of a resume.
 
-A resume, and the replay inside a rollback, use the real database from the start. So the connection
-that a live tool or an undo gets later is the real one, and nothing has to be switched. Each write
-that the run has made already is skipped instead, and the agent is told what it was told then.
+A resume uses the real database from the start. So the connection that a live tool gets later is the
+real one, and nothing has to be switched. Each write that the run has made already is skipped
+instead, and the agent is told what it was told then. The replay inside a rollback skips them too,
+in its private copy.
 
 A write counts as made once its transaction is committed. One that the kill rolled back runs again.
 
