@@ -142,7 +142,7 @@ def ruling_of(step: Step) -> str:
 
 
 def time_of(step: Step) -> str:
-    if step.ended is None or "unmeasured" in step.facts:
+    if step.ended is None or "unmeasured" in step.facts or "inferred" in step.facts:
         return ""
     return phrases.duration((step.ended - step.started).total_seconds())
 
