@@ -107,5 +107,6 @@ def test_the_same_holds_for_an_agent_in_a_process_of_its_own(cli, write, monkeyp
     assert "Changed in a private copy only" in cohort.stdout
     blame = cli("blame", "run", "--check", "false", "--max-samples", 2, code=3)
     assert "Changed in a private copy only" in blame.stdout
+    assert writing.tree() == before
     cli("rollback", "run", "--yes")
     assert writing.tree() == before

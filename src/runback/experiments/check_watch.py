@@ -31,6 +31,8 @@ _opened: ContextVar[list[str] | None] = ContextVar("opened by the check", defaul
 
 def named_in(check: object, paths: Collection[str]) -> str | None:
     """One of the paths whose last name is in the check's text."""
+    if not paths:
+        return None
     text = _text_of_command(check) if isinstance(check, str) else _text_of_function(check)
     for path in paths:
         name = re.escape(os.path.basename(path))
@@ -65,9 +67,12 @@ def _text_of_function(function: object) -> str:
 
 
 @contextmanager
-def watching() -> Iterator[tuple[list[str], dict[str, str]]]:
-    """Yields a list, which afterwards holds the real paths that were opened in this context or by
-    a Python that was started with the environment that comes second."""
+def watching(paths: Collection[str]) -> Iterator[tuple[list[str], dict[str, str] | None]]:
+    """Yields a list, which afterwards holds those of the paths that were opened in this context or
+    by a Python that was started with the environment that comes second."""
+    if not paths:
+        yield [], None
+        return
     _install()
     opened: list[str] = []
     token = _opened.set(opened)
@@ -82,6 +87,7 @@ def watching() -> Iterator[tuple[list[str], dict[str, str]]]:
         fields = os.fsdecode(log.read_bytes()).split("\0")
         for directory, name in zip(fields[::2], fields[1::2], strict=False):
             opened.append(_real_path(name, directory))
+    opened[:] = [path for path in opened if path in paths]
 
 
 def _real_path(name: str, directory: str = ".") -> str:

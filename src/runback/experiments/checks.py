@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -69,15 +69,13 @@ def judge(
         while (left := deadline - time.monotonic()) > 0 and not (stop and stop.is_set()):
             yield min(left, _GLANCE)
 
-    with check_watch.watching() if contained else nullcontext(([], None)) as (opened, environment):
+    with check_watch.watching(contained) as (opened, environment):
         if isinstance(check, str):
             judged = _by_command(check, document, waits(), environment)
         else:
             judged = _by_function(check, document, waits())
-    if contained:
-        used = next((path for path in opened if path in contained), None)
-        if used := used or check_watch.named_in(check, contained):
-            judged = _broken(f"uses {used}, which the fork changed only in a private copy")
+    if used := next(iter(opened), None) or check_watch.named_in(check, contained):
+        judged = _broken(f"uses {used}, which the fork changed only in a private copy")
     is_stopped = stop and stop.is_set()
     return judged or _broken("was interrupted" if is_stopped else f"took over {seconds:g} seconds")
 

@@ -134,7 +134,10 @@ def _scratch(run: Run, verb: str, path: str) -> bool | None:
         return None
     # `gettempdir` would wait for itself: its first call writes such a file, to try the folder out.
     folder = os.path.dirname(path)
-    is_in_temporary_folder = folder == os.path.realpath(tempfile.tempdir or folder)
+    if tempfile.tempdir:
+        is_in_temporary_folder = folder == os.path.realpath(tempfile.tempdir)
+    else:
+        is_in_temporary_folder = next(callers.frames()).f_code.co_name == "_get_default_tempdir"
     is_possible = os.path.isdir(folder)
     if is_in_temporary_folder or (run.tracker.role is Role.RESUME and is_possible):
         run.overlay.set_free(path)
