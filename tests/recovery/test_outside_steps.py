@@ -315,6 +315,31 @@ def test_a_kill_among_more_writes_than_are_synced_needs_consent(cli, write, name
     assert "agent.py:5" in refusal
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("was_made", [False, True])
+def test_a_kill_during_a_commit(cli, write, was_made):
+    source = f"""
+        import os, sqlite3, sys, time, runback
+        database = sqlite3.connect("ledger.db")
+        database.execute("CREATE TABLE entries (name)")
+        runback.step(lambda: 1, name="think")()
+        database.execute("INSERT INTO entries VALUES ('once')")
+
+        def kill_if(is_due):
+            if is_due and "KILL" in os.environ:
+                os.kill(os.getpid(), 9)
+
+        time.sleep(0.02)  # So that the commit shows in the time of the file.
+        database.set_trace_callback(lambda sql: kill_if(sql == "COMMIT" and not {was_made}))
+        sys.setprofile(lambda *_: kill_if(not database.in_transaction))
+        database.commit()
+    """
+    cli("record", "--", "python", write("agent.py", source), env={"KILL": "1"}, code=137)
+    refusal = cli("resume", "last", code=2 if was_made else 0).stderr
+    assert ("may or may not have been made (" in refusal) == was_made
+    assert column("ledger.db", "SELECT name FROM entries") == ["once"]
+
+
 def test_a_workspace_gets_each_write_once(journal, tmp_path):
     failing = [True]
 

@@ -17,9 +17,10 @@ from runback.core.prospects import open_steps, prospect_of
 from runback.core.recording import Recording
 from runback.runtime.clock import now
 
-UNSURE = "?"
+_UNSURE = "?"
 _CLOCK_TICK_NS = 10_000_000
 _MAX_NAMED = 3
+_JOURNAL_HEADER = 28
 _LOG_OR_CACHE = re.compile(
     r"\.log(\.\d+)?$|[/\\](\.?caches?|__pycache__|logs?)[/\\]", re.IGNORECASE
 )
@@ -48,7 +49,7 @@ def stamp_before_commit(path: str) -> str:
     """File times are coarse, so a commit may not show in a database that has only just changed."""
     found = database_stamp(path)
     is_recent = found and now() * 1000 - int(found.split()[-1]) < _CLOCK_TICK_NS
-    return UNSURE if is_recent else found
+    return _UNSURE if is_recent else found
 
 
 def is_log_or_cache(path: str) -> bool:
@@ -94,7 +95,17 @@ def _repeats(recording: Recording) -> Iterator[str]:
 
 def _is_in_doubt(commit: Access) -> bool:
     """A commit that returned has voided its note. This one was under way when the run died."""
-    return commit.stamp != database_stamp(commit.path)
+    return commit.stamp != database_stamp(commit.path) and not _has_hot_journal(commit.path)
+
+
+def _has_hot_journal(database: str) -> bool:
+    """Whether SQLite is going to roll the last transaction back. Ending a commit removes the
+    journal, empties it, or clears its header."""
+    try:
+        with open(f"{database}-journal", "rb") as journal:
+            return any(journal.read(_JOURNAL_HEADER))
+    except OSError:
+        return False
 
 
 def _unplaced_writes(recording: Recording) -> Iterator[str]:
