@@ -314,6 +314,23 @@ def test_a_resume_stops_if_a_tool_that_runs_again_for_its_memory_gives_another_r
     assert [step.name for step in tool_steps(journal)] == ["put_in_cart"]
 
 
+def test_a_resume_stops_if_a_call_that_fills_the_cart_was_settled_as_done(
+    shop, journal, server, calls
+):
+    interrupted = TOOLS.replace(
+        "    add(item)", "    if item == 'cap': raise KeyboardInterrupt\n    add(item)"
+    )
+    load = shop(STORED["global list"], interrupted)
+    agent = runback.agent(lambda: loop(server, load()))
+    script(server, ADD_HAT, ADD_CAP, PAY)
+    with pytest.raises(KeyboardInterrupt):
+        agent()
+    journal.settle("last", 4, "added")
+    with pytest.raises(runback.Error, match="memory may be wrong"):
+        journal.resume("last", agent=agent)
+    assert journal.resume("last", agent=agent, yes=True).status == "ok"
+
+
 SCALARS = st.none() | st.integers(0, 3) | st.sampled_from(["a", "b"])
 DATA = st.recursive(
     SCALARS,

@@ -189,6 +189,7 @@ def _in_progress(run: RunTools, scope: Scope, found: FoundCall) -> Iterator[None
     try:
         yield
         has_failed = False
+        found.check_settled()
     finally:
         with session.lock:
             run.in_progress.remove(found)

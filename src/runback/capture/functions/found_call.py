@@ -39,6 +39,7 @@ from runback.core.compare import first_difference
 from runback.core.entries import Receipt
 from runback.core.findings import Gap
 from runback.core.found_tools import Rerun
+from runback.core.resuming import Resuming
 from runback.core.rope import Rope
 from runback.core.sandbox import reaches_out
 from runback.core.values import digest_of
@@ -201,15 +202,27 @@ class FoundCall(Call):
 
         has_memory = recorded.edits or recorded.facts.get("rerun") == Rerun.MEMORY
         if recorded.origin != "override" and (has_memory or ref.holes):
-            reason = (
-                f"{self.name} had to run again to restore the agent's memory, and gave another "
-                "result than in the recording, so that memory may be wrong"
-            )
-            gap = Gap(recorded.number, None, reason, "memory")
-            if session.is_live:
-                session.refuse(gap)
-            session.note_gap(gap)
+            self._doubt_memory("had to run again, and gave another result than in the recording")
         return own if ref.holes else recorded_answer(self.step)
+
+    def check_settled(self) -> None:
+        """An interrupted call that was settled as done has a result, but no changes to memory."""
+        recorded, turns = self.step.recorded, self._session.turns
+        if not (recorded and turns) or self.outcome:
+            return
+        if self.step.settled is None and "settled" not in recorded.facts:
+            return
+        others = (step for step in turns.mode.recording.receipts if step.name == self.name)
+        if any(step.edits or step.facts.get("rerun") == Rerun.MEMORY for step in others):
+            self._doubt_memory("changes the agent's memory, and this call was settled without that")
+
+    def _doubt_memory(self, cause: str) -> None:
+        mode = self._session.mode
+        reason = f"{self.name} {cause}, so the agent's memory may be wrong"
+        if isinstance(mode, Resuming) and not mode.has_consent:
+            reason += " (resume with --yes to accept that)"
+            self._session.refuse(Gap(self.step.number, None, reason, "memory"))
+        self._session.note_gap(Gap(self.step.number, None, reason, "memory"))
 
     def through(self, function: Callable[..., Any]) -> Any:
         return function(**self.input)
