@@ -266,7 +266,7 @@ class Forking(Frozen):
         if step and self._has_other_files(step, request, number):
             self._pass_over(step)
             return self._live(request, number)
-        if step and _has_other_memory(step, request):
+        if step and found_tools.has_other_memory(step, request.memory):
             return self._run_again(request, step, number)
         if step and not self._enters(step, request) and self._can_serve(step):
             self._claim(step, enter=False)
@@ -429,11 +429,6 @@ class Forking(Frozen):
     def _apply(self, labels: list[str], number: int) -> None:
         for label in labels:
             self.findings.applied.setdefault(label, []).append(number)
-
-
-def _has_other_memory(step: Receipt, request: Request) -> bool:
-    recorded = step.facts.get("memory")
-    return bool(recorded and request.memory and recorded != request.memory)
 
 
 def _fitted(edit: ModelEdit, request: Request) -> tuple[ModelEdit | None, list[str]]:

@@ -43,6 +43,11 @@ def has_finished(step: Receipt) -> bool:
     return is_found(step) and has_run and step.status in ("ok", "error")
 
 
+def has_other_memory(step: Receipt, fingerprint: str | None) -> bool:
+    recorded = step.facts.get("memory")
+    return bool(recorded and fingerprint and recorded != fingerprint)
+
+
 def must_rerun(step: Receipt) -> bool:
     """Whether serving this step would leave the agent without its result or its memory."""
     if not has_finished(step):

@@ -74,6 +74,10 @@ class Request(msgspec.Struct, frozen=True):
     """Whether it asks if a tool may be called, while the model's answer is held."""
     is_approved: bool = False
     """Whether a person approved this very call in such a step."""
+    must_run: bool = False
+    """Whether a found tool has to run again in a replay or a fork, even if it could be served."""
+    model_input: Value | None = None
+    """The model's arguments, where the program has called the tool with others."""
 
     @property
     def is_past_gate(self) -> bool:

@@ -230,7 +230,14 @@ class Frozen(Mode):
 
     def decide(self, request: Request) -> Decision:
         step = self._find(request)
-        return self._repeat(step, request) if step else self.reject(request)
+        if step is None:
+            return self.reject(request)
+        # Data that the agent loaded from a file since changed says nothing about its code.
+        is_comparable = "parallel" not in step.facts and not self.findings.changed_reads
+        if is_comparable and found_tools.has_other_memory(step, request.memory):
+            # Only running the tool shows whether that makes a difference.
+            request = msgspec.structs.replace(request, must_run=True)
+        return self._repeat(step, request)
 
     @property
     def is_on_course(self) -> bool:
@@ -306,6 +313,8 @@ class Frozen(Mode):
         unless it is a found tool, which then runs contained."""
         if found_tools.must_rerun(step):
             return True
+        if request.must_run and not self.is_live and found_tools.has_finished(step):
+            return not reaches_out(step)
         if request.is_unlabelled and found_tools.has_finished(step):
             has_model = any(below.kind == "model" for below in self.history.descendants(step))
             return has_model and step.origin != "override" and not reaches_out(step)

@@ -86,7 +86,11 @@ class Policy:
 
     def _on_condition(self, request: Request, condition: str) -> Ruling:
         try:
-            is_met = expressions.holds(condition, decode_leniently(bytes(request.input.rope)))
+            is_met = any(
+                expressions.holds(condition, decode_leniently(bytes(arguments.rope)))
+                for arguments in (request.input, request.model_input)
+                if arguments
+            )
         except expressions.Unclear as problem:
             place = f"`approval` in [tools.{request.name}] of {self._file}"
             return Ruling(APPROVAL, f"needs approval, as {place} cannot be judged: {problem}")

@@ -27,6 +27,10 @@ class Call:
     """The process that it waits for, talks to or signals."""
     memory: str | None = None
     """A fingerprint of the data in memory that the tool uses, besides its arguments."""
+    must_run = False
+    """Whether a found tool has to run again in a replay or a fork, even if it could be served."""
+    model_input: dict[str, Any] | None = None
+    """The model's arguments, where the program has called the tool with others."""
     version: str | None = None
     simulate: Callable[..., Any] | None = None
     editable: frozenset[str] = frozenset()

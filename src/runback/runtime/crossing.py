@@ -165,6 +165,8 @@ class Crossing:
             pid=call.pid,
             is_remote=call.is_remote,
             memory=call.memory,
+            must_run=call.must_run,
+            model_input=Value.of(encode(call.model_input)) if call.model_input else None,
         )
 
     def begin(self, decision: Decision) -> None:

@@ -24,6 +24,7 @@ from runback.capture.functions.found_call import FoundCall
 from runback.capture.functions.interception import Invocation
 from runback.capture.functions.listeners import LISTENERS
 from runback.capture.functions.open_call import OpenCall
+from runback.capture.functions.search import Candidate
 from runback.capture.functions.watches import RunTools, Watch, runs, tools_of
 from runback.core import found_tools
 from runback.core.found_tools import Rerun
@@ -89,8 +90,12 @@ def _is_told(found: FoundCall, told: str) -> bool:
         return matching.is_quoted(told, str(error))
     if matching.is_rendering(told, result):
         return True
+    is_quoted = matching.is_quoted(told, result)
+    if found.candidate.is_named:
+        # A table under the tool's name may also hold its check, or its label.
+        return is_quoted or found.has_acted or bool(found.changes and found.changes.entries)
     # A look-up's result may be quoted too, by code that goes on to do the tool's real work.
-    return found.has_acted and matching.is_quoted(told, result)
+    return is_quoted and found.has_acted
 
 
 def _on_call(function: FunctionType, invocation: Invocation) -> Any:
@@ -131,40 +136,44 @@ def _claim(
         call = watch.call
         match = matching.match(call.arguments, bound, by_position=candidate.is_named)
         is_guess = not (candidate.is_certain or (call.name, candidate.name) in run.confirmed)
-        if match and (not is_guess or _is_plausible(call, invocation, bound)):
+        if match and (not is_guess or _is_plausible(call, candidate, invocation, bound)):
             found = FoundCall(scope, call, candidate, invocation, match, is_guess=is_guess)
             watch.release()
-            return _accepted(watch, found)
+            return _accepted(run, watch, found)
     for watch, candidate in waiting:
         if watch.is_surely_the_tool(candidate):
             found = FoundCall(scope, watch.call, candidate, invocation, None, is_guess=False)
             if watch.steps:
                 watch.release()
-            return _accepted(watch, found)
+            return _accepted(run, watch, found)
         watch.misses += 1
         if watch.misses > _MAX_MISSES:
             watch.release()
     return None
 
 
-def _is_plausible(call: OpenCall, invocation: Invocation, bound: dict[str, Any]) -> bool:
+def _is_plausible(
+    call: OpenCall, candidate: Candidate, invocation: Invocation, bound: dict[str, Any]
+) -> bool:
     """Whether a function that was given the model's arguments is called as a tool would be."""
     caller = invocation.caller
     if caller and str(caller.f_globals.get("__name__")).partition(".")[0] in _ADAPTED:
         # This is a framework's hook. The tool itself will be called inside the adapter's step.
         return False
-    if call.name not in call.arguments.values() and matching.mentions_tool(bound, call.name):
+    may_dispatch = not candidate.is_named and call.name not in call.arguments.values()
+    if may_dispatch and matching.mentions_tool(bound, call.name):
         return False
     return matching.is_result_used(caller)
 
 
-def _accepted(watch: Watch, found: FoundCall) -> FoundCall | None:
+def _accepted(run: RunTools, watch: Watch, found: FoundCall) -> FoundCall | None:
     call = watch.call
     if found.snapshot.uses_runback and call.name not in call.scope.session.settings.tools:
         # Its author has said where its steps are. One more around them would hide their undos.
         watch.release()
         watch.is_taken_inside_step = True
         return None
+    found.is_parallel = len(run.watches) > 1 and bool(call.scope.session.tasks)
     found.step = Crossing(found.caller_scope, found)
     call.has_step = True
     watch.steps.append(found)
@@ -175,7 +184,7 @@ def _accepted(watch: Watch, found: FoundCall) -> FoundCall | None:
 def _in_progress(run: RunTools, scope: Scope, found: FoundCall) -> Iterator[None]:
     session, own = scope.session, run.watches.get(found.asked)
     with session.lock:
-        _learn_from_recording(run, found)
+        _learn_from(run, found)
         around = set(found.step.lineage())
         found.peers = [peer for peer in run.in_progress if peer.step not in around]
         for peer in found.peers:
@@ -202,9 +211,9 @@ def _in_progress(run: RunTools, scope: Scope, found: FoundCall) -> Iterator[None
                     watch.intercept()
 
 
-def _learn_from_recording(run: RunTools, found: FoundCall) -> None:
+def _learn_from(run: RunTools, found: FoundCall) -> None:
     recorded, guess = found.step.recorded, (found.name, found.candidate.name)
     if recorded and found_tools.is_inferred(recorded):
         run.rejected.add(guess)
-    elif recorded and "guessed" not in recorded.facts:
+    elif not found.is_guess or (recorded and "guessed" not in recorded.facts):
         run.confirmed.add(guess)

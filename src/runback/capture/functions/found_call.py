@@ -84,6 +84,8 @@ class FoundCall(Call):
         """Whether it wrote a file or started a process."""
         self.peers: list[FoundCall] = []
         """The other found tools that were in progress at the same time."""
+        self.is_parallel = False
+        """Whether other calls may come before or after this one, by chance."""
         self._running_beside: set[FoundCall] = set()
         self._is_running = False
         self._served: Any = None
@@ -95,6 +97,7 @@ class FoundCall(Call):
         else:
             self._parameters = frozenset(_described(asked)).intersection(bound)
             self.input = {name: bound[name] for name in bound if name in self._parameters}
+            self.model_input = asked.arguments
         self.can_be_amended = match is None or match.is_by_name
         self.snapshot = self._take_snapshot()
         self.memory = self._fingerprint()
@@ -107,7 +110,8 @@ class FoundCall(Call):
             return Snapshot(function, context, asked)
 
     def _fingerprint(self) -> str:
-        contents = self.snapshot.contents.encode(errors="backslashreplace")
+        text = self._session.redactor.text(self.snapshot.contents)
+        contents = text.encode(errors="backslashreplace")
         if moved := self._session.relocation:
             contents = moved.to_original(contents)
         return digest_of(contents)[1:7].hex()
@@ -191,6 +195,10 @@ class FoundCall(Call):
             if recorded.origin == "override":
                 self.asked.tell_instead(recording.tree(recorded.output))
             return own
+        is_comparable = not (session.is_written or session.arrival or "parallel" in recorded.facts)
+        if is_comparable and found_tools.has_other_memory(recorded, self.memory):
+            # The agent gave the tool other data, so another result is the agent's own doing.
+            return own
         ref = recorded.error or recorded.output
         if ref is None or not recording.has(ref):
             return own
@@ -235,7 +243,7 @@ class FoundCall(Call):
         self._invocation = self._invocation._replace(
             args=(*values, *args[len(places) :]), kwargs=kwargs | named
         )
-        self.input = self.input | arguments
+        self.input, self.model_input = self.input | arguments, None
         self.snapshot = self._take_snapshot()
         return self
 
@@ -243,6 +251,8 @@ class FoundCall(Call):
         facts: dict[str, Any] = {"function": self.candidate.name}
         if self.is_guess:
             facts["guessed"] = True
+        if self.is_parallel:
+            facts["parallel"] = True
         if self.rerun:
             facts["rerun"] = self.rerun.value
         if self.was_awaited:

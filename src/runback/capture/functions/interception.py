@@ -1,8 +1,9 @@
 """Sends the calls of a Python function to a handler, for a while, whoever holds the function.
 
 The function's code is swapped for a forwarder, because tables, partials and tool objects already
-refer to the function object. The forwarder has the same parameters, free variables, name and first
-line, so `inspect` sees no difference. No trace or profile function is involved: all other code runs
+refer to the function object. The forwarder has the same parameters, free variables and first line,
+so `inspect` sees no difference. Its own name keeps a debugger's breakpoint from stopping in it.
+No trace or profile function is involved: all other code runs
 at full speed, and debuggers, profilers and coverage keep working.
 
 A function that does not exist yet, because another function defines it each time it runs, is
@@ -136,8 +137,6 @@ def _forwarder(code: CodeType, target: _Interception) -> CodeType:
     template = _template(_source_of_forwarder(code))
     return template.replace(
         co_consts=tuple(target if each == _TARGET else each for each in template.co_consts),
-        co_name=code.co_name,
-        co_qualname=code.co_qualname,
         co_filename=code.co_filename,
         co_firstlineno=code.co_firstlineno,
     )

@@ -53,9 +53,7 @@ def _on_exec(scope: Scope, code: Any) -> None:
     waiting = [
         watch
         for watch in list(run.watches.values())
-        if not (watch.steps or watch.is_governed)
-        and watch.is_beside(scope)
-        and search.may_define(code, *watch.key)
+        if not watch.steps and watch.is_beside(scope) and search.may_define(code, *watch.key)
     ]
     if waiting:
         _after(code, lambda: _search_again(scope, run, waiting))

@@ -3,16 +3,17 @@
 However a program gets from a tool's name to its code, the function exists on the heap, and so does
 whatever ties it to the name. In order of strength, the evidence is:
 
-1. The function has the tool's name, or a dict holds it under that name.
-2. An object whose `name` is the tool's holds it, or has it as a method.
+1. The function has the tool's name.
+2. A dict holds it under that name, or an object with that `name` holds it or has it as a method.
 3. It only has the tool's parameters, or looks them up in a dict.
 
-A single function with evidence of the first two kinds is certain. Any other is a guess, which the
+A function with the tool's name is certain if it has no rival. Any other is a guess, which the
 conversation has to confirm (see `discovery`).
 """
 
 from __future__ import annotations
 
+import dis
 import functools
 import gc
 import inspect
@@ -30,6 +31,7 @@ from runback.core.codec.classes import SCRIPT_MODULE, attributes_of
 from runback.runtime import callers
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "LOAD_DEREF")
 _HOLDER_DEPTH = 3
 _SMALL = 64
 """A dict or list that is longer than this is no description of one tool."""
@@ -46,6 +48,8 @@ class Candidate:
     """`module:qualified.name`."""
     is_named: bool = False
     """Whether anything ties it to the tool's name."""
+    is_listed: bool = False
+    """Whether a table or a tool object holds it."""
     is_certain: bool = False
     receiver: int | None = None
     """For a method that several tools share, the `id` of this tool's object."""
@@ -84,14 +88,27 @@ def find_candidates(tool: str, keys: frozenset[str]) -> list[Candidate]:
     if named := _named_candidates(own, tables, tool, keys):
         return named
     if held := [each for holder in _holders(tool) for each in _held_by(holder, keys)]:
-        return _ranked([], held, keys)
+        return _judged(held, tool, keys)
 
     spellings = _spellings(tool)
-    installed = (_candidate(each) for each in functions if each.__code__.co_name in spellings)
+    installed = (_candidate(each) for each in functions if each.__name__ in spellings)
     guesses = [each for each in installed if each and takes_by_name(each.code, keys)]
     if keys:
         guesses += [e for e in own if takes_by_name(e.code, keys) or _looks_up(e.code, keys)]
     return guesses
+
+
+def is_called_by_name(candidate: Candidate) -> bool:
+    """Whether any of the user's code mentions this function, other than to define it."""
+    functions = (each for each in _heap() if type(each) is FunctionType)
+    codes = {*map(original_code, functions), *(frame.f_code for frame in callers.frames())}
+    name = candidate.code.co_name
+    return any(
+        instruction.argval == name and instruction.opname.startswith(_LOADS)
+        for code in codes
+        if callers.is_users(code.co_filename) and name in (*code.co_names, *code.co_freevars)
+        for instruction in dis.get_instructions(code)
+    )
 
 
 def may_define(code: CodeType, tool: str, keys: frozenset[str]) -> bool:
@@ -118,22 +135,19 @@ def _looks_up(code: CodeType, keys: frozenset[str]) -> bool:
 def _named_candidates(
     own: list[Candidate], tables: list[dict[Any, Any]], tool: str, keys: frozenset[str]
 ) -> list[Candidate]:
+    """A program may have several functions for one name: the tool, its check, its undo."""
     named = [replace(each, is_named=True) for each in own if _has_name(each.code, tool)]
     listed = [each for table in tables for each in _held_by(table.get(tool), keys)]
-    return _ranked(named, listed, keys)
+    named_codes = {each.code for each in named}
+    found = [each for each in listed if each.code in named_codes] or [*named, *listed]
+    return _judged(found, tool, keys)
 
 
-def _ranked(
-    named: list[Candidate], listed: list[Candidate], keys: frozenset[str]
-) -> list[Candidate]:
-    """A program may have several functions for one name: the tool, its check, its undo."""
-    listed_codes = {each.code for each in listed}
-    both = [each for each in named if each.code in listed_codes]
-    found = both or [*named, *listed]
+def _judged(found: list[Candidate], tool: str, keys: frozenset[str]) -> list[Candidate]:
     fitting = [each for each in found if takes_by_name(each.code, keys)]
     found = list(dict.fromkeys(fitting or found))
-    is_certain = len({each.code for each in found}) == 1
-    return [replace(each, is_certain=is_certain) for each in found]
+    is_alone = len({each.code for each in found}) == 1
+    return [replace(each, is_certain=is_alone and _has_name(each.code, tool)) for each in found]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -247,7 +261,7 @@ def _held_by(holder: object, keys: frozenset[str]) -> list[Candidate]:
     for function, receiver in _functions_in(holder, _HOLDER_DEPTH):
         candidate = _candidate(function)
         if candidate and _is_users(candidate):
-            found.append(replace(candidate, is_named=True, receiver=receiver))
+            found.append(replace(candidate, is_named=True, is_listed=True, receiver=receiver))
     fitting = [each for each in found if keys and takes_by_name(each.code, keys)]
     return fitting or found
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import TypeAlias
@@ -16,6 +17,11 @@ from runback.core import found_tools
 from runback.runtime import hooks
 from runback.runtime.scope import Scope, outside
 from runback.runtime.session import Session
+
+_PROCESS_POOLS = (
+    *("concurrent.futures.process", "multiprocessing.context", "joblib"),
+    *("celery", "rq", "dramatiq", "ray", "distributed"),
+)
 
 Key: TypeAlias = tuple[str, frozenset[str]]
 """A tool's name, and the names of the arguments in a call of it."""
@@ -102,13 +108,21 @@ class RunTools:
         if search_again:
             self._candidates.pop(watch.key, None)
             self._missed.add(watch.call.name)
-        candidates = self._candidates_for(watch)
-        if watch.is_governed:
-            # An approval cannot rest on a guess. With no function, the model's answer is held.
-            candidates = list(filter(watch.is_surely_the_tool, candidates))
-            watch.call.is_gate_certain = any(each.is_defined for each in candidates)
-        watch.candidates = candidates
+        watch.candidates = self._candidates_for(watch)
+        if watch.is_governed and not search_again:
+            watch.call.is_gate_certain = self._will_be_called(watch)
         watch.intercept()
+
+    def _will_be_called(self, watch: Watch) -> bool:
+        """Whether an approval can wait for the function's call. If not, the model's answer is held.
+        A function may have the tool's name and never be used, or be sent to another process."""
+        if not sys.modules.keys().isdisjoint(_PROCESS_POOLS):
+            return False
+        for each in watch.candidates:
+            if each.is_defined and watch.is_surely_the_tool(each):
+                has_been_called = (watch.call.name, each.name) in self.confirmed
+                return has_been_called or each.is_listed or search.is_called_by_name(each)
+        return False
 
     def end(self, call: OpenCall) -> Watch | None:
         watch = self.watches.pop(call, None)

@@ -38,7 +38,7 @@ class Changes:
         self.entries: list[Entry] = []
         self.changed: set[int] = set()
         """The `id` of each object that changed."""
-        self.unrepeatable = snapshot.unknown
+        self.unrepeatable = snapshot.unknown or snapshot.new_module()
         """The label of a change that the entries lack."""
         self.opened: str | None = None
         """The label under which a new connection or client is kept."""

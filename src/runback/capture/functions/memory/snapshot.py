@@ -17,6 +17,7 @@ import functools
 import gc
 import inspect
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -61,6 +62,7 @@ class Usage(NamedTuple):
     globals: frozenset[str]
     variables: frozenset[str]
     names: frozenset[str]
+    imports: frozenset[str]
 
 
 class _Holder(NamedTuple):
@@ -75,15 +77,18 @@ def usage_of(code: CodeType) -> Usage:
     used_globals: set[str] = set()
     variables: set[str] = set()
     names: set[str] = set()
+    imports: set[str] = set()
     for each in (code, *nested_code(code)):
         names.update(each.co_names)
         for instruction in dis.get_instructions(each):
             value = instruction.argval
-            if instruction.opname.endswith(("_GLOBAL", "_NAME")):
+            if instruction.opname == "IMPORT_NAME":
+                imports.add(value)
+            elif instruction.opname.endswith(("_GLOBAL", "_NAME")):
                 used_globals.add(value)
             elif "FAST" in instruction.opname or "DEREF" in instruction.opname:
                 variables.update(value if type(value) is tuple else [value])
-    return Usage(frozenset(used_globals), frozenset(variables), frozenset(names))
+    return Usage(*map(frozenset, (used_globals, variables, names, imports)))
 
 
 class Snapshot:
@@ -110,6 +115,7 @@ class Snapshot:
         self._holders: list[_Holder] = []
         self._queue: deque[tuple[str, Any, bool]] = deque()
         self._parts: list[str] = []
+        self._module_count = len(sys.modules)
 
         self._watch_state("the process's environment or working folder", _process_state)
         self._follow_function("tool", function)
@@ -228,10 +234,27 @@ class Snapshot:
             self._label(f"{'__main__' if module == SCRIPT_MODULE else module}:", namespace)
             self._hold(self.labels[id(namespace)], namespace, self._globals[id(namespace)])
         self._globals[id(namespace)].update(usage.globals)
+        for name in sorted(usage.imports):
+            self._follow_import(name, namespace.get("__package__"))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self.labels:
                 self._label(f"{label}.{name}", cell)
                 self._hold(self.labels[id(cell)], cell, None)
+
+    def _follow_import(self, name: str, package: str | None) -> None:
+        """An import inside a function, which may be relative to its package or any above it."""
+        parents = package.split(".") if package else []
+        for depth in range(len(parents) + 1):
+            full_name = ".".join(filter(None, (*parents[:depth], name)))
+            if module := sys.modules.get(full_name):
+                self._reach(full_name, module)
+
+    def new_module(self) -> str | None:
+        """One of the user's modules that has been loaded since, with data that nothing has seen."""
+        for name, module in list(sys.modules.items())[self._module_count :]:
+            if type(module) is ModuleType and callers.is_users_module(module):
+                return f"the module {name}"
+        return None
 
     def _visit_module(self, label: str, module: ModuleType) -> None:
         namespace = vars(module)
