@@ -17,6 +17,7 @@ import pydantic
 import pytest
 
 import runback
+from runback.capture.functions import watches
 from tests.support.tool_loop import async_loop, loop, script, tool_steps
 
 
@@ -331,6 +332,39 @@ def test_a_wrong_guess_skips_no_code_and_its_step_says_what_the_model_was_told(
     assert journal.replay(fork.id, agent=agent).verdict == "match"
 
 
+def test_a_label_in_a_table_under_the_tools_name_is_not_taken_for_the_tool(journal, server):
+    labels = {"find_flights": lambda city: f"Looking for flights to {city}"}
+
+    def dispatch(name, given):
+        ran(labels[name](**given))
+        return "none left"
+
+    script(server, ("find_flights", {"city": "Oslo"}))
+    agent = runback.agent(lambda: loop(server, dispatch))
+    agent()
+    assert [step.output for step in tool_steps(journal)] == ["none left"]
+    fork = journal.fork("last", agent=agent, at="find_flights", result="two seats")
+    assert journal.show(fork.id).outcome["value"] == "two seats"
+
+
+def test_a_replay_is_no_match_if_the_agent_gives_a_tool_other_data(journal, server):
+    basket, factor = {}, [1]
+
+    def charge_basket():
+        return f"charged {basket['cents']}"
+
+    @runback.agent
+    def agent():
+        basket["cents"] = 100 * factor[0]
+        return loop(server, lambda name, given: charge_basket())
+
+    script(server, ("charge_basket", {}))
+    agent()
+    assert journal.replay("last", agent=agent).verdict == "match"
+    factor[0] = 100
+    assert journal.replay("last", agent=agent).first_mismatch.got == "charged 10000"
+
+
 @pytest.mark.parametrize("step_name", ["charge_card", "bank_request"])
 def test_a_call_that_is_a_step_already_stays_one_step(step_name, journal, server):
     @runback.effect(name=step_name)
@@ -430,7 +464,11 @@ def test_a_tool_that_calls_a_model_runs_again_so_that_an_edit_to_it_is_drift(jou
     assert journal.replay("last", agent=agent).verdict == "drift"
 
 
-def test_an_approval_rule_holds_a_found_tool_and_an_edit_reaches_it(journal, server, write, calls):
+def test_an_approval_rule_holds_a_found_tool_and_an_edit_reaches_it(
+    journal, server, write, calls, monkeypatch
+):
+    monkeypatch.setattr(watches, "_PROCESS_POOLS", ())
+
     def wire_funds(cents):
         return ran(cents)
 
@@ -440,11 +478,49 @@ def test_an_approval_rule_holds_a_found_tool_and_an_edit_reaches_it(journal, ser
     with pytest.raises(runback.Waiting):
         agent()
     [pending] = journal.inbox()
-    assert calls == [(5,)]
+    assert (calls, journal.show("last").steps[-1].kind) == ([(5,)], "tool")
     journal.approve("last", pending.step, by="Ada", args={"cents": 400})
     assert journal.resume("last", agent=agent).status == "ok"
     assert calls == [(5,), (400,)]
     assert journal.replay("last", agent=agent).verdict == "match"
+
+
+class _Unused:
+    def send_gift(self, cents):
+        raise NotImplementedError
+
+
+def send_voucher(cents):
+    return ran(cents)
+
+
+@pytest.mark.parametrize(
+    ("tool", "dispatch"),
+    [
+        ("send_gift", lambda name, given: ran(given["cents"])),
+        ("send_voucher", lambda name, given: send_voucher(given["cents"] / 100)),
+    ],
+    ids=["beside an unused method of that name", "with a converted value"],
+)
+def test_an_approval_is_not_skipped(tool, dispatch, journal, server, write, calls, monkeypatch):
+    monkeypatch.setattr(watches, "_PROCESS_POOLS", ())
+    write("runback.toml", f"[tools.{tool}]\napproval = 'cents > 5000'\n")
+    script(server, (tool, {"cents": 9000}))
+    with pytest.raises(runback.Waiting):
+        runback.agent(lambda: loop(server, dispatch))()
+    assert calls == []
+
+
+def test_a_tool_that_may_be_sent_to_a_process_pool_is_held_at_the_models_answer(
+    journal, server, write
+):
+    from concurrent.futures import ProcessPoolExecutor
+
+    write("runback.toml", "[tools.send_voucher]\napproval = true\n")
+    script(server, ("send_voucher", {"cents": 9000}))
+    with ProcessPoolExecutor(1) as pool, pytest.raises(runback.Waiting):
+        runback.agent(lambda: loop(server, lambda _, a: pool.submit(send_voucher, **a).result()))()
+    assert journal.show("last").steps[-1].kind == "permission"
 
 
 def test_an_undo_rule_applies_to_a_found_tool(journal, server, write, calls, monkeypatch):

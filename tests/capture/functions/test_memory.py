@@ -194,6 +194,34 @@ def test_the_cart_is_whole_after_a_resume_and_in_a_fork(kind, shop, journal, ser
     assert journal.replay(fork.id, agent=agent).verdict == "match"
 
 
+def test_a_cart_that_is_imported_inside_the_tools_is_whole_after_a_resume(
+    shop, journal, server, write
+):
+    write("late_cart.py", "cart = []")
+    source = """
+        def add(item):
+            from late_cart import cart
+            cart.append(item)
+        def contents():
+            import late_cart
+            return late_cart.cart
+    """
+    load = shop(source)
+
+    @runback.agent
+    def agent():
+        try:
+            return loop(server, load())
+        finally:
+            sys.modules.pop("late_cart", None)
+
+    script(server, ADD_HAT, ADD_CAP, PAY)
+    fail_once_at(server, 2)
+    with pytest.raises(httpx.HTTPStatusError):
+        agent()
+    assert journal.resume("last", agent=agent).outcome["value"] == WHOLE
+
+
 def test_a_fork_with_another_cart_is_not_served_the_recorded_payment(shop, journal, server):
     load = shop(STORED["global list"])
     agent = runback.agent(lambda: loop(server, load()))

@@ -13,6 +13,7 @@ from runback.capture.functions.found_call import FoundCall
 from runback.capture.functions.watches import RunTools, Watch, runs
 from runback.core.found_tools import Rerun
 from runback.runtime import callers
+from runback.runtime.crossing import Crossing, on_step
 from runback.runtime.scope import Scope
 
 _WRITES = os.O_WRONLY | os.O_RDWR
@@ -43,6 +44,14 @@ def _on_open(scope: Scope, path: Any, mode: object, flags: int) -> None:
 def _on_process(scope: Scope, *_: Any) -> None:
     if tool := _enclosing_tool(scope):
         tool.has_acted = True
+
+
+def _on_step(step: Crossing) -> None:
+    if step.parent and step.call.effect and (tool := _enclosing_tool(step.outer)):
+        tool.has_acted = True
+
+
+on_step.append(_on_step)
 
 
 def _on_exec(scope: Scope, code: Any) -> None:
