@@ -1,6 +1,7 @@
 """A PostgreSQL driver's sockets belong to libpq, where Python's audit events do not reach."""
 
 import asyncio
+import importlib.util
 
 import pytest
 
@@ -70,7 +71,9 @@ def test_a_live_read_of_a_fork_may_use_it(journal, earlier):
 @pytest.mark.slow
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
 def test_it_is_refused_at_a_unix_socket_too(cli, write, driver):
-    pytest.importorskip(driver)
+    # Once psycopg2 is imported, every later run in this process would note it as a native client.
+    if not importlib.util.find_spec(driver):
+        pytest.skip(f"{driver} is not installed")
     require_binaries()
     with Cluster(unix_socket_directories=".") as cluster:
         place = f"host={cluster.data} port={cluster.port} user=runback dbname=postgres"
