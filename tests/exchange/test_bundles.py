@@ -11,6 +11,7 @@ import zstandard
 
 import runback
 from runback.exchange import bundles
+from runback.runtime import conditions
 from runback.runtime.launcher import recorded_environment
 from tests.support.stores import everything
 
@@ -95,7 +96,9 @@ def test_a_fork_brings_its_parent_and_reads_the_same(journal, other):
     assert journal.import_("f.runback").added == []
 
 
-def test_what_was_erased_is_in_no_bundle_and_does_not_come_back(journal, other):
+def test_what_was_erased_is_in_no_bundle_and_does_not_come_back(journal, other, monkeypatch):
+    # The list of source files would grow with every test module that is loaded.
+    monkeypatch.setattr(conditions, "sources", dict)
     agent.with_options(id="r")(NAME)
     journal.export("r", "before.runback")
     journal.fork("r", at=2, result="y")
