@@ -38,6 +38,11 @@ class Access(msgspec.Struct, frozen=True, array_like=True):
     - `saved`: the text of a small file that the run had read and was about to replace.
     - `changed`: a step is about to change a file that the run had read.
     - `size before`, `size after`: the size of a file that is held open, around a step.
+    - `kept`, `closed`: a file stays open across steps, or no longer. `size` is the step that opened
+      it, if one did.
+    - `uncommitted`: the step `size` has ended with writes in an open transaction.
+    - `rolled back`, `left open`: the ids of such notes whose transaction the step `size` rolled
+      back, or the run's end found open.
     - `temporary`: a temporary folder was made.
     - `commit`, `committed`: a transaction is about to be committed, or the ids of its statements.
     - `unsynced`, `unnoted`: until the next step, notes are no longer synced, or no longer taken.
@@ -73,7 +78,7 @@ def accesses_of(recording: Recording) -> list[Access]:
         positions = [at for older_notes, at, _ in timeline.cuts if index < older_notes]
         for access in msgspec.convert(recording.value(note.items), list[Access]):
             is_cut = any(access.after >= at for at in positions)
-            if not is_cut or access.verb in ("committed", "void"):
+            if not is_cut or access.verb in ("committed", "left open", "void"):
                 found.append(access)
     void = {id for access in found if access.verb == "void" for id in access.value}
     return [access for access in found if access.id not in void]

@@ -14,6 +14,7 @@ from runback.core.prospects import open_steps, prospect_of
 from runback.core.recording import Recording
 from runback.core.settings import Settings
 from runback.core.timeline import ancestors, reopened
+from runback.core.unfinished import Unfinished
 
 
 class Resuming(Frozen):
@@ -34,6 +35,9 @@ class Resuming(Frozen):
         self.doubts = ledger.doubts(recording.timeline)
         self._redone: set[int] = set()
         """Steps whose body runs anew, and so need not do again what it did."""
+        self.unfinished = Unfinished(recording, self._fatal)
+        self.writes_to_redo = list(filter(self.unfinished.can_redo, self.unfinished.lost_writes))
+        self._with_lost_writes = {write.size for write in self.writes_to_redo}
 
     @property
     def met(self) -> int:
@@ -68,6 +72,9 @@ class Resuming(Frozen):
             reason = f"{step.name} must run again, and uses a client that cannot be contained"
             return self.cannot_tell(Gap(step.number, None, reason, "memory"))
         return self._repeat(step, request)
+
+    def _enters(self, step: Receipt, request: Request) -> bool:
+        return step.number in self._with_lost_writes or super()._enters(step, request)
 
     def _is_inside_finished_tool(self, request: Request) -> bool:
         steps = self.recording.timeline.steps

@@ -14,6 +14,7 @@ from runback.core.jumps import jump_to, require_no_doubt
 from runback.core.prospects import open_steps, prospect_of
 from runback.experiments import rerun
 from runback.runtime.jobs import Job
+from runback.runtime.losses import require_no_losses
 from runback.runtime.repeats import require_no_repeats
 from runback.runtime.starting import bring_workspace
 from runback.runtime.supervision import Output
@@ -37,6 +38,7 @@ def resume(job: Job, agent: Callable[..., Any] | None, stdout: Output, *, yes: b
         if not yes:
             outcomes.require_no_cleanup(recording)
             require_no_repeats(recording)
+            require_no_losses(recording, skips_steps=bool(job.from_checkpoint))
         if job.from_checkpoint:
             resumed = recording.resumed(*prospect_of(recording)[:2])
             require_no_doubt(resumed, jump_to(resumed, None), open_steps(resumed))

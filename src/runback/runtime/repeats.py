@@ -59,16 +59,22 @@ def is_log_or_cache(path: str) -> bool:
 def require_no_repeats(recording: Recording) -> None:
     if recording.launch.is_proxied:
         return
-    repeats = list(dict.fromkeys(_repeats(recording)))
+    repeats = list(_repeats(recording))
     if not repeats:
         return
-    named = "; ".join(repeats[:_MAX_NAMED])
-    if len(repeats) > _MAX_NAMED:
-        named += f"; and {len(repeats) - _MAX_NAMED} more"
+    named = list_some(repeats)
     raise NeedsConsent(
         f"Resuming run {recording.id} may repeat what it did outside any step: {named}.",
         f"If that is safe, run: runback resume {shlex.quote(recording.id)} --yes",
     )
+
+
+def list_some(problems: list[str]) -> str:
+    distinct = list(dict.fromkeys(problems))
+    named = "; ".join(distinct[:_MAX_NAMED])
+    if len(distinct) > _MAX_NAMED:
+        named += f"; and {len(distinct) - _MAX_NAMED} more"
+    return named
 
 
 def _repeats(recording: Recording) -> Iterator[str]:

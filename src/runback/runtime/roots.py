@@ -37,6 +37,7 @@ from runback.runtime.calls import Call
 from runback.runtime.functions import Definition
 from runback.runtime.jobs import Job
 from runback.runtime.launcher import with_private_folder
+from runback.runtime.losses import require_no_losses
 from runback.runtime.manner import ASYNC, SYNC, Answer, Manner, drive
 from runback.runtime.redacting import redactor_of
 from runback.runtime.repeats import require_no_repeats
@@ -108,6 +109,7 @@ def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) ->
         outcomes.require_resumable(recording)
         outcomes.require_no_cleanup(recording)
         require_no_repeats(recording)
+        require_no_losses(recording)
         bring_workspace(store, recording)
         again = msgspec.structs.replace(job, source=job.run, lives=len(recording.timeline.lives))
         again = private_folder.enter_context(with_private_folder(again))

@@ -83,9 +83,12 @@ def _before_body(step: Crossing) -> None:
 
 def _after_body(step: Crossing) -> None:
     run = runs.get(step.session)
-    if run and run.tracker.takes_notes and step.is_new and run.files.appends.has_files:
+    if not (run and run.tracker.takes_notes and step.is_new):
+        return
+    run.transactions.end_step(step)
+    if run.files.appends.has_files:
         with outside():
-            run.files.appends.note_sizes(step.outer, "size after")
+            run.files.appends.note_sizes(step.outer, "size after", ending=step)
 
 
 def _after_serving(step: Crossing) -> None:
@@ -102,3 +105,5 @@ def _after_serving(step: Crossing) -> None:
 def _finish(session: Session) -> None:
     if run := runs.get(session):
         run.tracker.end_run()
+        if run.tracker.takes_notes:
+            run.transactions.end_run()

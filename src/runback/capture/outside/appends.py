@@ -14,8 +14,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from runback.capture.outside import open_files
+from runback.capture.outside.kept_files import KeptFiles
 from runback.capture.outside.tracker import Role, Tracker
 from runback.core.accesses import FILE_WRITES, Access
+from runback.runtime.crossing import Crossing
 from runback.runtime.repeats import is_log_or_cache
 from runback.runtime.scope import Scope
 
@@ -30,8 +32,12 @@ class Appends:
     def __init__(self, tracker: Tracker, overlay: Overlay | None) -> None:
         self._tracker, self._overlay = tracker, overlay
         inherited = open_files.find() if tracker.takes_notes else []
-        self._opened = {file.path for file in inherited if not is_log_or_cache(file.path)}
-        """The files that may be open: at first those that were opened before the run."""
+        self._opened: dict[str, Crossing | None] = {
+            file.path: None for file in inherited if not is_log_or_cache(file.path)
+        }
+        """The files that may be open, each with the step that opened it. At first these are the
+        ones that were opened before the run."""
+        self._kept = KeptFiles(tracker)
         self._held: dict[str, Iterable[Any]] = {}
         """The files that were open at a step, with their buffers."""
         self._sizes: dict[str, int] = {}
@@ -80,23 +86,25 @@ class Appends:
     def has_files(self) -> bool:
         return bool(self._held or self._opened)
 
-    def open(self, path: str) -> None:
+    def open(self, path: str, step: Crossing | None = None) -> None:
         """The agent opens a file for writing, and may still hold it at its next step."""
-        self._opened.add(path)
+        self._opened[path] = step
         open_files.forget(path)
 
-    def note_sizes(self, scope: Scope, verb: str) -> bool:
+    def note_sizes(self, scope: Scope, verb: str, ending: Crossing | None = None) -> bool:
         """Flushes the files that are held open. Returns whether it has noted the size of one."""
         if self._tracker.is_behind(scope):
             return False
-        opened, self._opened = self._opened, set()
+        opened, self._opened = self._opened, {}
         for file in open_files.find() if opened else ():
             path = self._overlay.original_of(file.path) if self._overlay else file.path
             if path in opened:
                 # Logs flush themselves, and so do the files that write to a private copy.
                 is_buffered = path == file.path and not is_log_or_cache(path)
                 self._held[path] = open_files.buffers_of(file) if is_buffered else ()
-        has_noted = False
+                if not is_log_or_cache(path):
+                    self._kept.add(scope, path, file, opened[path])
+        has_noted = self._kept.look(scope, ending)
         for path, buffers in list(self._held.items()):
             for buffer in list(buffers):
                 with suppress(OSError, ValueError, RuntimeError):

@@ -26,6 +26,7 @@ from typing import TYPE_CHECKING, Any
 from runback.capture.outside import sql
 from runback.capture.outside.sql import Kind
 from runback.capture.outside.tracker import Place, Role, Tracker, place_of
+from runback.capture.outside.transactions import Transactions, outliving
 from runback.core.accesses import Access
 from runback.core.values import digest_of
 from runback.runtime import callers
@@ -74,8 +75,8 @@ class Statement:
 
 
 class Databases:
-    def __init__(self, tracker: Tracker, overlay: Overlay | None) -> None:
-        self._tracker, self._overlay = tracker, overlay
+    def __init__(self, tracker: Tracker, overlay: Overlay | None, of_steps: Transactions) -> None:
+        self._tracker, self._overlay, self._of_steps = tracker, overlay, of_steps
         self._uncommitted: dict[int, list[int]] = defaultdict(list)
         """For each connection, the notes of the writes in its open transaction."""
         self._has_temporary_tables = False
@@ -88,10 +89,14 @@ class Databases:
         for row in tracker.recorded("row"):
             self._rows[row.size].append(row)
 
-    def is_idle(self, scope: Scope) -> bool:
-        """Whether nothing done here can matter: it is a live step, with no write to commit."""
-        is_live = self._tracker.takes_notes and place_of(scope) is Place.LIVE_STEP
-        return is_live and not self._uncommitted
+    def is_idle(self, scope: Scope, connection: sqlite3.Connection, text: str) -> bool:
+        """Whether a single statement cannot matter: a live step reads, or goes on writing."""
+        if not (self._tracker.takes_notes and place_of(scope) is Place.LIVE_STEP):
+            return False
+        kind = sql.kind_of(text)
+        if kind is Kind.WRITE:
+            return self._of_steps.is_pending(scope, connection)
+        return kind is Kind.QUERY
 
     def execute(self, statement: Statement) -> None:
         scope, connection = statement.scope, statement.cursor.connection
@@ -103,6 +108,8 @@ class Databases:
         elif kind is Kind.OTHER or (place is Place.LIVE_STEP and self._tracker.takes_notes):
             self._has_temporary_tables |= "temp" in statement.text.lower()
             statement.run()
+            if kind in (Kind.WRITE, Kind.IDEMPOTENT):
+                self._note_in_step(statement)
         elif path := _path_of(connection):
             path = self._overlay.original_of(path) if self._overlay else path
             self._use(scope, path)
@@ -116,11 +123,21 @@ class Databases:
         else:
             statement.run()
 
+    def _note_in_step(self, statement: Statement) -> None:
+        connection = statement.cursor.connection
+        is_harmless = statement.kind is Kind.IDEMPOTENT and not connection.in_transaction
+        if not is_harmless and (path := _path_of(connection)):
+            scope, is_script = statement.scope, statement.is_script
+            self._of_steps.note_write(scope, connection, path, is_script=is_script)
+
     def commit(self, scope: Scope, connection: sqlite3.Connection, run: Callable[[], Any]) -> Any:
         if not connection.in_transaction:
             self.forget(connection)
-        if not self._uncommitted.get(id(connection)):
-            return run()
+        if not (self._uncommitted.get(id(connection)) or self._of_steps.notes_of(connection)):
+            result = run()
+            if not connection.in_transaction:
+                self._of_steps.end(connection)
+            return result
         if self._tracker.session.mode.findings.stopped and self._tracker.is_behind(scope):
             # A resume that cannot catch up changes nothing, not even on its way out.
             return sqlite3.Connection.rollback(connection)
@@ -129,6 +146,11 @@ class Databases:
     def forget(self, connection: sqlite3.Connection) -> None:
         """Its transaction has been rolled back."""
         self._uncommitted.pop(id(connection), None)
+        self._of_steps.end(connection)
+
+    def note_rollback(self, scope: Scope, connection: sqlite3.Connection) -> None:
+        self._of_steps.roll_back(scope, connection)
+        self.forget(connection)
 
     def _committing(
         self, scope: Scope, connection: sqlite3.Connection, run: Callable[[], Any]
@@ -144,7 +166,8 @@ class Databases:
             tracker.void(scope, [intent])
             raise
         if not connection.in_transaction:
-            tracker.note(scope, "committed", value=self._uncommitted.pop(id(connection), []))
+            notes = self._uncommitted.pop(id(connection), []) + self._of_steps.end(connection)
+            tracker.note(scope, "committed", value=notes)
         tracker.void(scope, [intent])
         tracker.sync(scope, path)
         return result
@@ -158,7 +181,7 @@ class Databases:
             self.commit(statement.scope, connection, statement.run)
         else:
             statement.run()
-            self.forget(connection)
+            self.note_rollback(statement.scope, connection)
 
     def _use(self, scope: Scope, path: str) -> None:
         if path in self._used:
@@ -177,7 +200,8 @@ class Databases:
         tracker, scope = self._tracker, statement.scope
         if tracker.role is Role.REPLAY:
             return self._write_in_replay(statement, path)
-        if statement.kind is Kind.IDEMPOTENT and tracker.takes_notes:
+        is_lost_in_a_step = self._of_steps.redo(scope, statement.cursor.connection, path)
+        if is_lost_in_a_step or (statement.kind is Kind.IDEMPOTENT and tracker.takes_notes):
             statement.run()
             return None
         if self._has_temporary_tables and _writes_only_temporary_tables(statement):
@@ -336,6 +360,7 @@ def _ask(connection: sqlite3.Connection, query: str, parameters: Any = ()) -> li
 def forget_path(connection: object) -> None:
     """A new connection may have the id of an earlier one."""
     _paths.pop(id(connection), None)
+    outliving.discard(id(connection))
 
 
 def _path_of(connection: sqlite3.Connection) -> str:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from runback.capture.guard import containment
-from runback.capture.guard.scopes import is_harmless_caller
+from runback.capture.guard.scopes import enclosing_step, is_harmless_caller
 from runback.capture.outside import contents
 from runback.capture.outside.open_files import path_of
 from runback.capture.outside.runs import Run, runs
@@ -99,13 +99,15 @@ def watch(scope: Scope, run: Run, operation: Operation) -> Access | bool | None:
     verb, given, place = operation.verb, operation.path, place_of(scope)
     if place is Place.REPEATED_STEP or not isinstance(given, str | bytes | os.PathLike):
         return None
-    if place is Place.LIVE_STEP and (verb == "read" or not run.files.has_read):
+    is_opening_to_write = verb in ("write", "append", "update")
+    is_of_interest = is_opening_to_write or (verb != "read" and run.files.has_read)
+    if place is Place.LIVE_STEP and not is_of_interest:
         return None
     if contents.is_code(os.fsdecode(given)) and verb == "read":
         return None
     with outside():
         try:
-            is_open = verb in ("read", "write", "append", "update")
+            is_open = is_opening_to_write or verb == "read"
             path = _resolved(given, operation.folder, follow=is_open)
             source = operation.source and _resolved(operation.source, None, follow=False)
         except (OSError, ValueError, TypeError):
@@ -117,6 +119,8 @@ def watch(scope: Scope, run: Run, operation: Operation) -> Access | bool | None:
         if place is Place.LIVE_STEP:
             for changed in filter(None, (path, source)):
                 run.files.change_in_step(scope, verb, changed)
+            if is_opening_to_write and run.tracker.takes_notes and not is_harmless_caller():
+                run.files.appends.open(path, enclosing_step(scope))
             return None
         if is_harmless_caller():
             return _scratch(run, verb, path)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from runback.capture.outside.files import Files
 from runback.capture.outside.tracker import Place, Role, Tracker, place_of
+from runback.capture.outside.transactions import Transactions
 from runback.runtime.scope import Scope
 from runback.runtime.session import Session
 
@@ -21,6 +22,7 @@ class Run:
         self.overlay = overlay
         self.tracker = Tracker(session, role)
         self.files = Files(self.tracker, overlay)
+        self.transactions = Transactions(self.tracker)
         # The check before a resume has dealt with the commits that were under way.
         self.tracker.void(session.scope, [commit.id for commit in self.tracker.recorded("commit")])
 
@@ -28,7 +30,7 @@ class Run:
     def databases(self) -> Databases:
         from runback.capture.outside.databases import Databases
 
-        return Databases(self.tracker, self.overlay)
+        return Databases(self.tracker, self.overlay, self.transactions)
 
     def contains(self, scope: Scope) -> bool:
         """Whether what a resumed agent does here goes to the private copy."""

@@ -15,6 +15,7 @@ from typing import Any
 from runback.capture.outside import databases
 from runback.capture.outside.databases import Databases, RowSpy, Statement
 from runback.capture.outside.runs import runs
+from runback.capture.outside.transactions import outliving
 from runback.runtime import hooks
 from runback.runtime.scope import Scope, current_scope, entered, origin
 
@@ -31,17 +32,22 @@ def install() -> None:
         hooks.patch_builtin_type(sqlite3.Cursor, name, partial(_attribute, name))
     hooks.patch_builtin_type(sqlite3.Connection, "commit", _commit)
     hooks.patch_builtin_type(sqlite3.Connection, "__exit__", _exit)
+    for name in ("rollback", "close"):
+        hooks.patch_builtin_type(sqlite3.Connection, name, _roll_back)
     for name in ("create_function", "create_aggregate", "create_window_function"):
         hooks.patch_builtin_type(sqlite3.Connection, name, _create_function)
     hooks.when_imported("aiosqlite.core", _hook_aiosqlite)
 
 
-def _watcher() -> tuple[Scope, Databases] | None:
+def _watcher(connection: Any = None, text: Any = None) -> tuple[Scope, Databases] | None:
+    """With the `text` of a single statement, there is none if that statement cannot matter."""
     scope = current_scope()
     run = runs.get(scope.session) if scope else None
-    if scope is None or run is None or run.databases.is_idle(scope) or _is_the_stores():
+    if scope is None or run is None:
         return None
-    return scope, run.databases
+    if isinstance(text, str) and run.databases.is_idle(scope, connection, text):
+        return None
+    return None if _is_the_stores() else (scope, run.databases)
 
 
 def _is_the_stores() -> bool:
@@ -56,7 +62,7 @@ def _execute(name: str, original: Original, cursor: sqlite3.Cursor, text: Any, *
         databases.told.pop(cursor, None)
     if type(cursor.row_factory) is RowSpy:
         cursor.row_factory = cursor.row_factory.factory
-    watcher = _watcher()
+    watcher = _watcher(cursor.connection, None if name == "executescript" else text)
     if watcher is None or not isinstance(text, str):
         return original(cursor, text, *args)
     scope, watched = watcher
@@ -71,7 +77,8 @@ def _execute(name: str, original: Original, cursor: sqlite3.Cursor, text: Any, *
 def _execute_on_a_new_cursor(
     name: str, original: Original, connection: sqlite3.Connection, *args: Any
 ) -> Any:
-    if _watcher() is None:
+    text = args[0] if args and name != "executescript" else None
+    if _watcher(connection, text) is None:
         return original(connection, *args)
     return getattr(sqlite3.Connection.cursor(connection), name)(*args)
 
@@ -83,6 +90,7 @@ def _attribute(name: str, original: Original, cursor: sqlite3.Cursor) -> Any:
 
 
 def _commit(original: Original, connection: sqlite3.Connection, *args: Any) -> Any:
+    outliving.discard(id(connection))
     watcher = _watcher()
     if watcher is None:
         return original(connection, *args)
@@ -93,7 +101,16 @@ def _commit(original: Original, connection: sqlite3.Connection, *args: Any) -> A
 def _exit(original: Original, connection: sqlite3.Connection, error: Any, *args: Any) -> Any:
     if error is None:
         return _commit(original, connection, error, *args)
-    return original(connection, error, *args)
+    return _roll_back(original, connection, error, *args)
+
+
+def _roll_back(original: Original, connection: sqlite3.Connection, *args: Any) -> Any:
+    result = original(connection, *args)
+    outliving.discard(id(connection))
+    if watcher := _watcher():
+        scope, watched = watcher
+        watched.note_rollback(scope, connection)
+    return result
 
 
 def _create_function(original: Original, connection: Any, *args: Any, **kwargs: Any) -> Any:

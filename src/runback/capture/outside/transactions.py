@@ -1,0 +1,118 @@
+"""SQLite writes that a step leaves for later code to commit.
+
+They are lost if the run stops before that commit, although the step has finished. So the step's end
+is noted with the database, and the commit settles that note. A resume runs a found tool with an
+unsettled note again, and lets its writes to that database through.
+
+Connections are known by their ids only, since a reference would keep a dropped one's locks.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from runback.capture.guard.scopes import enclosing_step
+from runback.capture.outside.tracker import Place, Tracker, place_of
+from runback.core.resuming import Resuming
+from runback.core.unfinished import PARTLY
+from runback.runtime.crossing import Crossing
+from runback.runtime.losses import may_be_committed
+from runback.runtime.repeats import database_stamp
+from runback.runtime.scope import Scope, outside
+
+if TYPE_CHECKING:
+    import sqlite3
+
+outliving: set[int] = set()
+"""The connections that are still in a transaction from a run that has ended."""
+
+
+@dataclass
+class _StepWrites:
+    pending: dict[int, str] = field(default_factory=dict)
+    """The database of each connection on which the step has uncommitted writes."""
+    ended: set[str] = field(default_factory=set)
+    """The databases in which some of its writes have been committed or rolled back."""
+
+
+class Transactions:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._steps: dict[int, _StepWrites] = {}
+        """Those in progress that have written."""
+        self._notes: dict[int, dict[int, str]] = defaultdict(dict)
+        """For each connection, the notes of the steps in its open transaction, with the path."""
+        self._to_redo: dict[tuple[int, str], int] = {}
+        mode = tracker.session.mode
+        if isinstance(mode, Resuming):
+            tracker.void(tracker.session.scope, mode.unfinished.stale)
+            for write in mode.writes_to_redo:
+                if not may_be_committed(mode.unfinished, write):
+                    self._to_redo[write.size, write.path] = write.id
+
+    def is_pending(self, scope: Scope, connection: sqlite3.Connection) -> bool:
+        """Whether the step here is known to have uncommitted writes on this connection."""
+        step = enclosing_step(scope)
+        writes = self._steps.get(step.number) if step else None
+        return writes is not None and id(connection) in writes.pending
+
+    def note_write(
+        self, scope: Scope, connection: sqlite3.Connection, path: str, *, is_script: bool
+    ) -> None:
+        """A live step has run a statement that writes."""
+        step = enclosing_step(scope)
+        if step is None:
+            return
+        writes = self._steps.setdefault(step.number, _StepWrites())
+        if connection.in_transaction:
+            writes.pending[id(connection)] = path
+        if is_script or not connection.in_transaction:
+            writes.ended.add(path)
+
+    def end_step(self, step: Crossing) -> None:
+        if writes := self._steps.pop(step.number, None):
+            for connection, path in list(writes.pending.items()):
+                key = PARTLY if path in writes.ended else ""
+                note = self._tracker.note(
+                    step.outer, "uncommitted", path, key=key, size=step.number
+                )
+                self._notes[connection][note] = path
+
+    def redo(self, scope: Scope, connection: sqlite3.Connection, path: str) -> bool:
+        """Whether a write in a finished step that runs again was lost, and has to be made."""
+        step = enclosing_step(scope)
+        note = self._to_redo.get((step.number, path)) if step else None
+        if note is None:
+            return False
+        if not connection.in_transaction:
+            outliving.discard(id(connection))
+        self._notes[id(connection)][note] = path
+        return id(connection) not in outliving
+
+    def notes_of(self, connection: sqlite3.Connection) -> list[int]:
+        return list(self._notes.get(id(connection), ()))
+
+    def end(self, connection: sqlite3.Connection) -> list[int]:
+        """The connection's transaction is over. Returns the notes of the finished steps in it."""
+        for writes in list(self._steps.values()):
+            if path := writes.pending.pop(id(connection), None):
+                writes.ended.add(path)
+        return list(self._notes.pop(id(connection), ()))
+
+    def roll_back(self, scope: Scope, connection: sqlite3.Connection) -> None:
+        """Code outside steps rolls back again in a resume, if it meant to. A served step cannot."""
+        notes, step = self.end(connection), enclosing_step(scope)
+        if notes and step and place_of(scope) is Place.LIVE_STEP:
+            self._tracker.note(scope, "rolled back", size=step.number, value=notes)
+
+    def end_run(self) -> None:
+        """The program may yet commit, which only the database's state can show."""
+        for connection, notes in list(self._notes.items()):
+            outliving.add(connection)
+            for path in set(notes.values()):
+                with outside():
+                    stamp = database_stamp(path)
+                scope = self._tracker.session.scope
+                self._tracker.note(scope, "left open", path, stamp=stamp, value=list(notes))
