@@ -121,7 +121,7 @@ def test_uncommitted_rows_that_cannot_be_redone_stop_it(server, stop, database, 
 
     again = stop(agent)
     before = rows()
-    with pytest.raises(NeedsConsent, match=r"step 2 .* wrote to .*ledger.db was never committed"):
+    with pytest.raises(NeedsConsent, match=r"step 4 .* wrote to .*ledger.db was never committed"):
         again()
     assert rows() == before
 
