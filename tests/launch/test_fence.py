@@ -261,6 +261,19 @@ def test_warm_forks_and_live_replays_are_fenced_and_their_reports_say_so(project
     assert os.listdir(project.root / "tmp") == []
 
 
+def test_a_rollback_stops_before_it_would_repeat_a_native_write(project):
+    project.record("""
+    append("ledger")
+    runback.effect(name="pay", undo=lambda call: append("undone"))(lambda: 1)()
+    """)
+    said = project.run("rollback", "r", "--to", 0, "--yes", code=2)
+    assert "would repeat a write of native code" in said
+    assert project.read("work/ledger") == "x"
+    assert not (project.root / "work/undone").exists()
+    project.run("rollback", "r", "--to", 0, "--yes", RUNBACK_GUARD="python")
+    assert project.read("work/undone") == "x"
+
+
 def test_a_rollback_is_fenced_only_while_it_is_a_plan(project):
     project.record("""
     try: append("ledger")

@@ -2,7 +2,9 @@
 
 import bz2
 import gzip
+import os
 import sqlite3
+import sys
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -173,6 +175,46 @@ def test_a_served_step_whose_file_would_be_emptied_stops_it(server, stop):
     with pytest.raises(NeedsConsent, match=r"kept .*saved.txt open"):
         stop(agent, WRITES)()
     assert Path("saved.txt").read_text() == "12"
+
+
+KILLED = """
+import os, sqlite3, sys, types
+from tests.support.tool_loop import loop
+
+database, file = sqlite3.connect("ledger.db"), None
+
+def save(order):
+    global file
+    file = file or open("saved.txt", "w")
+    file.write(f"{order}")
+    database.execute("INSERT INTO orders VALUES (?)", (order,))
+    return "done"
+
+def dispatch(name, arguments):
+    result = save(**arguments)
+    if os.environ["KILL_AT"] == f"{arguments['order']}":
+        os.kill(os.getpid(), 9)
+    return result
+
+with database:
+    loop(types.SimpleNamespace(url=sys.argv[1]), dispatch)
+file.close()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("journal_mode", ["delete", "wal"])
+def test_rows_and_lines_outlive_two_kills(server, journal, database, monkeypatch, journal_mode):
+    database.execute(f"PRAGMA journal_mode = {journal_mode}")
+    script(server, *SAVES)
+    Path("agent.py").write_text(KILLED)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    for kill_at in ("1", "2", ""):
+        monkeypatch.setenv("KILL_AT", kill_at)
+        run = journal.record([sys.executable, "agent.py", server.url], id="run")
+        assert (run.status == "ok") == (kill_at == "")
+    assert rows() == [1, 2, 3]
+    assert Path("saved.txt").read_text() == "123"
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from runback.core.rollbacks import UNDER_WAY, Rollback, Wish
 from runback.core.settings import Settings
 from runback.core.timeline import ancestors
 from runback.experiments import rerun
+from runback.launch import fence
 from runback.runtime.configuration import find_settings
 from runback.runtime.jobs import Job
 from runback.runtime.manner import SYNC, drive
@@ -80,6 +81,8 @@ class CutShort(Error):
 def _in_the_agent(job: Job, agent: Callable[..., Any] | None) -> Rollback:
     recording = load(open_store(job.store), str(job.source))
     local = rerun.local_agent(job, recording, agent)
+    if local is None:
+        _require_no_native_write(job, recording)
     findings = rerun.rerun(job, recording, local, subprocess.DEVNULL).findings
     if findings.rollback:
         return replace(findings.rollback, guard=findings.guard, file_guard=findings.file_guard)
@@ -87,6 +90,21 @@ def _in_the_agent(job: Job, agent: Callable[..., Any] | None) -> Rollback:
         f"The rollback of run {job.source} was cut short: the agent's process ended.",
         "Run the same command again to go on.",
     )
+
+
+def _require_no_native_write(job: Job, recording: Recording) -> None:
+    """The replay that reaches the undos cannot be fenced, so a fenced one goes first."""
+    wish = job.wish
+    if wish is None or wish.dry_run or wish.decided or not fence.is_available():
+        return
+    trial = replace(job, wish=replace(wish, dry_run=True))
+    refusal = rerun.rerun(trial, recording, None, subprocess.DEVNULL).findings.refusal
+    if refusal:
+        raise Error(
+            f"The rollback has to replay run {job.source}, which would repeat a write of native "
+            f"code outside any step: {refusal}",
+            "Nothing was undone. If that write is safe to repeat, set RUNBACK_GUARD=python.",
+        )
 
 
 def position(run: Run, to: int | str | None) -> int:
