@@ -166,10 +166,10 @@ class Forking(Frozen):
         change = self.change
         if self._answer is not None and self._is_position(request, step):
             self._apply([f"state {path}" for path in change.state] or ["result"], number)
-            return self._override(self._position, self._answer, number)
+            return self._override(self._position, request, self._answer, number)
         if step and step.number in change.swaps:
             self._apply(["swap"], number)
-            return self._override(step, change.swaps[step.number], number)
+            return self._override(step, request, change.swaps[step.number], number)
         if request.kind == "undo":
             # What there is to undo depends on what the fork itself did, which only its code knows.
             self._pass_over(step)
@@ -237,28 +237,29 @@ class Forking(Frozen):
         is_edited = change.code and then and then != (request.version, request.source)
         return [*(f"refresh {name}" for name in names), *["code"] * bool(is_edited)]
 
-    def _override(self, step: Receipt, answer: bytes, number: int) -> Decision:
-        # A found tool may have to run for its memory. Its call then returns the given result.
-        enter = found_tools.must_rerun(step)
+    def _override(self, step: Receipt, request: Request, answer: bytes, number: int) -> Decision:
+        # A found tool may have to run for its memory or its writes. It returns the given result.
+        is_needed = request.must_run and found_tools.has_finished(step) and can_be_run_again(step)
+        enter = is_needed or found_tools.must_rerun(step)
         self._claim(step, enter=enter)
         self._has_overridden = True
         if first_difference(self.recording.tree(step.output), parse(answer)):
             self._diverge()
         return Decision(Action.RUN if enter else Action.OVERRIDE, number, step, result=answer)
 
-    def _inferred(self, step: Receipt | None, number: int) -> Decision:
+    def _inferred(self, step: Receipt | None, request: Request, number: int) -> Decision:
         """The agent's code has run again, so its result counts, unless a change had replaced it."""
         if step is None:
             self._diverge()
         elif step.is_replaced and step.output and self._can_serve(step):
-            return self._override(step, self.recording.read(step.output), number)
+            return self._override(step, request, self.recording.read(step.output), number)
         else:
             self._claim(step, enter=True)
         return Decision(Action.RUN, number, step)
 
     def _unchanged(self, request: Request, step: Receipt | None, number: int) -> Decision:
         if request.is_inferred:
-            return self._inferred(step, number)
+            return self._inferred(step, request, number)
         if request.is_gate and self.change.allow_effects and step and step.status == "ok":
             # The code behind it would really act, on an approval from another run.
             self._pass_over(step)

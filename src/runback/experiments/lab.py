@@ -105,6 +105,10 @@ class Lab:
         if made.status in ("stopped", "interrupted") and not made.withheld:
             reason = str(made.gaps[-1]) if made.gaps else f"the fork was {made.status}"
             return Trial(made.id, made, "unverifiable", reason)
+        missing = [gap for gap in made.gaps if gap.kind == "file"]
+        if missing:
+            # The fork met other files than the run would have, whatever the change.
+            return Trial(made.id, made, "unverifiable", str(missing[0]))
         # A model that is down makes every fork fail, and that is no finding about the change.
         trouble = _model_trouble(load(self.store, made.id))
         if trouble and trouble != _model_trouble(load(self.store, made.parent)):

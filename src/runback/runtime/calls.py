@@ -27,6 +27,8 @@ class Call:
     """The process that it waits for, talks to or signals."""
     memory: str | None = None
     """A fingerprint of the data in memory that the tool uses, besides its arguments."""
+    has_acted = False
+    """Whether it was seen to write a file or a database, or to start a process."""
     must_run = False
     """Whether a found tool has to run again in a replay or a fork, even if it could be served."""
     model_input: dict[str, Any] | None = None

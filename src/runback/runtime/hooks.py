@@ -16,7 +16,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from runback.runtime.callers import is_users
+from runback.runtime.callers import is_runbacks, is_users
 
 _waiting = ["runback.runtime.tasks", "runback.runtime.signals", "runback.capture"]
 """The modules whose `install()` is still to be called. They are named, not imported, so that a
@@ -80,7 +80,15 @@ def patch_builtin_type(cls: type, name: str, around: Callable[..., Any]) -> None
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        return around(call, *args, **kwargs)
+        try:
+            return around(call, *args, **kwargs)
+        except Exception as error:
+            # Like the original, it has no frames of its own in a traceback.
+            trace = error.__traceback__
+            while trace and is_runbacks(trace.tb_frame.f_code.co_filename):
+                trace = trace.tb_next
+            error.__traceback__ = trace
+            raise
 
     set_on_builtin_type(cls, name, patched if callable(original) else property(patched))
 

@@ -12,6 +12,7 @@ The methods use the real file system, so callers run them under `outside()`.
 from __future__ import annotations
 
 import errno
+import io
 import os
 import shutil
 import stat
@@ -25,6 +26,7 @@ from runback.core.containment import DATABASE_SIDE_FILES
 from runback.core.findings import ContainedWrite
 
 _MAX_LINKS = 40
+_BLOCK = 1 << 20
 
 Signature = tuple[int, int, int]
 
@@ -40,6 +42,12 @@ def signature_of(path: str) -> Signature | None:
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def copy_content(path: str, copy: str) -> None:
+    """`shutil.copyfile` needs the built-in `open`, which is gone while the interpreter exits."""
+    with io.FileIO(path) as source, io.BufferedWriter(io.FileIO(copy, "w")) as target:
+        shutil.copyfileobj(source, target, _BLOCK)
 
 
 def is_within(path: str, roots: Container[str]) -> bool:
@@ -250,7 +258,7 @@ class Overlay:
 
     def copy_whole_file(self, path: str, copy: str) -> None:
         self._require_small(path, keep_content=True)
-        shutil.copyfile(path, copy)
+        copy_content(path, copy)
 
     def is_too_large(self, path: str) -> bool:
         """Whether a real file or folder is over the limit for a copy."""
@@ -296,7 +304,7 @@ class Overlay:
         copy = self._copy_of(path)
         try:
             if keep_content and os.path.isfile(path):
-                shutil.copyfile(path, copy)
+                copy_content(path, copy)
             else:
                 os.close(os.open(copy, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
             shutil.copystat(path, copy)

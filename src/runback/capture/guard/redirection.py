@@ -69,7 +69,12 @@ class _Replacement:
         self._original, self._around = original, around
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self._original, *args, **kwargs)
+        try:
+            return self._around(self._original, *args, **kwargs)
+        except OSError as problem:
+            # Like the built-in function's, its traceback ends at the caller.
+            problem.__traceback__ = None
+            raise
 
     def __reduce__(self) -> str:
         return self._original.__name__

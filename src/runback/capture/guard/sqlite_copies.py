@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from runback.capture.guard import operations
-from runback.capture.guard.overlay import Overlay, signature_of
+from runback.capture.guard.overlay import Overlay, copy_content, signature_of
 
 _LOGS = ("-wal", "-journal")
 _BUSY_SECONDS = 30
@@ -79,10 +78,10 @@ def _copy(overlay: Overlay, path: str, copy: str) -> None:
             overlay.refuse(f"opening {path} was refused: it cannot be copied ({problem})")
         # It was left in the middle of a write, or is no database. No connection has it in use,
         # so its files can be copied, and SQLite does with the copy what it would have done here.
-        shutil.copyfile(path, copy)
+        copy_content(path, copy)
         for ending in _LOGS:
             with suppress(FileNotFoundError):
-                shutil.copyfile(path + ending, copy + ending)
+                copy_content(path + ending, copy + ending)
 
 
 def _back_up(path: str, copy: str, options: dict[str, str]) -> None:

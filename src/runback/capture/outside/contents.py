@@ -1,4 +1,7 @@
-"""What a file held when the agent read it, and how a resume gets that back."""
+"""What a file held when the agent read it, and how a resume gets that back.
+
+Files are opened through `Path`, because the built-in `open` is gone while the interpreter exits.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import re
 import stat
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runback.core.accesses import ABSENT, Access
@@ -53,7 +57,7 @@ def fingerprint(path: str, size: int) -> str:
     if size == ABSENT:
         return ""
     try:
-        with open(path, "rb") as file:
+        with Path(path).open("rb") as file:
             data = file.read(min(size, _HASHED_AT_EACH_END))
             rest = max(len(data), size - _HASHED_AT_EACH_END)
             file.seek(rest)
@@ -75,7 +79,7 @@ def holds(path: str, read: Access) -> bool:
 def small_text(path: str) -> tuple[str, str] | None:
     """The fingerprint and the text of a file that is small enough to keep."""
     if 0 <= size_of(path) <= _MAX_SAVED:
-        with suppress(OSError, UnicodeError), open(path, "rb") as file:
+        with suppress(OSError, UnicodeError), Path(path).open("rb") as file:
             data = file.read()
             return None if b"\0" in data else (_hash(data), data.decode())
     return None
@@ -95,15 +99,15 @@ def restore(overlay: Overlay, read: Access, saved: str | None) -> bool:
         return True
     # A secret in the saved text has been replaced, and the agent must not see a placeholder.
     if saved is not None and _hash(saved.encode()) == read.digest:
-        with overlay.changing(path, keep_content=False) as copy, open(copy, "wb") as file:
+        with overlay.changing(path, keep_content=False) as copy, Path(copy).open("wb") as file:
             file.write(saved.encode())
         return True
     if size_of(path) < read.size or fingerprint(path, read.size) != read.digest:
         return False
     with (
         overlay.changing(path, keep_content=False) as copy,
-        open(path, "rb") as source,
-        open(copy, "wb") as file,
+        Path(path).open("rb") as source,
+        Path(copy).open("wb") as file,
     ):
         while block := source.read(min(_BLOCK, read.size - file.tell())):
             file.write(block)

@@ -28,6 +28,7 @@ from runback.capture.outside.sql import Kind
 from runback.capture.outside.tracker import Place, Role, Tracker, place_of
 from runback.capture.outside.transactions import Transactions, outliving
 from runback.core.accesses import Access
+from runback.core.modes import Frozen
 from runback.core.values import digest_of
 from runback.runtime import callers
 from runback.runtime.repeats import database_stamp, stamp_before_commit
@@ -81,6 +82,8 @@ class Databases:
         """For each connection, the notes of the writes in its open transaction."""
         self._has_temporary_tables = False
         self._used: set[str] = set()
+        self._unchanged: set[str] = set()
+        """Those that are still as the recording found them."""
         self._vanished: set[str] = set()
         """Those that were gone when the resume came to them, and are built again."""
         self._schema_reads: dict[str, int] = {}
@@ -110,7 +113,7 @@ class Databases:
             statement.run()
             if kind in (Kind.WRITE, Kind.IDEMPOTENT):
                 self._note_in_step(statement)
-        elif path := _path_of(connection):
+        elif path := path_of(connection):
             path = self._overlay.original_of(path) if self._overlay else path
             self._use(scope, path)
             if kind is Kind.SCHEMA:
@@ -126,7 +129,7 @@ class Databases:
     def _note_in_step(self, statement: Statement) -> None:
         connection = statement.cursor.connection
         is_harmless = statement.kind is Kind.IDEMPOTENT and not connection.in_transaction
-        if not is_harmless and (path := _path_of(connection)):
+        if not is_harmless and (path := path_of(connection)):
             scope, is_script = statement.scope, statement.is_script
             self._of_steps.note_write(scope, connection, path, is_script=is_script)
 
@@ -155,7 +158,7 @@ class Databases:
     def _committing(
         self, scope: Scope, connection: sqlite3.Connection, run: Callable[[], Any]
     ) -> Any:
-        tracker, path = self._tracker, _path_of(connection)
+        tracker, path = self._tracker, path_of(connection)
         with outside():
             stamp = stamp_before_commit(path)
         intent = tracker.note(scope, "commit", path, stamp=stamp, line=callers.location())
@@ -189,6 +192,8 @@ class Databases:
         self._used.add(path)
         with outside():
             stamp = database_stamp(path)
+        if self._first_stamps.get(path) == stamp:
+            self._unchanged.add(path)
         if path in self._first_stamps:
             is_empty = stamp.split()[1:2] in ([], ["0"]) and len(stamp.split()) <= 3
             if is_empty and self._tracker.role is Role.RESUME:
@@ -233,29 +238,31 @@ class Databases:
     def _run_and_note(self, statement: Statement, path: str) -> None:
         tracker, scope, cursor = self._tracker, statement.scope, statement.cursor
         has_room = tracker.has_room(scope, "statement")
-
-        def note(**outcome: object) -> int:
-            key, digest = statement.key, statement.digest
-            return tracker.note(scope, "statement", path, key=key, digest=digest, value=outcome)
-
         try:
             statement.run()
         except sqlite3.IntegrityError as error:
             # The agent may rely on it: to tell that it has seen a message before, say.
             if has_room:
-                failure = note(error=str(error))
+                failure = self._note(statement, path, {"error": str(error)})
                 tracker.note(scope, "committed", value=[failure])
             raise
         uncommitted = self._uncommitted[id(cursor.connection)]
         if has_room:
-            noted = note(lastrowid=cursor.lastrowid, rowcount=cursor.rowcount)
-            uncommitted.append(noted)
-            if cursor.description and tracker.keeps_content:
-                cursor.row_factory = RowSpy(
-                    cursor.row_factory, partial(self._note_row, scope, noted)
-                )
+            uncommitted.append(self._note_outcome(statement, path))
         elif tracker.is_first(scope, f"unnoted {path}"):
             uncommitted.append(tracker.note(scope, "unnoted", path, line=callers.location()))
+
+    def _note(self, statement: Statement, path: str, outcome: dict[str, Any]) -> int:
+        fields = {"key": statement.key, "digest": statement.digest, "value": outcome}
+        return self._tracker.note(statement.scope, "statement", path, **fields)
+
+    def _note_outcome(self, statement: Statement, path: str) -> int:
+        cursor = statement.cursor
+        noted = self._note(statement, path, _outcome_of(cursor))
+        if cursor.description and self._tracker.keeps_content:
+            note_row = partial(self._note_row, statement.scope, noted)
+            cursor.row_factory = RowSpy(cursor.row_factory, note_row)
+        return noted
 
     def _note_row(self, scope: Scope, statement: int, cursor: sqlite3.Cursor, row: Any) -> None:
         if self._tracker.has_room(scope, "row"):
@@ -269,6 +276,11 @@ class Databases:
         outcome = (earlier.value if earlier else None) or {}
         if "error" in outcome:
             raise sqlite3.IntegrityError(outcome["error"])
+        self._tell(cursor, earlier)
+
+    def _tell(self, cursor: sqlite3.Cursor, earlier: Access | None) -> None:
+        """Gives the cursor the rows, row id and count that the write had the first time."""
+        outcome = (earlier.value if earlier else None) or {}
         if rows := self._rows.get(earlier.id if earlier else 0):
             _execute(cursor, *sql.returning(rows[0].value[0], [row.value[1] for row in rows]))
         else:
@@ -277,13 +289,40 @@ class Databases:
 
     def _write_in_replay(self, statement: Statement, path: str) -> None:
         """It goes to the private copy, where it may clash with what the run itself wrote."""
-        earlier = self._tracker.claim("statement", path, statement.key)
+        tracker, scope, cursor = self._tracker, statement.scope, statement.cursor
+        if place_of(scope) is not Place.OUTSIDE:
+            statement.run()
+            return
+        earlier = tracker.claim("statement", path, statement.key)
         try:
             statement.run()
         except sqlite3.DatabaseError:
             if earlier and "error" not in earlier.value:
                 self._report_if_changed(path)
             raise
+        if earlier and self._can_tell_again(statement, earlier):
+            if cursor.description:
+                # The statement is not over until its rows have been fetched.
+                cursor.fetchall()
+            self._tell(cursor, earlier)
+        elif earlier and (cursor.description or earlier.value != _outcome_of(cursor)):
+            self._report_if_changed(path)
+        if tracker.session.is_written and tracker.has_room(scope, "statement"):
+            # A fork's own replay has to be told the same.
+            self._note_outcome(statement, path)
+
+    def _can_tell_again(self, statement: Statement, earlier: Access) -> bool:
+        """Whether the write's outcome can differ only because the database has moved on since.
+        A row id that today's table has not reached would name no row."""
+        cursor, recorded = statement.cursor, earlier.value
+        if "error" in recorded or statement.digest != earlier.digest:
+            return False
+        if cursor.description and not self._tracker.keeps_content:
+            return False
+        has_shrunk = 0 < (cursor.lastrowid or 0) < (recorded["lastrowid"] or 0)
+        mode = self._tracker.session.mode
+        is_on_course = isinstance(mode, Frozen) and mode.is_on_course
+        return is_on_course and not has_shrunk and earlier.path not in self._unchanged
 
     def _query(self, statement: Statement, path: str) -> None:
         tracker, scope = self._tracker, statement.scope
@@ -344,6 +383,10 @@ class RowSpy:
         return self.factory(cursor, row) if self.factory else row
 
 
+def _outcome_of(cursor: sqlite3.Cursor) -> dict[str, Any]:
+    return {"lastrowid": cursor.lastrowid, "rowcount": cursor.rowcount}
+
+
 def _hash(value: object) -> str:
     return digest_of(ascii(value).encode())[1:9].hex()
 
@@ -363,7 +406,7 @@ def forget_path(connection: object) -> None:
     outliving.discard(id(connection))
 
 
-def _path_of(connection: sqlite3.Connection) -> str:
+def path_of(connection: sqlite3.Connection) -> str:
     if id(connection) not in _paths:
         try:
             _paths[id(connection)] = os.fsdecode(_ask(connection, "PRAGMA database_list")[0][2])

@@ -83,7 +83,7 @@ _FUNCTIONS: dict[str, Callable[..., Operation]] = {
 """The same for the functions of `os`."""
 
 
-def _resolved(path: Any, folder: int | None, *, follow: bool) -> str:
+def resolved(path: Any, folder: int | None, *, follow: bool) -> str:
     name = os.fsdecode(path)
     if folder is not None and folder >= 0:
         name = os.path.join(path_of(folder), name)
@@ -108,8 +108,8 @@ def watch(scope: Scope, run: Run, operation: Operation) -> Access | bool | None:
     with outside():
         try:
             is_open = is_opening_to_write or verb == "read"
-            path = _resolved(given, operation.folder, follow=is_open)
-            source = operation.source and _resolved(operation.source, None, follow=False)
+            path = resolved(given, operation.folder, follow=is_open)
+            source = operation.source and resolved(operation.source, None, follow=False)
         except (OSError, ValueError, TypeError):
             return None
         if run.overlay:

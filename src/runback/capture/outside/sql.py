@@ -32,13 +32,13 @@ class Kind(enum.Enum):
     OTHER = "concerns the connection alone"
 
 
-def _words(sql: str) -> str:
+def words_of(sql: str) -> str:
     return " ".join(_COMMENTS_AND_STRINGS.sub(" ", sql).lower().split())
 
 
 @functools.lru_cache(maxsize=1024)
 def kind_of(sql: str) -> Kind:
-    words = _words(sql).strip("; ")
+    words = words_of(sql).strip("; ")
     first = re.split(r"\W", words, maxsplit=1)[0]
     if first in _DML or (first == "with" and _CHANGES_ROWS.search(words)):
         return Kind.WRITE
@@ -62,7 +62,7 @@ def kind_of(sql: str) -> Kind:
 
 
 def kind_of_script(script: str) -> Kind:
-    kinds = {kind_of(statement) for statement in _words(script).split(";")}
+    kinds = {kind_of(statement) for statement in words_of(script).split(";")}
     if Kind.WRITE in kinds:
         return Kind.WRITE
     return Kind.IDEMPOTENT if Kind.IDEMPOTENT in kinds else Kind.OTHER
@@ -71,12 +71,12 @@ def kind_of_script(script: str) -> Kind:
 @functools.lru_cache(maxsize=1024)
 def opens_transaction(sql: str) -> bool:
     """Whether Python's module begins a transaction before it, unless it is told not to."""
-    return _words(sql).startswith(_DML)
+    return words_of(sql).startswith(_DML)
 
 
 @functools.lru_cache(maxsize=1024)
 def functions_in(sql: str) -> frozenset[str]:
-    return frozenset(re.findall(r"(\w+) ?\(", _words(sql)))
+    return frozenset(re.findall(r"(\w+) ?\(", words_of(sql)))
 
 
 def first_rows(sql: str, count: int) -> str:
@@ -95,5 +95,5 @@ def returning(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> tuple[st
 
 @functools.lru_cache(maxsize=1024)
 def table_written(sql: str) -> str | None:
-    found = _TABLE_WRITTEN.search(_words(sql))
+    found = _TABLE_WRITTEN.search(words_of(sql))
     return found[1] if found else None

@@ -12,7 +12,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from runback.capture.outside import databases
+from runback.capture.outside import databases, step_writes
 from runback.capture.outside.databases import Databases, RowSpy, Statement
 from runback.capture.outside.runs import runs
 from runback.capture.outside.transactions import outliving
@@ -57,11 +57,20 @@ def _is_the_stores() -> bool:
     return frame is not None and f"{frame.f_globals.get('__name__')}".startswith("runback.store.")
 
 
+def _show_to_steps(connection: sqlite3.Connection, text: Any) -> None:
+    scope = current_scope()
+    if not (scope and isinstance(text, str) and step_writes.is_watching(scope, text)):
+        return
+    if not _is_the_stores() and (path := databases.path_of(connection)):
+        step_writes.note_statement(scope, path, text)
+
+
 def _execute(name: str, original: Original, cursor: sqlite3.Cursor, text: Any, *args: Any) -> Any:
     if databases.told:
         databases.told.pop(cursor, None)
     if type(cursor.row_factory) is RowSpy:
         cursor.row_factory = cursor.row_factory.factory
+    _show_to_steps(cursor.connection, text)
     watcher = _watcher(cursor.connection, None if name == "executescript" else text)
     if watcher is None or not isinstance(text, str):
         return original(cursor, text, *args)
@@ -79,6 +88,7 @@ def _execute_on_a_new_cursor(
 ) -> Any:
     text = args[0] if args and name != "executescript" else None
     if _watcher(connection, text) is None:
+        _show_to_steps(connection, args[0] if args else None)
         return original(connection, *args)
     return getattr(sqlite3.Connection.cursor(connection), name)(*args)
 

@@ -165,11 +165,11 @@ class Tracker:
 
 
 def role_of(session: Session) -> Role | None:
-    """None for a fork, which is contained as a whole and is expected to differ."""
+    """A fork has a replay's role, since it is one up to its position."""
     if isinstance(session.mode, Resuming):
         return Role.RESUME
     if isinstance(session.mode, Reaching):
         return Role.ROLLBACK
     if session.is_live:
         return Role.RECORDING if session.is_written else None
-    return None if session.is_written else Role.REPLAY
+    return Role.REPLAY

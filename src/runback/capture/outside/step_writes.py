@@ -1,0 +1,327 @@
+"""Keeps a replay or a fork from missing the writes of the steps that it serves.
+
+A served step writes nothing. Mostly that is right, since today's real file still holds what the
+step wrote. It does not if the file is gone, lay in a temporary folder, or has been reset in the
+private copy, as by an agent that drops its tables at start-up.
+
+So a recording notes which files and tables each step changed, and a rerun follows which ones it has
+reset. A found tool whose writes would be missing runs again, contained. Any other step is served,
+and is named in a gap if the agent goes on to use what it should have written.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections import defaultdict, deque
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from runback.capture.guard.containment import overlays
+from runback.capture.guard.scopes import is_harmless_caller, unlabelled_tool
+from runback.capture.outside import contents, operations, tables
+from runback.capture.outside.runs import runs
+from runback.capture.outside.tables import WHOLE_FILE
+from runback.core import found_tools
+from runback.core.accesses import accesses_of
+from runback.core.containment import is_system_path
+from runback.core.entries import Receipt
+from runback.core.findings import Gap
+from runback.core.forking import Forking
+from runback.core.modes import Frozen
+from runback.core.reaching import Reaching
+from runback.core.sandbox import can_be_run_again
+from runback.runtime import callers, hooks
+from runback.runtime.crossing import Crossing, on_step
+from runback.runtime.repeats import is_log_or_cache
+from runback.runtime.scope import Scope, current_scope, outside
+from runback.runtime.session import Session
+
+TOPIC = "step writes"
+_MAX_PER_STEP = 100
+_LISTINGS = ("os.listdir", "os.scandir")
+_EVENTS = frozenset((*operations.EVENTS, *_LISTINGS, "tempfile.mkdtemp", "tempfile.mkstemp"))
+
+
+class Write(NamedTuple):
+    path: str
+    table: str
+    """In a database, the table's name. Otherwise, and where that is unknown, `WHOLE_FILE`."""
+    is_removal: bool = False
+    is_temporary: bool = False
+    """Whether the path is one that `tempfile` chose, so that a rerun will have another."""
+
+
+class _Recorder:
+    """Notes what the steps of one run change."""
+
+    def __init__(self) -> None:
+        self.temporary: dict[str, bool] = {}
+        """The paths that `tempfile` has made, and whether that was outside any step."""
+        self._changed: dict[Crossing, dict[tuple[str, str], None]] = {}
+
+    def add(self, step: Crossing, path: str, table: str) -> None:
+        changed = self._changed.setdefault(step, {})
+        if len(changed) < _MAX_PER_STEP:
+            changed[path, table] = None
+
+    def take(self, step: Crossing) -> list[Write]:
+        """What the step has changed, now that it ends."""
+        overlay, writes = overlays.get(step.session), []
+        for path, table in self._changed.pop(step, ()):
+            made = next(filter(self.temporary.__contains__, _with_parents(path)), None)
+            if made and not self.temporary[made]:
+                # A step's own scratch file would get another name if the step ran again.
+                continue
+            with outside():
+                exists = os.path.lexists(overlay.locate(path) if overlay else path)
+            writes.append(Write(path, table, not exists, made is not None))
+        return writes
+
+
+class _Rerun:
+    """Knows which of the recorded writes a replay or a fork lacks."""
+
+    def __init__(self, session: Session) -> None:
+        assert isinstance(session.mode, Frozen)
+        recording = session.mode.recording
+        self._history, self._overlay = session.mode.history, overlays[session]
+        self._glance = recording.glance
+        self.writes: dict[int, list[Write]] = defaultdict(list)
+        for number, *write in recording.noted(TOPIC):
+            self.writes[number].append(Write(*write))
+        for access in accesses_of(recording):
+            # A write through a file that was open already shows only in the file's size.
+            step = recording.step(access.after) if access.verb == "size after" else None
+            while step and _is_followed(session, access.path):
+                if step.kind == "tool":
+                    self.writes[step.number].append(Write(access.path, WHOLE_FILE))
+                step = recording.step(step.parent)
+        self._found: dict[str, deque[Receipt]] = defaultdict(deque)
+        for step in recording.receipts if self.writes else ():
+            if found_tools.is_found(step):
+                self._found[step.name].append(step)
+        self.reset: dict[str, set[str]] = {}
+        """For each path, the tables whose earlier content the rerun has thrown away."""
+        self._missing: dict[str, dict[str, Receipt]] = {}
+        """For each path and table, the first served step whose write to it is missing."""
+
+    def must_run(self, name: str, arguments: dict[str, Any]) -> bool:
+        """Whether this is a call of a found tool that has to run again for its writes."""
+        steps = self._found.get(name)
+        while steps and self._history.is_claimed(steps[0]):
+            steps.popleft()
+        if not steps:
+            return False
+        waiting = (step for step in steps if not self._history.is_claimed(step))
+        step = next((each for each in waiting if self._glance(each.input) == arguments), steps[0])
+        if "native" in step.facts or not can_be_run_again(step):
+            return False
+        return any(map(self._is_lost, self.writes.get(step.number, ())))
+
+    def _is_lost(self, write: Write) -> bool:
+        """Whether today's real file cannot stand for this write."""
+        path, overlay = write.path, self._overlay
+        if write.is_temporary:
+            return True
+        with outside():
+            if write.is_removal:
+                return overlay.is_private(path) and os.path.lexists(overlay.locate(path))
+            if not os.path.lexists(path):
+                return True
+        if write.table == WHOLE_FILE and path in self.reset:
+            return True
+        if write.table in self.reset.get(path, ()):
+            return True
+        return any(WHOLE_FILE in self.reset.get(each, ()) for each in _with_parents(path))
+
+    def serve(self, step: Receipt) -> None:
+        for write in filter(self._is_lost, self.writes.get(step.number, ())):
+            self._missing.setdefault(write.path, {}).setdefault(write.table, step)
+            if write.is_temporary:
+                name = os.path.basename(write.path)
+                self._missing.setdefault(name, {}).setdefault(write.table, step)
+
+    @property
+    def lacks_writes(self) -> bool:
+        return bool(self._missing)
+
+    def use(self, session: Session, path: str, sql: str | None = None) -> None:
+        """The agent reads this file, lists this folder, or runs `sql` on this database."""
+        names = [path]
+        if path.startswith(os.path.join(os.path.dirname(self._overlay.folder), "tmp", "")):
+            # This rerun's temporary folder has another name than the recording's.
+            names.append(os.path.basename(path))
+        names += [each for each in list(self._missing) if os.path.dirname(each) == path]
+        for name in names:
+            for table, step in list(self._missing.get(name, {}).items()):
+                if sql is None or table == WHOLE_FILE or tables.is_mentioned(table, sql):
+                    self._missing[name].pop(table, None)
+                    _report(session, step, name)
+
+
+def _report(session: Session, step: Receipt, path: str) -> None:
+    findings = session.mode.findings
+    if findings.mismatch or findings.stopped:
+        return
+    reason = (
+        f"{step.name} was served and cannot run again, so what it wrote to {path} is missing "
+        "from the files that the agent then used"
+    )
+    gap = Gap(step.number, callers.location(), reason, "file")
+    # A replay that matches all the same has no gap.
+    gaps = findings.gaps if isinstance(session.mode, Forking) else findings.changed_reads
+    gaps.append(gap)
+
+
+_recorders: weakref.WeakKeyDictionary[Session, _Recorder] = weakref.WeakKeyDictionary()
+_reruns: weakref.WeakKeyDictionary[Session, _Rerun] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    sys.addaudithook(_audit)
+    hooks.on_start.append(_start)
+    on_step.append(_before_step)
+    hooks.after_body.append(_after_body)
+    hooks.after_serving.append(_after_serving)
+
+
+def _start(session: Session) -> None:
+    if session.is_written:
+        _recorders[session] = _Recorder()
+    if session in overlays and not (session.is_live or isinstance(session.mode, Reaching)):
+        with outside():
+            _reruns[session] = _Rerun(session)
+
+
+def _before_step(step: Crossing) -> None:
+    if rerun := _reruns.get(step.session):
+        with step.session.lock:
+            if rerun.must_run(step.call.name, step.call.input):
+                step.call.must_run = True
+
+
+def _after_body(step: Crossing) -> None:
+    session = step.session
+    recorder = _recorders.get(session)
+    writes = recorder.take(step) if recorder else []
+    if session.is_live and not step.is_new:
+        return
+    if (rerun := _reruns.get(session)) and step.recorded:
+        # Only a recording sees the writes through a file that was open already.
+        writes += rerun.writes.get(step.recorded.number, ())
+    for write in list(dict.fromkeys(writes))[:_MAX_PER_STEP]:
+        session.note(TOPIC, [step.number, *write])
+    run = runs.get(session)
+    may_have_written = writes or (run and run.files.appends.has_files)
+    if may_have_written and step.request.is_unlabelled:
+        # If it runs again, it will read the clock and draw its random numbers again.
+        while step.readings:
+            session.note("readings", step.readings.pop(0))
+
+
+def _after_serving(step: Crossing) -> None:
+    rerun = _reruns.get(step.session)
+    if rerun and step.recorded:
+        rerun.serve(step.recorded)
+        # A fork has notes of its own, for its own replays and forks.
+        for write in rerun.writes.get(step.recorded.number, ()):
+            step.session.note(TOPIC, [step.number, *write])
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event not in _EVENTS or (scope := current_scope()) is None or scope.session.is_closed:
+        return
+    rerun = _reruns.get(scope.session)
+    if event.startswith("tempfile."):
+        recorder = _recorders.get(scope.session)
+        if recorder and (path := _path(scope, args[0])):
+            recorder.temporary[path] = not _open_steps(scope)
+        return
+    if event in _LISTINGS:
+        operation = operations.Operation("read", args[0] or os.curdir, is_reading=True)
+    else:
+        operation = operations.EVENTS[event](*args)
+    used = operation.path if operation.is_reading else operation.source
+    if rerun and rerun.lacks_writes and used and (path := _path(scope, used)):
+        rerun.use(scope.session, path)
+    if operation.verb != "read" and (rerun or scope.step) and not is_harmless_caller():
+        _change_file(scope, operation)
+
+
+def _change_file(scope: Scope, operation: operations.Operation) -> None:
+    is_opening = operation.verb in ("write", "append", "update")
+    path = _path(scope, operation.path, operation.folder, follow=is_opening)
+    if path is None:
+        return
+    with outside():
+        if operation.verb in ("mkdir", "write", "append", "update") and contents.is_special(path):
+            # It is a device, a pipe, or a folder that is there already.
+            return
+    keeps_content = operation.verb in ("append", "update", "mkdir")
+    _change(scope, path, WHOLE_FILE, resets=not keeps_content)
+    if operation.source and (source := _path(scope, operation.source, follow=False)):
+        _change(scope, source, WHOLE_FILE, resets=True)
+
+
+def is_watching(scope: Scope, sql: str) -> bool:
+    """Whether this statement may matter."""
+    return scope.session in _reruns or bool(scope.step and tables.changes_in(sql))
+
+
+def note_statement(scope: Scope, database: str, sql: str) -> None:
+    """Called before a statement, or a script, runs on the database in this file."""
+    overlay, rerun = overlays.get(scope.session), _reruns.get(scope.session)
+    path = overlay.original_of(database) if overlay else database
+    changes = tables.changes_in(sql)
+    if rerun and rerun.lacks_writes and (not changes or any(resets for _, resets in changes)):
+        rerun.use(scope.session, path, sql)
+    for table, resets in changes:
+        _change(scope, path, table, resets=resets)
+    if changes:
+        for step in _open_steps(scope):
+            step.call.has_acted = True
+        if tool := unlabelled_tool(scope):
+            tool.noted["writes"] = True
+
+
+def _change(scope: Scope, path: str, table: str, *, resets: bool) -> None:
+    session = scope.session
+    if not _is_followed(session, path):
+        return
+    if resets and (rerun := _reruns.get(session)):
+        rerun.reset.setdefault(path, set()).add(table)
+    if recorder := _recorders.get(session):
+        for step in _open_steps(scope):
+            recorder.add(step, path, table)
+
+
+def _is_followed(session: Session, path: str) -> bool:
+    """A workspace's files are brought forward by its snapshots."""
+    if session.files and path.startswith(session.files.root + os.sep):
+        return False
+    return not (is_system_path(path) or is_log_or_cache(path))
+
+
+def _open_steps(scope: Scope) -> list[Crossing]:
+    around = scope.step.lineage() if scope.step else ()
+    return [step for step in around if step.call.kind != "agent" and not step.is_over]
+
+
+def _path(
+    scope: Scope, given: Any, folder: int | None = None, *, follow: bool = True
+) -> str | None:
+    """The real path that the agent's name for a file stands for."""
+    overlay = overlays.get(scope.session)
+    with outside(), suppress(OSError, ValueError, TypeError):
+        path = operations.resolved(given, folder, follow=follow)
+        return overlay.original_of(path) if overlay else path
+    return None
+
+
+def _with_parents(path: str) -> list[str]:
+    paths = [path]
+    while (parent := os.path.dirname(paths[-1])) != paths[-1]:
+        paths.append(parent)
+    return paths

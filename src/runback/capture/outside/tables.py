@@ -1,0 +1,34 @@
+"""Tells from a SQL statement's words which table it changes."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from runback.capture.outside import sql
+from runback.capture.outside.sql import Kind
+
+WHOLE_FILE = ""
+"""In place of a table's name: any part of the file."""
+
+_TABLE = re.compile(
+    r"\b(?:into|update(?: or \w+)?|delete from|table(?: if exists)?) (?:\W?main\W?\.)?\W?(\w+)"
+)
+_ONLY_ADDS = ("insert ", "create ")
+
+
+@functools.lru_cache(maxsize=1024)
+def changes_in(script: str) -> tuple[tuple[str, bool], ...]:
+    """For each statement that writes: its table, and whether it may throw earlier rows away.
+    Indexes, triggers and upkeep change no rows, and are left out."""
+    changes = []
+    for statement in sql.words_of(script).split(";"):
+        statement = statement.strip()
+        if sql.kind_of(statement) is Kind.WRITE and (table := _TABLE.search(statement)):
+            may_replace = "replace " in statement or "do update" in statement
+            changes.append((table[1], may_replace or not statement.startswith(_ONLY_ADDS)))
+    return tuple(dict.fromkeys(changes))
+
+
+def is_mentioned(table: str, script: str) -> bool:
+    return table in re.findall(r"\w+", sql.words_of(script))
