@@ -20,7 +20,6 @@ def install() -> None:
         "processes",
         "guard",
         "outside",
-        "outside.step_writes",
     ):
         import_module(f"{__name__}.{part}").install()
     for library, adapter in ADAPTERS:

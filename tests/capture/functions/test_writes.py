@@ -232,8 +232,10 @@ def test_a_traceback_in_a_rerun_ends_at_the_agents_call(journal):
 
 def test_a_write_as_the_interpreter_exits_is_contained(cli, write):
     source = """
+        import sqlite3
         class Keeper:
-            def __del__(self, open=open, print=print):
+            def __del__(self, open=open, print=print, connect=sqlite3.connect):
+                connect("kept.db").executescript("CREATE TABLE IF NOT EXISTS t AS SELECT 1")
                 with open("kept.txt", "a") as file:
                     file.write("line\\n")
                 with open("kept.txt") as file:
@@ -241,7 +243,7 @@ def test_a_write_as_the_interpreter_exits_is_contained(cli, write):
         keeper = Keeper()
     """
     write("keep.py", source)
-    cli("record", "--", sys.executable, "keep.py")
+    assert "Traceback" not in cli("record", "--", sys.executable, "keep.py").stderr
     replay = cli("replay", "last")
     assert "Traceback" not in replay.stdout + replay.stderr
     assert "2 lines" in replay.stdout + replay.stderr

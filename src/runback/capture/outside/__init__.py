@@ -12,7 +12,7 @@ import tempfile
 from typing import Any
 
 from runback.capture.guard import containment
-from runback.capture.outside import operations
+from runback.capture.outside import operations, step_writes
 from runback.capture.outside.runs import Run, runs
 from runback.capture.outside.tracker import Role, role_of
 from runback.runtime import hooks
@@ -33,6 +33,7 @@ def install() -> None:
     hooks.after_body.append(_after_body)
     hooks.after_serving.append(_after_serving)
     hooks.on_finish.append(_finish)
+    step_writes.install()
 
 
 def _hook_sqlite(sqlite3: Any) -> None:
@@ -42,12 +43,15 @@ def _hook_sqlite(sqlite3: Any) -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event in step_writes.EVENTS:
+        step_writes.note_event(event, args)
     if event in operations.EVENTS:
         scope = current_scope()
         run = runs.get(scope.session) if scope else None
         if scope and run and run.tracker.role is Role.RECORDING:
             operations.watch(scope, run, operations.EVENTS[event](*args))
-    elif event == "sqlite3.connect/handle":
+    elif event == "sqlite3.connect/handle" and not sys.is_finalizing():
+        # Nothing can be imported while the interpreter exits, and by then the run is over.
         from runback.capture.outside import databases
 
         databases.forget_path(args[0])

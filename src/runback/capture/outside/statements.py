@@ -43,7 +43,7 @@ def _watcher(connection: Any = None, text: Any = None) -> tuple[Scope, Databases
     """With the `text` of a single statement, there is none if that statement cannot matter."""
     scope = current_scope()
     run = runs.get(scope.session) if scope else None
-    if scope is None or run is None:
+    if scope is None or run is None or sys.is_finalizing():
         return None
     if isinstance(text, str) and run.databases.is_idle(scope, connection, text):
         return None

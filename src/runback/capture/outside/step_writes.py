@@ -12,7 +12,6 @@ and is named in a gap if the agent goes on to use what it should have written.
 from __future__ import annotations
 
 import os
-import sys
 import weakref
 from collections import defaultdict, deque
 from contextlib import suppress
@@ -41,7 +40,7 @@ from runback.runtime.session import Session
 TOPIC = "step writes"
 _MAX_PER_STEP = 100
 _LISTINGS = ("os.listdir", "os.scandir")
-_EVENTS = frozenset((*operations.EVENTS, *_LISTINGS, "tempfile.mkdtemp", "tempfile.mkstemp"))
+EVENTS = frozenset((*operations.EVENTS, *_LISTINGS, "tempfile.mkdtemp", "tempfile.mkstemp"))
 
 
 class Write(NamedTuple):
@@ -180,7 +179,6 @@ _reruns: weakref.WeakKeyDictionary[Session, _Rerun] = weakref.WeakKeyDictionary(
 
 
 def install() -> None:
-    sys.addaudithook(_audit)
     hooks.on_start.append(_start)
     on_step.append(_before_step)
     hooks.after_body.append(_after_body)
@@ -230,8 +228,10 @@ def _after_serving(step: Crossing) -> None:
             step.session.note(TOPIC, [step.number, *write])
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or (scope := current_scope()) is None or scope.session.is_closed:
+def note_event(event: str, args: tuple[Any, ...]) -> None:
+    """Called with each of the audit `EVENTS`."""
+    scope = current_scope()
+    if scope is None or scope.session.is_closed:
         return
     rerun = _reruns.get(scope.session)
     if event.startswith("tempfile."):
