@@ -62,6 +62,14 @@ def _isolated(tmp_path, monkeypatch):
         store._open.pop(place).database.close()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """The first rerun in a process unfreezes what was frozen after collection."""
+    if not gc.get_freeze_count():
+        gc.collect()
+        gc.freeze()
+
+
 @pytest.fixture
 def journal():
     return runback.Journal()

@@ -202,7 +202,7 @@ def route_open_files(overlay: Overlay) -> None:
     flush_routed_files()
     if not _may_have_open_files(overlay):
         return
-    files = [*_frozen_files(), *_file_objects()]
+    files = {*_frozen_files(), *_file_objects()}
     for file in sorted(files, key=lambda file: _OUTERMOST_FIRST.index(type(file))):
         with suppress(ValueError, OSError):  # It is closed or detached.
             layers = _layers(file)
@@ -219,15 +219,10 @@ def _file_objects() -> list[Any]:
 
 @cache
 def _frozen_files() -> weakref.WeakSet[Any]:
-    """Those that `gc.freeze()` hides. Servers call it once they are loaded."""
-    if not gc.get_freeze_count():
-        return weakref.WeakSet()
-    gc.collect()
+    """Those that `gc.freeze()` hides. Servers call it once they are loaded. Freezing again would
+    hide all that has been made since, and the agent's tools with it."""
     gc.unfreeze()
-    try:
-        return weakref.WeakSet(_file_objects())
-    finally:
-        gc.freeze()
+    return weakref.WeakSet(_file_objects())
 
 
 def _may_have_open_files(overlay: Overlay) -> bool:
