@@ -71,7 +71,7 @@ def import_all():
     for file in sorted(SOURCE.rglob("*.py")):
         name = ".".join(file.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__")
         # These are programs, which start when they are loaded.
-        if file.parent.name == "boot" or file.stem == "__main__":
+        if file.parent.name.endswith("boot") or file.stem == "__main__":
             continue
         try:
             importlib.import_module(name)

@@ -39,7 +39,9 @@ def test_every_exchange_reaches_the_client_unchanged_and_replays(server, journal
     server.stop()
     replay = journal.replay("last")
     steps = [each for each in exchanges() if not each.url.endswith("/traces/ingest")]
-    assert (replay.verdict, replay.matched) == ("match", len(steps))
+    recorded = journal.show("last").steps
+    assert (replay.verdict, replay.matched) == ("match", len(recorded))
+    assert sum(step.kind != "tool" for step in recorded) == len(steps)
     for exchange, sent, live, served in zip(exchanges(), server.received, *passes, strict=True):
         assert sent.body == exchange.request_body, exchange.id
         assert (live.status, live.body) == (exchange.status, exchange.decoded_body), exchange.id

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.util
+import os
 
 import pytest
 
@@ -13,12 +14,14 @@ from tests.support.postgres import PASSWORD, Cluster, connect, require_binaries
 def earlier(postgres_server):
     """A connection from before the run, and a table that starts empty."""
     with connect(postgres_server) as connection:
-        connection.execute("DROP TABLE IF EXISTS entries; CREATE TABLE entries (text text)")
+        connection.execute(f"CREATE TABLE {TABLE} (text text)")
         yield connection
-        connection.execute("DROP TABLE entries")
+        connection.execute(f"DROP TABLE {TABLE}")
 
 
-INSERT = "INSERT INTO entries VALUES ('x')"
+# Parallel test processes share the server.
+TABLE = f"entries_{os.getpid()}"
+INSERT = f"INSERT INTO {TABLE} VALUES ('x')"
 
 
 def with_a_new_connection(url, earlier):
@@ -42,7 +45,7 @@ WAYS = [with_a_new_connection, with_the_earlier_connection, with_an_async_connec
 
 
 def count(connection):
-    return connection.execute("SELECT count(*) FROM entries").fetchone()[0]
+    return connection.execute(f"SELECT count(*) FROM {TABLE}").fetchone()[0]
 
 
 @pytest.mark.parametrize("insert", WAYS)
