@@ -98,14 +98,16 @@ def test_swallowing_the_stop_changes_nothing(replay):
     assert (result.verdict, result.matched) == ("drift", 0)
 
 
-def test_different_output_is_shown_and_is_drift_only_when_strict(replay):
-    result = replay(lambda: print("at 1"), lambda: print("at 2"))
+def test_added_output_is_shown_and_is_drift_only_when_strict(replay):
+    result = replay(lambda: print("at 1"), lambda: print("at 2\nat 1"))
     assert (result.verdict, result.stdout.expected, result.stdout.got) == (
         "match",
         "at 1\n",
         "at 2\n",
     )
-    assert replay(lambda: print("at 1"), lambda: print("at 2"), strict=True).verdict == "drift"
+    assert (
+        replay(lambda: print("at 1"), lambda: print("at 2\nat 1"), strict=True).verdict == "drift"
+    )
 
 
 def test_a_served_step_skips_its_children_and_prints_again(replay, capsys):

@@ -18,6 +18,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from runback.capture import seeds
 from runback.core.findings import Gap
 from runback.core.readings import LIMIT, Site
 from runback.runtime import callers
@@ -52,6 +53,7 @@ def install() -> None:
     replace(random, "_urandom", os.urandom)
     replace(uuid, "uuid1", _Reader("uuid1", uuid.uuid1))
     patch(random.Random, "__init__", _new_generator)
+    seeds.install()
 
 
 def _place(source: str) -> tuple[Scope, Site] | None:

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from runback.capture import dialects, wire
+from runback.capture import details, dialects, wire
 from runback.capture.dialects import editing
 from runback.capture.documents import Document, Documents
 from runback.capture.functions.answers import WatchedFlow
@@ -29,11 +29,9 @@ from runback.runtime.manner import Answer, Manner
 from runback.runtime.scope import Scope, current_scope
 from runback.runtime.session import Session, notice_stray
 
-# All other request headers stay out of the record: they carry keys, retry counters and versions.
-_MEANINGFUL_HEADERS = ("anthropic-beta", "openai-beta", "range")
 _PORTABLE_HEADERS = (
     *("accept", "accept-encoding", "content-type", "content-length", "user-agent"),
-    *("anthropic-version", *_MEANINGFUL_HEADERS),
+    *("anthropic-version", *details.ALWAYS_KEPT),
 )
 _EDITABLE = frozenset(("model", "endpoint", "instructions", "set *"))
 _documents: WeakKeyDictionary[Session, Documents] = WeakKeyDictionary()
@@ -82,14 +80,15 @@ def open_flow(
     rule = scope.session.settings.http_rule(request.url, request.method, request.user_agent)
     if rule.ignore:
         return Dropped(request)
+    headers = details.of_headers(scope.session, request.headers)
     documents = _documents.get(scope.session) or _documents.setdefault(scope.session, Documents())
-    call = _call_for(request, documents.read(request.body), send)
+    call = _call_for(request, documents.read(request.body), send, headers)
     run = None
     if isinstance(call, ModelCall):
         run = conversations_of(scope.session, is_proxied=is_proxied)
         if run and (told := run.tell(scope, call.document)) is not call.document:
             request = request._replace(body=serialise(told))
-            call = ModelCall(request, Documents().read(request.body), send, call.dialect)
+            call = ModelCall(request, Documents().read(request.body), send, call.dialect, headers)
     if rule.effect is not None:
         call.effect, call.joins_tool = rule.effect, False
     piecemeal = piecemeal and not (can_read_ahead and call.is_of_one_piece)
@@ -123,13 +122,15 @@ class Dropped:
 Response: TypeAlias = Flow | WatchedFlow | Dropped
 
 
-def _call_for(request: Request, document: Document, send: Send) -> HttpCall:
+def _call_for(
+    request: Request, document: Document, send: Send, headers: dict[str, str]
+) -> HttpCall:
     path = urlsplit(request.url).path
     dialect = dialects.detect(path, document.tree) if request.method == "POST" else None
     return (
-        ModelCall(request, document, send, dialect)
+        ModelCall(request, document, send, dialect, headers)
         if dialect
-        else HttpCall(request, document, send)
+        else HttpCall(request, document, send, headers)
     )
 
 
@@ -140,7 +141,10 @@ class HttpCall(Call):
     """Whether a part of its answer is of no use without the rest."""
     _scrub = staticmethod(wire.stored_url)
 
-    def __init__(self, request: Request, document: Document, send: Send) -> None:
+    def __init__(
+        self, request: Request, document: Document, send: Send, headers: dict[str, str] | None
+    ) -> None:
+        """`headers` are those that are compared, as they are stored."""
         self._request, self.document, self._send = request, document.tree, send
         self._url = urlsplit(self._scrub(request.url))
         method = request.method
@@ -149,8 +153,7 @@ class HttpCall(Call):
             method == "POST" and dialects.only_reads(self._url.path, document.tree)
         )
         self.input = self._address()
-        names = (name for name in _MEANINGFUL_HEADERS if wire.header(request.headers, name))
-        if headers := {name: wire.header(request.headers, name) for name in names}:
+        if headers:
             self.input["headers"] = headers
         if document.tree is not None:
             self.input["body"] = document.stored
@@ -231,8 +234,15 @@ class ModelCall(HttpCall):
     joins_tool = False
     _scrub = staticmethod(scrub_url)
 
-    def __init__(self, request: Request, document: Document, send: Send, dialect: dialects.Dialect):
-        super().__init__(request, document, send)
+    def __init__(
+        self,
+        request: Request,
+        document: Document,
+        send: Send,
+        dialect: dialects.Dialect,
+        headers: dict[str, str] | None = None,
+    ):
+        super().__init__(request, document, send, headers)
         self.dialect = dialect
         self.name = dialect.name
         asked = document.tree
@@ -256,7 +266,8 @@ class ModelCall(HttpCall):
             document = editing.with_instructions(dialect.name, document, edit.instructions)
         request = request._replace(url=url._replace(path=path).geturl(), body=serialise(document))
         moved = _elsewhere(request, edit.endpoint) if edit.endpoint else request
-        return ModelCall(moved, Documents().read(moved.body), self._send, dialect)
+        headers = self.input.get("headers")
+        return ModelCall(moved, Documents().read(moved.body), self._send, dialect, headers)
 
     @cached_property
     def _asked(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from runback.capture import wire
+from runback.capture import details, wire
 from runback.capture.bodies import Body
 from runback.capture.http import Request, open_flow, scope_for
 from runback.capture.links import header_in
@@ -24,9 +24,10 @@ from runback.core.codec import register
 from runback.core.credentials import scrub_url
 from runback.runtime.hooks import patch
 from runback.runtime.manner import ASYNC, SYNC, Answer, Manner, drive
-from runback.runtime.scope import Scope, outside
+from runback.runtime.scope import Scope, current_scope, outside
 
 _HOOK = "_send_single_request"
+_IN_PROCESS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
 _hooked: set[type] = set()
 
 
@@ -53,6 +54,15 @@ def _is_streamed() -> bool:
     return True
 
 
+def _is_in_process(client: Any, request: Any) -> bool:
+    """Whether the request only calls an app in this process. The app's own calls are the steps."""
+    classes = type(client._transport_for_url(request.url)).__mro__
+    if not any(cls.__name__ in _IN_PROCESS for cls in classes):
+        return False
+    scope = current_scope()
+    return scope is None or details.are_recorded(scope.session)
+
+
 def _headers(message: Any) -> list[tuple[str, str]]:
     return [(name.decode("latin-1"), text.decode("latin-1")) for name, text in message.headers.raw]
 
@@ -70,6 +80,8 @@ class _Adapter:
         }
 
     def send(self, send: Callable[..., Any], client: Any, request: Any) -> Any:
+        if _is_in_process(client, request):
+            return send(client, request)
         scope = scope_for(request.method, str(request.url), str(request.headers.get("user-agent")))
         if scope is None:
             with outside():
@@ -79,6 +91,8 @@ class _Adapter:
         return drive(exchange.run(scope, _is_streamed())).unwrap()
 
     async def send_async(self, send: Callable[..., Any], client: Any, request: Any) -> Any:
+        if _is_in_process(client, request):
+            return await send(client, request)
         scope = scope_for(request.method, str(request.url), str(request.headers.get("user-agent")))
         if scope is None:
             with outside():

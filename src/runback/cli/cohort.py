@@ -140,7 +140,7 @@ def report(cohort: Cohort, csv_file: str | None, as_json: bool) -> None:
     asked, improved, regressed = cohort.control.values()
     control = f"running {asked} again improved {improved} and regressed {regressed}"
     withheld = (
-        f"{cohort.withheld} stopped at a new effect, and were checked as far as they got.\n"
+        f"{cohort.withheld} stopped at a new effect, and count only if the check could tell.\n"
         "To go on, give the effect a simulate= function or --tool."
     )
     settings = {(row.setting, row.setting_place) for row in cohort.rows if row.setting}

@@ -221,6 +221,8 @@ def _has_effects(fork: Fork) -> bool:
 
 def _contrast(contrast: Contrast, phrase: Callable[[Tree], str]) -> Text:
     before, after = phrase(contrast.before), phrase(contrast.after)
+    if not (contrast.changed or contrast.is_compared):
+        return join(word("unknown", "bold"), ": its content is not kept")
     if not contrast.changed:
         return join(text("unchanged: ", "bold"), after)
     lines = text("\n  before  ", "dim"), before, text("\n  after   ", "dim"), text(after, "bold")

@@ -34,10 +34,10 @@ def report(replay: Replay) -> int:
     is_shown = replay.first_mismatch in replay.drifts
     explain(notes, None if is_shown else replay.first_mismatch, replay.gaps)
     if line := replay.volatile_line:
-        notes.line(text("If that field differs on every run, add this to runback.toml:", "dim"))
+        notes.line(text("If that differs on every run, add this to runback.toml:", "dim"))
         notes.line(line)
     mismatch = replay.first_mismatch
-    if replay.stdout and not (mismatch and mismatch.path == replay.stdout.path):
+    if replay.stdout and not (mismatch and mismatch.path in ("stdout", replay.stdout.path)):
         notes.line("Standard output differs, which is drift under --strict:")
         sides(notes, replay.stdout.expected, replay.stdout.got)
     for gap in replay.uncaptured[:5]:

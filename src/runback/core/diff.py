@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -38,10 +38,11 @@ class Row(msgspec.Struct, frozen=True):
     kind: str
     name: str
     state: str
-    """`same`, `changed`, `removed` (left only) or `added` (right only)."""
+    """`same`, `changed`, `removed` (left only), `added` (right only), or `unknown` if no
+    difference shows but content is missing."""
     difference: Difference | None = None
     role: str | None = None
-    """`cause` or `consequence`, unless the steps are the same."""
+    """`cause` or `consequence`, if the steps differ."""
     cause: int | None = None
     """Its place in `causes`: of its own cause, or of the nearest one that it follows from."""
 
@@ -104,6 +105,8 @@ class Comparison(msgspec.Struct, frozen=True):
     other: Receipt | None
     request: Difference | None = None
     answer: Difference | None = None
+    is_whole: bool = True
+    """Whether all of both steps could be compared."""
 
     @property
     def step(self) -> Receipt:
@@ -118,7 +121,9 @@ class Comparison(msgspec.Struct, frozen=True):
     @property
     def state(self) -> str:
         if self.one and self.other:
-            return "changed" if self.request or self.answer else "same"
+            if self.request or self.answer:
+                return "changed"
+            return "same" if self.is_whole else "unknown"
         return "removed" if self.one else "added"
 
     def row(self, role: str | None = None, cause: int | None = None) -> Row:
@@ -128,6 +133,8 @@ class Comparison(msgspec.Struct, frozen=True):
 
 def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterator[Comparison]:
     listed = {**left.settings.volatile, **right.settings.volatile}
+    if left.launch.has_details != right.launch.has_details:
+        listed["*"] = (*listed.get("*", ()), "headers", "env", "_meta")
     volatile = cache(lambda name: Volatile(name, listed))
 
     def request(one: Receipt, other: Receipt) -> Difference | None:
@@ -158,25 +165,26 @@ def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterat
         return found
 
     for one, other in align(left.receipts, right.receipts):
-        found = (request(one, other), answer(one, other)) if one and other else (None, None)
-        yield Comparison(one, other, *found)
+        if one and other:
+            parts = (one.input, other.input), (one.output, other.output), (one.error, other.error)
+            is_whole = all(_can_compare(left, mine, right, theirs) for mine, theirs in parts)
+            yield Comparison(one, other, request(one, other), answer(one, other), is_whole)
+        else:
+            yield Comparison(one, other)
 
 
 def _lacks(run: Recording, *refs: Ref | None) -> bool:
     return not all(run.has(ref) for ref in refs if ref)
 
 
-def uncompared(left: Recording, right: Recording, rows: Iterable[Row]) -> tuple[int, ...]:
-    """The left run's steps that count as the same only because content is missing on a side."""
-    pairs = ((left.step(row.left), right.step(row.right)) for row in rows if row.state == "same")
-    return tuple(
-        one.number
-        for one, other in pairs
-        if one and other
-        for mine, theirs in [((one.input, one.output), (other.input, other.output))]
-        if _lacks(left, *mine) or _lacks(right, *theirs)
-        if mine != theirs or not all(ref.digest for ref in mine if ref)
-    )
+def _can_compare(left: Recording, mine: Ref | None, right: Recording, theirs: Ref | None) -> bool:
+    """Equal hashes prove that two values are the same. Different ones prove nothing, since values
+    may differ only in an id or in the order of their keys."""
+    if any(ref.holes for ref in (mine, theirs) if ref):
+        return False
+    if not (_lacks(left, mine) or _lacks(right, theirs)):
+        return True
+    return bool(mine and theirs and mine.digest and mine.digest == theirs.digest)
 
 
 def state_at(run: Recording, checkpoint: Receipt) -> Tree:

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from runback.core.compare import Difference
 from runback.core.rollbacks import Rollback
 
 
@@ -14,9 +15,9 @@ class Mismatch(msgspec.Struct, frozen=True):
     """The first place where the agent left its recording."""
 
     step: int | None
-    """None when every step matched and the outcome did not."""
+    """None when what differs is no step."""
     reason: str
-    """`changed`, `extra`, `missing`, `reordered`, `files`, `world` or `outcome`."""
+    """`changed`, `extra`, `missing`, `reordered`, `files`, `world`, `seed` or `outcome`."""
     path: str | None
     expected: Any
     got: Any
@@ -33,6 +34,7 @@ class Mismatch(msgspec.Struct, frozen=True):
             "reordered": f"{step} came in another order",
             "files": f"the file {self.path} differs {when}",
             "world": f"{step} gets another answer today{field}",
+            "seed": "random.seed was given another seed",
             "outcome": f"the outcome changed{field}",
         }[self.reason]
 
@@ -138,6 +140,8 @@ class Findings(msgspec.Struct):
     is_repetition: bool = False
     """Whether a resumed run only failed again on what it was served."""
     rollback: Rollback | None = None
+    lost_line: Difference | None = None
+    """The first line that the user's code printed in the recording, and now does not."""
 
     @property
     def is_held(self) -> bool:

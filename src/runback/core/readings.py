@@ -7,7 +7,7 @@ removing a logger that draws ids leaves the agent's own ids as they were.
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 LIMIT = 100_000
@@ -59,6 +59,15 @@ class Readings:
             site = Site(source, function, step)
             if series := self._taken.get((site, task)) or self._series[site].get(task):
                 series.popleft()
+
+    def forget(self, sources: Container[str]) -> None:
+        """From now on, these sources are read live."""
+        for site, tasks in self._series.items():
+            if site.source in sources:
+                tasks.clear()
+        self._taken = {
+            key: kept for key, kept in self._taken.items() if key[0].source not in sources
+        }
 
     def count(self, site: Site) -> int:
         self._counts[site[:2]] += 1

@@ -60,6 +60,9 @@ class Launch(msgspec.Struct, frozen=True, omit_defaults=True):
     finds_tools: bool = False
     """Whether the tool calls that a model asks for become steps by themselves. A run that was
     recorded without that replays, forks and resumes without it."""
+    has_details: bool = False
+    """Whether its steps hold headers, `_meta` and the variables set for a process, and a request to
+    an app in the same process is no step. Other runs are compared without these."""
 
     def moved(self, relocation: Relocation) -> Launch:
         """With its paths in the copy."""

@@ -12,6 +12,7 @@ from runback.core.compare import Difference, first_difference
 from runback.core.errors import Diverged
 from runback.core.findings import ContainedWrite, Findings, Gap, Mismatch
 from runback.core.guards import new_refusal
+from runback.core.printed_lines import STDOUT, pattern_for
 from runback.core.recording import Recording
 from runback.core.values import NOT_CAPTURED
 from runback.core.volatile import line_to_add
@@ -48,7 +49,11 @@ class Replay(msgspec.Struct, frozen=True):
         found = self.first_mismatch
         if self.verdict != "drift":
             return None
-        if found is None or found.reason != "changed" or not found.path or not found.name:
+        if found and (found.reason, found.path) == ("outcome", STDOUT):
+            return line_to_add(STDOUT, pattern_for(found.expected, found.got))
+        if found is None or found.reason not in ("changed", "seed"):
+            return None
+        if not found.path or not found.name:
             return None
         is_answer = found.path.startswith(("output", "error", "status"))
         return None if is_answer else line_to_add(found.name, found.path)
@@ -78,6 +83,7 @@ def judge(
         gaps = [*gaps, *(Gap(None, f"outcome.{h.path}", h.reason) for h in holes_in(expected))]
         stdout = _first_line_difference(expected.get("stdout", ""), outcome.get("stdout", ""))
         found = outcome_difference(expected, outcome) or (stdout if strict else None)
+        found = found or findings.lost_line
         if found and not mismatch:
             mismatch = Mismatch(None, "outcome", found.path, found.expected, found.got)
     if recording.timeline.snapshots and not recording.has_files:

@@ -36,6 +36,7 @@ from runback.store.database import Damaged
 from runback.store.reader import find_run, list_runs, load
 
 _RESULTS = {("fail", "pass"): "improved", ("pass", "fail"): "regressed"}
+_CUT_SHORT = "the fork stopped at a withheld effect, and the check may need what would follow"
 _VERDICTS = {"higher": "improvement", "lower": "regression", "inconclusive": "inconclusive"}
 
 
@@ -257,13 +258,15 @@ def try_on(lab: Lab, plan: Plan, run: str, prices: Mapping[str, Price]) -> Row:
         from_original_world=len(trial.fork.from_original_world),
         setting=withheld.get("setting"),
         setting_place=withheld.get("setting_place"),
-        result=_RESULTS.get((recorded.verdict, trial.verdict), "unchanged"),
-        control=recorded.verdict,
         is_withheld=bool(trial.fork.withheld),
         is_code_edited=bool(trial.fork.changed_files),
         before=from_position(parent, at, prices),
         after=from_position(fork, at, prices),
     )
+    if not _is_conclusive(lab, trial, recorded.verdict):
+        return replace(row, changed="unverifiable", reason=_CUT_SHORT)
+    result = _RESULTS.get((recorded.verdict, trial.verdict), "unchanged")
+    row = replace(row, result=result, control=recorded.verdict)
     if (start := _first_asked(parent, fork, at)) is not None:
         if not lab.has_control(parent, plan.change):
             return replace(row, control="unverifiable", control_reason=NO_CONTROL)
@@ -279,8 +282,21 @@ def try_on(lab: Lab, plan: Plan, run: str, prices: Mapping[str, Price]) -> Row:
     is_unfair = plan.change.allow_effects and control.fork and control.fork.withheld
     twin, more = _made(lab, control, prices)
     verdict, reason = ("withheld", None) if is_unfair else (control.verdict, control.reason)
+    # Where the changed fork was withheld too, the check has shown that it can judge such a fork.
+    if not (
+        is_unfair or reason or row.is_withheld or _is_conclusive(lab, control, recorded.verdict)
+    ):
+        verdict, reason = "unverifiable", _CUT_SHORT
     row = replace(row, control=verdict, control_reason=reason)
     return replace(row, control_fork=twin and twin.id, spent=spent + more)
+
+
+def _is_conclusive(lab: Lab, trial: Trial, recorded: str) -> bool:
+    """Whether the check had what it needs. Of a fork that stopped at a withheld effect, that is
+    known only if its verdict is a new one, which stopping the recording there would not give."""
+    if not (trial.fork and trial.fork.withheld):
+        return True
+    return trial.verdict != recorded and lab.judge_cut_short(trial.fork).verdict == recorded
 
 
 def _made(lab: Lab, trial: Trial, prices: Mapping[str, Price]) -> tuple[Recording | None, Spending]:

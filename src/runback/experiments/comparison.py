@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from runback.capture.reading import meaning_of
-from runback.core.diff import Diff, compare_outcomes, compare_steps, outcome_is_known, uncompared
+from runback.core.diff import Diff, compare_outcomes, compare_steps, outcome_is_known
 from runback.core.recording import Recording
 from runback.experiments.causes import Tracer
 from runback.experiments.factors import Evidence
@@ -21,7 +21,8 @@ def diff(left: Recording, right: Recording, store: Store) -> Diff:
     first = next((row for row in rows if (row.role, row.cause) == ("cause", 0)), None)
     factors = tuple(dict.fromkeys(cause.factor for cause in causes if cause.factor))
     found = tuple(rows), first, outcome, factors, tuple(causes), tuple(code)
-    return Diff(left.id, right.id, *found, uncompared(left, right, rows), is_known)
+    uncompared = tuple(row.left for row in rows if row.state == "unknown" and row.left)
+    return Diff(left.id, right.id, *found, uncompared, is_known)
 
 
 def changed_files(left: Recording, right: Recording) -> list[str] | None:

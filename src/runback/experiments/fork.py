@@ -13,7 +13,7 @@ from runback.capture.reading import meaning_of, reply_of
 from runback.core.changes import Change
 from runback.core.codec import Tree
 from runback.core.compare import first_difference
-from runback.core.diff import compare_outcomes
+from runback.core.diff import compare_outcomes, outcome_is_known
 from runback.core.entries import Receipt
 from runback.core.errors import Error
 from runback.core.findings import ContainedWrite, Findings, Gap, Mismatch
@@ -38,6 +38,8 @@ class Contrast(msgspec.Struct, frozen=True):
     before: Tree
     after: Tree
     changed: bool
+    is_compared: bool = True
+    """False if content is missing, so that a change may not show."""
 
 
 class Fork(Reportable, frozen=True):
@@ -232,15 +234,29 @@ def contrasts(parent: Recording, child: Recording, at: int) -> dict[str, Any]:
     has_models = any(step.number >= at for step in model_calls(parent.receipts))
     decisions = [_next_decision(side, at, has_models) for side in (parent, child)]
     is_changed = bool(compare_outcomes(parent.outcome, child.outcome))
+    is_known = outcome_is_known(parent) and outcome_is_known(child)
+    effects = [_effects(side, at) for side in (parent, child)]
+
+    def contrast(sides: list[Any], by: Callable[[Tree], Tree], part: str) -> Contrast:
+        before, after = sides
+        is_kept = _is_kept(parent, before, part) and _is_kept(child, after, part)
+        return Contrast(before, after, first_difference(by(before), by(after)) is not None, is_kept)
+
     return {
-        "next_decision": _contrast(*decisions, by=gist),
-        "effects": _contrast(_effects(parent, at), _effects(child, at), by=_deeds),
-        "outcome": Contrast(parent.outcome, child.outcome, is_changed),
+        "next_decision": contrast(decisions, gist, "output" if has_models else "input"),
+        "effects": contrast(effects, _deeds, "input"),
+        "outcome": Contrast(parent.outcome, child.outcome, is_changed, is_known),
     }
 
 
-def _contrast(before: Tree, after: Tree, *, by: Callable[[Tree], Tree]) -> Contrast:
-    return Contrast(before, after, first_difference(by(before), by(after)) is not None)
+def _is_kept(run: Recording, calls: Tree, part: str) -> bool:
+    """Whether the run holds the whole `input` or `output` of this call, or of these calls."""
+    for call in calls if isinstance(calls, list) else [calls]:
+        if call:
+            ref = getattr(run.timeline.steps[call["step"]], part)
+            if ref and (ref.holes or not run.has(ref)):
+                return False
+    return True
 
 
 def gist(decision: dict[str, Tree] | None) -> Tree:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -65,6 +65,15 @@ class Lab:
         described = describe_run(find_run(self.store, run), self.store)
         paths = {write.path for write in contained}
         return checks.judge(self.check, described, self._seconds, self.is_stopped, paths)
+
+    def judge_cut_short(self, made: Fork) -> Judgement:
+        """What the check would say of the parent, had that been stopped where this fork was."""
+        assert self.check
+        parent, fork = (
+            describe_run(find_run(self.store, run), self.store) for run in (made.parent, made.id)
+        )
+        cut = _cut_short(parent, fork, made.withheld[0]["step"])
+        return checks.judge(self.check, cut, self._seconds, self.is_stopped)
 
     def replay(self, recording: Recording) -> Replay:
         job = replace(self.job, source=recording.id, from_checkpoint=False)
@@ -134,6 +143,20 @@ class Lab:
             raise
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _cut_short(parent: dict[str, Any], fork: dict[str, Any], withheld: int) -> dict[str, Any]:
+    """The parent up to its own call of that effect, or without one, up to that step's number."""
+    before = [step for step in fork["steps"] if step["number"] <= withheld]
+    name = before[-1]["name"]
+    earlier_calls = sum(step["name"] == name for step in before[:-1])
+    calls = [step for step in parent["steps"] if step["name"] == name][earlier_calls:]
+    end = calls[0]["number"] if calls else withheld
+    steps = [step for step in parent["steps"] if step["number"] < end]
+    if calls:
+        unanswered = dict.fromkeys(("output", "output_hash", "error"))
+        steps.append(calls[0] | unanswered | {"status": "withheld"})
+    return parent | {"status": fork["status"], "outcome": fork["outcome"], "steps": steps}
 
 
 def _model_trouble(run: Recording) -> str | None:

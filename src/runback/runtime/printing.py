@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TextIO
 
+from runback.runtime import callers, transcript
 from runback.runtime.scope import current_scope
 
 _MARK = "_runback_tap"
@@ -38,6 +39,7 @@ def _listen(stream: Any, to_text: Callable[[Any], str]) -> bool:
         if (scope := current_scope()) and not (scope.step and scope.step.is_probing):
             text, step = to_text(data), scope.step
             scope.session.printed(text)
+            transcript.note(scope, text, is_served=callers.is_called_by_runback())
             while step:
                 step.printed.append(text)
                 step = step.parent

@@ -38,7 +38,8 @@ def compare(left: Run, right: Run, store: Store) -> Comparison:
     one, other = left._recording, right._recording
     diff, branch = comparison.diff(one, other, store), other.opening.branch
     branch = branch if branch and branch.run == left.id else None
-    parting = next((row.left or row.right for row in diff.rows if row.state != "same"), None)
+    alike = "same", "unknown"
+    parting = next((row.left or row.right for row in diff.rows if row.state not in alike), None)
     at = branch.at if branch else parting
     found = contrasts(one, other, at or 1)
     worded = [
@@ -58,13 +59,7 @@ def _verdict(one: Recording, other: Recording, contrast: Contrast) -> str:
         return "unknown"
     if contrast.changed:
         return "changed"
-    is_kept = _is_kept(one, contrast.before) and _is_kept(other, contrast.after)
-    return "unchanged" if is_kept else "unknown"
-
-
-def _is_kept(recording: Recording, side: Any) -> bool:
-    calls = side if isinstance(side, list) else [side or {}]
-    return all(recording.has(step.input) for c in calls if (step := recording.step(c.get("step"))))
+    return "unchanged" if contrast.is_compared else "unknown"
 
 
 def _fork(parent: Run, child: Run, at: int) -> dict[str, Any]:

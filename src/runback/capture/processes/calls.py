@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from runback.capture import details
 from runback.capture.processes.results import Shape, filled
 from runback.capture.wire import as_text
 from runback.core.codec import Tree, decode, serialise
@@ -34,8 +35,8 @@ def settled(command: Any) -> Any:
     return list(command) if isinstance(command, Iterator) else command
 
 
-def described(command: Any, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A process's name and input. Its environment is left out: it holds credentials."""
+def described(scope: Scope, command: Any, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """A process's name and input. Of its environment, that has only what the agent set."""
     if isinstance(command, str | bytes | os.PathLike):
         command = _word(command)
         program = next((word for word in command.split() if not re.match(r"\w+=", word)), "")
@@ -45,6 +46,8 @@ def described(command: Any, options: dict[str, Any]) -> tuple[str, dict[str, Any
     given = {"command": command}
     if options.get("cwd") is not None:
         given["cwd"] = _word(options["cwd"])
+    if variables := details.of_environment(scope.session, command, options.get("env") or {}):
+        given["env"] = variables
     is_text = any(map(options.get, ("text", "universal_newlines", "encoding", "errors")))
     given |= {key: True for key, on in (("shell", options.get("shell")), ("text", is_text)) if on}
     if options.get("input") is not None:

@@ -96,7 +96,7 @@ class _Handle:
         *,
         is_async: bool = False,
     ) -> None:
-        self._name, self._given = described(command, options)
+        self._name, self._given = described(scope, command, options)
         settings = scope.session.settings
         self._effect = settings.is_effect(self._name, True)
         self._is_async, self._is_text = is_async, "text" in self._given

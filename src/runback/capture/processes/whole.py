@@ -25,7 +25,7 @@ def run(original: Callable[..., Any], *args: Any, check: bool = False, **options
         done = original(*args, **options)
         return {"returncode": done.returncode, "stdout": done.stdout, "stderr": done.stderr}
 
-    name, given = described(command, options)
+    name, given = described(scope, command, options)
     shape = with_streams({"returncode": 0}, pipes_of(options), is_text="text" in given)
     done = subprocess.CompletedProcess(command, **_step(scope, name, given, perform, shape))
     if check:
@@ -43,7 +43,7 @@ def status_of(original: Callable[..., int], *args: Any, **options: Any) -> Any:
     def perform() -> dict[str, Any]:
         return {"returncode": original(*args, **options)}
 
-    name, given = described(command, options)
+    name, given = described(scope, command, options)
     return _step(scope, name, given, perform, Shape({"returncode": 0}))["returncode"]
 
 

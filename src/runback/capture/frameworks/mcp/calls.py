@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from runback.capture import details
 from runback.capture.dialects.loose import Object, as_dict, without
 from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
+from runback.runtime.calls import Call
+from runback.runtime.session import Session
 
 SETTING_UP = ("initialize", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
 DESCRIBING = (
@@ -21,14 +24,26 @@ _READS = (
     *("tasks/get", "tasks/list", "tasks/result"),
 )
 """By their whole names: a server may add methods of its own, such as `orders/complete`."""
-_NOISE = ("_meta", "clientInfo")
-"""These name the client's version, or count its requests."""
+
+
+class _ServerCall(ToolCall):
+    is_remote = True
+    meta: Object
+
+    def _under(self, session: Session) -> Call:
+        if meta := details.of_meta(session, self.meta):
+            self.input = self.input | {"_meta": meta}
+        return super()._under(session)
+
+    def through(self, function: Callable[..., Any]) -> Any:
+        return function(**without(self.input, "_meta"))
 
 
 def request(method: str, params: Object, perform: Callable[[], Any]) -> ToolCall:
     """Any request but the call of a tool."""
-    call = ToolCall(method, without(params, *_NOISE), perform, effect=method not in _READS)
-    call.is_remote = True
+    asked = without(params, "_meta", "clientInfo")
+    call = _ServerCall(method, asked, perform, effect=method not in _READS)
+    call.meta = as_dict(params.get("_meta"))
     return call
 
 
@@ -36,12 +51,11 @@ def plain(model: Any) -> Any:
     return model.model_dump(by_alias=True, mode="json", exclude_none=True)
 
 
-class ServerTool(ToolCall):
-    is_remote = True
-
+class ServerTool(_ServerCall):
     def __init__(self, params: Object, perform: Callable[[], Any], listed: Object | None) -> None:
         """`listed` is what the server said of the tool, if it was asked."""
         self.arguments = as_dict(params.get("arguments"))
+        self.meta = as_dict(params.get("_meta"))
         # A server that needs more input is called again, with what the client answered.
         asked = self.arguments | {key: params[key] for key in ("inputResponses",) if key in params}
         hints = as_dict(as_dict(listed).get("annotations"))

@@ -1,0 +1,154 @@
+"""What a request says besides its body: headers, an MCP call's `_meta`, a process's variables.
+
+These can choose the operation or the tenant, so they are part of a step's input. Any of them may be
+a secret, so their values are kept as hashes. Those that are known to differ from run to run are
+left out, as is all of this in a run that was recorded without it.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from runback.core.compare import canonical
+from runback.core.credentials import REDACTED, is_secret, is_secret_variable
+from runback.core.redaction import mentions
+from runback.core.values import digest_of
+from runback.core.variation import without_temporary_paths
+from runback.runtime.session import Session
+
+ALWAYS_KEPT = ("anthropic-beta", "openai-beta", "range")
+_READABLE = (
+    *("accept", "content-type", "soapaction", "x-amz-target", "x-http-method-override"),
+    *("api-version", "notion-version", "stripe-version", "x-api-version", "x-github-api-version"),
+)
+_USUAL_TYPE = re.compile(
+    r"(?:\*/\*|application/(?:json|x-www-form-urlencoded|octet-stream)|multipart/|text/plain"
+    r"|text/event-stream)"
+)
+"""These follow from the body and the client library."""
+_VARYING = re.compile(
+    "|".join(
+        (
+            # The connection, the encoding and the cache.
+            r"^(?:host|connection|keep-alive|te|expect|via|forwarded|transfer-encoding|priority)$",
+            r"^(?:accept-encoding|content-(?:length|encoding)|if-none-match|if-\w+-since)$",
+            r"^(?:proxy|sec|x-forwarded)-|(?:^|-)(?:md5|sha\d+|checksum|digest|hmac|sign)(?:-|$)",
+            # Retries, clocks and idempotency.
+            r"(?:^|-)(?:retry|retries|attempts?|timeout|deadline|date|time|ts|expires)(?:-count)?$",
+            r"timestamp|nonce|idempoten|repeatability|dpop|csrf|xsrf|progress-?token",
+            # Traces.
+            r"trace|baggage|telemetry|^(?:x-)?b3|newrelic|^x-datadog-|^request-context$",
+            r"(?:^|-)(?:request|correlation|invocation|call|span|activity|interaction)-?id$",
+            r"(?:^|-)(?:installation|device)-?id$|^conversation-id$|^x-codex-",
+            # The SDK and its version.
+            r"user-agent|(?:^|-)(?:sdk|stainless|fern|litellm|fastmcp)(?:-|$)|api-client$",
+            r"(?:client|package|lib|library|runtime|app|python)-?(?:version|info)$",
+            r"^(?:anthropic|mcp-protocol)-version$|^io-modelcontextprotocol-",
+            # These come with the credentials.
+            r"^openai-(?:organization|project)$|^x-goog-user-project$|^chatgpt-account-id$",
+            r"^(?:x-)?runback-",
+        )
+    )
+)
+_VARYING_VARIABLE = re.compile(r"RUNBACK_|PYTEST_|TRACE(?:PARENT|STATE)$|BAGGAGE$")
+_MAX_SEARCHED = 64
+
+_has_details: WeakKeyDictionary[Session, bool] = WeakKeyDictionary()
+
+
+def are_recorded(session: Session) -> bool:
+    if session.turns is None:
+        return True
+    if session not in _has_details:
+        with session.lock:
+            _has_details[session] = session.turns.mode.recording.launch.has_details
+    return _has_details[session]
+
+
+def of_headers(session: Session, headers: Iterable[tuple[str, str]]) -> dict[str, str]:
+    joined: dict[str, str] = {}
+    for spelling, value in headers:
+        name = spelling.lower()
+        joined[name] = f"{joined[name]}, {value}" if name in joined else value
+    kept = {name: joined[name] for name in ALWAYS_KEPT if joined.get(name)}
+    if not are_recorded(session):
+        return kept
+    for name, value in sorted(joined.items()):
+        if name in ALWAYS_KEPT or _varies(name):
+            continue
+        if name in ("accept", "content-type") and _USUAL_TYPE.match(value):
+            continue
+        kept[name] = value if name in _READABLE else _hashed(session, value)
+    return kept
+
+
+def of_meta(session: Session, meta: Mapping[str, Any]) -> dict[str, str]:
+    if not are_recorded(session):
+        return {}
+    return {
+        name: _hashed(session, value if isinstance(value, str) else canonical(value).decode())
+        for name, value in sorted(meta.items())
+        if not _varies(name)
+    }
+
+
+def of_environment(session: Session, command: Any, given: Mapping[Any, Any]) -> dict[str, str]:
+    """The variables that the agent set for a process, and did not merely pass on."""
+    if not (given and are_recorded(session)):
+        return {}
+    # The agent may set a variable to the value that it happens to have here anyway.
+    recorded = _recorded_variables(session, command)
+    kept = {}
+    for raw_name, raw_value in given.items():
+        if not all(isinstance(part, str | bytes | os.PathLike) for part in (raw_name, raw_value)):
+            continue
+        name, value = os.fsdecode(raw_name), os.fsdecode(raw_value)
+        ambient = os.environ.get(name)
+        if value == ambient and name not in recorded:
+            continue
+        if is_secret_variable(name) or _VARYING_VARIABLE.match(name):
+            continue
+        if name.endswith("PATH"):
+            inherited = {"", *(ambient or "").split(os.pathsep)}
+            value = os.pathsep.join(p for p in value.split(os.pathsep) if p not in inherited)
+            if not value:
+                continue
+        kept[name] = _hashed(session, value)
+    return dict(sorted(kept.items()))
+
+
+def _recorded_variables(session: Session, command: Any) -> Mapping[str, str]:
+    """Those of the next recorded process that has this command."""
+    if session.turns is None:
+        return {}
+    mode = session.turns.mode
+    with session.lock:
+        for step in islice(mode.history.unclaimed(), _MAX_SEARCHED):
+            given = mode.recording.glance(step.request) if step.kind == "process" else None
+            if isinstance(given, dict) and given.get("command") == command:
+                return dict(given.get("env", {}))
+    return {}
+
+
+@lru_cache(maxsize=1024)
+def _varies(name: str) -> bool:
+    return is_secret(name) or bool(_VARYING.search(re.sub(r"[\W_]+", "-", name.lower())))
+
+
+def _hashed(session: Session, value: str) -> str:
+    """The same in a copy of the workspace, and under another key."""
+    with session.lock:
+        data = session.redactor.text(value).encode(errors="replace")
+    if REDACTED in value and not mentions(data):
+        # It was served with a credential taken out. This placeholder matches any hash.
+        return REDACTED
+    if session.relocation:
+        data = session.relocation.to_original(data)
+    stable = without_temporary_paths(data.decode())
+    return f"blake3:{digest_of(stable.encode())[1:9].hex()}"
