@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from runback.core.codec.nodes import Path, Tree, descend, form_of, spell
+from runback.core.codec.nodes import UNSTORABLE, Path, Tree, descend, form_of, spell
 from runback.core.redaction import are_alike
 
 ABSENT: Tree = {"$runback": "absent"}
@@ -47,7 +47,7 @@ def first_difference(
             (expected.get(key, ABSENT), got.get(key, ABSENT), descend(expected, key, path))
             for key in {**expected, **got}
         )
-    elif are_alike(expected, got):
+    elif are_alike(expected, got) or _has_become_storable(expected, got):
         return None
     else:
         found = Difference(spell(path), expected, got)
@@ -64,6 +64,13 @@ def _item(items: list[Tree], index: int) -> Tree:
 def _alike(expected: dict[str, Tree], got: dict[str, Tree]) -> bool:
     form = form_of(expected)
     return form == form_of(got) and (form is None or expected.get("class") == got.get("class"))
+
+
+def _has_become_storable(expected: Tree, got: Tree) -> bool:
+    """The recording names only the value's class, and reports the rest as a gap."""
+    if form_of(expected) != UNSTORABLE or form_of(got) is None:
+        return False
+    return str(expected.get("value")).startswith(f"{got.get('class')} is not a type")
 
 
 def _sorted(node: dict[str, Tree]) -> dict[str, Tree]:

@@ -143,7 +143,8 @@ class History:
 
     def is_sub_agent(self, step: Receipt) -> bool:
         """A sub-agent is run again instead of being served, so that an edit to it cannot match."""
-        if step.origin in ("simulated", "override"):
+        # A memory may consult a model, but running it again would read today's store.
+        if step.origin in ("simulated", "override") or step.kind == "memory":
             return False
         if step.kind == "agent":
             return step.origin == "live" or step.number in self._children
@@ -200,6 +201,7 @@ class History:
             return True
         # Keys in another order, and random ids, change the hash but not the size.
         may_agree = recorded.size == asked.size or self._volatile(step.name).is_listed
+        may_agree = may_agree or bool(recorded.holes)
         may_agree = may_agree or bool(recorded.state) or request.input.rope.holds(REDACTED.encode())
         return may_agree and self._difference(step, request) is None
 

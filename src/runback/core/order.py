@@ -35,6 +35,8 @@ class Order:
         self._happened: set[tuple[int, bool]] = set()
         self.progress = 0
         """How many of the first events have happened."""
+        self._skipped = 0, 0.0
+        """The progress at which sleeps were last skipped, and their seconds."""
 
     @property
     def due(self) -> Event | None:
@@ -72,6 +74,20 @@ class Order:
             if not earlier.step.task or f"{task}.".startswith(f"{earlier.step.task}."):
                 latest = max(latest, earlier.time)
         return GRACE + 2 * (event.time - latest) / 1e6
+
+    def skip(self, seconds: float, end: int | None) -> bool:
+        """Whether the recording let this much more time pass before its next event, or before its
+        `end` if none is left. If so, that time is used up."""
+        until = self.due.time if self.due else end
+        if until is None:
+            return False
+        since = self._events[self.progress - 1].time if self.progress else self._starts[0]
+        progress, skipped = self._skipped
+        total = seconds + (skipped if progress == self.progress else 0)
+        if total > (until - since) / 1e6:
+            return False
+        self._skipped = self.progress, total
+        return True
 
     def _mark(self, event: tuple[int, bool]) -> None:
         self._happened.add(event)

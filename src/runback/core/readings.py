@@ -6,6 +6,7 @@ removing a logger that draws ids leaves the agent's own ids as they were.
 
 from __future__ import annotations
 
+import datetime as dt
 from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
@@ -68,6 +69,16 @@ class Readings:
         self._taken = {
             key: kept for key, kept in self._taken.items() if key[0].source not in sources
         }
+
+    def advance(self, seconds: float) -> None:
+        """Moves on the clocks that run on from a recorded reading, for a sleep that was skipped."""
+        for source, offset in self._offsets.items():
+            if isinstance(offset, dt.timedelta):
+                self._offsets[source] = offset + dt.timedelta(seconds=seconds)
+            elif source.endswith("_ns"):
+                self._offsets[source] = offset + int(seconds * 1e9)
+            else:
+                self._offsets[source] = offset + seconds
 
     def count(self, site: Site) -> int:
         self._counts[site[:2]] += 1

@@ -63,6 +63,8 @@ class Launch(msgspec.Struct, frozen=True, omit_defaults=True):
     has_details: bool = False
     """Whether its steps hold headers, `_meta` and the variables set for a process, and a request to
     an app in the same process is no step. Other runs are compared without these."""
+    records_memory: bool = False
+    """Whether the OpenAI Agents SDK's sessions and CrewAI's stores are steps in it."""
 
     def moved(self, relocation: Relocation) -> Launch:
         """With its paths in the copy."""

@@ -39,6 +39,7 @@ def launch(command: Sequence[str], function: str | None = None, file: str | None
         credentials=tuple(sorted(filter(_is_secret, environment))),
         finds_tools=True,
         has_details=True,
+        records_memory=True,
     )
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from runback.core.codec import Tree, Undecodable, decode, join_path, parse, serialise
 from runback.core.compare import first_difference
 from runback.core.errors import Error
@@ -20,14 +22,16 @@ if TYPE_CHECKING:
 def recorded_answer(crossing: Crossing) -> Answer:
     call, recorded, relocation = crossing.call, crossing.recorded, crossing.session.relocation
     assert recorded
-    if recorded.facts.get("settled") == "person":
+    if recorded.facts.get("result_for_undo"):
+        recorded = replace(recorded, output=None)
+    if recorded.facts.get("settled") == "person" and recorded.status != "error":
         return adopted(crossing, _read(crossing, "output", recorded.output, parse), None)
 
     def revive(data: bytes) -> Any:
         return call.revive_in(relocation, data) if relocation else call.revive(data)
 
     output = _read(crossing, "output", recorded.output, revive)
-    if output and recorded.output and recorded.output.state:
+    if recorded.output and recorded.output.state and output is not None:
         output = call.resized(output)
     output = call.input.get(recorded.facts.get("returns", ""), output)
     error = _read(crossing, "error", recorded.error, decode)
