@@ -86,7 +86,7 @@ def test_killed_at_every_boundary_of_rolling_back(order, journal, service):
         assert service.cancelled() == ["payment", "hotel", "flight"]
         for undo in finished:
             assert [key for _, key, _ in service.log].count(undo.facts["key"]) == 1
-        assert journal.show(run).status == "rolled_back"
+        assert journal.show(run).status == "partly_rolled_back"
         assert [s.name for s in journal.show(run).steps if s.undone_by and s.kind != "http"] == [
             *("book_flight", "book_hotel", "pay"),
         ]

@@ -132,8 +132,10 @@ def test_an_undo_is_retried_under_one_key_and_its_failure_hides_no_other(journal
     ("options", "fate"),
     [
         ({}, "unknown"),
-        ({"undo": lambda call: call.error.args[0]}, "undone"),
-        ({"undo": lambda call: call.result["id"]}, "unknown"),
+        ({"undo": lambda call: call.error.args[0]}, "unknown"),
+        ({"undo": lambda call: call.error.args[0], "idempotent": True}, "undone"),
+        ({"undo": lambda call: call.result["id"], "idempotent": True}, "unknown"),
+        ({"undo": lambda call: 1 / 0, "settle": lambda call: {"id": 1}}, "failed"),
         ({"undo": lambda call: call.result["id"], "settle": lambda call: {"id": 1}}, "undone"),
         ({"settle": lambda call: runback.NOT_DONE}, "undone"),
         ({"settle": lambda call: {"id": 1}}, "irreversible"),

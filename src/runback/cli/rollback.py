@@ -8,7 +8,9 @@ from runback.cli import options, restore
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text, word
 from runback.cli.verdicts import name_guards
+from runback.core import phrases
 from runback.core.errors import Error
+from runback.core.leftovers import leftovers
 from runback.core.rollbacks import GROUP, Rollback, Undoing
 from runback.experiments.description import next_for
 from runback.recovery.rollback import CutShort
@@ -35,7 +37,8 @@ def command(
 ) -> int:
     """Take a run back: undo its effects, latest first, and restore its files.
 
-    Without --to it goes to the latest viable checkpoint. Exits with 1 unless all was taken back.
+    Without --to it goes to the latest checkpoint before the failure. With no failure and no
+    checkpoint of the agent's, it goes to the start. Exits with 1 unless all was taken back.
 
     \b
     Examples:  runback rollback last --dry-run
@@ -87,11 +90,13 @@ def _show(terminal: Terminal, rollback: Rollback) -> None:
     )
     terminal.line()
     effects = effects_in_order(rollback)
-    for run, effect in effects:
-        what = f"{run} " * bool(others) + f"step {effect.step} {effect.name}: {_how(effect)}"
-        terminal.line("  ", word(effect.status), " " * (14 - len(effect.status)), what)
     if not effects:
         terminal.line("  No effect to undo.")
+    staying = [(part.run, effect) for part in parts for effect in part.staying]
+    for run, effect in (*effects, *staying):
+        owner = f"{run} " if others else ""
+        padding = " " * (14 - len(effect.status))
+        terminal.line("  ", word(effect.status), padding, owner, describe(effect))
     for part in parts:
         if part.files:
             restore.show(terminal, part.run, part.files, is_over=is_over)
@@ -101,6 +106,23 @@ def _show(terminal: Terminal, rollback: Rollback) -> None:
         terminal.line("Nothing was changed. To take back what can be, pass --partial.")
     for part in parts:
         _advise(terminal, part, f"run {part.run}" if others else "this run", is_over=is_over)
+
+
+def summary(rollback: Rollback) -> str:
+    """How a finished rollback ended, and a line for all that is still in place."""
+    lines = [f"{rollback.status}, back to {_place(rollback)}"]
+    for effect in (*rollback.effects, *rollback.staying):
+        if effect.status != "undone":
+            lines.append(f"{effect.status}: {describe(effect)}")
+    if rollback.files and rollback.status != "done":
+        for each in rollback.files.skipped:
+            lines.append(f"not put back: {each['path']}: {each['reason']}")
+    return "\n".join(lines)
+
+
+def describe(effect: Undoing) -> str:
+    called = effect.name if effect.input is None else phrases.call(effect.name, effect.input)
+    return f"step {effect.step} {called}: {_how(effect)}"
 
 
 def _place(rollback: Rollback) -> str:
@@ -120,11 +142,17 @@ def _advise(terminal: Terminal, rollback: Rollback, called: str, *, is_over: boo
         terminal.line(f"In {called}, the next call of {names} will wait for a person.")
     if is_over:
         journal = options.journal()
-        for command in next_for(journal.show(rollback.run), journal._store)[:1]:
+        run = journal.show(rollback.run)
+        if leftovers(run._recording):
+            terminal.line(hint(f"What {called} has left waits for a person: runback inbox"))
+            return
+        for command in next_for(run, journal._store)[:1]:
             terminal.line(hint(f"Go on from there with: {command}"))
 
 
 def _how(effect: Undoing) -> str:
+    if effect.status == "staying":
+        return "it came before that position, and is left in place"
     if effect.by == GROUP:
         return effect.reason or "by the rollback of the run that it started"
     by = "restoring the files" if effect.by == "workspace" else str(effect.by).rpartition(":")[2]

@@ -9,11 +9,12 @@ import click
 from rich.text import Text
 
 from runback.capture.reading import prompt_of, reply_of
-from runback.cli import gaps, options
+from runback.cli import gaps, options, rollback
 from runback.cli.hints import with_store
 from runback.cli.terminal import STYLES, Terminal, join, text, word
 from runback.core import phrases
 from runback.core.errors import Error
+from runback.core.leftovers import leftovers
 from runback.core.parting import original_world
 from runback.core.records import Run, Step
 from runback.core.timeline import ancestors
@@ -106,6 +107,8 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
     terminal.fields(
         [
             ("outcome", "expired" if recording.pruning else phrases.outcome(recording.outcome)),
+            ("rollback", rollback.summary(run.rollback) if run.rollback else None),
+            ("in the inbox", "\n".join(map(str, leftovers(recording))) or None),
             ("not captured", "\n".join(gaps_in_words(run.gaps)) or None),
             ("next", with_store("\n".join(next_for(run, store))) or None),
         ]

@@ -27,7 +27,7 @@ STYLES = {
     **dict.fromkeys(("agent", "undo", "rolled_back", "checkpoint"), "magenta"),
     **dict.fromkeys(("user", "preserved", "current"), "green"),
     **dict.fromkeys(("missing", "stale"), "red"),
-    **dict.fromkeys(("partial", "retry"), "yellow"),
+    **dict.fromkeys(("partial", "retry", "staying", "partly_rolled_back"), "yellow"),
     **dict.fromkeys(("approved", "rejected", "answered", "fallback"), "cyan"),
 }
 

@@ -166,6 +166,12 @@ class Rewind(_Entry, frozen=True, tag=5):
     time: int
     left: tuple[int, ...] | None = None
     """At its end: the effects that still stand."""
+    has_files_left: bool = False
+    """At its end: whether some files could not be put back."""
+
+    @property
+    def is_clean(self) -> bool:
+        return self.left == () and not self.has_files_left
 
 
 class Snapshot(_Entry, frozen=True, tag=6):

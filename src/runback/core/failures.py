@@ -53,6 +53,7 @@ def latest_viable(recording: Recording, failure: Failure) -> Receipt | None:
 
     It lies before the failure, and outside any effect. Where the agent sets checkpoints of its own,
     the effects between two of them belong together, so those that a rule took are passed over.
+    They are also passed over if nothing failed, since none is then a better place than another.
     """
     effects = {step.number for step in recording.receipts if step.effect}
     marks = [
@@ -61,7 +62,17 @@ def latest_viable(recording: Recording, failure: Failure) -> Receipt | None:
         if name_of(step) and step.parent not in effects and "attempt" not in step.facts
     ]
     own = [step for step in marks if step.kind == "checkpoint"]
+    if not own and not _has_failed(recording):
+        return None
     last = failure.step or max((step.number for step in recording.receipts), default=0)
     # A run that finished with a checkpoint has nothing to take back after it.
     last += failure.kind != "none" and failure.step is None
     return next((step for step in reversed(own or marks) if position_of(step) <= last), None)
+
+
+def _has_failed(recording: Recording) -> bool:
+    """A run that was paused, or waits for an approval or an answer, has not failed."""
+    status = recording.closing.status if recording.closing else "interrupted"
+    if status in ("waiting", "paused"):
+        return any(wait["needs"] == "settle" for wait in recording.outcome.get("waits", ()))
+    return status != "ok"

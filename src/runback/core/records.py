@@ -16,13 +16,16 @@ from runback.core.codec import decode_leniently
 from runback.core.entries import Receipt, moment
 from runback.core.errors import Error
 from runback.core.findings import Gap
+from runback.core.leftovers import latest_report
 from runback.core.modes import gaps_of
 from runback.core.recording import Recording
+from runback.core.rollbacks import Rollback
 from runback.core.values import UNCAPTURED, Ref
 
+PARTLY_ROLLED_BACK = "partly_rolled_back"
 STATUSES = (
     *("running", "ok", "failed", "waiting"),
-    *("paused", "interrupted", "stopped", "rolled_back"),
+    *("paused", "interrupted", "stopped", "rolled_back", PARTLY_ROLLED_BACK),
 )
 
 
@@ -182,6 +185,11 @@ class Run:
         """`exit_code` or `value`, `stdout`, and `error` or `stopped` if so. Empty while open."""
         closing = self._recording.closing
         return dict(_inspect(self._recording, closing.outcome) or {}) if closing else {}
+
+    @cached_property
+    def rollback(self) -> Rollback | None:
+        """The report of its last finished rollback, with what people have decided since."""
+        return latest_report(self._recording)
 
     @property
     def conditions(self) -> dict[str, Any]:

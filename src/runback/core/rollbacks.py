@@ -26,12 +26,15 @@ class Undoing(msgspec.Struct, frozen=True):
     step: int
     name: str
     status: str
-    """`undone`, `failed`, `unknown` or `irreversible`; `planned` until it is tried."""
+    """`undone`, `failed`, `unknown` or `irreversible`; `planned` until it is tried. An effect
+    from before the position is `staying`."""
     by: str | None = None
     """The undo function, `workspace`, or `group`."""
     reason: str | None = None
     covers: tuple[int, ...] = ()
     """Its own step, and the effects inside it that go with it."""
+    input: Any = None
+    """The effect's arguments, as `show --json` prints them."""
 
 
 class Wish(msgspec.Struct, frozen=True):
@@ -86,3 +89,5 @@ class Rollback(Reportable, frozen=True):
     guard: str | None = None
     file_guard: str | None = None
     """The levels at which the replay that reached the undo functions was contained, if one ran."""
+    staying: tuple[Undoing, ...] = ()
+    """The effects from before the position, which this rollback leaves in place."""

@@ -84,7 +84,8 @@ class Timeline:
 
     def _add(self, entry: Entry) -> None:
         if isinstance(entry, Receipt):
-            if self.rewind and entry.number not in self.steps:
+            # The agent takes neither a rollback's steps nor a person's closing of a leftover.
+            if (self.rewind or "closes" in entry.facts) and entry.number not in self.steps:
                 self._aside.add(entry.number)
             self.steps[entry.number] = entry
         elif isinstance(entry, Note):

@@ -36,7 +36,7 @@ def lives_of(recording: Recording) -> list[Life]:
             going = None
             if isinstance(entry, Resumption):
                 going = Life(entry.started, entry.started, "interrupted")
-            elif entry.left == ():
+            elif entry.is_clean:
                 lives.append(Life(entry.time, entry.time, "rolled_back"))
     return [*lives, *filter(None, [going])]
 

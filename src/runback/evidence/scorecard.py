@@ -188,6 +188,8 @@ def _lacks(contents: Contents, step: Receipt) -> list[str]:
 def _has_ended_clean(recording: Recording, status: str) -> bool:
     """It finished with no effect in doubt, or else left nothing half done."""
     standing, timeline = actions.standing(recording), recording.timeline
+    if status == "partly_rolled_back":
+        return False
     if status == "rolled_back":
         standing = [step for step in standing if timeline.is_lapsed(step.number)]
     elif status == "ok":

@@ -42,7 +42,7 @@ from runback.store.reader import find_run, load
 
 _TRIES = 50
 _SECONDS_TO_LAND = 5.0
-"""How long an effect in flight is given to finish. After that it is undone as `unknown`."""
+"""How long an effect in flight is given to finish. After that it counts as having no outcome."""
 _WORST_FIRST = ("refused", "incomplete", "planned", "done")
 
 
@@ -272,7 +272,7 @@ class _Coordinator:
 def _out_of_reach(recording: Recording, wish: Wish, reason: str) -> Rollback:
     undone = ledger.undone_by(recording.every_step)
     effects = tuple(
-        Undoing(step.number, step.name, "failed", reason=reason)
+        Undoing(step.number, step.name, "failed", reason=reason, input=recording.glance(step.input))
         for step in reversed(beyond(recording.receipts, wish.at))
         if step.effect and step.kind != "undo" and step.number not in undone
     )

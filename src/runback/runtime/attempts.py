@@ -108,7 +108,8 @@ class Attempt:
         if files and then.files:
             restorer = files.restorer(recording, then.files[0])
             fates, _ = await restore_files(scope, restorer, fates, start, manner)
-        plain = list(msgspec.to_builtins(fates))
+        # The arguments are stored with each effect, at that tool's own capture level.
+        plain = [msgspec.to_builtins(msgspec.structs.replace(fate, input=None)) for fate in fates]
         for fate in _standing(plain):
             session.mode.doubts.setdefault(fate["name"], []).append(fate["step"])
         return plain
@@ -124,8 +125,14 @@ class _GoingBack(UndoCall):
 
 
 def _standing(fates: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """An effect that raised is not among them: the agent saw that, and may try again as ever."""
-    return [fate for fate in reversed(fates) if fate["status"] in ("failed", "irreversible")]
+    """The effects that wait for a person. One that raised and has no undo is not among them: the
+    agent saw that, and may try again as it could outside an attempt."""
+    return [
+        fate
+        for fate in reversed(fates)
+        if fate["status"] in ("failed", "irreversible")
+        or (fate["status"] == "unknown" and fate["by"])
+    ]
 
 
 def _can_be_put_back(copy: Any) -> bool:

@@ -22,9 +22,10 @@ from runback.core.checkpoints import name_of, position_of
 from runback.core.entries import Receipt, Rewind
 from runback.core.errors import Error, Stop
 from runback.core.failures import classify
+from runback.core.leftovers import REPORTS
 from runback.core.modes import Mode
 from runback.core.recording import Recording
-from runback.core.rollbacks import UNDER_WAY, Rollback, Wish
+from runback.core.rollbacks import UNDER_WAY, Rollback, Undoing, Wish
 from runback.core.settings import Settings
 from runback.core.timeline import beyond
 from runback.runtime.calls import WORKSPACE, Call
@@ -62,6 +63,20 @@ def to_reach(recording: Recording, wish: Wish, settings: Settings) -> list[int]:
         if step.facts.get("undo") != WORKSPACE
         if step.kind not in ("http", "process", "model") or rule.undo
     ]
+
+
+def staying(recording: Recording, at: int, settings: Settings) -> tuple[Undoing, ...]:
+    """The effects that a rollback to this position leaves in place, latest first."""
+    going = {step.number for step in _in_question(recording, Wish(at))}
+    standing = (*recording.receipts, *ledger.outstanding(recording.timeline))
+    numbers = {step.number for step in standing if recording.has_performed(step)} - going
+    return tuple(
+        Undoing(
+            step.number, step.name, "staying", covers=covers, input=recording.glance(step.input)
+        )
+        for step, covers in ledger.debts(recording.timeline.steps, numbers, lambda step: True)
+        if settings.is_effect(program_of(step), True)
+    )
 
 
 @contextmanager
@@ -111,6 +126,7 @@ async def undo_effects(
             checkpoint=next(map(name_of, marks), None),
             effects=tuple(item.plan for item in items),
             files=preview,
+            staying=staying(recording, wish.at, settings),
         )
         earlier = recording.timeline.rewind
         is_agreed = wish.partial or (earlier is not None and earlier.at == wish.at)
@@ -132,10 +148,13 @@ def conclude(report: Rollback, lease: Lease, settings: Settings) -> Rollback:
         if files := _restorer(session, recording, report.at, keeps=True):
             fates, restored = drive(restore_files(session.scope, files, fates, report.at, SYNC))
         left = tuple(fate.step for fate in fates if fate.status != "undone")
-        session.scribe.commit_alone(Rewind(report.at, session.tick(), left))
-    is_clean = not left and not (restored and restored.skipped)
-    status = "done" if is_clean else "incomplete"
-    return replace(report, status=status, effects=tuple(fates), files=restored)
+        end = Rewind(report.at, session.tick(), left, bool(restored and restored.skipped))
+        status = "done" if end.is_clean else "incomplete"
+        report = replace(report, status=status, effects=tuple(fates), files=restored)
+        session.note(REPORTS, report.to_json())
+        session.scribe.write_last(end, ())
+        session.commit()
+    return report
 
 
 def _restorer(session: Session, recording: Recording, at: int, *, keeps: bool) -> Restorer | None:
@@ -153,6 +172,8 @@ def _restorer(session: Session, recording: Recording, at: int, *, keeps: bool) -
 
 
 def _is_obstacle(item: Item) -> bool:
-    """An effect that raised and has no undo is reported, but does not hold up the others."""
-    has_raised = item.plan.status == "unknown" and item.effect.status == "error"
-    return item.plan.status != "planned" and not has_raised
+    """An effect in doubt does not hold up the others if it raised, and so may well not have taken
+    place, or if its undo only waits for a person's word."""
+    if item.plan.status == "unknown":
+        return item.effect.status != "error" and item.plan.by is None
+    return item.plan.status != "planned"

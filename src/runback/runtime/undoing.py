@@ -14,6 +14,7 @@ from runback.core.codec import encode_checked
 from runback.core.codec.classes import name_of
 from runback.core.entries import Receipt
 from runback.core.errors import Error, Unavailable
+from runback.core.leftovers import has_files_left, is_in_doubt
 from runback.core.recording import Recording
 from runback.core.rollbacks import GROUP, Restoring, Undoing
 from runback.core.values import digest_of
@@ -75,13 +76,16 @@ class Undoer:
         `is_blind` takes the recording's word for which effects have an undo."""
         self._is_blind, self._handed = is_blind, handed or {}
         self._scope, self._recording, self._calls, self._manner = scope, recording, calls, manner
+        self._confirmed: set[int] = set()
+        """The effects in doubt of which a `settle` function has said that they took place."""
 
     def plan(self, among: Iterable[int], *, has_files: bool) -> list[Item]:
         settings = self._scope.session.settings
 
         def item(debt: ledger.Debt) -> Item:
             remedy, plan = self._means(debt.effect, has_files)
-            return Item(debt.effect, remedy, replace(plan, covers=debt.covers))
+            arguments = self._recording.glance(debt.effect.input)
+            return Item(debt.effect, remedy, replace(plan, covers=debt.covers, input=arguments))
 
         def has_undo(step: Receipt) -> bool:
             return self._means(step, has_files)[0].undo is not None
@@ -106,8 +110,14 @@ class Undoer:
             return Remedy(None, None, None), replace(plan, status="failed", reason=reason)
         if step.number in session.acting:
             return remedy, replace(plan, status="unknown", reason="it is still running")
+        what = "raised" if step.status == "error" else "has no outcome"
         if remedy.undo:
-            return remedy, replace(plan, by=name_of(remedy.undo))
+            plan = replace(plan, by=name_of(remedy.undo))
+            # To undo what never took place is an effect of its own, such as a refund.
+            if is_in_doubt(step) and not (remedy.settle or step.facts.get("idempotent")):
+                reason = f"it {what}, so a person has to say whether it took place"
+                return remedy, replace(plan, status="unknown", reason=reason)
+            return remedy, plan
         if step.number in self._handed:
             return remedy, replace(plan, by=GROUP)
         if remedies.is_undone_by_files(session, step, remedy.call):
@@ -117,9 +127,8 @@ class Undoer:
         if "undo" in step.facts:
             reason = f"its undo {step.facts['undo']} is out of reach of today's code"
             return remedy, replace(plan, status="failed", reason=reason)
-        if step.status == "ok":
+        if not is_in_doubt(step):
             return remedy, replace(plan, status="irreversible", reason="it has no undo")
-        what = "raised" if step.status == "error" else "has no outcome"
         unknown = replace(plan, status="unknown", reason=f"it {what}, and has no undo")
         return remedy, replace(plan, by=name_of(remedy.settle)) if remedy.settle else unknown
 
@@ -150,7 +159,8 @@ class Undoer:
                 return replace(item.plan, status="undone")
             if isinstance(error, _Stands):
                 return replace(item.plan, status="irreversible", reason=error.message)
-        status = "failed" if step.status == "ok" else "unknown"
+        is_unknown = is_in_doubt(step) and step.number not in self._confirmed
+        status = "unknown" if is_unknown else "failed"
         if isinstance(error, Unavailable):
             return replace(item.plan, status=status, reason="its values were not captured")
         return replace(item.plan, status=status, reason=f"its undo raised {error!r}")
@@ -162,10 +172,11 @@ class Undoer:
         call = remedies.effect_call(
             self._recording, step, item.remedy, self._scope.session.redactor
         )
-        if settle and step.status != "ok":
+        if settle and is_in_doubt(step):
             result = await self._manner.consult(lambda: settle(call))
             if result is NOT_DONE:
                 return "it had not taken place"
+            self._confirmed.add(step.number)
             call = changed(call, result=result)
         if undo is None:
             raise _Stands("it did take place, and has no undo")
@@ -177,7 +188,8 @@ class Undoer:
         for run in runs:
             with outside():
                 other = load(self._scope.session.store, run)
-            if other.pruning or other.timeline.is_rewinding or ledger.outstanding(other.timeline):
+            has_leftovers = ledger.outstanding(other.timeline) or has_files_left(other)
+            if other.pruning or other.timeline.is_rewinding or has_leftovers:
                 raise _Stands(f"run {run}, which it started, was not wholly taken back")
 
 
@@ -206,5 +218,8 @@ async def restore_files(
 
 
 class _FilesCall(UndoCall):
+    def facts(self, output: Any) -> dict[str, Any]:
+        return {"before": self.input["before"]}
+
     def has_failed(self, output: Any) -> bool:
         return bool(output and output["skipped"])

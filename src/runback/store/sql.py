@@ -26,6 +26,9 @@ _RUN_COLUMNS = (
     "key, id, name, status, started, ended, parent, steps, tags, owner, token, expires,"
     f" stage, pinned, bundle, home, expires > {_NOW}"
 )
+HAS_LEFTOVERS = ("runback:leftovers", "")
+"""A row in the index of tags, though no tag of the run: a rollback or an attempt of this run has
+left something. With it, the inbox need not read every run."""
 
 
 class RunRow(msgspec.Struct, frozen=True, array_like=True):
@@ -79,6 +82,7 @@ class Batch(NamedTuple):
     spooled: Sequence[tuple[int, int, bytes]]
     unspooled: Sequence[int]
     standing: Standing | None
+    has_leftovers: bool = False
 
 
 class Source(Protocol):
@@ -120,6 +124,9 @@ class Store:
             statements.append((sql, (key, *part, zlib.crc32(part[2]))))
         for step in batch.unspooled:
             statements.append(("DELETE FROM spool WHERE run = ? AND step = ?", (key, step)))
+        if batch.has_leftovers:
+            sql = "INSERT INTO tags VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+            statements.append((sql, (*HAS_LEFTOVERS, key)))
         if standing := batch.standing:
             release = "" if standing.ended is None else ", expires = 0, pause = 0"
             sql = f"UPDATE runs SET status = ?, ended = ?, steps = ?{release} WHERE key = ?"

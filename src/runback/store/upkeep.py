@@ -14,7 +14,15 @@ from runback.core.entries import Opening
 from runback.core.retention import ERASED
 from runback.store.database import Statement
 from runback.store.groups import leaving
-from runback.store.sql import RUN_SHIFT, EntryRow, RunRow, Store, add_blobs, add_entries
+from runback.store.sql import (
+    HAS_LEFTOVERS,
+    RUN_SHIFT,
+    EntryRow,
+    RunRow,
+    Store,
+    add_blobs,
+    add_entries,
+)
 
 _PAGE = 200
 _BETWEEN = "position >= ? AND position < ?"
@@ -148,7 +156,8 @@ def blobs(store: Store) -> Iterator[tuple[bytes, bytes, bool]]:
 def tags_by_run(store: Store) -> dict[int, dict[str, str]]:
     found: dict[int, dict[str, str]] = {}
     for name, value, key in store.database.read("SELECT name, value, run FROM tags"):
-        found.setdefault(key, {})[name] = value
+        if (name, value) != HAS_LEFTOVERS:
+            found.setdefault(key, {})[name] = value
     return found
 
 

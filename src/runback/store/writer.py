@@ -18,6 +18,7 @@ from runback.core.entries import (
 )
 from runback.core.errors import Error
 from runback.core.recording import Recording
+from runback.core.records import PARTLY_ROLLED_BACK
 from runback.core.values import Value
 from runback.store.database import Conflict, Statement
 from runback.store.leases import taken_over
@@ -152,13 +153,15 @@ class Writer:
             if isinstance(receipt := entries.get(step), Receipt) and receipt.status != "unknown"
         ]
         standing = next(filter(None, map(self._standing, reversed(entries.values()))), None)
-        return Batch(self._length, rows, blobs, spooled, finished, standing)
+        has_leftovers = any(map(_leaves_something, entries.values()))
+        return Batch(self._length, rows, blobs, spooled, finished, standing, has_leftovers)
 
     def _standing(self, entry: Entry) -> Standing | None:
         if isinstance(entry, Closing):
             return Standing(entry.status, entry.ended, len(self._steps))
         if isinstance(entry, Rewind) and entry.left is not None:
-            return Standing("rolled_back", entry.time, len(self._steps))
+            status = "rolled_back" if entry.is_clean else PARTLY_ROLLED_BACK
+            return Standing(status, entry.time, len(self._steps))
         return Standing("running", None, None) if isinstance(entry, Rewind | Resumption) else None
 
     def _confirm(self) -> None:
@@ -184,6 +187,17 @@ class Writer:
             else:
                 self._attempt = None
                 self._packer.retract()
+
+
+def _leaves_something(entry: Entry) -> bool:
+    """Whether it tells of something that a rollback or an attempt could not take back."""
+    if isinstance(entry, Receipt):
+        if entry.kind != "undo":
+            return False
+        return bool(entry.facts.get("left")) or (
+            entry.status == "error" and "before" in entry.facts
+        )
+    return isinstance(entry, Rewind) and bool(entry.left)
 
 
 def _require_unpruned(store: Store, run: Recording | None) -> None:

@@ -27,7 +27,8 @@ _TONES = {
     "bad": "failed error drift denied refused irreversible regression regressed missing fail"
     " rejected removed lower stale damaged",
     "warn": "interrupted stopped cancelled withheld unknown unverifiable changed waiting paused"
-    " incomplete modified inconclusive partial retry effect redacted capture_failed fallback",
+    " incomplete modified inconclusive partial retry effect redacted capture_failed fallback"
+    " staying partly_rolled_back",
     "info": "running model planned override simulated",
     "odd": "agent undo rolled_back checkpoint human permission",
 }

@@ -1,0 +1,109 @@
+"""Lists what rollbacks and attempts have left, and records how a person closes it."""
+
+from __future__ import annotations
+
+import shlex
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from runback.core import ledger
+from runback.core.codec import encode
+from runback.core.entries import Receipt, Rewind
+from runback.core.errors import Error
+from runback.core.findings import Wait
+from runback.core.inbox import Pending, pending
+from runback.core.leftovers import commands_for, covered_by, has_files_left, leftovers
+from runback.core.recording import Recording
+from runback.core.records import PARTLY_ROLLED_BACK, Run
+from runback.core.values import Value
+from runback.runtime.clock import now
+from runback.store import Store
+from runback.store.database import Damaged
+from runback.store.leases import Lease
+from runback.store.reader import find_run, list_runs, load
+from runback.store.sql import HAS_LEFTOVERS
+from runback.store.writer import Writer
+
+
+def requests_of(recording: Recording) -> list[Pending]:
+    return [
+        replace(
+            pending(recording, wait), commands=tuple(commands_for(recording, wait)), expires=None
+        )
+        for wait in leftovers(recording)
+    ]
+
+
+def inbox(store: Store) -> list[Pending]:
+    # A run may have been resumed since, so its status alone does not tell.
+    marked = [run for run in list_runs(store, dict([HAS_LEFTOVERS]), None, None) if not run.parent]
+    runs = {run.id: run for run in (*marked, *list_runs(store, {}, PARTLY_ROLLED_BACK, None))}
+    found = []
+    for run in runs.values():
+        if not run.home and run.status != "running":
+            with suppress(Damaged):
+                found += requests_of(run._recording)
+    return found
+
+
+def close(store: Store, run: str, step: int | str, by: str, *, is_undone: bool) -> int:
+    """Records that a person has undone a leftover by hand, or keeps it. Returns its number."""
+    with Lease.held(store, run):
+        found = find_run(store, run)
+        recording = found._recording
+        left = recording.timeline.steps[_find(found, step).step]
+        given = Value.of(encode({"step": left.number}))
+        answer = Value.of(encode("undone by hand" if is_undone else "kept"))
+        closing = Receipt(
+            number=max(recording.timeline.steps) + 1,
+            kind="undo",
+            name=left.name,
+            status="ok",
+            started=_next_moment(recording),
+            input=given.ref,
+            elapsed=1,
+            output=answer.ref,
+            facts={"closes": left.number, "closed_by": by},
+            origin="override",
+            undoes=covered_by(recording, left) if is_undone else (),
+        )
+        writer = Writer.reopen(store, recording)
+        writer.add(closing, [given, answer])
+        writer.commit()
+    return left.number
+
+
+def finish_if_clean(store: Store, run: str) -> None:
+    """Ends an incomplete rollback if a person's decision has dealt with the last of it."""
+    if find_run(store, run).status != PARTLY_ROLLED_BACK:
+        return
+    with Lease.held(store, run):
+        recording = load(store, run)
+        rewind = recording.timeline.rewind
+        if rewind is None or rewind.left is None or has_files_left(recording):
+            return
+        if not any(step.number in rewind.left for step in ledger.outstanding(recording.timeline)):
+            clean = Rewind(rewind.at, _next_moment(recording), ())
+            Writer.reopen(store, recording).commit_alone(clean)
+
+
+def _next_moment(recording: Recording) -> int:
+    return max(now(), recording.timeline.latest + 1)
+
+
+def _find(run: Run, step: int | str) -> Wait:
+    waits = leftovers(run._recording)
+    matching = [wait for wait in waits if wait.name == step]
+    if not matching:
+        number = run.step(step).number
+        matching = [wait for wait in waits if wait.step == number]
+    if len(matching) > 1:
+        numbers = ", ".join(str(wait.step) for wait in matching)
+        raise Error(f"Each of the steps {numbers} is named {step}.", "Give its number.")
+    if not matching:
+        raise Error(
+            f"Step {step} is not left over from a rollback or an attempt, or is already closed.",
+            f"See where the run stands with: runback show {shlex.quote(run.id)}",
+        )
+    return matching[0]
