@@ -150,13 +150,18 @@ class Machine:
                 assert resumed.status in ("ok", "waiting")
                 self.seen[f"resumed {resumed.status}"] += 1
 
+    def settle(self, step):
+        made = [amount for *_, key, amount in self.shop.made if key == step.facts["key"]]
+        self.journal.settle(step.run, step.number, made[0] if made else runback.NOT_DONE)
+        self.seen["settled"] += 1
+
     def decide(self):
         for request in self.journal.inbox()[:1]:
             step = self.journal.show(request.run, request.step)
             if request.needs == "settle":
-                made = [amount for *_, key, amount in self.shop.made if key == step.facts["key"]]
-                self.journal.settle(step.run, step.number, made[0] if made else runback.NOT_DONE)
-                self.seen["settled"] += 1
+                self.settle(step)
+            elif request.needs == "undo":
+                assert self.journal.rollback(step.run, agent=self.shop.trip).status == "done"
             elif self.chance.random() < 0.2:
                 self.journal.reject(step.run, step.number, by="on-call", reason="no")
                 self.seen["rejected"] += 1
@@ -170,6 +175,10 @@ class Machine:
         if run := self.some("ok", "waiting", "interrupted"):
             with self.maybe_crashing():
                 report = self.journal.rollback(run, to=0, agent=self.shop.trip)
+                if doubts := [fate for fate in report.effects if fate.status == "unknown"]:
+                    assert (report.status, doubts[0].name) == ("incomplete", "pay")
+                    self.settle(self.journal.show(run.id, doubts[0].step))
+                    report = self.journal.rollback(run, agent=self.shop.trip)
                 assert (report.status, self.shop.standing(run.id)) == ("done", [])
                 self.seen["rolled back"] += 1
 
@@ -178,7 +187,7 @@ class Machine:
             before = self.shop.state()
             verdict = self.journal.replay(run, agent=self.shop.trip).verdict
             assert self.shop.state() == before  # 2
-            if run.status == "rolled_back" or run._recording.timeline.is_rewinding:
+            if run._recording.timeline.rewind:
                 assert verdict != "drift", summary(run)
             else:
                 is_complete = run.status == "ok" and is_whole(run)
