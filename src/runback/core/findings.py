@@ -140,6 +140,8 @@ class Findings(msgspec.Struct):
     is_repetition: bool = False
     """Whether a resumed run only failed again on what it was served."""
     rollback: Rollback | None = None
+    agent_error: str | None = None
+    """The agent's own error that ended it, as the last line of a traceback gives it."""
     lost_line: Difference | None = None
     """The first line that the user's code printed in the recording, and now does not."""
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import shlex
+from typing import Any
 
 import msgspec
 
 from runback.core import approvals
 from runback.core.errors import Diverged, Error, NeedsConsent, Waiting
-from runback.core.findings import Findings, Wait
+from runback.core.findings import Findings, Mismatch, Wait
+from runback.core.leftovers import commands_for, leftovers
 from runback.core.prospects import acts, prospect_of
 from runback.core.recording import Recording
 
@@ -90,8 +92,28 @@ def next_commands(recording: Recording, status: str) -> list[str]:
         return [f"runback rollback {run}"]
     if waits := waits_of(recording):
         return [command for wait in waits for command in wait.commands(recording.id)]
+    if recording.timeline.rewind and (left := leftovers(recording)):
+        commands = (command for wait in left for command in commands_for(recording, wait))
+        return list(dict.fromkeys(commands))
     may_go_back = status in ("failed", "stopped", "interrupted")
     return [f"runback resume {run}", *[f"runback rollback {run}"] * may_go_back]
+
+
+def note_exit(findings: Findings, outcome: dict[str, Any]) -> None:
+    """A script that calls `sys.exit` leaves no error to catch, only its status."""
+    code = outcome.get("exit_code")
+    if code and findings.agent_error is None:
+        findings.agent_error = f"it exited with status {code}"
+
+
+def failed_early(run: str, done: str, missing: Mismatch, error: str) -> Error:
+    """For an agent that ended on an error of its own before it had got through its history."""
+    return Error(
+        f"Run {run} cannot be {done}: the agent failed before step {missing.step} "
+        f"({missing.name}): {error}",
+        "Nothing was changed. Fix that, for instance by setting an environment variable that the "
+        "agent needs, and run the command again.",
+    )
 
 
 def error_for(run: str, findings: Findings) -> Error | None:
@@ -104,6 +126,8 @@ def error_for(run: str, findings: Findings) -> Error | None:
         why = f"waits for a person: {findings.waits[0]}" if findings.waits else "was paused"
         hint = " or ".join(commands) or f"runback resume {name}"
         return Waiting(f"Run {run} {why}.", f"Go on with: {hint}", run)
+    if findings.agent_error and findings.mismatch and findings.mismatch.reason == "missing":
+        return failed_early(run, "resumed", findings.mismatch, findings.agent_error)
     if why_not := findings.mismatch or findings.stopped:
         found = findings.mismatch or next(reversed(findings.gaps), None)
         hint = (

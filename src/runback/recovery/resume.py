@@ -50,6 +50,8 @@ def resume(job: Job, agent: Callable[..., Any] | None, stdout: Output, *, yes: b
     is_killed_later = report.died is not None and len(now.timeline.lives) > lives
     has_failed = now.closing is not None and now.closing.status == "failed"
     report.findings.is_repetition = has_failed and now.receipts == recording.receipts
+    if not report.findings.stopped:
+        outcomes.note_exit(report.findings, report.outcome)
     error = outcomes.error_for(job.run, report.findings)
     if error and not (is_killed_later or isinstance(error, Waiting)):
         raise error

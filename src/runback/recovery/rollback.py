@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from runback.core.checkpoints import position_of
 from runback.core.errors import Error
 from runback.core.failures import classify, latest_viable
+from runback.core.findings import Findings
 from runback.core.ledger import attempt_around
-from runback.core.outcomes import require_code
+from runback.core.outcomes import failed_early, note_exit, require_code
 from runback.core.recording import Recording
 from runback.core.records import Run
 from runback.core.rollbacks import UNDER_WAY, Rollback, Wish
@@ -83,7 +84,7 @@ def _in_the_agent(job: Job, agent: Callable[..., Any] | None) -> Rollback:
     local = rerun.local_agent(job, recording, agent)
     if local is None:
         _require_no_native_write(job, recording)
-    findings = rerun.rerun(job, recording, local, subprocess.DEVNULL).findings
+    findings = _reach(job, recording, local)
     if findings.rollback:
         return replace(findings.rollback, guard=findings.guard, file_guard=findings.file_guard)
     raise CutShort(
@@ -92,13 +93,25 @@ def _in_the_agent(job: Job, agent: Callable[..., Any] | None) -> Rollback:
     )
 
 
+def _reach(job: Job, recording: Recording, agent: Callable[..., Any] | None) -> Findings:
+    """Runs the agent as far as its undo functions. Raises `Error` if it fails on the way there."""
+    report = rerun.rerun(job, recording, agent, subprocess.DEVNULL)
+    findings, missing = report.findings, report.findings.mismatch
+    has_begun = findings.rollback is not None and findings.rollback.status == UNDER_WAY
+    if missing and missing.reason == "missing" and not (has_begun or findings.refusal):
+        note_exit(findings, report.outcome)
+        if findings.agent_error:
+            raise failed_early(recording.id, "rolled back", missing, findings.agent_error)
+    return findings
+
+
 def _require_no_native_write(job: Job, recording: Recording) -> None:
     """The replay that reaches the undos cannot be fenced, so a fenced one goes first."""
     wish = job.wish
     if wish is None or wish.dry_run or wish.decided or not fence.is_available():
         return
     trial = replace(job, wish=replace(wish, dry_run=True))
-    refusal = rerun.rerun(trial, recording, None, subprocess.DEVNULL).findings.refusal
+    refusal = _reach(trial, recording, None).refusal
     if refusal:
         raise Error(
             f"The rollback has to replay run {job.source}, which would repeat a write of native "

@@ -6,6 +6,9 @@ from __future__ import annotations
 from contextlib import chdir, suppress
 
 from runback.core.errors import Error, Stop
+from runback.core.findings import Mismatch
+from runback.core.guards import refusal_in
+from runback.core.outcomes import failed_early
 from runback.core.reaching import Reaching
 from runback.core.rollbacks import Wish
 from runback.runtime.manner import GLANCE, SYNC, Manner, drive
@@ -40,7 +43,29 @@ class Arrival:
             await manner.alarm().wait(GLANCE)
 
     def at_the_end(self) -> None:
+        findings = self._mode.findings
+        missing = None if self._has_begun else self._first_unreached()
+        # What the kernel refused is no fault of the agent's, and is reported as such.
+        if missing and findings.agent_error and not refusal_in(findings.agent_error):
+            self._has_begun = self._is_over = True
+            run = self._mode.recording.id
+            error = failed_early(run, "rolled back", missing, findings.agent_error)
+            findings.failure = findings.failure or (error.message, error.hint)
+            return
+        has_left_by_itself = not findings.stopped
         drive(self(SYNC))
+        if has_left_by_itself:
+            findings.mismatch = findings.mismatch or missing
+
+    def _first_unreached(self) -> Mismatch | None:
+        """The step that the agent did not get to, if it has yet to make a call whose undo only its
+        own code can give."""
+        mode, settings = self._mode, self._session.settings
+        unmet = (step for step in mode.recording.receipts if step.number in mode.wanted)
+        owed = mode.owed()
+        if owed and any(not settings.tool(step.name).undo for step in unmet):
+            return mode.history.missing(owed)
+        return None
 
     async def _carry_out(self, manner: Manner) -> None:
         session, findings = self._session, self._mode.findings

@@ -224,11 +224,18 @@ def reach() -> None:
     launch = scope.ambient.session.turns.mode.recording.launch
     assert launch.function
     try:
-        with suppress(Stop, SystemExit):
+        with suppress(Stop):
             _loader(launch.function.partition(":")[0], launch.file, launch.command, session)()
-    except Exception as problem:
-        hint = "Mend it, or give the command that calls the agent, after --."
-        session.fail(Error(f"{launch.function} cannot be loaded: {problem!r}.", hint))
+    except (Exception, SystemExit) as problem:
+        # A script may well end by exiting, once it has defined the agent.
+        is_harmless = isinstance(problem, SystemExit) and (
+            not problem.code or launch.function in agents.defined
+        )
+        if not is_harmless:
+            session.note_fatal(problem)
+            error = session.redactor.text(repr(problem))
+            hint = "Mend it, or give the command that calls the agent, after --."
+            session.fail(Error(f"{launch.function} cannot be loaded: {error}.", hint))
     if session.awaited and (agent := agents.defined.get(launch.function)):
         call_agent(session, agent)
 

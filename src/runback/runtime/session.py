@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from traceback import format_exception_only
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
@@ -156,7 +157,10 @@ class Session:
         return signals.handling(*self.began)
 
     def note_fatal(self, error: BaseException | None) -> None:
-        """Notes the steps whose errors led to the one that ends the run."""
+        """Notes the error that ends the run, and the steps whose errors led to it."""
+        findings = self.mode.findings
+        if isinstance(error, Exception | SystemExit) and not findings.stopped:
+            findings.agent_error = self.redactor.text("".join(format_exception_only(error)).strip())
         chain = [error]
         for link in chain:
             causes = (link.__cause__, link.__context__) if link else ()
