@@ -89,7 +89,7 @@ def test_an_effect_in_doubt_is_a_gap_until_it_is_settled(journal):
     assert (effects.gaps[0].steps, "runback settle run" in effects.gaps[0].remedy) == ((2,), True)
     journal.settle("run", "pay", "paid")
     found = statuses(journal.audit("run"))
-    assert (found["effects"], found["human_decisions"]) == ("preserved", "partial")
+    assert (found["effects"], found["human_decisions"]) == ("preserved", "preserved")
 
 
 def test_an_effect_that_raised_may_have_acted(journal):

@@ -353,10 +353,10 @@ def test_work_that_a_finished_run_left_behind_is_still_under_its_policy(write):
 
 def test_an_edit_of_another_type_changes_nothing(journal, shop):
     waits(shop.agent)
-    with pytest.raises(runback.Error, match="is a number, and the edit is text"):
+    with pytest.raises(runback.Error, match="is an integer, and the edit is text"):
         journal.approve("shop", "pay", by="ops", args={"value": "5"})
-    journal.approve("shop", "pay", by="ops", args={"value": 5.5})
-    assert shop.agent() == 5.5
+    journal.approve("shop", "pay", by="ops", args={"value": 5})
+    assert shop.agent() == 5
 
 
 def with_a_meddler(edit):

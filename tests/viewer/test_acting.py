@@ -72,12 +72,13 @@ def test_a_call_is_rejected_and_a_question_answered(visitor, journal, write):
 
 def test_an_effect_in_doubt_is_settled(visitor, journal, desk):
     desk("crash")
-    journal.resume("crash")
     assert "in doubt" in visitor.get("/inbox").text
-    visitor.post("/runs/crash/steps/1/decision", decision="done", result='"sent"')
+    visitor.post("/runs/crash/steps/1/decision", decision="done", result='"sent"', by="Ada")
     assert journal.show("crash", 1).output == "sent"
-    visitor.post("/runs/crash/steps/1/decision", decision="not_done")
-    assert journal.show("crash", 1).status == "cancelled"
+    stale = visitor.post("/runs/crash/steps/1/decision", 400, decision="not_done", by="Bob")
+    assert "already settled as done, by Ada" in stale.text
+    assert journal.show("crash", 1).output == "sent"
+    assert "done, by Ada" in visitor.get("/runs/crash/steps/1").text
 
 
 def test_a_fork_takes_nothing_from_the_request_but_its_one_change(visitor, journal, write):

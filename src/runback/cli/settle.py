@@ -12,17 +12,27 @@ from runback.runtime.remedies import NOT_DONE
 @click.argument("step")
 @click.option("--done", metavar="JSON|@FILE", help="It took place, with this result.")
 @click.option("--not-done", is_flag=True, help="It did not, so it may be run.")
+@click.option("--by", metavar="NAME", help="Who decides. Default: your login name.")
+@click.option("--replace", is_flag=True, help="Overrule an earlier settlement. Both stay visible.")
 @options.json_option
 @options.store_option
-def command(run: str, step: str, done: str | None, not_done: bool, as_json: bool) -> None:
+def command(
+    run: str,
+    step: str,
+    done: str | None,
+    not_done: bool,
+    by: str | None,
+    replace: bool,
+    as_json: bool,
+) -> None:
     """Say what became of an effect that has no outcome.
 
     \b
     Examples:  runback settle last refund --done '{"id": "re_81"}'
-               runback settle last 7 --not-done
+               runback settle last 7 --not-done --by ops
     """
     if (done is not None) == not_done:
         raise Error("Give either --done JSON or --not-done.", "See: runback settle --help")
     result = NOT_DONE if done is None else options.read_json("--done", done)
-    settled = options.journal().settle(run, step, result)
+    settled = options.journal().settle(run, step, result, by=by, replace=replace)
     endings.ruled(settled, "settled as not done" if not_done else "settled as done", as_json)

@@ -16,7 +16,7 @@ from runback.core.entries import Receipt, moment
 from runback.core.findings import Wait
 from runback.core.policy import ALLOWED, ANSWER, APPROVAL, Ruling
 
-_KEPT = ("ruling", "reason", "request", "approved_by")
+_KEPT = ("ruling", "reason", "request", "approved_by", "settlements")
 """The facts that a step keeps when it is taken up again."""
 _DECIDERS = {"approved_by": "approved", "rejected_by": "rejected", "answer_from": "answered"}
 
@@ -51,6 +51,20 @@ def decided(facts: dict[str, Any], decision: str, by: str, time: int) -> dict[st
     role = next(role for role, word in _DECIDERS.items() if word == decision)
     kept = {name: value for name, value in facts.items() if name not in gone}
     return {**kept, role: by, "request": {**facts["request"], "decided": time}}
+
+
+def settled(facts: dict[str, Any], is_done: bool, by: str, time: int) -> dict[str, Any]:
+    """A settlement that replaces another is listed after it."""
+    latest = {"by": by, "done": is_done, "at": moment(time).isoformat(timespec="seconds")}
+    return {**facts, "settlements": [*facts.get("settlements", ()), latest]}
+
+
+def settlements_of(step: Receipt) -> list[str]:
+    """In words, oldest first."""
+    return [
+        f"{'done' if each['done'] else 'not done'}, by {each['by']} at {each['at']}"
+        for each in step.facts.get("settlements", ())
+    ]
 
 
 def kept(step: Receipt) -> dict[str, Any]:

@@ -260,12 +260,16 @@ class _Run:
             return "what people said" if asked else None, gaps + self._absent("approvals")[1]
         decided = [a for a in map(approvals.approval_of, self._steps) if a and a.by]
         by_hand = ("person", ledger.NOT_DONE)
-        unsigned = [step for step in self._steps if step.facts.get("settled") in by_hand]
+        settled = [step for step in self._steps if step.facts.get("settled") in by_hand]
+        unsigned = [step for step in settled if "settlements" not in step.facts]
         unsigned += [step for step in asked if not approvals.approval_of(step)]
         remedy = f"Say who, and on what grounds, with: runback note {self._name}"
         gaps += _at(unsigned, "who decided: not captured", remedy)
-        total = len(decided) + len(unsigned)
-        names = some_of(list(dict.fromkeys(approval.by for approval in decided)))
+        deciders = [approval.by for approval in decided]
+        for step in self._steps:
+            deciders += [each["by"] for each in step.facts.get("settlements", ())]
+        total = len(deciders) + len(unsigned)
+        names = some_of(list(dict.fromkeys(deciders)))
         kept = count(total, "decision") + (f", by {names}" if names else "")
         return kept if total else "no person has decided anything", gaps
 

@@ -25,7 +25,7 @@ FACTS = (
     *("key", "scope", "idempotent", "settled", "ending", "http_status", "checkpoint_id"),
     *("model", "answered_by", "endpoint", "usage", "trace_id", "span_id"),
     *("call_id", "fidelity", "fidelity_reason", "unmeasured"),
-    *("unlabelled", "contained"),
+    *("unlabelled", "contained", "settlements"),
 )
 """Those that are public. A step's other facts are the engine's bookkeeping."""
 

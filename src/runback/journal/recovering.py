@@ -18,6 +18,7 @@ from runback.recovery import rulings, together
 from runback.recovery.restore import restore
 from runback.recovery.resume import resume
 from runback.recovery.rollback import rollback
+from runback.runtime import people
 from runback.runtime.jobs import Job
 from runback.runtime.remedies import NOT_DONE
 from runback.runtime.supervision import Output
@@ -53,10 +54,21 @@ class Recovering(Reading):
             warnings.warn(_NEVER_RESTORED, stacklevel=2)
         return self._find(job.run)
 
-    def settle(self, run: Run | str, step: int | str, result: Any) -> Step:
-        """Says what became of an effect in doubt: its result as JSON data, or `NOT_DONE`."""
+    def settle(
+        self,
+        run: Run | str,
+        step: int | str,
+        result: Any,
+        *,
+        by: str | None = None,
+        replace: bool = False,
+    ) -> Step:
+        """Says what became of an effect in doubt: its result as JSON data, or `NOT_DONE`. `by` is
+        your login name unless given. A step is settled once, unless `replace` overrules that."""
         run, encoded = self._find(run).id, None if result is NOT_DONE else Encoded(stored(result))
-        return self.show(run, rulings.settle(self._store, run, step, encoded))
+        name = people.name() if by is None else by
+        number = rulings.settle(self._store, run, step, encoded, name, replaces=replace)
+        return self.show(run, number)
 
     def inbox(self) -> list[Pending]:
         """What waits for a person, oldest first."""

@@ -9,16 +9,15 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from runback.core import approvals, ledger
+from runback.core import approvals, ledger, schemas
 from runback.core.changes import graft
 from runback.core.codec import Encoded, Tree, encode, serialise
 from runback.core.codec.nodes import holes_in
 from runback.core.compare import first_difference
 from runback.core.entries import Receipt, moment
 from runback.core.errors import Error
-from runback.core.inbox import Pending, pending
+from runback.core.inbox import UNFINISHED, Pending, pending, waiting_in
 from runback.core.modes import obstacle_to_serving
-from runback.core.outcomes import waits_of
 from runback.core.policy import ANSWER, APPROVAL
 from runback.core.recording import Recording
 from runback.core.records import Run
@@ -32,9 +31,6 @@ from runback.store.leases import Lease
 from runback.store.reader import find_run, list_runs
 from runback.store.writer import Writer
 
-_JSON_TYPES = {bool: "true or false", int: "a number", float: "a number", str: "text"}
-_JSON_TYPES |= {list: "a list"}
-
 
 def pause(store: Store, run: Run) -> None:
     if run.status != "running" or run.parent:
@@ -46,23 +42,23 @@ def pause(store: Store, run: Run) -> None:
     store.ask_to_pause(run.id)
 
 
-def settle(store: Store, run: str, step: int | str, result: Encoded | None) -> int:
+def settle(
+    store: Store, run: str, step: int | str, result: Encoded | None, by: str, *, replaces: bool
+) -> int:
     """`result` is None for an effect that did not take place."""
 
     def rule(found: Receipt, recording: Recording) -> tuple[Receipt, Value | None]:
-        facts = {key: value for key, value in found.facts.items() if key != "ending"}
-        if result is None:
-            # A failure that the agent saw stays in its history. Anything else is to be run again.
-            again = {"ending": "interrupted"} if found.status != "error" else {}
-            status = "error" if found.status == "error" else "cancelled"
-            facts |= {"settled": ledger.NOT_DONE, **again}
-            return replace(found, status=status, origin="live", output=None, facts=facts), None
+        if "settled" in found.facts and not replaces:
+            raise _already_settled(run, found)
+        facts = approvals.settled(found.facts, result is not None, by, now())
+        facts["settled"] = ledger.NOT_DONE if result is None else "person"
+        value = None if result is None else redactor_of(recording).value(result, "output")
         if found.status == "error":
-            raise Error(
-                f"Step {found.number} raised, and the agent has seen that.",
-                "Give the effect an undo, or a settle function, and roll it back.",
-            )
-        value, facts = redactor_of(recording).value(result, "output"), facts | {"settled": "person"}
+            return _with_its_failure(replace(found, facts=facts), value), value
+        if value is None:
+            facts["ending"] = "interrupted"
+            return replace(found, status="cancelled", origin="live", output=None, facts=facts), None
+        facts.pop("ending", None)
         done = replace(found, status="ok", origin="override", output=value.ref, facts=facts)
         return replace(done, elapsed=found.elapsed or now() - found.started, edits=None), value
 
@@ -74,7 +70,26 @@ def settle(store: Store, run: str, step: int | str, result: Encoded | None) -> i
             return is_unsure or is_mendable or found.status == "waiting"
         return "key" in found.facts and (is_unsure or is_lost or is_mendable)
 
+    _require_name(by)
     return _rule_on(store, run, step, "an effect whose outcome is in doubt", is_open, rule)
+
+
+def _with_its_failure(step: Receipt, result: Value | None) -> Receipt:
+    """The agent has seen the failure, so that stays in its history, with any output that came with
+    it. A person's result is only for the effect's undo."""
+    if step.output and not step.facts.get("result_for_undo"):
+        return step
+    facts = step.facts | {"result_for_undo": True}
+    return replace(step, output=result.ref if result else None, facts=facts)
+
+
+def _already_settled(run: str, step: Receipt) -> Error:
+    outcome = "not done" if step.facts["settled"] == ledger.NOT_DONE else "done"
+    latest = [outcome, *approvals.settlements_of(step)][-1]
+    return Error(
+        f"Step {step.number} ({step.name}) was already settled as {latest}.",
+        f"To overrule that, run `runback settle {shlex.quote(run)} {step.number}` with --replace.",
+    )
 
 
 def approve(store: Store, run: str, step: int | str, by: str, edits: Tree = None) -> int:
@@ -109,12 +124,17 @@ def _edited(step: Receipt, recording: Recording, edits: Tree) -> Value | None:
         )
         raise Error(f"Step {step.number} {what}.", f"Its arguments are: {', '.join(asked)}.")
     given = asked | {name: graft(value, asked[name]) for name, value in edits.items()}
+    described = [
+        schemas.parameters_of(recording.glance(step.schema)),
+        *step.facts.get("accepts", ()),
+    ]
     for name in edits:
-        was, now_is = _JSON_TYPES.get(type(asked[name])), _JSON_TYPES.get(type(given[name]))
-        if was and now_is and was != now_is:
+        if serialise(given[name]) == serialise(asked[name]):
+            continue
+        if problem := schemas.misfit(name, given[name], asked[name], described):
             raise Error(
-                f"The argument {name} of step {step.number} is {was}, and the edit is {now_is}.",
-                f"Write it as the agent did: {serialise({name: asked[name]}).decode():.200}",
+                f"The edit does not fit step {step.number} ({step.name}): {problem}.",
+                f"The agent gave: {serialise({name: asked[name]}).decode():.200}",
             )
     return (
         redactor_of(recording).value(Encoded(serialise(given), tuple(holes_in(given))), "input")
@@ -148,13 +168,14 @@ def answer(store: Store, run: str, step: int | str, by: str, given: Encoded) -> 
 
 
 def inbox(store: Store) -> list[Pending]:
-    """Oldest first. A run that was killed may have made a request before."""
+    """Oldest first. A run that was killed may have made a request, or begun an effect."""
     found = []
-    for status in ("waiting", "interrupted"):
+    for status in UNFINISHED:
         for run in (run for run in list_runs(store, {}, status, None) if not run.home):
             # A damaged run hides no other's request.
             with suppress(Damaged):
-                found += [pending(run._recording, wait) for wait in waits_of(run._recording)]
+                waits = waiting_in(run._recording, status)
+                found += [pending(run._recording, wait) for wait in waits]
     return sorted(found, key=lambda request: request.since)
 
 
@@ -191,7 +212,12 @@ def _rule_on(
         recording = found._recording
         # A name means the one call of that name that is in question.
         on_path = [s for s in recording.receipts if s.name == step and applies(s)]
-        named = on_path or [s for s in recording.every_step if s.name == step and applies(s)]
+        unsettled = [s for s in on_path if "settled" not in s.facts]
+        named = (
+            unsettled
+            or on_path
+            or [s for s in recording.every_step if s.name == step and applies(s)]
+        )
         if len(named) > 1:
             numbers = ", ".join(str(each.number) for each in named)
             raise Error(f"Each of the steps {numbers} is named {step}.", "Give its number.")

@@ -83,6 +83,13 @@ class Call:
         """The call with a person's values for some of its arguments."""
         raise NotImplementedError
 
+    def annotated(self) -> list[dict[str, Any]]:
+        """What its function's annotations say of the arguments, as JSON schemas."""
+        return []
+
+    def copy_arguments(self, copy: Callable[[Any], Any]) -> None:
+        """From now on it uses `copy(value)` in place of each argument that its input stands for."""
+
     def follow_edits(self, encoder: ArgumentEncoder, arguments: Arguments) -> Edits | None:
         """What notes the call's changes to memory, and repeats them when it is served."""
         return Edits(encoder, arguments) if self.may_edit_input else None

@@ -26,9 +26,10 @@ def draft(crossing: Crossing, decision: Decision, sent: Value, schema: Value | N
     begun = decision.recorded if session.is_live and decision.is_new else None
     retry_of, crossing.inherited_key = _earlier_attempt(crossing, decision, begun)
     is_keyed = request.effect and not request.is_part
-    known = {
+    known: dict[str, object] = {
         "key": is_keyed and crossing.key,
         "idempotent": is_keyed and request.is_idempotent,
+        "can_settle": is_keyed and request.can_settle,
         "unlabelled": request.is_unlabelled,
         "memory": request.memory,
         "scope": request.scope,
@@ -36,6 +37,8 @@ def draft(crossing: Crossing, decision: Decision, sent: Value, schema: Value | N
         "handling": begun.facts.get("handling") if begun else session.handling(),
         **tracing.ambient(),
     }
+    if crossing.action is Action.HOLD and call.can_be_amended:
+        known["accepts"] = call.annotated()
     crossing.noted.update((name, value) for name, value in known.items() if value)
     started = begun.started if begun else session.tick()
     checkpoint = begun.checkpoint if begun else None

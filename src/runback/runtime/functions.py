@@ -12,6 +12,7 @@ from runback.core.changes import ModelEdit
 from runback.core.codec import decode, encode
 from runback.core.codec.classes import name_of
 from runback.core.conversation import instructed
+from runback.runtime.annotations import schemas_of
 from runback.runtime.calls import Call
 from runback.runtime.sources import source_of
 
@@ -256,6 +257,13 @@ class FunctionCall(Call):
         bound = self._definition.signature.bind(*args, **kwargs).arguments
         defaulted = {name: arguments[name] for name in arguments.keys() - {*bound, *kwargs}}
         return FunctionCall(self._definition, args, kwargs | defaulted)
+
+    def annotated(self) -> list[dict[str, Any]]:
+        return schemas_of(self.function, self.input)
+
+    def copy_arguments(self, copy: Callable[[Any], Any]) -> None:
+        self.input = {name: copy(value) for name, value in self.input.items()}
+        self._args, self._kwargs = self.passed(self.input)
 
     @property
     def wraps_coroutine(self) -> bool:  # type: ignore[override]

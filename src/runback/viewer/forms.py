@@ -87,13 +87,16 @@ class Request(NamedTuple):
     arguments: str | None
     """As JSON, if they can be edited."""
     has_expired: bool
+    settlements: int
+    """How many the step has had, by which a page that is out of date is told."""
 
 
 def request_of(recording: Recording, pending: Pending) -> Request:
     step = recording.timeline.steps[pending.step]
     can_be_edited = step.facts.get("can_be_edited") and is_editable(step.input)
     has_expired = pending.expires is not None and pending.expires < dt.datetime.now(dt.UTC)
-    return Request(pending, editable(pending.input) if can_be_edited else None, has_expired)
+    arguments = editable(pending.input) if can_be_edited else None
+    return Request(pending, arguments, has_expired, len(step.facts.get("settlements", ())))
 
 
 def edits_of(form: Mapping[str, str]) -> Edits:

@@ -6,6 +6,7 @@ from flask import Blueprint, current_app, redirect, request
 from flask.typing import ResponseReturnValue
 from werkzeug import Response
 
+from runback.core import approvals
 from runback.core.errors import Error
 from runback.core.outcomes import require_code, waits_of
 from runback.core.records import Run
@@ -64,6 +65,10 @@ def decide(name: str, number: int) -> Response:
     run, form = find_run(name), request.form
     require_code(run._recording, "decided on")
     step, by = find_step(run, number), form.get("by", "").strip()
+    settlements = approvals.settlements_of(step._receipt)
+    if settlements and form.get("settlements") not in (None, str(len(settlements))):
+        problem = f"Since that page was loaded, step {number} was settled as {settlements[-1]}."
+        raise Error(problem, "Load the page again.")
     match form.get("decision"):
         case "approve":
             journal().approve(run, number, by=by)
@@ -75,9 +80,9 @@ def decide(name: str, number: int) -> Response:
             given = forms.json_in if form.get("is_json") else forms.text_in
             journal().answer(run, number, as_shown(given(form, "answer")), by=by)
         case "done":
-            journal().settle(run, number, as_shown(forms.json_in(form, "result")))
+            journal().settle(run, number, as_shown(forms.json_in(form, "result")), by=by)
         case "not_done":
-            journal().settle(run, number, NOT_DONE)
+            journal().settle(run, number, NOT_DONE, by=by)
         case _:
             raise Error("That is not a decision.")
     is_in_inbox = form.get("back") == "inbox"

@@ -7,8 +7,7 @@ from typing import Any
 
 from flask import Blueprint, Response, request
 
-from runback.core.inbox import pending
-from runback.core.outcomes import waits_of
+from runback.core.inbox import pending, waiting_in
 from runback.core.records import Run, Step
 from runback.experiments.blames import blame_of
 from runback.experiments.description import conditions_of
@@ -61,7 +60,8 @@ def timeline_page(run: Run, step: Step | None, **given: Any) -> str:
             rows[n].step if 0 <= n < len(rows) else None for n in (place - 1, place + 1)
         ]
         given["is_on_path"] = any(each.number == step.number for each in recording.receipts)
-    waits = [wait for wait in waits_of(recording) if step is None or wait.step == step.number]
+    waits = waiting_in(recording, run.status)
+    waits = [wait for wait in waits if step is None or wait.step == step.number]
     given["requests"] = [
         forms.request_of(recording, pending(recording, wait)) for wait in waits[:_REQUESTS_SHOWN]
     ]

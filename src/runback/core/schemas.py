@@ -1,0 +1,182 @@
+"""Checks an argument that a person has edited against what the tool accepts.
+
+A tool describes its arguments in JSON Schema, or in annotations from which a schema was made. Where
+it says nothing about a value, the edit must have the type that the agent gave. Only the keywords
+that tool schemas use are read. Unlike in JSON Schema, 1.0 is no integer, since Python would hand
+the tool a float.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from runback.core.codec.nodes import Path, Tree, form_of, spell
+
+_TYPES = {
+    "null": (type(None), "null"),
+    "boolean": (bool, "true or false"),
+    "integer": (int, "an integer"),
+    "number": (float, "a number"),
+    "string": (str, "text"),
+    "array": (list, "a list"),
+    "object": (dict, "an object"),
+}
+_NAMES = {cls: name for name, (cls, _) in _TYPES.items()}
+_BOUNDS = (
+    ("minimum", operator.ge, "at least"),
+    ("maximum", operator.le, "at most"),
+    ("exclusiveMinimum", operator.gt, "more than"),
+    ("exclusiveMaximum", operator.lt, "less than"),
+)
+_DECIDING = {"type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+_MAX_DEPTH = 50
+
+
+def parameters_of(tool: Tree) -> dict[str, Any]:
+    """The schema of the arguments, out of a tool's description in any provider's shape."""
+    for key in ("parameters", "input_schema", "inputSchema"):
+        if isinstance(tool, dict) and isinstance(tool.get(key), dict):
+            return dict(tool[key])
+    return {}
+
+
+def misfit(name: str, value: Tree, asked: Tree, schemas: list[dict[str, Any]]) -> str | None:
+    """Why the argument cannot have this value. Each of `schemas` describes all of the arguments,
+    and `asked` is the value that the agent gave."""
+    describing = [each for each in schemas if _says_something(_property(each, name))]
+    for root in describing or [{}]:
+        problems = _Check(root).problems(value, asked, _property(root, name), (name,))
+        if problem := next(problems, None):
+            return problem
+    return None
+
+
+def _property(schema: dict[str, Any], name: str) -> Any:
+    properties = schema.get("properties")
+    if isinstance(properties, dict) and name in properties:
+        return properties[name]
+    return schema.get("additionalProperties")
+
+
+def _says_something(schema: Any) -> bool:
+    return isinstance(schema, dict) and not _DECIDING.isdisjoint(schema)
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def _plain(tree: Tree) -> Any:
+    return tree.get("value") if form_of(tree) else tree
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+class _Check:
+    def __init__(self, root: dict[str, Any]) -> None:
+        self._root = root
+
+    def problems(
+        self, tree: Tree, asked: Tree, schema: Any, path: Path, depth: int = 0
+    ) -> Iterator[str]:
+        # An enum's member is stored by its name, which a schema does not list.
+        if depth > _MAX_DEPTH or form_of(tree) == "enum":
+            return
+        value, place = _plain(tree), spell(path)
+        if not _says_something(schema):
+            known = schema if isinstance(schema, dict) else {}
+            schema = known if asked is None else known | {"type": _NAMES[type(_plain(asked))]}
+        if value is None and schema.get("nullable") is True:
+            return
+
+        for part in [*self._referred_to(schema), *_listed(schema.get("allOf"))]:
+            yield from self.problems(tree, asked, part, path, depth + 1)
+        if options := _listed(schema.get("anyOf") or schema.get("oneOf")):
+            found = [
+                next(self.problems(tree, asked, each, path, depth + 1), None) for each in options
+            ]
+            if all(found):
+                yield str(found[0])
+
+        yield from _wrong_type(value, schema, place)
+        yield from _out_of_range(value, schema, place)
+        if isinstance(value, dict):
+            yield from self._in_object(value, _plain(asked), schema, path, depth + 1)
+        elif isinstance(value, list):
+            yield from self._in_list(value, _plain(asked), schema, path, depth + 1)
+
+    def _referred_to(self, schema: dict[str, Any]) -> list[Any]:
+        if not str(schema.get("$ref")).startswith("#/"):
+            return []
+        target: Any = self._root
+        for key in schema["$ref"].split("/")[1:]:
+            target = target.get(key) if isinstance(target, dict) else None
+        return [target]
+
+    def _in_object(
+        self, value: dict[str, Any], asked: Any, schema: dict[str, Any], path: Path, depth: int
+    ) -> Iterator[str]:
+        for name in _listed(schema.get("required")):
+            if isinstance(name, str) and name not in value:
+                yield f"{spell((*path, name))} is required"
+        if "type" not in schema:
+            # The schema that this one refers to, or one of its options, describes the fields.
+            return
+        for name, item in value.items():
+            described = _property(schema, name)
+            if described is False:
+                yield f"{spell(path)} has no field {name!r}"
+            before = asked.get(name) if isinstance(asked, dict) else None
+            if item != before or type(item) is not type(before) or isinstance(item, dict | list):
+                yield from self.problems(item, before, described, (*path, name), depth)
+
+    def _in_list(
+        self, value: list[Any], asked: Any, schema: dict[str, Any], path: Path, depth: int
+    ) -> Iterator[str]:
+        if "type" not in schema:
+            return
+        leading = _listed(schema.get("prefixItems"))
+        earlier = asked if isinstance(asked, list) and asked else [None]
+        for index, item in enumerate(value):
+            described = leading[index] if index < len(leading) else schema.get("items")
+            before = earlier[min(index, len(earlier) - 1)]
+            yield from self.problems(item, before, described, (*path, index), depth)
+
+
+def _wrong_type(value: Any, schema: dict[str, Any], place: str) -> Iterator[str]:
+    # Gemini writes the names of types in capitals.
+    allowed = [str(name).lower() for name in _listed(schema.get("type"))]
+    given = _NAMES[type(value)]
+    fits = given in allowed or (given == "integer" and "number" in allowed)
+    if allowed and not fits and all(name in _TYPES for name in allowed):
+        expected = " or ".join(_TYPES[name][1] for name in allowed)
+        found = repr(value) if given == "number" else _TYPES[given][1]
+        yield f"{place} is {expected}, and the edit is {found}"
+    choices = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+    if choices and not any(value == each and type(value) is type(each) for each in choices):
+        yield f"{place} must be one of: {', '.join(map(repr, choices))}"
+
+
+def _out_of_range(value: Any, schema: dict[str, Any], place: str) -> Iterator[str]:
+    for keyword, holds, words in _BOUNDS:
+        bound = schema.get(keyword)
+        if _is_number(value) and _is_number(bound) and not holds(value, bound):
+            yield f"{place} must be {words} {bound}"
+    if isinstance(value, str | list):
+        unit = "Length" if isinstance(value, str) else "Items"
+        for keyword, holds, words in _BOUNDS[:2]:
+            bound = schema.get(keyword[:3] + unit)
+            if _is_number(bound) and not holds(len(value), bound):
+                yield f"{place} must have a length of {words} {bound}"
+    if isinstance(value, str) and isinstance(pattern := schema.get("pattern"), str):
+        with suppress(re.error):
+            if not re.search(pattern, value):
+                yield f"{place} must match {pattern}"
