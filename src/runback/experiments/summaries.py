@@ -11,6 +11,7 @@ import msgspec
 
 from runback.capture.reading import reply_of
 from runback.core import phrases
+from runback.core.approvals import settlements_of
 from runback.core.checkpoints import name_of
 from runback.core.codec import Tree
 from runback.core.entries import Receipt
@@ -114,6 +115,7 @@ def receipt_of(step: Step, files: Mapping[str, Any] | None) -> list[tuple[str, s
         "scope": facts.get("scope"),
         "policy": step.policy,
         "decision": f"{ruling_of(step)}: it {why}" if (why := facts.get("reason")) else None,
+        "settled": "; then ".join(settlements_of(step._receipt)),
         "key": facts.get("key"),
         "checkpoint": name_of(step._receipt),
         "checkpoint id": facts.get("checkpoint_id"),

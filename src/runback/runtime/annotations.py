@@ -35,9 +35,24 @@ def _schema_of(function: Callable[..., Any], name: str) -> dict[str, Any]:
     elif parameter.default is None:
         annotation = annotation | None
 
-    schema = _described(annotation)
+    schema = _without_prose(_described(annotation))
     definitions = schema.pop("$defs", {})
     return {"properties": {name: schema}, "$defs": definitions}
+
+
+def _without_prose(schema: Any) -> Any:
+    """It is stored without redaction, and a default or an example may be a secret."""
+    if isinstance(schema, list):
+        return [_without_prose(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for keyword, value in schema.items():
+        if keyword in ("properties", "$defs"):
+            kept[keyword] = {name: _without_prose(each) for name, each in value.items()}
+        elif keyword not in ("default", "description", "examples", "title"):
+            kept[keyword] = _without_prose(value)
+    return kept
 
 
 def _described(annotation: Any) -> dict[str, Any]:
