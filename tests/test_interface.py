@@ -29,7 +29,7 @@ HEAD = f"""\
 # A number is a parameter's position.
 # To add what is new: {UPDATE}
 """
-INTERNAL_VARIABLES = {"RUNBACK_JOB", "RUNBACK_CHECK_LOG"}
+INTERNAL_VARIABLES = {"RUNBACK_JOB", "RUNBACK_GRANT", "RUNBACK_CHECK_LOG"}
 # What lies under these keys is the agent's, or is named by it.
 CONTENT = {
     *("input", "output", "error", "asked", "value", "expected", "got", "arguments", "recorded"),

@@ -383,23 +383,17 @@ def test_an_approval_does_not_cover_what_another_task_makes_of_the_arguments(jou
     agent, paid = with_a_meddler({"cents": 5000})
     waits(agent)
     journal.approve("r", "pay", by="ops")
-    assert "another task has edited its arguments" in asyncio.run(agent())
+    asyncio.run(agent())
     [step] = journal.show("r").steps
-    assert (paid, step.status, step.decision) == ([], "denied", "denied")
+    assert (paid, step.status, step.decision) == ([{"cents": 5}], "ok", "approved")
     assert journal.replay("r", agent=agent).verdict == "match"
 
 
-@pytest.mark.parametrize(("cents", "status"), [(5000, "denied"), (6, "ok")])
-def test_a_condition_is_judged_again_on_arguments_that_another_task_edited(
-    journal, gate, cents, status
-):
+def test_a_call_runs_with_the_arguments_on_which_its_condition_was_judged(journal, gate):
     gate.write_text('[tools.pay]\napproval = "order.cents > 100"\n')
-    agent, paid = with_a_meddler({"cents": cents})
+    agent, paid = with_a_meddler({"cents": 5000})
     asyncio.run(agent())
     run = journal.show("r")
-    assert (run.steps[0].status, run.steps[0].input) == (status, {"order": {"cents": 5}})
-    assert paid == [{"cents": cents}] * (status == "ok")
-    assert list(map(str, run.gaps)) == [
-        "step 1, input: another task edited it before the step began"
-    ]
+    assert (run.steps[0].status, run.steps[0].input) == ("ok", {"order": {"cents": 5}})
+    assert (paid, list(run.gaps)) == ([{"cents": 5}], [])
     assert journal.replay("r", agent=agent).verdict == "match"

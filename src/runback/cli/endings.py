@@ -14,7 +14,7 @@ from runback.cli import gaps, options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text, word
 from runback.cli.verdicts import EXIT_CODES, explain
-from runback.core import outcomes, phrases
+from runback.core import outcomes, phrases, policy
 from runback.core.errors import Diverged
 from runback.core.records import Run, Step
 from runback.experiments.description import summarise
@@ -49,6 +49,8 @@ def report(carry_out: Callable[[], Run], as_json: bool) -> int:
     for gap in gaps_in_words(run.gaps)[:_GAPS_SHOWN]:
         notes.line(text("Not captured: ", "yellow"), gap)
     gaps.suggest_steps(notes, run.gaps)
+    for rule in dict.fromkeys(recording.noted(policy.UNMATCHED)):
+        notes.line(text(policy.unmatched_rule(rule), "yellow"))
     for wait in outcomes.waits_of(recording):
         notes.line(text("Waiting for a person: ", "yellow"), f"{wait}.")
     notes.line(hint(f"See it with: runback show {shlex.quote(run.id)}"))

@@ -17,6 +17,8 @@ from runback.core.history import Request
 from runback.core.settings import DEFAULTS, Settings, ToolRule
 
 ALLOWED, DENIED, FALLBACK, APPROVAL, ANSWER = "allowed", "denied", "fallback", "approval", "answer"
+UNMATCHED = "unmatched_rules"
+"""The topic of the notes that name approval rules which matched no tool."""
 _UNGOVERNED = ("undo", "checkpoint", "claim")
 
 
@@ -52,6 +54,20 @@ class Policy:
         self._settings, self._marked = settings, {} if marked is None else marked
         self._file = file or "runback.toml"
         self._strict = [name for name, rule in settings.tools.items() if rule.governs]
+        self.known_tools: set[str] = set()
+        """The names of the steps so far, and of the tools that a model was offered."""
+
+    def knows(self, tool: str) -> bool:
+        return tool in self.known_tools or tool in self._marked
+
+    def may_hold(self, kind: str, name: str, scope: str | None) -> bool:
+        """Whether a person may have to see such a call, if it has certain arguments."""
+        if self.version is None or kind in _UNGOVERNED:
+            return False
+        rule = self._settings.tool(name)
+        if rule.approval or not grants(self._settings.authority.scopes, rule.scope or scope):
+            return True
+        return kind == "tool" and self._near_miss(name) is not None
 
     def governs(self, request: Request) -> bool:
         return bool(request.scope or self._settings.tool(request.name).governs)
@@ -99,21 +115,45 @@ class Policy:
     def _on_spelling(self, request: Request) -> Ruling:
         """Tools are not known in advance, so a rule under the wrong name shows only now."""
         is_tool = request.kind == "tool" or request.is_gate
-        if not is_tool or request.name in self._settings.tools:
+        if not is_tool or (rule := self._near_miss(request.name)) is None:
             return _GO_AHEAD
-        aliases = self._marked.get(request.name, ())
+        return Ruling(
+            APPROVAL,
+            f"needs approval, as {self._file} has [tools.{rule}]. Did you mean "
+            f"{request.name}? If they are two tools, add a [tools.{request.name}]",
+        )
+
+    def _near_miss(self, tool: str) -> str | None:
+        """The rule that may have been meant for this tool, since it is no other tool's."""
+        if tool in self._settings.tools:
+            return None
+        aliases = self._marked.get(tool, ())
         for name in self._strict:
             if name in self._marked:
                 continue
             function = self._settings.tools[name].function
-            is_alias = (re.split("[:.]", function)[-1] if function else name) in aliases
-            if is_alias or (not function and _is_slip(name, request.name)):
-                return Ruling(
-                    APPROVAL,
-                    f"needs approval, as {self._file} has [tools.{name}]. Did you mean "
-                    f"{request.name}? If they are two tools, add a [tools.{request.name}]",
-                )
-        return _GO_AHEAD
+            if (re.split("[:.]", function)[-1] if function else name) in aliases:
+                return name
+            if function:
+                continue
+            if _is_slip(name, tool) or (name not in self.known_tools and _overlap(name, tool)):
+                return name
+        return None
+
+
+def unmatched_rule(name: str) -> str:
+    return f"The approval rule [tools.{name}] matched no tool in this run. Check its name."
+
+
+def _overlap(one: str, other: str) -> bool:
+    """Whether either name has all the words of the other, as `issue_refund` has `refund`."""
+    fewer, more = sorted((_words(one), _words(other)), key=len)
+    return bool(fewer) and fewer <= more
+
+
+def _words(name: str) -> set[str]:
+    spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", " ", name)
+    return {word.removesuffix("s") for word in re.findall(r"[^\W_]+", spaced.lower())}
 
 
 def _is_slip(typed: str, name: str) -> bool:

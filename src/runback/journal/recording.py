@@ -17,7 +17,8 @@ from runback.experiments.description import summarise
 from runback.journal.reading import Command, words_of
 from runback.journal.recovering import Recovering
 from runback.runtime import conditions, launcher
-from runback.runtime.commands import is_python
+from runback.runtime.commands import is_python, main_file
+from runback.runtime.configuration import project_settings
 from runback.runtime.jobs import Job, checked_group, checked_identity, checked_tags, new_id
 from runback.runtime.replacements import check_reference
 from runback.runtime.starting import check_workspace
@@ -102,6 +103,8 @@ class Recording(Recovering):
         words = words_of(command)
         if workspace is not None:
             check_workspace(os.path.abspath(workspace), self.url)
+        if policy is None:
+            policy = project_settings(main_file(words))
         return Job(
             store=self.url,
             name=_name(words),

@@ -17,6 +17,7 @@ _PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
 _SCRIPT = re.compile(
     rb"#![^\n]*(python|pypy)|#!/bin/sh\n'''exec' |#!.*exec \S*(pyenv|asdf)\W* exec", re.S
 )
+_CODE = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
 _EXAMPLE = "runback record -- python agent.py"
 
 
@@ -46,6 +47,29 @@ def is_python(command: Sequence[str], directory: str) -> bool:
         # On Windows a console script is a program too, and its folder is what tells.
         return Path(found).parent.name.lower() == "scripts"
     return bool(_SCRIPT.match(_beginning(found)))
+
+
+def main_file(command: Sequence[str]) -> str | None:
+    """The agent's own file, as far as the command shows it: a script, a module, or the program."""
+    if not command:
+        return None
+    words = list(command)
+    if is_interpreter(command[0]):
+        _, script, module = read_arguments(command[1:])
+        words = [script] if script else [f"-m{module}", *command[2:]]
+    for word in words:
+        # A server is given its agent as `package.module:app`.
+        module = word.removeprefix("-m").partition(":")[0].replace(".", os.sep)
+        paths = word, os.path.join(word, "__main__.py"), f"{module}.py", f"{module}/__main__.py"
+        for path in filter(os.path.isfile, paths):
+            is_code = path.endswith(_CODE) or (word == words[0] and not is_interpreter(path))
+            if is_code and not _is_installed(path):
+                return path
+    return None
+
+
+def _is_installed(program: str) -> bool:
+    return Path(program).parent.name.lower() in ("bin", "scripts") and not program.endswith(_CODE)
 
 
 def check_command(command: Sequence[str], directory: str) -> None:

@@ -16,8 +16,28 @@ FILE = "runback.toml"
 
 def settings_file(directory: str, policy: str | None) -> str | None:
     here = Path(directory)
-    nearest = filter(os.path.isfile, (str(place / FILE) for place in (here, *here.parents)))
+    # A link that leads nowhere is found too, so that it is reported and not passed over.
+    nearest = filter(os.path.lexists, (str(place / FILE) for place in (here, *here.parents)))
     return policy or next(nearest, None)
+
+
+def project_settings(program: str | None) -> str | None:
+    """The settings file of the agent's own project, if the search from here would miss it."""
+    if program is None:
+        return None
+    own = settings_file(os.path.dirname(os.path.abspath(program)), None)
+    if own is None or Path.cwd().is_relative_to(os.path.dirname(own)):
+        return None
+    nearest = settings_file(os.getcwd(), None)
+    if nearest is None:
+        return own
+    own_policy = find_settings(".", own).policy_version
+    if own_policy not in (None, find_settings(".", nearest).policy_version):
+        raise Error(
+            f"{own} has a policy for this agent, and {nearest} has another or none.",
+            "Start the agent from its own folder, or choose with: runback record --policy FILE",
+        )
+    return None
 
 
 def find_settings(
@@ -30,6 +50,10 @@ def find_settings(
     try:
         return _parse(Path(file).read_bytes(), file).over(recorded)
     except OSError as problem:
+        if os.path.islink(file) and not os.path.exists(file):
+            target = os.readlink(file)
+            message = f"{file} is a link to {target}, which does not exist."
+            raise Error(message, "Mend the link, or remove it.") from None
         raise Error(f"{file} cannot be read: {problem.strerror}.", "Check the path.") from None
 
 

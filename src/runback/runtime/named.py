@@ -34,6 +34,8 @@ from runback.runtime.wrappers import is_marked, mark, wrap
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+_SCRIPT_NAMES = ("__main__", "__mp_main__", SCRIPT_MODULE)
+"""What a script is called: by Python, in a worker of `multiprocessing`, and in a rerun."""
 _NO_SUCH_FUNCTION = "{} is to be recorded, but there is no such Python function"
 
 _watched: dict[str, Wrap] = {}
@@ -159,10 +161,7 @@ def _trace(frame: FrameType, event: str, _: object) -> Any:
     """A script is never done being imported, so it is followed line by line until its function
     is there."""
     names = frame.f_globals
-    if frame.f_code.co_name != "<module>" or names.get("__name__") not in (
-        "__main__",
-        SCRIPT_MODULE,
-    ):
+    if frame.f_code.co_name != "<module>" or names.get("__name__") not in _SCRIPT_NAMES:
         return None
     _look_in_script(names)
     if _in_script:

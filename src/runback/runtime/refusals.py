@@ -15,7 +15,7 @@ from runback.core.history import Request
 from runback.core.modes import Action
 from runback.core.policy import ALLOWED, DENIED, Ruling
 from runback.core.values import Value
-from runback.runtime.scope import origin
+from runback.runtime.scope import governing, origin
 
 if TYPE_CHECKING:
     from runback.runtime.calls import Call
@@ -61,23 +61,28 @@ def screen_edited(step: Crossing, edited: Arguments | None) -> None:
 
 
 def screen_late(describe: Callable[[Session], Call]) -> None:
-    """For a tool that is called outside any run. If a run started the task, thread or process, it
-    can no longer record the call or ask anyone, and so must not be the way round its own gate."""
-    if (scope := origin()) is None:
-        return
-    session = scope.session
-    call, stopped = describe(session), session.mode.findings.stopped
-    if stopped and call.effect:
+    """For a tool that is called outside any run. A run cannot record the call or ask anyone about
+    it, but the caller may be doing that run's work, and must not be the way round its gate."""
+    own = origin()
+    if own and own.session.mode.findings.stopped and describe(own.session).effect:
         # A resume will make this call, and would be the second to.
-        raise Stop(stopped)
-    if session.mode.policy.version is None:
-        return
-    needed = session.settings.tool(call.name).scope or call.scope
-    given = Value.of(encode(call.input))
-    request = Request(call.kind, call.name, given, call.effect, scope.task, None, scope=needed)
+        raise Stop(own.session.mode.findings.stopped)
+    for scope in governing():
+        session = scope.session
+        if session.mode.policy.version is not None:
+            call = describe(session)
+            needed = session.settings.tool(call.name).scope or call.scope
+            given = Value.of(encode(call.input))
+            require_allowed(
+                session, Request(call.kind, call.name, given, call.effect, "", None, scope=needed)
+            )
+
+
+def require_allowed(session: Session, request: Request) -> None:
     if (ruling := session.mode.policy.rule_on(request)).decision != ALLOWED:
         raise Denied(
-            f"{call.name} {ruling.reason}, and was called where run {session.id} cannot hold it: "
-            "after its end, or in a forked process.",
-            "Call it in the agent's own process, and wait for it before the agent returns.",
+            f"{request.name} {ruling.reason}, and was called where run {session.id} cannot hold "
+            "it: after its end, in another process, or in a thread or task that it did not start.",
+            "Call it in the agent's own process, from the agent or from a thread or task that the "
+            "agent starts and waits for.",
         )

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 from zlib import crc32
 
 from runback.core.modes import Action
@@ -70,6 +71,12 @@ SCOPE: ContextVar[Scope | None] = ContextVar("runback")
 ambient: Scope | None = None
 """Set when the whole process is one run, for threads that nothing of ours saw start."""
 
+GRANT = "RUNBACK_GRANT"
+inherited: Scope | None = None
+"""In a process that an agent has started: stands for that agent's run, as one that is over."""
+with_a_policy: WeakSet[Session] = WeakSet()
+"""The runs in this process that have a policy."""
+
 
 def current_scope() -> Scope | None:
     scope = SCOPE.get(ambient)
@@ -81,7 +88,20 @@ def current_scope() -> Scope | None:
 
 def origin() -> Scope | None:
     """Like `current_scope`, but also for work that has outlived its run."""
-    return SCOPE.get(ambient)
+    return SCOPE.get(ambient or inherited)
+
+
+def governing() -> list[Scope]:
+    """The runs whose policy holds here. A thread or task that no run has started may be a worker
+    for any of those that are going."""
+    if inherited is None and GRANT in os.environ:
+        from runback.runtime import children
+
+        children.adopt(os.environ[GRANT])
+    own = [scope for scope in [origin()] if scope]
+    if ambient is not None or SCOPE.get(False) is not False:
+        return own
+    return own + [session.scope for session in list(with_a_policy) if not session.is_closed]
 
 
 class entered(ContextDecorator):

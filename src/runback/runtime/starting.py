@@ -27,15 +27,16 @@ from runback.core.resuming import Resuming
 from runback.core.rollbacks import Wish
 from runback.core.settings import DEFAULTS, Settings
 from runback.core.values import Value
-from runback.runtime import conditions, hooks, membership, named
+from runback.runtime import children, conditions, copies, hooks, membership, named, unmatched
 from runback.runtime.arrival import Arrival
 from runback.runtime.clock import now
-from runback.runtime.configuration import find_settings, settings_file
+from runback.runtime.configuration import find_settings, project_settings, settings_file
 from runback.runtime.functions import marked
 from runback.runtime.jobs import Job
 from runback.runtime.redacting import redactor_for
 from runback.runtime.rollback import to_reach
 from runback.runtime.sandbox import ForkSandbox
+from runback.runtime.scope import with_a_policy
 from runback.runtime.session import Session
 from runback.store import Store, open_store
 from runback.store.database import Statement
@@ -45,7 +46,9 @@ from runback.store.writer import Writer
 
 
 def start_recording(job: Job, launch: Launch, arguments: Encoded | None = None) -> Session:
-    settings = find_settings(launch.directory, job.policy)
+    if launch.function and not job.each:
+        job = replace(job, policy=job.policy or project_settings(launch.file))
+    settings = children.with_inherited_policy(find_settings(launch.directory, job.policy))
     named.require_guarded(settings, launch.file)
     launch = replace(launch, policy=job.policy, each=job.each)
     if job.workspace:
@@ -71,8 +74,12 @@ def _announce(session: Session) -> None:
 
 
 def _govern(session: Session, file: str | None) -> None:
+    copies.install()
+    unmatched.install()
     session.policy_file = file
     session.mode.policy = Policy(session.settings, file and os.path.basename(file), marked)
+    if session.mode.policy.version is not None:
+        with_a_policy.add(session)
 
 
 def check_workspace(root: str, store: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from runback.capture.frameworks.tools import ToolCall, tool_schema
 from runback.runtime.hooks import patch
-from runback.runtime.scope import origin
+from runback.runtime.scope import governing
 
 
 def hook(library: Any) -> None:
@@ -35,7 +35,7 @@ def _call_tool(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if origin() is None or tool.name == "final_answer":
+    if not governing() or tool.name == "final_answer":
         return call(tool, *args, **kwargs)
     if sanitize := kwargs.pop("sanitize_inputs_outputs", False):
         # Done out here, so that the step holds the tool's own result and not its wrapper.
@@ -44,7 +44,7 @@ def _call_tool(
     result = ToolCall(
         tool.name,
         _named(tool.inputs, args, kwargs),
-        lambda: call(tool, *args, **kwargs),
+        partial(call, tool, *args, **kwargs),
         schema=tool_schema(
             tool.name, tool.description, {"type": "object", "properties": tool.inputs}
         ),

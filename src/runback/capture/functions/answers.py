@@ -67,6 +67,8 @@ class WatchedFlow:
         self._flow.abandon()
 
     def _has_to_hold(self, is_streamed: bool) -> bool:
+        if self._gates.has_rules:
+            self._gates.note_offered(self._question.offered)
         served = self._flow.served
         if served and served.was_cut_off:
             return False

@@ -100,6 +100,11 @@ class Gates:
     def note_listed(self, tools: Iterable[str]) -> None:
         """For the tools of an MCP server behind the proxy, whose calls the shim makes steps."""
         self._in_frameworks.update(dict.fromkeys(tools, True))
+        self.note_offered(tools)
+
+    def note_offered(self, tools: Iterable[str]) -> None:
+        """A rule with the name of one of these is no misspelling of another tool's."""
+        self._session.mode.policy.known_tools.update(tools)
 
     def will_be_a_step(self, tool: str) -> bool:
         """Whether a decorator, a setting or an adapter decides about the calls of this tool."""

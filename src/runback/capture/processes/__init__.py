@@ -6,12 +6,16 @@ import os
 import subprocess
 from functools import partial
 
+from runback.capture.adapters import ADAPTERS
 from runback.capture.links import start_linked
 from runback.capture.processes import contained, handles, whole
+from runback.runtime import children
 from runback.runtime.hooks import patch, when_imported
 
 
 def install() -> None:
+    adapted = [library for library, adapter in ADAPTERS if adapter.startswith("frameworks.")]
+    children.install(adapted)
     contained.install()
     patch(subprocess, "run", whole.run)
     patch(subprocess, "call", whole.status_of)

@@ -13,7 +13,7 @@ from runback.capture.frameworks.mcp.calls import DESCRIBING, SETTING_UP, ServerT
 from runback.capture.frameworks.mcp.transports import server_behind
 from runback.runtime.hooks import patch
 from runback.runtime.manner import ASYNC, Answer
-from runback.runtime.scope import current_scope, origin, outside
+from runback.runtime.scope import current_scope, governing, outside
 from runback.runtime.session import Session
 
 Send = Callable[[], Awaitable[Any]]
@@ -122,7 +122,7 @@ class _Link:
         live = partial(self._send, send)
         if method in SETTING_UP or method in DESCRIBING:
             return await self._look_up(run, method, params.get("cursor"), send)
-        if run is None and (method != "tools/call" or origin() is None):
+        if run is None and (method != "tools/call" or not governing()):
             return await live()
         if run:
             self.catalogue.hold_in(run)
