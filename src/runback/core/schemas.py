@@ -167,7 +167,7 @@ def _wrong_type(value: Any, schema: dict[str, Any], place: str) -> Iterator[str]
 
 def _out_of_range(value: Any, schema: dict[str, Any], place: str) -> Iterator[str]:
     for keyword, holds, words in _BOUNDS:
-        bound = schema.get(keyword)
+        bound: Any = schema.get(keyword)
         if _is_number(value) and _is_number(bound) and not holds(value, bound):
             yield f"{place} must be {words} {bound}"
     if isinstance(value, str | list):

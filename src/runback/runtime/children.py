@@ -120,7 +120,8 @@ def with_inherited_policy(settings: Settings) -> Settings:
     if text is None or settings.policy_version is not None:
         return settings
     parents = msgspec.json.decode(text, type=_Grant).settings
-    return settings.under(parents).over(parents)
+    authority = replace(parents.authority, identity=settings.authority.identity)
+    return settings.under(replace(parents, authority=authority))
 
 
 def _path_with_boot(path: str | None) -> str:
