@@ -7,6 +7,7 @@ from collections import deque
 from types import SimpleNamespace
 from typing import Any
 
+from runback.core.codec import arrays, frames
 from runback.core.codec.classes import attributes_of, set_attributes
 from runback.core.codec.encode import encode
 
@@ -33,6 +34,10 @@ def overwrite(target: Any, new: Any) -> bool:
     elif isinstance(target, deque | bytearray):
         target.clear()
         target.extend(new)
+    elif arrays.is_array(type(target)):
+        return arrays.overwrite(target, new)
+    elif frames.is_of_pandas(type(target)):
+        return frames.overwrite(target, new)
     elif _is_record(target):
         set_attributes(target, _merge_all(attributes_of(target), attributes_of(new)))
     else:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from runback.core.codec import arrays, frames
 from runback.core.codec.classes import attributes_of, name_of, native_base, set_attributes
 from runback.core.credentials import scrub_text
 
@@ -188,6 +189,9 @@ FAMILIES = (
     ),
     EXCEPTION,
     Family("url", _is_url, lambda url: {"value": str(url)}, lambda cls, parts: cls(parts["value"])),
+    Family("array", arrays.is_array, arrays.pack_array, arrays.unpack_array),
+    Family("numpy_scalar", arrays.is_scalar, arrays.pack_scalar, arrays.unpack_scalar),
+    Family("pandas", frames.is_of_pandas, frames.pack, frames.unpack),
     Family("subclass", lambda cls: native_base(cls) in _PLAIN, _pack_subclass, _unpack_subclass),
     Family("pydantic", _is_model, _pack_model, _unpack_model),
     Family(
