@@ -316,3 +316,38 @@ def test_a_handoff_passes_on_the_conversation_of_the_run_that_it_is_served_in(jo
     rest = ["", "handed over", "The tool said: handed over"]
     assert replayed(journal, agent)[0] == ["saw it", *rest]
     assert forked(journal, agent, at="look", result="blind") == ["blind", *rest]
+
+
+@runback.effect
+def pay():
+    return "paid"
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_resume_refuses_a_thread_that_has_gone_on(journal, write, durability, goes_on):
+    write("runback.toml", "[tools.pay]\napproval = true")
+    saver = InMemorySaver()
+    chat = chain(saver, node=looking)
+    graph = chain(saver, node=looking, pay=lambda _: {"log": [pay(), pay()]})
+    chat.invoke({"log": ["old"]}, THREAD)
+
+    @runback.agent
+    def agent():
+        graph.get_state(THREAD)
+        return graph.invoke({"log": ["refund"]}, THREAD, durability=durability)["log"]
+
+    resume = agent.with_options(id="r")
+    # The second time is a resume, which saves the run's checkpoints again.
+    for step in ("pay", "pay#2"):
+        with pytest.raises(runback.Waiting):
+            resume()
+        journal.approve("r", step, by="ann")
+    if not goes_on:
+        assert resume() == ["old", "saw 1", "refund", "saw 3", "paid", "paid"]
+        return
+    later = chat.invoke({"log": ["later"]}, THREAD)["log"]
+    with pytest.raises(runback.Error, match="thread 't' has gone on since run r stopped"):
+        resume()
+    assert chat.get_state(THREAD).values["log"] == later
+    assert journal.show("r", "pay#2").status == "waiting"

@@ -12,11 +12,13 @@ Instead:
 
 from __future__ import annotations
 
+import copy
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from importlib import import_module
 from typing import Any
 
+from runback.capture.frameworks.langgraph import ownership
 from runback.capture.frameworks.langgraph.subclasses import patch_family
 from runback.capture.frameworks.langgraph.threads import (
     ADDRESS,
@@ -54,19 +56,28 @@ def _put_checkpoint(put: Callable[..., None], loop: Any, metadata: Any) -> None:
     scope = current_scope()
     if scope is None or not loop.checkpointer:
         return put(loop, metadata)
+    threads = threads_of(scope, loop.checkpointer)
+    _require_own(scope, threads, loop.checkpoint_config)
     is_last = metadata is loop.checkpoint_metadata
     put(loop, metadata)
     if loop.checkpoint["id"] == loop.checkpoint_id_saved:
         return None
-    threads = threads_of(scope, loop.checkpointer)
     threads.advanced.add(address(loop.checkpoint_config)[:2])
     if is_last or loop.durability != "exit":
         name = "exit" if is_last else metadata["source"]
         if name == "loop":
             nodes = sorted({task.name.strip("_") for task in loop.tasks.values()})
             name = f"after {', '.join(nodes)}"
+        if not scope.session.mode.findings.stopped:
+            threads.marked.add(loop.checkpoint["id"])
         mark(scope, _Checkpoint(name, loop.checkpoint_config, loop.checkpoint, metadata))
     return None
+
+
+def _require_own(scope: Scope, threads: Threads, config: Any) -> None:
+    thread = address(config)[0]
+    if thread in threads.gone_on:
+        ownership.refuse(scope.session, thread)
 
 
 class _Checkpoint(ToolCall):
@@ -100,6 +111,14 @@ class _Use:
             answer = await self._manner.call(lambda: self._method(*self._args, **self._kwargs))
         return answer.unwrap()
 
+    async def get(self, config: Any) -> Any:
+        """For a `get_tuple`: the real checkpoint at another address."""
+        with outside():
+            return (await self._manner.call(lambda: self._method(config))).unwrap()
+
+    async def save_journal(self) -> None:
+        await self.scope.session.scribe.save(self._manner)
+
     async def on_own_state(self) -> Any:
         if self.threads.is_live:
             return await self.on_saver()
@@ -132,32 +151,78 @@ def _on_saver(
 
 async def _load(use: _Use) -> Any:
     config = use.argument(0, "config")
-    if use.threads.knows(config):
+    threads = use.threads
+    thread, namespace, checkpoint = address(config)
+    is_latest = not (namespace or checkpoint)
+    if threads.knows(config):
+        if is_latest and thread in threads.served and (thread, "") not in threads.advanced:
+            # The real thread already holds what this run is about to do again.
+            return copy.deepcopy(threads.served[thread])
+        if is_latest:
+            threads.gone_on.discard(thread)
         return await use.on_own_state()
-    checkpoint = address(config)[2]
     asked = {**place(config), **({"checkpoint": checkpoint} if checkpoint else {})}
     saved = await use.as_step(_Load, "checkpointer.get", asked, effect=False)
-    use.threads.remember(config, saved)
+    if is_latest and threads.is_live and use.scope.session.turns:
+        await _check_thread(use, config, saved)
+    threads.remember(config, saved)
     return saved
+
+
+async def _check_thread(use: _Use, config: Any, loaded: Any) -> None:
+    """A thread that the run may only have read is not refused until the run writes to it."""
+    session, thread = use.scope.session, address(config)[0]
+    assert session.turns
+    with session.lock, outside():
+        own = use.threads.earlier or ownership.OwnCheckpoints(session.turns.mode.recording)
+        use.threads.earlier = own
+    use.threads.gone_on.discard(thread)
+    if not await own.lead_from(thread, loaded, await use.get(config), use.get):
+        use.threads.gone_on.add(thread)
+    if own.has_written(thread):
+        _require_own(use.scope, use.threads, config)
+        use.threads.served[thread] = copy.deepcopy(loaded)
+
+
+async def _claim(use: _Use, thread: str, checkpoint: str) -> None:
+    """Puts a checkpoint's id in the journal before the saver has it, so that a resume knows it."""
+    session = use.scope.session
+    with session.lock:
+        is_catching_up = session.turns and session.turns.mode.owed()
+        if session.is_closed or is_catching_up:
+            return
+        if checkpoint not in use.threads.marked:
+            session.note(ownership.TOPIC, [thread, checkpoint])
+    await use.save_journal()
 
 
 async def _put(use: _Use) -> Any:
     config, checkpoint, metadata = map(use.argument, range(3), ("config", "checkpoint", "metadata"))
+    _require_own(use.scope, use.threads, config)
     # `update_state` saves without the loop, and in the foreground.
     if metadata.get("source") == "update":
+        use.threads.marked.add(checkpoint["id"])
         mark(use.scope, _Checkpoint("update", config, checkpoint, metadata))
     use.threads.own.add(checkpoint["id"])
     use.threads.advanced.add(address(config)[:2])
+    if use.threads.is_live:
+        if use.scope.session.mode.findings.mismatch:
+            # A resume that has drifted leaves the thread alone as its graph winds up.
+            return config
+        await _claim(use, address(config)[0], checkpoint["id"])
     return await use.on_own_state()
 
 
 async def _write(use: _Use) -> Any:
+    _require_own(use.scope, use.threads, use.argument(0, "config"))
     return await use.on_own_state()
 
 
 async def _delete(use: _Use) -> Any:
+    thread = str(use.argument(0, "thread_id"))
     await use.on_own_state()
-    use.threads.deleted.add(str(use.argument(0, "thread_id")))
+    use.threads.deleted.add(thread)
+    use.threads.served.pop(thread, None)
 
 
 async def _keep_house(use: _Use) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from runback.capture.frameworks.langgraph.ownership import OwnCheckpoints
 from runback.runtime.scope import Scope, current_scope, outside
 from runback.runtime.session import Session
 
@@ -29,6 +30,13 @@ class Threads:
         self.older: set[tuple[str, str]] = set()
         """The places that held checkpoints before this run."""
         self.deleted: set[str] = set()
+        self.marked: set[str] = set()
+        """The ids of the checkpoints that have a step."""
+        self.served: dict[str, Any] = {}
+        """In a resume: how the run found each thread that it went on to write."""
+        self.earlier: OwnCheckpoints | None = None
+        self.gone_on: set[str] = set()
+        """In a resume: the threads that others have written since the run loaded them."""
 
     def knows(self, config: Any) -> bool:
         """Whether the run has itself made, or already loaded, what this address leads to."""

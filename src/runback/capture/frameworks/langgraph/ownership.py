@@ -1,0 +1,73 @@
+"""Keeps a resume from dropping the turns that a thread has had since its run stopped.
+
+A resume goes on from the checkpoint that the run first loaded, and its checkpoints become the
+thread's latest. That is only right if the thread's latest checkpoint is still the run's own.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
+
+from runback.core.errors import Error
+from runback.core.recording import Recording
+from runback.runtime.session import Session
+
+TOPIC = "checkpoint ids"
+"""The thread and id of each checkpoint that was saved before its step, or without one."""
+
+
+class OwnCheckpoints:
+    """What the earlier lives of a run have saved."""
+
+    def __init__(self, recording: Recording) -> None:
+        noted = recording.noted(TOPIC)
+        self._ids: set[str] = {checkpoint for _, checkpoint in noted}
+        self._threads: set[str] = {thread for thread, _ in noted}
+        self._positions: dict[str, set[tuple[int, str]]] = defaultdict(set)
+        for step in recording.every_step:
+            if "checkpoint_id" not in step.facts:
+                continue
+            self._ids.add(step.facts["checkpoint_id"])
+            position = recording.glance(step.input) or {}
+            if "thread" in position and "graph" not in position:
+                source = "loop" if step.name.startswith("after ") else step.name
+                self._positions[position["thread"]].add((position["step"], source))
+
+    def has_written(self, thread: str) -> bool:
+        return thread in self._threads or bool(self._positions[thread])
+
+    async def lead_from(
+        self, thread: str, loaded: Any, latest: Any, get: Callable[[Any], Awaitable[Any]]
+    ) -> bool:
+        """Whether all that the thread has gained since `loaded` is the run's own. An earlier resume
+        has saved the run's checkpoints again under new ids, so those are known by position."""
+        while latest is not None and latest.checkpoint["id"] not in self._ids:
+            step, source = latest.metadata.get("step"), latest.metadata.get("source")
+            if loaded is not None and _is_same(loaded, latest):
+                return True
+            if self._positions[thread].isdisjoint({(step, source), (step, "exit")}):
+                return False
+            latest = await get(latest.parent_config) if latest.parent_config else None
+        return True
+
+
+def _is_same(loaded: Any, saved: Any) -> bool:
+    """A saver in memory that the program fills as it starts has other ids each time."""
+    if loaded.checkpoint["id"] == saved.checkpoint["id"]:
+        return True
+    is_same_step = loaded.metadata.get("step") == saved.metadata.get("step")
+    values = loaded.checkpoint["channel_values"], saved.checkpoint["channel_values"]
+    return is_same_step and values[0].keys() == values[1].keys()
+
+
+def refuse(session: Session, thread: str) -> NoReturn:
+    session.fail(
+        Error(
+            f"The LangGraph thread {thread!r} has gone on since run {session.id} stopped. "
+            "Resuming the run would drop the later turns from the thread.",
+            f"See what the run has done with `runback show {session.id}`, and send what is left "
+            "as a new turn.",
+        )
+    )
