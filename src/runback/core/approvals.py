@@ -55,7 +55,7 @@ def decided(facts: dict[str, Any], decision: str, by: str, time: int) -> dict[st
 
 def settled(facts: dict[str, Any], is_done: bool, by: str, time: int) -> dict[str, Any]:
     """A settlement that replaces another is listed after it."""
-    latest = {"by": by, "done": is_done, "at": moment(time).isoformat(timespec="seconds")}
+    latest = {"by": by, "done": is_done, "at": f"{moment(time):%Y-%m-%dT%H:%M:%SZ}"}
     return {**facts, "settlements": [*facts.get("settlements", ()), latest]}
 
 
