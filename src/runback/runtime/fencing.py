@@ -23,7 +23,7 @@ from runback.runtime.jobs import Job
 from runback.runtime.scope import outside
 from runback.store import open_store
 from runback.store.addresses import is_url
-from runback.store.sqlite import FILE
+from runback.store.sqlite import FILES
 
 _folders: PrivateFolders | None = None
 
@@ -93,7 +93,7 @@ def _paths_of_the_store(job: Job) -> list[str]:
     # Whatever is wrong with the store is reported when the recording is loaded.
     with suppress(Error):
         open_store(job.store).run(str(job.source))
-    return [os.path.join(job.store, FILE + ending) for ending in ("", "-wal", "-shm")]
+    return [os.path.join(job.store, name) for name in FILES]
 
 
 def _move_temporary_files(folders: PrivateFolders) -> None:

@@ -70,6 +70,7 @@ class Lease:
                     f"Run {run} is in use by process {pid} on {host}.",
                     f"Wait for it, or stop it at its next step with: runback pause {run}",
                 )
+            store.require_whole(row)
             store.claim(row, lease.claim)
         return lease.keep()
 

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from runback.core.entries import Opening
+from runback.core.errors import Error
 from runback.core.redaction import placeholder_for
 from runback.store.database import Concurrent, Damaged, Database, Statement
+from runback.store.sqlite import SQLite
 
 RUN_SHIFT = 32
 WITHOUT_FILES, WITH_FILES = 1, 2
@@ -102,14 +104,18 @@ class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.place = database.place
+        self.ends = database.ends if isinstance(database, SQLite) else None
 
     def create(
         self, opening: Opening, claim: Claim, batch: Batch, also: Sequence[Statement] = ()
     ) -> int:
         """Adds a run with its first entry, and returns its key. `Conflict` if the id is taken."""
         statements = [*add_run(opening, claim, batch), *also]
+        self.require_no_lost_runs()
         self.database.write(statements if also else Concurrent(statements))
-        return int(self.database.read(f"SELECT {_KEY_OF}", (opening.run,))[0][0])
+        key = int(self.database.read(f"SELECT {_KEY_OF}", (opening.run,))[0][0])
+        self._note_end(key, batch)
+        return key
 
     def insert(self, opening: Opening, batch: Batch) -> None:
         """Adds a whole run, which nobody holds. `Conflict` if the id is taken."""
@@ -132,6 +138,56 @@ class Store:
             sql = f"UPDATE runs SET status = ?, ended = ?, steps = ?{release} WHERE key = ?"
             statements.append((sql, (*standing, key)))
         self.database.write(Concurrent(statements))
+        self._note_end(key, batch)
+
+    def _note_end(self, key: int, batch: Batch) -> None:
+        if self.ends and batch.rows:
+            self.ends.note(key, batch.start + len(batch.rows), batch.rows[-1].link)
+
+    def lost_tail(self, row: RunRow) -> str | None:
+        """Says what is missing, if the run once had entries that it no longer has."""
+        end = self.ends.read(row.key, 1).get(row.key) if self.ends else None
+        if end is None:
+            return None
+        last = self.entries(row.key, end.length - 1, end.length)
+        if last and isinstance(last[0].link, bytes) and last[0].link.startswith(end.link):
+            return None
+        # Pruning makes the chain anew, and a pruned run cannot go on.
+        if (now := self.run(row.id)) is None or now.stage:
+            return None
+        return f"run {row.id} has lost its latest entries ({end.length} had been written)"
+
+    def lost_runs(self) -> int:
+        """How many of the latest runs are gone whole."""
+        if self.ends is None or not self.database.size():
+            return 0
+        noted = self.ends.read(self._last_key() + 1)
+        # Another process may have added them just now.
+        last = self._last_key() if noted else 0
+        return sum(key > last for key in noted)
+
+    def _last_key(self) -> int:
+        return max(
+            (key or 0 for (key,) in self.database.read("SELECT max(key) FROM runs")), default=0
+        )
+
+    def require_whole(self, row: RunRow) -> None:
+        if loss := self.lost_tail(row):
+            raise self._loss(loss)
+
+    def require_no_lost_runs(self) -> None:
+        """A new run would take the place of a lost one's note, and might repeat its effects."""
+        if lost := self.lost_runs():
+            raise self._loss(f"it has lost the latest {lost} of its runs")
+
+    def _loss(self, what: str) -> Error:
+        assert self.ends
+        return Error(
+            f"The store at {self.place} is damaged: {what}. Effects may have taken place that it "
+            "no longer knows of.",
+            "Run `runback check`, and compare those runs with the systems that they act on. "
+            f"To accept the loss, delete {self.ends.file}",
+        )
 
     def claim(self, seen: RunRow, claim: Claim) -> None:
         """Takes the lease, provided that it is still as it was seen."""

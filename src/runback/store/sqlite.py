@@ -1,4 +1,11 @@
-"""A store in a folder: one SQLite file, shared by any number of processes."""
+"""A store in a folder: one SQLite file, shared by any number of processes.
+
+It uses a write-ahead log where that is safe, and a rollback journal elsewhere. The log needs shared
+memory, which a network file system does not give. Before SQLite 3.51.3, a checkpoint of the log
+that overlaps with another process's commit can lose data (sqlite.org/wal.html#walresetbug). SQLite
+checkpoints as a commit ends, after it has given up its own write lock, so every write here holds a
+file lock until that is over too.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +21,19 @@ from typing import Any
 
 from runback.core.errors import Error
 from runback.store.database import BEING_READ, Conflict, Damaged, Statement
+from runback.store.ends import Ends
+from runback.store.filesystems import is_on_a_network
 from runback.store.schema import upgrade
 
+try:
+    import fcntl
+except ImportError:
+    fcntl = None  # type: ignore[assignment]
+
 FILE = "journal.db"
+FILES = tuple(FILE + ending for ending in ("", "-wal", "-shm", "-journal", "-ends"))
+"""All that a process writes in a store that exists."""
+_WITHOUT_RACE = (3, 51, 3)
 _BUSY_SECONDS = 120
 _READERS_SECONDS = 10
 _OLDEST = (3, 25)
@@ -24,6 +41,9 @@ _OLDEST = (3, 25)
 _MANY_WRITES = 32
 _LOG_BYTES, _CACHE_BYTES = 4_000_000, 2_000_000
 """SQLite's defaults: where its log starts again, and how much of a transaction it holds back."""
+
+_sleep = time.sleep
+"""As it is before a run hooks it."""
 
 
 class SQLite:
@@ -41,6 +61,11 @@ class SQLite:
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._inode = self._writes = 0
+        self._journal = folder / f"{FILE}-journal"
+        self._unfinished = folder / f"{FILE}-new"
+        """Exists while the database is being made, which is the only time that it is empty."""
+        self.ends = Ends(folder / f"{FILE}-ends", self._lock)
+        self._has_log = self._has_turn = False
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(
                 before=self._close_for_fork,
@@ -66,14 +91,15 @@ class SQLite:
             try:
                 connection = self._connection or self._connect()
                 self._writes += 1
-                if self._writes == _MANY_WRITES:
-                    self._lengthen_log(connection)
-                if len(statements) == 1:
-                    connection.execute(*statements[0])
-                    return
-                with _transaction(connection):
-                    for statement in statements:
-                        connection.execute(*statement)
+                with self._turn():
+                    if self._writes == _MANY_WRITES:
+                        self._lengthen_log(connection)
+                    if len(statements) == 1:
+                        connection.execute(*statements[0])
+                        return
+                    with _transaction(connection):
+                        for statement in statements:
+                            connection.execute(*statement)
             except sqlite3.IntegrityError as problem:
                 raise Conflict from problem
             except (sqlite3.Error, OSError) as problem:
@@ -84,7 +110,8 @@ class SQLite:
         self.write([("VACUUM", ())])
         self.read(f"PRAGMA busy_timeout = {_READERS_SECONDS * 1000}")
         try:
-            return BEING_READ if self.read("PRAGMA wal_checkpoint(TRUNCATE)")[0][0] else None
+            with self._lock, self._turn():
+                return BEING_READ if self.read("PRAGMA wal_checkpoint(TRUNCATE)")[0][0] else None
         finally:
             self.read(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
 
@@ -93,6 +120,36 @@ class SQLite:
 
     def faults(self) -> list[str]:
         return [fault for (fault,) in self.read("PRAGMA integrity_check(10)") if fault != "ok"]
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Keeps other processes from writing and from checkpointing. The thread lock is held."""
+        file = self.ends.descriptor
+        if fcntl is None or file is None or not self._has_log or self._has_turn:
+            yield
+            return
+        try:
+            self._has_turn = True
+            self._wait_for_turn(file)
+            yield
+        finally:
+            self._has_turn = False
+            if self.ends.descriptor == file:
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+    def _wait_for_turn(self, file: int) -> None:
+        # A lock that blocks would wait for ever behind a process that is frozen.
+        waited, pause = 0.0, 0.0005
+        while waited < _BUSY_SECONDS:
+            try:
+                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                _sleep(pause)
+                waited, pause = waited + pause, min(2 * pause, 0.02)
+        raise Error(
+            f"The store at {self.place} cannot be written: database is locked.",
+            "Stop the process that keeps it locked, or use another store with --store.",
+        )
 
     def _lengthen_log(self, connection: sqlite3.Connection) -> None:
         """Syncing a file that has grown takes twice as long as syncing one that was written over.
@@ -120,6 +177,7 @@ class SQLite:
             if self._connection:
                 self._connection.close()
             self._connection = None
+            self.ends.close()
 
     def _close_for_fork(self) -> None:
         """A child inherits SQLite's memory of its file locks, but not the locks. Even a new
@@ -128,7 +186,7 @@ class SQLite:
         self.close()
 
     def _renew_lock(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = self.ends.lock = threading.RLock()
 
     def _stat(self) -> int:
         return self._file.stat().st_ino
@@ -137,8 +195,9 @@ class SQLite:
         return os.access(self._file, os.W_OK) and os.access(self._file.parent, os.W_OK)
 
     def _connect_read_only(self) -> sqlite3.Connection:
+        self._require_content()
         # Without a log to read, SQLite would want to create one.
-        mode = "mode=ro" if self._log.exists() else "immutable=1"
+        mode = "mode=ro" if self._log.exists() or self._journal.exists() else "immutable=1"
         connection = sqlite3.connect(f"{self._file.as_uri()}?{mode}", uri=True)
         if upgrade(self.place, self._version(connection), self.types):
             raise Error(
@@ -159,8 +218,13 @@ class SQLite:
             (folder / ".gitignore").write_text("*\n")
         elif not self._file.exists() and not (folder / ".gitignore").exists():
             (folder / ".gitignore").write_text(f"/{FILE}*\n/.gitignore\n")
-        with suppress(FileExistsError):
-            os.close(os.open(self._file, os.O_CREAT | os.O_EXCL, 0o600))
+        if not self._file.exists():
+            self._unfinished.touch()
+            with suppress(FileNotFoundError):
+                os.truncate(self.ends.file, 0)
+            with suppress(FileExistsError):
+                os.close(os.open(self._file, os.O_CREAT | os.O_EXCL, 0o600))
+        self._require_content()
         connection = sqlite3.connect(
             self._file, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
@@ -168,28 +232,46 @@ class SQLite:
             connection.execute("PRAGMA synchronous = FULL")
             # On macOS a plain fsync leaves the data in the drive's cache.
             connection.execute("PRAGMA fullfsync = ON")
-            if upgrade(self.place, self._version(connection), self.types):
-                self._migrate(connection)
+            version = self._version(connection)
+            is_outdated = bool(upgrade(self.place, version, self.types))
+            self._choose_journal(connection, is_new=version == 0)
+            self.ends.open(self._file.stat().st_mode & 0o666)
+            if is_outdated:
+                with self._turn(), _transaction(connection):
+                    for sql in upgrade(self.place, self._version(connection), self.types):
+                        connection.execute(sql)
         except BaseException:
             connection.close()
+            self.ends.close()
             raise
+        if self._unfinished.exists():
+            with suppress(OSError):
+                self._unfinished.unlink()
         self._connection, self._inode, self._writes = connection, self._stat(), 0
         return connection
 
-    def _migrate(self, connection: sqlite3.Connection) -> None:
-        # Changing the journal mode does not wait for other processes as other statements do.
-        deadline = time.monotonic() + _BUSY_SECONDS
-        while True:
-            try:
-                connection.execute("PRAGMA journal_mode = WAL")
-                break
-            except sqlite3.OperationalError as problem:
-                if "BUSY" not in problem.sqlite_errorname or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
-        with _transaction(connection):
-            for sql in upgrade(self.place, self._version(connection), self.types):
-                connection.execute(sql)
+    def _require_content(self) -> None:
+        """SQLite would take an empty file for a new database, and delete its log."""
+        if self._file.stat().st_size or self._unfinished.exists():
+            return
+        # Another process may have finished making it just now.
+        if not self._file.stat().st_size:
+            raise Damaged(self.place, f"{FILE} is empty")
+
+    def _choose_journal(self, connection: sqlite3.Connection, *, is_new: bool) -> None:
+        """A store that has given up its log stays so, since other machines may be using it."""
+        has_race = fcntl is None and sqlite3.sqlite_version_info < _WITHOUT_RACE
+        mode = connection.execute("PRAGMA journal_mode").fetchone()[0]
+        if has_race or is_on_a_network(self._file.parent):
+            mode = ""
+        elif is_new:
+            mode = _set_journal_mode(connection, "WAL")
+        self._has_log = mode == "wal"
+        if not self._has_log:
+            # A fenced process can write to the journal, but can neither create nor delete it.
+            _set_journal_mode(connection, "TRUNCATE")
+            if not self._journal.exists():
+                self._journal.touch(self._file.stat().st_mode & 0o666)
 
     def _version(self, connection: sqlite3.Connection) -> int:
         tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
@@ -217,6 +299,18 @@ class SQLite:
             f"The store at {self.place} cannot be {verb}: {cause}.",
             f"{hint}, or use another store with --store.",
         )
+
+
+def _set_journal_mode(connection: sqlite3.Connection, mode: str) -> str:
+    """Returns the mode that is in force. This does not wait for others as other statements do."""
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            return str(connection.execute(f"PRAGMA journal_mode = {mode}").fetchone()[0])
+        except sqlite3.OperationalError as problem:
+            if "BUSY" not in problem.sqlite_errorname or time.monotonic() > deadline:
+                raise
+            _sleep(0.01)
 
 
 @contextmanager

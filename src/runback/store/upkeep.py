@@ -74,6 +74,8 @@ def rewrite(store: Store, rewrites: Sequence[Rewrite], family: Sequence[RunRow])
 
 def delete(store: Store, row: RunRow) -> None:
     """For a run that is too damaged to be rewritten."""
+    if store.ends:
+        store.ends.note(row.key, 0, b"")
     store.database.write(
         [
             (f"DELETE FROM entries WHERE {_BETWEEN}", _positions(row.key)),

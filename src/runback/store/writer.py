@@ -83,6 +83,7 @@ class Writer:
         recording.require_content()
         row = store.run(recording.id)
         assert row is not None
+        store.require_whole(row)
         writer = cls(store, recording.id, recording.stored)
         writer._key, writer._length, writer._link = row.key, recording.length, recording.link
         writer._steps = set(recording.timeline.steps)

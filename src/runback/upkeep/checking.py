@@ -64,7 +64,9 @@ def check(store: Store, progress: Callable[[int, int], object]) -> Check:
         for done, row in enumerate(rows):
             progress(done, len(rows))
             damage += checker.of_run(row) or _of_rows(store, row, tags.get(row.key, {}))
-        if lost := upkeep.lost_runs(store):
+            if loss := store.lost_tail(row):
+                damage.append(Damage(row.id, loss, "its earlier steps, but it cannot go on"))
+        if lost := upkeep.lost_runs(store) or store.lost_runs():
             damage.append(Damage(None, f"{lost} of its runs are missing from its list", "the rest"))
     except Damaged as problem:
         damage.append(Damage(None, problem.what, "nothing is known to be"))

@@ -6,21 +6,14 @@ keep to it. So only those that are known to are believed, and only Linux says wh
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
 from functools import cache
 
-_MOUNTS = "/proc/self/mountinfo"
-_FAITHFUL = {b"ext3", b"ext4", b"xfs", b"btrfs", b"tmpfs"}
+from runback.store.filesystems import kinds_by_device
+
+_FAITHFUL = {"ext3", "ext4", "xfs", "btrfs", "tmpfs"}
 
 
 @cache
 def faithful_devices() -> frozenset[int]:
     """Those on which adding, removing or renaming an entry always gives its folder a new time."""
-    devices = set()
-    with suppress(OSError, ValueError, IndexError), open(_MOUNTS, "rb") as mounts:
-        for fields in map(bytes.split, mounts):
-            if fields[fields.index(b"-") + 1] in _FAITHFUL:
-                major, minor = map(int, fields[2].split(b":"))
-                devices.add(os.makedev(major, minor))
-    return frozenset(devices)
+    return frozenset(device for device, kind in kinds_by_device().items() if kind in _FAITHFUL)

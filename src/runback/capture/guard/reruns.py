@@ -25,7 +25,7 @@ from runback.capture.guard.containment import (
 )
 from runback.capture.guard.overlay import Overlay
 from runback.capture.guard.sqlite_copies import DatabaseName
-from runback.core.containment import DATABASE_SIDE_FILES, contains_writes, is_system_path
+from runback.core.containment import contains_writes, is_system_path
 from runback.core.findings import Gap
 from runback.core.forking import Forking
 from runback.core.modes import Frozen
@@ -33,7 +33,7 @@ from runback.runtime import callers, hooks
 from runback.runtime.jobs import Job
 from runback.runtime.scope import outside
 from runback.runtime.session import Session
-from runback.store.sqlite import FILE
+from runback.store.sqlite import FILES
 
 _CHANGES: dict[str, tuple[tuple[int, int | None], ...]] = {
     **dict.fromkeys(("os.remove", "os.rmdir"), ((0, 1),)),
@@ -61,7 +61,7 @@ def contain(session: Session, job: Job) -> None:
     with outside():
         install()
         free = [job.private]
-        free += [os.path.join(job.store, FILE + ending) for ending in ("", *DATABASE_SIDE_FILES)]
+        free += [os.path.join(job.store, name) for name in FILES]
         moved = job.relocation
         if moved and moved.moved_directory != moved.directory:
             free.append(moved.moved_directory)

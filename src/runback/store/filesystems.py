@@ -1,0 +1,33 @@
+"""Tells which file system a folder is on, where the operating system says."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_MOUNTS = Path("/proc/self/mountinfo")
+_SHARED = {
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "ceph", "lustre", "gpfs", "beegfs"),
+    *("gfs2", "ocfs2", "wekafs", "9p", "virtiofs", "vboxsf", "prl_fs", "fakeowner", "fuse"),
+}
+"""Those that another machine, or the host of a virtual one, may be using too."""
+_LOCAL_FUSE = {"fuse.fuse-overlayfs", "fuse.gocryptfs", "fuse.encfs"}
+
+
+def kinds_by_device() -> dict[int, str]:
+    """Empty on any system but Linux."""
+    kinds = {}
+    with suppress(OSError, ValueError, IndexError):
+        for fields in map(bytes.split, _MOUNTS.read_bytes().splitlines()):
+            major, minor = map(int, fields[2].split(b":"))
+            kinds[os.makedev(major, minor)] = os.fsdecode(fields[fields.index(b"-") + 1])
+    return kinds
+
+
+def is_on_a_network(folder: Path) -> bool:
+    """On macOS SQLite finds this out itself, and declines to use a write-ahead log there."""
+    if folder.resolve().drive.startswith("\\\\"):
+        return True
+    kind = kinds_by_device().get(folder.stat().st_dev, "")
+    return kind.partition(".")[0] in _SHARED and kind not in _LOCAL_FUSE
