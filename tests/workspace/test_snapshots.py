@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from runback.core.errors import Error
-from runback.store import open_store
+from runback.store import filesystems, open_store
 from runback.store.database import Damaged
 from runback.store.objects import Objects
 from runback.store.packs import compress_blob
@@ -220,9 +220,9 @@ def test_only_known_file_systems_are_believed(tmp_path, monkeypatch):
         "22 21 8:17 / /media/ext4 rw - vfat /dev/sdb1 rw\n"
         "23 21 0:40 / /host rw - fuse.sshfs ext4 rw\n"
     )
-    monkeypatch.setattr(mounts, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(filesystems, "_MOUNTS", tmp_path / "mounts")
     assert mounts.faithful_devices.__wrapped__() == {os.makedev(8, 1)}
-    monkeypatch.setattr(mounts, "_MOUNTS", tmp_path / "absent")
+    monkeypatch.setattr(filesystems, "_MOUNTS", tmp_path / "absent")
     assert mounts.faithful_devices.__wrapped__() == set()
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
+import stat
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from runback.core.accesses import accesses_of
 from runback.core.entries import Receipt, Snapshot
@@ -17,18 +19,23 @@ from runback.core.overlaps import Overlaps
 from runback.core.recording import Recording
 from runback.core.relocation import Relocation
 from runback.core.settings import Settings
-from runback.runtime import callers, conditions
+from runback.runtime import authorship, callers, conditions, hooks
+from runback.runtime.clock import now
 from runback.runtime.configuration import FILE
 from runback.runtime.restoring import Restorer, snapshots_of
 from runback.runtime.scope import outside
 from runback.store import Store
 from runback.store.objects import Objects
 from runback.workspace import Workspace, changes, gaps
+from runback.workspace.applying import create
+from runback.workspace.holders import clear
 
 if TYPE_CHECKING:
     from runback.runtime.session import Session
 
 F = TypeVar("F", bound=Callable[..., Any])
+CopyOf: TypeAlias = Callable[[str], AbstractContextManager[str | None]]
+"""Given a real path, yields the place of its private copy, or None if it is to have none."""
 
 _MAX_NOTED = 20_000
 
@@ -62,6 +69,9 @@ class Files:
         """As the run knows it."""
         self._latest = b""
         self._noted: set[tuple[str, str, int]] = set()
+        self._looked = 0
+        self._written: set[str] = set()
+        """The paths that the run has begun to write since the last snapshot."""
 
     @classmethod
     def start(cls, session: Session, store: Store, root: str) -> Files:
@@ -69,11 +79,14 @@ class Files:
         with outside():
             files = cls(session, objects, open_workspace(root, objects, session.settings))
             files._put("start", files.look(), conditions.head(files.root))
+            session.note(authorship.TOPIC, ["", 0, False])
         return files
 
     @_own_work
     def look(self) -> bytes:
+        self._written = set()
         digest = self.workspace.snapshot()
+        self._looked = now()
         if digest != self._latest:
             self._latest = digest
             for path, reason in gaps(self.objects, digest):
@@ -86,8 +99,11 @@ class Files:
     def changed_by_the_run(self) -> set[str]:
         return set()
 
-    def restorer(self, recording: Recording, target: bytes) -> Restorer:
-        return Restorer(recording, self.session.settings, self.workspace, self.objects, target)
+    def restorer(self, recording: Recording, target: bytes, at: int) -> Restorer:
+        # Nobody else works in a scratch copy.
+        since = None if self.session.relocation else at
+        settings = self.session.settings
+        return Restorer(recording, settings, self.workspace, self.objects, target, since)
 
     def go_on(self) -> bytes:
         """Before a step that really runs."""
@@ -98,6 +114,9 @@ class Files:
 
     def bring_forward(self, step: Receipt) -> None:
         """After a step that was served."""
+
+    def fill(self, copy_of: CopyOf) -> None:
+        """In a resume: puts the files that the agent is to see into its private copy."""
 
     def catch_up(self) -> None:
         """In a fork, before each step from its position on."""
@@ -118,7 +137,28 @@ class Files:
         path = _within(file, self.workspace.root)
         if path and (os.path.isfile(file) if verb == "read" else not step):
             self._note(verb, path, step)
+        if path and verb == "opened":
+            self._note(verb, path, step)
+        if path and verb == "wrote" and not self.session.relocation:
+            self._note_write(path, file)
         return path is not None
+
+    def _note_write(self, path: str, file: str) -> None:
+        """A rollback tells by these notes which changes are the run's own."""
+        if _is_among(path, self._written) or len(self._written) >= _MAX_NOTED:
+            return
+        try:
+            status = os.lstat(file)
+        except OSError:
+            was_changed = False
+        else:
+            if stat.S_ISDIR(status.st_mode):
+                # It may be `makedirs` of a folder that is there, so each file in it gets a note.
+                self.session.note(authorship.TOPIC, [path, now(), False])
+                return
+            was_changed = status.st_ctime_ns // 1000 > self._looked
+        self._written.add(path)
+        self.session.note(authorship.TOPIC, [path, now(), was_changed])
 
     def _note(self, verb: str, path: str | None, step: int) -> None:
         if path and (verb, path, step) not in self._noted and len(self._noted) < _MAX_NOTED:
@@ -180,9 +220,9 @@ class ScratchFiles(Files):
         mode = self._mode
         if not mode.is_on_course or mode.jump or self._is_jumping():
             return
-        now = self.workspace.snapshot()
-        self._own |= self._paths(self._synced, now)
-        for found in changes(self.objects, recorded, now):
+        present = self.workspace.snapshot()
+        self._own |= self._paths(self._synced, present)
+        for found in changes(self.objects, recorded, present):
             if _is_among(found.path, self._own) and "__pycache__" not in found.path:
                 then, today = _STATES[found.change]
                 number, name = (step.number, step.name) if step else (None, None)
@@ -227,9 +267,9 @@ class ScratchFiles(Files):
                 self._bring_in(step.files[1], following)
 
     def _bring_in(self, old: bytes, new: bytes) -> None:
-        now = self.workspace.snapshot()
-        self._own |= self._paths(self._synced, now)
-        spared = self._code | self._own | self._paths(old, now)
+        present = self.workspace.snapshot()
+        self._own |= self._paths(self._synced, present)
+        spared = self._code | self._own | self._paths(old, present)
         changed = self._paths(old, new)
         self._restore(new, lambda path: path in changed and not _is_among(path, spared))
         self._synced = self.workspace.snapshot()
@@ -260,9 +300,9 @@ class ScratchFiles(Files):
 class ResumedFiles(Files):
     """For a resumed run, which works in the real workspace.
 
-    The agent's own code runs again on the way, so the files that it reads or writes outside any
-    step go back to the start and come forward with the served steps. Once it has caught up, or
-    cannot, they are as they were found. Most agents have no such file, and nothing is touched.
+    The agent's own code runs again on the way, and has to meet the files that it reads or writes
+    outside any step as it did. So its private copy gets them as they were at the start, and then
+    after each served step. The real files are left alone, and a kill on the way harms nothing.
     """
 
     def __init__(self, session: Session, store: Store, mode: Frozen) -> None:
@@ -271,49 +311,72 @@ class ResumedFiles(Files):
         workspace = open_workspace(os.fsdecode(start.root), objects, session.settings)
         super().__init__(session, objects, workspace)
         self._mode = mode
-        self._found: bytes | None = None
+        self._shown: bytes | None = None
+        """The snapshot that the agent is to see, until it has caught up."""
         noted = mode.recording.noted("files")
         self._noted = {(verb, path, step) for verb, path, step in noted}
         self._own = {path for _, path, step in noted if not step}
         # A database must not change under its connection.
         self._own -= mode.recording.files("code") | mode.recording.files("opened")
         self._put("resumed", self.look())
+        if (last := mode.recording.timeline.snapshots[-1]).purpose == "found":
+            self._mend(last.digest)
         if self._own and mode.owed():
-            self._go_back(start.digest)
+            self._shown = start.digest
+            for hook in hooks.on_rewind:
+                hook(self)
 
     @_own_work
-    def _go_back(self, start: bytes) -> None:
-        # An earlier resume may have been killed on the way.
-        last = self._mode.recording.timeline.snapshots[-1]
-        now = self.workspace.snapshot()
-        self._found = last.digest if last.purpose == "found" else now
-        self.session.scribe.commit_alone(self._entry("saved", now))
-        self.session.scribe.commit_alone(self._entry("found", self._found))
-        self._restore(start, self._is_own)
+    def _mend(self, found: bytes) -> None:
+        """Earlier versions rewound the real files, and one of those resumes was killed meanwhile.
+        A file that is in no state that the run recorded has been edited since, and stays."""
+        present = self.workspace.snapshot()
+        recorded = set(snapshots_of(self._mode.recording, ("start",)))
+        edited = set.intersection(*(self._paths(each, present) for each in recorded))
+        self._replace(found, lambda path: self._is_own(path) and path not in edited)
+
+    def _replace(self, target: bytes, select: Callable[[str], bool]) -> None:
+        self.session.scribe.commit_alone(self._entry("saved", self.workspace.snapshot()))
+        self._restore(target, select)
+        self.session.scribe.commit_alone(self._entry("restored", self.workspace.snapshot()))
 
     @_own_work
     def bring_forward(self, step: Receipt) -> None:
-        if self._found and step.files:
-            self._restore(step.files[1], self._is_own)
-        if self._found and self.session.is_live and not self._mode.owed():
-            recording = self._mode.recording
-            if not accesses_of(recording):
-                # Nothing says what the agent wrote after this step, so it is about to write that
-                # again. Its files stay as they are now, unless someone else has been at them.
-                known = snapshots_of(recording, ("start", "end", "restored"))[-1]
-                self._own -= recording.files("wrote") - self._paths(known, self._found)
-            self._put_back()
+        if self._shown and step.files:
+            self._shown = step.files[1]
+        if self._shown and self.session.is_live and not self._mode.owed():
+            shown, self._shown = self._shown, None
+            if not accesses_of(self._mode.recording):
+                self._make_way_for_last_writes(shown)
+
+    def _make_way_for_last_writes(self, after_last_step: bytes) -> None:
+        """A recording of an earlier version does not say what the agent wrote after its last step,
+        so it is about to write that again. Those files go back, unless another has been at them."""
+        recording, present = self._mode.recording, self.workspace.snapshot()
+        known = snapshots_of(recording, ("start", "end", "restored"))[-1]
+        written = (recording.files("wrote") & self._own) - self._paths(known, present)
+        if any(_is_among(path, written) for path in self._paths(after_last_step, present)):
+            self._replace(after_last_step, lambda path: _is_among(path, written))
 
     def go_on(self) -> bytes:
-        self._put_back()
+        self._shown = None
         return self.look()
 
     @_own_work
-    def _put_back(self) -> None:
-        found, self._found = self._found, None
-        if found:
-            self._restore(found, self._is_own)
-            self.session.scribe.commit_alone(self._entry("restored", self.workspace.snapshot()))
+    def fill(self, copy_of: CopyOf) -> None:
+        if self._shown is None:
+            return
+        for path, old, new in self.workspace.plan(self._shown, self._is_own).edits:
+            if old and new and old.kind == new.kind == "folder":
+                continue
+            with suppress(OSError), copy_of(os.path.join(self.root, path)) as copy:
+                if copy is None:
+                    continue
+                clear(copy)
+                if new and new.kind == "folder":
+                    os.mkdir(copy)
+                elif new:
+                    create(self.objects, new, copy)
 
     def _is_own(self, path: str) -> bool:
         return _is_among(path, self._own)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from modulefinder import ModuleFinder
 
 from runback.core.checkpoints import snapshot_id
@@ -14,11 +15,15 @@ from runback.core.recording import Recording
 from runback.core.rollbacks import Restoring
 from runback.core.settings import Settings
 from runback.runtime import conditions
+from runback.runtime.authorship import Authorship
 from runback.runtime.clock import now
 from runback.runtime.scope import outside
 from runback.store import Store
 from runback.store.objects import Objects
 from runback.workspace import Plan, Workspace, changes
+from runback.workspace.unsaved import harm_to, holds_name, unsaved
+
+_BOTH = "both the run and something else have changed it"
 
 
 def snapshots_of(
@@ -72,7 +77,11 @@ class Restorer:
         workspace: Workspace,
         objects: Objects,
         target: bytes,
+        at: int | None = None,
     ) -> None:
+        """With `at`, it takes back the run's own work from that step on, and leaves the work of
+        others alone. Without, it puts back the whole folder."""
+        self._at = at
         self._recording, self._workspace, self._objects = recording, workspace, objects
         self._target = target
         self._settings = settings
@@ -81,6 +90,12 @@ class Restorer:
         with outside():
             plan, report = self._plan()
         return report(plan.skipped)
+
+    def save(self, put_down: Callable[[Snapshot], None]) -> None:
+        """Before undo functions run, so that what they change can be told from earlier changes."""
+        with outside():
+            root = os.fsencode(self._workspace.root)
+            put_down(Snapshot("saved", now(), root, self._workspace.snapshot()))
 
     def restore(self, put_down: Callable[[Snapshot], None]) -> Restoring:
         """`put_down` makes an entry durable. Nothing is replaced before it has been saved."""
@@ -100,9 +115,21 @@ class Restorer:
         # A fix made since the run failed must outlive the rollback.
         changed = self._paths(self._target, found) - self._changed_by_steps()
         kept = changed & self._todays_code() if changed else set()
-        plan = self._workspace.plan(self._target, lambda path: path not in kept)
+        contested: set[str] = set()
+        lost: list[tuple[str, str]] = []
+        if self._at is not None:
+            authorship = Authorship(self._recording, self._settings, self._target, found)
+            own, others = authorship.divide(self._paths)
+            others &= self._paths(self._target, found)
+            contested = (others & own) - kept
+            kept |= others - own
+            lost = list(self._losses(authorship, self._at))
+        spared = kept | contested
+        plan = self._workspace.plan(self._target, lambda path: path not in spared)
+        obstacles = {**dict(lost), **dict.fromkeys(contested, _BOTH)}
 
         def report(skipped: list[tuple[str, str]]) -> Restoring:
+            skipped = sorted({**obstacles, **dict(skipped)}.items())
             return Restoring(
                 root=self._workspace.root,
                 changes=tuple(
@@ -116,6 +143,18 @@ class Restorer:
             )
 
         return plan, report
+
+    def _losses(self, authorship: Authorship, at: int) -> Iterator[tuple[str, str]]:
+        """What the run has done to files that no snapshot holds."""
+        is_during = authorship.during_workspace_effects(at)
+        for path in unsaved(self._objects, self._target):
+            place = os.path.join(self._workspace.root, path)
+            harm = harm_to(place, is_during)
+            if not os.path.lexists(place):
+                if authorship.has_removed(path, partial(holds_name, self._objects, path=path)):
+                    harm = "it was removed"
+            if harm:
+                yield path, f"{harm}, and snapshots leave it out, so there is no copy"
 
     def _foreign(self, found: bytes) -> set[str]:
         """What changed while the run was not going."""

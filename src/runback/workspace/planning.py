@@ -91,7 +91,7 @@ class _Planner:
                 self._skip(inner, _EXCLUDED)
             elif new and name in now.ignored:
                 self._ignored(inner, new, rules)
-            elif not old or not (name in then.ignored or rules.ignores(name, _is_folder(old))):
+            elif not old or not _was_left_out(name, old, then, rules):
                 is_cleared &= self._entry(inner, old, new, rules)
             else:
                 is_cleared = False
@@ -201,6 +201,14 @@ class _Planner:
         if self._select(path):
             self.skipped.append((path, reason))
         return False
+
+
+def _was_left_out(name: str, found: Entry, then: Listing, rules: Rules) -> bool:
+    """Whether the target left this entry out, or would have. It holds tracked files, whatever its
+    rules say."""
+    if (held := then.entries.get(name)) and _is_folder(held) == _is_folder(found):
+        return False
+    return name in then.ignored or rules.ignores(name, _is_folder(found))
 
 
 def _is_folder(entry: Entry | None) -> bool:

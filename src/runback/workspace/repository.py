@@ -21,15 +21,21 @@ _LINE = re.compile(
 )
 
 
-def outer_rules(root: str, settings: Sequence[str]) -> Outer:
+def repository_around(root: str) -> tuple[str, list[tuple[str, str]]]:
+    """Its top, and from `root` up to there, each parent with the name of the folder below it.
+    Where there is none, the top is `root`."""
     parents: list[tuple[str, str]] = []
     top = root
     while not os.path.lexists(os.path.join(top, ".git")):
         top, name = os.path.split(top)
         if not name:
-            parents, top = [], root
-            break
+            return root, []
         parents.append((top, name))
+    return top, parents
+
+
+def outer_rules(root: str, settings: Sequence[str]) -> Outer:
+    top, parents = repository_around(root)
     texts = tuple(
         (rule_text(os.path.join(folder, RULES_FILE), follows=False), os.fsencode(name))
         for folder, name in reversed(parents)
@@ -55,14 +61,22 @@ def repository_rules(top: str) -> tuple[bytes, bool]:
     return text, _is_true(config.get("core.ignorecase", ""))
 
 
-def _common_folder(top: str) -> str:
+def git_folder(top: str) -> str:
     """In a submodule or a linked work tree, `.git` is a file that says where the folder is."""
     git = os.path.join(top, ".git")
-    if pointer := _text(git).removeprefix("gitdir:").strip():
-        git = os.path.join(top, pointer)
-        if common := _text(os.path.join(git, "commondir")).strip():
-            git = os.path.normpath(os.path.join(git, common))
-    return git
+    pointer = _text(git).removeprefix("gitdir:").strip()
+    return os.path.join(top, pointer) if pointer else git
+
+
+def hash_bytes(top: str) -> int:
+    git = _common_folder(top)
+    return 32 if ("extensions.objectformat", "sha256") in _config(f"{git}/config", git) else 20
+
+
+def _common_folder(top: str) -> str:
+    git = git_folder(top)
+    common = _text(os.path.join(git, "commondir")).strip()
+    return os.path.normpath(os.path.join(git, common)) if common else git
 
 
 def _config(file: str, git: str, depth: int = 0) -> Iterator[tuple[str, str]]:

@@ -72,9 +72,13 @@ class Rules:
         self.folds_case = folds_case
 
     def ignores(self, name: str, is_folder: bool) -> bool:
+        return bool(self.verdict(name, is_folder))
+
+    def verdict(self, name: str, is_folder: bool) -> bool | None:
+        """Whether the strongest pattern that matches ignores it. None if no pattern matches."""
         expression, verdicts = self._for_folders if is_folder else self._for_files
         match = expression.fullmatch(_subject(name))
-        return match is not None and verdicts[match.lastindex or 0]
+        return verdicts[match.lastindex or 0] if match else None
 
     @cached_property
     def _for_files(self) -> tuple[re.Pattern[str], list[bool]]:

@@ -9,17 +9,24 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from runback.store.objects import Additions, Objects
+from runback.workspace.credentials import is_private_key
 from runback.workspace.disk import Reader, Stamp, gap, open_folder, rule_text, stamp_of, unreadable
+from runback.workspace.index import Tracked, tracked_in
 from runback.workspace.mounts import faithful_devices
 from runback.workspace.names import RULES_FILE, is_reserved, joined
-from runback.workspace.repository import repository_rules
+from runback.workspace.repository import repository_around, repository_rules
 from runback.workspace.rules import Outer, Rules, at_root, below, inside
+from runback.workspace.selection import Selection, selection_for
 from runback.workspace.trees import MAX_DEPTH, Entry, Head, Tree, encode
 
 _SECOND = 1_000_000_000
 _FINE_TICK = _SECOND // 20
 _COARSE_TICK = 2 * _SECOND + _FINE_TICK
 """How long a file's times may stand still while it is written again. FAT counts in twos."""
+
+_NOTHING: frozenset[str] = frozenset()
+_A_KEY = b"\0"
+"""Stands for the digest of a private key, which is not stored."""
 
 
 class Scope(NamedTuple):
@@ -60,16 +67,26 @@ class Seen(NamedTuple):
     """One folder, as a scan found it."""
 
     names: _Names
-    rules: Rules
+    selection: Selection
     sorting: _Sorting
     tree: Tree
     digest: bytes
 
-    def holds(self, names: list[str], rules: Rules, stamps: list[Stamp | None]) -> bool:
+    def holds(self, names: list[str], selection: Selection, stamps: list[Stamp | None]) -> bool:
         """Whether its sorting is that of a folder with these."""
         return (
-            self.names.ordinary is names and self.rules is rules and self.sorting.stamps == stamps
+            self.names.ordinary is names
+            and self.selection is selection
+            and self.sorting.stamps == stamps
         )
+
+
+class _Above(NamedTuple):
+    """What reaches a folder from those above it."""
+
+    rules: Rules
+    tracked: Tracked
+    is_hidden: bool
 
 
 class Survey(NamedTuple):
@@ -82,7 +99,8 @@ def scan(scope: Scope, objects: Objects, root: int, outer: Outer, last: Survey |
     known = last.folders if last and objects.has(last.snapshot) else {}
     with objects.adding() as additions:
         walk = _Walk(scope, additions, known)
-        tree = walk.tree(root, os.fstat(root), "", at_root(outer))
+        tracked = tracked_in(repository_around(scope.original or scope.root)[0])
+        tree = walk.tree(root, os.fstat(root), "", _Above(at_root(outer), tracked, False))
         snapshot = additions.tree(encode(Head(tree, outer, sorted(walk.gaps))))
     return Survey(snapshot, walk.folders)
 
@@ -92,12 +110,13 @@ class _Walk:
         self._scope = scope
         self._additions = additions
         self._known = known
-        self._reader = Reader(scope.max_bytes, additions.content)
+        self._reader = Reader(scope.max_bytes, self._keep_unless_a_key)
+        self._reader_of_keys = Reader(scope.max_bytes, additions.content)
         self._started = time.time_ns()
         self.folders: dict[str, Seen] = {}
         self.gaps: list[tuple[bytes, str]] = []
 
-    def tree(self, folder: int, status: os.stat_result, path: str, above: Rules) -> bytes:
+    def tree(self, folder: int, status: os.stat_result, path: str, above: _Above) -> bytes:
         last = self._known.get(path)
         if last and last.names.stamp == stamp_of(status):
             listed = last.names
@@ -106,24 +125,32 @@ class _Walk:
         _, _, names, untouchable = listed
         text = rule_text(RULES_FILE, folder, follows=False) if RULES_FILE in names else b""
         repository = self._repository(path, untouchable)
-        rules = inside(above, text, repository)
+        rules = inside(above.rules, text, repository)
+        original = self._scope.original or self._scope.root
+        place = f"{original}/{path}" if path else original
+        tracked = above.tracked if repository is None else tracked_in(place)
+        is_hidden = above.is_hidden and repository is None
+        selection = selection_for(rules, tracked.get(place, _NOTHING), is_hidden)
 
         stamps = _stamps(folder, names)
-        if last and last.holds(names, rules, stamps):
+        if last and last.holds(names, selection, stamps):
             sorting = last.sorting
             if not sorting.folders and last.tree.rules == text and repository is None:
                 self.folders[path] = last if last.names is listed else last._replace(names=listed)
                 return last.digest
         else:
-            sorting = self._sort(folder, path, rules, zip(names, stamps, strict=True), last)
+            sorting = self._sort(folder, path, selection, zip(names, stamps, strict=True), last)
 
         entries = sorting.leaves
         if sorting.folders:
-            inner = (self._folder(folder, path, rules, *found) for found in sorting.folders)
-            entries = [*entries, *filter(None, inner)]
+            entries = [*entries]
+            for name, entry, found in sorting.folders:
+                reaching = _Above(below(rules, name), tracked, selection.is_ignored(name, True))
+                if inner := self._folder(folder, path, reaching, name, entry, found):
+                    entries.append(inner)
         tree = Tree(entries, sorting.ignored, text, repository)
         digest = last.digest if last and last.tree == tree else self._additions.tree(encode(tree))
-        self.folders[path] = Seen(listed, rules, sorting, tree, digest)
+        self.folders[path] = Seen(listed, selection, sorting, tree, digest)
         return digest
 
     def _list(self, folder: int, status: os.stat_result, path: str, last: Seen | None) -> _Names:
@@ -139,22 +166,32 @@ class _Walk:
         self,
         folder: int,
         path: str,
-        rules: Rules,
+        selection: Selection,
         found: Iterable[tuple[str, Stamp | None]],
         last: Seen | None,
     ) -> _Sorting:
-        known, has_same_rules = (last.sorting.files, last.rules is rules) if last else ({}, False)
+        known, has_same_rules = (
+            (last.sorting.files, last.selection is selection) if last else ({}, False)
+        )
         stamps, files, leaves, folders, ignored = sorting = _Sorting([], {}, [], [], [])
         for name, stamp in found:
             file = known.get(name)
             if file and file[0] != stamp:
                 file = None
-            if not (file and has_same_rules) and self._is_ignored(folder, path, name, stamp, rules):
+            if not (file and has_same_rules) and self._is_ignored(
+                folder, path, name, stamp, selection
+            ):
                 ignored.append(os.fsencode(name))
                 stamps.append(stamp)
                 continue
             if not file:
-                entry, status = self._look(folder, name)
+                entry, status = self._look(self._reader, folder, name)
+                if entry and entry.data == _A_KEY and selection.insists_on(name):
+                    entry, status = self._look(self._reader_of_keys, folder, name)
+                if entry and status and entry.data == _A_KEY:
+                    ignored.append(os.fsencode(name))
+                    stamps += [stamp_of(status)] if self._has_settled(status) else []
+                    continue
                 if entry and status and entry.kind == "folder":
                     folders.append((name, entry, status))
                     stamps.append(stamp_of(status))
@@ -168,14 +205,19 @@ class _Walk:
             leaves.append(file[1])
         return sorting
 
-    def _look(self, folder: int, name: str) -> tuple[Entry | None, os.stat_result | None]:
+    def _keep_unless_a_key(self, content: bytes) -> bytes:
+        return _A_KEY if is_private_key(content) else self._additions.content(content)
+
+    def _look(
+        self, reader: Reader, folder: int, name: str
+    ) -> tuple[Entry | None, os.stat_result | None]:
         try:
-            return self._reader.look(folder, name) or (None, None)
+            return reader.look(folder, name) or (None, None)
         except OSError as problem:
             return gap(name, unreadable(problem), None), None
 
     def _folder(
-        self, parent: int, path: str, rules: Rules, name: str, entry: Entry, status: os.stat_result
+        self, parent: int, path: str, above: _Above, name: str, entry: Entry, status: os.stat_result
     ) -> Entry | None:
         inner = joined(path, name)
         if inner.count("/") >= MAX_DEPTH:
@@ -187,7 +229,7 @@ class _Walk:
                 if entry.mode & 0o111 != 0o111:
                     # A folder that can be listed but not entered is one gap, not one for each.
                     os.lstat(".", dir_fd=folder)
-                digest = self.tree(folder, status, inner, below(rules, name))
+                digest = self.tree(folder, status, inner, above)
             finally:
                 os.close(folder)
         except FileNotFoundError:
@@ -202,10 +244,10 @@ class _Walk:
         return entry
 
     def _is_ignored(
-        self, folder: int, path: str, name: str, stamp: Stamp | None, rules: Rules
+        self, folder: int, path: str, name: str, stamp: Stamp | None, selection: Selection
     ) -> bool:
         mode = stamp[0] if stamp else stat.S_IFDIR
-        if rules.ignores(name, stat.S_ISDIR(mode)):
+        if selection.leaves_out(name, stat.S_ISDIR(mode)):
             return True
         return stat.S_ISLNK(mode) and self._is_lent(folder, path, name)
 
