@@ -73,9 +73,9 @@ def test_a_coding_agent_is_rolled_back_to_a_byte_identical_tree(cli, write, jour
     assert ('effect = "workspace"' in refusal, tree()) == (True, after)
     write("runback.toml", '[tools.sh]\neffect = "workspace"')
     plan = cli("rollback", "last", "--to", "1", "--dry-run").stdout
-    assert ("mine.txt  (changed while the run was not going)" in plan, tree()) == (True, after)
+    assert ("mine.txt: not the run's work" in plan, tree()) == (True, after)
     report = cli("rollback", "last", "--to", "1", "--yes").stdout
-    assert tree() == {**before, "build.log": after["build.log"]}
+    assert tree() == {**before, "build.log": after["build.log"], "mine.txt": after["mine.txt"]}
     assert (tree("ws/.git", ()), git("rev-parse", "HEAD")[:12] in report) == (repository, True)
     assert all(step.undone_by for step in journal.show("last").steps[:3])
 
@@ -248,7 +248,7 @@ def test_a_rollback_keeps_a_fix_to_the_agents_own_code(cli, write, ws):
     cli("record", "--workspace", ".", "python", "agent.py", cwd=ws)
     write("ws/agent.py", script.format("b.txt"))
     write("ws/runback.toml", '[tools.rm]\neffect = "workspace"')
-    assert "agent.py: the agent's own" in cli("rollback", "last", "--yes").stdout
+    assert "agent.py: not the run's work" in cli("rollback", "last", "--yes").stdout
     cli("resume", "last")
     assert [(ws / name).exists() for name in ("a.txt", "b.txt", "runback.toml")] == [
         True,
@@ -310,7 +310,7 @@ def test_files_that_the_agent_holds_open_stay_the_real_ones(cli, write, ws, igno
     cli("replay", "last")
 
 
-def test_the_modules_of_a_fix_are_kept_and_the_users_work_is_marked(cli, write, journal, ws):
+def test_the_modules_of_a_fix_are_kept_and_the_users_work_is_left_alone(cli, write, journal, ws):
     write("ws/agent.py", "import subprocess\nsubprocess.run(['rm', 'a.txt'])\nraise SystemExit(1)")
     cli("record", "--workspace", ".", "python", "agent.py", cwd=ws, code=1)
     write("ws/thesis.txt", "mine")
@@ -318,9 +318,7 @@ def test_the_modules_of_a_fix_are_kept_and_the_users_work_is_marked(cli, write, 
     write("ws/agent.py", "import helper"), write("ws/helper.py", ""), write("ws/undos.py", "")
     write("ws/runback.toml", '[tools.rm]\neffect = "workspace"\n[tools.x]\nundo = "undos:x"')
     files = journal.rollback("last", to=0).files
-    assert [(each["path"], each["is_foreign"]) for each in files.changes] == [
-        *(("a.txt", False), ("thesis.txt", True)),
-    ]
-    assert files.kept == ("agent.py", "helper.py", "runback.toml", "undos.py")
+    assert [(each["path"], each["is_foreign"]) for each in files.changes] == [("a.txt", False)]
+    assert files.kept == ("agent.py", "helper.py", "runback.toml", "thesis.txt", "undos.py")
     journal.restore("last", files.saved)
-    assert len(journal.rollback("last").files.changes) == 2
+    assert len(journal.rollback("last").files.changes) == 1

@@ -21,14 +21,14 @@ def pay(number):
     with open("paid", "a") as paid:
         paid.write(f"{number} {os.path.getsize(os.environ['LOG'])}\\n")
 
-@runback.agent(id="r")
+@runback.agent
 def agent():
     for number in range(10):
         pay(number)
     if not os.path.exists("was killed"):
         os.kill(os.getpid(), signal.SIGKILL)
 
-agent()
+agent.with_options(id="r")()
 """
 
 
@@ -70,7 +70,7 @@ def test_a_run_that_was_lost_whole_is_not_started_again(journal, killed):
     flip(killed[0], 100)
     assert "1 of its runs are missing" in journal.check().damage[0].what
     with pytest.raises(runback.Error, match="lost the latest 1 of its runs"):
-        runback.agent(id="r")(lambda: None)()
+        runback.agent(lambda: None).with_options(id="r")()
 
 
 def test_a_power_cut_and_a_restored_backup_raise_no_alarm(journal, tmp_path):

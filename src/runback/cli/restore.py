@@ -50,7 +50,7 @@ def show(terminal: Terminal, run: str, files: Restoring, *, is_over: bool) -> No
     for each in files.skipped:
         terminal.line("  ", text("not put back  ", "red"), f"{each['path']}: {each['reason']}")
     for path in files.kept:
-        terminal.line("  ", text("kept          ", "dim"), f"{path}: the agent's own")
+        terminal.line("  ", text("kept          ", "dim"), f"{path}: not the run's work")
     then, today = files.commits
     if today and today != then:
         newer = f", newer than the run's {then[:12]}" if then else ""

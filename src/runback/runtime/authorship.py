@@ -153,20 +153,21 @@ class Authorship:
             return False
         if step.kind in _WAITING:
             return self._is_workspace_effect(step)
-        return step.effect or step.kind == "process" or "" not in self._writes
+        if "" not in self._writes or "approved_by" in step.facts:
+            return True
+        return step.effect or step.kind == "process"
 
     def _is_workspace_effect(self, step: Receipt) -> bool:
         return WORKSPACE in (self._settings.tool(program_of(step)).effect, step.facts.get("undo"))
 
     def _span(self, step: Receipt) -> tuple[float, float]:
-        """What was cut short, or left running, may have gone on until the run was next looked at."""
+        """What was cut short or left running may have gone on until the run's next snapshot."""
         start, end = self._start(step), self._end(step)
         if end is None:
             snapshots = self._recording.timeline.snapshots
             later = (each.time for each in snapshots if each.time > start)
             return start, min(later, default=math.inf)
-        # No snapshot is taken as a request ends, so its span has to reach past the one before.
-        return start, max(end, start + 1)
+        return start, end
 
     def _end(self, step: Receipt) -> int | None:
         glance = self._recording.glance

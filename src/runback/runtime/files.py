@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import stat
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import PurePosixPath
@@ -132,32 +131,32 @@ class Files:
         self._put("end", self.go_on())
 
     def touch(self, verb: str, file: str, step: int) -> bool:
-        """Notes that the agent's code `read` or `wrote` a file, or `opened` a database. False if it
-        lies elsewhere."""
+        """Notes that the agent's code `read` or `wrote` a file, `made folder`, or `opened` a
+        database. False if it lies elsewhere."""
         path = _within(file, self.workspace.root)
-        if path and (os.path.isfile(file) if verb == "read" else not step):
+        if path is None:
+            return False
+        if verb == "read":
+            if os.path.isfile(file):
+                self._note(verb, path, step)
+        elif verb == "opened":
             self._note(verb, path, step)
-        if path and verb == "opened":
-            self._note(verb, path, step)
-        if path and verb == "wrote" and not self.session.relocation:
-            self._note_write(path, file)
-        return path is not None
+        else:
+            if not step:
+                self._note("wrote", path, step)
+            is_in_vain = verb == "made folder" and os.path.lexists(file)
+            if not (is_in_vain or self.session.relocation):
+                self._note_write(path, file)
+        return True
 
     def _note_write(self, path: str, file: str) -> None:
         """A rollback tells by these notes which changes are the run's own."""
-        if _is_among(path, self._written) or len(self._written) >= _MAX_NOTED:
+        if len(self._written) >= _MAX_NOTED or _is_among(path, self._written):
             return
-        try:
-            status = os.lstat(file)
-        except OSError:
-            was_changed = False
-        else:
-            if stat.S_ISDIR(status.st_mode):
-                # It may be `makedirs` of a folder that is there, so each file in it gets a note.
-                self.session.note(authorship.TOPIC, [path, now(), False])
-                return
-            was_changed = status.st_ctime_ns // 1000 > self._looked
         self._written.add(path)
+        was_changed = False
+        with suppress(OSError):
+            was_changed = os.lstat(file).st_ctime_ns // 1000 > self._looked and os.path.isfile(file)
         self.session.note(authorship.TOPIC, [path, now(), was_changed])
 
     def _note(self, verb: str, path: str | None, step: int) -> None:

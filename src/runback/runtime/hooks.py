@@ -40,6 +40,9 @@ after_serving: list[Callable[[Any], None]] = []
 """Called with each step: before its function runs, before its result is written, or once its
 recorded result has been put to use."""
 
+on_rewind: list[Callable[[Any], None]] = []
+"""Called with the workspace of a resume whose agent has to see its files as they once were."""
+
 on_rerun: list[Callable[[Any, Any], None]] = []
 """Called with the session and the job of each replay, fork, resume or rollback, before it runs."""
 

@@ -149,10 +149,11 @@ class Restorer:
         is_during = authorship.during_workspace_effects(at)
         for path in unsaved(self._objects, self._target):
             place = os.path.join(self._workspace.root, path)
-            harm = harm_to(place, is_during)
-            if not os.path.lexists(place):
-                if authorship.has_removed(path, partial(holds_name, self._objects, path=path)):
-                    harm = "it was removed"
+            harm = None
+            if os.path.lexists(place):
+                harm = harm_to(place, is_during)
+            elif authorship.has_removed(path, partial(holds_name, self._objects, path=path)):
+                harm = "it was removed"
             if harm:
                 yield path, f"{harm}, and snapshots leave it out, so there is no copy"
 

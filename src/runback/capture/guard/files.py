@@ -42,6 +42,7 @@ def tell_workspace(scope: Scope, event: str, args: tuple[Any, ...]) -> bool:
         return False
     verb = "read" if event == "open" and not args[2] & _WRITES else "wrote"
     verb = "opened" if event == "sqlite3.connect" else verb
+    verb = "made folder" if event == "os.mkdir" else verb
     step = enclosing_step(scope)
     paths = [args[index] for index in _PATHS[event] if not isinstance(args[index], int)]
     inside = [files.touch(verb, os.fsdecode(path), step.number if step else 0) for path in paths]

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import sys
 import tempfile
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 from runback.capture.guard import containment
 from runback.capture.outside import operations, step_writes
@@ -19,6 +20,9 @@ from runback.runtime import hooks
 from runback.runtime.crossing import Crossing, on_step
 from runback.runtime.scope import current_scope, outside
 from runback.runtime.session import Session
+
+if TYPE_CHECKING:
+    from runback.runtime.files import Files
 
 
 def install() -> None:
@@ -32,6 +36,7 @@ def install() -> None:
     hooks.before_body.append(_before_body)
     hooks.after_body.append(_after_body)
     hooks.after_serving.append(_after_serving)
+    hooks.on_rewind.append(_fill_private_copy)
     hooks.on_finish.append(_finish)
     step_writes.install()
 
@@ -96,14 +101,28 @@ def _after_body(step: Crossing) -> None:
 
 
 def _after_serving(step: Crossing) -> None:
-    """The real workspace has been brought to the state that it had after this step. That is truer
-    than the private copies of its files, which lack what the step did."""
+    """The workspace's snapshot from after this step is truer than the private copies of its files,
+    which lack what the step did."""
     run, workspace = runs.get(step.session), step.session.files
     if run and run.overlay and workspace and not step.session.relocation:
         if run.overlay in containment.holding_the_directory:
             containment.leave_directory(run.overlay)
-        with outside():
+        with step.session.lock, outside():
             run.overlay.discard(workspace.root)
+            _fill_private_copy(workspace)
+
+
+def _fill_private_copy(workspace: Files) -> None:
+    overlay = containment.overlays.get(workspace.session)
+    if overlay is None:
+        return
+
+    def copy_of(path: str) -> AbstractContextManager[str | None]:
+        if overlay.is_free(path):
+            return nullcontext()
+        return overlay.changing(path, keep_content=False)
+
+    workspace.fill(copy_of)
 
 
 def _finish(session: Session) -> None:
