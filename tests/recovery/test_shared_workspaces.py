@@ -123,6 +123,7 @@ def test_a_tracked_file_is_restored_though_a_rule_matches_it(journal, ws, setup)
     [
         ("rm .env", [".env"]),
         ("printf x > .env", [".env"]),
+        ("printf x > .env.local", [".env.local"]),
         ("rm -r out", ["out/db"]),
         ("rm data/rows", ["data"]),
         ("touch data/new new.db; rm -r __pycache__; cat .env", []),

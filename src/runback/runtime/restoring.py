@@ -21,6 +21,7 @@ from runback.runtime.scope import outside
 from runback.store import Store
 from runback.store.objects import Objects
 from runback.workspace import Plan, Workspace, changes
+from runback.workspace.credentials import names_credentials
 from runback.workspace.unsaved import harm_to, holds_name, unsaved
 
 _BOTH = "both the run and something else have changed it"
@@ -123,7 +124,7 @@ class Restorer:
             others &= self._paths(self._target, found)
             contested = (others & own) - kept
             kept |= others - own
-            lost = list(self._losses(authorship, self._at))
+            lost = list(self._losses(authorship, found, self._at))
         spared = kept | contested
         plan = self._workspace.plan(self._target, lambda path: path not in spared)
         obstacles = {**dict(lost), **dict.fromkeys(contested, _BOTH)}
@@ -144,10 +145,18 @@ class Restorer:
 
         return plan, report
 
-    def _losses(self, authorship: Authorship, at: int) -> Iterator[tuple[str, str]]:
+    def _losses(self, authorship: Authorship, found: bytes, at: int) -> Iterator[tuple[str, str]]:
         """What the run has done to files that no snapshot holds."""
         is_during = authorship.during_workspace_effects(at)
-        for path in unsaved(self._objects, self._target):
+        earlier = set(unsaved(self._objects, self._target))
+        for path in set(unsaved(self._objects, found)) - earlier:
+            is_secret = names_credentials(os.path.basename(path), is_folder=False)
+            if is_secret and harm_to(os.path.join(self._workspace.root, path), is_during):
+                yield (
+                    path,
+                    "the run made it, and credentials cannot be saved before they are removed",
+                )
+        for path in earlier:
             place = os.path.join(self._workspace.root, path)
             harm = None
             if os.path.lexists(place):

@@ -167,9 +167,8 @@ class Store:
         return sum(key > last for key in noted)
 
     def _last_key(self) -> int:
-        return max(
-            (key or 0 for (key,) in self.database.read("SELECT max(key) FROM runs")), default=0
-        )
+        rows = self.database.read("SELECT key FROM runs ORDER BY key DESC LIMIT 1")
+        return int(rows[0][0]) if rows else 0
 
     def require_whole(self, row: RunRow) -> None:
         if loss := self.lost_tail(row):

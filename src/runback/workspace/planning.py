@@ -48,7 +48,7 @@ def make_plan(
     found, head = read_head(objects, survey.snapshot), read_head(objects, target)
     planner.folder("", read_root(objects, found), read_root(objects, head), at_root(head.outer))
     edits = _ordered(planner.edits)
-    _verify(objects, edits)
+    _verify(objects, edits, can_be_undone=objects.keeps and scope.original is None)
     changes = sorted(planner.changes, key=lambda change: change.path)
     return Plan(survey.snapshot, changes, sorted(planner.skipped), edits, planner.leftovers)
 
@@ -177,7 +177,11 @@ class _Planner:
                 else:
                     self._ignored(inner, entry, rules)
         elif found[0] != new:
-            self._skip(path, _IGNORED_NOW)
+            if not (self._scope.original and found[0].kind == new.kind == "file"):
+                self._skip(path, _IGNORED_NOW)
+            elif self._select(path):
+                # A scratch copy has nothing to lose, and an older snapshot may hold a `.env`.
+                self._edit(path, found[0], new)
 
     def _gap(self, path: str, gap: Entry) -> bool:
         parent, _, name = path.rpartition("/")
@@ -230,12 +234,12 @@ def _ordered(edits: list[Edit]) -> list[Edit]:
     return sorted(edits, key=turn)
 
 
-def _verify(objects: Objects, edits: list[Edit]) -> None:
+def _verify(objects: Objects, edits: list[Edit], *, can_be_undone: bool) -> None:
     """Both what will be written and what would undo it can be read back."""
     needed = {
         entry.data: path
         for path, old, new in edits
-        for entry in (old if objects.keeps else None, new)
+        for entry in (old if can_be_undone else None, new)
         if entry and entry.kind == "file"
     }
     for digest, path in needed.items():

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 _DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 _BUFFERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-_DATABASE = re.compile(r"(\.db|\.sqlite3?|-wal|-shm|-journal)$")
+_DATABASE = re.compile(r"(\.db|\.sqlite3?|-wal|-shm|-journal|\.db-ends)$")
 
 
 class OpenFile(NamedTuple):
