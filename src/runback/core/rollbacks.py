@@ -60,7 +60,7 @@ class Restoring(Reportable, frozen=True):
     skipped: tuple[dict[str, str], ...]
     """`path` and `reason` of what could not be put back."""
     kept: tuple[str, ...]
-    """The agent's own code and settings, which stay as they are today."""
+    """What stays as it is today: the agent's own code and settings, and the changes of others."""
     saved: str
     """The snapshot of what was replaced."""
     commits: tuple[str | None, str | None]

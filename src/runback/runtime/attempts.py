@@ -106,7 +106,7 @@ class Attempt:
         undoer, files, then = Undoer(scope, recording, calls, manner), session.files, steps[start]
         fates = await undoer.undo(undoer.plan(inside, has_files=bool(files and then.files)))
         if files and then.files:
-            restorer = files.restorer(recording, then.files[0])
+            restorer = files.restorer(recording, then.files[0], start)
             fates, _ = await restore_files(scope, restorer, fates, start, manner)
         # The arguments are stored with each effect, at that tool's own capture level.
         plain = [msgspec.to_builtins(msgspec.structs.replace(fate, input=None)) for fate in fates]

@@ -134,6 +134,8 @@ async def undo_effects(
             return replace(report, status="refused")
         if wish.dry_run:
             return report
+        if files:
+            files.save(session.scribe.commit_alone)
         session.scribe.commit_alone(Rewind(wish.at, session.tick()))
         fates = await undoer.undo(items, may_stop=not wish.is_last_pass)
         return replace(report, status=UNDER_WAY, effects=(*wish.decided, *fates))
@@ -168,7 +170,7 @@ def _restorer(session: Session, recording: Recording, at: int, *, keeps: bool) -
     with outside():
         workspace = open_workspace(root, objects, session.settings)
     target = snapshot_before(recording, at)
-    return Restorer(recording, session.settings, workspace, objects, target)
+    return Restorer(recording, session.settings, workspace, objects, target, at)
 
 
 def _is_obstacle(item: Item) -> bool:
