@@ -13,7 +13,7 @@ from runback.core import approvals
 from runback.core.alignment import align
 from runback.core.codec import Tree
 from runback.core.codec.nodes import join_path
-from runback.core.compare import Difference, first_difference
+from runback.core.compare import ABSENT, Difference, first_difference
 from runback.core.entries import Receipt
 from runback.core.recording import Recording
 from runback.core.values import NOT_CAPTURED, Ref
@@ -28,6 +28,8 @@ _CALL_ID = re.compile(
     r"(\.(tool_call_id|call_id|tool_use_id)"
     r"|(\.(tool_calls|content|input)\[\d+\]|\.function(Call|Response))\.id)$"
 )
+_DETAILS = {"http": "headers", "model": "headers", "process": "env", "tool": "_meta"}
+"""The part of each kind's input that only a run with `Launch.has_details` holds."""
 
 
 class Row(msgspec.Struct, frozen=True):
@@ -133,12 +135,17 @@ class Comparison(msgspec.Struct, frozen=True):
 
 def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterator[Comparison]:
     listed = {**left.settings.volatile, **right.settings.volatile}
-    if left.launch.has_details != right.launch.has_details:
-        listed["*"] = (*listed.get("*", ()), "headers", "env", "_meta")
+    lacks_details = left.launch.has_details != right.launch.has_details
     volatile = cache(lambda name: Volatile(name, listed))
 
     def request(one: Receipt, other: Receipt) -> Difference | None:
         def excuse(path: str, expected: Tree, got: Tree) -> bool:
+            if (
+                lacks_details
+                and ABSENT in (expected, got)
+                and path.startswith(_DETAILS.get(one.kind, ()))
+            ):
+                return True
             is_id = one.kind == "model" and type(expected) is type(got) is str
             return bool(is_id and _CALL_ID.search(path)) or volatile(one.name)(path, expected, got)
 
