@@ -7,8 +7,9 @@ from importlib import import_module
 from typing import Any
 
 from runback.capture.adapters import ADAPTERS
+from runback.capture.missing_hooks import report_missing_hook
 from runback.runtime import hooks
-from runback.runtime.session import report_blind_spot
+from runback.runtime.memory import steps
 
 
 def install() -> None:
@@ -22,6 +23,7 @@ def install() -> None:
         "outside",
     ):
         import_module(f"{__name__}.{part}").install()
+    steps.install()
     for library, adapter in ADAPTERS:
         hooks.when_imported(library, partial(_hook, adapter))
 
@@ -31,4 +33,4 @@ def _hook(adapter: str, library: Any) -> None:
     try:
         getattr(import_module(f"{__name__}.{module}"), function or "hook")(library)
     except Exception as problem:
-        report_blind_spot(f"this version of {library.__name__} cannot be recorded ({problem!r})")
+        report_missing_hook(library.__name__, problem)

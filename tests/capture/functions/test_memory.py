@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import runback
-from runback.capture.functions.memory import changes
-from runback.capture.functions.memory.snapshot import Snapshot
 from runback.core.codec import decode, encode
+from runback.runtime.memory import changes
+from runback.runtime.memory.snapshot import Snapshot
 from tests.support.tool_loop import async_loop, fail_once_at, loop, script, tool_steps
 
 STORED = {

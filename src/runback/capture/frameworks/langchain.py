@@ -18,8 +18,10 @@ from typing import Any
 from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, Undecodable, decode
 from runback.core.values import digest_of
+from runback.runtime.memory.reach import AMBIENT_CONTEXTS, Reach
 from runback.runtime.functions import INJECTED
 from runback.runtime.hooks import patch
+from runback.runtime.memory.objects import has_identity
 from runback.runtime.scope import current_scope, origin
 
 Describe = Callable[[Callable[[], Any], dict[str, Any]], ToolCall]
@@ -35,6 +37,7 @@ _RUNNABLE_TOOLS = "langchain_core.tools.convert"
 
 def hook(library: Any) -> None:
     INJECTED.add("RunnableConfig")
+    AMBIENT_CONTEXTS.append(_configured)
     tool = import_module("langchain_core.tools").BaseTool
     retriever = import_module("langchain_core.retrievers").BaseRetriever
     for owner, around, entry, body in (
@@ -47,6 +50,20 @@ def hook(library: Any) -> None:
         patch(owner, entry, functools.partial(around, body))
     if not hasattr(tool, "_filter_injected_args"):
         raise AttributeError("BaseTool._filter_injected_args")
+
+
+def _configured() -> dict[str, Any]:
+    """The user's objects that any tool can get from the running graph or chain: its context, and
+    what was put under `configurable`. The plain values there are ids that differ in each run."""
+    running = import_module("langchain_core.runnables.config").var_child_runnable_config.get()
+    configurable = (running or {}).get("configurable", {})
+    found = {
+        f"configurable {name}": value
+        for name, value in configurable.items()
+        if has_identity(type(value)) and not str(name).startswith(("__", "checkpoint"))
+    }
+    context = getattr(configurable.get("__pregel_runtime"), "context", None)
+    return found if context is None else found | {"context": context}
 
 
 def _with_recorded(owner: Any, body: str, describe: Describe) -> Any:
@@ -120,6 +137,15 @@ class _Tool(ToolCall):
             kind="agent" if is_agent else "tool",
             effect=not (is_agent or only_reads),
         )
+
+    def reach(self) -> Reach:
+        given = self._given if isinstance(self._given, dict) else {}
+        injected = {
+            name: getattr(value, "state", value) if type(value).__name__ == "ToolRuntime" else value
+            for name, value in given.items()
+            if name not in self.input
+        }
+        return Reach.of(self._function, {}, [])._replace(state=injected)
 
     def performed_by(self, perform: Callable[..., Any]) -> ToolCall:
         self._perform = perform

@@ -17,9 +17,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from runback.capture.frameworks.tools import ToolCall, leave_out, tool_schema
+from runback.capture.missing_hooks import report_missing_hook
 from runback.runtime import scope
 from runback.runtime.hooks import patch, when_imported
-from runback.runtime.session import report_blind_spot
 
 _INVOKE = "_invoke_function_tool_with_metadata"
 _ACTIONS = "agents.run_internal.tool_actions"
@@ -39,7 +39,7 @@ def hook(library: Any) -> None:
         setattr(runner, _INVOKE, getattr(library, _INVOKE))
 
     for cls in (library.RunContextWrapper, library.ToolContext):
-        leave_out(cls)
+        leave_out(cls, "context")
 
     # The package may be only half imported, so that this module cannot be imported yet.
     if find_spec(_ACTIONS) is None:
@@ -80,6 +80,7 @@ def _recorded(tool: Any, origin: Any, invoke: Callable[..., Any]) -> Callable[..
             function=getattr(tool, "__wrapped__", invoke),
             kind="agent" if is_agent else "tool",
             effect=not is_agent,
+            context=context,
             perform_with=lambda edits: invoke(context, json.dumps(_arguments(text) | edits)),
         ).take_async()
 
@@ -124,7 +125,7 @@ def _hook_actions(actions: Any) -> None:
         ):
             patch(action, "execute", functools.partial(_execute, field, record))
     except AttributeError as problem:
-        report_blind_spot(f"this version of agents cannot be recorded ({problem!r})")
+        report_missing_hook("agents", problem)
 
 
 def _execute(
@@ -136,7 +137,10 @@ def _execute(
 
 
 def _step(name: str, arguments: dict[str, Any], handler: Callable[..., Any], *args: Any) -> Any:
-    return ToolCall(name, arguments, lambda: handler(*args), function=handler).take_async()
+    # The run's context is the first argument, or lies in the request that is.
+    context = getattr(args[0], "ctx_wrapper", args[0])
+    call = ToolCall(name, arguments, lambda: handler(*args), function=handler, context=context)
+    return call.take_async()
 
 
 def _shell(tool: Any) -> Any:

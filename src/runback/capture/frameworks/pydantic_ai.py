@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from types import MethodType
 from typing import Any
 
 from runback.capture.frameworks.tools import ToolCall, leave_out, tool_schema
@@ -25,7 +26,7 @@ def hook(library: Any) -> None:
 
     for_each_subclass(root, cover)
 
-    leave_out(library.RunContext)
+    leave_out(library.RunContext, "deps")
 
 
 class _Tool(ToolCall):
@@ -43,6 +44,12 @@ def _as_json(arguments: dict[str, Any]) -> Any:
         return arguments
 
 
+def _own_code(call_tool: Callable[..., Any], toolset: Any) -> Any:
+    """The user's own toolset does the work of all its tools in one method."""
+    is_library = call_tool.__module__.startswith("pydantic_ai")
+    return None if is_library else MethodType(call_tool, toolset)
+
+
 async def _call_tool(
     call_tool: Callable[..., Any], toolset: Any, name: str, tool_args: Any, ctx: Any, tool: Any
 ) -> Any:
@@ -58,7 +65,8 @@ async def _call_tool(
         _as_json(tool_args),
         perform,
         schema=tool_schema(known_as, definition.description, definition.parameters_json_schema),
-        function=getattr(described, "function", None),
+        function=getattr(described, "function", None) or _own_code(call_tool, toolset),
+        context=ctx,
         perform_with=lambda edits: call_tool(toolset, name, tool_args | edits, ctx, tool),
     )
     call.arguments = tool_args

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from runback.core.codec import register
 from runback.runtime.calls import Call
+from runback.runtime.memory.reach import CONTEXTS, Reach, reach_of
 from runback.runtime.crossing import Crossing
 from runback.runtime.drivers import cross
 from runback.runtime.functions import note_alias
@@ -20,8 +21,11 @@ from runback.runtime.sources import source_of
 from runback.runtime.wrappers import is_marked
 
 
-def leave_out(context: type) -> None:
-    """A tool that is marked as a step is handed its framework's context as one more argument."""
+def leave_out(context: type, data: str | None = None) -> None:
+    """A tool that is marked as a step is handed its framework's context as one more argument.
+    `data` is the attribute in which that holds the user's own object."""
+    if data:
+        CONTEXTS[context] = data
 
     def not_kept(_: None) -> NoReturn:
         raise LookupError(f"a tool's {context.__name__} is not recorded")
@@ -54,8 +58,11 @@ class ToolCall(Call):
         kind: str = "tool",
         effect: bool = True,
         perform_with: Callable[[dict[str, Any]], Any] | None = None,
+        context: object = None,
     ) -> None:
-        """`perform_with` makes the call with other values for some of the arguments."""
+        """`perform_with` makes the call with other values for some of the arguments. `context` is
+        what the framework hands the tool besides those."""
+        self._context = context
         self._perform_with = perform_with
         self.kind, self.name, self.input, self.schema = kind, name, arguments, schema
         self.effect = effect
@@ -66,6 +73,11 @@ class ToolCall(Call):
 
     def perform(self) -> Any:
         return self._perform()
+
+    def reach(self) -> Reach | None:
+        if self._function is None and self._context is None:
+            return None
+        return Reach.of(self._function, {}, [self._context])
 
     def through(self, function: Callable[..., Any]) -> Any:
         return function(**self.input)
@@ -110,3 +122,6 @@ class ToolCall(Call):
         if outer and is_layer and outer.call.kind != "agent" and outer.is_effect >= self.effect:
             return None
         return Crossing(scope, self)
+
+
+reach_of.register(ToolCall, lambda call: call.reach())

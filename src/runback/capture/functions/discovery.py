@@ -21,7 +21,6 @@ from runback.capture import guard
 from runback.capture.adapters import ADAPTERS
 from runback.capture.functions import matching
 from runback.capture.functions.found_call import FoundCall
-from runback.capture.functions.interception import Invocation
 from runback.capture.functions.listeners import LISTENERS
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.search import Candidate
@@ -31,6 +30,7 @@ from runback.core.found_tools import Rerun
 from runback.runtime.crossing import Crossing
 from runback.runtime.drivers import cross
 from runback.runtime.functions import marked
+from runback.runtime.interception import Invocation
 from runback.runtime.manner import ASYNC, SYNC, drive
 from runback.runtime.scope import Scope, current_scope
 

@@ -14,12 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from runback.capture.functions import matching
-from runback.capture.functions.interception import Invocation
 from runback.capture.functions.matching import Match
-from runback.capture.functions.memory import changes
-from runback.capture.functions.memory.changes import Changes, Unrepeatable
-from runback.capture.functions.memory.objects import has_identity
-from runback.capture.functions.memory.snapshot import Snapshot
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.search import Candidate
 from runback.capture.functions.text_results import shaped_like_results
@@ -46,7 +41,14 @@ from runback.core.values import digest_of
 from runback.runtime.calls import Call
 from runback.runtime.crossing import Crossing
 from runback.runtime.edits import Edits
+from runback.runtime.interception import Invocation
 from runback.runtime.manner import Answer, is_interruption
+from runback.runtime.memory import changes
+from runback.runtime.memory.changes import Changes, Unrepeatable
+from runback.runtime.memory.objects import CONTENTS, has_identity, is_users_object, read_attributes
+from runback.runtime.memory.usage import usage_of
+from runback.runtime.memory.snapshot import Snapshot
+from runback.runtime.memory.steps import ObjectIdentity
 from runback.runtime.scope import Scope, outside
 from runback.runtime.serving import adopted, recorded_answer
 from runback.runtime.sources import source_of
@@ -89,6 +91,7 @@ class FoundCall(Call):
         self._running_beside: set[FoundCall] = set()
         self._is_running = False
         self._served: Any = None
+        self._identity: ObjectIdentity | None = None
         self.caller_scope, self._session, self._invocation = scope, scope.session, invocation
 
         bound = matching.bound_arguments(invocation)
@@ -101,6 +104,26 @@ class FoundCall(Call):
         self.can_be_amended = match is None or match.is_by_name
         self.snapshot = self._take_snapshot()
         self.memory = self._fingerprint()
+
+    def identify(self, step: Crossing) -> None:
+        """The tool's object may also be bound to it by a partial, or lie in its closure."""
+        function = self._invocation.function
+        bound = matching.bound_arguments(self._invocation)
+        used = usage_of(function.__code__).variables.difference(self._parameters)
+        # Plain values among the other arguments are often ids of the call, made by a framework.
+        owners = {
+            name: value
+            for name, value in bound.items()
+            if name in used and (name == "self" or is_users_object(value))
+        }
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            value = read_attributes(cell).get(CONTENTS)
+            if type(value) is str or is_users_object(value):
+                owners[name] = value
+        self._identity = ObjectIdentity(step, owners, self.snapshot.names)
+        if not self._session.is_live:
+            # A replay or a fork runs the tool again instead, if its memory differs.
+            step.object_data = None
 
     def _take_snapshot(self) -> Snapshot:
         context = matching.bound_arguments(self._invocation)
@@ -165,6 +188,8 @@ class FoundCall(Call):
     def _note_changes(self, result: Any) -> None:
         with outside():
             found = self.changes = Changes(self.snapshot, result)
+        if self._identity and found.changed:
+            self._identity.leave_out_changes()
         if found.unrepeatable or any(map(self.shares_memory_with, self._running_beside)):
             self.rerun = Rerun.MEMORY
         elif found.opened:

@@ -47,6 +47,8 @@ def _on_process(scope: Scope, *_: Any) -> None:
 
 
 def _on_step(step: Crossing) -> None:
+    if isinstance(step.call, FoundCall):
+        step.call.identify(step)
     if step.parent and step.call.effect and (tool := _enclosing_tool(step.outer)):
         tool.has_acted = True
 

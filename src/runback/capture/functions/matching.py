@@ -18,9 +18,9 @@ from pathlib import PurePath
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from runback.capture.functions.interception import Invocation
 from runback.capture.functions.search import parameters_of
 from runback.core.codec.classes import attributes_of
+from runback.runtime.interception import Invocation
 
 _MAX_DEPTH = 20
 _MAX_PARSED = 1_000_000

@@ -26,9 +26,9 @@ from dataclasses import dataclass, replace
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from runback.capture.functions.interception import Invocation, nested_code, original_code
 from runback.core.codec.classes import SCRIPT_MODULE, attributes_of
 from runback.runtime import callers
+from runback.runtime.interception import Invocation, nested_code, original_code
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "LOAD_DEREF")

@@ -12,7 +12,6 @@ in another process, which is how a recorded change finds its object again.
 from __future__ import annotations
 
 import dataclasses
-import dis
 import functools
 import gc
 import inspect
@@ -27,11 +26,12 @@ from typing import Any, NamedTuple
 import msgspec
 from blake3 import blake3
 
-from runback.capture.functions.interception import nested_code, original_code
-from runback.capture.functions.memory import objects
-from runback.capture.functions.memory.objects import SCALARS
 from runback.core.codec.classes import SCRIPT_MODULE, name_of
 from runback.runtime import callers
+from runback.runtime.interception import nested_code, original_code
+from runback.runtime.memory import objects
+from runback.runtime.memory.objects import SCALARS
+from runback.runtime.memory.usage import usage_of
 from runback.runtime.wrappers import is_marked
 
 MAX_OBJECTS = 20_000
@@ -56,15 +56,6 @@ class Copy(NamedTuple):
     """For attributes: those that the tool can change. It grows during the walk."""
 
 
-class Usage(NamedTuple):
-    """The names in a function's code."""
-
-    globals: frozenset[str]
-    variables: frozenset[str]
-    names: frozenset[str]
-    imports: frozenset[str]
-
-
 class _Holder(NamedTuple):
     """An object with attributes that have not been followed yet."""
 
@@ -72,28 +63,22 @@ class _Holder(NamedTuple):
     waiting: dict[str, Any]
 
 
-@functools.lru_cache(maxsize=4096)
-def usage_of(code: CodeType) -> Usage:
-    used_globals: set[str] = set()
-    variables: set[str] = set()
-    names: set[str] = set()
-    imports: set[str] = set()
-    for each in (code, *nested_code(code)):
-        names.update(each.co_names)
-        for instruction in dis.get_instructions(each):
-            value = instruction.argval
-            if instruction.opname == "IMPORT_NAME":
-                imports.add(value)
-            elif instruction.opname.endswith(("_GLOBAL", "_NAME")):
-                used_globals.add(value)
-            elif "FAST" in instruction.opname or "DEREF" in instruction.opname:
-                variables.update(value if type(value) is tuple else [value])
-    return Usage(*map(frozenset, (used_globals, variables, names, imports)))
-
-
 class Snapshot:
-    def __init__(self, function: FunctionType, context: dict[str, Any], asked: dict[str, Any]):
-        """`asked` are the arguments that came from the model, and `context` all others."""
+    def __init__(
+        self,
+        function: FunctionType,
+        context: dict[str, Any],
+        asked: dict[str, Any],
+        *,
+        bound: dict[str, Any] | None = None,
+        whole: dict[str, Any] | None = None,
+        arguments: dict[str, Any] | None = None,
+    ):
+        """`asked` are the arguments that came from the model, and `context` all others.
+
+        The code reaches the objects in `bound` and `whole` in some other way, and may change any
+        attribute of the latter. Those in `arguments` are only labelled: their edits are kept apart.
+        """
         self.items: list[Copy] = []
         self.attributes: list[Copy] = []
         self.labels: dict[int, str] = {}
@@ -102,12 +87,18 @@ class Snapshot:
         """What can only be compared: a label, how to read the state, and the state as it was."""
         self.unknown: str | None = None
         """The label of something that may change in a way that cannot be noticed."""
+        self.caches: set[str] = set()
+        """The labels of those states that only show whether a cache holds anything."""
+        self.iterator: str | None = None
+        """The label of an iterator, which gives no sign of having been advanced."""
         self.uses_runback = False
         """Whether the code takes steps of its own: it calls a decorated function, or Runback."""
         self.clients: set[str] = set()
         """The packages of the modules and connections that it uses."""
         self.names: set[str] = set(_MODEL_STATE)
 
+        self._has_writing_code = False
+        self._whole = {id(value) for value in (whole or {}).values()}
         self._package = callers.package_of(function.__code__.co_filename)
         self._library_names: set[str] = set(_MODEL_STATE)
         self._globals: dict[int, set[str]] = {}
@@ -118,6 +109,11 @@ class Snapshot:
         self._module_count = len(sys.modules)
 
         self._watch_state("the process's environment or working folder", _process_state)
+        for name, value in (arguments or {}).items():
+            if objects.has_identity(type(value)) and id(value) not in self._whole:
+                self._label(f"the argument {name}", value)
+        for name, value in ((whole or {}) | (bound or {})).items():
+            self._reach(name, value)
         self._follow_function("tool", function)
         usage = usage_of(function.__code__)
         is_reflective = not _REFLECTION.isdisjoint(usage.names)
@@ -131,6 +127,16 @@ class Snapshot:
         for name, value in asked.items():
             self._reach(name, value, is_data=True)
         self._walk()
+
+    @property
+    def may_write(self) -> bool:
+        """False if the code that was followed can only read."""
+        has_library_objects = any(objects.file_of(cls) for cls in self._library_methods)
+        return self._has_writing_code or has_library_objects or bool(self._whole)
+
+    def copy_of(self, label: str, *, of_attributes: bool) -> Copy | None:
+        copies = self.attributes if of_attributes else self.items
+        return next((copy for copy in copies if copy.label == label), None)
 
     def _reach(self, label: str, value: Any, *, is_data: bool = False) -> None:
         """`is_data` says that it lies in a container, where any of its attributes may be read."""
@@ -220,12 +226,13 @@ class Snapshot:
             self._follow_function(label, function)
             self._hold(label, function, self.names)
             self._reach(f"{label}.defaults", function.__defaults__)
-        if not is_marked(function) and "__wrapped__" in vars(function):
+        if "__wrapped__" in vars(function):
             self._reach(f"{label}.__wrapped__", vars(function)["__wrapped__"])
 
     def _follow_function(self, label: str, function: FunctionType) -> None:
         code = original_code(function)
         usage, namespace = usage_of(code), function.__globals__
+        self._has_writing_code = self._has_writing_code or usage.may_write
         self.names.update(usage.names)
         self._library_names.update(usage.names)
         if id(namespace) not in self._globals:
@@ -292,6 +299,8 @@ class Snapshot:
         file = objects.file_of(cls)
         if objects.is_iterator(cls) or "__array__" in dir(cls):
             self.unknown = self.unknown or label
+            if objects.is_iterator(cls):
+                self.iterator = label
             return
         if cls is _CACHED_FUNCTION:
             self._visit_cache(label, value)
@@ -302,7 +311,8 @@ class Snapshot:
         self._follow_bases(cls)
         is_own = self._is_followed(file)
         is_record = dataclasses.is_dataclass(cls) or hasattr(cls, _MODEL_STATE[0])
-        if cls is SimpleNamespace or (is_own and (is_data or (is_record and label != "self"))):
+        is_all_data = cls is SimpleNamespace or id(value) in self._whole
+        if is_all_data or (is_own and (is_data or (is_record and label != "self"))):
             self._hold(label, value, None)
         else:
             self._hold(label, value, self._library_names)
@@ -317,6 +327,7 @@ class Snapshot:
 
         self._reach(f"{label}.__wrapped__", cached.__wrapped__)
         self.states.append((label, mutable_results, 0))
+        self.caches.add(label)
 
     def _hold(self, label: str, target: Any, names: set[str] | None) -> None:
         copy = Copy(label, target, objects.read_attributes(target), names)

@@ -17,10 +17,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from runback.capture.functions.memory import objects
-from runback.capture.functions.memory.snapshot import MAX_OBJECTS, Copy, Snapshot
 from runback.core.codec import encode_checked
 from runback.core.codec.classes import find_class, has_finaliser, name_of, native_base
+from runback.core.credentials import is_secret
+from runback.runtime.memory import objects
+from runback.runtime.memory.snapshot import MAX_OBJECTS, Copy, Snapshot
 
 Entry = dict[str, Any]
 
@@ -38,8 +39,11 @@ class Changes:
         self.entries: list[Entry] = []
         self.changed: set[int] = set()
         """The `id` of each object that changed."""
+        self.unstored: str | None = None
+        """The label of something that did change, and that the entries lack."""
         self.unrepeatable = snapshot.unknown or snapshot.new_module()
-        """The label of a change that the entries lack."""
+        """The same, or the label of something that may have changed unseen."""
+        self._connected: set[str] = set()
         self.opened: str | None = None
         """The label under which a new connection or client is kept."""
         self._snapshot = snapshot
@@ -49,6 +53,10 @@ class Changes:
         for label, read, before in snapshot.states:
             if read() != before:
                 self.unrepeatable = self.unrepeatable or label
+                if label not in snapshot.caches:
+                    self.unstored = label
+        if snapshot.iterator and not snapshot.names.isdisjoint(("next", "anext", "__next__")):
+            self.unstored = snapshot.iterator
         edits = [edit for copy in snapshot.items if (edit := _edit_of_items(copy))]
         edits += [edit for copy in snapshot.attributes if (edit := self._edit_of_attributes(copy))]
         self._holders = self._count_holders(edits)
@@ -57,7 +65,19 @@ class Changes:
             try:
                 self.entries.append(self._entry(copy.label, part, removed, members))
             except (Unrepeatable, RecursionError):
-                self.unrepeatable = self.unrepeatable or copy.label
+                self.unstored = copy.label
+        self.unrepeatable = self.unrepeatable or self.unstored
+
+    def without_connection_flags(self) -> list[Entry]:
+        """For a step that is never run again. The connection that it opened will not be there, so
+        a flag such as `is_ready` must not say that it is."""
+        entries = []
+        for entry in self.entries:
+            if entry["object"] in self._connected and "attributes" in entry:
+                kept = [pair for pair in entry["attributes"] if pair[1].get("value") is not True]
+                entry = entry | {"attributes": kept}
+            entries.append(entry)
+        return entries
 
     def _edit_of_attributes(self, copy: Copy) -> _Edit | None:
         before, after = copy.before, objects.read_attributes(copy.target)
@@ -71,6 +91,7 @@ class Changes:
                 continue
             if objects.is_resource(type(value)) and not objects.state_reader(value):
                 self.opened = f"{copy.label}{'' if copy.label.endswith(':') else '.'}{name}"
+                self._connected.add(copy.label)
             else:
                 members[name] = value
         return (copy, "attributes", removed, members) if removed or members else None
@@ -92,7 +113,16 @@ class Changes:
             return {"object": label, part: [self._stored(item) for item in members]}
         if part == "elements":
             return {"object": label, part: _by_value(members), "removed": _by_value(removed)}
-        pairs = [[_by_value(key), self._stored(value)] for key, value in members.items()]
+        pairs = []
+        for key, value in members.items():
+            try:
+                # Redaction would not see this name beside its value.
+                if type(key) is str and type(value) is str and is_secret(key):
+                    raise Unrepeatable(key)
+                pairs.append([_by_value(key), self._stored(value)])
+            except Unrepeatable:
+                is_name = part == "attributes"
+                self.unstored = f"{label.removesuffix(':')}.{key}" if is_name else label
         return {"object": label, part: pairs, "removed": _by_value(removed)}
 
     def _stored(self, value: Any) -> Entry:
@@ -236,8 +266,22 @@ def parts_of_result(result: Any, snapshot: Snapshot) -> Iterator[tuple[str, Any]
 
 def apply(entries: list[Entry], snapshot: Snapshot, result: Any) -> None:
     """Makes the recorded changes to the memory in this snapshot, around a served `result`."""
-    known = dict(parts_of_result(result, snapshot)) | snapshot.objects
+    _apply(entries, dict(parts_of_result(result, snapshot)) | snapshot.objects)
 
+
+def apply_each(entries: list[Entry], snapshot: Snapshot, result: Any) -> str | None:
+    """Makes those changes that can be made, and names an object for which one cannot."""
+    known = dict(parts_of_result(result, snapshot)) | snapshot.objects
+    missing = None
+    for entry in entries:
+        try:
+            _apply([entry], known)
+        except Unrepeatable as problem:
+            missing = str(problem)
+    return missing
+
+
+def _apply(entries: list[Entry], known: dict[str, Any]) -> None:
     def find(label: str) -> Any:
         if label not in known:
             raise Unrepeatable(label)

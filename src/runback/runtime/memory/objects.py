@@ -30,6 +30,8 @@ CONTENTS = "contents"
 
 _RESOURCE_METHODS = ("close", "aclose", "connect", "__exit__", "__aexit__")
 _STATELESS_PACKAGES = ("logging", "typing", "structlog", "loguru", "opentelemetry", "weakref")
+_COORDINATING = ("threading", "asyncio.locks", "_asyncio", "concurrent.", "unittest.", "runback.")
+"""Modules of events, futures and mocks. Setting their attributes would not repeat their work."""
 
 
 def _cached_by_class(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -58,6 +60,8 @@ def is_resource(cls: type) -> bool:
     file = file_of(cls)
     if file and callers.is_users(file):
         return False
+    if str(cls.__module__).startswith(_COORDINATING):
+        return True
     has_method = any(name in vars(base) for base in cls.__mro__ for name in _RESOURCE_METHODS)
     return package_of(cls) in _STATELESS_PACKAGES or (has_method and not is_iterator(cls))
 
@@ -75,6 +79,11 @@ def is_constant(cls: type) -> bool:
         return True
     is_native = file_of(cls) is None and cls not in (tuple, frozenset)
     return is_native and not has_identity(cls)
+
+
+def is_users_object(value: Any) -> bool:
+    file = file_of(type(value))
+    return bool(file and callers.is_users(file))
 
 
 def has_identity(cls: Any) -> bool:
