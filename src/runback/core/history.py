@@ -30,6 +30,10 @@ _LARGE = 16_000
 """A larger input is compared field by field only with the next step of each task."""
 _MAX_QUOTED = 2000
 
+OBJECT = "object"
+"""The fact with a hash for each plain field of the object that a step was called on. A field that
+the step changed has None."""
+
 
 class Request(msgspec.Struct, frozen=True):
     """A step that the agent is about to take."""
@@ -78,6 +82,8 @@ class Request(msgspec.Struct, frozen=True):
     """Whether a found tool has to run again in a replay or a fork, even if it could be served."""
     model_input: Value | None = None
     """The model's arguments, where the program has called the tool with others."""
+    object_data: dict[str, str] | None = None
+    """What has to agree with a recorded step's fact `object`."""
 
     @property
     def is_past_gate(self) -> bool:
@@ -101,6 +107,12 @@ class History:
         self._unclaimed = OrderedDict((step.number, step) for step in recording.receipts)
         self._excused: set[int] = set()
         self._queues: dict[tuple[Any, ...], list[Receipt]] = defaultdict(list)
+        self._changing_fields = {
+            path.partition(".")[2]
+            for step in recording.receipts
+            for path, digest in step.facts.get(OBJECT, {}).items()
+            if digest is None
+        }
         for step in reversed(recording.receipts):
             call = step.parent, step.kind, step.name
             self._queues[(*call, step.task)].append(step)
@@ -113,7 +125,9 @@ class History:
         own = next(self._queue(*call, request.task), None)
         if own and self._agrees(own, request):
             return own
-        if equal := list(islice(self._queue(*call, request.input.ref.digest), _MAX_COMPARED)):
+        same_input = self._queue(*call, request.input.ref.digest)
+        same_object = (step for step in same_input if not self._other_object(step, request))
+        if equal := list(islice(same_object, _MAX_COMPARED)):
             return next((step for step in equal if step.task == request.task), equal[0])
         heads = {step.task: step for step in reversed([*islice(self.like(request), _MAX_COMPARED)])}
         alike = self.like(request) if request.input.ref.size < _LARGE else reversed(heads.values())
@@ -162,7 +176,8 @@ class History:
             return Mismatch(number, "extra", None, None, got, request.name)
         expected = (own or self._first_of_each_task(siblings, request) or siblings)[0]
         if is_same_call(expected, request):
-            return self.changed(expected, self._difference(expected, request))
+            difference = self._other_object(expected, request)
+            return self.changed(expected, difference or self._difference(expected, request))
         repeats = (request.parent, request.kind, request.name, request.input.ref.digest)
         if alike and repeats not in self._queues:
             return self.missing(expected, got)
@@ -194,7 +209,18 @@ class History:
             queue.pop()
         return (step for step in reversed(queue) if not self.is_claimed(step))
 
+    def _other_object(self, step: Receipt, request: Request) -> Difference | None:
+        """A field that any step changes is the object's state, and does not identify it."""
+        recorded = step.facts.get(OBJECT, {})
+        for path, digest in (request.object_data or {}).items():
+            is_changing = path.partition(".")[2] in self._changing_fields
+            if recorded.get(path, digest) != digest and not is_changing:
+                return Difference(path, f"hash {recorded[path]}", f"hash {digest}")
+        return None
+
     def _agrees(self, step: Receipt, request: Request) -> bool:
+        if self._other_object(step, request):
+            return False
         recorded, asked = step.request, request.input.ref
         # Without even a hash there is no telling, and the step's gaps say so.
         if recorded.digest in (asked.digest, b""):

@@ -130,6 +130,8 @@ class Clerk:
         if error is not None:
             parts["error"] = encode_checked(error)
             session.errors.append((step.number, error))
+        if step.edits:
+            step.edits.finish(output)
         facts = step.facts(output)
         if step.edits and (edited := step.edits.values):
             parts["edits"] = encode_checked(edited)

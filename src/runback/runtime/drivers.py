@@ -278,7 +278,7 @@ class _ServedFlow(Flow):
             return sent
         if sent:
             crossing.cannot_tell(None, "what is sent into a generator is not recorded")
-        if crossing.recorded and crossing.recorded.edits:
+        if crossing.recorded and "edited_from" in crossing.recorded.facts:
             crossing.cannot_tell(
                 "edited", "a generator's edits to its arguments cannot be repeated"
             )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from runback.core.codec import ArgumentEncoder, Arguments, encode, overwrite
+from runback.core.codec import ArgumentEncoder, Arguments, decode, encode, overwrite
 from runback.core.values import digest_of
 
 
@@ -23,6 +23,8 @@ class Edits:
         self._names: set[str] = set()
         self.before: str | None = None
         """The fingerprint of the arguments just before the step first edited one."""
+        self.served: Any = None
+        """The recorded result, once the step is served."""
 
     @property
     def values(self) -> dict[str, Any]:
@@ -42,6 +44,14 @@ class Edits:
         if names := self._changed():
             self._names |= names
             self.before = self.before or fingerprint(earlier)
+
+    def finish(self, result: Any) -> None:
+        """The body is over."""
+
+    def decode(self, data: bytes) -> dict[str, Any]:
+        """The edits as they were stored."""
+        edited: dict[str, Any] = decode(data)
+        return edited
 
     def repeat(self, edited: dict[str, Any], before: str | None) -> str | None:
         """Makes the recorded edits, or names an argument on which that would not be faithful."""

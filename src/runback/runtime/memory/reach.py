@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from runback.runtime.calls import Call
 from runback.runtime.functions import FunctionCall
+from runback.runtime.undoing import UndoCall
 
 CONTEXTS: dict[type, str] = {}
 """The classes of frameworks' contexts, each with the attribute that holds the user's own object."""
@@ -48,8 +50,20 @@ def reach_of(call: Call) -> Reach | None:
     return None
 
 
+def _is_method(function: Any) -> bool:
+    if inspect.ismethod(function):
+        return False
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return bool(code and code.co_argcount and code.co_varnames[0] in ("self", "cls"))
+
+
 @reach_of.register
 def _of_function(call: FunctionCall) -> Reach:
-    args, kwargs = call.given
-    owners = {"self": args[0]} if call.has_receiver and args else {}
+    args, kwargs = call.passed({})
+    owners = {"self": args[0]} if args and _is_method(call.function) else {}
     return Reach.of(call.function, owners, (*args, *kwargs.values()))
+
+
+@reach_of.register
+def _of_undo(call: UndoCall) -> Reach:
+    return Reach(call.function, {}, {}, {}, {})

@@ -1,0 +1,273 @@
+"""A resume leaves the agent's memory as an uninterrupted run would, or stops before any effect."""
+
+import asyncio
+import itertools
+import threading
+from pathlib import Path
+
+import pytest
+
+import runback
+from tests.support.scripted import model_that
+from tests.support.world import World
+
+SHOP = """
+import runback
+
+account = "default"
+
+class Desk:
+    def __init__(self):
+        self.cart = []
+
+    @runback.effect
+    def add(self, item):
+        self.cart.append(item)
+
+def log_in(name):
+    global account
+    account = name
+
+def counter():
+    count = 0
+    @runback.step
+    def bump():
+        nonlocal count
+        count += 1
+        yield count
+    return bump, lambda: count
+
+@runback.effect
+def refund():
+    open("paid", "a").write(f"{account} {desk.cart} {count()}")
+
+desk = Desk()
+bump, count = counter()
+log_in("alice")
+desk.add("hat")
+desk.add("bag")
+list(bump())
+refund()
+"""
+
+
+def test_globals_objects_and_closures_are_whole_after_a_resume(cli, write, journal):
+    write("shop.py", SHOP)
+    rules = '[tools.log_in]\nfunction = "shop:log_in"\n[tools.refund]\napproval = "true"'
+    write("runback.toml", rules)
+    cli("record", "python", "shop.py", code=75)
+    journal.approve("last", "refund", by="ops")
+    assert journal.resume("last").status == "ok"
+    assert Path("paid").read_text() == "alice ['hat', 'bag'] 1"
+
+
+def test_a_change_that_cannot_be_stored_stops_a_resume_until_it_is_accepted(cli, write, journal):
+    program = SHOP.replace("self.cart.append(item)", "next(numbers)")
+    write("shop.py", f"import itertools\nnumbers = itertools.count()\n{program}")
+    write("runback.toml", '[tools.refund]\napproval = "true"')
+    cli("record", "python", "shop.py", code=75)
+    journal.approve("last", "refund", by="ops")
+    assert "__main__:numbers, which cannot be stored" in cli("resume", "last", code=3).stderr
+    assert not Path("paid").exists()
+    cli("resume", "last", "--yes")
+    assert Path("paid").exists()
+
+
+class Payee:
+    def __init__(self, name):
+        self.name, self.payments = name, 0
+        self.lock, self._cache = threading.Lock(), {"rate": next(RATES)}
+
+    @runback.effect
+    def pay(self, cents):
+        with self.lock, open("paid", "a") as ledger:
+            self.payments += 1
+            ledger.write(f"{self.name} ")
+            return cents + 0 * self._cache["rate"]
+
+
+RATES = itertools.count()
+
+
+def paying(payees):
+    pause = World(cut="pause").read("pause")
+
+    @runback.agent
+    def agent():
+        first, second = payees()
+        first.pay(5)
+        pause()
+        second.pay(5)
+        return first.payments, second.payments
+
+    return agent
+
+
+def test_a_result_is_not_served_for_another_object(journal, cut_short):
+    names = ["alice", "bob"]
+    cut_short(paying(lambda: [Payee(name) for name in names]))
+    names.reverse()
+    with pytest.raises(runback.Error, match=r"self\.name"):
+        journal.resume("run")
+    assert Path("paid").read_text() == "alice "
+    names.reverse()
+    assert journal.resume("run").outcome["value"] == (1, 1)
+    assert Path("paid").read_text() == "alice bob "
+    assert journal.replay("run").verdict == "match"
+
+
+def test_an_object_that_outlives_the_run_neither_drifts_nor_changes_twice(journal, cut_short):
+    payees = [Payee("alice"), Payee("bob")]
+    cut_short(paying(lambda: payees))
+    assert journal.resume("run").status == "ok"
+    assert journal.replay("run").verdict == "match"
+    assert [payee.payments for payee in payees] == [1, 1]
+
+
+def test_parallel_steps_fill_one_list_once(journal):
+    @runback.agent
+    async def agent():
+        cart = []
+
+        @runback.effect
+        async def add(item, seconds):
+            cart.append(item)
+            await asyncio.sleep(seconds)
+
+        await asyncio.gather(add("hat", 0.02), add("bag", 0))
+        return cart
+
+    assert asyncio.run(agent()) == ["hat", "bag"]
+    assert journal.replay("last").verdict == "match"
+
+
+def test_an_undo_takes_back_its_effects_change_in_a_replay_too(journal):
+    @runback.agent
+    def agent():
+        cart = []
+        add = runback.effect(name="add", undo=lambda call: cart.remove(call.args[0]))(
+            lambda item: cart.append(item)
+        )
+        add("hat")
+        try:
+            with runback.attempt():
+                add("bag")
+                raise ValueError
+        except ValueError:
+            return cart
+
+    assert agent() == ["hat"]
+    assert journal.replay("last").verdict == "match"
+
+
+class Account:
+    def __init__(self):
+        self.name = "default"
+
+
+def with_openai_agents(url, refund):
+    from agents import Agent, OpenAIChatCompletionsModel, RunContextWrapper, Runner, function_tool
+    from openai import AsyncOpenAI
+
+    @function_tool
+    def choose(ctx: RunContextWrapper) -> str:
+        ctx.context.name = "alice"
+        ctx.usage.requests += 100
+        return "chosen"
+
+    @function_tool
+    async def pay_out(ctx: RunContextWrapper) -> str:
+        return refund(ctx.context.name, ctx.usage.requests > 100)
+
+    model = OpenAIChatCompletionsModel("m", AsyncOpenAI(base_url=url, api_key="made-up"))
+    agent = Agent("desk", model=model, tools=[choose, pay_out])
+    asyncio.run(Runner.run(agent, "go", context=Account()))
+
+
+def with_pydantic_ai(url, refund):
+    from pydantic_ai import Agent, RunContext
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    def choose(ctx: RunContext) -> str:
+        ctx.deps["name"] = "alice"
+        ctx.usage.input_tokens += 10_000
+        return "chosen"
+
+    def pay_out(ctx: RunContext) -> str:
+        return refund(ctx.deps["name"], ctx.usage.input_tokens > 9_999)
+
+    model = OpenAIChatModel("m", provider=OpenAIProvider(base_url=url, api_key="made-up"))
+    asyncio.run(Agent(model, tools=[choose, pay_out]).run("go", deps={"name": "default"}))
+
+
+def with_langchain(url, refund):
+    from langchain_core.runnables import RunnableConfig
+    from langchain_core.tools import tool
+
+    @tool
+    def choose(config: RunnableConfig) -> str:
+        """Chooses the account."""
+        config["configurable"]["account"].name = "alice"
+        return "chosen"
+
+    @tool
+    def pay_out(config: RunnableConfig) -> str:
+        """Pays."""
+        return refund(config["configurable"]["account"].name, True)
+
+    config = {"configurable": {"account": Account()}}
+    choose.invoke({}, config)
+    pay_out.invoke({}, config)
+
+
+def choose_then_pay(prompt):
+    told = sum(message.role == "tool" for message in prompt.messages)
+    if told == 2:
+        return "Done."
+    return {"tool_calls": [{"name": ("choose", "pay_out")[told], "arguments": {}}]}
+
+
+@pytest.mark.parametrize(
+    ("package", "run"),
+    [
+        ("agents", with_openai_agents),
+        ("pydantic_ai", with_pydantic_ai),
+        ("langchain_core", with_langchain),
+    ],
+)
+def test_a_frameworks_context_is_whole_after_an_approval(package, run, journal, server, write):
+    pytest.importorskip(package)
+    server.answer, paid = model_that(choose_then_pay), []
+    write("runback.toml", '[tools.pay_out]\napproval = "true"')
+    refund = lambda *details: paid.append(details) or "paid"  # noqa: E731
+    agent = runback.agent(lambda: run(f"{server.url}/v1", refund)).with_options(id="run")
+    with pytest.raises(runback.Waiting):
+        agent()
+    journal.approve("run", "pay_out", by="ops")
+    agent()
+    assert paid == [("alice", True)]
+    assert journal.replay("run").verdict == "match"
+
+
+OLD_AGENT = """
+import runback
+import agents.tool
+
+open("ran", "a").write("x")
+runback.effect(name="later")(lambda: None)()
+"""
+
+
+@pytest.mark.parametrize(("rule", "runs"), [('approval = "true"', ""), ("effect = true", "x")])
+def test_without_its_adapter_no_gated_tool_runs_and_no_run_resumes(rule, runs, cli, write):
+    """The package stands in for a version of the SDK that has none of the hooked names."""
+    write("agents/__init__.py", "")
+    write("agents/tool.py", "class FunctionTool: pass")
+    write("agent.py", f"{OLD_AGENT}\nraise SystemExit(1)")
+    write("runback.toml", f"[tools.refund]\n{rule}")
+    write("ran", "")
+    assert "cannot be recorded" in cli("record", "python", "agent.py", code=1 if runs else 2).stderr
+    if runs:
+        assert "could repeat calls" in cli("resume", "last", code=2).stderr
+    assert Path("ran").read_text() == runs
