@@ -18,10 +18,10 @@ from typing import Any
 from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, Undecodable, decode
 from runback.core.values import digest_of
-from runback.runtime.memory.reach import AMBIENT_CONTEXTS, Reach
 from runback.runtime.functions import INJECTED
 from runback.runtime.hooks import patch
 from runback.runtime.memory.objects import has_identity
+from runback.runtime.memory.reach import AMBIENT_CONTEXTS, Reach
 from runback.runtime.scope import current_scope, origin
 
 Describe = Callable[[Callable[[], Any], dict[str, Any]], ToolCall]

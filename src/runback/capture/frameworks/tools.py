@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 from runback.core.codec import register
 from runback.runtime.calls import Call
-from runback.runtime.memory.reach import CONTEXTS, Reach, reach_of
 from runback.runtime.crossing import Crossing
 from runback.runtime.drivers import cross
 from runback.runtime.functions import note_alias
 from runback.runtime.manner import ASYNC, SYNC, drive
+from runback.runtime.memory.reach import CONTEXTS, Reach, reach_of
 from runback.runtime.refusals import screen_late
 from runback.runtime.sandbox import is_contained
 from runback.runtime.scope import current_scope

@@ -46,9 +46,9 @@ from runback.runtime.manner import Answer, is_interruption
 from runback.runtime.memory import changes
 from runback.runtime.memory.changes import Changes, Unrepeatable
 from runback.runtime.memory.objects import CONTENTS, has_identity, is_users_object, read_attributes
-from runback.runtime.memory.usage import usage_of
 from runback.runtime.memory.snapshot import Snapshot
 from runback.runtime.memory.steps import ObjectIdentity
+from runback.runtime.memory.usage import usage_of
 from runback.runtime.scope import Scope, outside
 from runback.runtime.serving import adopted, recorded_answer
 from runback.runtime.sources import source_of
@@ -116,7 +116,9 @@ class FoundCall(Call):
             for name, value in bound.items()
             if name in used and (name == "self" or is_users_object(value))
         }
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
             value = read_attributes(cell).get(CONTENTS)
             if type(value) is str or is_users_object(value):
                 owners[name] = value

@@ -218,7 +218,15 @@ def _heap() -> list[Any]:
     if gc.get_freeze_count() < _FROZEN_AT_START:
         return objects
     # The collector does not list what a server froze before it forked. Modules still lead there.
-    return objects + _near(_namespaces(only_users=False))
+    return [*objects, *_near(_namespaces(only_users=True)), *_library_functions(len(sys.modules))]
+
+
+@functools.lru_cache(maxsize=1)
+def _library_functions(module_count: int) -> list[FunctionType]:
+    """They stay the same until another module is loaded."""
+    near = _near(_namespaces(only_users=False))
+    functions = {each: None for each in near if type(each) is FunctionType}
+    return [each for each in functions if callers.package_of(each.__code__.co_filename)]
 
 
 def _namespaces(*, only_users: bool) -> list[dict[str, Any]]:

@@ -9,12 +9,11 @@ from types import CodeType, FunctionType
 from typing import TypeAlias
 
 from runback.capture.functions import search
-from runback.runtime import interception
 from runback.capture.functions.found_call import FoundCall
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.search import Candidate
 from runback.core import found_tools
-from runback.runtime import hooks
+from runback.runtime import hooks, interception
 from runback.runtime.interception import Handler
 from runback.runtime.scope import Scope, outside
 from runback.runtime.session import Session

@@ -1,8 +1,8 @@
 """Tells apart the objects on which a step is called, by hashes of their plain data.
 
-The result for `alice.pay(5)` must not be served for `bob.pay(5)`. But an object also holds much that
-rightly differs from one process to the next. So only small, plain attributes count, and of those only
-the ones that the step's code mentions. Connections, caches, credentials and times never do.
+The result for `alice.pay(5)` must not be served for `bob.pay(5)`. But an object also holds much
+that rightly differs from one process to the next. So only small, plain attributes count, and only
+those that the step's code mentions. Connections, caches, credentials and times never do.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def plain_data(owners: dict[str, Any], names: set[str]) -> dict[str, Any]:
     for label, owner in owners.items():
         fields = dict(_fields(label, owner, lambda name: reads_all or name in names, 0))
         if not fields:
-            # The code hands the object on, or only uses its client. Its texts still say whose it is.
+            # The code hands the object on, or only uses its client. Its texts say whose it is.
             every = _fields(label, owner, lambda name: not name.startswith("_"), _MAX_DEPTH - 1)
             fields = {path: value for path, value in every if isinstance(value, str)}
         found |= fields
@@ -100,7 +100,9 @@ def _members(
     cached = {name for name, each in attributes.items() if type(each) is functools.cached_property}
     attributes = {name: each for name, each in attributes.items() if _is_plain(each)}
     attributes |= objects.read_attributes(value)
-    return [(name, each) for name, each in attributes.items() if is_read(name) and name not in cached]
+    return [
+        (name, each) for name, each in attributes.items() if is_read(name) and name not in cached
+    ]
 
 
 @functools.lru_cache(maxsize=4096)

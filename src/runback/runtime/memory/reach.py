@@ -14,7 +14,7 @@ from runback.runtime.undoing import UndoCall
 CONTEXTS: dict[type, str] = {}
 """The classes of frameworks' contexts, each with the attribute that holds the user's own object."""
 AMBIENT_CONTEXTS: list[Callable[[], dict[str, Any]]] = []
-"""Each gives the user's objects that a tool can ask its framework for, without being handed them."""
+"""Each gives the user's objects that a tool is not handed, but can ask its framework for."""
 
 
 class Reach(NamedTuple):

@@ -20,7 +20,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -28,7 +28,7 @@ from blake3 import blake3
 
 from runback.core.codec.classes import SCRIPT_MODULE, name_of
 from runback.runtime import callers
-from runback.runtime.interception import nested_code, original_code
+from runback.runtime.interception import original_code
 from runback.runtime.memory import objects
 from runback.runtime.memory.objects import SCALARS
 from runback.runtime.memory.usage import usage_of

@@ -1,8 +1,8 @@
 """Keeps the agent's memory whole when a decorated function or a framework's tool is served.
 
 Such a step stores what it changed in its object, globals, closure and framework's context, and
-serving it makes those changes again. Unlike a found tool it never runs a second time. So if a change
-cannot be stored or made again, a resume stops unless the user accepts that.
+serving it makes those changes again. Unlike a found tool it never runs a second time. So if a
+change cannot be stored or made again, a resume stops unless the user accepts that.
 
 The step also gets the fact `object`, by which it is matched: hashes of its object's plain data. A
 field that the step itself changes is state and not identity, and has None for its hash.
@@ -226,7 +226,11 @@ class _StepEdits(Edits):
     """Adds the changes to memory to a step's edits to its arguments."""
 
     def __init__(
-        self, memory: StepMemory, encoder: ArgumentEncoder, arguments: Arguments, has_arguments: bool
+        self,
+        memory: StepMemory,
+        encoder: ArgumentEncoder,
+        arguments: Arguments,
+        has_arguments: bool,
     ) -> None:
         """`has_arguments` says whether the body is handed the very objects in the step's input."""
         super().__init__(encoder, arguments)
@@ -256,7 +260,7 @@ class _StepEdits(Edits):
         try:
             edited[_CHANGES] = decode(serialise(stored))
         except Undecodable as problem:
-            self._memory.doubt(f"put a value in memory that cannot be made again ({problem.reason})")
+            self._memory.doubt(f"kept a value that cannot be decoded ({problem.reason})")
         return edited
 
     def repeat(self, edited: dict[str, Any], before: str | None) -> str | None:

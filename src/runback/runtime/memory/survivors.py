@@ -2,8 +2,8 @@
 
 A run can be resumed or replayed in the process that recorded it. Its globals and long-lived objects
 then still hold what its steps did, and making those changes again would double or rewind them. So a
-change is left out if its object is the one that the step changed, and is no longer as the step found
-it. An object that the agent has made anew, or that somebody has reset, gets the change.
+change is left out if its object is the one that the step changed, and is no longer as the step
+found it. An object that the agent has made anew, or that somebody has reset, gets the change.
 """
 
 from __future__ import annotations

@@ -12,10 +12,14 @@ from runback.runtime.interception import nested_code, original_code
 from runback.runtime.memory import objects
 
 _WRITING_NAMES = frozenset(
-    """append appendleft extend extendleft insert pop popleft popitem remove discard clear add update
-    setdefault sort reverse rotate move_to_end subtract difference_update intersection_update
-    symmetric_difference_update setattr delattr setitem next anext send write shuffle heappush heappop
-    heapify heapreplace heappushpop insort __setitem__ __setattr__""".split()
+    (
+        *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
+        *("pop", "popleft", "popitem", "remove", "discard", "clear", "subtract"),
+        *("sort", "reverse", "rotate", "move_to_end", "shuffle", "insort"),
+        *("difference_update", "intersection_update", "symmetric_difference_update"),
+        *("heappush", "heappop", "heapify", "heapreplace", "heappushpop"),
+        *("setattr", "delattr", "setitem", "__setitem__", "__setattr__", "next", "anext", "write"),
+    )
 )
 _STORES = ("ATTR", "SUBSCR", "SLICE", "GLOBAL", "DEREF")
 _REACHES_ANYTHING = frozenset(("globals", "environ", "chdir", "putenv"))
