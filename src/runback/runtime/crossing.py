@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from runback.core.codec import encode, parse
+from runback.core.codec import ArgumentEncoder, Arguments, encode, parse
 from runback.core.entries import Receipt
 from runback.core.errors import Denied, Stop
 from runback.core.findings import Gap
@@ -24,6 +24,7 @@ from runback.runtime.calls import WORKSPACE, Call
 from runback.runtime.clerk import Clerk
 from runback.runtime.clock import now
 from runback.runtime.drafting import ORIGINS, draft
+from runback.runtime.edits import Edits
 from runback.runtime.manner import SYNC, Answer, Manner
 from runback.runtime.scope import Scope
 
@@ -57,6 +58,9 @@ class Crossing:
         """Whether it is a stream that the agent is not reading just now."""
         self.readings: list[list[Any]] = []
         """Those taken inside an effect, which matter only if it takes a step of its own."""
+        self.object_data: dict[str, str] | None = None
+        self.follow_memory: Callable[[ArgumentEncoder, Arguments], Edits] | None = None
+        """Both are set by `memory/steps.py`, for a step that runs the user's code."""
         self.clerk = Clerk(self)
         self._override: Answer | None = None
         self._joined = self.parent.tool if self.parent and call.joins_tool else None
@@ -74,7 +78,7 @@ class Crossing:
                 self._require_place()
             self.begin(session.mode.decide(self.request))
         self.is_served = self.is_answered
-        self.edits = call.follow_edits(session.encoder, arguments)
+        self.edits = (self.follow_memory or call.follow_edits)(session.encoder, arguments)
         self.scope = outer.inside(self)
 
     @property
@@ -165,6 +169,7 @@ class Crossing:
             pid=call.pid,
             is_remote=call.is_remote,
             memory=call.memory,
+            object_data=self.object_data,
             must_run=call.must_run,
             model_input=Value.of(encode(call.model_input)) if call.model_input else None,
         )

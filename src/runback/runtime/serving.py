@@ -34,6 +34,8 @@ def recorded_answer(crossing: Crossing) -> Answer:
     if recorded.output and recorded.output.state and output is not None:
         output = call.resized(output)
     output = call.input.get(recorded.facts.get("returns", ""), output)
+    if crossing.edits:
+        crossing.edits.served = output
     error = _read(crossing, "error", recorded.error, decode)
     if error is not None:
         crossing.session.errors.append((crossing.number, error))
@@ -91,7 +93,7 @@ def repeat_traces(crossing: Crossing, edits: Edits | None) -> None:
     """Does again what the step did besides answering: to its arguments, the terminal, the files."""
     session, recorded = crossing.session, crossing.recorded
     assert recorded
-    edited = _read(crossing, "edited", recorded.edits, decode)
+    edited = _read(crossing, "edited", recorded.edits, edits.decode if edits else decode)
     if name := edited and edits and edits.repeat(edited, recorded.facts.get("edited_from")):
         crossing.cannot_tell(f"edited.{name}", "the step's edit to it cannot be repeated")
     if (text := _read(crossing, "printed", recorded.printed, decode)) and session.stdout:

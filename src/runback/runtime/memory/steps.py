@@ -43,7 +43,7 @@ _UNSTORED = "unstored_memory"
 """The fact that names a change which could not be stored."""
 _MAX_OWNERS = 10_000
 
-_made: weakref.WeakKeyDictionary[Session, set[survivors.Place]] = weakref.WeakKeyDictionary()
+_left_overs: weakref.WeakKeyDictionary[Session, survivors.LeftOvers] = weakref.WeakKeyDictionary()
 _owners: OrderedDict[int, tuple[Callable[[], Any], weakref.ref[Session]]] = OrderedDict()
 """By `id`: each object that a step was called on, and the session that first used it."""
 
@@ -52,6 +52,19 @@ def install() -> None:
     on_step.append(_begin)
     hooks.after_body.append(_after_body)
     hooks.after_serving.append(_after_serving)
+    hooks.on_start.append(_on_start)
+    hooks.on_finish.append(_on_finish)
+
+
+def _on_start(session: Session) -> None:
+    if session.turns:
+        steps = session.turns.mode.recording.receipts
+        _left_overs[session] = survivors.LeftOvers(steps, is_resume=session.is_live)
+
+
+def _on_finish(session: Session) -> None:
+    _left_overs.pop(session, None)
+    survivors.release_unused()
 
 
 def _begin(step: Crossing) -> None:
@@ -155,8 +168,8 @@ class StepMemory:
             # These include what the generator's reader did, which it is about to do again.
             self.doubt("is a generator that changed memory, and was not read to its end")
             return
-        made = _made.setdefault(step.session, set())
-        due = [survivors.still_due(recorded, entry, snapshot, made) for entry in entries]
+        left_overs = _left_overs.get(step.session) or survivors.LeftOvers((), is_resume=False)
+        due = [left_overs.still_due(recorded, entry, snapshot) for entry in entries]
         missing = changes.apply_each([entry for entry in due if entry], snapshot, result)
         if missing:
             self.doubt(f"changed {missing}, which is no longer there")
