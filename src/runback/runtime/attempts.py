@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Any, Self
 
@@ -88,10 +88,24 @@ class Attempt:
             await self._watcher.close(scope.session, manner)
             call = _GoingBack("attempt", {}, lambda: self._undo(manner), manner)
             call.start, call.cause = self._watcher.start, self._cause
+            call.functions = self._undos(scope)
             fates = (await cross(Crossing(scope, call), manner)).unwrap()
             self.left = tuple(fate["name"] for fate in fates if fate["status"] != "undone")
         if self._state is not None:
             overwrite(self._state, decode(self._saved))
+
+    def _undos(self, scope: Scope) -> tuple[Any, ...]:
+        """The functions that take back the block's effects."""
+        undos = []
+        for call in filter(None, self._watcher.calls.values()):
+            reference = scope.session.settings.tool(call.name).undo
+            if callable(call.undo):
+                undos.append(call.undo)
+            elif reference:
+                # One that cannot be loaded is reported when its turn comes.
+                with suppress(Error):
+                    undos.append(scope.session.function(reference))
+        return tuple(undos)
 
     async def _undo(self, manner: Manner) -> list[dict[str, Any]]:
         scope = current_scope()

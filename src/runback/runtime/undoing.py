@@ -43,8 +43,8 @@ class Item(NamedTuple):
 class UndoCall(Call):
     kind = "undo"
     effect = True
-    function: Any = None
-    """The user's undo, whose changes to memory are stored as those of its effect were."""
+    functions: tuple[Any, ...] = ()
+    """The user's undos, whose changes to memory are stored as those of their effects were."""
 
     def __init__(
         self, name: str, given: dict[str, Any], perform: Callable[[], Any], manner: Manner
@@ -149,7 +149,7 @@ class Undoer:
     async def _undo(self, item: Item) -> Undoing:
         step = item.effect
         call = UndoCall(step.name, {"step": step.number}, lambda: self._ask(item), self._manner)
-        call.undoes, call.function = item.plan.covers, item.remedy.undo
+        call.undoes, call.functions = item.plan.covers, (item.remedy.undo,)
         call.key = digest_of(f"undo {step.facts['key']}".encode())[1:17].hex()
         if not self._recording.has_performed(step):
             # A fork that was only told of an effect must not undo the real one.

@@ -66,4 +66,4 @@ def _of_function(call: FunctionCall) -> Reach:
 
 @reach_of.register
 def _of_undo(call: UndoCall) -> Reach:
-    return Reach(call.function, {}, {}, {}, {})
+    return Reach(None, {}, {}, {}, {"undos": call.functions})
