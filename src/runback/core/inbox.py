@@ -25,7 +25,7 @@ class Pending(Reportable, frozen=True):
     step: int
     name: str
     needs: str
-    """`approve`, `answer` or `settle`."""
+    """`approve`, `answer`, `settle`, or `undo` for what a rollback or an attempt has left."""
     reason: str
     input: Any
     """The call's arguments, or the question, as `show --json` prints them."""

@@ -68,6 +68,7 @@ def describe_run(run: Run, store: Store) -> dict[str, Any]:
         "resumed": [_time(moment(life.started)) for life in recording.timeline.lives],
         "next": next_for(run, store),
         **describe_group(run, store),
+        "rollback": run.rollback.to_json() if run.rollback else None,
         "workspace": files.of_run(),
         "checkpoints": msgspec.to_builtins(run.checkpoints),
         "gaps": msgspec.to_builtins(run.gaps),

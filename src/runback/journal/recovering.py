@@ -14,7 +14,7 @@ from runback.core.records import Run, Step
 from runback.core.rollbacks import Restoring, Rollback
 from runback.experiments.changing import stored
 from runback.journal.reading import Command, Reading, words_of
-from runback.recovery import rulings, together
+from runback.recovery import leftovers, rulings, together
 from runback.recovery.restore import restore
 from runback.recovery.resume import resume
 from runback.recovery.rollback import rollback
@@ -68,11 +68,25 @@ class Recovering(Reading):
         run, encoded = self._find(run).id, None if result is NOT_DONE else Encoded(stored(result))
         name = people.name() if by is None else by
         number = rulings.settle(self._store, run, step, encoded, name, replaces=replace)
+        leftovers.finish_if_clean(self._store, run)
+        return self.show(run, number)
+
+    def close_leftover(
+        self, run: Run | str, step: int | str, *, undone: bool, by: str | None = None
+    ) -> Step:
+        """Takes what a rollback or an attempt has left out of the inbox: you have either `undone`
+        it by hand, or decided to keep it."""
+        run, name = self._find(run).id, people.name() if by is None else by
+        rulings.require_name(name)
+        number = leftovers.close(self._store, run, step, name, is_undone=undone)
+        leftovers.finish_if_clean(self._store, run)
         return self.show(run, number)
 
     def inbox(self) -> list[Pending]:
         """What waits for a person, oldest first."""
-        return rulings.inbox(self._store)
+        requests = (*leftovers.inbox(self._store), *rulings.inbox(self._store))
+        one_a_step = {(request.run, request.step): request for request in requests}
+        return sorted(one_a_step.values(), key=lambda request: request.since)
 
     def approve(self, run: Run | str, step: int | str, *, by: str, args: Any = None) -> Step:
         """Lets the waiting step run once, on the next resume: with exactly its arguments, but for

@@ -70,7 +70,7 @@ def settle(
             return is_unsure or is_mendable or found.status == "waiting"
         return "key" in found.facts and (is_unsure or is_lost or is_mendable)
 
-    _require_name(by)
+    require_name(by)
     return _rule_on(store, run, step, "an effect whose outcome is in doubt", is_open, rule)
 
 
@@ -107,7 +107,7 @@ def approve(store: Store, run: str, step: int | str, by: str, edits: Tree = None
             return found, None
         return replace(found, input=value.ref, asked=found.input), value
 
-    _require_name(by)
+    require_name(by)
     return _rule_on(store, run, step, "waiting for approval", _is_asking(APPROVAL), rule)
 
 
@@ -154,7 +154,7 @@ def reject(store: Store, run: str, step: int | str, by: str, reason: str) -> int
     def is_unused(found: Receipt) -> bool:
         return found.status == "waiting" and found.facts.get("waits_for") == APPROVAL
 
-    _require_name(by)
+    require_name(by)
     return _rule_on(store, run, step, "waiting for approval", is_unused, rule)
 
 
@@ -163,7 +163,7 @@ def answer(store: Store, run: str, step: int | str, by: str, given: Encoded) -> 
         value = redactor_of(recording).value(given, "output")
         return replace(_ended(found, "ok", "answered", by), output=value.ref), value
 
-    _require_name(by)
+    require_name(by)
     return _rule_on(store, run, step, "waiting for an answer", _is_asking(ANSWER), rule)
 
 
@@ -188,7 +188,7 @@ def _is_asking(need: str) -> Callable[[Receipt], bool]:
     return lambda step: approvals.is_open(step) and step.facts["waits_for"] == need
 
 
-def _require_name(by: str) -> None:
+def require_name(by: str) -> None:
     if not (isinstance(by, str) and by.strip() and by.isprintable()):
         raise Error(f"{by!r} is not a name.", "Say who decides with: --by NAME")
 

@@ -83,6 +83,8 @@ def decide(name: str, number: int) -> Response:
             journal().settle(run, number, as_shown(forms.json_in(form, "result")), by=by)
         case "not_done":
             journal().settle(run, number, NOT_DONE, by=by)
+        case "undone" | "keep" as decision:
+            journal().close_leftover(run, number, undone=decision == "undone", by=by)
         case _:
             raise Error("That is not a decision.")
     is_in_inbox = form.get("back") == "inbox"

@@ -12,6 +12,7 @@ from runback.core.records import Run, Step
 from runback.experiments.blames import blame_of
 from runback.experiments.description import conditions_of
 from runback.experiments.files import FilesOf
+from runback.recovery import leftovers
 from runback.store import browsing
 from runback.viewer import exporting, forms, timeline
 from runback.viewer.overview import Figuring, ends_of, head_of, landmarks_of, shown_ends
@@ -60,11 +61,10 @@ def timeline_page(run: Run, step: Step | None, **given: Any) -> str:
             rows[n].step if 0 <= n < len(rows) else None for n in (place - 1, place + 1)
         ]
         given["is_on_path"] = any(each.number == step.number for each in recording.receipts)
-    waits = waiting_in(recording, run.status)
-    waits = [wait for wait in waits if step is None or wait.step == step.number]
-    given["requests"] = [
-        forms.request_of(recording, pending(recording, wait)) for wait in waits[:_REQUESTS_SHOWN]
-    ]
+    asked = [pending(recording, wait) for wait in waiting_in(recording, run.status)]
+    requests = {each.step: each for each in (*leftovers.requests_of(recording), *asked)}
+    shown = [each for each in requests.values() if step is None or each.step == step.number]
+    given["requests"] = [forms.request_of(recording, each) for each in shown[:_REQUESTS_SHOWN]]
     given["by"] = request.cookies.get("runback-name", "")
     return _page("run.html", run, step=step, rows=paged(rows, _STEPS_SHOWN, place), **given)
 
