@@ -143,7 +143,7 @@ def test_a_command_that_prints_another_number_has_drifted(cli, write):
     [
         ("a\nb", "b\nnew\na"),
         ("waiting\nwaiting\ndone", "waiting\ndone"),
-        (f"got {object()!r}", "got <object object at 0x7f0000000010>"),
+        ("got <object object at 0x7f3d6426fec0>", "got <object object at 0x7f0000000010>"),
         ("in /tmp/tmpa1b2c3d4/out.txt", "in /var/tmp/tmpz9y8x7w6/out.txt"),
         ("answered in 0:00:00.012345", "answered in 0:00:00"),
         ("done in 1.52s, 12 ms", "done in 0.01s, 0 ms"),
