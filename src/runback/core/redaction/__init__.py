@@ -8,6 +8,7 @@ calls never come to match.
 from runback.core.redaction.placeholders import (
     are_alike,
     blanked,
+    has_mark,
     lost,
     mentions,
     placeholder_for,
@@ -19,6 +20,7 @@ __all__ = [
     "Redactor",
     "are_alike",
     "blanked",
+    "has_mark",
     "lost",
     "mentions",
     "placeholder_for",

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import base64
 import re
+from collections.abc import Iterator
 
 from blake3 import blake3
 
 from runback.core.codec import Tree, serialise
 from runback.core.credentials import REDACTED
+from runback.core.redaction.encodings import decoded_parts, spellings_of, unpack
 
 PLACEHOLDER = re.compile(rf"({REDACTED}(?:-n?[0-9a-f]{{16}}|~[A-Za-z0-9_.]+~))")
 NUMBER = f"{REDACTED}-n"
+ENCODED_MARKS = spellings_of(REDACTED)
+"""How a placeholder begins in base64 and in hex."""
 
-_MENTION = re.compile(rf"{REDACTED}(?:-n?[0-9a-f]{{16}}|~\w)".encode(), re.IGNORECASE)
+_MARK_SIGNS = [spelling.characters[:12] for spelling in ENCODED_MARKS]
+_BYTES = re.compile(rb'"\$runback":"(?:bytes|bytearray)","value":"([^"]*)"')
+_MENTION = re.compile(rf"{REDACTED}(?:-n?[0-9a-f]{{16}}|~\w)", re.IGNORECASE)
 _LETTERS = str.maketrans("0123456789", "ghijklmnop")
 _LONGEST = 8192
 
@@ -28,7 +35,29 @@ def variable_placeholder(name: str) -> str:
 
 
 def placeholders(data: bytes) -> list[str]:
-    return PLACEHOLDER.findall(data.decode("latin-1")) if REDACTED.encode() in data else []
+    return [found for text in _readings(data) for found in PLACEHOLDER.findall(text)]
+
+
+def _readings(data: bytes) -> Iterator[str]:
+    """An encoded value as text, and then whatever in it may hide a placeholder, decoded."""
+    texts = [data.decode("latin-1")]
+    for packed in _BYTES.findall(data):
+        unpacked = unpack(base64.b64decode(packed))
+        if unpacked.pack or has_encoded_mark(unpacked.text):
+            texts.append(unpacked.text)
+    for text in texts:
+        yield text
+        for spelling in ENCODED_MARKS:
+            yield from decoded_parts(text, spelling)
+
+
+def has_encoded_mark(text: str) -> bool:
+    return any(sign in text for sign in _MARK_SIGNS)
+
+
+def has_mark(text: str) -> bool:
+    """Whether anything in a text was redacted, even if the agent has encoded it since."""
+    return REDACTED in text or has_encoded_mark(text)
 
 
 def blanked(text: str) -> str:
@@ -50,8 +79,8 @@ def lost(placeholder: str) -> str:
 
 
 def mentions(data: bytes) -> bool:
-    """Whether it holds a placeholder, even one whose letter case an agent has changed."""
-    return _MENTION.search(data) is not None
+    """Whether it holds a placeholder, even one that an agent has encoded or put in lower case."""
+    return any(_MENTION.search(text) for text in _readings(data))
 
 
 def are_alike(one: Tree, other: Tree) -> bool:
@@ -86,8 +115,16 @@ def _shared(one: str, other: str) -> int:
     return at
 
 
+def _variable(placeholder: str) -> str:
+    """Without the name of its spelling, since one key has characters to escape and another none."""
+    return placeholder.rstrip("~").partition(".")[0]
+
+
 def _past_placeholder(redacted: str, plain: str) -> tuple[str, str] | None:
     if found := PLACEHOLDER.match(redacted):
+        other = PLACEHOLDER.match(plain)
+        if other and _variable(found[0]) == _variable(other[0]):
+            return redacted[found.end() :], plain[other.end() :]
         hasher = blake3()
         for length, character in enumerate(plain[:_LONGEST], 1):
             if found[0].endswith(hasher.update(character.encode(errors="replace")).hexdigest(8)):

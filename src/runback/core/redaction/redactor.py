@@ -15,10 +15,16 @@ from operator import not_
 from typing import Any, NamedTuple
 
 from runback.core.codec import Encoded, parse, serialise
-from runback.core.credentials import REDACTED as MARK
 from runback.core.delta import common_length
+from runback.core.redaction.encodings import as_bytes, unpack
 from runback.core.redaction.fields import Fields
-from runback.core.redaction.placeholders import NUMBER, PLACEHOLDER, placeholder_for, placeholders
+from runback.core.redaction.placeholders import (
+    NUMBER,
+    PLACEHOLDER,
+    has_encoded_mark,
+    placeholder_for,
+    placeholders,
+)
 from runback.core.redaction.secrets import Secrets
 from runback.core.redaction.streams import may_hold_stream
 from runback.core.rope import Rope
@@ -34,6 +40,8 @@ _LARGE = 16 << 10
 _KEPT_BYTES = 1 << 20
 _OVERHEAD = 100
 _KEPT_LARGE = 8
+_KEPT_INPUTS = 4
+_LONGEST_NAME = 64
 _KEPT_HASHES = 50_000
 _OPENS_A_STRING = re.compile(rb'\{"[A-Za-z_]')
 """No string ends like this, and no quote within one follows a brace."""
@@ -66,6 +74,9 @@ class Redactor:
         """The hashes of the objects that hold no secret."""
         self._large: deque[_Scan] = deque(maxlen=_KEPT_LARGE)
         """The latest of each series of large values that grow, as the bodies of requests do."""
+        self._inputs: deque[Rope] = deque(maxlen=_KEPT_INPUTS)
+        """The latest that the agent gave, in which a lost secret may be found again."""
+        self._sought: set[str] = set()
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -96,6 +107,8 @@ class Redactor:
     def rope(self, rope: Rope, part: str = "") -> tuple[Rope, str]:
         """The value without its secrets, and its state. `part` is `input` or `output`."""
         self._look_around()
+        if part == "input":
+            self._inputs.append(rope)
         if self._fields and self._fields.may_be_in(data := bytes(rope)):
             tree = parse(data)
             hidden = self._fields.hidden(tree, (part,) if part else (), self._secrets.hide)
@@ -112,19 +125,33 @@ class Redactor:
     def refilled(self, data: bytes) -> tuple[bytes, list[str]]:
         """An encoded value with its secrets put back, and the placeholders that remain."""
         self._look_around()
+        refilled, left = self._refilled(data)
+        if lost := set(left) - self._sought:
+            self._sought |= lost
+            for text in {text for rope in list(self._inputs) for text in _texts(bytes(rope))}:
+                self._secrets.recover(lost, text)
+            return self._refilled(data)
+        return refilled, left
+
+    def _refilled(self, data: bytes) -> tuple[bytes, list[str]]:
         left: list[str] = []
-
-        def secret(found: re.Match[str]) -> str:
-            left.extend([found[0]] * (found[0] not in values))
-            return values.get(found[0], found[0])
-
-        values = self._secrets.values
-        edits = _edits(data, 0, lambda text: PLACEHOLDER.sub(secret, text))
+        edits = _edits(data, 0, lambda text, field: self._secrets.refilled(text, left))
         return _applied(data, [self._as_number(data, edit) for edit in edits]), left
 
     def refilled_text(self, text: str) -> str:
         self._look_around()
-        return PLACEHOLDER.sub(lambda found: self._secrets.values.get(found[0], found[0]), text)
+        return self._secrets.refilled(text, [])
+
+    def revealed(self, data: bytes) -> bytes:
+        """An encoded value with its known secrets put back and its bytes decompressed. It is only
+        for comparing two values that were redacted under different rules."""
+        edits = []
+        for found in _STRING.finditer(data):
+            old = _text_of(found)
+            new = self._secrets.refilled(old, [])
+            if found[1] or new != old:
+                edits.append(_Edit(*found.span(2), serialise(as_bytes(new) if found[1] else new)))
+        return _applied(data, edits)
 
     def renew(self, recorded: bytes, today: bytes) -> None:
         """Takes the secrets in today's answer for those that the recorded one had in their places.
@@ -213,19 +240,35 @@ class Redactor:
         return found
 
 
-def _edits(data: bytes, start: int, change: Callable[[str], str]) -> Iterator[_Edit]:
-    """For each string that the change alters, or that holds a placeholder."""
+def _text_of(string: re.Match[bytes]) -> str:
+    is_packed, literal = string.groups()
+    return unpack(base64.b64decode(literal)).text if is_packed else str(parse(literal))
+
+
+def _texts(data: bytes) -> Iterator[str]:
+    return map(_text_of, _STRING.finditer(data))
+
+
+def _edits(data: bytes, start: int, change: Callable[[str, str], str]) -> Iterator[_Edit]:
+    """For each string that the change alters, or that holds a placeholder. The change is also told
+    the name of the string's field, or the command's option that it follows."""
+    previous, previous_end = "", start
     for found in _STRING.finditer(data, start):
         is_packed, literal = found.groups()
-        if is_packed:
-            old = base64.b64decode(literal).decode(errors="surrogateescape")
+        old, pack = unpack(base64.b64decode(literal)) if is_packed else (parse(literal), None)
+        between = data[previous_end : found.start()].strip()
+        is_field = between == b":" or (between == b"," and previous.startswith("--"))
+        is_packed_field = is_packed and between == b":{"
+        new = change(old, previous if is_field or is_packed_field else "")
+        previous, previous_end = old[-_LONGEST_NAME:], found.end()
+        if new == old:
+            if PLACEHOLDER.search(old) or has_encoded_mark(old):
+                yield _Edit(*found.span(2), literal)
+        elif is_packed:
+            raw = as_bytes(new)
+            yield _Edit(*found.span(2), serialise(pack(raw) if pack else raw))
         else:
-            old = parse(literal)
-        if (new := change(old)) != old:
-            raw = new.encode(errors="surrogateescape")
-            yield _Edit(*found.span(2), serialise(raw if is_packed else new))
-        elif MARK in old and PLACEHOLDER.search(old):
-            yield _Edit(*found.span(2), literal)
+            yield _Edit(*found.span(2), serialise(new))
 
 
 def _applied(data: bytes, edits: list[_Edit]) -> bytes:

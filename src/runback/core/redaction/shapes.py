@@ -6,12 +6,14 @@ shape needs its issuer's prefix, or the name of a field and a value that is no w
 
 from __future__ import annotations
 
+import base64
 import re
+from bisect import bisect_right
 from functools import cache
 
 from runback.core.credentials import REDACTED
 
-_TOKEN = r"(?=[\w.~+/=-]*\d)[\w.~+/=-]{12,}"
+_TOKEN = r"(?=(?:[\w.~+/=-]|\\+/)*\d)(?:[\w.~+/=-]|\\+/){12,}"
 _QUOTE = r"""\\*["']"""
 _SCHEME = "(?:(?:Bearer|Basic|Token) )"
 _ISSUED = r"(?:proj|ant|or|svcacct|admin|lf|live|test)-[\w-]{12,}"
@@ -68,6 +70,29 @@ _SHAPES = {
 }
 _compiled = cache(lambda pattern: re.compile(pattern, re.ASCII))
 _SHORTEST = 15
+_BASIC = re.compile(r"Basic ((?:[A-Za-z0-9+/]{4}){2,}+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)")
+
+_OPAQUE_NAME = r"(?:encrypted_(?:content|index|stdout)|[sS]ignature|b64_json)"
+_OPAQUE_VALUE = r"(?!sk-)[\w+/=-]{64,}+"
+_OPAQUE_FIELD = re.compile(rf"{_OPAQUE_NAME}(?:{_QUOTE}\s*:\s*|=){_QUOTE}({_OPAQUE_VALUE})")
+_is_opaque_name = re.compile(rf"{_OPAQUE_NAME}$").search
+_is_opaque_value = re.compile(_OPAQUE_VALUE).fullmatch
+_NOISE = re.compile(r"[\w+/-]{48}", re.ASCII)
+
+
+def is_opaque(field: str, value: str) -> bool:
+    """Whether a provider has sealed or signed it, and wants it back exactly as it is."""
+    return bool(_is_opaque_name(field) and _is_opaque_value(value))
+
+
+class OpaqueFields:
+    """The places of such values in a text that holds JSON."""
+
+    def __init__(self, text: str) -> None:
+        self._edges = [edge for found in _OPAQUE_FIELD.finditer(text) for edge in found.span(1)]
+
+    def __contains__(self, place: int) -> bool:
+        return bisect_right(self._edges, place) % 2 == 1
 
 
 def credentials_in(text: str) -> list[str]:
@@ -75,5 +100,31 @@ def credentials_in(text: str) -> list[str]:
     if len(text) < _SHORTEST:
         return []
     patterns = [pattern for sign in _SHAPES if sign in text for pattern in _SHAPES[sign]]
-    found = [secret for pattern in patterns for secret in _compiled(pattern).findall(text)]
-    return [secret for secret in found if REDACTED not in secret]
+    matches = [found for pattern in patterns for found in _compiled(pattern).finditer(text)]
+    if not matches:
+        return []
+    opaque = OpaqueFields(text)
+    return [
+        found[1]
+        for found in matches
+        if not (REDACTED in found[1] or found.start(1) in opaque or _is_chance(found))
+    ]
+
+
+def _is_chance(found: re.Match[str]) -> bool:
+    """Whether a key's prefix stands in the midst of base64, where every few letters turn up."""
+    start = found.start(1)
+    noise = _NOISE.fullmatch(found.string, max(start - 48, 0), start)
+    if noise is None:
+        return False
+    return min(sum(map(str.isupper, noise[0])), sum(map(str.islower, noise[0]))) >= 8
+
+
+def basic_logins(text: str) -> dict[str, str]:
+    """The `user:password` behind each token of HTTP's Basic scheme."""
+    logins = {}
+    for token in _BASIC.findall(text) if "Basic " in text else ():
+        login = base64.b64decode(token).decode(errors="surrogateescape")
+        if ":" in login and login.isprintable():
+            logins[token] = login
+    return logins
