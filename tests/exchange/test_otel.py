@@ -259,3 +259,17 @@ def test_an_agent_without_opentelemetry_does_not_get_it(monkeypatch):
     monkeypatch.delitem(sys.modules, "opentelemetry.trace")
     assert tracing.ambient() == {}
     assert "opentelemetry.trace" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (Reply(status=302, headers={"location": "/sign-in"}), r"redirect \(302\) to /sign-in"),
+        (Reply(b"\n\x07\x08\x02\x12\x03old"), "rejected 2 spans .*: old"),
+        (Reply({"partialSuccess": {"rejectedSpans": "2"}}), "rejected 2 spans"),
+    ],
+)
+def test_a_redirect_or_a_partial_success_is_an_error(run, server, reply, message):
+    server.answer = lambda request: reply
+    with pytest.raises(runback.Error, match=message):
+        export_spans([run._recording], endpoint=server.url)

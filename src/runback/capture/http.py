@@ -19,8 +19,9 @@ from runback.capture.functions.conversation import Question, conversations_of
 from runback.capture.wire import Head, Headers
 from runback.core.changes import ModelEdit
 from runback.core.codec import Tree, parse, serialise
-from runback.core.credentials import REDACTED, scrub_url
+from runback.core.credentials import scrub_url
 from runback.core.errors import Error
+from runback.core.redaction import has_mark
 from runback.core.relocation import Relocation
 from runback.runtime.calls import Call
 from runback.runtime.crossing import Crossing
@@ -170,7 +171,7 @@ class HttpCall(Call):
     def perform(self) -> Any:
         request, scope = self._request, current_scope()
         texts = (request.url, *(value for _, value in request.headers))
-        if scope and scope.session.turns and any(REDACTED in text for text in texts):
+        if scope and scope.session.turns and any(map(has_mark, texts)):
             scope.session.fail(
                 Error(
                     f"A request to {self._url.hostname} needs a credential that was not stored.",

@@ -9,7 +9,7 @@ differs from run to run. Whether the steps come in the right order is `order`'s 
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
 from typing import Any
@@ -101,6 +101,8 @@ def is_same_call(one: Receipt | Request, other: Receipt | Request) -> bool:
 
 class History:
     def __init__(self, recording: Recording, volatile: Mapping[str, Sequence[str]]) -> None:
+        self.reveal: Callable[[Any], Any] | None = None
+        """Puts secrets back into a value. The recording may have known of fewer than today."""
         self._volatile = cache(lambda step: Volatile(step, volatile))
         self._recording = recording
         self._children: dict[int, list[Receipt]] = defaultdict(list)
@@ -229,13 +231,19 @@ class History:
         may_agree = recorded.size == asked.size or self._volatile(step.name).is_listed
         may_agree = may_agree or bool(recorded.holes)
         may_agree = may_agree or bool(recorded.state) or request.input.rope.holds(REDACTED.encode())
+        may_agree = may_agree or bool(asked.state)
         return may_agree and self._difference(step, request) is None
 
     def _difference(self, step: Receipt, request: Request) -> Difference | None:
         if not self._recording.has(step.request):
             return Difference("", step.request.hash, request.input.ref.hash)
         recorded, asked = self._recording.tree(step.request), parse(request.input.data)
-        return first_difference(recorded, asked, (), self._volatile(step.name))
+        found = first_difference(recorded, asked, (), self._volatile(step.name))
+        if found and self.reveal and (step.request.state or request.input.ref.state):
+            revealed = self.reveal(recorded), self.reveal(asked)
+            if first_difference(*revealed, (), self._volatile(step.name)) is None:
+                return None
+        return found
 
     @staticmethod
     def _first_of_each_task(siblings: list[Receipt], request: Request) -> list[Receipt]:

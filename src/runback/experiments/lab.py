@@ -22,6 +22,7 @@ from runback.experiments.executors import Executor
 from runback.experiments.fork import Fork, fork
 from runback.experiments.losses import TRIES, Lost, Outage
 from runback.runtime.jobs import Job, new_id
+from runback.runtime.redacting import in_recorded_terms
 from runback.runtime.scope import outside
 from runback.store import open_store
 from runback.store.reader import find_run, load
@@ -78,7 +79,8 @@ class Lab:
     def replay(self, recording: Recording) -> Replay:
         job = replace(self.job, source=recording.id, from_checkpoint=False)
         report = self.executor.run(job, recording)
-        return judge(recording, report.findings, report.outcome, strict=False)
+        outcome = in_recorded_terms(recording, report.outcome)
+        return judge(recording, report.findings, outcome, strict=False)
 
     def has_control(self, parent: Recording, change: Change) -> bool:
         """A control runs today's code. That is without `--code`'s change only if the edit lies

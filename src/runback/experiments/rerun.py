@@ -19,6 +19,7 @@ from runback.core.verdict import Replay, judge
 from runback.runtime import agents, launcher
 from runback.runtime.inprocess import call_agent
 from runback.runtime.jobs import Job, Report
+from runback.runtime.redacting import in_recorded_terms
 from runback.runtime.staging import staged
 from runback.runtime.starting import start_again
 from runback.runtime.supervision import Output
@@ -114,4 +115,5 @@ def replay(
         )
         return judge(recording, findings, {}, strict=strict)
     report = rerun(job, recording, local_agent(job, recording, agent), stdout)
-    return judge(recording, report.findings, report.outcome, strict=strict)
+    outcome = in_recorded_terms(recording, report.outcome)
+    return judge(recording, report.findings, outcome, strict=strict)

@@ -19,6 +19,7 @@ from runback.core.codec import (
 from runback.core.errors import Error
 from runback.core.findings import Gap
 from runback.core.jumps import Jump, Since, is_within
+from runback.core.redaction import are_alike
 from runback.runtime.calls import Call
 from runback.runtime.drivers import mark
 from runback.runtime.scope import Scope, current_scope
@@ -75,24 +76,36 @@ def checkpoint(name: str, state: Any = None) -> Any:
     scope = current_scope()
     if scope is None:
         return state
-    session = scope.session
+    session, name = scope.session, _stored_name(scope, name)
     if session.encoder.encode(name, {"state": state}).holes:
         storable(state, f"The checkpoint {name}")
     restored, session.restored = session.restored, None
     is_echo = restored and restored == (name, encode(state).data, session.mode.findings.matched)
     # A loop that begins with its checkpoint comes straight back to the one it was handed.
-    if is_echo and not _is_due(scope, name):
+    if is_echo and _due_checkpoint(scope) != name:
         return state
     edited = mark(scope, CheckpointCall(name, state, **_place(scope)))
     # In place where that can be done, for an agent that does not use what it is handed back.
     return state if edited is None or overwrite(state, edited) else edited
 
 
-def _is_due(scope: Scope, name: str) -> bool:
-    assert scope.session.turns
-    unmet = scope.session.turns.mode.history.unclaimed()
-    following = next((step for step in unmet if step.task == scope.task), None)
-    return following is not None and (following.kind, following.name) == ("checkpoint", name)
+def _stored_name(scope: Scope, name: str) -> str:
+    """Without secrets. The recording may have known of more of them, or of fewer."""
+    redactor = scope.session.redactor
+    due = _due_checkpoint(scope)
+    if due is not None and are_alike(redactor.refilled_text(due), name):
+        return due
+    return redactor.text(name)
+
+
+def _due_checkpoint(scope: Scope) -> str | None:
+    """The name of this task's next recorded step, if that is a checkpoint."""
+    if scope.session.turns is None:
+        return None
+    with scope.session.lock:
+        unmet = scope.session.turns.mode.history.unclaimed()
+        following = next((step for step in unmet if step.task == scope.task), None)
+    return following.name if following and following.kind == "checkpoint" else None
 
 
 def _place(scope: Scope) -> dict[str, Any]:
@@ -133,7 +146,7 @@ def restore() -> Saved | None:
         session.refuse(Gap(start.number, join_path("state", problem.path), problem.reason))
     state = checkpoint(start.name, state)
     session.restored = start.name, encode(state).data, session.mode.findings.matched
-    return Saved(start.name, state)
+    return Saved(session.redactor.refilled_text(start.name), state)
 
 
 def _take(jump: Jump, scope: Scope) -> bytes:

@@ -6,9 +6,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from runback.core.codec import Tree, serialise
+from runback.core.compare import first_difference
 from runback.core.errors import Error
 from runback.core.recording import Recording
-from runback.core.redaction import Redactor
+from runback.core.redaction import Redactor, mentions
 from runback.core.settings import Settings
 from runback.runtime.configuration import find_settings
 
@@ -34,6 +36,18 @@ def redactor_for(settings: Settings | None = None) -> Redactor:
 def redactor_of(recording: Recording) -> Redactor:
     """For adding to a run from outside its process."""
     return redactor_for(settings_of(recording))
+
+
+def in_recorded_terms(recording: Recording, outcome: dict[str, Tree]) -> dict[str, Tree]:
+    """A replay's outcome, with the recorded form of each part that is only redacted otherwise."""
+    if not mentions(serialise(outcome)):
+        return outcome
+    reveal, recorded = redactor_of(recording).revealed, recording.outcome
+    reworded = dict(outcome)
+    for part in outcome.keys() & recorded.keys():
+        if first_difference(reveal(recorded[part]), reveal(outcome[part])) is None:
+            reworded[part] = recorded[part]
+    return reworded
 
 
 def settings_of(recording: Recording) -> Settings:

@@ -94,7 +94,7 @@ def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) ->
     if recording.opening.name != definition.name or not recording.launch.function:
         raise outcomes.id_taken(job.run, f"of {recording.opening.name}")
     redactor = redactor_of(recording)
-    _require_same(recording, redactor.value(arguments, "input"))
+    _require_same(recording, redactor.value(arguments, "input"), redactor)
     if outcomes.is_finished(recording) and membership.answer_again(store, job.run):
         # A rollback that was decided before that link did not see it.
         recording = load(store, job.run)
@@ -124,11 +124,13 @@ def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) ->
     return Root(session, call, clean_up=private_folder.close)
 
 
-def _require_same(recording: Recording, arguments: Value) -> None:
+def _require_same(recording: Recording, arguments: Value, redactor: Redactor) -> None:
     recorded = recording.opening.input
     if recorded and recorded.digest == arguments.ref.digest:
         return
-    if found := first_difference(recording.tree(recorded), parse(arguments.data)):
+    sides = recording.tree(recorded), parse(arguments.data)
+    found = first_difference(*sides)
+    if found and first_difference(redactor.revealed(sides[0]), redactor.revealed(sides[1])):
         raise outcomes.id_taken(recording.id, f"with another {found.path}")
 
 

@@ -92,6 +92,8 @@ class Session:
 
         self.readings = Readings(mode.recording.readings if isinstance(mode, Frozen) else ())
         self.redactor = redactor or redactor_for(settings)
+        if isinstance(mode, Frozen):
+            mode.history.reveal = self.redactor.revealed
         self.encoder = ArgumentEncoder()
         self._strands = Strands()
         self.tasks: dict[object, str] = {}

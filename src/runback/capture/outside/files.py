@@ -84,7 +84,10 @@ class Files:
     def _restore(self, read: Access) -> bool:
         assert self._overlay
         try:
-            return contents.restore(self._overlay, read, self._saved.get((read.path, read.digest)))
+            saved = self._saved.get((read.path, read.digest))
+            if saved is not None:
+                saved = self._tracker.session.redactor.refilled_text(saved)
+            return contents.restore(self._overlay, read, saved)
         except OSError:
             return False
 

@@ -51,7 +51,7 @@ _ENDS_OF_NAMES = {
     "PASS": "PASS(?:PHRASE)?",
     "_KEY": "_KEY",
 }
-_BEFORE_A_VALUE = r"""(?=\\*["']\s*[:,]\s*\\*["']|=|:? \S)"""
+_BEFORE_A_VALUE = r"""(?=",\{"value":"|\\*["']\s*[:,]\s*\\*["']|=|:? \S)"""
 _compiled = cache(lambda end: re.compile(end + _BEFORE_A_VALUE))
 _NAME = re.compile(r"(?:\\[nrt])?([\w-]*)\Z", re.ASCII)
 _QUOTED = r"""(?P<quote>\\*["'])(?!(?P=quote))(?P<value>.{1,512}?)(?<!\\)(?P=quote)"""

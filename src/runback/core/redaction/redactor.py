@@ -14,7 +14,7 @@ from itertools import compress, filterfalse, repeat
 from operator import not_
 from typing import Any, NamedTuple
 
-from runback.core.codec import Encoded, parse, serialise
+from runback.core.codec import Encoded, Tree, parse, serialise
 from runback.core.delta import common_length
 from runback.core.redaction.encodings import as_bytes, unpack
 from runback.core.redaction.fields import Fields
@@ -142,16 +142,17 @@ class Redactor:
         self._look_around()
         return self._secrets.refilled(text, [])
 
-    def revealed(self, data: bytes) -> bytes:
-        """An encoded value with its known secrets put back and its bytes decompressed. It is only
+    def revealed(self, tree: Tree) -> Tree:
+        """A value with its known secrets put back and its bytes decompressed. It is only
         for comparing two values that were redacted under different rules."""
-        edits = []
+        self._look_around()
+        data, edits = serialise(tree), []
         for found in _STRING.finditer(data):
             old = _text_of(found)
             new = self._secrets.refilled(old, [])
             if found[1] or new != old:
                 edits.append(_Edit(*found.span(2), serialise(as_bytes(new) if found[1] else new)))
-        return _applied(data, edits)
+        return parse(_applied(data, edits))
 
     def renew(self, recorded: bytes, today: bytes) -> None:
         """Takes the secrets in today's answer for those that the recorded one had in their places.
@@ -257,6 +258,10 @@ def _edits(data: bytes, start: int, change: Callable[[str, str], str]) -> Iterat
         is_packed, literal = found.groups()
         old, pack = unpack(base64.b64decode(literal)) if is_packed else (parse(literal), None)
         between = data[previous_end : found.start()].strip()
+        if between == b",{" and old == "value":
+            # A change to memory is stored as `[name, {"value": ...}]`.
+            previous_end = found.end()
+            continue
         is_field = between == b":" or (between == b"," and previous.startswith("--"))
         is_packed_field = is_packed and between == b":{"
         new = change(old, previous if is_field or is_packed_field else "")

@@ -7,14 +7,17 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from google.protobuf.json_format import MessageToDict
+import requests
+from google.protobuf.json_format import MessageToDict, Parse, ParseError
+from google.protobuf.message import DecodeError
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExportResult
 
@@ -62,21 +65,52 @@ def collector(endpoint: str) -> Iterator[Send]:
     """Headers, certificates and the timeout come from the `OTEL_EXPORTER_OTLP_*` variables."""
     url = _address(endpoint)
     shown = _SECRETS.sub("", url)
+    sent = 0
+
+    def check(response: requests.Response, **_: Any) -> None:
+        """The exporter takes any status under 400 for success, and reads no answer."""
+        if 300 <= response.status_code < 400:
+            place = _SECRETS.sub("", response.headers.get("location", "another address"))
+            failures.append(
+                Error(
+                    f"The collector at {shown} answered with a redirect ({response.status_code}) "
+                    f"to {place}, after taking {sent} spans.",
+                    "Give the collector's own address. If that is a sign-in page, put a key in "
+                    "OTEL_EXPORTER_OTLP_HEADERS.",
+                )
+            )
+            # Older exporters would follow it, with the spans and their headers.
+            response.headers.pop("location", None)
+        elif response.ok and (partial := _partial_success(response)).rejected_spans:
+            failures.append(
+                Error(
+                    f"The collector at {shown} rejected {partial.rejected_spans} spans of a "
+                    f"request, after taking {sent}: {partial.error_message or 'no reason given'}",
+                    "It kept the request's other spans, and nothing further was sent. "
+                    "Check its limits and its log.",
+                )
+            )
+
+    failures: list[Error] = []
+    session = requests.Session()
+    session.hooks["response"].append(check)
     try:
-        exporter: Any = OTLPSpanExporter(endpoint=url)
+        exporter: Any = OTLPSpanExporter(endpoint=url, session=session)
     except (ValueError, OSError) as error:
         raise Error(
             f"The exporter could not be set up: {error}.",
             "Check the variables that start with OTEL_EXPORTER_OTLP_.",
         ) from None
     complaints, logger = _Complaints(), logging.getLogger(OTLPSpanExporter.__module__)
-    sent = 0
 
     def send(spans: Sequence[ReadableSpan]) -> None:
         nonlocal sent
         complaints.said.clear()
         try:
-            if exporter.export(spans) is SpanExportResult.SUCCESS:
+            result = exporter.export(spans)
+            if failures:
+                raise failures[0]
+            if result is SpanExportResult.SUCCESS:
                 sent += len(spans)
                 return
         except OSError as error:
@@ -96,6 +130,16 @@ def collector(endpoint: str) -> Iterator[Send]:
     finally:
         logger.removeHandler(complaints)
         exporter.shutdown()
+
+
+def _partial_success(response: requests.Response) -> Any:
+    answer = ExportTraceServiceResponse()
+    with suppress(DecodeError, ParseError, UnicodeError):
+        if response.content.lstrip(b" ").startswith(b"{"):
+            Parse(response.content, answer, ignore_unknown_fields=True)
+        else:
+            answer.ParseFromString(response.content)
+    return answer.partial_success
 
 
 def _address(endpoint: str) -> str:
