@@ -100,6 +100,8 @@ class Secrets:
         self.variables.add(name)
         forms = {variable_placeholder(name + form): s for form, s in escaped_forms(value).items()}
         self.values.update(forms)
+        # A recording that lacked the variable may have told the secret by its looks.
+        self.values[placeholder_for(value)] = value
         for spelt, placeholder in {spelt: each for each, spelt in forms.items()}.items():
             self._add(spelt, placeholder, is_word)
         self._add_encodings(value)
