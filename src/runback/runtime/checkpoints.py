@@ -16,10 +16,10 @@ from runback.core.codec import (
     parse,
     serialise,
 )
+from runback.core.compare import first_difference
 from runback.core.errors import Error
 from runback.core.findings import Gap
 from runback.core.jumps import Jump, Since, is_within
-from runback.core.redaction import are_alike
 from runback.runtime.calls import Call
 from runback.runtime.drivers import mark
 from runback.runtime.scope import Scope, current_scope
@@ -93,7 +93,7 @@ def _stored_name(scope: Scope, name: str) -> str:
     """Without secrets. The recording may have known of more of them, or of fewer."""
     redactor = scope.session.redactor
     due = _due_checkpoint(scope)
-    if due is not None and are_alike(redactor.refilled_text(due), name):
+    if due is not None and first_difference(redactor.refilled_text(due), name) is None:
         return due
     return redactor.text(name)
 
