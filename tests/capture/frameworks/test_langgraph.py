@@ -351,3 +351,23 @@ def test_a_resume_refuses_a_thread_that_has_gone_on(journal, write, durability, 
         resume()
     assert chat.get_state(THREAD).values["log"] == later
     assert journal.show("r", "pay#2").status == "waiting"
+
+
+def test_a_resume_does_not_delete_a_thread_that_has_gone_on(journal, write):
+    write("runback.toml", "[tools.pay]\napproval = true")
+    saver = InMemorySaver()
+    graph = chain(saver, node=looking)
+
+    @runback.agent
+    def agent():
+        saver.delete_thread("t")
+        graph.invoke({"log": ["fresh"]}, THREAD)
+        pay()
+
+    for _ in range(2):
+        with pytest.raises(runback.Waiting):
+            agent.with_options(id="r")()
+    later = graph.invoke({"log": ["later"]}, THREAD)["log"]
+    with pytest.raises(runback.Error, match="has gone on"):
+        agent.with_options(id="r")()
+    assert graph.get_state(THREAD).values["log"] == later

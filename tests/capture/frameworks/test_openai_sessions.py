@@ -114,7 +114,7 @@ def test_a_conversation_resumes_replays_and_forks(journal, server, write, open_s
     fork = next(run for run in journal.runs() if run.parent)
     assert journal.replay(fork.id, agent=agent).verdict == "match"
     if open_session is in_file:
-        assert rows() == 6
+        assert (rows(), journal.show("r").gaps) == (6, ())
     if open_session is Filed:
         assert len(Filed().load()) == 6
 

@@ -13,6 +13,7 @@ import inspect
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -118,8 +119,10 @@ def _start_runner(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _open_sqlite(make: Callable[..., None], store: Any, /, *args: Any, **kwargs: Any) -> None:
-    make(store, *args, **kwargs)
     scope = memory_scope()
+    # It only creates the tables that are missing, which a resume may safely do again.
+    with outside() if scope and scope.session.is_live else nullcontext():
+        make(store, *args, **kwargs)
     # It holds only what this run puts in it, and every rerun puts that in again.
     if scope and str(store.db_path) == ":memory:":
         _runs.setdefault(scope.session, _Run()).stores[id(store)] = store, False

@@ -10,6 +10,9 @@ import math
 import sys
 from typing import Any
 
+from runback.core.codec.nodes import Encoded, serialise
+
+_MAX_ITEMS = 50_000_000
 _MAX_BYTES = 1 << 32
 """A dtype of any width takes a few bytes to state, and numpy would allocate it."""
 
@@ -31,7 +34,7 @@ def pack_array(array: Any) -> dict[str, Any]:
     parts = {
         "dtype": pack_dtype(array.dtype),
         "shape": list(array.shape),
-        "value": pack_items(array.ravel()),
+        "value": pack_flat(array.ravel()),
     }
     if array.flags.f_contiguous and not array.flags.c_contiguous:
         parts["order"] = "F"
@@ -83,6 +86,16 @@ def unpack_dtype(packed: Any) -> Any:
     elif isinstance(packed, list):
         packed = unpack_dtype(packed[0]), tuple(packed[1])
     return _numpy().dtype(packed)
+
+
+def pack_flat(array: Any) -> Any:
+    """Like `pack_items`, but plain numbers are encoded at once, without a walk over each."""
+    if array.size > _MAX_ITEMS:
+        raise ValueError(f"it has more than {_MAX_ITEMS:,} items")
+    kind = array.dtype.kind
+    is_finite = kind == "f" and array.dtype.char != "g" and _numpy().isfinite(array).all()
+    items = pack_items(array)
+    return Encoded(serialise(items)) if is_finite or kind in "biumM" else items
 
 
 def pack_items(array: Any) -> list[Any]:

@@ -120,10 +120,10 @@ def _unpack_frame(parts: dict[str, Any]) -> Any:
     return frame
 
 
-def _pack_column(column: Any) -> tuple[Any, list[Any]]:
+def _pack_column(column: Any) -> tuple[Any, Any]:
     pandas, dtype = _pandas(), column.dtype
     if isinstance(dtype, sys.modules["numpy"].dtype):
-        return arrays.pack_dtype(dtype), arrays.pack_items(column.to_numpy())
+        return arrays.pack_dtype(dtype), arrays.pack_flat(column.to_numpy())
     array = getattr(column, "array", column)
     if isinstance(dtype, pandas.CategoricalDtype):
         described = {"kind": "category", "categories": dtype.categories, "ordered": dtype.ordered}

@@ -101,7 +101,7 @@ class _Use:
         saver, self._args, self._kwargs = call
         self.scope, self.name, self._manner = scope, name, manner
         self.threads = threads_of(scope, saver)
-        self._method = partial(method, saver)
+        self._saver, self._method = saver, partial(method, saver)
 
     def argument(self, index: int, name: str) -> Any:
         return self._args[index] if index < len(self._args) else self._kwargs.get(name)
@@ -112,9 +112,10 @@ class _Use:
         return answer.unwrap()
 
     async def get(self, config: Any) -> Any:
-        """For a `get_tuple`: the real checkpoint at another address."""
+        """The checkpoint that the real saver has at this address."""
+        get = self._saver.aget_tuple if self._manner.is_async else self._saver.get_tuple
         with outside():
-            return (await self._manner.call(lambda: self._method(config))).unwrap()
+            return (await self._manner.call(lambda: get(config))).unwrap()
 
     async def save_journal(self) -> None:
         await self.scope.session.scribe.save(self._manner)
@@ -184,12 +185,17 @@ async def _check_thread(use: _Use, config: Any, loaded: Any) -> None:
         use.threads.served[thread] = copy.deepcopy(loaded)
 
 
+def _is_catching_up(scope: Scope) -> bool:
+    session = scope.session
+    with session.lock:
+        return session.turns is not None and session.turns.mode.owed() is not None
+
+
 async def _claim(use: _Use, thread: str, checkpoint: str) -> None:
     """Puts a checkpoint's id in the journal before the saver has it, so that a resume knows it."""
     session = use.scope.session
     with session.lock:
-        is_catching_up = session.turns and session.turns.mode.owed()
-        if session.is_closed or is_catching_up:
+        if session.is_closed or _is_catching_up(use.scope):
             return
         if checkpoint not in use.threads.marked:
             session.note(ownership.TOPIC, [thread, checkpoint])
@@ -220,6 +226,11 @@ async def _write(use: _Use) -> Any:
 
 async def _delete(use: _Use) -> Any:
     thread = str(use.argument(0, "thread_id"))
+    if use.threads.is_live and _is_catching_up(use.scope):
+        # The run has deleted it before, so whatever is not the run's own came later.
+        config = {"configurable": {"thread_id": use.argument(0, "thread_id")}}
+        await _check_thread(use, config, None)
+        _require_own(use.scope, use.threads, config)
     await use.on_own_state()
     use.threads.deleted.add(thread)
     use.threads.served.pop(thread, None)

@@ -59,7 +59,7 @@ def _is_same(loaded: Any, saved: Any) -> bool:
         return True
     is_same_step = loaded.metadata.get("step") == saved.metadata.get("step")
     values = loaded.checkpoint["channel_values"], saved.checkpoint["channel_values"]
-    return is_same_step and values[0].keys() == values[1].keys()
+    return bool(is_same_step and values[0].keys() == values[1].keys())
 
 
 def refuse(session: Session, thread: str) -> NoReturn:
