@@ -76,6 +76,12 @@ def test_a_rollback_stops_at_a_file_that_both_changed(journal, ws, writer):
     assert texts(ws) == {"a": "atheirsrun", "b": "b", "out/c": "c"}
 
 
+def test_a_folder_that_another_removed_after_the_run_stays_gone(journal, ws):
+    runback.agent(workspace=ws)(lambda: shell("rm a"))()
+    shutil.rmtree(ws / "out")
+    assert (journal.rollback("last", to=0).status, sorted(os.listdir(ws))) == ("done", ["a", "b"])
+
+
 def test_what_a_background_process_and_an_undo_wrote_is_the_runs_own(journal, write, ws):
     write("runback.toml", '[tools.sh]\neffect = "workspace"')
     before = texts(ws)

@@ -29,6 +29,7 @@ TOPIC = "file writes"
 since the last snapshot. A run that takes them starts with a note for the empty path."""
 
 _WAITING = ("model", "http", "checkpoint", "claim", "agent")
+_STARTS_AND_ENDS = ("start", "resumed", "end")
 _CLOCK_TICK = 10_000
 """Microseconds by which the times of files may lag."""
 
@@ -66,7 +67,8 @@ class Authorship:
         for path, time, was_changed in sorted(recording.noted(TOPIC)):
             self._writes[path].append((time, was_changed))
         self._untimed = self._written_at_any_time()
-        self._at_work = Spans([self._span(s) for s in recording.every_step if self._may_write(s)])
+        spans = [self._span(step) for step in recording.every_step if self._may_write(step)]
+        self._at_work = Spans([*spans, *self._unseen_work()])
 
     def divide(self, paths: Callable[[bytes, bytes], set[str]]) -> tuple[set[str], set[str]]:
         """The paths that the run changed, and those that others did. `paths` compares snapshots."""
@@ -146,6 +148,17 @@ class Authorship:
                 yield Sighting(self._start(step), step.files[0])
                 if step.ended and (step.kind == "agent" or step.kind not in _WAITING):
                     yield Sighting(step.ended, step.files[1])
+
+    def _unseen_work(self) -> Iterator[tuple[float, float]]:
+        """An agent behind the proxy, or a process that is no step, may write at any time while the
+        run is going."""
+        recording = self._recording
+        if recording.launch.is_proxied or any(gap.kind == "process" for gap in recording.gaps):
+            snapshots = recording.timeline.snapshots
+            marks = [(s.time, s.purpose) for s in snapshots if s.purpose in _STARTS_AND_ENDS]
+            for (start, purpose), (end, _) in pairwise([*marks, (math.inf, "end")]):
+                if purpose != "end":
+                    yield start, end
 
     def _may_write(self, step: Receipt) -> bool:
         """Whether it can have changed files in ways that Python's audit events do not show."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from modulefinder import ModuleFinder
+from pathlib import PurePosixPath
 
 from runback.core.checkpoints import snapshot_id
 from runback.core.entries import Receipt, Snapshot
@@ -126,6 +127,9 @@ class Restorer:
             kept |= others - own
             lost = list(self._losses(authorship, found, self._at))
         spared = kept | contested
+        # A folder that another has removed is not made again unless the run's files need it.
+        folders = {str(folder) for path in spared for folder in PurePosixPath(path).parents}
+        spared |= {f for f in folders if not os.path.lexists(f"{self._workspace.root}/{f}")}
         plan = self._workspace.plan(self._target, lambda path: path not in spared)
         obstacles = {**dict(lost), **dict.fromkeys(contested, _BOTH)}
 
