@@ -5,6 +5,7 @@ import itertools
 import threading
 from pathlib import Path
 
+import httpx
 import pytest
 
 import runback
@@ -271,3 +272,33 @@ def test_without_its_adapter_no_gated_tool_runs_and_no_run_resumes(rule, runs, c
     if runs:
         assert "could repeat calls" in cli("resume", "last", code=2).stderr
     assert Path("ran").read_text() == runs
+
+
+class Wallet:
+    def __init__(self, owner):
+        self.owner = owner
+
+    def send_money(self):
+        Path("paid").write_text(self.owner)
+        return "sent"
+
+
+def test_a_found_tools_result_is_not_served_for_another_object(journal, server, cut_short):
+    call = {"tool_calls": [{"name": "send_money", "arguments": {}}]}
+    server.answer = model_that(lambda _: call)
+    owners, pause = ["alice"], World(cut="pause").read("pause")
+
+    @runback.agent
+    def agent():
+        wallet = Wallet(owners[0])
+        tools = [{"type": "function", "function": {"name": "send_money", "parameters": {}}}]
+        asked = {"model": "m", "messages": [{"role": "user", "content": "go"}], "tools": tools}
+        httpx.post(f"{server.url}/v1/chat/completions", json=asked)
+        return wallet.send_money(), pause()
+
+    cut_short(agent)
+    owners[0] = "bob"
+    with pytest.raises(runback.Error, match=r"self\.owner"):
+        journal.resume("run")
+    owners[0] = "alice"
+    assert journal.resume("run").status == "ok"
