@@ -231,7 +231,7 @@ def test_a_comparison_passes_no_verdict_on_content_that_is_gone(visitor, journal
     journal.prune(content="0s")
     page = visitor.get("/compare?a=a&b=b").text
     assert "Effects unknown" in page
-    assert "the same as far as is known" in page
+    assert "Content is missing, so these steps may differ." in page
     assert "No difference" not in page
 
 
