@@ -145,7 +145,7 @@ def _value_after(text: str, name: str, at: int) -> tuple[int, int] | None:
         is_setting = _AFTER_A_SETTING.search(before) or _BEFORE_A_SETTING.match(text, bare.end())
         is_literal = is_setting or name.isupper() or is_option or not _VARIABLE.fullmatch(value)
     elif bare[1] == ": ":
-        is_literal = _END_OF_LINE.match(text, bare.end()) and not _VARIABLE.fullmatch(value)
+        is_literal = bool(_END_OF_LINE.match(text, bare.end())) and not _VARIABLE.fullmatch(value)
     else:
         is_literal = not _VARIABLE.fullmatch(value) and not value.startswith("-")
     return (start, start + len(value.rstrip(",.)"))) if is_literal else None
