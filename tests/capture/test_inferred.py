@@ -132,7 +132,7 @@ def test_it_is_marked_and_a_rollback_says_that_it_still_stands(journal, agent, c
     # Calling it again could pay twice, so the answer that asks for it waits for a person.
     inline.ran.clear()
     assert journal.resume("run", agent=agent).status == "waiting"
-    assert "may repeat step 4" in journal.inbox()[0].reason
+    assert "may repeat step 4" in journal.inbox()[-1].reason
     assert inline.ran == [("read_terms", {})]
 
 

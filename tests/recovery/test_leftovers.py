@@ -166,6 +166,7 @@ def test_an_attempt_follows_the_same_rule(journal, options, refunded):
     assert refunds == refunded
     assert waiting(journal) == ([] if options else [("charge", "settle")])
     if not options:
+        assert "it raised, so a person has to say" in journal.inbox()[0].reason
         journal.settle("run", "charge", runback.NOT_DONE, by="ann")
     assert (waiting(journal), journal.replay("run").verdict) == ([], "match")
 
@@ -222,3 +223,20 @@ def test_an_agent_that_fails_to_start_shows_its_own_error(
         assert shown in raised.value.message
         assert "Put the code back" not in raised.value.hint
     assert journal.show("last")._recording.link == link
+
+
+def test_files_that_were_not_put_back_are_one_item_in_the_inbox(journal, tmp_path):
+    notes = tmp_path / "ws" / "notes"
+    notes.parent.mkdir()
+    notes.write_text("first")
+    edit = runback.effect(name="edit", undo="workspace")(lambda text: notes.write_text(text))
+    agent = runback.agent(workspace=notes.parent)(lambda: (edit("second"), edit("third")))
+    agent.with_options(id="run")()
+    notes.write_text("a person's")
+    assert journal.rollback("run", to=0, partial=True).status == "incomplete"
+    assert journal.show("run").status == "partly_rolled_back"
+    assert waiting(journal) == [("workspace", "undo")]
+    assert "notes" in journal.inbox()[0].reason
+    journal.close_leftover("run", "workspace", undone=True, by="ann")
+    run = journal.show("run")
+    assert (waiting(journal), run.status, run.rollback.status) == ([], "rolled_back", "done")

@@ -180,3 +180,14 @@ def test_an_imported_run_is_forked_by_the_stand_in(visitor, journal, write, serv
     assert 'Next decision changed A "Go away" B "Welcome"' in (
         visitor.post(fork, change="model", model="kind").text
     )
+
+
+def test_what_a_rollback_left_is_shown_and_closed(visitor, journal):
+    mail = runback.effect(name="mail")(lambda to: None)
+    runback.agent(lambda: mail("ann")).with_options(id="run")()
+    journal.rollback("run", to=0, partial=True)
+    assert "Rollback incomplete" in visitor.get("/runs/run").text
+    assert 'mail(to="ann")' in visitor.get("/runs/run").text
+    assert "was not taken back: it has no undo" in visitor.get("/inbox").text
+    page = visitor.post("/runs/run/steps/1/decision", decision="undone", by="bob", back="inbox")
+    assert ("Nothing waits" in page.text, journal.show("run").status) == (True, "rolled_back")

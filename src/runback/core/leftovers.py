@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import shlex
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -127,11 +128,17 @@ def _wait_for(step: Receipt, fate: Undoing | None) -> Wait:
 
 
 def _files_left_by(recording: Recording, restore: Receipt) -> str:
-    output = recording.glance(restore.output) or {}
+    output = _output_of(recording, restore) or {}
     paths = [str(each["path"]) for each in output.get("skipped", ())]
     if len(paths) > 10:
         paths[10:] = [f"and {len(paths) - 10:,} more"]
     return f"could not put every file back: {', '.join(paths) or 'see the step'}"
+
+
+def _output_of(recording: Recording, step: Receipt) -> Any:
+    if step.output and recording.has(step.output):
+        return recording.value(step.output)
+    return None
 
 
 def _closings(recording: Recording) -> dict[int, Receipt]:
@@ -150,7 +157,7 @@ def _latest_fates(recording: Recording) -> dict[int, Undoing]:
     for step in recording.every_step:
         if step.kind == "undo" and step.facts.get("left"):
             with suppress(msgspec.ValidationError):
-                fates += msgspec.convert(recording.glance(step.output), list[Undoing])
+                fates += msgspec.convert(_output_of(recording, step), list[Undoing])
     for report in _reports(recording):
         fates += report.effects
     return {fate.step: fate for fate in fates}
