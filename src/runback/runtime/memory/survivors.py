@@ -72,9 +72,13 @@ class LeftOvers:
         self._made: set[Place] = set()
         """The places that this rerun has changed. Its later changes to those are all due."""
         self._at_start: dict[Place, int] = {}
+        self._first_to_change: dict[Place, int] = {}
         with _lock:
             release_unused()
-            places = {place for s in steps for place in _found.get((s.name, s.started), ())}
+            for step in steps:
+                for place in _found.get((step.name, step.started), ()):
+                    self._first_to_change.setdefault(place, step.number)
+            places = list(self._first_to_change)
             self._survivors = {p.object_id: _changed.get(p.object_id) for p in places}
         contents: dict[tuple[int, str | None], Any] = {}
         for place in places:
@@ -92,7 +96,10 @@ class LeftOvers:
         for place, now, _ in _places([entry], snapshot):
             if place in self._at_start and place not in self._made:
                 is_put_back = then.get(place, now) == now
-                if not is_put_back or (self._at_start[place] == now and not self._is_resume):
+                # Later on, it may be a step that ran live which has changed the place.
+                is_first = self._first_to_change[place] == step.number
+                is_by_agent = is_first and self._at_start[place] != now
+                if not (is_put_back and (is_by_agent or self._is_resume)):
                     left_over.append(place.key)
                     continue
             self._made.add(place)
