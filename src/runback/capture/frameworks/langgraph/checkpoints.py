@@ -101,7 +101,7 @@ class _Use:
         saver, self._args, self._kwargs = call
         self.scope, self.name, self._manner = scope, name, manner
         self.threads = threads_of(scope, saver)
-        self._saver, self._method = saver, partial(method, saver)
+        self.saver, self._method = saver, partial(method, saver)
 
     def argument(self, index: int, name: str) -> Any:
         return self._args[index] if index < len(self._args) else self._kwargs.get(name)
@@ -113,7 +113,7 @@ class _Use:
 
     async def get(self, config: Any) -> Any:
         """The checkpoint that the real saver has at this address."""
-        get = self._saver.aget_tuple if self._manner.is_async else self._saver.get_tuple
+        get = self.saver.aget_tuple if self._manner.is_async else self.saver.get_tuple
         with outside():
             return (await self._manner.call(lambda: get(config))).unwrap()
 
@@ -178,7 +178,9 @@ async def _check_thread(use: _Use, config: Any, loaded: Any) -> None:
         own = use.threads.earlier or ownership.OwnCheckpoints(session.turns.mode.recording)
         use.threads.earlier = own
     use.threads.gone_on.discard(thread)
-    if not await own.lead_from(thread, loaded, await use.get(config), use.get):
+    latest = await use.get(config)
+    is_as_found = ownership.is_filled_again(use.saver, loaded, latest)
+    if not (is_as_found or await own.lead_from(thread, loaded, latest, use.get)):
         use.threads.gone_on.add(thread)
     if own.has_written(thread):
         _require_own(use.scope, use.threads, config)

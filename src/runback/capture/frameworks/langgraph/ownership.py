@@ -45,7 +45,7 @@ class OwnCheckpoints:
         has saved the run's checkpoints again under new ids, so those are known by position."""
         while latest is not None and latest.checkpoint["id"] not in self._ids:
             step, source = latest.metadata.get("step"), latest.metadata.get("source")
-            if loaded is not None and _is_same(loaded, latest):
+            if loaded is not None and loaded.checkpoint["id"] == latest.checkpoint["id"]:
                 return True
             if self._positions[thread].isdisjoint({(step, source), (step, "exit")}):
                 return False
@@ -53,13 +53,11 @@ class OwnCheckpoints:
         return True
 
 
-def _is_same(loaded: Any, saved: Any) -> bool:
+def is_filled_again(saver: Any, loaded: Any, latest: Any) -> bool:
     """A saver in memory that the program fills as it starts has other ids each time."""
-    if loaded.checkpoint["id"] == saved.checkpoint["id"]:
-        return True
-    is_same_step = loaded.metadata.get("step") == saved.metadata.get("step")
-    values = loaded.checkpoint["channel_values"], saved.checkpoint["channel_values"]
-    return bool(is_same_step and values[0].keys() == values[1].keys())
+    if type(saver).__name__ != "InMemorySaver" or loaded is None or latest is None:
+        return False
+    return bool(loaded.metadata.get("step") == latest.metadata.get("step"))
 
 
 def refuse(session: Session, thread: str) -> NoReturn:
