@@ -149,7 +149,7 @@ def meddled_with(call):
             await has_begun.wait()
             order["lines"][0]["cents"] = 999999
 
-        async def body(order):
+        async def body(order, note=""):
             has_begun.set()
             await meddler
             return order["lines"][0]["cents"]
@@ -161,26 +161,26 @@ def meddled_with(call):
 
 
 def decorated(body, order):
-    return runback.effect(name="pay")(body)(order)
+    return runback.effect(name="pay")(body)(order, "late")
 
 
 def through_langchain(body, order):
     tools = pytest.importorskip("langchain_core.tools")
 
-    async def pay(order: dict):
+    async def pay(order: dict, note: str):
         """Pays."""
         return await body(order)
 
-    return tools.tool(pay).ainvoke({"order": order})
+    return tools.tool(pay).ainvoke({"order": order, "note": "late"})
 
 
-@pytest.mark.parametrize("call", [decorated])
+@pytest.mark.parametrize("call", [decorated, through_langchain])
 def test_an_approved_call_has_its_own_copy_of_its_arguments(journal, write, call):
     write("runback.toml", "[tools.pay]\napproval = true")
     agent = meddled_with(call)
     with pytest.raises(runback.Waiting):
         asyncio.run(agent())
-    journal.approve("r", "pay", by="ops")
+    journal.approve("r", "pay", by="ops", args={"note": "on time"})
     assert asyncio.run(agent()) == 20000
 
 
@@ -204,3 +204,18 @@ def test_the_caller_still_sees_what_the_tool_did_to_its_argument(journal, write)
 
     assert agent() == [5]
     assert journal.replay("last", agent=agent).verdict == "match"
+
+
+@pytest.mark.slow
+def test_an_adapters_tool_is_denied_in_a_child(cli, write):
+    pytest.importorskip("langchain_core")
+    write("runback.toml", GATE)
+    described = SHOP.replace("(cents):\n", '(cents):\n        "Pays."\n', 1)
+    as_a_tool = """
+    from langchain_core.tools import tool
+    refund = lambda cents, tool=tool(refund): tool.invoke({"cents": cents})
+    print(attempt(5), attempt(900))
+    """
+    write("shop.py", described + as_a_tool)
+    parent = "import subprocess, sys; subprocess.run([sys.executable, 'shop.py'])"
+    assert cli("record", "--", "python", "-c", parent).stdout == "paid 5 Denied\n"

@@ -63,10 +63,12 @@ class _Copies:
 
     def pass_edits_on(self) -> bool:
         """False if an edit had to be left out, because somebody else has edited that object too."""
-        edited = [each for each in self._arguments if encode(each[1]).data != each[2]]
-        free = [each for each in edited if encode(each[0]).data == each[2]]
-        results = [overwrite(original, twin) for original, twin, _ in free]
-        return len(free) == len(edited) and all(results)
+        is_complete = True
+        for original, twin, at_first in self._arguments:
+            theirs, ours = encode(original).data, encode(twin).data
+            if ours not in (at_first, theirs):
+                is_complete &= theirs == at_first and overwrite(original, twin)
+        return is_complete
 
     def _copy(self, value: Any) -> Any:
         if id(value) in self._made:

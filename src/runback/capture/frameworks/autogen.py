@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from runback.capture.frameworks.tools import ToolCall, leave_out
+from runback.capture.frameworks.tools import ToolCall, editable, leave_out
 from runback.core.codec import Tree
 from runback.runtime.hooks import patch
 from runback.runtime.manner import ASYNC
@@ -39,7 +39,8 @@ async def _run(run: Callable[..., Any], tool: Any, args: Any, *rest: Any, **opti
     perform = partial(run, tool, args, *rest, **options)
     if _steers(tool):
         return await perform()
-    call = _Call(tool, args, perform, lambda edits: run(tool, {**args, **edits}, *rest, **options))
+    perform_with = editable(lambda given: run(tool, given, *rest, **options), args)
+    call = _Call(tool, args, perform, perform_with)
     return await call.take_async()
 
 

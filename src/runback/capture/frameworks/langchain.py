@@ -22,7 +22,7 @@ from runback.runtime.functions import INJECTED
 from runback.runtime.hooks import patch
 from runback.runtime.memory.objects import has_identity
 from runback.runtime.memory.reach import AMBIENT_CONTEXTS, Reach
-from runback.runtime.scope import current_scope, origin
+from runback.runtime.scope import current_scope, governing
 
 Describe = Callable[[Callable[[], Any], dict[str, Any]], ToolCall]
 """Makes the call, given what performs it and the keywords that the body is passed."""
@@ -85,7 +85,7 @@ def _with_recorded(owner: Any, body: str, describe: Describe) -> Any:
 def _run(
     body: str, run: Callable[..., Any], tool: Any, /, tool_input: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if origin() is not None and not _is_control(tool):
+    if governing() and not _is_control(tool):
         call = _Tool(tool, body, tool_input, kwargs.get("tool_call_id"))
         tool = _with_recorded(tool, body, lambda perform, _: call.performed_by(perform))
     return run(tool, tool_input, *args, **kwargs)
@@ -150,7 +150,7 @@ class _Tool(ToolCall):
     def performed_by(self, perform: Callable[..., Any]) -> ToolCall:
         self._perform = perform
         if isinstance(self._given, dict) and not getattr(perform, "args", ()):
-            self._perform_with = lambda edits: perform(**edits)
+            self._perform_with = functools.partial(lambda call, edits: call(**edits), perform)
         return self
 
     def through(self, function: Callable[..., Any]) -> Any:

@@ -55,7 +55,7 @@ def _with(original: Any, **attributes: Any) -> Any:
 
 def _is_step(origin: Any) -> bool:
     """A tool of no origin is the SDK's own plumbing, and an MCP tool is the MCP adapter's."""
-    return scope.origin() is not None and origin is not None and origin.type != "mcp"
+    return bool(scope.governing()) and origin is not None and origin.type != "mcp"
 
 
 def _arguments(text: str) -> dict[str, Any]:
@@ -131,7 +131,7 @@ def _hook_actions(actions: Any) -> None:
 def _execute(
     field: str, record: Callable[[Any], Any], execute: Callable[..., Any], *, call: Any, **rest: Any
 ) -> Any:
-    if scope.origin() is not None:
+    if scope.governing():
         call = _with(call, **{field: record(getattr(call, field))})
     return execute(call=call, **rest)
 

@@ -8,9 +8,9 @@ from importlib import import_module
 from types import MethodType
 from typing import Any
 
-from runback.capture.frameworks.tools import ToolCall, leave_out, tool_schema
+from runback.capture.frameworks.tools import ToolCall, editable, leave_out, tool_schema
 from runback.runtime.hooks import for_each_subclass, patch
-from runback.runtime.scope import origin
+from runback.runtime.scope import governing
 
 
 def hook(library: Any) -> None:
@@ -54,7 +54,7 @@ async def _call_tool(
     call_tool: Callable[..., Any], toolset: Any, name: str, tool_args: Any, ctx: Any, tool: Any
 ) -> Any:
     perform = partial(call_tool, toolset, name, tool_args, ctx, tool)
-    if origin() is None:
+    if not governing():
         return await perform()
     # A toolset that was given a prefix knows its tools by other names than the model does.
     known_as = getattr(ctx, "_dispatched_tool_name", None) or name
@@ -67,7 +67,7 @@ async def _call_tool(
         schema=tool_schema(known_as, definition.description, definition.parameters_json_schema),
         function=getattr(described, "function", None) or _own_code(call_tool, toolset),
         context=ctx,
-        perform_with=lambda edits: call_tool(toolset, name, tool_args | edits, ctx, tool),
+        perform_with=editable(lambda given: call_tool(toolset, name, given, ctx, tool), tool_args),
     )
     call.arguments = tool_args
     return await call.take_async()

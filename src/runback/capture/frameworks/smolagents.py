@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from runback.capture.frameworks.tools import ToolCall, tool_schema
+from runback.capture.frameworks.tools import ToolCall, editable, tool_schema
 from runback.runtime.hooks import patch
 from runback.runtime.scope import governing
 
@@ -49,7 +49,7 @@ def _call_tool(
             tool.name, tool.description, {"type": "object", "properties": tool.inputs}
         ),
         function=tool.forward,
-        perform_with=lambda edits: call(tool, **_named(tool.inputs, args, kwargs) | edits),
+        perform_with=editable(lambda given: call(tool, **given), _named(tool.inputs, args, kwargs)),
     ).take()
     return dress(result, tool.output_type) if sanitize else result
 

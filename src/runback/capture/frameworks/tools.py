@@ -37,6 +37,11 @@ def tool_schema(name: str, description: str | None, parameters: Any) -> dict[str
     return {"name": name, "description": description, "parameters": parameters}
 
 
+def editable(perform: Callable[[dict[str, Any]], Any], arguments: Any) -> Callable[..., Any]:
+    """A `perform_with`. It is a partial, so that `copy_arguments` can reach the arguments."""
+    return partial(lambda given, edits: perform({**given, **edits}), arguments)
+
+
 class ToolCall(Call):
     """`perform` makes the framework's own call. Where that gives something other than the tool's
     bare result, a subclass translates in `store`, `revive`, `adopt` and `through`.
@@ -90,6 +95,20 @@ class ToolCall(Call):
         assert self._perform_with
         self.input, self._perform = self.input | arguments, partial(self._perform_with, arguments)
         return self
+
+    def copy_arguments(self, copy: Callable[[Any], Any]) -> None:
+        self.input = {name: copy(value) for name, value in self.input.items()}
+        self._perform = self._with_copies(self._perform, copy)
+        self._perform_with = self._with_copies(self._perform_with, copy)
+
+    def _with_copies(self, part: Any, copy: Callable[[Any], Any]) -> Any:
+        """`part` is the framework's own call, or one of its positional arguments. A tool or a
+        context among those is shared, while a request to a server is only data."""
+        if isinstance(part, partial):
+            args = [self._with_copies(each, copy) for each in part.args]
+            named = {name: copy(v) for name, v in part.keywords.items() if name in self.input}
+            return partial(part.func, *args, **part.keywords | named)
+        return copy(part) if self.is_remote or type(part) in (dict, list) else part
 
     def take(self) -> Any:
         crossing = self._begin()

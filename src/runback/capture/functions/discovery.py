@@ -26,13 +26,17 @@ from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.search import Candidate
 from runback.capture.functions.watches import RunTools, Watch, runs, tools_of
 from runback.core import found_tools
+from runback.core.codec import encode
 from runback.core.found_tools import Rerun
+from runback.core.history import Request
+from runback.core.values import Value
 from runback.runtime.crossing import Crossing
 from runback.runtime.drivers import cross
 from runback.runtime.functions import marked
 from runback.runtime.interception import Invocation
 from runback.runtime.manner import ASYNC, SYNC, drive
-from runback.runtime.scope import Scope, current_scope
+from runback.runtime.refusals import require_allowed
+from runback.runtime.scope import Scope, current_scope, governing
 
 _MAX_MISSES = 100
 """A guess that is called this often with other arguments is a helper, and is left to run freely."""
@@ -101,6 +105,8 @@ def _is_told(found: FoundCall, told: str) -> bool:
 def _on_call(function: FunctionType, invocation: Invocation) -> Any:
     scope = current_scope()
     run = runs.get(scope.session) if scope else None
+    if scope is None:
+        _screen(function, invocation)
     if scope is None or run is None:
         return invocation.run()
     with scope.session.lock:
@@ -111,6 +117,22 @@ def _on_call(function: FunctionType, invocation: Invocation) -> Any:
         return _take_async(run, scope, found)
     with _in_progress(run, scope, found):
         return drive(cross(found.step, SYNC)).unwrap()
+
+
+def _screen(function: FunctionType, invocation: Invocation) -> None:
+    """For a call from a thread that no run has started, where an approval was to wait for it."""
+    for scope in governing():
+        run = runs.get(scope.session)
+        for watch in list(run.watches.values()) if run else ():
+            called = (c for c in watch.candidates if c.is_called_by(function, invocation))
+            if watch.call.is_gate_certain and any(map(watch.is_surely_the_tool, called)):
+                name, bound = watch.call.name, matching.bound_arguments(invocation)
+                given, asked = Value.of(encode(bound)), Value.of(encode(watch.call.arguments))
+                needed = scope.session.settings.tool(name).scope
+                request = Request(
+                    "tool", name, given, True, "", None, scope=needed, model_input=asked
+                )
+                require_allowed(scope.session, request)
 
 
 async def _take_async(run: RunTools, scope: Scope, found: FoundCall) -> Any:

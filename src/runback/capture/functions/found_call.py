@@ -38,6 +38,7 @@ from runback.core.resuming import Resuming
 from runback.core.rope import Rope
 from runback.core.sandbox import reaches_out
 from runback.core.values import digest_of
+from runback.runtime.annotations import schemas_of
 from runback.runtime.calls import Call
 from runback.runtime.crossing import Crossing
 from runback.runtime.edits import Edits
@@ -263,6 +264,21 @@ class FoundCall(Call):
         return function(**self.input)
 
     def amended(self, arguments: dict[str, Any]) -> Call:
+        self.input, self.model_input = self.input | arguments, None
+        self._call_with(arguments)
+        return self
+
+    def annotated(self) -> list[dict[str, Any]]:
+        # The invocation holds a copy of the function, which has no annotations.
+        function = self.candidate.reference()
+        return schemas_of(function, self.input) if function else []
+
+    def copy_arguments(self, copy: Callable[[Any], Any]) -> None:
+        bound = matching.bound_arguments(self._invocation)
+        self.input = {name: copy(value) for name, value in self.input.items()}
+        self._call_with({name: copy(bound[name]) for name in self._parameters})
+
+    def _call_with(self, arguments: dict[str, Any]) -> None:
         function, args, kwargs, _ = self._invocation
         places = function.__code__.co_varnames[: function.__code__.co_argcount]
         values = [arguments.get(name, value) for name, value in zip(places, args, strict=False)]
@@ -270,9 +286,7 @@ class FoundCall(Call):
         self._invocation = self._invocation._replace(
             args=(*values, *args[len(places) :]), kwargs=kwargs | named
         )
-        self.input, self.model_input = self.input | arguments, None
         self.snapshot = self._take_snapshot()
-        return self
 
     def facts(self, output: Any) -> dict[str, Any]:
         facts: dict[str, Any] = {"function": self.candidate.name}
