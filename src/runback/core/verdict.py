@@ -83,11 +83,13 @@ def judge(
         gaps = [*gaps, *(Gap(None, f"outcome.{h.path}", h.reason) for h in holes_in(expected))]
         stdout = _first_line_difference(expected.get("stdout", ""), outcome.get("stdout", ""))
         found = outcome_difference(expected, outcome) or (stdout if strict else None)
-        found = found or findings.lost_line
         if found and not mismatch:
             mismatch = Mismatch(None, "outcome", found.path, found.expected, found.got)
     if recording.timeline.snapshots and not recording.has_files:
         gaps = [*gaps, Gap(None, None, "the files of its workspace were left out of its bundle")]
+    # Where evidence is missing, that may be why the agent prints something else.
+    if (lost := findings.lost_line) and not (mismatch or gaps or findings.stopped):
+        mismatch = Mismatch(None, "outcome", lost.path, lost.expected, lost.got)
     drifts = sorted(findings.drifts, key=lambda drift: drift.step or 0)
     mismatch = next(iter(drifts), mismatch) if not mismatch or mismatch.step is None else mismatch
     is_excusable = bool(mismatch and not drifts and findings.placeholders)
