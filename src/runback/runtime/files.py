@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from msgspec.structs import replace
+
 from runback.core.accesses import accesses_of
 from runback.core.entries import Receipt, Snapshot
 from runback.core.errors import Error
@@ -199,6 +201,13 @@ class ScratchFiles(Files):
         self._served: list[Receipt] = []
         """The steps that were brought forward since the last `catch_up`."""
         self._put("start", mode.recording.workspace.digest, mode.recording.workspace.commit)
+
+    def _entry(self, purpose: str, digest: bytes, commit: str | None = None) -> Snapshot:
+        entry, recording = super()._entry(purpose, digest, commit), self._mode.recording
+        if recording.shipment and recording.workspace:
+            # A cluster's worker has the project in a folder of its own, which no later replay has.
+            return replace(entry, root=recording.workspace.root)
+        return entry
 
     def changed_by_the_run(self) -> set[str]:
         seen = snapshots_of(self._mode.recording, ("start", "end"))
