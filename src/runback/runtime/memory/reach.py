@@ -33,7 +33,8 @@ class Reach(NamedTuple):
     @staticmethod
     def of(function: Any, owners: dict[str, Any], given: Iterable[Any]) -> Reach:
         """`given` are the function's arguments, among which a framework's context may be."""
-        context, counters = {}, {}
+        context: dict[str, Any] = {}
+        counters = {}
         for ambient in AMBIENT_CONTEXTS:
             context |= ambient()
         for value in given if CONTEXTS else ():
