@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import base64
 import gzip
-import io
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -141,24 +140,33 @@ class Unpacked(NamedTuple):
     """Compresses as the bytes were compressed, if they were."""
 
 
+def _inflated(data: bytes) -> bytes:
+    """Of gzip or zlib streams, one after another. Empty if one is cut off, or they are too long."""
+    plain = bytearray()
+    while data:
+        stream = zlib.decompressobj(wbits=32 + zlib.MAX_WBITS)
+        plain += stream.decompress(data, _MAX_UNPACKED - len(plain))
+        if not stream.eof or len(plain) >= _MAX_UNPACKED:
+            return b""
+        data = stream.unused_data
+    return bytes(plain)
+
+
 def unpack(data: bytes) -> Unpacked:
     """Bytes as text, without their compression. Each format is told by its first bytes."""
     pack: Callable[[bytes], bytes]
     try:
         if data.startswith(b"\x1f\x8b"):
-            plain = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MAX_UNPACKED)
+            plain = _inflated(data)
             pack = partial(gzip.compress, compresslevel=6, mtime=0)
         elif data.startswith(b"\x28\xb5\x2f\xfd"):
             reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
             plain, pack = reader.read(_MAX_UNPACKED), zstandard.compress
         elif data.startswith((b"x\x01", b"x\x5e", b"x\x9c", b"x\xda")):
-            stream = zlib.decompressobj()
-            plain, pack = stream.decompress(data, _MAX_UNPACKED), zlib.compress
-            if stream.unused_data or not stream.eof:
-                plain = b""
+            plain, pack = _inflated(data), zlib.compress
         else:
             plain = b""
-    except (OSError, EOFError, zlib.error, zstandard.ZstdError):
+    except (zlib.error, zstandard.ZstdError):
         plain = b""
     if 0 < len(plain) < _MAX_UNPACKED:
         return Unpacked(as_text(plain), pack)
