@@ -1,7 +1,6 @@
 """An agent with all that a timeline can show: desk.py (refund | question | crash)"""
 
 import asyncio
-import itertools
 import json
 import os
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import runback
 
-ATTEMPTS = itertools.count()
+ATTEMPTS = []
 
 
 def write_down(line):
@@ -30,7 +29,8 @@ async def researcher(topic: str) -> list:
 
 @runback.step
 def get_rate() -> float:
-    if next(ATTEMPTS) == 0:
+    ATTEMPTS.append("rate")
+    if len(ATTEMPTS) == 1:
         raise TimeoutError("the bank did not answer")
     return 1.1
 

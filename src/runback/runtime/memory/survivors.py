@@ -46,6 +46,13 @@ def is_known(step: Receipt) -> bool:
 
 def note(step: Receipt, entries: list[Entry], snapshot: Snapshot) -> None:
     places = list(_places(entries, snapshot))
+    # The caller may put a new list or dict in the attribute that held the changed one.
+    containers = {place.object_id for place, _, _ in places if place.part != "attributes"}
+    for copy in snapshot.attributes if containers else ():
+        for name, value in copy.before.items():
+            if id(value) in containers:
+                holder = Place(id(copy.target), "attributes", name)
+                places.append((holder, _outline(copy.before, holder), copy.target))
     with _lock:
         _found[step.name, step.started] = {place: outline for place, outline, _ in places}
         _changed.update((place.object_id, target) for place, _, target in places)
@@ -80,6 +87,8 @@ class LeftOvers:
                     self._first_to_change.setdefault(place, step.number)
             places = list(self._first_to_change)
             self._survivors = {p.object_id: _changed.get(p.object_id) for p in places}
+        self._callers_own: dict[int, Any] = {}
+        """What the attributes of surviving objects held before the rerun began, by `id`."""
         contents: dict[tuple[int, str | None], Any] = {}
         for place in places:
             if (target := self._survivors[place.object_id]) is None:
@@ -89,6 +98,9 @@ class LeftOvers:
                 read = objects.read_attributes if is_attribute else objects.read_items
                 contents[place[:2]] = read(target)
             self._at_start[place] = _outline(contents[place[:2]], place)
+            if place.part == "attributes" and not is_resume:
+                held = contents[place[:2]].get(place.key)
+                self._callers_own[id(held)] = held
 
     def still_due(self, step: Receipt, entry: Entry, snapshot: Snapshot) -> Entry | None:
         then = _found.get((step.name, step.started), {})
@@ -102,6 +114,9 @@ class LeftOvers:
                 if not (is_put_back and (is_by_agent or self._is_resume)):
                     left_over.append(place.key)
                     continue
+            elif place not in self._at_start and place.object_id in self._callers_own:
+                left_over.append(place.key)
+                continue
             self._made.add(place)
         part = _keyed_part(entry)
         if part is None:
