@@ -2,6 +2,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -137,6 +138,9 @@ def test_ctrl_c_in_the_middle_of_a_commit_leaves_a_whole_run(journal, monkeypatc
     writes, write = [], SQLite.write
 
     def interrupted_once(database, statements):
+        if threading.current_thread() is not threading.main_thread():
+            # An earlier test's lease is being renewed.
+            return write(database, statements)
         writes.append(1)
         if len(writes) != 4 or lands:
             write(database, statements)

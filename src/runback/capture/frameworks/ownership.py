@@ -7,13 +7,14 @@ they are looked for among the live objects. That is slow, and callers remember t
 
 from __future__ import annotations
 
-import gc
 import re
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NamedTuple
+
+from runback.runtime import heap
 
 
 class _Holder(NamedTuple):
@@ -63,12 +64,11 @@ def belongs_to_a_framework(tool: str) -> bool:
         if isinstance(root, type) and is_in_use:
             readers |= dict.fromkeys(_family(root), holder.tools)
     wanted = _spelling(tool)
-    for found in gc.get_objects() if readers else ():
-        if type(found) in readers:
-            # An object may be only half made.
-            with suppress(AttributeError, TypeError):
-                if any(_spelling(name) == wanted for name in readers[type(found)](found)):
-                    return True
+    for found in heap.instances_of(*readers) if readers else ():
+        # An object may be only half made.
+        with suppress(AttributeError, TypeError):
+            if any(_spelling(name) == wanted for name in readers[type(found)](found)):
+                return True
     return False
 
 

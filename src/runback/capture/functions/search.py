@@ -27,7 +27,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from runback.core.codec.classes import SCRIPT_MODULE, attributes_of
-from runback.runtime import callers
+from runback.runtime import callers, heap
 from runback.runtime.interception import Invocation, nested_code, original_code
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -192,11 +192,11 @@ def _definitions(functions: list[FunctionType], tool: str) -> Iterator[Candidate
 
 
 def _functions_and_tables(
-    heap: list[Any], tool: str
+    found: list[Any], tool: str
 ) -> tuple[list[FunctionType], list[dict[Any, Any]]]:
     """Every function, and every dict but a namespace that has the tool's name as a key."""
     wanted = FunctionType, dict
-    objects = [each for each in heap if type(each) in wanted]
+    objects = [each for each in found if type(each) in wanted]
     functions = list({each: None for each in objects if type(each) is FunctionType})
     tables = [each for each in objects if type(each) is dict and tool in each]
     return functions, [table for table in tables if not _is_own_entry(table, tool)]
@@ -214,7 +214,7 @@ def _is_own_entry(table: dict[Any, Any], tool: str) -> bool:
 
 def _heap() -> list[Any]:
     """It may list an object more than once."""
-    objects = gc.get_objects()
+    objects = heap.instances_of(FunctionType, dict)
     if gc.get_freeze_count() < _FROZEN_AT_START:
         return objects
     # The collector does not list what a server froze before it forked. Modules still lead there.
@@ -248,7 +248,7 @@ def _near(namespaces: list[dict[str, Any]]) -> list[Any]:
 def _holders(tool: str) -> Iterator[object]:
     """The objects, classes and dicts whose `name` is the tool's. Python interns such a literal."""
     name = sys.intern(tool)
-    for holder in gc.get_referrers(name):
+    for holder in heap.referrers_of(name):
         if type(holder) is dict:
             if holder.get("name") is name:
                 yield holder

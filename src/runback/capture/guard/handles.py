@@ -23,6 +23,7 @@ from typing import Any
 
 from runback.capture.guard.containment import current_overlay
 from runback.capture.guard.overlay import Overlay
+from runback.runtime import heap
 from runback.runtime.scope import outside
 
 _DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
@@ -214,7 +215,7 @@ def route_open_files(overlay: Overlay) -> None:
 
 
 def _file_objects() -> list[Any]:
-    return [candidate for candidate in gc.get_objects() if type(candidate) in _OUTERMOST_FIRST]
+    return heap.instances_of(*_OUTERMOST_FIRST)
 
 
 @cache

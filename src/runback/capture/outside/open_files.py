@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import io
 import os
 import re
@@ -12,6 +11,8 @@ import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
+
+from runback.runtime import heap
 
 _DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 _BUFFERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
@@ -73,9 +74,8 @@ def buffers_of(file: OpenFile) -> weakref.WeakSet[Any]:
     known = _buffers.get(file)
     if known is None:
         known = _buffers[file] = weakref.WeakSet()
-        for candidate in gc.get_objects():
-            if type(candidate) in _BUFFERS:
-                with suppress(OSError, ValueError):
-                    if candidate.fileno() == file.descriptor:
-                        known.add(candidate)
+        for candidate in heap.instances_of(*_BUFFERS):
+            with suppress(OSError, ValueError):
+                if candidate.fileno() == file.descriptor:
+                    known.add(candidate)
     return known

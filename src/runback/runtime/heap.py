@@ -1,0 +1,53 @@
+"""Finds objects that nothing of ours refers to, among all those that the garbage collector knows.
+
+The collector's lists include tuples that another thread is still building, and that thread fails if
+anything else refers to its tuple. So each list is made, filtered and dropped within one call into
+C, during which no Python code runs, and so no other thread.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import operator
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+_address_of = object.__hash__
+"""Identifies a class without asking its metaclass, which may be written in Python."""
+_lock = threading.RLock()
+
+
+def instances_of(*classes: type) -> list[Any]:
+    """Those of exactly these classes, and not of their subclasses."""
+    return _filtered(gc.get_objects, frozenset(map(_address_of, classes)).__contains__)
+
+
+def referrers_of(target: object) -> list[Any]:
+    """Without the tuples."""
+    return _filtered(partial(gc.get_referrers, target), _address_of(tuple).__ne__)
+
+
+def _filtered(find: Callable[[], list[Any]], is_wanted: Callable[[int], bool]) -> list[Any]:
+    found: list[Any] = []
+    wanted: list[Any] = []
+    # These iterators do nothing until their steps are called.
+    everything = itertools.chain.from_iterable(map(operator.call, [find]))
+    choices = map(is_wanted, map(_address_of, map(type, found)))
+    steps = [
+        partial(found.extend, everything),
+        partial(wanted.extend, itertools.compress(found, choices)),
+        found.clear,
+    ]
+    with _lock:
+        # A collection would run Python code.
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            list(map(operator.call, steps))
+        finally:
+            if was_enabled:
+                gc.enable()
+    return wanted
