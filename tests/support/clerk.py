@@ -4,21 +4,23 @@ It kills itself with SIGKILL at the point that KILL_AT names, or when it passes 
 """
 
 import csv
-import itertools
 import json
 import os
 import signal
 import sqlite3
 import tempfile
+import threading
 from pathlib import Path
 
 import runback
 
-_passed = itertools.count(1)
+KILL_AT = os.environ.get("KILL_AT", "")
+# A counter would be the agent's memory, which a resume restores. This one starts anew each time.
+_points_left = threading.Semaphore(int(KILL_AT) - 1 if KILL_AT.isdigit() else 10**6)
 
 
 def point(name):
-    if os.environ.get("KILL_AT") in (name, str(next(_passed))):
+    if name == KILL_AT or not _points_left.acquire(blocking=False):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
