@@ -86,7 +86,7 @@ def test_it_is_refused_at_a_unix_socket_too(cli, write, driver):
             import {driver}, runback
             runback.step(name="plan")(lambda: 1)()
             connection = {driver}.connect({place!r})
-            connection.cursor().execute("CREATE TABLE IF NOT EXISTS entries (text text)")
+            connection.cursor().execute("CREATE TABLE IF NOT EXISTS {TABLE} (text text)")
             connection.cursor().execute({INSERT!r})
             connection.commit()
             """,

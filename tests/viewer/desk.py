@@ -1,6 +1,7 @@
 """An agent with all that a timeline can show: desk.py (refund | question | crash)"""
 
 import asyncio
+import itertools
 import json
 import os
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import runback
 
-ATTEMPTS = []
+ATTEMPTS = itertools.count()
 
 
 def write_down(line):
@@ -29,8 +30,7 @@ async def researcher(topic: str) -> list:
 
 @runback.step
 def get_rate() -> float:
-    ATTEMPTS.append("rate")
-    if len(ATTEMPTS) == 1:
+    if next(ATTEMPTS) == 0:
         raise TimeoutError("the bank did not answer")
     return 1.1
 

@@ -71,6 +71,12 @@ STORED = {
         def add(item): cart.put(item)
         def contents(): return list(cart.queue)
     """,
+    "counter": """
+        import itertools
+        ids, cart = itertools.count(1), {}
+        def add(item): cart[next(ids)] = item
+        def contents(): return list(cart.values())[: next(ids) - 1]
+    """,
     "mutable default": """
         def store(items=[]): return items
         def add(item): store().append(item)

@@ -51,7 +51,13 @@ class Changes:
         self._labels.update(snapshot.labels)
 
         for label, read, before in snapshot.states:
-            if read() != before:
+            if read() == before:
+                continue
+            target = snapshot.objects.get(label)
+            if (position := objects.position_of_counter(target)) is not None:
+                self.changed.add(id(target))
+                self.entries.append({"object": label, "counted_to": position})
+            else:
                 self.unrepeatable = self.unrepeatable or label
                 if label not in snapshot.caches:
                     self.unstored = label
@@ -301,6 +307,10 @@ def _apply(entries: list[Entry], known: dict[str, Any]) -> None:
             known[label] = native_base(cls).__new__(cls)
             continue
         target = find(label)
+        if "counted_to" in entry:
+            if not objects.advance_counter(target, entry["counted_to"]):
+                raise Unrepeatable(label)
+            continue
         if "attributes" in entry:
             members = {name: revived(stored) for name, stored in entry["attributes"]}
             objects.write_attributes(target, entry["removed"], members)

@@ -8,6 +8,7 @@ import functools
 import io
 import itertools
 import random
+import re
 import sys
 import uuid
 from collections import deque
@@ -109,6 +110,23 @@ def state_reader(value: Any) -> Callable[[], object] | None:
             memoryview(value).release()
             return lambda: blake3(memoryview(value).tobytes()).digest()
     return None
+
+
+def position_of_counter(value: Any) -> int | None:
+    """The next number of an `itertools.count` that goes up by one. Only its `repr` tells."""
+    found = (
+        re.fullmatch(r"count\((-?\d+)\)", repr(value)) if type(value) is itertools.count else None
+    )
+    return int(found[1]) if found else None
+
+
+def advance_counter(counter: Any, position: int) -> bool:
+    """One that has gone further, in the process that recorded the run, is left there."""
+    now = position_of_counter(counter)
+    if now is None:
+        return False
+    deque(itertools.islice(counter, max(position - now, 0)), maxlen=0)
+    return True
 
 
 def _is_database_in_memory(value: Any) -> bool:
