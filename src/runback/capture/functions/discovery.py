@@ -46,7 +46,7 @@ _ADAPTED = frozenset(library.partition(".")[0] for library, _ in ADAPTERS)
 
 def expect(calls: list[OpenCall]) -> None:
     """The model has asked for these calls, and the agent is about to see them."""
-    guard.listeners.update(LISTENERS)
+    guard.listen(LISTENERS)
     for call in calls:
         session = call.scope.session
         with session.lock:

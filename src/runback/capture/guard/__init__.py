@@ -24,9 +24,15 @@ _HANDLERS: dict[str, Callable[..., None] | None] = {
     **processes.HANDLERS,
     **unlabelled.HANDLERS,
 }
-listeners: dict[str, Callable[..., None]] = {}
-"""For an audit event, a function that is told of it, inside steps too. It is given the scope and
-the event's arguments. One hook serves all, because each hook slows every audited call."""
+_listeners: dict[str, tuple[Callable[..., None], ...]] = {}
+
+
+def listen(listeners: dict[str, Callable[..., None]]) -> None:
+    """Has each function told of its audit event, inside steps too. It is given the scope and the
+    event's arguments. One hook serves all, because each hook slows every audited call."""
+    for event, listener in listeners.items():
+        if listener not in _listeners.get(event, ()):
+            _listeners[event] = (*_listeners.get(event, ()), listener)
 
 
 def install() -> None:
@@ -35,7 +41,7 @@ def install() -> None:
     files.install()
     network.install()
     processes.install()
-    listeners.update(dict.fromkeys(processes.STARTS, processes.require_fence))
+    listen(dict.fromkeys(processes.STARTS, processes.require_fence))
     unlabelled.install()
 
 
@@ -46,8 +52,9 @@ def _note_levels(session: Session) -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event in listeners and (scope := current_scope()):
-        listeners[event](scope, *args)
+    if event in _listeners and (scope := current_scope()):
+        for listener in _listeners[event]:
+            listener(scope, *args)
     if event not in _HANDLERS:
         return
     scope = current_scope()
