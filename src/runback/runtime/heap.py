@@ -36,7 +36,7 @@ def _filtered(find: Callable[[], list[Any]], is_wanted: Callable[[int], bool]) -
     # These iterators do nothing until their steps are called.
     everything = itertools.chain.from_iterable(map(operator.call, [find]))
     choices = map(is_wanted, map(_address_of, map(type, found)))
-    steps = [
+    steps: list[Any] = [
         partial(found.extend, everything),
         partial(wanted.extend, itertools.compress(found, choices)),
         found.clear,
