@@ -1,6 +1,7 @@
 """`match`, `same` and "unchanged" are said only of what was compared."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import random
@@ -228,3 +229,87 @@ def test_a_withheld_fork_counts_only_if_the_check_had_what_it_needs(journal, che
     agent()
     cohort = journal.cohort(at="price", result=5, check=check)
     assert (cohort.rows[0].result, cohort.unchanged, cohort.withheld) == (result, 0, 1)
+
+
+@pytest.mark.parametrize(("first", "second"), [(4321, 8765), (1, 7)])
+def test_a_process_id_in_a_variable_or_a_seed_is_no_drift(edited, monkeypatch, first, second):
+    def work(parent):
+        monkeypatch.setattr(os, "getppid", lambda: parent)
+        own = {"PARENT_PID": str(parent), "DEBUG": "1", "AMOUNT": "8765"}
+        subprocess.run(["true"], env=os.environ | own)
+        mixed = os.getppid() ^ 12
+        random.seed(mixed + 1)
+
+    assert edited(work, first, second).verdict == "match"
+
+
+def test_a_seed_is_compared_although_the_process_id_is_used_nearby(edited):
+    def work(seed):
+        pid = os.getpid()
+        str(pid)
+        random.seed(seed)
+
+    assert edited(work, 1, 2).verdict == "drift"
+
+
+@pytest.mark.parametrize(
+    ("line", "verdict"),
+    [
+        ("rss {}120", "match"),
+        ("memory: {}.5 MB", "match"),
+        ("cpu 0.{}", "match"),
+        ("thread 14000000000000{}", "match"),
+        ("thread {}", "drift"),
+        ("memory {}", "drift"),
+    ],
+)
+def test_what_the_process_uses_is_no_drift(edited, line, verdict):
+    assert edited(print, line.format(1), line.format(2)).verdict == verdict
+
+
+def test_a_line_about_the_runs_own_file_is_unverifiable(edited, journal):
+    @runback.agent
+    def agent():
+        print("exists" if os.path.exists("out.txt") else "creating")
+        with open("out.txt", "w") as file:
+            file.write("x")
+
+    agent()
+    replay = journal.replay("last")
+    assert replay.verdict == "unverifiable"
+    assert "out.txt" in replay.gaps[0].reason
+
+    def work(cents):
+        with open("paid.txt", "w") as file:
+            file.write("x")
+        print(os.path.exists("paid.txt"), cents)
+
+    assert edited(work, 100, 10000).verdict == "drift"
+
+
+def test_what_a_process_inherits_from_the_agent_is_compared(edited, journal, monkeypatch):
+    monkeypatch.setenv("OWN_STAGE", "ambient")
+    monkeypatch.setenv("OWN_TOKEN_COUNT", "0")
+    os.mkdir("one")
+    os.mkdir("two")
+
+    @runback.step
+    def count():
+        os.environ["OWN_TOKEN_COUNT"] = "1"
+
+    def work(given):
+        os.environ["OWN_STAGE"], folder = given
+        count()
+        with contextlib.chdir(folder):
+            subprocess.run(["true"])
+        subprocess.run(["true"])
+
+    before = "test", "one"
+    assert edited(work, before, before).verdict == "match"
+    inputs = [step.input for step in journal.show("last").steps[1:]]
+    assert [("chdir" in each, list(each["env"])) for each in inputs] == [
+        (True, ["OWN_STAGE"]),
+        (False, ["OWN_STAGE"]),
+    ]
+    assert edited(work, before, ("prod", "one")).first_mismatch.path == "env.OWN_STAGE"
+    assert edited(work, before, ("test", "two")).first_mismatch.path == "chdir"

@@ -15,11 +15,12 @@ from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from runback.capture import surroundings
 from runback.core.compare import canonical
 from runback.core.credentials import REDACTED, is_secret, is_secret_variable
 from runback.core.redaction import mentions
 from runback.core.values import digest_of
-from runback.core.variation import without_temporary_paths
+from runback.runtime.incidental import without_incidentals
 from runback.runtime.session import Session
 
 ALWAYS_KEPT = ("anthropic-beta", "openai-beta", "range")
@@ -98,19 +99,42 @@ def of_meta(session: Session, meta: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def of_environment(session: Session, command: Any, given: Mapping[Any, Any]) -> dict[str, str]:
-    """The variables that the agent set for a process, and did not merely pass on."""
-    if not (given and are_recorded(session)):
+def of_process(session: Session, command: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The variables and the folder that the agent set for a process, and did not merely pass on."""
+    if not are_recorded(session):
         return {}
+    changes, env, cwd = surroundings.changes_of(session), options.get("env"), options.get("cwd")
+    recorded = _recorded_process(session, command)
+    found: dict[str, Any] = {}
+    if variables := _variables(session, env, recorded):
+        found["env"] = variables
+    if changes.folder and not (isinstance(cwd, str | os.PathLike) and os.path.isabs(cwd)):
+        folder = _in_original(session, changes.folder)
+        start = session.turns.mode.recording.launch.directory if session.turns else None
+        is_back = changes.folder == changes.first_folder or folder == (start or session.directory)
+        if not is_back or "chdir" in (recorded or {}):
+            found["chdir"] = without_incidentals(folder)
+    return found
+
+
+def _variables(
+    session: Session, env: Mapping[Any, Any] | None, recorded: Mapping[str, Any] | None
+) -> dict[str, str]:
     # The agent may set a variable to the value that it happens to have here anyway.
-    recorded = _recorded_variables(session, command)
+    hashes = (recorded or {}).get("env", {})
+    # Whether an assignment changes anything depends on the ambient environment. So a recorded
+    # process is compared only on the assignments that it holds.
+    assigned = surroundings.changes_of(session).variables if recorded is None else {}
+    given = env
+    if given is None:
+        given = {name: os.environ[name] for name in (*assigned, *hashes) if name in os.environ}
     kept = {}
     for raw_name, raw_value in given.items():
         if not all(isinstance(part, str | bytes | os.PathLike) for part in (raw_name, raw_value)):
             continue
         name, value = os.fsdecode(raw_name), os.fsdecode(raw_value)
         ambient = os.environ.get(name)
-        if value == ambient and name not in recorded:
+        if value == ambient and name not in hashes and value != assigned.get(name):
             continue
         if is_secret_variable(name) or _VARYING_VARIABLE.match(name):
             continue
@@ -119,21 +143,23 @@ def of_environment(session: Session, command: Any, given: Mapping[Any, Any]) -> 
             value = os.pathsep.join(p for p in value.split(os.pathsep) if p not in inherited)
             if not value:
                 continue
-        kept[name] = _hashed(session, value)
+        kept[name] = _hashed(session, value, name, hashes.get(name))
     return dict(sorted(kept.items()))
 
 
-def _recorded_variables(session: Session, command: Any) -> Mapping[str, str]:
-    """Those of the next recorded process that has this command."""
+def _recorded_process(session: Session, command: Any) -> Mapping[str, Any] | None:
+    """The input of the next recorded process that has this command."""
     if session.turns is None:
-        return {}
+        return None
     mode = session.turns.mode
+    if session.relocation:
+        command = session.relocation.recorded(command)
     with session.lock:
         for step in islice(mode.history.unclaimed(), _MAX_SEARCHED):
             given = mode.recording.glance(step.request) if step.kind == "process" else None
             if isinstance(given, dict) and given.get("command") == command:
-                return dict(given.get("env", {}))
-    return {}
+                return given
+    return None
 
 
 @lru_cache(maxsize=1024)
@@ -141,14 +167,27 @@ def _varies(name: str) -> bool:
     return is_secret(name) or bool(_VARYING.search(re.sub(r"[\W_]+", "-", name.lower())))
 
 
-def _hashed(session: Session, value: str) -> str:
-    """The same in a copy of the workspace, and under another key."""
+def _hashed(session: Session, value: str, name: str = "", recorded: str | None = None) -> str:
+    """The same in a copy of the workspace, in another process, and under another key."""
     with session.lock:
         data = session.redactor.text(value).encode(errors="replace")
     if REDACTED in value and not mentions(data):
         # It was served with a credential taken out. This placeholder matches any hash.
         return REDACTED
+    text = _in_original(session, data.decode())
+    if recorded and recorded == _hash(text):
+        # It may hold a number that equals this process's id by chance.
+        return recorded
+    # The name may tell that a small number is a process id.
+    return _hash(without_incidentals(f"{name}={text}").partition("=")[2])
+
+
+def _hash(text: str) -> str:
+    return f"blake3:{digest_of(text.encode())[1:9].hex()}"
+
+
+def _in_original(session: Session, text: str) -> str:
+    data = text.encode(errors="replace")
     if session.relocation:
         data = session.relocation.to_original(data)
-    stable = without_temporary_paths(data.decode())
-    return f"blake3:{digest_of(stable.encode())[1:9].hex()}"
+    return data.decode()

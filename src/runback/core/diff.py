@@ -28,7 +28,12 @@ _CALL_ID = re.compile(
     r"(\.(tool_call_id|call_id|tool_use_id)"
     r"|(\.(tool_calls|content|input)\[\d+\]|\.function(Call|Response))\.id)$"
 )
-_DETAILS = {"http": "headers", "model": "headers", "process": "env", "tool": "_meta"}
+_DETAILS: dict[str, str | tuple[str, ...]] = {
+    "http": "headers",
+    "model": "headers",
+    "process": ("env", "chdir"),
+    "tool": "_meta",
+}
 """The part of each kind's input that only a run with `Launch.has_details` holds."""
 
 

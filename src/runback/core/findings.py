@@ -144,6 +144,8 @@ class Findings(msgspec.Struct):
     """The agent's own error that ended it, as the last line of a traceback gives it."""
     lost_line: Difference | None = None
     """The first line that the user's code printed in the recording, and now does not."""
+    own_files_seen: list[Gap] = []
+    """Files that the recorded run changed and the agent asked about. They may explain that line."""
 
     @property
     def is_held(self) -> bool:

@@ -21,7 +21,11 @@ _MADE_UP = re.compile(
             r"datetime\.(?:datetime|timedelta)\([^()]*\)",
             r"\b\d+\.\d+(?:e-\d+)? ?(?:s|secs?|seconds)\b|\b\d+(?:\.\d+)? ?(?:ms|µs|ns)\b",
             r"\b(?:elapsed|took|duration|latency)\w*(?: time)?\W{0,4}\d[\d.e-]*",
-            r"\b(?:localhost|127\.0\.0\.1):\d+|\bpid\W{1,3}\d+",
+            r"\b(?:localhost|127\.0\.0\.1):\d+|\bp?pid\W{1,3}\d+",
+            r"\b(?:ru_)?(?:max)?rss\W{1,3}\d[\d.]*",
+            r"\bmem(?:ory)?(?: us(?:e|ed|age))?\W{1,3}\d[\d.]* ?[kmg]i?b\b",
+            r"\bcpu(?:[ _]time)?\W{1,3}\d+\.\d+(?:e-\d+)?",
+            r"\bthread(?:[ _]id)?\W{1,3}\d{14,15}\b",  # the address that `get_ident` gives
         )
     ),
     re.IGNORECASE,

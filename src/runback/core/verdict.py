@@ -89,7 +89,10 @@ def judge(
         gaps = [*gaps, Gap(None, None, "the files of its workspace were left out of its bundle")]
     # Where evidence is missing, that may be why the agent prints something else.
     if (lost := findings.lost_line) and not (mismatch or gaps or findings.stopped):
-        mismatch = Mismatch(None, "outcome", lost.path, lost.expected, lost.got)
+        if findings.own_files_seen:
+            gaps = findings.own_files_seen
+        else:
+            mismatch = Mismatch(None, "outcome", lost.path, lost.expected, lost.got)
     drifts = sorted(findings.drifts, key=lambda drift: drift.step or 0)
     mismatch = next(iter(drifts), mismatch) if not mismatch or mismatch.step is None else mismatch
     is_excusable = bool(mismatch and not drifts and findings.placeholders)

@@ -11,6 +11,7 @@ import io
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from runback.capture.guard import containment
@@ -20,11 +21,14 @@ from runback.capture.outside.open_files import path_of
 from runback.capture.outside.runs import Run, runs
 from runback.capture.outside.tracker import Place, Role, place_of
 from runback.core.accesses import Access
+from runback.core.findings import Gap
 from runback.runtime import callers
 from runback.runtime.scope import Scope, current_scope, outside
 
 Original = Callable[..., Any]
 
+_ASKING_ABOUT_FILES = ("genericpath", "pathlib", "pathlib._abc", "pathlib._local")
+_MAX_FILES_NAMED = 5
 _ONLY_FOR_WHAT_EXISTS = (FileExistsError, FileNotFoundError)
 
 
@@ -188,7 +192,32 @@ def intercept() -> None:
     for name, describe in _FUNCTIONS.items():
         redirection.intercept(os, name, functools.partial(_route, describe))
     redirection.intercept(io, "open", functools.partial(_route, _opening_a_file))
+    redirection.intercept(os, "stat", _look)
     handles.remainder = _remainder
+
+
+def _look(call: Original, /, path: Any, **options: Any) -> Any:
+    """Notices that a replayed agent asks about a file which the recorded run changed. The answer
+    may differ for that reason alone, and with it what the agent prints."""
+    scope = current_scope()
+    run = runs.get(scope.session) if scope else None
+    if not (scope and run and run.tracker.role is Role.REPLAY):
+        return call(path, **options)
+    if run.written and callers.users_caller(_ASKING_ABOUT_FILES):
+        with suppress(OSError, ValueError, TypeError):
+            _note_look(scope, run, os.path.abspath(os.fsdecode(path)))
+    return call(path, **options)
+
+
+def _note_look(scope: Scope, run: Run, path: str) -> None:
+    with outside():
+        path = resolved(path, None, follow=False)
+        if path not in run.written or (run.overlay and run.overlay.locate(path) != path):
+            return
+    reason = f"a printed line differs, and the agent looked at {path}, which the run had changed"
+    gap, seen = Gap(None, None, reason, "file"), scope.session.mode.findings.own_files_seen
+    if gap not in seen and len(seen) < _MAX_FILES_NAMED:
+        seen.append(gap)
 
 
 def _opening_a_file(file: Any, mode: str = "r", *_: Any, **__: Any) -> Operation:

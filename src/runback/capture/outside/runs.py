@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from runback.capture.outside.files import Files
 from runback.capture.outside.tracker import Place, Role, Tracker, place_of
 from runback.capture.outside.transactions import Transactions
+from runback.core.accesses import FILE_WRITES
 from runback.runtime.scope import Scope
 from runback.runtime.session import Session
 
@@ -31,6 +32,11 @@ class Run:
         from runback.capture.outside.databases import Databases
 
         return Databases(self.tracker, self.overlay, self.transactions)
+
+    @functools.cached_property
+    def written(self) -> set[str]:
+        """The files that the recorded run changed outside any step."""
+        return {access.path for access in self.tracker.recorded(*FILE_WRITES)}
 
     def contains(self, scope: Scope) -> bool:
         """Whether what a resumed agent does here goes to the private copy."""

@@ -6,6 +6,7 @@ import os
 import subprocess
 from functools import partial
 
+from runback.capture import surroundings
 from runback.capture.adapters import ADAPTERS
 from runback.capture.links import start_linked
 from runback.capture.processes import contained, handles, whole
@@ -17,6 +18,7 @@ def install() -> None:
     adapted = [library for library, adapter in ADAPTERS if adapter.startswith("frameworks.")]
     children.install(adapted)
     contained.install()
+    surroundings.install()
     patch(subprocess, "run", whole.run)
     patch(subprocess, "call", whole.status_of)
     patch(os, "system", whole.status_of)

@@ -46,8 +46,7 @@ def described(scope: Scope, command: Any, options: dict[str, Any]) -> tuple[str,
     given = {"command": command}
     if options.get("cwd") is not None:
         given["cwd"] = _word(options["cwd"])
-    if variables := details.of_environment(scope.session, command, options.get("env") or {}):
-        given["env"] = variables
+    given |= details.of_process(scope.session, command, options)
     is_text = any(map(options.get, ("text", "universal_newlines", "encoding", "errors")))
     given |= {key: True for key, on in (("shell", options.get("shell")), ("text", is_text)) if on}
     if options.get("input") is not None:
