@@ -219,3 +219,60 @@ def test_an_adapters_tool_is_denied_in_a_child(cli, write):
     write("shop.py", described + as_a_tool)
     parent = "import subprocess, sys; subprocess.run([sys.executable, 'shop.py'])"
     assert cli("record", "--", "python", "-c", parent).stdout == "paid 5 Denied\n"
+
+
+@pytest.mark.parametrize("is_marked", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_policy_reaches_a_python_under_a_wrapper(cli, write, is_marked):
+    write("runback.toml", GATE if is_marked else GATE + 'function = "shop:refund"')
+    write("shop.py", MARKED_SHOP if is_marked else SHOP)
+    write("agent.py", "import shop\nprint(shop.attempt(5), shop.attempt(900))")
+    recorded = cli("record", "--", "env", "X=1", sys.executable, "agent.py")
+    assert recorded.stdout == "paid 5 Denied\n"
+    assert "matched no tool" not in recorded.stderr
+    assert "record that Python itself" in " ".join(recorded.stderr.split())
+
+
+class Bill:
+    def __init__(self, cents):
+        self.cents = cents
+
+
+class RegisteredBill(Bill):
+    pass
+
+
+runback.register(RegisteredBill, encode=lambda bill: bill.cents, decode=RegisteredBill)
+
+
+@pytest.mark.parametrize(
+    ("cls", "is_method"), [(Bill, False), (RegisteredBill, False), (Bill, True)]
+)
+def test_a_gated_call_has_its_own_copy_of_a_data_object(write, cls, is_method):
+    write("runback.toml", '[tools.pay]\napproval = "cents > 100"')
+    original = cls(20000)
+
+    def function(bill, cents):
+        original.cents = 999999
+        return bill.cents
+
+    def method(self, cents):
+        original.cents = 999999
+        return self.cents
+
+    pay = runback.effect(name="pay")(method if is_method else function)
+    assert runback.agent(lambda: pay(original, 5))() == 20000
+    assert original.cents == 999999
+
+
+def test_edits_reach_the_callers_object_and_a_client_is_shared(write):
+    write("runback.toml", '[tools.pay]\napproval = "cents > 100"')
+    account, bill, client = Bill(0), Bill(1), Bill(threading.Lock())
+
+    @runback.effect
+    def pay(self, bill, through, cents):
+        self.cents += cents
+        bill.cents += cents
+        return through is client
+
+    assert runback.agent(lambda: pay(account, bill, client, 5))() is True
+    assert (account.cents, bill.cents) == (5, 6)

@@ -50,7 +50,9 @@ def report(carry_out: Callable[[], Run], as_json: bool) -> int:
         notes.line(text("Not captured: ", "yellow"), gap)
     gaps.suggest_steps(notes, run.gaps)
     for rule in dict.fromkeys(recording.noted(policy.UNMATCHED)):
-        notes.line(text(policy.unmatched_rule(rule), "yellow"))
+        notes.line(
+            text(policy.unmatched_rule(rule, is_proxied=recording.launch.is_proxied), "yellow")
+        )
     for wait in outcomes.waits_of(recording):
         notes.line(text("Waiting for a person: ", "yellow"), f"{wait}.")
     notes.line(hint(f"See it with: runback show {shlex.quote(run.id)}"))

@@ -141,7 +141,13 @@ class Policy:
         return None
 
 
-def unmatched_rule(name: str) -> str:
+def unmatched_rule(name: str, *, is_proxied: bool = False) -> str:
+    if is_proxied:
+        return (
+            f"The proxy saw no tool for the approval rule [tools.{name}]. If the tool is a Python "
+            "function, record that Python itself, so that a person can be asked. If not, check "
+            "the rule's name."
+        )
     return f"The approval rule [tools.{name}] matched no tool in this run. Check its name."
 
 

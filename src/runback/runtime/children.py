@@ -66,11 +66,22 @@ def install(adapted: list[str]) -> None:
 
 
 def _grant_here(*, is_for_worker: bool = False) -> str | None:
-    from runback.runtime.launcher import lent_packages
-
     here = origin()
     if here is None or here.session.mode.policy.version is None:
         return None
+    return _grant_of(here, is_for_worker=is_for_worker)
+
+
+def policy_variables(session: Session, python_path: str | None) -> dict[str, str]:
+    """What brings the policy to the Pythons under a command that is run behind the proxy."""
+    if session.settings.policy_version is None:
+        return {}
+    return {GRANT: _grant_of(session.scope), "PYTHONPATH": _path_with_boot(python_path)}
+
+
+def _grant_of(here: Scope, *, is_for_worker: bool = False) -> str:
+    from runback.runtime.launcher import lent_packages
+
     session = here.session
     tools = DEFAULTS.under(session.settings).tools
     modules = set()

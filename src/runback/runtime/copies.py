@@ -20,6 +20,7 @@ from runback.core.codec.classes import attributes_of, set_attributes
 from runback.core.codec.nodes import form_of
 from runback.core.findings import Gap
 from runback.runtime import crossing, hooks
+from runback.runtime.data_objects import is_data_object, shallow_copy
 
 if TYPE_CHECKING:
     from runback.runtime.crossing import Crossing
@@ -53,11 +54,13 @@ class _Copies:
         self._made: dict[int, tuple[Any, Any]] = {}
         self._arguments: list[tuple[Any, Any, bytes]] = []
         """Each with its copy, and what both held at first."""
+        self._objects: list[tuple[Any, Any, bytes]] = []
+        """The same for data objects at any depth, which are compared by their attributes."""
 
     def of(self, argument: Any) -> Any:
         is_new = id(argument) not in self._made
         twin = self._copy(argument)
-        if is_new and twin is not argument:
+        if is_new and twin is not argument and not is_data_object(argument):
             self._arguments.append((argument, twin, encode(twin).data))
         return twin
 
@@ -65,9 +68,13 @@ class _Copies:
         """False if an edit had to be left out, because somebody else has edited that object too."""
         is_complete = True
         for original, twin, at_first in self._arguments:
-            theirs, ours = encode(original).data, encode(twin).data
-            if ours not in (at_first, theirs):
-                is_complete &= theirs == at_first and overwrite(original, twin)
+            is_complete &= _pass_edit_on(original, twin, at_first)
+        for original, twin, at_first in reversed(self._objects):
+            edited = attributes_of(twin)
+            if encode(edited).data != at_first:
+                attributes = attributes_of(original)
+                is_complete &= _pass_edit_on(attributes, edited, at_first)
+                set_attributes(original, attributes)
         return is_complete
 
     def _copy(self, value: Any) -> Any:
@@ -78,7 +85,7 @@ class _Copies:
             is_same = all(item is old for item, old in zip(items, value, strict=True))
             return value if is_same else tuple.__new__(type(value), items)
         if not _is_mutable_data(value):
-            return value
+            return self._copy_object(value) if is_data_object(value) else value
 
         twin = copy.copy(value)
         self._made[id(value)] = value, twin
@@ -93,6 +100,19 @@ class _Copies:
             fields = attributes_of(twin)
             set_attributes(twin, {name: self._copy(item) for name, item in fields.items()})
         return twin
+
+    def _copy_object(self, value: Any) -> Any:
+        twin = shallow_copy(value)
+        self._made[id(value)] = value, twin
+        attributes = {name: self._copy(item) for name, item in attributes_of(twin).items()}
+        set_attributes(twin, attributes)
+        self._objects.append((value, twin, encode(attributes).data))
+        return twin
+
+
+def _pass_edit_on(original: Any, twin: Any, at_first: bytes) -> bool:
+    theirs, ours = encode(original).data, encode(twin).data
+    return ours in (at_first, theirs) or (theirs == at_first and overwrite(original, twin))
 
 
 def _is_record(value: Any) -> bool:

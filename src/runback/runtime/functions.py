@@ -14,6 +14,7 @@ from runback.core.codec.classes import name_of
 from runback.core.conversation import instructed
 from runback.runtime.annotations import schemas_of
 from runback.runtime.calls import Call
+from runback.runtime.data_objects import only_reads_data, shallow_copy
 from runback.runtime.sources import source_of
 
 INJECTED: set[str] = set()
@@ -191,6 +192,8 @@ class _Described(Call):
 
 class FunctionCall(Call):
     can_stand_in = may_edit_input = True
+    _own_receiver: Any = None
+    """A gated method's copy of its object."""
 
     def __init__(
         self, definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -216,6 +219,8 @@ class FunctionCall(Call):
         return self._definition.function
 
     def perform(self) -> Any:
+        if self._own_receiver is not None:
+            return self.function(self._own_receiver, *self._args[1:], **self._kwargs)
         return self._definition.function(*self._args, **self._kwargs)
 
     def through(self, function: Callable[..., Any]) -> Any:
@@ -256,7 +261,9 @@ class FunctionCall(Call):
         args, kwargs = self.passed(arguments)
         bound = self._definition.signature.bind(*args, **kwargs).arguments
         defaulted = {name: arguments[name] for name in arguments.keys() - {*bound, *kwargs}}
-        return FunctionCall(self._definition, args, kwargs | defaulted)
+        call = FunctionCall(self._definition, args, kwargs | defaulted)
+        call._own_receiver = self._own_receiver
+        return call
 
     def annotated(self) -> list[dict[str, Any]]:
         return schemas_of(self.function, self.input)
@@ -264,6 +271,8 @@ class FunctionCall(Call):
     def copy_arguments(self, copy: Callable[[Any], Any]) -> None:
         self.input = {name: copy(value) for name, value in self.input.items()}
         self._args, self._kwargs = self.passed(self.input)
+        if self._args and only_reads_data(self.function, self._args[0]):
+            self._own_receiver = shallow_copy(self._args[0])
 
     @property
     def wraps_coroutine(self) -> bool:  # type: ignore[override]

@@ -84,5 +84,6 @@ def require_allowed(session: Session, request: Request) -> None:
             f"{request.name} {ruling.reason}, and was called where run {session.id} cannot hold "
             "it: after its end, in another process, or in a thread or task that it did not start.",
             "Call it in the agent's own process, from the agent or from a thread or task that the "
-            "agent starts and waits for.",
+            "agent starts and waits for. If a wrapper starts the agent, record the Python itself, "
+            "as in: timeout 20 runback record -- python agent.py",
         )

@@ -18,7 +18,7 @@ from runback.core.recording import Recording
 from runback.core.relocation import Relocation
 from runback.launch import fence
 from runback.launch.caches import PrivateFolders
-from runback.runtime import conditions, fencing
+from runback.runtime import children, conditions, fencing
 from runback.runtime.commands import find_program
 from runback.runtime.jobs import Job, Report
 from runback.runtime.launcher import command_of, recorded_environment
@@ -49,6 +49,7 @@ def run(job: Job, recording: Recording | None, stdout: Output) -> Report:
         session = open_session(job, recording)
         proxy.begin(session)
         environment |= proxy.variables | _no_proxy(environment)
+        environment |= children.policy_variables(session, environment.get("PYTHONPATH"))
         try:
             process = _start(job, session, command, directory, environment)
         except Error:
