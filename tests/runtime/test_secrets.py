@@ -74,6 +74,9 @@ def test_base64_with_a_line_break_in_the_key_is_not_stored(journal, monkeypatch)
         ("Server=db;Pwd=swordfish;", "swordfish"),
         ("postgresql://app:swordfish@db/shop", "swordfish"),
         ("HOME=/\nADMIN_PASSWORD=swordfish\n", "swordfish"),
+        ({"pwd": "swordfish"}, "swordfish"),
+        (json.dumps({"pwd": "swordfish"}), "swordfish"),
+        ("curl -s -u bob:swordfish localhost", "swordfish"),
         (["login", "--password", "swordfish"], "swordfish"),
         ("Basic " + b64("ann:swordfish"), b64("ann:swordfish")),
         ({"attributes": [["password", {"value": "swordfish"}]]}, "swordfish"),
@@ -89,6 +92,8 @@ def test_a_name_gives_a_secret_away(journal, value, secret):
     [
         {"next_page_token": TOKEN, "again": {"token": TOKEN}},
         {"nextPageToken": f"eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.{TOKEN}"},
+        [{"pwd": "/home/ann"}, {"pwd": "."}, {"pwd": "C:\\work"}, json.dumps({"pwd": "~/shop"})],
+        "curl -u bob:$PASSWORD localhost; curl localhost | docker run -u 1000:2000 shop",
         {"token": "USDC", "required": ["password", "email"]},
         {"password": "The user's password", "secret": "${SECRET}"},
         "connect(user=user, password=self.password)\npassword: str\nPWD=/home/ann",

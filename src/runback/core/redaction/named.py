@@ -47,6 +47,8 @@ _ENDS_OF_NAMES = {
     "OKEN": "OKEN",
     "ursor": "ursor",
     "wd=": "wd",
+    'pwd"': "pwd",
+    "pwd\\": "pwd",
     "WD=": "WD",
     "PASS": "PASS(?:PHRASE)?",
     "_KEY": "_KEY",
@@ -62,6 +64,9 @@ _AFTER_A_SETTING = re.compile(r"(?:[;?&]|; |\w=[^\s,]+ )\Z")
 _BEFORE_A_SETTING = re.compile(r"[;& ][\w ]{1,24}=")
 _END_OF_LINE = re.compile(r"\r?\n|\\+[rn]|\Z")
 _IN_URL = re.compile(r"""://([^\s:/@"'\\]*):([^\s/@"'\\]{1,512})@""")
+_CURL = re.compile(r"curl (?:[^\n|;]{0,300}? )?(?:-u ?|--user[ =])")
+_LOGIN = re.compile(r"""\\*["']?([^\s:"'\\]+):([^\s"'`\\]{1,512})""")
+_FOLDER = re.compile(r"[.~]|.*[/\\]")
 
 
 class Named(NamedTuple):
@@ -90,9 +95,16 @@ def fits(kind: Kind, value: str) -> bool:
     return not (is_stock or _DESCRIPTION.match(value))
 
 
+def is_password_in_pwd(name: str, value: str) -> bool:
+    """A field named `pwd` holds either a password or the working directory."""
+    return name == "pwd" and not _FOLDER.match(value) and fits("password", value)
+
+
 def may_hold_named(encoded: str) -> bool:
     """For JSON, whose strings have to be looked at one by one if this is true."""
     if "@" in encoded and _IN_URL.search(encoded):
+        return True
+    if "curl " in encoded and _CURL.search(encoded):
         return True
     return any(_kind_in_text(name) for name, _ in _names(encoded))
 
@@ -106,6 +118,10 @@ def named_values(text: str) -> Iterator[Named]:
     for found in _IN_URL.finditer(text) if "@" in text else ():
         if found[1] != found[2] and fits("password", found[2]):
             yield Named("password", "password", *found.span(2))
+    for option in _CURL.finditer(text) if "curl " in text else ():
+        login = _LOGIN.match(text, option.end())
+        if login and login[1] != login[2] and fits("password", login[2]):
+            yield Named("password", "password", *login.span(2))
 
 
 def _names(text: str) -> Iterator[tuple[str, int]]:
@@ -132,7 +148,9 @@ def _value_after(text: str, name: str, at: int) -> tuple[int, int] | None:
     is_option = name.startswith("--")
     before = text[max(at - len(name) - 80, 0) : at - len(name)]
     if name.lower() == "pwd" and not before.endswith((";", "; ")):
-        return None  # Outside a connection string, this is the working directory.
+        # Outside a connection string, this may be the working directory.
+        field = _FIELD.match(text, at)
+        return field.span("value") if field and is_password_in_pwd(name, field["value"]) else None
     if name == "token" and before.endswith(("?", "&")):
         return None  # In a link, this is as likely to name a page or a download.
     if quoted := _FIELD.match(text, at) or (is_option and _NEXT_ARGUMENT.match(text, at)):

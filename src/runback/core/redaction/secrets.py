@@ -208,6 +208,8 @@ class Secrets:
         return found.start(), found.end(), self._placeholder(found[0])
 
     def _is_secret_field(self, field: str, value: str) -> bool:
+        if self._rules.credentials and named.is_password_in_pwd(field, value):
+            return self._is_credential(field, "password", value)
         kind = named.kind_of(field) if field and self._rules.credentials else ""
         return named.fits(kind, value) and self._is_credential(field, kind, value)
 
