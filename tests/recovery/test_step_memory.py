@@ -302,3 +302,80 @@ def test_a_found_tools_result_is_not_served_for_another_object(journal, server, 
         journal.resume("run")
     owners[0] = "alice"
     assert journal.resume("run").status == "ok"
+
+
+PAYROLL = """
+import os, tempfile, httpx, runback
+
+class Plain:
+    def __init__(self, account): self.account = account
+
+class Bot:
+    def __init__(self, names):
+        self.dir, self.worker = tempfile.mkdtemp(), f"pid-{os.getpid()}"
+        self.todo, self.key = [names["todo"], "last"], names["key"]
+        self.http = httpx.Client(base_url=f"http://{names['url']}.invalid", verify=False)
+
+    @runback.effect
+    def pay_next(self):
+        assert self.dir and self.worker and self.key and self.http
+        self.todo.pop(0)
+        os.rmdir(self.dir)
+
+def payer(account):
+    @runback.effect
+    def pay(payee):
+        assert account and payee.account
+    return pay
+
+names = dict.fromkeys(["todo", "key", "url", "closure", "argument"], "ann")
+names[os.environ.get("OTHER")] = "bob"
+Bot(names).pay_next()
+payer(names["closure"])(Plain(names["argument"]))
+runback.effect(name="refund")(lambda: open("paid", "a").write("x"))()
+"""
+GATE = '[tools.refund]\napproval = "true"\n'
+
+
+def test_a_temporary_folder_and_a_process_id_are_not_identity(cli, write):
+    write("payroll.py", PAYROLL)
+    cli("record", "python", "payroll.py")
+    cli("replay", "last")
+
+
+@pytest.mark.slow
+def test_a_resume_in_another_process_stops_for_another_recipient(cli, write, journal, monkeypatch):
+    write("payroll.py", PAYROLL)
+    write("runback.toml", GATE)
+    cli("record", "python", "payroll.py", code=75)
+    journal.approve("last", "refund", by="ops")
+    for other, field in [
+        ("key", "pay_next: self.key"),
+        ("url", "pay_next: self.http.base_url"),
+        ("closure", "pay: account"),
+        ("argument", "pay: payee.account"),
+        ("todo", "pay_next: self.todo"),
+    ]:
+        monkeypatch.setenv("OTHER", other)
+        line = f'[volatile."{field}"]'
+        assert line in cli("resume", "last", code=1).stderr
+        assert not Path("paid").exists()
+    write("runback.toml", GATE + line)
+    cli("resume", "last")
+    assert Path("paid").read_text() == "x"
+
+
+@pytest.mark.parametrize("cell", [1, "text", ["list"]])
+def test_an_edit_to_a_frame_is_noticed_and_a_read_is_not(cell, journal):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"cents": [100], "other": [cell]})
+
+    @runback.step
+    def discount(is_due):
+        if is_due:
+            frame["cents"] = frame["cents"] // 2
+        return int(frame["cents"].sum())
+
+    runback.agent(lambda: (discount(False), discount(True))).with_options(id="run")()
+    steps = journal.show("run").steps
+    assert ["unstored_memory" in step.facts for step in steps] == [False, True]

@@ -32,7 +32,12 @@ _MAX_QUOTED = 2000
 
 OBJECT = "object"
 """The fact with a hash for each plain field of the object that a step was called on. A field that
-the step changed has None."""
+the step changed has None. A field with a temporary path or a process id in it has a second hash,
+after a space, of its value without those."""
+AT_FIRST = " (at first)"
+"""Ends the path of a field in that fact, for the value that it had before any step changed it."""
+HASH = "hash "
+"""Begins both sides of a difference between two objects."""
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -216,8 +221,11 @@ class History:
         recorded = step.facts.get(OBJECT, {})
         for path, digest in (request.object_data or {}).items():
             is_changing = path.partition(".")[2] in self._changing_fields
-            if recorded.get(path, digest) != digest and not is_changing:
-                return Difference(path, f"hash {recorded[path]}", f"hash {digest}")
+            if is_changing or recorded.get(path, digest) == digest:
+                continue
+            then, now, field = recorded[path].split(), digest.split(), path.removesuffix(AT_FIRST)
+            if set(then).isdisjoint(now) and not self._volatile(step.name)(field, 0, 0):
+                return Difference(field, HASH + then[0], HASH + now[0])
         return None
 
     def _agrees(self, step: Receipt, request: Request) -> bool:

@@ -10,9 +10,11 @@ import msgspec
 from runback.core import approvals
 from runback.core.errors import Diverged, Error, NeedsConsent, Waiting
 from runback.core.findings import Findings, Mismatch, Wait
+from runback.core.history import HASH
 from runback.core.leftovers import commands_for, leftovers
 from runback.core.prospects import acts, prospect_of
 from runback.core.recording import Recording
+from runback.core.volatile import line_to_add
 
 
 def is_finished(recording: Recording) -> bool:
@@ -116,6 +118,12 @@ def failed_early(run: str, done: str, missing: Mismatch, error: str) -> Error:
     )
 
 
+def _line_for_other_object(found: Mismatch) -> str | None:
+    if found.reason == "changed" and found.name and found.path and str(found.got).startswith(HASH):
+        return line_to_add(found.name, found.path)
+    return None
+
+
 def error_for(run: str, findings: Findings) -> Error | None:
     """Why a live run did not get to its end, for the code that started it."""
     name = shlex.quote(run)
@@ -133,7 +141,12 @@ def error_for(run: str, findings: Findings) -> Error | None:
         hint = (
             f"Go back to before it with: runback rollback {name} --to {(found and found.step) or 0}"
         )
-        if findings.mismatch:
+        if findings.mismatch and (line := _line_for_other_object(findings.mismatch)):
+            hint = (
+                f"The recorded call was made with another {findings.mismatch.path}. If that "
+                f"differs on every run, add this to runback.toml:\n{line}\nOr: {hint}"
+            )
+        elif findings.mismatch:
             code = "Put the code back as it was, or start later with --from-checkpoint"
             order = " (a loop over a set needs a fixed PYTHONHASHSEED)"
             hint = f"{code}{order * (findings.mismatch.reason == 'reordered')}.\nOr: {hint}"

@@ -3,5 +3,5 @@
 `snapshot` copies the data that the step's code can reach, `changes` turns the difference that the
 call made into a value that can be stored and applied, and `objects` says how each kind of object is
 treated. `steps` does this for decorated functions and frameworks' tools, and `identity` tells apart
-the objects on which a method is called.
+the objects on which a method is called. `recipients` adds to that for a resume in another process.
 """

@@ -16,10 +16,15 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runback.core.credentials import is_secret
+from runback.core.values import digest_of
+from runback.runtime.incidental import without_incidentals
 from runback.runtime.memory import objects
+
+if TYPE_CHECKING:
+    from runback.runtime.session import Session
 
 _MAX_DEPTH = 3
 _MAX_FIELDS = 40
@@ -53,14 +58,31 @@ def plain_data(owners: dict[str, Any], names: set[str]) -> dict[str, Any]:
     return dict(sorted(found.items())[:_MAX_FIELDS])
 
 
+def is_lasting(path: str, value: Any) -> bool:
+    """Whether it is a text or an id, as opposed to a counter or a flag."""
+    return isinstance(value, str) or path.endswith((".id", "_id"))
+
+
+def hashes_of(data: dict[str, Any], session: Session) -> dict[str, str]:
+    """In the form of the fact `object`."""
+    hashes = {}
+    for path, value in data.items():
+        exact = session.redactor.text(text_of(value)).encode(errors="backslashreplace")
+        if session.relocation:
+            exact = session.relocation.to_original(exact)
+        text = exact.decode(errors="replace")
+        forms = dict.fromkeys((text, _BY_CHANCE.sub("", without_incidentals(text))))
+        hashes[path] = " ".join(digest_of(form.encode())[1:5].hex() for form in forms)
+    return hashes
+
+
 def text_of(value: Any) -> str:
     """The same for equal data in any process."""
     if isinstance(value, set | frozenset):
         return str(sorted(map(text_of, value)))
     if isinstance(value, list | tuple):
         return str([text_of(item) for item in value])
-    text = str(value) if isinstance(value, PurePath) else repr(value)
-    return _BY_CHANCE.sub("", text)
+    return str(value) if isinstance(value, PurePath) else repr(value)
 
 
 def _fields(
@@ -70,7 +92,7 @@ def _fields(
         yield path, value
     elif depth < _MAX_DEPTH:
         for name, member in _members(value, is_read, is_owner=depth == 0):
-            if _identifies(name):
+            if identifies(name):
                 yield from _fields(f"{path}.{name}", member, is_read, depth + 1)
 
 
@@ -106,7 +128,7 @@ def _members(
 
 
 @functools.lru_cache(maxsize=4096)
-def _identifies(name: str) -> bool:
+def identifies(name: str) -> bool:
     lowered = name.lower()
     is_incidental = _CACHE_OR_CONNECTION.search(lowered) or _OF_THIS_PROCESS.search(lowered)
     return not (is_incidental or is_secret(name))

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 from blake3 import blake3
 
+from runback.core.codec import encode
 from runback.core.codec.classes import attributes_of, native_base, set_attributes
 from runback.runtime import callers
 
@@ -29,6 +30,7 @@ SCALARS = frozenset((str, int, float, bool, bytes, complex, type(None)))
 CONTENTS = "contents"
 """The one member of a closure's cell."""
 
+_MAX_CELLS = 1_000_000
 _RESOURCE_METHODS = ("close", "aclose", "connect", "__exit__", "__aexit__")
 _STATELESS_PACKAGES = ("logging", "typing", "structlog", "loguru", "opentelemetry", "weakref")
 _COORDINATING = ("threading", "asyncio.locks", "_asyncio", "concurrent.", "unittest.", "runback.")
@@ -110,6 +112,22 @@ def state_reader(value: Any) -> Callable[[], object] | None:
             memoryview(value).release()
             return lambda: blake3(memoryview(value).tobytes()).digest()
     return None
+
+
+def is_comparable_frame(value: Any) -> bool:
+    cls = type(value)
+    is_frame = package_of(cls) == "pandas" and cls.__name__ in ("DataFrame", "Series")
+    return is_frame and value.size <= _MAX_CELLS
+
+
+def state_of_frame(frame: Any) -> object:
+    """pandas' own hash is far quicker than encoding, but fails on a cell that holds a list."""
+    try:
+        cells = sys.modules["pandas"].util.hash_pandas_object(frame).to_numpy().tobytes()
+    except Exception:
+        cells = encode(frame).data
+    columns = list(frame.dtypes.items()) if frame.ndim == 2 else (frame.name, frame.dtype)
+    return blake3(cells).digest(), repr(columns)
 
 
 def position_of_counter(value: Any) -> int | None:

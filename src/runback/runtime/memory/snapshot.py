@@ -301,6 +301,8 @@ class Snapshot:
             self.unknown = self.unknown or label
             if objects.is_iterator(cls):
                 self.iterator = label
+            elif objects.is_comparable_frame(value):
+                self._watch_state(label, lambda: objects.state_of_frame(value))
             return
         if cls is _CACHED_FUNCTION:
             self._visit_cache(label, value)

@@ -25,11 +25,10 @@ from runback.core.errors import Stop
 from runback.core.findings import Gap
 from runback.core.history import OBJECT
 from runback.core.resuming import Resuming
-from runback.core.values import digest_of
 from runback.runtime import callers, hooks
 from runback.runtime.crossing import Crossing, on_step
 from runback.runtime.edits import Edits
-from runback.runtime.memory import changes, identity, survivors
+from runback.runtime.memory import changes, identity, recipients, survivors
 from runback.runtime.memory.changes import Changes, Entry
 from runback.runtime.memory.reach import Reach, reach_of
 from runback.runtime.memory.snapshot import Snapshot
@@ -54,6 +53,7 @@ def install() -> None:
     hooks.after_serving.append(_after_serving)
     hooks.on_start.append(_on_start)
     hooks.on_finish.append(_on_finish)
+    hooks.on_finish.append(recipients.note_end)
 
 
 def _on_start(session: Session) -> None:
@@ -74,6 +74,8 @@ def _begin(step: Crossing) -> None:
     has_objects = reach.owners or reach.context or reach.counters or reach.state
     if has_objects or not is_self_contained(reach.function):
         step.follow_memory = StepMemory(step, reach).follow
+    if step.call.effect:
+        recipients.identify(step, reach)
 
 
 def _unwrapped(reach: Reach) -> Reach:
@@ -197,27 +199,18 @@ class ObjectIdentity:
         step.object_data = {
             path: digest
             for path, digest in self._hashes.items()
-            if path.partition(".")[0] not in older or _is_lasting(path, data[path])
+            if path.partition(".")[0] not in older or identity.is_lasting(path, data[path])
         }
 
     def _hashes_of(self, data: dict[str, Any]) -> dict[str, str]:
-        session, hashes = self._step.session, {}
-        for path, value in data.items():
-            text = session.redactor.text(identity.text_of(value)).encode(errors="backslashreplace")
-            if session.relocation:
-                text = session.relocation.to_original(text)
-            hashes[path] = digest_of(text)[1:5].hex()
-        return hashes
+        return identity.hashes_of(data, self._step.session)
 
     def leave_out_changes(self) -> None:
         now = self._hashes_of(identity.plain_data(self._owners, self._names))
         kept = {path for path, digest in self._hashes.items() if now.get(path) == digest}
         if paths := self._hashes | now:
-            self._step.noted[OBJECT] = {path: now[path] if path in kept else None for path in paths}
-
-
-def _is_lasting(path: str, value: Any) -> bool:
-    return isinstance(value, str) or path.endswith((".id", "_id"))
+            fields = {path: now[path] if path in kept else None for path in paths}
+            self._step.noted[OBJECT] = self._step.noted.get(OBJECT, {}) | fields
 
 
 def _has_survived(owner: Any, session: Session) -> bool:
