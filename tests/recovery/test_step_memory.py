@@ -64,7 +64,7 @@ def test_globals_objects_and_closures_are_whole_after_a_resume(cli, write, journ
 
 def test_a_change_that_cannot_be_stored_stops_a_resume_until_it_is_accepted(cli, write, journal):
     program = SHOP.replace("self.cart.append(item)", "next(numbers)")
-    write("shop.py", f"import itertools\nnumbers = itertools.count()\n{program}")
+    write("shop.py", f"numbers = iter(range(9))\n{program}")
     write("runback.toml", '[tools.refund]\napproval = "true"')
     cli("record", "python", "shop.py", code=75)
     journal.approve("last", "refund", by="ops")
@@ -308,7 +308,7 @@ PAYROLL = """
 import os, tempfile, httpx, runback
 
 class Plain:
-    def __init__(self, account): self.account = account
+    def __init__(self, account): self.account, self.status = account, "new"
 
 class Bot:
     def __init__(self, names):
@@ -326,19 +326,22 @@ def payer(account):
     @runback.effect
     def pay(payee):
         assert account and payee.account
+        payee.status = "paid"
     return pay
 
 names = dict.fromkeys(["todo", "key", "url", "closure", "argument"], "ann")
 names[os.environ.get("OTHER")] = "bob"
 Bot(names).pay_next()
-payer(names["closure"])(Plain(names["argument"]))
+payee = Plain(names["argument"])
+payer(names["closure"])(payee)
+payer(names["closure"])(payee)
 runback.effect(name="refund")(lambda: open("paid", "a").write("x"))()
 """
 GATE = '[tools.refund]\napproval = "true"\n'
 
 
 def test_a_temporary_folder_and_a_process_id_are_not_identity(cli, write):
-    write("payroll.py", PAYROLL)
+    write("payroll.py", PAYROLL.partition("payee = ")[0])
     cli("record", "python", "payroll.py")
     cli("replay", "last")
 

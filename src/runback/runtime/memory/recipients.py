@@ -39,10 +39,9 @@ def identify(step: Crossing, reach: Reach) -> None:
     session, code = step.session, original_code(reach.function)
     names = set(usage_of(code).names)
     data = dict(_closure(reach.function, code.co_freevars))
-    data.update(_arguments(step.call.input, names))
     for label, owner in reach.owners.items():
         data.update(_keys_and_addresses(label, owner, names))
-    noted = identity.hashes_of(data, session)
+    noted = identity.hashes_of(data, session) | _hashes_of_arguments(step, names)
     compared = dict(noted)
     for label, owner in reach.owners.items():
         if (known := _first_hashes_of(owner)) is None:
@@ -56,7 +55,7 @@ def identify(step: Crossing, reach: Reach) -> None:
         first = identity.hashes_of(fields, session)
         known.update(first)
         noted.update(first)
-        compared.update(known)
+        compared.update((path, known[path]) for path in known if path.endswith(AT_FIRST))
     if noted:
         step.noted[OBJECT] = step.noted.get(OBJECT, {}) | noted
     if isinstance(session.mode, Resuming) and session.opening.run not in _runs_made_here:
@@ -70,13 +69,20 @@ def _closure(function: Any, names: tuple[str, ...]) -> Iterator[tuple[str, Any]]
             yield name, value
 
 
-def _arguments(arguments: Any, names: set[str]) -> Iterator[tuple[str, Any]]:
-    """The user's objects that the step's input cannot hold."""
-    for name, value in arguments.items():
-        if objects.is_users_object(value) and encode(value).holes:
-            for path, field in identity.plain_data({name: value}, names).items():
-                if identity.is_lasting(path, field):
-                    yield path, field
+def _hashes_of_arguments(step: Crossing, names: set[str]) -> dict[str, str]:
+    """For the user's objects that the step's input cannot hold. A served step does not repeat its
+    edits to those, so each field counts as it was at first."""
+    hashes = {}
+    for name, value in step.call.input.items():
+        if not (objects.is_users_object(value) and encode(value).holes):
+            continue
+        if (known := _first_hashes_of(value)) is None:
+            continue
+        data = identity.plain_data({name: value}, names)
+        lasting = {path: field for path, field in data.items() if identity.is_lasting(path, field)}
+        for path, digest in identity.hashes_of(lasting, step.session).items():
+            hashes[path] = known.setdefault(path.removeprefix(name), digest)
+    return hashes
 
 
 def _keys_and_addresses(label: str, owner: Any, names: set[str]) -> Iterator[tuple[str, Any]]:
