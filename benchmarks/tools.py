@@ -1,7 +1,8 @@
 """What finding tools costs: `python -m benchmarks.tools`.
 
 An OpenAI tool loop runs against a loopback stand-in. Its own code is a pure-Python workload, which
-runs between the model's answer and the tool, while Runback is waiting for the tool's call.
+runs between the model's answer and the tool, while Runback is waiting for the tool's call. The same
+workload runs again after the tool, when it is not waiting, and the ratio of each such pair is taken.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ def _own_work() -> float:
 
 
 def _converse(client: openai.OpenAI, tool: Callable[..., str]) -> tuple[float, float]:
-    """Gives the time of the agent's own code in a turn, and that of a tool's call."""
+    """Gives that ratio, and the time of a tool's call."""
     messages: list[Any] = [{"role": "user", "content": "Fill the cart."}]
     own, calls = [], []
     cart.clear()
@@ -52,11 +53,12 @@ def _converse(client: openai.OpenAI, tool: Callable[..., str]) -> tuple[float, f
             model="stand-in", messages=messages, extra_headers={"turn": str(turn)}
         )
         message: Any = answer.choices[0].message
-        own.append(_own_work())
+        waiting = _own_work()
         call = message.tool_calls[0]
         calls.append(timed(tool, json.loads(call.function.arguments)["item"]))
+        own.append(waiting / _own_work())
         messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "added"}]
-    return min(own), statistics.median(calls)
+    return statistics.median(own), statistics.median(calls)
 
 
 def _answer(turn: int) -> dict[str, Any]:
@@ -80,8 +82,8 @@ def main() -> None:
     rows = []
     for name in ways:
         own, calls = zip(*(each[name] for each in rounds), strict=True)
-        rows.append((name, f"{min(own):.3f}", statistics.median(calls)))
-    print_table(["tool", "the agent's own code, ms", "a call of the tool, ms"], rows)
+        rows.append((name, f"{statistics.median(own):.3f}", statistics.median(calls)))
+    print_table(["tool", "own code, waiting / not", "a call of the tool, ms"], rows)
 
     searches = {"the user's modules": search.find_at_top_level, "the heap": search.find_candidates}
     rows = [

@@ -12,6 +12,7 @@ from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
 from runback.core.credentials import REDACTED, is_secret_variable
+from runback.core.groups import Token
 
 Kind = Literal["password", "token", "cursor", ""]
 
@@ -90,7 +91,8 @@ def fits(kind: Kind, value: str) -> bool:
     if not kind or REDACTED in value:
         return False
     if kind != "password":
-        return _TOKEN.fullmatch(value) is not None
+        # A group's token only names a step, and a rollback has to read it again.
+        return _TOKEN.fullmatch(value) is not None and Token.parse(value) is None
     is_stock = value.lower() in _STOCK_WORDS or _TEMPLATE.fullmatch(value)
     return not (is_stock or _DESCRIPTION.match(value))
 
