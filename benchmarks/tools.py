@@ -1,8 +1,6 @@
 """What finding tools costs: `python -m benchmarks.tools`.
 
-An OpenAI tool loop runs against a loopback stand-in. Its own code is a pure-Python workload, which
-runs between the model's answer and the tool, while Runback is waiting for the tool's call. The same
-workload runs again after the tool, when it is not waiting, and the ratio of each such pair is taken.
+An OpenAI tool loop runs against a loopback stand-in, with one tool that adds to a list.
 """
 
 from __future__ import annotations
@@ -10,7 +8,6 @@ from __future__ import annotations
 import json
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -31,34 +28,20 @@ def add_to_cart(item: str) -> str:
     return "added"
 
 
-def _square(number: int) -> int:
-    return number * number
-
-
-def _own_work() -> float:
-    """Milliseconds of processor time."""
-    start = time.thread_time()
-    for number in range(100_000):
-        _square(number)
-    return (time.thread_time() - start) * 1000
-
-
-def _converse(client: openai.OpenAI, tool: Callable[..., str]) -> tuple[float, float]:
-    """Gives that ratio, and the time of a tool's call."""
+def _converse(client: openai.OpenAI, tool: Callable[..., str]) -> float:
+    """Gives the median time of a tool's call."""
     messages: list[Any] = [{"role": "user", "content": "Fill the cart."}]
-    own, calls = [], []
+    calls = []
     cart.clear()
     for turn in range(TURNS):
         answer = client.chat.completions.create(
             model="stand-in", messages=messages, extra_headers={"turn": str(turn)}
         )
         message: Any = answer.choices[0].message
-        waiting = _own_work()
         call = message.tool_calls[0]
         calls.append(timed(tool, json.loads(call.function.arguments)["item"]))
-        own.append(waiting / _own_work())
         messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "added"}]
-    return statistics.median(own), statistics.median(calls)
+    return statistics.median(calls)
 
 
 def _answer(turn: int) -> dict[str, Any]:
@@ -79,11 +62,8 @@ def main() -> None:
             "decorated": recorded(lambda: _converse(client, decorated)),
         }
         rounds = [{name: way() for name, way in ways.items()} for _ in range(ROUNDS)]
-    rows = []
-    for name in ways:
-        own, calls = zip(*(each[name] for each in rounds), strict=True)
-        rows.append((name, f"{statistics.median(own):.3f}", statistics.median(calls)))
-    print_table(["tool", "own code, waiting / not", "a call of the tool, ms"], rows)
+    rows = [(name, statistics.median(each[name] for each in rounds)) for name in ways]
+    print_table(["tool", "a call, ms"], rows)
 
     searches = {"the user's modules": search.find_at_top_level, "the heap": search.find_candidates}
     rows = [
