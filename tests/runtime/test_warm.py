@@ -136,6 +136,9 @@ def test_a_fork_cannot_be_told_from_a_cold_start(write, record, warm, words, cap
     forked, forked_errors = again(warm, run), capfd.readouterr().err
     assert cold.outcome["stdout"].startswith("True")
     cold.outcome["stdout"] = cold.outcome["stdout"].replace("True", "False", 1)
+    # That line is the one by which this agent tells, so the fork no longer prints it.
+    assert (cold.findings.lost_line, forked.findings.lost_line.expected) == (None, "True")
+    forked.findings.lost_line = None
     assert (forked, forked_errors) == (cold, cold_errors)
 
 
