@@ -91,7 +91,8 @@ class OpenAIResponses(Dialect):
             {**item, **{field: "".join(parts) for field, parts in pieces[index].items()}}
             for index, item in items.items()
         ]
-        finished = document.get("status") in _ENDINGS
+        last_event = as_str(events[-1].get("type")).removeprefix("response.") if events else ""
+        finished = document.get("status") in _ENDINGS or last_event in _ENDINGS
         return {**document, "output": document.get("output") or streamed}, finished
 
     def _answer(self, document: Object) -> Message | None:
