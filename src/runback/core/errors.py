@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from runback.core.stored_names import stored_as
+
 if TYPE_CHECKING:
     from runback.core.findings import Mismatch
 
 
+@stored_as("runback.core.errors:Error")
 class Error(Exception):
     """Something the user can put right: `message` names the cause and `hint` the next step."""
 
@@ -20,6 +23,7 @@ class Error(Exception):
         return f"{self.message}\n{self.hint}" if self.hint else self.message
 
 
+@stored_as("runback.core.errors:Diverged")
 class Diverged(Error):
     """The agent did not do what its recording says, or the recording cannot show that it did."""
 
@@ -28,6 +32,7 @@ class Diverged(Error):
         self.mismatch = mismatch
 
 
+@stored_as("runback.core.errors:Waiting")
 class Waiting(Error):
     """The run waits for a person, or was paused. Resume it, or call the agent with the same id."""
 
@@ -36,22 +41,27 @@ class Waiting(Error):
         self.run = run
 
 
+@stored_as("runback.core.errors:NeedsConsent")
 class NeedsConsent(Error):
     """Running the agent again may do harm, and nobody has agreed to that."""
 
 
+@stored_as("runback.core.errors:Unavailable")
 class Unavailable(Error):
     """A value is needed that has expired, or was never captured."""
 
 
+@stored_as("runback.core.errors:Denied")
 class Denied(Error):
     """What the agent gets in place of an answer when the policy or a person refuses its call."""
 
 
+@stored_as("runback.core.errors:Undone")
 class Undone(Error):
     """A message or a request comes from work that was rolled back, and must not be acted on."""
 
 
+@stored_as("runback.core.errors:Stop")
 class Stop(BaseException):
     """Unwinds an agent whose run may not go on.
 

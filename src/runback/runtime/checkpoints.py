@@ -20,6 +20,7 @@ from runback.core.compare import first_difference
 from runback.core.errors import Error
 from runback.core.findings import Gap
 from runback.core.jumps import Jump, Since, is_within
+from runback.core.stored_names import stored_as
 from runback.runtime.calls import Call
 from runback.runtime.drivers import mark
 from runback.runtime.scope import Scope, current_scope
@@ -27,6 +28,7 @@ from runback.runtime.scope import Scope, current_scope
 S = TypeVar("S")
 
 
+@stored_as("runback.runtime.checkpoints:Saved")
 @dataclass(frozen=True)
 class Saved:
     name: str

@@ -13,6 +13,7 @@ from runback.core.entries import Receipt
 from runback.core.errors import Error
 from runback.core.recording import Recording
 from runback.core.redaction import Redactor, mentions
+from runback.core.stored_names import stored_as
 from runback.runtime.calls import WORKSPACE, Call
 from runback.runtime.functions import effect_named
 
@@ -31,6 +32,7 @@ NOT_DONE = _Answer.NOT_DONE
 """What a `settle` function returns when the effect did not take place."""
 
 
+@stored_as("runback.runtime.remedies:EffectCall")
 @dataclass(frozen=True)
 class EffectCall:
     """What `undo` and `settle` are handed."""

@@ -14,6 +14,7 @@ from weakref import WeakSet
 from zlib import crc32
 
 from runback.core.modes import Action
+from runback.core.stored_names import stored_as
 from runback.core.values import digest_of
 
 if TYPE_CHECKING:
@@ -127,6 +128,7 @@ def outside() -> entered:
     return entered(None)
 
 
+@stored_as("runback.runtime.scope:Current")
 @dataclass(frozen=True)
 class Current:
     id: str

@@ -17,6 +17,7 @@ from runback.core.errors import Error, Unavailable
 from runback.core.leftovers import has_files_left, is_in_doubt
 from runback.core.recording import Recording
 from runback.core.rollbacks import GROUP, Restoring, Undoing
+from runback.core.stored_names import stored_as
 from runback.core.values import digest_of
 from runback.runtime import remedies
 from runback.runtime.calls import WORKSPACE, Call
@@ -59,6 +60,7 @@ class UndoCall(Call):
         return function()
 
 
+@stored_as("runback.runtime.undoing:_Stands")
 class _Stands(Error):
     """The effect took place, and nothing can take it back."""
 

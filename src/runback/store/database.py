@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
 from runback.core.errors import Error
+from runback.core.stored_names import stored_as
 
 Statement: TypeAlias = tuple[str, Sequence[Any]]
 """SQL with `?` for each parameter, and the parameters."""
@@ -23,6 +24,7 @@ class Conflict(Exception):
     """A write would have repeated a unique key. Nothing of it was applied."""
 
 
+@stored_as("runback.store.database:Damaged")
 class Damaged(Error):
     def __init__(self, place: str, what: str) -> None:
         super().__init__(

@@ -15,11 +15,13 @@ from runback.capture.frameworks.tools import ToolCall
 from runback.capture.functions.conversation import conversations_of
 from runback.capture.proxy.channel import Channel, Message, failure
 from runback.core.errors import Stop
+from runback.core.stored_names import stored_as
 from runback.runtime.scope import Scope, entered
 
 PATH = "/mcp"
 
 
+@stored_as("runback.capture.proxy.mcp:ServerError")
 class ServerError(Exception):
     """Its argument is the JSON-RPC error."""
 

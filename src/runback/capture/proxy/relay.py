@@ -19,11 +19,13 @@ from runback.core.credentials import scrub_text
 from runback.core.errors import Stop
 from runback.core.findings import Gap
 from runback.core.order import GRACE
+from runback.core.stored_names import stored_as
 from runback.runtime.crossing import Crossing
 from runback.runtime.manner import SYNC, Answer, drive
 from runback.runtime.scope import Scope, entered, outside
 
 
+@stored_as("runback.capture.proxy.relay:HungUp")
 class HungUp(Exception):
     """The agent stopped waiting for the answer."""
 

@@ -6,6 +6,8 @@ import sys
 from types import MemberDescriptorType
 from typing import Any
 
+from runback.core.stored_names import CLASS_BY_STORED_NAME, STORED_NAME_BY_CLASS_ID
+
 SCRIPT_MODULE = "__runback_main__"
 """The name under which a script is loaded without running its `__main__` block."""
 
@@ -14,12 +16,16 @@ _IMMUTABLE_TYPE = 1 << 8
 
 def name_of(definition: Any) -> str:
     """`module:Qualified.Name` of a class or function."""
+    if stored_name := STORED_NAME_BY_CLASS_ID.get(id(definition)):
+        return stored_name
     module = getattr(definition, "__module__", None)
     name = getattr(definition, "__qualname__", type(definition).__qualname__)
     return f"{'__main__' if module == SCRIPT_MODULE else module}:{name}"
 
 
 def find_class(name: str, root: type = object) -> type | None:
+    if (own := CLASS_BY_STORED_NAME.get(name)) and issubclass(own, root):
+        return own
     module, _, qualified = name.partition(":")
     found: object = sys.modules.get(module)
     # Going through `__dict__` keeps a lazy module's `__getattr__` from importing anything.
