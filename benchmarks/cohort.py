@@ -13,13 +13,13 @@ from contextlib import chdir
 from pathlib import Path
 
 import runback
-from runback.core.changes import Change
-from runback.core.recording import Recording
+from runback.core.log.recording import Recording
+from runback.core.replay.changes import Change
 from runback.demo import stand_in
-from runback.runtime import launcher
-from runback.runtime.jobs import Job, Report, new_id
-from runback.runtime.supervision import Output
-from runback.runtime.warm import Warm
+from runback.launch import launcher
+from runback.launch.supervision import Output
+from runback.launch.warm import Warm
+from runback.runtime.base.specs import Job, Report, new_id
 from runback.store import open_store
 from runback.store.reader import load
 

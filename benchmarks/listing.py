@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 import runback
 from benchmarks.timing import timed
-from runback.core.entries import link_after, pack_entry
+from runback.core.log.entries import link_after, pack_entry
 from runback.store import open_store
 from runback.store.sql import Batch, Claim, EntryRow, Standing, add_run
 from runback.viewer.app import create_app

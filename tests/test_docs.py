@@ -7,7 +7,7 @@ import pytest
 
 from docs import reference
 from runback.core.settings import Settings
-from runback.runtime.configuration import find_settings
+from runback.runtime.base.configuration import find_settings
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -18,8 +18,8 @@ import runback
 from docs import reference
 from runback.cli import main
 from runback.core.settings import Settings
-from runback.experiments.description import FACTS
 from runback.pytest_plugin import Recorded
+from runback.query.description import FACTS
 from runback.viewer.app import create_app
 
 PINNED = Path(__file__).with_name("interface.txt")

@@ -5,32 +5,32 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from runback.core.codec import register
-    from runback.core.diff import Diff
     from runback.core.errors import Denied, Diverged, Error, Undone, Waiting
-    from runback.core.inbox import Pending
+    from runback.core.log.rollbacks import Rollback
+    from runback.core.policy.inbox import Pending
     from runback.core.records import Run, Step
-    from runback.core.rollbacks import Rollback
-    from runback.core.verdict import Replay
-    from runback.evidence.audit import Audit
-    from runback.evidence.claims import Claims
-    from runback.evidence.review import Review
-    from runback.evidence.scorecard import Scorecard
-    from runback.exchange.exporting import Export
-    from runback.exchange.importing import Import
+    from runback.core.replay.verdict import Replay
     from runback.experiments.blame import Blame
     from runback.experiments.cohort import Cohort
+    from runback.experiments.diff.steps import Diff
     from runback.experiments.fork import Fork
+    from runback.interop.exporting import Export
+    from runback.interop.importing import Import
     from runback.journal import Journal
-    from runback.runtime.agents import agent
-    from runback.runtime.attempts import Attempt, attempt
-    from runback.runtime.checkpoints import Saved, checkpoint, restore
-    from runback.runtime.claims import claim
-    from runback.runtime.decorators import effect, step
-    from runback.runtime.questions import ask
-    from runback.runtime.remedies import NOT_DONE, EffectCall
-    from runback.runtime.scope import current
-    from runback.upkeep.checking import Check
-    from runback.upkeep.pruning import Prune
+    from runback.maintenance.checking import Check
+    from runback.maintenance.pruning import Prune
+    from runback.reports.audit import Audit
+    from runback.reports.claims import Claims
+    from runback.reports.review import Review
+    from runback.reports.scorecard import Scorecard
+    from runback.runtime.extensions.rollback.compensation import NOT_DONE, EffectCall
+    from runback.runtime.state.task import current
+    from runback.sdk.agents import agent
+    from runback.sdk.ask import ask
+    from runback.sdk.attempts import Attempt, attempt
+    from runback.sdk.checkpoints import Saved, checkpoint, restore
+    from runback.sdk.claims import claim
+    from runback.sdk.decorators import effect, step
 
 __all__ = [
     "NOT_DONE",
@@ -74,43 +74,43 @@ __all__ = [
 
 
 _HOMES = {
-    "Attempt": "runtime.attempts",
-    "Audit": "evidence.audit",
+    "Attempt": "sdk.attempts",
+    "Audit": "reports.audit",
     "Blame": "experiments.blame",
-    "Check": "upkeep.checking",
-    "Claims": "evidence.claims",
+    "Check": "maintenance.checking",
+    "Claims": "reports.claims",
     "Cohort": "experiments.cohort",
     "Denied": "core.errors",
-    "Diff": "core.diff",
+    "Diff": "experiments.diff.steps",
     "Diverged": "core.errors",
-    "EffectCall": "runtime.remedies",
+    "EffectCall": "runtime.extensions.rollback.compensation",
     "Error": "core.errors",
-    "Export": "exchange.exporting",
+    "Export": "interop.exporting",
     "Fork": "experiments.fork",
-    "Import": "exchange.importing",
+    "Import": "interop.importing",
     "Journal": "journal",
-    "NOT_DONE": "runtime.remedies",
-    "Pending": "core.inbox",
-    "Prune": "upkeep.pruning",
-    "Replay": "core.verdict",
-    "Review": "evidence.review",
-    "Rollback": "core.rollbacks",
+    "NOT_DONE": "runtime.extensions.rollback.compensation",
+    "Pending": "core.policy.inbox",
+    "Prune": "maintenance.pruning",
+    "Replay": "core.replay.verdict",
+    "Review": "reports.review",
+    "Rollback": "core.log.rollbacks",
     "Run": "core.records",
-    "Saved": "runtime.checkpoints",
-    "Scorecard": "evidence.scorecard",
+    "Saved": "sdk.checkpoints",
+    "Scorecard": "reports.scorecard",
     "Step": "core.records",
     "Undone": "core.errors",
     "Waiting": "core.errors",
-    "agent": "runtime.agents",
-    "ask": "runtime.questions",
-    "attempt": "runtime.attempts",
-    "checkpoint": "runtime.checkpoints",
-    "claim": "runtime.claims",
-    "current": "runtime.scope",
-    "effect": "runtime.decorators",
+    "agent": "sdk.agents",
+    "ask": "sdk.ask",
+    "attempt": "sdk.attempts",
+    "checkpoint": "sdk.checkpoints",
+    "claim": "sdk.claims",
+    "current": "runtime.state.task",
+    "effect": "sdk.decorators",
     "register": "core.codec",
-    "restore": "runtime.checkpoints",
-    "step": "runtime.decorators",
+    "restore": "sdk.checkpoints",
+    "step": "sdk.decorators",
 }
 
 

@@ -16,13 +16,13 @@ import pytest
 
 from runback.cli.terminal import Terminal
 from runback.cli.verdicts import explain
-from runback.core import phrases
 from runback.core.errors import Error
-from runback.core.findings import Gap, Mismatch
-from runback.core.verdict import Replay
+from runback.core.log.diagnostics import Gap, Mismatch
+from runback.core.replay.verdict import Replay
 from runback.experiments.fork import Fork
 from runback.journal import Journal
-from runback.runtime.launcher import recorded_environment
+from runback.launch.launcher import recorded_environment
+from runback.query import formatting
 from runback.store import open_store
 from runback.store.sqlite import FILE, SQLite
 
@@ -58,7 +58,7 @@ class Recorded:
         """As `Journal.replay`, but fails the test unless the verdict is `match`."""
         replay = self._call(_replay, store, run, directory, options)
         if replay.verdict != "match":
-            matched = f"{replay.matched} of {phrases.count(replay.steps, 'step')} matched"
+            matched = f"{replay.matched} of {formatting.count(replay.steps, 'step')} matched"
             title = f"Replay of {replay.run}: {replay.verdict} ({matched})"
             report = _report(title, replay.first_mismatch, replay.gaps)
             if line := replay.volatile_line:

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import runback
-from runback.capture.wire import scrub_headers
+from runback.capture.http.wire import scrub_headers
 from tests.support.cassettes import exchanges, needs_cassettes
 from tests.support.clients import CLIENTS
 from tests.support.server import Reply

@@ -19,7 +19,7 @@ import pydantic
 import pytest
 
 import runback
-from runback.capture import chance
+from runback.capture.stdlib import time_and_random
 from tests.support.server import Reply, completion
 
 send = runback.step(name="send")(lambda value: None)

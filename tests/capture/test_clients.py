@@ -14,7 +14,7 @@ import pytest
 import requests
 
 import runback
-from runback.capture import aiohttp as aiohttp_adapter
+from runback.capture.http.clients import aiohttp as aiohttp_adapter
 from tests.support.clients import CLIENTS
 from tests.support.scripted import model_that
 from tests.support.server import CUT, Reply, completion

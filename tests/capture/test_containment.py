@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.core import containment
+from runback.core.policy import containment
 from tests.support.writing import tree
 from tests.viewer.reading import Visitor
 

@@ -7,10 +7,10 @@ import msgspec
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from runback.capture.dialects import detect, named, only_reads, read_message
-from runback.capture.dialects.calls import CallReader, offered_tools
-from runback.capture.dialects.results import results_in, with_result
 from runback.core.errors import Error
+from runback.providers import detect, named, only_reads, read_message
+from runback.providers.calls import CallReader, offered_tools
+from runback.providers.results import results_in, with_result
 from tests.capture.test_dialects_replies import (
     ANTHROPIC_EVENTS,
     CHAT_EVENTS,

@@ -3,8 +3,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from runback.capture.dialects import detect
-from runback.core.conversation import Usage
+from runback.providers import detect
+from runback.providers.conversation import Usage
 from tests.support.cassettes import exchanges, needs_cassettes
 
 pytestmark = needs_cassettes

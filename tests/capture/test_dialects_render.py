@@ -9,8 +9,8 @@ import openai
 import pytest
 from google import genai
 
-from runback.capture.dialects import detect, named
 from runback.core.errors import Error
+from runback.providers import detect, named
 
 MODEL = "some-model"
 URL = "http://127.0.0.1"

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from runback.capture.dialects import named
-from runback.core.conversation import Message, Reply, ToolCall, Usage
+from runback.providers import named
+from runback.providers.conversation import Message, Reply, ToolCall, Usage
 
 CHAT, RESPONSES = named("openai.chat"), named("openai.responses")
 ANTHROPIC, GEMINI = named("anthropic.messages"), named("gemini.generate")

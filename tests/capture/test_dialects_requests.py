@@ -2,9 +2,9 @@ import copy
 
 import pytest
 
-from runback.capture.dialects import detect, named, only_reads, read_message
-from runback.capture.dialects.editing import with_setting
-from runback.core.conversation import Message, Prompt, ToolCall
+from runback.providers import detect, named, only_reads, read_message
+from runback.providers.conversation import Message, Prompt, ToolCall
+from runback.providers.editing import with_setting
 
 TURNS = [{"role": "user", "content": "hi"}]
 CHAT = {"model": "m", "messages": TURNS}

@@ -3,8 +3,8 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runback.capture import documents
-from runback.capture.documents import Documents
+from runback.capture.http import documents
+from runback.capture.http.documents import Documents
 from runback.core.codec import Encoded, serialise
 
 PADDING = "x" * 5000

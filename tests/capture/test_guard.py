@@ -124,7 +124,7 @@ NATIVE = """
     address = struct.pack("H", 2) + struct.pack("!H4B8x", int(sys.argv[1]), 127, 0, 0, 1)
     sys.exit(libc.connect(libc.socket(2, 1, 0), address, len(address)) and 1)
 """
-CUT = "from runback.launch.isolation import cut_network; exit(not cut_network())"
+CUT = "from runback.isolation.network_namespace import cut_network; exit(not cut_network())"
 
 
 def test_where_linux_allows_it_a_native_client_is_cut_off_too(cli, write, server):

@@ -7,12 +7,13 @@ import pytest
 from msgspec.structs import replace
 
 import runback
-from runback.capture import dialects, http
-from runback.capture.dialects.calls import CallReader
-from runback.capture.dialects.results import results_in
+from runback import providers
 from runback.capture.functions import discovery
 from runback.capture.functions.open_call import OpenCall
-from runback.runtime import conditions
+from runback.capture.http import exchange
+from runback.providers.calls import CallReader
+from runback.providers.results import results_in
+from runback.runtime.base import environment
 from tests.support import inline
 from tests.support.scripted import model_that
 from tests.support.server import completion
@@ -124,7 +125,7 @@ def test_a_result_is_paired_by_id_where_the_provider_keeps_the_conversation(serv
 )
 def test_a_streamed_call_is_reported_once_by_the_line_that_completes_it(path, more):
     request = {"model": "m", "stream": True, **more}
-    dialect = dialects.detect(path, request)
+    dialect = providers.detect(path, request)
     answer = {"text": "Hm.", "tool_calls": [{"name": "look", "arguments": {"at": "the end"}}]}
     stream = dialect.render(path, "alt=sse", request, answer)[1].encode()
     reader = CallReader(dialect)
@@ -149,7 +150,7 @@ def test_nothing_opens_in_a_run_that_was_recorded_without_finding_tools(
     server.answer = model_that(inline.refunds_if_allowed)
     agent = runback.agent(lambda: inline.chat(server.url, inline.RESULTS, False))
     with monkeypatch.context() as released:
-        launch = conditions.launch
+        launch = environment.launch
         released.setattr(conditions, "launch", lambda *a: replace(launch(*a), finds_tools=False))
         released.setattr(http, "conversations_of", lambda *_, **__: None)
         agent()

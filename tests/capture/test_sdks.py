@@ -10,7 +10,7 @@ import pytest
 from google import genai
 
 import runback
-from runback.capture import dialects
+from runback import providers
 from tests.support.server import Reply, completion
 
 HI = [{"role": "user", "content": "hi"}]
@@ -19,7 +19,7 @@ HI = [{"role": "user", "content": "hi"}]
 def provider(request):
     """Answers with the name of the model that was asked."""
     url = urlsplit(request.path)
-    dialect = dialects.detect(url.path, request.json)
+    dialect = providers.detect(url.path, request.json)
     answer = f"I am {dialect.model(url.path, request.json)}"
     content_type, text = dialect.render(url.path, url.query, request.json, answer)
     chunks = (line.encode() for line in text.splitlines(keepends=True))

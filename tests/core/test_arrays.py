@@ -9,7 +9,7 @@ import pytest
 
 import runback
 from runback.core.codec import Undecodable, decode, encode, encode_checked, parse
-from runback.core.compare import first_difference
+from runback.core.compare.difference import first_difference
 
 np = pytest.importorskip("numpy")
 pd = pytest.importorskip("pandas")

@@ -1,7 +1,7 @@
 import pytest
 
 from runback.core.codec import encode, parse
-from runback.core.compare import ABSENT, first_difference
+from runback.core.compare.difference import ABSENT, first_difference
 from runback.core.credentials import REDACTED, is_secret, scrub_text
 
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from runback.core.intervals import paired_shift, rate, shift
+from runback.query.intervals import paired_shift, rate, shift
 
 
 def test_rates_have_wilsons_published_intervals():

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runback.capture.dialects.streams import read_events, write_events
 from runback.core.codec import ArgumentEncoder, decode, encode
-from runback.core.compare import first_difference
+from runback.core.compare.difference import first_difference
 from runback.core.redaction import Redactor, placeholder_for
 from runback.core.redaction.placeholders import PLACEHOLDER
 from runback.core.redaction.streams import run_together
 from runback.core.settings import Redaction
+from runback.providers.streams import read_events, write_events
 
 TAIL = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8"
 PEM = f"-----BEGIN RSA PRIVATE KEY-----\n{TAIL}\n{TAIL}==\n-----END RSA PRIVATE KEY-----"

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from runback.core.search import Tally, is_like, search
+from runback.experiments.blame_search import Tally, is_like, search
 
 
 class Oracle:

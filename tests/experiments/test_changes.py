@@ -7,7 +7,7 @@ import pytest
 
 import runback
 from runback.cli.changes import _read_text
-from runback.core import phrases
+from runback.query import formatting
 from tests.support.desk import Desk, pays
 from tests.support.server import Server
 from tests.support.world import World
@@ -79,7 +79,7 @@ def test_a_policy_reaches_every_decision_from_the_position_on(journal, desk, wri
     fork = journal.fork("desk", at=1, policy=narrow)
     assert (fork.status, journal.show(fork.id, "pay").status) == ("failed", "denied")
     assert fork.effects.changed
-    assert phrases.effects(fork.effects.after) == "pay(cents=100) [denied]"
+    assert formatting.effects(fork.effects.after) == "pay(cents=100) [denied]"
     wide = write("wide.toml", '[authority]\nscopes = ["payments:write"]')
     again = journal.fork(fork.id, at="pay", policy=wide)
     assert (again.status, journal.show(again.id, "pay").origin) == ("ok", "simulated")

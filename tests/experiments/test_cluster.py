@@ -46,7 +46,7 @@ SHOP = """
     import json, os, sys, urllib.request
 
     def ask(path, order):
-        is_warm = "runback.runtime.warm.server" in sys.modules
+        is_warm = "runback.launch.warm.server" in sys.modules
         about = {"order": order, "node": os.environ.get("NODE"), "file": __file__, "warm": is_warm}
         return json.load(urllib.request.urlopen(URL + path, json.dumps(about).encode()))
 """

@@ -12,7 +12,7 @@ import pytest
 
 import runback
 from runback.experiments.checks import judge
-from runback.runtime import manner
+from runback.runtime.base import concurrency
 from tests.support.desk import Desk, pays
 from tests.support.server import Reply
 
@@ -177,7 +177,7 @@ def test_a_budget_stops_it_and_resuming_pays_for_nothing_twice(journal, five, se
 
 
 def test_a_rate_spaces_the_model_calls(journal, five, monkeypatch):
-    waits, alarm = [], type(manner.SYNC.alarm())
+    waits, alarm = [], type(concurrency.SYNC.alarm())
 
     async def wait(self, seconds):
         waits.append(seconds)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.launch import fence
+from runback.isolation import fence
 
 needs_the_kernel = pytest.mark.skipif(not fence.is_available(), reason="it needs Landlock")
 

@@ -15,8 +15,8 @@ import pytest
 import runback
 from runback.capture.frameworks.mcp.calls import ServerTool
 from runback.capture.frameworks.tools import ToolCall
-from runback.core import phrases
-from runback.evidence import actions
+from runback.query import formatting
+from runback.reports import actions
 from tests.support.server import completion
 from tests.support.terminal import on_a_terminal
 
@@ -63,7 +63,7 @@ def test_a_new_call_runs_contained_and_performs_nothing(journal):
     assert (fork.status, fork.outcome.after["value"], fork.withheld) == ("ok", "2\n5\n", ())
     assert [(each["name"], each["files"]) for each in fork.ran_contained] == [("ledger", "today")]
     assert Path("ledger").read_text() == "2\n"
-    assert [phrases.effects(side) for side in (fork.effects.before, fork.effects.after)] == [
+    assert [formatting.effects(side) for side in (fork.effects.before, fork.effects.after)] == [
         "ledger(times=2) [performed]",
         "ledger(times=5) [contained]",
     ]

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import runback
-from runback.core import alignment
-from runback.core.presence import presence
-from runback.experiments import comparison
+from runback.experiments.diff import alignment, comparison
+from runback.experiments.diff.presence import presence
 from tests.support.server import completion
 
 ids = itertools.count()

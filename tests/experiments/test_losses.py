@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import pytest
 
 import runback
-from runback.experiments import conducting
+from runback.experiments import cohort_runner
 from runback.experiments.executors import Once
-from runback.experiments.losses import TRIES, Outage, write_off
+from runback.experiments.worker_failures import TRIES, Outage, write_off
 from tests.support.desk import Desk, pays
 
 CHANGE = {"at": "policy", "refresh": "policy", "check": pays(50)}

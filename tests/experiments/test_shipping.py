@@ -13,7 +13,7 @@ import runback
 from runback.experiments.changing import change_of
 from runback.experiments.cluster import executor, shipping
 from runback.experiments.cluster.messages import Briefing, Result
-from runback.runtime.jobs import Job
+from runback.runtime.base.specs import Job
 from runback.store import locate
 
 WORKER = """

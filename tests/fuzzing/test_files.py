@@ -13,8 +13,8 @@ import pytest
 
 import runback
 from runback.core.codec import Undecodable, decode, decode_leniently, encode, parse, serialise
-from runback.core.entries import link_after, moment
-from runback.exchange import bundles, documents
+from runback.core.log.entries import link_after, moment
+from runback.interop import bundles, documents
 from runback.store.adopting import Copy
 from tests.fuzzing.capped import ROUNDS, capped
 from tests.fuzzing.damage import DEPTHS, garbled, gzip_bomb, mutated, nested, zstd_bomb

@@ -8,17 +8,17 @@ from http.client import HTTPMessage
 import msgspec
 
 import runback
-from runback.capture import encodings, wire
-from runback.capture.bodies import framed
-from runback.capture.dialects.streams import read_events, write_events
-from runback.capture.proxy.caller import Caller
-from runback.capture.proxy.channel import Channel
-from runback.capture.proxy.mcp import Tools
+from runback.capture.http import encodings, wire
+from runback.capture.http.bodies import framed
 from runback.core.codec import decode, encode
 from runback.core.redaction import Redactor
 from runback.core.redaction.streams import run_together
 from runback.core.settings import Redaction
-from runback.runtime.scope import current_scope
+from runback.providers.streams import read_events, write_events
+from runback.proxy.caller import Caller
+from runback.proxy.channel import Channel
+from runback.proxy.mcp import Tools
+from runback.runtime.state.task import current_scope
 from tests.capture import test_dialects_replies as replies
 from tests.fuzzing.capped import ROUNDS, capped
 from tests.fuzzing.damage import DEPTHS, garbled, in_chunks, mutated, nested

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from runback.core.cuts import cut, turns
-from runback.core.entries import Receipt
-from runback.core.groups import WHOLE, Link, Token
-from runback.core.timeline import Timeline
-from runback.core.values import UNCAPTURED
+from runback.core.log.entries import Receipt
+from runback.core.log.groups import WHOLE, Link, Token
+from runback.core.log.timeline import Timeline
+from runback.core.values.hashing import UNCAPTURED
+from runback.recovery.cuts import cut, turns
 
 
 def step(number, kind="tool", **fields):

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import runback
-from runback.core.groups import Token
-from runback.recovery import together
-from runback.runtime.scope import outside
+from runback.core.log.groups import Token
+from runback.recovery import group_rollback
+from runback.runtime.state.task import outside
 from runback.store import groups
 from runback.store.sqlite import SQLite
 from tests.support.world import World
@@ -153,7 +153,7 @@ def test_one_members_irreversible_effect_refuses_all_and_changes_nothing(journal
 
 
 def test_running_it_again_retries_another_members_failed_undo(journal, monkeypatch):
-    monkeypatch.setattr("runback.runtime.undoing._PAUSES", (0,))
+    monkeypatch.setattr("runback.runtime.extensions.rollback.undo._PAUSES", (0,))
     team = Team().run(a="+m", b="-m b1")
     with monkeypatch.context() as broken:
         broken.setattr(team.world, "do", lambda name: name == "undo m" or 1 / 0)
@@ -215,7 +215,7 @@ def test_stopped_at_every_write_any_member_finishes_it_with_each_undo_once(journ
 
 @pytest.mark.parametrize("is_cut_short", [False, True])
 def test_a_member_outside_the_cut_takes_no_step_meanwhile(journal, monkeypatch, is_cut_short):
-    monkeypatch.setattr("runback.runtime.admission._SECONDS_UNATTENDED", 0.2)
+    monkeypatch.setattr("runback.runtime.pipeline.gates._SECONDS_UNATTENDED", 0.2)
     team, begun, may_go_on = Team().run(a="+m"), threading.Event(), threading.Event()
     do = team.world.do
 
@@ -250,7 +250,7 @@ def test_a_member_outside_the_cut_takes_no_step_meanwhile(journal, monkeypatch, 
 
 
 def test_a_coordinator_that_was_superseded_between_turns_cannot_act(journal, monkeypatch):
-    team, undo = Team().run(a="+m", b="-m b1"), together.undo
+    team, undo = Team().run(a="+m", b="-m b1"), group_rollback.undo
 
     def frozen(job, wish, agent, lease):
         if lease.run == "a" and not wish.dry_run:
@@ -315,7 +315,7 @@ def test_a_rollback_that_was_cut_short_is_finished_though_its_target_is_erased(j
 
 
 def test_a_member_whose_code_is_out_of_reach_is_named(journal, monkeypatch):
-    team, undo = Team().run(a="+m", b="-m b1"), together.undo
+    team, undo = Team().run(a="+m", b="-m b1"), group_rollback.undo
 
     def without_b(job, wish, agent, lease):
         if lease.run == "b":

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.launch import landlock
+from runback.isolation import landlock
 from tests.support import machines
 from tests.support.proxied import upstreams
 from tests.support.server import completion
@@ -317,7 +317,7 @@ def test_without_namespaces_a_replay_is_still_kept_off_the_network(project):
 
 def test_an_older_kernel_cuts_off_only_tcp_and_the_report_says_so(project):
     project.record("    plan()")
-    pretend = "from runback.launch import landlock; landlock.version = lambda: landlock.TCP"
+    pretend = "from runback.isolation import landlock; landlock.version = lambda: landlock.TCP"
     project.write("older/sitecustomize.py", pretend)
     older = {"limits": ["no-namespaces"], "PYTHONPATH": str(project.root / "older")}
     told = project.run("replay", "r", **older)

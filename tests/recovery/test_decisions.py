@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 
 import runback
-from runback.core.schemas import misfit
+from runback.core.policy.schemas import misfit
 from tests.support.world import World
 
 

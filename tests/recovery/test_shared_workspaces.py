@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.runtime.scope import outside
+from runback.runtime.state.task import outside
 from tests.support.stores import everything
 from tests.workspace.folders import put, sh
 

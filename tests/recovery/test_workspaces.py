@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.runtime.scope import outside
+from runback.runtime.state.task import outside
 from tests.support.world import World
 
 

@@ -7,7 +7,7 @@ import sys
 import threading
 
 import runback
-from runback.runtime.scope import current_scope
+from runback.runtime.state.task import current_scope
 from runback.store import open_store
 
 

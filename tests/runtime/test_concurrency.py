@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, as_completed
 import pytest
 
 import runback
-from runback.core import order
+from runback.core.replay import order
 
 world = random.Random()
 ran = []

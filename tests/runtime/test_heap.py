@@ -1,7 +1,7 @@
 import sys
 import threading
 
-from runback.runtime import heap
+from runback.runtime.base import heap
 
 
 class Rare:

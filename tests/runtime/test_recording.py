@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import runback
-from runback.runtime.scope import outside
+from runback.runtime.state.task import outside
 
 
 @runback.step(version="2")

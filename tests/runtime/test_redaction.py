@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 import runback
-from runback.capture.dialects.streams import write_events
+from runback.providers.streams import write_events
 from tests.support.server import completion
 from tests.support.stores import everything
 from tests.support.world import World

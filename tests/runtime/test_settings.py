@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 import runback
-from runback.runtime.configuration import find_settings
+from runback.runtime.base.configuration import find_settings
 
 SAMPLE = '[tools.look]\neffect = false\n\n[http."a.example/*"]\nignore = true\n'
 

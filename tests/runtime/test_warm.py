@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from runback.core.changes import Change
-from runback.runtime import launcher
-from runback.runtime.jobs import Job, new_id
-from runback.runtime.staging import staged
-from runback.runtime.warm import Warm, pool
+from runback.core.replay.changes import Change
+from runback.launch import launcher
+from runback.launch.scratch_workspace import staged
+from runback.launch.warm import Warm, pool
+from runback.runtime.base.specs import Job, new_id
 from runback.store import open_store
 from runback.store.reader import load
 
@@ -279,8 +279,8 @@ def test_stores_have_their_own_hash_seeds():
 
 CALLER = """
 import os, subprocess, sys, threading, time
-from runback.runtime.jobs import Job
-from runback.runtime.warm import Warm
+from runback.runtime.base.specs import Job
+from runback.launch.warm import Warm
 from runback.store import open_store
 from runback.store.reader import load
 

@@ -5,9 +5,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from runback.core.entries import Branch, Opening, pack_entry
-from runback.core.values import Ref
-from runback.store import adopting, experiments, open_store, upkeep
+from runback.core.log.entries import Branch, Opening, pack_entry
+from runback.core.values.hashing import Ref
+from runback.store import adopting, experiments, maintenance, open_store
 from runback.store.database import Conflict
 from runback.store.sql import Batch, Claim, EntryRow, Standing
 
@@ -34,12 +34,12 @@ def operation(rng):
 
     def rewrite(store, found):
         anew = replace(opening, tags={})
-        upkeep.rewrite(store, [upkeep.Rewrite(found, anew, 1, [row] * 3, blobs)], [found])
+        maintenance.rewrite(store, [maintenance.Rewrite(found, anew, 1, [row] * 3, blobs)], [found])
 
     def sweep(store):
-        doom = upkeep.doom_blobs(store)
+        doom = maintenance.doom_blobs(store)
         store.add_blobs(blobs)
-        return upkeep.end_doom(store, doom, sorted(doom.blobs)[number:])
+        return maintenance.end_doom(store, doom, sorted(doom.blobs)[number:])
 
     return rng.choice(
         [
@@ -48,12 +48,12 @@ def operation(rng):
             on_run(lambda s, found: s.claim(found, Claim(word, other, term))),
             on_run(lambda s, found: s.claim(replace(found, token=word), Claim(word, id, term))),
             on_run(rewrite),
-            on_run(upkeep.delete),
+            on_run(maintenance.delete),
             lambda s: s.extend([(id, word)], term),
             lambda s: s.ask_to_pause(id),
-            lambda s: upkeep.pin(s, id, is_pinned=bool(term)),
+            lambda s: maintenance.pin(s, id, is_pinned=bool(term)),
             lambda s: s.add_blobs(blobs),
-            lambda s: upkeep.doom_blobs(s).blobs,
+            lambda s: maintenance.doom_blobs(s).blobs,
             sweep,
             lambda s: s.held_blobs(list(blobs)),
             lambda s: experiments.add_row(s, word, id, data),
@@ -80,7 +80,7 @@ def outcome(act, store):
 
 def contents(store):
     """Without keys, which PostgreSQL uses up on a conflict, and without the clock."""
-    tags = upkeep.tags_by_run(store)
+    tags = maintenance.tags_by_run(store)
     runs = [
         (
             replace(row, key=0, expires=bool(row.expires)),
@@ -89,7 +89,7 @@ def contents(store):
         )
         for row in store.runs({})
     ]
-    return runs, list(upkeep.blobs(store)), upkeep.lost_runs(store)
+    return runs, list(maintenance.blobs(store)), maintenance.lost_runs(store)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.core.entries import Note
-from runback.store import open_store, schema, upkeep
+from runback.core.log.entries import Note
+from runback.maintenance.fork_trees import Family
+from runback.store import maintenance, open_store, schema
 from runback.store.database import Concurrent, Conflict
 from runback.store.leases import Lease, is_held
 from runback.store.reader import load
 from runback.store.writer import Writer
-from runback.upkeep.families import Family
 
 pytestmark = pytest.mark.usefixtures("any_store")
 
@@ -136,7 +136,7 @@ def test_a_prune_sees_a_fork_that_it_had_not_read_whatever_its_key(journal, stor
     family = [store.run("r"), store.run(later)]
     rewrites = list(Family(store, family, {"r": 1, later: 1}).rewrites(1))
     with pytest.raises(Conflict):
-        upkeep.rewrite(store, rewrites, family)
+        maintenance.rewrite(store, rewrites, family)
 
 
 def test_an_older_store_is_migrated_and_a_newer_one_refused(journal, database, monkeypatch):

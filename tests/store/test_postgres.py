@@ -13,7 +13,7 @@ import pytest
 import runback
 from benchmarks.failover.servers import until
 from benchmarks.postgres import under_restarts
-from runback.core.entries import Note
+from runback.core.log.entries import Note
 from runback.store import addresses, locate, open_store
 from runback.store.database import Concurrent, Conflict
 from runback.store.reader import load

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 import runback
 from benchmarks import load as loads
 from benchmarks.systems import agent_for
-from runback.core import delta
-from runback.core.rope import Rope
-from runback.core.values import Strands, digest_of
+from runback.core.values import delta
+from runback.core.values.hashing import Strands, digest_of
+from runback.core.values.rope import Rope
 from runback.store import packs
 from tests.support.stores import content_bytes, sql
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runback.experiments.cluster import privacy
-from runback.launch.isolation import die_with_parent
+from runback.isolation.network_namespace import die_with_parent
 
 _NOTICES_A_DEATH_SOON = {
     "health_check_initial_delay_ms": 0,

@@ -3,7 +3,7 @@
 import json
 from urllib.parse import urlsplit
 
-from runback.capture import dialects
+from runback import providers
 from tests.support.server import Reply
 
 
@@ -13,7 +13,7 @@ def model_that(decide):
 
     def answer(request):
         url = urlsplit(request.path)
-        dialect = dialects.detect(url.path, request.json)
+        dialect = providers.detect(url.path, request.json)
         decision = decide(dialect.prompt(url.path, request.json))
         content_type, text = dialect.render(url.path, url.query, request.json, decision)
         return Reply(text.encode(), headers={"content-type": content_type})

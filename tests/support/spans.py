@@ -2,7 +2,7 @@
 
 import json
 
-from runback.exchange.spans import assemble, read_documents
+from runback.interop.spans import assemble, read_documents
 
 TRACE = "0af7651916cd43dd8448eb211c80319c"
 START = 1_750_000_000_000_000

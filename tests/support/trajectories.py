@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from runback.core.settings import DEFAULTS
-from runback.exchange.storing import store_trace
-from runback.exchange.traces import Trace
+from runback.interop.storing import store_trace
+from runback.interop.traces import Trace
 
 POLICY, ASKED = "Refund only what was paid.", "Refund order 7, for Zoë."
 ORDER, CONFIRM = '{"order": "7", "cents": 900}', "That is $9. Shall I?"

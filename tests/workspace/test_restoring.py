@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from runback.core.errors import Error
-from runback.core.values import digest_of
+from runback.core.values.hashing import digest_of
 from runback.store.database import Damaged
 from runback.store.objects import Objects
 from runback.workspace import Workspace, changes

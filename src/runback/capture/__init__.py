@@ -8,16 +8,16 @@ from typing import Any
 
 from runback.capture.adapters import ADAPTERS
 from runback.capture.missing_hooks import report_missing_hook
-from runback.runtime import hooks
-from runback.runtime.memory import steps
+from runback.runtime.base import patching
+from runback.runtime.extensions.memory import steps
 
 
 def install() -> None:
     for part in (
-        "chance",
-        "races",
-        "waits",
-        "typed",
+        "stdlib.time_and_random",
+        "stdlib.races",
+        "stdlib.retry_sleep",
+        "stdlib.stdin",
         "processes",
         "guard",
         "outside",
@@ -25,7 +25,7 @@ def install() -> None:
         import_module(f"{__name__}.{part}").install()
     steps.install()
     for library, adapter in ADAPTERS:
-        hooks.when_imported(library, partial(_hook, adapter))
+        patching.when_imported(library, partial(_hook, adapter))
 
 
 def _hook(adapter: str, library: Any) -> None:

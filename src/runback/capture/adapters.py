@@ -4,10 +4,10 @@ An adapter is loaded when the agent has imported its library, and never before.
 """
 
 ADAPTERS = [
-    ("httpx", "httpx"),
-    ("httpx2", "httpx"),
-    ("aiohttp", "aiohttp"),
-    ("requests", "requests"),
+    ("httpx", "http.clients.httpx"),
+    ("httpx2", "http.clients.httpx"),
+    ("aiohttp", "http.clients.aiohttp"),
+    ("requests", "http.clients.requests"),
     ("langchain_core", "frameworks.langchain"),
     ("langgraph.pregel", "frameworks.langgraph"),
     ("pydantic_ai", "frameworks.pydantic_ai"),

@@ -15,13 +15,13 @@ from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from runback.capture import surroundings
-from runback.core.compare import canonical
+from runback.capture.stdlib import environment_changes
+from runback.core.compare.difference import canonical
 from runback.core.credentials import REDACTED, is_secret, is_secret_variable
 from runback.core.redaction import mentions
-from runback.core.values import digest_of
-from runback.runtime.incidental import without_incidentals
-from runback.runtime.session import Session
+from runback.core.values.hashing import digest_of
+from runback.runtime.base.incidental import without_incidentals
+from runback.runtime.state.run import Session
 
 ALWAYS_KEPT = ("anthropic-beta", "openai-beta", "range")
 _READABLE = (
@@ -103,7 +103,11 @@ def of_process(session: Session, command: Any, options: Mapping[str, Any]) -> di
     """The variables and the folder that the agent set for a process, and did not merely pass on."""
     if not are_recorded(session):
         return {}
-    changes, env, cwd = surroundings.changes_of(session), options.get("env"), options.get("cwd")
+    changes, env, cwd = (
+        environment_changes.changes_of(session),
+        options.get("env"),
+        options.get("cwd"),
+    )
     recorded = _recorded_process(session, command)
     found: dict[str, Any] = {}
     if variables := _variables(session, env, recorded):
@@ -124,7 +128,7 @@ def _variables(
     hashes = (recorded or {}).get("env", {})
     # Whether an assignment changes anything depends on the ambient environment. So a recorded
     # process is compared only on the assignments that it holds.
-    assigned = surroundings.changes_of(session).variables if recorded is None else {}
+    assigned = environment_changes.changes_of(session).variables if recorded is None else {}
     given = env
     if given is None:
         given = {name: os.environ[name] for name in (*assigned, *hashes) if name in os.environ}

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
-from runback.runtime.inbound import HEADER, VARIABLE
-from runback.runtime.membership import token_at
-from runback.runtime.scope import current_scope
+from runback.runtime.extensions.groups.membership import token_at
+from runback.runtime.extensions.groups.propagation import HEADER, VARIABLE
+from runback.runtime.state.task import current_scope
 
 
 @contextmanager

@@ -7,9 +7,9 @@ recording goes on with a gap. A run with rules to enforce, a resume and a rollba
 from __future__ import annotations
 
 from runback.core.errors import Error
-from runback.runtime import hooks
-from runback.runtime.scope import current_scope
-from runback.runtime.session import Session, report_blind_spot
+from runback.runtime.base import patching
+from runback.runtime.state.run import Session, report_blind_spot
+from runback.runtime.state.task import current_scope
 
 _CANNOT_BE_RECORDED = "cannot be recorded"
 
@@ -54,4 +54,4 @@ def _require_hooks(session: Session) -> None:
         raise error
 
 
-hooks.on_start.append(_require_hooks)
+patching.on_start.append(_require_hooks)

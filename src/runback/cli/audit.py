@@ -6,9 +6,9 @@ from rich.text import Text
 from runback.cli import options
 from runback.cli.hints import with_store
 from runback.cli.terminal import Terminal, join, text, word
-from runback.core import phrases
-from runback.evidence.preservation import Finding
-from runback.experiments.summaries import in_words
+from runback.query import formatting
+from runback.query.summaries import in_words
+from runback.reports.reproducibility import Finding
 
 _SHOWN = 8
 _LABELS = {"tools": "tools and results", "human_decisions": "human decisions"}
@@ -35,7 +35,7 @@ def command(run: str, as_json: bool) -> None:
     terminal.line(text(f"Audit of run {audit.run}", "bold"))
     terminal.fields((_LABELS.get(f.aspect, f.aspect), _finding(f)) for f in audit.findings)
     terminal.line("\n", text(f"It supports {_SUPPORTS[audit.supports]}.", "bold"))
-    obstacles = list(map(phrases.one_line, audit.obstacles["replay"]))
+    obstacles = list(map(formatting.one_line, audit.obstacles["replay"]))
     because = [*obstacles[:_SHOWN], *_more(len(obstacles))]
     command = audit.command and with_store(audit.command)
     terminal.fields([("because", "\n".join(because) or None), ("next", command)])
@@ -46,8 +46,8 @@ def _finding(finding: Finding) -> Text:
     gaps: list[Text | str] = []
     for gap in finding.gaps[:_SHOWN]:
         place = f" ({in_words(gap.steps)})" if gap.steps else ""
-        gaps += ["\n  ", phrases.one_line(gap.reason), place, "\n    ", text(gap.remedy, "dim")]
-    kept = f": {phrases.one_line(finding.kept)}" if finding.kept else ""
+        gaps += ["\n  ", formatting.one_line(gap.reason), place, "\n    ", text(gap.remedy, "dim")]
+    kept = f": {formatting.one_line(finding.kept)}" if finding.kept else ""
     return join(word(finding.status), kept, *gaps, *(f"\n  {m}" for m in _more(len(finding.gaps))))
 
 

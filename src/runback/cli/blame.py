@@ -11,10 +11,10 @@ from runback.cli import options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text
 from runback.cli.verdicts import EXIT_CODES, fork_cautions, name_contained, name_guards
-from runback.core import phrases
-from runback.core.compare import first_difference
+from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.experiments.blame import MAX_SAMPLES, Blame, Culprit, Probe
+from runback.query import formatting
 
 _SHOWN = 8
 
@@ -73,7 +73,9 @@ def report(terminal: Terminal, blame: Blame) -> None:
     suspects = ", ".join(map(str, blame.suspects[:_SHOWN])) + ", …" * bool(blame.suspects[_SHOWN:])
     left_out = "\n".join(f"{count}: {reason}" for reason, count in blame.unverifiable.items())
     withheld = f"{blame.withheld} stopped at a new effect, and were checked as far as they got"
-    spent = f"{phrases.count(blame.probes, 'position')}, {phrases.count(blame.samples, 'fork')}"
+    spent = (
+        f"{formatting.count(blame.probes, 'position')}, {formatting.count(blame.samples, 'fork')}"
+    )
     terminal.fields(
         [
             *((f"step {cause.step}", _cause(cause)) for cause in blame.causes),
@@ -95,16 +97,16 @@ def report(terminal: Terminal, blame: Blame) -> None:
 
 
 def _cause(cause: Culprit) -> str:
-    title = cause.name if cause.kind == "model" else phrases.call(cause.name, cause.input)
+    title = cause.name if cause.kind == "model" else formatting.call(cause.name, cause.input)
     answers = cause.recorded, cause.instead
     found = first_difference(*answers)
     if all(isinstance(each, dict) and each.keys() == {"tool_calls", "text"} for each in answers):
-        then, now = map(phrases.reply, answers)
+        then, now = map(formatting.reply, answers)
     elif found and max(len(str(each)) for each in answers) > 100:
-        sides = phrases.both_sides(found.expected, found.got)
+        sides = formatting.both_sides(found.expected, found.got)
         then, now = (f"{found.path}: {side}" if found.path else side for side in sides)
     else:
-        then, now = map(phrases.brief, answers)
+        then, now = map(formatting.brief, answers)
     return f"{title}\n  recorded  {then}\n  instead   {now}"
 
 

@@ -4,7 +4,7 @@ import click
 
 from runback.cli import options
 from runback.cli.terminal import Terminal, text
-from runback.core import phrases
+from runback.query import formatting
 
 
 @click.command("check")
@@ -24,7 +24,7 @@ def command(as_json: bool) -> int:
     for damage in report.damage:
         terminal.line(text(f"Run {damage.run}" if damage.run else "The store", "bold red"))
         terminal.fields([("damaged", damage.what), ("usable", damage.usable)])
-    values, runs = phrases.count(report.values, "value"), phrases.count(report.runs, "run")
+    values, runs = formatting.count(report.values, "value"), formatting.count(report.runs, "run")
     checked = f"Checked {runs} and {values} in {journal.url}: "
     if report.ok:
         terminal.line(checked, text("no damage", "green"))

@@ -11,9 +11,9 @@ from runback.cli import options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text, word
 from runback.cli.verdicts import EXIT_CODES
-from runback.core import phrases
-from runback.evidence.claims import Claim, Claims
-from runback.evidence.claims.report import CAVEAT
+from runback.query import formatting
+from runback.reports.claims import Claim, Claims
+from runback.reports.claims.report import CAVEAT
 
 _ANSWERS = {
     "value": "the returned value",
@@ -67,10 +67,10 @@ def _report(terminal: Terminal, claims: Claims) -> None:
 
 def _claim(terminal: Terminal, claim: Claim) -> None:
     gap, margin = " " * (_INDENT - len(claim.verdict)), " " * _INDENT
-    said = text(phrases.one_line(claim.text), "bold")
+    said = text(formatting.one_line(claim.text), "bold")
     terminal.line(word(claim.verdict), gap, said, text(f"  ({claim.kind})", "dim"))
-    terminal.line(margin, phrases.one_line(claim.reason))
+    terminal.line(margin, formatting.one_line(claim.reason))
     if found := claim.evidence:
         value = found.status if found.path == "status" else found.value
-        shown = "" if value is None else f" = {phrases.brief(value, 60)}"
+        shown = "" if value is None else f" = {formatting.brief(value, 60)}"
         terminal.line(margin, text(f"{found.path}{shown}  {found.hash or '':.19}".strip(), "dim"))

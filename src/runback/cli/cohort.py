@@ -15,10 +15,10 @@ from runback.cli.changes import CONFOUNDED, change_options
 from runback.cli.hints import hint, with_store
 from runback.cli.terminal import Terminal, join, text, word
 from runback.cli.verdicts import EXIT_CODES, fork_cautions, name_contained, name_guards
-from runback.core import phrases
 from runback.core.errors import Error
 from runback.experiments.cohort import Cohort
-from runback.experiments.spending import Spending
+from runback.query import formatting
+from runback.query.cost import Spending
 
 _SHOWN = 5
 _MORE_THAN_NOTHING = click.FloatRange(0, min_open=True)
@@ -132,7 +132,7 @@ def report(cohort: Cohort, csv_file: str | None, as_json: bool) -> None:
     terminal = Terminal()
     if cohort.estimate and cohort.pending:
         return terminal.line(_estimate(cohort))
-    title = f"Experiment {cohort.id}: {phrases.count(len(cohort.rows), 'run')}, at {cohort.at}"
+    title = f"Experiment {cohort.id}: {formatting.count(len(cohort.rows), 'run')}, at {cohort.at}"
     terminal.line(text(title, "bold"))
     reasons = _counted((row.run, row.reason) for row in cohort.rows)
     retry = with_store(f"Once that is mended: runback cohort --resume {cohort.id} --retry")
@@ -150,7 +150,7 @@ def report(cohort: Cohort, csv_file: str | None, as_json: bool) -> None:
     regressions = [row.fork for row in cohort.rows if row.result == "regressed"][:_SHOWN]
     edited = sum(row.is_code_edited for row in cohort.rows)
     code = [f"the code, since {edited} of the runs were recorded"] * bool(edited)
-    changed = [*map(phrases.change, cohort.changed), *code, *[CONFOUNDED] * cohort.confounded]
+    changed = [*map(formatting.change, cohort.changed), *code, *[CONFOUNDED] * cohort.confounded]
     terminal.fields(
         [
             ("changed", "\n".join(changed)),
@@ -168,7 +168,9 @@ def report(cohort: Cohort, csv_file: str | None, as_json: bool) -> None:
             ("no control", "\n".join(no_control) or None),
             (
                 "verdict",
-                join(word(cohort.verdict, "bold"), ": passes ", phrases.shift(cohort.difference)),
+                join(
+                    word(cohort.verdict, "bold"), ": passes ", formatting.shift(cohort.difference)
+                ),
             ),
             ("before", _spending(cohort.before)),
             ("after", _spending(cohort.after)),
@@ -196,12 +198,12 @@ def _counted(reasons: Iterable[tuple[str, str | None]]) -> list[str]:
 
 def _estimate(cohort: Cohort) -> str:
     assert cohort.estimate
-    runs = phrases.count(cohort.pending, "run")
+    runs = formatting.count(cohort.pending, "run")
     return f"{runs} to try, for about {_spending(cohort.estimate)}, control forks included."
 
 
 def _spending(spending: Spending) -> str:
     tokens = "tokens not known" if spending.tokens is None else f"{spending.tokens:,} tokens"
     cost = "cost not known" if spending.cost is None else f"cost {spending.cost:,.4f}"
-    calls = phrases.count(spending.model_calls, "model call")
-    return f"{calls}, {tokens}, {cost}, {phrases.duration(spending.seconds)} in steps"
+    calls = formatting.count(spending.model_calls, "model call")
+    return f"{calls}, {tokens}, {cost}, {formatting.duration(spending.seconds)} in steps"

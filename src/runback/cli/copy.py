@@ -4,7 +4,7 @@ import click
 
 from runback.cli import options
 from runback.cli.terminal import Terminal
-from runback.core import phrases
+from runback.query import formatting
 
 
 @click.command("copy")
@@ -32,7 +32,7 @@ def command(
     if as_json:
         return options.print_json(report.to_json())
     terminal = Terminal()
-    terminal.line(f"Copied {phrases.count(len(report.runs), 'run')} to {report.to}.")
+    terminal.line(f"Copied {formatting.count(len(report.runs), 'run')} to {report.to}.")
     for each in report.runs:
         where = {report.to: "there", journal.url: "here"}.get(each.home, f"in {each.home}")
         terminal.line(f"  {each.run} goes on {where}")

@@ -7,9 +7,9 @@ from rich.text import Text
 
 from runback.cli import options
 from runback.cli.terminal import Terminal, text, word
-from runback.core import phrases
-from runback.core.compare import Difference
-from runback.core.diff import Cause, Diff, Row
+from runback.core.compare.difference import Difference
+from runback.experiments.diff.steps import Cause, Diff, Row
+from runback.query import formatting
 
 _CAUSES_SHOWN = 10
 _LINES_SHOWN = 40
@@ -46,13 +46,13 @@ def _report(terminal: Terminal, diff: Diff) -> None:
         terminal.line("No difference in what could be compared.")
     elif diff.first_difference is None:
         terminal.line(
-            f"No difference in {phrases.count(len(diff.rows), 'step')} or in the outcome."
+            f"No difference in {formatting.count(len(diff.rows), 'step')} or in the outcome."
         )
     else:
         _steps(terminal, diff)
         _explanation(terminal, diff)
     if diff.uncompared:
-        steps = phrases.count(len(diff.uncompared), "step")
+        steps = formatting.count(len(diff.uncompared), "step")
         terminal.line(text(f"Content is missing in {steps}, so more may differ.", "yellow"))
     if not diff.is_outcome_compared:
         terminal.line(text("An outcome has expired or was not captured.", "yellow"))
@@ -68,7 +68,9 @@ def _steps(terminal: Terminal, diff: Diff) -> None:
     if lines:
         terminal.table(("A", "B", "STATE", "WHY", "STEP"), lines[:_LINES_SHOWN])
     if len(lines) > _LINES_SHOWN:
-        terminal.line(text(f"… --json lists all {phrases.count(len(diff.rows), 'step')}.", "dim"))
+        terminal.line(
+            text(f"… --json lists all {formatting.count(len(diff.rows), 'step')}.", "dim")
+        )
 
 
 def _explanation(terminal: Terminal, diff: Diff) -> None:
@@ -80,7 +82,7 @@ def _explanation(terminal: Terminal, diff: Diff) -> None:
     for number, cause in enumerate(diff.causes[:_CAUSES_SHOWN], 1):
         _cause(terminal, number, cause)
     if (more := len(diff.causes) - _CAUSES_SHOWN) > 0:
-        terminal.line("\n", text(f"--json lists {phrases.count(more, 'more cause')}.", "dim"))
+        terminal.line("\n", text(f"--json lists {formatting.count(more, 'more cause')}.", "dim"))
     if diff.outcome and diff.first:
         terminal.line("\n", text("The outcome differs", "bold"), f", at {diff.outcome.path}")
         terminal.fields(_sides(diff.outcome))
@@ -101,7 +103,7 @@ def _cause(terminal: Terminal, number: int, cause: Cause) -> None:
 def _folded(rows: list[Row]) -> list[Text | str]:
     first, last = rows[0], rows[-1]
     spans = f"{first.left}-{last.left}", f"{first.right}-{last.right}"
-    return [text(cell, "dim") for cell in (*spans, "same", "", phrases.count(len(rows), "step"))]
+    return [text(cell, "dim") for cell in (*spans, "same", "", formatting.count(len(rows), "step"))]
 
 
 def _line(row: Row) -> list[Text | str]:
@@ -116,5 +118,5 @@ def _line(row: Row) -> list[Text | str]:
 
 
 def _sides(difference: Difference) -> list[tuple[str, Text]]:
-    one, other = phrases.both_sides(difference.expected, difference.got)
+    one, other = formatting.both_sides(difference.expected, difference.got)
     return [("A", text(one, "red")), ("B", text(other, "green"))]

@@ -14,11 +14,13 @@ from runback.cli import gaps, options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text, word
 from runback.cli.verdicts import EXIT_CODES, explain
-from runback.core import outcomes, phrases, policy
 from runback.core.errors import Diverged
+from runback.core.policy import rules
 from runback.core.records import Run, Step
-from runback.experiments.description import summarise
-from runback.experiments.summaries import gaps_in_words
+from runback.core.replay import outcomes
+from runback.query import formatting
+from runback.query.description import summarise
+from runback.query.summaries import gaps_in_words
 
 WAITING = 75
 _GAPS_SHOWN = 5
@@ -40,18 +42,18 @@ def report(carry_out: Callable[[], Run], as_json: bool) -> int:
         sys.stdout.write(recording.outcome.get("stdout", ""))
     gaps.say_if_nothing_was_recorded(notes, len(run.steps), run.gaps)
     done = "Found" if was_over else "Resumed" if recording.timeline.lives else "Recorded"
-    steps = f", {phrases.count(len(run.steps), 'step')}"
+    steps = f", {formatting.count(len(run.steps), 'step')}"
     notes.line(text(f"{done} run ", "dim"), text(run.id, "bold"), ": ", word(run.status), steps)
     if recording.launch.function and run.status in ("ok", "failed"):
-        notes.line(f"It {phrases.outcome(recording.outcome)}")
+        notes.line(f"It {formatting.outcome(recording.outcome)}")
     for caution in cautions:
         notes.line(text(caution.message, "yellow"))
     for gap in gaps_in_words(run.gaps)[:_GAPS_SHOWN]:
         notes.line(text("Not captured: ", "yellow"), gap)
     gaps.suggest_steps(notes, run.gaps)
-    for rule in dict.fromkeys(recording.noted(policy.UNMATCHED)):
+    for rule in dict.fromkeys(recording.noted(rules.UNMATCHED)):
         notes.line(
-            text(policy.unmatched_rule(rule, is_proxied=recording.launch.is_proxied), "yellow")
+            text(rules.unmatched_rule(rule, is_proxied=recording.launch.is_proxied), "yellow")
         )
     for wait in outcomes.waits_of(recording):
         notes.line(text("Waiting for a person: ", "yellow"), f"{wait}.")

@@ -7,8 +7,8 @@ from rich.text import Text
 
 from runback.cli import cohort, options
 from runback.cli.terminal import Terminal, text, word
-from runback.core import phrases
 from runback.core.errors import Error
+from runback.query import formatting
 
 
 @click.command("experiments")
@@ -40,7 +40,7 @@ def command(experiment: str | None, csv_file: str | None, as_json: bool) -> None
                 str,
                 (each.improved, each.regressed, each.unchanged, each.unverifiable, each.pending),
             ),
-            "; ".join(map(phrases.change, each.changed)),
+            "; ".join(map(formatting.change, each.changed)),
         ]
         for each in found
     )

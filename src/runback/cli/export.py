@@ -4,8 +4,8 @@ import click
 
 from runback.cli import options
 from runback.cli.terminal import Terminal, text
-from runback.core import phrases
 from runback.core.errors import Error
+from runback.query import formatting
 
 
 @click.command("export")
@@ -61,7 +61,7 @@ def command(
         report.format, report.format
     )
     content_is = "with content" if report.has_content else "without content"
-    exported = phrases.count(len(report.runs), "run")
+    exported = formatting.count(len(report.runs), "run")
     notes.line(f"Exported {exported} to {report.to} as {form}, {content_is}.")
     if report.files_left_out:
         why = "The workspace's files are left out, so a replay of it cannot be a match."

@@ -13,11 +13,11 @@ from runback.cli.changes import CONFOUNDED, change_options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, join, text, word
 from runback.cli.verdicts import EXIT_CODES, explain, name_contained, name_guards
-from runback.core import phrases
 from runback.core.codec import Tree
-from runback.core.intervals import Shift
 from runback.experiments.fork import Contrast, Fork
-from runback.experiments.summaries import in_words, some_of
+from runback.query import formatting
+from runback.query.intervals import Shift
+from runback.query.summaries import in_words, some_of
 
 
 @click.command("fork")
@@ -100,21 +100,27 @@ def _report(terminal: Terminal, fork: Fork) -> None:
         name_contained(terminal, fork.contained)
         return name_guards(terminal, fork.guard, fork.file_guard)
     saved = fork.saved
-    calls = phrases.count(saved["model_calls"], "model call")
-    tokens = f"; {phrases.tokens(saved)}" if saved["model_calls"] else ""
+    calls = formatting.count(saved["model_calls"], "model call")
+    tokens = f"; {formatting.tokens(saved)}" if saved["model_calls"] else ""
     terminal.fields(
         [
             ("held constant", _held(fork)),
-            ("changed before", "\n".join(map(phrases.change, fork.held["kept"])) or None),
+            ("changed before", "\n".join(map(formatting.change, fork.held["kept"])) or None),
             ("changed", "\n".join(_changes(fork))),
-            ("next decision", _contrast(fork.next_decision, phrases.decision)),
-            ("effects", _contrast(fork.effects, phrases.effects) if _has_effects(fork) else None),
-            ("outcome", _contrast(fork.outcome, phrases.outcome)),
+            ("next decision", _contrast(fork.next_decision, formatting.decision)),
+            (
+                "effects",
+                _contrast(fork.effects, formatting.effects) if _has_effects(fork) else None,
+            ),
+            ("outcome", _contrast(fork.outcome, formatting.outcome)),
             ("ran contained", _ran_contained(fork) if fork.ran_contained else None),
             ("withheld", _withheld(fork) if fork.withheld else None),
             ("caution", _caution(fork.from_original_world) if fork.from_original_world else None),
             ("check", _checked(fork.check) if fork.check else None),
-            ("saved", f"{calls} and {phrases.count(saved['other_calls'], 'other call')}{tokens}"),
+            (
+                "saved",
+                f"{calls} and {formatting.count(saved['other_calls'], 'other call')}{tokens}",
+            ),
         ]
     )
     explain(terminal, None, fork.gaps)
@@ -138,7 +144,7 @@ def _ran_contained(fork: Fork) -> str:
 
 
 def _withheld(fork: Fork) -> str:
-    lines = [f"{phrases.called(each)}, step {each['step']}" for each in fork.withheld]
+    lines = [f"{formatting.called(each)}, step {each['step']}" for each in fork.withheld]
     if reason := next((each["reason"] for each in fork.withheld), None):
         advice = f"It {reason}, and a fork does not wait. To go on, fork again there with --result."
         return "\n".join([*lines, advice])
@@ -158,7 +164,7 @@ def _withheld(fork: Fork) -> str:
 
 def _caution(steps: Sequence[int]) -> str:
     return (
-        f"{phrases.count(len(steps), 'result')} from the original world ({in_words(steps)}): "
+        f"{formatting.count(len(steps), 'result')} from the original world ({in_words(steps)}): "
         "served from the recording after the fork's effects or files had parted from it"
     )
 
@@ -174,7 +180,7 @@ def _report_samples(terminal: Terminal, samples: dict[str, Any]) -> None:
             return "none judged"
         return f"{rate['count']} of {rate['of']} ({rate['low']:.0%} to {rate['high']:.0%})"
 
-    count = phrases.count(samples["count"], "sample")
+    count = formatting.count(samples["count"], "sample")
     beside = "" if samples["no_control"] else ", each beside a control with nothing changed"
     title = f"\nThat is the first of {count}{beside}: "
     terminal.line(title, word(samples["verdict"], "bold"))
@@ -184,7 +190,7 @@ def _report_samples(terminal: Terminal, samples: dict[str, Any]) -> None:
             label,
             share(each["changed"]),
             share(each["control"]),
-            phrases.shift(Shift(**each["difference"])),
+            formatting.shift(Shift(**each["difference"])),
         ]
         for name, label in names.items()
         if (each := samples[name])
@@ -199,7 +205,7 @@ def _report_samples(terminal: Terminal, samples: dict[str, Any]) -> None:
 def _held(fork: Fork) -> str:
     steps, served = fork.held["steps"], len(fork.held["served"])
     held = [f"steps 1 to {steps}" if steps > 1 else "step 1"] if steps else []
-    held += [f"{phrases.count(served, 'later answer')} from the recording"] if served else []
+    held += [f"{formatting.count(served, 'later answer')} from the recording"] if served else []
     code = {True: "the code", False: "", None: "(whether the code is the same is not known)"}
     return ", ".join(filter(None, [*held, code[fork.held["code"]]])) or "nothing"
 
@@ -207,11 +213,11 @@ def _held(fork: Fork) -> str:
 def _changes(fork: Fork) -> list[str]:
     lines = []
     for change in fork.changed:
-        what = phrases.change(change)
+        what = formatting.change(change)
         steps = change["steps"]
         lines.append(f"{what} ({f'step {steps[0]}' if len(steps) == 1 else f'{len(steps)} steps'})")
     lines += [f"the code: {', '.join(fork.changed_files)}"] if fork.changed_files else []
-    lines += [f"no longer {phrases.change(lost)}: give it again" for lost in fork.held["lost"]]
+    lines += [f"no longer {formatting.change(lost)}: give it again" for lost in fork.held["lost"]]
     return [*lines, CONFOUNDED] if fork.confounded else lines
 
 

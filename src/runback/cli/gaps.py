@@ -6,8 +6,8 @@ import json
 from collections.abc import Sequence
 
 from runback.cli.terminal import Terminal, text
-from runback.core.findings import Gap
-from runback.core.withholding import table_of
+from runback.core.log.diagnostics import Gap
+from runback.core.policy.withholding import table_of
 
 _FUNCTIONS_SHOWN = 5
 

@@ -11,10 +11,10 @@ import click
 from runback.cli import options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text
-from runback.core import phrases
+from runback.query import formatting
 
 if TYPE_CHECKING:
-    from runback.exchange.importing import Import
+    from runback.interop.importing import Import
 
 _LISTED = 10
 
@@ -69,7 +69,7 @@ class _Progress:
 def _note(terminal: Terminal, report: Import, *, has_tags: bool) -> None:
     notes = [f"Skipped {each.file}: {each.reason}" for each in report.skipped[:_LISTED]]
     if more := len(report.skipped[_LISTED:]):
-        notes.append(f"Skipped {phrases.count(more, 'more file')}, which --json lists.")
+        notes.append(f"Skipped {formatting.count(more, 'more file')}, which --json lists.")
     for note in notes:
         terminal.line(text(note, "dim"))
     for run in (run for run in report.found if run.is_new):
@@ -89,11 +89,11 @@ def _note(terminal: Terminal, report: Import, *, has_tags: bool) -> None:
 def _summarise(terminal: Terminal, report: Import) -> None:
     formats = Counter(run.format for run in report.found if run.is_new)
     detail = ", ".join(f"{count:,} {name}" for name, count in formats.most_common())
-    line = f"Imported {phrases.count(len(report.added), 'run')}" + f" ({detail})" * bool(detail)
+    line = f"Imported {formatting.count(len(report.added), 'run')}" + f" ({detail})" * bool(detail)
     if known := len(report.runs) - len(report.added):
         line += f"; {known:,} already in the store"
     if report.refused:
-        line += f"; {phrases.count(len(report.refused), 'file')} refused"
+        line += f"; {formatting.count(len(report.refused), 'file')} refused"
     terminal.line(f"{line}.")
     words = ["show", *report.runs] if len(report.runs) == 1 else ["runs"]
     terminal.line(hint(f"Next: runback {shlex.join(words)}"))

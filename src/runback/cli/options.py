@@ -18,7 +18,7 @@ from runback.core.errors import Error, NeedsConsent
 from runback.experiments.changing import as_shown
 from runback.experiments.checks import SECONDS
 from runback.journal import Journal
-from runback.runtime.supervision import Output
+from runback.launch.supervision import Output
 from runback.store import open_store
 
 F = TypeVar("F", bound=Callable[..., Any])

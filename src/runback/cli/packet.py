@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from runback.cli.hints import with_store
 from runback.cli.markdown import Code
-from runback.core import phrases
 from runback.core.codec import TAG, Tree
-from runback.evidence.actions import Action, Authority, State
-from runback.evidence.contents import GONE, PRESENT
-from runback.evidence.remarks import Correction, Signoff
-from runback.evidence.review import Review
-from runback.experiments.summaries import INFERRED, in_words
+from runback.query import formatting
+from runback.query.summaries import INFERRED, in_words
+from runback.reports.actions import Action, Authority, State
+from runback.reports.annotations import Correction, Signoff
+from runback.reports.contents import GONE, PRESENT
+from runback.reports.review import Review
 
 _SHOWN = 600
 _FILES_SHOWN = 20
@@ -37,13 +37,18 @@ def sections(review: Review) -> Iterator[Section]:
     last = review.signoffs[-1] if review.signoffs else None
     signed = f"by {last.owner}{', and stale' * last.is_stale}" if last else "no"
     if review.expired_remarks and not last:
-        signed = f"not known: the text of {phrases.count(review.expired_remarks, 'remark')} is gone"
+        signed = (
+            f"not known: the text of {formatting.count(review.expired_remarks, 'remark')} is gone"
+        )
     head: list[Row] = [
         ("agent", [review.agent]),
         ("started", [_time(review.started)]),
         ("identity", [review.identity or "none given"]),
         ("policy", [review.policy or "none"]),
-        ("outcome", [Code(phrases.outcome(review.outcome)) if review.outcome else "not on record"]),
+        (
+            "outcome",
+            [Code(formatting.outcome(review.outcome)) if review.outcome else "not on record"],
+        ),
         ("actions", [str(len(review.actions) or "none")]),
         ("flags", [str(len(flags) or "none")]),
         ("signed off", [signed]),
@@ -63,7 +68,7 @@ def _placed(steps: tuple[int, ...], explanation: str) -> str:
 
 def _action(action: Action) -> Section:
     requested, reversal, kept = action.requested, action.reversal, action.availability
-    said = f", saying {phrases.brief(requested.said, _SHOWN)}" if requested.said else ""
+    said = f", saying {formatting.brief(requested.said, _SHOWN)}" if requested.said else ""
     caller = f"the model at step {requested.model_step}{said}" if requested.model_step else None
     also = [f"That also takes back {in_words(reversal.also)}."] if reversal.also else []
     also += [f"It cannot take back {in_words(reversal.left)}."] if reversal.left else []
@@ -89,7 +94,7 @@ def _action(action: Action) -> Section:
 
 
 def _value(tree: Tree) -> Code:
-    return Code(phrases.brief(tree, _SHOWN))
+    return Code(formatting.brief(tree, _SHOWN))
 
 
 def _call(name: str, arguments: Tree) -> Code:
@@ -121,7 +126,7 @@ def _state(state: State | None) -> list[str]:
         return ["not saved"]
     before, after = (f"at step {n}" if n else "not saved" for n in (state.before, state.after))
     changes = [
-        Code(f"{change.path}: {' → '.join(phrases.both_sides(change.before, change.after))}")
+        Code(f"{change.path}: {' → '.join(formatting.both_sides(change.before, change.after))}")
         for change in state.changed or ()
     ]
     return [f"before {before}, after {after}{', unchanged' * (state.changed == ())}", *changes]

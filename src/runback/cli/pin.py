@@ -4,7 +4,7 @@ import click
 
 from runback.cli import options
 from runback.cli.terminal import Terminal
-from runback.experiments.description import summarise
+from runback.query.description import summarise
 
 
 @click.command("pin")

@@ -11,10 +11,10 @@ import click
 from runback.cli import options
 from runback.cli.terminal import Terminal, text
 from runback.cli.verdicts import report
-from runback.core import phrases
 from runback.core.errors import Error
-from runback.runtime.commands import find_program
-from runback.runtime.jobs import Job, checked_tags, new_id
+from runback.query import formatting
+from runback.runtime.base.commands import find_program
+from runback.runtime.base.specs import Job, checked_tags, new_id
 
 _SHIM = "runback proxy --mcp -- SERVER COMMAND..."
 
@@ -61,7 +61,7 @@ def command(
 
 
 def _stand(port: int, run_id: str | None, tags: dict[str, str], source: str | None) -> int:
-    from runback.capture.proxy.standing import stand
+    from runback.proxy.standing import stand
 
     journal = options.journal()
     if source is not None:
@@ -71,7 +71,7 @@ def _stand(port: int, run_id: str | None, tags: dict[str, str], source: str | No
         return report(replay)
     job = Job(store=journal.url, run=new_id(run_id), name="proxy", tags=checked_tags(tags))
     stand(job, None, port, _wait)
-    steps = phrases.count(len(journal.show(job.run).steps), "step")
+    steps = formatting.count(len(journal.show(job.run).steps), "step")
     Terminal(stderr=True).line(text("Recorded run ", "dim"), text(job.run, "bold"), f": {steps}")
     return 0
 
@@ -91,9 +91,9 @@ def _wait(variables: dict[str, str]) -> None:
 
 
 def _shim(via: str | None, words: tuple[str, ...]) -> int:
-    from runback.capture.proxy import shim
-    from runback.capture.proxy.channel import Channel
-    from runback.capture.proxy.upstreams import PROXY_VARIABLE
+    from runback.proxy import shim
+    from runback.proxy.channel import Channel
+    from runback.proxy.upstreams import PROXY_VARIABLE
 
     url = via or os.environ.get(PROXY_VARIABLE)
     if url and shim.is_listening(port := shim.port_of(url)):

@@ -9,11 +9,11 @@ from rich.filesize import decimal
 from runback.cli import options
 from runback.cli.hints import with_store
 from runback.cli.terminal import Terminal, text
-from runback.core import phrases
 from runback.core.errors import Error
+from runback.query import formatting
 
 if TYPE_CHECKING:
-    from runback.upkeep.pruning import Prune
+    from runback.maintenance.pruning import Prune
 
 _SHOWN = 50
 _LEFT = {
@@ -71,7 +71,7 @@ def _show(terminal: Terminal, report: Prune) -> None:
         terminal.table(("RUN", "WHAT"), rows[:_SHOWN])
     if len(rows) > _SHOWN:
         terminal.line(text(f"And {len(rows) - _SHOWN:,} more. For all of them: --json", "dim"))
-    runs = phrases.count(len(report.pruned), "run")
+    runs = formatting.count(len(report.pruned), "run")
     if report.dry_run:
         terminal.line(f"A dry run: {runs} would be pruned. Nothing was changed.")
     else:
@@ -80,7 +80,7 @@ def _show(terminal: Terminal, report: Prune) -> None:
         terminal.line(text("Periods are set by [retention] in runback.toml, or --content.", "dim"))
     for each in report.pruned:
         if each.kept == "erased" and each.shared_with:
-            forks = phrases.count(len(each.shared_with), "fork")
+            forks = formatting.count(len(each.shared_with), "fork")
             again = with_store(f"runback prune --erase {shlex.quote(each.run)} --forks")
             terminal.line(
                 text(f"What {each.run} shares is still in {forks}. Use: {again}", "yellow")

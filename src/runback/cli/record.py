@@ -8,8 +8,8 @@ import click
 from runback.cli import endings, options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal
-from runback.core import phrases
 from runback.core.errors import Error
+from runback.query import formatting
 
 
 @click.command("record", context_settings={"allow_interspersed_args": False})
@@ -48,6 +48,6 @@ def command(
     batch = journal.record_each(each, words, tags=tags, stdout=output, **given)
     if as_json:
         options.print_json(batch.to_json())
-    recorded = f"Recorded {phrases.count(len(batch.runs), 'run')}. List them with: runback runs"
+    recorded = f"Recorded {formatting.count(len(batch.runs), 'run')}. List them with: runback runs"
     Terminal(stderr=True).line(hint(recorded))
     return batch.exit_code

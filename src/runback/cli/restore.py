@@ -7,8 +7,8 @@ import click
 from runback.cli import options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text, word
-from runback.core import phrases
-from runback.core.rollbacks import Restoring
+from runback.core.log.rollbacks import Restoring
+from runback.query import formatting
 
 _SHOWN = 200
 
@@ -38,7 +38,7 @@ def command(run: str, snapshot: str, dry_run: bool, as_json: bool) -> int:
 
 
 def show(terminal: Terminal, run: str, files: Restoring, *, is_over: bool) -> None:
-    count = phrases.count(len(files.changes), "path")
+    count = formatting.count(len(files.changes), "path")
     terminal.line(f"\n  In {files.root}, {count} {'put' if is_over else 'to put'} back")
     # What the run did not do is what the reader has to see.
     for change in sorted(files.changes, key=lambda c: not c["is_foreign"])[:_SHOWN]:

@@ -8,8 +8,8 @@ import click
 
 from runback.cli import markdown, options, packet
 from runback.cli.terminal import Terminal, text, word
-from runback.core import phrases
 from runback.core.errors import Error
+from runback.query import formatting
 
 
 @click.command("review")
@@ -43,7 +43,7 @@ def command(run: str, as_markdown: bool, output: str | None, as_json: bool) -> N
 
 def show(terminal: Terminal, sections: Iterable[packet.Section]) -> None:
     for index, (title, status, rows) in enumerate(sections):
-        heading = text(phrases.one_line(title), "bold")
+        heading = text(formatting.one_line(title), "bold")
         terminal.line("\n" * bool(index), heading, "  " * bool(status), word(status))
         # A recorded line break must not pass for the start of another line of the packet.
         terminal.fields(

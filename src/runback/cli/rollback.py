@@ -8,13 +8,13 @@ from runback.cli import options, restore
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text, word
 from runback.cli.verdicts import name_guards
-from runback.core import phrases
 from runback.core.errors import Error
-from runback.core.leftovers import leftovers
-from runback.core.rollbacks import GROUP, Rollback, Undoing
-from runback.experiments.description import next_for
+from runback.core.log.leftovers import leftovers
+from runback.core.log.rollbacks import GROUP, Rollback, Undoing
+from runback.query import formatting
+from runback.query.description import next_for
+from runback.recovery.group_rollback import effects_in_order
 from runback.recovery.rollback import CutShort
-from runback.recovery.together import effects_in_order
 
 
 @click.command("rollback")
@@ -121,7 +121,7 @@ def summary(rollback: Rollback) -> str:
 
 
 def describe(effect: Undoing) -> str:
-    called = effect.name if effect.input is None else phrases.call(effect.name, effect.input)
+    called = effect.name if effect.input is None else formatting.call(effect.name, effect.input)
     return f"step {effect.step} {called}: {_how(effect)}"
 
 

@@ -6,9 +6,9 @@ from rich.text import Text
 from runback.cli import options
 from runback.cli.hints import with_store
 from runback.cli.terminal import Terminal, join, text, word
-from runback.core import phrases
 from runback.core.records import Run
-from runback.experiments.description import summarise
+from runback.query import formatting
+from runback.query.description import summarise
 
 _PAGE = 50
 
@@ -51,12 +51,12 @@ def command(tags: dict[str, str], status: str | None, limit: int | None, as_json
 def _row(run: Run) -> list[Text | str]:
     notes = [f"fork of {run.parent}"] * bool(run.parent) + [f"{k}={v}" for k, v in run.tags.items()]
     took = run.ended and run.ended - run.started
-    notes += filter(None, [phrases.kept(run)])
+    notes += filter(None, [formatting.kept(run)])
     return [
         text(run.id, "bold"),
         word(run.status),
         f"{run.started.astimezone():%Y-%m-%d %H:%M:%S}",
-        phrases.duration(took.total_seconds()) if took else "",
+        formatting.duration(took.total_seconds()) if took else "",
         "" if run.step_count is None else str(run.step_count),
         join(run.name, "  ", text("  ".join(notes), "dim")),
     ]

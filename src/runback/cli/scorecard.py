@@ -7,7 +7,7 @@ import click
 
 from runback.cli import options
 from runback.cli.terminal import Terminal, text
-from runback.core import phrases
+from runback.query import formatting
 
 _SHARE, _NUMBER = "{:.1%}".format, "{:,}".format
 
@@ -39,7 +39,7 @@ def command(as_json: bool, **selection: Any) -> None:
         row("recovery_time", _duration),
         row("waiting_time", _duration, "waiting for people"),
     ]
-    terminal.line(text(f"Scorecard of {phrases.count(card.runs, 'run')}", "bold"))
+    terminal.line(text(f"Scorecard of {formatting.count(card.runs, 'run')}", "bold"))
     width = max(len(value) for _, value, _ in rows)
     terminal.fields(
         (label, text(value.ljust(width + 2)) + text(basis, "dim")) for label, value, basis in rows
@@ -65,4 +65,4 @@ def _shown(value: float | None, form: Callable[[Any], str]) -> str:
 
 
 def _duration(seconds: float) -> str:
-    return phrases.duration(seconds) if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+    return formatting.duration(seconds) if seconds < 7200 else f"{seconds / 3600:,.1f} h"

@@ -4,7 +4,7 @@ import click
 
 from runback.cli import endings, options
 from runback.core.errors import Error
-from runback.runtime.remedies import NOT_DONE
+from runback.runtime.extensions.rollback.compensation import NOT_DONE
 
 
 @click.command("settle")

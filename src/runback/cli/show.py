@@ -8,20 +8,20 @@ from typing import Any
 import click
 from rich.text import Text
 
-from runback.capture.reading import prompt_of, reply_of
 from runback.cli import gaps, options, rollback
 from runback.cli.hints import with_store
 from runback.cli.terminal import STYLES, Terminal, join, text, word
-from runback.core import phrases
 from runback.core.errors import Error
-from runback.core.leftovers import leftovers
-from runback.core.parting import original_world
+from runback.core.log.leftovers import leftovers
+from runback.core.log.timeline import ancestors
+from runback.core.log.usage import model_calls, usage_of
 from runback.core.records import Run, Step
-from runback.core.timeline import ancestors
-from runback.core.usage import model_calls, usage_of
-from runback.experiments.description import describe_group, next_for
-from runback.experiments.files import FilesOf
-from runback.experiments.summaries import (
+from runback.core.replay.divergence import original_world
+from runback.query import formatting
+from runback.query.conversations import prompt_of, reply_of
+from runback.query.description import describe_group, next_for
+from runback.query.files import FilesOf
+from runback.query.summaries import (
     agent_of,
     fidelity_of,
     gaps_in_words,
@@ -72,8 +72,10 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
     branch = recording.opening.branch
     usage, lives = usage_of(recording.every_step), len(recording.timeline.lives)
     commit, dirty = conditions["commit"], len(conditions["dirty"] or ())
-    code = commit and commit[:12] + (f" with {phrases.count(dirty, 'dirty file')}" if dirty else "")
-    calls = phrases.count(usage["model_calls"], "call")
+    code = commit and commit[:12] + (
+        f" with {formatting.count(dirty, 'dirty file')}" if dirty else ""
+    )
+    calls = formatting.count(usage["model_calls"], "call")
     stale, source = original_world(recording), conditions.get("source")
     started = f"{run.started.astimezone():%Y-%m-%d %H:%M:%S %Z}"
     is_undated = source and not source["has_times"]
@@ -86,16 +88,16 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
             ("imported", _source(run) if source else None),
             ("fork of", f"{branch.run}, at step {branch.at}" if branch else None),
             ("started", f"not known; imported {started}" if is_undated else started),
-            ("resumed", phrases.count(lives, "time") if lives else None),
+            ("resumed", formatting.count(lives, "time") if lives else None),
             ("workspace", os.fsdecode(recording.workspace.root) if recording.workspace else None),
             ("tags", "  ".join(f"{name}={value}" for name, value in run.tags.items()) or None),
             ("group", _group(group["group"], group["members"])),
             ("links", "\n".join(_link(run.id, **link) for link in group["links"]) or None),
-            ("kept", phrases.kept(run)),
+            ("kept", formatting.kept(run)),
             ("identity", run.identity),
             ("code", ", ".join(filter(None, (code, conditions["python"]))) or None),
             ("model", ", ".join(models_of(run)) or None),
-            ("usage", f"{calls}, {phrases.tokens(usage)}" if usage["model_calls"] else None),
+            ("usage", f"{calls}, {formatting.tokens(usage)}" if usage["model_calls"] else None),
         ]
     )
     terminal.line()
@@ -106,7 +108,7 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
     terminal.line()
     terminal.fields(
         [
-            ("outcome", "expired" if recording.pruning else phrases.outcome(recording.outcome)),
+            ("outcome", "expired" if recording.pruning else formatting.outcome(recording.outcome)),
             ("rollback", rollback.summary(run.rollback) if run.rollback else None),
             ("in the inbox", "\n".join(map(str, leftovers(recording))) or None),
             ("not captured", "\n".join(gaps_in_words(run.gaps)) or None),
@@ -143,7 +145,7 @@ def _timeline_row(step: Step, run: Run, files: FilesOf, stale: list[int]) -> lis
     if step.number in stale:
         notes.append(text("of the original world", "yellow"))
     if changed := (files.of_step(step._receipt) or {}).get("changed"):
-        notes.append(text(phrases.count(len(changed), "file"), "cyan"))
+        notes.append(text(formatting.count(len(changed), "file"), "cyan"))
     what, answer = summary_of(step)
     return [
         text(f"{step.number:>4}", "dim"),
@@ -168,7 +170,7 @@ def _show_step(terminal: Terminal, step: Step, described: dict[str, Any]) -> Non
             ("undone by", f"step {step.undone_by}" if step.undone_by else None),
             ("files changed", "\n".join(changed) or None),
             ("files read", "\n".join(files.get("read", ())) or None),
-            ("settings", phrases.brief(prompt.settings) if prompt and prompt.settings else None),
+            ("settings", formatting.brief(prompt.settings) if prompt and prompt.settings else None),
             ("content", ", ".join(f"{p} {a.replace('_', ' ')}" for p, a in lacking) or None),
             ("not captured", "\n".join(map(str, step.gaps)) or None),
         ]
@@ -178,7 +180,7 @@ def _show_step(terminal: Terminal, step: Step, described: dict[str, Any]) -> Non
         reply = reply_of(step._recording, step._receipt)
         parts = parts[2:] if reply else parts[1:]
         for message in (*prompt.messages, *filter(None, [reply])):
-            calls = [phrases.call(each.name, each.arguments) for each in message.tool_calls]
+            calls = [formatting.call(each.name, each.arguments) for each in message.tool_calls]
             title = join(word(message.role, "bold"), " (the answer)" * (message is reply))
             _section(terminal, title, "\n".join(filter(None, [message.text, *calls])))
     for part in ["asked"] * bool(step.approval) + parts:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from runback.cli.gaps import say_if_nothing_was_recorded, suggest_steps
 from runback.cli.terminal import Terminal, text, word
-from runback.core import containment, guards, phrases
 from runback.core.codec import Tree
-from runback.core.findings import ContainedWrite, Gap, Mismatch
-from runback.core.verdict import Replay
-from runback.experiments.summaries import gaps_in_words
+from runback.core.log.diagnostics import ContainedWrite, Gap, Mismatch
+from runback.core.policy import containment, guard_levels
+from runback.core.replay.verdict import Replay
+from runback.query import formatting
+from runback.query.summaries import gaps_in_words
 
 EXIT_CODES = {"match": 0, "drift": 1, "unverifiable": 3}
 
@@ -19,17 +20,17 @@ def report(replay: Replay) -> int:
     """Tells the verdict, and gives its exit code."""
     notes = Terminal(stderr=True)
     say_if_nothing_was_recorded(notes, replay.steps, [*replay.gaps, *replay.uncaptured])
-    matched = f"{replay.matched} of {phrases.count(replay.steps, 'step')} matched"
+    matched = f"{replay.matched} of {formatting.count(replay.steps, 'step')} matched"
     if replay.drifts:
         matched = f"today's world answers otherwise; the agent made {replay.matched} of its "
-        matched += phrases.count(replay.steps, "call")
+        matched += formatting.count(replay.steps, "call")
     notes.line(f"Replay of {replay.run}: ", word(replay.verdict, "bold"), f" ({matched})")
     if replay.asked:
-        drifted = f"{len(replay.drifts)} of {phrases.count(len(replay.asked), 'read')}"
+        drifted = f"{len(replay.drifts)} of {formatting.count(len(replay.asked), 'read')}"
         notes.line(f"Asked of today's world: {drifted} drifted.")
     for drift in replay.drifts:
         notes.line(text(drift, "bold"))
-        then, now = phrases.both_sides(drift.expected, drift.got)
+        then, now = formatting.both_sides(drift.expected, drift.got)
         notes.fields([("then", text(then, "red")), ("now", text(now, "green"))])
     is_shown = replay.first_mismatch in replay.drifts
     explain(notes, None if is_shown else replay.first_mismatch, replay.gaps)
@@ -57,9 +58,9 @@ def name_contained(terminal: Terminal, writes: Sequence[ContainedWrite]) -> None
 
 def fork_cautions(ran_contained: int, from_original_world: int) -> list[tuple[str, str | None]]:
     """The fields that say, of many forks, how many did not meet quite the world that they made."""
-    contained = f"{phrases.count(ran_contained, 'fork')} ran a tool that met today's files"
+    contained = f"{formatting.count(ran_contained, 'fork')} ran a tool that met today's files"
     stale = (
-        f"{phrases.count(from_original_world, 'fork')} got results from the original world, "
+        f"{formatting.count(from_original_world, 'fork')} got results from the original world, "
         "after parting from the recording"
     )
     return [
@@ -69,7 +70,7 @@ def fork_cautions(ran_contained: int, from_original_world: int) -> list[tuple[st
 
 
 def name_guards(terminal: Terminal, guard: str | None, file_guard: str | None) -> None:
-    for line in guards.in_words(guard, file_guard):
+    for line in guard_levels.in_words(guard, file_guard):
         terminal.line(text(line, "dim"))
 
 
@@ -101,7 +102,7 @@ def explain(terminal: Terminal, mismatch: Mismatch | None, gaps: Sequence[Gap]) 
 
 
 def sides(terminal: Terminal, expected: Tree, got: Tree) -> None:
-    before, after = phrases.both_sides(expected, got)
+    before, after = formatting.both_sides(expected, got)
     terminal.fields([("recorded", text(before, "red")), ("now", text(after, "green"))])
 
 
@@ -109,5 +110,7 @@ def _call(summary: Tree) -> str:
     if summary is None:
         return "(no call)"
     return (
-        phrases.call(summary["name"], summary["input"]) if "input" in summary else summary["name"]
+        formatting.call(summary["name"], summary["input"])
+        if "input" in summary
+        else summary["name"]
     )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from runback.core.stored_names import stored_as
 
 if TYPE_CHECKING:
-    from runback.core.findings import Mismatch
+    from runback.core.log.diagnostics import Mismatch
 
 
 @stored_as("runback.core.errors:Error")

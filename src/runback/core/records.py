@@ -10,17 +10,18 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
-from runback.core import approvals, ledger
-from runback.core.checkpoints import Checkpoint, checkpoints
 from runback.core.codec import decode_leniently
-from runback.core.entries import Receipt, moment
 from runback.core.errors import Error
-from runback.core.findings import Gap
-from runback.core.leftovers import latest_report
-from runback.core.modes import gaps_of
-from runback.core.recording import Recording
-from runback.core.rollbacks import Rollback
-from runback.core.values import UNCAPTURED, Ref
+from runback.core.log import ledger
+from runback.core.log.checkpoints import Checkpoint, checkpoints
+from runback.core.log.diagnostics import Gap
+from runback.core.log.entries import Receipt, moment
+from runback.core.log.leftovers import latest_report
+from runback.core.log.recording import Recording
+from runback.core.log.rollbacks import Rollback
+from runback.core.policy import approvals
+from runback.core.replay.modes.base import gaps_of
+from runback.core.values.hashing import UNCAPTURED, Ref
 
 PARTLY_ROLLED_BACK = "partly_rolled_back"
 STATUSES = (

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from runback.core import durations, expressions
-from runback.core.entries import KINDS
 from runback.core.errors import Error
+from runback.core.log.entries import KINDS
 from runback.core.redaction.fields import is_path
 from runback.core.settings import (
     LEVELS,

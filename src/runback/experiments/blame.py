@@ -9,19 +9,19 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from runback.core.changes import Change
 from runback.core.codec import Tree
-from runback.core.compare import first_difference
-from runback.core.containment import merged
+from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
-from runback.core.findings import ContainedWrite
-from runback.core.guards import weakest
-from runback.core.intervals import Rate, rate
-from runback.core.recording import Recording
+from runback.core.log.diagnostics import ContainedWrite
+from runback.core.log.recording import Recording
+from runback.core.policy.containment import merged
+from runback.core.policy.guard_levels import weakest
+from runback.core.replay.changes import Change
 from runback.core.reports import Reportable
-from runback.core.search import Finding, Question, Tally, is_like, search
-from runback.experiments.lab import Lab, Trial
+from runback.experiments.blame_search import Finding, Question, Tally, is_like, search
+from runback.experiments.runner import Lab, Trial
 from runback.experiments.suspects import Suspects, answer_of, counterparts, odd_decision, portable
+from runback.query.intervals import Rate, rate
 from runback.store.reader import load
 
 MAX_SAMPLES = 120

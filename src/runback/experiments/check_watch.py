@@ -21,7 +21,7 @@ from types import CodeType
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from runback.runtime import hooks
+from runback.runtime.base import patching
 
 _BOOT = str(Path(__file__).with_name("check_boot"))
 _MAX_SCRIPT_BYTES = 100_000
@@ -111,7 +111,7 @@ def _install() -> None:
         return original(owner, *args)
 
     for cls in (sqlite3.Connection, sqlite3.Cursor):
-        hooks.patch_builtin_type(cls, "execute", note_databases)
+        patching.patch_builtin_type(cls, "execute", note_databases)
 
 
 def _note_opening(event: str, args: tuple[Any, ...]) -> None:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from runback.core.errors import Error
 from runback.experiments import check_watch
-from runback.runtime.manner import run_to_end
+from runback.runtime.base.concurrency import run_to_end
 
 Check: TypeAlias = str | Callable[[dict[str, Any]], object]
 """A shell command or a function. Either gets the run as `show --json` prints it."""

@@ -17,20 +17,20 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from runback.core.changes import Change
-from runback.core.containment import merged
-from runback.core.entries import moment
 from runback.core.errors import Error
-from runback.core.findings import ContainedWrite
-from runback.core.guards import weakest
-from runback.core.intervals import Shift, paired_shift
-from runback.core.recording import Recording
+from runback.core.log.diagnostics import ContainedWrite
+from runback.core.log.entries import moment
+from runback.core.log.recording import Recording
+from runback.core.log.usage import model_calls
+from runback.core.policy.containment import merged
+from runback.core.policy.guard_levels import weakest
+from runback.core.replay.changes import Change
 from runback.core.reports import Reportable
 from runback.core.settings import Price
-from runback.core.usage import model_calls
-from runback.experiments.lab import NO_CONTROL, Lab, Trial
-from runback.experiments.losses import fence, has_acted
-from runback.experiments.spending import Spending, from_position, really_spent, total
+from runback.experiments.runner import NO_CONTROL, Lab, Trial
+from runback.experiments.worker_failures import fence, has_acted
+from runback.query.cost import Spending, from_position, really_spent, total
+from runback.query.intervals import Shift, paired_shift
 from runback.store import Store, experiments
 from runback.store.database import Damaged
 from runback.store.reader import find_run, list_runs, load

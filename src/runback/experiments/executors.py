@@ -10,12 +10,12 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
 from runback.core.errors import Error
-from runback.core.recording import Recording
+from runback.core.log.recording import Recording
 from runback.experiments import rerun
 from runback.experiments.changing import Functions
-from runback.runtime.jobs import Job, Report
-from runback.runtime.supervision import Output
-from runback.runtime.warm import Warm
+from runback.launch.supervision import Output
+from runback.launch.warm import Warm
+from runback.runtime.base.specs import Job, Report
 
 
 class Executor(Protocol):

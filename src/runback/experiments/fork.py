@@ -9,25 +9,25 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from runback.capture.reading import meaning_of, reply_of
-from runback.core.changes import Change
 from runback.core.codec import Tree
-from runback.core.compare import first_difference
-from runback.core.diff import compare_outcomes, outcome_is_known
-from runback.core.entries import Receipt
+from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
-from runback.core.findings import ContainedWrite, Findings, Gap, Mismatch
-from runback.core.fork_checks import check_change
-from runback.core.guards import new_refusal
-from runback.core.jumps import jump_to
-from runback.core.parting import original_world
-from runback.core.recording import Recording
+from runback.core.log.diagnostics import ContainedWrite, Findings, Gap, Mismatch
+from runback.core.log.entries import Receipt
+from runback.core.log.recording import Recording
+from runback.core.log.usage import model_calls, usage_of
+from runback.core.policy.guard_levels import new_refusal
+from runback.core.replay.changes import Change
+from runback.core.replay.checkpoint_skip import jump_to
+from runback.core.replay.divergence import original_world
+from runback.core.replay.fork_checks import check_change
+from runback.core.replay.sandbox import CONTAINED
 from runback.core.reports import Reportable
-from runback.core.sandbox import CONTAINED
-from runback.core.usage import model_calls, usage_of
-from runback.experiments.comparison import changed_files
+from runback.experiments.diff.comparison import changed_files
+from runback.experiments.diff.steps import compare_outcomes, outcome_is_known
 from runback.experiments.inheritance import Part, inherit
-from runback.runtime.jobs import Job, Report
+from runback.query.conversations import meaning_of, reply_of
+from runback.runtime.base.specs import Job, Report
 from runback.store import open_store
 from runback.store.reader import load
 

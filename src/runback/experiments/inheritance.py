@@ -12,10 +12,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from runback.core.changes import Change
 from runback.core.codec import parse, serialise
-from runback.core.recording import Recording
+from runback.core.log.recording import Recording
 from runback.core.redaction import mentions
+from runback.core.replay.changes import Change
 
 Part = dict[str, Any]
 _LASTING = ("model", "set", "instructions", "tool", "policy")

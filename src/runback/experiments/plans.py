@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from runback.core.codec import decode, encode
 from runback.core.errors import Error
 from runback.core.redaction import Redactor
-from runback.experiments.blames import forget_blames
+from runback.experiments.blame_results import forget_blames
 from runback.experiments.cohort import Plan, Row
 from runback.store import Store, experiments
 

@@ -10,19 +10,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from runback.capture import proxy
-from runback.core.entries import moment
+from runback import proxy
 from runback.core.errors import Error, NeedsConsent
-from runback.core.findings import Findings, Gap
-from runback.core.recording import Recording
-from runback.core.verdict import Replay, judge
-from runback.runtime import agents, launcher
-from runback.runtime.inprocess import call_agent
-from runback.runtime.jobs import Job, Report
-from runback.runtime.redacting import in_recorded_terms
-from runback.runtime.staging import staged
-from runback.runtime.starting import start_again
-from runback.runtime.supervision import Output
+from runback.core.log.diagnostics import Findings, Gap
+from runback.core.log.entries import moment
+from runback.core.log.recording import Recording
+from runback.core.replay.verdict import Replay, judge
+from runback.launch import launcher
+from runback.launch.inprocess import call_agent
+from runback.launch.scratch_workspace import staged
+from runback.launch.supervision import Output
+from runback.runtime.base.redacting import in_recorded_terms
+from runback.runtime.base.specs import Job, Report
+from runback.sdk import agents
+from runback.sdk.bootstrap import start_again
 from runback.store import open_store
 
 
@@ -61,10 +62,10 @@ def rerun(
 ) -> Report:
     recording.require_content()
     if recording.launch.imported:
-        from runback.experiments import standin
+        from runback.experiments import synthetic_agent
 
         with launcher.with_private_folder(job) as job:
-            return standin.run(job, recording, functions or {})
+            return synthetic_agent.run(job, recording, functions or {})
     tools = job.change.tools if job.change else {}
     if not agent and (inner := [name for name in functions or () if "<" in tools.get(name, "")]):
         raise Error(

@@ -9,17 +9,17 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from runback.capture.reading import prompt_of
-from runback.core.changes import Change
-from runback.core.compare import first_difference
+from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
-from runback.core.intervals import Rate, Shift, rate, shift
-from runback.core.recording import Recording
-from runback.core.usage import model_calls
-from runback.core.verdict import outcome_difference
+from runback.core.log.recording import Recording
+from runback.core.log.usage import model_calls
+from runback.core.replay.changes import Change
+from runback.core.replay.verdict import outcome_difference
 from runback.experiments.fork import Fork, gist
-from runback.experiments.lab import NO_CONTROL, Lab, Trial
-from runback.runtime.jobs import new_id
+from runback.experiments.runner import NO_CONTROL, Lab, Trial
+from runback.query.conversations import prompt_of
+from runback.query.intervals import Rate, Shift, rate, shift
+from runback.runtime.base.specs import new_id
 
 
 class Measure(msgspec.Struct, frozen=True):

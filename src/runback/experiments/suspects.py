@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from runback.capture.reading import meaning_of, reply_of
-from runback.core.alignment import align
-from runback.core.changes import Change
 from runback.core.codec import Tree, serialise
-from runback.core.compare import first_difference
-from runback.core.diff import compare_steps
-from runback.core.entries import Receipt
-from runback.core.history import History
-from runback.core.recording import Recording
-from runback.core.sandbox import can_be_run_again, may_only_read
-from runback.core.search import Question
-from runback.core.timeline import ancestors
+from runback.core.compare.difference import first_difference
+from runback.core.log.entries import Receipt
+from runback.core.log.recording import Recording
+from runback.core.log.timeline import ancestors
+from runback.core.replay.changes import Change
+from runback.core.replay.matcher import History
+from runback.core.replay.sandbox import can_be_run_again, may_only_read
+from runback.experiments.blame_search import Question
+from runback.experiments.diff.alignment import align
+from runback.experiments.diff.steps import compare_steps
 from runback.experiments.fork import gist
+from runback.query.conversations import meaning_of, reply_of
 
 _READS = ("tool", "http", "process", "memory", "retrieval")
 

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from runback.core.errors import Error
-from runback.core.recording import Recording
+from runback.core.log.recording import Recording
 from runback.core.records import Run
 from runback.experiments import rerun
 from runback.journal.reading import Command, Reading, words_of
-from runback.runtime.jobs import Job
-from runback.runtime.supervision import Output
+from runback.launch.supervision import Output
+from runback.runtime.base.specs import Job
 
 if TYPE_CHECKING:
-    from runback.evidence.claims import Claims
+    from runback.reports.claims import Claims
 
 
 class Claiming(Reading):
@@ -33,7 +33,7 @@ class Claiming(Reading):
         That runs nothing. With `live` they are also set against today's answers, by a live replay
         that takes the other options as `replay` does.
         """
-        from runback.evidence.claims import check_claims
+        from runback.reports.claims import check_claims
 
         recording, findings = self._find(run)._recording, None
         if live:

@@ -8,29 +8,30 @@ from typing import Any, Unpack
 
 from msgspec.structs import replace
 
-from runback.core.diff import Diff
 from runback.core.errors import Error
-from runback.core.fork_checks import check_change, require_change
 from runback.core.records import Run
-from runback.core.verdict import Replay
-from runback.experiments import checks, cohort, comparison, conducting, rerun
+from runback.core.replay.fork_checks import check_change, require_change
+from runback.core.replay.verdict import Replay
+from runback.experiments import checks, cohort, cohort_runner, rerun
 from runback.experiments.blame import MAX_SAMPLES, Blame, blame
-from runback.experiments.blames import keep_blame
+from runback.experiments.blame_results import keep_blame
 from runback.experiments.changing import Changes, Functions, change_of
 from runback.experiments.checks import Check
 from runback.experiments.cohort import Cohort
-from runback.experiments.conducting import CohortOptions
+from runback.experiments.cohort_runner import CohortOptions
+from runback.experiments.diff import comparison
+from runback.experiments.diff.steps import Diff
 from runback.experiments.executors import Once, open_executor
 from runback.experiments.fork import Fork
-from runback.experiments.lab import Lab
 from runback.experiments.plans import refilled
+from runback.experiments.runner import Lab
 from runback.experiments.samples import sample
-from runback.experiments.selection import Moment, select
 from runback.journal.reading import Command, Reading, words_of
-from runback.runtime.clock import now
-from runback.runtime.jobs import Job, checked_tags, new_id
-from runback.runtime.redacting import redactor_for
-from runback.runtime.supervision import Output
+from runback.launch.supervision import Output
+from runback.query.selection import Moment, select
+from runback.runtime.base.clock import now
+from runback.runtime.base.redacting import redactor_for
+from runback.runtime.base.specs import Job, checked_tags, new_id
 from runback.store.experiments import plans
 
 
@@ -132,7 +133,7 @@ class Experimenting(Reading):
             command=words_of(command),
             from_checkpoint=from_checkpoint,
         )
-        return conducting.conduct(self._store, plan, check, functions, options)
+        return cohort_runner.conduct(self._store, plan, check, functions, options)
 
     def resume_cohort(
         self,
@@ -141,12 +142,12 @@ class Experimenting(Reading):
         retry: bool = False,
         check: Check | None = None,
         tool: Functions | None = None,
-        **options: Unpack[conducting.Options],
+        **options: Unpack[cohort_runner.Options],
     ) -> Cohort:
         """Tries the runs that are still pending, and with `retry` those that could not be judged.
         A check or a tool that was given as a function has to be given again."""
         plan = refilled(cohort.read_plan(self._store, id), redactor_for())
-        return conducting.conduct(
+        return cohort_runner.conduct(
             self._store, plan, check or plan.check, tool or {}, options, retry=retry
         )
 

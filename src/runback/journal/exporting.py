@@ -13,8 +13,8 @@ from runback.journal.reading import Reading
 from runback.store import open_store
 
 if TYPE_CHECKING:
-    from runback.exchange.copying import Copying
-    from runback.exchange.exporting import Export
+    from runback.interop.copying import Copying
+    from runback.interop.exporting import Export
 
 
 class Exporting(Reading):
@@ -31,7 +31,7 @@ class Exporting(Reading):
         """Writes a `bundle`; or `receipts`, the default for a `.jsonl` file; or `otlp` spans, which
         can also go to a collector's `endpoint`. A bundle always has the content, and with `files`
         the workspace's snapshots, which are not redacted. The others have it only if asked."""
-        from runback.exchange import exporting
+        from runback.interop import exporting
 
         path = None if file is None else Path(file).expanduser()
         if path and not format and path.suffix.lower() in (".html", ".htm"):
@@ -57,7 +57,7 @@ class Exporting(Reading):
     ) -> Copying:
         """Copies runs, with their files, to another store, where they go on from now on. With
         `stay` they go on here. In the other place a run can be read, replayed and forked."""
-        from runback.exchange.copying import copy
+        from runback.interop.copying import copy
 
         if not (found := [run.id for run in self._find_all(runs)]):
             raise Error("There is no run to copy.", "Name one, or list them: runback runs")

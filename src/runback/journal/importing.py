@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from runback.core.errors import Error
 from runback.journal.reading import Reading
-from runback.runtime.configuration import find_settings
-from runback.runtime.jobs import checked_tags
+from runback.runtime.base.configuration import find_settings
+from runback.runtime.base.specs import checked_tags
 
 if TYPE_CHECKING:
-    from runback.exchange.importing import Import, Progress
+    from runback.interop.importing import Import, Progress
 
 _Path = str | os.PathLike[str]
 
@@ -29,7 +29,7 @@ class Importing(Reading):
         """Makes runs of the traces in these files and folders. A bad file does not stop the rest:
         it is listed in the report's `refused`. If there is no run at all, that is an `Error`.
         `progress` gets how many are done, of how many, and of what: "files" or "traces"."""
-        from runback.exchange.importing import import_files
+        from runback.interop.importing import import_files
 
         given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
         places = [Path(os.path.expanduser(path)) for path in given]

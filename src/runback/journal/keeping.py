@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from runback.core.errors import Error
+from runback.core.log.retention import ERASED
 from runback.core.records import Run
-from runback.core.retention import ERASED
 from runback.core.settings import Retention
 from runback.core.settings_file import check_retention
 from runback.journal.reading import Reading
-from runback.runtime.configuration import find_settings
-from runback.store import upkeep
+from runback.runtime.base.configuration import find_settings
+from runback.store import maintenance
 
 if TYPE_CHECKING:
-    from runback.upkeep.checking import Check
-    from runback.upkeep.pruning import Prune
+    from runback.maintenance.checking import Check
+    from runback.maintenance.pruning import Prune
 
 
 class Keeping(Reading):
@@ -27,7 +27,7 @@ class Keeping(Reading):
     ) -> Prune:
         """Removes what has been kept for long enough. `content` and `hashes` are spans of time,
         such as "30d", in place of those in `[retention]`; `[retention.effects]` still holds."""
-        from runback.upkeep.pruning import prune
+        from runback.maintenance.pruning import prune
 
         rules = find_settings(os.getcwd()).retention
         check_retention(Retention(content, hashes), lambda key, _: f"`{key}`")
@@ -44,7 +44,7 @@ class Keeping(Reading):
     ) -> Prune:
         """Takes the content, hashes and tags of these runs, and of those that have all the `tags`,
         off the disk now. A fork keeps what it shares, unless `forks` has it erased too."""
-        from runback.upkeep.pruning import prune, to_erase
+        from runback.maintenance.pruning import prune, to_erase
 
         named, tagged = self._find_all(runs), self.runs(tags=tags) if tags else []
         if not (named or tagged):
@@ -61,17 +61,17 @@ class Keeping(Reading):
 
     def pin(self, run: Run | str) -> Run:
         """Keeps the run from being pruned or erased."""
-        upkeep.pin(self._store, (found := self._find(run)).id, is_pinned=True)
+        maintenance.pin(self._store, (found := self._find(run)).id, is_pinned=True)
         return self._find(found)
 
     def unpin(self, run: Run | str) -> Run:
         """Lets it be pruned or erased again."""
-        upkeep.pin(self._store, (found := self._find(run)).id, is_pinned=False)
+        maintenance.pin(self._store, (found := self._find(run)).id, is_pinned=False)
         return self._find(found)
 
     def check(self, *, progress: Callable[[int, int], object] | None = None) -> Check:
         """Verifies the whole store, and changes nothing. `progress` gets how many runs are done,
         and how many there are."""
-        from runback.upkeep.checking import check
+        from runback.maintenance.checking import check
 
         return check(self._store, progress or max)

@@ -8,9 +8,9 @@ from typing import Any, overload
 
 from runback.core.errors import Error
 from runback.core.records import Run, Step
-from runback.experiments import description
-from runback.experiments.files import FilesOf
-from runback.runtime.jobs import checked_tags
+from runback.query import description
+from runback.query.files import FilesOf
+from runback.runtime.base.specs import checked_tags
 from runback.store import open_store, reader
 
 Command = Sequence[str | os.PathLike[str]]

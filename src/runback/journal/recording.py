@@ -9,20 +9,21 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from runback.capture import proxy
+from runback import proxy
 from runback.core.errors import Error
-from runback.core.outcomes import id_taken
 from runback.core.records import Run
-from runback.experiments.description import summarise
+from runback.core.replay.outcomes import id_taken
 from runback.journal.reading import Command, words_of
 from runback.journal.recovering import Recovering
-from runback.runtime import conditions, launcher
-from runback.runtime.commands import is_python, main_file
-from runback.runtime.configuration import project_settings
-from runback.runtime.jobs import Job, checked_group, checked_identity, checked_tags, new_id
-from runback.runtime.replacements import check_reference
-from runback.runtime.starting import check_workspace
-from runback.runtime.supervision import Output
+from runback.launch import launcher
+from runback.launch.supervision import Output
+from runback.query.description import summarise
+from runback.runtime.base import environment
+from runback.runtime.base.commands import is_python, main_file
+from runback.runtime.base.configuration import project_settings
+from runback.runtime.base.import_reference import check_reference
+from runback.runtime.base.specs import Job, checked_group, checked_identity, checked_tags, new_id
+from runback.sdk.bootstrap import check_workspace
 from runback.store import reader
 from runback.store.leases import new_token
 
@@ -120,7 +121,7 @@ class Recording(Recovering):
 def _require_same_command(run: Run, job: Job) -> None:
     """The program may have moved, as into another environment."""
     launch = run._recording.launch
-    typed = conditions.launch(job.command).command
+    typed = environment.launch(job.command).command
     if launch.function or run.parent or launch.command[1:] != typed[1:] or run.name != job.name:
         raise id_taken(run.id, "of another command")
 

@@ -7,17 +7,17 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from runback.core import ledger
 from runback.core.codec import encode
-from runback.core.entries import Receipt, Rewind
 from runback.core.errors import Error
-from runback.core.findings import Wait
-from runback.core.inbox import Pending, pending
-from runback.core.leftovers import commands_for, covered_by, has_files_left, leftovers
-from runback.core.recording import Recording
+from runback.core.log import ledger
+from runback.core.log.diagnostics import Wait
+from runback.core.log.entries import Receipt, Rewind
+from runback.core.log.leftovers import commands_for, covered_by, has_files_left, leftovers
+from runback.core.log.recording import Recording
+from runback.core.policy.inbox import Pending, pending
 from runback.core.records import PARTLY_ROLLED_BACK, Run
-from runback.core.values import Value
-from runback.runtime.clock import now
+from runback.core.values.hashing import Value
+from runback.runtime.base.clock import now
 from runback.store import Store
 from runback.store.database import Damaged
 from runback.store.leases import Lease

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
-from runback.core.checkpoints import snapshot_id
 from runback.core.errors import Error
-from runback.core.outcomes import require_code
-from runback.core.rollbacks import Restoring
-from runback.runtime.configuration import find_settings
+from runback.core.log.checkpoints import snapshot_id
+from runback.core.log.rollbacks import Restoring
+from runback.core.replay.outcomes import require_code
+from runback.runtime.base.configuration import find_settings
 from runback.store import Store
 from runback.store.leases import Lease
 from runback.store.objects import Objects
@@ -18,8 +18,8 @@ from runback.store.writer import Writer
 
 def restore(store: Store, run: str, snapshot: str, *, dry_run: bool) -> Restoring:
     """Puts the files back to any snapshot of the run. Effects and history stay as they are."""
-    from runback.runtime.files import open_workspace
-    from runback.runtime.restoring import Restorer, snapshots_of
+    from runback.runtime.extensions.workspace.restoring import Restorer, snapshots_of
+    from runback.runtime.extensions.workspace.tracking import open_workspace
 
     with Lease.held(store, run):
         recording = load(store, run)

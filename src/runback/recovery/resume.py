@@ -7,17 +7,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from runback.core import outcomes
 from runback.core.errors import Waiting
-from runback.core.findings import Findings
-from runback.core.jumps import jump_to, require_no_doubt
-from runback.core.prospects import open_steps, prospect_of
+from runback.core.log.diagnostics import Findings
+from runback.core.replay import outcomes
+from runback.core.replay.checkpoint_skip import jump_to, require_no_doubt
+from runback.core.replay.resume_plan import open_steps, prospect_of
 from runback.experiments import rerun
-from runback.runtime.jobs import Job
-from runback.runtime.losses import require_no_losses
-from runback.runtime.repeats import require_no_repeats
-from runback.runtime.starting import bring_workspace
-from runback.runtime.supervision import Output
+from runback.launch.supervision import Output
+from runback.runtime.base.specs import Job
+from runback.runtime.extensions.resume.lost_work import require_no_losses
+from runback.runtime.extensions.resume.repeated_work import require_no_repeats
+from runback.sdk.bootstrap import bring_workspace
 from runback.store import open_store
 from runback.store.leases import Lease
 from runback.store.reader import load

@@ -9,24 +9,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from runback.core.checkpoints import position_of
 from runback.core.errors import Error
-from runback.core.failures import classify, latest_viable
-from runback.core.findings import Findings
-from runback.core.ledger import attempt_around
-from runback.core.outcomes import failed_early, note_exit, require_code
-from runback.core.recording import Recording
+from runback.core.log.checkpoints import position_of
+from runback.core.log.diagnostics import Findings
+from runback.core.log.ledger import attempt_around
+from runback.core.log.recording import Recording
+from runback.core.log.rollbacks import UNDER_WAY, Rollback, Wish
+from runback.core.log.timeline import ancestors
 from runback.core.records import Run
-from runback.core.rollbacks import UNDER_WAY, Rollback, Wish
+from runback.core.replay.failures import classify, latest_viable
+from runback.core.replay.outcomes import failed_early, note_exit, require_code
 from runback.core.settings import Settings
-from runback.core.timeline import ancestors
 from runback.experiments import rerun
-from runback.launch import fence
-from runback.runtime.configuration import find_settings
-from runback.runtime.jobs import Job
-from runback.runtime.manner import SYNC, drive
-from runback.runtime.rollback import conclude, to_reach, undo_effects
-from runback.runtime.undoing import is_due
+from runback.isolation import fence
+from runback.runtime.base.concurrency import SYNC, drive
+from runback.runtime.base.configuration import find_settings
+from runback.runtime.base.specs import Job
+from runback.runtime.extensions.rollback.protocol import conclude, to_reach, undo_effects
+from runback.runtime.extensions.rollback.undo import is_due
 from runback.store import open_store
 from runback.store.groups import group_of
 from runback.store.leases import Lease

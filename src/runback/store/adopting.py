@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 
 import msgspec
 
-from runback.core.entries import Entry, Opening, Receipt, link_after, pack_entry, unpack_entry
 from runback.core.errors import Error
-from runback.core.values import Value
+from runback.core.log.entries import Entry, Opening, Receipt, link_after, pack_entry, unpack_entry
+from runback.core.values.hashing import Value
 from runback.store.database import Conflict
 from runback.store.packs import Packer
 from runback.store.sql import Batch, Claim, EntryRow, RunRow, Standing, Store, add_blobs, add_run

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from runback.core.entries import Rewind, link_after, pack_entry
-from runback.core.groups import WHOLE, Decision, Link, Token
-from runback.core.recording import Recording
+from runback.core.log.entries import Rewind, link_after, pack_entry
+from runback.core.log.groups import WHOLE, Decision, Link, Token
+from runback.core.log.recording import Recording
 from runback.store.database import Concurrent, Damaged, Statement
 from runback.store.leases import is_held
 from runback.store.sql import RUN_SHIFT, Claim, EntryRow, Store, add_entries, seize

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import zstandard
 
 from runback.core.errors import Error
-from runback.core.values import digest_of
+from runback.core.values.hashing import digest_of
 from runback.store.database import Damaged
 from runback.store.packs import compress_blob, decompress_blob
 from runback.store.sql import Source

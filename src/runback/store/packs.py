@@ -17,10 +17,10 @@ from typing import TypeAlias
 import msgspec
 import zstandard
 
-from runback.core import delta
 from runback.core.codec.encode import MAX_BYTES
-from runback.core.entries import Entry, Pruning
-from runback.core.values import NOT_CAPTURED, Ref, Value
+from runback.core.log.entries import Entry, Pruning
+from runback.core.values import delta
+from runback.core.values.hashing import NOT_CAPTURED, Ref, Value
 
 _FIRST_FRAME_BYTES, _FRAME_BYTES = 128 << 10, 8 << 20
 _BLOB_BYTES = 256 << 10

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import msgspec
 import zstandard
 
-from runback.core.entries import (
+from runback.core.errors import Error, Unavailable
+from runback.core.log.entries import (
     Branch,
     Closing,
     Entry,
@@ -21,12 +22,11 @@ from runback.core.entries import (
     moment,
     unpack_entry,
 )
-from runback.core.errors import Error, Unavailable
-from runback.core.recording import Recording
+from runback.core.log.recording import Recording
+from runback.core.log.retention import STAGES, lasting
+from runback.core.log.timeline import Timeline
 from runback.core.records import STATUSES, Run
-from runback.core.retention import STAGES, lasting
-from runback.core.timeline import Timeline
-from runback.core.values import NOT_CAPTURED, Ref, digest_of
+from runback.core.values.hashing import NOT_CAPTURED, Ref, digest_of
 from runback.store.database import Damaged
 from runback.store.leases import is_held
 from runback.store.packs import Unpacker

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from runback.core.entries import Opening
 from runback.core.errors import Error
+from runback.core.log.entries import Opening
 from runback.core.redaction import placeholder_for
 from runback.store.database import Concurrent, Damaged, Database, Statement
 from runback.store.sqlite import SQLite

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from runback.core.entries import (
+from runback.core.errors import Error
+from runback.core.log.entries import (
     Closing,
     Entry,
     Opening,
@@ -16,10 +17,9 @@ from runback.core.entries import (
     link_after,
     pack_entry,
 )
-from runback.core.errors import Error
-from runback.core.recording import Recording
+from runback.core.log.recording import Recording
 from runback.core.records import PARTLY_ROLLED_BACK
-from runback.core.values import Value
+from runback.core.values.hashing import Value
 from runback.store.database import Conflict, Statement
 from runback.store.leases import taken_over
 from runback.store.packs import Packer, refs_of

@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from runback.core import phrases
-from runback.core.diff import Diff, Row
-from runback.core.parting import original_world
-from runback.core.recording import Recording
+from runback.core.log.recording import Recording
 from runback.core.records import Run, Step
-from runback.experiments import comparison
+from runback.core.replay.divergence import original_world
+from runback.experiments.diff import comparison
+from runback.experiments.diff.steps import Diff, Row
 from runback.experiments.fork import Contrast, contrasts
+from runback.query import formatting
 from runback.store import Store
 from runback.viewer.overview import changes_of
 
 _CONTRASTS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "next_decision": ("Next decision", phrases.decision),
-    "effects": ("Effects", phrases.effects),
-    "outcome": ("Outcome", phrases.outcome),
+    "next_decision": ("Next decision", formatting.decision),
+    "effects": ("Effects", formatting.effects),
+    "outcome": ("Outcome", formatting.outcome),
 }
 
 
@@ -67,7 +67,7 @@ def _fork(parent: Run, child: Run, at: int) -> dict[str, Any]:
     files = comparison.changed_files(parent._recording, recording)
     own = [step for step in child.steps if step.number >= at]
     changes = changes_of(recording)
-    is_code_a_change = phrases.change({"change": "code", "to": None}) in changes
+    is_code_a_change = formatting.change({"change": "code", "to": None}) in changes
     return {
         "at": at,
         "shared": len(child.steps) - len(own),

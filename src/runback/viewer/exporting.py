@@ -11,9 +11,9 @@ from typing import Any
 from markupsafe import Markup
 
 from runback.core.records import Run
-from runback.exchange.exporting import Export, replacing
-from runback.experiments.description import conditions_of
+from runback.interop.exporting import Export, replacing
 from runback.journal import Journal
+from runback.query.description import conditions_of
 from runback.viewer import comparing, timeline
 from runback.viewer.overview import head_of, shown_ends
 from runback.viewer.rendering import render_for_export

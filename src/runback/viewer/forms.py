@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from runback.capture.reading import meaning_of, prompt_of
-from runback.core import phrases
-from runback.core.changes import Change
 from runback.core.errors import Error
-from runback.core.inbox import Pending
-from runback.core.recording import Recording
+from runback.core.log.recording import Recording
+from runback.core.log.usage import model_calls
+from runback.core.policy.inbox import Pending
 from runback.core.records import Step
-from runback.core.usage import model_calls
-from runback.core.values import Ref
+from runback.core.replay.changes import Change
+from runback.core.values.hashing import Ref
 from runback.experiments.inheritance import inherit
+from runback.query import formatting
+from runback.query.conversations import meaning_of, prompt_of
 from runback.viewer.values import MAX_PARSED
 from runback.viewer.worker import Edits
 
@@ -66,7 +66,7 @@ def offer_at(step: Step) -> Offer:
         changes,
         fields,
         reads=list(dict.fromkeys(reads)),
-        inherited=list(map(phrases.change, lasting.all_parts().values())),
+        inherited=list(map(formatting.change, lasting.all_parts().values())),
         has_own_tools=bool(lasting.tools),
         lacks_endpoint=not (has_code or lasting.edit.endpoint or os.environ.get("OPENAI_BASE_URL")),
     )

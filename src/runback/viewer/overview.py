@@ -6,16 +6,16 @@ import time
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from runback.core import phrases
 from runback.core.codec import parse
 from runback.core.errors import Error
-from runback.core.findings import ContainedWrite
-from runback.core.outcomes import waits_of
-from runback.core.recording import Recording
+from runback.core.log.diagnostics import ContainedWrite
+from runback.core.log.recording import Recording
+from runback.core.log.usage import usage_of
 from runback.core.records import Run, Step
-from runback.core.usage import usage_of
-from runback.core.values import Ref
-from runback.experiments.summaries import agent_of, models_of
+from runback.core.replay.outcomes import waits_of
+from runback.core.values.hashing import Ref
+from runback.query import formatting
+from runback.query.summaries import agent_of, models_of
 from runback.store import Store
 from runback.store.reader import load
 from runback.viewer.values import Shown, stored
@@ -75,14 +75,14 @@ def tokens_of(usage: dict[str, Any]) -> int | None:
 def changes_of(recording: Recording) -> tuple[str, ...]:
     if recording.opening.branch is None:
         return ()
-    return tuple(map(phrases.change, parse(recording.launch.change or "{}").values()))
+    return tuple(map(formatting.change, parse(recording.launch.change or "{}").values()))
 
 
 def took(run: Run) -> str | None:
     """A run that was imported without times ends when it starts."""
     if run.ended is None or run.ended == run.started:
         return None
-    return phrases.duration((run.ended - run.started).total_seconds())
+    return formatting.duration((run.ended - run.started).total_seconds())
 
 
 def obstacle_to_running(recording: Recording) -> str | None:
@@ -160,7 +160,7 @@ def _outcome(recording: Recording) -> str | None:
     if recording.pruning:
         return "expired"
     outcome = recording.outcome
-    return phrases.outcome(outcome) if outcome else None
+    return formatting.outcome(outcome) if outcome else None
 
 
 def contained_of(run: Run) -> list[ContainedWrite]:

@@ -11,10 +11,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from runback.core import containment, guards, phrases
-from runback.evidence.claims.report import CAVEAT
-from runback.evidence.contents import CHANGES_SHOWN
-from runback.experiments import summaries
+from runback.core.policy import containment, guard_levels
+from runback.query import formatting, summaries
+from runback.reports.claims.report import CAVEAT
+from runback.reports.contents import CHANGES_SHOWN
 from runback.viewer import overview, timeline, values
 from runback.viewer.addresses import href
 from runback.viewer.steps import PARTS

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from runback.capture.reading import prompt_of, reply_of
-from runback.core import phrases
 from runback.core.codec import parse
-from runback.core.compare import Difference
-from runback.core.conversation import Message, Prompt
-from runback.core.diff import state_at
-from runback.core.entries import Receipt
-from runback.core.parting import original_world
+from runback.core.compare.difference import Difference
+from runback.core.log.entries import Receipt
 from runback.core.records import Run, Step
-from runback.core.values import Ref
-from runback.evidence.contents import first_differences
-from runback.experiments.files import FilesOf
-from runback.experiments.summaries import receipt_of
+from runback.core.replay.divergence import original_world
+from runback.core.values.hashing import Ref
+from runback.experiments.diff.steps import state_at
+from runback.providers.conversation import Message, Prompt
+from runback.query import formatting
+from runback.query.conversations import prompt_of, reply_of
+from runback.query.files import FilesOf
+from runback.query.summaries import receipt_of
+from runback.reports.contents import first_differences
 from runback.store import Store
 from runback.viewer import values
 from runback.viewer.values import MAX_PARSED, Shown
@@ -143,8 +143,8 @@ def _changed(before: Prompt, now: Prompt, shared: int) -> Iterator[str]:
     if before.model != now.model:
         yield f"the model, from {before.model}"
     if before.settings != now.settings:
-        yield f"the settings, from {phrases.brief(before.settings)}"
+        yield f"the settings, from {formatting.brief(before.settings)}"
     if before.tools != now.tools:
         yield "the tools on offer"
     if lost := len(before.messages) - shared:
-        yield f"{phrases.count(lost, 'message')} of that request dropped or rewritten"
+        yield f"{formatting.count(lost, 'message')} of that request dropped or rewritten"

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from runback.core.entries import Receipt
+from runback.core.log.entries import Receipt
 from runback.core.records import Run, Step
-from runback.experiments.summaries import notes_on
+from runback.query.summaries import notes_on
 
 _THINNEST = 1.2
 

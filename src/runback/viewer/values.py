@@ -12,9 +12,9 @@ from operator import eq
 from typing import NamedTuple
 
 from runback.core.codec import Tree
-from runback.core.compare import ABSENT
-from runback.core.recording import Recording
-from runback.core.values import Ref
+from runback.core.compare.difference import ABSENT
+from runback.core.log.recording import Recording
+from runback.core.values.hashing import Ref
 
 MAX_SHOWN = 20_000
 MAX_PARSED = 8_000_000

@@ -15,8 +15,8 @@ from typing import Any
 import msgspec
 
 from runback.core.errors import Error
-from runback.core.rollbacks import Rollback
-from runback.core.values import digest_of
+from runback.core.log.rollbacks import Rollback
+from runback.core.values.hashing import digest_of
 from runback.experiments.changing import as_shown
 from runback.journal import Journal
 

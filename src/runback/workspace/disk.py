@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from operator import attrgetter
 from typing import TypeAlias
 
-from runback.core.values import digest_of
+from runback.core.values.hashing import digest_of
 from runback.workspace.descriptors import Descriptors
 from runback.workspace.trees import Entry
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import runback
 from runback.core.codec import decode, encode
-from runback.runtime.memory import changes
-from runback.runtime.memory.snapshot import Snapshot
+from runback.runtime.extensions.memory import changes
+from runback.runtime.extensions.memory.snapshot import Snapshot
 from tests.support.tool_loop import async_loop, fail_once_at, loop, script, tool_steps
 
 STORED = {

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.core.sandbox import may_only_read
+from runback.core.replay.sandbox import may_only_read
 from tests.support.tool_loop import loop, script
 
 SHOPPING = ("put_in", {"item": "hat"}), ("advise", {}), ("pay_up", {})

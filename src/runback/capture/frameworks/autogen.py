@@ -9,9 +9,9 @@ from typing import Any
 
 from runback.capture.frameworks.tools import ToolCall, editable, leave_out
 from runback.core.codec import Tree
-from runback.runtime.hooks import patch
-from runback.runtime.manner import ASYNC
-from runback.runtime.wrappers import wrap
+from runback.runtime.base.concurrency import ASYNC
+from runback.runtime.base.patching import patch
+from runback.runtime.pipeline.wrappers import wrap
 
 _STEERING = (
     "autogen_agentchat.base._handoff",

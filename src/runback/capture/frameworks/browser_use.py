@@ -16,8 +16,8 @@ from typing import Any
 from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
-from runback.runtime.hooks import patch
-from runback.runtime.scope import current_scope, outside
+from runback.runtime.base.patching import patch
+from runback.runtime.state.task import current_scope, outside
 
 _UPKEEP: dict[str, dict[str, Callable[[], Any]]] = {
     "browser.browser:Browser": {"stop": list, "remember_tab": type(None), "download_files": list},

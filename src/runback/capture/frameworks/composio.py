@@ -9,7 +9,7 @@ from typing import Any
 
 from runback.capture.frameworks.tools import ToolCall, tool_schema
 from runback.core.codec import Tree, decode
-from runback.runtime.hooks import patch
+from runback.runtime.base.patching import patch
 
 _LOOKING_UP = ("COMPOSIO_SEARCH_TOOLS", "COMPOSIO_GET_TOOL_SCHEMAS")
 """A session's own tools for finding others."""

@@ -11,8 +11,8 @@ from importlib import import_module
 from typing import Any
 
 from runback.capture.frameworks.tools import ToolCall
-from runback.runtime.hooks import for_each_subclass, patch
-from runback.runtime.scope import governing
+from runback.runtime.base.patching import for_each_subclass, patch
+from runback.runtime.state.task import governing
 
 _DELEGATING = {"BaseAgentTool"}
 _READING = {"ReadFileTool", "RecallMemoryTool", "DeferredToolResultReader"}

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 from runback.capture.frameworks.memory import MemoryCall, memory_scope
-from runback.runtime.hooks import for_each_subclass, patch
-from runback.runtime.scope import Scope, outside
-from runback.runtime.session import Session
+from runback.runtime.base.patching import for_each_subclass, patch
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope, outside
 
 _MEMORY_READS = ("recall", "list_scopes", "list_records", "list_categories", "info", "tree")
 _MEMORY_WRITES = ("remember", "_background_encode_batch", "forget", "update", "reset", "reset_all")

@@ -17,12 +17,12 @@ from typing import Any
 
 from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, Undecodable, decode
-from runback.core.values import digest_of
-from runback.runtime.functions import INJECTED
-from runback.runtime.hooks import patch
-from runback.runtime.memory.objects import has_identity
-from runback.runtime.memory.reach import AMBIENT_CONTEXTS, Reach
-from runback.runtime.scope import current_scope, governing
+from runback.core.values.hashing import digest_of
+from runback.runtime.base.patching import patch
+from runback.runtime.extensions.memory.objects import has_identity
+from runback.runtime.extensions.memory.reach import AMBIENT_CONTEXTS, Reach
+from runback.runtime.pipeline.functions import INJECTED
+from runback.runtime.state.task import current_scope, governing
 
 Describe = Callable[[Callable[[], Any], dict[str, Any]], ToolCall]
 """Makes the call, given what performs it and the keywords that the body is passed."""

@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from runback.runtime.calls import Call
-from runback.runtime.crossing import Crossing
-from runback.runtime.drivers import cross
-from runback.runtime.manner import ASYNC, SYNC, drive
-from runback.runtime.scope import Scope, current_scope, outside
-from runback.runtime.session import Session
+from runback.runtime.base.concurrency import ASYNC, SYNC, drive
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.pipeline.executor import cross
+from runback.runtime.state.call import Call
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope, current_scope, outside
 
 _records_memory: weakref.WeakKeyDictionary[Session, bool] = weakref.WeakKeyDictionary()
 

@@ -20,11 +20,11 @@ from typing import Any
 
 from runback.capture.frameworks.memory import MemoryCall, memory_scope
 from runback.core.codec.classes import attributes_of
-from runback.core.findings import Gap
-from runback.runtime.hooks import for_each_subclass, patch
-from runback.runtime.remedies import NOT_DONE, EffectCall
-from runback.runtime.scope import Scope, outside
-from runback.runtime.session import Session
+from runback.core.log.diagnostics import Gap
+from runback.runtime.base.patching import for_each_subclass, patch
+from runback.runtime.extensions.rollback.compensation import NOT_DONE, EffectCall
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope, outside
 
 _METHODS = ("get_items", "add_items", "pop_item", "clear_session")
 _UNRECORDED = {

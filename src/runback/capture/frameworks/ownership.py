@@ -14,7 +14,7 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from runback.runtime import heap
+from runback.runtime.base import heap
 
 
 class _Holder(NamedTuple):

@@ -9,8 +9,8 @@ from types import MethodType
 from typing import Any
 
 from runback.capture.frameworks.tools import ToolCall, editable, leave_out, tool_schema
-from runback.runtime.hooks import for_each_subclass, patch
-from runback.runtime.scope import governing
+from runback.runtime.base.patching import for_each_subclass, patch
+from runback.runtime.state.task import governing
 
 
 def hook(library: Any) -> None:

@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import Any
 
 from runback.capture.frameworks.tools import ToolCall, editable, tool_schema
-from runback.runtime.hooks import patch
-from runback.runtime.scope import governing
+from runback.runtime.base.patching import patch
+from runback.runtime.state.task import governing
 
 
 def hook(library: Any) -> None:

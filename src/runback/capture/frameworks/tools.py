@@ -7,18 +7,18 @@ from functools import partial
 from typing import Any, NoReturn
 
 from runback.core.codec import register
-from runback.runtime.calls import Call
-from runback.runtime.crossing import Crossing
-from runback.runtime.drivers import cross
-from runback.runtime.functions import note_alias
-from runback.runtime.manner import ASYNC, SYNC, drive
-from runback.runtime.memory.reach import CONTEXTS, Reach, reach_of
-from runback.runtime.refusals import screen_late
-from runback.runtime.sandbox import is_contained
-from runback.runtime.scope import current_scope
-from runback.runtime.session import Session
-from runback.runtime.sources import source_of
-from runback.runtime.wrappers import is_marked
+from runback.runtime.base.concurrency import ASYNC, SYNC, drive
+from runback.runtime.base.fingerprints import source_of
+from runback.runtime.extensions.memory.reach import CONTEXTS, Reach, reach_of
+from runback.runtime.extensions.sandbox import is_contained
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.pipeline.denials import screen_late
+from runback.runtime.pipeline.executor import cross
+from runback.runtime.pipeline.functions import note_alias
+from runback.runtime.pipeline.wrappers import is_marked
+from runback.runtime.state.call import Call
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import current_scope
 
 
 def leave_out(context: type, data: str | None = None) -> None:

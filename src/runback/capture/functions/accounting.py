@@ -13,9 +13,9 @@ import re
 from weakref import WeakKeyDictionary
 
 from runback.capture.functions.pairing import Entry
-from runback.runtime.crossing import Crossing
-from runback.runtime.functions import marked
-from runback.runtime.scope import Scope
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.pipeline.functions import marked
+from runback.runtime.state.task import Scope
 
 _NO_TOOL_CALLS = ("model", "http", "process", "checkpoint", "claim", "undo")
 _SEPARATOR = re.compile(r"[\W_]+")

@@ -11,17 +11,17 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from runback.capture import encodings, wire
-from runback.capture.dialects.calls import CallReader
 from runback.capture.functions.conversation import Question
 from runback.capture.functions.gates import HELD
 from runback.capture.functions.inferred import input_of
 from runback.capture.functions.pairing import Entry
-from runback.capture.wire import Head
+from runback.capture.http import encodings, wire
+from runback.capture.http.wire import Head
 from runback.core.errors import Error
-from runback.runtime.crossing import Crossing
-from runback.runtime.drivers import End, Flow
-from runback.runtime.manner import Answer, Manner
+from runback.providers.calls import CallReader
+from runback.runtime.base.concurrency import Answer, Manner
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.pipeline.executor import End, Flow
 
 Render = Callable[[dict[str, Any]], list[Any]]
 """Gives the parts of a response that says this, in the form in which the agent asked for it."""

@@ -10,9 +10,6 @@ from __future__ import annotations
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
-from runback.capture.dialects import Dialect
-from runback.capture.dialects.calls import offered_tools
-from runback.capture.dialects.loose import Object
 from runback.capture.functions import discovery
 from runback.capture.functions.accounting import Accounting
 from runback.capture.functions.gates import Gates
@@ -20,13 +17,16 @@ from runback.capture.functions.inferred import InferredCall, input_of, take_infe
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.pairing import Entry, Pairing, Position
 from runback.core.codec import encode, parse
-from runback.core.compare import first_difference
-from runback.core.conversation import ToolCall
+from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
-from runback.runtime import hooks
-from runback.runtime.crossing import Crossing, on_step
-from runback.runtime.scope import Scope
-from runback.runtime.session import Session
+from runback.providers import Dialect
+from runback.providers.calls import offered_tools
+from runback.providers.conversation import ToolCall
+from runback.providers.loose import Object
+from runback.runtime.base import patching
+from runback.runtime.pipeline.begin import Crossing, on_step
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope
 
 _runs: WeakKeyDictionary[Session, Conversations | None] = WeakKeyDictionary()
 
@@ -52,7 +52,7 @@ def _end_run(session: Session) -> None:
 
 
 on_step.append(_begin_step)
-hooks.on_finish.append(_end_run)
+patching.on_finish.append(_end_run)
 
 
 class Question:

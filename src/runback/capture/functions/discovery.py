@@ -25,18 +25,18 @@ from runback.capture.functions.listeners import LISTENERS
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.search import Candidate
 from runback.capture.functions.watches import RunTools, Watch, runs, tools_of
-from runback.core import found_tools
 from runback.core.codec import encode
-from runback.core.found_tools import Rerun
-from runback.core.history import Request
-from runback.core.values import Value
-from runback.runtime.crossing import Crossing
-from runback.runtime.drivers import cross
-from runback.runtime.functions import marked
-from runback.runtime.interception import Invocation
-from runback.runtime.manner import ASYNC, SYNC, drive
-from runback.runtime.refusals import require_allowed
-from runback.runtime.scope import Scope, current_scope, governing
+from runback.core.log import found_tools
+from runback.core.log.found_tools import Rerun
+from runback.core.replay.matcher import Request
+from runback.core.values.hashing import Value
+from runback.runtime.base.concurrency import ASYNC, SYNC, drive
+from runback.runtime.base.interception import Invocation
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.pipeline.denials import require_allowed
+from runback.runtime.pipeline.executor import cross
+from runback.runtime.pipeline.functions import marked
+from runback.runtime.state.task import Scope, current_scope, governing
 
 _MAX_MISSES = 100
 """A guess that is called this often with other arguments is a helper, and is left to run freely."""

@@ -19,7 +19,6 @@ from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.search import Candidate
 from runback.capture.functions.text_results import shaped_like_results
 from runback.capture.guard.network import NATIVE_CLIENTS
-from runback.core import found_tools
 from runback.core.codec import (
     ArgumentEncoder,
     Arguments,
@@ -30,29 +29,35 @@ from runback.core.codec import (
     encode_checked,
     parse,
 )
-from runback.core.compare import first_difference
-from runback.core.entries import Receipt
-from runback.core.findings import Gap
-from runback.core.found_tools import Rerun
-from runback.core.resuming import Resuming
-from runback.core.rope import Rope
-from runback.core.sandbox import reaches_out
-from runback.core.values import digest_of
-from runback.runtime.annotations import schemas_of
-from runback.runtime.calls import Call
-from runback.runtime.crossing import Crossing
-from runback.runtime.edits import Edits
-from runback.runtime.interception import Invocation
-from runback.runtime.manner import Answer, is_interruption
-from runback.runtime.memory import changes
-from runback.runtime.memory.changes import Changes, Unrepeatable
-from runback.runtime.memory.objects import CONTENTS, has_identity, is_users_object, read_attributes
-from runback.runtime.memory.snapshot import Snapshot
-from runback.runtime.memory.steps import ObjectIdentity
-from runback.runtime.memory.usage import usage_of
-from runback.runtime.scope import Scope, outside
-from runback.runtime.serving import adopted, recorded_answer
-from runback.runtime.sources import source_of
+from runback.core.compare.difference import first_difference
+from runback.core.log import found_tools
+from runback.core.log.diagnostics import Gap
+from runback.core.log.entries import Receipt
+from runback.core.log.found_tools import Rerun
+from runback.core.replay.modes.resume import Resuming
+from runback.core.replay.sandbox import reaches_out
+from runback.core.values.hashing import digest_of
+from runback.core.values.rope import Rope
+from runback.runtime.base.annotations import schemas_of
+from runback.runtime.base.concurrency import Answer, is_interruption
+from runback.runtime.base.fingerprints import source_of
+from runback.runtime.base.interception import Invocation
+from runback.runtime.extensions.memory import changes
+from runback.runtime.extensions.memory.changes import Changes, Unrepeatable
+from runback.runtime.extensions.memory.objects import (
+    CONTENTS,
+    has_identity,
+    is_users_object,
+    read_attributes,
+)
+from runback.runtime.extensions.memory.snapshot import Snapshot
+from runback.runtime.extensions.memory.steps import ObjectIdentity
+from runback.runtime.extensions.memory.usage import usage_of
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.pipeline.recorded_results import adopted, recorded_answer
+from runback.runtime.state.call import Call
+from runback.runtime.state.edits import Edits
+from runback.runtime.state.task import Scope, outside
 
 _MEMORY = "memory"
 """The key under which the changes are stored among a step's edits."""

@@ -19,21 +19,21 @@ from runback.capture.frameworks.ownership import belongs_to_a_framework
 from runback.capture.functions.inferred import input_of
 from runback.capture.functions.pairing import Entry
 from runback.core.codec import Tree, encode
-from runback.core.conversation import ToolResult
-from runback.core.entries import Receipt
 from runback.core.errors import Error
-from runback.core.forking import Forking
-from runback.core.history import Request
-from runback.core.modes import Action
-from runback.core.policy import ALLOWED
-from runback.core.values import Value
-from runback.runtime.calls import Call
-from runback.runtime.crossing import Crossing
-from runback.runtime.drivers import cross
-from runback.runtime.functions import marked
-from runback.runtime.manner import Answer, Manner
-from runback.runtime.scope import Scope
-from runback.runtime.session import Session
+from runback.core.log.entries import Receipt
+from runback.core.policy.rules import ALLOWED
+from runback.core.replay.matcher import Request
+from runback.core.replay.modes.base import Action
+from runback.core.replay.modes.fork import Forking
+from runback.core.values.hashing import Value
+from runback.providers.conversation import ToolResult
+from runback.runtime.base.concurrency import Answer, Manner
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.pipeline.executor import cross
+from runback.runtime.pipeline.functions import marked
+from runback.runtime.state.call import Call
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope
 
 HELD = "held"
 """As a fact of a model step: the agent saw nothing of the answer until all of it had come."""

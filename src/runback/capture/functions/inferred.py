@@ -11,16 +11,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from runback.capture.dialects.loose import parse, show
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.pairing import Entry
 from runback.core.codec import Tree
-from runback.core.conversation import ToolResult
-from runback.core.modes import Action
-from runback.runtime.calls import Call
-from runback.runtime.crossing import Crossing
-from runback.runtime.manner import SYNC, Answer, drive
-from runback.runtime.scope import Scope, entered
+from runback.core.replay.modes.base import Action
+from runback.providers.conversation import ToolResult
+from runback.providers.loose import parse, show
+from runback.runtime.base.concurrency import SYNC, Answer, drive
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.state.call import Call
+from runback.runtime.state.task import Scope, entered
 
 
 def input_of(call: OpenCall) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from typing import Any
 from runback.capture.functions import search
 from runback.capture.functions.found_call import FoundCall
 from runback.capture.functions.watches import RunTools, Watch, runs
-from runback.core.found_tools import Rerun
-from runback.runtime import callers
-from runback.runtime.crossing import Crossing, on_step
-from runback.runtime.scope import Scope
+from runback.core.log.found_tools import Rerun
+from runback.runtime.base import call_sites
+from runback.runtime.pipeline.begin import Crossing, on_step
+from runback.runtime.state.task import Scope
 
 _WRITES = os.O_WRONLY | os.O_RDWR
 
@@ -59,7 +59,9 @@ on_step.append(_on_step)
 def _on_exec(scope: Scope, code: Any) -> None:
     """A tool may be imported, or made by `exec`, only once the model has asked for it."""
     run = runs.get(scope.session)
-    if not (run and run.watches and type(code) is CodeType and callers.is_users(code.co_filename)):
+    if not (
+        run and run.watches and type(code) is CodeType and call_sites.is_users(code.co_filename)
+    ):
         return
     waiting = [
         watch

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from runback.capture.functions.search import parameters_of
 from runback.core.codec.classes import attributes_of
-from runback.runtime.interception import Invocation
+from runback.runtime.base.interception import Invocation
 
 _MAX_DEPTH = 20
 _MAX_PARSED = 1_000_000

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from runback.runtime.scope import Scope
+from runback.runtime.state.task import Scope
 
 
 @dataclass(eq=False)

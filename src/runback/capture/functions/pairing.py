@@ -12,12 +12,12 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from runback.capture.dialects.loose import Object, as_dict
-from runback.capture.dialects.results import results_in, turns_of, with_result
 from runback.capture.functions.open_call import OpenCall
-from runback.core.conversation import ToolResult
-from runback.runtime.crossing import Crossing
-from runback.runtime.scope import Scope
+from runback.providers.conversation import ToolResult
+from runback.providers.loose import Object, as_dict
+from runback.providers.results import results_in, turns_of, with_result
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.state.task import Scope
 
 _REACH = 16
 """How many other turns may follow a result that the model has not been told before."""

@@ -27,8 +27,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from runback.core.codec.classes import SCRIPT_MODULE, attributes_of
-from runback.runtime import callers, heap
-from runback.runtime.interception import Invocation, nested_code, original_code
+from runback.runtime.base import call_sites, heap
+from runback.runtime.base.interception import Invocation, nested_code, original_code
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "LOAD_DEREF")
@@ -101,12 +101,12 @@ def find_candidates(tool: str, keys: frozenset[str]) -> list[Candidate]:
 def is_called_by_name(candidate: Candidate) -> bool:
     """Whether any of the user's code mentions this function, other than to define it."""
     functions = (each for each in _heap() if type(each) is FunctionType)
-    codes = {*map(original_code, functions), *(frame.f_code for frame in callers.frames())}
+    codes = {*map(original_code, functions), *(frame.f_code for frame in call_sites.frames())}
     name = candidate.code.co_name
     return any(
         instruction.argval == name and instruction.opname.startswith(_LOADS)
         for code in codes
-        if callers.is_users(code.co_filename) and name in (*code.co_names, *code.co_freevars)
+        if call_sites.is_users(code.co_filename) and name in (*code.co_names, *code.co_freevars)
         for instruction in dis.get_instructions(code)
     )
 
@@ -163,7 +163,7 @@ def _has_name(code: CodeType, tool: str) -> bool:
 
 
 def _is_users(candidate: Candidate) -> bool:
-    return callers.is_users(candidate.code.co_filename)
+    return call_sites.is_users(candidate.code.co_filename)
 
 
 def _candidate(function: FunctionType, code: CodeType | None = None) -> Candidate | None:
@@ -171,7 +171,7 @@ def _candidate(function: FunctionType, code: CodeType | None = None) -> Candidat
     is_body = code.co_flags & inspect.CO_OPTIMIZED and not code.co_flags & _GENERATOR
     # A comprehension's only parameter is called `.0`.
     has_parameters = all(name.isidentifier() for name in parameters_of(code))
-    is_agents = callers.is_users(code.co_filename) or callers.package_of(code.co_filename)
+    is_agents = call_sites.is_users(code.co_filename) or call_sites.package_of(code.co_filename)
     if not (is_body and has_parameters and is_agents):
         return None
     module = function.__globals__.get("__name__", "")
@@ -182,7 +182,7 @@ def _candidate(function: FunctionType, code: CodeType | None = None) -> Candidat
 def _definitions(functions: list[FunctionType], tool: str) -> Iterator[Candidate]:
     """The user's functions, and those with the tool's name that they will define when called."""
     for function in functions:
-        if not callers.is_users(function.__code__.co_filename):
+        if not call_sites.is_users(function.__code__.co_filename):
             continue
         if candidate := _candidate(function):
             yield candidate
@@ -226,13 +226,13 @@ def _library_functions(module_count: int) -> list[FunctionType]:
     """They stay the same until another module is loaded."""
     near = _near(_namespaces(only_users=False))
     functions = {each: None for each in near if type(each) is FunctionType}
-    return [each for each in functions if callers.package_of(each.__code__.co_filename)]
+    return [each for each in functions if call_sites.package_of(each.__code__.co_filename)]
 
 
 def _namespaces(*, only_users: bool) -> list[dict[str, Any]]:
     modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
     if only_users:
-        modules = [each for each in modules if callers.is_users_module(each)]
+        modules = [each for each in modules if call_sites.is_users_module(each)]
     return list(map(vars, modules))
 
 

@@ -6,12 +6,12 @@ template. Text from `--result` or `settle --done` would break that code if it we
 
 from __future__ import annotations
 
-from runback.capture import reading
 from runback.capture.functions import matching
 from runback.core.codec import Tree
 from runback.core.codec.nodes import form_of
-from runback.core.entries import Receipt
-from runback.core.recording import Recording
+from runback.core.log.entries import Receipt
+from runback.core.log.recording import Recording
+from runback.query import conversations
 
 
 def shaped_like_results(recording: Recording, step: Receipt, text: str) -> tuple[Tree, Tree] | None:
@@ -28,7 +28,7 @@ def shaped_like_results(recording: Recording, step: Receipt, text: str) -> tuple
     if example is None or type(fields) is not dict:
         return None
     texts = [name for name, value in fields.items() if type(value) is str]
-    told = reading.told_for(recording, example)
+    told = conversations.told_for(recording, example)
     if not texts or told is None or matching.is_rendering(told, fields):
         return None
     place = max(texts, key=lambda name: len(fields[name]))

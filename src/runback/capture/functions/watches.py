@@ -12,11 +12,11 @@ from runback.capture.functions import search
 from runback.capture.functions.found_call import FoundCall
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.search import Candidate
-from runback.core import found_tools
-from runback.runtime import hooks, interception
-from runback.runtime.interception import Handler
-from runback.runtime.scope import Scope, outside
-from runback.runtime.session import Session
+from runback.core.log import found_tools
+from runback.runtime.base import interception, patching
+from runback.runtime.base.interception import Handler
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope, outside
 
 _PROCESS_POOLS = (
     *("concurrent.futures.process", "multiprocessing.context", "joblib"),
@@ -185,4 +185,4 @@ def _forget(session: Session) -> None:
         del runs[session]
 
 
-hooks.on_finish.append(_forget)
+patching.on_finish.append(_forget)

@@ -13,10 +13,10 @@ from typing import Any
 
 from runback.capture.guard import files, network, processes, unlabelled
 from runback.capture.guard.scopes import is_outside_live_step, is_watched
-from runback.core.forking import Forking
-from runback.runtime import hooks
-from runback.runtime.scope import current_scope
-from runback.runtime.session import Session
+from runback.core.replay.modes.fork import Forking
+from runback.runtime.base import patching
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import current_scope
 
 _HANDLERS: dict[str, Callable[..., None] | None] = {
     **files.HANDLERS,
@@ -37,7 +37,7 @@ def listen(listeners: dict[str, Callable[..., None]]) -> None:
 
 def install() -> None:
     sys.addaudithook(_audit)
-    hooks.on_finish.append(_note_levels)
+    patching.on_finish.append(_note_levels)
     files.install()
     network.install()
     processes.install()

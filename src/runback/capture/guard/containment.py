@@ -10,9 +10,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from runback.capture.guard.scopes import contained_step
-from runback.core.containment import contains_writes
-from runback.runtime.scope import Scope, current_scope, outside
-from runback.runtime.session import Session
+from runback.core.policy.containment import contains_writes
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope, current_scope, outside
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay

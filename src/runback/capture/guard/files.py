@@ -10,17 +10,17 @@ from typing import Any
 
 from runback.capture.guard.containment import current_overlay
 from runback.capture.guard.scopes import enclosing_step, is_harmless_caller
-from runback.core.findings import Gap
-from runback.runtime import callers, hooks
-from runback.runtime.scope import Scope, outside
+from runback.core.log.diagnostics import Gap
+from runback.runtime.base import call_sites, patching
+from runback.runtime.state.task import Scope, outside
 
 _WRITES = os.O_WRONLY | os.O_RDWR
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
 
 def install() -> None:
-    hooks.before_reruns.append(lambda: _reruns().install())
-    hooks.on_rerun.append(lambda session, job: _reruns().contain(session, job))
+    patching.before_reruns.append(lambda: _reruns().install())
+    patching.on_rerun.append(lambda session, job: _reruns().contain(session, job))
 
 
 def _reruns() -> ModuleType:
@@ -61,7 +61,7 @@ def _change(kind: str, verb: str, scope: Scope, path: Any, *_: Any) -> None:
         return
     name = os.fsdecode(path)
     if name not in ("", ":memory:") and not name.startswith(_NOT_FILES):
-        place = callers.location()
+        place = call_sites.location()
         scope.session.note_gap(Gap(None, place, f"{name} was {verb} outside any step", kind))
 
 

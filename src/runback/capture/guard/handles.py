@@ -23,8 +23,8 @@ from typing import Any
 
 from runback.capture.guard.containment import current_overlay
 from runback.capture.guard.overlay import Overlay
-from runback.runtime import heap
-from runback.runtime.scope import outside
+from runback.runtime.base import heap
+from runback.runtime.state.task import outside
 
 _DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 _KEPT_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)

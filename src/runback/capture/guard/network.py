@@ -11,10 +11,10 @@ from types import FrameType
 from typing import Any
 
 from runback.capture.guard.scopes import contained_step, is_watched, note_or_refuse
-from runback.core.findings import Gap
-from runback.runtime import callers, hooks
-from runback.runtime.scope import Scope, current_scope
-from runback.runtime.session import Session
+from runback.core.log.diagnostics import Gap
+from runback.runtime.base import call_sites, patching
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope, current_scope
 
 _LOCAL = (None, "", "localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 NATIVE_CLIENTS = (
@@ -27,20 +27,20 @@ _accepted: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def install() -> None:
-    hooks.on_finish.append(_note_native_clients)
-    hooks.when_imported("psycopg", _hook_psycopg)
-    hooks.when_imported("psycopg2", _hook_psycopg2)
+    patching.on_finish.append(_note_native_clients)
+    patching.when_imported("psycopg", _hook_psycopg)
+    patching.when_imported("psycopg2", _hook_psycopg2)
     # A connection from before the run raises no audit event when it is used.
-    hooks.patch(socket.socket, "accept", _accept)
+    patching.patch(socket.socket, "accept", _accept)
     for method in ("send", "sendall"):
-        hooks.patch(socket.socket, method, _send)
-    hooks.when_imported("ssl", lambda ssl: hooks.patch(ssl.SSLSocket, "send", _send))
+        patching.patch(socket.socket, method, _send)
+    patching.when_imported("ssl", lambda ssl: patching.patch(ssl.SSLSocket, "send", _send))
 
 
 def _is_the_stores() -> bool:
     """Whether it is Runback on the way to its own database."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and not callers.is_users(frame.f_code.co_filename):
+    while frame and not call_sites.is_users(frame.f_code.co_filename):
         if f"{frame.f_globals.get('__name__')}".startswith(_OWN_CONNECTIONS):
             return True
         frame = frame.f_back
@@ -92,8 +92,8 @@ def _hook_psycopg(psycopg: Any) -> None:
 
     for cls in (psycopg.Connection, psycopg.AsyncConnection):
         # It is a class method that makes no use of its class, so it can stay bound to this one.
-        hooks.patch(cls, "_get_connection_params", connect)
-        hooks.patch(cls, "wait", wait)
+        patching.patch(cls, "_get_connection_params", connect)
+        patching.patch(cls, "wait", wait)
 
 
 def _hook_psycopg2(psycopg2: Any) -> None:
@@ -104,7 +104,7 @@ def _hook_psycopg2(psycopg2: Any) -> None:
             _reach_postgres(scope, psycopg2.extensions.parse_dsn(dsn))
         return original(dsn, *args, **kwargs)
 
-    hooks.patch(psycopg2, "_connect", connect)
+    patching.patch(psycopg2, "_connect", connect)
 
 
 def _watched_scope() -> Scope | None:

@@ -21,9 +21,9 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from runback.core import containment
-from runback.core.containment import DATABASE_SIDE_FILES
-from runback.core.findings import ContainedWrite
+from runback.core.log.diagnostics import ContainedWrite
+from runback.core.policy import containment
+from runback.core.policy.containment import DATABASE_SIDE_FILES
 
 _MAX_LINKS = 40
 _BLOCK = 1 << 20

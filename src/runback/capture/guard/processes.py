@@ -17,16 +17,17 @@ from runback.capture.guard.scopes import (
     is_watched,
     note_or_refuse,
 )
-from runback.core.findings import Gap
-from runback.launch import fence
-from runback.runtime import callers, fencing, hooks
-from runback.runtime.sandbox import sandbox_of
-from runback.runtime.scope import Scope, current_scope
-from runback.runtime.session import Session
+from runback.core.log.diagnostics import Gap
+from runback.isolation import fence
+from runback.launch import fencing
+from runback.runtime.base import call_sites, patching
+from runback.runtime.extensions.sandbox import sandbox_of
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope, current_scope
 
 
 def install() -> None:
-    hooks.when_imported("multiprocessing.process", _hook_multiprocessing)
+    patching.when_imported("multiprocessing.process", _hook_multiprocessing)
 
 
 def require_fence(scope: Scope, program: Any = "Python", *_: Any) -> None:
@@ -41,7 +42,7 @@ def require_fence(scope: Scope, program: Any = "Python", *_: Any) -> None:
 def withhold_unless_fenced(session: Session, process: str) -> None:
     if not (session.mode.allows_effects or fence.is_in_force()):
         reason = f"{process} was withheld, as no kernel guard is in force"
-        session.refuse(Gap(None, callers.location(), reason, "uncontained"))
+        session.refuse(Gap(None, call_sites.location(), reason, "uncontained"))
 
 
 def _name_of(program: Any) -> str:
@@ -70,7 +71,7 @@ def _hook_multiprocessing(module: Any) -> None:
             _start(scope)
         original(process)
 
-    hooks.patch(module.BaseProcess, "start", start)
+    patching.patch(module.BaseProcess, "start", start)
 
 
 STARTS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "os.fork", "os.forkpty")

@@ -20,8 +20,9 @@ from typing import Any
 from runback.capture.guard import handles, operations
 from runback.capture.guard.containment import current_overlay, database_overlay
 from runback.capture.guard.overlay import Overlay
-from runback.runtime import callers, hooks, scope
-from runback.runtime.scope import entered, origin, outside
+from runback.runtime.base import call_sites, patching
+from runback.runtime.state import task
+from runback.runtime.state.task import entered, origin, outside
 
 Original = Callable[..., Any]
 
@@ -93,10 +94,10 @@ def install() -> None:
     replace(os, "close", _close)
     replace(io, "open", _open)
     replace(io, "open_code", functools.partial(_read, operations.read))
-    hooks.patch(tempfile, "_sanitize_params", _choose_temporary_folder)
-    hooks.patch(SourceFileLoader, "set_data", _write_bytecode)
+    patching.patch(tempfile, "_sanitize_params", _choose_temporary_folder)
+    patching.patch(SourceFileLoader, "set_data", _write_bytecode)
     for module in ("dbm.gnu", "dbm.ndbm"):
-        hooks.when_imported(module, lambda dbm: hooks.patch(dbm, "open", _open_dbm))
+        patching.when_imported(module, lambda dbm: patching.patch(dbm, "open", _open_dbm))
 
 
 def intercept(module: ModuleType, name: str, outer: Original) -> None:
@@ -127,7 +128,9 @@ def update_references() -> None:
             continue
         _update_attributes(module)
         file = vars(module).get("__file__")
-        if name.partition(".")[0] in _KEEPERS or (isinstance(file, str) and callers.is_users(file)):
+        if name.partition(".")[0] in _KEEPERS or (
+            isinstance(file, str) and call_sites.is_users(file)
+        ):
             for member in _definitions(module):
                 _update_attributes(member)
     # A `FileHandler` keeps `open`, to have it while the interpreter shuts down.
@@ -215,7 +218,7 @@ def _open(original: Original, /, file: Any, mode: str = "r", *args: Any, **kwarg
 def is_the_whole_process() -> bool:
     """Whether this process was started for the run, so that no other code comes after it."""
     running = origin()
-    return bool(running and scope.ambient and running.session is scope.ambient.session)
+    return bool(running and task.ambient and running.session is task.ambient.session)
 
 
 def is_redirected_open(frame: FrameType | None) -> bool:

@@ -25,14 +25,14 @@ from runback.capture.guard.containment import (
 )
 from runback.capture.guard.overlay import Overlay
 from runback.capture.guard.sqlite_copies import DatabaseName
-from runback.core.containment import contains_writes, is_system_path
-from runback.core.findings import Gap
-from runback.core.forking import Forking
-from runback.core.modes import Frozen
-from runback.runtime import callers, hooks
-from runback.runtime.jobs import Job
-from runback.runtime.scope import outside
-from runback.runtime.session import Session
+from runback.core.log.diagnostics import Gap
+from runback.core.policy.containment import contains_writes, is_system_path
+from runback.core.replay.modes.base import Frozen
+from runback.core.replay.modes.fork import Forking
+from runback.runtime.base import call_sites, patching
+from runback.runtime.base.specs import Job
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import outside
 from runback.store.sqlite import FILES
 
 _CHANGES: dict[str, tuple[tuple[int, int | None], ...]] = {
@@ -87,13 +87,13 @@ def install() -> None:
     sqlite.install()
     redirection.update_references()
     sys.addaudithook(_audit)
-    hooks.on_finish.append(_report)
+    patching.on_finish.append(_report)
 
 
 def _refuse(reference: weakref.ref[Session], reason: str) -> NoReturn:
     session = reference()
     assert session
-    session.refuse(Gap(None, callers.location(), reason, "file"))
+    session.refuse(Gap(None, call_sites.location(), reason, "file"))
 
 
 def _report(session: Session) -> None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 from runback.core.codec.classes import SCRIPT_MODULE
-from runback.core.findings import Gap
-from runback.core.resuming import Resuming
-from runback.runtime import callers, sandbox
-from runback.runtime.crossing import Crossing
-from runback.runtime.scope import Scope
+from runback.core.log.diagnostics import Gap
+from runback.core.replay.modes.resume import Resuming
+from runback.runtime.base import call_sites
+from runback.runtime.extensions import sandbox
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.state.task import Scope
 
 # These start a process, or write a file, only to find something out or to keep a scratch copy.
 _HARMLESS = ("importlib.", "platform", "ctypes.util", "uuid", "tempfile", "langsmith.", "_pytest.")
@@ -57,8 +58,8 @@ def is_watched(scope: Scope) -> bool:
 
 def is_harmless_caller() -> bool:
     """Whether a library on the list above, and not the user's code, is the caller."""
-    for frame in callers.frames():
-        if callers.is_users(frame.f_code.co_filename):
+    for frame in call_sites.frames():
+        if call_sites.is_users(frame.f_code.co_filename):
             return False
         if f"{frame.f_globals.get('__name__')}.".startswith(_HARMLESS):
             return True
@@ -76,12 +77,12 @@ def note_or_refuse(scope: Scope, kind: str, what: str) -> None:
         and (step := repeated_step(scope))
     ):
         reason = f"{what} would be repeated (resume with --yes to allow that)"
-        session.refuse(Gap(step.number, callers.location(), reason, kind))
+        session.refuse(Gap(step.number, call_sites.location(), reason, kind))
     if not is_outside_live_step(scope):
         if step := unlabelled_tool(scope):
             step.noted["connects" if kind == "network" else "starts_process"] = True
         return
-    place, function = callers.location(), _users_function()
+    place, function = call_sites.location(), _users_function()
     if session.mode.allows_effects:
         noted = len(session.mode.findings.uncaptured)
         session.note_gap(Gap(None, place, f"{what} outside any step", kind, function))
@@ -103,9 +104,9 @@ def _cause(scope: Scope, kind: str, what: str) -> str:
 
 def _users_function() -> str | None:
     """The innermost of the user's functions here that runback.toml can name."""
-    for frame in callers.frames():
+    for frame in call_sites.frames():
         code = frame.f_code
-        if not callers.is_users(code.co_filename) or "<" in code.co_qualname:
+        if not call_sites.is_users(code.co_filename) or "<" in code.co_qualname:
             continue
         module = frame.f_globals.get("__name__")
         if module in ("__main__", SCRIPT_MODULE):

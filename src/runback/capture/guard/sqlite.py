@@ -25,8 +25,8 @@ from runback.capture.guard import operations, redirection
 from runback.capture.guard.containment import database_overlay
 from runback.capture.guard.overlay import Overlay
 from runback.capture.guard.sqlite_copies import DatabaseName, private_name
-from runback.runtime import hooks
-from runback.runtime.scope import outside
+from runback.runtime.base import patching
+from runback.runtime.state.task import outside
 
 Original = Callable[..., Any]
 Connection = sqlite3.Connection
@@ -152,16 +152,16 @@ _moved_cursors: weakref.WeakKeyDictionary[sqlite3.Cursor, Connection] = weakref.
 def install() -> None:
     redirection.replace(sqlite3, "connect", _connect)
     for name in ("execute", "executemany", "executescript"):
-        hooks.patch_builtin_type(sqlite3.Cursor, name, _run_statement)
-        hooks.patch_builtin_type(Connection, name, _run_on_a_new_cursor)
+        patching.patch_builtin_type(sqlite3.Cursor, name, _run_statement)
+        patching.patch_builtin_type(Connection, name, _run_on_a_new_cursor)
     for name in _ROUTED:
-        hooks.patch_builtin_type(Connection, name, _call_routed)
+        patching.patch_builtin_type(Connection, name, _call_routed)
     for name in _SETTING_UP:
         if hasattr(Connection, name):  # Not every build can load extensions.
-            hooks.patch_builtin_type(Connection, name, _set_up)
+            patching.patch_builtin_type(Connection, name, _set_up)
     for name in ("in_transaction", "total_changes"):
-        hooks.patch_builtin_type(Connection, name, _call_routed)
-    hooks.patch_builtin_type(Connection, "backup", _back_up)
+        patching.patch_builtin_type(Connection, name, _call_routed)
+    patching.patch_builtin_type(Connection, "backup", _back_up)
 
 
 def _locate(route: Callable[[], _Route | None], name: str) -> str | None:

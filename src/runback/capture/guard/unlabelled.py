@@ -13,8 +13,9 @@ from typing import Any
 
 from runback.capture.guard.network import NATIVE_CLIENTS
 from runback.capture.guard.scopes import contained_step, is_harmless_caller, unlabelled_tool
-from runback.runtime import hooks, sandbox
-from runback.runtime.scope import Scope, current_scope
+from runback.runtime.base import patching
+from runback.runtime.extensions import sandbox
+from runback.runtime.state.task import Scope, current_scope
 
 # Frameworks import these whether or not they use them, so it is their use that counts.
 _OFTEN_IDLE = ("grpc", "uvloop")
@@ -28,8 +29,8 @@ def install() -> None:
     # The library loads this module for its first channel that is not asynchronous.
     _has_grpc_channel = "grpc._channel" in sys.modules
     for module in ("grpc._channel", "grpc.aio._channel"):
-        hooks.when_imported(
-            module, lambda loaded: hooks.patch(loaded.Channel, "__init__", _channel)
+        patching.when_imported(
+            module, lambda loaded: patching.patch(loaded.Channel, "__init__", _channel)
         )
 
 

@@ -16,28 +16,28 @@ from runback.capture.guard import containment
 from runback.capture.outside import operations, step_writes
 from runback.capture.outside.runs import Run, runs
 from runback.capture.outside.tracker import Role, role_of
-from runback.runtime import hooks
-from runback.runtime.crossing import Crossing, on_step
-from runback.runtime.scope import current_scope, outside
-from runback.runtime.session import Session
+from runback.runtime.base import patching
+from runback.runtime.pipeline.begin import Crossing, on_step
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import current_scope, outside
 
 if TYPE_CHECKING:
-    from runback.runtime.files import Files
+    from runback.runtime.extensions.workspace.tracking import Files
 
 
 def install() -> None:
     sys.addaudithook(_audit)
-    hooks.patch(tempfile, "mkdtemp", operations.make_temporary_folder)
-    hooks.when_imported("sqlite3", _hook_sqlite)
+    patching.patch(tempfile, "mkdtemp", operations.make_temporary_folder)
+    patching.when_imported("sqlite3", _hook_sqlite)
     for module in ("dbm.gnu", "dbm.ndbm"):
-        hooks.when_imported(module, lambda dbm: hooks.patch(dbm, "open", operations.open_dbm))
-    hooks.on_start.append(_start)
+        patching.when_imported(module, lambda dbm: patching.patch(dbm, "open", operations.open_dbm))
+    patching.on_start.append(_start)
     on_step.append(_before_step)
-    hooks.before_body.append(_before_body)
-    hooks.after_body.append(_after_body)
-    hooks.after_serving.append(_after_serving)
-    hooks.on_rewind.append(_fill_private_copy)
-    hooks.on_finish.append(_finish)
+    patching.before_body.append(_before_body)
+    patching.after_body.append(_after_body)
+    patching.after_serving.append(_after_serving)
+    patching.on_rewind.append(_fill_private_copy)
+    patching.on_finish.append(_finish)
     step_writes.install()
 
 

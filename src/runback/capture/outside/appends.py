@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 from runback.capture.outside import open_files
 from runback.capture.outside.kept_files import KeptFiles
 from runback.capture.outside.tracker import Role, Tracker
-from runback.core.accesses import FILE_WRITES, Access
-from runback.runtime.crossing import Crossing
-from runback.runtime.repeats import is_log_or_cache
-from runback.runtime.scope import Scope
+from runback.core.log.accesses import FILE_WRITES, Access
+from runback.runtime.extensions.resume.repeated_work import is_log_or_cache
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.state.task import Scope
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay

@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runback.core.accesses import ABSENT, Access
-from runback.core.values import digest_of
+from runback.core.log.accesses import ABSENT, Access
+from runback.core.values.hashing import digest_of
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay

@@ -27,12 +27,12 @@ from runback.capture.outside import sql
 from runback.capture.outside.sql import Kind
 from runback.capture.outside.tracker import Place, Role, Tracker, place_of
 from runback.capture.outside.transactions import Transactions, outliving
-from runback.core.accesses import Access
-from runback.core.modes import Frozen
-from runback.core.values import digest_of
-from runback.runtime import callers
-from runback.runtime.repeats import database_stamp, stamp_before_commit
-from runback.runtime.scope import Scope, outside
+from runback.core.log.accesses import Access
+from runback.core.replay.modes.base import Frozen
+from runback.core.values.hashing import digest_of
+from runback.runtime.base import call_sites
+from runback.runtime.extensions.resume.repeated_work import database_stamp, stamp_before_commit
+from runback.runtime.state.task import Scope, outside
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay
@@ -161,7 +161,7 @@ class Databases:
         tracker, path = self._tracker, path_of(connection)
         with outside():
             stamp = stamp_before_commit(path)
-        intent = tracker.note(scope, "commit", path, stamp=stamp, line=callers.location())
+        intent = tracker.note(scope, "commit", path, stamp=stamp, line=call_sites.location())
         tracker.sync(scope, path)
         try:
             result = run()
@@ -250,7 +250,7 @@ class Databases:
         if has_room:
             uncommitted.append(self._note_outcome(statement, path))
         elif tracker.is_first(scope, f"unnoted {path}"):
-            uncommitted.append(tracker.note(scope, "unnoted", path, line=callers.location()))
+            uncommitted.append(tracker.note(scope, "unnoted", path, line=call_sites.location()))
 
     def _note(self, statement: Statement, path: str, outcome: dict[str, Any]) -> int:
         fields = {"key": statement.key, "digest": statement.digest, "value": outcome}

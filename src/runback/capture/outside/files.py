@@ -16,10 +16,10 @@ from msgspec.structs import replace
 from runback.capture.outside import contents
 from runback.capture.outside.appends import Appends
 from runback.capture.outside.tracker import Role, Tracker
-from runback.core.accesses import ABSENT, FILE_WRITES, Access
-from runback.runtime import callers
-from runback.runtime.repeats import is_log_or_cache, stamp
-from runback.runtime.scope import Scope, outside
+from runback.core.log.accesses import ABSENT, FILE_WRITES, Access
+from runback.runtime.base import call_sites
+from runback.runtime.extensions.resume.repeated_work import is_log_or_cache, stamp
+from runback.runtime.state.task import Scope, outside
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay
@@ -197,7 +197,7 @@ class Files:
             fields = {"stamp": stamp(path), "size": size, "value": source, "is_leaving": is_leaving}
             tracker.note(scope, verb, path, **fields)
         elif tracker.is_first(scope, "unnoted write") and not is_log_or_cache(path):
-            noted = tracker.note(scope, "unnoted", path, line=callers.location())
+            noted = tracker.note(scope, "unnoted", path, line=call_sites.location())
             tracker.note(scope, "committed", value=[noted])
         tracker.sync(scope, path)
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from runback.capture.outside.open_files import OpenFile
 from runback.capture.outside.tracker import Tracker
-from runback.core.unfinished import IN_A_STEP
-from runback.runtime.crossing import Crossing
-from runback.runtime.scope import Scope
+from runback.core.log.unfinished import IN_A_STEP
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.state.task import Scope
 
 
 @dataclass

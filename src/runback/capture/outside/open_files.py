@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from runback.runtime import heap
+from runback.runtime.base import heap
 
 _DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 _BUFFERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)

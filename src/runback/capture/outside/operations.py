@@ -20,10 +20,10 @@ from runback.capture.outside import contents
 from runback.capture.outside.open_files import path_of
 from runback.capture.outside.runs import Run, runs
 from runback.capture.outside.tracker import Place, Role, place_of
-from runback.core.accesses import Access
-from runback.core.findings import Gap
-from runback.runtime import callers
-from runback.runtime.scope import Scope, current_scope, outside
+from runback.core.log.accesses import Access
+from runback.core.log.diagnostics import Gap
+from runback.runtime.base import call_sites
+from runback.runtime.state.task import Scope, current_scope, outside
 
 Original = Callable[..., Any]
 
@@ -145,7 +145,7 @@ def _scratch(run: Run, verb: str, path: str) -> bool | None:
     if tempfile.tempdir:
         is_in_temporary_folder = folder == os.path.realpath(tempfile.tempdir)
     else:
-        is_in_temporary_folder = next(callers.frames()).f_code.co_name == "_get_default_tempdir"
+        is_in_temporary_folder = next(call_sites.frames()).f_code.co_name == "_get_default_tempdir"
     is_possible = os.path.isdir(folder)
     if is_in_temporary_folder or (run.tracker.role is Role.RESUME and is_possible):
         run.overlay.set_free(path)
@@ -153,7 +153,7 @@ def _scratch(run: Run, verb: str, path: str) -> bool | None:
 
 
 def _is_made_by_tempfile() -> bool:
-    return next(callers.frames()).f_globals.get("__name__") == "tempfile"
+    return next(call_sites.frames()).f_globals.get("__name__") == "tempfile"
 
 
 def make_temporary_folder(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -180,7 +180,7 @@ def open_dbm(original: Original, filename: Any, flag: str = "r", *args: Any) -> 
         and place_of(scope) is Place.OUTSIDE
     ):
         path = os.path.abspath(os.fsdecode(filename))
-        run.tracker.note(scope, "unseen", path, line=callers.location())
+        run.tracker.note(scope, "unseen", path, line=call_sites.location())
         run.tracker.sync(scope, path)
     return original(filename, flag, *args)
 
@@ -203,7 +203,7 @@ def _look(call: Original, /, path: Any, **options: Any) -> Any:
     run = runs.get(scope.session) if scope else None
     if not (scope and run and run.tracker.role is Role.REPLAY):
         return call(path, **options)
-    if run.written and callers.users_caller(_ASKING_ABOUT_FILES):
+    if run.written and call_sites.users_caller(_ASKING_ABOUT_FILES):
         with suppress(OSError, ValueError, TypeError):
             _note_look(scope, run, os.path.abspath(os.fsdecode(path)))
     return call(path, **options)

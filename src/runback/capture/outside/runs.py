@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from runback.capture.outside.files import Files
 from runback.capture.outside.tracker import Place, Role, Tracker, place_of
 from runback.capture.outside.transactions import Transactions
-from runback.core.accesses import FILE_WRITES
-from runback.runtime.scope import Scope
-from runback.runtime.session import Session
+from runback.core.log.accesses import FILE_WRITES
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay

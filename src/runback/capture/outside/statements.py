@@ -16,27 +16,29 @@ from runback.capture.outside import databases, step_writes
 from runback.capture.outside.databases import Databases, RowSpy, Statement
 from runback.capture.outside.runs import runs
 from runback.capture.outside.transactions import outliving
-from runback.runtime import hooks
-from runback.runtime.scope import Scope, current_scope, entered, origin
+from runback.runtime.base import patching
+from runback.runtime.state.task import Scope, current_scope, entered, origin
 
 Original = Callable[..., Any]
 
-_WRAPPERS = ("runback.capture.", "runback.runtime.hooks")
+_WRAPPERS = ("runback.capture.", "runback.runtime.base.patching")
 
 
 def install() -> None:
     for name in ("execute", "executemany", "executescript"):
-        hooks.patch_builtin_type(sqlite3.Cursor, name, partial(_execute, name))
-        hooks.patch_builtin_type(sqlite3.Connection, name, partial(_execute_on_a_new_cursor, name))
+        patching.patch_builtin_type(sqlite3.Cursor, name, partial(_execute, name))
+        patching.patch_builtin_type(
+            sqlite3.Connection, name, partial(_execute_on_a_new_cursor, name)
+        )
     for name in ("lastrowid", "rowcount"):
-        hooks.patch_builtin_type(sqlite3.Cursor, name, partial(_attribute, name))
-    hooks.patch_builtin_type(sqlite3.Connection, "commit", _commit)
-    hooks.patch_builtin_type(sqlite3.Connection, "__exit__", _exit)
+        patching.patch_builtin_type(sqlite3.Cursor, name, partial(_attribute, name))
+    patching.patch_builtin_type(sqlite3.Connection, "commit", _commit)
+    patching.patch_builtin_type(sqlite3.Connection, "__exit__", _exit)
     for name in ("rollback", "close"):
-        hooks.patch_builtin_type(sqlite3.Connection, name, _roll_back)
+        patching.patch_builtin_type(sqlite3.Connection, name, _roll_back)
     for name in ("create_function", "create_aggregate", "create_window_function"):
-        hooks.patch_builtin_type(sqlite3.Connection, name, _create_function)
-    hooks.when_imported("aiosqlite.core", _hook_aiosqlite)
+        patching.patch_builtin_type(sqlite3.Connection, name, _create_function)
+    patching.when_imported("aiosqlite.core", _hook_aiosqlite)
 
 
 def _watcher(connection: Any = None, text: Any = None) -> tuple[Scope, Databases] | None:
@@ -137,4 +139,4 @@ def _hook_aiosqlite(aiosqlite: Any) -> None:
     ) -> Any:
         return original(connection, entered(origin())(partial(function, *args, **kwargs)))
 
-    hooks.patch(aiosqlite.Connection, "_execute", execute)
+    patching.patch(aiosqlite.Connection, "_execute", execute)

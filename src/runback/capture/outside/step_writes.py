@@ -22,20 +22,20 @@ from runback.capture.guard.scopes import is_harmless_caller, unlabelled_tool
 from runback.capture.outside import contents, operations, tables
 from runback.capture.outside.runs import runs
 from runback.capture.outside.tables import WHOLE_FILE
-from runback.core import found_tools
-from runback.core.accesses import accesses_of
-from runback.core.containment import is_system_path
-from runback.core.entries import Receipt
-from runback.core.findings import Gap
-from runback.core.forking import Forking
-from runback.core.modes import Frozen
-from runback.core.reaching import Reaching
-from runback.core.sandbox import can_be_run_again
-from runback.runtime import callers, hooks
-from runback.runtime.crossing import Crossing, on_step
-from runback.runtime.repeats import is_log_or_cache
-from runback.runtime.scope import Scope, current_scope, outside
-from runback.runtime.session import Session
+from runback.core.log import found_tools
+from runback.core.log.accesses import accesses_of
+from runback.core.log.diagnostics import Gap
+from runback.core.log.entries import Receipt
+from runback.core.policy.containment import is_system_path
+from runback.core.replay.modes.base import Frozen
+from runback.core.replay.modes.fork import Forking
+from runback.core.replay.modes.rollback import Reaching
+from runback.core.replay.sandbox import can_be_run_again
+from runback.runtime.base import call_sites, patching
+from runback.runtime.extensions.resume.repeated_work import is_log_or_cache
+from runback.runtime.pipeline.begin import Crossing, on_step
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope, current_scope, outside
 
 TOPIC = "step writes"
 _MAX_PER_STEP = 100
@@ -168,7 +168,7 @@ def _report(session: Session, step: Receipt, path: str) -> None:
         f"{step.name} was served and cannot run again, so what it wrote to {path} is missing "
         "from the files that the agent then used"
     )
-    gap = Gap(step.number, callers.location(), reason, "file")
+    gap = Gap(step.number, call_sites.location(), reason, "file")
     # A replay that matches all the same has no gap.
     gaps = findings.gaps if isinstance(session.mode, Forking) else findings.changed_reads
     gaps.append(gap)
@@ -179,10 +179,10 @@ _reruns: weakref.WeakKeyDictionary[Session, _Rerun] = weakref.WeakKeyDictionary(
 
 
 def install() -> None:
-    hooks.on_start.append(_start)
+    patching.on_start.append(_start)
     on_step.append(_before_step)
-    hooks.after_body.append(_after_body)
-    hooks.after_serving.append(_after_serving)
+    patching.after_body.append(_after_body)
+    patching.after_serving.append(_after_serving)
 
 
 def _start(session: Session) -> None:

@@ -11,15 +11,15 @@ from typing import Any
 from msgspec.structs import astuple
 
 from runback.capture.guard.scopes import enclosing_step
-from runback.core.accesses import TOPIC, Access, Claims, Earlier
-from runback.core.findings import Gap
-from runback.core.modes import Frozen
-from runback.core.reaching import Reaching
-from runback.core.resuming import Resuming
-from runback.runtime import callers
-from runback.runtime.repeats import is_log_or_cache, reported_writes
-from runback.runtime.scope import Scope, outside
-from runback.runtime.session import Session
+from runback.core.log.accesses import TOPIC, Access, Claims, Earlier
+from runback.core.log.diagnostics import Gap
+from runback.core.replay.modes.base import Frozen
+from runback.core.replay.modes.resume import Resuming
+from runback.core.replay.modes.rollback import Reaching
+from runback.runtime.base import call_sites
+from runback.runtime.extensions.resume.repeated_work import is_log_or_cache, reported_writes
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope, outside
 
 # What one task may cost between two of its steps.
 _MAX_SYNCS = 40
@@ -128,7 +128,9 @@ class Tracker:
             if self._syncs[scope.task] > _MAX_SYNCS:
                 if is_log_or_cache(path) or not self.is_first(scope, "unsynced"):
                     return
-                self._unsynced.append(self.note(scope, "unsynced", path, line=callers.location()))
+                self._unsynced.append(
+                    self.note(scope, "unsynced", path, line=call_sites.location())
+                )
         self.session.commit()
 
     def is_first(self, scope: Scope, kind: str) -> bool:
@@ -158,10 +160,10 @@ class Tracker:
         reason = f"{path} was read outside any step, and has changed since it was recorded"
         if self.role is Role.REPLAY and not (findings.mismatch or findings.stopped):
             if all(gap.reason != reason for gap in findings.changed_reads):
-                findings.changed_reads.append(Gap(None, callers.location(), reason, "file"))
+                findings.changed_reads.append(Gap(None, call_sites.location(), reason, "file"))
         elif isinstance(self.session.mode, Resuming) and not self.session.mode.has_consent:
             reason += " (resume with --yes to go on with it as it is now)"
-            self.session.refuse(Gap(None, callers.location(), reason, "file"))
+            self.session.refuse(Gap(None, call_sites.location(), reason, "file"))
 
 
 def role_of(session: Session) -> Role | None:

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 
 from runback.capture.guard.scopes import enclosing_step
 from runback.capture.outside.tracker import Place, Tracker, place_of
-from runback.core.resuming import Resuming
-from runback.core.unfinished import PARTLY
-from runback.runtime.crossing import Crossing
-from runback.runtime.losses import may_be_committed
-from runback.runtime.repeats import database_stamp
-from runback.runtime.scope import Scope, outside
+from runback.core.log.unfinished import PARTLY
+from runback.core.replay.modes.resume import Resuming
+from runback.runtime.extensions.resume.lost_work import may_be_committed
+from runback.runtime.extensions.resume.repeated_work import database_stamp
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.state.task import Scope, outside
 
 if TYPE_CHECKING:
     import sqlite3

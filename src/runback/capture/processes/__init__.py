@@ -6,19 +6,19 @@ import os
 import subprocess
 from functools import partial
 
-from runback.capture import surroundings
 from runback.capture.adapters import ADAPTERS
 from runback.capture.links import start_linked
 from runback.capture.processes import contained, handles, whole
-from runback.runtime import children
-from runback.runtime.hooks import patch, when_imported
+from runback.capture.stdlib import environment_changes
+from runback.runtime.base.patching import patch, when_imported
+from runback.runtime.extensions.approvals import child_processes
 
 
 def install() -> None:
     adapted = [library for library, adapter in ADAPTERS if adapter.startswith("frameworks.")]
-    children.install(adapted)
+    child_processes.install(adapted)
     contained.install()
-    surroundings.install()
+    environment_changes.install()
     patch(subprocess, "run", whole.run)
     patch(subprocess, "call", whole.status_of)
     patch(os, "system", whole.status_of)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from runback.capture import details
+from runback.capture.http.wire import as_text
 from runback.capture.processes.results import Shape, filled
-from runback.capture.wire import as_text
 from runback.core.codec import Tree, decode, serialise
 from runback.core.credentials import scrub_text
-from runback.runtime import callers
-from runback.runtime.calls import Call
-from runback.runtime.scope import Scope, current_scope
+from runback.runtime.base import call_sites
+from runback.runtime.state.call import Call
+from runback.runtime.state.task import Scope, current_scope
 
 _THROUGH = ("subprocess", "os", "asyncio.subprocess")
 
@@ -27,7 +27,7 @@ def scope_for_process() -> Scope | None:
 
 def users_scope() -> Scope | None:
     scope = scope_for_process()
-    return scope if scope and callers.users_caller(_THROUGH) else None
+    return scope if scope and call_sites.users_caller(_THROUGH) else None
 
 
 def settled(command: Any) -> Any:

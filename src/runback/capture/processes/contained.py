@@ -12,16 +12,16 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.capture.guard.scopes import contained_step
-from runback.runtime import hooks
-from runback.runtime.sandbox import ForkSandbox, sandbox_of
-from runback.runtime.scope import current_scope
-from runback.runtime.session import Session
+from runback.runtime.base import patching
+from runback.runtime.extensions.sandbox import ForkSandbox, sandbox_of
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import current_scope
 
 
 def install() -> None:
-    hooks.patch(subprocess.Popen, "_execute_child", _execute_child)
-    hooks.patch(os, "system", _system)
-    hooks.on_finish.append(_end_commands)
+    patching.patch(subprocess.Popen, "_execute_child", _execute_child)
+    patching.patch(os, "system", _system)
+    patching.on_finish.append(_end_commands)
 
 
 def _sandbox() -> ForkSandbox | None:

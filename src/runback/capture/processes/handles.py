@@ -24,12 +24,12 @@ from runback.capture.processes.calls import (
 from runback.capture.processes.lost import SIGNALS, WRITES, LostProcess, Operation, restarted
 from runback.capture.processes.results import PIPES, UNREAD, Shape, pipes_of, with_streams
 from runback.core.errors import Stop
-from runback.core.findings import Gap
-from runback.runtime import callers
-from runback.runtime.drivers import take, take_async
-from runback.runtime.hooks import patch, replace
-from runback.runtime.manner import ASYNC, SYNC, Manner, drive
-from runback.runtime.scope import Scope, current_scope
+from runback.core.log.diagnostics import Gap
+from runback.runtime.base import call_sites
+from runback.runtime.base.concurrency import ASYNC, SYNC, Manner, drive
+from runback.runtime.base.patching import patch, replace
+from runback.runtime.pipeline.executor import take, take_async
+from runback.runtime.state.task import Scope, current_scope
 
 _ACTS = ("communicate", *SIGNALS, *WRITES)
 _METHODS = ("wait", "poll", "communicate", *SIGNALS)
@@ -235,7 +235,7 @@ class _Handle:
 
 
 def _is_piped_on() -> bool:
-    return next(callers.frames()).f_globals.get("__name__") == "subprocess"
+    return next(call_sites.frames()).f_globals.get("__name__") == "subprocess"
 
 
 def _fill(read: Callable[[int], bytes], buffer: Any) -> int:
@@ -264,7 +264,7 @@ class _Pipe:
             return partial(_fill, getattr(self, name.replace("into", "")))
         if name == "fileno" and (scope := users_scope()) and not _is_piped_on():
             reason = "what passes through the descriptor of a process's pipe cannot be seen"
-            gap = Gap(None, callers.location(), reason, "process")
+            gap = Gap(None, call_sites.location(), reason, "process")
             (scope.session.note_gap if self._live else scope.session.refuse)(gap)
         if self._live:
             return getattr(self._live, name)

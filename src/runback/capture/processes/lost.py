@@ -11,11 +11,11 @@ from __future__ import annotations
 import io
 from typing import Any, NamedTuple
 
-from runback.core.findings import Gap, Wait
-from runback.core.ledger import NOT_DONE
-from runback.runtime import admission
-from runback.runtime.crossing import Crossing
-from runback.runtime.manner import Manner
+from runback.core.log.diagnostics import Gap, Wait
+from runback.core.log.ledger import NOT_DONE
+from runback.runtime.base.concurrency import Manner
+from runback.runtime.pipeline import gates
+from runback.runtime.pipeline.begin import Crossing
 
 WAS_LOST = "process_lost"
 """As a fact: the step waited for a person because its process was gone."""
@@ -90,7 +90,7 @@ class LostProcess:
             f"may not have done its work (--not-done {again})"
         )
         step.noted[WAS_LOST] = True
-        await admission.park(step, manner, Wait(step.number, step.call.name, "settle", reason))
+        await gates.park(step, manner, Wait(step.number, step.call.name, "settle", reason))
 
     def _has_unseen_input(self, step: Crossing) -> bool:
         """What was written to it inside a tool that has since been served is not in `earlier`."""

@@ -10,8 +10,8 @@ from typing import Any
 from runback.capture.processes.calls import ProcessCall, described, settled, users_scope
 from runback.capture.processes.lost import restarted
 from runback.capture.processes.results import Shape, pipes_of, with_streams
-from runback.runtime.drivers import take
-from runback.runtime.scope import Scope
+from runback.runtime.pipeline.executor import take
+from runback.runtime.state.task import Scope
 
 
 def run(original: Callable[..., Any], *args: Any, check: bool = False, **options: Any) -> Any:

@@ -15,7 +15,7 @@ import msgspec
 
 from runback.core.codec.encode import MAX_BYTES, Walk, has_plain_keys
 from runback.core.codec.nodes import Hole, Tree, serialise
-from runback.core.rope import Rope
+from runback.core.values.rope import Rope
 
 _LONG = 8
 _BLOCK = 32

@@ -12,7 +12,7 @@ from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
 from runback.core.credentials import REDACTED, is_secret_variable
-from runback.core.groups import Token
+from runback.core.log.groups import Token
 
 Kind = Literal["password", "token", "cursor", ""]
 

@@ -15,7 +15,6 @@ from operator import not_
 from typing import Any, NamedTuple
 
 from runback.core.codec import Encoded, Tree, parse, serialise
-from runback.core.delta import common_length
 from runback.core.redaction.encodings import as_bytes, unpack
 from runback.core.redaction.fields import Fields
 from runback.core.redaction.placeholders import (
@@ -27,9 +26,10 @@ from runback.core.redaction.placeholders import (
 )
 from runback.core.redaction.secrets import Secrets
 from runback.core.redaction.streams import may_hold_stream
-from runback.core.rope import Rope
 from runback.core.settings import Redaction
-from runback.core.values import REDACTED, Value
+from runback.core.values.delta import common_length
+from runback.core.values.hashing import REDACTED, Value
+from runback.core.values.rope import Rope
 
 _PACKED = rb'"\$runback":"(?:bytes|bytearray|str)","value":'
 _STRING = re.compile(rb"(" + _PACKED + rb')?("(?:[^"\\]++|\\.)*+")')

@@ -15,9 +15,9 @@ import ray
 
 from runback.core.errors import Error
 from runback.experiments.cluster import privacy
-from runback.experiments.cluster.crew import Crew, cause_of
 from runback.experiments.cluster.messages import LANES, Complaint, Failure, Order, Ready, Setup
-from runback.launch.isolation import die_with_parent
+from runback.experiments.cluster.worker_pool import Crew, cause_of
+from runback.isolation.network_namespace import die_with_parent
 
 _MAX_LOCAL_WIDTH, _MAX_WIDTH = 8, 32
 """By default. Every worker holds connections to the store, and every check runs on the caller."""

@@ -23,7 +23,7 @@ import msgspec
 from runback.core.codec.classes import name_of
 from runback.core.credentials import scrub_text, scrub_url
 from runback.core.errors import Error
-from runback.core.recording import Recording
+from runback.core.log.recording import Recording
 from runback.experiments.changing import Functions
 from runback.experiments.cluster import privacy, shipping
 from runback.experiments.cluster.messages import (
@@ -36,10 +36,10 @@ from runback.experiments.cluster.messages import (
     Result,
     Setup,
 )
-from runback.experiments.losses import TRIES, Outage, write_off
-from runback.launch.sweeping import swept_folder
-from runback.runtime.jobs import Job, Report
-from runback.runtime.scope import outside
+from runback.experiments.worker_failures import TRIES, Outage, write_off
+from runback.isolation.temporary_folder import swept_folder
+from runback.runtime.base.specs import Job, Report
+from runback.runtime.state.task import outside
 from runback.store import open_store
 from runback.store.addresses import is_url
 from runback.store.relay import Relay

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from runback.runtime.jobs import Job, Report
+from runback.runtime.base.specs import Job, Report
 
 LANES = 2
 """The jobs that one worker runs at once, on one core: a fork mostly waits for a model."""

@@ -18,8 +18,8 @@ from runback.core.errors import Error
 from runback.core.redaction import Redactor
 from runback.core.settings import Redaction
 from runback.experiments.cluster.messages import PROJECT
-from runback.runtime.callers import is_users
-from runback.runtime.configuration import FILE, find_settings, settings_file
+from runback.runtime.base.call_sites import is_users
+from runback.runtime.base.configuration import FILE, find_settings, settings_file
 from runback.store import secrets_of
 
 MAX_BYTES = 100 << 20

@@ -15,12 +15,12 @@ import msgspec
 from msgspec.structs import replace
 
 from runback.core.errors import Error
-from runback.core.relocation import Relocation
+from runback.core.values.path_mapping import Relocation
 from runback.experiments import rerun
 from runback.experiments.cluster.messages import PROJECT, Briefing, Complaint, Result
-from runback.runtime.jobs import Job, Report
-from runback.runtime.redacting import redactor_for
-from runback.runtime.warm import Warm
+from runback.launch.warm import Warm
+from runback.runtime.base.redacting import redactor_for
+from runback.runtime.base.specs import Job, Report
 from runback.store import open_store, use_relay
 from runback.store.reader import load
 

@@ -6,14 +6,14 @@ from flask import Blueprint, current_app, redirect, request
 from flask.typing import ResponseReturnValue
 from werkzeug import Response
 
-from runback.core import approvals
 from runback.core.errors import Error
-from runback.core.outcomes import require_code, waits_of
+from runback.core.log.rollbacks import Rollback
+from runback.core.policy import approvals
 from runback.core.records import Run
-from runback.core.rollbacks import Rollback
+from runback.core.replay.outcomes import require_code, waits_of
 from runback.experiments.changing import as_shown
-from runback.recovery.together import effects_in_order
-from runback.runtime.remedies import NOT_DONE
+from runback.recovery.group_rollback import effects_in_order
+from runback.runtime.extensions.rollback.compensation import NOT_DONE
 from runback.store import browsing
 from runback.store.database import Damaged
 from runback.viewer import forms

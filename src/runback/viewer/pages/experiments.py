@@ -5,8 +5,8 @@ from __future__ import annotations
 from flask import Blueprint
 
 from runback.core.errors import Error
-from runback.core.intervals import rate
-from runback.experiments.blames import blame_of, blamed_runs
+from runback.experiments.blame_results import blame_of, blamed_runs
+from runback.query.intervals import rate
 from runback.store.database import Damaged
 from runback.store.experiments import plans
 from runback.viewer.pages.asking import Missing, journal, paged, text_in

@@ -7,11 +7,11 @@ from typing import Any
 
 from flask import Blueprint, Response, request
 
-from runback.core.inbox import pending, waiting_in
+from runback.core.policy.inbox import pending, waiting_in
 from runback.core.records import Run, Step
-from runback.experiments.blames import blame_of
-from runback.experiments.description import conditions_of
-from runback.experiments.files import FilesOf
+from runback.experiments.blame_results import blame_of
+from runback.query.description import conditions_of
+from runback.query.files import FilesOf
 from runback.recovery import leftovers
 from runback.store import browsing
 from runback.viewer import exporting, forms, timeline

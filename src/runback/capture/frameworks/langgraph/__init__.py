@@ -9,7 +9,7 @@ from typing import Any
 from runback.capture.frameworks.langgraph import checkpoints, stores
 from runback.capture.frameworks.tools import leave_out
 from runback.core.codec import register
-from runback.runtime.hooks import when_imported
+from runback.runtime.base.patching import when_imported
 
 
 def hook(library: Any) -> None:

@@ -30,11 +30,11 @@ from runback.capture.frameworks.langgraph.threads import (
 )
 from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, decode
-from runback.core.findings import Gap
-from runback.runtime.drivers import mark
-from runback.runtime.hooks import patch
-from runback.runtime.manner import ASYNC, SYNC, Manner, drive
-from runback.runtime.scope import Scope, current_scope, outside
+from runback.core.log.diagnostics import Gap
+from runback.runtime.base.concurrency import ASYNC, SYNC, Manner, drive
+from runback.runtime.base.patching import patch
+from runback.runtime.pipeline.executor import mark
+from runback.runtime.state.task import Scope, current_scope, outside
 
 
 def hook() -> None:

@@ -11,8 +11,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
 from runback.core.errors import Error
-from runback.core.recording import Recording
-from runback.runtime.session import Session
+from runback.core.log.recording import Recording
+from runback.runtime.state.run import Session
 
 TOPIC = "checkpoint ids"
 """The thread and id of each checkpoint that was saved before its step, or without one."""

@@ -14,9 +14,9 @@ from typing import Any
 from runback.capture.frameworks.langgraph.subclasses import patch_family
 from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, decode
-from runback.runtime.hooks import patch
-from runback.runtime.scope import current_scope, outside
-from runback.runtime.session import Session
+from runback.runtime.base.patching import patch
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import current_scope, outside
 
 _scratch: weakref.WeakKeyDictionary[Any, weakref.ref[Session]] = weakref.WeakKeyDictionary()
 """The stores in memory that a replay or a fork made itself, and that nobody else can see."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from runback.runtime.hooks import for_each_subclass, patch
+from runback.runtime.base.patching import for_each_subclass, patch
 
 
 def patch_family(root: Any, arounds: Mapping[str, Callable[..., Any]]) -> None:

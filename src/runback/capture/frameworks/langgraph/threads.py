@@ -10,8 +10,8 @@ from importlib import import_module
 from typing import Any
 
 from runback.capture.frameworks.langgraph.ownership import OwnCheckpoints
-from runback.runtime.scope import Scope, current_scope, outside
-from runback.runtime.session import Session
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import Scope, current_scope, outside
 
 ADDRESS = ("thread_id", "checkpoint_ns", "checkpoint_id")
 _TASK_ID = re.compile(r":[^|]*")

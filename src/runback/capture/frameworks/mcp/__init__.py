@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from runback.capture.frameworks.mcp import catalogue, sessions, transports
-from runback.runtime import hooks
+from runback.runtime.base import patching
 
 
 def hook(library: Any) -> None:
     sessions.hook(library.ClientSession)
     transports.hook()
-    hooks.on_finish.append(catalogue.hold_open_connections)
+    patching.on_finish.append(catalogue.hold_open_connections)

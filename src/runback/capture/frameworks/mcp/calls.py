@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.capture import details
-from runback.capture.dialects.loose import Object, as_dict, without
 from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
-from runback.runtime.calls import Call
-from runback.runtime.session import Session
+from runback.providers.loose import Object, as_dict, without
+from runback.runtime.state.call import Call
+from runback.runtime.state.run import Session
 
 SETTING_UP = ("initialize", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
 DESCRIBING = (

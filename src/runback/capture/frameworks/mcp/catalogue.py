@@ -12,9 +12,9 @@ from copy import deepcopy
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from runback.core.findings import Gap
-from runback.runtime.manner import Answer
-from runback.runtime.session import Session
+from runback.core.log.diagnostics import Gap
+from runback.runtime.base.concurrency import Answer
+from runback.runtime.state.run import Session
 
 _TOPIC = "mcp"
 

@@ -11,10 +11,10 @@ from typing import Any
 from runback.capture.frameworks.mcp import calls, catalogue
 from runback.capture.frameworks.mcp.calls import DESCRIBING, SETTING_UP, ServerTool, plain
 from runback.capture.frameworks.mcp.transports import server_behind
-from runback.runtime.hooks import patch
-from runback.runtime.manner import ASYNC, Answer
-from runback.runtime.scope import current_scope, governing, outside
-from runback.runtime.session import Session
+from runback.runtime.base.concurrency import ASYNC, Answer
+from runback.runtime.base.patching import patch
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import current_scope, governing, outside
 
 Send = Callable[[], Awaitable[Any]]
 

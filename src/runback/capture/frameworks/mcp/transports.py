@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 
 from runback.capture.frameworks.mcp import catalogue
 from runback.capture.guard.processes import withhold_unless_fenced
-from runback.core.values import digest_of
-from runback.runtime.hooks import patch
-from runback.runtime.manner import ASYNC, Answer
-from runback.runtime.scope import current_scope, outside
-from runback.runtime.session import Session
+from runback.core.values.hashing import digest_of
+from runback.runtime.base.concurrency import ASYNC, Answer
+from runback.runtime.base.patching import patch
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import current_scope, outside
 
 _TRANSPORTS = {
     "mcp.client.stdio": "stdio_client",

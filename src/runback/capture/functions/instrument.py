@@ -1,0 +1,243 @@
+"""Records a function that the user named, in `runback.toml` or with `--each`, without an edit.
+
+The function object itself is diverted. Replacing the module's attribute would miss every reference
+that exists by then: a table of tools, a web framework's route, a `from shop import refund`.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from types import FrameType, FunctionType
+from typing import Any
+
+from runback.core.codec.classes import SCRIPT_MODULE
+from runback.core.errors import Error
+from runback.core.settings import Settings
+from runback.runtime.base import call_sites, patching
+from runback.runtime.base.commands import read_arguments
+from runback.runtime.base.fingerprints import source_of
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.pipeline.denials import screen_late
+from runback.runtime.pipeline.functions import Definition, FunctionCall, note_names
+from runback.runtime.pipeline.wrappers import is_marked, mark, wrap
+from runback.runtime.state.run import Session, report_blind_spot
+from runback.runtime.state.task import current_scope
+
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_SCRIPT_NAMES = ("__main__", "__mp_main__", SCRIPT_MODULE)
+"""What a script is called: by Python, in a worker of `multiprocessing`, and in a rerun."""
+_NO_SUCH_FUNCTION = "{} is to be recorded, but there is no such Python function"
+
+_watched: dict[str, Wrap] = {}
+_in_script: dict[str, Wrap] = {}
+found: set[str] = set()
+"""The references that have been diverted."""
+
+
+def watch_tools(settings: Settings, script: str | None) -> None:
+    for name, rule in settings.tools.items():
+        if rule.function:
+            watch(rule.function, functools.partial(_as_tool, name), script)
+
+
+def require_guarded(settings: Settings, script: str | None) -> None:
+    """A function that is not found is no step, and so would run whatever its rule says."""
+    scripts = [Path(w) for w in (*sys.orig_argv[1:], script or "") if w.endswith(".py")]
+    for name, rule in settings.tools.items():
+        is_due = rule.function and rule.governs and rule.function not in found
+        if is_due and not _may_turn_up(str(rule.function), list(filter(os.path.isfile, scripts))):
+            raise _unguarded(name, str(rule.function))
+
+
+def _may_turn_up(reference: str, scripts: list[Path]) -> bool:
+    """As far as can be told without running any of the user's code."""
+    module = reference.partition(":")[0]
+    if own := [script for script in scripts if _goes_by(module, script)]:
+        return any(_mentions(script, reference) for script in own)
+    if module in sys.modules:
+        return module == "__main__" or _function(reference, vars(sys.modules[module])) is not None
+    package, *below = module.split(".")
+    # The interpreter may not have put the script's folder on the path yet.
+    folders = [os.getcwd(), *(str(script.resolve().parent) for script in scripts)]
+    spec = PathFinder.find_spec(package, folders) or (find_spec(package) if package else None)
+    for part in below:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    return spec is not None
+
+
+def _goes_by(module: str, script: Path) -> bool:
+    """Whether the user may mean this script, which Python only knows as `__main__`."""
+    *folders, stem = *Path(os.path.abspath(script)).parent.parts, script.stem
+    paths = [[*folders, stem], folders] if stem == "__main__" else [[*folders, stem]]
+    parts = module.split(".")
+    return module == "__main__" or any(path[-len(parts) :] == parts for path in paths)
+
+
+def _is_started(module: str, script: str | None) -> bool:
+    """Any word may be the script, since the command may be a profiler's or a server's."""
+    words = [*sys.orig_argv[1:], script or ""]
+    if main := read_arguments(sys.orig_argv[1:]).module:
+        words += [main, f"{main}.__main__"]
+    return any(module == word or _goes_by(module, Path(word)) for word in words)
+
+
+def _mentions(script: Path, reference: str) -> bool:
+    name = re.split("[:.]", reference)[-1]
+    with suppress(OSError):
+        return bool(re.search(rb"\b%b\b" % re.escape(name.encode()), script.read_bytes()))
+    return False
+
+
+def _unguarded(name: str, reference: str) -> Error:
+    return Error(
+        f"`function` in [tools.{name}] names {reference}, and no such Python function is found, "
+        "so the rule would guard nothing.",
+        "Mend the name in runback.toml, put the module's folder on PYTHONPATH, or mark the "
+        "function with @runback.effect.",
+    )
+
+
+def _report_lost(session: Session) -> None:
+    """A module that is misspelt is never imported, so only the end of the run can tell."""
+    for rule in session.settings.tools.values():
+        if rule.function and rule.function not in found and not _may_be_unused(rule.function):
+            session.go_blind(_NO_SUCH_FUNCTION.format(rule.function))
+
+
+def _may_be_unused(reference: str) -> bool:
+    package = reference.partition(":")[0].partition(".")[0]
+    return reference not in _in_script and (package in sys.modules or bool(find_spec(package)))
+
+
+patching.on_finish.append(_report_lost)
+
+
+def _as_tool(name: str, function: Callable[..., Any]) -> Any:
+    definition = Definition(function, "tool", name, effect=True)
+    note_names(definition)
+
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Crossing | None:
+        def describe(session: Session) -> FunctionCall:
+            call = FunctionCall(definition, args, kwargs)
+            call.effect = session.settings.is_effect(name, True)
+            call.is_unlabelled = True
+            call.source = source_of(function)
+            return call
+
+        if scope := current_scope():
+            return Crossing(scope, describe(scope.session))
+        screen_late(describe)
+        return None
+
+    return wrap(function, begin)
+
+
+def watch(reference: str, make: Wrap, script: str | None = None) -> None:
+    """Diverts `module:function` through `make`, now or as soon as it is defined."""
+    module = reference.partition(":")[0]
+    if reference not in _watched:
+        _watched[reference] = make
+        call_sites.adopt(module)
+        if module != "__main__":
+            patching.when_imported(module, lambda loaded: _require(reference, vars(loaded), make))
+        if _is_started(module, script):
+            _in_script[reference] = make
+    _look_in_script(vars(sys.modules["__main__"]))
+    if _in_script and not hasattr(sys.modules["__main__"], "__file__"):
+        sys.settrace(_trace)
+
+
+def _trace(frame: FrameType, event: str, _: object) -> Any:
+    """A script is never done being imported, so it is followed line by line until its function
+    is there."""
+    names = frame.f_globals
+    if frame.f_code.co_name != "<module>" or names.get("__name__") not in _SCRIPT_NAMES:
+        return None
+    _look_in_script(names)
+    if _in_script:
+        return _trace
+    sys.settrace(None)
+    return None
+
+
+def _look_in_script(names: dict[str, Any]) -> None:
+    for reference, make in list(_in_script.items()):
+        if _divert(reference, names, make):
+            del _in_script[reference]
+
+
+def _require(reference: str, names: dict[str, Any], make: Wrap) -> None:
+    if _divert(reference, names, make):
+        return
+    # `python -m` imports a package first, and then runs the script that lies in it.
+    scripts = (Path(folder, "__main__.py") for folder in names.get("__path__", ()))
+    if reference in _in_script and any(_mentions(script, reference) for script in scripts):
+        return
+    if (scope := current_scope()) and scope.session.is_live:
+        for name, rule in scope.session.settings.tools.items():
+            if rule.function == reference and rule.governs:
+                scope.session.fail(_unguarded(name, reference))
+    report_blind_spot(_NO_SUCH_FUNCTION.format(reference))
+
+
+def _function(reference: str, names: dict[str, Any]) -> FunctionType | None:
+    first, *rest = reference.partition(":")[2].split(".")
+    function = names.get(first)
+    for part in rest:
+        function = inspect.getattr_static(function, part, None)
+    function = getattr(function, "__func__", function)
+    return function if isinstance(function, FunctionType) else None
+
+
+def _divert(reference: str, names: dict[str, Any], make: Wrap) -> bool:
+    if (function := _function(reference, names)) is None:
+        return False
+    found.add(reference)
+    if is_marked(function):
+        return True
+    original = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    original.__kwdefaults__ = function.__kwdefaults__
+    for attribute in functools.WRAPPER_ASSIGNMENTS:
+        setattr(original, attribute, getattr(function, attribute))
+    vars(original).update(vars(function))
+    function.__kwdefaults__ = {"_runback": make(original)}
+    function.__code__ = _forwarder(function).replace(co_name=function.__name__)
+    mark(function).__wrapped__ = original
+    return True
+
+
+def _forwarder(function: FunctionType) -> Any:
+    """Code of the function's own shape that passes its arguments on. To fit the function, it must
+    also close over as many variables."""
+    call = "_runback(*args, **kwargs)"
+    if inspect.isasyncgenfunction(function):
+        prefix, body = "async ", f"async for part in {call}: yield part"
+    elif inspect.iscoroutinefunction(function):
+        prefix, body = "async ", f"return await {call}"
+    elif inspect.isgeneratorfunction(function):
+        prefix, body = "", f"return (yield from {call})"
+    else:
+        prefix, body = "", f"return {call}"
+    cells = ", ".join(f"cell{index}" for index in range(len(function.__code__.co_freevars)))
+    source = (
+        f"def outer({cells}):\n"
+        f" {prefix}def forward(*args, _runback, **kwargs):\n"
+        f"  if False: [{cells}]\n"
+        f"  {body}\n"
+    )
+    code = compile(source, __file__, "exec")
+    for _ in range(2):
+        code = next(constant for constant in code.co_consts if inspect.iscode(constant))
+    return code

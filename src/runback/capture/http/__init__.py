@@ -1,0 +1,1 @@
+"""Makes steps of HTTP requests, whichever client sends them."""

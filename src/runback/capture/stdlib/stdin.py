@@ -1,0 +1,49 @@
+"""What a person types, or pipes in, is a `human` step."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from runback.runtime.base import call_sites
+from runback.runtime.base.patching import patch
+from runback.runtime.pipeline.executor import take
+from runback.runtime.state.call import Call
+from runback.runtime.state.task import current_scope
+
+_DEBUGGERS = ("pdb", "cmd", "bdb", "code")
+
+
+def install() -> None:
+    patch(builtins, "input", partial(_ask, "input", "prompt"))
+    with suppress(AttributeError):
+        for method in ("read", "readline", "readlines"):
+            patch(sys.stdin, method, partial(_ask, f"stdin.{method}", "size"))
+        # A loop over `sys.stdin` calls none of its methods, but it does call `read1`.
+        for method in ("read", "read1", "readline", "readlines"):
+            patch(sys.stdin.buffer, method, partial(_ask, f"stdin.buffer.{method}", "size"))
+
+
+class _Question(Call):
+    kind = "human"
+    effect = False
+
+    def __init__(self, name: str, arguments: dict[str, Any], ask: Callable[[], Any]) -> None:
+        self.name, self.input, self._ask = name, arguments, ask
+
+    def perform(self) -> Any:
+        return self._ask()
+
+
+def _ask(name: str, parameter: str, ask: Callable[..., Any], *args: Any) -> Any:
+    scope = current_scope()
+    if scope is None or (scope.step and scope.step.call.kind == "human"):
+        return ask(*args)
+    if any(frame.f_globals.get("__name__") in _DEBUGGERS for frame in call_sites.frames()):
+        return ask(*args)
+    question = _Question(name, dict(zip([parameter], args, strict=False)), partial(ask, *args))
+    return take(scope, question)

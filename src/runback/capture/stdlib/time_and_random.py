@@ -1,0 +1,187 @@
+"""Records the clock, `random` and `uuid` as the user's own code read them.
+
+Libraries' reads are left alone, and with them the event loop's clock, so timers still fire. Chance
+is caught where it enters, in `random()`, `getrandbits()` and `urandom()`, so that everything built
+on those is covered, even through a reference that was taken earlier.
+"""
+
+from __future__ import annotations
+
+import datetime as dt
+import functools
+import os
+import pkgutil
+import random
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from runback.capture.stdlib import seeds
+from runback.core.log.diagnostics import Gap
+from runback.core.log.nondeterministic import LIMIT, Site
+from runback.runtime.base import call_sites
+from runback.runtime.base.patching import patch, replace, set_on_builtin_type
+from runback.runtime.state.task import Scope, current_scope, outside
+
+_THROUGH = ("random", "secrets", "uuid", "pydantic.main")
+_CLOCKS = ("time", "monotonic", "perf_counter")
+_DATES = ("time", "time_ns", "datetime")
+_time = time.time
+
+
+def install() -> None:
+    for name in (*_CLOCKS, *(f"{clock}_ns" for clock in _CLOCKS)):
+        replace(time, name, _Reader(name, getattr(time, name), is_clock=True))
+    for name in ("localtime", "gmtime", "ctime"):
+        replace(time, name, _DefaultsToNow(getattr(time, name), 0, lambda now: now))
+    for name, given in (("asctime", 0), ("strftime", 1)):
+        replace(time, name, _DefaultsToNow(getattr(time, name), given, time.localtime))
+    _hook_datetime()
+    if sys.version_info >= (3, 15):
+        _hook_today()
+
+    shared = random.random.__self__  # type: ignore[attr-defined]
+    # `gauss` draws only on every other call, so its own result is what is kept.
+    for name in ("random", "getrandbits", "gauss"):
+        original = getattr(shared, name)
+        reader = _Reader(name, outside()(original) if name == "gauss" else original)
+        setattr(shared, name, reader)
+        replace(random, name, reader)
+    replace(os, "urandom", _Reader("urandom", os.urandom))
+    replace(random, "_urandom", os.urandom)
+    replace(uuid, "uuid1", _Reader("uuid1", uuid.uuid1))
+    patch(random.Random, "__init__", _new_generator)
+    seeds.install()
+
+
+def _place(source: str) -> tuple[Scope, Site] | None:
+    scope = current_scope()
+    if scope is None:
+        return None
+    frame = call_sites.users_caller(_THROUGH)
+    return (scope, Site(source, frame.f_code.co_qualname, scope.recorded_step)) if frame else None
+
+
+def _read(source: str, live: Any, *, is_clock: bool = False) -> Any:
+    if (place := _place(source)) is None:
+        return live
+    scope, site = place
+    value, is_recorded = live, False
+    # A resumed run is back in the present. Only the clocks that count from anywhere run on.
+    runs_on = is_clock and not (scope.session.is_live and source in _DATES)
+    # A tool that runs live in a fork asks today's world, and needs today's date for that.
+    if site.step is not None or source not in _DATES:
+        with scope.session.lock:
+            value, is_recorded = scope.session.readings.read(
+                site, scope.task, live, runs_on=runs_on
+            )
+    _note(scope, site, value, is_recorded)
+    return value
+
+
+def recalled(source: str) -> Any:
+    """For a reading that cannot be taken live beforehand: the recorded one, or None."""
+    if (place := _place(source)) is None:
+        return None
+    scope, site = place
+    with scope.session.lock:
+        return scope.session.readings.next(site, scope.task)
+
+
+def remember(source: str, value: Any, *, was_recalled: bool) -> None:
+    if place := _place(source):
+        _note(*place, value, was_recalled)
+
+
+def _note(scope: Scope, site: Site, value: Any, is_recorded: bool) -> None:
+    session, step = scope.session, scope.step
+    if is_recorded and session.is_live:
+        return
+    with session.lock:
+        if (count := session.readings.count(site)) <= LIMIT:
+            inside = step.number if step else 0
+            reading = [*site[:2], inside, scope.task, value, session.mode.latest]
+            if step and step.tool and step.is_effect:
+                step.readings.append(reading)
+            else:
+                session.note("readings", reading)
+        elif count == LIMIT + 1:
+            reason = f"only the first {LIMIT:,} readings of {site.source} were kept"
+            session.note_gap(Gap(None, call_sites.location(), reason))
+
+
+class _Reader:
+    """An object rather than a function, because like a built-in it must not bind to a class that
+    holds it: `logging.Formatter.converter` is one."""
+
+    def __init__(self, source: str, original: Callable[..., Any], *, is_clock: bool = False):
+        self._source, self._original, self._is_clock = source, original, is_clock
+        functools.update_wrapper(self, original)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        live = self._original(*args, **kwargs)
+        if call_sites.is_called_by_runback():
+            return live
+        value = _read(self._source, live, is_clock=self._is_clock)
+        return live if isinstance(live, bytes) and len(value) != len(live) else value
+
+    def __reduce__(self) -> Any:
+        module = self._original.__module__ or "random"
+        return pkgutil.resolve_name, (f"{module}:{self._original.__name__}",)
+
+
+class _DefaultsToNow(_Reader):
+    def __init__(self, original: Callable[..., Any], given: int, convert: Callable[[float], Any]):
+        super().__init__("time", original)
+        self._given, self._convert = given, convert
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == self._given and current_scope():
+            args = (*args, self._convert(_read("time", _time(), is_clock=True)))
+        return self._original(*args, **kwargs)
+
+
+def _new_generator(init: Callable[..., None], generator: Any, x: Any = None) -> None:
+    if x is None and current_scope() and not isinstance(generator, random.SystemRandom):
+        x = int.from_bytes(_read("seed", os.urandom(32)))
+    init(generator, x)
+
+
+def _hook_datetime() -> None:
+    now, utcnow = vars(dt.datetime)["now"], vars(dt.datetime)["utcnow"]
+
+    def recorded_now(cls: type[dt.datetime], tz: dt.tzinfo | None = None) -> dt.datetime:
+        live: dt.datetime = now(cls, tz)
+        if cls is not dt.datetime or not current_scope():
+            return live
+        if tz is None:
+            # Kept as it was read, so that a replay in another time zone sees the same.
+            return _read("datetime", live, is_clock=True)  # type: ignore[no-any-return]
+        seconds = live.timestamp()
+        read = _read("time", seconds, is_clock=True)
+        return live if read is seconds else cls.fromtimestamp(read, tz)
+
+    def recorded_utcnow(cls: type[dt.datetime]) -> dt.datetime:
+        live: dt.datetime = utcnow(cls) if not current_scope() else recorded_now(cls, dt.UTC)
+        return live.replace(tzinfo=None)
+
+    _put_in(dt.datetime, "now", recorded_now)
+    _put_in(dt.datetime, "utcnow", recorded_utcnow)
+
+
+def _hook_today() -> None:
+    """Before Python 3.15, it asks `time.time`."""
+    today = vars(dt.date)["today"]
+
+    def recorded_today(cls: type[dt.date]) -> dt.date:
+        if current_scope():
+            return cls.fromtimestamp(_read("time", _time(), is_clock=True))
+        return today(cls)  # type: ignore[no-any-return]
+
+    _put_in(dt.date, "today", recorded_today)
+
+
+def _put_in(cls: type, name: str, method: Callable[..., Any]) -> None:
+    set_on_builtin_type(cls, name, classmethod(functools.wraps(vars(cls)[name])(method)))

@@ -1,0 +1,1 @@
+"""Tells whether two values are the same, and where they differ."""

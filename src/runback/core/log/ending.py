@@ -1,0 +1,36 @@
+"""How a run ended, as the entry that closes it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from runback.core.codec import encode
+from runback.core.log.capture_levels import outcome_at_level
+from runback.core.log.diagnostics import Findings
+from runback.core.log.entries import Closing
+from runback.core.redaction import Redactor
+from runback.core.settings import Settings
+from runback.core.values.hashing import Value
+
+
+class Ending(NamedTuple):
+    findings: Findings
+    outcome: dict[str, Any]
+    status: str
+    sources: dict[str, Any]
+    time: int
+
+    def entry(self, settings: Settings, redactor: Redactor) -> tuple[Closing, list[Value]]:
+        findings, outcome, status = self[:3]
+        if reason := findings.stopped or findings.mismatch:
+            kept = {"stdout": outcome["stdout"]}
+            nothing = "exit_code" if "exit_code" in outcome else "value"
+            status, outcome = "stopped", {nothing: None, **kept, "stopped": str(reason)}
+            if findings.is_held:
+                status = "waiting" if findings.waits else "paused"
+                outcome["waits"] = msgspec.to_builtins(findings.waits)
+        told = redactor.value(encode(outcome_at_level(outcome, settings.capture_level("agent"))))
+        sources = Value.of(encode(self.sources), is_common=True)
+        return Closing(status, self.time, told.ref, sources.ref), [told, sources]

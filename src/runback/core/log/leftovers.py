@@ -1,0 +1,163 @@
+"""What a rollback or an attempt could not take back, and what a person has decided about it.
+
+A leftover is an effect that still stands although the run went back to before it, or a restore
+that left files behind. It waits in the inbox until it is undone, until it is settled as not done,
+or until a person decides to keep it. A person's decision is an `undo` step off the run's path.
+"""
+
+from __future__ import annotations
+
+import shlex
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from runback.core.log import ledger
+from runback.core.log.diagnostics import Wait
+from runback.core.log.entries import Receipt
+from runback.core.log.recording import Recording
+from runback.core.log.rollbacks import Rollback, Undoing
+
+REPORTS = "rollbacks"
+"""The topic of the notes that hold the report of each finished rollback."""
+
+
+def is_in_doubt(step: Receipt) -> bool:
+    """Whether the effect raised or has no outcome, and no person has said that it took place."""
+    return step.status != "ok" and step.facts.get("settled") != "person"
+
+
+def failed_restores(recording: Recording) -> list[Receipt]:
+    """The restores that left files behind, unless they were closed or made again since."""
+    undone = ledger.undone_by(recording.every_step)
+    failed: dict[int, Receipt] = {}
+    for step in recording.every_step:
+        if step.kind == "undo" and "before" in step.facts:
+            position = step.facts["before"]
+            failed = {earlier: each for earlier, each in failed.items() if earlier < position}
+            if step.status == "error":
+                failed[position] = step
+    return [step for step in failed.values() if step.number not in undone]
+
+
+def leftovers(recording: Recording) -> list[Wait]:
+    """Those that wait for a person. Each needs `settle` if it is in doubt, and otherwise `undo`."""
+    timeline = recording.timeline
+    if recording.pruning or recording.is_foreign or timeline.is_rewinding:
+        return []
+    restores = failed_restores(recording)
+    # A restore stands for all the effects that it was to undo.
+    in_restores = {number for step in restores for number in step.undoes}
+    effects = [step for step in ledger.outstanding(timeline) if step.number not in in_restores]
+    fates = _latest_fates(recording) if effects else {}
+    waits = [
+        _wait_for(step, fates.get(step.number)) for step in effects if recording.has_performed(step)
+    ]
+    for step in restores:
+        if recording.parent is None:
+            waits.append(Wait(step.number, step.name, "undo", _files_left_by(recording, step)))
+    closed = _closings(recording)
+    return [wait for wait in waits if wait.step not in closed]
+
+
+def commands_for(recording: Recording, wait: Wait) -> list[str]:
+    if wait.needs == "settle":
+        return wait.commands(recording.id)
+    run, rewind = shlex.quote(recording.id), recording.timeline.rewind
+    commands = []
+    if rewind and wait.step >= rewind.at:
+        step = recording.timeline.steps[wait.step]
+        if step.kind == "undo" or "undo" in step.facts or recording.settings.tool(step.name).undo:
+            commands.append(f"runback rollback {run}")
+    for flag in ("--undone", "--keep"):
+        commands.append(f"runback settle {run} {wait.step} {flag} --by NAME")
+    return commands
+
+
+def covered_by(recording: Recording, step: Receipt) -> tuple[int, ...]:
+    """The steps that are taken back once this leftover is."""
+    if step.kind == "undo":
+        return step.number, *step.undoes
+    fate = _latest_fates(recording).get(step.number)
+    return fate.covers if fate and fate.covers else (step.number,)
+
+
+def latest_report(recording: Recording) -> Rollback | None:
+    """The report of the run's last finished rollback, with what people have decided since."""
+    reports = _reports(recording)
+    if not reports:
+        return None
+    report, closings = reports[-1], _closings(recording)
+    undone = ledger.undone_by(recording.every_step)
+
+    def today(fate: Undoing) -> Undoing:
+        step = recording.step(fate.step)
+        if fate.status == "undone" or step is None:
+            return fate
+        if not ledger.may_have_acted(step):
+            return replace(fate, status="undone", reason="it had not taken place")
+        undo = recording.step(undone.get(fate.step))
+        if undo and "closed_by" in undo.facts:
+            return replace(fate, status="undone", reason=f"by hand, says {undo.facts['closed_by']}")
+        if closing := closings.get(fate.step):
+            return replace(fate, reason=f"{fate.reason}; {closing.facts.get('closed_by')} keeps it")
+        if fate.status == "unknown" and not is_in_doubt(step):
+            return replace(fate, status="failed", reason="it took place, and is not undone yet")
+        return fate
+
+    effects = tuple(map(today, report.effects))
+    is_clean = all(fate.status == "undone" for fate in effects) and not has_files_left(recording)
+    return replace(report, effects=effects, status="done" if is_clean else "incomplete")
+
+
+def has_files_left(recording: Recording) -> bool:
+    """Whether the restore of a rollback, as opposed to that of an attempt, left files behind."""
+    return any(not step.parent for step in failed_restores(recording))
+
+
+def _wait_for(step: Receipt, fate: Undoing | None) -> Wait:
+    status, reason = (fate.status, fate.reason) if fate else ("unknown", None)
+    if status == "unknown" and is_in_doubt(step):
+        why = reason or "it is not known whether it took place"
+        return Wait(step.number, step.name, "settle", f"was not taken back: {why}")
+    if status == "unknown":
+        return Wait(step.number, step.name, "undo", "took place, and is not undone yet")
+    return Wait(step.number, step.name, "undo", f"was not taken back: {reason}")
+
+
+def _files_left_by(recording: Recording, restore: Receipt) -> str:
+    output = _output_of(recording, restore) or {}
+    paths = [str(each["path"]) for each in output.get("skipped", ())]
+    if len(paths) > 10:
+        paths[10:] = [f"and {len(paths) - 10:,} more"]
+    return f"could not put every file back: {', '.join(paths) or 'see the step'}"
+
+
+def _output_of(recording: Recording, step: Receipt) -> Any:
+    if step.output and recording.has(step.output):
+        return recording.value(step.output)
+    return None
+
+
+def _closings(recording: Recording) -> dict[int, Receipt]:
+    return {step.facts["closes"]: step for step in recording.every_step if "closes" in step.facts}
+
+
+def _reports(recording: Recording) -> list[Rollback]:
+    # Anybody can write a bundle, so its notes may hold anything.
+    with suppress(msgspec.ValidationError):
+        return msgspec.convert(recording.noted(REPORTS), list[Rollback])
+    return []
+
+
+def _latest_fates(recording: Recording) -> dict[int, Undoing]:
+    fates: list[Undoing] = []
+    for step in recording.every_step:
+        if step.kind == "undo" and step.facts.get("left"):
+            with suppress(msgspec.ValidationError):
+                fates += msgspec.convert(_output_of(recording, step), list[Undoing])
+    for report in _reports(recording):
+        fates += report.effects
+    return {fate.step: fate for fate in fates}

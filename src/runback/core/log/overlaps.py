@@ -1,0 +1,31 @@
+"""How the steps of a run with a workspace lie in time, which tells whose work a changed file is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from runback.core.log.entries import Receipt
+
+
+class Overlaps:
+    def __init__(self, steps: Iterable[Receipt]) -> None:
+        self.running_beside: dict[int, list[Receipt]] = {}
+        """For each step, those that were running when it began, except the steps around it."""
+        self.snapshot_after: dict[int, bytes] = {}
+        """For a step that left no other running: the snapshot from which the next step began."""
+        running: list[Receipt] = []
+        around: dict[int, set[int]] = {}
+        for step in sorted(steps, key=lambda step: step.started):
+            around[step.number] = {step.parent, *around.get(step.parent, ())}
+            if not step.files or step.kind == "agent":
+                continue
+            ended = [other for other in running if other.ended and other.ended < step.started]
+            running = [other for other in running if not other.ended or other.ended > step.started]
+            beside = [other for other in running if other.number not in around[step.number]]
+            if beside:
+                self.running_beside[step.number] = beside
+            elif ended:
+                last = max(ended, key=lambda other: other.ended or 0)
+                self.snapshot_after[last.number] = step.files[0]
+            if step.ended:
+                running.append(step)

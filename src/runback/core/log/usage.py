@@ -1,0 +1,26 @@
+"""Counts model calls and their tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from runback.core.log.entries import Receipt
+
+
+def model_calls(steps: Iterable[Receipt]) -> list[Receipt]:
+    """Leaves out a function marked as a model step when the request beneath it is one too."""
+    calls = [step for step in steps if step.kind == "model"]
+    wrappers = {step.parent for step in calls}
+    return [step for step in calls if step.number not in wrappers]
+
+
+def usage_of(steps: Iterable[Receipt]) -> dict[str, Any]:
+    """Token totals. A total is None, not 0, when no call gave a count."""
+    usages = [step.facts.get("usage", {}) for step in model_calls(steps)]
+    totals: dict[str, Any] = {"model_calls": len(usages)}
+    for side in ("input_tokens", "output_tokens"):
+        counts = [usage[side] for usage in usages if side in usage]
+        totals[side] = sum(counts) if counts else None
+    totals["calls_without_counts"] = sum("output_tokens" not in usage for usage in usages)
+    return totals

@@ -1,0 +1,1 @@
+"""The rules for what a call may do: approvals, denials and containment."""

@@ -1,0 +1,121 @@
+"""What a step's receipt says about who let it run.
+
+A request to a person is the step's own receipt, with the status `waiting`. A decision is a later
+receipt for the same step, and the step's intent replaces that. So an approval is bound to that step
+and its arguments, and is used once, with no record of its own to keep in line.
+"""
+
+from __future__ import annotations
+
+import datetime as dt
+from typing import Any
+
+import msgspec
+
+from runback.core.log.diagnostics import Wait
+from runback.core.log.entries import Receipt, moment
+from runback.core.policy.rules import ALLOWED, ANSWER, APPROVAL, Ruling
+
+_KEPT = ("ruling", "reason", "request", "approved_by", "settlements")
+"""The facts that a step keeps when it is taken up again."""
+_DECIDERS = {"approved_by": "approved", "rejected_by": "rejected", "answer_from": "answered"}
+
+
+class Approval(msgspec.Struct, frozen=True):
+    """A request to a person, and what came of it."""
+
+    policy: str | None
+    """The version under which it was made."""
+    requested: dt.datetime
+    expires: dt.datetime | None
+    by: str | None
+    decided: dt.datetime | None
+    is_edited: bool
+    """Whether the person changed the arguments."""
+
+
+def facts_of(ruling: Ruling) -> dict[str, Any]:
+    return (
+        {} if ruling.decision == ALLOWED else {"ruling": ruling.decision, "reason": ruling.reason}
+    )
+
+
+def requested(ruling: Ruling, policy: str | None, time: int, term: int | None) -> dict[str, Any]:
+    request = {"policy": policy, "at": time, "term": term}
+    return {**facts_of(ruling), "waits_for": ruling.decision, "request": request}
+
+
+def decided(facts: dict[str, Any], decision: str, by: str, time: int) -> dict[str, Any]:
+    """Only an approval leaves the step waiting: to be run."""
+    gone = ("approved_by",) if decision == "approved" else ("approved_by", "waits_for")
+    role = next(role for role, word in _DECIDERS.items() if word == decision)
+    kept = {name: value for name, value in facts.items() if name not in gone}
+    return {**kept, role: by, "request": {**facts["request"], "decided": time}}
+
+
+def settled(facts: dict[str, Any], is_done: bool, by: str, time: int) -> dict[str, Any]:
+    """A settlement that replaces another is listed after it."""
+    latest = {"by": by, "done": is_done, "at": f"{moment(time):%Y-%m-%dT%H:%M:%SZ}"}
+    return {**facts, "settlements": [*facts.get("settlements", ()), latest]}
+
+
+def settlements_of(step: Receipt) -> list[str]:
+    """In words, oldest first."""
+    return [
+        f"{'done' if each['done'] else 'not done'}, by {each['by']} at {each['at']}"
+        for each in step.facts.get("settlements", ())
+    ]
+
+
+def kept(step: Receipt) -> dict[str, Any]:
+    return {name: step.facts[name] for name in _KEPT if name in step.facts}
+
+
+def deadline(step: Receipt) -> int | None:
+    request = step.facts["request"]
+    return request.get("decided", request["at"]) + request["term"] if request["term"] else None
+
+
+def lapse(step: Receipt, policy: str | None, time: int) -> str | None:
+    """Why a request, or its approval, no longer holds."""
+    what = "approval" if "approved_by" in step.facts else "request"
+    if step.facts["ruling"] == ANSWER:
+        return None
+    if step.facts["request"]["policy"] != policy:
+        return f"the policy has changed since the last {what}"
+    return f"the last {what} has expired" if time > (deadline(step) or time) else None
+
+
+def is_open(step: Receipt) -> bool:
+    return (
+        step.status == "waiting" and "waits_for" in step.facts and "approved_by" not in step.facts
+    )
+
+
+def is_edited(step: Receipt) -> bool:
+    return "approved_by" in step.facts and step.asked is not None
+
+
+def wait_for(step: Receipt) -> Wait:
+    needs = "approve" if step.facts["ruling"] == APPROVAL else "answer"
+    return Wait(step.number, step.name, needs, step.facts["reason"], step.facts["request"]["at"])
+
+
+def decision_of(step: Receipt) -> str:
+    ruling = Ruling(step.facts.get("ruling", ALLOWED))
+    made = (word for role, word in _DECIDERS.items() if role in step.facts)
+    return next(made, "undecided") if ruling.needs_a_person else ruling.decision
+
+
+def approval_of(step: Receipt) -> Approval | None:
+    if (request := step.facts.get("request")) is None:
+        return None
+    ends, ruled = deadline(step), request.get("decided")
+    return Approval(
+        policy=request["policy"],
+        requested=moment(request["at"]),
+        expires=moment(ends) if ends else None,
+        by=next((step.facts[role] for role in _DECIDERS if role in step.facts), None),
+        decided=moment(ruled) if ruled else None,
+        is_edited=is_edited(step),
+    )

@@ -1,0 +1,50 @@
+"""The rules for a rerun's writes: when they are contained, and what a report says of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
+
+from runback.core.log.diagnostics import ContainedWrite
+from runback.core.replay.modes.base import Mode
+from runback.core.replay.modes.fork import Forking
+
+MAX_COPY_BYTES = 1_000_000_000
+"""The largest file, folder or database that is copied so that a rerun can change it."""
+
+DATABASE_SIDE_FILES = ("-wal", "-shm", "-journal")
+"""The endings of the files that SQLite keeps beside a database."""
+
+_SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
+_SHARED_MEMORY = "/dev/shm/"
+_NAMED_IN_SUMMARY = 5
+
+
+def contains_writes(mode: Mode) -> bool:
+    """Whether the agent's writes go to a private copy just now. `--allow-effects` ends that when
+    the fork reaches its position."""
+    if isinstance(mode, Forking):
+        return not (mode.allows_effects and mode.latest >= mode.change.at)
+    return not mode.allows_effects
+
+
+def is_system_path(path: str) -> bool:
+    """Whether the path is a device or a view of the kernel. /dev/shm holds ordinary files."""
+    return path.startswith(_SYSTEM_FOLDERS) and not path.startswith(_SHARED_MEMORY)
+
+
+def is_worth_reporting(path: str) -> bool:
+    return "__pycache__" not in PurePath(path).parts
+
+
+def merged(reports: Iterable[Iterable[ContainedWrite]]) -> tuple[ContainedWrite, ...]:
+    """What several forks wrote, with each change once."""
+    return tuple(dict.fromkeys(write for writes in reports for write in writes))
+
+
+def in_words(writes: Sequence[ContainedWrite]) -> str:
+    """Names the first few, and counts the rest."""
+    named = ", ".join(map(str, writes[:_NAMED_IN_SUMMARY]))
+    if len(writes) > _NAMED_IN_SUMMARY:
+        named += f" and {len(writes) - _NAMED_IN_SUMMARY} more"
+    return f"Changed in a private copy only: {named}"

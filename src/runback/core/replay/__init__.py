@@ -1,0 +1,1 @@
+"""Runs an agent against a recording: matching, order, changes and verdicts."""

@@ -1,0 +1,91 @@
+"""Refuses, before anything runs, a fork that cannot do what it was asked."""
+
+from __future__ import annotations
+
+from runback.core.codec import serialise
+from runback.core.errors import Error
+from runback.core.log.entries import Receipt
+from runback.core.log.recording import Recording
+from runback.core.log.timeline import ancestors
+from runback.core.replay.changes import Change, edited_state
+
+
+def steps_around(recording: Recording, number: int) -> list[Receipt]:
+    return list(ancestors(recording.timeline.steps, recording.timeline.steps[number]))
+
+
+def require_change(change: Change) -> None:
+    if not change.parts():
+        raise Error(
+            "A fork needs a change.",
+            "Give --result, --state, --model, --set, --instructions, --resample, --refresh, "
+            "--tool, --policy or --code.",
+        )
+    if change.state and change.result is not None:
+        raise Error("--result and --state both give that step its answer.", "Leave one out.")
+
+
+def check_change(recording: Recording, change: Change) -> None:
+    require_change(change)
+    recording.require_content()
+    answer_at_position(recording, change)
+    if change.result is not None:
+        _require_reachable(recording, recording.timeline.steps[change.at])
+    for name in change.refresh:
+        steps = [step for step in recording.receipts if step.name == name]
+        if steps and all(map(_is_marked_effect, steps)):
+            hint = (
+                f"If it only reads, say so in runback.toml, and use: --tool {name}=module:function"
+            )
+            raise Error(f"{name} is an effect, and --refresh asks only reads again.", hint)
+    for around in steps_around(recording, change.at):
+        if _is_marked_effect(around) and not (change.allow_effects or recording.launch.imported):
+            raise Error(
+                f"Step {change.at} lies inside the effect {around.name}, which would run again.",
+                f"Fork at step {around.number} instead, or pass --allow-effects.",
+            )
+
+
+def _is_marked_effect(step: Receipt) -> bool:
+    return step.effect and "unlabelled" not in step.facts
+
+
+def _require_reachable(recording: Recording, step: Receipt) -> None:
+    """Some steps return nothing to the agent that a result could take the place of."""
+    place = f"Step {step.number} ({step.name})"
+    if step.kind in ("claim", "checkpoint") and "has_state" not in step.facts:
+        raise Error(
+            f"{place} returns nothing to the agent, so --result cannot reach it.",
+            f"Choose another step from: runback show {recording.id}",
+        )
+    output = recording.glance(step.output) if step.kind == "process" else None
+    if not (isinstance(output, dict) and "pipes" in output):
+        return
+    hint = "The agent never read from that process or waited for it. Choose another step."
+    for later in recording.receipts:
+        if later.number > step.number and _gives_outcome(recording, later, output.get("pid")):
+            hint = f"Fork where the agent gets its outcome: --at {later.number} ({later.name})."
+            break
+    raise Error(f"{place} only starts a process, so --result cannot reach the agent.", hint)
+
+
+def _gives_outcome(recording: Recording, step: Receipt, pid: object) -> bool:
+    method = step.name.rpartition(".")[2]
+    if step.kind != "process" or not method.startswith(("communicate", "read", "wait", "poll")):
+        return False
+    given = recording.glance(step.input)
+    return isinstance(given, dict) and given.get("pid") == pid
+
+
+def answer_at_position(recording: Recording, change: Change) -> bytes | None:
+    if not change.state:
+        return change.result
+    step = recording.timeline.steps[change.at]
+    if "has_state" not in step.facts:
+        raise Error(
+            f"Step {step.number} ({step.name}) is no checkpoint with a state to edit.",
+            f"List the checkpoints with: runback show {recording.id}",
+        )
+    # In a fork of a fork, the state that went on may be an edited one.
+    state = recording.tree(step.output) or recording.tree(step.input)["state"]
+    return serialise(edited_state(state, change.state))

@@ -1,0 +1,420 @@
+"""The one decision: given this history and this request, what happens?
+
+| mode                      | the request matches        | no match: read | no match: effect     |
+|---------------------------|----------------------------|----------------|----------------------|
+| record                    |                            | run            | run                  |
+| replay, and a fork before | serve                      | stop           | stop                 |
+| a fork from its position  | serve, unless changed here | run            | simulate or withhold |
+| resume                    | serve, if it finished      | run, once all of the history is met   |
+
+A mode only decides and remembers. The runtime carries decisions out, and calls one at a time.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from runback.core.codec import Hole, Tree, join_path
+from runback.core.compare.difference import first_difference
+from runback.core.log import found_tools
+from runback.core.log.diagnostics import Findings, Gap, Mismatch
+from runback.core.log.entries import Receipt
+from runback.core.log.recording import Recording
+from runback.core.policy import approvals
+from runback.core.policy.rules import ALLOWED, APPROVAL, DENIED, FALLBACK, Policy, Ruling
+from runback.core.replay.changes import ModelEdit
+from runback.core.replay.checkpoint_skip import Jump
+from runback.core.replay.matcher import History, Request, is_same_call
+from runback.core.replay.order import GRACE, Event, Order
+from runback.core.replay.sandbox import reaches_out
+from runback.core.settings import Settings
+from runback.core.values.hashing import NOT_CAPTURED, Ref
+
+_NO_ANSWER = {
+    "unknown": "the recording ends before this step's outcome",
+    "waiting": "this step is waiting for a person, so the recording has no answer for it",
+    "withheld": "this effect was withheld, so the recording has no answer for it",
+}
+
+_LEFT_OUT = Hole("", "it was not captured")
+
+
+class Action(enum.Enum):
+    RUN = "run the body"
+    SERVE = "hand over the recorded answer"
+    OVERRIDE = "hand over the user's answer"
+    REPLACE = "run the user's function instead"
+    SIMULATE = "run the effect's stand-in"
+    WITHHOLD = "note the effect and stop"
+    STOP = "stop"
+    DENY = "raise `Denied` in place of the body"
+    FALL_BACK = "run the policy's fallback in place of the body"
+    PROBE = "ask today's world, compare, and hand over the recorded answer"
+    REFILL = "ask today's world for the secrets that the recorded answer lacks, and hand that over"
+    ENTER = "run again the body of a step that was open around others"
+    QUEUE = "decide again once the history has been met"
+    SETTLE = "ask the effect's own function whether it took place, and run it if not"
+    WAIT = "wait for a person to say whether the effect took place"
+    HOLD = "note the step, and wait for a person to approve or answer it"
+    PAUSE = "stop before this step, to be resumed"
+    STAND_BY = "wait while the run's group is being rolled back"
+    ARRIVE = "carry out the rollback here"
+
+    __hash__ = object.__hash__
+
+
+class Decision(NamedTuple):
+    action: Action
+    number: int = 0
+    recorded: Receipt | None = None
+    """The step that this stands for. If its body runs, its children are matched under it."""
+    is_new: bool = True
+    """Whether the run needs a receipt of its own for this step."""
+    edit: ModelEdit | None = None
+    result: bytes | None = None
+    retries: Receipt | None = None
+    """The failed step of an earlier life that this one repeats."""
+    facts: dict[str, Any] | None = None
+    """What the receipt is to say of the policy and of approval."""
+
+
+STOP = Decision(Action.STOP)
+ACTIONS = {ALLOWED: Action.RUN, DENIED: Action.DENY, FALLBACK: Action.FALL_BACK}
+
+
+class Mode:
+    """Recording, and what every other mode starts from."""
+
+    is_frozen = False
+    """Whether the outside world is out of bounds just now, even inside a step."""
+    allows_effects = True
+    is_live = True
+    """Whether this is the run itself, and no replay or fork of it."""
+    around = 0
+    """The step that holds the next one, where the agent itself is inside none."""
+
+    def __init__(self, run: str, steps: int = 0) -> None:
+        self.findings = Findings()
+        self._run = run
+        self._count = steps
+        self.doubts: dict[str, list[int]] = {}
+        """For each tool, the effects that its next calls might repeat. Those need a person."""
+        self.policy = Policy()
+        self.voided: list[Receipt] = []
+        """Steps that are being done over, for the runtime to write down as void."""
+
+    @property
+    def latest(self) -> int:
+        """The number of the latest step begun."""
+        return self._count
+
+    @property
+    def met(self) -> int:
+        """The latest step that the agent has come to, which in a history it may not have yet."""
+        return self.latest
+
+    def epoch(self, number: int | None = None) -> int:
+        """How many rollbacks lie before this step; by default, before the next."""
+        return 0
+
+    def run_id(self, number: int | None = None) -> str:
+        """The id under which the agent knows its run at this step; by default, the latest."""
+        return self._run
+
+    def decide(self, request: Request) -> Decision:
+        return self._carry_out(self.rule_on(request), request, self.next_number())
+
+    def use_approval(self, name: str) -> None:
+        """It also answers for one effect in doubt."""
+        del self.doubts.get(name, [])[:1]
+
+    def rule_on(self, request: Request) -> Ruling:
+        ruling, doubts = self.policy.rule_on(request), self.doubts.get(request.name)
+        may_act = (request.effect or request.is_gate) and not request.is_past_gate
+        may_repeat = may_act and not (request.is_part or request.kind == "undo")
+        if doubts and may_repeat and not ruling.refuses:
+            doubt = f"may repeat step {doubts[0]}, which could not be undone"
+            return Ruling(APPROVAL, ", and ".join(filter(None, (ruling.reason, doubt))))
+        return ruling
+
+    def _carry_out(self, ruling: Ruling, request: Request, number: int) -> Decision:
+        if not ruling.needs_a_person:
+            return Decision(ACTIONS[ruling.decision], number, facts=approvals.facts_of(ruling))
+        term = self.policy.term(request.name) if ruling.decision == APPROVAL else None
+        facts = approvals.requested(ruling, self.policy.version, request.time, term)
+        return Decision(Action.HOLD, number, facts=facts)
+
+    def next_number(self) -> int:
+        self._count += 1
+        return self._count
+
+    def halt(self, reason: str) -> Decision:
+        self.findings.stopped = self.findings.stopped or reason
+        return STOP
+
+    def cannot_tell(self, gap: Gap) -> Decision:
+        self.findings.gaps.append(gap)
+        return self.halt(str(gap))
+
+    def conclude(self) -> None:
+        """The agent has finished."""
+
+
+class Frozen(Mode):
+    """Frozen replay: every answer comes from the recording."""
+
+    is_frozen = True
+    allows_effects = is_live = False
+
+    def __init__(self, recording: Recording, settings: Settings) -> None:
+        super().__init__(recording.id)
+        self.recording = recording
+        self.history = History(recording, settings.volatile)
+        starts = recording.opening.started, *(life.started for life in recording.timeline.lives)
+        self.order = Order(recording.receipts, starts)
+        self._setup: dict[int, Receipt] = {}
+        self.jump: Jump | None = None
+        """Where `restore()` is to take the agent."""
+        self._excuse(s for s in recording.receipts if s.number in recording.timeline.optional)
+        # A resumed agent met this retry where the failure had been, not where it is written.
+        void = {step.number for step in recording.every_step if step.is_void}
+        self.order.waive(step for step in recording.receipts if step.retry_of in void)
+        self._latest = 0
+        self._retries = {step.retry_of: step for step in recording.receipts if step.retry_of}
+        self._due_retries: list[Receipt] = []
+        self._overtaking: tuple[Receipt, Receipt] | None = None
+
+    def run_id(self, number: int | None = None) -> str:
+        return self.recording.owner_of(number or self._latest)
+
+    def epoch(self, number: int | None = None) -> int:
+        following = None if number else next(self.history.unclaimed(), None)
+        return self.recording.timeline.epoch(number or (following.number if following else 1 << 62))
+
+    def prepare(self, jump: Jump) -> None:
+        self.jump = jump
+        self.order.waive(jump.skipped)
+
+    def take_jump(self) -> None:
+        jump, self.jump = self.jump, None
+        assert jump
+        self._excuse(spared := [*jump.pending, *jump.setup])
+        self._setup = {step.number: step for step in jump.setup if step not in jump.pending}
+        numbers = {step.number for step in spared}
+        for step in jump.skipped:
+            if step.number not in numbers:
+                self.history.claim(step)
+        # The agent will not see a skipped answer, so no step can be inferred for its calls.
+        skipped = {step.number for step in jump.skipped} - numbers
+        self._excuse(s for s in self.recording.receipts if s.facts.get("asked_in") in skipped)
+        self.findings.started_from = jump.checkpoint.number
+
+    def _find(self, request: Request) -> Receipt | None:
+        step = self.history.find(request)
+        if (
+            self._setup
+            and request.kind != "checkpoint"
+            and not (step and step.number in self._setup)
+        ):
+            while self._setup:
+                self.history.claim(self._setup.popitem()[1])
+        return step
+
+    def _excuse(self, steps: Iterable[Receipt]) -> None:
+        for step in steps:
+            self.history.excuse(step)
+            self.order.waive([step])
+
+    def decide(self, request: Request) -> Decision:
+        step = self._find(request)
+        if step is None:
+            return self.reject(request)
+        # Data that the agent loaded from a file since changed says nothing about its code.
+        is_comparable = "parallel" not in step.facts and not self.findings.changed_reads
+        if is_comparable and found_tools.has_other_memory(step, request.memory):
+            # Only running the tool shows whether that makes a difference.
+            request = msgspec.structs.replace(request, must_run=True)
+        return self._repeat(step, request)
+
+    @property
+    def is_on_course(self) -> bool:
+        """Whether everything so far has gone as it did in the recording."""
+        return not (self.findings.stopped or self.findings.mismatch)
+
+    def hold(self, step: Receipt, task: str, alone: bool) -> float | None:
+        """Seconds to wait for progress before this step's answer is released; None to release it.
+        `alone` says that no task is running but this one and those that started it."""
+        event = self.order.blocker(step)
+        if event and alone and event.step.task in (task, step.task):
+            # Only a task that started this one could still start another.
+            if task:
+                return GRACE / 8
+            self.give_up(step)
+            return self.hold(step, task, alone)
+        return self.order.patience(event) if event else None
+
+    def give_up(self, step: Receipt) -> None:
+        """What this step waits for is not going to happen."""
+        if event := self.order.blocker(step):
+            self._overtaken(event, step)
+
+    def release(self, step: Receipt) -> None:
+        self.order.end(step)
+        if retry := self._retries.get(step.number):
+            self._due_retries.append(retry)
+
+    def is_retry_due(self, task: str, alone: bool) -> bool:
+        """Whether this task's next step, in the recording, repeats one that has just failed."""
+        due = self._due_retries = [s for s in self._due_retries if not self.history.is_claimed(s)]
+        own = (step for step in self.history.unclaimed() if alone or step.task == task)
+        return bool(due) and next(own, None) in due
+
+    def cancellation(self, step: Receipt) -> float | None:
+        """Seconds to wait for the agent to cancel a step, as it did in the recording. None if it
+        was not the agent that did, but whatever cut the run short."""
+        ended = step.ended or step.started
+        went_on = any(other.started > ended for other in self.recording.receipts)
+        if went_on or self.recording.is_complete:
+            return GRACE + 2 * (ended - step.started) / 1e6
+        return None
+
+    def check(self, step: Receipt, got: dict[str, Tree]) -> None:
+        """Compares what a re-entered step returned or raised with the recording."""
+        if found_tools.has_finished(step):
+            # It met today's files. Its own call decides what a different result means.
+            return
+        refs = {"output": step.output, "error": step.error}
+        expected = {name: self.recording.glance(ref) for name, ref in refs.items() if ref}
+        is_known = all(self.recording.has(ref) for ref in refs.values() if ref)
+        if (
+            step.status in ("ok", "error")
+            and is_known
+            and (found := first_difference(expected, got))
+        ):
+            self.drift(self.history.changed(step, found))
+
+    def drift(self, mismatch: Mismatch) -> Decision:
+        self.findings.mismatch = self.findings.mismatch or mismatch
+        return self.halt(str(self.findings.mismatch))
+
+    def conclude(self) -> None:
+        if not self.findings.stopped and (step := self.owed()):
+            self.findings.mismatch = self.findings.mismatch or self.history.missing(step)
+
+    def owed(self) -> Receipt | None:
+        """The first step that the agent has yet to take again."""
+        return next(self.history.unclaimed(), None)
+
+    def _enters(self, step: Receipt, request: Request) -> bool:
+        """Whether the body runs again. Never that of an effect, even one marked so only since,
+        unless it is a found tool, which then runs contained."""
+        if found_tools.must_rerun(step):
+            return True
+        if request.must_run and not self.is_live and found_tools.has_finished(step):
+            return not reaches_out(step)
+        if request.is_unlabelled and found_tools.has_finished(step):
+            has_model = any(below.kind == "model" for below in self.history.descendants(step))
+            return has_model and step.origin != "override" and not reaches_out(step)
+        return not request.effect and self.history.is_sub_agent(step)
+
+    def _repeat(self, step: Receipt, request: Request) -> Decision:
+        enter = self._enters(step, request)
+        self._claim(step, enter=enter)
+        if request.is_inferred and not step.is_replaced:
+            # The agent's code has given the result again, and the model's request will show it.
+            return Decision(Action.SERVE, step.number, step, is_new=False)
+        self.findings.gaps += gaps_of(step, with_answer=enter and not found_tools.is_found(step))
+        if enter:
+            return Decision(Action.RUN, step.number, step, is_new=False, facts=approvals.kept(step))
+        if obstacle := obstacle_to_serving(step):
+            return self.cannot_tell(obstacle)
+        return Decision(Action.SERVE, step.number, step, is_new=False)
+
+    def _claim(self, step: Receipt, *, enter: bool) -> None:
+        skipped = [] if enter else list(self.history.descendants(step))
+        for claimed in (step, *skipped):
+            self.history.claim(claimed)
+        self.order.begin(step)
+        self.order.waive(skipped)
+        self.findings.matched += 1 + len(skipped)
+        self._latest = max(self._latest, step.number, *(below.number for below in skipped))
+        if self._overtaking and self._overtaking[0] is step and not self.findings.stopped:
+            self.findings.mismatch = self._reordered(*self._overtaking)
+
+    def reject(self, request: Request) -> Decision:
+        if self._overtaking and self._repeats_overtaker(request, *self._overtaking):
+            self.findings.mismatch = self._changed_into(*self._overtaking)
+        mismatch = self.history.explain(request)
+        if mismatch.expected is None and mismatch.reason == "extra" and self._was_cut_short():
+            return self.cannot_tell(Gap(mismatch.step, None, "the recording ends before this step"))
+        return self.drift(mismatch)
+
+    def _was_cut_short(self) -> bool:
+        return not self.recording.is_complete and not self.findings.mismatch
+
+    def _overtaken(self, event: Event, by: Receipt) -> None:
+        """The run has drifted, but only what follows can tell a step that is missing from one that
+        comes late. Serving is harmless, so it goes on, in any order."""
+        late = event.step
+        if event.is_end:
+            mismatch = self._reordered(late, by)
+        elif is_same_call(late, by) and not self._are_neighbours(late, by):
+            mismatch = self._changed_into(late, by)
+        else:
+            mismatch = self.history.missing(late, self.history.summary(by))
+        if not self.findings.mismatch:
+            self.findings.mismatch, self._overtaking = mismatch, (late, by)
+        self.order.waive(self.recording.receipts)
+
+    def _are_neighbours(self, late: Receipt, by: Receipt) -> bool:
+        return all(
+            is_same_call(step, late)
+            for step in self.history.unclaimed()
+            if step.parent == late.parent and step.number < by.number
+        )
+
+    def _repeats_overtaker(self, request: Request, late: Receipt, by: Receipt) -> bool:
+        return (
+            not self.history.is_claimed(late)
+            and is_same_call(late, request)
+            and by.request.digest == request.input.ref.digest
+        )
+
+    def _changed_into(self, step: Receipt, other: Receipt) -> Mismatch:
+        return self.history.changed(step, self.history.between(step.request, other.request))
+
+    def _reordered(self, late: Receipt, by: Receipt) -> Mismatch:
+        missing = self.history.missing(late, self.history.summary(by))
+        return msgspec.structs.replace(missing, reason="reordered")
+
+
+def gaps_of(step: Receipt, *, with_answer: bool = True) -> list[Gap]:
+    """The parts of a step that could not be stored."""
+    for ref in step.refs():
+        if ref and (ref.holes or ref.state):
+            break
+    else:
+        return []
+    refs = {"input": step.request}
+    answer = {"output": step.output, "error": step.error, "edited": step.edits}
+    return [
+        Gap(step.number, join_path(part, hole.path), hole.reason)
+        for part, ref in ({**refs, **answer} if with_answer else refs).items()
+        if ref
+        for hole in ref.holes or [_LEFT_OUT] * _is_left_out(part, ref)
+    ]
+
+
+def _is_left_out(part: str, ref: Ref) -> bool:
+    """A request can be matched by its hash alone."""
+    return ref.state == NOT_CAPTURED and not (part == "input" and ref.digest)
+
+
+def obstacle_to_serving(step: Receipt) -> Gap | None:
+    if step.status in _NO_ANSWER:
+        return Gap(step.number, None, _NO_ANSWER[step.status])
+    return next((gap for gap in gaps_of(step) if not str(gap.path).startswith("input")), None)

@@ -1,0 +1,179 @@
+"""The mode of a resumed run: finished steps are served, and the rest run."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from runback.core.log import found_tools, ledger
+from runback.core.log.diagnostics import Gap
+from runback.core.log.entries import Receipt
+from runback.core.log.recording import Recording
+from runback.core.log.timeline import ancestors, reopened
+from runback.core.log.unfinished import Unfinished
+from runback.core.policy import approvals
+from runback.core.policy.rules import ALLOWED, APPROVAL, Ruling
+from runback.core.replay.matcher import Request
+from runback.core.replay.modes.base import ACTIONS, Action, Decision, Frozen, Mode, gaps_of
+from runback.core.replay.resume_plan import open_steps, prospect_of
+from runback.core.settings import Settings
+
+
+class Resuming(Frozen):
+    is_frozen = False
+    allows_effects = is_live = True
+
+    def __init__(
+        self, recording: Recording, settings: Settings, *, has_consent: bool = False
+    ) -> None:
+        self.has_consent = has_consent
+        """Whether the user has agreed that code outside steps may act and read anew."""
+        self.prospect = prospect_of(recording)
+        recording = recording.resumed(self.prospect.at, self.prospect.cleanup)
+        self._open, self._fatal = open_steps(recording), self.prospect.fatal
+        steps = tuple(reopened(s) if s.number in self._open else s for s in recording.receipts)
+        super().__init__(replace(recording, receipts=steps), settings)
+        self._count = max(recording.timeline.steps, default=0)
+        self.doubts = ledger.doubts(recording.timeline)
+        self._redone: set[int] = set()
+        """Steps whose body runs anew, and so need not do again what it did."""
+        self.unfinished = Unfinished(recording, self._fatal)
+        self.writes_to_redo = list(filter(self.unfinished.can_redo, self.unfinished.lost_writes))
+        self._with_lost_writes = {write.size for write in self.writes_to_redo}
+
+    @property
+    def met(self) -> int:
+        return self._latest if self.owed() else self._count
+
+    def decide(self, request: Request) -> Decision:
+        step = self._find(request)
+        if self._is_inside_finished_tool(request):
+            # The tool only runs again for the agent's memory, so nothing in it may be live.
+            return (
+                self._repeat(step, request) if step else self.drift(self.history.explain(request))
+            )
+        if step is None:
+            # An effect is never free: it may be one of the history's, under a parent that changed.
+            is_afresh = request.parent is None or request.parent in self._redone
+            is_free = request.kind == "undo" or (
+                is_afresh and (request.is_part or not request.effect)
+            )
+            if not is_free and self.owed():
+                return Decision(Action.QUEUE)
+            return self.decide_anew(request)
+        is_fatal = step.number in self._fatal
+        is_entered = self._enters(step, request) and not found_tools.has_finished(step)
+        if step.number in self._open or (is_fatal and is_entered):
+            return self._take_up(step, request)
+        if is_fatal and self._may_retry(step, request):
+            failed = [step, *self.history.descendants(step)]
+            self._drop(failed)
+            self.voided += failed
+            return self.decide_anew(request)._replace(retries=step)
+        if "native" in step.facts and self._enters(step, request):
+            reason = f"{step.name} must run again, and uses a client that cannot be contained"
+            return self.cannot_tell(Gap(step.number, None, reason, "memory"))
+        return self._repeat(step, request)
+
+    def _enters(self, step: Receipt, request: Request) -> bool:
+        return step.number in self._with_lost_writes or super()._enters(step, request)
+
+    def _is_inside_finished_tool(self, request: Request) -> bool:
+        steps = self.recording.timeline.steps
+        parent = steps.get(request.parent or 0)
+        around = (parent, *ancestors(steps, parent)) if parent else ()
+        return any(found_tools.has_finished(s) and s.number not in self._open for s in around)
+
+    def decide_anew(self, request: Request) -> Decision:
+        return Mode.decide(self, request)
+
+    def check(self, step: Receipt, got: dict[str, object]) -> None:
+        if step.number not in self._fatal:
+            super().check(step, got)
+
+    def release(self, step: Receipt) -> None:
+        unmet = [s for s in self.history.descendants(step) if not self.history.is_claimed(s)]
+        if step.number in self._redone:
+            self._drop(unmet)
+            self.voided += [below for below in unmet if not below.effect]
+        elif unmet and not self.findings.stopped:
+            self.drift(self.history.missing(unmet[0]))
+        super().release(step)
+
+    def _take_up(self, step: Receipt, request: Request) -> Decision:
+        """For a step that was begun and has no answer to serve."""
+        below = list(self.history.descendants(step))
+        was_held_inside = self.recording.timeline.steps[step.number].status == "waiting"
+        self._claim(step, enter=True)
+        if step.kind == "model" and any(_follows(s, step) for s in self.history.unclaimed()):
+            reason = "this answer was cut off after the agent had acted on a part of it"
+            lacking = gaps_of(self.recording.timeline.steps[step.number])
+            return self.cannot_tell(lacking[-1] if lacking else Gap(step.number, None, reason))
+        if "waits_for" in step.facts:
+            self._redone.add(step.number)
+            return self._take_up_request(step, request)._replace(recorded=step)
+        kept = approvals.kept(step)
+        if (refusal := Ruling(kept.get("ruling", ALLOWED))).refuses:
+            return Decision(ACTIONS[refusal.decision], step.number, step, facts=kept)
+        if was_held_inside or self._enters(step, request):
+            return Decision(Action.ENTER, step.number, step, facts=kept)
+        action, ruling = _remedy(step, request), self.policy.rule_on(request)
+        is_cleared = ruling.decision == ALLOWED or (
+            ruling.needs_a_person and "approved_by" in step.facts
+        )
+        if not is_cleared and ledger.may_have_acted(step):
+            # Today's policy would not let it be repeated, and must not hide that it may stand.
+            action = Action.WAIT
+        if action is Action.WAIT:
+            self._drop(below)
+        else:
+            # Half of an exchange is no use to a body that starts afresh.
+            parts = [s for s in below if s.parent == step.number and _is_part(s)]
+            self._drop(parts)
+            self.voided += parts
+            self._redone.add(step.number)
+        if is_cleared or action is Action.WAIT:
+            return Decision(action, step.number, step, facts=kept)
+        return self._carry_out(ruling, request, step.number)._replace(recorded=step)
+
+    def _take_up_request(self, step: Receipt, request: Request) -> Decision:
+        """A request outlives the policy that made it: only a person lets the step run."""
+        ruling, kept = self.rule_on(request), approvals.kept(step)
+        lapse = approvals.lapse(step, self.policy.version, request.time)
+        if lapse and not ruling.refuses:
+            ruling = Ruling(APPROVAL, f"{ruling.reason or 'was held for approval'}, and {lapse}")
+        if lapse or ruling.refuses:
+            return self._carry_out(ruling, request, step.number)
+        if "approved_by" in step.facts:
+            self.use_approval(step.name)
+            return Decision(Action.RUN, step.number, facts=kept)
+        return Decision(Action.HOLD, step.number, facts=kept | {"waits_for": kept["ruling"]})
+
+    def _may_retry(self, step: Receipt, request: Request) -> bool:
+        """The error that ended the run may have been a passing one."""
+        holds_effects = any(map(ledger.may_have_acted, self.history.descendants(step)))
+        return not holds_effects and _remedy(step, replace(request, can_settle=False)) is Action.RUN
+
+    def _drop(self, steps: list[Receipt]) -> None:
+        for step in steps:
+            self.history.claim(step)
+        self.order.waive(steps)
+
+
+def _remedy(step: Receipt, request: Request) -> Action:
+    """What is done about a step of which it is not known whether it took place."""
+    if not (step.effect or request.effect) or step.kind == "undo" or request.is_inferred:
+        return Action.RUN
+    if step.facts.get("settled") == ledger.NOT_DONE:
+        return Action.RUN
+    if request.can_settle:
+        return Action.SETTLE
+    # The first attempt must have been made on the same terms.
+    return Action.RUN if request.is_idempotent and step.facts.get("idempotent") else Action.WAIT
+
+
+def _follows(step: Receipt, other: Receipt) -> bool:
+    return (step.parent, step.task) == (other.parent, other.task) and step.number > other.number
+
+
+def _is_part(step: Receipt) -> bool:
+    return step.kind in ("http", "process") and "key" not in step.facts

@@ -1,0 +1,31 @@
+"""The mode that finds undo functions: frozen replay as far as the last effect to be undone.
+
+The agent is then still alive, with its clients open and its event loop running.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from runback.core.log.recording import Recording
+from runback.core.replay.matcher import Request
+from runback.core.replay.modes.base import Action, Decision, Frozen, obstacle_to_serving
+from runback.core.settings import Settings
+
+
+class Reaching(Frozen):
+    def __init__(self, recording: Recording, settings: Settings, wanted: Iterable[int]) -> None:
+        super().__init__(recording, settings)
+        self.wanted = set(wanted)
+
+    def decide(self, request: Request) -> Decision:
+        step = self.history.find(request)
+        if step is None:
+            return Decision(Action.ARRIVE, is_new=False)
+        enter = self._enters(step, request)
+        inside = () if enter else self.history.descendants(step)
+        self.wanted -= {met.number for met in (step, *inside)}
+        is_dead_end = step.status == "cancelled" or obstacle_to_serving(step) is not None
+        if not self.wanted or (is_dead_end and not enter):
+            return Decision(Action.ARRIVE, step.number, step, is_new=False)
+        return self._repeat(step, request)

@@ -1,0 +1,1 @@
+"""Encoded values: their hashes, their deltas, and the paths inside them."""

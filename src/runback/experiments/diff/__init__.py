@@ -1,0 +1,1 @@
+"""Compares two runs, and names the causes of their differences."""

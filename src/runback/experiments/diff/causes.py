@@ -1,0 +1,237 @@
+"""Tells the differences that began something from those that followed.
+
+A recording shows what the agent was told and what it then asked, but not how one led to the other.
+So a request that differs after an answer that differed counts as its consequence, and a later
+difference is a cause only on evidence of its own.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from runback.core.codec import Tree
+from runback.core.compare.difference import ABSENT, Difference
+from runback.core.log.entries import Receipt
+from runback.experiments.diff.factors import MEMORIES, Evidence, Reason
+from runback.experiments.diff.steps import Cause, Comparison, Row
+from runback.query.conversations import meaning_of, reply_of
+
+_FORCED_BY = {"model": {"model", "set"}, "instructions": {"instructions"}, "tools": {"set"}}
+_LOOKBACK = 64
+
+
+class _Influence(NamedTuple):
+    pair: Comparison
+    cause: int
+
+    def precedes(self, later: Comparison) -> bool:
+        """Steps that ran side by side cannot have followed from each other."""
+        sides = (self.pair.one, later.one), (self.pair.other, later.other)
+        orders = [a.ended is None or a.ended <= b.started for a, b in sides if a and b]
+        return any(orders) or not orders
+
+
+class _Words:
+    """The words in which values differ, for each run: how one is recognised inside another."""
+
+    def __init__(self) -> None:
+        self._sides: tuple[set[str], set[str]] = set(), set()
+
+    def add(self, one: Tree, other: Tree) -> None:
+        for known, words in zip(self._sides, _apart(one, other), strict=True):
+            known.update(words)
+
+    def account_for(self, one: Tree, other: Tree) -> bool:
+        """Half is enough, since a template may put words of its own around a value."""
+        apart = _apart(one, other)
+        found = sum(len(known & words) for known, words in zip(self._sides, apart, strict=True))
+        return found > 0 and 2 * found >= sum(map(len, apart))
+
+
+def _apart(one: Tree, other: Tree) -> tuple[set[str], set[str]]:
+    left, right = Counter(_words(one)), Counter(_words(other))
+    return set(left - right), set(right - left)
+
+
+def _words(tree: Tree) -> Iterator[str]:
+    if type(tree) is dict and tree != ABSENT:
+        yield from chain.from_iterable(map(_words, tree.values()))
+    elif type(tree) is list:
+        yield from chain.from_iterable(map(_words, tree))
+    elif type(tree) is not dict and tree is not None:
+        yield from re.findall(r"\w+", str(tree).lower())
+
+
+class Tracer:
+    """Goes through the pairs in order, each before those inside it."""
+
+    def __init__(self, evidence: Evidence, pairs: Sequence[Comparison]) -> None:
+        self._evidence, self._pairs = evidence, pairs
+        self._rows = [pair.row() for pair in pairs]
+        self._causes: list[Cause] = []
+        self._shown_at: list[list[tuple[int | None, int | None]]] = []
+        self._standing: dict[tuple[str | None, str], int] = {}
+        self._influences: list[_Influence] = []
+        self._told, self._written, self._given = _Words(), _Words(), _Words()
+        self._given.add(*evidence.inputs)
+        self._effect: int | None = None
+        """The cause of the latest effect that differed."""
+        self._is_rerouted = False
+        """Whether the latest answers of the model called different tools."""
+        self._routed: set[str] = set()
+        self._last_shared = max((i for i, p in enumerate(pairs) if p.one and p.other), default=-1)
+
+    def trace(self, outcome: Difference | None) -> tuple[list[Row], list[Cause]]:
+        place = 0
+        while place < len(self._pairs):
+            place, _ = self._visit(place, None)
+        shown = zip(self._causes, self._shown_at, strict=True)
+        causes = [replace(cause, steps=tuple(steps)) for cause, steps in shown]
+        if outcome and not causes:
+            is_whole = self._evidence.left.is_complete and self._evidence.right.is_complete
+            reason = self._evidence.origin if is_whole else Reason(None, "a run did not finish")
+            causes.append(Cause(reason.factor, reason.explanation, None, None, None, outcome))
+        return self._rows, causes
+
+    def _visit(self, place: int, around: int | None) -> tuple[int, int | None]:
+        """Gives the next place outside this pair, and the cause of its difference if it has one."""
+        pair = self._pairs[place]
+        upstream = self._upstream(pair, around) if pair.state != "same" else None
+        imposed = self._evidence.imposed(pair)
+        reasons = self._asked(place, upstream)
+        if imposed:
+            reasons.append(imposed._replace(difference=pair.answer))
+        own = [self._add(reason, pair) for reason in reasons]
+        is_asked_otherwise = bool(pair.request) or pair.state in ("added", "removed")
+        cause = own[-1] if own else upstream if is_asked_otherwise else None
+
+        end, inner = place + 1, None
+        while end < len(self._pairs) and _is_inside(self._pairs[end], pair):
+            end, found = self._visit(end, around if cause is None else cause)
+            inner = inner if found is None else found
+
+        if cause is None and pair.answer:
+            cause = inner if inner is not None else self._followed(pair, upstream)
+            if cause is None:
+                own = [cause := self._add(self._answered(pair), pair)]
+        if cause is None:
+            return end, inner
+        self._rows[place] = pair.row("cause", own[0]) if own else pair.row("consequence", cause)
+        # Other instructions that got the same answer have changed nothing for the agent.
+        is_inert = pair.step.kind == "model" and pair.request and not pair.answer
+        if not is_inert or any(reason.factor not in _FORCED_BY for reason in reasons):
+            self._remember(pair, cause)
+        return end, cause
+
+    def _upstream(self, pair: Comparison, around: int | None) -> int | None:
+        recent = chain(reversed(self._influences[-_LOOKBACK:]), self._influences[:1])
+        found = next((each.cause for each in recent if each.precedes(pair)), None)
+        return around if found is None else found
+
+    def _asked(self, place: int, upstream: int | None) -> list[Reason]:
+        """The reasons of its own for a request that differs, or that one run did not make."""
+        pair, evidence = self._pairs[place], self._evidence
+        if pair.one and pair.other and not pair.request:
+            return []
+        reasons = [
+            reason
+            for reason, one, other in evidence.prompted(pair)
+            if upstream is None or self._is_independent(reason, one, other)
+        ]
+        if reasons:
+            return reasons
+        found = pair.request
+        if evidence.given and found and self._is_given(found.expected, found.got):
+            return [evidence.given]
+        if upstream is not None:
+            return []
+        lacking = evidence.right if pair.one else evidence.left
+        if not found and place > self._last_shared and not lacking.is_complete:
+            return [Reason(None, f"run {lacking.id} did not get this far", None, True)]
+        if pair.step.kind == "checkpoint" and found and evidence.origin.factor is None:
+            held = evidence.held(pair) or f"the state at {pair.step.name} differs"
+            return [Reason("state", held)]
+        return [evidence.origin]
+
+    def _is_given(self, one: Tree, other: Tree) -> bool:
+        return self._given.account_for(one, other) and not self._told.account_for(one, other)
+
+    def _is_independent(self, reason: Reason, one: Tree, other: Tree) -> bool:
+        """Whether an aspect of a prompt would differ without the answers that differed before."""
+        found = reason.difference
+        if reason.factor not in _FORCED_BY:
+            return bool(found and self._is_given(found.expected, found.got))
+        if _key(reason) in self._standing or _FORCED_BY[reason.factor] & self._evidence.changes:
+            return True
+        # A call of another tool may have handed the conversation to another agent.
+        signature = repr(found and (reason.factor, found.expected, found.got))
+        if self._is_rerouted or self._told.account_for(one, other):
+            self._routed.add(signature)
+        return signature not in self._routed
+
+    def _followed(self, pair: Comparison, upstream: int | None) -> int | None:
+        """The cause of another answer to the same request, if it has none of its own."""
+        assert pair.answer
+        is_cut = any(step and step.status not in ("ok", "error") for step in (pair.one, pair.other))
+        if pair.step.kind == "agent" or is_cut:
+            return upstream
+        is_read_back = self._written.account_for(pair.answer.expected, pair.answer.got)
+        return self._effect if is_read_back and pair.step.kind not in ("model", "human") else None
+
+    def _answered(self, pair: Comparison) -> Reason:
+        reason = self._evidence.answered(pair)
+        if pair.step.kind == "agent" and reason.factor:
+            return self._evidence.origin
+        is_exposed = reason.factor == "world" and pair.step.kind != "model"
+        if is_exposed and self._effect is not None:
+            return Reason(
+                None, f"{reason.explanation}, but an earlier effect differs and may be why"
+            )
+        return reason
+
+    def _add(self, reason: Reason, pair: Comparison) -> int:
+        index = self._standing.get(_key(reason), len(self._causes))
+        if index == len(self._causes):
+            found = reason.difference or pair.request or pair.answer
+            self._causes.append(Cause(*reason[:2], *pair.numbers, pair.step.name, found))
+            self._shown_at.append([])
+            if reason.is_standing:
+                self._standing[_key(reason)] = index
+        self._shown_at[index].append(pair.numbers)
+        return index
+
+    def _remember(self, pair: Comparison, cause: int) -> None:
+        self._influences.append(_Influence(pair, cause))
+        sides = (self._evidence.left, pair.one), (self._evidence.right, pair.other)
+        self._told.add(*(meaning_of(run, step) if step else None for run, step in sides))
+        if pair.step.kind == "model":
+            replies = [reply_of(run, step) if step else None for run, step in sides]
+            called = [
+                {call.name for call in reply.tool_calls} if reply else set() for reply in replies
+            ]
+            self._is_rerouted = called[0] != called[1]
+            return
+        done = [run.glance(s.input) if s and _took_place(s) else None for run, s in sides]
+        if done[0] != done[1]:
+            self._effect = cause
+            self._written.add(*done)
+
+
+def _key(reason: Reason) -> tuple[str | None, str]:
+    return reason.factor, "" if reason.factor == "context" else reason.explanation
+
+
+def _took_place(step: Receipt) -> bool:
+    is_real = step.origin != "simulated" or step.kind in MEMORIES
+    return step.effect and is_real and step.status not in ("denied", "withheld", "waiting")
+
+
+def _is_inside(inner: Comparison, outer: Comparison) -> bool:
+    sides = (inner.one, outer.one), (inner.other, outer.other)
+    return any(a and b and a.parent == b.number for a, b in sides)

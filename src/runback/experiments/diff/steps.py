@@ -1,0 +1,214 @@
+"""How two runs differ, step by step, and the report of it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, TypeAlias
+
+import msgspec
+
+from runback.core.codec import Tree
+from runback.core.codec.nodes import join_path
+from runback.core.compare.difference import ABSENT, Difference, first_difference
+from runback.core.compare.volatile import Volatile
+from runback.core.log.entries import Receipt
+from runback.core.log.recording import Recording
+from runback.core.policy import approvals
+from runback.core.replay.verdict import outcome_difference
+from runback.core.values.hashing import NOT_CAPTURED, Ref
+from runback.experiments.diff.alignment import align
+
+Meaning: TypeAlias = Callable[[Recording, Receipt], Tree]
+"""Gives a step's output without what differs on every call, such as ids and dates."""
+
+# A provider makes these up for each answer, and the next request repeats them.
+_CALL_ID = re.compile(
+    r"(\.(tool_call_id|call_id|tool_use_id)"
+    r"|(\.(tool_calls|content|input)\[\d+\]|\.function(Call|Response))\.id)$"
+)
+_DETAILS: dict[str, str | tuple[str, ...]] = {
+    "http": "headers",
+    "model": "headers",
+    "process": ("env", "chdir"),
+    "tool": "_meta",
+}
+"""The part of each kind's input that only a run with `Launch.has_details` holds."""
+
+
+class Row(msgspec.Struct, frozen=True):
+    """Two steps that correspond, or one that has no counterpart."""
+
+    left: int | None
+    right: int | None
+    kind: str
+    name: str
+    state: str
+    """`same`, `changed`, `removed` (left only), `added` (right only), or `unknown` if no
+    difference shows but content is missing."""
+    difference: Difference | None = None
+    role: str | None = None
+    """`cause` or `consequence`, if the steps differ."""
+    cause: int | None = None
+    """Its place in `causes`: of its own cause, or of the nearest one that it follows from."""
+
+
+class Cause(msgspec.Struct, frozen=True):
+    """A difference that no earlier one accounts for."""
+
+    factor: str | None
+    """None where the recordings do not show which it is."""
+    explanation: str
+    left: int | None
+    right: int | None
+    """The steps at which it first shows. Both are None if only the outcome shows it."""
+    name: str | None
+    difference: Difference | None
+    steps: tuple[tuple[int | None, int | None], ...] = ()
+    """Every pair of steps at which it shows, as another model does at each call."""
+
+
+class Diff(msgspec.Struct, frozen=True):
+    left: str
+    right: str
+    rows: tuple[Row, ...]
+    first: Row | None
+    outcome: Difference | None
+    factors: tuple[str, ...]
+    """Those of the causes, each once, the first cause's first."""
+    causes: tuple[Cause, ...]
+    changed_files: tuple[str, ...]
+    """The source files that differ, whether or not that had any effect."""
+    uncompared: tuple[int, ...] = ()
+    """The left run's steps that could be compared only in part, for want of content."""
+    is_outcome_compared: bool = True
+
+    @property
+    def first_difference(self) -> dict[str, Any] | None:
+        row = self.first
+        found = row.difference if row else self.outcome
+        if not row and not found:
+            return None
+        return {
+            "step": row and (row.left or row.right),
+            "left": row and row.left,
+            "right": row and row.right,
+            "name": row and row.name,
+            "reason": row.state if row else "outcome",
+            **msgspec.structs.asdict(found or Difference("", None, None)),
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        fields = msgspec.to_builtins(self)
+        del fields["first"]
+        return {"first_difference": self.first_difference, **fields}
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    """Two steps side by side: how what they asked differs, and how what they were told does."""
+
+    one: Receipt | None
+    other: Receipt | None
+    request: Difference | None = None
+    answer: Difference | None = None
+    is_whole: bool = True
+    """Whether all of both steps could be compared."""
+
+    @property
+    def step(self) -> Receipt:
+        step = self.one or self.other
+        assert step
+        return step
+
+    @property
+    def numbers(self) -> tuple[int | None, int | None]:
+        return self.one.number if self.one else None, self.other.number if self.other else None
+
+    @property
+    def state(self) -> str:
+        if self.one and self.other:
+            if self.request or self.answer:
+                return "changed"
+            return "same" if self.is_whole else "unknown"
+        return "removed" if self.one else "added"
+
+    def row(self, role: str | None = None, cause: int | None = None) -> Row:
+        step, found = self.step, self.request or self.answer
+        return Row(*self.numbers, step.kind, step.name, self.state, found, role, cause)
+
+
+def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterator[Comparison]:
+    listed = {**left.settings.volatile, **right.settings.volatile}
+    lacks_details = left.launch.has_details != right.launch.has_details
+    volatile = cache(lambda name: Volatile(name, listed))
+
+    def request(one: Receipt, other: Receipt) -> Difference | None:
+        def excuse(path: str, expected: Tree, got: Tree) -> bool:
+            if (
+                lacks_details
+                and ABSENT in (expected, got)
+                and path.startswith(_DETAILS.get(one.kind, ()))
+            ):
+                return True
+            is_id = one.kind == "model" and type(expected) is type(got) is str
+            return bool(is_id and _CALL_ID.search(path)) or volatile(one.name)(path, expected, got)
+
+        a, b = (s.request if approvals.is_edited(s) else s.input for s in (one, other))
+        if a == b or not (left.has(a) and right.has(b)):
+            return None
+        found = first_difference(left.tree(a), right.tree(b), (), excuse)
+        return found and msgspec.structs.replace(found, path=join_path("input", found.path))
+
+    def answer(one: Receipt, other: Receipt) -> Difference | None:
+        found = first_difference(one.status, other.status, ("status",))
+        then, now = map(approvals.decision_of, (one, other))
+        found = found or first_difference(then, now, ("decision",))
+        if not found and any(map(approvals.is_edited, (one, other))):
+            found = first_difference(left.tree(one.input), right.tree(other.input), ("input",))
+        if _lacks(left, one.output, one.error) or _lacks(right, other.output, other.error):
+            return found
+        if not found and one.output != other.output:
+            if one.kind == "checkpoint":
+                return first_difference(state_at(left, one), state_at(right, other), ("output",))
+            found = first_difference(meaning(left, one), meaning(right, other), ("output",))
+        if not found and one.error != other.error:
+            found = first_difference(left.tree(one.error), right.tree(other.error), ("error",))
+        return found
+
+    for one, other in align(left.receipts, right.receipts):
+        if one and other:
+            parts = (one.input, other.input), (one.output, other.output), (one.error, other.error)
+            is_whole = all(_can_compare(left, mine, right, theirs) for mine, theirs in parts)
+            yield Comparison(one, other, request(one, other), answer(one, other), is_whole)
+        else:
+            yield Comparison(one, other)
+
+
+def _lacks(run: Recording, *refs: Ref | None) -> bool:
+    return not all(run.has(ref) for ref in refs if ref)
+
+
+def _can_compare(left: Recording, mine: Ref | None, right: Recording, theirs: Ref | None) -> bool:
+    """Equal hashes prove that two values are the same. Different ones prove nothing, since values
+    may differ only in an id or in the order of their keys."""
+    if any(ref.holes for ref in (mine, theirs) if ref):
+        return False
+    if not (_lacks(left, mine) or _lacks(right, theirs)):
+        return True
+    return bool(mine and theirs and mine.digest and mine.digest == theirs.digest)
+
+
+def state_at(run: Recording, checkpoint: Receipt) -> Tree:
+    """The state with which the agent went on: its own, unless a fork edited it."""
+    edited = run.tree(checkpoint.output)
+    return run.tree(checkpoint.input).get("state") if edited is None else edited
+
+
+def outcome_is_known(run: Recording) -> bool:
+    return not run.pruning and NOT_CAPTURED not in run.outcome
+
+
+def compare_outcomes(left: dict[str, Tree], right: dict[str, Tree]) -> Difference | None:
+    one, other = left.get("stdout", ""), right.get("stdout", "")
+    return outcome_difference(left, right) or first_difference(one, other, ("stdout",))

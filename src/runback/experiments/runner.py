@@ -1,0 +1,169 @@
+"""What samples, cohorts and blame share: make a fork, judge it, and do many at once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from runback.core.errors import Error
+from runback.core.log.diagnostics import ContainedWrite
+from runback.core.log.recording import Recording
+from runback.core.log.usage import model_calls
+from runback.core.replay.changes import Change
+from runback.core.replay.verdict import Replay, judge
+from runback.experiments import checks
+from runback.experiments.checks import Check, Judgement
+from runback.experiments.executors import Executor
+from runback.experiments.fork import Fork, fork
+from runback.experiments.worker_failures import TRIES, Lost, Outage
+from runback.query.description import describe_run
+from runback.runtime.base.redacting import in_recorded_terms
+from runback.runtime.base.specs import Job, new_id
+from runback.runtime.state.task import outside
+from runback.store import open_store
+from runback.store.reader import find_run, load
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+NO_CONTROL = (
+    "today's code leaves the recording by itself, so a control would hold the change too. To test "
+    "new instructions or another model, use --instructions or --model with the recorded code"
+)
+
+
+class Trial(NamedTuple):
+    """One fork."""
+
+    id: str
+    """Of its run, which exists unless it could not be started."""
+    fork: Fork | None
+    verdict: str
+    """The check's `pass` or `fail`; `unverifiable`; or with no check, `done`."""
+    reason: str | None = None
+    lost: tuple[str, ...] = ()
+    """Earlier tries, whose workers were lost. They count for nothing but their cost."""
+
+
+class Lab:
+    def __init__(
+        self, job: Job, executor: Executor, check: Check | None, seconds: float = checks.SECONDS
+    ) -> None:
+        """`job` holds what all the forks have in common. `seconds` is what a check may take."""
+        if check is not None:
+            checks.require_check(check)
+        self.store, self.job, self.executor = open_store(job.store), job, executor
+        self.check, self._seconds = check, seconds
+        self.is_stopped = threading.Event()
+        """Set once work in other threads is no longer wanted, as after Ctrl-C."""
+
+    def judge(self, run: str, contained: Iterable[ContainedWrite] = ()) -> Judgement:
+        assert self.check
+        described = describe_run(find_run(self.store, run), self.store)
+        paths = {write.path for write in contained}
+        return checks.judge(self.check, described, self._seconds, self.is_stopped, paths)
+
+    def judge_cut_short(self, made: Fork) -> Judgement:
+        """What the check would say of the parent, had that been stopped where this fork was."""
+        assert self.check
+        parent, fork = (
+            describe_run(find_run(self.store, run), self.store) for run in (made.parent, made.id)
+        )
+        cut = _cut_short(parent, fork, made.withheld[0]["step"])
+        return checks.judge(self.check, cut, self._seconds, self.is_stopped)
+
+    def replay(self, recording: Recording) -> Replay:
+        job = replace(self.job, source=recording.id, from_checkpoint=False)
+        report = self.executor.run(job, recording)
+        outcome = in_recorded_terms(recording, report.outcome)
+        return judge(recording, report.findings, outcome, strict=False)
+
+    def has_control(self, parent: Recording, change: Change) -> bool:
+        """A control runs today's code. That is without `--code`'s change only if the edit lies
+        inside steps, which the recording answers for."""
+        return not change.code or self.replay(parent).verdict != "drift"
+
+    def fork(self, parent: Recording, change: Change, run: str, *, must_apply: bool = True) -> Fork:
+        job = replace(self.job, run=run, source=parent.id, change=change)
+        return fork(job, parent, self.executor.run, must_apply=must_apply)
+
+    def trial(self, parent: Recording, change: Change, *, must_apply: bool = True) -> Trial:
+        """Whatever goes wrong with this fork is its own verdict, and sinks no other."""
+        lost: tuple[str, ...] = ()
+        while not self.is_stopped.is_set():
+            run = new_id()
+            try:
+                made = self.fork(parent, change, run, must_apply=must_apply)
+                return self.judged(made)._replace(lost=lost)
+            except Outage:
+                raise
+            except Error as error:
+                if not (isinstance(error, Lost) and error.may_repeat and len(lost) + 1 < TRIES):
+                    return Trial(run, None, "unverifiable", error.message, lost)
+            lost += (run,)
+        return Trial(new_id(), None, "unverifiable", "the experiment was interrupted", lost)
+
+    def judged(self, made: Fork) -> Trial:
+        """A fork that stopped at a withheld effect is judged as far as it got."""
+        if made.first_mismatch:
+            reason = f"the agent left the recording: {made.first_mismatch}"
+            reason += f" ({made.gaps[-1]})" if made.gaps else ""
+            return Trial(made.id, made, "unverifiable", reason)
+        if made.status in ("stopped", "interrupted") and not made.withheld:
+            reason = str(made.gaps[-1]) if made.gaps else f"the fork was {made.status}"
+            return Trial(made.id, made, "unverifiable", reason)
+        missing = [gap for gap in made.gaps if gap.kind == "file"]
+        if missing:
+            # The fork met other files than the run would have, whatever the change.
+            return Trial(made.id, made, "unverifiable", str(missing[0]))
+        # A model that is down makes every fork fail, and that is no finding about the change.
+        trouble = _model_trouble(load(self.store, made.id))
+        if trouble and trouble != _model_trouble(load(self.store, made.parent)):
+            return Trial(made.id, made, "unverifiable", trouble)
+        if self.check is None:
+            return Trial(made.id, made, "done")
+        return Trial(made.id, made, *self.judge(made.id, made.contained))
+
+    def checked(self, made: Fork) -> Fork:
+        if self.check is None:
+            return made
+        before, after = self.judge(made.parent), self.judged(made)
+        verdicts = {"before": before.verdict, "after": after.verdict}
+        return replace(made, check={**verdicts, "reason": after.reason or before.reason})
+
+    def map(self, work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+        """In order. On Ctrl-C or an error, what has not begun is dropped."""
+        pool = ThreadPoolExecutor(self.executor.width)
+        try:
+            yield from pool.map(outside()(work), items)
+        except BaseException:
+            self.is_stopped.set()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _cut_short(parent: dict[str, Any], fork: dict[str, Any], withheld: int) -> dict[str, Any]:
+    """The parent up to its own call of that effect, or without one, up to that step's number."""
+    before = [step for step in fork["steps"] if step["number"] <= withheld]
+    name = before[-1]["name"]
+    earlier_calls = sum(step["name"] == name for step in before[:-1])
+    calls = [step for step in parent["steps"] if step["name"] == name][earlier_calls:]
+    end = calls[0]["number"] if calls else withheld
+    steps = [step for step in parent["steps"] if step["number"] < end]
+    if calls:
+        unanswered = dict.fromkeys(("output", "output_hash", "error"))
+        steps.append(calls[0] | unanswered | {"status": "withheld"})
+    return parent | {"status": fork["status"], "outcome": fork["outcome"], "steps": steps}
+
+
+def _model_trouble(run: Recording) -> str | None:
+    last = next(reversed(model_calls(run.receipts)), None)
+    if last is None or last.status != "error":
+        return None
+    status = last.facts.get("http_status")
+    return f"the last model call failed{f' with status {status}' if status else ''}"

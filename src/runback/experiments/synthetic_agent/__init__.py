@@ -1,0 +1,43 @@
+"""Forks a run that was imported, and so has no code: a small agent stands in for its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from runback.core.errors import Error
+from runback.core.log.diagnostics import Findings, Gap
+from runback.core.log.recording import Recording
+from runback.experiments.synthetic_agent.agent import StandIn
+from runback.experiments.synthetic_agent.calls import NO_ENDPOINT, base_url
+from runback.experiments.synthetic_agent.turns import turns_from
+from runback.launch.inprocess import call_agent
+from runback.runtime.base.specs import Job, Report
+from runback.sdk.bootstrap import start_again
+
+
+def run(job: Job, recording: Recording, functions: Mapping[str, Callable[..., Any]]) -> Report:
+    """A fork, or the report of a replay that cannot take place. Nothing recorded is executed."""
+    if (change := job.change) is None:
+        reason = "the run was imported, so there is no code to run against it. It can be forked"
+        gaps = [Gap(None, None, reason)]
+        return Report(Findings(gaps=gaps, stopped=reason, guard="none", file_guard="none"))
+    needing_code = {
+        "a command": job.command,
+        "--refresh": change.refresh,
+        "--code": change.code,
+        "--allow-effects": change.allow_effects,
+    }
+    if asked := next((name for name, given in needing_code.items() if given), None):
+        raise Error(
+            f"Run {recording.id} was imported, so it has no code, and cannot take {asked}.",
+            "Change --model, --instructions or --set, or give --result or --tool.",
+        )
+    turns = turns_from(recording, change)
+    # After an answer that is given, the recording may do for the rest.
+    is_answered = change.result is not None and turns[0].step.number == change.at
+    asks_a_model = turns[-1].step.number >= change.at and not (is_answered or change.policy)
+    if asks_a_model and base_url(change) is None:
+        raise Error(*NO_ENDPOINT)
+    session = start_again(job, recording, functions)
+    return call_agent(session, StandIn(session, turns).run)

@@ -1,0 +1,185 @@
+"""Runs in one self-contained file, and back.
+
+A bundle is a zip file of a manifest, each run's rows as the store has them, and blobs under their
+digests. Nothing in it is ever unpacked to a path, and all of it is verified before any is stored.
+"""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Annotated
+
+import msgspec
+import zstandard
+from msgspec.structs import replace
+
+from runback.core.errors import Error
+from runback.core.log.retention import ERASED
+from runback.core.records import STATUSES
+from runback.interop.run_payload import copy_of, is_new, needed, with_ancestors
+from runback.maintenance.checking import Checker
+from runback.runtime.base.specs import new_id
+from runback.store import Store
+from runback.store.adopting import Copy, add_copies
+from runback.store.database import Damaged
+from runback.store.objects import is_sound
+from runback.store.packs import unpacked_size
+from runback.store.sql import WITH_FILES, WITHOUT_FILES, EntryRow, RunRow
+
+MAX_BYTES = 2 << 30
+"""Of the members, and again of what is compressed within them."""
+
+_MANIFEST, _FORMAT, _VERSION = "manifest.json", "runback bundle", 1
+_AGAIN = "Ask for it again, from: runback export RUN -o FILE"
+_ELSEWHERE = "Import it into another store, with --store."
+_UNREADABLE = (
+    *(zipfile.BadZipFile, zlib.error, zstandard.ZstdError, msgspec.MsgspecError),
+    *(EOFError, OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError),
+)
+
+
+class _Manifest(msgspec.Struct):
+    format: str
+    version: int
+    runs: Annotated[list[str], msgspec.Meta(min_length=1)]
+    """Parents before their forks."""
+
+
+class NoBundle(Error):
+    """A zip file of some other kind."""
+
+
+def write(store: Store, runs: Sequence[str], file: IO[bytes], *, with_files: bool) -> list[str]:
+    """Gives the ids of all that it holds: a fork brings its ancestors."""
+    rows = with_ancestors(store, runs)
+    bundle = _Bundle(
+        store.place, [copy_of(store, row, rows, with_files) for row in rows], store.blob
+    )
+    wanted = set(needed(bundle, bundle.copies))
+    bundle.verify()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        manifest = _Manifest(_FORMAT, _VERSION, [row.id for row in rows])
+        archive.writestr(_MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
+        for number, copy in enumerate(bundle.copies):
+            archive.writestr(f"runs/{number}", msgspec.msgpack.encode(copy))
+        for digest in sorted(wanted):
+            if (data := store.blob(digest)) is not None:
+                archive.writestr(f"blobs/{digest.hex()}", data, zipfile.ZIP_STORED)
+    return manifest.runs
+
+
+def is_zip(path: Path) -> bool:
+    # Reading from a pipe would take the start off what comes through it.
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) == b"PK\x03\x04"
+    return False
+
+
+def restore(store: Store, path: Path) -> list[tuple[str, bool]]:
+    """Each run's id, and whether it is new. All of the bundle is stored, or none."""
+    try:
+        bundle, blobs = _read(path)
+        bundle.verify()
+    except Damaged as problem:
+        raise Error(f"The bundle is damaged: {problem.what}.", _AGAIN) from None
+    except _UNREADABLE as problem:
+        raise Error(f"The bundle is cut off or damaged ({problem}).", _AGAIN) from None
+    new = [copy for copy in bundle.copies if is_new(store, copy, bundle, _ELSEWHERE)]
+    if new:
+        # Blobs that only the others name may be ones that have been erased here.
+        add_copies(store, new, {d: blobs[d] for d in needed(bundle, new) if d in blobs})
+    return [(copy.row.id, copy in new) for copy in bundle.copies]
+
+
+def _read(path: Path) -> tuple[_Bundle, dict[bytes, bytes]]:
+    with zipfile.ZipFile(path) as archive:
+        members = {member.filename: member for member in archive.infolist()}
+        if _MANIFEST not in members:
+            raise NoBundle("It is a zip file, and no bundle.", "Unpack it, and import the folder.")
+        _require_within_limit(sum(member.file_size for member in members.values()))
+        manifest = msgspec.json.decode(_member(archive, _MANIFEST), type=_Manifest)
+        if (manifest.format, manifest.version) != (_FORMAT, _VERSION):
+            raise Error("The bundle is from a newer version of Runback.", "Upgrade Runback.")
+        copies = [
+            msgspec.msgpack.decode(_member(archive, f"runs/{number}"), type=Copy)
+            for number in range(len(manifest.runs))
+        ]
+        blobs = {
+            bytes.fromhex(name.removeprefix("blobs/")): _member(archive, name)
+            for name in members
+            if name.startswith("blobs/") and not name.endswith("/")
+        }
+    for copy in copies:
+        blobs |= copy.blobs
+    contents = [[entry.content for entry in copy.entries if entry.content] for copy in copies]
+    _require_within_limit(unpacked_size(contents, blobs.values(), MAX_BYTES))
+    if not all(is_sound(digest, data) for digest, data in blobs.items()):
+        raise Damaged(str(path), "a blob does not match its hash")
+    if [copy.row.id for copy in copies] != list(dict.fromkeys(manifest.runs)):
+        raise Damaged(str(path), "its manifest misdescribes it")
+    return _Bundle(str(path), list(map(_distrusted, copies)), blobs.get), blobs
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    """No more is unpacked than the member claims to hold. Only deflate can be held to that."""
+    member = archive.getinfo(name)
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{name} is packed in a way that no bundle is")
+    with archive.open(member) as file:
+        return file.read(member.file_size)
+
+
+def _distrusted(copy: Copy) -> Copy:
+    row = copy.row
+    if new_id(row.id) and not (row.status in STATUSES and 0 <= row.stage <= ERASED):
+        raise ValueError(f"run {row.id} has no valid status")
+    how = WITH_FILES if row.bundle == WITH_FILES else WITHOUT_FILES
+    return replace(copy, row=replace(row, pinned=0, bundle=how, home=""))
+
+
+def _require_within_limit(size: int) -> None:
+    if size > MAX_BYTES:
+        hint = "Export fewer runs at a time, or leave their files out."
+        raise Error(f"The bundle unpacks to more than the limit of {MAX_BYTES >> 30} GB.", hint)
+
+
+class _Bundle:
+    """Reads as a store does."""
+
+    def __init__(
+        self, place: str, copies: Sequence[Copy], blob: Callable[[bytes], bytes | None]
+    ) -> None:
+        self.place, self._blob = place, blob
+        self.copies = [replace(c, row=replace(c.row, key=key)) for key, c in enumerate(copies)]
+        self._rows = {copy.row.id: copy.row for copy in self.copies}
+        self._own = {digest: data for copy in copies for digest, data in copy.blobs.items()}
+
+    def verify(self) -> None:
+        checker = Checker(self)
+        for copy in self.copies:
+            for damage in checker.of_run(copy.row):
+                raise Damaged(self.place, f"in run {copy.row.id}, {damage.what}")
+
+    def run(self, id: str) -> RunRow | None:
+        return self._rows.get(id)
+
+    def entries(self, key: int, start: int = 0, end: int | None = None) -> list[EntryRow]:
+        return self.copies[key].entries[start:end]
+
+    def spooled(self, key: int, step: int) -> list[bytes]:
+        return self.copies[key].spools.get(step, [])
+
+    def blob(self, digest: bytes) -> bytes | None:
+        return self._own.get(digest) or self._blob(digest)
+
+    def held_blobs(self, digests: Sequence[bytes]) -> set[bytes]:
+        return {digest for digest in digests if self.blob(digest)}
+
+    def add_blobs(self, blobs: Mapping[bytes, bytes]) -> None:
+        raise NotImplementedError("A bundle is only read.")

@@ -1,0 +1,262 @@
+"""The launcher's counterpart, inside the agent's process."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import importlib
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from traceback import format_exception_only
+from types import ModuleType, TracebackType
+from typing import NoReturn
+
+import msgspec
+
+from runback.capture.functions import instrument
+from runback.core.codec.classes import SCRIPT_MODULE, name_of
+from runback.core.errors import Error, Stop
+from runback.core.log.diagnostics import Findings, Gap
+from runback.core.policy.guard_levels import refusal_in
+from runback.isolation import network_namespace
+from runback.launch import fencing
+from runback.launch.inprocess import call_agent, report_of
+from runback.launch.scratch_workspace import TodaysCode
+from runback.runtime.base import call_sites, environment, patching
+from runback.runtime.base.commands import read_arguments
+from runback.runtime.base.concurrency import is_interruption
+from runback.runtime.base.configuration import find_settings
+from runback.runtime.base.specs import Job, Report
+from runback.runtime.state import task
+from runback.runtime.state.run import Session
+from runback.sdk import agents
+from runback.sdk.bootstrap import check_workspace, start_again, start_recording
+from runback.store import use_relay
+
+# The files in a job's folder. `boot/sitecustomize.py` has to spell the last two itself.
+JOB, REPORT, FOUND, SCOUT = "job", "report", "found", "scout"
+STDOUT, UNATTACHED = "stdout", "unattached"
+
+_SECONDS_TO_UNWIND = 3
+_exit = os._exit
+
+
+def attach(folder: str, inherited: dict[str, str]) -> None:
+    job = msgspec.msgpack.decode(Path(folder, JOB).read_bytes(), type=Job)
+    if job.relay:
+        use_relay(job.store, job.relay)
+    _adopt_entry_point()
+    if job.each:
+        _attach_to_server(job, folder, inherited)
+        return
+    guards = fencing.contain_this_process(job, folder)
+    network_namespace.die_with_parent()
+    try:
+        if job.source:
+            session = start_again(job)
+        else:
+            session = start_recording(job, environment.launch(job.command))
+    except Error as error:
+        _write(folder, Report(Findings(failure=(error.message, error.hint))))
+        _exit(2)
+    session.mode.findings.guard, session.mode.findings.file_guard = guards.network, guards.files
+    fencing.redirect_children()
+    if guards.has_namespace:
+        patching.on_finish.append(_notice_attempts)
+    if session.turns and (launch := session.turns.mode.recording.launch).each:
+        agents.record_each(Job(store=job.store, each=launch.each), launch.file)
+    if job.relocation and (files := session.files):
+        TodaysCode(job.relocation, files.changed_by_the_run()).install()
+    _Attachment(session, folder)
+    if session.mode.findings.stopped:
+        os._exit(3)
+    if (orders := Path(folder, SCOUT)).exists():
+        from runback.launch.warm.scouting import scout
+
+        scout(orders.read_bytes())
+    task.ambient = session.scope
+    task.SCOPE.set(session.scope)
+
+
+def _adopt_entry_point() -> None:
+    """An agent that is installed, and run with `-m` or as a console script, is still the user's."""
+    _, script, module = read_arguments(sys.orig_argv[1:])
+    if module:
+        call_sites.adopt(module)
+    elif script and not script.endswith(".py"):
+        with suppress(OSError, UnicodeError):
+            if entry := re.search(r"^from (\S+) import", Path(script).read_text(), re.MULTILINE):
+                call_sites.adopt(entry[1])
+
+
+def _attach_to_server(job: Job, folder: str, inherited: dict[str, str]) -> None:
+    """A server may start workers, so the job stays in its environment until it makes a run."""
+    own = {name: os.environ.get(name) for name in inherited}
+    os.environ.update(inherited)
+
+    def withdraw() -> None:
+        while own:
+            name, value = own.popitem()
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+    Path(folder, STDOUT).touch()
+    # Before the server takes references to the clock, or makes its clients.
+    patching.install()
+    if job.workspace:
+        check_workspace(job.workspace, job.store)
+    instrument.watch_tools(find_settings(os.getcwd(), job.policy), None)
+    agents.record_each(job, on_found=Path(folder, FOUND).touch, on_call=withdraw)
+
+
+def _notice_attempts(session: Session) -> None:
+    if network_namespace.attempts() and not session.mode.findings.gaps:
+        reason = "a native client or a child process tried to reach the network, and could not"
+        # Whatever the agent did next follows from that, and is no drift of its own.
+        session.mode.findings.mismatch = None
+        session.mode.cannot_tell(Gap(None, None, reason, "network"))
+
+
+def _write(folder: str, report: Report) -> None:
+    with task.outside():
+        Path(folder, REPORT).write_bytes(msgspec.json.encode(report))
+
+
+class _Attachment:
+    def __init__(self, session: Session, folder: str) -> None:
+        self._session, self._folder, self._pid = session, folder, os.getpid()
+        self._is_function = session.awaited is not None
+        self._has_reported = False
+        self._excepthook = sys.excepthook
+        # Unbuffered, so that what was printed outlives a kill.
+        self._stdout = Path(folder, STDOUT).open("a+b", buffering=0)  # noqa: SIM115
+        if not self._is_function:
+            session.printed = self._printed
+        session.on_stop = lambda: _thread.start_new_thread(self._see_out, ())
+        sys.excepthook = self._uncaught
+        os._exit = self._leave
+        # Registered before any of the agent's, so run after them.
+        atexit.register(self._report)
+
+    def _printed(self, text: str) -> None:
+        # The launcher, which stores it, does not know the secrets that have turned up here.
+        text = self._session.redactor.text(text)
+        with suppress(OSError, ValueError):
+            self._stdout.write(text.encode(errors="replace"))
+
+    def _redact_printed(self) -> None:
+        """Once more, as a whole: an agent may print a model's answer a few letters at a time."""
+        with suppress(OSError, ValueError):
+            self._stdout.seek(0)
+            text = self._stdout.readall().decode(errors="replace")
+            if self._session.redactor.text(text) != text:
+                self._stdout.truncate(0)
+                self._printed(text)
+
+    def _uncaught(
+        self, cls: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        if not (is_interruption(error) and self._is_stopping()):
+            self._excepthook(cls, error, trace)
+
+    def _is_stopping(self) -> bool:
+        return bool(self._session.mode.findings.stopped) or self._is_function
+
+    def _see_out(self) -> None:
+        """An agent may ignore a stop, or wait for ever on the thread that met it."""
+        task.SCOPE.set(None)
+        time.sleep(_SECONDS_TO_UNWIND)
+        while self._session.acting and not self._session.mode.findings.failure:
+            time.sleep(0.05)
+        self._leave(1)
+
+    def _leave(self, status: int) -> NoReturn:
+        self._report()
+        _exit(status)
+
+    def _report(self) -> None:
+        if os.getpid() == self._pid:
+            with self._session.lock:
+                if not self._has_reported:
+                    self._has_reported = True
+                    self._write_report()
+
+    def _write_report(self) -> None:
+        if self._is_function:
+            report = report_of(self._session)
+        else:
+            self._session.note_fatal(getattr(sys, "last_value", None))
+            report = Report(self._session.finish(), _uncaught_error(), environment.sources())
+            self._redact_printed()
+            if refusal := _uncaught_refusal():
+                report.findings.refusal = self._session.redactor.text(refusal)
+        with suppress(OSError):
+            _write(self._folder, report)
+        with suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
+
+
+def _uncaught_error() -> dict[str, object]:
+    error = getattr(sys, "last_value", None)
+    if error is None or is_interruption(error):
+        return {}
+    # Only the class: messages hold addresses and ports, which differ from run to run.
+    return {"error": name_of(type(error))}
+
+
+def _uncaught_refusal() -> str | None:
+    """The outcome has only the class of an uncaught error, which may not tell that it was one."""
+    error = getattr(sys, "last_value", None)
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return refusal_in("".join(line for each in chain for line in format_exception_only(each)))
+
+
+def reach() -> None:
+    """Loads the file that defines the awaited agent, without its `__main__` block, and calls the
+    agent. Loading ends early at the first step, or at the first call of the agent."""
+    assert task.ambient and task.ambient.session.turns
+    session = task.ambient.session
+    launch = task.ambient.session.turns.mode.recording.launch
+    assert launch.function
+    try:
+        with suppress(Stop):
+            _loader(launch.function.partition(":")[0], launch.file, launch.command, session)()
+    except (Exception, SystemExit) as problem:
+        # A script may well end by exiting, once it has defined the agent.
+        is_harmless = isinstance(problem, SystemExit) and (
+            not problem.code or launch.function in agents.defined
+        )
+        if not is_harmless:
+            session.note_fatal(problem)
+            error = session.redactor.text(repr(problem))
+            hint = "Mend it, or give the command that calls the agent, after --."
+            session.fail(Error(f"{launch.function} cannot be loaded: {error}.", hint))
+    if session.awaited and (agent := agents.defined.get(launch.function)):
+        call_agent(session, agent)
+
+
+def _loader(
+    module: str, file: str | None, command: tuple[str, ...], session: Session
+) -> Callable[[], object]:
+    named = command[2] if command[1:2] == ("-m",) else module
+    if file and os.path.isfile(file):
+        depth = instrument.count(".") + (os.path.basename(file) == "__init__.py")
+        sys.path.insert(0, str(Path(file).parents[min(depth, len(Path(file).parents) - 1)]))
+    if module != "__main__":
+        return lambda: importlib.import_module(module)
+    script = ModuleType(SCRIPT_MODULE)
+    script.__file__ = session.relocation.moved(file) if session.relocation and file else file
+    script.__package__ = instrument.rpartition(".")[0]
+    script.__loader__ = SourceFileLoader("__main__", str(file))
+    sys.modules["__main__"] = sys.modules[SCRIPT_MODULE] = script
+    sys.argv[0] = str(file)
+    return lambda: exec(compile(Path(str(file)).read_bytes(), str(file), "exec"), vars(script))

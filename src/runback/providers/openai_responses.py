@@ -1,0 +1,230 @@
+"""OpenAI's Responses API, where a conversation is a flat list of items."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from runback.providers.base import Counts, Dialect
+from runback.providers.content import instructions, role_of, text_of, tool_call
+from runback.providers.conversation import Message, ToolCall
+from runback.providers.hosted import offers_writing
+from runback.providers.loose import Object, as_count, as_dict, as_str, objects, show, without
+from runback.providers.streams import SSE, write_events
+
+_ENDINGS = ("completed", "incomplete", "failed")
+_CALL_ENDINGS = ("response.output_item.done", "response.completed")
+_ARGUMENT_KEYS = ("arguments", "input", "action", "actions", "operation")
+_DELTA_FIELDS = {
+    "response.output_text.delta": "content",
+    "response.refusal.delta": "content",
+    "response.function_call_arguments.delta": "arguments",
+    "response.custom_tool_call_input.delta": "input",
+}
+
+
+class OpenAIResponses(Dialect):
+    name = "openai.responses"
+    _conversation_keys = ("input", "instructions")
+    _answer_key = "output"
+
+    def generates(self, path: str, body: Object) -> bool:
+        return path.endswith(("/responses", "/responses/compact")) and _is_request(body)
+
+    def measures(self, path: str, body: Object) -> bool:
+        return path.endswith("/responses/input_tokens") and _is_request(body)
+
+    def can_write(self, body: object) -> bool:
+        request = as_dict(body)
+        if request.get("conversation"):
+            # The provider adds the question and the answer to it, where later calls find them.
+            return True
+        # A stored prompt brings tools that the request does not show.
+        return _has_stored_prompt(request) or any(
+            offers_writing(holder) for holder in (request, *objects(request.get("input")))
+        )
+
+    def calls(self, document: Object) -> tuple[ToolCall, ...]:
+        items = objects(document.get("output"))
+        answered = [item.get("call_id") for item in items if _role(item) == "tool"]
+        return tuple(
+            call_of(item)
+            for item in items
+            if _is_for_the_agent(item) and item["call_id"] not in answered
+        )
+
+    def ends_call(self, event: Object) -> bool:
+        return event.get("type") in _CALL_ENDINGS
+
+    def argument_pieces(self, event: Object) -> list[tuple[object, str]]:
+        if event.get("type") != "response.function_call_arguments.delta":
+            return []
+        return [(as_count(event.get("output_index")), as_str(event.get("delta")))]
+
+    def _conversation(self, request: Object) -> list[Message]:
+        items = request.get("input")
+        turns = [Message("user", items)] if isinstance(items, str) else _messages(objects(items))
+        return instructions(request.get("instructions")) + turns
+
+    def _assemble(self, events: list[Object]) -> tuple[Object, bool]:
+        document: Object = {}
+        items: dict[int | None, Object] = {}
+        pieces: dict[int | None, dict[str, list[str]]] = {}
+        for event in events:
+            index = as_count(event.get("output_index"))
+            document = as_dict(event.get("response")) or document
+            if item := as_dict(event.get("item")):
+                items[index], pieces[index] = item, {}
+            elif field := _DELTA_FIELDS.get(as_str(event.get("type"))):
+                items.setdefault(index, {"role": "assistant"})
+                parts = pieces.setdefault(index, {}).setdefault(field, [])
+                parts.append(as_str(event.get("delta")))
+        streamed = [
+            {**item, **{field: "".join(parts) for field, parts in pieces[index].items()}}
+            for index, item in items.items()
+        ]
+        last_event = as_str(events[-1].get("type")).removeprefix("response.") if events else ""
+        finished = document.get("status") in _ENDINGS or last_event in _ENDINGS
+        return {**document, "output": document.get("output") or streamed}, finished
+
+    def _answer(self, document: Object) -> Message | None:
+        items = objects(document.get("output"))
+        # A compaction returns the user's messages among its output.
+        return _turn([item for item in items if _role(item) == "assistant"]) if items else None
+
+    def _counts(self, document: Object) -> Counts:
+        usage = as_dict(document.get("usage"))
+        return as_count(usage.get("input_tokens")), as_count(usage.get("output_tokens"))
+
+    def _document(self, request: Object, message: Message, tag: str) -> Object:
+        output: list[Object] = [
+            {
+                "type": "function_call",
+                "id": f"fc_{tag}{index}",
+                "call_id": call.id or f"call_{tag}{index}",
+                "name": call.name,
+                "arguments": show(call.arguments),
+            }
+            for index, call in enumerate(message.tool_calls)
+        ]
+        if message.text or not output:
+            part = {"type": "output_text", "text": message.text, "annotations": []}
+            said = {"type": "message", "id": f"msg_{tag}", "role": "assistant", "content": [part]}
+            output.insert(0, said)
+        return {
+            "id": f"resp_{tag}",
+            "object": "response",
+            "created_at": 0,
+            "status": "completed",
+            "output": [{**item, "status": "completed"} for item in output],
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            # An echo of the request's tools would repeat the tokens of its MCP servers.
+            "tools": [],
+        }
+
+    def _stream(self, query: str, request: Object, document: Object) -> tuple[str, str]:
+        events = (
+            {"type": f"response.{kind}", "sequence_number": number, **fields}
+            for number, (kind, fields) in enumerate(_events(document))
+        )
+        return SSE, write_events(events, named=True)
+
+
+def _has_stored_prompt(body: Object) -> bool:
+    return as_str(as_dict(body.get("prompt")).get("id")).startswith("pmpt_")
+
+
+def _is_request(body: Object) -> bool:
+    if _has_stored_prompt(body):
+        return True
+    items = body.get("input")
+    if isinstance(items, list):
+        has_input = all(as_dict(item).keys() & {"role", "type", "id"} for item in items)
+    else:
+        has_input = isinstance(items, str) or "previous_response_id" in body
+    return has_input and bool(as_str(body.get("model")))
+
+
+def _role(item: Object) -> str:
+    kind = as_str(item.get("type"))
+    if "role" in item:
+        return role_of(item)
+    if kind.endswith("_output"):
+        return "tool"
+    return "user" if kind.endswith("_response") else "assistant"
+
+
+def _messages(items: list[Object]) -> list[Message]:
+    messages = []
+    for role, group in groupby(items, _role):
+        if role == "assistant":
+            messages.append(_turn(list(group)))
+        else:
+            messages += [Message(role, text_of(_content(item), role)) for item in group]
+    return messages
+
+
+def call_of(item: Object) -> ToolCall:
+    name = item.get("name") or as_str(item.get("type")).removesuffix("_call")
+    arguments = next((item[key] for key in _ARGUMENT_KEYS if key in item), None)
+    return tool_call(name, arguments, item["call_id"])
+
+
+def _is_for_the_agent(item: Object) -> bool:
+    """A shell or a tool search has a `call_id` also where the provider runs it."""
+    is_call = item.get("call_id") and as_str(item.get("type")).endswith("_call")
+    is_hosted = as_str(as_dict(item.get("environment")).get("type")).startswith("container")
+    return bool(is_call) and not is_hosted and item.get("execution") != "server"
+
+
+def _turn(items: list[Object]) -> Message:
+    """The items of one answer as one message. Only a call the agent must answer has a `call_id`."""
+    texts, calls = [], []
+    for item in items:
+        if item.get("call_id"):
+            calls.append(call_of(item))
+        else:
+            texts.append(text_of(_content(item), "assistant"))
+    return Message("assistant", "\n".join(filter(None, texts)), tuple(calls))
+
+
+def _content(item: Object) -> object:
+    if "role" in item:
+        return item.get("content", item)
+    return item.get("output", item) if _role(item) == "tool" else item
+
+
+def _events(document: Object) -> Iterator[tuple[str, Object]]:
+    begun = {**without(document, "usage"), "status": "in_progress", "output": []}
+    yield "created", {"response": begun}
+    yield "in_progress", {"response": begun}
+    for index, item in enumerate(objects(document["output"])):
+        at = {"output_index": index}
+        inside = {**at, "item_id": item.get("id")}
+        if item.get("type") == "message":
+            yield "output_item.added", {**at, "item": {**item, "content": []}}
+            for position, part in enumerate(objects(item.get("content"))):
+                yield from _part_events({**inside, "content_index": position}, part)
+        elif item.get("type") == "function_call":
+            arguments = as_str(item.get("arguments"))
+            yield "output_item.added", {**at, "item": {**item, "arguments": ""}}
+            yield "function_call_arguments.delta", {**inside, "delta": arguments}
+            whole = {"name": item.get("name"), "arguments": arguments}
+            yield "function_call_arguments.done", {**inside, **whole}
+        else:
+            yield "output_item.added", {**at, "item": item}
+        yield "output_item.done", {**at, "item": item}
+    status = document.get("status")
+    yield (status if status in _ENDINGS else "completed"), {"response": document}
+
+
+def _part_events(at: Object, part: Object) -> Iterator[tuple[str, Object]]:
+    if part.get("type") == "output_text":
+        text = as_str(part.get("text"))
+        yield "content_part.added", {**at, "part": {**part, "text": ""}}
+        yield "output_text.delta", {**at, "delta": text, "logprobs": []}
+        yield "output_text.done", {**at, "text": text, "logprobs": []}
+    else:
+        yield "content_part.added", {**at, "part": part}
+    yield "content_part.done", {**at, "part": part}

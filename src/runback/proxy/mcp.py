@@ -1,0 +1,68 @@
+"""The proxy's side of the MCP shim: each request to a server is a step.
+
+The shim describes the request, and is given its answer or told to perform it. So only the shim
+ever starts a server, and nothing that reaches the proxy's port can make it run a command.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from runback.capture.frameworks.mcp.calls import ServerTool, request
+from runback.capture.frameworks.tools import ToolCall
+from runback.capture.functions.conversation import conversations_of
+from runback.core.errors import Stop
+from runback.core.stored_names import stored_as
+from runback.providers.loose import as_dict, objects
+from runback.proxy.channel import Channel, Message, failure
+from runback.runtime.state.task import Scope, entered
+
+PATH = "/mcp"
+
+
+@stored_as("runback.capture.proxy.mcp:ServerError")
+class ServerError(Exception):
+    """Its argument is the JSON-RPC error."""
+
+
+class Tools:
+    def __init__(self) -> None:
+        self._listed: dict[tuple[str, str], Message] = {}
+
+    def answer(self, scope: Scope, asked: Message, shim: Channel) -> Message:
+        server, method = str(asked.get("server")), str(asked.get("method"))
+        params, perform = as_dict(asked.get("params")), partial(_perform, shim)
+        if method == "tools/call":
+            listed = self._listed.get((server, str(params.get("name"))))
+            return _take(scope, ServerTool(params, perform, listed))
+        answer = _take(scope, request(method, {"server": server, **params}, perform))
+        if method == "tools/list":
+            tools = objects(as_dict(answer.get("result")).get("tools"))
+            self._listed |= {(server, str(tool.get("name"))): tool for tool in tools}
+            if run := conversations_of(scope.session, is_proxied=True):
+                run.gates.note_listed(str(tool.get("name")) for tool in tools)
+        return answer
+
+
+def _take(scope: Scope, call: ToolCall) -> Message:
+    try:
+        with entered(scope):
+            return {"result": call.take()}
+    except ServerError as error:
+        return {"error": error.args[0]}
+    except Stop as stop:
+        return failure(f"The run has stopped: {stop}.")
+    except Exception as problem:
+        return failure(f"The stand-in for {call.name} raised {problem!r}.")
+
+
+def _perform(shim: Channel) -> Any:
+    shim.send({"perform": True})
+    answer = shim.receive()
+    if answer is None:
+        # The server may or may not have acted, so this is an interruption and no answer.
+        raise Stop("the call was given up")
+    if "error" in answer:
+        raise ServerError(answer["error"])
+    return answer.get("result")

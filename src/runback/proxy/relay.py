@@ -1,0 +1,134 @@
+"""One proxied request, taken as a step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import httpx
+
+from runback.capture.functions.gates import HELD
+from runback.capture.http.bodies import Body, is_empty
+from runback.capture.http.exchange import Dropped, Request, Response, open_flow, scope_for
+from runback.capture.http.wire import Head
+from runback.capture.links import header_in
+from runback.core.credentials import scrub_text
+from runback.core.errors import Stop
+from runback.core.log.diagnostics import Gap
+from runback.core.replay.order import GRACE
+from runback.core.stored_names import stored_as
+from runback.proxy.caller import Caller, end_to_end
+from runback.runtime.base.concurrency import SYNC, Answer, drive
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.state.task import Scope, entered, outside
+
+
+@stored_as("runback.capture.proxy.relay:HungUp")
+class HungUp(Exception):
+    """The agent stopped waiting for the answer."""
+
+
+class Relay:
+    def __init__(self, scope: Scope, caller: Caller, client: Callable[[], httpx.Client]) -> None:
+        self._scope, self._caller, self._client = scope, caller, client
+        self._flow: Response | None = None
+
+    def run(self, request: Request) -> Callable[[], None]:
+        """Sends the answer all but for its end, and gives what sends that."""
+        caller, has_begun = self._caller, False
+        with entered(self._scope):
+            is_step = scope_for(request.method, request.url, request.user_agent) is not None
+        parts = self._taken(request) if is_step else self._live(request)
+        try:
+            head = next(parts)
+            has_begun = True
+            caller.send_head(head)
+            for chunk in filter(None, parts):
+                caller.send_chunk(chunk)
+            return partial(caller.send_chunk, b"")
+        except Stop as stop:
+            refusal = 400, f"The run has stopped: {stop}."
+        except Exception as problem:
+            refusal = 502, f"The provider did not answer: {scrub_text(repr(problem))}."
+        finally:
+            with suppress(Stop):
+                self._leave(parts)
+        # Past the head, dropping the connection is all that can tell the agent.
+        return caller.hang_up if has_begun else partial(caller.refuse, *refusal)
+
+    def _leave(self, parts: Iterator[Any]) -> None:
+        if self._served:
+            # How much of it the agent read cannot be told from here, only that it was on offer.
+            with suppress(Exception):
+                for _ in parts:
+                    pass
+        if self._flow:
+            drive(self._flow.close())
+
+    def _taken(self, request: Request) -> Iterator[Any]:
+        flow = open_flow(self._scope, request, self._live, SYNC, piecemeal=True, is_proxied=True)
+        self._flow = flow
+        head, error = Answer(error=HungUp()) if self._was_never_answered() else drive(flow.next())
+        if isinstance(error, HungUp):
+            self._await_hang_up()
+        if error:
+            raise error
+        body = Body(flow, head)
+        if is_empty(request.method, head):
+            drive(body.prefetch())
+        yield head
+        while not self._has_run_out() and (chunk := drive(body.chunk())) is not None:
+            yield chunk
+        if self._has_run_out():
+            self._await_hang_up()
+            raise HungUp
+
+    def _live(self, request: Request) -> Iterator[Any]:
+        # Uncompressed, since the recording may be served to a client that can decode less.
+        headers = end_to_end(request.headers, "content-length", "accept-encoding")
+        headers.append(("accept-encoding", "identity"))
+        raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
+        outgoing = httpx.Request(request.method, request.url, headers=raw, content=request.body)
+        with header_in(outgoing.headers, request.url), outside():
+            response = self._client().send(outgoing, stream=True)
+        with closing(response):
+            if self._is_deserted():
+                raise HungUp("the agent hung up before the answer came")
+            pairs = [(k.decode("latin-1"), v.decode("latin-1")) for k, v in response.headers.raw]
+            yield Head(response.status_code, pairs, response.reason_phrase, response.http_version)
+            for chunk in response.iter_raw():
+                if self._is_deserted():
+                    if self._flow and not isinstance(self._flow, Dropped):
+                        self._flow.abandon()
+                    raise HungUp
+                yield chunk
+
+    def _is_deserted(self) -> bool:
+        is_over = self._flow is not None and self._scope.session.is_closed
+        return is_over or self._caller.has_hung_up()
+
+    @property
+    def _served(self) -> Crossing | None:
+        return self._flow.served if self._flow else None
+
+    def _has_run_out(self) -> bool:
+        """Whether this is where the agent hung up when the stream was recorded. Parts are pushed
+        to it, so to ask for one more would be our doing and not the agent's."""
+        return bool(self._served and self._served.was_cut_off and self._served.is_over)
+
+    def _was_never_answered(self) -> bool:
+        step = self._served.recorded if self._served and self._served.was_cut_off else None
+        return step is not None and ("http_status" not in step.facts or HELD in step.facts)
+
+    def _await_hang_up(self) -> None:
+        """Where the recorded agent stopped waiting, this one is given time to do the same."""
+        session, step = self._scope.session, self._served and self._served.recorded
+        if not (session.turns and step):
+            return
+        recording, ended = session.turns.mode.recording, step.ended or step.started
+        later = [other.started for other in recording.receipts if other.started > ended]
+        went_on = min(later, default=recording.closing.ended if recording.closing else ended)
+        if not self._caller.has_hung_up(GRACE + 2 * (went_on - step.started) / 1e6):
+            session.refuse(Gap(step.number, None, "the agent waits for more than was recorded"))

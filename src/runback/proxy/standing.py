@@ -1,0 +1,39 @@
+"""A proxy for programs that Runback does not start. Its whole life is one run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from runback.core.errors import Error, Stop
+from runback.core.log.recording import Recording
+from runback.core.replay.verdict import Replay, judge
+from runback.proxy.command import open_session
+from runback.proxy.server import Proxy
+from runback.runtime.base.specs import Job
+
+
+def stand(
+    job: Job, recording: Recording | None, port: int, wait: Callable[[dict[str, str]], None]
+) -> Replay | None:
+    """Records, or answers from `recording`, until `wait` returns. That gets the base URLs."""
+    if recording and not recording.launch.is_proxied:
+        raise Error(
+            f"Run {recording.id} was not recorded through the proxy.",
+            f"Replay it with: runback replay {recording.id}",
+        )
+    with Proxy(recording.launch.base_urls if recording else os.environ, port) as proxy:
+        session = open_session(job, recording)
+        proxy.begin(session)
+        try:
+            wait(proxy.variables)
+        finally:
+            findings = proxy.end()
+            with suppress(Stop):
+                session.close({"exit_code": 0, "stdout": ""}, "ok", {})
+            session.disown()
+    if findings.failure:
+        raise Error(*findings.failure)
+    # How the program ends cannot be seen from here, so the verdict covers its steps alone.
+    return judge(recording, findings, recording.outcome, strict=False) if recording else None

@@ -1,0 +1,1 @@
+"""Reads runs for people and programs. Nothing here starts an agent."""

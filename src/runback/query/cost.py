@@ -1,0 +1,99 @@
+"""What a part of a run took: tokens, money where the price is known, and time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+import msgspec
+
+from runback.core.errors import Error
+from runback.core.log.entries import Receipt
+from runback.core.log.recording import Recording
+from runback.core.log.usage import model_calls
+from runback.core.settings import Price
+
+
+class Spending(msgspec.Struct, frozen=True):
+    """A figure is None, not too low, if any of its parts is not known."""
+
+    model_calls: int = 0
+    tokens: int | None = 0
+    cost: float | None = 0.0
+    seconds: float = 0.0
+
+    def __add__(self, other: Spending) -> Spending:
+        tokens = None if self.tokens is None or other.tokens is None else self.tokens + other.tokens
+        cost = None if self.cost is None or other.cost is None else round(self.cost + other.cost, 9)
+        seconds = round(self.seconds + other.seconds, 6)
+        return Spending(self.model_calls + other.model_calls, tokens, cost, seconds)
+
+
+def total(parts: Iterable[Spending]) -> Spending:
+    return sum(parts, Spending())
+
+
+def from_position(
+    run: Recording, at: int, prices: Mapping[str, Price], model: str | None = None
+) -> Spending:
+    """As if every step had been live. `model` prices the calls as another model's."""
+    steps = [step for step in run.receipts if step.number >= at]
+    earlier = {(s.name, s.input.digest): s.elapsed for s in (run.parent or run).receipts}
+    inner = {step.number for step in steps if step.kind != "agent"}
+    elapsed = sum(
+        (earlier.get((s.name, s.input.digest)) if s.origin == "recorded" else s.elapsed) or 0
+        for s in steps
+        if s.kind != "agent" and s.parent not in inner
+    )
+    calls = (_of_call(step, prices, model) for step in model_calls(steps))
+    return total(calls) + Spending(seconds=elapsed / 1e6)
+
+
+def really_spent(fork: Recording, prices: Mapping[str, Price]) -> Spending:
+    own = filter(fork.has_performed, model_calls(fork.receipts))
+    return total(_of_call(s, prices, None) + Spending(seconds=(s.elapsed or 0) / 1e6) for s in own)
+
+
+def _of_call(step: Receipt, prices: Mapping[str, Price], model: str | None) -> Spending:
+    usage, name = step.facts.get("usage", {}), model or step.facts.get("model") or ""
+    sent, got = usage.get("input_tokens"), usage.get("output_tokens")
+    if sent is None or got is None:
+        # A refusal is not billed.
+        is_free = step.facts.get("http_status", 0) >= 400 or step.origin == "override"
+        return Spending(1) if is_free else Spending(1, None, None)
+    price = prices.get(name) or next((p for k, p in prices.items() if fnmatchcase(name, k)), None)
+    cost = (sent * price.input + got * price.output) / 1e6 if price else None
+    return Spending(1, sent + got, cost)
+
+
+class Budget:
+    """A run is begun only if its estimate still fits. What it really spends may be more."""
+
+    def __init__(self, cost: float | None, tokens: int | None) -> None:
+        self._limits = {"cost": cost, "tokens": tokens}
+        self._used = dict.fromkeys(self._limits, 0.0)
+        self._lock = threading.Lock()
+
+    def require_known(self, expected: Spending) -> None:
+        if self._limits["tokens"] is not None and expected.tokens is None:
+            hint = "Bound the cohort with --limit instead."
+            raise Error("Not every model call has token counts, so no budget can be kept.", hint)
+        if self._limits["cost"] is not None and expected.cost is None:
+            raise Error(
+                "The cost of these runs is not known, so no budget can be kept.",
+                'Give [prices."MODEL"] an input and output in runback.toml, or use --max-tokens.',
+            )
+
+    def reserve(self, expected: Spending) -> bool:
+        with self._lock:
+            used = {name: self._used[name] + (getattr(expected, name) or 0) for name in self._used}
+            fits = all(limit is None or used[n] <= limit for n, limit in self._limits.items())
+            self._used = used if fits else self._used
+            return fits
+
+    def settle(self, expected: Spending, spent: Spending) -> None:
+        with self._lock:
+            for name in self._used:
+                if (real := getattr(spent, name)) is not None:
+                    self._used[name] += real - (getattr(expected, name) or 0)

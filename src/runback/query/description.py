@@ -1,0 +1,182 @@
+"""A run as plain JSON data: what `show --json` prints. Values are in their stored form."""
+
+from __future__ import annotations
+
+import datetime as dt
+import shlex
+from typing import Any
+
+import msgspec
+
+from runback.core.codec import parse
+from runback.core.log.checkpoints import name_of
+from runback.core.log.entries import moment
+from runback.core.log.groups import lost_start
+from runback.core.log.recording import Recording
+from runback.core.log.usage import model_calls, usage_of
+from runback.core.records import Run, Step
+from runback.core.replay.divergence import original_world
+from runback.core.replay.outcomes import next_commands
+from runback.query.conversations import prompt_of, reply_of
+from runback.query.files import FilesOf
+from runback.store import Store, groups
+
+FACTS = (
+    *("key", "scope", "idempotent", "settled", "ending", "http_status", "checkpoint_id"),
+    *("model", "answered_by", "endpoint", "usage", "trace_id", "span_id"),
+    *("call_id", "fidelity", "fidelity_reason", "unmeasured"),
+    *("unlabelled", "contained", "settlements"),
+)
+"""Those that are public. A step's other facts are the engine's bookkeeping."""
+
+
+def summarise(run: Run) -> dict[str, Any]:
+    return {
+        "id": run.id,
+        "name": run.name,
+        "status": run.status,
+        "started": _time(run.started),
+        "ended": None if run.ended == run.started else _time(run.ended),
+        "tags": dict(run.tags),
+        "parent": run.parent,
+        "step_count": run.step_count,
+        "kept": run.kept,
+        "is_pinned": run.is_pinned,
+        "home": run.home,
+    }
+
+
+def describe_run(run: Run, store: Store) -> dict[str, Any]:
+    recording, files = run._recording, FilesOf(run._recording, store)
+    launch, branch = recording.launch, recording.opening.branch
+    return {
+        **summarise(run),
+        "identity": run.identity,
+        "imported": launch.imported,
+        "command": None if launch.function or launch.imported else list(launch.command),
+        "function": launch.function,
+        "directory": launch.directory,
+        "input": recording.glance(recording.opening.input),
+        "fork": branch
+        and {
+            "at": branch.at,
+            "changed": [*parse(launch.change or "{}").values()],
+            "from_original_world": original_world(recording),
+        },
+        "conditions": conditions_of(recording),
+        "usage": usage_of(recording.every_step),
+        "resumed": [_time(moment(life.started)) for life in recording.timeline.lives],
+        "next": next_for(run, store),
+        **describe_group(run, store),
+        "rollback": run.rollback.to_json() if run.rollback else None,
+        "workspace": files.of_run(),
+        "checkpoints": msgspec.to_builtins(run.checkpoints),
+        "gaps": msgspec.to_builtins(run.gaps),
+        "outcome": recording.outcome or None,
+        "steps": [describe_step(step, files) for step in run.steps],
+    }
+
+
+def describe_group(run: Run, store: Store) -> dict[str, Any]:
+    """A link's step is null for a giver's answer, and for what a taker was started with."""
+    group = groups.group_of(store, run.id)
+    return {
+        "group": group and group.name,
+        "members": groups.members(store, group.name) if group else [],
+        "links": [
+            link._asdict() | {"given": link.given or None, "taken": link.taken or None}
+            for link in groups.links_of(store, run.id)
+        ],
+    }
+
+
+def next_for(run: Run, store: Store) -> list[str]:
+    if (group := groups.group_of(store, run.id)) and not groups.coordinator_of(store, group):
+        if group.decision:
+            return [f"runback rollback {shlex.quote(run.id)}"]
+        if lost_start(run.id, groups.links_of(store, run.id)):
+            return []
+    return next_commands(run._recording, run.status)
+
+
+def describe_step(step: Step, files: FilesOf) -> dict[str, Any]:
+    recording, receipt = step._recording, step._receipt
+    unmeasured = step.facts.get("unmeasured", ())
+    described = {
+        "run": step.run,
+        "number": step.number,
+        "parent": step.parent,
+        "kind": step.kind,
+        "name": step.name,
+        "version": step.version,
+        "effect": step.effect,
+        "status": step.status,
+        "origin": step.origin,
+        "inferred": bool(step.facts.get("inferred")),
+        "retry_of": step.retry_of,
+        "undone_by": step.undone_by,
+        "undoes": list(receipt.undoes),
+        "epoch": step.epoch,
+        "is_lapsed": step.is_lapsed,
+        "checkpoint": name_of(receipt),
+        "files": files.of_step(receipt),
+        "started": None if "started" in unmeasured else _time(step.started),
+        "ended": None if "ended" in unmeasured else _time(step.ended),
+        **{name: step.facts[name] for name in FACTS if name in step.facts},
+        "identity": step.identity,
+        "policy": step.policy,
+        "decision": step.decision,
+        "reason": step.facts.get("reason"),
+        "approval": msgspec.to_builtins(step.approval),
+        "asked": recording.glance(receipt.asked),
+        "input": recording.glance(receipt.input),
+        "input_hash": step.input_hash,
+        "output": recording.glance(receipt.output),
+        "output_hash": step.output_hash,
+        "error": recording.glance(receipt.error),
+        "schema": recording.glance(receipt.schema),
+        "printed": recording.glance(receipt.printed),
+        "edited": recording.glance(receipt.edits),
+        "availability": step.availability,
+        "gaps": msgspec.to_builtins(step.gaps),
+    }
+    if step.status == "unknown":
+        described["partial_output"] = [parse(part) for part in recording.spooled(step.number)]
+    if prompt := prompt_of(recording, receipt):
+        described["settings"] = prompt.settings
+    if step.kind == "model":
+        described["reply"] = msgspec.to_builtins(reply_of(recording, receipt))
+    return described
+
+
+def conditions_of(recording: Recording) -> dict[str, Any]:
+    """What was noted when the run began, and what its model calls show."""
+    seen: dict[str, list[Any]] = {"models": [], "settings": [], "instructions": [], "tools": []}
+    for step in model_calls(recording.receipts):
+        facts, prompt = step.facts, prompt_of(recording, step)
+        model = {key: facts.get(key) for key in ("model", "answered_by", "endpoint")}
+        found: dict[str, Any] = {"models": [model] if step.status == "ok" else []}
+        if prompt:
+            instructions = [message.text for message in prompt.messages if message.role == "system"]
+            found.update(settings=[prompt.settings], instructions=instructions, tools=prompt.tools)
+        for key, values in found.items():
+            seen[key] += [value for value in values if value not in seen[key]]
+    return {
+        **recording.tree(recording.opening.conditions),
+        "sources": recording.sources,
+        "policy": recording.tree(recording.opening.policy),
+        "hash_seed": recording.launch.hash_seed or "not captured",
+        "identity": recording.opening.identity,
+        "mcp": [
+            item
+            for note in recording.timeline.notes
+            if note.topic == "mcp"
+            for item in recording.glance(note.items) or ()
+        ],
+        **seen,
+    }
+
+
+def _time(moment: dt.datetime | None) -> str | None:
+    """Spelt as in every other report."""
+    return msgspec.to_builtins(moment) if moment else None

@@ -1,0 +1,161 @@
+"""Recorded values, put briefly."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
+from typing import Any
+
+from runback.core.codec import TAG, Tree
+from runback.core.compare.difference import ABSENT
+from runback.core.records import Run
+from runback.query.intervals import Shift
+
+_CONTEXT = 30
+
+
+def brief(tree: Tree, limit: int = 200) -> str:
+    """One line, much as Python would print it."""
+    line = ""
+    for piece in _pieces(tree, limit):
+        line += piece
+        if len(line) > limit:
+            return line[: limit - 1] + "…"
+    return line
+
+
+def _pieces(tree: Tree, limit: int) -> Iterator[str]:
+    if tree == ABSENT:
+        yield "(nothing)"
+    elif isinstance(tree, dict) and TAG in tree:
+        name = str(tree.get("class", tree[TAG])).rpartition(":")[2]
+        yield f"{name}("
+        yield from _pieces(tree.get("message", tree.get("value")), limit)
+        yield ")"
+    elif isinstance(tree, dict | list):
+        yield "{" if isinstance(tree, dict) else "["
+        for index, item in enumerate(tree):
+            yield ", " if index else ""
+            if isinstance(tree, dict):
+                yield f"{item if item.isidentifier() else json.dumps(item)}: "
+            yield from _pieces(tree[item] if isinstance(tree, dict) else item, limit)
+        yield "}" if isinstance(tree, dict) else "]"
+    else:
+        yield json.dumps(tree[: limit + 1] if isinstance(tree, str) else tree, ensure_ascii=False)
+
+
+def both_sides(expected: Tree, got: Tree) -> tuple[str, str]:
+    """Two values, long texts cut to where they part."""
+    if isinstance(expected, str) and isinstance(got, str):
+        start = sum(1 for _ in takewhile(bool, map(str.__eq__, expected, got))) - _CONTEXT
+        if start > 0:
+            return brief("…" + expected[start:], 100), brief("…" + got[start:], 100)
+    return brief(expected), brief(got)
+
+
+def call(name: str, arguments: Tree) -> str:
+    if not isinstance(arguments, dict) or TAG in arguments:
+        return f"{name}({brief(arguments)})"
+    listed = (f"{one_line(key)}={brief(value, 80)}" for key, value in arguments.items())
+    return f"{one_line(name)}({', '.join(listed)})"
+
+
+def reply(message: Mapping[str, Any]) -> str:
+    calls = [call(each["name"], each["arguments"]) for each in message["tool_calls"]]
+    return ", ".join(calls) or brief(message["text"])
+
+
+def outcome(result: Mapping[str, Tree] | None) -> str:
+    if not result:
+        return "none"
+    if "stopped" in result:
+        return f"stopped: {result['stopped']}"
+    if "exit_code" in result:
+        last = result["stdout"].strip().rpartition("\n")[2]
+        raised = f" ({result['error'].rpartition(':')[2]})" if "error" in result else ""
+        return f"exit {result['exit_code']}{raised}" + (
+            f", last printed {brief(last)}" if last else ""
+        )
+    if "error" in result:
+        return f"raised {brief(result['error'])}"
+    return f"returned {brief(result['value'])}" if "value" in result else "none"
+
+
+def tokens(usage: Mapping[str, Any]) -> str:
+    sides = {"in": usage.get("input_tokens"), "out": usage.get("output_tokens")}
+    known = " + ".join(f"{number:,} {side}" for side, number in sides.items() if number is not None)
+    if not known:
+        return "tokens not reported" + (f" ({usage['absent']})" if "absent" in usage else "")
+    missing = usage.get("calls_without_counts")
+    return f"{known} tokens" + (f" (not reported for {count(missing, 'call')})" if missing else "")
+
+
+def shift(difference: Shift) -> str:
+    if difference.estimate is None:
+        return "not known"
+    estimate, low, high = (100 * n for n in (difference.estimate, difference.low, difference.high))
+    return f"{estimate:+.0f} points (95% interval {low:+.0f} to {high:+.0f})"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms" if seconds >= 0.001 else "<1 ms"
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def one_line(content: str) -> str:
+    return " ".join(content.split())
+
+
+def kept(run: Run) -> str | None:
+    """What retention has left of it, or has to leave."""
+    left = {"hashes": "hashes only", "metadata": "metadata only", "erased": "erased"}.get(run.kept)
+    return ", ".join(filter(None, (left, "pinned" * run.is_pinned))) or None
+
+
+def change(part: Mapping[str, Any]) -> str:
+    name, to = part.get("name"), part["to"]
+    reads = "every read" if name == "*" else name
+    place = f" at {part['endpoint']}" if part.get("endpoint") else ""
+    return {
+        "result": f"the result, to {brief(to)}",
+        "state": f"the state at {name}, to {brief(to)}",
+        "model": f"the model, to {to}{place}",
+        "set": f"the setting {name}, to {brief(to)}",
+        "instructions": f"the instructions, to {brief(to, 80)}",
+        "resample": "the model's answers, asked again",
+        "refresh": f"the answers of {reads}, asked of today's world",
+        "tool": f"the tool {name}, to {to}",
+        "policy": f"the policy, to {to}",
+        "swap": "some answers, to those of another run",
+        "code": "the code, to today's",
+    }[part["change"]]
+
+
+def decision(made: Tree) -> str:
+    if made is None:
+        return "none"
+    if "tool_calls" in made:
+        return reply(made)
+    return called(made) if "name" in made else brief(made["output"])
+
+
+def effects(calls: Tree) -> str:
+    def fate(effect: Tree) -> str:
+        fates = {"live": "performed", "recorded": "from the recording", "override": "overridden"}
+        if effect["status"] != "ok":
+            return "failed" if effect["status"] == "error" else str(effect["status"])
+        if effect["is_contained"]:
+            return "contained"
+        return fates.get(effect["origin"], str(effect["origin"]))
+
+    return "; ".join(f"{called(effect)} [{fate(effect)}]" for effect in calls) or "none"
+
+
+def called(step: Tree) -> str:
+    return call(step["name"], step["input"])

@@ -1,0 +1,1 @@
+"""What the runtime needs from the process: clocks, threads, patches and settings."""

@@ -1,0 +1,190 @@
+"""The little that differs between sync and async.
+
+The drivers are written once, as coroutines. In the sync manner nothing that they await ever
+suspends, so `drive` runs one to its end without an event loop.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from runback.core.errors import Stop
+from runback.runtime.base.workers import workers
+
+T = TypeVar("T")
+
+GLANCE = 0.01
+"""Seconds between two looks at what other tasks are doing, where that is rarely needed."""
+
+
+class Answer(NamedTuple):
+    """What a body gave. An exception travels as a value, since a coroutine cannot let
+    `StopIteration` through."""
+
+    value: Any = None
+    error: BaseException | None = None
+
+    def unwrap(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether this was done to the body, rather than being its answer."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_interruption, error.exceptions))
+    cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", Stop)
+    return isinstance(error, (Stop, KeyboardInterrupt, GeneratorExit, cancelled))
+
+
+def is_on_loop() -> bool:
+    asyncio = sys.modules.get("asyncio")
+    return asyncio is not None and asyncio._get_running_loop() is not None
+
+
+class Alarm(Protocol):
+    def ring(self) -> None:
+        """May be called from any thread."""
+
+    async def wait(self, seconds: float | None) -> bool:
+        """Whether it rang in time."""
+
+
+class _ThreadAlarm:
+    def __init__(self) -> None:
+        self._event = threading.Event()
+
+    def ring(self) -> None:
+        self._event.set()
+
+    async def wait(self, seconds: float | None) -> bool:
+        return self._event.wait(seconds)
+
+
+class _LoopAlarm:
+    def __init__(self) -> None:
+        self._loop = sys.modules["asyncio"].get_running_loop()
+        self._future = self._loop.create_future()
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._settle, True)
+
+    async def wait(self, seconds: float | None) -> bool:
+        if seconds is None:
+            return bool(await self._future)
+        timer = self._loop.call_later(seconds, self._settle, False)
+        try:
+            return bool(await self._future)
+        finally:
+            timer.cancel()
+
+    def _settle(self, rang: bool) -> None:
+        if not self._future.done():
+            self._future.set_result(rang)
+
+
+class Manner:
+    is_async = False
+    alarm: Callable[[], Alarm] = _ThreadAlarm
+
+    @property
+    def blocks_loop(self) -> bool:
+        """Whether waiting here would keep this thread's event loop from running."""
+        return not self.is_async and is_on_loop()
+
+    @property
+    def has_loop(self) -> bool:
+        """Whether other tasks can run while this waits."""
+        return self.is_async and is_on_loop()
+
+    async def aside(self, work: Callable[[], T]) -> T:
+        """For what waits for the store. A cancellation ends the wait, and not the work."""
+        if not self.has_loop:
+            return work()
+        alarm, answers = self.alarm(), []
+
+        def job() -> None:
+            try:
+                answers.append(Answer(work()))
+            except BaseException as error:
+                answers.append(Answer(error=error))
+            alarm.ring()
+
+        workers.start(job)
+        await alarm.wait(None)
+        return answers[0].unwrap()  # type: ignore[no-any-return]
+
+    async def call(self, body: Callable[[], Any]) -> Answer:
+        try:
+            value = body()
+            return Answer(await value if self.is_async and inspect.isawaitable(value) else value)
+        except BaseException as error:
+            if is_interruption(error):
+                raise
+            return Answer(error=error)
+
+    async def consult(self, function: Callable[[], Any]) -> Any:
+        """Calls a function of the user's that may be async although its caller is not."""
+        value = function()
+        if not inspect.isawaitable(value):
+            return value
+        return await value if self.is_async else run_to_end(value)
+
+    async def shielded(self, work: Coroutine[Any, Any, T]) -> T:
+        """A cancellation takes effect only once the work is done."""
+        return await work
+
+
+class _AsyncManner(Manner):
+    is_async = True
+    alarm = _LoopAlarm
+
+    async def shielded(self, work: Coroutine[Any, Any, T]) -> T:
+        if not self.has_loop:
+            return await work
+        asyncio = sys.modules["asyncio"]
+        # `asyncio.shield` is not enough: a loop that is closing cancels every task.
+        task = type("Shielded", (asyncio.Task,), {"cancel": lambda *_, **__: False})(work)
+        cancellation = None
+        while not task.done():
+            try:
+                await asyncio.shield(task)
+            except asyncio.CancelledError as signal:
+                cancellation = signal
+        if cancellation:
+            raise cancellation
+        return task.result()  # type: ignore[no-any-return]
+
+
+SYNC = Manner()
+ASYNC = _AsyncManner()
+
+
+def run_to_end(work: Awaitable[T]) -> T:
+    """On an event loop of its own, in another thread if this one has one."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    async def main() -> T:
+        return await work
+
+    if asyncio._get_running_loop() is None:
+        return asyncio.run(main())
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.copy_context().run, asyncio.run, main()).result()
+
+
+def drive(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    raise RuntimeError("a sync step tried to suspend")

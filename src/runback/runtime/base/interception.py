@@ -1,0 +1,183 @@
+"""Sends the calls of a Python function to a handler, for a while, whoever holds the function.
+
+The function's code is swapped for a forwarder, because tables, partials and tool objects already
+refer to the function object. The forwarder has the same parameters, free variables and first line,
+so `inspect` sees no difference. Its own name keeps a debugger's breakpoint from stopping in it.
+No trace or profile function is involved: all other code runs
+at full speed, and debuggers, profilers and coverage keep working.
+
+A function that does not exist yet, because another function defines it each time it runs, is
+reached by swapping its code among that other function's constants.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple, TypeAlias
+
+from runback.runtime.base import call_sites
+
+_TARGET = "the interception"
+"""A constant in the forwarder's source. The `_Interception` object takes its place."""
+
+_lock = threading.RLock()
+
+
+class Invocation(NamedTuple):
+    """One call of an intercepted function. Defaults have been filled in."""
+
+    function: FunctionType
+    """A copy with the original code."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    caller: FrameType | None
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
+Handler: TypeAlias = Callable[[FunctionType, Invocation], Any]
+"""Is given the function that was intercepted, and returns what the call would: for an async
+function, something to await."""
+
+
+class _Interception:
+    """What a forwarder calls."""
+
+    def __init__(self, owner: FunctionType, code: CodeType, handler: Handler) -> None:
+        self.code = code
+        self._owner, self._handler = owner, handler
+
+    def forward(self, probe: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`probe` is a lambda of the forwarder's, which shares its globals and its closure."""
+        cells = dict(zip(probe.__code__.co_freevars, probe.__closure__ or (), strict=True))
+        closure = tuple(cells[name] for name in self.code.co_freevars)
+        function = FunctionType(self.code, probe.__globals__, None, None, closure)
+        return self._handler(
+            self._owner, Invocation(function, args, kwargs, sys._getframe(1).f_back)
+        )
+
+    def trim_traceback(self) -> None:
+        """Agents show tracebacks to their models, so these must read as they do unrecorded."""
+        error = sys.exception()
+        trace = error.__traceback__ if error else None
+        if error is None or trace is None:
+            return
+        trace = trace.tb_next
+        while trace and call_sites.is_runbacks(trace.tb_frame.f_code.co_filename):
+            trace = trace.tb_next
+        error.__traceback__ = trace
+
+
+class _Swap:
+    """The state of a function whose code is swapped."""
+
+    def __init__(self, original: CodeType) -> None:
+        self.original = original
+        self.wanted: list[CodeType] = []
+        """The intercepted code, once for each `intercept` that has not been released."""
+
+
+_swaps: dict[FunctionType, _Swap] = {}
+
+
+def original_code(function: FunctionType) -> CodeType:
+    if swap := _swaps.get(function):
+        return swap.original
+    code = function.__code__
+    if code.co_consts and any(type(constant) is _Interception for constant in code.co_consts):
+        # It was defined while the function around it was intercepted.
+        return next(each.code for each in code.co_consts if type(each) is _Interception)
+    return code
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """The code of the functions, classes and comprehensions inside, at any depth."""
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield constant
+            yield from nested_code(constant)
+
+
+def intercept(function: FunctionType, code: CodeType, handler: Handler) -> None:
+    """`code` is the function's own, or that of a function defined inside it."""
+    with _lock:
+        swap = _swaps.setdefault(function, _Swap(original_code(function)))
+        swap.wanted.append(code)
+        _apply(function, swap, handler)
+
+
+def release(function: FunctionType, code: CodeType, handler: Handler) -> None:
+    with _lock:
+        swap = _swaps[function]
+        swap.wanted.remove(code)
+        _apply(function, swap, handler)
+        if not swap.wanted:
+            del _swaps[function]
+
+
+def _apply(function: FunctionType, swap: _Swap, handler: Handler) -> None:
+    def rewritten(code: CodeType) -> CodeType:
+        if any(code is wanted for wanted in swap.wanted):
+            return _forwarder(code, _Interception(function, code, handler))
+        if not any(inner in swap.wanted for inner in nested_code(code)):
+            return code
+        constants = [rewritten(c) if type(c) is CodeType else c for c in code.co_consts]
+        return code.replace(co_consts=tuple(constants))
+
+    function.__code__ = rewritten(swap.original)
+
+
+def _forwarder(code: CodeType, target: _Interception) -> CodeType:
+    template = _template(_source_of_forwarder(code))
+    return template.replace(
+        co_consts=tuple(target if each == _TARGET else each for each in template.co_consts),
+        co_filename=code.co_filename,
+        co_firstlineno=code.co_firstlineno,
+    )
+
+
+def _source_of_forwarder(code: CodeType) -> str:
+    names = iter(code.co_varnames)
+    positional = [next(names) for _ in range(code.co_argcount)]
+    keyword_only = [next(names) for _ in range(code.co_kwonlyargcount)]
+    rest = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
+    more = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+
+    parameters = list(positional)
+    if code.co_posonlyargcount:
+        parameters.insert(code.co_posonlyargcount, "/")
+    if keyword_only and not rest:
+        parameters.append("*")
+    parameters += [*rest, *keyword_only, *more]
+    args = "".join(f"{name}, " for name in (*positional, *rest))
+    kwargs = ", ".join([*(f"{name!r}: {name}" for name in keyword_only), *more])
+    cells = ", ".join(code.co_freevars)
+    call = f"{_TARGET!r}.forward(lambda: [{cells}], ({args}), {{{kwargs}}})"
+    prefix = ""
+    if code.co_flags & inspect.CO_COROUTINE:
+        prefix, call = "async ", f"await {call}"
+    return (
+        f"def outer({cells}):\n"
+        f" {prefix}def forwarder({', '.join(parameters)}):\n"
+        f"  try: return {call}\n"
+        f"  except: {_TARGET!r}.trim_traceback(); raise\n"
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _template(source: str) -> CodeType:
+    import ast
+
+    # All of it lies on the line of the `def`, so a tracer is told of no line of the real body.
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if hasattr(node, "lineno"):
+            vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
+    codes = nested_code(compile(tree, __file__, "exec"))
+    return next(code for code in codes if code.co_name == "forwarder")

@@ -1,0 +1,174 @@
+"""Installs Runback's hooks, once, when the first run starts. Outside a run they do nothing.
+
+`wrapt` does this job too, but importing it takes longer than all of Runback.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import importlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from runback.runtime.base.call_sites import is_runbacks, is_users
+
+_waiting = ["runback.capture.stdlib.tasks", "runback.runtime.base.signals", "runback.capture"]
+"""The modules whose `install()` is still to be called. They are named, not imported, so that a
+process which starts no run does not load them."""
+due_on_import: dict[str, list[Callable[[Any], None]]] = {}
+_replaced: dict[int, tuple[object, object]] = {}
+_lock = threading.RLock()
+
+on_finish: list[Callable[[Any], None]] = []
+"""Called with each session as its agent finishes."""
+
+before_reruns: list[Callable[[], None]] = []
+"""Called in a process that loads libraries ahead for reruns, before it loads them."""
+
+on_start: list[Callable[[Any], None]] = []
+"""Called with each session before its agent runs."""
+
+before_body: list[Callable[[Any], None]] = []
+after_body: list[Callable[[Any], None]] = []
+after_serving: list[Callable[[Any], None]] = []
+"""Called with each step: before its function runs, before its result is written, or once its
+recorded result has been put to use."""
+
+on_rewind: list[Callable[[Any], None]] = []
+"""Called with the workspace of a resume whose agent has to see its files as they once were."""
+
+on_rerun: list[Callable[[Any, Any], None]] = []
+"""Called with the session and the job of each replay, fork, resume or rollback, before it runs."""
+
+
+def install() -> None:
+    with _lock:
+        while _waiting:
+            importlib.import_module(_waiting.pop(0)).install()
+        if _replaced:
+            _update_references()
+
+
+def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Makes calls of `owner.name(...)` go to `around(original, ...)`."""
+    original = getattr(owner, name)
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await around(original, *args, **kwargs)
+
+    patched = coroutine if inspect.iscoroutinefunction(original) else plain
+    replace(owner, name, functools.wraps(original)(patched))
+
+
+def replace(owner: Any, name: str, new: object) -> None:
+    original = getattr(owner, name)
+    if isinstance(owner, ModuleType):
+        _replaced[id(original)] = original, new
+    setattr(owner, name, new)
+
+
+def patch_builtin_type(cls: type, name: str, around: Callable[..., Any]) -> None:
+    """Like `patch`, for a method or a read-only attribute of a type that is written in C."""
+    original = vars(cls)[name]
+    call = original if callable(original) else original.__get__
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return around(call, *args, **kwargs)
+        except Exception as error:
+            # Like the original, it has no frames of its own in a traceback.
+            trace = error.__traceback__
+            while trace and is_runbacks(trace.tb_frame.f_code.co_filename):
+                trace = trace.tb_next
+            error.__traceback__ = trace
+            raise
+
+    set_on_builtin_type(cls, name, patched if callable(original) else property(patched))
+
+
+def set_on_builtin_type(cls: type, name: str, value: object) -> None:
+    """A subclass in the place of such a type would change `type(x)`, and miss the objects and the
+    references that exist already. So the type's own table of attributes is edited."""
+    import ctypes
+
+    gc.get_referents(vars(cls))[0][name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+
+
+def _update_references() -> None:
+    """The user's modules may have done `from time import time` before the first run."""
+    for module in list(sys.modules.values()):
+        names = vars(module) if type(module) is ModuleType else {}
+        file = names.get("__file__")
+        if is_users(file) if isinstance(file, str) else names.get("__name__") == "__main__":
+            for name, value in list(names.items()):
+                if id(value) in _replaced:
+                    names[name] = _replaced[id(value)][1]
+    _replaced.clear()
+
+
+def for_each_subclass(root: Any, cover: Callable[[Any], None]) -> None:
+    """Calls `cover` with a class and every subclass of it, those still to come included."""
+    own = vars(root).get("__init_subclass__")
+
+    def on_subclass(cls: Any, /, **options: Any) -> None:
+        if own:
+            own.__func__(cls, **options)
+        else:
+            super(root, cls).__init_subclass__(**options)
+        cover(cls)
+
+    family = [root]
+    for cls in family:
+        family += [child for child in cls.__subclasses__() if child not in family]
+        cover(cls)
+    root.__init_subclass__ = classmethod(on_subclass)
+
+
+def when_imported(name: str, hook: Callable[[Any], None]) -> None:
+    """Calls `hook` with a module, now if it is loaded and otherwise when the agent loads it."""
+    if module := sys.modules.get(name):
+        hook(module)
+        return
+    due_on_import.setdefault(name, []).append(hook)
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+
+
+class _Finder:
+    @classmethod
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in due_on_import:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
+            if spec := finder.find_spec(name, path, target):
+                spec.loader = spec.loader and _Loader(spec)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Loader:
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        for hook in due_on_import.pop(self._spec.name, ()):
+            hook(sys.modules.get(self._spec.name, module))

@@ -1,0 +1,1 @@
+"""Features that join the step pipeline as gates and observers."""

@@ -1,0 +1,216 @@
+"""Carries a run's policy into the Python processes that the agent starts.
+
+Such a process cannot add to the run or ask a person. It is sent a grant, which holds the policy,
+and makes of that a run that is already over. Its tools are then screened like any other work that
+has outlived its run: what the policy would hold or refuse is denied, and the rest is a plain call.
+
+A command gets the grant in its environment. A worker of `multiprocessing` gets it with its start-up
+data, and again with each job, because a fork server or a pool may be older than the run.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import runpy
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from runback.capture.functions import instrument
+from runback.core.codec import encode
+from runback.core.log.entries import Opening
+from runback.core.policy.rules import Policy
+from runback.core.replay.modes.base import Mode
+from runback.core.settings import DEFAULTS, Settings
+from runback.core.values.hashing import Value
+from runback.runtime.base import patching
+from runback.runtime.pipeline.functions import marked
+from runback.runtime.state import task
+from runback.runtime.state.run import Session
+from runback.runtime.state.task import GRANT, Scope, current_scope, entered, origin
+
+_BOOT = Path(__file__).with_name("policy_boot")
+
+
+class _Grant(msgspec.Struct):
+    run: str
+    settings: Settings
+    known_tools: list[str]
+    script: str | None
+    """The agent's main file, for a worker that loads it under another name."""
+    modules: list[str]
+    frameworks: list[str]
+    """Importing one of these, or of `modules`, makes the child load Runback."""
+    packages: list[str]
+    """Where it finds Runback, if its own environment has none."""
+
+
+_frameworks: set[str] = set()
+
+
+def install(adapted: list[str]) -> None:
+    """`adapted` names the modules whose tools an adapter can screen."""
+    _frameworks.update(module.partition(".")[0] for module in adapted)
+    patching.patch(subprocess.Popen, "_execute_child", _execute_child)
+    if os.name == "posix":
+        patching.patch(os, "system", _system)
+    patching.when_imported("multiprocessing.spawn", _hook_spawning)
+    patching.when_imported("multiprocessing.pool", _hook_pool)
+    patching.when_imported("concurrent.futures.process", _hook_executor)
+
+
+def _grant_here(*, is_for_worker: bool = False) -> str | None:
+    here = origin()
+    if here is None or here.session.mode.policy.version is None:
+        return None
+    return _grant_of(here, is_for_worker=is_for_worker)
+
+
+def policy_variables(session: Session, python_path: str | None) -> dict[str, str]:
+    """What brings the policy to the Pythons under a command that is run behind the proxy."""
+    if session.settings.policy_version is None:
+        return {}
+    return {GRANT: _grant_of(session.scope), "PYTHONPATH": _path_with_boot(python_path)}
+
+
+def _grant_of(here: Scope, *, is_for_worker: bool = False) -> str:
+    from runback.launch.launcher import lent_packages
+
+    session = here.session
+    tools = DEFAULTS.under(session.settings).tools
+    modules = set()
+    for name, rule in session.settings.tools.items():
+        if rule.function and rule.governs:
+            tools[name] = replace(tools[name], function=rule.function)
+            modules.add(rule.function.partition(":")[0].partition(".")[0])
+    # A tool's processes share its approval, so one of them may carry out that very tool.
+    for step in here.step.lineage() if here.step else ():
+        if not {"approved_by", "approved_in"}.isdisjoint(step.receipt.facts):
+            tools[step.call.name] = DEFAULTS.tool(step.call.name)
+
+    main = getattr(sys.modules.get("__main__"), "__file__", None)
+    grant = _Grant(
+        run=session.id,
+        settings=Settings(tools=tools, authority=session.settings.authority),
+        known_tools=[name for name in tools if session.mode.policy.knows(name)],
+        script=main if is_for_worker else None,
+        modules=sorted(modules),
+        frameworks=sorted(_frameworks),
+        packages=lent_packages(),
+    )
+    return msgspec.json.encode(grant).decode()
+
+
+@functools.lru_cache(maxsize=16)
+def _scope_under(text: str) -> Scope:
+    grant = msgspec.json.decode(text, type=_Grant)
+    nothing = Value.of(encode(None)).ref
+    mode = Mode(grant.run)
+    mode.policy = Policy(grant.settings, marked=marked)
+    mode.policy.known_tools.update(grant.known_tools)
+    session = Session(Opening(grant.run, "", 0, nothing, nothing), mode, grant.settings)
+    session.is_closed = True
+    instrument.watch_tools(grant.settings, grant.script)
+    return session.scope
+
+
+def adopt(text: str) -> None:
+    """In the child: from now on, its tools are under this grant."""
+    task.inherited = _scope_under(text)
+
+
+def with_inherited_policy(settings: Settings) -> Settings:
+    """For a run in a child. If it has no policy of its own, it has its parent's."""
+    text = os.environ.get(GRANT)
+    if text is None or settings.policy_version is not None:
+        return settings
+    parents = msgspec.json.decode(text, type=_Grant).settings
+    authority = replace(parents.authority, identity=settings.authority.identity)
+    return settings.under(replace(parents, authority=authority))
+
+
+def _path_with_boot(path: str | None) -> str:
+    places = [place for place in (path or "").split(os.pathsep) if place]
+    if str(_BOOT) not in places:
+        places.insert(0, str(_BOOT))
+    return os.pathsep.join(places)
+
+
+def _execute_child(execute: Callable[..., None], *args: Any) -> None:
+    if (grant := _grant_here()) is None:
+        return execute(*args)
+    call = inspect.signature(execute).bind(*args)
+    given = os.environ if call.arguments["env"] is None else call.arguments["env"]
+    environment = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
+    environment |= {GRANT: grant, "PYTHONPATH": _path_with_boot(environment.get("PYTHONPATH"))}
+    call.arguments["env"] = environment
+    return execute(*call.args)
+
+
+def _system(system: Callable[..., int], command: Any) -> int:
+    if (grant := _grant_here()) is None:
+        return system(command)
+    path = _path_with_boot(os.environ.get("PYTHONPATH"))
+    exports = f"export {GRANT}={shlex.quote(grant)} PYTHONPATH={shlex.quote(path)}"
+    return system(f"{exports}; {os.fsdecode(command)}")
+
+
+class _Boot:
+    """Runs the boot file in the worker that unpickles it, which may not yet find Runback."""
+
+    def __init__(self, grant: str) -> None:
+        self._grant = grant
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return runpy.run_path, (str(_BOOT / "sitecustomize.py"), {"GRANT": self._grant})
+
+
+def _hook_spawning(module: Any) -> None:
+    def prepare(get_data: Callable[..., dict[str, Any]], name: str) -> dict[str, Any]:
+        data = get_data(name)
+        if grant := _grant_here(is_for_worker=True):
+            data["runback"] = _Boot(grant)
+        return data
+
+    patching.patch(module, "get_preparation_data", prepare)
+
+
+def _hook_pool(module: Any) -> None:
+    def submit(original: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(pool, module.ThreadPool):
+            return original(pool, *args, **kwargs)
+        if args:
+            return original(pool, _under_the_policy(args[0]), *args[1:], **kwargs)
+        return original(pool, _under_the_policy(kwargs.pop("func")), **kwargs)
+
+    for method in ("apply_async", "_map_async", "imap", "imap_unordered"):
+        patching.patch(module.Pool, method, submit)
+
+
+def _hook_executor(module: Any) -> None:
+    def submit(original: Any, pool: Any, job: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original(pool, _under_the_policy(job), *args, **kwargs)
+
+    patching.patch(module.ProcessPoolExecutor, "submit", submit)
+
+
+def _under_the_policy(job: Callable[..., Any]) -> Callable[..., Any]:
+    grant = _grant_here(is_for_worker=True)
+    # Under `record`, no pool is older than the run, and its workers may not find Runback.
+    if grant is None or task.ambient is not None:
+        return job
+    return functools.partial(_run_job, grant, job)
+
+
+def _run_job(grant: str, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # A worker that was forked from a replay has to stay in it, or it would perform effects.
+    with entered(current_scope() or _scope_under(grant)):
+        return job(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""A run's part in a group of runs that roll back together."""

@@ -1,0 +1,1 @@
+"""Undoes the effects of a run."""

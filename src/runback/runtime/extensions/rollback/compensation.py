@@ -1,0 +1,118 @@
+"""Finds an effect's `undo` and `settle` functions, and tells them about the call."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from runback.core.codec import TAG, Tree, Undecodable, decode, decode_leniently, serialise
+from runback.core.errors import Error
+from runback.core.log.entries import Receipt
+from runback.core.log.recording import Recording
+from runback.core.redaction import Redactor, mentions
+from runback.core.stored_names import stored_as
+from runback.runtime.pipeline.functions import effect_named
+from runback.runtime.state.call import WORKSPACE, Call
+
+if TYPE_CHECKING:
+    from runback.runtime.state.run import Session
+
+
+class _Answer(enum.Enum):
+    NOT_DONE = "not done"
+
+    def __repr__(self) -> str:
+        return "runback.NOT_DONE"
+
+
+NOT_DONE = _Answer.NOT_DONE
+"""What a `settle` function returns when the effect did not take place."""
+
+
+@stored_as("runback.runtime.remedies:EffectCall")
+@dataclass(frozen=True)
+class EffectCall:
+    """What `undo` and `settle` are handed."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    key: str
+    """The idempotency key under which the effect was made."""
+    result: Any = None
+    """None if it raised, or has no outcome. It may have acted all the same."""
+    error: BaseException | None = None
+    input: dict[str, Any] = field(default_factory=dict)
+    """The arguments by name, however they were passed."""
+
+
+class Remedy(NamedTuple):
+    call: Call | None
+    undo: Callable[[EffectCall], Any] | None
+    settle: Callable[[EffectCall], Any] | None
+
+
+def is_undone_by_files(session: Session, step: Receipt, call: Call | None) -> bool:
+    labels = session.settings.tool(program_of(step)).effect, step.facts.get("undo")
+    return WORKSPACE in (*labels, call and call.undo)
+
+
+def program_of(step: Receipt) -> str:
+    """The name by which settings know the step. What is done with a process goes by its name."""
+    for act in (".stdin.", ".communicate", ".send_signal", ".terminate", ".kill"):
+        if step.kind == "process" and act in step.name and not step.name.startswith("os."):
+            return step.name.rpartition(act)[0]
+    return step.name
+
+
+def find(session: Session, step: Receipt, call: Call | None) -> Remedy:
+    """From the settings, else from the `call` that the agent has just made again, else from the
+    definition of that name. Raises `Error` if a function that the settings name is not there."""
+    if call is None and (definition := effect_named(step.name, step.facts.get("undo"))):
+        call = definition.described(step.facts.get("keywords", ()))
+    rule = session.settings.tool(step.name)
+    undo = session.function(rule.undo) if rule.undo else call and call.undo
+    settle = session.function(rule.settle) if rule.settle else call and call.settle
+    return Remedy(call, undo if callable(undo) else None, settle if callable(settle) else None)
+
+
+class _Redacted:
+    """Stands for a secret that cannot be had again. An undo that does not use it can still run."""
+
+    def __repr__(self) -> str:
+        return "<redacted>"
+
+    def _refuse(self, *_: object) -> Any:
+        raise Error("It needs a value that was redacted, and cannot be had again.")
+
+    __str__ = __format__ = __bool__ = __eq__ = __hash__ = __getitem__ = __getattr__ = _refuse
+
+
+def _revived(tree: Tree, redactor: Redactor, revive: Callable[[bytes], Any]) -> Any:
+    data, left = redactor.refilled(serialise(tree))
+    if not left:
+        return revive(data)
+    if type(tree) is list:
+        return [_revived(item, redactor, revive) for item in tree]
+    if type(tree) is dict and TAG not in tree and not mentions(serialise(list(tree))):
+        return {key: _revived(item, redactor, revive) for key, item in tree.items()}
+    return _Redacted()
+
+
+def effect_call(
+    recording: Recording, step: Receipt, remedy: Remedy, redactor: Redactor
+) -> EffectCall:
+    """With the arguments as they were recorded, since the agent may have changed them since. One
+    that could not be stored is today's."""
+    given = {}
+    for name, tree in recording.tree(step.input).items():
+        with suppress(Undecodable):
+            given[name] = _revived(tree, redactor, decode)
+    args, kwargs = remedy.call.passed(given) if remedy.call else ((), given)
+    result, error = (
+        _revived(recording.tree(ref), redactor, decode_leniently)
+        for ref in (step.output, step.error)
+    )
+    return EffectCall(args, kwargs, step.facts["key"], result, error, given)

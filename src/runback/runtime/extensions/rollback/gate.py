@@ -1,0 +1,86 @@
+"""Undoes the effects from inside the replay that reaches their functions: at the last effect, or
+failing that, wherever the replay ends."""
+
+from __future__ import annotations
+
+from contextlib import chdir, suppress
+
+from runback.core.errors import Error, Stop
+from runback.core.log.diagnostics import Mismatch
+from runback.core.log.rollbacks import Wish
+from runback.core.policy.guard_levels import refusal_in
+from runback.core.replay.modes.rollback import Reaching
+from runback.core.replay.outcomes import failed_early
+from runback.runtime.base.concurrency import GLANCE, SYNC, Manner, drive
+from runback.runtime.extensions.rollback.protocol import undo_effects
+from runback.runtime.state.effect_tracker import Watcher
+from runback.runtime.state.run import Session
+from runback.store.leases import Lease
+
+_GLANCES_AT_OTHERS = 50
+
+
+class Arrival:
+    def __init__(self, session: Session, mode: Reaching, wish: Wish, lease: Lease) -> None:
+        self._session, self._mode, self._wish, self._lease = session, mode, wish, lease
+        self._watcher = Watcher()
+        self._has_begun = self._is_over = False
+        session.scope.watchers = (self._watcher,)
+
+    async def __call__(self, manner: Manner) -> None:
+        session = self._session
+        # Effects that were in flight together are each a dead end of their own.
+        for _ in range(_GLANCES_AT_OTHERS):
+            if not (self._mode.wanted and session.tasks) or session.is_closed or manner.blocks_loop:
+                break
+            await manner.alarm().wait(GLANCE)
+        with session.lock:
+            is_first, self._has_begun = not self._has_begun, True
+        if is_first:
+            await manner.shielded(self._carry_out(manner))
+        # To stop now would tear down what the undo functions are using.
+        while not (self._is_over or session.is_closed or manner.blocks_loop):
+            await manner.alarm().wait(GLANCE)
+
+    def at_the_end(self) -> None:
+        findings = self._mode.findings
+        missing = None if self._has_begun else self._first_unreached()
+        # What the kernel refused is no fault of the agent's, and is reported as such.
+        if missing and findings.agent_error and not refusal_in(findings.agent_error):
+            self._has_begun = self._is_over = True
+            run = self._mode.recording.id
+            error = failed_early(run, "rolled back", missing, findings.agent_error)
+            findings.failure = findings.failure or (error.message, error.hint)
+            return
+        has_left_by_itself = not findings.stopped
+        drive(self(SYNC))
+        if has_left_by_itself:
+            findings.mismatch = findings.mismatch or missing
+
+    def _first_unreached(self) -> Mismatch | None:
+        """The step that the agent did not get to, if it has yet to make a call whose undo only its
+        own code can give."""
+        mode, settings = self._mode, self._session.settings
+        unmet = (step for step in mode.recording.receipts if step.number in mode.wanted)
+        owed = mode.owed()
+        if owed and any(not settings.tool(step.name).undo for step in unmet):
+            return mode.history.missing(owed)
+        return None
+
+    async def _carry_out(self, manner: Manner) -> None:
+        session, findings = self._session, self._mode.findings
+        session.acting.add(-1)
+        try:
+            if session.files:
+                with suppress(Stop), session.lock:
+                    session.files.go_on()
+            is_blind = any(gap.kind == "file" for gap in findings.gaps) and self._wish.dry_run
+            given = self._wish, self._lease, session.settings, self._watcher.calls, manner
+            with chdir(session.directory):
+                findings.rollback = await undo_effects(*given, is_blind=is_blind)
+        except Error as error:
+            findings.failure = error.message, error.hint
+        finally:
+            self._mode.halt("the rollback is over")
+            session.acting.discard(-1)
+            self._is_over = True

@@ -1,0 +1,229 @@
+"""Takes effects back, latest first, each as an `undo` step. Rollbacks and attempts share this."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace as changed
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec.structs import replace
+
+from runback.core.codec import encode_checked
+from runback.core.codec.classes import name_of
+from runback.core.errors import Error, Unavailable
+from runback.core.log import ledger
+from runback.core.log.entries import Receipt
+from runback.core.log.leftovers import has_files_left, is_in_doubt
+from runback.core.log.recording import Recording
+from runback.core.log.rollbacks import GROUP, Restoring, Undoing
+from runback.core.stored_names import stored_as
+from runback.core.values.hashing import digest_of
+from runback.runtime.base.concurrency import Manner, drive
+from runback.runtime.extensions.rollback import compensation
+from runback.runtime.extensions.rollback.compensation import NOT_DONE, Remedy
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.pipeline.executor import cross
+from runback.runtime.state.call import WORKSPACE, Call
+from runback.runtime.state.task import Scope, outside
+from runback.store.reader import load
+
+if TYPE_CHECKING:
+    from runback.runtime.extensions.workspace.restoring import Restorer
+
+_PAUSES = (0.0, 0.1, 0.5)
+"""Seconds before each try of an undo."""
+
+
+class Item(NamedTuple):
+    effect: Receipt
+    remedy: Remedy
+    plan: Undoing
+
+
+class UndoCall(Call):
+    kind = "undo"
+    effect = True
+    functions: tuple[Any, ...] = ()
+    """The user's undos, whose changes to memory are stored as those of their effects were."""
+
+    def __init__(
+        self, name: str, given: dict[str, Any], perform: Callable[[], Any], manner: Manner
+    ) -> None:
+        """`perform` gives a coroutine in the given manner."""
+        self.name, self.input, self._perform, self._manner = name, given, perform, manner
+
+    def perform(self) -> Any:
+        return self._perform() if self._manner.is_async else drive(self._perform())
+
+    def through(self, function: Callable[..., Any]) -> Any:
+        return function()
+
+
+@stored_as("runback.runtime.undoing:_Stands")
+class _Stands(Error):
+    """The effect took place, and nothing can take it back."""
+
+
+class Undoer:
+    def __init__(
+        self,
+        scope: Scope,
+        recording: Recording,
+        calls: Mapping[int, Call | None],
+        manner: Manner,
+        handed: Mapping[int, tuple[str, ...]] | None = None,
+        *,
+        is_blind: bool = False,
+    ) -> None:
+        """`calls` holds the calls that the agent has made in this process, by step. A plan that
+        `is_blind` takes the recording's word for which effects have an undo."""
+        self._is_blind, self._handed = is_blind, handed or {}
+        self._scope, self._recording, self._calls, self._manner = scope, recording, calls, manner
+        self._confirmed: set[int] = set()
+        """The effects in doubt of which a `settle` function has said that they took place."""
+
+    def plan(self, among: Iterable[int], *, has_files: bool) -> list[Item]:
+        settings = self._scope.session.settings
+
+        def item(debt: ledger.Debt) -> Item:
+            remedy, plan = self._means(debt.effect, has_files)
+            arguments = self._recording.glance(debt.effect.input)
+            return Item(debt.effect, remedy, replace(plan, covers=debt.covers, input=arguments))
+
+        def has_undo(step: Receipt) -> bool:
+            return self._means(step, has_files)[0].undo is not None
+
+        debts = ledger.debts(self._recording.timeline.steps, among, has_undo)
+        return [
+            item(debt)
+            for debt in debts
+            if settings.is_effect(compensation.program_of(debt.effect), True)
+        ]
+
+    def _means(self, step: Receipt, has_files: bool) -> tuple[Remedy, Undoing]:
+        session, call = self._scope.session, self._calls.get(step.number)
+        plan = Undoing(step.number, step.name, "planned")
+        named = session.settings.tool(step.name).undo or step.facts.get("undo")
+        if self._is_blind and named not in (None, WORKSPACE):
+            return Remedy(None, lambda _: None, None), replace(plan, by=named)
+        try:
+            remedy = compensation.find(session, step, call)
+        except Error as error:
+            reason = f"its undo is out of reach: {error.message}"
+            return Remedy(None, None, None), replace(plan, status="failed", reason=reason)
+        if step.number in session.acting:
+            return remedy, replace(plan, status="unknown", reason="it is still running")
+        what = "raised" if step.status == "error" else "has no outcome"
+        if remedy.undo:
+            plan = replace(plan, by=name_of(remedy.undo))
+            # To undo what never took place is an effect of its own, such as a refund.
+            if is_in_doubt(step) and not (remedy.settle or step.facts.get("idempotent")):
+                reason = f"it {what}, so a person has to say whether it took place"
+                return remedy, replace(plan, status="unknown", reason=reason)
+            return remedy, plan
+        if step.number in self._handed:
+            return remedy, replace(plan, by=GROUP)
+        if compensation.is_undone_by_files(session, step, remedy.call):
+            reason = "it changed files, and the run has no workspace"
+            lost = replace(plan, status="irreversible", reason=reason)
+            return remedy, replace(plan, by=WORKSPACE) if has_files else lost
+        if "undo" in step.facts:
+            reason = f"its undo {step.facts['undo']} is out of reach of today's code"
+            return remedy, replace(plan, status="failed", reason=reason)
+        if not is_in_doubt(step):
+            return remedy, replace(plan, status="irreversible", reason="it has no undo")
+        unknown = replace(plan, status="unknown", reason=f"it {what}, and has no undo")
+        return remedy, replace(plan, by=name_of(remedy.settle)) if remedy.settle else unknown
+
+    async def undo(self, items: list[Item], *, may_stop: bool = False) -> list[Undoing]:
+        """Those that restoring the files undoes stay `planned`. So do all from the first that needs
+        the event loop which this is blocking, if it `may_stop` for another pass."""
+        fates = [item.plan for item in items]
+        for index, item in enumerate(items):
+            is_async = inspect.iscoroutinefunction(item.remedy.undo)
+            if may_stop and index and is_async and self._manner.blocks_loop:
+                break
+            if is_due(item.plan):
+                fates[index] = await self._undo(item)
+        return fates
+
+    async def _undo(self, item: Item) -> Undoing:
+        step = item.effect
+        call = UndoCall(step.name, {"step": step.number}, lambda: self._ask(item), self._manner)
+        call.undoes, call.functions = item.plan.covers, (item.remedy.undo,)
+        call.key = digest_of(f"undo {step.facts['key']}".encode())[1:17].hex()
+        if not self._recording.has_performed(step):
+            # A fork that was only told of an effect must not undo the real one.
+            call.simulate = lambda: None
+        for pause in _PAUSES:
+            await self._manner.alarm().wait(pause)
+            error = (await cross(Crossing(self._scope, call), self._manner)).error
+            if error is None:
+                return replace(item.plan, status="undone")
+            if isinstance(error, _Stands):
+                return replace(item.plan, status="irreversible", reason=error.message)
+        is_unknown = is_in_doubt(step) and step.number not in self._confirmed
+        status = "unknown" if is_unknown else "failed"
+        if isinstance(error, Unavailable):
+            return replace(item.plan, status=status, reason="its values were not captured")
+        return replace(item.plan, status=status, reason=f"its undo raised {error!r}")
+
+    async def _ask(self, item: Item) -> Any:
+        step, (_, undo, settle) = item.effect, item.remedy
+        if item.plan.by == GROUP:
+            return self._require_taken_back(self._handed[step.number])
+        call = compensation.effect_call(
+            self._recording, step, item.remedy, self._scope.session.redactor
+        )
+        if settle and is_in_doubt(step):
+            result = await self._manner.consult(lambda: settle(call))
+            if result is NOT_DONE:
+                return "it had not taken place"
+            self._confirmed.add(step.number)
+            call = changed(call, result=result)
+        if undo is None:
+            raise _Stands("it did take place, and has no undo")
+        answer = await self._manner.consult(lambda: undo(call))
+        # Nothing reads it, so one that cannot be stored is no gap.
+        return None if encode_checked(answer).holes else answer
+
+    def _require_taken_back(self, runs: tuple[str, ...]) -> None:
+        for run in runs:
+            with outside():
+                other = load(self._scope.session.store, run)
+            has_leftovers = ledger.outstanding(other.timeline) or has_files_left(other)
+            if other.pruning or other.timeline.is_rewinding or has_leftovers:
+                raise _Stands(f"run {run}, which it started, was not wholly taken back")
+
+
+def is_due(fate: Undoing) -> bool:
+    return fate.status == "planned" and fate.by != WORKSPACE
+
+
+async def restore_files(
+    scope: Scope, files: Restorer, fates: list[Undoing], at: int, manner: Manner
+) -> tuple[list[Undoing], Restoring]:
+    results = []
+
+    async def restore() -> dict[str, Any]:
+        results.append(files.restore(scope.session.scribe.commit_alone))
+        return results[0].to_json()
+
+    call = _FilesCall(WORKSPACE, {"before": at}, restore, manner)
+    call.undoes = tuple(number for fate in fates if fate.by == WORKSPACE for number in fate.covers)
+    if error := (await cross(Crossing(scope, call), manner)).error:
+        other = Error(f"The files could not be restored: {error!r}.", "Run it again.")
+        scope.session.fail(error if isinstance(error, Error) else other)
+    restored = results[0] if results else files.preview()
+    fields = {"status": "failed", "reason": "some files could not be put back"}
+    fields = fields if restored.skipped else {"status": "undone"}
+    return [replace(f, **fields) if f.by == WORKSPACE else f for f in fates], restored
+
+
+class _FilesCall(UndoCall):
+    def facts(self, output: Any) -> dict[str, Any]:
+        return {"before": self.input["before"]}
+
+    def has_failed(self, output: Any) -> bool:
+        return bool(output and output["skipped"])

@@ -1,0 +1,112 @@
+"""Where a fork runs the effects that it can contain: unlabelled tools, and commands.
+
+Their writes go to the fork's private copy or scratch workspace, like all of a fork's. What is left
+to do here is to keep them from the network. The guard withholds a contained tool at its first
+connection, and a command is started without the means to make one.
+"""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from runback.core.log.entries import Receipt
+from runback.core.replay.divergence import FILES_PARTED
+from runback.core.replay.modes.fork import Forking
+from runback.core.replay.sandbox import CONTAINED, Sandbox
+from runback.runtime.state.task import outside
+
+if TYPE_CHECKING:
+    from runback.runtime.pipeline.begin import Crossing
+    from runback.runtime.state.run import Session
+
+unwatched_clients: list[Callable[[], str | None]] = []
+"""Each names a library in use whose connections the guard cannot see, if there is one."""
+
+
+class ForkSandbox(Sandbox):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._started: dict[int, subprocess.Popen[Any]] = {}
+        self._has_parted = False
+
+    @property
+    def has_workspace(self) -> bool:  # type: ignore[override]
+        return self._session.files is not None
+
+    def obstacle_to_tools(self) -> str | None:
+        for find in unwatched_clients:
+            if client := find():
+                return could_use(client)
+        return None
+
+    def obstacle_to_commands(self) -> str | None:
+        from runback.isolation import offline
+
+        if not self.has_workspace:
+            return "a fork runs commands only in a run that was recorded with --workspace"
+        if not offline.is_available():
+            return "the kernel cannot contain a process here"
+        return None
+
+    def start(self, process: subprocess.Popen[Any], begin: Callable[[], object]) -> bool:
+        """Calls `begin` so that the process is contained. False if it could not be."""
+        from runback.isolation import offline
+
+        if self.obstacle_to_commands() or not offline.start(outside()(begin)):
+            return False
+        self._started[process.pid] = process
+        return True
+
+    def has_started(self, pid: int) -> bool:
+        return pid in self._started
+
+    def end_commands(self) -> None:
+        """The folder that they work in is about to be removed."""
+        with outside():
+            for process in self._started.values():
+                if process.returncode is None:
+                    with suppress(OSError):
+                        subprocess.Popen.kill(process)
+
+    def catch_up(self) -> None:
+        if files := self._session.files:
+            files.catch_up()
+
+    def files_that_differ(self, step: Receipt, number: int) -> set[str]:
+        files = self._session.files
+        paths: set[str] = files.differing(step) if files else set()
+        if paths and not self._has_parted:
+            self._has_parted = True
+            self._session.note(FILES_PARTED, number)
+        return paths
+
+    def files_changed_by(self, step: Receipt) -> set[str]:
+        files = self._session.files
+        return files.changed_by(step) if files else set()
+
+
+def could_use(client: str) -> str:
+    return f"could use {client}, whose connections Runback cannot see"
+
+
+def is_contained(step: Crossing) -> bool:
+    return CONTAINED in step.noted
+
+
+def sandbox_of(session: Session) -> ForkSandbox | None:
+    mode = session.mode
+    if isinstance(mode, Forking) and isinstance(mode.sandbox, ForkSandbox):
+        return mode.sandbox
+    return None
+
+
+def withhold(step: Crossing, cause: str) -> NoReturn:
+    """Stops the fork, because this contained step is about to reach outside."""
+    session = step.session
+    assert isinstance(session.mode, Forking)
+    with session.lock:
+        session.mode.withhold_contained(step.number, cause)
+    session.stop()

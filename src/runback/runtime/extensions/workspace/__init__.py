@@ -1,0 +1,1 @@
+"""Saves a run's workspace around its steps, and restores it."""

@@ -1,0 +1,1 @@
+"""Takes a call through the life of a step."""

@@ -1,0 +1,1 @@
+"""What an agent can call: the decorators, attempts, checkpoints, claims and questions."""

@@ -1,0 +1,256 @@
+"""`@agent`: each call is a run, or inside a run, a sub-agent."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
+
+import msgspec
+
+from runback.core.codec.classes import name_of
+from runback.core.errors import Error
+from runback.runtime.base import call_sites
+from runback.runtime.base.specs import Job, checked_group, checked_identity, checked_tags, new_id
+from runback.runtime.extensions.groups import propagation
+from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.pipeline.executor import Passage
+from runback.runtime.pipeline.functions import Definition, FunctionCall
+from runback.runtime.pipeline.wrappers import wrap
+from runback.runtime.state.task import Scope, current_scope
+from runback.sdk.decorators import decorate
+from runback.store import locate
+
+if TYPE_CHECKING:
+    from runback.sdk.agent_run import Root
+
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+R = TypeVar("R")
+
+defined: dict[str, Callable[..., Any]] = {}
+"""The latest `@agent` under each `module:name`. A recording's function is looked up here."""
+
+
+class Agent(Protocol[P, R_co]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    def __get__(self, instance: object, owner: type | None = None) -> Agent[..., R_co]: ...
+
+    def with_options(
+        self,
+        *,
+        id: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        identity: str | None = None,
+        group: str | None = None,
+        store: str | os.PathLike[str] | None = None,
+        workspace: str | os.PathLike[str] | None = None,
+        rollback: bool | None = None,
+    ) -> Agent[P, R_co]:
+        """The same agent, with these settings for the runs that it starts."""
+
+
+@dataclass(frozen=True)
+class _Options:
+    id: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    identity: str | None = None
+    group: str | None = None
+    store: str | os.PathLike[str] | None = None
+    workspace: str | os.PathLike[str] | None = None
+    rollback: bool = False
+    job: Job = Job(store="")  # noqa: RUF009
+    """What `record --each` was asked."""
+    on_call: Callable[[], object] = bool
+
+    def updated(
+        self,
+        *,
+        id: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        identity: str | None = None,
+        group: str | None = None,
+        store: str | os.PathLike[str] | None = None,
+        workspace: str | os.PathLike[str] | None = None,
+        rollback: bool | None = None,
+    ) -> _Options:
+        if not isinstance(rollback, bool | None):
+            raise Error(f"`rollback` must be True or False, not {rollback!r}.")
+        return replace(
+            self,
+            id=self.id if id is None else new_id(id),
+            tags=self.tags | checked_tags(tags),
+            identity=checked_identity(identity) or self.identity,
+            group=checked_group(group) or self.group,
+            store=store or self.store,
+            workspace=workspace or self.workspace,
+            rollback=self.rollback if rollback is None else rollback,
+        )
+
+
+@overload
+def agent(function: Callable[P, R], /) -> Agent[P, R]: ...
+@overload
+def agent(
+    *,
+    name: str | None = ...,
+    version: str | None = ...,
+    tags: Mapping[str, str] | None = ...,
+    identity: str | None = ...,
+    group: str | None = ...,
+    store: str | os.PathLike[str] | None = ...,
+    workspace: str | os.PathLike[str] | None = ...,
+    rollback: bool = ...,
+) -> Callable[[Callable[P, R]], Agent[P, R]]: ...
+def agent(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    version: str | None = None,
+    tags: Mapping[str, str] | None = None,
+    identity: str | None = None,
+    group: str | None = None,
+    store: str | os.PathLike[str] | None = None,
+    workspace: str | os.PathLike[str] | None = None,
+    rollback: bool = False,
+) -> Any:
+    """Records each call of the function as a run. Inside a run, the call is a sub-agent.
+
+    `workspace` is a folder whose files are saved at each step. With `rollback`, a call that raises
+    is taken back. Runs with one `group` are rolled back together, where one took from another.
+    """
+    options = _Options().updated(
+        tags=tags,
+        identity=identity,
+        group=group,
+        store=store,
+        workspace=workspace,
+        rollback=rollback,
+    )
+
+    def make(definition: Definition) -> Any:
+        call_sites.adopt(definition.path.partition(":")[0])
+        wrapper = defined[definition.path] = _with(definition, options)
+        return _Method(wrapper) if definition.receiver == "self" else wrapper
+
+    return decorate(function, make, name, version, {}, kind="agent")
+
+
+def record_each(
+    job: Job,
+    script: str | None = None,
+    on_found: Callable[[], object] = bool,
+    on_call: Callable[[], object] = bool,
+) -> None:
+    """Makes an agent of the function that `job.each` names."""
+    from runback.capture.functions import instrument
+
+    assert job.each
+    options = _Options(
+        tags=job.tags,
+        identity=job.identity,
+        group=job.group,
+        store=job.store,
+        workspace=job.workspace,
+        job=job,
+        on_call=on_call,
+    )
+
+    def make(function: Callable[..., Any]) -> Any:
+        on_found()
+        definition = Definition(function, "agent", function.__name__)
+        wrapper = defined[definition.path] = _with(definition, options)
+        return wrapper
+
+    propagation.install()
+    instrument.watch(job.each, make, script)
+
+
+def path_of(function: Callable[..., Any]) -> str | None:
+    """The `module:name` of an `@agent`. None for any other function."""
+    return name_of(function) if hasattr(function, "with_options") else None
+
+
+def _with(definition: Definition, options: _Options) -> Any:
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Passage:
+        # What starts a run is loaded when one starts.
+        from runback.sdk import agent_run
+
+        scope = current_scope()
+        if scope and scope.session.awaited != definition.path:
+            return _sub_agent(scope, options, FunctionCall(definition, args, kwargs))
+        if scope:
+            return ready(agent_run.take_over(definition, scope.session, args, kwargs))
+        options.on_call()
+        call = FunctionCall(definition, args, kwargs)
+        return ready(agent_run.begin(_job(definition, options), definition, call))
+
+    async def begin_async(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Passage:
+        from runback.sdk import agent_run
+
+        if current_scope():
+            return begin(args, kwargs)
+        options.on_call()
+        call = FunctionCall(definition, args, kwargs)
+        return ready(await agent_run.begin_async(_job(definition, options), definition, call))
+
+    def ready(root: Root) -> Passage:
+        if options.rollback:
+            root.roll_back_on_failure()
+        return root
+
+    propagation.install()
+    wrapper = wrap(definition.function, begin, begin_async)
+    wrapper.with_options = lambda **changes: _with(definition, options.updated(**changes))
+    return wrapper
+
+
+def _job(definition: Definition, options: _Options) -> Job:
+    return msgspec.structs.replace(
+        options.job,
+        store=locate(options.store),
+        run=options.id or new_id(),
+        name=definition.name,
+        tags=options.tags,
+        identity=options.identity,
+        group=options.group,
+        workspace=options.workspace and os.path.abspath(options.workspace),
+    )
+
+
+def _sub_agent(scope: Scope, options: _Options, call: FunctionCall) -> Crossing:
+    from runback.sdk.attempts import attempted
+    from runback.sdk.bootstrap import follow_workspace
+
+    session = scope.session
+    if options.workspace and session.files is None and session.turns is None:
+        follow_workspace(session, os.fspath(options.workspace))
+    return Crossing(scope, attempted(call) if options.rollback else call)
+
+
+class _Method:
+    """Keeps the object in `support.answer.with_options(...)`, which a bound method would drop."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._function if instance is None else _bound(self._function, instance)
+
+
+def _bound(function: Any, instance: object) -> Any:
+    method: Any = functools.partial(function, instance)
+    for attribute in functools.WRAPPER_ASSIGNMENTS:
+        with suppress(AttributeError):
+            setattr(method, attribute, getattr(function, attribute))
+    method.with_options = lambda **changes: _bound(function.with_options(**changes), instance)
+    return method

@@ -1,0 +1,34 @@
+"""`ask`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from runback.core.errors import Error
+from runback.runtime.pipeline.executor import take
+from runback.runtime.state.call import Call
+from runback.runtime.state.task import current_scope
+
+
+class _Question(Call):
+    kind, name, effect = "human", "ask", False
+    is_question = True
+
+    def __init__(self, question: Any) -> None:
+        self.input = {"question": question}
+
+    def through(self, function: Callable[..., Any]) -> Any:
+        return function(**self.input)
+
+
+def ask(question: Any) -> Any:
+    """Asks a person, and gives the answer. On a terminal that is the line they type. Otherwise the
+    run waits for `runback answer`, and its process may leave."""
+    scope = current_scope()
+    if scope is None:
+        raise Error(
+            "A question is kept in a run, and this is outside any.",
+            "Mark the agent with @runback.agent, or start it with: runback record",
+        )
+    return take(scope, _Question(question))
