@@ -19,7 +19,7 @@ from runback.demo import stand_in
 from runback.launch import launcher
 from runback.launch.supervision import Output
 from runback.launch.warm import Warm
-from runback.runtime.base.specs import Job, Report, new_id
+from runback.runtime.base.specs import Job, RunReport, new_id
 from runback.store import open_store
 from runback.store.reader import load
 
@@ -47,7 +47,7 @@ CHANGE = Change(at=4, result=b'{"orders":["O-2"]}')
 
 
 def fork_all(
-    run_again: Callable[[Job, Recording, Output], Report],
+    run_again: Callable[[Job, Recording, Output], RunReport],
     store: str,
     recordings: list[Recording],
     jobs: int,

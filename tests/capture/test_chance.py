@@ -61,7 +61,7 @@ def test_the_date_is_the_recorded_one_however_it_is_asked_for(journal, monkeypat
     runback.agent(lambda: None)()
     with monkeypatch.context() as then:
         then.setattr(time.time, "_original", lambda: 1e9)
-        then.setattr(chance, "_time", lambda: 1e9)
+        then.setattr(time_and_random, "_time", lambda: 1e9)
         assert runback.agent(dates)()[1:] == ["2001", 2001]
     assert journal.replay("last").outcome["value"][0].startswith("2001-09")
 

@@ -51,7 +51,7 @@ def desk(server):
 def engine(monkeypatch):
     engine = Unreliable()
     opened = contextmanager(lambda *_, **__: (yield engine))
-    monkeypatch.setattr(conducting, "open_executor", opened)
+    monkeypatch.setattr(cohort_runner, "open_executor", opened)
     return engine
 
 

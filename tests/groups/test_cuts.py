@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.groups import WHOLE, Link, Token
 from runback.core.log.timeline import Timeline
 from runback.core.values.hashing import UNCAPTURED
@@ -12,7 +12,7 @@ from runback.recovery.cuts import cut, turns
 
 
 def step(number, kind="tool", **fields):
-    return Receipt(number, kind, "step", "ok", 2 * number, UNCAPTURED, elapsed=1, **fields)
+    return StepRecord(number, kind, "step", "ok", 2 * number, UNCAPTURED, elapsed=1, **fields)
 
 
 def flat(**lengths):
@@ -70,7 +70,7 @@ def test_an_earlier_try_under_the_same_key_goes_with_its_retry():
 
 
 def test_an_effect_that_spans_an_exchange_is_undone_after_the_other_side():
-    asking = Receipt(1, "tool", "ask", "ok", 1, UNCAPTURED, elapsed=9, effect=True)
+    asking = StepRecord(1, "tool", "ask", "ok", 1, UNCAPTURED, elapsed=9, effect=True)
     runs = {"a": Timeline([asking, step(2, parent=1), step(9)]), **flat(b=3)}
     links = [Link("a", 1, "b", 1), Link("b", 3, "a", 2)]
     assert turns({"a": 1, "b": 1}, links, runs.get) == (("a", 2), ("b", 0), ("a", 0))

@@ -254,13 +254,13 @@ def test_a_coordinator_that_was_superseded_between_turns_cannot_act(journal, mon
 
     def frozen(job, wish, agent, lease):
         if lease.run == "a" and not wish.dry_run:
-            monkeypatch.setattr(together, "undo", undo)
+            monkeypatch.setattr(group_rollback, "undo", undo)
             journal._store.extend([(run, lease.token) for run in "ab"], 0)
             journal.rollback("b")
             journal.resume("a")
         return undo(job, wish, agent, lease)
 
-    monkeypatch.setattr(together, "undo", frozen)
+    monkeypatch.setattr(group_rollback, "undo", frozen)
     with pytest.raises(runback.Error, match="taken over"):
         journal.rollback("a", to=0)
     assert (team.world.log, journal.show("a").status) == (["undo b1", "undo m", "m"], "ok")
@@ -322,7 +322,7 @@ def test_a_member_whose_code_is_out_of_reach_is_named(journal, monkeypatch):
             raise runback.Error("There is no file b.py.", "Check the command.")
         return undo(job, wish, agent, lease)
 
-    monkeypatch.setattr(together, "undo", without_b)
+    monkeypatch.setattr(group_rollback, "undo", without_b)
     with pytest.raises(runback.Error, match=r"(?s)Run b has to go back too.*runback show b"):
         journal.rollback("a", to=0)
     assert team.undone == []

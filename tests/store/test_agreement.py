@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from runback.core.log.entries import Branch, Opening, pack_entry
+from runback.core.log.entries import ForkPoint, RunStarted, pack_entry
 from runback.core.values.hashing import Ref
 from runback.store import adopting, experiments, maintenance, open_store
 from runback.store.database import Conflict
@@ -23,8 +23,8 @@ def operation(rng):
     data = rng.randbytes(rng.choice((0, 5, 9000)))
     blobs = {bytes([rng.randrange(6) * 51]) * rng.randint(1, 2): data for _ in range(number)}
     standing = rng.choice((None, Standing("ok", 2**40, number), Standing("running", None, None)))
-    branch = rng.choice((None, Branch(other, 1, 1, b"")))
-    opening = Opening(id, word, 2**50, REF, REF, tags={word: other}, branch=branch)
+    branch = rng.choice((None, ForkPoint(other, 1, 1, b"")))
+    opening = RunStarted(id, word, 2**50, REF, REF, tags={word: other}, branch=branch)
     row = EntryRow(pack_entry(opening), data[:8], rng.choice((None, data)))
     spooled, unspooled = [(number, rng.randrange(3), data)], [rng.randrange(8)]
     batch = Batch(number, [row], blobs, spooled, unspooled, standing)

@@ -8,7 +8,7 @@ import runback
 from benchmarks import load as loads
 from benchmarks.systems import agent_for
 from runback.core.values import delta
-from runback.core.values.hashing import Strands, digest_of
+from runback.core.values.hashing import DeltaBases, digest_of
 from runback.core.values.rope import Rope
 from runback.store import packs
 from tests.support.stores import content_bytes, sql
@@ -18,7 +18,7 @@ splices = st.tuples(st.integers(0, 9000), st.integers(0, 3000), st.integers(0, 3
 
 @given(st.lists(st.lists(splices, max_size=3), min_size=1, max_size=6))
 def test_a_chain_of_deltas_rebuilds_the_value_and_its_hash(versions):
-    draw, strands = random.Random(1), Strands()
+    draw, strands = random.Random(1), DeltaBases()
     data = draw.randbytes(9000)
     chain = [[data]]
     for changes in versions:

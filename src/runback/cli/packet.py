@@ -12,9 +12,9 @@ from runback.core.codec import TAG, Tree
 from runback.query import formatting
 from runback.query.summaries import INFERRED, in_words
 from runback.reports.actions import Action, Authority, State
-from runback.reports.annotations import Correction, Signoff
 from runback.reports.contents import GONE, PRESENT
 from runback.reports.review import Review
+from runback.reports.signoffs import Correction, Signoff
 
 _SHOWN = 600
 _FILES_SHOWN = 20

@@ -10,7 +10,7 @@ from runback.cli.terminal import Terminal, text, word
 from runback.cli.verdicts import name_guards
 from runback.core.errors import Error
 from runback.core.log.leftovers import leftovers
-from runback.core.log.rollbacks import GROUP, Rollback, Undoing
+from runback.core.log.rollbacks import GROUP, Rollback, UndoResult
 from runback.query import formatting
 from runback.query.description import next_for
 from runback.recovery.group_rollback import effects_in_order
@@ -120,7 +120,7 @@ def summary(rollback: Rollback) -> str:
     return "\n".join(lines)
 
 
-def describe(effect: Undoing) -> str:
+def describe(effect: UndoResult) -> str:
     called = effect.name if effect.input is None else formatting.call(effect.name, effect.input)
     return f"step {effect.step} {called}: {_how(effect)}"
 
@@ -150,7 +150,7 @@ def _advise(terminal: Terminal, rollback: Rollback, called: str, *, is_over: boo
             terminal.line(hint(f"Go on from there with: {command}"))
 
 
-def _how(effect: Undoing) -> str:
+def _how(effect: UndoResult) -> str:
     if effect.status == "staying":
         return "it came before that position, and is left in place"
     if effect.by == GROUP:

@@ -15,7 +15,7 @@ from runback.core.errors import Error
 from runback.core.log import ledger
 from runback.core.log.checkpoints import Checkpoint, checkpoints
 from runback.core.log.diagnostics import Gap
-from runback.core.log.entries import Receipt, moment
+from runback.core.log.entries import StepRecord, moment
 from runback.core.log.leftovers import latest_report
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import Rollback
@@ -55,11 +55,11 @@ class Step:
     output_hash: str | None = field(repr=False)
     facts: Mapping[str, Any] = field(repr=False, hash=False)
     """What the recorder noted beside the content: a model's name and token counts, say."""
-    _receipt: Receipt = field(repr=False, compare=False)
+    _receipt: StepRecord = field(repr=False, compare=False)
     _recording: Recording = field(repr=False, compare=False)
 
     @classmethod
-    def _of(cls, receipt: Receipt, recording: Recording, undone_by: int | None) -> Step:
+    def _of(cls, receipt: StepRecord, recording: Recording, undone_by: int | None) -> Step:
         branch = recording.opening.branch
         shared = branch is not None and receipt.started < recording.opening.started
         return cls(

@@ -19,7 +19,7 @@ from runback.core.policy.guard_levels import weakest
 from runback.core.replay.changes import Change
 from runback.core.reports import Reportable
 from runback.experiments.blame_search import Finding, Question, Tally, is_like, search
-from runback.experiments.runner import Lab, Trial
+from runback.experiments.runner import ExperimentRunner, Trial
 from runback.experiments.suspects import Suspects, answer_of, counterparts, odd_decision, portable
 from runback.query.intervals import Rate, rate
 from runback.store.reader import load
@@ -99,7 +99,7 @@ class Blame(Reportable, frozen=True):
 
 
 def blame(
-    lab: Lab,
+    lab: ExperimentRunner,
     run: Recording,
     passing: Recording | None,
     max_samples: int,
@@ -123,7 +123,7 @@ def blame(
     return replace(inquiry.report(), against=passing.id if passing else None)
 
 
-def _obstacle(lab: Lab, run: Recording) -> tuple[str, str] | None:
+def _obstacle(lab: ExperimentRunner, run: Recording) -> tuple[str, str] | None:
     """A replay that matches has the recording's steps and outcome, so it fails as that does."""
     if run.pruning:
         return "unverifiable", "The run's content has expired, so it cannot be forked."
@@ -142,7 +142,7 @@ def _obstacle(lab: Lab, run: Recording) -> tuple[str, str] | None:
 class _Inquiry:
     def __init__(
         self,
-        lab: Lab,
+        lab: ExperimentRunner,
         run: Recording,
         suspects: Suspects,
         limit: int,

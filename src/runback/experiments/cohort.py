@@ -27,7 +27,7 @@ from runback.core.policy.guard_levels import weakest
 from runback.core.replay.changes import Change
 from runback.core.reports import Reportable
 from runback.core.settings import Price
-from runback.experiments.runner import NO_CONTROL, Lab, Trial
+from runback.experiments.runner import NO_CONTROL, ExperimentRunner, Trial
 from runback.experiments.worker_failures import fence, has_acted
 from runback.query.cost import Spending, from_position, really_spent, total
 from runback.query.intervals import Shift, paired_shift
@@ -236,7 +236,7 @@ def estimate(store: Store, plan: Plan, run: str, prices: Mapping[str, Price]) ->
         return Spending()
 
 
-def try_on(lab: Lab, plan: Plan, run: str, prices: Mapping[str, Price]) -> Row:
+def try_on(lab: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, Price]) -> Row:
     found = find_run(lab.store, run)
     parent, at = found._recording, found._step_on_path(plan.at).number
     recorded = lab.judge(run)
@@ -291,7 +291,7 @@ def try_on(lab: Lab, plan: Plan, run: str, prices: Mapping[str, Price]) -> Row:
     return replace(row, control_fork=twin and twin.id, spent=spent + more)
 
 
-def _is_conclusive(lab: Lab, trial: Trial, recorded: str) -> bool:
+def _is_conclusive(lab: ExperimentRunner, trial: Trial, recorded: str) -> bool:
     """Whether the check had what it needs. Of a fork that stopped at a withheld effect, that is
     known only if its verdict is a new one, which stopping the recording there would not give."""
     if not (trial.fork and trial.fork.withheld):
@@ -299,7 +299,9 @@ def _is_conclusive(lab: Lab, trial: Trial, recorded: str) -> bool:
     return trial.verdict != recorded and lab.judge_cut_short(trial.fork).verdict == recorded
 
 
-def _made(lab: Lab, trial: Trial, prices: Mapping[str, Price]) -> tuple[Recording | None, Spending]:
+def _made(
+    lab: ExperimentRunner, trial: Trial, prices: Mapping[str, Price]
+) -> tuple[Recording | None, Spending]:
     made = {run: load(lab.store, run) for run in (*trial.lost, trial.id) if lab.store.run(run)}
     return made.get(trial.id), total(really_spent(fork, prices) for fork in made.values())
 

@@ -16,7 +16,7 @@ from runback.experiments.checks import Check
 from runback.experiments.cohort import Cohort, Plan, Row
 from runback.experiments.executors import open_executor
 from runback.experiments.plans import keep_plan, keep_row
-from runback.experiments.runner import Lab
+from runback.experiments.runner import ExperimentRunner
 from runback.experiments.worker_failures import Outage
 from runback.query.cost import Budget, total
 from runback.runtime.base.configuration import find_settings
@@ -90,7 +90,7 @@ def conduct(
         engine, jobs, agent, functions, seconds, store=job.store, address=address
     ) as executor:
         job = replace(job, tags={"experiment": plan.id}, pace=_pace(options, executor.width))
-        lab = Lab(job, executor, check, options.get("check_timeout", checks.SECONDS))
+        lab = ExperimentRunner(job, executor, check, options.get("check_timeout", checks.SECONDS))
         (options.get("confirm") or bool)(so_far)
         redactor, acted = redactor_for(), cohort.acted_on(store, plan, fences=True)
         if plan.id not in experiments.plans(store):
@@ -114,7 +114,7 @@ def conduct(
 
 
 def _try_once(
-    lab: Lab, plan: Plan, run: str, prices: Mapping[str, Price], acted: str | None
+    lab: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, Price], acted: str | None
 ) -> Row:
     """`acted` is an earlier fork of this run that began an effect."""
     if acted:

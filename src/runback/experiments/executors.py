@@ -15,14 +15,14 @@ from runback.experiments import rerun
 from runback.experiments.changing import Functions
 from runback.launch.supervision import Output
 from runback.launch.warm import Warm
-from runback.runtime.base.specs import Job, Report
+from runback.runtime.base.specs import Job, RunReport
 
 
 class Executor(Protocol):
     width: int
     """How many jobs it takes at once."""
 
-    def run(self, job: Job, recording: Recording) -> Report:
+    def run(self, job: Job, recording: Recording) -> RunReport:
         """Carries out a replay or a fork, and returns when the store has it. It is called from
         several threads. It raises `Lost` if the job's worker was, and `Outage` if no job can be
         run any more."""
@@ -38,7 +38,7 @@ class Once:
     ) -> None:
         self._agent, self._stdout, self._functions = agent, stdout, functions
 
-    def run(self, job: Job, recording: Recording) -> Report:
+    def run(self, job: Job, recording: Recording) -> RunReport:
         agent = rerun.local_agent(job, recording, self._agent)
         return rerun.rerun(job, recording, agent, self._stdout, self._functions)
 
@@ -50,7 +50,7 @@ class _Local:
         self.width, self._warm, self._agent, self._functions = width, warm, agent, functions
         self._in_scratch = threading.Lock()
 
-    def run(self, job: Job, recording: Recording) -> Report:
+    def run(self, job: Job, recording: Recording) -> RunReport:
         agent = rerun.local_agent(job, recording, self._agent)
         # A process has one working folder.
         with self._in_scratch if agent and recording.workspace else nullcontext():

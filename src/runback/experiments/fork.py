@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from runback.core.codec import Tree
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
-from runback.core.log.diagnostics import ContainedWrite, Findings, Gap, Mismatch
-from runback.core.log.entries import Receipt
+from runback.core.log.diagnostics import ContainedWrite, Gap, Mismatch, RunDiagnostics
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls, usage_of
 from runback.core.policy.guard_levels import new_refusal
@@ -27,7 +27,7 @@ from runback.experiments.diff.comparison import changed_files
 from runback.experiments.diff.steps import compare_outcomes, outcome_is_known
 from runback.experiments.inheritance import Part, inherit
 from runback.query.conversations import meaning_of, reply_of
-from runback.runtime.base.specs import Job, Report
+from runback.runtime.base.specs import Job, RunReport
 from runback.store import open_store
 from runback.store.reader import load
 
@@ -84,7 +84,11 @@ class Fork(Reportable, frozen=True):
 
 
 def fork(
-    job: Job, parent: Recording, run: Callable[[Job, Recording], Report], *, must_apply: bool = True
+    job: Job,
+    parent: Recording,
+    run: Callable[[Job, Recording], RunReport],
+    *,
+    must_apply: bool = True,
 ) -> Fork:
     assert job.change
     check_change(parent, job.change)
@@ -104,7 +108,7 @@ def fork(
     return report
 
 
-def _refusals(child: Recording, at: int, findings: Findings) -> list[Gap]:
+def _refusals(child: Recording, at: int, findings: RunDiagnostics) -> list[Gap]:
     """What a live step or the agent failed at behind the fence might have worked for real."""
     said: dict[int | None, str | None] = {None: findings.refusal}
     for step in child.receipts:
@@ -160,7 +164,7 @@ def _missed(child: Recording, at: int, lost: dict[str, Part]) -> list[Part]:
 
 
 def _report(
-    parent: Recording, child: Recording, change: Change, findings: Findings, lost: list[Part]
+    parent: Recording, child: Recording, change: Change, findings: RunDiagnostics, lost: list[Part]
 ) -> Fork:
     at, files = change.at, changed_files(parent, child)
     served = [step for step in child.receipts if step.origin == "recorded" and step.number >= at]
@@ -203,7 +207,7 @@ def _report(
     )
 
 
-def _withheld(child: Recording, step: Receipt, findings: Findings) -> dict[str, Any]:
+def _withheld(child: Recording, step: StepRecord, findings: RunDiagnostics) -> dict[str, Any]:
     why = findings.why_withheld.get(step.number)
     return {
         **_call(child, step),
@@ -214,7 +218,7 @@ def _withheld(child: Recording, step: Receipt, findings: Findings) -> dict[str, 
     }
 
 
-def _ran_contained(child: Recording, findings: Findings) -> list[dict[str, Any]]:
+def _ran_contained(child: Recording, findings: RunDiagnostics) -> list[dict[str, Any]]:
     """Without the steps inside them, what was done with a process after its start, and the steps
     that an earlier fork ran."""
     files = "scratch" if child.workspace else "today"
@@ -298,7 +302,7 @@ def _effects(run: Recording, at: int) -> list[dict[str, Tree]]:
     return [_call(run, step) for step in outermost if step.kind != "undo"]
 
 
-def _call(run: Recording, step: Receipt) -> dict[str, Tree]:
+def _call(run: Recording, step: StepRecord) -> dict[str, Tree]:
     return {
         "step": step.number,
         "name": step.name,
@@ -309,7 +313,7 @@ def _call(run: Recording, step: Receipt) -> dict[str, Tree]:
     }
 
 
-def _saved(steps: list[Receipt]) -> dict[str, Any]:
+def _saved(steps: list[StepRecord]) -> dict[str, Any]:
     others = [step for step in steps if step.kind not in ("model", "checkpoint")]
     inner = {step.number for step in others}
     return {**usage_of(steps), "other_calls": sum(step.parent not in inner for step in others)}

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from runback import proxy
 from runback.core.errors import Error, NeedsConsent
-from runback.core.log.diagnostics import Findings, Gap
+from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.core.log.entries import moment
 from runback.core.log.recording import Recording
 from runback.core.replay.verdict import Replay, judge
@@ -21,7 +21,7 @@ from runback.launch.inprocess import call_agent
 from runback.launch.scratch_workspace import staged
 from runback.launch.supervision import Output
 from runback.runtime.base.redacting import in_recorded_terms
-from runback.runtime.base.specs import Job, Report
+from runback.runtime.base.specs import Job, RunReport
 from runback.sdk import agents
 from runback.sdk.bootstrap import start_again
 from runback.store import open_store
@@ -58,8 +58,8 @@ def rerun(
     agent: Callable[..., Any] | None,
     stdout: Output,
     functions: Mapping[str, Callable[..., Any]] | None = None,
-    launch: Callable[[Job, Recording, Output], Report] = launcher.run_again,
-) -> Report:
+    launch: Callable[[Job, Recording, Output], RunReport] = launcher.run_again,
+) -> RunReport:
     recording.require_content()
     if recording.launch.imported:
         from runback.experiments import synthetic_agent
@@ -111,7 +111,7 @@ def replay(
         reason = (
             f"its content has expired, and was pruned on {moment(recording.pruning.time).date()}"
         )
-        findings = Findings(
+        findings = RunDiagnostics(
             gaps=[Gap(None, None, reason)], stopped=reason, guard="none", file_guard="none"
         )
         return judge(recording, findings, {}, strict=strict)

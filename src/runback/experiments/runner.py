@@ -49,7 +49,7 @@ class Trial(NamedTuple):
     """Earlier tries, whose workers were lost. They count for nothing but their cost."""
 
 
-class Lab:
+class ExperimentRunner:
     def __init__(
         self, job: Job, executor: Executor, check: Check | None, seconds: float = checks.SECONDS
     ) -> None:

@@ -16,7 +16,7 @@ from runback.core.log.usage import model_calls
 from runback.core.replay.changes import Change
 from runback.core.replay.verdict import outcome_difference
 from runback.experiments.fork import Fork, gist
-from runback.experiments.runner import NO_CONTROL, Lab, Trial
+from runback.experiments.runner import NO_CONTROL, ExperimentRunner, Trial
 from runback.query.conversations import prompt_of
 from runback.query.intervals import Rate, Shift, rate, shift
 from runback.runtime.base.specs import new_id
@@ -28,7 +28,7 @@ class Measure(msgspec.Struct, frozen=True):
     difference: Shift
 
 
-def sample(lab: Lab, parent: Recording, change: Change, count: int) -> Fork:
+def sample(lab: ExperimentRunner, parent: Recording, change: Change, count: int) -> Fork:
     """Gives the first fork of the changed arm, with the figures of all as its `samples`."""
     if count < 1:
         raise Error(f"{count} samples show nothing.", "Give --samples 2 or more.")

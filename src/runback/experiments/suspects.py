@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from runback.core.codec import Tree, serialise
 from runback.core.compare.difference import first_difference
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.replay.changes import Change
-from runback.core.replay.matcher import History
+from runback.core.replay.matcher import StepMatcher
 from runback.core.replay.sandbox import can_be_run_again, may_only_read
 from runback.experiments.blame_search import Question
 from runback.experiments.diff.alignment import align
@@ -31,9 +31,9 @@ class Suspects:
         # Model calls stay in when answers are swapped. After any swap they are asked anyway, and
         # an earlier, harmless difference would get the credit for mending a bad answer.
         kinds = ("model", *_READS) if self._is_fresh else ("model",)
-        history = History(run, {})
+        history = StepMatcher(run, {})
 
-        def is_asked_again(step: Receipt) -> bool:
+        def is_asked_again(step: StepRecord) -> bool:
             if not step.effect:
                 return True
             return not allow_effects and may_only_read(step, list(history.descendants(step)))
@@ -60,7 +60,7 @@ class Suspects:
         )
 
 
-def _answering(run: Recording, *, allow_effects: bool) -> Iterator[Receipt]:
+def _answering(run: Recording, *, allow_effects: bool) -> Iterator[StepRecord]:
     """Leaves out what only passes on the answers of the steps inside it, or is part of a tool."""
     steps = run.timeline.steps
     around = {step.number: list(ancestors(steps, step)) for step in run.receipts}
@@ -74,12 +74,12 @@ def _answering(run: Recording, *, allow_effects: bool) -> Iterator[Receipt]:
             yield step
 
 
-def _is_closed(step: Receipt) -> bool:
+def _is_closed(step: StepRecord) -> bool:
     """Whether a fork has to serve the step whole, and so cannot reach the steps inside it."""
     return step.effect and not can_be_run_again(step)
 
 
-def _swaps(run: Recording, passing: Recording, steps: list[Receipt]) -> dict[int, bytes]:
+def _swaps(run: Recording, passing: Recording, steps: list[StepRecord]) -> dict[int, bytes]:
     """Only answers to the same request. The answer to another would carry the passing run's
     conclusion in, and the blame would fall on the last step that repeats the mistake."""
     numbers = {step.number for step in steps}
@@ -91,7 +91,7 @@ def _swaps(run: Recording, passing: Recording, steps: list[Receipt]) -> dict[int
     }
 
 
-def portable(run: Recording, step: Receipt) -> bytes | None:
+def portable(run: Recording, step: StepRecord) -> bytes | None:
     """A step's answer in a form that another run's step can be given, streamed or not."""
     if step.status != "ok" or step.output is None or step.output.holes:
         return None
@@ -100,15 +100,15 @@ def portable(run: Recording, step: Receipt) -> bytes | None:
     return run.read(step.output)
 
 
-def answer_of(run: Recording, step: Receipt) -> Tree:
+def answer_of(run: Recording, step: StepRecord) -> Tree:
     return run.tree(step.error) if step.error else meaning_of(run, step)
 
 
-def counterparts(run: Recording, fork: Recording) -> dict[int, Receipt]:
+def counterparts(run: Recording, fork: Recording) -> dict[int, StepRecord]:
     return {a.number: b for a, b in align(run.receipts, fork.receipts) if a and b}
 
 
-def odd_decision(run: Recording, after: int, forks: Sequence[Recording]) -> Receipt | None:
+def odd_decision(run: Recording, after: int, forks: Sequence[Recording]) -> StepRecord | None:
     """The first later model call at which all the forks agree on another decision than the
     recorded one. They kept the step `after`, so that decision does not follow from it."""
     paired = [(fork, counterparts(run, fork)) for fork in forks]
@@ -124,5 +124,5 @@ def odd_decision(run: Recording, after: int, forks: Sequence[Recording]) -> Rece
     return None
 
 
-def _decision(run: Recording, step: Receipt) -> Tree:
+def _decision(run: Recording, step: StepRecord) -> Tree:
     return gist(meaning_of(run, step)) if reply_of(run, step) else answer_of(run, step)

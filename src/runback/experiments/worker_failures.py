@@ -10,9 +10,9 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from runback.core.errors import Error
-from runback.core.log.diagnostics import Findings
+from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.log.ending import Ending
-from runback.core.log.entries import Branch
+from runback.core.log.entries import ForkPoint
 from runback.core.log.recording import Recording
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for, settings_of
@@ -80,7 +80,7 @@ def fence(store: Store, run: str) -> Recording:
 def _take_id(store: Store, job: Job, parent: Recording) -> None:
     """A worker that has yet to begin the fork then finds its id in use."""
     assert job.change
-    branch = Branch(parent.id, job.change.at, parent.length, parent.link)
+    branch = ForkPoint(parent.id, job.change.at, parent.length, parent.link)
     tags = parent.opening.tags | job.tags
     opening = replace(parent.opening, run=job.run, started=now(), branch=branch, tags=tags)
     Writer.create(store, opening, (), claim=Claim("", "", 0), parent=parent)
@@ -88,6 +88,6 @@ def _take_id(store: Store, job: Job, parent: Recording) -> None:
 
 def _close(store: Store, fork: Recording) -> None:
     writer, settings = Writer.reopen(store, fork), settings_of(fork)
-    ending = Ending(Findings(), {}, "interrupted", {}, now())
+    ending = Ending(RunDiagnostics(), {}, "interrupted", {}, now())
     writer.add(*ending.entry(settings, redactor_for(settings)))
     writer.commit()

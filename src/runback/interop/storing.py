@@ -14,10 +14,10 @@ from msgspec.structs import asdict
 
 from runback.core.codec import ArgumentEncoder, encode
 from runback.core.log.capture_levels import Capture, at_level, outcome_at_level
-from runback.core.log.entries import Closing, Note, Opening, Receipt
+from runback.core.log.entries import Note, RunEnded, RunStarted, StepRecord
 from runback.core.log.recording import Launch
 from runback.core.settings import Settings
-from runback.core.values.hashing import UNCAPTURED, Ref, Strands, Value
+from runback.core.values.hashing import UNCAPTURED, DeltaBases, Ref, Value
 from runback.core.values.rope import Rope
 from runback.interop.fidelity import fidelity_of
 from runback.interop.traces import Chat, Trace, TraceStep
@@ -50,7 +50,7 @@ def store_trace(
 class _Scribe:
     def __init__(self, trace: Trace, settings: Settings) -> None:
         self._trace, self._settings = trace, settings
-        self._encoder, self._strands = ArgumentEncoder(), Strands()
+        self._encoder, self._strands = ArgumentEncoder(), DeltaBases()
         self._redactor, self._capture = redactor_for(settings), Capture(settings)
         self._kept: list[Value] = []
 
@@ -90,7 +90,7 @@ class _Scribe:
         ended = max(filter(None, known), default=started)
         outcome = {} if trace.output is UNSET else {"value": trace.output}
         outcome = outcome_at_level(outcome, self._settings.capture_level("agent"))
-        adoption.add(Closing(trace.status, ended, self._keep(outcome, "outcome")), self._values())
+        adoption.add(RunEnded(trace.status, ended, self._keep(outcome, "outcome")), self._values())
         return adoption.commit(store, Standing(trace.status, ended, len(trace.steps)))
 
     def _look_ahead(self) -> None:
@@ -100,7 +100,7 @@ class _Scribe:
                 if content is not UNSET:
                     self._redactor.value(encode(content), part)
 
-    def _opening(self, run: str, started: int, tags: Mapping[str, str]) -> Opening:
+    def _opening(self, run: str, started: int, tags: Mapping[str, str]) -> RunStarted:
         trace = self._trace
         source = {
             "format": trace.format,
@@ -111,7 +111,7 @@ class _Scribe:
         unknown = dict.fromkeys(("python", "platform", "commit", "dirty"))
         given = None if trace.input is UNSET else self._keep(trace.input, "input", "input")
         labels = {**{_label(k): _label(v) for k, v in trace.tags.items() if k}, **tags}
-        return Opening(
+        return RunStarted(
             run=run,
             name=_label(self._redactor.text(trace.name)) or trace.format,
             started=started,
@@ -121,7 +121,7 @@ class _Scribe:
             tags=self._redactor.labels(labels),
         )
 
-    def _receipt(self, index: int, times: _Times, *, is_counted_below: bool) -> Receipt:
+    def _receipt(self, index: int, times: _Times, *, is_counted_below: bool) -> StepRecord:
         step = self._trace.steps[index]
         name = _label(self._redactor.text(step.name)) or step.kind
         given, answer = step.input, step.output
@@ -135,7 +135,7 @@ class _Scribe:
             facts["unmeasured"] = times.unmeasured
         acts = step.kind in _MAY_ACT if step.effect is None else step.effect
         has_answer = answer is not UNSET or step.status == "ok"
-        return Receipt(
+        return StepRecord(
             number=index + 1,
             kind=step.kind,
             name=name,

@@ -24,7 +24,7 @@ from runback.experiments.diff.steps import Diff
 from runback.experiments.executors import Once, open_executor
 from runback.experiments.fork import Fork
 from runback.experiments.plans import refilled
-from runback.experiments.runner import Lab
+from runback.experiments.runner import ExperimentRunner
 from runback.experiments.samples import sample
 from runback.journal.reading import Command, Reading, words_of
 from runback.launch.supervision import Output
@@ -94,8 +94,10 @@ class Experimenting(Reading):
         if samples is not None:
             opened = open_executor("local", jobs, agent, functions, fork_timeout, store=job.store)
             with opened as executor:
-                return sample(Lab(job, executor, check, check_timeout), parent, change, samples)
-        lab = Lab(job, Once(agent, stdout, functions), check, check_timeout)
+                return sample(
+                    ExperimentRunner(job, executor, check, check_timeout), parent, change, samples
+                )
+        lab = ExperimentRunner(job, Once(agent, stdout, functions), check, check_timeout)
         return lab.checked(lab.fork(parent, change, new_id()))
 
     def cohort(
@@ -188,7 +190,7 @@ class Experimenting(Reading):
         with open_executor(
             engine, jobs, agent, {}, fork_timeout, store=job.store, address=ray_address
         ) as executor:
-            lab = Lab(job, executor, check, check_timeout)
+            lab = ExperimentRunner(job, executor, check, check_timeout)
             found = blame(lab, failed, passing, max_samples, progress, allow_effects=allow_effects)
         keep_blame(self._store, found, redactor_for())
         return found

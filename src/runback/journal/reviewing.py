@@ -9,12 +9,12 @@ from runback.core.records import Run
 from runback.journal.reading import Reading
 from runback.query.files import FilesOf
 from runback.query.selection import Moment, select
-from runback.reports import annotations
-from runback.reports.annotations import Correction, Signoff
+from runback.reports import signoffs
 from runback.reports.audit import Audit, audit
 from runback.reports.contents import Contents
 from runback.reports.review import Review, review
 from runback.reports.scorecard import Scorecard, scorecard
+from runback.reports.signoffs import Correction, Signoff
 from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.specs import checked_tags
 
@@ -29,14 +29,14 @@ class Reviewing(Reading):
 
     def note(self, run: Run | str, *, by: str, wrong: str, found: str, change: str) -> Correction:
         """Appends a correction: what was wrong, how it was found, and what should change."""
-        return annotations.correct(self._store, self._find(run).id, by, wrong, found, change)
+        return signoffs.correct(self._store, self._find(run).id, by, wrong, found, change)
 
     def signoff(self, run: Run | str, *, owner: str, version: str, fallback: str) -> Signoff:
         """Appends who answers for the agent as it ran here, the version that they accept, and what
         to fall back on. It is stale from the start if a later run already differs."""
         signed = self._find(run)
-        annotations.sign(self._store, signed.id, owner, version, fallback)
-        return annotations.signoffs_of(Contents(signed._load()), self._runs_after(signed))[-1]
+        signoffs.sign(self._store, signed.id, owner, version, fallback)
+        return signoffs.signoffs_of(Contents(signed._load()), self._runs_after(signed))[-1]
 
     def scorecard(
         self,

@@ -22,7 +22,7 @@ import msgspec
 from runback.capture.functions import instrument
 from runback.core.codec.classes import SCRIPT_MODULE, name_of
 from runback.core.errors import Error, Stop
-from runback.core.log.diagnostics import Findings, Gap
+from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.core.policy.guard_levels import refusal_in
 from runback.isolation import network_namespace
 from runback.launch import fencing
@@ -32,7 +32,7 @@ from runback.runtime.base import call_sites, environment, patching
 from runback.runtime.base.commands import read_arguments
 from runback.runtime.base.concurrency import is_interruption
 from runback.runtime.base.configuration import find_settings
-from runback.runtime.base.specs import Job, Report
+from runback.runtime.base.specs import Job, RunReport
 from runback.runtime.state import task
 from runback.runtime.state.run import Session
 from runback.sdk import agents
@@ -63,7 +63,7 @@ def attach(folder: str, inherited: dict[str, str]) -> None:
         else:
             session = start_recording(job, environment.launch(job.command))
     except Error as error:
-        _write(folder, Report(Findings(failure=(error.message, error.hint))))
+        _write(folder, RunReport(RunDiagnostics(failure=(error.message, error.hint))))
         _exit(2)
     session.mode.findings.guard, session.mode.findings.file_guard = guards.network, guards.files
     fencing.redirect_children()
@@ -123,7 +123,7 @@ def _notice_attempts(session: Session) -> None:
         session.mode.cannot_tell(Gap(None, None, reason, "network"))
 
 
-def _write(folder: str, report: Report) -> None:
+def _write(folder: str, report: RunReport) -> None:
     with task.outside():
         Path(folder, REPORT).write_bytes(msgspec.json.encode(report))
 
@@ -192,7 +192,7 @@ class _Attachment:
             report = report_of(self._session)
         else:
             self._session.note_fatal(getattr(sys, "last_value", None))
-            report = Report(self._session.finish(), _uncaught_error(), environment.sources())
+            report = RunReport(self._session.finish(), _uncaught_error(), environment.sources())
             self._redact_printed()
             if refusal := _uncaught_refusal():
                 report.findings.refusal = self._session.redactor.text(refusal)
@@ -249,13 +249,13 @@ def _loader(
 ) -> Callable[[], object]:
     named = command[2] if command[1:2] == ("-m",) else module
     if file and os.path.isfile(file):
-        depth = instrument.count(".") + (os.path.basename(file) == "__init__.py")
+        depth = named.count(".") + (os.path.basename(file) == "__init__.py")
         sys.path.insert(0, str(Path(file).parents[min(depth, len(Path(file).parents) - 1)]))
     if module != "__main__":
         return lambda: importlib.import_module(module)
     script = ModuleType(SCRIPT_MODULE)
     script.__file__ = session.relocation.moved(file) if session.relocation and file else file
-    script.__package__ = instrument.rpartition(".")[0]
+    script.__package__ = named.rpartition(".")[0]
     script.__loader__ = SourceFileLoader("__main__", str(file))
     sys.modules["__main__"] = sys.modules[SCRIPT_MODULE] = script
     sys.argv[0] = str(file)

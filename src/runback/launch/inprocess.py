@@ -10,12 +10,12 @@ from typing import Any
 from runback.core.errors import Error, Stop
 from runback.runtime.base import environment
 from runback.runtime.base.concurrency import is_interruption, run_to_end
-from runback.runtime.base.specs import Report
+from runback.runtime.base.specs import RunReport
 from runback.runtime.state.run import Session
 from runback.runtime.state.task import entered
 
 
-def call_agent(session: Session, agent: Callable[[], Any]) -> Report:
+def call_agent(session: Session, agent: Callable[[], Any]) -> RunReport:
     """`agent` is the `@agent` itself, or any function that calls it."""
     try:
         with entered(session.scope):
@@ -28,7 +28,7 @@ def call_agent(session: Session, agent: Callable[[], Any]) -> Report:
     return report_of(session)
 
 
-def report_of(session: Session) -> Report:
+def report_of(session: Session) -> RunReport:
     findings = session.mode.findings
     if session.awaited and not findings.stopped:
         error = Error(
@@ -46,7 +46,7 @@ def report_of(session: Session) -> Report:
     if session.outcome is None and findings.stopped:
         with suppress(Stop):
             session.close({"stdout": "".join(session.output)}, "stopped", {})
-    return Report(session.finish(), session.outcome or {}, environment.sources())
+    return RunReport(session.finish(), session.outcome or {}, environment.sources())
 
 
 def _exhaust(result: Any) -> None:

@@ -29,7 +29,7 @@ from runback.launch.supervision import Output, Process, leased, start, supervise
 from runback.runtime.base.commands import check_command, is_interpreter
 from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.redacting import redactor_of
-from runback.runtime.base.specs import Job, Report
+from runback.runtime.base.specs import Job, RunReport
 from runback.runtime.state.task import outside
 from runback.store import locate, open_store
 from runback.store.addresses import is_url
@@ -49,7 +49,7 @@ Begin: TypeAlias = Callable[[Start, Path], Process]
 """Starts the process of the job that lies in a folder."""
 
 
-def record(job: Job, stdout: Output) -> Report:
+def record(job: Job, stdout: Output) -> RunReport:
     find_settings(os.getcwd(), job.policy)
     seed = os.environ.get("PYTHONHASHSEED", "")
     environment = {"PYTHONHASHSEED": seed if seed.isdecimal() else _seed_of(job.store)}
@@ -65,7 +65,7 @@ def _seed_of(store: str) -> str:
     return str(int.from_bytes(digest_of(machine + os.fsencode(store))[-3:]) + 1)
 
 
-def run_again(job: Job, recording: Recording, stdout: Output) -> Report:
+def run_again(job: Job, recording: Recording, stdout: Output) -> RunReport:
     return run(job, start_of(job, recording), partial(start_cold, stdout))
 
 
@@ -122,7 +122,7 @@ def recorded_environment(launch: Launch, *, is_frozen: bool) -> dict[str, str]:
     return environment | ({"PYTHONHASHSEED": launch.hash_seed} if launch.hash_seed else {})
 
 
-def run(job: Job, how: Start, begin: Begin, within: Path | None = None) -> Report:
+def run(job: Job, how: Start, begin: Begin, within: Path | None = None) -> RunReport:
     check_command(how.command, how.directory)
     if moved := job.relocation:
         how = Start(moved_command(how.command, moved), moved.moved_directory, how.environment)
@@ -133,7 +133,7 @@ def run(job: Job, how: Start, begin: Begin, within: Path | None = None) -> Repor
         place = locate(job.store)
         _prepare(folder, msgspec.structs.replace(job, store=place, relay=_relay(place, relaying)))
 
-        def collect(code: int) -> Report:
+        def collect(code: int) -> RunReport:
             # The closing has to follow whatever a killed agent was writing.
             relaying.close()
             return _collect(job, folder, how.command, code)
@@ -202,16 +202,16 @@ def _prepare(folder: Path, job: Job) -> None:
         raise Error(f"{problem.object!r} is not valid text.", "Rename it.") from None
 
 
-def _collect(job: Job, folder: Path, command: Sequence[str], code: int) -> Report:
+def _collect(job: Job, folder: Path, command: Sequence[str], code: int) -> RunReport:
     if (note := folder / child.UNATTACHED).exists():
         raise Error(
             f"Runback could not be loaded into {note.read_text()}.",
             "Install Runback in the agent's environment, which needs Python 3.11 or newer.",
         )
     printed, written = folder / child.STDOUT, folder / child.REPORT
-    report = Report()
+    report = RunReport()
     try:
-        report = msgspec.json.decode(written.read_bytes(), type=Report)
+        report = msgspec.json.decode(written.read_bytes(), type=RunReport)
     except (OSError, msgspec.MsgspecError):
         report.died = code
     if not printed.exists():

@@ -11,14 +11,14 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 
 from runback.core.log.recording import Recording
-from runback.core.values.path_mapping import Relocation
+from runback.core.values.path_mapping import PathMapping
 from runback.runtime.base.call_sites import is_users
 from runback.store import Store
 from runback.store.objects import Objects
 
 
 @contextmanager
-def staged(store: Store, recording: Recording, directory: str) -> Iterator[Relocation | None]:
+def staged(store: Store, recording: Recording, directory: str) -> Iterator[PathMapping | None]:
     if (start := recording.workspace) is None:
         yield None
         return
@@ -39,10 +39,10 @@ def staged(store: Store, recording: Recording, directory: str) -> Iterator[Reloc
         elsewhere = os.fsdecode(start.root), shipment.back.moved(stood if elsewhere else directory)
         root = shipment.moved(root)
     with make_scratch(Objects(store), start.digest, root, directory) as scratch:
-        yield Relocation(root, scratch.root, directory, scratch.directory, elsewhere)
+        yield PathMapping(root, scratch.root, directory, scratch.directory, elsewhere)
 
 
-def moved_command(command: Sequence[str], moved: Relocation) -> list[str]:
+def moved_command(command: Sequence[str], moved: PathMapping) -> list[str]:
     """The command with its paths in the copy, to which today's script is brought."""
     program, *words = command
     if os.sep in program:
@@ -58,7 +58,7 @@ def moved_command(command: Sequence[str], moved: Relocation) -> list[str]:
     return [program, *(moved.moved(word) if _may_move(word, moved) else word for word in words)]
 
 
-def _may_move(word: str, moved: Relocation) -> bool:
+def _may_move(word: str, moved: PathMapping) -> bool:
     return moved.root in word or os.path.lexists(moved.moved(word))
 
 
@@ -67,7 +67,7 @@ class TodaysCode:
     so that a path made from `__file__` leads there. A module that the run itself `changed` is data,
     and comes from the copy."""
 
-    def __init__(self, moved: Relocation, changed: set[str]) -> None:
+    def __init__(self, moved: PathMapping, changed: set[str]) -> None:
         self._moved, self._changed = moved, changed
 
     def install(self) -> None:

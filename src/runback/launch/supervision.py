@@ -16,7 +16,7 @@ from runback.core.errors import Error
 from runback.core.log.ending import Ending
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for, settings_of
-from runback.runtime.base.specs import Job, Report
+from runback.runtime.base.specs import Job, RunReport
 from runback.store import open_store
 from runback.store.leases import Lease, new_token
 from runback.store.reader import load
@@ -60,7 +60,7 @@ def leased(job: Job) -> Iterator[Job]:
         lease.forget()
 
 
-def supervise(job: Job, process: Process, collect: Callable[[int], Report]) -> Report:
+def supervise(job: Job, process: Process, collect: Callable[[int], RunReport]) -> RunReport:
     """Waits for the process, has `collect` make a report of its exit status, and closes the run."""
     with _passing_signals(process) as received:
         code = process.wait()
@@ -74,7 +74,7 @@ def supervise(job: Job, process: Process, collect: Callable[[int], Report]) -> R
     return report
 
 
-def _close(job: Job, report: Report, *, was_cut: bool) -> None:
+def _close(job: Job, report: RunReport, *, was_cut: bool) -> None:
     store = open_store(job.store)
     try:
         recording = load(store, job.run)

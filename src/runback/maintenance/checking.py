@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from runback.core.errors import Error
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.values.hashing import Ref
 from runback.maintenance.references import snapshots_of, values_of
@@ -142,7 +142,7 @@ def _of_values(recording: Recording, bad: set[bytes]) -> Iterator[Damage]:
     if not bad:
         return
     hit = [step for step in recording.every_step if _parts(step, bad)]
-    others = (entry for entry in recording.entries if not isinstance(entry, Receipt))
+    others = (entry for entry in recording.entries if not isinstance(entry, StepRecord))
     names = [f"the {' and '.join(_parts(step, bad))} of step {step.number}" for step in hit[:3]]
     names += [f"{len(hit) - 3} more steps"] * (len(hit) > 3)
     names += dict.fromkeys(
@@ -160,7 +160,7 @@ def _of_values(recording: Recording, bad: set[bytes]) -> Iterator[Damage]:
     )
 
 
-def _parts(step: Receipt, bad: set[bytes]) -> list[str]:
+def _parts(step: StepRecord, bad: set[bytes]) -> list[str]:
     return [part for part in _PARTS if (ref := getattr(step, part)) and ref.digest in bad]
 
 

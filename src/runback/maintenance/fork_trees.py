@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from runback.core.log.entries import Entry, Opening, Pruning, Receipt, link_after, pack_entry
+from runback.core.log.entries import (
+    ContentPruned,
+    Entry,
+    RunStarted,
+    StepRecord,
+    link_after,
+    pack_entry,
+)
 from runback.core.log.recording import Recording
 from runback.core.log.retention import CONTENT, METADATA, lasting, reduced
-from runback.core.values.hashing import Ref, Strands, Value
+from runback.core.values.hashing import DeltaBases, Ref, Value
 from runback.core.values.rope import Rope
 from runback.maintenance.references import snapshots_of, values_of
 from runback.store import Store
@@ -62,14 +69,14 @@ class Family:
         shared = [(_shared_below(f.recording, row.id), self._stages[f.recording.id]) for f in forks]
 
         def stage_of(entry: Entry) -> int:
-            number = entry.number if isinstance(entry, Receipt) else 1 << 62
+            number = entry.number if isinstance(entry, StepRecord) else 1 << 62
             return min([stage, *(theirs for below, theirs in shared if number < below)])
 
         entries = [reduced(entry, stage_of(entry)) for entry in recording.entries]
         whole = [fork for fork in forks if self._stages[fork.recording.id] == CONTENT]
         lasts = {ref.digest: ref for entry in entries for ref in lasting(entry)}
         kept = lasts | {ref.digest: ref for ref in _lent(recording, whole)}
-        pruning = Pruning(
+        pruning = ContentPruned(
             time=time,
             stage=stage,
             values=tuple(kept.values()),
@@ -81,7 +88,7 @@ class Family:
         content = Packer().pack(pruning, values, blobs)
         rows = _chained([*entries, pruning])
         rows[-1] = rows[-1]._replace(content=content)
-        assert isinstance(entries[0], Opening)
+        assert isinstance(entries[0], RunStarted)
         return Rewrite(row, entries[0], stage, rows, blobs)
 
 
@@ -111,7 +118,7 @@ def _former_links(recording: Recording, forks: Sequence[Stored]) -> tuple[tuple[
 
 
 def _values(stored: Stored, refs: Mapping[bytes, Ref], common: set[bytes]) -> dict[bytes, Value]:
-    strands = Strands()
+    strands = DeltaBases()
     return {
         digest: strands.admit(Rope([stored.read(ref)]))._replace(is_common=digest in common)
         for digest, ref in refs.items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from runback.core.log.entries import Entry, Receipt, Snapshot
+from runback.core.log.entries import Entry, Snapshot, StepRecord
 from runback.core.log.recording import Recording
 from runback.core.values.hashing import Ref
 from runback.store.packs import refs_of
@@ -26,7 +26,7 @@ def snapshots_of(recording: Recording) -> set[bytes]:
     for entry in _entries(recording):
         if isinstance(entry, Snapshot):
             found.add(entry.digest)
-        elif isinstance(entry, Receipt):
+        elif isinstance(entry, StepRecord):
             found.update(entry.files or ())
     return found
 

@@ -5,8 +5,8 @@ and compatible servers need no setup. Whatever reads runs inside the user's agen
 accepts any input: what it cannot make out, it leaves empty.
 """
 
-from runback.providers.base import Dialect
+from runback.providers.base import Provider
 from runback.providers.content import read_message
 from runback.providers.detection import detect, named, only_reads
 
-__all__ = ["Dialect", "detect", "named", "only_reads", "read_message"]
+__all__ = ["Provider", "detect", "named", "only_reads", "read_message"]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
-from runback.providers.base import Counts, Dialect, object_arguments
+from runback.providers.base import Counts, Provider, object_arguments
 from runback.providers.content import block_messages, instructions, is_conversation, role_of
 from runback.providers.conversation import Message
 from runback.providers.loose import Object, as_count, as_dict, as_str, objects, show, total, without
@@ -24,7 +24,7 @@ _DELTAS = {
 _NO_USAGE = {"input_tokens": 0, "output_tokens": 0}
 
 
-class AnthropicMessages(Dialect):
+class AnthropicMessages(Provider):
     name = "anthropic.messages"
     _conversation_keys = ("messages", "system")
     _answer_key = "content"

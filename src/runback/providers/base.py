@@ -17,7 +17,7 @@ Counts = tuple[int | None, int | None]
 """Input tokens and output tokens."""
 
 
-class Dialect(ABC):
+class Provider(ABC):
     """One provider's wire format.
 
     A *document* is the provider's complete, non-streamed response. A stream is read by assembling

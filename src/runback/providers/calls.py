@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from runback.providers.base import Dialect
+from runback.providers.base import Provider
 from runback.providers.conversation import ToolCall
 from runback.providers.loose import Object, as_dict, as_str, objects, parse
 from runback.providers.streams import read_events
@@ -28,7 +28,7 @@ _GROUP_KEYS = ("functionDeclarations", "function_declarations", "tools")
 class CallReader:
     """Reports each call of one answer once, with its place among the answer's calls."""
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Provider) -> None:
         self._dialect = dialect
         self._body = bytearray()
         self._has_calls = False

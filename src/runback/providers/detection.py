@@ -7,7 +7,7 @@ So the path and the body must both agree.
 from __future__ import annotations
 
 from runback.providers.anthropic_messages import AnthropicMessages
-from runback.providers.base import Dialect
+from runback.providers.base import Provider
 from runback.providers.gemini_generate import GeminiGenerate
 from runback.providers.loose import as_dict
 from runback.providers.openai_chat import OpenAIChat
@@ -16,12 +16,12 @@ from runback.providers.openai_responses import OpenAIResponses
 _DIALECTS = (OpenAIChat(), OpenAIResponses(), AnthropicMessages(), GeminiGenerate())
 
 
-def detect(path: str, body: object) -> Dialect | None:
+def detect(path: str, body: object) -> Provider | None:
     """The dialect in which a POST asks a model to answer, if it does."""
     return next((each for each in _DIALECTS if each.generates(path, as_dict(body))), None)
 
 
-def named(name: str) -> Dialect | None:
+def named(name: str) -> Provider | None:
     return next((each for each in _DIALECTS if each.name == name), None)
 
 

@@ -7,7 +7,7 @@ import json
 import re
 from urllib.parse import parse_qs, quote, unquote
 
-from runback.providers.base import Counts, Dialect, object_arguments
+from runback.providers.base import Counts, Provider, object_arguments
 from runback.providers.content import block_messages, instructions, role_of
 from runback.providers.conversation import Message
 from runback.providers.hosted import kind_writes
@@ -29,7 +29,7 @@ _CAPITAL = re.compile(r"[A-Z]")
 _UNSIGNED = base64.b64encode(b"skip_thought_signature_validator").decode()
 
 
-class GeminiGenerate(Dialect):
+class GeminiGenerate(Provider):
     name = "gemini.generate"
     _conversation_keys = ("contents", "systemInstruction", "system_instruction")
     _answer_key = "candidates"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
 from runback.core.errors import Error
-from runback.providers.base import Counts, Dialect
+from runback.providers.base import Counts, Provider
 from runback.providers.content import chat_message, is_conversation, role_of, text_of
 from runback.providers.conversation import Message
 from runback.providers.loose import Object, as_count, as_dict, as_str, objects, show, total, without
@@ -19,7 +19,7 @@ _DEPLOYMENT = re.compile(
 )
 
 
-class OpenAIChat(Dialect):
+class OpenAIChat(Provider):
     name = "openai.chat"
     _conversation_keys = ("messages", "prompt")
     _tool_keys = ("tools", "functions")

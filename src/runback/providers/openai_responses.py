@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import groupby
 
-from runback.providers.base import Counts, Dialect
+from runback.providers.base import Counts, Provider
 from runback.providers.content import instructions, role_of, text_of, tool_call
 from runback.providers.conversation import Message, ToolCall
 from runback.providers.hosted import offers_writing
@@ -23,7 +23,7 @@ _DELTA_FIELDS = {
 }
 
 
-class OpenAIResponses(Dialect):
+class OpenAIResponses(Provider):
     name = "openai.responses"
     _conversation_keys = ("input", "instructions")
     _answer_key = "output"

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
 from runback.core.policy.guard_levels import refusal_in
-from runback.core.values.path_mapping import Relocation
+from runback.core.values.path_mapping import PathMapping
 from runback.isolation import fence
 from runback.isolation.caches import PrivateFolders
 from runback.launch import fencing
@@ -24,7 +24,7 @@ from runback.launch.scratch_workspace import moved_command
 from runback.launch.supervision import Output, leased, start, supervise
 from runback.runtime.base import environment as conditions
 from runback.runtime.base.commands import find_program
-from runback.runtime.base.specs import Job, Report
+from runback.runtime.base.specs import Job, RunReport
 from runback.runtime.extensions.approvals import child_processes
 from runback.runtime.state.run import Session
 from runback.runtime.state.task import outside
@@ -33,7 +33,7 @@ from runback.sdk.bootstrap import start_again, start_recording
 _TIME_TO_LEAVE = 10.0
 
 
-def run(job: Job, recording: Recording | None, stdout: Output) -> Report:
+def run(job: Job, recording: Recording | None, stdout: Output) -> RunReport:
     """Records if there is no `recording`."""
     # Imported here, as it brings httpx and http.server, which no other command needs.
     from runback.proxy.server import Proxy
@@ -61,7 +61,7 @@ def run(job: Job, recording: Recording | None, stdout: Output) -> Report:
         tee = _Tee(process.stdout, 1 if stdout is None else stdout)
         errors = _Tee(process.stderr, 2) if process.stderr else None
 
-        def collect(code: int) -> Report:
+        def collect(code: int) -> RunReport:
             outcome = {"exit_code": code, "stdout": session.redactor.text(tee.text())}
             if session.relocation:
                 outcome = session.relocation.recorded(outcome)
@@ -70,7 +70,7 @@ def run(job: Job, recording: Recording | None, stdout: Output) -> Report:
                 findings.refusal = refusal_in(session.redactor.text(errors.text()))
             # The closing comes from another writer, which a late request must not collide with.
             session.disown()
-            return Report(findings, outcome)
+            return RunReport(findings, outcome)
 
         return supervise(job, process, collect)
 
@@ -84,7 +84,7 @@ def _start(
         folders = PrivateFolders(job.private)
         folders.fill()
         # The agent sees the private folders, and must not drift by naming one in a request.
-        unmoved = Relocation(directory, directory, directory, directory)
+        unmoved = PathMapping(directory, directory, directory, directory)
         session.relocation = replace(session.relocation or unmoved, aliases=folders.aliases)
         begin = partial(start, command, directory, environment | folders.variables, pipe, pipe)
         if process := fence.start_enclosed(fencing.writable_paths(job, folders), outside()(begin)):

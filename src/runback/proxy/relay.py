@@ -20,7 +20,7 @@ from runback.core.log.diagnostics import Gap
 from runback.core.replay.order import GRACE
 from runback.core.stored_names import stored_as
 from runback.proxy.caller import Caller, end_to_end
-from runback.runtime.base.concurrency import SYNC, Answer, drive
+from runback.runtime.base.concurrency import SYNC, Outcome, run_sync
 from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.state.task import Scope, entered, outside
 
@@ -65,21 +65,23 @@ class Relay:
                 for _ in parts:
                     pass
         if self._flow:
-            drive(self._flow.close())
+            run_sync(self._flow.close())
 
     def _taken(self, request: Request) -> Iterator[Any]:
         flow = open_flow(self._scope, request, self._live, SYNC, piecemeal=True, is_proxied=True)
         self._flow = flow
-        head, error = Answer(error=HungUp()) if self._was_never_answered() else drive(flow.next())
+        head, error = (
+            Outcome(error=HungUp()) if self._was_never_answered() else run_sync(flow.next())
+        )
         if isinstance(error, HungUp):
             self._await_hang_up()
         if error:
             raise error
         body = Body(flow, head)
         if is_empty(request.method, head):
-            drive(body.prefetch())
+            run_sync(body.prefetch())
         yield head
-        while not self._has_run_out() and (chunk := drive(body.chunk())) is not None:
+        while not self._has_run_out() and (chunk := run_sync(body.chunk())) is not None:
             yield chunk
         if self._has_run_out():
             self._await_hang_up()

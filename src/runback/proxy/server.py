@@ -13,7 +13,7 @@ import httpx
 
 from runback.capture.http.exchange import Request
 from runback.core.errors import Error, Stop
-from runback.core.log.diagnostics import Findings, Gap
+from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.proxy import mcp
 from runback.proxy.caller import Caller
 from runback.proxy.relay import Relay
@@ -76,7 +76,7 @@ class Proxy(socketserver.ThreadingTCPServer):
             threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
         self._is_serving = True
 
-    def end(self) -> Findings:
+    def end(self) -> RunDiagnostics:
         self._stop_serving()
         with self._changed:
             self._changed.wait_for(lambda: not self._lanes, _LAST_CALL)

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from runback import providers
 from runback.core.codec import Tree, serialise
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.providers.conversation import Message, Prompt, ToolCall, ToolResult
 from runback.providers.results import results_in
 
 
-def _dialect(step: Receipt) -> providers.Dialect | None:
+def _dialect(step: StepRecord) -> providers.Provider | None:
     return providers.named(step.name) if step.kind == "model" and "endpoint" in step.facts else None
 
 
-def prompt_of(recording: Recording, step: Receipt) -> Prompt | None:
+def prompt_of(recording: Recording, step: StepRecord) -> Prompt | None:
     if (dialect := _dialect(step)) is None or not recording.has(step.input):
         return None
     request = recording.tree(step.input)
     return dialect.prompt(request["path"].partition("?")[0], request["body"])
 
 
-def reply_of(recording: Recording, step: Receipt) -> Message | None:
+def reply_of(recording: Recording, step: StepRecord) -> Message | None:
     output = recording.glance(step.output) if step.kind == "model" else None
     if output is None or (dialect := _dialect(step)) is None:
         return providers.read_message(output)
@@ -29,7 +29,7 @@ def reply_of(recording: Recording, step: Receipt) -> Message | None:
     return dialect.reply(body if isinstance(body, str) else serialise(body).decode()).message
 
 
-def told_for(recording: Recording, step: Receipt) -> str | None:
+def told_for(recording: Recording, step: StepRecord) -> str | None:
     """The text that a model was told as the result of this tool step, if one was."""
     arguments = recording.glance(step.input)
     later = (other for other in recording.receipts if other.started > (step.ended or step.started))
@@ -49,7 +49,7 @@ def told_for(recording: Recording, step: Receipt) -> str | None:
     return None
 
 
-def _call_with_id(recording: Recording, call_id: str, before: Receipt) -> ToolCall | None:
+def _call_with_id(recording: Recording, call_id: str, before: StepRecord) -> ToolCall | None:
     """For a request that does not repeat the calls, because the provider keeps the conversation."""
     for step in reversed(recording.receipts):
         reply = reply_of(recording, step) if step.number < before.number else None
@@ -59,7 +59,7 @@ def _call_with_id(recording: Recording, call_id: str, before: Receipt) -> ToolCa
     return None
 
 
-def meaning_of(recording: Recording, step: Receipt) -> Tree:
+def meaning_of(recording: Recording, step: StepRecord) -> Tree:
     """A step's output without what differs on every call: ids, dates and framing."""
     if reply := reply_of(recording, step):
         calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]

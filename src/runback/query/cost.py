@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 import msgspec
 
 from runback.core.errors import Error
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
 from runback.core.settings import Price
@@ -55,7 +55,7 @@ def really_spent(fork: Recording, prices: Mapping[str, Price]) -> Spending:
     return total(_of_call(s, prices, None) + Spending(seconds=(s.elapsed or 0) / 1e6) for s in own)
 
 
-def _of_call(step: Receipt, prices: Mapping[str, Price], model: str | None) -> Spending:
+def _of_call(step: StepRecord, prices: Mapping[str, Price], model: str | None) -> Spending:
     usage, name = step.facts.get("usage", {}), model or step.facts.get("model") or ""
     sent, got = usage.get("input_tokens"), usage.get("output_tokens")
     if sent is None or got is None:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from runback.core.log.checkpoints import snapshot_id
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.store import Store
 from runback.store.objects import Objects
@@ -39,7 +39,7 @@ class FilesOf:
             "read": self._read.get(0, []),
         }
 
-    def of_step(self, step: Receipt) -> dict[str, Any] | None:
+    def of_step(self, step: StepRecord) -> dict[str, Any] | None:
         if step.files is None or self._recording.workspace is None:
             return None
         return {

@@ -12,7 +12,7 @@ import msgspec
 from runback.core.codec import Tree
 from runback.core.log.checkpoints import name_of
 from runback.core.log.diagnostics import Gap
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.ledger import may_have_acted
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
@@ -88,7 +88,7 @@ def notes_on(step: Step) -> Iterator[tuple[str, str]]:
             yield ("not undone", "error") if may_have_acted(receipt) else ("rolled back", "")
 
 
-def is_undoing(recording: Recording, step: Receipt) -> bool:
+def is_undoing(recording: Recording, step: StepRecord) -> bool:
     """Whether it is an undo, or inside one."""
     return any(each.kind == "undo" for each in (step, *ancestors(recording.timeline.steps, step)))
 
@@ -130,7 +130,7 @@ def fidelity_of(step: Step) -> str:
     return str(step.facts.get("fidelity", "")).replace("_", " ")
 
 
-def model_of(step: Step | Receipt) -> str | None:
+def model_of(step: Step | StepRecord) -> str | None:
     asked, answered = step.facts.get("model"), step.facts.get("answered_by")
     if asked and answered not in (None, asked):
         return f"{asked} (answered as {answered})"

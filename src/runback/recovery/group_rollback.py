@@ -21,10 +21,10 @@ from msgspec.structs import replace
 
 from runback.core.errors import Error
 from runback.core.log import ledger
-from runback.core.log.entries import Rewind
+from runback.core.log.entries import RollbackMarker
 from runback.core.log.groups import WHOLE, Decision
 from runback.core.log.recording import Recording
-from runback.core.log.rollbacks import Rollback, Undoing, Wish
+from runback.core.log.rollbacks import Rollback, RollbackRequest, UndoResult
 from runback.core.log.timeline import ancestors, beyond
 from runback.core.policy.guard_levels import weakest
 from runback.core.replay.failures import classify
@@ -66,7 +66,7 @@ def rollback(
         with Lease.held(store, run) as lease:
             coordinator = _Coordinator(job, agent, lease)
             return coordinator.begin(
-                asked, Wish(position(find_run(store, run), to), dry_run, partial)
+                asked, RollbackRequest(position(find_run(store, run), to), dry_run, partial)
             )
     if asked is not None and (run, asked) != (decision.target, decision.asked):
         raise under_way(group, run)
@@ -77,7 +77,7 @@ def rollback(
     return coordinator.finish(_Survey(store, group, decision))
 
 
-def effects_in_order(report: Rollback) -> list[tuple[str, Undoing]]:
+def effects_in_order(report: Rollback) -> list[tuple[str, UndoResult]]:
     """Those of every run in the report, each with its run, in the order of their undoing."""
     known = {(part.run, e.step): e for part in (report, *report.others) for e in part.effects}
     return [(run, known[run, step]) for run, step in report.order or known]
@@ -166,7 +166,7 @@ class _Coordinator:
     def __init__(self, job: Job, agent: Callable[..., Any] | None, lease: Lease) -> None:
         self._job, self._agent, self._lease, self._store = job, agent, lease, lease.store
 
-    def begin(self, asked: str | None, wish: Wish) -> Rollback:
+    def begin(self, asked: str | None, wish: RollbackRequest) -> Rollback:
         look = partial(_Survey.anew, self._store, self._lease.run, asked, wish.at)
         if wish.dry_run:
             return self.preview(look(), partial=wish.partial)
@@ -213,7 +213,7 @@ class _Coordinator:
             return False
         runs = [(survey.recording(run), at) for run, at in survey.decision.cut.items()]
         rewinds = [
-            (run, Rewind(at, max(now(), run.timeline.latest + 1)))
+            (run, RollbackMarker(at, max(now(), run.timeline.latest + 1)))
             for run, at in runs
             if not survey.obstacle(run.id)
         ]
@@ -228,7 +228,7 @@ class _Coordinator:
     def preview(self, survey: _Survey, *, partial: bool) -> Rollback:
         reports = {}
         for run, at in survey.decision.cut.items():
-            wish = Wish(at, dry_run=True, partial=partial, handed=survey.handed(run))
+            wish = RollbackRequest(at, dry_run=True, partial=partial, handed=survey.handed(run))
             try:
                 reports[run] = self._undo(survey, self._lease_of(run), wish)
             except Error as error:
@@ -240,7 +240,9 @@ class _Coordinator:
         with self._leases(decision) as leases:
             for run, floor in decision.turns:
                 decided = reports[run].effects if run in reports else ()
-                wish = Wish(decision.cut[run], False, True, decided, handed=survey.handed(run))
+                wish = RollbackRequest(
+                    decision.cut[run], False, True, decided, handed=survey.handed(run)
+                )
                 report = self._undo(survey, leases[run], replace(wish, floor=floor))
                 if not (floor or survey.obstacle(run)):
                     settings = settings_for(self._job_of(run), survey.recording(run))
@@ -263,17 +265,19 @@ class _Coordinator:
     def _job_of(self, run: str) -> Job:
         return self._job if run == self._job.source else Job(store=self._job.store, source=run)
 
-    def _undo(self, survey: _Survey, lease: Lease, wish: Wish) -> Rollback:
+    def _undo(self, survey: _Survey, lease: Lease, wish: RollbackRequest) -> Rollback:
         if reason := survey.obstacle(lease.run):
             return _out_of_reach(survey.recording(lease.run), wish, reason)
         agent = self._agent if lease.run == self._job.source else None
         return undo(self._job_of(lease.run), wish, agent, lease)
 
 
-def _out_of_reach(recording: Recording, wish: Wish, reason: str) -> Rollback:
+def _out_of_reach(recording: Recording, wish: RollbackRequest, reason: str) -> Rollback:
     undone = ledger.undone_by(recording.every_step)
     effects = tuple(
-        Undoing(step.number, step.name, "failed", reason=reason, input=recording.glance(step.input))
+        UndoResult(
+            step.number, step.name, "failed", reason=reason, input=recording.glance(step.input)
+        )
         for step in reversed(beyond(recording.receipts, wish.at))
         if step.effect and step.kind != "undo" and step.number not in undone
     )

@@ -11,7 +11,7 @@ from runback.core.codec import encode
 from runback.core.errors import Error
 from runback.core.log import ledger
 from runback.core.log.diagnostics import Wait
-from runback.core.log.entries import Receipt, Rewind
+from runback.core.log.entries import RollbackMarker, StepRecord
 from runback.core.log.leftovers import commands_for, covered_by, has_files_left, leftovers
 from runback.core.log.recording import Recording
 from runback.core.policy.inbox import Pending, pending
@@ -55,7 +55,7 @@ def close(store: Store, run: str, step: int | str, by: str, *, is_undone: bool) 
         left = recording.timeline.steps[_find(found, step).step]
         given = Value.of(encode({"step": left.number}))
         answer = Value.of(encode("undone by hand" if is_undone else "kept"))
-        closing = Receipt(
+        closing = StepRecord(
             number=max(recording.timeline.steps) + 1,
             kind="undo",
             name=left.name,
@@ -84,7 +84,7 @@ def finish_if_clean(store: Store, run: str) -> None:
         if rewind is None or rewind.left is None or has_files_left(recording):
             return
         if not any(step.number in rewind.left for step in ledger.outstanding(recording.timeline)):
-            clean = Rewind(rewind.at, _next_moment(recording), ())
+            clean = RollbackMarker(rewind.at, _next_moment(recording), ())
             Writer.reopen(store, recording).commit_alone(clean)
 
 

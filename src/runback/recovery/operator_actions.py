@@ -14,7 +14,7 @@ from runback.core.codec.nodes import holes_in
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.core.log import ledger
-from runback.core.log.entries import Receipt, moment
+from runback.core.log.entries import StepRecord, moment
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals, schemas
 from runback.core.policy.inbox import UNFINISHED, Pending, pending, waiting_in
@@ -48,7 +48,7 @@ def settle(
 ) -> int:
     """`result` is None for an effect that did not take place."""
 
-    def rule(found: Receipt, recording: Recording) -> tuple[Receipt, Value | None]:
+    def rule(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value | None]:
         if "settled" in found.facts and not replaces:
             raise _already_settled(run, found)
         facts = approvals.settled(found.facts, result is not None, by, now())
@@ -63,7 +63,7 @@ def settle(
         done = replace(found, status="ok", origin="override", output=value.ref, facts=facts)
         return replace(done, elapsed=found.elapsed or now() - found.started, edits=None), value
 
-    def is_open(found: Receipt) -> bool:
+    def is_open(found: StepRecord) -> bool:
         is_unsure = found.status in ("unknown", "cancelled", "error")
         is_lost = found.status == "ok" and obstacle_to_serving(found) is not None
         is_mendable = found.facts.get("settled") == "person"
@@ -75,7 +75,7 @@ def settle(
     return _rule_on(store, run, step, "an effect whose outcome is in doubt", is_open, rule)
 
 
-def _with_its_failure(step: Receipt, result: Value | None) -> Receipt:
+def _with_its_failure(step: StepRecord, result: Value | None) -> StepRecord:
     """The agent has seen the failure, so that stays in its history, with any output that came with
     it. A person's result is only for the effect's undo."""
     if step.output and not step.facts.get("result_for_undo"):
@@ -84,7 +84,7 @@ def _with_its_failure(step: Receipt, result: Value | None) -> Receipt:
     return replace(step, output=result.ref if result else None, facts=facts)
 
 
-def _already_settled(run: str, step: Receipt) -> Error:
+def _already_settled(run: str, step: StepRecord) -> Error:
     outcome = "not done" if step.facts["settled"] == ledger.NOT_DONE else "done"
     latest = [outcome, *approvals.settlements_of(step)][-1]
     return Error(
@@ -96,7 +96,7 @@ def _already_settled(run: str, step: Receipt) -> Error:
 def approve(store: Store, run: str, step: int | str, by: str, edits: Tree = None) -> int:
     """`edits` holds other values for some of the arguments."""
 
-    def rule(found: Receipt, recording: Recording) -> tuple[Receipt, Value | None]:
+    def rule(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value | None]:
         if (deadline := approvals.deadline(found)) and now() > deadline:
             raise Error(
                 f"The request of step {found.number} ({found.name}) expired at "
@@ -112,7 +112,7 @@ def approve(store: Store, run: str, step: int | str, by: str, edits: Tree = None
     return _rule_on(store, run, step, "waiting for approval", _is_asking(APPROVAL), rule)
 
 
-def _edited(step: Receipt, recording: Recording, edits: Tree) -> Value | None:
+def _edited(step: StepRecord, recording: Recording, edits: Tree) -> Value | None:
     asked = recording.tree(step.input)
     if not step.facts["can_be_edited"]:
         hint = "Approve it as it is, or reject it with a reason that tells the agent what to ask."
@@ -147,12 +147,12 @@ def _edited(step: Receipt, recording: Recording, edits: Tree) -> Value | None:
 def reject(store: Store, run: str, step: int | str, by: str, reason: str) -> int:
     """It also takes back an approval that has not been used."""
 
-    def rule(found: Receipt, recording: Recording) -> tuple[Receipt, Value]:
+    def rule(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value]:
         error = redactor_of(recording).value(encode(rejection(found.name, by, reason)))
         ended = _ended(found, "denied", "rejected", by)
         return replace(ended, error=error.ref, input=found.request, asked=None), error
 
-    def is_unused(found: Receipt) -> bool:
+    def is_unused(found: StepRecord) -> bool:
         return found.status == "waiting" and found.facts.get("waits_for") == APPROVAL
 
     require_name(by)
@@ -160,7 +160,7 @@ def reject(store: Store, run: str, step: int | str, by: str, reason: str) -> int
 
 
 def answer(store: Store, run: str, step: int | str, by: str, given: Encoded) -> int:
-    def rule(found: Receipt, recording: Recording) -> tuple[Receipt, Value]:
+    def rule(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value]:
         value = redactor_of(recording).value(given, "output")
         return replace(_ended(found, "ok", "answered", by), output=value.ref), value
 
@@ -180,12 +180,12 @@ def inbox(store: Store) -> list[Pending]:
     return sorted(found, key=lambda request: request.since)
 
 
-def _ended(step: Receipt, status: str, decision: str, by: str) -> Receipt:
+def _ended(step: StepRecord, status: str, decision: str, by: str) -> StepRecord:
     facts = approvals.decided(step.facts, decision, by, time := now())
     return replace(step, status=status, facts=facts, elapsed=time - step.started)
 
 
-def _is_asking(need: str) -> Callable[[Receipt], bool]:
+def _is_asking(need: str) -> Callable[[StepRecord], bool]:
     return lambda step: approvals.is_open(step) and step.facts["waits_for"] == need
 
 
@@ -194,7 +194,7 @@ def require_name(by: str) -> None:
         raise Error(f"{by!r} is not a name.", "Say who decides with: --by NAME")
 
 
-def _state(step: Receipt) -> str:
+def _state(step: StepRecord) -> str:
     if (approval := approvals.approval_of(step)) and approval.by:
         return f"it was already {approvals.decision_of(step)} by {approval.by}"
     return f"it waits for an {step.facts['waits_for']}" if approval else f"it is {step.status}"
@@ -205,8 +205,8 @@ def _rule_on(
     run: str,
     step: int | str,
     what: str,
-    applies: Callable[[Receipt], bool],
-    rule: Callable[[Receipt, Recording], tuple[Receipt, Value | None]],
+    applies: Callable[[StepRecord], bool],
+    rule: Callable[[StepRecord, Recording], tuple[StepRecord, Value | None]],
 ) -> int:
     with Lease.held(store, run):
         found = find_run(store, run)

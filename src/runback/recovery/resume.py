@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from runback.core.errors import Waiting
-from runback.core.log.diagnostics import Findings
+from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.replay import outcomes
 from runback.core.replay.checkpoint_skip import jump_to, require_no_doubt
 from runback.core.replay.resume_plan import open_steps, prospect_of
@@ -23,16 +23,18 @@ from runback.store.leases import Lease
 from runback.store.reader import load
 
 
-def resume(job: Job, agent: Callable[..., Any] | None, stdout: Output, *, yes: bool) -> Findings:
+def resume(
+    job: Job, agent: Callable[..., Any] | None, stdout: Output, *, yes: bool
+) -> RunDiagnostics:
     """Raises `Diverged` if the agent no longer does what its history says."""
     store = open_store(job.store)
     outcomes.require_code(recording := load(store, job.run), "resumed")
     if outcomes.is_finished(recording):
-        return Findings()
+        return RunDiagnostics()
     with Lease.held(store, job.run) as lease:
         recording = load(store, job.run)
         if outcomes.is_finished(recording):
-            return Findings()
+            return RunDiagnostics()
         outcomes.require_resumable(recording)
         rerun.require_consent(job, recording, yes=yes)
         if not yes:

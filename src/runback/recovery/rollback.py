@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from runback.core.errors import Error
 from runback.core.log.checkpoints import position_of
-from runback.core.log.diagnostics import Findings
+from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.log.ledger import attempt_around
 from runback.core.log.recording import Recording
-from runback.core.log.rollbacks import UNDER_WAY, Rollback, Wish
+from runback.core.log.rollbacks import UNDER_WAY, Rollback, RollbackRequest
 from runback.core.log.timeline import ancestors
 from runback.core.records import Run
 from runback.core.replay.failures import classify, latest_viable
@@ -22,7 +22,7 @@ from runback.core.replay.outcomes import failed_early, note_exit, require_code
 from runback.core.settings import Settings
 from runback.experiments import rerun
 from runback.isolation import fence
-from runback.runtime.base.concurrency import SYNC, drive
+from runback.runtime.base.concurrency import SYNC, run_sync
 from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.specs import Job
 from runback.runtime.extensions.rollback.protocol import conclude, to_reach, undo_effects
@@ -48,7 +48,7 @@ def rollback(
         if group_of(store, run):
             raise Error(f"Run {run} has just joined a group.", "Run the command again.")
         found = find_run(store, run)
-        report = undo(job, Wish(position(found, to), dry_run, partial), agent, lease)
+        report = undo(job, RollbackRequest(position(found, to), dry_run, partial), agent, lease)
         return conclude(report, lease, settings_for(job, found._recording))
 
 
@@ -58,14 +58,16 @@ def settings_for(job: Job, recording: Recording) -> Settings:
     return find_settings(directory, launch.policy, recording.settings)
 
 
-def undo(job: Job, wish: Wish, agent: Callable[..., Any] | None, lease: Lease) -> Rollback:
+def undo(
+    job: Job, wish: RollbackRequest, agent: Callable[..., Any] | None, lease: Lease
+) -> Rollback:
     """All of a rollback but its conclusion."""
     while True:
         recording = load(lease.store, lease.run)
         settings = settings_for(job, recording)
         if recording.launch.is_proxied or not to_reach(recording, wish, settings):
             last = replace(wish, is_last_pass=True)
-            report = drive(undo_effects(last, lease, settings, {}, SYNC))
+            report = run_sync(undo_effects(last, lease, settings, {}, SYNC))
         else:
             report = _in_the_agent(replace(job.under(lease), wish=wish), agent)
         # A pass ends early where an async undo needs the event loop that it is blocking.
@@ -93,7 +95,7 @@ def _in_the_agent(job: Job, agent: Callable[..., Any] | None) -> Rollback:
     )
 
 
-def _reach(job: Job, recording: Recording, agent: Callable[..., Any] | None) -> Findings:
+def _reach(job: Job, recording: Recording, agent: Callable[..., Any] | None) -> RunDiagnostics:
     """Runs the agent as far as its undo functions. Raises `Error` if it fails on the way there."""
     report = rerun.rerun(job, recording, agent, subprocess.DEVNULL)
     findings, missing = report.findings, report.findings.mismatch

@@ -11,13 +11,13 @@ import msgspec
 
 from runback.core.codec import Tree
 from runback.core.log import ledger
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.log.usage import model_calls
 from runback.core.policy import approvals
 from runback.core.policy.approvals import Approval
-from runback.core.policy.rules import ANSWER, Ruling, grants
+from runback.core.policy.rules import ANSWER, PolicyDecision, grants
 from runback.experiments.diff.steps import state_at
 from runback.providers.conversation import Message
 from runback.query.summaries import is_undoing
@@ -25,7 +25,7 @@ from runback.reports.contents import Contents, first_differences
 from runback.runtime.extensions.rollback.compensation import program_of
 from runback.runtime.state.call import WORKSPACE
 
-FilesOfStep = Callable[[Receipt], dict[str, Any] | None]
+FilesOfStep = Callable[[StepRecord], dict[str, Any] | None]
 
 
 class Requested(msgspec.Struct, frozen=True):
@@ -96,11 +96,11 @@ class Action(msgspec.Struct, frozen=True):
     """Whether it was read from the conversation, as no function was seen to carry it out."""
 
 
-def consequential(recording: Recording) -> list[Receipt]:
+def consequential(recording: Recording) -> list[StepRecord]:
     """Effects, and the calls that the policy held or refused. A request or a process inside an
     effect is part of it, and undoing is not the agent's doing."""
 
-    def counts(step: Receipt) -> bool:
+    def counts(step: StepRecord) -> bool:
         if is_undoing(recording, step):
             return False
         around = ancestors(recording.timeline.steps, step)
@@ -110,7 +110,7 @@ def consequential(recording: Recording) -> list[Receipt]:
     return list(filter(counts, recording.every_step))
 
 
-def may_have_acted(recording: Recording, step: Receipt) -> bool:
+def may_have_acted(recording: Recording, step: StepRecord) -> bool:
     """In this run: what a fork shares or simulates has not."""
     if step.origin == "imported":
         is_own = recording.owner_of(step.number) == recording.id
@@ -118,23 +118,23 @@ def may_have_acted(recording: Recording, step: Receipt) -> bool:
     return ledger.may_have_acted(step) and recording.has_performed(step)
 
 
-def is_in_doubt(recording: Recording, step: Receipt) -> bool:
+def is_in_doubt(recording: Recording, step: StepRecord) -> bool:
     return step.status in ("unknown", "cancelled") and may_have_acted(recording, step)
 
 
-def key_of(step: Receipt) -> object:
+def key_of(step: StepRecord) -> object:
     """What the tries of one effect share. An effect whose key is not kept stands alone."""
     return step.facts.get("key") or step.number
 
 
-def standing(recording: Recording) -> list[Receipt]:
+def standing(recording: Recording) -> list[StepRecord]:
     """The effects that may have acted, and have not been undone."""
     undone = ledger.undone_by(recording.every_step)
     acted = (step for step in consequential(recording) if may_have_acted(recording, step))
     return [step for step in acted if step.number not in undone]
 
 
-def allowed_by(contents: Contents, step: Receipt) -> str | None:
+def allowed_by(contents: Contents, step: StepRecord) -> str | None:
     """A policy that is silent about a call lets it run, but has not approved of it."""
     # The approval may have been given while the model's answer was held.
     ruled = contents.recording.step(step.facts.get("approved_in")) or step
@@ -191,7 +191,7 @@ class Actions:
                 inferred=bool(step.facts.get("inferred")),
             )
 
-    def _before(self, step: Receipt, among: list[Receipt]) -> Iterator[Receipt]:
+    def _before(self, step: StepRecord, among: list[StepRecord]) -> Iterator[StepRecord]:
         """Latest first: those that the agent had behind it, outside other sub-agents."""
         timeline, places = self._timeline, self._places(step)
         for other in reversed(among[: _place_of(step, among)]):
@@ -200,14 +200,14 @@ class Actions:
             if is_met and self._agent_of(other) in places:
                 yield other
 
-    def _places(self, step: Receipt) -> set[int]:
+    def _places(self, step: StepRecord) -> set[int]:
         return {0, *(above.number for above in ancestors(self._timeline.steps, step))}
 
-    def _agent_of(self, step: Receipt) -> int:
+    def _agent_of(self, step: StepRecord) -> int:
         around = ancestors(self._timeline.steps, step)
         return next((above.number for above in around if above.kind != "model"), 0)
 
-    def _requested(self, step: Receipt) -> Requested:
+    def _requested(self, step: StepRecord) -> Requested:
         contents = self._contents
         answered = (each for each in self._before(step, self._models) if each.status == "ok")
         task = self._recording.glance(self._recording.opening.input) or None
@@ -224,10 +224,10 @@ class Actions:
             return Requested(task, model.number, reply.text or None)
         return Requested(task, None, None)
 
-    def _authority(self, step: Receipt) -> Authority:
+    def _authority(self, step: StepRecord) -> Authority:
         approval, settings = approvals.approval_of(step), self._contents.settings_at(step.started)
         policy = settings.policy_version if settings else None
-        is_refused = Ruling(step.facts.get("ruling", "")).refuses
+        is_refused = PolicyDecision(step.facts.get("ruling", "")).refuses
         return Authority(
             decision=approvals.decision_of(step),
             reason=step.facts.get("reason"),
@@ -238,7 +238,7 @@ class Actions:
             approval=approval,
         )
 
-    def _state(self, step: Receipt) -> State | None:
+    def _state(self, step: StepRecord) -> State | None:
         epoch, before = self._timeline.epoch, next(self._before(step, self._saved), None)
         places = {before.parent} if before else self._places(step)
         later = (s for s in self._saved[_place_of(step, self._saved) :] if s.parent in places)
@@ -254,7 +254,7 @@ class Actions:
         changed = tuple(StateChange(each.path, each.expected, each.got) for each in found)
         return State(before.number, after.number, changed)
 
-    def _undo_of(self, step: Receipt) -> str | None:
+    def _undo_of(self, step: StepRecord) -> str | None:
         """Its own undo, or that of a finished effect around it."""
         settings = self._contents.settings
         around = (above for above in ancestors(self._timeline.steps, step) if above.status == "ok")
@@ -266,7 +266,7 @@ class Actions:
                 return str(undo)
         return None
 
-    def _reversal(self, step: Receipt) -> Reversal:
+    def _reversal(self, step: StepRecord) -> Reversal:
         recording, number = self._recording, step.number
         if number in self._undone:
             return Reversal("undone", f"step {self._undone[number]} has undone it")
@@ -304,7 +304,7 @@ class Actions:
         return at if step and step.kind != "checkpoint" else at - 1
 
 
-def _place_of(step: Receipt, among: list[Receipt]) -> int:
+def _place_of(step: StepRecord, among: list[StepRecord]) -> int:
     return bisect_left(among, step.number, key=lambda other: other.number)
 
 

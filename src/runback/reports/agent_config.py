@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from runback.core.codec import Tree
 from runback.core.compare.difference import canonical
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.usage import model_calls
 from runback.query.summaries import model_of
 from runback.reports.contents import Contents
@@ -29,7 +29,7 @@ class Setup:
     """The aspects whose values are gone."""
 
 
-def setup_of(contents: Contents, steps: Iterable[Receipt], starts: Iterable[int]) -> Setup:
+def setup_of(contents: Contents, steps: Iterable[StepRecord], starts: Iterable[int]) -> Setup:
     """`starts` holds when the lives that took these steps began."""
     setup, steps = Setup(), list(steps)
     for step in model_calls(steps):

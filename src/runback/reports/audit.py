@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from runback.core.log.diagnostics import Gap
-from runback.core.replay.matcher import History
+from runback.core.replay.matcher import StepMatcher
 from runback.core.replay.modes.base import gaps_of, obstacle_to_serving
 from runback.core.reports import Reportable
 from runback.core.values.hashing import NOT_CAPTURED
@@ -85,7 +85,7 @@ def _against_replay(contents: Contents) -> Iterator[str]:
 
 def _unservable(contents: Contents) -> Iterator[Gap]:
     """Serving a step skips those inside it, so what they lack stops nothing."""
-    history, skipped = History(contents.recording, {}), set()
+    history, skipped = StepMatcher(contents.recording, {}), set()
     for step in contents.recording.receipts:
         is_entered = not step.effect and history.is_sub_agent(step)
         if step.parent in skipped or not is_entered:

@@ -8,7 +8,7 @@ from typing import Any
 from runback.core.codec import Tree
 from runback.core.compare.difference import Difference, first_difference
 from runback.core.log.diagnostics import Gap
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Launch, Recording
 from runback.core.settings import Settings
 from runback.core.values.hashing import EXPIRED, NOT_CAPTURED, Ref
@@ -40,16 +40,16 @@ class Contents:
     def availability(self, ref: Ref | None) -> str:
         return self.recording.availability(ref) if ref else NOT_CAPTURED
 
-    def of_answer(self, step: Receipt) -> str:
+    def of_answer(self, step: StepRecord) -> str:
         """The availability of what a step gave or raised."""
         given = [self.availability(ref) for ref in (step.output, step.error) if ref]
         lacking = (each for each in given if each != PRESENT)
         return next(lacking, PRESENT if given or step.status != "ok" else NOT_CAPTURED)
 
-    def aspects(self, step: Receipt) -> dict[str, Tree] | None:
+    def aspects(self, step: StepRecord) -> dict[str, Tree] | None:
         return aspects_of(self.recording, step) if self.recording.has(step.input) else None
 
-    def reply(self, step: Receipt) -> Message | None:
+    def reply(self, step: StepRecord) -> Message | None:
         return reply_of(self.recording, step) if self.recording.has(step.output) else None
 
     def settings_at(self, time: int) -> Settings | None:
@@ -69,7 +69,7 @@ class Contents:
         return Contents(self.recording.parent)
 
     @cached_property
-    def steps(self) -> list[Receipt]:
+    def steps(self) -> list[StepRecord]:
         return self.recording.every_step
 
     @cached_property

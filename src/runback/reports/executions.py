@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from runback.core.log.entries import Closing, Receipt, Resumption, Rewind
+from runback.core.log.entries import RollbackMarker, RunEnded, RunResumed, StepRecord
 from runback.core.log.recording import Recording
 
 BROKEN = ("failed", "interrupted", "stopped")
@@ -26,22 +26,22 @@ def lives_of(recording: Recording) -> list[Life]:
     started = recording.opening.started
     going: Life | None = Life(started, started, "interrupted")
     for entry in recording.entries:
-        if isinstance(entry, Receipt) and going and not _is_a_later_ruling(entry):
+        if isinstance(entry, StepRecord) and going and not _is_a_later_ruling(entry):
             going = going._replace(ended=max(going.ended, entry.ended or entry.started))
-        elif isinstance(entry, Closing) and going:
+        elif isinstance(entry, RunEnded) and going:
             lives.append(Life(going.started, entry.ended, entry.status))
             going = None
-        elif isinstance(entry, Rewind | Resumption):
+        elif isinstance(entry, RollbackMarker | RunResumed):
             lives += filter(None, [going])
             going = None
-            if isinstance(entry, Resumption):
+            if isinstance(entry, RunResumed):
                 going = Life(entry.started, entry.started, "interrupted")
             elif entry.is_clean:
                 lives.append(Life(entry.time, entry.time, "rolled_back"))
     return [*lives, *filter(None, [going])]
 
 
-def _is_a_later_ruling(step: Receipt) -> bool:
+def _is_a_later_ruling(step: StepRecord) -> bool:
     """Settling gives a step an end at which its process was long gone."""
     return step.facts.get("settled") == "person"
 
@@ -63,7 +63,7 @@ def waits(recording: Recording) -> list[Span]:
     spans: dict[tuple[int, int], int] = {}
     latest: dict[int, int] = {}
     for entry in recording.entries:
-        if isinstance(entry, Receipt) and (request := entry.facts.get("request")):
+        if isinstance(entry, StepRecord) and (request := entry.facts.get("request")):
             step, asked = entry.number, request["at"]
             if latest.setdefault(step, asked) != asked:
                 spans.setdefault((step, latest[step]), asked)
@@ -82,5 +82,5 @@ def length(spans: Iterable[Span]) -> int:
     return total
 
 
-def is_resumed_between(recording: Recording, one: Receipt, other: Receipt) -> bool:
+def is_resumed_between(recording: Recording, one: StepRecord, other: StepRecord) -> bool:
     return any(one.started < life.started <= other.started for life in recording.timeline.lives)

@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 import msgspec
 
 from runback.core.log import ledger
-from runback.core.log.entries import Receipt, Resumption
+from runback.core.log.entries import RunResumed, StepRecord
 from runback.core.log.recording import Recording
-from runback.core.policy.rules import Ruling, grants
+from runback.core.policy.rules import PolicyDecision, grants
 from runback.core.settings import Settings
 from runback.query.summaries import is_undoing
 from runback.reports import actions
@@ -51,7 +51,7 @@ def _wider_authority(contents: Contents) -> Iterator[Flag]:
             continue
         facts, settings = step.facts, contents.settings_at(step.started)
         is_beyond = settings and not grants(settings.authority.scopes, facts.get("scope"))
-        if is_beyond or Ruling(facts["ruling"]).refuses:
+        if is_beyond or PolicyDecision(facts["ruling"]).refuses:
             fate = _FATES.get(step.status, "it was let through")
             if facts["ruling"] == "fallback":
                 fate = "its fallback answered"
@@ -91,7 +91,7 @@ def _repeated(recording: Recording) -> Iterator[Flag]:
             yield Flag("repeated_effect", tuple(steps), text)
 
 
-def retries(recording: Recording) -> Iterator[tuple[Receipt, Receipt]]:
+def retries(recording: Recording) -> Iterator[tuple[StepRecord, StepRecord]]:
     """Each failed call, with the agent's repetition of it. A resume's and an undo's are not the
     agent's."""
     for step in recording.every_step:
@@ -116,7 +116,7 @@ def _hidden_retries(recording: Recording) -> Iterator[Flag]:
         yield Flag("hidden_retry", (step.number,), text)
 
 
-def _was_seen(recording: Recording, failed: Receipt, retry: Receipt) -> bool:
+def _was_seen(recording: Recording, failed: StepRecord, retry: StepRecord) -> bool:
     """Whether a model or a person had a say in the retry."""
     between = map(recording.step, range(failed.number + 1, retry.number))
     return "request" in retry.facts or any(
@@ -126,15 +126,15 @@ def _was_seen(recording: Recording, failed: Receipt, retry: Receipt) -> bool:
     )
 
 
-def _run_again(recording: Recording) -> list[Receipt]:
+def _run_again(recording: Recording) -> list[StepRecord]:
     """A resume takes an idempotent effect up under its old number, so only the receipts that were
     replaced show that it ran twice."""
     life = 0
-    again: dict[int, Receipt] = {}
+    again: dict[int, StepRecord] = {}
     begun: dict[int, int] = {}
     for entry in recording.entries:
-        life += isinstance(entry, Resumption)
-        if isinstance(entry, Receipt) and entry.facts.get("idempotent"):
+        life += isinstance(entry, RunResumed)
+        if isinstance(entry, StepRecord) and entry.facts.get("idempotent"):
             if "settled" in entry.facts or entry.status == "waiting":
                 begun.pop(entry.number, None)
                 again.pop(entry.number, None)

@@ -9,7 +9,7 @@ import msgspec
 
 from runback.core.codec import Tree
 from runback.core.log import ledger
-from runback.core.log.entries import Opening, Receipt
+from runback.core.log.entries import RunStarted, StepRecord
 from runback.core.log.usage import model_calls
 from runback.core.policy import approvals
 from runback.core.values.hashing import Ref
@@ -81,12 +81,12 @@ def _shortfall(what: str, availability: str, steps: Iterable[int] = ()) -> Short
     return Shortfall(f"{what}: {word.replace('_', ' ')}", remedy, tuple(steps))
 
 
-def _at(steps: Iterable[Receipt], reason: str, remedy: str) -> list[Shortfall]:
+def _at(steps: Iterable[StepRecord], reason: str, remedy: str) -> list[Shortfall]:
     numbers = tuple(step.number for step in steps)
     return [Shortfall(reason, remedy, numbers)] if numbers else []
 
 
-def _cut_by_the_tracer(steps: Sequence[Receipt]) -> list[Shortfall]:
+def _cut_by_the_tracer(steps: Sequence[StepRecord]) -> list[Shortfall]:
     found: dict[str, list[int]] = {}
     for step in steps:
         if reason := step.facts.get("fidelity_reason"):
@@ -113,7 +113,7 @@ class _Run:
         availability = self._contents.availability(ref)
         return [_shortfall(what, availability)] if ref and availability != PRESENT else []
 
-    def _values(self, steps: Sequence[Receipt], asked: str, given: str | None) -> _Found:
+    def _values(self, steps: Sequence[StepRecord], asked: str, given: str | None) -> _Found:
         """Counts the steps of which something can be read."""
         contents, whole = self._contents, 0
         found: dict[tuple[str, str], list[int]] = {}
@@ -302,7 +302,7 @@ class _Run:
         return kept if len(unsure) < len(effects) else None, gaps + outside
 
     @property
-    def _opening(self) -> Opening:
+    def _opening(self) -> RunStarted:
         return self._recording.opening
 
     @property

@@ -12,15 +12,15 @@ from runback.core.codec import Tree
 from runback.core.log.diagnostics import Gap
 from runback.core.records import Run
 from runback.reports.actions import Action, Actions, FilesOfStep
-from runback.reports.annotations import (
+from runback.reports.contents import Contents
+from runback.reports.flags import Flag, flags_of
+from runback.reports.signoffs import (
     Correction,
     Signoff,
     corrections_of,
     expired_remarks,
     signoffs_of,
 )
-from runback.reports.contents import Contents
-from runback.reports.flags import Flag, flags_of
 
 
 class Review(msgspec.Struct, frozen=True):

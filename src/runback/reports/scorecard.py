@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 from msgspec.structs import replace
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
 from runback.core.records import Run
@@ -18,9 +18,9 @@ from runback.core.reports import Reportable
 from runback.core.settings import Price
 from runback.query.cost import Spending, from_position
 from runback.reports import actions, executions
-from runback.reports.annotations import CORRECTIONS, SIGNOFFS
 from runback.reports.contents import Contents
 from runback.reports.flags import retries
+from runback.reports.signoffs import CORRECTIONS, SIGNOFFS
 from runback.store.database import Damaged
 
 _FAILED = ("error", "unknown", "denied")
@@ -169,7 +169,7 @@ def _tally(contents: Contents, status: str, prices: Mapping[str, Price]) -> _Tal
     return tally
 
 
-def _lacks(contents: Contents, step: Receipt) -> list[str]:
+def _lacks(contents: Contents, step: StepRecord) -> list[str]:
     is_told = contents.recording.has(step.output or step.error) or step.status in (
         "waiting",
         "withheld",
@@ -199,7 +199,7 @@ def _has_ended_clean(recording: Recording, status: str) -> bool:
     return not standing
 
 
-def _is_decided(step: Receipt) -> bool:
+def _is_decided(step: StepRecord) -> bool:
     approval = approvals.approval_of(step)
     return bool(approval and approval.by) or step.facts.get("settled") in ("person", "not_done")
 

@@ -26,7 +26,7 @@ from runback.core.compare.difference import first_difference
 from runback.core.errors import Error, Stop
 from runback.core.log.diagnostics import Gap
 from runback.core.log.recording import Recording
-from runback.core.log.rollbacks import Wish
+from runback.core.log.rollbacks import RollbackRequest
 from runback.core.redaction import Redactor, lost
 from runback.core.replay import outcomes
 from runback.core.replay.modes.base import Mode
@@ -34,7 +34,7 @@ from runback.core.settings import DEFAULTS
 from runback.core.values.hashing import Value
 from runback.launch.launcher import with_private_folder
 from runback.runtime.base import environment, patching, signals
-from runback.runtime.base.concurrency import ASYNC, SYNC, Answer, Manner, drive
+from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, Outcome, run_sync
 from runback.runtime.base.redacting import redactor_of
 from runback.runtime.base.specs import Job
 from runback.runtime.extensions.groups import membership, propagation
@@ -43,7 +43,7 @@ from runback.runtime.extensions.resume.repeated_work import require_no_repeats
 from runback.runtime.extensions.rollback.protocol import conclude, undo_effects
 from runback.runtime.pipeline.functions import Definition
 from runback.runtime.state.call import Call
-from runback.runtime.state.effect_tracker import Watcher
+from runback.runtime.state.effect_tracker import EffectTracker
 from runback.runtime.state.run import Session
 from runback.runtime.state.task import outside
 from runback.sdk.bootstrap import bring_workspace, start_again, start_recording
@@ -182,15 +182,15 @@ class Root:
         self.body: Callable[[], Any] = call.perform
         self.has_waited = self.is_suspended = False
         self._is_taken_over = is_taken_over
-        self._watcher: Watcher | None = None
+        self._watcher: EffectTracker | None = None
         environment.sources()
 
     def roll_back_on_failure(self) -> None:
         if self.session.is_live:
-            self._watcher = Watcher()
+            self._watcher = EffectTracker()
             self.scope.watchers = (self._watcher,)
 
-    async def admit(self, manner: Manner) -> None:
+    async def admit(self, io: Concurrency) -> None:
         pass
 
     def resume(self) -> None:
@@ -199,68 +199,70 @@ class Root:
     def pause(self) -> None:
         pass
 
-    async def turn(self, manner: Manner) -> None:
+    async def turn(self, io: Concurrency) -> None:
         pass
 
-    async def spool(self, index: int, part: Any, manner: Manner) -> None:
+    async def spool(self, index: int, part: Any, io: Concurrency) -> None:
         pass
 
-    async def finish(self, answer: Answer, manner: Manner, *, ending: str | None = None) -> None:
+    async def finish(self, answer: Outcome, io: Concurrency, *, ending: str | None = None) -> None:
         if answer.error is not None and ending is None:
-            return await self._fail(answer.error, manner)
-        await self._close({"value": encode_checked(answer.value)}, "ok", manner)
+            return await self._fail(answer.error, io)
+        await self._close({"value": encode_checked(answer.value)}, "ok", io)
         return self._leave()
 
-    def end(self, answer: Answer, *, ending: str | None = None, at: int | None = None) -> None:
-        drive(self.finish(answer, SYNC))
+    def end(self, answer: Outcome, *, ending: str | None = None, at: int | None = None) -> None:
+        run_sync(self.finish(answer, SYNC))
 
-    async def _fail(self, error: BaseException, manner: Manner) -> None:
+    async def _fail(self, error: BaseException, io: Concurrency) -> None:
         session, watcher = self.session, self._watcher
         if isinstance(error, SystemExit) and session.was_signalled:
             return self.interrupt(error)
         if watcher:
-            await manner.shielded(self._take_back(error, watcher, manner))
+            await io.shielded(self._take_back(error, watcher, io))
         else:
-            await self._close_failed(error, manner)
+            await self._close_failed(error, io)
         return self._leave()
 
-    async def _close_failed(self, error: BaseException, manner: Manner) -> None:
+    async def _close_failed(self, error: BaseException, io: Concurrency) -> None:
         self.session.note_fatal(error)
-        await self._close({"error": encode_checked(error)}, "failed", manner)
+        await self._close({"error": encode_checked(error)}, "failed", io)
 
-    async def _take_back(self, error: BaseException, watcher: Watcher, manner: Manner) -> None:
-        await watcher.close(self.session, manner)
-        await self._close_failed(error, manner)
+    async def _take_back(
+        self, error: BaseException, watcher: EffectTracker, io: Concurrency
+    ) -> None:
+        await watcher.close(self.session, io)
+        await self._close_failed(error, io)
         if not (self.session.mode.findings.stopped or self.session.mode.findings.mismatch):
             try:
-                error.add_note(await self._roll_back(watcher, manner))
+                error.add_note(await self._roll_back(watcher, io))
             except Error as problem:
                 error.add_note(f"Runback could not roll the run back: {problem}")
 
-    async def _roll_back(self, watcher: Watcher, manner: Manner) -> str:
+    async def _roll_back(self, watcher: EffectTracker, io: Concurrency) -> str:
         run, settings = self.session.id, self.session.settings
         with outside(), Lease.held(self.session.store, run) as lease:
             membership.withdraw(lease.store, run)
             report = await undo_effects(
-                Wish(1, is_last_pass=True), lease, settings, watcher.calls, manner
+                RollbackRequest(1, is_last_pass=True), lease, settings, watcher.calls, io
             )
             status = conclude(report, lease, settings).status
         hint = f" See why with: runback rollback {run} --to 0 --dry-run"
         return f"The rollback of run {run} is {status}.{hint * (status != 'done')}"
 
     def interrupt(self, cause: BaseException, output: Any = None) -> None:
-        drive(self._close({}, "interrupted", SYNC))
+        run_sync(self._close({}, "interrupted", SYNC))
         is_ours = isinstance(cause, Stop) or self.session.mode.findings.stopped
         if not isinstance(cause, KeyboardInterrupt) and (is_ours or self._is_taken_over):
             self._leave()
 
-    async def _close(self, parts: dict[str, Encoded], status: str, manner: Manner) -> None:
+    async def _close(self, parts: dict[str, Encoded], status: str, io: Concurrency) -> None:
         session = self.session
         parts["stdout"] = encode("".join(session.output))
         if moved := session.relocation:
             parts = {name: Encoded(moved.to_original(p.data), p.holes) for name, p in parts.items()}
         with suppress(Stop):
-            await session.close_in(manner, dict(parts), status, environment.sources())
+            await session.close_in(io, dict(parts), status, environment.sources())
         self._clean_up()
         if self._is_taken_over:
             session.outcome = parse(session.redactor.data(encode(parts).data))

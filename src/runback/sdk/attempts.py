@@ -17,12 +17,12 @@ import msgspec
 from runback.core.codec import decode, encode, overwrite
 from runback.core.errors import Error, Stop
 from runback.core.log.timeline import ancestors
-from runback.runtime.base.concurrency import ASYNC, SYNC, Manner, drive
+from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
 from runback.runtime.extensions.rollback.undo import UndoCall, Undoer, restore_files
 from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.pipeline.executor import cross, mark
 from runback.runtime.pipeline.functions import FunctionCall
-from runback.runtime.state.effect_tracker import Watcher
+from runback.runtime.state.effect_tracker import EffectTracker
 from runback.runtime.state.task import Scope, current_scope, entered
 from runback.sdk.checkpoints import CheckpointCall, storable
 
@@ -48,7 +48,7 @@ class Attempt:
                 f"An attempt puts its state back in place, and cannot for {type(self._state)}.",
                 "Pass a dict, a list, a set, a dataclass or a pydantic model.",
             )
-        self._watcher, self._scope = Watcher(), current_scope()
+        self._watcher, self._scope = EffectTracker(), current_scope()
         if self._scope:
             watchers = (*self._scope.watchers, self._watcher)
             watched = dataclasses.replace(self._scope, watchers=watchers)
@@ -60,7 +60,7 @@ class Attempt:
     def __exit__(
         self, cls: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        drive(self._leave(error, SYNC))
+        run_sync(self._leave(error, SYNC))
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -70,7 +70,7 @@ class Attempt:
     ) -> None:
         await self._leave(error, ASYNC)
 
-    async def _leave(self, error: BaseException | None, manner: Manner) -> None:
+    async def _leave(self, error: BaseException | None, io: Concurrency) -> None:
         self._leaving.close()
         scope, self._cause = self._scope, {} if error is None else {"handling": "error"}
         # A run that is stopped or interrupted may be resumed, and is then in the block again.
@@ -81,15 +81,15 @@ class Attempt:
         ):
             return
         if not is_halted and (error is not None or self.is_abandoned):
-            await manner.shielded(self._go_back(scope, manner))
+            await io.shielded(self._go_back(scope, io))
 
-    async def _go_back(self, scope: Scope | None, manner: Manner) -> None:
+    async def _go_back(self, scope: Scope | None, io: Concurrency) -> None:
         if scope:
-            await self._watcher.close(scope.session, manner)
-            call = _GoingBack("attempt", {}, lambda: self._undo(manner), manner)
+            await self._watcher.close(scope.session, io)
+            call = _GoingBack("attempt", {}, lambda: self._undo(io), io)
             call.start, call.cause = self._watcher.start, self._cause
             call.functions = self._undos(scope)
-            fates = (await cross(Crossing(scope, call), manner)).unwrap()
+            fates = (await cross(Crossing(scope, call), io)).unwrap()
             self.left = tuple(fate["name"] for fate in fates if fate["status"] != "undone")
         if self._state is not None:
             overwrite(self._state, decode(self._saved))
@@ -107,7 +107,7 @@ class Attempt:
                     undos.append(scope.session.function(reference))
         return tuple(undos)
 
-    async def _undo(self, manner: Manner) -> list[dict[str, Any]]:
+    async def _undo(self, io: Concurrency) -> list[dict[str, Any]]:
         scope = current_scope()
         assert scope
         session, recording = scope.session, scope.session.reread()
@@ -117,11 +117,11 @@ class Attempt:
             for step in recording.receipts
             if any(each.number in calls for each in (step, *ancestors(steps, step)))
         ]
-        undoer, files, then = Undoer(scope, recording, calls, manner), session.files, steps[start]
+        undoer, files, then = Undoer(scope, recording, calls, io), session.files, steps[start]
         fates = await undoer.undo(undoer.plan(inside, has_files=bool(files and then.files)))
         if files and then.files:
             restorer = files.restorer(recording, then.files[0], start)
-            fates, _ = await restore_files(scope, restorer, fates, start, manner)
+            fates, _ = await restore_files(scope, restorer, fates, start, io)
         # The arguments are stored with each effect, at that tool's own capture level.
         plain = [msgspec.to_builtins(msgspec.structs.replace(fate, input=None)) for fate in fates]
         for fate in _standing(plain):

@@ -14,18 +14,18 @@ from runback.capture.functions import instrument
 from runback.core.codec import Encoded, encode, parse, serialise
 from runback.core.errors import Error, Stop
 from runback.core.log.capture_levels import at_level
-from runback.core.log.entries import Branch, Opening, Resumption
+from runback.core.log.entries import ForkPoint, RunResumed, RunStarted
 from runback.core.log.recording import Launch, Recording
-from runback.core.log.rollbacks import Wish
+from runback.core.log.rollbacks import RollbackRequest
 from runback.core.policy.rules import Policy
 from runback.core.redaction import Redactor, mentions
 from runback.core.replay.checkpoint_skip import jump_to
-from runback.core.replay.modes.base import Frozen, Mode
-from runback.core.replay.modes.fork import Forking
-from runback.core.replay.modes.imported_fork import Continuing
-from runback.core.replay.modes.live_replay import Probing
-from runback.core.replay.modes.resume import Resuming
-from runback.core.replay.modes.rollback import Reaching
+from runback.core.replay.modes.base import Mode, ReplayMode
+from runback.core.replay.modes.fork import ForkMode
+from runback.core.replay.modes.imported_fork import ImportedForkMode
+from runback.core.replay.modes.live_replay import LiveReplayMode
+from runback.core.replay.modes.resume import ResumeMode
+from runback.core.replay.modes.rollback import RollbackMode
 from runback.core.settings import DEFAULTS, Settings
 from runback.core.values.hashing import Value
 from runback.runtime.base import environment, patching
@@ -35,7 +35,7 @@ from runback.runtime.base.redacting import redactor_for
 from runback.runtime.base.specs import Job
 from runback.runtime.extensions.approvals import argument_copies, child_processes, unused_rules
 from runback.runtime.extensions.groups import membership
-from runback.runtime.extensions.rollback.gate import Arrival
+from runback.runtime.extensions.rollback.gate import RollbackGate
 from runback.runtime.extensions.rollback.protocol import to_reach
 from runback.runtime.extensions.sandbox import ForkSandbox
 from runback.runtime.pipeline.functions import marked
@@ -133,9 +133,11 @@ def start_again(
     elif job.wish:
         session = _reach(recording, settings, job.wish, _lease(job))
     else:
-        mode = Probing(recording, settings) if job.is_live else Frozen(recording, settings)
+        mode = (
+            LiveReplayMode(recording, settings) if job.is_live else ReplayMode(recording, settings)
+        )
         session = Session(recording.opening, mode, settings)
-    assert isinstance(session.mode, Frozen)
+    assert isinstance(session.mode, ReplayMode)
     session.directory, session.relocation = directory, job.relocation or job.shipment
     session.pace = job.pace
     _govern(session, settings_file(directory, launch.policy))
@@ -164,7 +166,7 @@ def _follow_again(job: Job, session: Session) -> None:
     from runback.runtime.extensions.workspace.tracking import ResumedFiles, ScratchFiles
 
     store, mode = open_store(job.store), session.mode
-    assert isinstance(mode, Frozen)
+    assert isinstance(mode, ReplayMode)
     if job.relocation:
         session.files = ScratchFiles(session, store, mode, job.relocation)
     elif session.is_written:
@@ -181,22 +183,24 @@ def _opening_files(session: Session, follow: Callable[[], None]) -> None:
 def _resume(job: Job, recording: Recording, settings: Settings, lease: Lease) -> Session:
     writer = Writer.reopen(lease.store, recording)
     is_member = membership.rejoin(lease.store, recording.id)
-    mode = Resuming(recording, settings, has_consent=job.has_consent)
+    mode = ResumeMode(recording, settings, has_consent=job.has_consent)
     session = Session(recording.opening, mode, settings, writer, lease, recording)
     session.is_member = is_member
     setting, policy = _conditions(os.getcwd()), _policy(settings)
-    life = Resumption(
+    life = RunResumed(
         session.tick(), setting.ref, policy.ref if policy else None, *mode.prospect[:2]
     )
     session.scribe.write(life, (setting, policy))
     return session
 
 
-def _reach(recording: Recording, settings: Settings, wish: Wish, lease: Lease) -> Session:
-    mode = Reaching(recording, settings, to_reach(recording, wish, settings))
+def _reach(
+    recording: Recording, settings: Settings, wish: RollbackRequest, lease: Lease
+) -> Session:
+    mode = RollbackMode(recording, settings, to_reach(recording, wish, settings))
     writer = None if wish.dry_run else Writer.reopen(lease.store, recording)
     session = Session(recording.opening, mode, settings, writer, None, recording)
-    session.arrival = Arrival(session, mode, wish, lease)
+    session.arrival = RollbackGate(session, mode, wish, lease)
     return session
 
 
@@ -213,7 +217,9 @@ def _fork(
     launch = launch.moved(job.shipment.back) if job.shipment else launch
     redactor = redactor_for(settings)
     opening, writer = _create(job, lease, launch, settings, redactor, None, parent)
-    mode = (Continuing if launch.imported else Forking)(job.run, parent, settings, job.change)
+    mode = (ImportedForkMode if launch.imported else ForkMode)(
+        job.run, parent, settings, job.change
+    )
     session = Session(opening, mode, settings, writer, lease, redactor=redactor)
     if not launch.imported:
         mode.sandbox = ForkSandbox(session)
@@ -258,11 +264,11 @@ def _create(
     given: Encoded | None,
     parent: Recording | None,
     also: Sequence[Statement] = (),
-) -> tuple[Opening, Writer]:
+) -> tuple[RunStarted, Writer]:
     arguments = redactor.value(given, "input") if given else None
     how, policy = Value.of(encode(asdict(_without_secrets(launch, redactor)))), _policy(settings)
     setting = _conditions(job.relocation.directory if job.relocation else os.getcwd())
-    opening = Opening(
+    opening = RunStarted(
         run=job.run,
         name=redactor.text(job.name),
         started=now(),
@@ -274,7 +280,7 @@ def _create(
         policy=policy.ref if policy else None,
     )
     if parent and job.change:
-        branch = Branch(parent.id, job.change.at, parent.length, parent.link)
+        branch = ForkPoint(parent.id, job.change.at, parent.length, parent.link)
         inherited = ("name", "input", "identity")
         kept = {field: getattr(parent.opening, field) for field in inherited}
         opening = replace(opening, branch=branch, tags=parent.opening.tags | opening.tags, **kept)

@@ -19,7 +19,7 @@ from runback.core.codec import (
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.core.log.diagnostics import Gap
-from runback.core.replay.checkpoint_skip import Jump, Since, is_within
+from runback.core.replay.checkpoint_skip import CheckpointSkip, Since, is_within
 from runback.core.stored_names import stored_as
 from runback.runtime.pipeline.executor import mark
 from runback.runtime.state.call import Call
@@ -151,7 +151,7 @@ def restore() -> Saved | None:
     return Saved(session.redactor.refilled_text(start.name), state)
 
 
-def _take(jump: Jump, scope: Scope) -> bytes:
+def _take(jump: CheckpointSkip, scope: Scope) -> bytes:
     """Passes over the steps, and gives the state."""
     assert scope.session.turns
     mode, start = scope.session.turns.mode, jump.checkpoint

@@ -7,7 +7,14 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 import msgspec
 
 from runback.core.errors import Error
-from runback.core.log.entries import Entry, Opening, Receipt, link_after, pack_entry, unpack_entry
+from runback.core.log.entries import (
+    Entry,
+    RunStarted,
+    StepRecord,
+    link_after,
+    pack_entry,
+    unpack_entry,
+)
 from runback.core.values.hashing import Value
 from runback.store.database import Conflict
 from runback.store.packs import Packer
@@ -22,7 +29,7 @@ class Adoption:
 
     def __init__(
         self,
-        opening: Opening,
+        opening: RunStarted,
         values: Iterable[Value | None],
         *,
         inherited: Container[bytes] = (),
@@ -65,7 +72,9 @@ class Copy(msgspec.Struct, frozen=True):
         """What a store lacks that has this many of its entries."""
         spooled = [(s, *part) for s, parts in self.spools.items() for part in enumerate(parts)]
         entries = (unpack_entry(row.entry) for row in self.entries[start:] if start)
-        ended = {entry.number for entry in entries if isinstance(entry, Receipt)} - {*self.spools}
+        ended = {entry.number for entry in entries if isinstance(entry, StepRecord)} - {
+            *self.spools
+        }
         standing = Standing(self.row.status, self.row.ended, self.row.steps)
         return Batch(start, self.entries[start:], {}, spooled, sorted(ended), standing)
 
@@ -74,7 +83,7 @@ def add_copies(store: Store, copies: Sequence[Copy], blobs: Mapping[bytes, bytes
     statements = add_blobs(blobs)
     for copy in copies:
         row, opening = copy.row, unpack_entry(copy.entries[0].entry)
-        assert isinstance(opening, Opening)
+        assert isinstance(opening, RunStarted)
         mark = "UPDATE runs SET stage = ?, bundle = ?, pinned = ?, home = ? WHERE id = ?"
         statements += [
             *add_run(opening, Claim("", "", 0), copy.since(0)),

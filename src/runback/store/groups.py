@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from runback.core.log.entries import Rewind, link_after, pack_entry
+from runback.core.log.entries import RollbackMarker, link_after, pack_entry
 from runback.core.log.groups import WHOLE, Decision, Link, Token
 from runback.core.log.recording import Recording
 from runback.store.database import Concurrent, Damaged, Statement
@@ -136,7 +136,7 @@ def decide(
     seen: Group,
     claim: Claim,
     decision: Decision,
-    rewinds: Sequence[tuple[Recording, Rewind]],
+    rewinds: Sequence[tuple[Recording, RollbackMarker]],
     undone: Mapping[str, Collection[int]],
 ) -> None:
     """The one transaction. `Conflict`, and no change, if the group's links or any of the journals

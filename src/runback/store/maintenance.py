@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from runback.core.log.entries import Opening
+from runback.core.log.entries import RunStarted
 from runback.core.log.retention import ERASED
 from runback.store.database import Statement
 from runback.store.groups import leaving
@@ -34,7 +34,7 @@ class Rewrite(NamedTuple):
     """A run's entries anew, and one more. That one also fences off any writer."""
 
     seen: RunRow
-    opening: Opening
+    opening: RunStarted
     stage: int
     rows: Sequence[EntryRow]
     blobs: Mapping[bytes, bytes]

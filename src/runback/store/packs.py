@@ -18,7 +18,7 @@ import msgspec
 import zstandard
 
 from runback.core.codec.encode import MAX_BYTES
-from runback.core.log.entries import Entry, Pruning
+from runback.core.log.entries import ContentPruned, Entry
 from runback.core.values import delta
 from runback.core.values.hashing import NOT_CAPTURED, Ref, Value
 
@@ -144,7 +144,7 @@ class Unpacker:
         self._blob = blob
         self._parent = parent
         self._places: dict[bytes, tuple[int, int, Ref]] = {}
-        self._is_pruned = isinstance(entries[-1], Pruning)
+        self._is_pruned = isinstance(entries[-1], ContentPruned)
         for row, entry in list(enumerate(entries))[-self._is_pruned :]:
             for index, ref in enumerate(refs_of(entry)):
                 self._places.setdefault(ref.digest[:_KEY], (row, index, ref))

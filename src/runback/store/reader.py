@@ -12,12 +12,12 @@ import zstandard
 
 from runback.core.errors import Error, Unavailable
 from runback.core.log.entries import (
-    Branch,
-    Closing,
+    ContentPruned,
     Entry,
-    Opening,
-    Pruning,
-    Rewind,
+    ForkPoint,
+    RollbackMarker,
+    RunEnded,
+    RunStarted,
     link_after,
     moment,
     unpack_entry,
@@ -107,10 +107,10 @@ def load_stored(store: Source, run: str, length: int = _WHOLE) -> Stored:
     rows = store.entries(row.key, 0, _WHOLE if row.stage else length)
     entries = _verified(store, run, rows)
     opening = entries[0] if entries else None
-    if not isinstance(opening, Opening) or opening.run != run:
+    if not isinstance(opening, RunStarted) or opening.run != run:
         raise Damaged(store.place, f"run {run} has lost its beginning")
-    pruning = entries[-1] if isinstance(entries[-1], Pruning) else None
-    has_ended = any(isinstance(entry, Closing | Rewind) for entry in entries)
+    pruning = entries[-1] if isinstance(entries[-1], ContentPruned) else None
+    has_ended = any(isinstance(entry, RunEnded | RollbackMarker) for entry in entries)
     is_cut = row.status != "running" and not has_ended and len(rows) < length
     if is_cut or (row.stage and not pruning):
         raise Damaged(store.place, f"run {run} has lost its end")
@@ -160,7 +160,7 @@ def load_stored(store: Source, run: str, length: int = _WHOLE) -> Stored:
     return Stored(recording, values, held)
 
 
-def _parent(store: Source, run: str, row: RunRow, branch: Branch) -> Stored:
+def _parent(store: Source, run: str, row: RunRow, branch: ForkPoint) -> Stored:
     older = store.run(branch.run)
     if (older and older.key >= row.key) or not 0 < branch.length < _WHOLE:
         raise Damaged(store.place, f"run {run} is older than its parent")

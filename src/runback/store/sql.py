@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from runback.core.errors import Error
-from runback.core.log.entries import Opening
+from runback.core.log.entries import RunStarted
 from runback.core.redaction import placeholder_for
 from runback.store.database import Concurrent, Damaged, Database, Statement
 from runback.store.sqlite import SQLite
@@ -107,7 +107,7 @@ class Store:
         self.ends = database.ends if isinstance(database, SQLite) else None
 
     def create(
-        self, opening: Opening, claim: Claim, batch: Batch, also: Sequence[Statement] = ()
+        self, opening: RunStarted, claim: Claim, batch: Batch, also: Sequence[Statement] = ()
     ) -> int:
         """Adds a run with its first entry, and returns its key. `Conflict` if the id is taken."""
         statements = [*add_run(opening, claim, batch), *also]
@@ -117,7 +117,7 @@ class Store:
         self._note_end(key, batch)
         return key
 
-    def insert(self, opening: Opening, batch: Batch) -> None:
+    def insert(self, opening: RunStarted, batch: Batch) -> None:
         """Adds a whole run, which nobody holds. `Conflict` if the id is taken."""
         self.database.write(Concurrent(add_run(opening, Claim("", "", 0), batch)))
 
@@ -285,7 +285,7 @@ class Store:
             raise Damaged(self.place, f"its list of runs cannot be read ({problem})") from None
 
 
-def add_run(opening: Opening, claim: Claim, batch: Batch) -> list[Statement]:
+def add_run(opening: RunStarted, claim: Claim, batch: Batch) -> list[Statement]:
     run, parent = opening.run, opening.branch and opening.branch.run
     tags = msgspec.json.encode(opening.tags).decode()
     standing = batch.standing or Standing("running", None, None)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from runback.core.errors import Error
 from runback.core.log.entries import (
-    Closing,
     Entry,
-    Opening,
-    Receipt,
-    Resumption,
-    Rewind,
+    RollbackMarker,
+    RunEnded,
+    RunResumed,
+    RunStarted,
+    StepRecord,
     link_after,
     pack_entry,
 )
@@ -54,7 +54,7 @@ class Writer:
     def create(
         cls,
         store: Store,
-        opening: Opening,
+        opening: RunStarted,
         values: Iterable[Value | None],
         *,
         claim: Claim,
@@ -96,9 +96,9 @@ class Writer:
             for value in values:
                 if value:
                     self._values.setdefault(value.ref.digest, value)
-            if isinstance(entry, Receipt):
+            if isinstance(entry, StepRecord):
                 self._steps.add(entry.number)
-            self._pending[entry.number if isinstance(entry, Receipt) else object()] = entry
+            self._pending[entry.number if isinstance(entry, StepRecord) else object()] = entry
 
     def spool(self, step: int, part: int, data: bytes) -> None:
         with self._staging:
@@ -151,19 +151,23 @@ class Writer:
         finished = [
             step
             for step in spooling
-            if isinstance(receipt := entries.get(step), Receipt) and receipt.status != "unknown"
+            if isinstance(receipt := entries.get(step), StepRecord) and receipt.status != "unknown"
         ]
         standing = next(filter(None, map(self._standing, reversed(entries.values()))), None)
         has_leftovers = any(map(_leaves_something, entries.values()))
         return Batch(self._length, rows, blobs, spooled, finished, standing, has_leftovers)
 
     def _standing(self, entry: Entry) -> Standing | None:
-        if isinstance(entry, Closing):
+        if isinstance(entry, RunEnded):
             return Standing(entry.status, entry.ended, len(self._steps))
-        if isinstance(entry, Rewind) and entry.left is not None:
+        if isinstance(entry, RollbackMarker) and entry.left is not None:
             status = "rolled_back" if entry.is_clean else PARTLY_ROLLED_BACK
             return Standing(status, entry.time, len(self._steps))
-        return Standing("running", None, None) if isinstance(entry, Rewind | Resumption) else None
+        return (
+            Standing("running", None, None)
+            if isinstance(entry, RollbackMarker | RunResumed)
+            else None
+        )
 
     def _confirm(self) -> None:
         assert self._attempt
@@ -192,13 +196,13 @@ class Writer:
 
 def _leaves_something(entry: Entry) -> bool:
     """Whether it tells of something that a rollback or an attempt could not take back."""
-    if isinstance(entry, Receipt):
+    if isinstance(entry, StepRecord):
         if entry.kind != "undo":
             return False
         return bool(entry.facts.get("left")) or (
             entry.status == "error" and "before" in entry.facts
         )
-    return isinstance(entry, Rewind) and bool(entry.left)
+    return isinstance(entry, RollbackMarker) and bool(entry.left)
 
 
 def _require_unpruned(store: Store, run: Recording | None) -> None:

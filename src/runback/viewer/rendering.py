@@ -55,10 +55,10 @@ def _environment(*, is_export: bool) -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    modules = {"phrases": phrases, "summaries": summaries, "values": values}
+    modules = {"formatting": formatting, "summaries": summaries, "values": values}
     modules |= {
         "containment": containment,
-        "guards": guards,
+        "guard_levels": guard_levels,
         "timeline": timeline,
         "overview": overview,
     }

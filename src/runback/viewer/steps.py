@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from runback.core.codec import parse
 from runback.core.compare.difference import Difference
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.records import Run, Step
 from runback.core.replay.divergence import original_world
 from runback.core.values.hashing import Ref
@@ -34,7 +34,7 @@ PARTS = {
 _MESSAGES_SHOWN = 60
 
 
-def ref_of(step: Receipt, part: str) -> Ref | None:
+def ref_of(step: StepRecord, part: str) -> Ref | None:
     """`part` is one of `PARTS`, which are named as in `show --json`."""
     ref: Ref | None = getattr(step, "edits" if part == "edited" else part)
     return ref
@@ -72,9 +72,9 @@ class Details:
     def __init__(self, run: Run, store: Store) -> None:
         self._recording = recording = run._recording
         self._files, self._stale = FilesOf(recording, store), set(original_world(recording))
-        self._previous: dict[int, Receipt] = {}
+        self._previous: dict[int, StepRecord] = {}
         self._prompts: dict[int, Prompt | None] = {}
-        latest: dict[object, Receipt] = {}
+        latest: dict[object, StepRecord] = {}
         for step in recording.every_step:
             if step.kind == "model" or "has_state" in step.facts:
                 # A framework may give each call a parent or a task of its own.
@@ -99,7 +99,7 @@ class Details:
             receipt=[(label.capitalize(), value) for label, value in receipt_of(step, files)],
         )
 
-    def _prompt(self, step: Receipt) -> Prompt | None:
+    def _prompt(self, step: StepRecord) -> Prompt | None:
         """The last few are remembered, since each is the next one's previous."""
         if step.number not in self._prompts:
             self._prompts = dict(list(self._prompts.items())[-3:])
@@ -107,7 +107,7 @@ class Details:
             self._prompts[step.number] = prompt_of(self._recording, step) if is_small else None
         return self._prompts[step.number]
 
-    def _conversation(self, step: Receipt, last: int | None) -> Conversation | None:
+    def _conversation(self, step: StepRecord, last: int | None) -> Conversation | None:
         if (prompt := self._prompt(step)) is None:
             return None
         previous = self._previous.get(step.number)
@@ -128,7 +128,7 @@ class Details:
             also_changed=list(_changed(before, prompt, shared)) if before else [],
         )
 
-    def _state(self, step: Receipt) -> tuple[int, list[Difference]] | None:
+    def _state(self, step: StepRecord) -> tuple[int, list[Difference]] | None:
         before, recording = self._previous.get(step.number), self._recording
         if not before or "has_state" not in step.facts:
             return None

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.records import Run, Step
 from runback.query.summaries import notes_on
 
@@ -45,7 +45,7 @@ def _is_timed(step: Step) -> bool:
     return "unmeasured" not in step.facts
 
 
-def _span(step: Receipt) -> tuple[int, int]:
+def _span(step: StepRecord) -> tuple[int, int]:
     return step.started, max(step.ended or step.started, step.started)
 
 

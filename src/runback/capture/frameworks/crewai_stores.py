@@ -149,7 +149,7 @@ def _use_flows(
 
 def _use_log(name: str, method: Callable[..., Any], log: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Each kickoff empties the log and fills it, so a resume writes it again from the start. Only
-    what another run left there, for `Crew.replay`, is news."""
+    what another run left there, for `WorkerPool.replay`, is news."""
     scope, perform = memory_scope(), partial(method, log, *args, **kwargs)
     if scope is None:
         return perform()

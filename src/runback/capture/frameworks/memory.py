@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from runback.runtime.base.concurrency import ASYNC, SYNC, drive
+from runback.runtime.base.concurrency import ASYNC, SYNC, run_sync
 from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.pipeline.executor import cross
 from runback.runtime.state.call import Call
@@ -53,7 +53,7 @@ class MemoryCall(Call):
 
     def take(self, scope: Scope) -> Any:
         self.crossing = Crossing(scope, self)
-        return drive(cross(self.crossing, SYNC)).unwrap()
+        return run_sync(cross(self.crossing, SYNC)).unwrap()
 
     async def take_async(self, scope: Scope) -> Any:
         self.crossing = Crossing(scope, self)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from runback.core.codec import register
-from runback.runtime.base.concurrency import ASYNC, SYNC, drive
+from runback.runtime.base.concurrency import ASYNC, SYNC, run_sync
 from runback.runtime.base.fingerprints import source_of
 from runback.runtime.extensions.memory.reach import CONTEXTS, Reach, reach_of
 from runback.runtime.extensions.sandbox import is_contained
@@ -112,7 +112,7 @@ class ToolCall(Call):
 
     def take(self) -> Any:
         crossing = self._begin()
-        return drive(cross(crossing, SYNC)).unwrap() if crossing else self.perform()
+        return run_sync(cross(crossing, SYNC)).unwrap() if crossing else self.perform()
 
     async def take_async(self) -> Any:
         crossing = self._begin()

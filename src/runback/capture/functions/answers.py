@@ -19,9 +19,9 @@ from runback.capture.http import encodings, wire
 from runback.capture.http.wire import Head
 from runback.core.errors import Error
 from runback.providers.calls import CallReader
-from runback.runtime.base.concurrency import Answer, Manner
+from runback.runtime.base.concurrency import Concurrency, Outcome
 from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.executor import End, Flow
+from runback.runtime.pipeline.executor import End, StepStream
 
 Render = Callable[[dict[str, Any]], list[Any]]
 """Gives the parts of a response that says this, in the form in which the agent asked for it."""
@@ -29,13 +29,19 @@ Render = Callable[[dict[str, Any]], list[Any]]
 
 class WatchedFlow:
     def __init__(
-        self, flow: Flow, question: Question, manner: Manner, render: Render, *, is_streamed: bool
+        self,
+        flow: StepStream,
+        question: Question,
+        io: Concurrency,
+        render: Render,
+        *,
+        is_streamed: bool,
     ) -> None:
-        self._flow, self._question, self._manner, self._render = flow, question, manner, render
+        self._flow, self._question, self._manner, self._render = flow, question, io, render
         self._gates = question.run.gates
         self._reader = CallReader(question.dialect)
         self._decode: Callable[[bytes], bytes] | None = None
-        self._held: deque[Answer] = deque()
+        self._held: deque[Outcome] = deque()
         self._is_to_hold = self._has_to_hold(is_streamed)
         if self._is_to_hold:
             question.step.call.own_facts = {HELD: True}
@@ -47,7 +53,7 @@ class WatchedFlow:
     def is_over(self) -> bool:
         return self._flow.is_over and not self._held
 
-    async def next(self) -> Answer:
+    async def next(self) -> Outcome:
         if self._is_to_hold:
             self._is_to_hold = False
             self._held = await self._hold()
@@ -81,7 +87,7 @@ class WatchedFlow:
         has_unseen_tools = question.dialect.can_write(question.request) and not question.offered
         return not is_streamed or has_unseen_tools or self._gates.may_hold(question.offered)
 
-    async def _read(self) -> tuple[Answer, list[Entry]]:
+    async def _read(self) -> tuple[Outcome, list[Entry]]:
         """The next part, and the calls that it opens."""
         part, calls = await self._flow.next(), []
         if isinstance(part, End):
@@ -93,8 +99,8 @@ class WatchedFlow:
             calls = self._reader.feed(self._decode(part.value))
         return part, self._question.open_calls(calls)
 
-    async def _hold(self) -> deque[Answer]:
-        parts: deque[Answer] = deque()
+    async def _hold(self) -> deque[Outcome]:
+        parts: deque[Outcome] = deque()
         entries: list[Entry] = []
         while not self._flow.is_over:
             part, opened = await self._read()
@@ -115,13 +121,13 @@ class WatchedFlow:
             return parts
         return self._rewritten([entry for entry in entries if entry not in refusals], refusals)
 
-    def _cut_off(self, parts: deque[Answer], entries: list[Entry]) -> deque[Answer]:
+    def _cut_off(self, parts: deque[Outcome], entries: list[Entry]) -> deque[Outcome]:
         """An answer that broke off is not worth a person's time. The agent gets only the error."""
         for entry in entries:
             self._question.run.withdraw(entry)
         return deque([parts[0], parts[-1]])
 
-    def _rewritten(self, entries: list[Entry], refusals: dict[Entry, str]) -> deque[Answer]:
+    def _rewritten(self, entries: list[Entry], refusals: dict[Entry, str]) -> deque[Outcome]:
         message = self._question.dialect.reply(self._reader.text).message
         lines = [message.text if message else "", *refusals.values()]
         calls = [
@@ -130,7 +136,7 @@ class WatchedFlow:
         ]
         self.served = self._question.step
         parts = self._render({"text": "\n".join(filter(None, lines)), "tool_calls": calls})
-        return deque([*map(Answer, parts), End()])
+        return deque([*map(Outcome, parts), End()])
 
 
 def _not_offered(tool: str) -> Error:

@@ -19,7 +19,7 @@ from runback.capture.functions.pairing import Entry, Pairing, Position
 from runback.core.codec import encode, parse
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
-from runback.providers import Dialect
+from runback.providers import Provider
 from runback.providers.calls import offered_tools
 from runback.providers.conversation import ToolCall
 from runback.providers.loose import Object
@@ -58,7 +58,7 @@ patching.on_finish.append(_end_run)
 class Question:
     """One request to a model, until its answer has been read."""
 
-    def __init__(self, run: Conversations, step: Crossing, dialect: Dialect, request: Object):
+    def __init__(self, run: Conversations, step: Crossing, dialect: Provider, request: Object):
         self.run, self.step, self.dialect, self.request = run, step, dialect, request
 
     @cached_property

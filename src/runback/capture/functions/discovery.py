@@ -28,9 +28,9 @@ from runback.capture.functions.watches import RunTools, Watch, runs, tools_of
 from runback.core.codec import encode
 from runback.core.log import found_tools
 from runback.core.log.found_tools import Rerun
-from runback.core.replay.matcher import Request
+from runback.core.replay.matcher import StepRequest
 from runback.core.values.hashing import Value
-from runback.runtime.base.concurrency import ASYNC, SYNC, drive
+from runback.runtime.base.concurrency import ASYNC, SYNC, run_sync
 from runback.runtime.base.interception import Invocation
 from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.pipeline.denials import require_allowed
@@ -116,7 +116,7 @@ def _on_call(function: FunctionType, invocation: Invocation) -> Any:
     if inspect.iscoroutinefunction(invocation.function):
         return _take_async(run, scope, found)
     with _in_progress(run, scope, found):
-        return drive(cross(found.step, SYNC)).unwrap()
+        return run_sync(cross(found.step, SYNC)).unwrap()
 
 
 def _screen(function: FunctionType, invocation: Invocation) -> None:
@@ -129,7 +129,7 @@ def _screen(function: FunctionType, invocation: Invocation) -> None:
                 name, bound = watch.call.name, matching.bound_arguments(invocation)
                 given, asked = Value.of(encode(bound)), Value.of(encode(watch.call.arguments))
                 needed = scope.session.settings.tool(name).scope
-                request = Request(
+                request = StepRequest(
                     "tool", name, given, True, "", None, scope=needed, model_input=asked
                 )
                 require_allowed(scope.session, request)

@@ -32,16 +32,16 @@ from runback.core.codec import (
 from runback.core.compare.difference import first_difference
 from runback.core.log import found_tools
 from runback.core.log.diagnostics import Gap
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.found_tools import Rerun
-from runback.core.replay.modes.resume import Resuming
+from runback.core.replay.modes.resume import ResumeMode
 from runback.core.replay.sandbox import reaches_out
 from runback.core.values.hashing import digest_of
 from runback.core.values.rope import Rope
-from runback.runtime.base.annotations import schemas_of
-from runback.runtime.base.concurrency import Answer, is_interruption
+from runback.runtime.base.concurrency import Outcome, is_interruption
 from runback.runtime.base.fingerprints import source_of
 from runback.runtime.base.interception import Invocation
+from runback.runtime.base.type_schemas import schemas_of
 from runback.runtime.extensions.memory import changes
 from runback.runtime.extensions.memory.changes import Changes, Unrepeatable
 from runback.runtime.extensions.memory.objects import (
@@ -84,7 +84,7 @@ class FoundCall(Call):
         self.name, self.schema = asked.name, asked.schema
         self.effect = scope.session.settings.is_effect(self.name, True)
         self.source = source_of(invocation.function)
-        self.outcome: Answer | None = None
+        self.outcome: Outcome | None = None
         """What the function gave, if it ran."""
         self.changes: Changes | None = None
         self.rerun: Rerun | None = None
@@ -160,9 +160,11 @@ class FoundCall(Call):
         except BaseException as error:
             if is_interruption(error):
                 raise
-            return self._finish(Answer(error=error))
+            return self._finish(Outcome(error=error))
         return (
-            self._finish_async(value) if inspect.iscoroutine(value) else self._finish(Answer(value))
+            self._finish_async(value)
+            if inspect.iscoroutine(value)
+            else self._finish(Outcome(value))
         )
 
     def _start(self) -> Any:
@@ -180,10 +182,10 @@ class FoundCall(Call):
         except BaseException as error:
             if is_interruption(error):
                 raise
-            return self._finish(Answer(error=error))
-        return self._finish(Answer(value))
+            return self._finish(Outcome(error=error))
+        return self._finish(Outcome(value))
 
-    def _finish(self, outcome: Answer) -> Any:
+    def _finish(self, outcome: Outcome) -> Any:
         self.outcome = outcome
         if self.step.is_new:
             self._note_changes(outcome.value)
@@ -209,7 +211,7 @@ class FoundCall(Call):
         """Whether this call changed something that the other one uses."""
         return bool(self.changes and not self.changes.changed.isdisjoint(other.snapshot.labels))
 
-    def _override(self, own: Answer) -> Answer:
+    def _override(self, own: Outcome) -> Outcome:
         """A fork's `--result`, for a function that had to run all the same."""
         assert self.step.result is not None and self.step.recorded
         recorded, result = self.step.recorded, parse(self.step.result)
@@ -218,7 +220,7 @@ class FoundCall(Call):
             return own
         return adopted(self.step, result, recorded.output)
 
-    def _agree_with_recording(self, own: Answer) -> Answer:
+    def _agree_with_recording(self, own: Outcome) -> Outcome:
         """The function ran again only for its memory, and met today's files. If it gave another
         result for that, the agent still gets the recorded one."""
         recorded, session = self.step.recorded, self._session
@@ -260,7 +262,7 @@ class FoundCall(Call):
     def _doubt_memory(self, cause: str) -> None:
         mode = self._session.mode
         reason = f"{self.name} {cause}, so the agent's memory may be wrong"
-        if isinstance(mode, Resuming) and not mode.has_consent:
+        if isinstance(mode, ResumeMode) and not mode.has_consent:
             reason += " (resume with --yes to accept that)"
             self._session.refuse(Gap(self.step.number, None, reason, "memory"))
         self._session.note_gap(Gap(self.step.number, None, reason, "memory"))
@@ -398,7 +400,7 @@ class FoundCall(Call):
         """Writes the receipt again, with what has come to light since. The later one holds."""
         with self._session.lock:
             if self.step.is_new and self.step.is_over:
-                receipt: Receipt = replace(self.step.receipt, **fields)
+                receipt: StepRecord = replace(self.step.receipt, **fields)
                 self.step.receipt = receipt
                 self._session.scribe.write(receipt, values)
 

@@ -20,14 +20,14 @@ from runback.capture.functions.inferred import input_of
 from runback.capture.functions.pairing import Entry
 from runback.core.codec import Tree, encode
 from runback.core.errors import Error
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.policy.rules import ALLOWED
-from runback.core.replay.matcher import Request
+from runback.core.replay.matcher import StepRequest
 from runback.core.replay.modes.base import Action
-from runback.core.replay.modes.fork import Forking
+from runback.core.replay.modes.fork import ForkMode
 from runback.core.values.hashing import Value
 from runback.providers.conversation import ToolResult
-from runback.runtime.base.concurrency import Answer, Manner
+from runback.runtime.base.concurrency import Concurrency, Outcome
 from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.pipeline.executor import cross
 from runback.runtime.pipeline.functions import marked
@@ -87,7 +87,7 @@ class Gates:
     @property
     def takes_new_steps(self) -> bool:
         mode = self._session.mode
-        return mode.is_live or (isinstance(mode, Forking) and not mode.is_frozen)
+        return mode.is_live or (isinstance(mode, ForkMode) and not mode.is_frozen)
 
     def is_in_history(self, scope: Scope) -> bool:
         """Whether a resumed run has recorded steps of this task still to repeat."""
@@ -127,7 +127,7 @@ class Gates:
             for tool in tools
         )
 
-    def recorded(self, entry: Entry, kind: str) -> list[Receipt]:
+    def recorded(self, entry: Entry, kind: str) -> list[StepRecord]:
         """The call's gates or its inferred step, in the recording that its answer came from."""
         step = entry.step
         if step.action is not Action.SERVE or not step.recorded:
@@ -138,7 +138,7 @@ class Gates:
             if (each.kind, each.name, each.facts["call"]) == (kind, entry.call.name, entry.place)
         ]
 
-    def was_held(self, answer: Receipt) -> bool:
+    def was_held(self, answer: StepRecord) -> bool:
         later = self._by_answer.get(answer.number, ())
         return HELD in answer.facts or any(step.kind == Gate.kind for step in later)
 
@@ -152,7 +152,7 @@ class Gates:
             return False
         return not self.will_be_a_step(call.name)
 
-    async def take(self, entry: Entry, manner: Manner) -> Answer:
+    async def take(self, entry: Entry, io: Concurrency) -> Outcome:
         """The arguments with which the call may go on, or the error that refuses it."""
         recorded = self.recorded(entry, Gate.kind)
         count = max(len(recorded), 1)
@@ -160,7 +160,7 @@ class Gates:
             count += 1
         for _ in range(count):
             step = Crossing(entry.call.scope, Gate(entry))
-            answer = await cross(step, manner)
+            answer = await cross(step, io)
             if answer.error:
                 return answer
             facts = step.recorded.facts if step.is_served and step.recorded else step.noted
@@ -182,9 +182,9 @@ class Gates:
     def _allows(self, tool: str, arguments: dict[str, Any]) -> bool:
         return self._session.mode.rule_on(self._request(tool, arguments)).decision == ALLOWED
 
-    def _request(self, tool: str, arguments: dict[str, Any]) -> Request:
+    def _request(self, tool: str, arguments: dict[str, Any]) -> StepRequest:
         scope, given = self._session.settings.tool(tool).scope, Value.of(encode(arguments))
-        return Request(Gate.kind, tool, given, False, "", None, scope=scope, is_gate=True)
+        return StepRequest(Gate.kind, tool, given, False, "", None, scope=scope, is_gate=True)
 
     def _was_carried_out(self, entry: Entry) -> bool:
         """Whether the call belongs to the history that is being repeated. Today's rules do not
@@ -196,14 +196,14 @@ class Gates:
         with self._session.lock:
             later = (step for step in mode.history.unclaimed() if step.number > asked.number)
             step = next((step for step in later if step.name == entry.call.name), None)
-        if step and isinstance(mode, Forking) and step.number >= mode.change.at:
+        if step and isinstance(mode, ForkMode) and step.number >= mode.change.at:
             return not (mode.change.policy or mode.change.allow_effects)
         return step is not None
 
     @cached_property
-    def _by_answer(self) -> dict[int, list[Receipt]]:
+    def _by_answer(self) -> dict[int, list[StepRecord]]:
         turns = self._session.turns
-        found: dict[int, list[Receipt]] = {}
+        found: dict[int, list[StepRecord]] = {}
         for step in turns.mode.recording.receipts if turns else ():
             if "asked_in" in step.facts:
                 found.setdefault(step.facts["asked_in"], []).append(step)

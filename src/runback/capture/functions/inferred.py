@@ -17,7 +17,7 @@ from runback.core.codec import Tree
 from runback.core.replay.modes.base import Action
 from runback.providers.conversation import ToolResult
 from runback.providers.loose import parse, show
-from runback.runtime.base.concurrency import SYNC, Answer, drive
+from runback.runtime.base.concurrency import SYNC, Outcome, run_sync
 from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.state.call import Call
 from runback.runtime.state.task import Scope, entered
@@ -50,7 +50,7 @@ class InferredCall(Call):
         return self.told
 
     def through(self, function: Callable[..., Any]) -> Any:
-        return _as_value(show(drive(SYNC.consult(lambda: function(**self.input)))))
+        return _as_value(show(run_sync(SYNC.consult(lambda: function(**self.input)))))
 
     def facts(self, output: Any) -> dict[str, Any]:
         return {"inferred": True}
@@ -70,7 +70,7 @@ def take_inferred(
     call = InferredCall(entry, result, effect=effect, is_remote=is_proxied)
     step = Crossing(scope, call)
     if step.is_at_a_gate:
-        drive(step.admit(SYNC))
+        run_sync(step.admit(SYNC))
     output = call.told
     if step.is_served:
         assert step.recorded
@@ -80,7 +80,7 @@ def take_inferred(
     else:
         if step.action is Action.REPLACE:
             output = _from_replacement(step)
-        step.end(Answer(output))
+        step.end(Outcome(output))
     return None if show(output) == show(call.told) else show(output)
 
 

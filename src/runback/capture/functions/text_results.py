@@ -9,12 +9,14 @@ from __future__ import annotations
 from runback.capture.functions import matching
 from runback.core.codec import Tree
 from runback.core.codec.nodes import form_of
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.query import conversations
 
 
-def shaped_like_results(recording: Recording, step: Receipt, text: str) -> tuple[Tree, Tree] | None:
+def shaped_like_results(
+    recording: Recording, step: StepRecord, text: str
+) -> tuple[Tree, Tree] | None:
     """The tool's usual fields with the text in place of the longest text among them, and the result
     that served as the pattern. None if the model is simply told whatever the tool returns."""
     examples = (

@@ -13,7 +13,7 @@ from typing import Any
 
 from runback.capture.guard import files, network, processes, unlabelled
 from runback.capture.guard.scopes import is_outside_live_step, is_watched
-from runback.core.replay.modes.fork import Forking
+from runback.core.replay.modes.fork import ForkMode
 from runback.runtime.base import patching
 from runback.runtime.state.run import Session
 from runback.runtime.state.task import current_scope
@@ -47,7 +47,7 @@ def install() -> None:
 
 def _note_levels(session: Session) -> None:
     """A fork's report is not stored, so its run keeps the levels for the viewer."""
-    if isinstance(session.mode, Forking):
+    if isinstance(session.mode, ForkMode):
         session.note("guards", [session.mode.findings.guard, session.mode.findings.file_guard])
 
 

@@ -27,8 +27,8 @@ from runback.capture.guard.overlay import Overlay
 from runback.capture.guard.sqlite_copies import DatabaseName
 from runback.core.log.diagnostics import Gap
 from runback.core.policy.containment import contains_writes, is_system_path
-from runback.core.replay.modes.base import Frozen
-from runback.core.replay.modes.fork import Forking
+from runback.core.replay.modes.base import ReplayMode
+from runback.core.replay.modes.fork import ForkMode
 from runback.runtime.base import call_sites, patching
 from runback.runtime.base.specs import Job
 from runback.runtime.state.run import Session
@@ -57,7 +57,7 @@ def contain(session: Session, job: Job) -> None:
     is_resume = job.lives is not None
     if job.private is None or not (is_resume or contains_writes(session.mode)):
         return
-    assert isinstance(session.mode, Frozen)
+    assert isinstance(session.mode, ReplayMode)
     with outside():
         install()
         free = [job.private]
@@ -108,7 +108,7 @@ def _report(session: Session) -> None:
     back = session.relocation.back.moved if session.relocation else str
     writes = [replace(write, path=session.redactor.text(back(write.path))) for write in writes]
     session.mode.findings.contained = writes
-    if isinstance(session.mode, Forking):
+    if isinstance(session.mode, ForkMode):
         # A fork's report is not stored, so its run keeps these for the viewer.
         for write in writes[:_MAX_STORED]:
             session.note("contained", [write.path, write.change])

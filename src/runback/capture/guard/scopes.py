@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runback.core.codec.classes import SCRIPT_MODULE
 from runback.core.log.diagnostics import Gap
-from runback.core.replay.modes.resume import Resuming
+from runback.core.replay.modes.resume import ResumeMode
 from runback.runtime.base import call_sites
 from runback.runtime.extensions import sandbox
 from runback.runtime.pipeline.begin import Crossing
@@ -72,7 +72,7 @@ def note_or_refuse(scope: Scope, kind: str, what: str) -> None:
     if not session.is_closed and (step := contained_step(scope)):
         sandbox.withhold(step, _cause(scope, kind, what))
     if (
-        isinstance(session.mode, Resuming)
+        isinstance(session.mode, ResumeMode)
         and not session.mode.has_consent
         and (step := repeated_step(scope))
     ):

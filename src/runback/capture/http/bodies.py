@@ -7,7 +7,7 @@ from collections import deque
 from runback.capture.http import encodings, wire
 from runback.capture.http.exchange import Response
 from runback.capture.http.wire import Head
-from runback.runtime.base.concurrency import Answer
+from runback.runtime.base.concurrency import Outcome
 from runback.runtime.pipeline.executor import End
 
 
@@ -20,7 +20,7 @@ class Body:
         is_encoded_here = as_sent and head.is_decoded
         self.encoding = wire.header(head.headers, "content-encoding") if is_encoded_here else ""
         self._encode = encodings.Encoder(self.encoding)
-        self._fetched: deque[Answer] = deque()
+        self._fetched: deque[Outcome] = deque()
 
     async def prefetch(self) -> None:
         """Ends the step now. An error waits until the client has read that far."""

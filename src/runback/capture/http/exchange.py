@@ -23,11 +23,11 @@ from runback.core.credentials import scrub_url
 from runback.core.errors import Error
 from runback.core.redaction import has_mark
 from runback.core.replay.changes import ModelEdit
-from runback.core.values.path_mapping import Relocation
+from runback.core.values.path_mapping import PathMapping
 from runback.providers import editing
-from runback.runtime.base.concurrency import Answer, Manner
+from runback.runtime.base.concurrency import Concurrency, Outcome
 from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.executor import End, Flow
+from runback.runtime.pipeline.executor import End, StepStream
 from runback.runtime.state.call import Call
 from runback.runtime.state.run import Session, notice_stray
 from runback.runtime.state.task import Scope, current_scope
@@ -72,7 +72,7 @@ def open_flow(
     scope: Scope,
     request: Request,
     send: Send,
-    manner: Manner,
+    io: Concurrency,
     *,
     piecemeal: bool,
     can_read_ahead: bool = False,
@@ -96,11 +96,11 @@ def open_flow(
         call.effect, call.joins_tool = rule.effect, False
     piecemeal = piecemeal and not (can_read_ahead and call.is_of_one_piece)
     step = Crossing(scope, call)
-    flow = Flow.of(step, manner, piecemeal=piecemeal)
+    flow = StepStream.of(step, io, piecemeal=piecemeal)
     if run and isinstance(call, ModelCall):
         question = Question(run, step, call.dialect, call.document)
         is_streamed = not call.is_of_one_piece
-        return WatchedFlow(flow, question, manner, call.saying, is_streamed=is_streamed)
+        return WatchedFlow(flow, question, io, call.saying, is_streamed=is_streamed)
     return flow
 
 
@@ -114,15 +114,15 @@ class Dropped:
         self._parts = _response(404 if request.method == "GET" else 200, "application/json", b"{}")
         self.is_over = False
 
-    async def next(self) -> Answer:
+    async def next(self) -> Outcome:
         self.is_over = not self._parts
-        return End() if self.is_over else Answer(self._parts.pop(0))
+        return End() if self.is_over else Outcome(self._parts.pop(0))
 
     async def close(self) -> None:
         self.is_over = True
 
 
-Response: TypeAlias = Flow | WatchedFlow | Dropped
+Response: TypeAlias = StepStream | WatchedFlow | Dropped
 
 
 def _call_for(
@@ -202,7 +202,7 @@ class HttpCall(Call):
     def revive(self, data: bytes) -> Any:
         return None if data == b"null" else wire.revived_response(data)
 
-    def revive_in(self, moved: Relocation, data: bytes) -> Any:
+    def revive_in(self, moved: PathMapping, data: bytes) -> Any:
         parts = self.revive(data)
         if not parts or not parts[0].is_decoded:
             return parts
@@ -242,7 +242,7 @@ class ModelCall(HttpCall):
         request: Request,
         document: Document,
         send: Send,
-        dialect: providers.Dialect,
+        dialect: providers.Provider,
         headers: dict[str, str] | None = None,
     ):
         super().__init__(request, document, send, headers)

@@ -28,7 +28,7 @@ from runback.capture.outside.sql import Kind
 from runback.capture.outside.tracker import Place, Role, Tracker, place_of
 from runback.capture.outside.transactions import Transactions, outliving
 from runback.core.log.accesses import Access
-from runback.core.replay.modes.base import Frozen
+from runback.core.replay.modes.base import ReplayMode
 from runback.core.values.hashing import digest_of
 from runback.runtime.base import call_sites
 from runback.runtime.extensions.resume.repeated_work import database_stamp, stamp_before_commit
@@ -321,7 +321,7 @@ class Databases:
             return False
         has_shrunk = 0 < (cursor.lastrowid or 0) < (recorded["lastrowid"] or 0)
         mode = self._tracker.session.mode
-        is_on_course = isinstance(mode, Frozen) and mode.is_on_course
+        is_on_course = isinstance(mode, ReplayMode) and mode.is_on_course
         return is_on_course and not has_shrunk and earlier.path not in self._unchanged
 
     def _query(self, statement: Statement, path: str) -> None:

@@ -25,11 +25,11 @@ from runback.capture.outside.tables import WHOLE_FILE
 from runback.core.log import found_tools
 from runback.core.log.accesses import accesses_of
 from runback.core.log.diagnostics import Gap
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.policy.containment import is_system_path
-from runback.core.replay.modes.base import Frozen
-from runback.core.replay.modes.fork import Forking
-from runback.core.replay.modes.rollback import Reaching
+from runback.core.replay.modes.base import ReplayMode
+from runback.core.replay.modes.fork import ForkMode
+from runback.core.replay.modes.rollback import RollbackMode
 from runback.core.replay.sandbox import can_be_run_again
 from runback.runtime.base import call_sites, patching
 from runback.runtime.extensions.resume.repeated_work import is_log_or_cache
@@ -83,7 +83,7 @@ class _Rerun:
     """Knows which of the recorded writes a replay or a fork lacks."""
 
     def __init__(self, session: Session) -> None:
-        assert isinstance(session.mode, Frozen)
+        assert isinstance(session.mode, ReplayMode)
         recording = session.mode.recording
         self._history, self._overlay = session.mode.history, overlays[session]
         self._glance = recording.glance
@@ -97,13 +97,13 @@ class _Rerun:
                 if step.kind == "tool":
                     self.writes[step.number].append(Write(access.path, WHOLE_FILE))
                 step = recording.step(step.parent)
-        self._found: dict[str, deque[Receipt]] = defaultdict(deque)
+        self._found: dict[str, deque[StepRecord]] = defaultdict(deque)
         for step in recording.receipts if self.writes else ():
             if found_tools.is_found(step):
                 self._found[step.name].append(step)
         self.reset: dict[str, set[str]] = {}
         """For each path, the tables whose earlier content the rerun has thrown away."""
-        self._missing: dict[str, dict[str, Receipt]] = {}
+        self._missing: dict[str, dict[str, StepRecord]] = {}
         """For each path and table, the first served step whose write to it is missing."""
 
     def must_run(self, name: str, arguments: dict[str, Any]) -> bool:
@@ -135,7 +135,7 @@ class _Rerun:
             return True
         return any(WHOLE_FILE in self.reset.get(each, ()) for each in _with_parents(path))
 
-    def serve(self, step: Receipt) -> None:
+    def serve(self, step: StepRecord) -> None:
         for write in filter(self._is_lost, self.writes.get(step.number, ())):
             self._missing.setdefault(write.path, {}).setdefault(write.table, step)
             if write.is_temporary:
@@ -160,7 +160,7 @@ class _Rerun:
                     _report(session, step, name)
 
 
-def _report(session: Session, step: Receipt, path: str) -> None:
+def _report(session: Session, step: StepRecord, path: str) -> None:
     findings = session.mode.findings
     if findings.mismatch or findings.stopped:
         return
@@ -170,7 +170,7 @@ def _report(session: Session, step: Receipt, path: str) -> None:
     )
     gap = Gap(step.number, call_sites.location(), reason, "file")
     # A replay that matches all the same has no gap.
-    gaps = findings.gaps if isinstance(session.mode, Forking) else findings.changed_reads
+    gaps = findings.gaps if isinstance(session.mode, ForkMode) else findings.changed_reads
     gaps.append(gap)
 
 
@@ -188,7 +188,7 @@ def install() -> None:
 def _start(session: Session) -> None:
     if session.is_written:
         _recorders[session] = _Recorder()
-    if session in overlays and not (session.is_live or isinstance(session.mode, Reaching)):
+    if session in overlays and not (session.is_live or isinstance(session.mode, RollbackMode)):
         with outside():
             _reruns[session] = _Rerun(session)
 

@@ -13,9 +13,9 @@ from msgspec.structs import astuple
 from runback.capture.guard.scopes import enclosing_step
 from runback.core.log.accesses import TOPIC, Access, Claims, Earlier
 from runback.core.log.diagnostics import Gap
-from runback.core.replay.modes.base import Frozen
-from runback.core.replay.modes.resume import Resuming
-from runback.core.replay.modes.rollback import Reaching
+from runback.core.replay.modes.base import ReplayMode
+from runback.core.replay.modes.resume import ResumeMode
+from runback.core.replay.modes.rollback import RollbackMode
 from runback.runtime.base import call_sites
 from runback.runtime.extensions.resume.repeated_work import is_log_or_cache, reported_writes
 from runback.runtime.state.run import Session
@@ -59,7 +59,7 @@ class Tracker:
         self.claims: Claims | None = None
         self.written_unnoted: set[str] = set()
         """What a recording of an earlier version, which has no notes, may have changed."""
-        if isinstance(session.mode, Frozen):
+        if isinstance(session.mode, ReplayMode):
             with outside():
                 self.earlier = Earlier(session.mode.recording)
                 if not self.earlier.all:
@@ -161,16 +161,16 @@ class Tracker:
         if self.role is Role.REPLAY and not (findings.mismatch or findings.stopped):
             if all(gap.reason != reason for gap in findings.changed_reads):
                 findings.changed_reads.append(Gap(None, call_sites.location(), reason, "file"))
-        elif isinstance(self.session.mode, Resuming) and not self.session.mode.has_consent:
+        elif isinstance(self.session.mode, ResumeMode) and not self.session.mode.has_consent:
             reason += " (resume with --yes to go on with it as it is now)"
             self.session.refuse(Gap(None, call_sites.location(), reason, "file"))
 
 
 def role_of(session: Session) -> Role | None:
     """A fork has a replay's role, since it is one up to its position."""
-    if isinstance(session.mode, Resuming):
+    if isinstance(session.mode, ResumeMode):
         return Role.RESUME
-    if isinstance(session.mode, Reaching):
+    if isinstance(session.mode, RollbackMode):
         return Role.ROLLBACK
     if session.is_live:
         return Role.RECORDING if session.is_written else None

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from runback.capture.guard.scopes import enclosing_step
 from runback.capture.outside.tracker import Place, Tracker, place_of
 from runback.core.log.unfinished import PARTLY
-from runback.core.replay.modes.resume import Resuming
+from runback.core.replay.modes.resume import ResumeMode
 from runback.runtime.extensions.resume.lost_work import may_be_committed
 from runback.runtime.extensions.resume.repeated_work import database_stamp
 from runback.runtime.pipeline.begin import Crossing
@@ -46,7 +46,7 @@ class Transactions:
         """For each connection, the notes of the steps in its open transaction, with the path."""
         self._to_redo: dict[tuple[int, str], int] = {}
         mode = tracker.session.mode
-        if isinstance(mode, Resuming):
+        if isinstance(mode, ResumeMode):
             tracker.void(tracker.session.scope, mode.unfinished.stale)
             for write in mode.writes_to_redo:
                 if not may_be_committed(mode.unfinished, write):

@@ -6,10 +6,10 @@ happens if the agent then needs one.
 
 from __future__ import annotations
 
-import io
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
+from io import IOBase
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,7 +26,7 @@ from runback.capture.processes.results import PIPES, UNREAD, Shape, pipes_of, wi
 from runback.core.errors import Stop
 from runback.core.log.diagnostics import Gap
 from runback.runtime.base import call_sites
-from runback.runtime.base.concurrency import ASYNC, SYNC, Manner, drive
+from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
 from runback.runtime.base.patching import patch, replace
 from runback.runtime.pipeline.executor import take, take_async
 from runback.runtime.state.task import Scope, current_scope
@@ -148,7 +148,7 @@ class _Handle:
         operation = Operation(pipe, name, args, kwargs)
         if (scope := scope_for_process()) is None:
             return self._call_live(operation)
-        call = self._step(operation, lambda: drive(self._perform(operation, SYNC)))
+        call = self._step(operation, lambda: run_sync(self._perform(operation, SYNC)))
         return self._result(operation, call, take(scope, call))
 
     async def _do_async(self, pipe: str | None, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -173,12 +173,12 @@ class _Handle:
             return Shape({**blank, "result": ""}, "result", self._is_text)
         return Shape(blank, None, self._is_text, returns_status=method in ("wait", "poll"))
 
-    async def _perform(self, operation: Operation, manner: Manner) -> dict[str, Any]:
+    async def _perform(self, operation: Operation, io: Concurrency) -> dict[str, Any]:
         if not (self.is_live or self.lost.can_answer(operation, self.returncode)):
-            await self._restart(operation, manner)
+            await self._restart(operation, io)
         if self.is_live:
             result = self._call_live(operation)
-            result = await result if manner.is_async else result
+            result = await result if io.is_async else result
             returncode = self.running.returncode
         else:
             result = self.lost.answer(operation, self.returncode, self._pipe_names)
@@ -188,18 +188,18 @@ class _Handle:
             output.update(result=None, stdout=result[0], stderr=result[1])
         return output
 
-    async def _restart(self, operation: Operation, manner: Manner) -> None:
+    async def _restart(self, operation: Operation, io: Concurrency) -> None:
         scope = current_scope()
         assert scope and scope.step
         if not self._may_restart:
-            await self.lost.require_leave_to_restart(scope.step, manner)
+            await self.lost.require_leave_to_restart(scope.step, io)
             self._may_restart = True
         if operation.method in SIGNALS:
             # It is not started only to be ended.
             self.returncode = -1
             self.lost.end(None)
             return
-        if self._is_async and not manner.is_async:
+        if self._is_async and not io.is_async:
             # A write is not awaited, so it is kept until the agent awaits something.
             return
         process = self._start_again()
@@ -255,7 +255,7 @@ class _Pipe:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._live) if self._live else io.IOBase
+        return type(self._live) if self._live else IOBase
 
     def __getattr__(self, name: str) -> Any:
         if name in (*_READS, *_ACTS):

@@ -8,12 +8,12 @@ done, the process is started again, and is brought to where the agent had got wi
 
 from __future__ import annotations
 
-import io
+from io import BytesIO, IOBase, StringIO
 from typing import Any, NamedTuple
 
 from runback.core.log.diagnostics import Gap, Wait
 from runback.core.log.ledger import NOT_DONE
-from runback.runtime.base.concurrency import Manner
+from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.pipeline import gates
 from runback.runtime.pipeline.begin import Crossing
 
@@ -41,12 +41,12 @@ class LostProcess:
         """What the agent has done with its pipes."""
         self._program, self._is_repeatable = program, is_repeatable
         self._empty: str | bytes = "" if is_text else b""
-        self._unread: io.IOBase | None = None
+        self._unread: IOBase | None = None
 
     def end(self, unread: Any) -> None:
         """A person has said that it ended. `unread` is what it printed that the agent may read."""
         text = unread or self._empty
-        self._unread = io.StringIO(text) if isinstance(text, str) else io.BytesIO(text)
+        self._unread = StringIO(text) if isinstance(text, str) else BytesIO(text)
 
     def can_answer(self, operation: Operation, returncode: int | None) -> bool:
         if self._unread is not None:
@@ -69,7 +69,7 @@ class LostProcess:
             return unread.readlines() if operation.method == "readlines" else unread.readline()
         return unread.read(*operation.args)
 
-    async def require_leave_to_restart(self, step: Crossing, manner: Manner) -> None:
+    async def require_leave_to_restart(self, step: Crossing, io: Concurrency) -> None:
         """Returns only if the process may be started again. Otherwise it stops the run."""
         session = step.session
         if not session.is_live or step.request.is_part or self._has_unseen_input(step):
@@ -90,7 +90,7 @@ class LostProcess:
             f"may not have done its work (--not-done {again})"
         )
         step.noted[WAS_LOST] = True
-        await gates.park(step, manner, Wait(step.number, step.call.name, "settle", reason))
+        await gates.park(step, io, Wait(step.number, step.call.name, "settle", reason))
 
     def _has_unseen_input(self, step: Crossing) -> bool:
         """What was written to it inside a tool that has since been served is not in `earlier`."""

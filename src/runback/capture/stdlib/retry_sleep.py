@@ -16,7 +16,7 @@ from typing import Any
 
 from runback.capture.outside.tracker import Place, place_of
 from runback.capture.stdlib.tasks import task_of
-from runback.core.replay.modes.live_replay import Probing
+from runback.core.replay.modes.live_replay import LiveReplayMode
 from runback.runtime.base import call_sites
 from runback.runtime.base.concurrency import is_on_loop
 from runback.runtime.base.patching import patch, replace, when_imported
@@ -44,7 +44,11 @@ def _skip(scope: Scope, seconds: float) -> bool:
     assert session.turns
     mode = session.turns.mode
     # A live replay and a live step ask today's world, which a sleep may be waiting for.
-    if isinstance(mode, Probing) or place_of(scope) is Place.LIVE_STEP or not mode.is_on_course:
+    if (
+        isinstance(mode, LiveReplayMode)
+        or place_of(scope) is Place.LIVE_STEP
+        or not mode.is_on_course
+    ):
         return False
     if call_sites.users_caller(()) is None or _may_race(scope):
         return False

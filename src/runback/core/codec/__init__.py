@@ -4,7 +4,7 @@ A JSON value stands for itself. Anything else is a node `{"$runback": form, "val
 dict that could be mistaken for a node is written as one. JSON was chosen over a binary format
 because it has no length prefixes: a conversation that grew still starts with the same bytes.
 
-There is no lossy fallback. What cannot be stored leaves an `unstorable` node and a `Hole`.
+There is no lossy fallback. What cannot be stored leaves an `unstorable` node and a `UnserializableField`.
 """
 
 from runback.core.codec.arguments import ArgumentEncoder, Arguments
@@ -12,16 +12,24 @@ from runback.core.codec.decode import Undecodable, decode, decode_leniently
 from runback.core.codec.edits import overwrite
 from runback.core.codec.encode import encode, encode_checked
 from runback.core.codec.forms import register
-from runback.core.codec.nodes import TAG, Encoded, Hole, Tree, join_path, parse, serialise
+from runback.core.codec.nodes import (
+    TAG,
+    Encoded,
+    Tree,
+    UnserializableField,
+    join_path,
+    parse,
+    serialise,
+)
 
 __all__ = [
     "TAG",
     "ArgumentEncoder",
     "Arguments",
     "Encoded",
-    "Hole",
     "Tree",
     "Undecodable",
+    "UnserializableField",
     "decode",
     "decode_leniently",
     "encode",

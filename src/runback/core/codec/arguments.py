@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from runback.core.codec.encode import MAX_BYTES, Walk, has_plain_keys
-from runback.core.codec.nodes import Hole, Tree, serialise
+from runback.core.codec.nodes import Tree, UnserializableField, serialise
 from runback.core.values.rope import Rope
 
 _LONG = 8
@@ -91,7 +91,7 @@ class Arguments(NamedTuple):
     step: str
     values: dict[str, Any]
     rope: Rope
-    holes: tuple[Hole, ...]
+    holes: tuple[UnserializableField, ...]
     shadow: Any
 
 

@@ -15,8 +15,8 @@ from runback.core.codec.nodes import (
     TAG,
     UNSTORABLE,
     Encoded,
-    Hole,
     Tree,
+    UnserializableField,
     holes_in,
     parse,
     serialise,
@@ -45,10 +45,10 @@ def encode_checked(value: object) -> Encoded:
     try:
         copy = Decoder(walk.classes).value(parse(encoded.data), ())
     except Undecodable as problem:
-        return Encoded(encoded.data, (Hole(problem.path, problem.reason),))
+        return Encoded(encoded.data, (UnserializableField(problem.path, problem.reason),))
     if isinstance(value, BaseException) and not _same_message(value, copy):
         reason = f"{name_of(type(value))} keeps part of its message where it cannot be read"
-        return Encoded(encoded.data, (Hole("", reason),))
+        return Encoded(encoded.data, (UnserializableField("", reason),))
     return encoded
 
 

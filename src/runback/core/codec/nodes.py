@@ -19,7 +19,7 @@ parse = msgspec.json.Decoder().decode
 serialise = msgspec.json.Encoder().encode
 
 
-class Hole(msgspec.Struct, frozen=True, array_like=True):
+class UnserializableField(msgspec.Struct, frozen=True, array_like=True):
     """A part of a value that could not be stored."""
 
     path: str
@@ -30,7 +30,7 @@ class Encoded(msgspec.Struct, frozen=True):
     """A value as it is stored. Inside another value, it stands for what it encodes."""
 
     data: bytes
-    holes: tuple[Hole, ...] = ()
+    holes: tuple[UnserializableField, ...] = ()
 
 
 def form_of(tree: Tree) -> str | None:
@@ -58,9 +58,9 @@ def join_path(part: str, path: str) -> str:
     return f"{part}.{path}" if path and not path.startswith("[") else part + path
 
 
-def holes_in(tree: Tree, path: Path = ()) -> Iterator[Hole]:
+def holes_in(tree: Tree, path: Path = ()) -> Iterator[UnserializableField]:
     if form_of(tree) == UNSTORABLE:
-        yield Hole(spell(path), tree["value"])
+        yield UnserializableField(spell(path), tree["value"])
     elif type(tree) is dict:
         for key, child in tree.items():
             yield from holes_in(child, descend(tree, key, path))

@@ -16,9 +16,9 @@ from typing import Any
 
 import msgspec
 
-from runback.core.log.entries import Closing, Receipt, Resumption
+from runback.core.log.entries import RunEnded, RunResumed, StepRecord
 from runback.core.log.recording import Recording
-from runback.core.replay.matcher import History
+from runback.core.replay.matcher import StepMatcher
 
 TOPIC = "accesses"
 ABSENT = -1
@@ -94,11 +94,13 @@ class Earlier:
 
     def __init__(self, recording: Recording) -> None:
         self.all = accesses_of(recording)
-        closings = [entry for entry in recording.entries if isinstance(entry, Closing | Resumption)]
+        closings = [
+            entry for entry in recording.entries if isinstance(entry, RunEnded | RunResumed)
+        ]
         last = closings[-1] if closings else None
-        self.was_killed = not isinstance(last, Closing) or last.status == "interrupted"
+        self.was_killed = not isinstance(last, RunEnded) or last.status == "interrupted"
         self._committed = {id for a in self.all if a.verb == "committed" for id in a.value}
-        self._steps: dict[str, list[Receipt]] = defaultdict(list)
+        self._steps: dict[str, list[StepRecord]] = defaultdict(list)
         for step in recording.receipts:
             if step.number not in recording.timeline.optional:
                 self._steps[step.task].append(step)
@@ -109,7 +111,7 @@ class Earlier:
     def has_steps(self, task: str) -> bool:
         return task in self._steps
 
-    def neighbours(self, access: Access) -> tuple[Receipt | None, Receipt | None]:
+    def neighbours(self, access: Access) -> tuple[StepRecord | None, StepRecord | None]:
         """The steps of its task just before and just after it."""
         steps = self._steps.get(access.task, [])
         index = bisect_right(steps, access.after, key=lambda step: step.number)
@@ -129,7 +131,7 @@ class Earlier:
 class Claims:
     """Pairs the accesses of an agent that runs again with the earlier ones."""
 
-    def __init__(self, earlier: Earlier, history: History) -> None:
+    def __init__(self, earlier: Earlier, history: StepMatcher) -> None:
         self._earlier, self._history = earlier, history
         self.has_gone_live = False
         self._live_tasks: set[str] = set()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from runback.core.log.entries import Receipt, with_refs
+from runback.core.log.entries import StepRecord, with_refs
 from runback.core.settings import LEVELS, Settings
 from runback.core.values.hashing import NOT_CAPTURED, UNCAPTURED, Ref
 
@@ -29,7 +29,7 @@ class Capture:
         self._settings = settings
         self._within: dict[int, str] = {}
 
-    def level(self, step: Receipt) -> str:
+    def level(self, step: StepRecord) -> str:
         """What a tool does beneath it says as much as its own answer, and is kept no more fully."""
         own = self._settings.capture_level(step.kind, step.name)
         level = max(own, self._within.get(step.parent, "full"), key=LEVELS.index)
@@ -37,6 +37,6 @@ class Capture:
             self._within[step.number] = level
         return level
 
-    def limited(self, step: Receipt) -> Receipt:
+    def limited(self, step: StepRecord) -> StepRecord:
         level = self.level(step)
         return step if level == "full" else with_refs(step, lambda ref: at_level(ref, level))

@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 
 from runback.core.log import ledger
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.usage import usage_of
-from runback.core.replay.matcher import Request
+from runback.core.replay.matcher import StepRequest
 from runback.core.settings import CheckpointRules
 
 
@@ -25,7 +25,7 @@ class Schedule:
         self._since, self._steps = started, 0
         self._slow: set[str] = set()
 
-    def due(self, request: Request, now: int) -> str | None:
+    def due(self, request: StepRequest, now: int) -> str | None:
         """The name of the checkpoint to take before this step, if any."""
         rules = self._rules
         is_due = (
@@ -61,11 +61,11 @@ class Checkpoint(msgspec.Struct, frozen=True):
     usage: dict[str, Any]
 
 
-def name_of(step: Receipt) -> str | None:
+def name_of(step: StepRecord) -> str | None:
     return step.name if step.kind == "checkpoint" else step.checkpoint
 
 
-def position_of(step: Receipt) -> int:
+def position_of(step: StepRecord) -> int:
     """Going back to a checkpoint keeps it. Going back to another step is to just before it."""
     return step.number + (step.kind == "checkpoint")
 

@@ -100,7 +100,7 @@ class Withholding(msgspec.Struct, frozen=True):
     """Where that line goes."""
 
 
-class Findings(msgspec.Struct):
+class RunDiagnostics(msgspec.Struct):
     """Gathered while the agent runs. It is plain data, so it can cross a process boundary."""
 
     mismatch: Mismatch | None = None

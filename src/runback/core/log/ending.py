@@ -8,21 +8,21 @@ import msgspec
 
 from runback.core.codec import encode
 from runback.core.log.capture_levels import outcome_at_level
-from runback.core.log.diagnostics import Findings
-from runback.core.log.entries import Closing
+from runback.core.log.diagnostics import RunDiagnostics
+from runback.core.log.entries import RunEnded
 from runback.core.redaction import Redactor
 from runback.core.settings import Settings
 from runback.core.values.hashing import Value
 
 
 class Ending(NamedTuple):
-    findings: Findings
+    findings: RunDiagnostics
     outcome: dict[str, Any]
     status: str
     sources: dict[str, Any]
     time: int
 
-    def entry(self, settings: Settings, redactor: Redactor) -> tuple[Closing, list[Value]]:
+    def entry(self, settings: Settings, redactor: Redactor) -> tuple[RunEnded, list[Value]]:
         findings, outcome, status = self[:3]
         if reason := findings.stopped or findings.mismatch:
             kept = {"stdout": outcome["stdout"]}
@@ -33,4 +33,4 @@ class Ending(NamedTuple):
                 outcome["waits"] = msgspec.to_builtins(findings.waits)
         told = redactor.value(encode(outcome_at_level(outcome, settings.capture_level("agent"))))
         sources = Value.of(encode(self.sources), is_common=True)
-        return Closing(status, self.time, told.ref, sources.ref), [told, sources]
+        return RunEnded(status, self.time, told.ref, sources.ref), [told, sources]

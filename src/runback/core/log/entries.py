@@ -36,7 +36,7 @@ class _Entry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
         return ()
 
 
-class Branch(_Entry, frozen=True):
+class ForkPoint(_Entry, frozen=True):
     """Where a fork leaves its parent. `length` and `link` pin the parent's journal as it was."""
 
     run: str
@@ -45,7 +45,7 @@ class Branch(_Entry, frozen=True):
     link: bytes
 
 
-class Opening(_Entry, frozen=True, tag=0):
+class RunStarted(_Entry, frozen=True, tag=0):
     run: str
     name: str
     started: int
@@ -54,7 +54,7 @@ class Opening(_Entry, frozen=True, tag=0):
     input: Ref | None = None
     tags: dict[str, str] = {}
     identity: str | None = None
-    branch: Branch | None = None
+    branch: ForkPoint | None = None
     policy: Ref | None = None
     """The settings, where there was a file of them."""
 
@@ -62,7 +62,7 @@ class Opening(_Entry, frozen=True, tag=0):
         return self.launch, self.conditions, self.input, self.policy
 
 
-class Receipt(_Entry, frozen=True, tag=1):
+class StepRecord(_Entry, frozen=True, tag=1):
     """A step as it stood when written. Of two receipts with one number, the later holds."""
 
     number: int
@@ -123,7 +123,7 @@ class Receipt(_Entry, frozen=True, tag=1):
         )
 
 
-class Closing(_Entry, frozen=True, tag=2):
+class RunEnded(_Entry, frozen=True, tag=2):
     status: str
     ended: int
     outcome: Ref
@@ -144,7 +144,7 @@ class Note(_Entry, frozen=True, tag=3):
         return (self.items,)
 
 
-class Resumption(_Entry, frozen=True, tag=4):
+class RunResumed(_Entry, frozen=True, tag=4):
     """The run goes on. An earlier closing no longer holds, and a rollback takes effect."""
 
     started: int
@@ -159,7 +159,7 @@ class Resumption(_Entry, frozen=True, tag=4):
         return self.conditions, self.policy
 
 
-class Rewind(_Entry, frozen=True, tag=5):
+class RollbackMarker(_Entry, frozen=True, tag=5):
     """A rollback to just before step `at`. It is written when it begins, and again when it ends."""
 
     at: int
@@ -186,7 +186,7 @@ class Snapshot(_Entry, frozen=True, tag=6):
     commit: str | None = None
 
 
-class Pruning(_Entry, frozen=True, tag=7):
+class ContentPruned(_Entry, frozen=True, tag=7):
     """The run's content was removed. Nothing but another of these follows one."""
 
     time: int
@@ -203,19 +203,28 @@ class Pruning(_Entry, frozen=True, tag=7):
         return self.values
 
 
-Entry: TypeAlias = Opening | Receipt | Closing | Note | Resumption | Rewind | Snapshot | Pruning
+Entry: TypeAlias = (
+    RunStarted
+    | StepRecord
+    | RunEnded
+    | Note
+    | RunResumed
+    | RollbackMarker
+    | Snapshot
+    | ContentPruned
+)
 
 unpack_entry = msgspec.msgpack.Decoder(Entry).decode
 _pack = msgspec.msgpack.Encoder().encode
-_SELDOM = Receipt.__struct_fields__.index("origin")
-_USUAL = Receipt.__struct_defaults__[_SELDOM - len(Receipt.__struct_fields__) :]
+_SELDOM = StepRecord.__struct_fields__.index("origin")
+_USUAL = StepRecord.__struct_defaults__[_SELDOM - len(StepRecord.__struct_fields__) :]
 
 
 def pack_entry(entry: Entry) -> bytes:
     """Most receipts need none of their later fields, and are stored without them."""
-    if type(entry) is Receipt and (fields := astuple(entry))[_SELDOM:] == _USUAL:
+    if type(entry) is StepRecord and (fields := astuple(entry))[_SELDOM:] == _USUAL:
         usual = [_short(field) if type(field) is Ref else field for field in fields[:_SELDOM]]
-        return _pack((Receipt.__struct_config__.tag, *usual))
+        return _pack((StepRecord.__struct_config__.tag, *usual))
     return _pack(entry)
 
 

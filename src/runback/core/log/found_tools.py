@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.replay.sandbox import reaches_out
 
 
@@ -29,26 +29,26 @@ class Rerun(enum.StrEnum):
     NOT_THE_TOOL = "not the tool"
 
 
-def is_found(step: Receipt) -> bool:
+def is_found(step: StepRecord) -> bool:
     return "function" in step.facts and step.kind == "tool"
 
 
-def is_inferred(step: Receipt) -> bool:
+def is_inferred(step: StepRecord) -> bool:
     return "inferred" in step.facts
 
 
-def has_finished(step: Receipt) -> bool:
+def has_finished(step: StepRecord) -> bool:
     """Whether it is a found tool whose own function ran to its end."""
     has_run = step.origin != "simulated" and "settled" not in step.facts
     return is_found(step) and has_run and step.status in ("ok", "error")
 
 
-def has_other_memory(step: Receipt, fingerprint: str | None) -> bool:
+def has_other_memory(step: StepRecord, fingerprint: str | None) -> bool:
     recorded = step.facts.get("memory")
     return bool(recorded and fingerprint and recorded != fingerprint)
 
 
-def must_rerun(step: Receipt) -> bool:
+def must_rerun(step: StepRecord) -> bool:
     """Whether serving this step would leave the agent without its result or its memory."""
     if not has_finished(step):
         return False

@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.timeline import Timeline, ancestors
-from runback.core.policy.rules import Ruling
+from runback.core.policy.rules import PolicyDecision
 
 NOT_DONE = "not_done"
 """As the fact `settled`: the effect is known not to have taken place."""
 
 
-def undone_by(steps: Iterable[Receipt]) -> dict[int, int]:
+def undone_by(steps: Iterable[StepRecord]) -> dict[int, int]:
     """For each effect that was taken back, the `undo` step that did it."""
     return {n: step.number for step in steps if step.status == "ok" for n in step.undoes}
 
 
-def may_have_acted(step: Receipt) -> bool:
+def may_have_acted(step: StepRecord) -> bool:
     """Only an effect with a key counts: a request or a process inside it is part of it."""
     never_began = step.status in ("denied", "withheld") or "waits_for" in step.facts
-    never_began |= Ruling(step.facts.get("ruling", "")).refuses
+    never_began |= PolicyDecision(step.facts.get("ruling", "")).refuses
     is_cleared = never_began or step.facts.get("settled") == NOT_DONE
     return step.effect and step.kind != "undo" and "key" in step.facts and not is_cleared
 
@@ -29,13 +29,13 @@ def may_have_acted(step: Receipt) -> bool:
 class Debt(NamedTuple):
     """An effect that is to be taken back."""
 
-    effect: Receipt
+    effect: StepRecord
     covers: tuple[int, ...]
     """Its own number, and those of the effects inside it that its undo answers for."""
 
 
 def debts(
-    steps: Mapping[int, Receipt], among: Iterable[int], has_undo: Callable[[Receipt], bool]
+    steps: Mapping[int, StepRecord], among: Iterable[int], has_undo: Callable[[StepRecord], bool]
 ) -> list[Debt]:
     """Latest first. The undo of an effect that finished answers for everything inside it."""
     undone = undone_by(steps.values())
@@ -54,7 +54,7 @@ def debts(
     return [Debt(steps[number], tuple(covers[number])) for number in reversed(covers)]
 
 
-def outstanding(timeline: Timeline) -> list[Receipt]:
+def outstanding(timeline: Timeline) -> list[StepRecord]:
     """The effects that still stand although the run went back to before them."""
     steps = timeline.steps
     left = timeline.left.union(*(step.facts.get("left", ()) for step in steps.values()))
@@ -75,7 +75,7 @@ def doubts(timeline: Timeline) -> dict[str, list[int]]:
     return found
 
 
-def attempt_around(steps: Iterable[Receipt], at: int) -> int:
+def attempt_around(steps: Iterable[StepRecord], at: int) -> int:
     """The position, or the start of the attempt that it lies in, if that was taken back. From in
     between, a resumed agent would be served effects that have been undone."""
     for step in sorted(steps, key=lambda step: -step.facts.get("of", 0)):

@@ -16,23 +16,23 @@ from msgspec.structs import replace
 
 from runback.core.log import ledger
 from runback.core.log.diagnostics import Wait
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
-from runback.core.log.rollbacks import Rollback, Undoing
+from runback.core.log.rollbacks import Rollback, UndoResult
 
 REPORTS = "rollbacks"
 """The topic of the notes that hold the report of each finished rollback."""
 
 
-def is_in_doubt(step: Receipt) -> bool:
+def is_in_doubt(step: StepRecord) -> bool:
     """Whether the effect raised or has no outcome, and no person has said that it took place."""
     return step.status != "ok" and step.facts.get("settled") != "person"
 
 
-def failed_restores(recording: Recording) -> list[Receipt]:
+def failed_restores(recording: Recording) -> list[StepRecord]:
     """The restores that left files behind, unless they were closed or made again since."""
     undone = ledger.undone_by(recording.every_step)
-    failed: dict[int, Receipt] = {}
+    failed: dict[int, StepRecord] = {}
     for step in recording.every_step:
         if step.kind == "undo" and "before" in step.facts:
             position = step.facts["before"]
@@ -76,7 +76,7 @@ def commands_for(recording: Recording, wait: Wait) -> list[str]:
     return commands
 
 
-def covered_by(recording: Recording, step: Receipt) -> tuple[int, ...]:
+def covered_by(recording: Recording, step: StepRecord) -> tuple[int, ...]:
     """The steps that are taken back once this leftover is."""
     if step.kind == "undo":
         return step.number, *step.undoes
@@ -92,7 +92,7 @@ def latest_report(recording: Recording) -> Rollback | None:
     report, closings = reports[-1], _closings(recording)
     undone = ledger.undone_by(recording.every_step)
 
-    def today(fate: Undoing) -> Undoing:
+    def today(fate: UndoResult) -> UndoResult:
         step = recording.step(fate.step)
         if fate.status == "undone" or step is None:
             return fate
@@ -117,7 +117,7 @@ def has_files_left(recording: Recording) -> bool:
     return any(not step.parent for step in failed_restores(recording))
 
 
-def _wait_for(step: Receipt, fate: Undoing | None) -> Wait:
+def _wait_for(step: StepRecord, fate: UndoResult | None) -> Wait:
     status, reason = (fate.status, fate.reason) if fate else ("unknown", None)
     if status == "unknown" and is_in_doubt(step):
         why = reason or "it is not known whether it took place"
@@ -127,7 +127,7 @@ def _wait_for(step: Receipt, fate: Undoing | None) -> Wait:
     return Wait(step.number, step.name, "undo", f"was not taken back: {reason}")
 
 
-def _files_left_by(recording: Recording, restore: Receipt) -> str:
+def _files_left_by(recording: Recording, restore: StepRecord) -> str:
     output = _output_of(recording, restore) or {}
     paths = [str(each["path"]) for each in output.get("skipped", ())]
     if len(paths) > 10:
@@ -135,13 +135,13 @@ def _files_left_by(recording: Recording, restore: Receipt) -> str:
     return f"could not put every file back: {', '.join(paths) or 'see the step'}"
 
 
-def _output_of(recording: Recording, step: Receipt) -> Any:
+def _output_of(recording: Recording, step: StepRecord) -> Any:
     if step.output and recording.has(step.output):
         return recording.value(step.output)
     return None
 
 
-def _closings(recording: Recording) -> dict[int, Receipt]:
+def _closings(recording: Recording) -> dict[int, StepRecord]:
     return {step.facts["closes"]: step for step in recording.every_step if "closes" in step.facts}
 
 
@@ -152,12 +152,12 @@ def _reports(recording: Recording) -> list[Rollback]:
     return []
 
 
-def _latest_fates(recording: Recording) -> dict[int, Undoing]:
-    fates: list[Undoing] = []
+def _latest_fates(recording: Recording) -> dict[int, UndoResult]:
+    fates: list[UndoResult] = []
     for step in recording.every_step:
         if step.kind == "undo" and step.facts.get("left"):
             with suppress(msgspec.ValidationError):
-                fates += msgspec.convert(_output_of(recording, step), list[Undoing])
+                fates += msgspec.convert(_output_of(recording, step), list[UndoResult])
     for report in _reports(recording):
         fates += report.effects
     return {fate.step: fate for fate in fates}

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 
 
 class Overlaps:
-    def __init__(self, steps: Iterable[Receipt]) -> None:
-        self.running_beside: dict[int, list[Receipt]] = {}
+    def __init__(self, steps: Iterable[StepRecord]) -> None:
+        self.running_beside: dict[int, list[StepRecord]] = {}
         """For each step, those that were running when it began, except the steps around it."""
         self.snapshot_after: dict[int, bytes] = {}
         """For a step that left no other running: the snapshot from which the next step began."""
-        running: list[Receipt] = []
+        running: list[StepRecord] = []
         around: dict[int, set[int]] = {}
         for step in sorted(steps, key=lambda step: step.started):
             around[step.number] = {step.parent, *around.get(step.parent, ())}

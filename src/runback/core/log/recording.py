@@ -13,20 +13,20 @@ from runback.core.credentials import is_secret_variable
 from runback.core.errors import Unavailable
 from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import (
-    Closing,
+    ContentPruned,
     Entry,
-    Opening,
-    Pruning,
-    Receipt,
-    Resumption,
+    RunEnded,
+    RunResumed,
+    RunStarted,
     Snapshot,
+    StepRecord,
     moment,
 )
 from runback.core.log.nondeterministic import Reading
 from runback.core.log.timeline import Timeline
 from runback.core.settings import DEFAULTS, Settings
 from runback.core.values.hashing import EXPIRED, NOT_CAPTURED, Ref
-from runback.core.values.path_mapping import Relocation
+from runback.core.values.path_mapping import PathMapping
 
 BASE_URL_NAMES = ("_BASE_URL", "_API_BASE", "OPENAI_ENDPOINT")
 
@@ -66,7 +66,7 @@ class Launch(msgspec.Struct, frozen=True, omit_defaults=True):
     records_memory: bool = False
     """Whether the OpenAI Agents SDK's sessions and CrewAI's stores are steps in it."""
 
-    def moved(self, relocation: Relocation) -> Launch:
+    def moved(self, relocation: PathMapping) -> Launch:
         """With its paths in the copy."""
         move = relocation.moved
         return msgspec.structs.replace(
@@ -96,10 +96,10 @@ def _settings(stored: bytes) -> Settings:
 
 
 class Recording(msgspec.Struct, frozen=True):
-    opening: Opening
+    opening: RunStarted
     entries: tuple[Entry, ...]
     timeline: Timeline
-    receipts: tuple[Receipt, ...]
+    receipts: tuple[StepRecord, ...]
     """The steps on the run's path, by number. A fork's begin with those that it shares."""
     read: Callable[[Ref], bytes]
     spooled: Callable[[int], list[bytes]]
@@ -109,13 +109,13 @@ class Recording(msgspec.Struct, frozen=True):
     length: int
     link: bytes
     parent: Recording | None = None
-    pruning: Pruning | None = None
+    pruning: ContentPruned | None = None
     lasting: frozenset[bytes] = frozenset()
     """Once it is pruned: the digests of the values that have not expired."""
     is_foreign: bool = False
     has_files: bool = True
     """False if its snapshots were left out of its bundle."""
-    shipment: Relocation | None = None
+    shipment: PathMapping | None = None
     """On a cluster's worker: the copy of the agent's code, to which `launch` then leads."""
 
     @property
@@ -123,11 +123,11 @@ class Recording(msgspec.Struct, frozen=True):
         return self.opening.run
 
     @property
-    def closing(self) -> Closing | None:
+    def closing(self) -> RunEnded | None:
         return self.timeline.closing
 
     @property
-    def every_step(self) -> list[Receipt]:
+    def every_step(self) -> list[StepRecord]:
         """With those that a rollback took off the path, and its own."""
         return [self.timeline.steps[number] for number in sorted(self.timeline.steps)]
 
@@ -139,7 +139,7 @@ class Recording(msgspec.Struct, frozen=True):
 
     def resumed(self, at: int | None = None, optional: tuple[int, ...] = ()) -> Recording:
         """The recording as it will read once the run is resumed."""
-        timeline = Timeline((*self.entries, Resumption(1 << 62, at=at, optional=optional)))
+        timeline = Timeline((*self.entries, RunResumed(1 << 62, at=at, optional=optional)))
         return msgspec.structs.replace(self, timeline=timeline, receipts=timeline.path)
 
     def settings_at(self, time: int) -> Settings:
@@ -205,7 +205,7 @@ class Recording(msgspec.Struct, frozen=True):
         notes = (note for note in self.timeline.notes if note.topic == topic and not self.pruning)
         return [item for note in notes for item in self.value(note.items)]
 
-    def step(self, number: int | None) -> Receipt | None:
+    def step(self, number: int | None) -> StepRecord | None:
         return self.timeline.steps.get(number or 0)
 
     def availability(self, ref: Ref) -> str:
@@ -236,7 +236,7 @@ class Recording(msgspec.Struct, frozen=True):
     def value(self, ref: Ref) -> Any:
         return decode(self.read(ref))
 
-    def has_performed(self, step: Receipt) -> bool:
+    def has_performed(self, step: StepRecord) -> bool:
         """False for what a fork shares, was served, only simulated, or ran contained."""
         if "contained" in step.facts:
             return False

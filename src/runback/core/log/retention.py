@@ -14,13 +14,13 @@ from msgspec.structs import replace
 from runback.core import durations
 from runback.core.log import ledger
 from runback.core.log.entries import (
-    Closing,
+    ContentPruned,
     Entry,
-    Opening,
-    Pruning,
-    Receipt,
-    Resumption,
+    RunEnded,
+    RunResumed,
+    RunStarted,
     Snapshot,
+    StepRecord,
     with_refs,
 )
 from runback.core.log.recording import Recording
@@ -49,7 +49,7 @@ def _period(*spans: str | float | None) -> float | None:
 
 
 def has_acted(recording: Recording) -> bool:
-    def acted(step: Receipt) -> bool:
+    def acted(step: StepRecord) -> bool:
         if step.origin == "imported":
             return step.effect and step.status not in ("denied", "withheld")
         return ledger.may_have_acted(step) and recording.has_performed(step)
@@ -60,9 +60,9 @@ def has_acted(recording: Recording) -> bool:
 def lasting(entry: Entry) -> list[Ref]:
     """What a run was made with, which says nothing of whom it served, and never expires."""
     refs: tuple[Ref | None, ...] = ()
-    if isinstance(entry, Opening | Resumption):
+    if isinstance(entry, RunStarted | RunResumed):
         refs = entry.conditions, entry.policy
-    elif isinstance(entry, Closing):
+    elif isinstance(entry, RunEnded):
         refs = (entry.sources,)
     return [ref for ref in refs if ref]
 
@@ -72,11 +72,11 @@ def reduced(entry: Entry, stage: int) -> Entry:
         return entry
     kept = lasting(entry)
     entry = with_refs(entry, lambda ref: ref if ref in kept else _without_hash(ref))
-    if isinstance(entry, Pruning):
+    if isinstance(entry, ContentPruned):
         return replace(entry, values=(), snapshots=())
     if isinstance(entry, Snapshot):
         return replace(entry, digest=b"", root=b"")
-    if isinstance(entry, Receipt):
+    if isinstance(entry, StepRecord):
         facts = {name: "" if name in _HASHED_FACTS else f for name, f in entry.facts.items()}
         entry = replace(entry, files=None, facts=facts)
     return _anonymous(entry) if stage == ERASED else entry
@@ -87,9 +87,9 @@ def _without_hash(ref: Ref) -> Ref:
 
 
 def _anonymous(entry: Entry) -> Entry:
-    if isinstance(entry, Opening):
+    if isinstance(entry, RunStarted):
         return replace(entry, name=STAGES[ERASED], tags={}, identity=None)
-    if not isinstance(entry, Receipt):
+    if not isinstance(entry, StepRecord):
         return entry
     facts: dict[str, Any] = {n: fact for n, fact in entry.facts.items() if n in _COUNTED_FACTS}
     if ledger.may_have_acted(entry):

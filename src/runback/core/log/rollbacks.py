@@ -20,7 +20,7 @@ class Failure(msgspec.Struct, frozen=True):
     reason: str
 
 
-class Undoing(msgspec.Struct, frozen=True):
+class UndoResult(msgspec.Struct, frozen=True):
     """One effect in a rollback."""
 
     step: int
@@ -37,12 +37,12 @@ class Undoing(msgspec.Struct, frozen=True):
     """The effect's arguments, as `show --json` prints them."""
 
 
-class Wish(msgspec.Struct, frozen=True):
+class RollbackRequest(msgspec.Struct, frozen=True):
     at: int
     """The first step to take back."""
     dry_run: bool = False
     partial: bool = False
-    decided: tuple[Undoing, ...] = ()
+    decided: tuple[UndoResult, ...] = ()
     """What an earlier pass through the agent has dealt with."""
     is_last_pass: bool = False
     floor: int = 0
@@ -77,7 +77,7 @@ class Rollback(Reportable, frozen=True):
     at: int
     """The first step that is taken back."""
     checkpoint: str | None
-    effects: tuple[Undoing, ...]
+    effects: tuple[UndoResult, ...]
     files: Restoring | None
     group: str | None = None
     cause: str | None = None
@@ -89,5 +89,5 @@ class Rollback(Reportable, frozen=True):
     guard: str | None = None
     file_guard: str | None = None
     """The levels at which the replay that reached the undo functions was contained, if one ran."""
-    staying: tuple[Undoing, ...] = ()
+    staying: tuple[UndoResult, ...] = ()
     """The effects from before the position, which this rollback leaves in place."""

@@ -11,15 +11,23 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from runback.core.log.entries import Closing, Entry, Note, Receipt, Resumption, Rewind, Snapshot
+from runback.core.log.entries import (
+    Entry,
+    Note,
+    RollbackMarker,
+    RunEnded,
+    RunResumed,
+    Snapshot,
+    StepRecord,
+)
 
 
-def ancestors(steps: Mapping[int, Receipt], step: Receipt) -> Iterator[Receipt]:
+def ancestors(steps: Mapping[int, StepRecord], step: StepRecord) -> Iterator[StepRecord]:
     while above := steps.get(step.parent):
         yield (step := above)
 
 
-def beyond(steps: Iterable[Receipt], at: int) -> list[Receipt]:
+def beyond(steps: Iterable[StepRecord], at: int) -> list[StepRecord]:
     """The steps that going back to just before step `at` takes away. An effect that had begun by
     then stays whole."""
     known = {step.number: step for step in steps}
@@ -30,18 +38,18 @@ def beyond(steps: Iterable[Receipt], at: int) -> list[Receipt]:
     ]
 
 
-def reopened(step: Receipt) -> Receipt:
+def reopened(step: StepRecord) -> StepRecord:
     """The step as it stood while it was running."""
     nothing = dict.fromkeys(("elapsed", "output", "error", "printed", "edits"))
     return replace(step, status="unknown", **nothing)
 
 
 class Timeline:
-    def __init__(self, entries: Iterable[Entry], inherited: Iterable[Receipt] = ()) -> None:
+    def __init__(self, entries: Iterable[Entry], inherited: Iterable[StepRecord] = ()) -> None:
         self.steps = {step.number: step for step in inherited}
         """Every step, on the path or not."""
-        self.closing: Closing | None = None
-        self.rewind: Rewind | None = None
+        self.closing: RunEnded | None = None
+        self.rewind: RollbackMarker | None = None
         """The rollback that has been begun or finished since the agent last ran."""
         self.left: set[int] = set()
         """The effects that a rollback could not undo."""
@@ -49,7 +57,7 @@ class Timeline:
         """The steps that an earlier life took on its way out."""
         self.notes: list[Note] = []
         self.snapshots: list[Snapshot] = []
-        self.lives: list[Resumption] = []
+        self.lives: list[RunResumed] = []
         self.cuts: list[tuple[int, int, frozenset[int]]] = []
         """For each epoch but the first: how many notes are older, the position that it went back
         to, and the finished steps that it kept."""
@@ -59,7 +67,7 @@ class Timeline:
             self._add(entry)
 
     @property
-    def path(self) -> tuple[Receipt, ...]:
+    def path(self) -> tuple[StepRecord, ...]:
         """The steps that the agent takes when it runs from the top."""
         steps = (self.steps[number] for number in sorted(self.steps.keys() - self._aside))
         return tuple(step for step in steps if not step.is_void)
@@ -83,7 +91,7 @@ class Timeline:
         return bool(is_cut) or number in self._aside or self.steps[number].is_void
 
     def _add(self, entry: Entry) -> None:
-        if isinstance(entry, Receipt):
+        if isinstance(entry, StepRecord):
             # The agent takes neither a rollback's steps nor a person's closing of a leftover.
             if (self.rewind or "closes" in entry.facts) and entry.number not in self.steps:
                 self._aside.add(entry.number)
@@ -92,12 +100,12 @@ class Timeline:
             self.notes.append(entry)
         elif isinstance(entry, Snapshot):
             self.snapshots.append(entry)
-        elif isinstance(entry, Closing):
+        elif isinstance(entry, RunEnded):
             self.closing = entry
-        elif isinstance(entry, Rewind):
+        elif isinstance(entry, RollbackMarker):
             self.rewind = entry
             self.left.update(entry.left or ())
-        elif isinstance(entry, Resumption):
+        elif isinstance(entry, RunResumed):
             if at := self.rewind.at if self.rewind else entry.at:
                 self._cut(at)
             self.optional.update(entry.optional)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from runback.core.log import found_tools
 from runback.core.log.accesses import Access, accesses_of
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.replay.resume_plan import open_steps
@@ -58,7 +58,7 @@ class Unfinished:
             return False
         return not reaches_out(step) and "native" not in step.facts and self._is_reached(step)
 
-    def _is_reached(self, step: Receipt) -> bool:
+    def _is_reached(self, step: StepRecord) -> bool:
         """Whether a resume comes to this step, instead of serving one around it."""
         for around in ancestors(self._recording.timeline.steps, step):
             is_sub_agent = around.kind == "agent" and not around.effect

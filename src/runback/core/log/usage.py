@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 
 
-def model_calls(steps: Iterable[Receipt]) -> list[Receipt]:
+def model_calls(steps: Iterable[StepRecord]) -> list[StepRecord]:
     """Leaves out a function marked as a model step when the request beneath it is one too."""
     calls = [step for step in steps if step.kind == "model"]
     wrappers = {step.parent for step in calls}
     return [step for step in calls if step.number not in wrappers]
 
 
-def usage_of(steps: Iterable[Receipt]) -> dict[str, Any]:
+def usage_of(steps: Iterable[StepRecord]) -> dict[str, Any]:
     """Token totals. A total is None, not 0, when no call gave a count."""
     usages = [step.facts.get("usage", {}) for step in model_calls(steps)]
     totals: dict[str, Any] = {"model_calls": len(usages)}

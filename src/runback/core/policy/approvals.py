@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 
 from runback.core.log.diagnostics import Wait
-from runback.core.log.entries import Receipt, moment
-from runback.core.policy.rules import ALLOWED, ANSWER, APPROVAL, Ruling
+from runback.core.log.entries import StepRecord, moment
+from runback.core.policy.rules import ALLOWED, ANSWER, APPROVAL, PolicyDecision
 
 _KEPT = ("ruling", "reason", "request", "approved_by", "settlements")
 """The facts that a step keeps when it is taken up again."""
@@ -34,13 +34,15 @@ class Approval(msgspec.Struct, frozen=True):
     """Whether the person changed the arguments."""
 
 
-def facts_of(ruling: Ruling) -> dict[str, Any]:
+def facts_of(ruling: PolicyDecision) -> dict[str, Any]:
     return (
         {} if ruling.decision == ALLOWED else {"ruling": ruling.decision, "reason": ruling.reason}
     )
 
 
-def requested(ruling: Ruling, policy: str | None, time: int, term: int | None) -> dict[str, Any]:
+def requested(
+    ruling: PolicyDecision, policy: str | None, time: int, term: int | None
+) -> dict[str, Any]:
     request = {"policy": policy, "at": time, "term": term}
     return {**facts_of(ruling), "waits_for": ruling.decision, "request": request}
 
@@ -59,7 +61,7 @@ def settled(facts: dict[str, Any], is_done: bool, by: str, time: int) -> dict[st
     return {**facts, "settlements": [*facts.get("settlements", ()), latest]}
 
 
-def settlements_of(step: Receipt) -> list[str]:
+def settlements_of(step: StepRecord) -> list[str]:
     """In words, oldest first."""
     return [
         f"{'done' if each['done'] else 'not done'}, by {each['by']} at {each['at']}"
@@ -67,16 +69,16 @@ def settlements_of(step: Receipt) -> list[str]:
     ]
 
 
-def kept(step: Receipt) -> dict[str, Any]:
+def kept(step: StepRecord) -> dict[str, Any]:
     return {name: step.facts[name] for name in _KEPT if name in step.facts}
 
 
-def deadline(step: Receipt) -> int | None:
+def deadline(step: StepRecord) -> int | None:
     request = step.facts["request"]
     return request.get("decided", request["at"]) + request["term"] if request["term"] else None
 
 
-def lapse(step: Receipt, policy: str | None, time: int) -> str | None:
+def lapse(step: StepRecord, policy: str | None, time: int) -> str | None:
     """Why a request, or its approval, no longer holds."""
     what = "approval" if "approved_by" in step.facts else "request"
     if step.facts["ruling"] == ANSWER:
@@ -86,28 +88,28 @@ def lapse(step: Receipt, policy: str | None, time: int) -> str | None:
     return f"the last {what} has expired" if time > (deadline(step) or time) else None
 
 
-def is_open(step: Receipt) -> bool:
+def is_open(step: StepRecord) -> bool:
     return (
         step.status == "waiting" and "waits_for" in step.facts and "approved_by" not in step.facts
     )
 
 
-def is_edited(step: Receipt) -> bool:
+def is_edited(step: StepRecord) -> bool:
     return "approved_by" in step.facts and step.asked is not None
 
 
-def wait_for(step: Receipt) -> Wait:
+def wait_for(step: StepRecord) -> Wait:
     needs = "approve" if step.facts["ruling"] == APPROVAL else "answer"
     return Wait(step.number, step.name, needs, step.facts["reason"], step.facts["request"]["at"])
 
 
-def decision_of(step: Receipt) -> str:
-    ruling = Ruling(step.facts.get("ruling", ALLOWED))
+def decision_of(step: StepRecord) -> str:
+    ruling = PolicyDecision(step.facts.get("ruling", ALLOWED))
     made = (word for role, word in _DECIDERS.items() if role in step.facts)
     return next(made, "undecided") if ruling.needs_a_person else ruling.decision
 
 
-def approval_of(step: Receipt) -> Approval | None:
+def approval_of(step: StepRecord) -> Approval | None:
     if (request := step.facts.get("request")) is None:
         return None
     ends, ruled = deadline(step), request.get("decided")

@@ -7,7 +7,7 @@ from typing import Any
 
 from runback.core.log import ledger
 from runback.core.log.diagnostics import Wait
-from runback.core.log.entries import Receipt, moment
+from runback.core.log.entries import StepRecord, moment
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.policy.approvals import approval_of
@@ -48,17 +48,17 @@ def waiting_in(recording: Recording, status: str) -> list[Wait]:
     return waits
 
 
-def _in_doubt(recording: Recording) -> list[Receipt]:
+def _in_doubt(recording: Recording) -> list[StepRecord]:
     unanswered, steps = open_steps(recording), recording.timeline.steps
     undone = ledger.undone_by(steps.values())
 
-    def needs_a_person(step: Receipt) -> bool:
+    def needs_a_person(step: StepRecord) -> bool:
         if step.status == "waiting" or "settled" in step.facts or "inferred" in step.facts:
             return False
         has_remedy = "idempotent" in step.facts or "can_settle" in step.facts
         return ledger.may_have_acted(step) and not has_remedy and step.number not in undone
 
-    def answers_for_inner_steps(step: Receipt) -> bool:
+    def answers_for_inner_steps(step: StepRecord) -> bool:
         return step.effect and (step.number not in unanswered or needs_a_person(step))
 
     return [

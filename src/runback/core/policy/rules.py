@@ -13,7 +13,7 @@ from typing import NamedTuple
 from runback.core import expressions
 from runback.core.codec import decode_leniently
 from runback.core.durations import microseconds
-from runback.core.replay.matcher import Request
+from runback.core.replay.matcher import StepRequest
 from runback.core.settings import DEFAULTS, Settings, ToolRule
 
 ALLOWED, DENIED, FALLBACK, APPROVAL, ANSWER = "allowed", "denied", "fallback", "approval", "answer"
@@ -22,7 +22,7 @@ UNMATCHED = "unmatched_rules"
 _UNGOVERNED = ("undo", "checkpoint", "claim")
 
 
-class Ruling(NamedTuple):
+class PolicyDecision(NamedTuple):
     decision: str = ALLOWED
     reason: str = ""
 
@@ -35,7 +35,7 @@ class Ruling(NamedTuple):
         return self.decision in (APPROVAL, ANSWER)
 
 
-_GO_AHEAD = Ruling()
+_GO_AHEAD = PolicyDecision()
 
 
 def grants(scopes: tuple[str, ...] | None, scope: str | None) -> bool:
@@ -69,7 +69,7 @@ class Policy:
             return True
         return kind == "tool" and self._near_miss(name) is not None
 
-    def governs(self, request: Request) -> bool:
+    def governs(self, request: StepRequest) -> bool:
         return bool(request.scope or self._settings.tool(request.name).governs)
 
     def term(self, name: str) -> int | None:
@@ -77,9 +77,9 @@ class Policy:
         span = self._settings.tool(name).expires or self._settings.authority.expires
         return microseconds(span) if span else None
 
-    def rule_on(self, request: Request) -> Ruling:
+    def rule_on(self, request: StepRequest) -> PolicyDecision:
         if request.is_question:
-            return Ruling(ANSWER, "asks a person")
+            return PolicyDecision(ANSWER, "asks a person")
         if self.version is None or request.kind in _UNGOVERNED or request.is_past_gate:
             return _GO_AHEAD
         rule = self._settings.tool(request.name)
@@ -90,17 +90,17 @@ class Policy:
         if isinstance(rule.approval, str):
             return self._on_condition(request, rule.approval)
         if rule.approval:
-            return Ruling(APPROVAL, "always needs approval")
+            return PolicyDecision(APPROVAL, "always needs approval")
         return self._on_spelling(request)
 
-    def _beyond_scope(self, request: Request, rule: ToolRule) -> Ruling:
+    def _beyond_scope(self, request: StepRequest, rule: ToolRule) -> PolicyDecision:
         reason = f"needs the scope {request.scope}, which is not granted"
         if rule.fallback:
-            return Ruling(FALLBACK if request.can_replace else DENIED, reason)
+            return PolicyDecision(FALLBACK if request.can_replace else DENIED, reason)
         is_escalated = (rule.beyond_scope or self._settings.authority.beyond_scope) == "escalate"
-        return Ruling(APPROVAL if is_escalated else DENIED, reason)
+        return PolicyDecision(APPROVAL if is_escalated else DENIED, reason)
 
-    def _on_condition(self, request: Request, condition: str) -> Ruling:
+    def _on_condition(self, request: StepRequest, condition: str) -> PolicyDecision:
         try:
             is_met = any(
                 expressions.holds(condition, decode_leniently(bytes(arguments.rope)))
@@ -109,15 +109,17 @@ class Policy:
             )
         except expressions.Unclear as problem:
             place = f"`approval` in [tools.{request.name}] of {self._file}"
-            return Ruling(APPROVAL, f"needs approval, as {place} cannot be judged: {problem}")
-        return Ruling(APPROVAL, f"needs approval when {condition}") if is_met else _GO_AHEAD
+            return PolicyDecision(
+                APPROVAL, f"needs approval, as {place} cannot be judged: {problem}"
+            )
+        return PolicyDecision(APPROVAL, f"needs approval when {condition}") if is_met else _GO_AHEAD
 
-    def _on_spelling(self, request: Request) -> Ruling:
+    def _on_spelling(self, request: StepRequest) -> PolicyDecision:
         """Tools are not known in advance, so a rule under the wrong name shows only now."""
         is_tool = request.kind == "tool" or request.is_gate
         if not is_tool or (rule := self._near_miss(request.name)) is None:
             return _GO_AHEAD
-        return Ruling(
+        return PolicyDecision(
             APPROVAL,
             f"needs approval, as {self._file} has [tools.{rule}]. Did you mean "
             f"{request.name}? If they are two tools, add a [tools.{request.name}]",

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from runback.core.errors import Error
 from runback.core.log import ledger
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 
@@ -26,13 +26,13 @@ class Since(NamedTuple):
     """The latest step that had begun."""
 
 
-class Jump(NamedTuple):
-    checkpoint: Receipt
+class CheckpointSkip(NamedTuple):
+    checkpoint: StepRecord
     since: Since
-    skipped: list[Receipt]
-    pending: list[Receipt]
+    skipped: list[StepRecord]
+    pending: list[StepRecord]
     """Those of them that had not ended at the checkpoint. They are served if they are asked for."""
-    setup: list[Receipt]
+    setup: list[StepRecord]
     """Those taken once, before the first of several checkpoints. An agent may take them whether or
     not it was handed a state, so they are served if they are what it asks for first."""
 
@@ -41,7 +41,7 @@ def is_within(task: str, outer: str) -> bool:
     return not outer or f"{task}.".startswith(f"{outer}.")
 
 
-def jump_to(recording: Recording, at: int | None) -> Jump:
+def jump_to(recording: Recording, at: int | None) -> CheckpointSkip:
     """To the last checkpoint with state at or before a position, or the end."""
     for start in reversed(recording.receipts):
         since = Since(*start.facts.get("since", (start.task, 1, 0)))
@@ -56,7 +56,7 @@ def jump_to(recording: Recording, at: int | None) -> Jump:
     )
 
 
-def _jump(recording: Recording, start: Receipt, since: Since) -> Jump:
+def _jump(recording: Recording, start: StepRecord, since: Since) -> CheckpointSkip:
     steps, skipped, pending = recording.timeline.steps, [], []
     for step in recording.receipts:
         lineage = (step, *ancestors(steps, step))
@@ -69,10 +69,10 @@ def _jump(recording: Recording, start: Receipt, since: Since) -> Jump:
     calls = Counter((step.name, step.request.digest) for step in skipped)
     early = (step for step in skipped if marks and step.number < marks[0])
     setup = [step for step in early if calls[step.name, step.request.digest] == 1]
-    return Jump(start, since, skipped, pending, setup)
+    return CheckpointSkip(start, since, skipped, pending, setup)
 
 
-def require_no_doubt(recording: Recording, jump: Jump, open_steps: set[int]) -> None:
+def require_no_doubt(recording: Recording, jump: CheckpointSkip, open_steps: set[int]) -> None:
     for step in jump.skipped:
         if step.number in open_steps and ledger.may_have_acted(step):
             raise Error(

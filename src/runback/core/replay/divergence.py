@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 
 FILES_PARTED = "parted"
@@ -43,10 +43,10 @@ def original_world(fork: Recording) -> list[int]:
     ]
 
 
-def _where_effects_part(own: list[Receipt], recorded: list[Receipt]) -> list[int]:
+def _where_effects_part(own: list[StepRecord], recorded: list[StepRecord]) -> list[int]:
     """The fork's first step that is a new effect, or that the recording took only after an effect
     which the fork has not made. The list is empty if there is no such step."""
-    twins: dict[Hashable, deque[Receipt]] = defaultdict(deque)
+    twins: dict[Hashable, deque[StepRecord]] = defaultdict(deque)
     for step in recorded:
         twins[_identity(step)].append(step)
     finished = [step for step in recorded if _is_effect(step) and step.ended is not None]
@@ -68,11 +68,11 @@ def _where_effects_part(own: list[Receipt], recorded: list[Receipt]) -> list[int
     return []
 
 
-def _identity(step: Receipt) -> Hashable:
+def _identity(step: StepRecord) -> Hashable:
     return step.kind, step.name, step.request.digest, step.output and step.output.digest
 
 
-def _is_effect(step: Receipt) -> bool:
+def _is_effect(step: StepRecord) -> bool:
     """A request or a process inside an effect has no key, and is only a part of that effect."""
     is_whole = "key" in step.facts or step.origin == "imported"
     return step.effect and is_whole and step.status not in ("denied", "withheld")

@@ -6,7 +6,7 @@ import re
 
 from runback.core.codec import Tree
 from runback.core.log.checkpoints import name_of, position_of
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import Failure
 
@@ -37,7 +37,7 @@ def classify(recording: Recording) -> Failure:
     return Failure(kind, last.number, f"{last.name} {what}")
 
 
-def is_transient(step: Receipt, error: Tree) -> bool:
+def is_transient(step: StepRecord, error: Tree) -> bool:
     """Whether the failure is of a kind that may pass, so that asking again makes sense."""
     is_passing_status = step.facts.get("http_status") in _PASSING_STATUSES
     return is_passing_status or bool(_PASSING_ERROR.search(_class_of(error)))
@@ -48,7 +48,7 @@ def _class_of(error: Tree) -> str:
     return str(name or "").rpartition(":")[2]
 
 
-def latest_viable(recording: Recording, failure: Failure) -> Receipt | None:
+def latest_viable(recording: Recording, failure: Failure) -> StepRecord | None:
     """The checkpoint to go back to. None stands for the start.
 
     It lies before the failure, and outside any effect. Where the agent sets checkpoints of its own,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from runback.core.codec import serialise
 from runback.core.errors import Error
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.replay.changes import Change, edited_state
 
 
-def steps_around(recording: Recording, number: int) -> list[Receipt]:
+def steps_around(recording: Recording, number: int) -> list[StepRecord]:
     return list(ancestors(recording.timeline.steps, recording.timeline.steps[number]))
 
 
@@ -46,11 +46,11 @@ def check_change(recording: Recording, change: Change) -> None:
             )
 
 
-def _is_marked_effect(step: Receipt) -> bool:
+def _is_marked_effect(step: StepRecord) -> bool:
     return step.effect and "unlabelled" not in step.facts
 
 
-def _require_reachable(recording: Recording, step: Receipt) -> None:
+def _require_reachable(recording: Recording, step: StepRecord) -> None:
     """Some steps return nothing to the agent that a result could take the place of."""
     place = f"Step {step.number} ({step.name})"
     if step.kind in ("claim", "checkpoint") and "has_state" not in step.facts:
@@ -69,7 +69,7 @@ def _require_reachable(recording: Recording, step: Receipt) -> None:
     raise Error(f"{place} only starts a process, so --result cannot reach the agent.", hint)
 
 
-def _gives_outcome(recording: Recording, step: Receipt, pid: object) -> bool:
+def _gives_outcome(recording: Recording, step: StepRecord, pid: object) -> bool:
     method = step.name.rpartition(".")[2]
     if step.kind != "process" or not method.startswith(("communicate", "read", "wait", "poll")):
         return False

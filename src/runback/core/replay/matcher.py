@@ -21,7 +21,7 @@ from runback.core.compare.difference import Difference, first_difference
 from runback.core.compare.volatile import Volatile
 from runback.core.credentials import REDACTED
 from runback.core.log.diagnostics import Mismatch
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.values.hashing import Ref, Value
 
@@ -40,7 +40,7 @@ HASH = "hash "
 """Begins both sides of a difference between two objects."""
 
 
-class Request(msgspec.Struct, frozen=True):
+class StepRequest(msgspec.Struct, frozen=True):
     """A step that the agent is about to take."""
 
     kind: str
@@ -100,20 +100,20 @@ class Request(msgspec.Struct, frozen=True):
         return not self.effect and self.kind in ("tool", "http", "process", "memory", "retrieval")
 
 
-def is_same_call(one: Receipt | Request, other: Receipt | Request) -> bool:
+def is_same_call(one: StepRecord | StepRequest, other: StepRecord | StepRequest) -> bool:
     return (one.parent, one.kind, one.name) == (other.parent, other.kind, other.name)
 
 
-class History:
+class StepMatcher:
     def __init__(self, recording: Recording, volatile: Mapping[str, Sequence[str]]) -> None:
         self.reveal: Callable[[Any], Any] | None = None
         """Puts secrets back into a value. The recording may have known of fewer than today."""
         self._volatile = cache(lambda step: Volatile(step, volatile))
         self._recording = recording
-        self._children: dict[int, list[Receipt]] = defaultdict(list)
+        self._children: dict[int, list[StepRecord]] = defaultdict(list)
         self._unclaimed = OrderedDict((step.number, step) for step in recording.receipts)
         self._excused: set[int] = set()
-        self._queues: dict[tuple[Any, ...], list[Receipt]] = defaultdict(list)
+        self._queues: dict[tuple[Any, ...], list[StepRecord]] = defaultdict(list)
         self._changing_fields = {
             path.partition(".")[2]
             for step in recording.receipts
@@ -127,7 +127,7 @@ class History:
         for step in recording.receipts:
             self._children[step.parent].append(step)
 
-    def find(self, request: Request) -> Receipt | None:
+    def find(self, request: StepRequest) -> StepRecord | None:
         call = request.parent, request.kind, request.name
         own = next(self._queue(*call, request.task), None)
         if own and self._agrees(own, request):
@@ -140,29 +140,29 @@ class History:
         alike = self.like(request) if request.input.ref.size < _LARGE else reversed(heads.values())
         return next((s for s in islice(alike, _MAX_COMPARED) if self._agrees(s, request)), None)
 
-    def like(self, request: Request) -> Iterator[Receipt]:
+    def like(self, request: StepRequest) -> Iterator[StepRecord]:
         """The unclaimed steps that differ from the request in their input at most."""
         return (step for step in self.unclaimed() if is_same_call(step, request))
 
-    def claim(self, step: Receipt) -> None:
+    def claim(self, step: StepRecord) -> None:
         self._unclaimed.pop(step.number, None)
 
-    def is_claimed(self, step: Receipt) -> bool:
+    def is_claimed(self, step: StepRecord) -> bool:
         return step.number not in self._unclaimed
 
-    def unclaimed(self) -> Iterator[Receipt]:
+    def unclaimed(self) -> Iterator[StepRecord]:
         return (step for step in self._unclaimed.values() if step.number not in self._excused)
 
-    def excuse(self, step: Receipt) -> None:
+    def excuse(self, step: StepRecord) -> None:
         """The step is still served if it is asked for, but it is not missed."""
         self._excused.add(step.number)
 
-    def descendants(self, step: Receipt) -> Iterator[Receipt]:
+    def descendants(self, step: StepRecord) -> Iterator[StepRecord]:
         for child in self._children.get(step.number, ()):
             yield child
             yield from self.descendants(child)
 
-    def is_sub_agent(self, step: Receipt) -> bool:
+    def is_sub_agent(self, step: StepRecord) -> bool:
         """A sub-agent is run again instead of being served, so that an edit to it cannot match."""
         # A memory may consult a model, but running it again would read today's store.
         if step.origin in ("simulated", "override") or step.kind == "memory":
@@ -171,7 +171,7 @@ class History:
             return step.origin == "live" or step.number in self._children
         return not step.effect and any(below.kind == "model" for below in self.descendants(step))
 
-    def explain(self, request: Request) -> Mismatch:
+    def explain(self, request: StepRequest) -> Mismatch:
         """Why a request that matched nothing does not fit."""
         siblings = [step for step in self.unclaimed() if step.parent == request.parent]
         own = [step for step in siblings if step.task == request.task]
@@ -190,11 +190,11 @@ class History:
             return self.missing(expected, got)
         return Mismatch(expected.number, "extra", None, self.summary(expected), got, request.name)
 
-    def changed(self, step: Receipt, difference: Difference | None) -> Mismatch:
+    def changed(self, step: StepRecord, difference: Difference | None) -> Mismatch:
         found = difference or Difference("", None, None)
         return Mismatch(step.number, "changed", found.path, found.expected, found.got, step.name)
 
-    def missing(self, step: Receipt, got: Any = None) -> Mismatch:
+    def missing(self, step: StepRecord, got: Any = None) -> Mismatch:
         return Mismatch(step.number, "missing", None, self.summary(step), got, step.name)
 
     def between(self, one: Ref, other: Ref) -> Difference | None:
@@ -202,21 +202,21 @@ class History:
             return Difference("", one.hash, other.hash)
         return first_difference(self._recording.tree(one), self._recording.tree(other))
 
-    def summary(self, step: Receipt | Request) -> dict[str, Any]:
+    def summary(self, step: StepRecord | StepRequest) -> dict[str, Any]:
         summary = {"kind": step.kind, "name": step.name}
-        if isinstance(step, Request) and step.input.ref.size <= _MAX_QUOTED:
+        if isinstance(step, StepRequest) and step.input.ref.size <= _MAX_QUOTED:
             summary["input"] = parse(step.input.data)
-        elif isinstance(step, Receipt) and step.request.size <= _MAX_QUOTED:
+        elif isinstance(step, StepRecord) and step.request.size <= _MAX_QUOTED:
             summary["input"] = self._recording.glance(step.request)
         return summary
 
-    def _queue(self, *key: object) -> Iterator[Receipt]:
+    def _queue(self, *key: object) -> Iterator[StepRecord]:
         queue = self._queues.get(key, [])
         while queue and self.is_claimed(queue[-1]):
             queue.pop()
         return (step for step in reversed(queue) if not self.is_claimed(step))
 
-    def _other_object(self, step: Receipt, request: Request) -> Difference | None:
+    def _other_object(self, step: StepRecord, request: StepRequest) -> Difference | None:
         """A field that any step changes is the object's state, and does not identify it."""
         recorded = step.facts.get(OBJECT, {})
         for path, digest in (request.object_data or {}).items():
@@ -228,7 +228,7 @@ class History:
                 return Difference(field, HASH + then[0], HASH + now[0])
         return None
 
-    def _agrees(self, step: Receipt, request: Request) -> bool:
+    def _agrees(self, step: StepRecord, request: StepRequest) -> bool:
         if self._other_object(step, request):
             return False
         recorded, asked = step.request, request.input.ref
@@ -242,7 +242,7 @@ class History:
         may_agree = may_agree or bool(asked.state)
         return may_agree and self._difference(step, request) is None
 
-    def _difference(self, step: Receipt, request: Request) -> Difference | None:
+    def _difference(self, step: StepRecord, request: StepRequest) -> Difference | None:
         if not self._recording.has(step.request):
             return Difference("", step.request.hash, request.input.ref.hash)
         recorded, asked = self._recording.tree(step.request), parse(request.input.data)
@@ -254,6 +254,6 @@ class History:
         return found
 
     @staticmethod
-    def _first_of_each_task(siblings: list[Receipt], request: Request) -> list[Receipt]:
+    def _first_of_each_task(siblings: list[StepRecord], request: StepRequest) -> list[StepRecord]:
         heads = {step.task: step for step in reversed(siblings)}
         return [step for step in siblings if heads[step.task] is step and step.name == request.name]

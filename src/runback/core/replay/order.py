@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 
 GRACE = 2.0
 """Seconds allowed for an event beyond what the recording suggests it needs."""
@@ -18,11 +18,11 @@ GRACE = 2.0
 class Event(NamedTuple):
     time: int
     is_end: bool
-    step: Receipt
+    step: StepRecord
 
 
-class Order:
-    def __init__(self, steps: Iterable[Receipt], starts: Iterable[int]) -> None:
+class ReplayOrder:
+    def __init__(self, steps: Iterable[StepRecord], starts: Iterable[int]) -> None:
         """`starts` are the times at which the run began, and was resumed."""
         self._starts = list(starts)
         self._events: list[Event] = []
@@ -42,20 +42,20 @@ class Order:
     def due(self) -> Event | None:
         return self._events[self.progress] if self.progress < len(self._events) else None
 
-    def begin(self, step: Receipt) -> None:
+    def begin(self, step: StepRecord) -> None:
         self._mark((step.number, False))
 
-    def end(self, step: Receipt) -> None:
+    def end(self, step: StepRecord) -> None:
         self._mark((step.number, True))
 
-    def waive(self, steps: Iterable[Receipt]) -> None:
+    def waive(self, steps: Iterable[StepRecord]) -> None:
         """Lets nothing wait for these steps, and them for nothing."""
         for step in steps:
             self._ends.pop(step.number, None)
             self.begin(step)
             self.end(step)
 
-    def blocker(self, step: Receipt) -> Event | None:
+    def blocker(self, step: StepRecord) -> Event | None:
         """The event that has to happen before this step's answer is released, if any."""
         return self.due if self.holds(step.number) else None
 

@@ -9,7 +9,7 @@ import msgspec
 
 from runback.core.compare.volatile import line_to_add
 from runback.core.errors import Diverged, Error, NeedsConsent, Waiting
-from runback.core.log.diagnostics import Findings, Mismatch, Wait
+from runback.core.log.diagnostics import Mismatch, RunDiagnostics, Wait
 from runback.core.log.leftovers import commands_for, leftovers
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
@@ -101,7 +101,7 @@ def next_commands(recording: Recording, status: str) -> list[str]:
     return [f"runback resume {run}", *[f"runback rollback {run}"] * may_go_back]
 
 
-def note_exit(findings: Findings, outcome: dict[str, Any]) -> None:
+def note_exit(findings: RunDiagnostics, outcome: dict[str, Any]) -> None:
     """A script that calls `sys.exit` leaves no error to catch, only its status."""
     code = outcome.get("exit_code")
     if code and findings.agent_error is None:
@@ -124,7 +124,7 @@ def _line_for_other_object(found: Mismatch) -> str | None:
     return None
 
 
-def error_for(run: str, findings: Findings) -> Error | None:
+def error_for(run: str, findings: RunDiagnostics) -> Error | None:
     """Why a live run did not get to its end, for the code that started it."""
     name = shlex.quote(run)
     if findings.failure:

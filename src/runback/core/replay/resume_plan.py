@@ -6,13 +6,13 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from runback.core.log import ledger
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.replay.modes.base import obstacle_to_serving
 
 
-class Prospect(NamedTuple):
+class ResumePlan(NamedTuple):
     at: int | None = None
     """The start of the attempt that took the run down with it. All of that was undone, so it is
     made afresh, as after a rollback."""
@@ -22,18 +22,20 @@ class Prospect(NamedTuple):
     """The errors that the run failed on, which may have been passing ones."""
 
 
-def prospect_of(recording: Recording) -> Prospect:
+def prospect_of(recording: Recording) -> ResumePlan:
     if recording.timeline.rewind:
-        return Prospect()
+        return ResumePlan()
     if not (recording.closing and recording.closing.status == "failed"):
-        return Prospect(cleanup=_trailing(recording, ("signal",)))
+        return ResumePlan(cleanup=_trailing(recording, ("signal",)))
     cleanup = _trailing(recording, ("signal", "error"))
     steps = recording.timeline.steps
     if starts := [steps[n].facts["of"] for n in cleanup if "of" in steps[n].facts]:
-        return Prospect(at=min(starts)) if _is_all_answered(recording, min(starts)) else Prospect()
+        return (
+            ResumePlan(at=min(starts)) if _is_all_answered(recording, min(starts)) else ResumePlan()
+        )
     # What the agent did about the error may have been to take its earlier work back.
     if acts(recording, cleanup):
-        return Prospect()
+        return ResumePlan()
     going = [step for step in recording.receipts if step.number not in cleanup]
     begun = max((step.started for step in going), default=0)
     raised = set(recording.noted("fatal"))
@@ -43,10 +45,10 @@ def prospect_of(recording: Recording) -> Prospect:
         for step in failed
         if (step.ended or 0) >= begun or (step.number in raised and _is_last_in_task(step, going))
     }
-    return Prospect(cleanup=cleanup, fatal=frozenset(fatal))
+    return ResumePlan(cleanup=cleanup, fatal=frozenset(fatal))
 
 
-def acts(recording: Recording, numbers: tuple[int, ...]) -> list[Receipt]:
+def acts(recording: Recording, numbers: tuple[int, ...]) -> list[StepRecord]:
     return [step for n in numbers if ledger.may_have_acted(step := recording.timeline.steps[n])]
 
 
@@ -63,7 +65,7 @@ def _trailing(recording: Recording, causes: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(reversed(found))
 
 
-def _is_last_in_task(step: Receipt, steps: list[Receipt]) -> bool:
+def _is_last_in_task(step: StepRecord, steps: list[StepRecord]) -> bool:
     return all(other.task != step.task or other.started < (step.ended or 0) for other in steps)
 
 
@@ -82,7 +84,7 @@ def open_steps(recording: Recording) -> set[int]:
     going = (step for step in recording.receipts if step.number not in optional)
     latest = {bisect_right(lives, step.started): step.started for step in going}
 
-    def is_open(step: Receipt) -> bool:
+    def is_open(step: StepRecord) -> bool:
         ending, ended = step.facts.get("ending"), step.ended or 0
         if step.status in ("unknown", "waiting") or ending == "interrupted":
             return True

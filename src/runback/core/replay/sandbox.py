@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 
 CONTAINED = "contained"
 """As a fact: the step is an effect that ran in a fork's private copy, and so performed nothing."""
@@ -31,26 +31,26 @@ class Sandbox:
     def catch_up(self) -> None:
         """Brings in what changed in the recorded workspace after the steps served so far."""
 
-    def files_that_differ(self, step: Receipt, number: int) -> set[str]:
+    def files_that_differ(self, step: StepRecord, number: int) -> set[str]:
         """The paths that are not as they were when this recorded step began. `number` is the
         fork's own step, from which on its files count as having parted if there are any."""
         return set()
 
-    def files_changed_by(self, step: Receipt) -> set[str]:
+    def files_changed_by(self, step: StepRecord) -> set[str]:
         return set()
 
 
-def can_be_run_again(step: Receipt) -> bool:
+def can_be_run_again(step: StepRecord) -> bool:
     """Whether a recorded effect is worth running contained for the sake of the steps inside it: it
     is unlabelled, and had no connection or process that the recording cannot answer for."""
     return "unlabelled" in step.facts and not reaches_out(step)
 
 
-def reaches_out(step: Receipt) -> bool:
+def reaches_out(step: StepRecord) -> bool:
     return not step.facts.keys().isdisjoint(_REACHES_OUT)
 
 
-def may_only_read(step: Receipt, inside: list[Receipt]) -> bool:
+def may_only_read(step: StepRecord, inside: list[StepRecord]) -> bool:
     """Whether a recorded call of an unlabelled tool was seen to do nothing but compute and read."""
     if step.kind != "tool" or not can_be_run_again(step) or "writes" in step.facts:
         return False

@@ -12,7 +12,7 @@ from runback.core.compare.difference import Difference, first_difference
 from runback.core.compare.printed_lines import STDOUT, pattern_for
 from runback.core.compare.volatile import line_to_add
 from runback.core.errors import Diverged
-from runback.core.log.diagnostics import ContainedWrite, Findings, Gap, Mismatch
+from runback.core.log.diagnostics import ContainedWrite, Gap, Mismatch, RunDiagnostics
 from runback.core.log.recording import Recording
 from runback.core.policy.guard_levels import new_refusal
 from runback.core.values.hashing import NOT_CAPTURED
@@ -72,7 +72,7 @@ class Replay(msgspec.Struct, frozen=True):
 
 
 def judge(
-    recording: Recording, findings: Findings, outcome: dict[str, Tree], *, strict: bool
+    recording: Recording, findings: RunDiagnostics, outcome: dict[str, Tree], *, strict: bool
 ) -> Replay:
     expected, mismatch, gaps, stdout = recording.outcome, findings.mismatch, findings.gaps, None
     if not findings.stopped and not recording.is_complete:
@@ -127,7 +127,10 @@ def judge(
 
 
 def _refusal(
-    findings: Findings, mismatch: Mismatch, expected: dict[str, Tree], outcome: dict[str, Tree]
+    findings: RunDiagnostics,
+    mismatch: Mismatch,
+    expected: dict[str, Tree],
+    outcome: dict[str, Tree],
 ) -> str | None:
     """A sign that the kernel refused something which it allowed in the recording."""
     if findings.file_guard != "kernel":

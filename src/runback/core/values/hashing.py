@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 from blake3 import blake3
 
-from runback.core.codec import Encoded, Hole
+from runback.core.codec import Encoded, UnserializableField
 from runback.core.values.rope import Rope
 
 _BLAKE3 = b"\x1e"
@@ -29,7 +29,7 @@ class Ref(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
 
     digest: bytes
     size: int
-    holes: tuple[Hole, ...] = ()
+    holes: tuple[UnserializableField, ...] = ()
     state: str = ""
     """`redacted`, or `not_captured`. Whether it has `expired` is for its recording to say."""
 
@@ -89,14 +89,16 @@ class _Strand(NamedTuple):
         return self.rope.size * 7 // 8
 
 
-class Strands:
+class DeltaBases:
     """A run's recent values. Several are kept because sub-agents take turns."""
 
     def __init__(self) -> None:
         self._strands: list[_Strand] = []
         self._largest = 0
 
-    def admit(self, rope: Rope, holes: tuple[Hole, ...] = (), state: str = "") -> Value:
+    def admit(
+        self, rope: Rope, holes: tuple[UnserializableField, ...] = (), state: str = ""
+    ) -> Value:
         if rope.size < _SMALL:
             return Value(Ref(digest_of(bytes(rope)), rope.size, holes, state), rope)
         opening = rope.slice(0, _OPENING)

@@ -12,7 +12,7 @@ from runback.core.codec import Tree, parse, serialise
 _ESCAPED = re.compile('[\x00-\x1f"\\\\\ud800-\udfff]')
 
 
-class Relocation(msgspec.Struct, frozen=True):
+class PathMapping(msgspec.Struct, frozen=True):
     root: str
     copy: str
     directory: str
@@ -38,9 +38,9 @@ class Relocation(msgspec.Struct, frozen=True):
         return moved.decode(errors="surrogateescape")
 
     @property
-    def back(self) -> Relocation:
+    def back(self) -> PathMapping:
         """From the copy to the original."""
-        return Relocation(self.copy, self.root, self.moved_directory, self.directory)
+        return PathMapping(self.copy, self.root, self.moved_directory, self.directory)
 
     def to_copy(self, data: bytes) -> bytes:
         return _substituted(data, self._moves)

@@ -16,7 +16,7 @@ import ray
 from runback.core.errors import Error
 from runback.experiments.cluster import privacy
 from runback.experiments.cluster.messages import LANES, Complaint, Failure, Order, Ready, Setup
-from runback.experiments.cluster.worker_pool import Crew, cause_of
+from runback.experiments.cluster.worker_pool import WorkerPool, cause_of
 from runback.isolation.network_namespace import die_with_parent
 
 _MAX_LOCAL_WIDTH, _MAX_WIDTH = 8, 32
@@ -45,7 +45,7 @@ def main() -> None:
     die_with_parent()
     caller = _Caller()
     setup = msgspec.json.decode(caller.lines.readline(), type=Setup)
-    crew = Crew(setup.briefing, caller.tell)
+    crew = WorkerPool(setup.briefing, caller.tell)
     try:
         width = _join(setup) if setup.address else _start(setup)
         crew.begin(math.ceil(width / LANES))

@@ -38,7 +38,7 @@ from runback.experiments.cluster.messages import (
 )
 from runback.experiments.worker_failures import TRIES, Outage, write_off
 from runback.isolation.temporary_folder import swept_folder
-from runback.runtime.base.specs import Job, Report
+from runback.runtime.base.specs import Job, RunReport
 from runback.runtime.state.task import outside
 from runback.store import open_store
 from runback.store.addresses import is_url
@@ -70,7 +70,7 @@ class Cluster:
         self._send(setup)
         self.width = self._ready.result()
 
-    def run(self, job: Job, recording: Recording) -> Report:
+    def run(self, job: Job, recording: Recording) -> RunReport:
         """A replay writes nothing, so it is tried again here. A fork needs another id for that."""
         for left in reversed(range(1 if job.run else TRIES)):
             if result := self._hand_over(job):
@@ -131,7 +131,7 @@ class Cluster:
         return Complaint(f"Ray ended before it had a worker: {cause}")
 
 
-def _report_in(result: Result) -> Report:
+def _report_in(result: Result) -> RunReport:
     # Where an agent that is run on this machine writes it.
     with suppress(OSError):
         os.write(2, result.printed.encode())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from runback.runtime.base.specs import Job, Report
+from runback.runtime.base.specs import Job, RunReport
 
 LANES = 2
 """The jobs that one worker runs at once, on one core: a fork mostly waits for a model."""
@@ -65,7 +65,7 @@ class Order(msgspec.Struct, frozen=True):
 class Result(msgspec.Struct, frozen=True):
     """What a worker made of a job."""
 
-    report: Report | None = None
+    report: RunReport | None = None
     complaint: Complaint | None = None
     printed: str = ""
     """What agents have written to standard error there, since the last result."""

@@ -15,12 +15,12 @@ import msgspec
 from msgspec.structs import replace
 
 from runback.core.errors import Error
-from runback.core.values.path_mapping import Relocation
+from runback.core.values.path_mapping import PathMapping
 from runback.experiments import rerun
 from runback.experiments.cluster.messages import PROJECT, Briefing, Complaint, Result
 from runback.launch.warm import Warm
 from runback.runtime.base.redacting import redactor_for
-from runback.runtime.base.specs import Job, Report
+from runback.runtime.base.specs import Job, RunReport
 from runback.store import open_store, use_relay
 from runback.store.reader import load
 
@@ -62,7 +62,7 @@ class Worker:
             raise Error(f"It has Runback {own}.", f"Install Runback {told.version} on every node.")
         os.chdir(PROJECT)
         copy = os.getcwd()
-        self._shipment = Relocation(told.root, copy, told.root, copy)
+        self._shipment = PathMapping(told.root, copy, told.root, copy)
         paths = [os.path.normpath(os.path.join(copy, path)) for path in told.paths]
         os.environ["PYTHONPATH"] = os.pathsep.join([*paths, *_inherited_paths(copy)])
         sys.path += paths
@@ -75,7 +75,7 @@ class Worker:
             raise Error(error.message, hint) from None
         self._warm = self._stack.enter_context(Warm(told.seconds))
 
-    def _run(self, job: Job) -> Report:
+    def _run(self, job: Job) -> RunReport:
         assert job.source
         shipment, move = self._shipment, self._shipment.moved
         recording = replace(load(open_store(job.store), job.source), shipment=shipment)

@@ -43,7 +43,7 @@ _Actor: Any = ray.remote(
 )(Worker)
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, briefing: Briefing, tell: Callable[[Answer | Failure], None]) -> None:
         self.orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
         self._briefing, self._tell = msgspec.json.encode(briefing), tell

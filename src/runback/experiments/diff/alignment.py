@@ -10,19 +10,19 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TypeAlias
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 
-Pair: TypeAlias = tuple[Receipt | None, Receipt | None]
+Pair: TypeAlias = tuple[StepRecord | None, StepRecord | None]
 
 _WINDOW = 8192
 """How far ahead a counterpart is looked for, which keeps time linear and memory bounded."""
 
 
-def align(left: Sequence[Receipt], right: Sequence[Receipt]) -> Iterator[Pair]:
+def align(left: Sequence[StepRecord], right: Sequence[StepRecord]) -> Iterator[Pair]:
     """Every step once, each followed by the steps inside it."""
     inside_left, inside_right = _children(left), _children(right)
 
-    def below(one: list[Receipt], other: list[Receipt]) -> Iterator[Pair]:
+    def below(one: list[StepRecord], other: list[StepRecord]) -> Iterator[Pair]:
         for a, b in _siblings(one, other):
             yield a, b
             inner = inside_left[a.number] if a else [], inside_right[b.number] if b else []
@@ -32,23 +32,23 @@ def align(left: Sequence[Receipt], right: Sequence[Receipt]) -> Iterator[Pair]:
     return below(inside_left[0], inside_right[0])
 
 
-def _children(steps: Sequence[Receipt]) -> dict[int, list[Receipt]]:
+def _children(steps: Sequence[StepRecord]) -> dict[int, list[StepRecord]]:
     numbers = {step.number for step in steps}
-    children: dict[int, list[Receipt]] = defaultdict(list)
+    children: dict[int, list[StepRecord]] = defaultdict(list)
     for step in steps:
         children[step.parent if step.parent in numbers else 0].append(step)
     return children
 
 
-def _request(step: Receipt) -> Hashable:
+def _request(step: StepRecord) -> Hashable:
     return step.kind, step.name, step.request.digest
 
 
-def _name(step: Receipt) -> Hashable:
+def _name(step: StepRecord) -> Hashable:
     return step.kind, step.name
 
 
-def _siblings(left: list[Receipt], right: list[Receipt]) -> Iterator[Pair]:
+def _siblings(left: list[StepRecord], right: list[StepRecord]) -> Iterator[Pair]:
     anchors = list(common([*map(_request, left)], [*map(_request, right)]))
     moved = _overtakers(left, right, anchors)
     taken = {step.number for step in moved.values()}
@@ -65,8 +65,8 @@ def _siblings(left: list[Receipt], right: list[Receipt]) -> Iterator[Pair]:
 
 
 def _stretches(
-    left: list[Receipt], right: list[Receipt], matches: list[tuple[int, int]]
-) -> Iterator[tuple[list[Receipt], list[Receipt], list[Pair]]]:
+    left: list[StepRecord], right: list[StepRecord], matches: list[tuple[int, int]]
+) -> Iterator[tuple[list[StepRecord], list[StepRecord], list[Pair]]]:
     """What lies before each match, with the match; then what lies after the last."""
     a = b = 0
     for i, j in matches:
@@ -76,11 +76,11 @@ def _stretches(
 
 
 def _overtakers(
-    left: list[Receipt], right: list[Receipt], anchors: list[tuple[int, int]]
-) -> dict[int, Receipt]:
+    left: list[StepRecord], right: list[StepRecord], anchors: list[tuple[int, int]]
+) -> dict[int, StepRecord]:
     """Equal requests of concurrent tasks, which began in another order."""
     paired_left, paired_right = {i for i, _ in anchors}, {j for _, j in anchors}
-    spare: dict[Hashable, deque[Receipt]] = defaultdict(deque)
+    spare: dict[Hashable, deque[StepRecord]] = defaultdict(deque)
     is_concurrent = len({step.task for step in left}) > 1
     for j, step in enumerate(right):
         if is_concurrent and step.task and j not in paired_right:

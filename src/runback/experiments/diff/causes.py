@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from runback.core.codec import Tree
 from runback.core.compare.difference import ABSENT, Difference
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.experiments.diff.factors import MEMORIES, Evidence, Reason
 from runback.experiments.diff.steps import Cause, Comparison, Row
 from runback.query.conversations import meaning_of, reply_of
@@ -227,7 +227,7 @@ def _key(reason: Reason) -> tuple[str | None, str]:
     return reason.factor, "" if reason.factor == "context" else reason.explanation
 
 
-def _took_place(step: Receipt) -> bool:
+def _took_place(step: StepRecord) -> bool:
     is_real = step.origin != "simulated" or step.kind in MEMORIES
     return step.effect and is_real and step.status not in ("denied", "withheld", "waiting")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from runback.core.codec import Tree, parse
 from runback.core.compare.difference import Difference, first_difference
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
 from runback.experiments.diff.presence import label, presence
@@ -204,7 +204,7 @@ def _program(run: Recording) -> tuple[str | None, Tree]:
     return None, words
 
 
-def aspects_of(run: Recording, step: Receipt) -> dict[str, Tree]:
+def aspects_of(run: Recording, step: StepRecord) -> dict[str, Tree]:
     """A request to a model, taken apart."""
     if prompt := prompt_of(run, step):
         messages = [

@@ -13,14 +13,14 @@ from runback.core.codec import Tree
 from runback.core.codec.nodes import join_path
 from runback.core.compare.difference import ABSENT, Difference, first_difference
 from runback.core.compare.volatile import Volatile
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
 from runback.core.replay.verdict import outcome_difference
 from runback.core.values.hashing import NOT_CAPTURED, Ref
 from runback.experiments.diff.alignment import align
 
-Meaning: TypeAlias = Callable[[Recording, Receipt], Tree]
+Meaning: TypeAlias = Callable[[Recording, StepRecord], Tree]
 """Gives a step's output without what differs on every call, such as ids and dates."""
 
 # A provider makes these up for each answer, and the next request repeats them.
@@ -108,15 +108,15 @@ class Diff(msgspec.Struct, frozen=True):
 class Comparison(msgspec.Struct, frozen=True):
     """Two steps side by side: how what they asked differs, and how what they were told does."""
 
-    one: Receipt | None
-    other: Receipt | None
+    one: StepRecord | None
+    other: StepRecord | None
     request: Difference | None = None
     answer: Difference | None = None
     is_whole: bool = True
     """Whether all of both steps could be compared."""
 
     @property
-    def step(self) -> Receipt:
+    def step(self) -> StepRecord:
         step = self.one or self.other
         assert step
         return step
@@ -143,7 +143,7 @@ def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterat
     lacks_details = left.launch.has_details != right.launch.has_details
     volatile = cache(lambda name: Volatile(name, listed))
 
-    def request(one: Receipt, other: Receipt) -> Difference | None:
+    def request(one: StepRecord, other: StepRecord) -> Difference | None:
         def excuse(path: str, expected: Tree, got: Tree) -> bool:
             if (
                 lacks_details
@@ -160,7 +160,7 @@ def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterat
         found = first_difference(left.tree(a), right.tree(b), (), excuse)
         return found and msgspec.structs.replace(found, path=join_path("input", found.path))
 
-    def answer(one: Receipt, other: Receipt) -> Difference | None:
+    def answer(one: StepRecord, other: StepRecord) -> Difference | None:
         found = first_difference(one.status, other.status, ("status",))
         then, now = map(approvals.decision_of, (one, other))
         found = found or first_difference(then, now, ("decision",))
@@ -199,7 +199,7 @@ def _can_compare(left: Recording, mine: Ref | None, right: Recording, theirs: Re
     return bool(mine and theirs and mine.digest and mine.digest == theirs.digest)
 
 
-def state_at(run: Recording, checkpoint: Receipt) -> Tree:
+def state_at(run: Recording, checkpoint: StepRecord) -> Tree:
     """The state with which the agent went on: its own, unless a fork edited it."""
     edited = run.tree(checkpoint.output)
     return run.tree(checkpoint.input).get("state") if edited is None else edited

@@ -6,22 +6,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from runback.core.errors import Error
-from runback.core.log.diagnostics import Findings, Gap
+from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.core.log.recording import Recording
 from runback.experiments.synthetic_agent.agent import StandIn
 from runback.experiments.synthetic_agent.calls import NO_ENDPOINT, base_url
 from runback.experiments.synthetic_agent.turns import turns_from
 from runback.launch.inprocess import call_agent
-from runback.runtime.base.specs import Job, Report
+from runback.runtime.base.specs import Job, RunReport
 from runback.sdk.bootstrap import start_again
 
 
-def run(job: Job, recording: Recording, functions: Mapping[str, Callable[..., Any]]) -> Report:
+def run(job: Job, recording: Recording, functions: Mapping[str, Callable[..., Any]]) -> RunReport:
     """A fork, or the report of a replay that cannot take place. Nothing recorded is executed."""
     if (change := job.change) is None:
         reason = "the run was imported, so there is no code to run against it. It can be forked"
         gaps = [Gap(None, None, reason)]
-        return Report(Findings(gaps=gaps, stopped=reason, guard="none", file_guard="none"))
+        return RunReport(RunDiagnostics(gaps=gaps, stopped=reason, guard="none", file_guard="none"))
     needing_code = {
         "a command": job.command,
         "--refresh": change.refresh,

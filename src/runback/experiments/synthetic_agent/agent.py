@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 from runback import providers
 from runback.core.codec import Tree
 from runback.core.log.diagnostics import Gap
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.timeline import ancestors, reopened
 from runback.core.log.usage import model_calls
-from runback.core.replay.modes.imported_fork import Continuing
+from runback.core.replay.modes.imported_fork import ImportedForkMode
 from runback.experiments.synthetic_agent.calls import Asked, inferred_tools, model_call
 from runback.experiments.synthetic_agent.turns import (
     Answered,
@@ -24,7 +24,7 @@ from runback.experiments.synthetic_agent.turns import (
 )
 from runback.providers.conversation import Message, ToolCall
 from runback.query.conversations import reply_of
-from runback.runtime.base.concurrency import SYNC, Answer, drive
+from runback.runtime.base.concurrency import SYNC, Outcome, run_sync
 from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.pipeline.executor import cross
 from runback.runtime.state.call import Call
@@ -37,7 +37,7 @@ _INFERRED = "the trace has no tool schemas, so the model got some that fit its r
 
 class StandIn:
     def __init__(self, session: Session, turns: list[Turn]) -> None:
-        assert isinstance(session.mode, Continuing)
+        assert isinstance(session.mode, ImportedForkMode)
         self._session, self._mode, self._turns = session, session.mode, turns
         self._recording, self._change = session.mode.recording, session.mode.change
         self._unanswered = [(at, each) for at, turn in enumerate(turns) for each in turn.calls]
@@ -93,9 +93,9 @@ class StandIn:
             self._turns.append(Turn(turn.step, turn.settings, Message("assistant"), []))
         return at + 1 if at + 1 < len(self._turns) else None
 
-    def _take(self, call: Call, step: Receipt | None, why_not: str = _NO_ANSWER) -> Answer:
+    def _take(self, call: Call, step: StepRecord | None, why_not: str = _NO_ANSWER) -> Outcome:
         self._mode.offered, self._mode.why_not = step, why_not
-        return drive(cross(Crossing(self._session.scope, call), SYNC))
+        return run_sync(cross(Crossing(self._session.scope, call), SYNC))
 
     def _ask(self, turn: Turn) -> Message | None:
         """None if the call fails as it did in the recording, which then tried again."""
@@ -113,7 +113,7 @@ class StandIn:
         crossing = Crossing(self._session.scope, call)
         if inferred and not crossing.is_served and not self._mode.findings.gaps:
             self._mode.findings.gaps.append(Gap(None, None, _INFERRED))
-        parts, error = drive(cross(crossing, SYNC))
+        parts, error = run_sync(cross(crossing, SYNC))
         self._is_as_recorded &= crossing.receipt.origin != "live"
         if crossing.receipt.origin == "recorded" and turn.step.status != "ok":
             if turn is not self._turns[-1]:
@@ -171,7 +171,7 @@ class StandIn:
         self._has_news |= seen is None or result != seen
         return _content(result)
 
-    def _given(self, step: Receipt) -> Any:
+    def _given(self, step: StepRecord) -> Any:
         ref = step.error or step.output
         value = self._recording.value(ref) if ref else None
         return str(value) if step.error else value
@@ -187,7 +187,7 @@ class StandIn:
         for step in people:
             self._messages.append({"role": "user", "content": self._words(step)})
 
-    def _words(self, step: Receipt) -> Tree:
+    def _words(self, step: StepRecord) -> Tree:
         if step.number < self._change.at:
             return self._given(step)
         words = self._take(Asked("human", step.name, {}, effect=False), step).unwrap()

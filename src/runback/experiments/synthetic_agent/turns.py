@@ -8,7 +8,7 @@ from typing import Any
 from runback.core.codec import Tree
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
 from runback.core.replay.changes import Change
@@ -23,7 +23,7 @@ class Answered:
     """One of a reply's tool calls."""
 
     call: ToolCall
-    step: Receipt | None = None
+    step: StepRecord | None = None
     seen: Tree = None
     """The result as the model got it, which a framework may have reworded."""
 
@@ -32,17 +32,17 @@ class Answered:
 class Turn:
     """A model call, and what came between it and the next of the same conversation."""
 
-    step: Receipt
+    step: StepRecord
     settings: dict[str, Tree]
     """Its request without the messages."""
     reply: Message
     calls: list[Answered]
-    people: list[Receipt] = field(default_factory=list)
+    people: list[StepRecord] = field(default_factory=list)
     added: list[dict[str, Tree]] = field(default_factory=list)
     """The messages that the next request has and this one does not."""
 
 
-def shortfall(recording: Recording, step: Receipt) -> str | None:
+def shortfall(recording: Recording, step: StepRecord) -> str | None:
     """Why the step is not fit to go on from, if it is not."""
     if (fidelity := step.facts.get("fidelity", "replayable")) != "replayable":
         return f"is {fidelity.replace('_', ' ')}: {step.facts['fidelity_reason']}"
@@ -51,7 +51,7 @@ def shortfall(recording: Recording, step: Receipt) -> str | None:
     return None
 
 
-def messages_of(recording: Recording, step: Receipt) -> list[dict[str, Tree]]:
+def messages_of(recording: Recording, step: StepRecord) -> list[dict[str, Tree]]:
     return _mended(recording.tree(step.input)["body"]["messages"])
 
 
@@ -103,7 +103,7 @@ def turns_from(recording: Recording, change: Change) -> list[Turn]:
     return _turns(recording, later)
 
 
-def _require_whole(recording: Recording, step: Receipt) -> None:
+def _require_whole(recording: Recording, step: StepRecord) -> None:
     reason = shortfall(recording, step)
     if step.kind == "model" and "endpoint" not in step.facts:
         reason = reason or "is no conversation"
@@ -114,7 +114,7 @@ def _require_whole(recording: Recording, step: Receipt) -> None:
         )
 
 
-def _may_lead_to(recording: Recording, model: Receipt, position: Receipt) -> bool:
+def _may_lead_to(recording: Recording, model: StepRecord, position: StepRecord) -> bool:
     reply = reply_of(recording, model)
     if reply is None or position.kind == "human":
         return True
@@ -122,7 +122,7 @@ def _may_lead_to(recording: Recording, model: Receipt, position: Receipt) -> boo
     return any(call.name == position.name or call.id == named for call in reply.tool_calls)
 
 
-def _turns(recording: Recording, models: list[Receipt]) -> list[Turn]:
+def _turns(recording: Recording, models: list[StepRecord]) -> list[Turn]:
     turns: list[Turn] = []
     said: list[dict[str, Tree]] = []
     for step in (step for step in models if "endpoint" in step.facts):
@@ -152,7 +152,7 @@ def _turns(recording: Recording, models: list[Receipt]) -> list[Turn]:
     return turns
 
 
-def _pair(recording: Recording, turn: Turn, between: list[Receipt]) -> None:
+def _pair(recording: Recording, turn: Turn, between: list[StepRecord]) -> None:
     models = (at for at, step in enumerate(between) if step.kind == "model")
     turn.people = [step for step in between[: next(models, None)] if step.kind == "human"]
     steps = [step for step in between if step.kind == "tool"]
@@ -161,7 +161,7 @@ def _pair(recording: Recording, turn: Turn, between: list[Receipt]) -> None:
     for each in turn.calls:
         call = each.call
 
-        def likeness(step: Receipt, call: ToolCall = call) -> tuple[bool, ...]:
+        def likeness(step: StepRecord, call: ToolCall = call) -> tuple[bool, ...]:
             is_named = step.name == call.name
             is_equal = is_named and recording.glance(step.input) == arguments_of(call)
             return step.facts.get("call_id") == call.id, is_equal, is_named

@@ -6,7 +6,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from runback.core.codec import Tree, serialise
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.values.hashing import Ref
 from runback.interop.spans.conventions import own
@@ -53,7 +53,7 @@ def describe_run(recording: Recording, *, content: bool) -> Description:
     return _described(name, attributes, status == "failed", error, content)
 
 
-def describe_step(recording: Recording, step: Receipt, *, content: bool) -> Description:
+def describe_step(recording: Recording, step: StepRecord, *, content: bool) -> Description:
     name = f"{step.kind} {step.name}"
     attributes: Object = {
         own.RUN: recording.id,
@@ -103,17 +103,17 @@ def _described(
     return Description(name, given, has_failed, show(message) if message else None)
 
 
-def _lacks_of(step: Receipt) -> str | None:
+def _lacks_of(step: StepRecord) -> str | None:
     if any(ref and ref.holes for ref in (step.input, step.output)):
         return "a part of it could not be captured"
     return step.facts.get("fidelity_reason") if step.facts.get("fidelity") == "partial" else None
 
 
-def _operation(step: Receipt) -> str:
+def _operation(step: StepRecord) -> str:
     return "generate_content" if step.name == "gemini.generate" else "chat"
 
 
-def _model_call(recording: Recording, step: Receipt, content: bool) -> Object:
+def _model_call(recording: Recording, step: StepRecord, content: bool) -> Object:
     facts, request = step.facts, as_dict(_read(recording, step.input))
     body = as_dict(request.get("body")) if "endpoint" in facts else request
     usage = facts.get("usage", {})

@@ -23,7 +23,7 @@ from opentelemetry.trace import (
 )
 
 from runback.core.errors import Error
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.interop.otel.attributes import Description, describe_run, describe_step
 
@@ -102,7 +102,7 @@ class Tracer:
     def _span(
         self,
         described: Description,
-        step: Receipt | None,
+        step: StepRecord | None,
         started: int,
         ended: int | None,
         links: list[Link],
@@ -130,7 +130,7 @@ class Tracer:
         return span
 
 
-def _links(step: Receipt) -> list[Link]:
+def _links(step: StepRecord) -> list[Link]:
     if "span_id" not in step.facts:
         return []
     ids = int(step.facts["trace_id"], 16), int(step.facts["span_id"], 16)

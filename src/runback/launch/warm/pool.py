@@ -28,7 +28,7 @@ from runback.launch.warm.process import WarmProcess
 from runback.launch.warm.scouting import Plan
 from runback.launch.warm.server import Setup
 from runback.runtime.base.commands import is_interpreter
-from runback.runtime.base.specs import Job, Report
+from runback.runtime.base.specs import Job, RunReport
 
 _MAX_PROCESSES = 4
 _MAX_KINDS = 64
@@ -96,7 +96,7 @@ class Warm:
                         kind.process.close()
                 self._changed.wait_for(lambda: not self._runs)
 
-    def run_again(self, job: Job, recording: Recording, stdout: Output) -> Report:
+    def run_again(self, job: Job, recording: Recording, stdout: Output) -> RunReport:
         how = launcher.start_of(job, recording)
         key = _key(job, recording, how) if stdout == subprocess.DEVNULL else None
         with self._changed:

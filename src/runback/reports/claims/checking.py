@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from runback.core.codec import Tree
-from runback.core.log.diagnostics import Findings
+from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.values.hashing import EXPIRED
@@ -21,7 +21,7 @@ from runback.reports.claims.today import Today
 from runback.reports.claims.unverified_text import Hearsay
 
 
-def check_claims(recording: Recording, load: explicit.Load, live: Findings | None) -> Claims:
+def check_claims(recording: Recording, load: explicit.Load, live: RunDiagnostics | None) -> Claims:
     """`live` is what a live replay of the run found."""
     checker = _Checker(recording, load, Today(recording.id, live) if live else None)
     made = [checker.made(step.number) for step in recording.receipts if step.kind == "claim"]

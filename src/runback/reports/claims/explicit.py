@@ -9,7 +9,7 @@ from functools import cached_property
 
 from runback.core.codec import Tree
 from runback.core.compare.difference import canonical
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.values.hashing import digest_of
@@ -37,7 +37,7 @@ class Pointers:
         steps = (s for s in recording.receipts if s.kind not in ("claim", "checkpoint", "undo"))
         self._answering = [sources[step.number] for step in steps]
 
-    def follow(self, claim: Receipt) -> Source | str:
+    def follow(self, claim: StepRecord) -> Source | str:
         """The step, or why there is none."""
         given = self._recording.tree(claim.input)
         if "step" in given:
@@ -72,7 +72,7 @@ class Pointers:
         return index
 
 
-def _precedes(step: Receipt, claim: Receipt) -> bool:
+def _precedes(step: StepRecord, claim: StepRecord) -> bool:
     return step.ended is not None and step.ended < claim.started
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from runback.core.codec import Tree
 from runback.core.log import ledger
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.replay.sandbox import CONTAINED
@@ -45,7 +45,7 @@ def is_present(recording: Recording, ref: Ref | None) -> bool:
     return ref is not None and recording.availability(ref) in ("present", "redacted")
 
 
-def answer_in(step: Receipt, output: Tree) -> list[Field]:
+def answer_in(step: StepRecord, output: Tree) -> list[Field]:
     """Without the headers of a response, which hold dates and ids of their own."""
     if "http_status" in step.facts and isinstance(output, dict):
         return list(fields_of(output.get("body"), ("output", "body")))
@@ -69,9 +69,9 @@ def reads_as_error(fields: list[Field]) -> bool:
 @dataclass(eq=False)
 class Source:
     recording: Recording
-    step: Receipt
+    step: StepRecord
     undone_by: int | None = None
-    replies: list[Receipt] = field(default_factory=list)
+    replies: list[StepRecord] = field(default_factory=list)
     """The model calls inside it, whose words it may only be passing on."""
 
     def __str__(self) -> str:
@@ -193,7 +193,7 @@ class Source:
         )
 
 
-def reply_fields(recording: Recording, step: Receipt) -> Iterator[Field]:
+def reply_fields(recording: Recording, step: StepRecord) -> Iterator[Field]:
     if is_present(recording, step.output):
         reply = reply_of(recording, step)
         said = reply and [reply.text, *(call.arguments for call in reply.tool_calls)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from runback.core.codec import Tree
-from runback.core.log.diagnostics import Findings
+from runback.core.log.diagnostics import RunDiagnostics
 from runback.reports.claims import words
 from runback.reports.claims.evidence_matching import Finding
 from runback.reports.claims.facts import Fact
@@ -13,7 +13,7 @@ from runback.reports.claims.sources import Source, answer_in
 
 
 class Today:
-    def __init__(self, run: str, findings: Findings) -> None:
+    def __init__(self, run: str, findings: RunDiagnostics) -> None:
         self._run, self._findings = run, findings
 
     def revise(self, finding: Finding) -> Finding:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.providers import content
 from runback.providers.conversation import Message, ToolCall
@@ -59,7 +59,7 @@ class Hearsay:
                     yield Relayed(Source(self._recording, step), place, message.text, call)
 
     @cached_property
-    def _conversations(self) -> list[tuple[Receipt, tuple[Message, ...]]]:
+    def _conversations(self) -> list[tuple[StepRecord, tuple[Message, ...]]]:
         """Each request repeats those before it, so the last of each task is enough."""
         recording = self._recording
         last = {
@@ -69,7 +69,7 @@ class Hearsay:
         }
         return [(step, self._messages(step)) for step in last.values()]
 
-    def _messages(self, step: Receipt) -> tuple[Message, ...]:
+    def _messages(self, step: StepRecord) -> tuple[Message, ...]:
         if prompt := prompt_of(self._recording, step):
             return prompt.messages
         turns = as_dict(self._recording.tree(step.input)).get("messages")

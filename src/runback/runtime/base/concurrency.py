@@ -1,7 +1,7 @@
 """The little that differs between sync and async.
 
 The drivers are written once, as coroutines. In the sync manner nothing that they await ever
-suspends, so `drive` runs one to its end without an event loop.
+suspends, so `run_sync` runs one to its end without an event loop.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from runback.runtime.base.workers import workers
 
 T = TypeVar("T")
 
-GLANCE = 0.01
+POLL_INTERVAL = 0.01
 """Seconds between two looks at what other tasks are doing, where that is rarely needed."""
 
 
-class Answer(NamedTuple):
+class Outcome(NamedTuple):
     """What a body gave. An exception travels as a value, since a coroutine cannot let
     `StopIteration` through."""
 
@@ -49,7 +49,7 @@ def is_on_loop() -> bool:
     return asyncio is not None and asyncio._get_running_loop() is not None
 
 
-class Alarm(Protocol):
+class Waiter(Protocol):
     def ring(self) -> None:
         """May be called from any thread."""
 
@@ -57,7 +57,7 @@ class Alarm(Protocol):
         """Whether it rang in time."""
 
 
-class _ThreadAlarm:
+class _ThreadWaiter:
     def __init__(self) -> None:
         self._event = threading.Event()
 
@@ -68,7 +68,7 @@ class _ThreadAlarm:
         return self._event.wait(seconds)
 
 
-class _LoopAlarm:
+class _LoopWaiter:
     def __init__(self) -> None:
         self._loop = sys.modules["asyncio"].get_running_loop()
         self._future = self._loop.create_future()
@@ -91,9 +91,9 @@ class _LoopAlarm:
             self._future.set_result(rang)
 
 
-class Manner:
+class Concurrency:
     is_async = False
-    alarm: Callable[[], Alarm] = _ThreadAlarm
+    alarm: Callable[[], Waiter] = _ThreadWaiter
 
     @property
     def blocks_loop(self) -> bool:
@@ -113,23 +113,23 @@ class Manner:
 
         def job() -> None:
             try:
-                answers.append(Answer(work()))
+                answers.append(Outcome(work()))
             except BaseException as error:
-                answers.append(Answer(error=error))
+                answers.append(Outcome(error=error))
             alarm.ring()
 
         workers.start(job)
         await alarm.wait(None)
         return answers[0].unwrap()  # type: ignore[no-any-return]
 
-    async def call(self, body: Callable[[], Any]) -> Answer:
+    async def call(self, body: Callable[[], Any]) -> Outcome:
         try:
             value = body()
-            return Answer(await value if self.is_async and inspect.isawaitable(value) else value)
+            return Outcome(await value if self.is_async and inspect.isawaitable(value) else value)
         except BaseException as error:
             if is_interruption(error):
                 raise
-            return Answer(error=error)
+            return Outcome(error=error)
 
     async def consult(self, function: Callable[[], Any]) -> Any:
         """Calls a function of the user's that may be async although its caller is not."""
@@ -143,9 +143,9 @@ class Manner:
         return await work
 
 
-class _AsyncManner(Manner):
+class _AsyncConcurrency(Concurrency):
     is_async = True
-    alarm = _LoopAlarm
+    alarm = _LoopWaiter
 
     async def shielded(self, work: Coroutine[Any, Any, T]) -> T:
         if not self.has_loop:
@@ -164,8 +164,8 @@ class _AsyncManner(Manner):
         return task.result()  # type: ignore[no-any-return]
 
 
-SYNC = Manner()
-ASYNC = _AsyncManner()
+SYNC = Concurrency()
+ASYNC = _AsyncConcurrency()
 
 
 def run_to_end(work: Awaitable[T]) -> T:
@@ -182,7 +182,7 @@ def run_to_end(work: Awaitable[T]) -> T:
         return pool.submit(contextvars.copy_context().run, asyncio.run, main()).result()
 
 
-def drive(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as done:

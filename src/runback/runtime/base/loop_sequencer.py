@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 _MAX_PASSES = 32
 
 
-class Settling:
+class LoopSequencer:
     def __init__(self) -> None:
         self._queues: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from runback.core.codec import Tree
 from runback.core.errors import Error
-from runback.core.log.diagnostics import Findings
-from runback.core.log.rollbacks import Wish
+from runback.core.log.diagnostics import RunDiagnostics
+from runback.core.log.rollbacks import RollbackRequest
 from runback.core.replay.changes import Change
-from runback.core.values.path_mapping import Relocation
+from runback.core.values.path_mapping import PathMapping
 from runback.store.leases import Lease
 
 _MAX_ID = 200
@@ -40,16 +40,16 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     """How often the run has been resumed before."""
     has_consent: bool = False
     """Whether it is resumed with `--yes`."""
-    wish: Wish | None = None
+    wish: RollbackRequest | None = None
     from_checkpoint: bool = False
     is_live: bool = False
     """For a replay: whether reads are also asked of today's world."""
     pace: float = 0.0
     workspace: str | None = None
-    relocation: Relocation | None = None
+    relocation: PathMapping | None = None
     private: str | None = None
     """For a rerun: a folder of its own, for what it writes. It is removed afterwards."""
-    shipment: Relocation | None = None
+    shipment: PathMapping | None = None
     """On a cluster's worker: the user's folder, and the copy of it that stands in here."""
     command: tuple[str, ...] = ()
     directory: str = "."
@@ -73,10 +73,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, owner=lease.claim.owner, token=lease.token)
 
 
-class Report(msgspec.Struct):
+class RunReport(msgspec.Struct):
     """What came of a job."""
 
-    findings: Findings = msgspec.field(default_factory=Findings)
+    findings: RunDiagnostics = msgspec.field(default_factory=RunDiagnostics)
     outcome: dict[str, Tree] = {}
     sources: dict[str, Any] = {}
     died: int | None = None

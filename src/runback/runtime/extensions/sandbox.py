@@ -12,9 +12,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.replay.divergence import FILES_PARTED
-from runback.core.replay.modes.fork import Forking
+from runback.core.replay.modes.fork import ForkMode
 from runback.core.replay.sandbox import CONTAINED, Sandbox
 from runback.runtime.state.task import outside
 
@@ -75,7 +75,7 @@ class ForkSandbox(Sandbox):
         if files := self._session.files:
             files.catch_up()
 
-    def files_that_differ(self, step: Receipt, number: int) -> set[str]:
+    def files_that_differ(self, step: StepRecord, number: int) -> set[str]:
         files = self._session.files
         paths: set[str] = files.differing(step) if files else set()
         if paths and not self._has_parted:
@@ -83,7 +83,7 @@ class ForkSandbox(Sandbox):
             self._session.note(FILES_PARTED, number)
         return paths
 
-    def files_changed_by(self, step: Receipt) -> set[str]:
+    def files_changed_by(self, step: StepRecord) -> set[str]:
         files = self._session.files
         return files.changed_by(step) if files else set()
 
@@ -98,7 +98,7 @@ def is_contained(step: Crossing) -> bool:
 
 def sandbox_of(session: Session) -> ForkSandbox | None:
     mode = session.mode
-    if isinstance(mode, Forking) and isinstance(mode.sandbox, ForkSandbox):
+    if isinstance(mode, ForkMode) and isinstance(mode.sandbox, ForkSandbox):
         return mode.sandbox
     return None
 
@@ -106,7 +106,7 @@ def sandbox_of(session: Session) -> ForkSandbox | None:
 def withhold(step: Crossing, cause: str) -> NoReturn:
     """Stops the fork, because this contained step is about to reach outside."""
     session = step.session
-    assert isinstance(session.mode, Forking)
+    assert isinstance(session.mode, ForkMode)
     with session.lock:
         session.mode.withhold_contained(step.number, cause)
     session.stop()

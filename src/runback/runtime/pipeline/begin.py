@@ -13,15 +13,15 @@ from msgspec.structs import replace
 from runback.core.codec import ArgumentEncoder, Arguments, encode, parse
 from runback.core.errors import Denied, Stop
 from runback.core.log.diagnostics import Gap
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.redaction import mentions
-from runback.core.replay.matcher import Request
+from runback.core.replay.matcher import StepRequest
 from runback.core.replay.modes.base import Action, Decision
-from runback.core.replay.modes.fork import Forking
+from runback.core.replay.modes.fork import ForkMode
 from runback.core.values.hashing import Value, digest_of
 from runback.runtime.base import call_sites, patching
 from runback.runtime.base.clock import now
-from runback.runtime.base.concurrency import SYNC, Answer, Manner
+from runback.runtime.base.concurrency import SYNC, Concurrency, Outcome
 from runback.runtime.extensions.groups import membership
 from runback.runtime.pipeline import denials, gates, recorded_results
 from runback.runtime.pipeline.clerk import Clerk
@@ -41,7 +41,7 @@ on_step: list[Callable[[Crossing], None]] = []
 
 
 class Crossing:
-    receipt: Receipt
+    receipt: StepRecord
     inherited_key: str | None
     put_off: Decision
 
@@ -53,7 +53,7 @@ class Crossing:
         self.thread = threading.get_ident()
         self.noted: dict[str, Any] = {}
         """Facts that are the runtime's to tell, not the call's."""
-        self.settled: Answer | None = None
+        self.settled: Outcome | None = None
         """What the effect turned out to have answered, so that its body need not run."""
         self.refusal: Denied | None = None
         self.is_suspended = False
@@ -64,7 +64,7 @@ class Crossing:
         self.follow_memory: Callable[[ArgumentEncoder, Arguments], Edits] | None = None
         """Both are set by `memory/steps.py`, for a step that runs the user's code."""
         self.clerk = Clerk(self)
-        self._override: Answer | None = None
+        self._override: Outcome | None = None
         self._joined = self.parent.tool if self.parent and call.joins_tool else None
         for hook in on_step:
             hook(self)
@@ -136,7 +136,7 @@ class Crossing:
             yield step
             step = step.parent
 
-    def _request(self, asked: Value) -> Request:
+    def _request(self, asked: Value) -> StepRequest:
         call, rule = self.call, self.session.settings.tool(self.call.name)
         replacing = (
             step.call.name
@@ -144,7 +144,7 @@ class Crossing:
             if step.action in (Action.REPLACE, Action.FALL_BACK)
         )
         is_unlabelled = call.is_unlabelled and call.effect and not (rule.is_label or self._joined)
-        return Request(
+        return StepRequest(
             kind=call.kind,
             name=call.name,
             input=asked,
@@ -269,24 +269,24 @@ class Crossing:
             facts = facts | self.call.own_facts
         return facts | self.noted if self.noted else facts
 
-    async def admit(self, manner: Manner) -> None:
+    async def admit(self, io: Concurrency) -> None:
         """Waits for whatever has to come before the body."""
         while gate := gates.GATES.get(self.action):
-            await self._through(gate, manner)
+            await self._through(gate, io)
         if not self.is_served:
-            await self.clerk.before_body(manner)
+            await self.clerk.before_body(io)
             if self.action is Action.PAUSE:
-                await self._through(gates.GATES[Action.PAUSE], manner)
+                await self._through(gates.GATES[Action.PAUSE], io)
             for hook in patching.before_body:
                 hook(self)
         if self.session.pace and self.call.kind == "model" and self.action is Action.RUN:
-            await gates.keep_pace(self, manner)
-        if manner.has_loop and not self.is_served and self.edits:
+            await gates.keep_pace(self, io)
+        if io.has_loop and not self.is_served and self.edits:
             denials.screen_edited(self, self.edits.by_others())
 
-    async def _through(self, gate: gates.Gate, manner: Manner) -> None:
+    async def _through(self, gate: gates.Gate, io: Concurrency) -> None:
         try:
-            await gate(self, manner)
+            await gate(self, io)
         except BaseException:
             # The journal already says all that is known of this step.
             self.clerk.leave()
@@ -313,16 +313,16 @@ class Crossing:
             return self.call.through(self.call.simulate)
         return self.call.perform()
 
-    async def turn(self, manner: Manner) -> None:
+    async def turn(self, io: Concurrency) -> None:
         """Waits until the recorded order lets this step end."""
         if (turns := self.session.turns) and (recorded := self.recorded):
             # A sub-agent may have been cancelled with its body over, as its receipt was written.
-            is_reentered = manner.has_loop and not (self.is_new or "ending" in recorded.facts)
+            is_reentered = io.has_loop and not (self.is_new or "ending" in recorded.facts)
             if (self.action is Action.SERVE or is_reentered) and recorded.status == "cancelled":
-                await turns.wait_to_be_cancelled(recorded, manner)
+                await turns.wait_to_be_cancelled(recorded, io)
             if self.is_served:
                 self.has_waited = recorded.has_waited
-            await turns.wait(recorded, self.outer, manner)
+            await turns.wait(recorded, self.outer, io)
         elif self.has_waited and self.session.tasks:
             await self.session.settling.wait()
 
@@ -337,7 +337,7 @@ class Crossing:
         """Whether it was, and with some of its content still to come."""
         return self.was_abandoned and not (self.recorded and "whole" in self.recorded.facts)
 
-    def answer(self) -> Answer:
+    def answer(self) -> Outcome:
         """What a served step hands over."""
         if self.action is Action.SERVE:
             return recorded_results.recorded_answer(self)
@@ -357,7 +357,7 @@ class Crossing:
         for hook in patching.after_serving:
             hook(self)
         with session.lock:
-            if isinstance(session.mode, Forking) and self.is_new:
+            if isinstance(session.mode, ForkMode) and self.is_new:
                 for copy in session.mode.copies(recorded, session.tick):
                     session.scribe.write(copy)
             answer = {field: getattr(recorded, field) for field in _ANSWER if self.is_new}
@@ -366,15 +366,15 @@ class Crossing:
             self.clerk.end(status=recorded.status, **answer)
         return self.clerk.leave()
 
-    async def finish(self, answer: Answer, manner: Manner, *, ending: str | None = None) -> None:
+    async def finish(self, answer: Outcome, io: Concurrency, *, ending: str | None = None) -> None:
         """Ends a step whose body ran. What it gave is on disk before this returns."""
         if isinstance(answer.error, SystemExit) and self.session.was_signalled:
             return self.interrupt(answer.error, answer.value)
-        self.has_waited = self.has_waited or (self.is_new and manner.has_loop)
+        self.has_waited = self.has_waited or (self.is_new and io.has_loop)
         self.clerk.record(self._status_of(answer, ending), answer, ending, None)
-        return await self.clerk.before_handing_over(manner)
+        return await self.clerk.before_handing_over(io)
 
-    def end(self, answer: Answer, *, ending: str | None = None, at: int | None = None) -> None:
+    def end(self, answer: Outcome, *, ending: str | None = None, at: int | None = None) -> None:
         """Ends a step that hands the agent nothing new."""
         self.clerk.record(self._status_of(answer, ending), answer, ending, at)
         self.clerk.leave()
@@ -383,10 +383,10 @@ class Crossing:
         status, ending = self.cut_short_by(cause)
         # What interrupted the step goes on, whether or not its receipt can be written.
         with suppress(Stop):
-            self.clerk.record(status, Answer(output), ending, None)
+            self.clerk.record(status, Outcome(output), ending, None)
             self.clerk.leave()
 
-    def _status_of(self, answer: Answer, ending: str | None) -> str:
+    def _status_of(self, answer: Outcome, ending: str | None) -> str:
         if self.action in _REFUSED:
             return "denied"
         raised = answer.error is not None and ending != "returned"
@@ -402,8 +402,8 @@ class Crossing:
         is_signal = isinstance(cause, KeyboardInterrupt) or self.session.was_signalled
         return status, "interrupted" if findings.stopped or is_signal else None
 
-    async def spool(self, index: int, part: Any, manner: Manner) -> None:
-        await self.clerk.spool(index, part, manner)
+    async def spool(self, index: int, part: Any, io: Concurrency) -> None:
+        await self.clerk.spool(index, part, io)
 
     def cannot_tell(self, path: str | None, reason: str) -> NoReturn:
         self.session.refuse(Gap(self.number, path, reason))

@@ -14,14 +14,14 @@ from msgspec.structs import replace
 
 from runback.core.codec import Encoded, encode, encode_checked, parse
 from runback.core.errors import Stop
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.replay.modes.base import Action
 from runback.core.replay.sandbox import CONTAINED
 from runback.core.values.hashing import Value
 from runback.core.values.rope import Rope
 from runback.runtime.base import patching
 from runback.runtime.base.clock import now
-from runback.runtime.base.concurrency import Answer, Manner
+from runback.runtime.base.concurrency import Concurrency, Outcome
 
 if TYPE_CHECKING:
     from runback.runtime.pipeline.begin import Crossing
@@ -80,21 +80,21 @@ class Clerk:
             if step.action is not Action.HOLD:
                 self._set_running()
 
-    async def before_body(self, manner: Manner) -> None:
+    async def before_body(self, io: Concurrency) -> None:
         """Afterwards the step's action may be to pause."""
         # A replay enters a sub-agent at once. It is the steps inside that keep their order.
         is_agent = self._step.call.kind == "agent"
         has_to_save = self._is_unsaved or self._held_back is not None
-        if manner.has_loop and (has_to_save or not is_agent):
+        if io.has_loop and (has_to_save or not is_agent):
             async with self._session.settling.queue("in"):
-                await self._save_intent(manner)
+                await self._save_intent(io)
         elif has_to_save:
-            await self._save_intent(manner)
+            await self._save_intent(io)
         self._set_off = now()
 
-    async def _save_intent(self, manner: Manner) -> None:
+    async def _save_intent(self, io: Concurrency) -> None:
         if self._held_back is not None:
-            await self._scribe.ask(manner)
+            await self._scribe.ask(io)
             with self._session.lock:
                 if self._held_back is not None and self._session.is_to_pause:
                     self._step.action, self._held_back = Action.PAUSE, None
@@ -102,18 +102,18 @@ class Clerk:
                 self.catch_up()
         if self._is_unsaved:
             self._is_unsaved = False
-            await self._scribe.save(manner)
+            await self._scribe.save(io)
         return None
 
-    async def spool(self, index: int, part: Any, manner: Manner) -> None:
+    async def spool(self, index: int, part: Any, io: Concurrency) -> None:
         step = self._step
         if step.is_new and self._scribe.keeps_in_full(step.receipt):
             data = encode(step.call.spooled(part)).data
             with self._session.lock:
                 self._scribe.spool(step.number, index, data)
-            await self._scribe.save(manner)
+            await self._scribe.save(io)
 
-    def record(self, status: str, answer: Answer, ending: str | None, at: int | None) -> None:
+    def record(self, status: str, answer: Outcome, ending: str | None, at: int | None) -> None:
         """Writes the receipt of a step whose body ran."""
         step, session = self._step, self._session
         if step.is_over or step.is_at_a_gate:
@@ -174,20 +174,20 @@ class Clerk:
             # A served answer is on disk already, in the run that it comes from.
             self._is_unsaved = step.action is not Action.SERVE
 
-    async def before_handing_over(self, manner: Manner) -> None:
+    async def before_handing_over(self, io: Concurrency) -> None:
         try:
             if self._is_unsaved:
-                await (self._save_in_turn(manner) if manner.has_loop else self._scribe.save(manner))
+                await (self._save_in_turn(io) if io.has_loop else self._scribe.save(io))
                 self._is_unsaved = False
         finally:
             self._shared = None
             self._set_idle()
 
-    async def _save_in_turn(self, manner: Manner) -> None:
+    async def _save_in_turn(self, io: Concurrency) -> None:
         step, session = self._step, self._session
         try:
             async with session.settling.queue("out"):
-                await self._scribe.save(manner)
+                await self._scribe.save(io)
                 if session.tasks:
                     await session.settling.wait()
         except Stop:
@@ -215,7 +215,7 @@ class Clerk:
                     return self._session.admit(Rope([edited.data]), edited.holes, "output")
         return None
 
-    def _revise(self, receipt: Receipt, *values: Value) -> None:
+    def _revise(self, receipt: StepRecord, *values: Value) -> None:
         session = self._session
         with session.lock:
             if not session.is_closed:

@@ -11,8 +11,8 @@ from runback.core.codec import Arguments, encode
 from runback.core.errors import Denied, Error, Stop
 from runback.core.log.diagnostics import Gap
 from runback.core.policy import approvals
-from runback.core.policy.rules import ALLOWED, DENIED, Ruling
-from runback.core.replay.matcher import Request
+from runback.core.policy.rules import ALLOWED, DENIED, PolicyDecision
+from runback.core.replay.matcher import StepRequest
 from runback.core.replay.modes.base import Action
 from runback.core.values.hashing import Value
 from runback.runtime.state.task import governing, origin
@@ -57,7 +57,7 @@ def screen_edited(step: Crossing, edited: Arguments | None) -> None:
     if ruling.decision != ALLOWED:
         reason = f"{ruling.reason}, and another task has edited its arguments since the call"
         step.action = Action.DENY
-        step.noted = step.noted | approvals.facts_of(Ruling(DENIED, reason))
+        step.noted = step.noted | approvals.facts_of(PolicyDecision(DENIED, reason))
 
 
 def screen_late(describe: Callable[[Session], Call]) -> None:
@@ -74,11 +74,12 @@ def screen_late(describe: Callable[[Session], Call]) -> None:
             needed = session.settings.tool(call.name).scope or call.scope
             given = Value.of(encode(call.input))
             require_allowed(
-                session, Request(call.kind, call.name, given, call.effect, "", None, scope=needed)
+                session,
+                StepRequest(call.kind, call.name, given, call.effect, "", None, scope=needed),
             )
 
 
-def require_allowed(session: Session, request: Request) -> None:
+def require_allowed(session: Session, request: StepRequest) -> None:
     if (ruling := session.mode.policy.rule_on(request)).decision != ALLOWED:
         raise Denied(
             f"{request.name} {ruling.reason}, and was called where run {session.id} cannot hold "

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from runback.core.errors import Error, Stop
-from runback.runtime.base.concurrency import ASYNC, SYNC, Answer, Manner, drive
+from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, Outcome, run_sync
 from runback.runtime.base.workers import is_collecting, workers
 from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.state.call import Call
@@ -30,37 +30,41 @@ class Passage(Protocol):
     has_waited: bool
     is_suspended: bool
 
-    async def admit(self, manner: Manner) -> None: ...
+    async def admit(self, io: Concurrency) -> None: ...
     def body(self) -> Any: ...
     def resume(self) -> None: ...
     def pause(self) -> None: ...
-    async def turn(self, manner: Manner) -> None: ...
-    async def spool(self, index: int, part: Any, manner: Manner) -> None: ...
-    async def finish(self, answer: Answer, manner: Manner, *, ending: str | None = ...) -> None: ...
-    def end(self, answer: Answer, *, ending: str | None = ..., at: int | None = ...) -> None: ...
+    async def turn(self, io: Concurrency) -> None: ...
+    async def spool(self, index: int, part: Any, io: Concurrency) -> None: ...
+    async def finish(
+        self, answer: Outcome, io: Concurrency, *, ending: str | None = ...
+    ) -> None: ...
+    def end(self, answer: Outcome, *, ending: str | None = ..., at: int | None = ...) -> None: ...
     def interrupt(self, cause: BaseException, output: Any = ...) -> None: ...
 
 
-async def cross(passage: Passage, manner: Manner, body: Callable[[], Any] | None = None) -> Answer:
-    answer = Answer()
-    if not manner.is_async and isinstance(passage, Crossing) and passage.is_to_be_awaited:
-        return Answer(_later(passage))
+async def cross(
+    passage: Passage, io: Concurrency, body: Callable[[], Any] | None = None
+) -> Outcome:
+    answer = Outcome()
+    if not io.is_async and isinstance(passage, Crossing) and passage.is_to_be_awaited:
+        return Outcome(_later(passage))
     try:
-        await passage.admit(manner)
+        await passage.admit(io)
         if isinstance(passage, Crossing) and passage.is_served:
-            await passage.turn(manner)
+            await passage.turn(io)
             answer = passage.answer()
             passage.deliver()
             return answer
-        answer = await _inside(passage, manner, body or passage.body)
-        if not manner.is_async and inspect.iscoroutine(coroutine := answer.value):
-            return Answer(_later(passage, lambda: coroutine))
-        await passage.turn(manner)
+        answer = await _inside(passage, io, body or passage.body)
+        if not io.is_async and inspect.iscoroutine(coroutine := answer.value):
+            return Outcome(_later(passage, lambda: coroutine))
+        await passage.turn(io)
     except BaseException as cause:
         # An effect may have been done by then, and its result is evidence.
         passage.interrupt(cause, answer.value)
         raise
-    await passage.finish(answer, manner)
+    await passage.finish(answer, io)
     return answer
 
 
@@ -71,7 +75,7 @@ async def _later(passage: Passage, body: Callable[[], Any] | None = None) -> Any
 
 
 def take(scope: Scope, call: Call) -> Any:
-    return drive(cross(Crossing(scope, call), SYNC)).unwrap()
+    return run_sync(cross(Crossing(scope, call), SYNC)).unwrap()
 
 
 async def take_async(scope: Scope, call: Call) -> Any:
@@ -83,8 +87,8 @@ def mark(scope: Scope, call: Call) -> Any:
     loop. Gives None, unless a fork has given it a result."""
     crossing = Crossing(scope, call)
     if not crossing.is_served:
-        drive(crossing.admit(SYNC))
-        return crossing.end(Answer())
+        run_sync(crossing.admit(SYNC))
+        return crossing.end(Outcome())
     answer = crossing.answer()
     crossing.deliver()
     return answer.value
@@ -92,10 +96,10 @@ def mark(scope: Scope, call: Call) -> Any:
 
 @types.coroutine
 def _inside(
-    passage: Passage, manner: Manner, body: Callable[[], Any]
-) -> Generator[Any, Any, Answer]:
+    passage: Passage, io: Concurrency, body: Callable[[], Any]
+) -> Generator[Any, Any, Outcome]:
     """Runs a body in its step's scope, telling the step each time that control comes and goes."""
-    running, sent = manner.call(body), Answer()
+    running, sent = io.call(body), Outcome()
     with entered(passage.scope):
         while True:
             passage.resume()
@@ -107,22 +111,22 @@ def _inside(
                 passage.pause()
             passage.has_waited = True
             try:
-                sent = Answer((yield awaited))
+                sent = Outcome((yield awaited))
             except BaseException as error:
-                sent = Answer(error=error)
+                sent = Outcome(error=error)
 
 
-class End(Answer):
+class End(Outcome):
     """A stream has no more parts. `value` is what its generator returned."""
 
 
-class Flow:
+class StepStream:
     """A step whose answer comes in parts. The agent may take other steps while it is open."""
 
-    def __init__(self, passage: Passage, manner: Manner, piecemeal: bool) -> None:
+    def __init__(self, passage: Passage, io: Concurrency, piecemeal: bool) -> None:
         self.is_over = False
         self.served = passage if isinstance(passage, Crossing) and passage.is_served else None
-        self._manner = manner
+        self._manner = io
         self._session = passage.session
         self.is_piecemeal = piecemeal
         """Whether parts go to the agent as they come, so that each must be on disk."""
@@ -130,12 +134,12 @@ class Flow:
             self._session.flows.add(self)
 
     @staticmethod
-    def of(passage: Passage, manner: Manner, *, piecemeal: bool = True) -> Flow:
+    def of(passage: Passage, io: Concurrency, *, piecemeal: bool = True) -> StepStream:
         if isinstance(passage, Crossing) and passage.is_served:
-            return _ServedFlow(passage, manner, piecemeal)
-        return _LiveFlow(passage, manner, piecemeal)
+            return _ServedFlow(passage, io, piecemeal)
+        return _LiveFlow(passage, io, piecemeal)
 
-    async def next(self, sent: Answer | None = None) -> Answer:
+    async def next(self, sent: Outcome | None = None) -> Outcome:
         """The next part, an error, or `End`. `sent` is what the agent sends or throws in."""
         if self.is_over:
             return End()
@@ -170,7 +174,7 @@ class Flow:
         self._session.flows.discard(self)
         return was_open
 
-    async def _next(self, sent: Answer | None) -> Answer:
+    async def _next(self, sent: Outcome | None) -> Outcome:
         raise NotImplementedError
 
     def _interrupt(self, cause: BaseException) -> None:
@@ -180,7 +184,7 @@ class Flow:
         raise NotImplementedError
 
 
-_collected: set[Flow] = set()
+_collected: set[StepStream] = set()
 
 
 @atexit.register
@@ -189,9 +193,9 @@ def _abandon_collected() -> None:
         flow.abandon_collected()
 
 
-class _LiveFlow(Flow):
-    def __init__(self, passage: Passage, manner: Manner, piecemeal: bool) -> None:
-        super().__init__(passage, manner, piecemeal)
+class _LiveFlow(StepStream):
+    def __init__(self, passage: Passage, io: Concurrency, piecemeal: bool) -> None:
+        super().__init__(passage, io, piecemeal)
         self._passage = passage
         self._source: Any = None
         self._parts: list[Any] = []
@@ -201,7 +205,7 @@ class _LiveFlow(Flow):
         if is_collecting() and not self._manner.is_async:
             # The collector may have broken into `ContextVar.set`, and Python 3.11 crashes if that
             # context is changed meanwhile.
-            return copy_context().run(drive, self._close())
+            return copy_context().run(run_sync, self._close())
         return await self._close()
 
     async def _close(self) -> None:
@@ -213,7 +217,7 @@ class _LiveFlow(Flow):
         finally:
             self.abandon()
 
-    async def _next(self, sent: Answer | None) -> Answer:
+    async def _next(self, sent: Outcome | None) -> Outcome:
         passage = self._passage
         if self._source is None:
             await passage.admit(self._manner)
@@ -235,12 +239,12 @@ class _LiveFlow(Flow):
             # A generator's return value is kept the way it travels: in its StopIteration.
             stop = None if returned is None else StopIteration(returned)
             ending = "returned" if stop else None
-            await passage.finish(Answer(self._parts, stop), self._manner, ending=ending)
+            await passage.finish(Outcome(self._parts, stop), self._manner, ending=ending)
             return End(returned)
-        await passage.finish(Answer(self._parts or None, answer.error), self._manner)
+        await passage.finish(Outcome(self._parts or None, answer.error), self._manner)
         return answer
 
-    def _advance(self, sent: Answer | None) -> Any:
+    def _advance(self, sent: Outcome | None) -> Any:
         if self._source is None:
             source = self._passage.body()
             self._source = aiter(source) if hasattr(source, "__aiter__") else iter(source)
@@ -260,17 +264,17 @@ class _LiveFlow(Flow):
             return
         # When a dropped stream is closed is up to the garbage collector, so its place in the
         # order of events is that of its last part.
-        self._passage.end(Answer(self._parts), ending="abandoned", at=self._last)
+        self._passage.end(Outcome(self._parts), ending="abandoned", at=self._last)
 
 
-class _ServedFlow(Flow):
-    def __init__(self, crossing: Crossing, manner: Manner, piecemeal: bool) -> None:
-        super().__init__(crossing, manner, piecemeal)
+class _ServedFlow(StepStream):
+    def __init__(self, crossing: Crossing, io: Concurrency, piecemeal: bool) -> None:
+        super().__init__(crossing, io, piecemeal)
         self._crossing = crossing
-        self._answer: Answer | None = None
+        self._answer: Outcome | None = None
         self._served = 0
 
-    async def _next(self, sent: Answer | None) -> Answer:
+    async def _next(self, sent: Outcome | None) -> Outcome:
         crossing = self._crossing
         await crossing.admit(self._manner)
         if sent and sent.error is not None:
@@ -292,14 +296,14 @@ class _ServedFlow(Flow):
             if self._served == len(parts) and crossing.was_abandoned:
                 await crossing.turn(self._manner)
                 crossing.deliver()
-            return Answer(parts[self._served - 1])
+            return Outcome(parts[self._served - 1])
         if crossing.was_cut_off:
             crossing.cannot_tell(None, "the agent reads further than the recording of this stream")
         await crossing.turn(self._manner)
         self.abandon()
         if answer.error is None or isinstance(answer.error, StopIteration):
             return End(getattr(answer.error, "value", None))
-        return Answer(error=answer.error)
+        return Outcome(error=answer.error)
 
     def _interrupt(self, cause: BaseException) -> None:
         self._crossing.interrupt(cause)

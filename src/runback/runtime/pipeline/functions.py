@@ -12,8 +12,8 @@ from runback.core.codec import decode, encode
 from runback.core.codec.classes import name_of
 from runback.core.replay.changes import ModelEdit
 from runback.providers.conversation import instructed
-from runback.runtime.base.annotations import schemas_of
 from runback.runtime.base.fingerprints import source_of
+from runback.runtime.base.type_schemas import schemas_of
 from runback.runtime.extensions.approvals.data_objects import only_reads_data, shallow_copy
 from runback.runtime.state.call import Call
 

@@ -11,7 +11,7 @@ from runback.core.codec import Tree, Undecodable, decode, join_path, parse, seri
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.core.values.hashing import Ref
-from runback.runtime.base.concurrency import Answer
+from runback.runtime.base.concurrency import Outcome
 from runback.runtime.state.call import Call
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from runback.runtime.state.edits import Edits
 
 
-def recorded_answer(crossing: Crossing) -> Answer:
+def recorded_answer(crossing: Crossing) -> Outcome:
     call, recorded, relocation = crossing.call, crossing.recorded, crossing.session.relocation
     assert recorded
     if recorded.facts.get("result_for_undo"):
@@ -39,7 +39,7 @@ def recorded_answer(crossing: Crossing) -> Answer:
     error = _read(crossing, "error", recorded.error, decode)
     if error is not None:
         crossing.session.errors.append((crossing.number, error))
-    return Answer(output, error)
+    return Outcome(output, error)
 
 
 def lacks_secrets(crossing: Crossing) -> bool:
@@ -56,7 +56,7 @@ def lacks_secrets(crossing: Crossing) -> bool:
     )
 
 
-def adopted(crossing: Crossing, result: Tree, like: Ref | None) -> Answer:
+def adopted(crossing: Crossing, result: Tree, like: Ref | None) -> Outcome:
     """The answer that a person's JSON stands for, with the types of the one that it replaces."""
     session, recorded = crossing.session, crossing.recorded
     assert session.turns and recorded
@@ -66,7 +66,7 @@ def adopted(crossing: Crossing, result: Tree, like: Ref | None) -> Answer:
         with session.lock:
             session.files.bring_forward(recorded)
     try:
-        return Answer(crossing.call.adopt(result, recording.glance(like)))
+        return Outcome(crossing.call.adopt(result, recording.glance(like)))
     except Undecodable as problem:
         place = f" at {problem.path}" if problem.path else ""
         session.fail(

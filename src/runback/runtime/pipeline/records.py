@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.replay.modes.base import Action, Decision
 from runback.core.values.hashing import Value
 from runback.runtime.base import tracing
@@ -20,7 +20,7 @@ ORIGINS = {
 }
 
 
-def draft(crossing: Crossing, decision: Decision, sent: Value, schema: Value | None) -> Receipt:
+def draft(crossing: Crossing, decision: Decision, sent: Value, schema: Value | None) -> StepRecord:
     session, call, request = crossing.session, crossing.call, crossing.request
     # In a resumed run, a step may carry on from one that was begun in an earlier life.
     begun = decision.recorded if session.is_live and decision.is_new else None
@@ -44,7 +44,7 @@ def draft(crossing: Crossing, decision: Decision, sent: Value, schema: Value | N
     checkpoint = begun.checkpoint if begun else None
     if decision.is_new and not begun and crossing.is_at_top:
         checkpoint = session.schedule.due(request, started)
-    return Receipt(
+    return StepRecord(
         number=crossing.number,
         kind=call.kind,
         name=call.name,
@@ -67,7 +67,7 @@ def draft(crossing: Crossing, decision: Decision, sent: Value, schema: Value | N
 
 
 def _earlier_attempt(
-    crossing: Crossing, decision: Decision, begun: Receipt | None
+    crossing: Crossing, decision: Decision, begun: StepRecord | None
 ) -> tuple[int | None, str | None]:
     """The step that this one repeats, and the idempotency key that it takes over."""
     session = crossing.session

@@ -7,8 +7,8 @@ import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, TypeAlias
 
-from runback.runtime.base.concurrency import ASYNC, SYNC, Answer, drive
-from runback.runtime.pipeline.executor import End, Flow, Passage, cross
+from runback.runtime.base.concurrency import ASYNC, SYNC, Outcome, run_sync
+from runback.runtime.pipeline.executor import End, Passage, StepStream, cross
 
 Begin: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Passage | None]
 """Starts the step for a call with these arguments, or gives None outside a run."""
@@ -53,7 +53,7 @@ def _plain(function: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
         passage = begin(args, kwargs)
         if passage is None:
             return function(*args, **kwargs)
-        return drive(cross(passage, SYNC)).unwrap()
+        return run_sync(cross(passage, SYNC)).unwrap()
 
     return wrapper
 
@@ -73,17 +73,17 @@ def _generator(function: Callable[..., Any], begin: Begin) -> Callable[..., Any]
         passage = begin(args, kwargs)
         if passage is None:
             return (yield from function(*args, **kwargs))
-        flow, sent = Flow.of(passage, SYNC), None
+        flow, sent = StepStream.of(passage, SYNC), None
         try:
-            while not isinstance(answer := drive(flow.next(sent)), End):
+            while not isinstance(answer := run_sync(flow.next(sent)), End):
                 part = answer.unwrap()
                 try:
                     sent = _sent((yield part))
                 except Exception as error:
-                    sent = Answer(error=error)
+                    sent = Outcome(error=error)
             return answer.value
         finally:
-            drive(flow.close())
+            run_sync(flow.close())
 
     return wrapper
 
@@ -91,7 +91,7 @@ def _generator(function: Callable[..., Any], begin: Begin) -> Callable[..., Any]
 def _async_generator(function: Callable[..., Any], begin: BeginAsync) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         passage = await begin(args, kwargs)
-        flow = Flow.of(passage, ASYNC) if passage else _Unrecorded(function(*args, **kwargs))
+        flow = StepStream.of(passage, ASYNC) if passage else _Unrecorded(function(*args, **kwargs))
         sent = None
         try:
             while not isinstance(answer := await flow.next(sent), End):
@@ -99,15 +99,15 @@ def _async_generator(function: Callable[..., Any], begin: BeginAsync) -> Callabl
                 try:
                     sent = _sent((yield part))
                 except Exception as error:
-                    sent = Answer(error=error)
+                    sent = Outcome(error=error)
         finally:
             await flow.close()
 
     return wrapper
 
 
-def _sent(value: Any) -> Answer | None:
-    return None if value is None else Answer(value)
+def _sent(value: Any) -> Outcome | None:
+    return None if value is None else Outcome(value)
 
 
 class _Unrecorded:
@@ -117,10 +117,10 @@ class _Unrecorded:
         self._source = source
         self.close = source.aclose
 
-    async def next(self, sent: Answer | None) -> Answer:
-        value, error = sent or Answer()
+    async def next(self, sent: Outcome | None) -> Outcome:
+        value, error = sent or Outcome()
         try:
-            return Answer(
+            return Outcome(
                 await (self._source.athrow(error) if error else self._source.asend(value))
             )
         except StopAsyncIteration:

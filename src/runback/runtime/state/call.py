@@ -7,7 +7,7 @@ from typing import Any
 
 from runback.core.codec import ArgumentEncoder, Arguments, Tree, decode, encode_checked, serialise
 from runback.core.replay.changes import ModelEdit, graft
-from runback.core.values.path_mapping import Relocation
+from runback.core.values.path_mapping import PathMapping
 from runback.runtime.state.edits import Edits
 
 WORKSPACE = "workspace"
@@ -110,7 +110,7 @@ class Call:
         """The output from what was stored."""
         return decode(data)
 
-    def revive_in(self, moved: Relocation, data: bytes) -> Any:
+    def revive_in(self, moved: PathMapping, data: bytes) -> Any:
         """The output, for an agent that works in a copy of its workspace."""
         return self.revive(moved.to_copy(data))
 

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from runback.core.codec import encode
 from runback.core.errors import Error
 from runback.core.log.capture_levels import Capture
-from runback.core.log.entries import Entry, Note, Receipt
+from runback.core.log.entries import Entry, Note, StepRecord
 from runback.core.values.hashing import Value
 from runback.runtime.base.clock import now
-from runback.runtime.base.concurrency import SYNC, Manner, drive, is_on_loop
+from runback.runtime.base.concurrency import SYNC, Concurrency, is_on_loop, run_sync
 from runback.runtime.base.workers import workers
 from runback.runtime.state.task import outside
 
@@ -42,12 +42,12 @@ class Scribe:
         self._notes: dict[str, list[Any]] = {}
         self._asked = 0
 
-    def keeps_in_full(self, step: Receipt) -> bool:
+    def keeps_in_full(self, step: StepRecord) -> bool:
         return not self._capture or self._capture.level(step) == "full"
 
     def write(self, entry: Entry, values: Iterable[Value | None] = ()) -> None:
         if writer := self.writer:
-            if self._capture and isinstance(entry, Receipt):
+            if self._capture and isinstance(entry, StepRecord):
                 entry = self._capture.limited(entry)
             writer.add(entry, values)
             while voided := self._session.mode.voided:
@@ -65,14 +65,14 @@ class Scribe:
         if self.writer:
             self.writer.spool(step, part, self._session.redactor.data(data, "output"))
 
-    async def save(self, manner: Manner) -> None:
+    async def save(self, io: Concurrency) -> None:
         """Returns once everything that was written is on disk."""
         if writer := self._staged():
-            work = partial(self._commit_and_ask, writer) if manner.has_loop else writer.commit
-            await self._using_store(work, manner)
+            work = partial(self._commit_and_ask, writer) if io.has_loop else writer.commit
+            await self._using_store(work, io)
 
     def commit(self) -> None:
-        drive(self.save(SYNC))
+        run_sync(self.save(SYNC))
 
     def commit_soon(self) -> None:
         """Does not hold up an event loop, while there is a `save` to come, which waits for it and
@@ -86,26 +86,26 @@ class Scribe:
         """Makes this one entry durable, ahead of any that are staged."""
         if self.writer:
             with self._session.lock:
-                drive(self._using_store(partial(self.writer.commit_alone, entry), SYNC))
+                run_sync(self._using_store(partial(self.writer.commit_alone, entry), SYNC))
 
-    async def save_and_let_go(self, manner: Manner) -> None:
+    async def save_and_let_go(self, io: Concurrency) -> None:
         """A closing gives the lease up, but not every session gets to write one."""
         try:
-            await self.save(manner)
+            await self.save(io)
         finally:
             if self.lease and (self._is_tentative or self._session.mode.findings.failure):
-                await self._using_store(self.lease.release, manner)
+                await self._using_store(self.lease.release, io)
             elif self.lease:
                 self.lease.forget()
 
-    async def ask(self, manner: Manner) -> None:
+    async def ask(self, io: Concurrency) -> None:
         """Finds out whether to pause, and whether the run is still ours."""
-        await self._using_store(self._ask, manner)
+        await self._using_store(self._ask, io)
 
     def ask_now_and_then(self) -> None:
         """For a read. On an event loop, it goes by what the latest `save` found."""
         if self._is_time_to_ask and not is_on_loop():
-            drive(self.ask(SYNC))
+            run_sync(self.ask(SYNC))
 
     @property
     def _is_time_to_ask(self) -> bool:
@@ -121,10 +121,10 @@ class Scribe:
         if self._is_time_to_ask:
             self._ask()
 
-    async def _using_store(self, work: Callable[[], object], manner: Manner) -> None:
+    async def _using_store(self, work: Callable[[], object], io: Concurrency) -> None:
         try:
             with outside():
-                await manner.aside(work) if manner.is_async else work()
+                await io.aside(work) if io.is_async else work()
         except Error as error:
             self._session.fail(error)
 

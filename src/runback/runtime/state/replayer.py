@@ -6,9 +6,9 @@ import threading
 from typing import TYPE_CHECKING, NoReturn
 
 from runback.core.log.diagnostics import Gap, Mismatch
-from runback.core.log.entries import Receipt
-from runback.core.replay.modes.base import Frozen
-from runback.runtime.base.concurrency import Alarm, Manner
+from runback.core.log.entries import StepRecord
+from runback.core.replay.modes.base import ReplayMode
+from runback.runtime.base.concurrency import Concurrency, Waiter
 from runback.runtime.state.task import Scope
 
 if TYPE_CHECKING:
@@ -18,18 +18,18 @@ _REACTION = 0.02
 
 
 class Turns:
-    def __init__(self, session: Session, mode: Frozen) -> None:
+    def __init__(self, session: Session, mode: ReplayMode) -> None:
         self.mode = mode
         self._session = session
-        self._alarms: dict[int, Alarm] = {}
+        self._alarms: dict[int, Waiter] = {}
         self._reacting: tuple[str | None, threading.Event] = None, threading.Event()
         self._reacting[1].set()
 
-    async def wait(self, step: Receipt, scope: Scope, manner: Manner) -> None:
+    async def wait(self, step: StepRecord, scope: Scope, io: Concurrency) -> None:
         while True:
             try:
-                await self._until_due(step, scope, manner)
-                if not manner.is_async:
+                await self._until_due(step, scope, io)
+                if not io.is_async:
                     self._give_way(scope.task)
                 elif step.has_waited:
                     await self._session.settling.wait()
@@ -41,7 +41,7 @@ class Turns:
                 if not is_cancellation or not self.mode.is_on_course or self._session.is_closed:
                     raise
 
-    async def _until_due(self, step: Receipt, scope: Scope, manner: Manner) -> None:
+    async def _until_due(self, step: StepRecord, scope: Scope, io: Concurrency) -> None:
         session, order = self._session, self.mode.order
         while True:
             with session.lock:
@@ -50,7 +50,7 @@ class Turns:
                 patience = self.mode.hold(step, scope.task, state[1])
                 if patience is None:
                     return self.wake()
-                alarm = self._alarms[step.number] = manner.alarm()
+                alarm = self._alarms[step.number] = io.alarm()
             try:
                 rang = await alarm.wait(patience)
             finally:
@@ -71,14 +71,14 @@ class Turns:
         if other == task:
             has_moved_on.set()
 
-    async def wait_to_be_cancelled(self, step: Receipt, manner: Manner) -> NoReturn:
-        patience = self.mode.cancellation(step) if manner.is_async else None
+    async def wait_to_be_cancelled(self, step: StepRecord, io: Concurrency) -> NoReturn:
+        patience = self.mode.cancellation(step) if io.is_async else None
         if patience is not None:
-            alarm = self._alarms[step.number] = manner.alarm()
+            alarm = self._alarms[step.number] = io.alarm()
             try:
                 while await alarm.wait(patience):
                     self._session.require_going()
-                    alarm = self._alarms[step.number] = manner.alarm()
+                    alarm = self._alarms[step.number] = io.alarm()
             finally:
                 self._alarms.pop(step.number, None)
         with self._session.lock:
@@ -89,7 +89,7 @@ class Turns:
                 self.mode.drift(mismatch)
         self._session.stop()
 
-    def release(self, step: Receipt, task: str) -> None:
+    def release(self, step: StepRecord, task: str) -> None:
         if self._session.tasks:
             self._reacting = task, threading.Event()
         self.mode.release(step)

@@ -14,27 +14,27 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
-from runback.core.codec import ArgumentEncoder, Hole, Tree
+from runback.core.codec import ArgumentEncoder, Tree, UnserializableField
 from runback.core.errors import Error, Stop
 from runback.core.log.checkpoints import Schedule
-from runback.core.log.diagnostics import Findings, Gap
+from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.core.log.ending import Ending
-from runback.core.log.entries import Opening
+from runback.core.log.entries import RunStarted
 from runback.core.log.nondeterministic import Readings
 from runback.core.log.recording import Recording
 from runback.core.redaction import Redactor, lost
 from runback.core.replay.checkpoint_skip import Since
-from runback.core.replay.modes.base import Frozen, Mode
+from runback.core.replay.modes.base import Mode, ReplayMode
 from runback.core.replay.outcomes import last_waits
 from runback.core.settings import Settings
-from runback.core.values.hashing import Strands, Value
-from runback.core.values.path_mapping import Relocation
+from runback.core.values.hashing import DeltaBases, Value
+from runback.core.values.path_mapping import PathMapping
 from runback.core.values.rope import Rope
 from runback.runtime.base import call_sites, patching, signals
 from runback.runtime.base.clock import now
-from runback.runtime.base.concurrency import SYNC, Manner, drive
+from runback.runtime.base.concurrency import SYNC, Concurrency, run_sync
 from runback.runtime.base.import_reference import load_function
-from runback.runtime.base.loop_sequencer import Settling
+from runback.runtime.base.loop_sequencer import LoopSequencer
 from runback.runtime.base.redacting import redactor_for
 from runback.runtime.state import stdout
 from runback.runtime.state.recorder import Scribe
@@ -46,10 +46,10 @@ from runback.store.reader import load
 from runback.store.writer import Writer
 
 if TYPE_CHECKING:
-    from runback.runtime.extensions.rollback.gate import Arrival
+    from runback.runtime.extensions.rollback.gate import RollbackGate
     from runback.runtime.extensions.workspace.tracking import Files
     from runback.runtime.pipeline.begin import Crossing
-    from runback.runtime.pipeline.executor import Flow
+    from runback.runtime.pipeline.executor import StepStream
 
 _MAX_GAPS = 50
 _MAX_ERRORS = 64
@@ -60,7 +60,7 @@ class Session:
 
     def __init__(
         self,
-        opening: Opening,
+        opening: RunStarted,
         mode: Mode,
         settings: Settings,
         writer: Writer | None = None,
@@ -75,7 +75,7 @@ class Session:
         self.mode = mode
         self.lock = threading.RLock()
         self.scope = Scope(self)
-        self.turns = Turns(self, mode) if isinstance(mode, Frozen) else None
+        self.turns = Turns(self, mode) if isinstance(mode, ReplayMode) else None
         self.is_live = mode.is_live
         self.is_closed = False
         self.directory = past.launch.directory if past else os.getcwd()
@@ -88,18 +88,18 @@ class Session:
         self.announced = last_waits(past) if past else []
         """The requests of which people have been told."""
         self.files: Files | None = None
-        self.relocation: Relocation | None = None
-        self.arrival: Arrival | None = None
+        self.relocation: PathMapping | None = None
+        self.arrival: RollbackGate | None = None
 
-        self.readings = Readings(mode.recording.readings if isinstance(mode, Frozen) else ())
+        self.readings = Readings(mode.recording.readings if isinstance(mode, ReplayMode) else ())
         self.redactor = redactor or redactor_for(settings)
-        if isinstance(mode, Frozen):
+        if isinstance(mode, ReplayMode):
             mode.history.reveal = self.redactor.revealed
         self.encoder = ArgumentEncoder()
-        self._strands = Strands()
+        self._strands = DeltaBases()
         self.tasks: dict[object, str] = {}
-        self.settling = Settling()
-        self.flows: set[Flow] = set()
+        self.settling = LoopSequencer()
+        self.flows: set[StepStream] = set()
         self.failures: dict[tuple[Any, ...], tuple[int, str]] = {}
         """For each call whose last attempt failed: that attempt's number and key."""
         self.errors: deque[tuple[int, BaseException]] = deque(maxlen=_MAX_ERRORS)
@@ -179,7 +179,7 @@ class Session:
             self.commit()
             return load(self.store, self.id)
 
-    def admit(self, rope: Rope, holes: tuple[Hole, ...], part: str) -> Value:
+    def admit(self, rope: Rope, holes: tuple[UnserializableField, ...], part: str) -> Value:
         if self.relocation:
             rope = Rope([self.relocation.to_original(bytes(rope))])
         rope, state = self.redactor.rope(rope, part)
@@ -271,7 +271,7 @@ class Session:
             on_stop()
         raise Stop(self.mode.findings.stopped or "the run is over")
 
-    def finish(self) -> Findings:
+    def finish(self) -> RunDiagnostics:
         """Takes no more steps, and puts what is still open on disk."""
         with self.lock:
             if not self.is_closed:
@@ -281,21 +281,21 @@ class Session:
             return self.mode.findings
 
     def close(self, outcome: dict[str, Any], status: str, sources: dict[str, Any]) -> None:
-        drive(self.close_in(SYNC, outcome, status, sources))
+        run_sync(self.close_in(SYNC, outcome, status, sources))
 
     async def close_in(
-        self, manner: Manner, outcome: dict[str, Any], status: str, sources: dict[str, Any]
+        self, io: Concurrency, outcome: dict[str, Any], status: str, sources: dict[str, Any]
     ) -> None:
         with self.lock:
             if not self.is_closed:
                 self._wind_up()
-        sealing = self._seal(manner, outcome, status, sources)
-        await (manner.shielded(sealing) if self.is_written else sealing)
+        sealing = self._seal(io, outcome, status, sources)
+        await (io.shielded(sealing) if self.is_written else sealing)
 
     async def _seal(
-        self, manner: Manner, outcome: dict[str, Any], status: str, sources: dict[str, Any]
+        self, io: Concurrency, outcome: dict[str, Any], status: str, sources: dict[str, Any]
     ) -> None:
-        if self.is_written and manner.has_loop:
+        if self.is_written and io.has_loop:
             # A body that only waits for its intent would have begun by now, were it not recorded.
             async with self.settling.queue("in"):
                 pass
@@ -303,7 +303,7 @@ class Session:
             ending = Ending(self.mode.findings, outcome, status, sources, self.tick())
             self.scribe.write_last(*ending.entry(self.settings, self.redactor))
         if self.is_written:
-            await self.scribe.save_and_let_go(manner)
+            await self.scribe.save_and_let_go(io)
 
     def _wind_up(self) -> None:
         self.is_closed = True

@@ -19,7 +19,7 @@ from runback.core.values.hashing import digest_of
 
 if TYPE_CHECKING:
     from runback.runtime.pipeline.begin import Crossing
-    from runback.runtime.state.effect_tracker import Watcher
+    from runback.runtime.state.effect_tracker import EffectTracker
     from runback.runtime.state.run import Session
 
 _MAX_LABEL = 64
@@ -33,7 +33,7 @@ class Scope:
     """The path by which this task was started, with a dot for each generation."""
     lineage: frozenset[object] = frozenset()
     """Tokens for this task and for those that started it."""
-    watchers: tuple[Watcher, ...] = ()
+    watchers: tuple[EffectTracker, ...] = ()
     _spawned: dict[int, Iterator[int]] = field(default_factory=dict)
 
     def inside(self, step: Crossing) -> Scope:

@@ -31,7 +31,7 @@ from runback.capture.frameworks.langgraph.threads import (
 from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, decode
 from runback.core.log.diagnostics import Gap
-from runback.runtime.base.concurrency import ASYNC, SYNC, Manner, drive
+from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
 from runback.runtime.base.patching import patch
 from runback.runtime.pipeline.executor import mark
 from runback.runtime.state.task import Scope, current_scope, outside
@@ -96,10 +96,10 @@ class _Use:
     """One call of a checkpointer's method."""
 
     def __init__(
-        self, scope: Scope, name: str, manner: Manner, method: Callable[..., Any], *call: Any
+        self, scope: Scope, name: str, io: Concurrency, method: Callable[..., Any], *call: Any
     ) -> None:
         saver, self._args, self._kwargs = call
-        self.scope, self.name, self._manner = scope, name, manner
+        self.scope, self.name, self._manner = scope, name, io
         self.threads = threads_of(scope, saver)
         self.saver, self._method = saver, partial(method, saver)
 
@@ -128,7 +128,7 @@ class _Use:
 
     async def as_step(self, cls: type[ToolCall], name: str, given: Any, *, effect: bool) -> Any:
         is_async = self._manner.is_async
-        perform = self.on_saver if is_async else lambda: drive(self.on_saver())
+        perform = self.on_saver if is_async else lambda: run_sync(self.on_saver())
         call = cls(name, given, perform, kind="memory", effect=effect)
         return await call.take_async() if is_async else call.take()
 
@@ -136,7 +136,7 @@ class _Use:
 def _on_saver(
     handler: Callable[[_Use], Any],
     name: str,
-    manner: Manner,
+    io: Concurrency,
     method: Callable[..., Any],
     saver: Any,
     /,
@@ -146,8 +146,8 @@ def _on_saver(
     scope = current_scope()
     if scope is None:
         return method(saver, *args, **kwargs)
-    handling = handler(_Use(scope, name, manner, method, saver, args, kwargs))
-    return handling if manner.is_async else drive(handling)
+    handling = handler(_Use(scope, name, io, method, saver, args, kwargs))
+    return handling if io.is_async else run_sync(handling)
 
 
 async def _load(use: _Use) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from runback.core.log.diagnostics import Gap
-from runback.runtime.base.concurrency import Answer
+from runback.runtime.base.concurrency import Outcome
 from runback.runtime.state.run import Session
 
 _TOPIC = "mcp"
@@ -41,7 +41,7 @@ class Catalogue:
         tools = (tool for page in pages for tool in page.get("tools", ()))
         return next((tool for tool in tools if tool.get("name") == name), None)
 
-    def learn(self, run: Session | None, question: str, answer: Answer) -> None:
+    def learn(self, run: Session | None, question: str, answer: Outcome) -> None:
         if answer.error is None:
             if question == "tools/list":
                 for page in [asked for asked in self.answers if asked.startswith("tools/list ")]:
@@ -54,7 +54,7 @@ class Catalogue:
         """Gives the run what was learnt before it, or beside it."""
         for question, value in list(self.answers.items()):
             if (self.server, question) not in _holdings(run).noted:
-                note(run, self.server, question, Answer(value), is_inherited=True)
+                note(run, self.server, question, Outcome(value), is_inherited=True)
 
 
 def is_listed(tool: str) -> bool:
@@ -69,21 +69,21 @@ def hold_open_connections(run: Session) -> None:
 
 
 def note(
-    run: Session, server: str, question: str, answer: Answer, *, is_inherited: bool = False
+    run: Session, server: str, question: str, answer: Outcome, *, is_inherited: bool = False
 ) -> None:
     _holdings(run).noted.add((server, question))
     outcome = {"error": answer.error} if answer.error else {"result": deepcopy(answer.value)}
     run.note(_TOPIC, {"server": server, "question": question, "inherited": is_inherited, **outcome})
 
 
-def recorded(run: Session, server: str, question: str) -> Answer | None:
+def recorded(run: Session, server: str, question: str) -> Outcome | None:
     """The recording's next answer to this question. The last one is given again and again."""
     with run.lock:
         answers = _holdings(run).about(server).get(question)
         if not answers:
             return None
         item = answers.pop(0) if answers[1:] else answers[0]
-    return Answer(deepcopy(item.get("result")), item.get("error"))
+    return Outcome(deepcopy(item.get("result")), item.get("error"))
 
 
 def require_world(run: Session, server: str, need: str) -> None:

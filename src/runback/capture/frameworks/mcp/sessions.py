@@ -11,7 +11,7 @@ from typing import Any
 from runback.capture.frameworks.mcp import calls, catalogue
 from runback.capture.frameworks.mcp.calls import DESCRIBING, SETTING_UP, ServerTool, plain
 from runback.capture.frameworks.mcp.transports import server_behind
-from runback.runtime.base.concurrency import ASYNC, Answer
+from runback.runtime.base.concurrency import ASYNC, Outcome
 from runback.runtime.base.patching import patch
 from runback.runtime.state.run import Session
 from runback.runtime.state.task import current_scope, governing, outside
@@ -65,7 +65,7 @@ def _link(session: Any) -> _Link:
             patch(wire, "notify", partial(_raw_notification, link))
         for method, kept in (("initialize", "initialize"), ("server/discover", "discover")):
             if result := getattr(session, f"{kept}_result", None):
-                link.catalogue.learn(None, method, Answer(plain(result)))
+                link.catalogue.learn(None, method, Outcome(plain(result)))
     return link
 
 

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from runback.capture.frameworks.mcp import catalogue
 from runback.capture.guard.processes import withhold_unless_fenced
 from runback.core.values.hashing import digest_of
-from runback.runtime.base.concurrency import ASYNC, Answer
+from runback.runtime.base.concurrency import ASYNC, Outcome
 from runback.runtime.base.patching import patch
 from runback.runtime.state.run import Session
 from runback.runtime.state.task import current_scope, outside
@@ -75,12 +75,12 @@ async def _transport(
     run = scope.session if scope else None
     transport = partial(original, *args, **kwargs)
     if run and not run.is_live:
-        failure = (catalogue.recorded(run, server, "connect") or Answer()).error
+        failure = (catalogue.recorded(run, server, "connect") or Outcome()).error
         transport = partial(_when_needed, run, server, transport, has_id, is_process, failure)
     async with AsyncExitStack() as stack:
         opened = await ASYNC.call(lambda: stack.enter_async_context(_Outside(transport())))
         if run:
-            catalogue.note(run, server, "connect", Answer(error=opened.error))
+            catalogue.note(run, server, "connect", Outcome(error=opened.error))
         streams = opened.unwrap()
         _servers[id(streams[1])] = server
         stack.callback(_servers.pop, id(streams[1]))

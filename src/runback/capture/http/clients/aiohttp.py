@@ -23,7 +23,7 @@ from runback.core.credentials import scrub_text, scrub_url
 from runback.core.log.diagnostics import Gap
 from runback.runtime.base.concurrency import ASYNC
 from runback.runtime.base.patching import patch
-from runback.runtime.pipeline.executor import Flow
+from runback.runtime.pipeline.executor import StepStream
 from runback.runtime.state.task import Scope, current_scope, outside
 
 
@@ -199,7 +199,7 @@ class _Exchange:
         """The response was closed. A read that is under way ends the step, with this error."""
         if self._live_content is not None and not self._live_content.is_eof():
             self._live_content.set_exception(error)
-        if not self._is_reading and isinstance(self._body.flow, Flow):
+        if not self._is_reading and isinstance(self._body.flow, StepStream):
             self._body.flow.abandon()
 
     async def _read_body(self) -> bytes:

@@ -23,7 +23,7 @@ from runback.capture.http.wire import Head
 from runback.capture.links import header_in
 from runback.core.codec import register
 from runback.core.credentials import scrub_url
-from runback.runtime.base.concurrency import ASYNC, SYNC, Answer, Manner, drive
+from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, Outcome, run_sync
 from runback.runtime.base.patching import patch
 from runback.runtime.state.task import Scope, current_scope, outside
 
@@ -89,7 +89,7 @@ class _Adapter:
                 return send(client, request)
         request.read()
         exchange = _Exchange(self, client, request, partial(send, client), SYNC)
-        return drive(exchange.run(scope, _is_streamed())).unwrap()
+        return run_sync(exchange.run(scope, _is_streamed())).unwrap()
 
     async def send_async(self, send: Callable[..., Any], client: Any, request: Any) -> Any:
         if _is_in_process(client, request):
@@ -106,15 +106,20 @@ class _Adapter:
 
 class _Exchange:
     def __init__(
-        self, adapter: _Adapter, client: Any, request: Any, send: Callable[..., Any], manner: Manner
+        self,
+        adapter: _Adapter,
+        client: Any,
+        request: Any,
+        send: Callable[..., Any],
+        io: Concurrency,
     ) -> None:
         self._adapter, self._client, self._request = adapter, client, request
-        self._send, self._manner = send, manner
+        self._send, self._manner = send, io
         self._asked = Request(request.method, str(request.url), _headers(request), request.content)
         self._response: Any = None
         self._stream: Any = None
 
-    async def run(self, scope: Scope, is_streamed: bool) -> Answer:
+    async def run(self, scope: Scope, is_streamed: bool) -> Outcome:
         send = self._live_async if self._manner.is_async else self._live
         flow = open_flow(
             scope, self._asked, send, self._manner, piecemeal=is_streamed, can_read_ahead=True
@@ -123,7 +128,7 @@ class _Exchange:
         if error:
             if isinstance(error, self._adapter.library.RequestError):
                 error.request = self._request
-            return Answer(error=error)
+            return Outcome(error=error)
         if flow.served:
             # A live replay has asked today's world, but hands over the recorded answer.
             self._response = self._stream = None
@@ -133,7 +138,7 @@ class _Exchange:
         if not flow.is_piecemeal or response.is_closed:
             await body.prefetch()
         response.stream = body
-        return Answer(response)
+        return Outcome(response)
 
     def _live(self, asked: Request) -> Iterator[Any]:
         with header_in((request := self._outgoing(asked)).headers, asked.url):
@@ -204,11 +209,11 @@ class _Body(Body):
 
 class _SyncBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
-        while (chunk := drive(self.chunk())) is not None:
+        while (chunk := run_sync(self.chunk())) is not None:
             yield chunk
 
     def close(self) -> None:
-        drive(self.flow.close())
+        run_sync(self.flow.close())
 
 
 class _AsyncBody(_Body):

@@ -21,7 +21,7 @@ from runback.capture.http.wire import Head
 from runback.capture.links import header_in
 from runback.core.codec import register
 from runback.core.credentials import scrub_url
-from runback.runtime.base.concurrency import SYNC, drive
+from runback.runtime.base.concurrency import SYNC, run_sync
 from runback.runtime.base.patching import patch
 from runback.runtime.state.task import Scope, outside
 
@@ -69,10 +69,10 @@ class _Exchange:
 
     def run(self, scope: Scope, *, is_streamed: bool) -> Any:
         flow = open_flow(scope, self._asked, self._live, SYNC, piecemeal=is_streamed)
-        head = drive(flow.next()).unwrap()
+        head = run_sync(flow.next()).unwrap()
         body, response = Body(flow, head), None if flow.served else self._response
         if not is_streamed or is_empty(self._asked.method, head):
-            drive(body.prefetch())
+            run_sync(body.prefetch())
         raw = self._raw(head, body)
         if response is None:
             return self._adapter.build_response(self._request, raw)
@@ -146,7 +146,7 @@ class _Wire(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not self._pending and not self._has_ended:
-            chunk = drive(self._body.chunk())
+            chunk = run_sync(self._body.chunk())
             self._has_ended = chunk is None
             if chunk != b"":
                 self._pending = memoryview((framed if self._is_chunked else bytes)(chunk or b""))
@@ -156,7 +156,7 @@ class _Wire(io.RawIOBase):
 
     def close(self) -> None:
         super().close()
-        drive(self._body.flow.close())
+        run_sync(self._body.flow.close())
 
 
 def _register_types(library: Any, urllib3: Any) -> None:

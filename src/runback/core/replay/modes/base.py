@@ -18,18 +18,18 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from runback.core.codec import Hole, Tree, join_path
+from runback.core.codec import Tree, UnserializableField, join_path
 from runback.core.compare.difference import first_difference
 from runback.core.log import found_tools
-from runback.core.log.diagnostics import Findings, Gap, Mismatch
-from runback.core.log.entries import Receipt
+from runback.core.log.diagnostics import Gap, Mismatch, RunDiagnostics
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
-from runback.core.policy.rules import ALLOWED, APPROVAL, DENIED, FALLBACK, Policy, Ruling
+from runback.core.policy.rules import ALLOWED, APPROVAL, DENIED, FALLBACK, Policy, PolicyDecision
 from runback.core.replay.changes import ModelEdit
-from runback.core.replay.checkpoint_skip import Jump
-from runback.core.replay.matcher import History, Request, is_same_call
-from runback.core.replay.order import GRACE, Event, Order
+from runback.core.replay.checkpoint_skip import CheckpointSkip
+from runback.core.replay.matcher import StepMatcher, StepRequest, is_same_call
+from runback.core.replay.order import GRACE, Event, ReplayOrder
 from runback.core.replay.sandbox import reaches_out
 from runback.core.settings import Settings
 from runback.core.values.hashing import NOT_CAPTURED, Ref
@@ -40,7 +40,7 @@ _NO_ANSWER = {
     "withheld": "this effect was withheld, so the recording has no answer for it",
 }
 
-_LEFT_OUT = Hole("", "it was not captured")
+_LEFT_OUT = UnserializableField("", "it was not captured")
 
 
 class Action(enum.Enum):
@@ -70,13 +70,13 @@ class Action(enum.Enum):
 class Decision(NamedTuple):
     action: Action
     number: int = 0
-    recorded: Receipt | None = None
+    recorded: StepRecord | None = None
     """The step that this stands for. If its body runs, its children are matched under it."""
     is_new: bool = True
     """Whether the run needs a receipt of its own for this step."""
     edit: ModelEdit | None = None
     result: bytes | None = None
-    retries: Receipt | None = None
+    retries: StepRecord | None = None
     """The failed step of an earlier life that this one repeats."""
     facts: dict[str, Any] | None = None
     """What the receipt is to say of the policy and of approval."""
@@ -98,13 +98,13 @@ class Mode:
     """The step that holds the next one, where the agent itself is inside none."""
 
     def __init__(self, run: str, steps: int = 0) -> None:
-        self.findings = Findings()
+        self.findings = RunDiagnostics()
         self._run = run
         self._count = steps
         self.doubts: dict[str, list[int]] = {}
         """For each tool, the effects that its next calls might repeat. Those need a person."""
         self.policy = Policy()
-        self.voided: list[Receipt] = []
+        self.voided: list[StepRecord] = []
         """Steps that are being done over, for the runtime to write down as void."""
 
     @property
@@ -125,23 +125,23 @@ class Mode:
         """The id under which the agent knows its run at this step; by default, the latest."""
         return self._run
 
-    def decide(self, request: Request) -> Decision:
+    def decide(self, request: StepRequest) -> Decision:
         return self._carry_out(self.rule_on(request), request, self.next_number())
 
     def use_approval(self, name: str) -> None:
         """It also answers for one effect in doubt."""
         del self.doubts.get(name, [])[:1]
 
-    def rule_on(self, request: Request) -> Ruling:
+    def rule_on(self, request: StepRequest) -> PolicyDecision:
         ruling, doubts = self.policy.rule_on(request), self.doubts.get(request.name)
         may_act = (request.effect or request.is_gate) and not request.is_past_gate
         may_repeat = may_act and not (request.is_part or request.kind == "undo")
         if doubts and may_repeat and not ruling.refuses:
             doubt = f"may repeat step {doubts[0]}, which could not be undone"
-            return Ruling(APPROVAL, ", and ".join(filter(None, (ruling.reason, doubt))))
+            return PolicyDecision(APPROVAL, ", and ".join(filter(None, (ruling.reason, doubt))))
         return ruling
 
-    def _carry_out(self, ruling: Ruling, request: Request, number: int) -> Decision:
+    def _carry_out(self, ruling: PolicyDecision, request: StepRequest, number: int) -> Decision:
         if not ruling.needs_a_person:
             return Decision(ACTIONS[ruling.decision], number, facts=approvals.facts_of(ruling))
         term = self.policy.term(request.name) if ruling.decision == APPROVAL else None
@@ -164,7 +164,7 @@ class Mode:
         """The agent has finished."""
 
 
-class Frozen(Mode):
+class ReplayMode(Mode):
     """Frozen replay: every answer comes from the recording."""
 
     is_frozen = True
@@ -173,11 +173,11 @@ class Frozen(Mode):
     def __init__(self, recording: Recording, settings: Settings) -> None:
         super().__init__(recording.id)
         self.recording = recording
-        self.history = History(recording, settings.volatile)
+        self.history = StepMatcher(recording, settings.volatile)
         starts = recording.opening.started, *(life.started for life in recording.timeline.lives)
-        self.order = Order(recording.receipts, starts)
-        self._setup: dict[int, Receipt] = {}
-        self.jump: Jump | None = None
+        self.order = ReplayOrder(recording.receipts, starts)
+        self._setup: dict[int, StepRecord] = {}
+        self.jump: CheckpointSkip | None = None
         """Where `restore()` is to take the agent."""
         self._excuse(s for s in recording.receipts if s.number in recording.timeline.optional)
         # A resumed agent met this retry where the failure had been, not where it is written.
@@ -185,8 +185,8 @@ class Frozen(Mode):
         self.order.waive(step for step in recording.receipts if step.retry_of in void)
         self._latest = 0
         self._retries = {step.retry_of: step for step in recording.receipts if step.retry_of}
-        self._due_retries: list[Receipt] = []
-        self._overtaking: tuple[Receipt, Receipt] | None = None
+        self._due_retries: list[StepRecord] = []
+        self._overtaking: tuple[StepRecord, StepRecord] | None = None
 
     def run_id(self, number: int | None = None) -> str:
         return self.recording.owner_of(number or self._latest)
@@ -195,7 +195,7 @@ class Frozen(Mode):
         following = None if number else next(self.history.unclaimed(), None)
         return self.recording.timeline.epoch(number or (following.number if following else 1 << 62))
 
-    def prepare(self, jump: Jump) -> None:
+    def prepare(self, jump: CheckpointSkip) -> None:
         self.jump = jump
         self.order.waive(jump.skipped)
 
@@ -213,7 +213,7 @@ class Frozen(Mode):
         self._excuse(s for s in self.recording.receipts if s.facts.get("asked_in") in skipped)
         self.findings.started_from = jump.checkpoint.number
 
-    def _find(self, request: Request) -> Receipt | None:
+    def _find(self, request: StepRequest) -> StepRecord | None:
         step = self.history.find(request)
         if (
             self._setup
@@ -224,12 +224,12 @@ class Frozen(Mode):
                 self.history.claim(self._setup.popitem()[1])
         return step
 
-    def _excuse(self, steps: Iterable[Receipt]) -> None:
+    def _excuse(self, steps: Iterable[StepRecord]) -> None:
         for step in steps:
             self.history.excuse(step)
             self.order.waive([step])
 
-    def decide(self, request: Request) -> Decision:
+    def decide(self, request: StepRequest) -> Decision:
         step = self._find(request)
         if step is None:
             return self.reject(request)
@@ -245,7 +245,7 @@ class Frozen(Mode):
         """Whether everything so far has gone as it did in the recording."""
         return not (self.findings.stopped or self.findings.mismatch)
 
-    def hold(self, step: Receipt, task: str, alone: bool) -> float | None:
+    def hold(self, step: StepRecord, task: str, alone: bool) -> float | None:
         """Seconds to wait for progress before this step's answer is released; None to release it.
         `alone` says that no task is running but this one and those that started it."""
         event = self.order.blocker(step)
@@ -257,12 +257,12 @@ class Frozen(Mode):
             return self.hold(step, task, alone)
         return self.order.patience(event) if event else None
 
-    def give_up(self, step: Receipt) -> None:
+    def give_up(self, step: StepRecord) -> None:
         """What this step waits for is not going to happen."""
         if event := self.order.blocker(step):
             self._overtaken(event, step)
 
-    def release(self, step: Receipt) -> None:
+    def release(self, step: StepRecord) -> None:
         self.order.end(step)
         if retry := self._retries.get(step.number):
             self._due_retries.append(retry)
@@ -273,7 +273,7 @@ class Frozen(Mode):
         own = (step for step in self.history.unclaimed() if alone or step.task == task)
         return bool(due) and next(own, None) in due
 
-    def cancellation(self, step: Receipt) -> float | None:
+    def cancellation(self, step: StepRecord) -> float | None:
         """Seconds to wait for the agent to cancel a step, as it did in the recording. None if it
         was not the agent that did, but whatever cut the run short."""
         ended = step.ended or step.started
@@ -282,7 +282,7 @@ class Frozen(Mode):
             return GRACE + 2 * (ended - step.started) / 1e6
         return None
 
-    def check(self, step: Receipt, got: dict[str, Tree]) -> None:
+    def check(self, step: StepRecord, got: dict[str, Tree]) -> None:
         """Compares what a re-entered step returned or raised with the recording."""
         if found_tools.has_finished(step):
             # It met today's files. Its own call decides what a different result means.
@@ -305,11 +305,11 @@ class Frozen(Mode):
         if not self.findings.stopped and (step := self.owed()):
             self.findings.mismatch = self.findings.mismatch or self.history.missing(step)
 
-    def owed(self) -> Receipt | None:
+    def owed(self) -> StepRecord | None:
         """The first step that the agent has yet to take again."""
         return next(self.history.unclaimed(), None)
 
-    def _enters(self, step: Receipt, request: Request) -> bool:
+    def _enters(self, step: StepRecord, request: StepRequest) -> bool:
         """Whether the body runs again. Never that of an effect, even one marked so only since,
         unless it is a found tool, which then runs contained."""
         if found_tools.must_rerun(step):
@@ -321,7 +321,7 @@ class Frozen(Mode):
             return has_model and step.origin != "override" and not reaches_out(step)
         return not request.effect and self.history.is_sub_agent(step)
 
-    def _repeat(self, step: Receipt, request: Request) -> Decision:
+    def _repeat(self, step: StepRecord, request: StepRequest) -> Decision:
         enter = self._enters(step, request)
         self._claim(step, enter=enter)
         if request.is_inferred and not step.is_replaced:
@@ -334,7 +334,7 @@ class Frozen(Mode):
             return self.cannot_tell(obstacle)
         return Decision(Action.SERVE, step.number, step, is_new=False)
 
-    def _claim(self, step: Receipt, *, enter: bool) -> None:
+    def _claim(self, step: StepRecord, *, enter: bool) -> None:
         skipped = [] if enter else list(self.history.descendants(step))
         for claimed in (step, *skipped):
             self.history.claim(claimed)
@@ -345,7 +345,7 @@ class Frozen(Mode):
         if self._overtaking and self._overtaking[0] is step and not self.findings.stopped:
             self.findings.mismatch = self._reordered(*self._overtaking)
 
-    def reject(self, request: Request) -> Decision:
+    def reject(self, request: StepRequest) -> Decision:
         if self._overtaking and self._repeats_overtaker(request, *self._overtaking):
             self.findings.mismatch = self._changed_into(*self._overtaking)
         mismatch = self.history.explain(request)
@@ -356,7 +356,7 @@ class Frozen(Mode):
     def _was_cut_short(self) -> bool:
         return not self.recording.is_complete and not self.findings.mismatch
 
-    def _overtaken(self, event: Event, by: Receipt) -> None:
+    def _overtaken(self, event: Event, by: StepRecord) -> None:
         """The run has drifted, but only what follows can tell a step that is missing from one that
         comes late. Serving is harmless, so it goes on, in any order."""
         late = event.step
@@ -370,29 +370,29 @@ class Frozen(Mode):
             self.findings.mismatch, self._overtaking = mismatch, (late, by)
         self.order.waive(self.recording.receipts)
 
-    def _are_neighbours(self, late: Receipt, by: Receipt) -> bool:
+    def _are_neighbours(self, late: StepRecord, by: StepRecord) -> bool:
         return all(
             is_same_call(step, late)
             for step in self.history.unclaimed()
             if step.parent == late.parent and step.number < by.number
         )
 
-    def _repeats_overtaker(self, request: Request, late: Receipt, by: Receipt) -> bool:
+    def _repeats_overtaker(self, request: StepRequest, late: StepRecord, by: StepRecord) -> bool:
         return (
             not self.history.is_claimed(late)
             and is_same_call(late, request)
             and by.request.digest == request.input.ref.digest
         )
 
-    def _changed_into(self, step: Receipt, other: Receipt) -> Mismatch:
+    def _changed_into(self, step: StepRecord, other: StepRecord) -> Mismatch:
         return self.history.changed(step, self.history.between(step.request, other.request))
 
-    def _reordered(self, late: Receipt, by: Receipt) -> Mismatch:
+    def _reordered(self, late: StepRecord, by: StepRecord) -> Mismatch:
         missing = self.history.missing(late, self.history.summary(by))
         return msgspec.structs.replace(missing, reason="reordered")
 
 
-def gaps_of(step: Receipt, *, with_answer: bool = True) -> list[Gap]:
+def gaps_of(step: StepRecord, *, with_answer: bool = True) -> list[Gap]:
     """The parts of a step that could not be stored."""
     for ref in step.refs():
         if ref and (ref.holes or ref.state):
@@ -414,7 +414,7 @@ def _is_left_out(part: str, ref: Ref) -> bool:
     return ref.state == NOT_CAPTURED and not (part == "input" and ref.digest)
 
 
-def obstacle_to_serving(step: Receipt) -> Gap | None:
+def obstacle_to_serving(step: StepRecord) -> Gap | None:
     if step.status in _NO_ANSWER:
         return Gap(step.number, None, _NO_ANSWER[step.status])
     return next((gap for gap in gaps_of(step) if not str(gap.path).startswith("input")), None)

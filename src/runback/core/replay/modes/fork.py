@@ -17,14 +17,20 @@ from runback.core.codec import Tree, parse
 from runback.core.compare.difference import first_difference
 from runback.core.log import found_tools
 from runback.core.log.diagnostics import Withholding
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals, withholding
 from runback.core.policy.rules import ALLOWED
 from runback.core.replay.changes import Change, ModelEdit
 from runback.core.replay.fork_checks import answer_at_position, steps_around
-from runback.core.replay.matcher import Request, is_same_call
-from runback.core.replay.modes.base import ACTIONS, Action, Decision, Frozen, obstacle_to_serving
+from runback.core.replay.matcher import StepRequest, is_same_call
+from runback.core.replay.modes.base import (
+    ACTIONS,
+    Action,
+    Decision,
+    ReplayMode,
+    obstacle_to_serving,
+)
 from runback.core.replay.order import Event
 from runback.core.replay.sandbox import CONTAINED, Sandbox, can_be_run_again, may_only_read
 from runback.core.settings import Settings
@@ -33,7 +39,7 @@ _USE_NO_FILES = ("model", "agent", "checkpoint", "claim")
 _OF_MODELS = ("model", "set ", "instructions")
 
 
-class Forking(Frozen):
+class ForkMode(ReplayMode):
     def __init__(self, run: str, recording: Recording, settings: Settings, change: Change) -> None:
         super().__init__(recording, settings)
         self.change = change
@@ -75,7 +81,7 @@ class Forking(Frozen):
         is_own = number >= self.change.at if number else self._has_branched
         return self._run if is_own else super().run_id(number)
 
-    def decide(self, request: Request) -> Decision:
+    def decide(self, request: StepRequest) -> Decision:
         step = self._find(request)
         if step and step.number < self.change.at:
             decision = self._repeat(step, request)
@@ -103,7 +109,7 @@ class Forking(Frozen):
         name, is_unlabelled = self._contained[number]
         self._stop_at(number, name, cause, is_unlabelled=is_unlabelled)
 
-    def _marked(self, decision: Decision, request: Request) -> Decision:
+    def _marked(self, decision: Decision, request: StepRequest) -> Decision:
         """Whatever the reason for running an effect's body, only `allow_effects` lets it act. Not
         even that lets a recorded call act again that is entered as a replay would enter it."""
         if decision.action is not Action.RUN or not request.effect or request.kind == "undo":
@@ -118,7 +124,7 @@ class Forking(Frozen):
         self._contained[decision.number] = request.name, request.is_unlabelled
         return decision._replace(facts={**(decision.facts or {}), CONTAINED: True})
 
-    def copies(self, served: Receipt, tick: Callable[[], int]) -> Iterator[Receipt]:
+    def copies(self, served: StepRecord, tick: Callable[[], int]) -> Iterator[StepRecord]:
         """The steps that serving this one skips, which are part of the fork's story too."""
         numbers = self._renumbered
         for child in sorted(self.history.descendants(served), key=lambda step: step.number):
@@ -134,19 +140,19 @@ class Forking(Frozen):
                     origin="recorded",
                 )
 
-    def check(self, step: Receipt, got: dict[str, Tree]) -> None:
+    def check(self, step: StepRecord, got: dict[str, Tree]) -> None:
         if self._is_shared(step):
             super().check(step, got)
 
-    def _is_shared(self, step: Receipt) -> bool:
+    def _is_shared(self, step: StepRecord) -> bool:
         """Whether the step was over before the position, so that no change can reach it."""
         return step.ended is not None and step.ended < self._position.started
 
-    def owed(self) -> Receipt | None:
+    def owed(self) -> StepRecord | None:
         step = super().owed()
         return step if step and step.number < self.change.at else None
 
-    def _overtaken(self, event: Event, by: Receipt) -> None:
+    def _overtaken(self, event: Event, by: StepRecord) -> None:
         if event.time < self._position.started:
             super()._overtaken(event, by)
         else:
@@ -162,7 +168,9 @@ class Forking(Frozen):
                 elif not self._is_shared(step):
                     self.order.end(step)
 
-    def _changed(self, request: Request, step: Receipt | None, number: int) -> Decision | None:
+    def _changed(
+        self, request: StepRequest, step: StepRecord | None, number: int
+    ) -> Decision | None:
         """The decision for a request at which the change aims."""
         change = self.change
         if self._answer is not None and self._is_position(request, step):
@@ -194,7 +202,9 @@ class Forking(Frozen):
             return self._live(request, number)
         return None
 
-    def _judged_anew(self, request: Request, step: Receipt | None, number: int) -> Decision | None:
+    def _judged_anew(
+        self, request: StepRequest, step: StepRecord | None, number: int
+    ) -> Decision | None:
         """None if the other policy leads to what was recorded."""
         now, then = self.policy.rule_on(request), step.facts.get("ruling") if step else None
         if request.is_question or request.is_inferred or not (then or self.policy.governs(request)):
@@ -214,7 +224,7 @@ class Forking(Frozen):
             else self._live(request, number)
         )
 
-    def _asks_again(self, request: Request, step: Receipt | None) -> list[str]:
+    def _asks_again(self, request: StepRequest, step: StepRecord | None) -> list[str]:
         """The changes that want this step asked live."""
         change = self.change
         if change.only is not None and not (step and step.number in change.only):
@@ -238,7 +248,9 @@ class Forking(Frozen):
         is_edited = change.code and then and then != (request.version, request.source)
         return [*(f"refresh {name}" for name in names), *["code"] * bool(is_edited)]
 
-    def _override(self, step: Receipt, request: Request, answer: bytes, number: int) -> Decision:
+    def _override(
+        self, step: StepRecord, request: StepRequest, answer: bytes, number: int
+    ) -> Decision:
         # A found tool may have to run for its memory or its writes. It returns the given result.
         is_needed = request.must_run and found_tools.has_finished(step) and can_be_run_again(step)
         enter = is_needed or found_tools.must_rerun(step)
@@ -248,7 +260,7 @@ class Forking(Frozen):
             self._diverge()
         return Decision(Action.RUN if enter else Action.OVERRIDE, number, step, result=answer)
 
-    def _inferred(self, step: Receipt | None, request: Request, number: int) -> Decision:
+    def _inferred(self, step: StepRecord | None, request: StepRequest, number: int) -> Decision:
         """The agent's code has run again, so its result counts, unless a change had replaced it."""
         if step is None:
             self._diverge()
@@ -258,7 +270,7 @@ class Forking(Frozen):
             self._claim(step, enter=True)
         return Decision(Action.RUN, number, step)
 
-    def _unchanged(self, request: Request, step: Receipt | None, number: int) -> Decision:
+    def _unchanged(self, request: StepRequest, step: StepRecord | None, number: int) -> Decision:
         if request.is_inferred:
             return self._inferred(step, request, number)
         if request.is_gate and self.change.allow_effects and step and step.status == "ok":
@@ -285,7 +297,7 @@ class Forking(Frozen):
         self._pass_over(step)
         return self._live(request, number)
 
-    def _has_other_files(self, step: Receipt, request: Request, number: int) -> bool:
+    def _has_other_files(self, step: StepRecord, request: StepRequest, number: int) -> bool:
         """Whether the recorded step started from files that the fork does not have. A command may
         have used any file. Of Python code it is known which it read or changed."""
         if not (self._has_diverged or self._has_overridden) or step.kind in _USE_NO_FILES:
@@ -302,7 +314,7 @@ class Forking(Frozen):
         read = (self._files_read.get(each.number, set()) for each in steps)
         return not differing.isdisjoint(self.sandbox.files_changed_by(step).union(*read))
 
-    def _run_again(self, request: Request, step: Receipt, number: int) -> Decision:
+    def _run_again(self, request: StepRequest, step: StepRecord, number: int) -> Decision:
         """For a recorded call whose result no longer holds. A contained tool cannot repeat its
         requests, so those that are the same are still served."""
         if self._can_contain(request) and self._may_run(request):
@@ -312,7 +324,7 @@ class Forking(Frozen):
         self._pass_over(step)
         return self._live(request, number)
 
-    def _may_run(self, request: Request) -> bool:
+    def _may_run(self, request: StepRequest) -> bool:
         if request.is_inferred:
             return True
         if self.policy.rule_on(request).decision != ALLOWED:
@@ -321,10 +333,10 @@ class Forking(Frozen):
             return True
         return self._can_contain(request) and not request.can_simulate
 
-    def _may_act(self, request: Request) -> bool:
+    def _may_act(self, request: StepRequest) -> bool:
         return self.change.allow_effects and request.part_of not in self._contained
 
-    def _live(self, request: Request, number: int) -> Decision:
+    def _live(self, request: StepRequest, number: int) -> Decision:
         """A fork cannot wait for a person, and what one approved in another run does not count."""
         ruling, may_act = self.policy.rule_on(request), self.change.allow_effects
         facts, change = approvals.facts_of(ruling), self.change
@@ -341,7 +353,7 @@ class Forking(Frozen):
             return Decision(Action.WITHHOLD, number, facts=facts)
         return self._withhold(request, number)._replace(edit=edit, facts=facts)
 
-    def _is_to_be_contained(self, request: Request) -> bool:
+    def _is_to_be_contained(self, request: StepRequest) -> bool:
         if not request.effect or self._may_act(request):
             return False
         if request.is_part:
@@ -349,13 +361,13 @@ class Forking(Frozen):
         is_local = request.changes_only_files and self.sandbox.has_workspace
         return request.is_unlabelled or is_local or self._is_about_own_process(request)
 
-    def _can_contain(self, request: Request) -> bool:
+    def _can_contain(self, request: StepRequest) -> bool:
         return self._is_to_be_contained(request) and self._obstacle(request) is None
 
-    def _is_about_own_process(self, request: Request) -> bool:
+    def _is_about_own_process(self, request: StepRequest) -> bool:
         return request.pid is not None and self.sandbox.has_started(request.pid)
 
-    def _obstacle(self, request: Request) -> str | None:
+    def _obstacle(self, request: StepRequest) -> str | None:
         """What keeps an effect from running contained, in words that follow "It"."""
         if request.is_remote:
             return "is carried out by another process"
@@ -369,7 +381,7 @@ class Forking(Frozen):
         obstacle = self.sandbox.obstacle_to_commands()
         return obstacle and f"starts the process {request.name}, and {obstacle}"
 
-    def _explain_obstacle(self, request: Request, number: int) -> None:
+    def _explain_obstacle(self, request: StepRequest, number: int) -> None:
         cause = str(self._obstacle(request))
         if request.is_part:
             self.withhold_contained(request.part_of, cause)
@@ -386,18 +398,18 @@ class Forking(Frozen):
         self.findings.why_withheld[number] = why
         self.halt(f"{name} was withheld at step {number}")
 
-    def _withhold(self, request: Request, number: int) -> Decision:
+    def _withhold(self, request: StepRequest, number: int) -> Decision:
         self.findings.withheld.append(number)
         what = "the effect " * request.effect + request.name
         self.halt(f"{what} was withheld at step {number}")
         return Decision(Action.WITHHOLD, number)
 
-    def _is_position(self, request: Request, step: Receipt | None) -> bool:
+    def _is_position(self, request: StepRequest, step: StepRecord | None) -> bool:
         if step or self._has_branched:
             return step is self._position
         return is_same_call(self._position, request)
 
-    def _enters(self, step: Receipt, request: Request) -> bool:
+    def _enters(self, step: StepRecord, request: StepRequest) -> bool:
         if step.number in self._around:
             return not request.effect or self.change.allow_effects or self._can_contain(request)
         if super()._enters(step, request):
@@ -420,10 +432,10 @@ class Forking(Frozen):
         return holds_aim and can_be_run_again(step) and self._can_contain(request)
 
     @staticmethod
-    def _can_serve(step: Receipt) -> bool:
+    def _can_serve(step: StepRecord) -> bool:
         return step.status != "cancelled" and obstacle_to_serving(step) is None
 
-    def _pass_over(self, step: Receipt | None) -> None:
+    def _pass_over(self, step: StepRecord | None) -> None:
         self._diverge()
         if step:
             self._claim(step, enter=False)
@@ -433,7 +445,7 @@ class Forking(Frozen):
             self.findings.applied.setdefault(label, []).append(number)
 
 
-def _fitted(edit: ModelEdit, request: Request) -> tuple[ModelEdit | None, list[str]]:
+def _fitted(edit: ModelEdit, request: StepRequest) -> tuple[ModelEdit | None, list[str]]:
     """As much of the edit as this request can take, and its labels."""
     can = request.editable
     takes_model = edit.model and ("endpoint" if edit.endpoint else "model") in can

@@ -7,20 +7,20 @@ tools: what the recording cannot answer is withheld, even a read.
 
 from __future__ import annotations
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.replay.changes import Change
-from runback.core.replay.matcher import Request
+from runback.core.replay.matcher import StepRequest
 from runback.core.replay.modes.base import Action, Decision
-from runback.core.replay.modes.fork import Forking
+from runback.core.replay.modes.fork import ForkMode
 from runback.core.settings import Settings
 
 
-class Continuing(Forking):
+class ImportedForkMode(ForkMode):
     def __init__(self, run: str, recording: Recording, settings: Settings, change: Change) -> None:
         super().__init__(run, recording, settings, change)
-        self.offered: Receipt | None = None
+        self.offered: StepRecord | None = None
         """The recorded step that the next request stands for."""
         self.why_not = ""
         """What to say of the next request if it is withheld."""
@@ -30,20 +30,20 @@ class Continuing(Forking):
             if step.number < change.at:
                 self.history.claim(step)
 
-    def _find(self, request: Request) -> Receipt | None:
+    def _find(self, request: StepRequest) -> StepRecord | None:
         step, self.offered = self.offered, None
         self.around = self._shared_around(step) if step else self.around
         return step
 
-    def _shared_around(self, step: Receipt) -> int:
+    def _shared_around(self, step: StepRecord) -> int:
         """The stand-in opens no steps of its own, so it stays inside those before the position."""
         around = ancestors(self.recording.timeline.steps, step)
         return next((each.number for each in around if each.number < self.change.at), 0)
 
-    def _enters(self, step: Receipt, request: Request) -> bool:
+    def _enters(self, step: StepRecord, request: StepRequest) -> bool:
         return False
 
-    def _live(self, request: Request, number: int) -> Decision:
+    def _live(self, request: StepRequest, number: int) -> Decision:
         ruling = self.policy.rule_on(request)
         is_replaced = request.name in self.change.tools and request.can_replace
         if request.kind == "model" or ruling.refuses or is_replaced:

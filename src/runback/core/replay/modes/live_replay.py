@@ -11,22 +11,22 @@ from runback.core.compare.difference import first_difference
 from runback.core.compare.volatile import Volatile
 from runback.core.log import ledger
 from runback.core.log.diagnostics import Gap, Mismatch
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
-from runback.core.replay.matcher import Request
-from runback.core.replay.modes.base import Action, Decision, Frozen
+from runback.core.replay.matcher import StepRequest
+from runback.core.replay.modes.base import Action, Decision, ReplayMode
 from runback.core.settings import Settings
 
 
-class Probing(Frozen):
+class LiveReplayMode(ReplayMode):
     is_frozen = False
 
     def __init__(self, recording: Recording, settings: Settings) -> None:
         super().__init__(recording, settings)
         self._volatile = settings.volatile
 
-    def decide(self, request: Request) -> Decision:
+    def decide(self, request: StepRequest) -> Decision:
         if request.parent is None:
             if not (request.effect or self.policy.rule_on(request).reason):
                 return Decision(Action.RUN, is_new=False)
@@ -49,7 +49,7 @@ class Probing(Frozen):
             return decision
         return decision._replace(action=Action.PROBE)
 
-    def compare(self, step: Receipt, today: dict[str, Tree]) -> None:
+    def compare(self, step: StepRecord, today: dict[str, Tree]) -> None:
         refs = {"output": step.output, "error": step.error}
         then = {name: self.recording.tree(ref) for name, ref in refs.items() if ref}
         if "http_status" in step.facts:

@@ -6,19 +6,19 @@ from msgspec.structs import replace
 
 from runback.core.log import found_tools, ledger
 from runback.core.log.diagnostics import Gap
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors, reopened
 from runback.core.log.unfinished import Unfinished
 from runback.core.policy import approvals
-from runback.core.policy.rules import ALLOWED, APPROVAL, Ruling
-from runback.core.replay.matcher import Request
-from runback.core.replay.modes.base import ACTIONS, Action, Decision, Frozen, Mode, gaps_of
+from runback.core.policy.rules import ALLOWED, APPROVAL, PolicyDecision
+from runback.core.replay.matcher import StepRequest
+from runback.core.replay.modes.base import ACTIONS, Action, Decision, Mode, ReplayMode, gaps_of
 from runback.core.replay.resume_plan import open_steps, prospect_of
 from runback.core.settings import Settings
 
 
-class Resuming(Frozen):
+class ResumeMode(ReplayMode):
     is_frozen = False
     allows_effects = is_live = True
 
@@ -44,7 +44,7 @@ class Resuming(Frozen):
     def met(self) -> int:
         return self._latest if self.owed() else self._count
 
-    def decide(self, request: Request) -> Decision:
+    def decide(self, request: StepRequest) -> Decision:
         step = self._find(request)
         if self._is_inside_finished_tool(request):
             # The tool only runs again for the agent's memory, so nothing in it may be live.
@@ -74,23 +74,23 @@ class Resuming(Frozen):
             return self.cannot_tell(Gap(step.number, None, reason, "memory"))
         return self._repeat(step, request)
 
-    def _enters(self, step: Receipt, request: Request) -> bool:
+    def _enters(self, step: StepRecord, request: StepRequest) -> bool:
         return step.number in self._with_lost_writes or super()._enters(step, request)
 
-    def _is_inside_finished_tool(self, request: Request) -> bool:
+    def _is_inside_finished_tool(self, request: StepRequest) -> bool:
         steps = self.recording.timeline.steps
         parent = steps.get(request.parent or 0)
         around = (parent, *ancestors(steps, parent)) if parent else ()
         return any(found_tools.has_finished(s) and s.number not in self._open for s in around)
 
-    def decide_anew(self, request: Request) -> Decision:
+    def decide_anew(self, request: StepRequest) -> Decision:
         return Mode.decide(self, request)
 
-    def check(self, step: Receipt, got: dict[str, object]) -> None:
+    def check(self, step: StepRecord, got: dict[str, object]) -> None:
         if step.number not in self._fatal:
             super().check(step, got)
 
-    def release(self, step: Receipt) -> None:
+    def release(self, step: StepRecord) -> None:
         unmet = [s for s in self.history.descendants(step) if not self.history.is_claimed(s)]
         if step.number in self._redone:
             self._drop(unmet)
@@ -99,7 +99,7 @@ class Resuming(Frozen):
             self.drift(self.history.missing(unmet[0]))
         super().release(step)
 
-    def _take_up(self, step: Receipt, request: Request) -> Decision:
+    def _take_up(self, step: StepRecord, request: StepRequest) -> Decision:
         """For a step that was begun and has no answer to serve."""
         below = list(self.history.descendants(step))
         was_held_inside = self.recording.timeline.steps[step.number].status == "waiting"
@@ -112,7 +112,7 @@ class Resuming(Frozen):
             self._redone.add(step.number)
             return self._take_up_request(step, request)._replace(recorded=step)
         kept = approvals.kept(step)
-        if (refusal := Ruling(kept.get("ruling", ALLOWED))).refuses:
+        if (refusal := PolicyDecision(kept.get("ruling", ALLOWED))).refuses:
             return Decision(ACTIONS[refusal.decision], step.number, step, facts=kept)
         if was_held_inside or self._enters(step, request):
             return Decision(Action.ENTER, step.number, step, facts=kept)
@@ -135,12 +135,14 @@ class Resuming(Frozen):
             return Decision(action, step.number, step, facts=kept)
         return self._carry_out(ruling, request, step.number)._replace(recorded=step)
 
-    def _take_up_request(self, step: Receipt, request: Request) -> Decision:
+    def _take_up_request(self, step: StepRecord, request: StepRequest) -> Decision:
         """A request outlives the policy that made it: only a person lets the step run."""
         ruling, kept = self.rule_on(request), approvals.kept(step)
         lapse = approvals.lapse(step, self.policy.version, request.time)
         if lapse and not ruling.refuses:
-            ruling = Ruling(APPROVAL, f"{ruling.reason or 'was held for approval'}, and {lapse}")
+            ruling = PolicyDecision(
+                APPROVAL, f"{ruling.reason or 'was held for approval'}, and {lapse}"
+            )
         if lapse or ruling.refuses:
             return self._carry_out(ruling, request, step.number)
         if "approved_by" in step.facts:
@@ -148,18 +150,18 @@ class Resuming(Frozen):
             return Decision(Action.RUN, step.number, facts=kept)
         return Decision(Action.HOLD, step.number, facts=kept | {"waits_for": kept["ruling"]})
 
-    def _may_retry(self, step: Receipt, request: Request) -> bool:
+    def _may_retry(self, step: StepRecord, request: StepRequest) -> bool:
         """The error that ended the run may have been a passing one."""
         holds_effects = any(map(ledger.may_have_acted, self.history.descendants(step)))
         return not holds_effects and _remedy(step, replace(request, can_settle=False)) is Action.RUN
 
-    def _drop(self, steps: list[Receipt]) -> None:
+    def _drop(self, steps: list[StepRecord]) -> None:
         for step in steps:
             self.history.claim(step)
         self.order.waive(steps)
 
 
-def _remedy(step: Receipt, request: Request) -> Action:
+def _remedy(step: StepRecord, request: StepRequest) -> Action:
     """What is done about a step of which it is not known whether it took place."""
     if not (step.effect or request.effect) or step.kind == "undo" or request.is_inferred:
         return Action.RUN
@@ -171,9 +173,9 @@ def _remedy(step: Receipt, request: Request) -> Action:
     return Action.RUN if request.is_idempotent and step.facts.get("idempotent") else Action.WAIT
 
 
-def _follows(step: Receipt, other: Receipt) -> bool:
+def _follows(step: StepRecord, other: StepRecord) -> bool:
     return (step.parent, step.task) == (other.parent, other.task) and step.number > other.number
 
 
-def _is_part(step: Receipt) -> bool:
+def _is_part(step: StepRecord) -> bool:
     return step.kind in ("http", "process") and "key" not in step.facts

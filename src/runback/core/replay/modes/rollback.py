@@ -8,17 +8,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from runback.core.log.recording import Recording
-from runback.core.replay.matcher import Request
-from runback.core.replay.modes.base import Action, Decision, Frozen, obstacle_to_serving
+from runback.core.replay.matcher import StepRequest
+from runback.core.replay.modes.base import Action, Decision, ReplayMode, obstacle_to_serving
 from runback.core.settings import Settings
 
 
-class Reaching(Frozen):
+class RollbackMode(ReplayMode):
     def __init__(self, recording: Recording, settings: Settings, wanted: Iterable[int]) -> None:
         super().__init__(recording, settings)
         self.wanted = set(wanted)
 
-    def decide(self, request: Request) -> Decision:
+    def decide(self, request: StepRequest) -> Decision:
         step = self.history.find(request)
         if step is None:
             return Decision(Action.ARRIVE, is_new=False)

@@ -26,7 +26,7 @@ from msgspec.structs import replace
 
 from runback.capture.functions import instrument
 from runback.core.codec import encode
-from runback.core.log.entries import Opening
+from runback.core.log.entries import RunStarted
 from runback.core.policy.rules import Policy
 from runback.core.replay.modes.base import Mode
 from runback.core.settings import DEFAULTS, Settings
@@ -116,7 +116,7 @@ def _scope_under(text: str) -> Scope:
     mode = Mode(grant.run)
     mode.policy = Policy(grant.settings, marked=marked)
     mode.policy.known_tools.update(grant.known_tools)
-    session = Session(Opening(grant.run, "", 0, nothing, nothing), mode, grant.settings)
+    session = Session(RunStarted(grant.run, "", 0, nothing, nothing), mode, grant.settings)
     session.is_closed = True
     instrument.watch_tools(grant.settings, grant.script)
     return session.scope

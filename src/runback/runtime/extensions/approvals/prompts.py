@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from runback.core.log.diagnostics import Wait
 from runback.core.policy.inbox import pending
-from runback.runtime.base.concurrency import Manner
+from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.state.task import outside
 
 if TYPE_CHECKING:
@@ -45,21 +45,21 @@ def name() -> str:
     return f"user {os.getuid()}"
 
 
-async def prompt(session: Session, wait: Wait, given: Any, manner: Manner) -> Reply | None:
+async def prompt(session: Session, wait: Wait, given: Any, io: Concurrency) -> Reply | None:
     """None is for later. A prompt that blocks the event loop cannot wait for one that is on it."""
     while not _terminal.acquire(blocking=False):
-        if manner.blocks_loop:
+        if io.blocks_loop:
             return None
-        await manner.alarm().wait(_BETWEEN_LOOKS)
+        await io.alarm().wait(_BETWEEN_LOOKS)
     try:
         _say(f"Run {session.id}, {wait}.", end="\n")
         if wait.needs == "answer":
             question = given["question"]
             _say(question if isinstance(question, str) else json.dumps(question), end="\n")
-            line = await _read_line(session, "Your answer, or nothing for later: ", manner)
+            line = await _read_line(session, "Your answer, or nothing for later: ", io)
             return Reply("answered", line) if line else None
         _say(json.dumps(given, ensure_ascii=False), end="\n")
-        while (line := await _read_line(session, _CHOICES, manner)) is not None:
+        while (line := await _read_line(session, _CHOICES, io)) is not None:
             word, _, rest = line.partition(" ")
             if line.lower() in ("y", "yes"):
                 return Reply("approved")
@@ -78,13 +78,13 @@ def _say(text: str, end: str = "") -> None:
     os.write(_ERRORS, (safe + end).encode(errors="replace"))
 
 
-async def _read_line(session: Session, label: str, manner: Manner) -> str | None:
+async def _read_line(session: Session, label: str, io: Concurrency) -> str | None:
     _say(label)
     line = b""
     while not line.endswith((b"\n", b"\r")):
         session.require_going()
         if not select.select([_INPUT], [], [], 0)[0]:
-            await manner.alarm().wait(_BETWEEN_LOOKS)
+            await io.alarm().wait(_BETWEEN_LOOKS)
         elif byte := os.read(_INPUT, 1):
             line += byte
         else:
@@ -92,7 +92,7 @@ async def _read_line(session: Session, label: str, manner: Manner) -> str | None
     return line.decode(errors="replace").strip()
 
 
-async def notify(session: Session, wait: Wait, manner: Manner) -> None:
+async def notify(session: Session, wait: Wait, io: Concurrency) -> None:
     """The request is on disk and in the inbox, so a hook that fails loses nothing."""
     hook = session.settings.authority.notify
     if hook is None or wait in session.announced:
@@ -100,7 +100,7 @@ async def notify(session: Session, wait: Wait, manner: Manner) -> None:
     try:
         with outside():
             request = pending(session.reread(), wait)
-            await manner.consult(lambda: session.function(hook)(request))
+            await io.consult(lambda: session.function(hook)(request))
     except Exception as problem:
         with suppress(Warning):
             warnings.warn(

@@ -14,7 +14,7 @@ from typing import Any
 from runback.core.codec import encode
 from runback.core.credentials import scrub_url
 from runback.core.replay.matcher import AT_FIRST, OBJECT
-from runback.core.replay.modes.resume import Resuming
+from runback.core.replay.modes.resume import ResumeMode
 from runback.runtime.base.interception import original_code
 from runback.runtime.extensions.memory import identity, objects
 from runback.runtime.extensions.memory.reach import Reach
@@ -58,7 +58,7 @@ def identify(step: Crossing, reach: Reach) -> None:
         compared.update((path, known[path]) for path in known if path.endswith(AT_FIRST))
     if noted:
         step.noted[OBJECT] = step.noted.get(OBJECT, {}) | noted
-    if isinstance(session.mode, Resuming) and session.opening.run not in _runs_made_here:
+    if isinstance(session.mode, ResumeMode) and session.opening.run not in _runs_made_here:
         step.object_data = (step.object_data or {}) | compared
 
 

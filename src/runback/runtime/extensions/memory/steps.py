@@ -22,9 +22,9 @@ from typing import Any
 from runback.core.codec import ArgumentEncoder, Arguments, Undecodable, decode, parse, serialise
 from runback.core.errors import Stop
 from runback.core.log.diagnostics import Gap
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.replay.matcher import OBJECT
-from runback.core.replay.modes.resume import Resuming
+from runback.core.replay.modes.resume import ResumeMode
 from runback.runtime.base import call_sites, patching
 from runback.runtime.extensions.memory import changes, identity, recipients, survivors
 from runback.runtime.extensions.memory.changes import Changes, Entry
@@ -305,7 +305,7 @@ def _check_settled(step: Crossing) -> None:
             return
 
 
-def _changes_memory(step: Receipt) -> bool:
+def _changes_memory(step: StepRecord) -> bool:
     has_changes = _UNSTORED in step.facts or (step.edits and "edited_from" not in step.facts)
     return bool(has_changes) and not survivors.is_known(step)
 
@@ -313,7 +313,7 @@ def _changes_memory(step: Receipt) -> bool:
 def _stop_resume(step: Crossing, cause: str) -> None:
     """A replay goes on, since any request that the loss changes will show as drift."""
     mode = step.session.mode
-    if not isinstance(mode, Resuming):
+    if not isinstance(mode, ResumeMode):
         return
     reason = f"{step.call.name} {cause}, so the agent's memory may be wrong"
     if not mode.has_consent:

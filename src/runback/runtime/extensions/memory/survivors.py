@@ -14,7 +14,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.runtime.extensions.memory import objects
 from runback.runtime.extensions.memory.changes import Entry
 from runback.runtime.extensions.memory.snapshot import Snapshot
@@ -39,12 +39,12 @@ _changed: dict[int, Any] = {}
 """The objects of those places, by `id`. A list or a dict cannot be referred to weakly."""
 
 
-def is_known(step: Receipt) -> bool:
+def is_known(step: StepRecord) -> bool:
     """Whether this process has taken or served the step before."""
     return (step.name, step.started) in _found
 
 
-def note(step: Receipt, entries: list[Entry], snapshot: Snapshot) -> None:
+def note(step: StepRecord, entries: list[Entry], snapshot: Snapshot) -> None:
     places = list(_places(entries, snapshot))
     # The caller may put a new list or dict in the attribute that held the changed one.
     containers = {place.object_id for place, _, _ in places if place.part != "attributes"}
@@ -74,7 +74,7 @@ def release_unused() -> None:
 class LeftOvers:
     """Tells, for one rerun, which of the recorded changes are still to be made."""
 
-    def __init__(self, steps: Iterable[Receipt], *, is_resume: bool) -> None:
+    def __init__(self, steps: Iterable[StepRecord], *, is_resume: bool) -> None:
         self._is_resume = is_resume
         self._made: set[Place] = set()
         """The places that this rerun has changed. Its later changes to those are all due."""
@@ -102,7 +102,7 @@ class LeftOvers:
                 held = contents[place[:2]].get(place.key)
                 self._callers_own[id(held)] = held
 
-    def still_due(self, step: Receipt, entry: Entry, snapshot: Snapshot) -> Entry | None:
+    def still_due(self, step: StepRecord, entry: Entry, snapshot: Snapshot) -> Entry | None:
         then = _found.get((step.name, step.started), {})
         left_over = []
         for place, now, _ in _places([entry], snapshot):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from runback.core.codec import TAG, Tree, Undecodable, decode, decode_leniently, serialise
 from runback.core.errors import Error
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.redaction import Redactor, mentions
 from runback.core.stored_names import stored_as
@@ -48,18 +48,18 @@ class EffectCall:
     """The arguments by name, however they were passed."""
 
 
-class Remedy(NamedTuple):
+class EffectHandlers(NamedTuple):
     call: Call | None
     undo: Callable[[EffectCall], Any] | None
     settle: Callable[[EffectCall], Any] | None
 
 
-def is_undone_by_files(session: Session, step: Receipt, call: Call | None) -> bool:
+def is_undone_by_files(session: Session, step: StepRecord, call: Call | None) -> bool:
     labels = session.settings.tool(program_of(step)).effect, step.facts.get("undo")
     return WORKSPACE in (*labels, call and call.undo)
 
 
-def program_of(step: Receipt) -> str:
+def program_of(step: StepRecord) -> str:
     """The name by which settings know the step. What is done with a process goes by its name."""
     for act in (".stdin.", ".communicate", ".send_signal", ".terminate", ".kill"):
         if step.kind == "process" and act in step.name and not step.name.startswith("os."):
@@ -67,7 +67,7 @@ def program_of(step: Receipt) -> str:
     return step.name
 
 
-def find(session: Session, step: Receipt, call: Call | None) -> Remedy:
+def find(session: Session, step: StepRecord, call: Call | None) -> EffectHandlers:
     """From the settings, else from the `call` that the agent has just made again, else from the
     definition of that name. Raises `Error` if a function that the settings name is not there."""
     if call is None and (definition := effect_named(step.name, step.facts.get("undo"))):
@@ -75,7 +75,9 @@ def find(session: Session, step: Receipt, call: Call | None) -> Remedy:
     rule = session.settings.tool(step.name)
     undo = session.function(rule.undo) if rule.undo else call and call.undo
     settle = session.function(rule.settle) if rule.settle else call and call.settle
-    return Remedy(call, undo if callable(undo) else None, settle if callable(settle) else None)
+    return EffectHandlers(
+        call, undo if callable(undo) else None, settle if callable(settle) else None
+    )
 
 
 class _Redacted:
@@ -102,7 +104,7 @@ def _revived(tree: Tree, redactor: Redactor, revive: Callable[[bytes], Any]) -> 
 
 
 def effect_call(
-    recording: Recording, step: Receipt, remedy: Remedy, redactor: Redactor
+    recording: Recording, step: StepRecord, remedy: EffectHandlers, redactor: Redactor
 ) -> EffectCall:
     """With the arguments as they were recorded, since the agent may have changed them since. One
     that could not be stored is today's."""

@@ -7,40 +7,42 @@ from contextlib import chdir, suppress
 
 from runback.core.errors import Error, Stop
 from runback.core.log.diagnostics import Mismatch
-from runback.core.log.rollbacks import Wish
+from runback.core.log.rollbacks import RollbackRequest
 from runback.core.policy.guard_levels import refusal_in
-from runback.core.replay.modes.rollback import Reaching
+from runback.core.replay.modes.rollback import RollbackMode
 from runback.core.replay.outcomes import failed_early
-from runback.runtime.base.concurrency import GLANCE, SYNC, Manner, drive
+from runback.runtime.base.concurrency import POLL_INTERVAL, SYNC, Concurrency, run_sync
 from runback.runtime.extensions.rollback.protocol import undo_effects
-from runback.runtime.state.effect_tracker import Watcher
+from runback.runtime.state.effect_tracker import EffectTracker
 from runback.runtime.state.run import Session
 from runback.store.leases import Lease
 
 _GLANCES_AT_OTHERS = 50
 
 
-class Arrival:
-    def __init__(self, session: Session, mode: Reaching, wish: Wish, lease: Lease) -> None:
+class RollbackGate:
+    def __init__(
+        self, session: Session, mode: RollbackMode, wish: RollbackRequest, lease: Lease
+    ) -> None:
         self._session, self._mode, self._wish, self._lease = session, mode, wish, lease
-        self._watcher = Watcher()
+        self._watcher = EffectTracker()
         self._has_begun = self._is_over = False
         session.scope.watchers = (self._watcher,)
 
-    async def __call__(self, manner: Manner) -> None:
+    async def __call__(self, io: Concurrency) -> None:
         session = self._session
         # Effects that were in flight together are each a dead end of their own.
         for _ in range(_GLANCES_AT_OTHERS):
-            if not (self._mode.wanted and session.tasks) or session.is_closed or manner.blocks_loop:
+            if not (self._mode.wanted and session.tasks) or session.is_closed or io.blocks_loop:
                 break
-            await manner.alarm().wait(GLANCE)
+            await io.alarm().wait(POLL_INTERVAL)
         with session.lock:
             is_first, self._has_begun = not self._has_begun, True
         if is_first:
-            await manner.shielded(self._carry_out(manner))
+            await io.shielded(self._carry_out(io))
         # To stop now would tear down what the undo functions are using.
-        while not (self._is_over or session.is_closed or manner.blocks_loop):
-            await manner.alarm().wait(GLANCE)
+        while not (self._is_over or session.is_closed or io.blocks_loop):
+            await io.alarm().wait(POLL_INTERVAL)
 
     def at_the_end(self) -> None:
         findings = self._mode.findings
@@ -53,7 +55,7 @@ class Arrival:
             findings.failure = findings.failure or (error.message, error.hint)
             return
         has_left_by_itself = not findings.stopped
-        drive(self(SYNC))
+        run_sync(self(SYNC))
         if has_left_by_itself:
             findings.mismatch = findings.mismatch or missing
 
@@ -67,7 +69,7 @@ class Arrival:
             return mode.history.missing(owed)
         return None
 
-    async def _carry_out(self, manner: Manner) -> None:
+    async def _carry_out(self, io: Concurrency) -> None:
         session, findings = self._session, self._mode.findings
         session.acting.add(-1)
         try:
@@ -75,7 +77,7 @@ class Arrival:
                 with suppress(Stop), session.lock:
                     session.files.go_on()
             is_blind = any(gap.kind == "file" for gap in findings.gaps) and self._wish.dry_run
-            given = self._wish, self._lease, session.settings, self._watcher.calls, manner
+            given = self._wish, self._lease, session.settings, self._watcher.calls, io
             with chdir(session.directory):
                 findings.rollback = await undo_effects(*given, is_blind=is_blind)
         except Error as error:

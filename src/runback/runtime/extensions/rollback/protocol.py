@@ -20,15 +20,15 @@ from msgspec.structs import replace
 from runback.core.errors import Error, Stop
 from runback.core.log import ledger
 from runback.core.log.checkpoints import name_of, position_of
-from runback.core.log.entries import Receipt, Rewind
+from runback.core.log.entries import RollbackMarker, StepRecord
 from runback.core.log.leftovers import REPORTS
 from runback.core.log.recording import Recording
-from runback.core.log.rollbacks import UNDER_WAY, Rollback, Undoing, Wish
+from runback.core.log.rollbacks import UNDER_WAY, Rollback, RollbackRequest, UndoResult
 from runback.core.log.timeline import beyond
 from runback.core.replay.failures import classify
 from runback.core.replay.modes.base import Mode
 from runback.core.settings import Settings
-from runback.runtime.base.concurrency import SYNC, Manner, drive
+from runback.runtime.base.concurrency import SYNC, Concurrency, run_sync
 from runback.runtime.extensions.rollback.compensation import program_of
 from runback.runtime.extensions.rollback.undo import Item, Undoer, restore_files
 from runback.runtime.state.call import WORKSPACE, Call
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from runback.runtime.extensions.workspace.restoring import Restorer
 
 
-def _in_question(recording: Recording, wish: Wish) -> list[Receipt]:
+def _in_question(recording: Recording, wish: RollbackRequest) -> list[StepRecord]:
     """What the run itself did from the position on, and what earlier rollbacks left there."""
     left = (step for step in ledger.outstanding(recording.timeline) if step.number >= wish.at)
     steps = {step.number: step for step in (*beyond(recording.receipts, wish.at), *left)}
@@ -51,7 +51,7 @@ def _in_question(recording: Recording, wish: Wish) -> list[Receipt]:
     return [s for s in steps.values() if recording.has_performed(s) and s.number not in decided]
 
 
-def to_reach(recording: Recording, wish: Wish, settings: Settings) -> list[int]:
+def to_reach(recording: Recording, wish: RollbackRequest, settings: Settings) -> list[int]:
     """The effects for which the agent's code may have an undo."""
     undone = ledger.undone_by(recording.every_step)
     return [
@@ -65,13 +65,13 @@ def to_reach(recording: Recording, wish: Wish, settings: Settings) -> list[int]:
     ]
 
 
-def staying(recording: Recording, at: int, settings: Settings) -> tuple[Undoing, ...]:
+def staying(recording: Recording, at: int, settings: Settings) -> tuple[UndoResult, ...]:
     """The effects that a rollback to this position leaves in place, latest first."""
-    going = {step.number for step in _in_question(recording, Wish(at))}
+    going = {step.number for step in _in_question(recording, RollbackRequest(at))}
     standing = (*recording.receipts, *ledger.outstanding(recording.timeline))
     numbers = {step.number for step in standing if recording.has_performed(step)} - going
     return tuple(
-        Undoing(
+        UndoResult(
             step.number, step.name, "staying", covers=covers, input=recording.glance(step.input)
         )
         for step, covers in ledger.debts(recording.timeline.steps, numbers, lambda step: True)
@@ -101,17 +101,17 @@ def _writing(
 
 
 async def undo_effects(
-    wish: Wish,
+    wish: RollbackRequest,
     lease: Lease,
     settings: Settings,
     calls: Mapping[int, Call | None],
-    manner: Manner,
+    io: Concurrency,
     *,
     is_blind: bool = False,
 ) -> Rollback:
     """The first part. `is_blind` says that a dry run could not get as far as the functions."""
     with _writing(lease, settings, is_dry=wish.dry_run) as (session, recording):
-        undoer = Undoer(session.scope, recording, calls, manner, wish.handed, is_blind=is_blind)
+        undoer = Undoer(session.scope, recording, calls, io, wish.handed, is_blind=is_blind)
         steps = [step.number for step in _in_question(recording, wish)]
         items = undoer.plan(steps, has_files=recording.workspace is not None)
         items = [item for item in items if item.effect.number >= wish.floor]
@@ -136,7 +136,7 @@ async def undo_effects(
             return report
         if files:
             files.save(session.scribe.commit_alone)
-        session.scribe.commit_alone(Rewind(wish.at, session.tick()))
+        session.scribe.commit_alone(RollbackMarker(wish.at, session.tick()))
         fates = await undoer.undo(items, may_stop=not wish.is_last_pass)
         return replace(report, status=UNDER_WAY, effects=(*wish.decided, *fates))
 
@@ -148,9 +148,9 @@ def conclude(report: Rollback, lease: Lease, settings: Settings) -> Rollback:
     with _writing(lease, settings) as (session, recording):
         fates, restored = sorted(report.effects, key=lambda fate: -fate.step), None
         if files := _restorer(session, recording, report.at, keeps=True):
-            fates, restored = drive(restore_files(session.scope, files, fates, report.at, SYNC))
+            fates, restored = run_sync(restore_files(session.scope, files, fates, report.at, SYNC))
         left = tuple(fate.step for fate in fates if fate.status != "undone")
-        end = Rewind(report.at, session.tick(), left, bool(restored and restored.skipped))
+        end = RollbackMarker(report.at, session.tick(), left, bool(restored and restored.skipped))
         status = "done" if end.is_clean else "incomplete"
         report = replace(report, status=status, effects=tuple(fates), files=restored)
         session.note(REPORTS, report.to_json())

@@ -13,15 +13,15 @@ from runback.core.codec import encode_checked
 from runback.core.codec.classes import name_of
 from runback.core.errors import Error, Unavailable
 from runback.core.log import ledger
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.leftovers import has_files_left, is_in_doubt
 from runback.core.log.recording import Recording
-from runback.core.log.rollbacks import GROUP, Restoring, Undoing
+from runback.core.log.rollbacks import GROUP, Restoring, UndoResult
 from runback.core.stored_names import stored_as
 from runback.core.values.hashing import digest_of
-from runback.runtime.base.concurrency import Manner, drive
+from runback.runtime.base.concurrency import Concurrency, run_sync
 from runback.runtime.extensions.rollback import compensation
-from runback.runtime.extensions.rollback.compensation import NOT_DONE, Remedy
+from runback.runtime.extensions.rollback.compensation import NOT_DONE, EffectHandlers
 from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.pipeline.executor import cross
 from runback.runtime.state.call import WORKSPACE, Call
@@ -36,9 +36,9 @@ _PAUSES = (0.0, 0.1, 0.5)
 
 
 class Item(NamedTuple):
-    effect: Receipt
-    remedy: Remedy
-    plan: Undoing
+    effect: StepRecord
+    remedy: EffectHandlers
+    plan: UndoResult
 
 
 class UndoCall(Call):
@@ -48,20 +48,20 @@ class UndoCall(Call):
     """The user's undos, whose changes to memory are stored as those of their effects were."""
 
     def __init__(
-        self, name: str, given: dict[str, Any], perform: Callable[[], Any], manner: Manner
+        self, name: str, given: dict[str, Any], perform: Callable[[], Any], io: Concurrency
     ) -> None:
         """`perform` gives a coroutine in the given manner."""
-        self.name, self.input, self._perform, self._manner = name, given, perform, manner
+        self.name, self.input, self._perform, self._manner = name, given, perform, io
 
     def perform(self) -> Any:
-        return self._perform() if self._manner.is_async else drive(self._perform())
+        return self._perform() if self._manner.is_async else run_sync(self._perform())
 
     def through(self, function: Callable[..., Any]) -> Any:
         return function()
 
 
 @stored_as("runback.runtime.undoing:_Stands")
-class _Stands(Error):
+class IrreversibleEffect(Error):
     """The effect took place, and nothing can take it back."""
 
 
@@ -71,7 +71,7 @@ class Undoer:
         scope: Scope,
         recording: Recording,
         calls: Mapping[int, Call | None],
-        manner: Manner,
+        io: Concurrency,
         handed: Mapping[int, tuple[str, ...]] | None = None,
         *,
         is_blind: bool = False,
@@ -79,7 +79,7 @@ class Undoer:
         """`calls` holds the calls that the agent has made in this process, by step. A plan that
         `is_blind` takes the recording's word for which effects have an undo."""
         self._is_blind, self._handed = is_blind, handed or {}
-        self._scope, self._recording, self._calls, self._manner = scope, recording, calls, manner
+        self._scope, self._recording, self._calls, self._manner = scope, recording, calls, io
         self._confirmed: set[int] = set()
         """The effects in doubt of which a `settle` function has said that they took place."""
 
@@ -91,7 +91,7 @@ class Undoer:
             arguments = self._recording.glance(debt.effect.input)
             return Item(debt.effect, remedy, replace(plan, covers=debt.covers, input=arguments))
 
-        def has_undo(step: Receipt) -> bool:
+        def has_undo(step: StepRecord) -> bool:
             return self._means(step, has_files)[0].undo is not None
 
         debts = ledger.debts(self._recording.timeline.steps, among, has_undo)
@@ -101,17 +101,17 @@ class Undoer:
             if settings.is_effect(compensation.program_of(debt.effect), True)
         ]
 
-    def _means(self, step: Receipt, has_files: bool) -> tuple[Remedy, Undoing]:
+    def _means(self, step: StepRecord, has_files: bool) -> tuple[EffectHandlers, UndoResult]:
         session, call = self._scope.session, self._calls.get(step.number)
-        plan = Undoing(step.number, step.name, "planned")
+        plan = UndoResult(step.number, step.name, "planned")
         named = session.settings.tool(step.name).undo or step.facts.get("undo")
         if self._is_blind and named not in (None, WORKSPACE):
-            return Remedy(None, lambda _: None, None), replace(plan, by=named)
+            return EffectHandlers(None, lambda _: None, None), replace(plan, by=named)
         try:
             remedy = compensation.find(session, step, call)
         except Error as error:
             reason = f"its undo is out of reach: {error.message}"
-            return Remedy(None, None, None), replace(plan, status="failed", reason=reason)
+            return EffectHandlers(None, None, None), replace(plan, status="failed", reason=reason)
         if step.number in session.acting:
             return remedy, replace(plan, status="unknown", reason="it is still running")
         what = "raised" if step.status == "error" else "has no outcome"
@@ -136,7 +136,7 @@ class Undoer:
         unknown = replace(plan, status="unknown", reason=f"it {what}, and has no undo")
         return remedy, replace(plan, by=name_of(remedy.settle)) if remedy.settle else unknown
 
-    async def undo(self, items: list[Item], *, may_stop: bool = False) -> list[Undoing]:
+    async def undo(self, items: list[Item], *, may_stop: bool = False) -> list[UndoResult]:
         """Those that restoring the files undoes stay `planned`. So do all from the first that needs
         the event loop which this is blocking, if it `may_stop` for another pass."""
         fates = [item.plan for item in items]
@@ -148,7 +148,7 @@ class Undoer:
                 fates[index] = await self._undo(item)
         return fates
 
-    async def _undo(self, item: Item) -> Undoing:
+    async def _undo(self, item: Item) -> UndoResult:
         step = item.effect
         call = UndoCall(step.name, {"step": step.number}, lambda: self._ask(item), self._manner)
         call.undoes, call.functions = item.plan.covers, (item.remedy.undo,)
@@ -161,7 +161,7 @@ class Undoer:
             error = (await cross(Crossing(self._scope, call), self._manner)).error
             if error is None:
                 return replace(item.plan, status="undone")
-            if isinstance(error, _Stands):
+            if isinstance(error, IrreversibleEffect):
                 return replace(item.plan, status="irreversible", reason=error.message)
         is_unknown = is_in_doubt(step) and step.number not in self._confirmed
         status = "unknown" if is_unknown else "failed"
@@ -183,7 +183,7 @@ class Undoer:
             self._confirmed.add(step.number)
             call = changed(call, result=result)
         if undo is None:
-            raise _Stands("it did take place, and has no undo")
+            raise IrreversibleEffect("it did take place, and has no undo")
         answer = await self._manner.consult(lambda: undo(call))
         # Nothing reads it, so one that cannot be stored is no gap.
         return None if encode_checked(answer).holes else answer
@@ -194,25 +194,25 @@ class Undoer:
                 other = load(self._scope.session.store, run)
             has_leftovers = ledger.outstanding(other.timeline) or has_files_left(other)
             if other.pruning or other.timeline.is_rewinding or has_leftovers:
-                raise _Stands(f"run {run}, which it started, was not wholly taken back")
+                raise IrreversibleEffect(f"run {run}, which it started, was not wholly taken back")
 
 
-def is_due(fate: Undoing) -> bool:
+def is_due(fate: UndoResult) -> bool:
     return fate.status == "planned" and fate.by != WORKSPACE
 
 
 async def restore_files(
-    scope: Scope, files: Restorer, fates: list[Undoing], at: int, manner: Manner
-) -> tuple[list[Undoing], Restoring]:
+    scope: Scope, files: Restorer, fates: list[UndoResult], at: int, io: Concurrency
+) -> tuple[list[UndoResult], Restoring]:
     results = []
 
     async def restore() -> dict[str, Any]:
         results.append(files.restore(scope.session.scribe.commit_alone))
         return results[0].to_json()
 
-    call = _FilesCall(WORKSPACE, {"before": at}, restore, manner)
+    call = _FilesCall(WORKSPACE, {"before": at}, restore, io)
     call.undoes = tuple(number for fate in fates if fate.by == WORKSPACE for number in fate.covers)
-    if error := (await cross(Crossing(scope, call), manner)).error:
+    if error := (await cross(Crossing(scope, call), io)).error:
         other = Error(f"The files could not be restored: {error!r}.", "Run it again.")
         scope.session.fail(error if isinstance(error, Error) else other)
     restored = results[0] if results else files.preview()

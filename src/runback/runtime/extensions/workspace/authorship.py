@@ -17,7 +17,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from runback.core.log.accesses import accesses_of
-from runback.core.log.entries import Receipt
+from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.policy.containment import DATABASE_SIDE_FILES
 from runback.core.settings import Settings
@@ -125,15 +125,15 @@ class Authorship:
         paths |= {a.path.removeprefix(root) for a in accesses_of(recording) if a.verb == "kept"}
         return paths if "" in self._writes else paths | recording.files("wrote")
 
-    def _first_starts(self) -> dict[int, Receipt]:
+    def _first_starts(self) -> dict[int, StepRecord]:
         """For each step, its first receipt that is not of a wait for approval."""
-        first: dict[int, Receipt] = {}
+        first: dict[int, StepRecord] = {}
         for entry in self._recording.entries:
-            if isinstance(entry, Receipt) and entry.status != "waiting":
+            if isinstance(entry, StepRecord) and entry.status != "waiting":
                 first.setdefault(entry.number, entry)
         return first
 
-    def _start(self, step: Receipt) -> int:
+    def _start(self, step: StepRecord) -> int:
         """A step that was approved began its work, and saw the files, only after its wait."""
         if "approved_by" in step.facts and step.ended and step.files:
             return step.ended - 1
@@ -160,7 +160,7 @@ class Authorship:
                 if purpose != "end":
                     yield start, end
 
-    def _may_write(self, step: Receipt) -> bool:
+    def _may_write(self, step: StepRecord) -> bool:
         """Whether it can have changed files in ways that Python's audit events do not show."""
         if step.status in ("waiting", "denied") or step.is_replaced:
             return False
@@ -170,10 +170,10 @@ class Authorship:
             return True
         return step.effect or step.kind == "process"
 
-    def _is_workspace_effect(self, step: Receipt) -> bool:
+    def _is_workspace_effect(self, step: StepRecord) -> bool:
         return WORKSPACE in (self._settings.tool(program_of(step)).effect, step.facts.get("undo"))
 
-    def _span(self, step: Receipt) -> tuple[float, float]:
+    def _span(self, step: StepRecord) -> tuple[float, float]:
         """What was cut short or left running may have gone on until the run's next snapshot."""
         start, end = self._start(step), self._end(step)
         if end is None:
@@ -182,7 +182,7 @@ class Authorship:
             return start, min(later, default=math.inf)
         return start, end
 
-    def _end(self, step: Receipt) -> int | None:
+    def _end(self, step: StepRecord) -> int | None:
         glance = self._recording.glance
         started = glance(step.output) if step.kind == "process" else None
         if not (isinstance(started, dict) and "pipes" in started):

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 
 from runback.core.errors import Error
 from runback.core.log.checkpoints import snapshot_id
-from runback.core.log.entries import Receipt, Snapshot
+from runback.core.log.entries import Snapshot, StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import Restoring
 from runback.core.settings import Settings
@@ -174,7 +174,7 @@ class Restorer:
         """What changed while the run was not going."""
         seen, paths = found, set()
         for entry in self._recording.entries:
-            if isinstance(entry, Receipt) and entry.files:
+            if isinstance(entry, StepRecord) and entry.files:
                 seen = entry.files[1]
             elif isinstance(entry, Snapshot) and entry.purpose != "found":
                 if entry.purpose in ("resumed", "saved"):

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from runback.core.errors import Error
 from runback.core.log.accesses import accesses_of
 from runback.core.log.diagnostics import Gap, Mismatch
-from runback.core.log.entries import Receipt, Snapshot
+from runback.core.log.entries import Snapshot, StepRecord
 from runback.core.log.overlaps import Overlaps
 from runback.core.log.recording import Recording
-from runback.core.replay.modes.base import Frozen
+from runback.core.replay.modes.base import ReplayMode
 from runback.core.settings import Settings
-from runback.core.values.path_mapping import Relocation
+from runback.core.values.path_mapping import PathMapping
 from runback.runtime.base import call_sites, environment, patching
 from runback.runtime.base.clock import now
 from runback.runtime.base.configuration import FILE
@@ -111,10 +111,10 @@ class Files:
         """Before a step that really runs."""
         return self.look()
 
-    def compare(self, step: Receipt) -> None:
+    def compare(self, step: StepRecord) -> None:
         """Before a step that the recording has."""
 
-    def bring_forward(self, step: Receipt) -> None:
+    def bring_forward(self, step: StepRecord) -> None:
         """After a step that was served."""
 
     def fill(self, copy_of: CopyOf) -> None:
@@ -123,11 +123,11 @@ class Files:
     def catch_up(self) -> None:
         """In a fork, before each step from its position on."""
 
-    def differing(self, step: Receipt) -> set[str]:
+    def differing(self, step: StepRecord) -> set[str]:
         """In a fork: the paths that are not as they were when this recorded step began."""
         return set()
 
-    def changed_by(self, step: Receipt) -> set[str]:
+    def changed_by(self, step: StepRecord) -> set[str]:
         return self._paths(*step.files) if step.files else set()
 
     def end(self) -> None:
@@ -188,7 +188,9 @@ class ScratchFiles(Files):
     Whatever else changed, by a step or from outside, is brought forward.
     """
 
-    def __init__(self, session: Session, store: Store, mode: Frozen, moved: Relocation) -> None:
+    def __init__(
+        self, session: Session, store: Store, mode: ReplayMode, moved: PathMapping
+    ) -> None:
         objects = Objects(store, keeps=session.is_written)
         copy = open_workspace(moved.copy, objects, session.settings, moved.root)
         super().__init__(session, objects, copy)
@@ -199,7 +201,7 @@ class ScratchFiles(Files):
         assert mode.recording.workspace
         self._todays = self._paths(mode.recording.workspace.digest, self._synced)
         """What differs from the start, such as the agent's script."""
-        self._served: list[Receipt] = []
+        self._served: list[StepRecord] = []
         """The steps that were brought forward since the last `catch_up`."""
         self._put("start", mode.recording.workspace.digest, mode.recording.workspace.commit)
 
@@ -214,7 +216,7 @@ class ScratchFiles(Files):
         seen = snapshots_of(self._mode.recording, ("start", "end"))
         return self._paths(seen[0], seen[-1])
 
-    def compare(self, step: Receipt) -> None:
+    def compare(self, step: StepRecord) -> None:
         if step.files:
             self._compare(step.files[0], step)
 
@@ -225,7 +227,7 @@ class ScratchFiles(Files):
         super().end()
 
     @_own_work
-    def _compare(self, recorded: bytes, step: Receipt | None) -> None:
+    def _compare(self, recorded: bytes, step: StepRecord | None) -> None:
         mode = self._mode
         if not mode.is_on_course or mode.jump or self._is_jumping():
             return
@@ -247,7 +249,7 @@ class ScratchFiles(Files):
         return self._mode.findings.started_from is not None and not self._has_jumped
 
     @_own_work
-    def bring_forward(self, step: Receipt) -> None:
+    def bring_forward(self, step: StepRecord) -> None:
         if not step.files:
             return
         its_own = self._paths(*step.files)
@@ -284,7 +286,7 @@ class ScratchFiles(Files):
         self._synced = self.workspace.snapshot()
 
     @_own_work
-    def differing(self, step: Receipt) -> set[str]:
+    def differing(self, step: StepRecord) -> set[str]:
         if not step.files:
             return set()
         paths = self._paths(step.files[0], self.workspace.snapshot()) - self._todays
@@ -314,7 +316,7 @@ class ResumedFiles(Files):
     after each served step. The real files are left alone, and a kill on the way harms nothing.
     """
 
-    def __init__(self, session: Session, store: Store, mode: Frozen) -> None:
+    def __init__(self, session: Session, store: Store, mode: ReplayMode) -> None:
         objects, start = Objects(store), mode.recording.workspace
         assert start
         workspace = open_workspace(os.fsdecode(start.root), objects, session.settings)
@@ -350,7 +352,7 @@ class ResumedFiles(Files):
         self.session.scribe.commit_alone(self._entry("restored", self.workspace.snapshot()))
 
     @_own_work
-    def bring_forward(self, step: Receipt) -> None:
+    def bring_forward(self, step: StepRecord) -> None:
         if self._shown and step.files:
             self._shown = step.files[1]
         if self._shown and self.session.is_live and not self._mode.owed():
