@@ -55,7 +55,7 @@ def fork_all(
     def fork(parent: Recording) -> None:
         job = Job(store=store, run=new_id(), source=parent.id, change=CHANGE)
         report = run_again(job, parent, subprocess.DEVNULL)
-        assert report.outcome["exit_code"] == 0 and report.findings.applied, report
+        assert report.outcome["exit_code"] == 0 and report.diagnostics.applied, report
 
     with ThreadPoolExecutor(jobs) as pool:
         list(pool.map(fork, recordings))

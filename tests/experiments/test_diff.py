@@ -281,7 +281,7 @@ def test_long_runs_of_one_name_line_up_beyond_one_window(journal):
     run = journal.show("last")._recording
 
     def long(picks):
-        steps = (replace(run.receipts[pick], number=n) for n, pick in enumerate(picks, 1))
+        steps = (replace(run.records[pick], number=n) for n, pick in enumerate(picks, 1))
         return replace(run, receipts=tuple(steps))
 
     left, right = long([0, 1] * 10_000), long([0, 1, 2, 0, 1] * 5_000)

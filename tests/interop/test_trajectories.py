@@ -22,7 +22,7 @@ SHAPES = {
 def conversation(step):
     return [
         (message.role, message.text, [(call.name, call.arguments) for call in message.tool_calls])
-        for message in prompt_of(step._recording, step._receipt).messages
+        for message in prompt_of(step._recording, step._record).messages
     ]
 
 

@@ -185,7 +185,7 @@ def test_nothing_matches_on_a_value_that_is_gone(journal, monkeypatch, part, sta
     agent()
     assert verdicts(journal.claims("last").claims) == ["match"] * 3
     recording = journal.show("last")._recording
-    refund, claim = recording.receipts
+    refund, claim = recording.records
     gone = {"output": refund.output, "claim": claim.input, "outcome": recording.closing.outcome}
     monkeypatch.setattr(
         Recording, "availability", lambda _, ref: state if ref == gone[part] else "present"

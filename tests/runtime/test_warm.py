@@ -137,8 +137,8 @@ def test_a_fork_cannot_be_told_from_a_cold_start(write, record, warm, words, cap
     assert cold.outcome["stdout"].startswith("True")
     cold.outcome["stdout"] = cold.outcome["stdout"].replace("True", "False", 1)
     # That line is the one by which this agent tells, so the fork no longer prints it.
-    assert (cold.findings.lost_line, forked.findings.lost_line.expected) == (None, "True")
-    forked.findings.lost_line = None
+    assert (cold.diagnostics.lost_line, forked.diagnostics.lost_line.expected) == (None, "True")
+    forked.diagnostics.lost_line = None
     assert (forked, forked_errors) == (cold, cold_errors)
 
 
@@ -193,7 +193,7 @@ def test_warming_reaches_nothing(write, library, record, warm, server):
     again(warm, run, run=new_id(), change=change)
     library("odd", f"import urllib.request as r\nr.urlopen('http://127.0.0.1:{port}/')")
     report = again(warm, run, run=new_id(), change=change)
-    assert "refused" in report.findings.gaps[0].reason
+    assert "refused" in report.diagnostics.gaps[0].reason
     assert not server.received
 
 
@@ -215,7 +215,7 @@ def test_a_library_that_is_imported_again_is_still_recorded(write, record, warm,
     write("agent.py", f"import sys\n{edit}\nimport requests\nrequests.get('{server.url}')")
     run = record("agent.py")
     again(warm, run)
-    findings = again(warm, run, command=(sys.executable, "agent.py", "edit")).findings
+    findings = again(warm, run, command=(sys.executable, "agent.py", "edit")).diagnostics
     assert not (findings.gaps or findings.mismatch)
 
 
@@ -316,5 +316,5 @@ def test_a_library_that_was_loaded_ahead_writes_to_the_private_copy(write, recor
     Path("made").rmdir()
     reports = [again(warm, recording) for _ in range(3)]
     assert len(set(reports[-1].outcome["stdout"].split())) == 2
-    assert [write.change for write in reports[-1].findings.contained] == ["created"]
+    assert [write.change for write in reports[-1].diagnostics.contained] == ["created"]
     assert not Path("made").exists()

@@ -101,7 +101,7 @@ def test_a_superseded_writer_starts_no_effect(journal):
         look(1)
         recording = load(open_store(), runback.current().id)
         rival = Writer.reopen(open_store(), recording)
-        rival.add(recording.receipts[0])
+        rival.add(recording.records[0])
         rival.commit()
         pay()
 

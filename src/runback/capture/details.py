@@ -156,10 +156,10 @@ def _recorded_process(session: Session, command: Any) -> Mapping[str, Any] | Non
     if session.turns is None:
         return None
     mode = session.turns.mode
-    if session.relocation:
-        command = session.relocation.recorded(command)
+    if session.path_mapping:
+        command = session.path_mapping.recorded(command)
     with session.lock:
-        for step in islice(mode.history.unclaimed(), _MAX_SEARCHED):
+        for step in islice(mode.matcher.unclaimed(), _MAX_SEARCHED):
             given = mode.recording.glance(step.request) if step.kind == "process" else None
             if isinstance(given, dict) and given.get("command") == command:
                 return given
@@ -192,6 +192,6 @@ def _hash(text: str) -> str:
 
 def _in_original(session: Session, text: str) -> str:
     data = text.encode(errors="replace")
-    if session.relocation:
-        data = session.relocation.to_original(data)
+    if session.path_mapping:
+        data = session.path_mapping.to_original(data)
     return data.decode()

@@ -54,7 +54,7 @@ def command(run: str, step: str | None, conversation: bool, as_json: bool) -> No
     journal = options.journal()
     found = journal.show(run)
     if conversation and step is None:
-        calls = model_calls(found._recording.receipts)
+        calls = model_calls(found._recording.records)
         if not calls:
             raise Error(f"Run {found.id} called no model.", "Leave --conversation out.")
         step = str(calls[-1].number)
@@ -140,11 +140,11 @@ def _source(run: Run) -> str:
 
 
 def _timeline_row(step: Step, run: Run, files: FilesOf, stale: list[int]) -> list[Text | str]:
-    around = list(ancestors(run._recording.timeline.steps, step._receipt))
+    around = list(ancestors(run._recording.timeline.steps, step._record))
     notes = [text(note, STYLES.get(tone, "") if tone else "dim") for note, tone in notes_on(step)]
     if step.number in stale:
         notes.append(text("of the original world", "yellow"))
-    if changed := (files.of_step(step._receipt) or {}).get("changed"):
+    if changed := (files.of_step(step._record) or {}).get("changed"):
         notes.append(text(formatting.count(len(changed), "file"), "cyan"))
     what, answer = summary_of(step)
     return [
@@ -157,7 +157,7 @@ def _timeline_row(step: Step, run: Run, files: FilesOf, stale: list[int]) -> lis
 
 
 def _show_step(terminal: Terminal, step: Step, described: dict[str, Any]) -> None:
-    prompt, files = prompt_of(step._recording, step._receipt), described["files"] or {}
+    prompt, files = prompt_of(step._recording, step._record), described["files"] or {}
     changed = [f"{each['change']} {each['path']}" for each in files.get("changed") or ()]
     lacking = [pair for pair in step.availability.items() if pair[1] in ("redacted", "expired")]
     title = text(f"Step {step.number} of run {step.run}: {step.name}", "bold")
@@ -177,7 +177,7 @@ def _show_step(terminal: Terminal, step: Step, described: dict[str, Any]) -> Non
     )
     parts = ["input", "output", "partial_output", "error", "edited", "printed", "schema"]
     if prompt:
-        reply = reply_of(step._recording, step._receipt)
+        reply = reply_of(step._recording, step._record)
         parts = parts[2:] if reply else parts[1:]
         for message in (*prompt.messages, *filter(None, [reply])):
             calls = [formatting.call(each.name, each.arguments) for each in message.tool_calls]
@@ -185,7 +185,7 @@ def _show_step(terminal: Terminal, step: Step, described: dict[str, Any]) -> Non
             _section(terminal, title, "\n".join(filter(None, [message.text, *calls])))
     for part in ["asked"] * bool(step.approval) + parts:
         value = described.get(part)
-        if value is not None or (part == "output" and step._recording.has(step._receipt.output)):
+        if value is not None or (part == "output" and step._recording.has(step._record.output)):
             shown = (
                 value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
             )

@@ -55,64 +55,64 @@ class Step:
     output_hash: str | None = field(repr=False)
     facts: Mapping[str, Any] = field(repr=False, hash=False)
     """What the recorder noted beside the content: a model's name and token counts, say."""
-    _receipt: StepRecord = field(repr=False, compare=False)
+    _record: StepRecord = field(repr=False, compare=False)
     _recording: Recording = field(repr=False, compare=False)
 
     @classmethod
-    def _of(cls, receipt: StepRecord, recording: Recording, undone_by: int | None) -> Step:
+    def _of(cls, record: StepRecord, recording: Recording, undone_by: int | None) -> Step:
         branch = recording.opening.branch
-        shared = branch is not None and receipt.started < recording.opening.started
+        shared = branch is not None and record.started < recording.opening.started
         return cls(
             run=recording.id,
-            number=receipt.number,
-            kind=receipt.kind,
-            name=receipt.name,
-            status=receipt.status,
-            origin="recorded" if shared and receipt.origin == "live" else receipt.origin,
-            effect=receipt.effect,
-            parent=receipt.parent or None,
-            version=receipt.version,
-            retry_of=receipt.retry_of,
+            number=record.number,
+            kind=record.kind,
+            name=record.name,
+            status=record.status,
+            origin="recorded" if shared and record.origin == "live" else record.origin,
+            effect=record.effect,
+            parent=record.parent or None,
+            version=record.version,
+            retry_of=record.retry_of,
             undone_by=undone_by,
-            epoch=recording.timeline.epoch(receipt.number),
-            is_lapsed=recording.timeline.is_lapsed(receipt.number),
-            started=moment(receipt.started),
-            ended=None if receipt.ended is None else moment(receipt.ended),
-            input_hash=receipt.input.hash,
-            output_hash=receipt.output.hash if receipt.output else None,
-            facts=MappingProxyType(receipt.facts),
-            _receipt=receipt,
+            epoch=recording.timeline.epoch(record.number),
+            is_lapsed=recording.timeline.is_lapsed(record.number),
+            started=moment(record.started),
+            ended=None if record.ended is None else moment(record.ended),
+            input_hash=record.input.hash,
+            output_hash=record.output.hash if record.output else None,
+            facts=MappingProxyType(record.facts),
+            _record=record,
             _recording=recording,
         )
 
     @property
     def input(self) -> Any:
-        return _inspect(self._recording, self._receipt.input)
+        return _inspect(self._recording, self._record.input)
 
     @property
     def output(self) -> Any:
-        return _inspect(self._recording, self._receipt.output)
+        return _inspect(self._recording, self._record.output)
 
     @property
     def availability(self) -> dict[str, str]:
         """For `input` and `output`: `present`, `redacted`, `expired`, `not_captured` or
         `capture_failed`. One that has expired or was not captured reads as None."""
-        refs = {"input": self._receipt.input, "output": self._receipt.output or UNCAPTURED}
+        refs = {"input": self._record.input, "output": self._record.output or UNCAPTURED}
         return {part: self._recording.availability(ref) for part, ref in refs.items()}
 
     @property
     def schema(self) -> Any:
         """How a framework's tool was described to the model."""
-        return _inspect(self._recording, self._receipt.schema)
+        return _inspect(self._recording, self._record.schema)
 
     @property
     def error(self) -> Any:
         """The exception that the step raised, if any."""
-        return _inspect(self._recording, self._receipt.error)
+        return _inspect(self._recording, self._record.error)
 
     @property
     def gaps(self) -> tuple[Gap, ...]:
-        return tuple(gaps_of(self._receipt))
+        return tuple(gaps_of(self._record))
 
     @property
     def identity(self) -> str | None:
@@ -124,17 +124,17 @@ class Step:
         approval = self.approval
         if approval and self.decision not in ("denied", "fallback"):
             return approval.policy
-        return self._recording.settings_at(self._receipt.started).policy_version
+        return self._recording.settings_at(self._record.started).policy_version
 
     @property
     def decision(self) -> str:
         """`allowed`, `denied` or `fallback` by the policy; `approved`, `rejected` or `answered` by
         a person; or `undecided`."""
-        return approvals.decision_of(self._receipt)
+        return approvals.decision_of(self._record)
 
     @property
     def approval(self) -> approvals.Approval | None:
-        return approvals.approval_of(self._receipt)
+        return approvals.approval_of(self._record)
 
 
 @dataclass(frozen=True)
@@ -207,7 +207,7 @@ class Run:
 
     def _step_on_path(self, step: int | str) -> Step:
         """For going to a step: those that an earlier epoch left behind do not count."""
-        path = {receipt.number for receipt in self._recording.receipts}
+        path = {record.number for record in self._recording.records}
         if str(step).strip().isdecimal() and (found := self.step(step)).number not in path:
             raise Error(
                 f"Step {found.number} is off the run's path: it is part of a rollback, was taken "
@@ -228,7 +228,7 @@ class Run:
             [step for step in steps if str(step.number) == text]
             or calls
             or named
-            or [step for step in steps if step._receipt.checkpoint == name]
+            or [step for step in steps if step._record.checkpoint == name]
             or [step for step in steps if name.lower() in (step.name.lower(), step.kind)]
         )
         if len(occurrence) < 20 and 0 < int(occurrence) <= len(found):

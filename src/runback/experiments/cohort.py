@@ -308,6 +308,6 @@ def _made(
 
 def _first_asked(parent: Recording, fork: Recording, at: int) -> int | None:
     """The recorded model call that stands where the fork first asked a model."""
-    then, now = ([s for s in model_calls(run.receipts) if s.number >= at] for run in (parent, fork))
+    then, now = ([s for s in model_calls(run.records) if s.number >= at] for run in (parent, fork))
     asked = next((index for index, step in enumerate(now) if step.origin == "live"), None)
     return then[asked].number if asked is not None and asked < len(then) else None

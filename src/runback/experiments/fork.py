@@ -95,23 +95,23 @@ def fork(
     if job.from_checkpoint:
         jump_to(parent, job.change.at)
     change, lost = inherit(parent, job.change)
-    findings = run(replace(job, change=change), parent).findings
-    child, mismatch = load(open_store(job.store), job.run), findings.mismatch
-    has_failed = child.closing and child.closing.status == "failed" and not findings.applied
+    diagnostics = run(replace(job, change=change), parent).diagnostics
+    child, mismatch = load(open_store(job.store), job.run), diagnostics.mismatch
+    has_failed = child.closing and child.closing.status == "failed" and not diagnostics.applied
     if has_failed or (mismatch and mismatch.reason == "missing" and mismatch.got is None):
-        findings.gaps += _lacking(parent)
-    if findings.file_guard == "kernel":
-        findings.gaps[:0] = _refusals(child, change.at, findings)
-    report = _report(parent, child, change, findings, _missed(child, change.at, lost))
-    if must_apply and not findings.mismatch and not (findings.stopped and findings.gaps):
+        diagnostics.gaps += _lacking(parent)
+    if diagnostics.file_guard == "kernel":
+        diagnostics.gaps[:0] = _refusals(child, change.at, diagnostics)
+    report = _report(parent, child, change, diagnostics, _missed(child, change.at, lost))
+    if must_apply and not diagnostics.mismatch and not (diagnostics.stopped and diagnostics.gaps):
         _require_applied(parent, report)
     return report
 
 
-def _refusals(child: Recording, at: int, findings: RunDiagnostics) -> list[Gap]:
+def _refusals(child: Recording, at: int, diagnostics: RunDiagnostics) -> list[Gap]:
     """What a live step or the agent failed at behind the fence might have worked for real."""
-    said: dict[int | None, str | None] = {None: findings.refusal}
-    for step in child.receipts:
+    said: dict[int | None, str | None] = {None: diagnostics.refusal}
+    for step in child.records:
         if step.number >= at and step.origin == "live" and step.kind in ("tool", "process"):
             answer = [child.glance(step.output), child.glance(step.error)]
             said[step.number] = new_refusal(child.glance(step.input), answer)
@@ -136,7 +136,7 @@ def _require_applied(parent: Recording, report: Fork) -> None:
     for part in report.changed:
         if part["steps"] or (part["change"] == "code" and report.changed_files):
             continue
-        later = ", ".join(sorted({s.name for s in parent.receipts if s.number >= report.at}))
+        later = ", ".join(sorted({s.name for s in parent.records if s.number >= report.at}))
         no_model = "no model call that can take it was made from there on"
         cause = {
             **dict.fromkeys(("result", "state", "swap"), "the agent did not make that call"),
@@ -159,18 +159,22 @@ def _require_applied(parent: Recording, report: Fork) -> None:
 
 def _missed(child: Recording, at: int, lost: dict[str, Part]) -> list[Part]:
     """A lost tool matters only where the recording did not answer for it."""
-    asked = {s.name for s in child.receipts if s.number >= at and s.origin != "recorded"}
+    asked = {s.name for s in child.records if s.number >= at and s.origin != "recorded"}
     return [part for part in lost.values() if part["change"] != "tool" or part["name"] in asked]
 
 
 def _report(
-    parent: Recording, child: Recording, change: Change, findings: RunDiagnostics, lost: list[Part]
+    parent: Recording,
+    child: Recording,
+    change: Change,
+    diagnostics: RunDiagnostics,
+    lost: list[Part],
 ) -> Fork:
     at, files = change.at, changed_files(parent, child)
-    served = [step for step in child.receipts if step.origin == "recorded" and step.number >= at]
-    shared = [step for step in child.receipts if step.number < at and step.kind != "agent"]
+    served = [step for step in child.records if step.origin == "recorded" and step.number >= at]
+    shared = [step for step in child.records if step.number < at and step.kind != "agent"]
     changed = tuple(
-        {**part, "steps": findings.applied.get(label, [])}
+        {**part, "steps": diagnostics.applied.get(label, [])}
         for label, part in change.parts().items()
         if not (label == "resample" and change.is_sampled)
     )
@@ -180,8 +184,8 @@ def _report(
         at=at,
         status=child.closing.status if child.closing else "interrupted",
         held={
-            "steps": sum(step.number < at for step in parent.receipts),
-            "from_checkpoint": findings.started_from,
+            "steps": sum(step.number < at for step in parent.records),
+            "from_checkpoint": diagnostics.started_from,
             "served": [step.number for step in served],
             "code": None if files is None else not files,
             "kept": [part for label, part in change.all_parts().items() if label in change.kept],
@@ -192,23 +196,23 @@ def _report(
         changed_files=tuple(files or ()),
         **contrasts(parent, child, at),
         withheld=tuple(
-            _withheld(child, step, findings)
-            for step in child.receipts
-            if step.number in findings.withheld
+            _withheld(child, step, diagnostics)
+            for step in child.records
+            if step.number in diagnostics.withheld
         ),
-        ran_contained=tuple(_ran_contained(child, findings)),
+        ran_contained=tuple(_ran_contained(child, diagnostics)),
         saved=_saved([*shared, *served]),
-        first_mismatch=findings.mismatch,
-        gaps=tuple(findings.gaps),
-        guard=findings.guard,
-        file_guard=findings.file_guard,
-        contained=tuple(findings.contained),
+        first_mismatch=diagnostics.mismatch,
+        gaps=tuple(diagnostics.gaps),
+        guard=diagnostics.guard,
+        file_guard=diagnostics.file_guard,
+        contained=tuple(diagnostics.contained),
         from_original_world=tuple(original_world(child)),
     )
 
 
-def _withheld(child: Recording, step: StepRecord, findings: RunDiagnostics) -> dict[str, Any]:
-    why = findings.why_withheld.get(step.number)
+def _withheld(child: Recording, step: StepRecord, diagnostics: RunDiagnostics) -> dict[str, Any]:
+    why = diagnostics.why_withheld.get(step.number)
     return {
         **_call(child, step),
         "reason": step.facts.get("reason"),
@@ -218,16 +222,16 @@ def _withheld(child: Recording, step: StepRecord, findings: RunDiagnostics) -> d
     }
 
 
-def _ran_contained(child: Recording, findings: RunDiagnostics) -> list[dict[str, Any]]:
+def _ran_contained(child: Recording, diagnostics: RunDiagnostics) -> list[dict[str, Any]]:
     """Without the steps inside them, what was done with a process after its start, and the steps
     that an earlier fork ran."""
     files = "scratch" if child.workspace else "today"
-    ran = {s.number: s for s in child.receipts if CONTAINED in s.facts and s.origin == "live"}
+    ran = {s.number: s for s in child.records if CONTAINED in s.facts and s.origin == "live"}
     return [
         {**_call(child, step), "files": files}
         for step in ran.values()
         if step.parent not in ran
-        and step.number not in findings.withheld
+        and step.number not in diagnostics.withheld
         and (step.kind != "process" or "pid" not in (child.glance(step.input) or ()))
         and (step.ended is None or step.ended > child.opening.started)
     ]
@@ -235,7 +239,7 @@ def _ran_contained(child: Recording, findings: RunDiagnostics) -> list[dict[str,
 
 def contrasts(parent: Recording, child: Recording, at: int) -> dict[str, Any]:
     """The `next_decision`, `effects` and `outcome` of two runs that part just before a step."""
-    has_models = any(step.number >= at for step in model_calls(parent.receipts))
+    has_models = any(step.number >= at for step in model_calls(parent.records))
     decisions = [_next_decision(side, at, has_models) for side in (parent, child)]
     is_changed = bool(compare_outcomes(parent.outcome, child.outcome))
     is_known = outcome_is_known(parent) and outcome_is_known(child)
@@ -283,10 +287,10 @@ def _next_decision(run: Recording, at: int, has_models: bool) -> dict[str, Tree]
     if not has_models:
         position = run.step(at)
         ended = (position.ended if position and position.kind != "agent" else None) or 0
-        later = (s for s in run.receipts if s.number > at and s.parent != at)
+        later = (s for s in run.records if s.number > at and s.parent != at)
         step = next((step for step in later if step.started > ended), None)
         return _call(run, step) if step else None
-    for step in model_calls(run.receipts):
+    for step in model_calls(run.records):
         if step.number >= at and step.status == "ok":
             meaning = meaning_of(run, step)
             return {
@@ -297,7 +301,7 @@ def _next_decision(run: Recording, at: int, has_models: bool) -> dict[str, Tree]
 
 
 def _effects(run: Recording, at: int) -> list[dict[str, Tree]]:
-    effects = {step.number: step for step in run.receipts if step.effect and step.number >= at}
+    effects = {step.number: step for step in run.records if step.effect and step.number >= at}
     outermost = (step for step in effects.values() if step.parent not in effects)
     return [_call(run, step) for step in outermost if step.kind != "undo"]
 

@@ -77,7 +77,7 @@ def rerun(
     # An undo function has to reach the real files, by whatever path or handle it holds.
     is_real = job.lives is not None or (job.wish and not job.wish.dry_run and not is_fork)
     with nullcontext() if is_real else staged(open_store(job.store), recording, directory) as moved:
-        job = replace(job, relocation=moved, directory=os.getcwd())
+        job = replace(job, path_mapping=moved, directory=os.getcwd())
         if agent:
             with launcher.with_private_folder(job) as job:
                 session = start_again(job, recording, functions)
@@ -90,12 +90,12 @@ def rerun(
                 report = proxy.run(job, recording, stdout)
         else:
             report = launch(job, recording, stdout)
-    if report.findings.failure and not report.findings.rollback:
-        raise Error(*report.findings.failure)
+    if report.diagnostics.failure and not report.diagnostics.rollback:
+        raise Error(*report.diagnostics.failure)
     if report.died is not None:
         reason = f"the agent's process died with status {report.died}"
-        report.findings.gaps.append(Gap(None, None, reason))
-        report.findings.stopped = reason
+        report.diagnostics.gaps.append(Gap(None, None, reason))
+        report.diagnostics.stopped = reason
     return report
 
 
@@ -111,10 +111,10 @@ def replay(
         reason = (
             f"its content has expired, and was pruned on {moment(recording.pruning.time).date()}"
         )
-        findings = RunDiagnostics(
+        diagnostics = RunDiagnostics(
             gaps=[Gap(None, None, reason)], stopped=reason, guard="none", file_guard="none"
         )
-        return judge(recording, findings, {}, strict=strict)
+        return judge(recording, diagnostics, {}, strict=strict)
     report = rerun(job, recording, local_agent(job, recording, agent), stdout)
     outcome = in_recorded_terms(recording, report.outcome)
-    return judge(recording, report.findings, outcome, strict=strict)
+    return judge(recording, report.diagnostics, outcome, strict=strict)

@@ -80,7 +80,7 @@ class ExperimentRunner:
         job = replace(self.job, source=recording.id, from_checkpoint=False)
         report = self.executor.run(job, recording)
         outcome = in_recorded_terms(recording, report.outcome)
-        return judge(recording, report.findings, outcome, strict=False)
+        return judge(recording, report.diagnostics, outcome, strict=False)
 
     def has_control(self, parent: Recording, change: Change) -> bool:
         """A control runs today's code. That is without `--code`'s change only if the edit lies
@@ -162,7 +162,7 @@ def _cut_short(parent: dict[str, Any], fork: dict[str, Any], withheld: int) -> d
 
 
 def _model_trouble(run: Recording) -> str | None:
-    last = next(reversed(model_calls(run.receipts)), None)
+    last = next(reversed(model_calls(run.records)), None)
     if last is None or last.status != "error":
         return None
     status = last.facts.get("http_status")

@@ -44,8 +44,7 @@ def sample(lab: ExperimentRunner, parent: Recording, change: Change, count: int)
     trials = [lab.judged(first), *lab.map(lambda each: lab.trial(parent, each), wanted)]
     arms = {"changed": trials[:: 1 + len(controls)], "control": trials[1::2] if controls else []}
     has_tools = any(
-        (prompt := prompt_of(parent, step)) and prompt.tools
-        for step in model_calls(parent.receipts)
+        (prompt := prompt_of(parent, step)) and prompt.tools for step in model_calls(parent.records)
     )
 
     def measure(differs: Callable[[Trial], bool]) -> Measure:

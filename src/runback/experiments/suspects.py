@@ -63,9 +63,9 @@ class Suspects:
 def _answering(run: Recording, *, allow_effects: bool) -> Iterator[StepRecord]:
     """Leaves out what only passes on the answers of the steps inside it, or is part of a tool."""
     steps = run.timeline.steps
-    around = {step.number: list(ancestors(steps, step)) for step in run.receipts}
-    wrappers = {s.number for m in run.receipts if m.kind == "model" for s in around[m.number]}
-    for step in run.receipts:
+    around = {step.number: list(ancestors(steps, step)) for step in run.records}
+    wrappers = {s.number for m in run.records if m.kind == "model" for s in around[m.number]}
+    for step in run.records:
         above = around[step.number]
         is_part = step.kind in ("http", "process") and above and above[0].kind != "agent"
         is_wrapper = step.number in wrappers and not _is_closed(step)
@@ -105,14 +105,14 @@ def answer_of(run: Recording, step: StepRecord) -> Tree:
 
 
 def counterparts(run: Recording, fork: Recording) -> dict[int, StepRecord]:
-    return {a.number: b for a, b in align(run.receipts, fork.receipts) if a and b}
+    return {a.number: b for a, b in align(run.records, fork.records) if a and b}
 
 
 def odd_decision(run: Recording, after: int, forks: Sequence[Recording]) -> StepRecord | None:
     """The first later model call at which all the forks agree on another decision than the
     recorded one. They kept the step `after`, so that decision does not follow from it."""
     paired = [(fork, counterparts(run, fork)) for fork in forks]
-    for step in run.receipts:
+    for step in run.records:
         if step.number <= after or step.kind != "model":
             continue
         if not all(step.number in pairs for _, pairs in paired):

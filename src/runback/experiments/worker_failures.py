@@ -39,7 +39,7 @@ class Outage(Error):
 
 
 def has_acted(fork: Recording) -> bool:
-    return any(step.effect and fork.has_performed(step) for step in fork.receipts)
+    return any(step.effect and fork.has_performed(step) for step in fork.records)
 
 
 def write_off(job: Job, parent: Recording) -> Lost:

@@ -63,8 +63,8 @@ def to_receipts(store: Store, runs: Sequence[Run], file: Path, *, content: bool)
             files = FilesOf(run._recording, store)
             for step in run.steps:
                 described = describe_step(step, files)
-                receipt = {k: v for k, v in described.items() if content or k not in _CONTENT}
-                output.write(json.dumps(receipt).encode() + b"\n")
+                record = {k: v for k, v in described.items() if content or k not in _CONTENT}
+                output.write(json.dumps(record).encode() + b"\n")
     return Export("receipts", str(file), tuple(run.id for run in runs), content)
 
 

@@ -79,8 +79,8 @@ class _Scribe:
         adoption = Adoption(self._opening(run, started, tags), self._values())
         counted_below = _counted_below(trace.steps)
         for index, times in enumerate(_times(trace.steps, started)):
-            receipt = self._receipt(index, times, is_counted_below=index in counted_below)
-            adoption.add(self._capture.limited(receipt), self._values())
+            record = self._record(index, times, is_counted_below=index in counted_below)
+            adoption.add(self._capture.limited(record), self._values())
         raws = [(0, trace.raw), *((n, step.raw) for n, step in enumerate(trace.steps, 1))]
         for number, raw in raws:
             if raw is not UNSET and raw and not self._settings.limits_capture:
@@ -121,7 +121,7 @@ class _Scribe:
             tags=self._redactor.labels(labels),
         )
 
-    def _receipt(self, index: int, times: _Times, *, is_counted_below: bool) -> StepRecord:
+    def _record(self, index: int, times: _Times, *, is_counted_below: bool) -> StepRecord:
         step = self._trace.steps[index]
         name = _label(self._redactor.text(step.name)) or step.kind
         given, answer = step.input, step.output

@@ -35,18 +35,18 @@ class Claiming(Reading):
         """
         from runback.reports.claims import check_claims
 
-        recording, findings = self._find(run)._recording, None
+        recording, diagnostics = self._find(run)._recording, None
         if live:
             job = Job(store=self.url, source=recording.id, command=words_of(command), is_live=True)
             rerun.require_consent(job, recording, yes=yes)
             local = rerun.local_agent(job, recording, agent)
-            findings = rerun.rerun(job, recording, local, stdout).findings
+            diagnostics = rerun.rerun(job, recording, local, stdout).diagnostics
         elif command or agent:
             raise Error(
                 "Only a live check runs the agent, so the command or agent would not be used.",
                 "Add --live, or live=True from Python.",
             )
-        return check_claims(recording, self._cited, findings)
+        return check_claims(recording, self._cited, diagnostics)
 
     def _cited(self, run: str) -> Recording | None:
         return self._find(run)._recording if self._store.run(run) else None

@@ -28,7 +28,7 @@ class Exporting(Reading):
         content: bool = False,
         files: bool = False,
     ) -> Export:
-        """Writes a `bundle`; or `receipts`, the default for a `.jsonl` file; or `otlp` spans, which
+        """Writes a `bundle`; or `records`, the default for a `.jsonl` file; or `otlp` spans, which
         can also go to a collector's `endpoint`. A bundle always has the content, and with `files`
         the workspace's snapshots, which are not redacted. The others have it only if asked."""
         from runback.interop import exporting

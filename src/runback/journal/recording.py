@@ -67,7 +67,7 @@ class Recording(Recovering):
             )
         can_attach = is_python(job.command, os.getcwd())
         report = launcher.record(job, stdout) if can_attach else proxy.run(job, None, stdout)
-        if failure := report.findings.failure:
+        if failure := report.diagnostics.failure:
             raise Error(*failure)
         return self._find(job.run)
 
@@ -88,7 +88,7 @@ class Recording(Recovering):
         job = replace(job, each=check_reference(function), token=new_token())
         self._store.database.write([])
         report = launcher.record(job, stdout)
-        if failure := report.findings.failure:
+        if failure := report.diagnostics.failure:
             raise Error(*failure)
         return Batch(report.outcome["exit_code"], (*reader.runs_under(self._store, job.token),))
 

@@ -47,10 +47,10 @@ class Recovering(Reading):
         `waiting` or `paused`. Raises `Diverged`, having changed nothing, if the code no longer does
         what the history says."""
         job = Job(store=self.url, run=self._find(run).id, command=words_of(command))
-        findings = resume(replace(job, from_checkpoint=from_checkpoint), agent, stdout, yes=yes)
-        if findings.is_repetition:
+        diagnostics = resume(replace(job, from_checkpoint=from_checkpoint), agent, stdout, yes=yes)
+        if diagnostics.is_repetition:
             warnings.warn(_SERVED_AGAIN, stacklevel=2)
-        if from_checkpoint and findings.matched and findings.started_from is None:
+        if from_checkpoint and diagnostics.matched and diagnostics.started_from is None:
             warnings.warn(_NEVER_RESTORED, stacklevel=2)
         return self._find(job.run)
 

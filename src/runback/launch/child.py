@@ -65,16 +65,19 @@ def attach(folder: str, inherited: dict[str, str]) -> None:
     except Error as error:
         _write(folder, RunReport(RunDiagnostics(failure=(error.message, error.hint))))
         _exit(2)
-    session.mode.findings.guard, session.mode.findings.file_guard = guards.network, guards.files
+    session.mode.diagnostics.guard, session.mode.diagnostics.file_guard = (
+        guards.network,
+        guards.files,
+    )
     fencing.redirect_children()
     if guards.has_namespace:
         patching.on_finish.append(_notice_attempts)
     if session.turns and (launch := session.turns.mode.recording.launch).each:
         agents.record_each(Job(store=job.store, each=launch.each), launch.file)
-    if job.relocation and (files := session.files):
-        TodaysCode(job.relocation, files.changed_by_the_run()).install()
+    if job.path_mapping and (files := session.files):
+        TodaysCode(job.path_mapping, files.changed_by_the_run()).install()
     _Attachment(session, folder)
-    if session.mode.findings.stopped:
+    if session.mode.diagnostics.stopped:
         os._exit(3)
     if (orders := Path(folder, SCOUT)).exists():
         from runback.launch.warm.scouting import scout
@@ -116,10 +119,10 @@ def _attach_to_server(job: Job, folder: str, inherited: dict[str, str]) -> None:
 
 
 def _notice_attempts(session: Session) -> None:
-    if network_namespace.attempts() and not session.mode.findings.gaps:
+    if network_namespace.attempts() and not session.mode.diagnostics.gaps:
         reason = "a native client or a child process tried to reach the network, and could not"
         # Whatever the agent did next follows from that, and is no drift of its own.
-        session.mode.findings.mismatch = None
+        session.mode.diagnostics.mismatch = None
         session.mode.cannot_tell(Gap(None, None, reason, "network"))
 
 
@@ -166,13 +169,13 @@ class _Attachment:
             self._excepthook(cls, error, trace)
 
     def _is_stopping(self) -> bool:
-        return bool(self._session.mode.findings.stopped) or self._is_function
+        return bool(self._session.mode.diagnostics.stopped) or self._is_function
 
     def _see_out(self) -> None:
         """An agent may ignore a stop, or wait for ever on the thread that met it."""
         task.SCOPE.set(None)
         time.sleep(_SECONDS_TO_UNWIND)
-        while self._session.acting and not self._session.mode.findings.failure:
+        while self._session.acting and not self._session.mode.diagnostics.failure:
             time.sleep(0.05)
         self._leave(1)
 
@@ -195,7 +198,7 @@ class _Attachment:
             report = RunReport(self._session.finish(), _uncaught_error(), environment.sources())
             self._redact_printed()
             if refusal := _uncaught_refusal():
-                report.findings.refusal = self._session.redactor.text(refusal)
+                report.diagnostics.refusal = self._session.redactor.text(refusal)
         with suppress(OSError):
             _write(self._folder, report)
         with suppress(OSError, ValueError, AttributeError):
@@ -254,7 +257,7 @@ def _loader(
     if module != "__main__":
         return lambda: importlib.import_module(module)
     script = ModuleType(SCRIPT_MODULE)
-    script.__file__ = session.relocation.moved(file) if session.relocation and file else file
+    script.__file__ = session.path_mapping.moved(file) if session.path_mapping and file else file
     script.__package__ = named.rpartition(".")[0]
     script.__loader__ = SourceFileLoader("__main__", str(file))
     sys.modules["__main__"] = sys.modules[SCRIPT_MODULE] = script

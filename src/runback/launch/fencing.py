@@ -50,7 +50,7 @@ def writable_paths(job: Job, folders: PrivateFolders) -> list[str]:
     """What a scratch copy borrows is a link to the original, which stays out of reach."""
     assert job.private
     paths = [job.private, *folders.shared]
-    if moved := job.relocation:
+    if moved := job.path_mapping:
         paths.append(moved.copy)
         if moved.moved_directory != moved.directory:
             paths.append(moved.moved_directory)

@@ -29,8 +29,8 @@ def call_agent(session: Session, agent: Callable[[], Any]) -> RunReport:
 
 
 def report_of(session: Session) -> RunReport:
-    findings = session.mode.findings
-    if session.awaited and not findings.stopped:
+    diagnostics = session.mode.diagnostics
+    if session.awaited and not diagnostics.stopped:
         error = Error(
             f"The agent {session.awaited} was not reached.",
             "Was it renamed? "
@@ -42,8 +42,8 @@ def report_of(session: Session) -> RunReport:
                 "and is no part of the run.",
                 "Make that call only when it is needed, or below `if __name__ == '__main__':`.",
             )
-        findings.failure, findings.stopped = (error.message, error.hint), error.message
-    if session.outcome is None and findings.stopped:
+        diagnostics.failure, diagnostics.stopped = (error.message, error.hint), error.message
+    if session.outcome is None and diagnostics.stopped:
         with suppress(Stop):
             session.close({"stdout": "".join(session.output)}, "stopped", {})
     return RunReport(session.finish(), session.outcome or {}, environment.sources())

@@ -102,9 +102,9 @@ def command_of(job: Job, recording: Recording | None) -> tuple[Sequence[str], st
 
 def _on_this_machine(job: Job, command: Sequence[str], directory: str) -> tuple[Sequence[str], str]:
     """A virtual environment is not shipped to a worker, whose own then has to do."""
-    if not (job.shipment and command):
+    if not (job.worker_paths and command):
         return command, directory
-    places = command[0], job.shipment.back.moved(os.path.join(directory, command[0]))
+    places = command[0], job.worker_paths.back.moved(os.path.join(directory, command[0]))
     found = (p for p in places if shutil.which(os.path.join(directory, p) if os.sep in p else p))
     own = sys.executable if is_interpreter(command[0]) else os.path.basename(command[0])
     return (next(found, own), *command[1:]), directory
@@ -124,7 +124,7 @@ def recorded_environment(launch: Launch, *, is_frozen: bool) -> dict[str, str]:
 
 def run(job: Job, how: Start, begin: Begin, within: Path | None = None) -> RunReport:
     check_command(how.command, how.directory)
-    if moved := job.relocation:
+    if moved := job.path_mapping:
         how = Start(moved_command(how.command, moved), moved.moved_directory, how.environment)
     with leased(job) as job, _job_folder(job, within) as name, ExitStack() as relaying:
         folder = Path(name)
@@ -216,7 +216,7 @@ def _collect(job: Job, folder: Path, command: Sequence[str], code: int) -> RunRe
         report.died = code
     if not printed.exists():
         raise Error(
-            *report.findings.failure
+            *report.diagnostics.failure
             or (f"{command[0]} ended before Runback could attach to it.", "Nothing was recorded.")
         )
     if job.each and not (folder / child.FOUND).exists():

@@ -28,16 +28,19 @@ def staged(store: Store, recording: Recording, directory: str) -> Iterator[PathM
     stood = recording.launch.directory
     inner = os.path.relpath(root, stood)
     is_inside, today = not inner.startswith(".."), os.path.normpath(os.path.join(directory, inner))
-    is_gone = not (recording.shipment or os.path.isdir(stood) or os.path.isdir(root))
+    is_gone = not (recording.worker_paths or os.path.isdir(stood) or os.path.isdir(root))
     has_moved = is_gone and (is_inside or os.path.isdir(today))
     elsewhere = (root, stood) if recording.is_foreign or has_moved else None
     if elsewhere:
         # The user chooses the workspace of a bundle, or of a project that moved, by standing in it.
         # Only a bundle is not trusted to lead out of there.
         root = directory if recording.is_foreign and not is_inside else today
-    if shipment := recording.shipment:
-        elsewhere = os.fsdecode(start.root), shipment.back.moved(stood if elsewhere else directory)
-        root = shipment.moved(root)
+    if worker_paths := recording.worker_paths:
+        elsewhere = (
+            os.fsdecode(start.root),
+            worker_paths.back.moved(stood if elsewhere else directory),
+        )
+        root = worker_paths.moved(root)
     with make_scratch(Objects(store), start.digest, root, directory) as scratch:
         yield PathMapping(root, scratch.root, directory, scratch.directory, elsewhere)
 

@@ -65,7 +65,7 @@ def supervise(job: Job, process: Process, collect: Callable[[int], RunReport]) -
     with _passing_signals(process) as received:
         code = process.wait()
         report = collect(128 - code if code < 0 else code)
-        if moved := job.relocation or job.shipment:
+        if moved := job.path_mapping or job.worker_paths:
             report.outcome = moved.recorded(report.outcome)
         if job.run:
             _close(job, report, was_cut=code < 0 or bool(received))
@@ -83,11 +83,11 @@ def _close(job: Job, report: RunReport, *, was_cut: bool) -> None:
             return
         status = "interrupted" if was_cut else "failed" if report.outcome["exit_code"] else "ok"
         writer = Writer.reopen(store, recording)
-        ending = Ending(report.findings, report.outcome, status, report.sources, now())
+        ending = Ending(report.diagnostics, report.outcome, status, report.sources, now())
         writer.add(*ending.entry(settings := settings_of(recording), redactor_for(settings)))
         writer.commit()
     except Error:
-        if not report.findings.failure:
+        if not report.diagnostics.failure:
             raise
 
 

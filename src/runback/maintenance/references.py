@@ -33,5 +33,5 @@ def snapshots_of(recording: Recording) -> set[bytes]:
 
 def _entries(recording: Recording) -> Iterable[Entry]:
     at = recording.opening.branch.at if recording.opening.branch else 0
-    shared = recording.parent.receipts if recording.parent else ()
+    shared = recording.parent.records if recording.parent else ()
     return (*recording.entries, *(step for step in shared if step.number < at))

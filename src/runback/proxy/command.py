@@ -45,8 +45,11 @@ def run(job: Job, recording: Recording | None, stdout: Output) -> RunReport:
         environment |= recorded_environment(recording.launch, is_frozen=job.is_replay)
     # A replay sends nothing, and has to name the addresses as the recording did.
     bases = recording.launch.base_urls if recording and job.is_replay else environment
-    if job.relocation:
-        command, directory = moved_command(command, job.relocation), job.relocation.moved_directory
+    if job.path_mapping:
+        command, directory = (
+            moved_command(command, job.path_mapping),
+            job.path_mapping.moved_directory,
+        )
     with outside(), leased(job) as job, Proxy(bases) as proxy:
         session = open_session(job, recording)
         proxy.begin(session)
@@ -63,14 +66,14 @@ def run(job: Job, recording: Recording | None, stdout: Output) -> RunReport:
 
         def collect(code: int) -> RunReport:
             outcome = {"exit_code": code, "stdout": session.redactor.text(tee.text())}
-            if session.relocation:
-                outcome = session.relocation.recorded(outcome)
-            findings = proxy.end()
+            if session.path_mapping:
+                outcome = session.path_mapping.recorded(outcome)
+            diagnostics = proxy.end()
             if errors and code:
-                findings.refusal = refusal_in(session.redactor.text(errors.text()))
+                diagnostics.refusal = refusal_in(session.redactor.text(errors.text()))
             # The closing comes from another writer, which a late request must not collide with.
             session.disown()
-            return RunReport(findings, outcome)
+            return RunReport(diagnostics, outcome)
 
         return supervise(job, process, collect)
 
@@ -85,10 +88,10 @@ def _start(
         folders.fill()
         # The agent sees the private folders, and must not drift by naming one in a request.
         unmoved = PathMapping(directory, directory, directory, directory)
-        session.relocation = replace(session.relocation or unmoved, aliases=folders.aliases)
+        session.path_mapping = replace(session.path_mapping or unmoved, aliases=folders.aliases)
         begin = partial(start, command, directory, environment | folders.variables, pipe, pipe)
         if process := fence.start_enclosed(fencing.writable_paths(job, folders), outside()(begin)):
-            session.mode.findings.file_guard = "kernel"
+            session.mode.diagnostics.file_guard = "kernel"
             return process
     return start(command, directory, environment, pipe)
 

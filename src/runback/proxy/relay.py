@@ -130,7 +130,7 @@ class Relay:
         if not (session.turns and step):
             return
         recording, ended = session.turns.mode.recording, step.ended or step.started
-        later = [other.started for other in recording.receipts if other.started > ended]
+        later = [other.started for other in recording.records if other.started > ended]
         went_on = min(later, default=recording.closing.ended if recording.closing else ended)
         if not self._caller.has_hung_up(GRACE + 2 * (went_on - step.started) / 1e6):
             session.refuse(Gap(step.number, None, "the agent waits for more than was recorded"))

@@ -68,7 +68,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.session = session
         # The agent's tasks cannot be seen from here, so none may be taken for the only one.
         session.tasks[self] = "proxy"
-        session.mode.findings.guard = session.mode.findings.file_guard = "none"
+        session.mode.diagnostics.guard = session.mode.diagnostics.file_guard = "none"
         session.note_gap(_OWN_TOOLS)
         with suppress(Stop):
             session.commit()

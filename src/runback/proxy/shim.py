@@ -92,7 +92,7 @@ class Shim:
                 proxy.send(given)
                 answer = proxy.receive()
         if request["method"] == "initialize" and not is_performed:
-            self._server.owed.append(request)
+            self._server.next_expected.append(request)
         return self._reply(request, answer or failure("The proxy is gone."))
 
     def _reply(self, request: Message, answer: Message) -> None:
@@ -101,7 +101,7 @@ class Shim:
 
 class _Server:
     def __init__(self, command: Sequence[str], client: Channel) -> None:
-        self.owed: list[Message] = []
+        self.next_expected: list[Message] = []
         """The handshake that was served without it, which it needs should it start after all."""
         self._command, self._client = command, client
         self._process: subprocess.Popen[bytes] | None = None
@@ -124,7 +124,7 @@ class _Server:
         if self._channel:
             self._channel.send(message)
         elif message.get("method") == "notifications/initialized":
-            self.owed.append(message)
+            self.next_expected.append(message)
         if message.get("method") == "notifications/cancelled":
             self._settle(as_dict(message.get("params")).get("requestId"), None)
 
@@ -144,7 +144,7 @@ class _Server:
         self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe)
         self._channel = Channel(self._process.stdout, self._process.stdin)
         threading.Thread(target=self._listen, args=[self._channel], daemon=True).start()
-        for message in self.owed:
+        for message in self.next_expected:
             (self._ask if "id" in message else self._channel.send)(message)
 
     def _ask(self, request: Message) -> Message | None:

@@ -29,11 +29,11 @@ def stand(
         try:
             wait(proxy.variables)
         finally:
-            findings = proxy.end()
+            diagnostics = proxy.end()
             with suppress(Stop):
                 session.close({"exit_code": 0, "stdout": ""}, "ok", {})
             session.disown()
-    if findings.failure:
-        raise Error(*findings.failure)
+    if diagnostics.failure:
+        raise Error(*diagnostics.failure)
     # How the program ends cannot be seen from here, so the verdict covers its steps alone.
-    return judge(recording, findings, recording.outcome, strict=False) if recording else None
+    return judge(recording, diagnostics, recording.outcome, strict=False) if recording else None

@@ -32,7 +32,7 @@ def reply_of(recording: Recording, step: StepRecord) -> Message | None:
 def told_for(recording: Recording, step: StepRecord) -> str | None:
     """The text that a model was told as the result of this tool step, if one was."""
     arguments = recording.glance(step.input)
-    later = (other for other in recording.receipts if other.started > (step.ended or step.started))
+    later = (other for other in recording.records if other.started > (step.ended or step.started))
     for other in later:
         if _dialect(other) is None or not recording.has(other.input):
             continue
@@ -51,7 +51,7 @@ def told_for(recording: Recording, step: StepRecord) -> str | None:
 
 def _call_with_id(recording: Recording, call_id: str, before: StepRecord) -> ToolCall | None:
     """For a request that does not repeat the calls, because the provider keeps the conversation."""
-    for step in reversed(recording.receipts):
+    for step in reversed(recording.records):
         reply = reply_of(recording, step) if step.number < before.number else None
         for call in reply.tool_calls if reply else ():
             if call.id == call_id:

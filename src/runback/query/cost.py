@@ -38,8 +38,8 @@ def from_position(
     run: Recording, at: int, prices: Mapping[str, Price], model: str | None = None
 ) -> Spending:
     """As if every step had been live. `model` prices the calls as another model's."""
-    steps = [step for step in run.receipts if step.number >= at]
-    earlier = {(s.name, s.input.digest): s.elapsed for s in (run.parent or run).receipts}
+    steps = [step for step in run.records if step.number >= at]
+    earlier = {(s.name, s.input.digest): s.elapsed for s in (run.parent or run).records}
     inner = {step.number for step in steps if step.kind != "agent"}
     elapsed = sum(
         (earlier.get((s.name, s.input.digest)) if s.origin == "recorded" else s.elapsed) or 0
@@ -51,7 +51,7 @@ def from_position(
 
 
 def really_spent(fork: Recording, prices: Mapping[str, Price]) -> Spending:
-    own = filter(fork.has_performed, model_calls(fork.receipts))
+    own = filter(fork.has_performed, model_calls(fork.records))
     return total(_of_call(s, prices, None) + Spending(seconds=(s.elapsed or 0) / 1e6) for s in own)
 
 

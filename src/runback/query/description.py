@@ -100,7 +100,7 @@ def next_for(run: Run, store: Store) -> list[str]:
 
 
 def describe_step(step: Step, files: FilesOf) -> dict[str, Any]:
-    recording, receipt = step._recording, step._receipt
+    recording, record = step._recording, step._record
     unmeasured = step.facts.get("unmeasured", ())
     described = {
         "run": step.run,
@@ -115,11 +115,11 @@ def describe_step(step: Step, files: FilesOf) -> dict[str, Any]:
         "inferred": bool(step.facts.get("inferred")),
         "retry_of": step.retry_of,
         "undone_by": step.undone_by,
-        "undoes": list(receipt.undoes),
+        "undoes": list(record.undoes),
         "epoch": step.epoch,
         "is_lapsed": step.is_lapsed,
-        "checkpoint": name_of(receipt),
-        "files": files.of_step(receipt),
+        "checkpoint": name_of(record),
+        "files": files.of_step(record),
         "started": None if "started" in unmeasured else _time(step.started),
         "ended": None if "ended" in unmeasured else _time(step.ended),
         **{name: step.facts[name] for name in FACTS if name in step.facts},
@@ -128,31 +128,31 @@ def describe_step(step: Step, files: FilesOf) -> dict[str, Any]:
         "decision": step.decision,
         "reason": step.facts.get("reason"),
         "approval": msgspec.to_builtins(step.approval),
-        "asked": recording.glance(receipt.asked),
-        "input": recording.glance(receipt.input),
+        "asked": recording.glance(record.asked),
+        "input": recording.glance(record.input),
         "input_hash": step.input_hash,
-        "output": recording.glance(receipt.output),
+        "output": recording.glance(record.output),
         "output_hash": step.output_hash,
-        "error": recording.glance(receipt.error),
-        "schema": recording.glance(receipt.schema),
-        "printed": recording.glance(receipt.printed),
-        "edited": recording.glance(receipt.edits),
+        "error": recording.glance(record.error),
+        "schema": recording.glance(record.schema),
+        "printed": recording.glance(record.printed),
+        "edited": recording.glance(record.edits),
         "availability": step.availability,
         "gaps": msgspec.to_builtins(step.gaps),
     }
     if step.status == "unknown":
         described["partial_output"] = [parse(part) for part in recording.spooled(step.number)]
-    if prompt := prompt_of(recording, receipt):
+    if prompt := prompt_of(recording, record):
         described["settings"] = prompt.settings
     if step.kind == "model":
-        described["reply"] = msgspec.to_builtins(reply_of(recording, receipt))
+        described["reply"] = msgspec.to_builtins(reply_of(recording, record))
     return described
 
 
 def conditions_of(recording: Recording) -> dict[str, Any]:
     """What was noted when the run began, and what its model calls show."""
     seen: dict[str, list[Any]] = {"models": [], "settings": [], "instructions": [], "tools": []}
-    for step in model_calls(recording.receipts):
+    for step in model_calls(recording.records):
         facts, prompt = step.facts, prompt_of(recording, step)
         model = {key: facts.get(key) for key in ("model", "answered_by", "endpoint")}
         found: dict[str, Any] = {"models": [model] if step.status == "ok" else []}

@@ -47,7 +47,7 @@ def select(
 def _may_call(run: Run, tool: str) -> bool:
     """A run that cannot be read stays in, to be reported."""
     with suppress(Error):
-        return any(step.name == tool for step in run._recording.receipts)
+        return any(step.name == tool for step in run._recording.records)
     return True
 
 

@@ -68,7 +68,7 @@ def kind_of(step: Step) -> str:
 
 def notes_on(step: Step) -> Iterator[tuple[str, str]]:
     """What sets a step apart from an ordinary one: each with the word that gives its colour."""
-    receipt, is_fork = step._receipt, step._recording.parent is not None
+    record, is_fork = step._record, step._recording.parent is not None
     usual = "ok", "live", "replayable", "", "imported" * (not is_fork)
     yield from ((n, n) for n in (step.status, step.origin, fidelity_of(step)) if n not in usual)
     if CONTAINED in step.facts:
@@ -81,11 +81,11 @@ def notes_on(step: Step) -> Iterator[tuple[str, str]]:
         yield ruling_of(step), step.decision
     if step.undone_by:
         yield f"undone by {step.undone_by}", "undo"
-    elif step.is_lapsed and not is_undoing(step._recording, receipt):
-        if receipt.is_void:
+    elif step.is_lapsed and not is_undoing(step._recording, record):
+        if record.is_void:
             yield "done over", ""
         else:
-            yield ("not undone", "error") if may_have_acted(receipt) else ("rolled back", "")
+            yield ("not undone", "error") if may_have_acted(record) else ("rolled back", "")
 
 
 def is_undoing(recording: Recording, step: StepRecord) -> bool:
@@ -115,9 +115,9 @@ def receipt_of(step: Step, files: Mapping[str, Any] | None) -> list[tuple[str, s
         "scope": facts.get("scope"),
         "policy": step.policy,
         "decision": f"{ruling_of(step)}: it {why}" if (why := facts.get("reason")) else None,
-        "settled": "; then ".join(settlements_of(step._receipt)),
+        "settled": "; then ".join(settlements_of(step._record)),
         "key": facts.get("key"),
-        "checkpoint": name_of(step._receipt),
+        "checkpoint": name_of(step._record),
         "checkpoint id": facts.get("checkpoint_id"),
         "snapshots": f"{files['before']} → {files['after'] or 'none'}" if files else None,
         "input hash": step.input_hash,
@@ -150,17 +150,17 @@ def time_of(step: Step) -> str:
 
 
 def summary_of(step: Step) -> tuple[str, str]:
-    recording, receipt = step._recording, step._receipt
+    recording, record = step._recording, step._record
 
     def small(part: str) -> Tree:
-        ref = getattr(receipt, part)
+        ref = getattr(record, part)
         is_large = ref and ref.size > _MAX_SUMMARISED
         return f"({ref.size:,} bytes)" if is_large else recording.glance(ref)
 
     is_request = "endpoint" in step.facts or step.kind == "http"
     output, error = small("output"), small("error")
     answer = (
-        formatting.brief(error or output) if recording.has(receipt.error or receipt.output) else ""
+        formatting.brief(error or output) if recording.has(record.error or record.output) else ""
     )
     if is_request and not error and isinstance(output, dict) and "status" in output:
         answer = f"{output['status']} {formatting.brief(output.get('body'))}"
@@ -168,12 +168,12 @@ def summary_of(step: Step) -> tuple[str, str]:
         return step.name, ""
     if step.kind == "undo":
         return step.name, formatting.brief(error) if error else ""
-    if step.kind == "model" and receipt.output and receipt.output.size > _MAX_SUMMARISED:
+    if step.kind == "model" and record.output and record.output.size > _MAX_SUMMARISED:
         return step.name, answer
     if step.kind == "model":
-        message = reply_of(recording, receipt)
+        message = reply_of(recording, record)
         return step.name, formatting.reply(msgspec.to_builtins(message)) if message else answer
-    if not recording.has(receipt.input):
+    if not recording.has(record.input):
         return step.name, answer
     given = small("input")
     if is_request and isinstance(given, dict) and "url" in given:

@@ -125,7 +125,7 @@ class _Survey:
         return "the run's content has expired" if self.recording(run).pruning else None
 
     def effects(self, run: str) -> list[int]:
-        steps = beyond(self.recording(run).receipts, self.decision.cut[run])
+        steps = beyond(self.recording(run).records, self.decision.cut[run])
         return [step.number for step in steps if ledger.may_have_acted(step)]
 
     def handed(self, run: str) -> dict[int, tuple[str, ...]]:
@@ -278,7 +278,7 @@ def _out_of_reach(recording: Recording, wish: RollbackRequest, reason: str) -> R
         UndoResult(
             step.number, step.name, "failed", reason=reason, input=recording.glance(step.input)
         )
-        for step in reversed(beyond(recording.receipts, wish.at))
+        for step in reversed(beyond(recording.records, wish.at))
         if step.effect and step.kind != "undo" and step.number not in undone
     )
     status = "incomplete" if effects else "done"

@@ -212,7 +212,7 @@ def _rule_on(
         found = find_run(store, run)
         recording = found._recording
         # A name means the one call of that name that is in question.
-        on_path = [s for s in recording.receipts if s.name == step and applies(s)]
+        on_path = [s for s in recording.records if s.name == step and applies(s)]
         unsettled = [s for s in on_path if "settled" not in s.facts]
         named = (
             unsettled
@@ -222,16 +222,16 @@ def _rule_on(
         if len(named) > 1:
             numbers = ", ".join(str(each.number) for each in named)
             raise Error(f"Each of the steps {numbers} is named {step}.", "Give its number.")
-        receipt = named[0] if named else found.step(step)._receipt
-        is_off_path = receipt.status == "waiting" and recording.timeline.is_lapsed(receipt.number)
-        if not applies(receipt) or is_off_path:
-            state = "it is rolled back" if is_off_path else _state(receipt)
+        record = named[0] if named else found.step(step)._record
+        is_off_path = record.status == "waiting" and recording.timeline.is_lapsed(record.number)
+        if not applies(record) or is_off_path:
+            state = "it is rolled back" if is_off_path else _state(record)
             raise Error(
-                f"Step {receipt.number} ({receipt.name}) is not {what}: {state}.",
+                f"Step {record.number} ({record.name}) is not {what}: {state}.",
                 f"See where the run stands with: runback show {shlex.quote(run)}",
             )
-        ruled, value = rule(receipt, recording)
+        ruled, value = rule(record, recording)
         writer = Writer.reopen(store, recording)
         writer.add(ruled, [value])
         writer.commit()
-        return receipt.number
+        return record.number

@@ -11,7 +11,7 @@ from runback.core.errors import Waiting
 from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.replay import outcomes
 from runback.core.replay.checkpoint_skip import jump_to, require_no_doubt
-from runback.core.replay.resume_plan import open_steps, prospect_of
+from runback.core.replay.resume_plan import open_steps, resume_plan_of
 from runback.experiments import rerun
 from runback.launch.supervision import Output
 from runback.runtime.base.specs import Job
@@ -42,7 +42,7 @@ def resume(
             require_no_repeats(recording)
             require_no_losses(recording, skips_steps=bool(job.from_checkpoint))
         if job.from_checkpoint:
-            resumed = recording.resumed(*prospect_of(recording)[:2])
+            resumed = recording.resumed(*resume_plan_of(recording)[:2])
             require_no_doubt(resumed, jump_to(resumed, None), open_steps(resumed))
         bring_workspace(store, recording)
         lives = len(recording.timeline.lives)
@@ -51,10 +51,10 @@ def resume(
         now = load(store, job.run)
     is_killed_later = report.died is not None and len(now.timeline.lives) > lives
     has_failed = now.closing is not None and now.closing.status == "failed"
-    report.findings.is_repetition = has_failed and now.receipts == recording.receipts
-    if not report.findings.stopped:
-        outcomes.note_exit(report.findings, report.outcome)
-    error = outcomes.error_for(job.run, report.findings)
+    report.diagnostics.is_repetition = has_failed and now.records == recording.records
+    if not report.diagnostics.stopped:
+        outcomes.note_exit(report.diagnostics, report.outcome)
+    error = outcomes.error_for(job.run, report.diagnostics)
     if error and not (is_killed_later or isinstance(error, Waiting)):
         raise error
-    return report.findings
+    return report.diagnostics

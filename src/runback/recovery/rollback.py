@@ -86,9 +86,11 @@ def _in_the_agent(job: Job, agent: Callable[..., Any] | None) -> Rollback:
     local = rerun.local_agent(job, recording, agent)
     if local is None:
         _require_no_native_write(job, recording)
-    findings = _reach(job, recording, local)
-    if findings.rollback:
-        return replace(findings.rollback, guard=findings.guard, file_guard=findings.file_guard)
+    diagnostics = _reach(job, recording, local)
+    if diagnostics.rollback:
+        return replace(
+            diagnostics.rollback, guard=diagnostics.guard, file_guard=diagnostics.file_guard
+        )
     raise CutShort(
         f"The rollback of run {job.source} was cut short: the agent's process ended.",
         "Run the same command again to go on.",
@@ -98,13 +100,13 @@ def _in_the_agent(job: Job, agent: Callable[..., Any] | None) -> Rollback:
 def _reach(job: Job, recording: Recording, agent: Callable[..., Any] | None) -> RunDiagnostics:
     """Runs the agent as far as its undo functions. Raises `Error` if it fails on the way there."""
     report = rerun.rerun(job, recording, agent, subprocess.DEVNULL)
-    findings, missing = report.findings, report.findings.mismatch
-    has_begun = findings.rollback is not None and findings.rollback.status == UNDER_WAY
-    if missing and missing.reason == "missing" and not (has_begun or findings.refusal):
-        note_exit(findings, report.outcome)
-        if findings.agent_error:
-            raise failed_early(recording.id, "rolled back", missing, findings.agent_error)
-    return findings
+    diagnostics, missing = report.diagnostics, report.diagnostics.mismatch
+    has_begun = diagnostics.rollback is not None and diagnostics.rollback.status == UNDER_WAY
+    if missing and missing.reason == "missing" and not (has_begun or diagnostics.refusal):
+        note_exit(diagnostics, report.outcome)
+        if diagnostics.agent_error:
+            raise failed_early(recording.id, "rolled back", missing, diagnostics.agent_error)
+    return diagnostics
 
 
 def _require_no_native_write(job: Job, recording: Recording) -> None:
@@ -129,11 +131,11 @@ def position(run: Run, to: int | str | None) -> int:
         return earlier.at
     if to is None:
         checkpoint = latest_viable(recording, classify(recording))
-        at = attempt_around(recording.receipts, position_of(checkpoint) if checkpoint else 1)
+        at = attempt_around(recording.records, position_of(checkpoint) if checkpoint else 1)
         return max(at, branch.at if branch else 1)
     if str(to).strip() == "0":
         return 1
-    step = run._step_on_path(to)._receipt
+    step = run._step_on_path(to)._record
     if earlier and position_of(step) > earlier.at:
         raise Error(
             f"Run {run.id} is already going back to before step {earlier.at}.",
@@ -145,7 +147,7 @@ def position(run: Run, to: int | str | None) -> int:
                 f"Step {step.number} lies inside the effect {around.name}, which is undone whole.",
                 f"Go back to that with: --to {around.number}",
             )
-    at = attempt_around(recording.receipts, position_of(step))
+    at = attempt_around(recording.records, position_of(step))
     # Going back to an attempt's own checkpoint is going back to before the attempt.
     if at < step.number:
         raise Error(

@@ -157,8 +157,8 @@ class Actions:
         self._replies: dict[int, Message | None] = {}
         self._saved = [step for step in contents.steps if "has_state" in step.facts]
         self._undone = ledger.undone_by(contents.steps)
-        self._undos = [step for step in self._recording.receipts if step.kind == "undo"]
-        on_path = {step.number for step in self._recording.receipts}
+        self._undos = [step for step in self._recording.records if step.kind == "undo"]
+        on_path = {step.number for step in self._recording.records}
         self._owed = {
             step.number: self._undo_of(step)
             for step in standing(self._recording)

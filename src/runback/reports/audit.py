@@ -50,7 +50,7 @@ def audit(contents: Contents) -> Audit:
 def _against_reconstruction(contents: Contents) -> Iterator[str]:
     """A value with a part left out still tells what happened."""
     lost: dict[str, list[int]] = {}
-    for step in contents.recording.receipts:
+    for step in contents.recording.records:
         for availability in {contents.availability(step.input), contents.of_answer(step)}:
             if availability in GONE:
                 lost.setdefault(availability, []).append(step.number)
@@ -86,7 +86,7 @@ def _against_replay(contents: Contents) -> Iterator[str]:
 def _unservable(contents: Contents) -> Iterator[Gap]:
     """Serving a step skips those inside it, so what they lack stops nothing."""
     history, skipped = StepMatcher(contents.recording, {}), set()
-    for step in contents.recording.receipts:
+    for step in contents.recording.records:
         is_entered = not step.effect and history.is_sub_agent(step)
         if step.parent in skipped or not is_entered:
             skipped.add(step.number)

@@ -158,7 +158,7 @@ def _tally(contents: Contents, status: str, prices: Mapping[str, Price]) -> _Tal
     if has_failed and status not in _NOT_OVER:
         n.update(troubled=1, handled=int(_has_ended_clean(recording, status)))
     known = {**(settings.prices if settings else {}), **prices}
-    tally = _Tally(n, [], from_position(replace(recording, receipts=tuple(steps)), 0, known))
+    tally = _Tally(n, [], from_position(replace(recording, records=tuple(steps)), 0, known))
     if not contents.is_imported:
         decisions, still_open = sum(map(_is_decided, steps)), _open_requests(recording)
         n.update(recorded=1, decisions=decisions, open=still_open, waits=len(waits))
@@ -205,7 +205,7 @@ def _is_decided(step: StepRecord) -> bool:
 
 
 def _open_requests(recording: Recording) -> int:
-    return 0 if recording.timeline.rewind else sum(map(approvals.is_open, recording.receipts))
+    return 0 if recording.timeline.rewind else sum(map(approvals.is_open, recording.records))
 
 
 def _count_retries(contents: Contents, tally: _Tally) -> None:

@@ -67,7 +67,7 @@ async def begin_async(job: Job, definition: Definition, call: Call) -> Root:
         begun.append(context.run(_begin, job, definition, call, arguments))
 
     try:
-        await ASYNC.shielded(ASYNC.aside(work))
+        await ASYNC.shielded(ASYNC.in_thread(work))
     except BaseException as cancellation:
         for root in begun:
             root.interrupt(cancellation)
@@ -153,11 +153,11 @@ def take_over(
         data = session.refilled(serialise(tree), 0, f"input.{name}")
         try:
             arguments[name] = decode(
-                session.relocation.to_copy(data) if session.relocation else data
+                session.path_mapping.to_copy(data) if session.path_mapping else data
             )
         except Undecodable as problem:
             path = join_path(f"input.{name}", problem.path)
-            session.mode.findings.gaps.append(Gap(None, path, problem.reason))
+            session.mode.diagnostics.gaps.append(Gap(None, path, problem.reason))
             if name not in given:
                 session.mode.halt(f"the argument {name} of {name_of(definition.function)} is lost")
                 session.stop()
@@ -182,13 +182,13 @@ class Root:
         self.body: Callable[[], Any] = call.perform
         self.has_waited = self.is_suspended = False
         self._is_taken_over = is_taken_over
-        self._watcher: EffectTracker | None = None
+        self._tracker: EffectTracker | None = None
         environment.sources()
 
     def roll_back_on_failure(self) -> None:
         if self.session.is_live:
-            self._watcher = EffectTracker()
-            self.scope.watchers = (self._watcher,)
+            self._tracker = EffectTracker()
+            self.scope.trackers = (self._tracker,)
 
     async def admit(self, io: Concurrency) -> None:
         pass
@@ -215,11 +215,11 @@ class Root:
         run_sync(self.finish(answer, SYNC))
 
     async def _fail(self, error: BaseException, io: Concurrency) -> None:
-        session, watcher = self.session, self._watcher
+        session, tracker = self.session, self._tracker
         if isinstance(error, SystemExit) and session.was_signalled:
             return self.interrupt(error)
-        if watcher:
-            await io.shielded(self._take_back(error, watcher, io))
+        if tracker:
+            await io.shielded(self._take_back(error, tracker, io))
         else:
             await self._close_failed(error, io)
         return self._leave()
@@ -229,22 +229,22 @@ class Root:
         await self._close({"error": encode_checked(error)}, "failed", io)
 
     async def _take_back(
-        self, error: BaseException, watcher: EffectTracker, io: Concurrency
+        self, error: BaseException, tracker: EffectTracker, io: Concurrency
     ) -> None:
-        await watcher.close(self.session, io)
+        await tracker.close(self.session, io)
         await self._close_failed(error, io)
-        if not (self.session.mode.findings.stopped or self.session.mode.findings.mismatch):
+        if not (self.session.mode.diagnostics.stopped or self.session.mode.diagnostics.mismatch):
             try:
-                error.add_note(await self._roll_back(watcher, io))
+                error.add_note(await self._roll_back(tracker, io))
             except Error as problem:
                 error.add_note(f"Runback could not roll the run back: {problem}")
 
-    async def _roll_back(self, watcher: EffectTracker, io: Concurrency) -> str:
+    async def _roll_back(self, tracker: EffectTracker, io: Concurrency) -> str:
         run, settings = self.session.id, self.session.settings
         with outside(), Lease.held(self.session.store, run) as lease:
             membership.withdraw(lease.store, run)
             report = await undo_effects(
-                RollbackRequest(1, is_last_pass=True), lease, settings, watcher.calls, io
+                RollbackRequest(1, is_last_pass=True), lease, settings, tracker.calls, io
             )
             status = conclude(report, lease, settings).status
         hint = f" See why with: runback rollback {run} --to 0 --dry-run"
@@ -252,14 +252,14 @@ class Root:
 
     def interrupt(self, cause: BaseException, output: Any = None) -> None:
         run_sync(self._close({}, "interrupted", SYNC))
-        is_ours = isinstance(cause, Stop) or self.session.mode.findings.stopped
+        is_ours = isinstance(cause, Stop) or self.session.mode.diagnostics.stopped
         if not isinstance(cause, KeyboardInterrupt) and (is_ours or self._is_taken_over):
             self._leave()
 
     async def _close(self, parts: dict[str, Encoded], status: str, io: Concurrency) -> None:
         session = self.session
         parts["stdout"] = encode("".join(session.output))
-        if moved := session.relocation:
+        if moved := session.path_mapping:
             parts = {name: Encoded(moved.to_original(p.data), p.holes) for name, p in parts.items()}
         with suppress(Stop):
             await session.close_in(io, dict(parts), status, environment.sources())
@@ -272,7 +272,7 @@ class Root:
         if self._is_taken_over:
             # Whatever called the agent is no part of the run, so it must not go on.
             raise Stop
-        if error := outcomes.error_for(self.session.id, self.session.mode.findings):
+        if error := outcomes.error_for(self.session.id, self.session.mode.diagnostics):
             raise error from None
 
 

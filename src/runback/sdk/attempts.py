@@ -48,12 +48,12 @@ class Attempt:
                 f"An attempt puts its state back in place, and cannot for {type(self._state)}.",
                 "Pass a dict, a list, a set, a dataclass or a pydantic model.",
             )
-        self._watcher, self._scope = EffectTracker(), current_scope()
+        self._tracker, self._scope = EffectTracker(), current_scope()
         if self._scope:
-            watchers = (*self._scope.watchers, self._watcher)
-            watched = dataclasses.replace(self._scope, watchers=watchers)
+            trackers = (*self._scope.trackers, self._tracker)
+            watched = dataclasses.replace(self._scope, trackers=trackers)
             mark(watched, CheckpointCall("attempt", attempt=True))
-            self._watcher.start = min(self._watcher.calls)
+            self._tracker.start = min(self._tracker.calls)
             self._leaving.enter_context(entered(watched))
         return self
 
@@ -77,7 +77,7 @@ class Attempt:
         is_halted = isinstance(error, Stop | KeyboardInterrupt | GeneratorExit)
         is_abrupt = error is not None and not isinstance(error, Exception)
         if scope and (
-            scope.session.mode.findings.stopped or (is_abrupt and scope.session.was_signalled)
+            scope.session.mode.diagnostics.stopped or (is_abrupt and scope.session.was_signalled)
         ):
             return
         if not is_halted and (error is not None or self.is_abandoned):
@@ -85,9 +85,9 @@ class Attempt:
 
     async def _go_back(self, scope: Scope | None, io: Concurrency) -> None:
         if scope:
-            await self._watcher.close(scope.session, io)
+            await self._tracker.close(scope.session, io)
             call = _GoingBack("attempt", {}, lambda: self._undo(io), io)
-            call.start, call.cause = self._watcher.start, self._cause
+            call.start, call.cause = self._tracker.start, self._cause
             call.functions = self._undos(scope)
             fates = (await cross(Crossing(scope, call), io)).unwrap()
             self.left = tuple(fate["name"] for fate in fates if fate["status"] != "undone")
@@ -97,7 +97,7 @@ class Attempt:
     def _undos(self, scope: Scope) -> tuple[Any, ...]:
         """The functions that take back the block's effects."""
         undos = []
-        for call in filter(None, self._watcher.calls.values()):
+        for call in filter(None, self._tracker.calls.values()):
             reference = scope.session.settings.tool(call.name).undo
             if callable(call.undo):
                 undos.append(call.undo)
@@ -111,10 +111,10 @@ class Attempt:
         scope = current_scope()
         assert scope
         session, recording = scope.session, scope.session.reread()
-        steps, calls, start = recording.timeline.steps, self._watcher.calls, self._watcher.start
+        steps, calls, start = recording.timeline.steps, self._tracker.calls, self._tracker.start
         inside = [
             step.number
-            for step in recording.receipts
+            for step in recording.records
             if any(each.number in calls for each in (step, *ancestors(steps, step)))
         ]
         undoer, files, then = Undoer(scope, recording, calls, io), session.files, steps[start]
@@ -125,7 +125,7 @@ class Attempt:
         # The arguments are stored with each effect, at that tool's own capture level.
         plain = [msgspec.to_builtins(msgspec.structs.replace(fate, input=None)) for fate in fates]
         for fate in _standing(plain):
-            session.mode.doubts.setdefault(fate["name"], []).append(fate["step"])
+            session.mode.unresolved_effects.setdefault(fate["name"], []).append(fate["step"])
         return plain
 
 

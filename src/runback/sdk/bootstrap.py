@@ -117,7 +117,7 @@ def start_again(
     assert job.source
     recording = recording or load(open_store(job.store), job.source)
     recording.require_content()
-    recording = replace(recording, shipment=job.shipment)
+    recording = replace(recording, worker_paths=job.worker_paths)
     launch = recording.launch
     is_here = job.command or launch.imported or launch.is_foreign
     directory = os.path.abspath(job.directory) if is_here else launch.directory
@@ -138,7 +138,7 @@ def start_again(
         )
         session = Session(recording.opening, mode, settings)
     assert isinstance(session.mode, ReplayMode)
-    session.directory, session.relocation = directory, job.relocation or job.shipment
+    session.directory, session.path_mapping = directory, job.path_mapping or job.worker_paths
     session.pace = job.pace
     _govern(session, settings_file(directory, launch.policy))
     if job.from_checkpoint:
@@ -150,7 +150,7 @@ def start_again(
     if not job.command and mentions(
         os.fsencode(session.redactor.refilled_text(" ".join(launch.command)))
     ):
-        session.mode.findings.placeholders.append(0)
+        session.mode.diagnostics.placeholders.append(0)
     session.awaited = launch.function
     instrument.watch_tools(settings, launch.file)
     # These have to see the files as they are, before a workspace is taken back to its start.
@@ -167,8 +167,8 @@ def _follow_again(job: Job, session: Session) -> None:
 
     store, mode = open_store(job.store), session.mode
     assert isinstance(mode, ReplayMode)
-    if job.relocation:
-        session.files = ScratchFiles(session, store, mode, job.relocation)
+    if job.path_mapping:
+        session.files = ScratchFiles(session, store, mode, job.path_mapping)
     elif session.is_written:
         session.files = ResumedFiles(session, store, mode)
 
@@ -177,7 +177,7 @@ def _opening_files(session: Session, follow: Callable[[], None]) -> None:
     try:
         follow()
     except Stop:
-        raise Error(*session.mode.findings.failure or ("The run was stopped.",)) from None
+        raise Error(*session.mode.diagnostics.failure or ("The run was stopped.",)) from None
 
 
 def _resume(job: Job, recording: Recording, settings: Settings, lease: Lease) -> Session:
@@ -188,7 +188,7 @@ def _resume(job: Job, recording: Recording, settings: Settings, lease: Lease) ->
     session.is_member = is_member
     setting, policy = _conditions(os.getcwd()), _policy(settings)
     life = RunResumed(
-        session.tick(), setting.ref, policy.ref if policy else None, *mode.prospect[:2]
+        session.tick(), setting.ref, policy.ref if policy else None, *mode.resume_plan[:2]
     )
     session.scribe.write(life, (setting, policy))
     return session
@@ -214,7 +214,7 @@ def _fork(
         launch = replace(launch, command=typed, directory=os.path.abspath(job.directory))
     launch = replace(launch, change=serialise(job.change.parts()).decode())
     # The worker's copy is gone by the time that anybody runs this fork again.
-    launch = launch.moved(job.shipment.back) if job.shipment else launch
+    launch = launch.moved(job.worker_paths.back) if job.worker_paths else launch
     redactor = redactor_for(settings)
     opening, writer = _create(job, lease, launch, settings, redactor, None, parent)
     mode = (ImportedForkMode if launch.imported else ForkMode)(
@@ -267,7 +267,7 @@ def _create(
 ) -> tuple[RunStarted, Writer]:
     arguments = redactor.value(given, "input") if given else None
     how, policy = Value.of(encode(asdict(_without_secrets(launch, redactor)))), _policy(settings)
-    setting = _conditions(job.relocation.directory if job.relocation else os.getcwd())
+    setting = _conditions(job.path_mapping.directory if job.path_mapping else os.getcwd())
     opening = RunStarted(
         run=job.run,
         name=redactor.text(job.name),

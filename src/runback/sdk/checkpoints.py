@@ -82,7 +82,7 @@ def checkpoint(name: str, state: Any = None) -> Any:
     if session.encoder.encode(name, {"state": state}).holes:
         storable(state, f"The checkpoint {name}")
     restored, session.restored = session.restored, None
-    is_echo = restored and restored == (name, encode(state).data, session.mode.findings.matched)
+    is_echo = restored and restored == (name, encode(state).data, session.mode.diagnostics.matched)
     # A loop that begins with its checkpoint comes straight back to the one it was handed.
     if is_echo and _due_checkpoint(scope) != name:
         return state
@@ -105,7 +105,7 @@ def _due_checkpoint(scope: Scope) -> str | None:
     if scope.session.turns is None:
         return None
     with scope.session.lock:
-        unmet = scope.session.turns.mode.history.unclaimed()
+        unmet = scope.session.turns.mode.matcher.unclaimed()
         following = next((step for step in unmet if step.task == scope.task), None)
     return following.name if following and following.kind == "checkpoint" else None
 
@@ -117,7 +117,7 @@ def _place(scope: Scope) -> dict[str, Any]:
     around = [since for since in calls if is_within(scope.task, since.task)]
     facts = {
         "since": list(max(around, key=lambda since: len(since.task), default=())),
-        "in_attempt": max((watcher.start for watcher in scope.watchers), default=0),
+        "in_attempt": max((tracker.start for tracker in scope.trackers), default=0),
     }
     return {name: value for name, value in facts.items() if value}
 
@@ -143,11 +143,11 @@ def restore() -> Saved | None:
     start = jump.checkpoint
     data = session.refilled(data, start.number, "state")
     try:
-        state = decode(session.relocation.to_copy(data) if session.relocation else data)
+        state = decode(session.path_mapping.to_copy(data) if session.path_mapping else data)
     except Undecodable as problem:
         session.refuse(Gap(start.number, join_path("state", problem.path), problem.reason))
     state = checkpoint(start.name, state)
-    session.restored = start.name, encode(state).data, session.mode.findings.matched
+    session.restored = start.name, encode(state).data, session.mode.diagnostics.matched
     return Saved(session.redactor.refilled_text(start.name), state)
 
 
@@ -162,6 +162,6 @@ def _take(jump: CheckpointSkip, scope: Scope) -> bytes:
         if jump.since.after <= reading.after < start.number and reading.step == start.parent
         if is_within(reading.task, jump.since.task)
     )
-    for watcher in scope.watchers:
-        watcher.calls.update(dict.fromkeys(step.number for step in jump.skipped))
+    for tracker in scope.trackers:
+        tracker.calls.update(dict.fromkeys(step.number for step in jump.skipped))
     return serialise(mode.recording.tree(start.input)["state"])

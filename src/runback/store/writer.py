@@ -64,7 +64,7 @@ class Writer:
         """`also` is written in the same transaction."""
         writer = cls(store, opening.run, parent.stored if parent else ())
         if parent and opening.branch:
-            writer._steps = {s.number for s in parent.receipts if s.number < opening.branch.at}
+            writer._steps = {s.number for s in parent.records if s.number < opening.branch.at}
         writer.add(opening, values)
         batch = writer._batch()
         try:
@@ -151,7 +151,7 @@ class Writer:
         finished = [
             step
             for step in spooling
-            if isinstance(receipt := entries.get(step), StepRecord) and receipt.status != "unknown"
+            if isinstance(record := entries.get(step), StepRecord) and record.status != "unknown"
         ]
         standing = next(filter(None, map(self._standing, reversed(entries.values()))), None)
         has_leftovers = any(map(_leaves_something, entries.values()))

@@ -39,8 +39,8 @@ class Offer(NamedTuple):
 
 
 def offer_at(step: Step) -> Offer:
-    recording, receipt = step._recording, step._receipt
-    later = [each for each in recording.receipts if each.number >= step.number]
+    recording, record = step._recording, step._record
+    later = [each for each in recording.records if each.number >= step.number]
     has_code, models = not recording.launch.imported, model_calls(later)
     askable = [each for each in later if not each.effect or "unlabelled" in each.facts]
     reads = [each.name for each in askable if each.kind not in ("model", "checkpoint", "human")]
@@ -54,9 +54,9 @@ def offer_at(step: Step) -> Offer:
     is_readable = models and models[0].input.size <= MAX_PARSED
     prompt = prompt_of(recording, models[0]) if is_readable else None
     messages = prompt.messages if prompt else ()
-    has_answer = is_editable(receipt.output) and recording.has(receipt.output)
+    has_answer = is_editable(record.output) and recording.has(record.output)
     fields = {
-        "result": editable(meaning_of(recording, receipt)) if has_answer else "",
+        "result": editable(meaning_of(recording, record)) if has_answer else "",
         "model": (prompt.model if prompt else None) or "",
         "instructions": next((m.text for m in messages if m.role == "system"), ""),
     }

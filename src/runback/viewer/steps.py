@@ -84,7 +84,7 @@ class Details:
                 latest |= dict.fromkeys(series, step)
 
     def of(self, step: Step, last_message: int | None = None) -> Detail:
-        recording, receipt = self._recording, step._receipt
+        recording, receipt = self._recording, step._record
         refs = {part: ref for part in PARTS if (ref := ref_of(receipt, part))}
         spooled = recording.spooled(step.number) if step.status == "unknown" else []
         files = self._files.of_step(receipt)

@@ -53,7 +53,7 @@ def _lanes(siblings: Sequence[Step]) -> Iterator[tuple[int, int]]:
     ends: list[int] = []
     group: list[tuple[int, int]] = []
     for step in sorted(filter(_is_timed, siblings), key=lambda each: each.started):
-        start, end = _span(step._receipt)
+        start, end = _span(step._record)
         if start >= max(ends, default=start):
             yield from group if len(ends) > 1 else ()
             ends, group = [], []
@@ -66,7 +66,7 @@ def _lanes(siblings: Sequence[Step]) -> Iterator[tuple[int, int]]:
 def _bars(steps: Sequence[Step], parents: set[int | None]) -> dict[int, tuple[float, float]]:
     """Time in which no step works is shortened. A day's wait for a person, or for somebody to fork
     the run, would otherwise leave every step a sliver."""
-    spans = {step.number: _span(step._receipt) for step in steps}
+    spans = {step.number: _span(step._record) for step in steps}
     working = [spans[s.number] for s in steps if s.number not in parents and not s.approval]
     longest_idle = max(statistics.median([end - start for start, end in working] or [1]), 1)
     begun: dict[int, int] = defaultdict(int)
@@ -87,9 +87,9 @@ def _bars(steps: Sequence[Step], parents: set[int | None]) -> dict[int, tuple[fl
 
 
 def marks_of(step: Step) -> Iterator[tuple[str, str]]:
-    receipt = step._receipt
+    record = step._record
     yield from notes_on(step)
-    if step.kind != "checkpoint" and receipt.checkpoint:
+    if step.kind != "checkpoint" and record.checkpoint:
         yield "checkpoint", "checkpoint"
-    if receipt.files and receipt.ended and receipt.files[0] != receipt.files[1]:
+    if record.files and record.ended and record.files[0] != record.files[1]:
         yield "files", "changed"

@@ -40,9 +40,9 @@ class Descriptors:
         files: list[int] = []
         with suppress(OSError):
             files += map(int, os.listdir("/dev/fd"))
-        aside = _aside.copy()
-        shared = {found for file in files if (found := _identity(file)) != aside.get(file)}
-        for file, identity in aside.items():
+        in_thread = _aside.copy()
+        shared = {found for file in files if (found := _identity(file)) != in_thread.get(file)}
+        for file, identity in in_thread.items():
             if identity not in shared and _take(file):
                 os.close(file)
         return shared

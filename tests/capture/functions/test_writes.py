@@ -156,7 +156,7 @@ def test_a_tool_that_runs_again_for_its_writes_draws_the_same_numbers(journal, s
     script(server, ("draw_lot", {"item": "hat"}))
     assert len(agent()) == 1
     assert journal.replay("last", agent=agent).verdict == "match"
-    [step] = [s for s in journal.show("last")._recording.receipts if s.name == "draw_lot"]
+    [step] = [s for s in journal.show("last")._recording.records if s.name == "draw_lot"]
     assert not may_only_read(step, [])
     assert step.facts["function"].endswith("draw_lot")
 

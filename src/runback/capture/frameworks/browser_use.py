@@ -56,7 +56,7 @@ def _is_live() -> bool:
     scope = current_scope()
     if scope is None or scope.session.turns is None:
         return True
-    served = (step for step in scope.session.turns.mode.recording.receipts if step.status == "ok")
+    served = (step for step in scope.session.turns.mode.recording.records if step.status == "ok")
     return scope.session.is_live and all(step.name != "browser.start" for step in served)
 
 

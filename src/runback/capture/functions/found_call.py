@@ -143,7 +143,7 @@ class FoundCall(Call):
     def _fingerprint(self) -> str:
         text = self._session.redactor.text(self.snapshot.contents)
         contents = text.encode(errors="backslashreplace")
-        if moved := self._session.relocation:
+        if moved := self._session.path_mapping:
             contents = moved.to_original(contents)
         return digest_of(contents)[1:7].hex()
 
@@ -255,7 +255,7 @@ class FoundCall(Call):
             return
         if self.step.settled is None and "settled" not in recorded.facts:
             return
-        others = (step for step in turns.mode.recording.receipts if step.name == self.name)
+        others = (step for step in turns.mode.recording.records if step.name == self.name)
         if any(step.edits or step.facts.get("rerun") == Rerun.MEMORY for step in others):
             self._doubt_memory("changes the agent's memory, and this call was settled without that")
 
@@ -360,20 +360,20 @@ class FoundCall(Call):
             if is_shared and not is_ordered and peer.step.is_over:
                 self.require_rerun(Rerun.MEMORY)
                 peer.require_rerun(Rerun.MEMORY)
-        if self.step.is_over and self.step.is_new and found_tools.must_rerun(self.step.receipt):
+        if self.step.is_over and self.step.is_new and found_tools.must_rerun(self.step.record):
             self._prepare_rerun()
 
     def require_rerun(self, reason: Rerun) -> None:
         if self.outcome and self.rerun not in (reason, Rerun.MEMORY):
             self.rerun = reason
-            self.revise(facts=self.step.receipt.facts | {"rerun": reason.value})
+            self.revise(facts=self.step.record.facts | {"rerun": reason.value})
             self._prepare_rerun()
 
     def _prepare_rerun(self) -> None:
         """The function will read the clock again, and draw its random numbers again."""
         while self.step.readings:
             self._session.note("readings", self.step.readings.pop(0))
-        if self.rerun is Rerun.MEMORY and (reaches_out(self.step.receipt) or self.may_act_unseen):
+        if self.rerun is Rerun.MEMORY and (reaches_out(self.step.record) or self.may_act_unseen):
             label = self.changes and self.changes.unrepeatable
             reason = (
                 f"what {self.name} does to {label or 'memory that other tools use'} cannot be "
@@ -382,7 +382,7 @@ class FoundCall(Call):
             self._session.note_gap(Gap(self.step.number, None, reason, "memory"))
 
     def confirm(self) -> None:
-        facts = dict(self.step.receipt.facts)
+        facts = dict(self.step.record.facts)
         facts.pop("guessed", None)
         self.revise(facts=facts)
 
@@ -390,7 +390,7 @@ class FoundCall(Call):
         """The function was not the tool. The step stays, and says what the model was told."""
         with self._session.lock:
             output = self._session.admit(Rope([encode(told).data]), (), "output")
-        facts = self.step.receipt.facts | {"inferred": True, "rerun": Rerun.NOT_THE_TOOL.value}
+        facts = self.step.record.facts | {"inferred": True, "rerun": Rerun.NOT_THE_TOOL.value}
         for name in ("guessed", "returns_object", "edited_from"):
             facts.pop(name, None)
         self.revise(output, facts=facts, status="ok", output=output.ref, error=None, edits=None)
@@ -400,9 +400,9 @@ class FoundCall(Call):
         """Writes the receipt again, with what has come to light since. The later one holds."""
         with self._session.lock:
             if self.step.is_new and self.step.is_over:
-                receipt: StepRecord = replace(self.step.receipt, **fields)
-                self.step.receipt = receipt
-                self._session.scribe.write(receipt, values)
+                record: StepRecord = replace(self.step.record, **fields)
+                self.step.record = record
+                self._session.scribe.write(record, values)
 
 
 class _MemoryEdits(Edits):

@@ -82,7 +82,7 @@ class Gates:
     @property
     def has_rules(self) -> bool:
         mode = self._session.mode
-        return mode.policy.version is not None or bool(mode.doubts)
+        return mode.policy.version is not None or bool(mode.unresolved_effects)
 
     @property
     def takes_new_steps(self) -> bool:
@@ -95,7 +95,7 @@ class Gates:
         if not (turns and self._session.is_live):
             return False
         with self._session.lock:
-            return any(step.task == scope.task for step in turns.mode.history.unclaimed())
+            return any(step.task == scope.task for step in turns.mode.matcher.unclaimed())
 
     def note_listed(self, tools: Iterable[str]) -> None:
         """For the tools of an MCP server behind the proxy, whose calls the shim makes steps."""
@@ -174,13 +174,13 @@ class Gates:
         if entry.has_passed_gate or not self.has_rules or not self.takes_new_steps:
             return False
         request = self._request(call.name, input_of(call))
-        if self._session.mode.policy.rule_on(request).decision == ALLOWED:
+        if self._session.mode.policy.evaluate(request).decision == ALLOWED:
             return False
         is_refusal = result.is_error or _REFUSAL.search(result.text[:_START])
         return not is_refusal and not self._was_carried_out(entry)
 
     def _allows(self, tool: str, arguments: dict[str, Any]) -> bool:
-        return self._session.mode.rule_on(self._request(tool, arguments)).decision == ALLOWED
+        return self._session.mode.evaluate(self._request(tool, arguments)).decision == ALLOWED
 
     def _request(self, tool: str, arguments: dict[str, Any]) -> StepRequest:
         scope, given = self._session.settings.tool(tool).scope, Value.of(encode(arguments))
@@ -194,7 +194,7 @@ class Gates:
             return False
         mode = turns.mode
         with self._session.lock:
-            later = (step for step in mode.history.unclaimed() if step.number > asked.number)
+            later = (step for step in mode.matcher.unclaimed() if step.number > asked.number)
             step = next((step for step in later if step.name == entry.call.name), None)
         if step and isinstance(mode, ForkMode) and step.number >= mode.change.at:
             return not (mode.change.policy or mode.change.allow_effects)
@@ -204,7 +204,7 @@ class Gates:
     def _by_answer(self) -> dict[int, list[StepRecord]]:
         turns = self._session.turns
         found: dict[int, list[StepRecord]] = {}
-        for step in turns.mode.recording.receipts if turns else ():
+        for step in turns.mode.recording.records if turns else ():
             if "asked_in" in step.facts:
                 found.setdefault(step.facts["asked_in"], []).append(step)
         return found

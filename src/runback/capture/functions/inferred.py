@@ -50,7 +50,7 @@ class InferredCall(Call):
         return self.told
 
     def through(self, function: Callable[..., Any]) -> Any:
-        return _as_value(show(run_sync(SYNC.consult(lambda: function(**self.input)))))
+        return _as_value(show(run_sync(SYNC.call_user_function(lambda: function(**self.input)))))
 
     def facts(self, output: Any) -> dict[str, Any]:
         return {"inferred": True}

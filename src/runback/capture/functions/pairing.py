@@ -145,7 +145,7 @@ class Pairing:
                 entry.position.is_continued_by(turns),
                 entry.is_open,
                 entry.call.scope.task == scope.task,
-                entry.step.receipt.started,
+                entry.step.record.started,
                 entry.place,
             )
 

@@ -21,7 +21,7 @@ def shaped_like_results(
     that served as the pattern. None if the model is simply told whatever the tool returns."""
     examples = (
         each
-        for each in (step, *recording.receipts)
+        for each in (step, *recording.records)
         if each.name == step.name and each.status == "ok" and "settled" not in each.facts
     )
     example = next(examples, None)

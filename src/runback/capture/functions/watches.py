@@ -93,7 +93,7 @@ class RunTools:
         self._candidates: dict[Key, list[Candidate]] = {}
         self._missed: set[str] = set()
         """The tools that were once called without any candidate being called."""
-        recorded = session.turns.mode.recording.receipts if session.turns else ()
+        recorded = session.turns.mode.recording.records if session.turns else ()
         self._recorded: dict[str, set[str]] = {}
         """For each tool, the functions that took its calls in the recording."""
         self._inferred: set[str] = set()
@@ -142,7 +142,7 @@ class RunTools:
             return False
         if call.name not in self._recorded:
             return True
-        steps = (step for step in turns.mode.history.unclaimed() if step.name == call.name)
+        steps = (step for step in turns.mode.matcher.unclaimed() if step.name == call.name)
         same = (s for s in steps if turns.mode.recording.glance(s.input) == call.arguments)
         step = next(same, None)
         return step is not None and not found_tools.is_found(step)

@@ -48,7 +48,9 @@ def install() -> None:
 def _note_levels(session: Session) -> None:
     """A fork's report is not stored, so its run keeps the levels for the viewer."""
     if isinstance(session.mode, ForkMode):
-        session.note("guards", [session.mode.findings.guard, session.mode.findings.file_guard])
+        session.note(
+            "guards", [session.mode.diagnostics.guard, session.mode.diagnostics.file_guard]
+        )
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:

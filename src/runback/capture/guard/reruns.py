@@ -62,7 +62,7 @@ def contain(session: Session, job: Job) -> None:
         install()
         free = [job.private]
         free += [os.path.join(job.store, name) for name in FILES]
-        moved = job.relocation
+        moved = job.path_mapping
         if moved and moved.moved_directory != moved.directory:
             free.append(moved.moved_directory)
         os.makedirs(os.path.join(job.private, "tmp"), exist_ok=True)
@@ -105,9 +105,9 @@ def _report(session: Session) -> None:
     with outside():
         writes = overlay.changes()
     # On a cluster's worker, the agent runs in a copy of the user's folder.
-    back = session.relocation.back.moved if session.relocation else str
+    back = session.path_mapping.back.moved if session.path_mapping else str
     writes = [replace(write, path=session.redactor.text(back(write.path))) for write in writes]
-    session.mode.findings.contained = writes
+    session.mode.diagnostics.contained = writes
     if isinstance(session.mode, ForkMode):
         # A fork's report is not stored, so its run keeps these for the viewer.
         for write in writes[:_MAX_STORED]:

@@ -84,9 +84,9 @@ def note_or_refuse(scope: Scope, kind: str, what: str) -> None:
         return
     place, function = call_sites.location(), _users_function()
     if session.mode.allows_effects:
-        noted = len(session.mode.findings.uncaptured)
+        noted = len(session.mode.diagnostics.uncaptured)
         session.note_gap(Gap(None, place, f"{what} outside any step", kind, function))
-        if len(session.mode.findings.uncaptured) > noted and not session.is_closed:
+        if len(session.mode.diagnostics.uncaptured) > noted and not session.is_closed:
             # A resume has to know of it, even if the run is killed before its next step.
             session.commit()
     else:

@@ -104,7 +104,7 @@ def _after_serving(step: Crossing) -> None:
     """The workspace's snapshot from after this step is truer than the private copies of its files,
     which lack what the step did."""
     run, workspace = runs.get(step.session), step.session.files
-    if run and run.overlay and workspace and not step.session.relocation:
+    if run and run.overlay and workspace and not step.session.path_mapping:
         if run.overlay in containment.holding_the_directory:
             containment.leave_directory(run.overlay)
         with step.session.lock, outside():

@@ -141,7 +141,7 @@ class Databases:
             if not connection.in_transaction:
                 self._of_steps.end(connection)
             return result
-        if self._tracker.session.mode.findings.stopped and self._tracker.is_behind(scope):
+        if self._tracker.session.mode.diagnostics.stopped and self._tracker.is_behind(scope):
             # A resume that cannot catch up changes nothing, not even on its way out.
             return sqlite3.Connection.rollback(connection)
         return self._committing(scope, connection, run)

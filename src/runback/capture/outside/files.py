@@ -193,7 +193,7 @@ class Files:
             if source:
                 self._save(scope, source)
             session = tracker.session
-            is_leaving = bool(session.mode.findings.stopped or session.handling())
+            is_leaving = bool(session.mode.diagnostics.stopped or session.handling())
             fields = {"stamp": stamp(path), "size": size, "value": source, "is_leaving": is_leaving}
             tracker.note(scope, verb, path, **fields)
         elif tracker.is_first(scope, "unnoted write") and not is_log_or_cache(path):

@@ -215,7 +215,7 @@ def _note_look(scope: Scope, run: Run, path: str) -> None:
         if path not in run.written or (run.overlay and run.overlay.locate(path) != path):
             return
     reason = f"a printed line differs, and the agent looked at {path}, which the run had changed"
-    gap, seen = Gap(None, None, reason, "file"), scope.session.mode.findings.own_files_seen
+    gap, seen = Gap(None, None, reason, "file"), scope.session.mode.diagnostics.own_files_seen
     if gap not in seen and len(seen) < _MAX_FILES_NAMED:
         seen.append(gap)
 

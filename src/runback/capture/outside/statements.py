@@ -41,7 +41,7 @@ def install() -> None:
     patching.when_imported("aiosqlite.core", _hook_aiosqlite)
 
 
-def _watcher(connection: Any = None, text: Any = None) -> tuple[Scope, Databases] | None:
+def _tracker(connection: Any = None, text: Any = None) -> tuple[Scope, Databases] | None:
     """With the `text` of a single statement, there is none if that statement cannot matter."""
     scope = current_scope()
     run = runs.get(scope.session) if scope else None
@@ -73,10 +73,10 @@ def _execute(name: str, original: Original, cursor: sqlite3.Cursor, text: Any, *
     if type(cursor.row_factory) is RowSpy:
         cursor.row_factory = cursor.row_factory.factory
     _show_to_steps(cursor.connection, text)
-    watcher = _watcher(cursor.connection, None if name == "executescript" else text)
-    if watcher is None or not isinstance(text, str):
+    tracker = _tracker(cursor.connection, None if name == "executescript" else text)
+    if tracker is None or not isinstance(text, str):
         return original(cursor, text, *args)
-    scope, watched = watcher
+    scope, watched = tracker
     run = partial(original, cursor, text, *args)
     is_many, is_script = name == "executemany", name == "executescript"
     watched.execute(
@@ -89,7 +89,7 @@ def _execute_on_a_new_cursor(
     name: str, original: Original, connection: sqlite3.Connection, *args: Any
 ) -> Any:
     text = args[0] if args and name != "executescript" else None
-    if _watcher(connection, text) is None:
+    if _tracker(connection, text) is None:
         _show_to_steps(connection, args[0] if args else None)
         return original(connection, *args)
     return getattr(sqlite3.Connection.cursor(connection), name)(*args)
@@ -103,10 +103,10 @@ def _attribute(name: str, original: Original, cursor: sqlite3.Cursor) -> Any:
 
 def _commit(original: Original, connection: sqlite3.Connection, *args: Any) -> Any:
     outliving.discard(id(connection))
-    watcher = _watcher()
-    if watcher is None:
+    tracker = _tracker()
+    if tracker is None:
         return original(connection, *args)
-    scope, watched = watcher
+    scope, watched = tracker
     return watched.commit(scope, connection, partial(original, connection, *args))
 
 
@@ -119,8 +119,8 @@ def _exit(original: Original, connection: sqlite3.Connection, error: Any, *args:
 def _roll_back(original: Original, connection: sqlite3.Connection, *args: Any) -> Any:
     result = original(connection, *args)
     outliving.discard(id(connection))
-    if watcher := _watcher():
-        scope, watched = watcher
+    if tracker := _tracker():
+        scope, watched = tracker
         watched.note_rollback(scope, connection)
     return result
 

@@ -85,7 +85,7 @@ class _Rerun:
     def __init__(self, session: Session) -> None:
         assert isinstance(session.mode, ReplayMode)
         recording = session.mode.recording
-        self._history, self._overlay = session.mode.history, overlays[session]
+        self._history, self._overlay = session.mode.matcher, overlays[session]
         self._glance = recording.glance
         self.writes: dict[int, list[Write]] = defaultdict(list)
         for number, *write in recording.noted(TOPIC):
@@ -98,7 +98,7 @@ class _Rerun:
                     self.writes[step.number].append(Write(access.path, WHOLE_FILE))
                 step = recording.step(step.parent)
         self._found: dict[str, deque[StepRecord]] = defaultdict(deque)
-        for step in recording.receipts if self.writes else ():
+        for step in recording.records if self.writes else ():
             if found_tools.is_found(step):
                 self._found[step.name].append(step)
         self.reset: dict[str, set[str]] = {}
@@ -161,8 +161,8 @@ class _Rerun:
 
 
 def _report(session: Session, step: StepRecord, path: str) -> None:
-    findings = session.mode.findings
-    if findings.mismatch or findings.stopped:
+    diagnostics = session.mode.diagnostics
+    if diagnostics.mismatch or diagnostics.stopped:
         return
     reason = (
         f"{step.name} was served and cannot run again, so what it wrote to {path} is missing "
@@ -170,7 +170,7 @@ def _report(session: Session, step: StepRecord, path: str) -> None:
     )
     gap = Gap(step.number, call_sites.location(), reason, "file")
     # A replay that matches all the same has no gap.
-    gaps = findings.gaps if isinstance(session.mode, ForkMode) else findings.changed_reads
+    gaps = diagnostics.gaps if isinstance(session.mode, ForkMode) else diagnostics.changed_reads
     gaps.append(gap)
 
 

@@ -66,7 +66,7 @@ class Tracker:
                     for path, _ in reported_writes(session.mode.recording):
                         self.written_unnoted.add(realpath(join(session.directory, path)))
                 self._last_id = len(session.mode.recording.noted(TOPIC))
-            self.claims = Claims(self.earlier, session.mode.history)
+            self.claims = Claims(self.earlier, session.mode.matcher)
 
     @property
     def takes_notes(self) -> bool:
@@ -90,8 +90,8 @@ class Tracker:
         if place_of(scope) is Place.REPEATED_STEP:
             return True
         with self.session.lock:
-            findings = self.session.mode.findings
-            has_failed = findings.mismatch or (findings.stopped and not findings.is_held)
+            diagnostics = self.session.mode.diagnostics
+            has_failed = diagnostics.mismatch or (diagnostics.stopped and not diagnostics.is_held)
             if self.session.awaited or (has_failed and not self.claims.has_gone_live):
                 return True
             return self.claims.is_behind(scope.task)
@@ -154,13 +154,13 @@ class Tracker:
 
     def report_change(self, path: str) -> None:
         """The agent has read something that is not as it was the first time."""
-        findings = self.session.mode.findings
+        diagnostics = self.session.mode.diagnostics
         if is_log_or_cache(path):
             return
         reason = f"{path} was read outside any step, and has changed since it was recorded"
-        if self.role is Role.REPLAY and not (findings.mismatch or findings.stopped):
-            if all(gap.reason != reason for gap in findings.changed_reads):
-                findings.changed_reads.append(Gap(None, call_sites.location(), reason, "file"))
+        if self.role is Role.REPLAY and not (diagnostics.mismatch or diagnostics.stopped):
+            if all(gap.reason != reason for gap in diagnostics.changed_reads):
+                diagnostics.changed_reads.append(Gap(None, call_sites.location(), reason, "file"))
         elif isinstance(self.session.mode, ResumeMode) and not self.session.mode.has_consent:
             reason += " (resume with --yes to go on with it as it is now)"
             self.session.refuse(Gap(None, call_sites.location(), reason, "file"))

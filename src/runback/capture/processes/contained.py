@@ -36,7 +36,7 @@ def _execute_child(execute: Callable[..., None], process: Any, *args: Any) -> No
     if not (sandbox and scope):
         return execute(process, *args)
     call = inspect.signature(execute).bind(process, *args)
-    folder, moved = call.arguments["cwd"], scope.session.relocation
+    folder, moved = call.arguments["cwd"], scope.session.path_mapping
     if moved and folder is not None:
         # An agent's settings may name the workspace by its real path.
         call.arguments["cwd"] = moved.moved(os.fsdecode(folder))

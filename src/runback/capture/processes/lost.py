@@ -95,6 +95,6 @@ class LostProcess:
     def _has_unseen_input(self, step: Crossing) -> bool:
         """What was written to it inside a tool that has since been served is not in `earlier`."""
         turns = step.session.turns
-        recorded = turns.mode.recording.receipts if turns else ()
+        recorded = turns.mode.recording.records if turns else ()
         writes = [each for each in recorded if each.name.startswith(f"{self._program}.stdin.")]
         return any(each.effect and "key" not in each.facts for each in writes)

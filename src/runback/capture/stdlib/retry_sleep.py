@@ -81,7 +81,7 @@ def _may_race(scope: Scope) -> bool:
 
 
 def _has_reached_outside(scope: Scope) -> bool:
-    gaps = scope.session.mode.findings.uncaptured
+    gaps = scope.session.mode.diagnostics.uncaptured
     return any(gap.kind in ("network", "process") for gap in gaps)
 
 

@@ -116,7 +116,7 @@ def _track(scope: Scope, token: object, start: Callable[[], Any]) -> Any:
     def done(future: Any) -> None:
         scope.session.end_task(token)
         # Looking at the exception keeps asyncio from logging a stop as one that nobody saw.
-        if scope.session.mode.findings.stopped and not future.cancelled():
+        if scope.session.mode.diagnostics.stopped and not future.cancelled():
             future.exception()
 
     try:

@@ -4,7 +4,8 @@ A JSON value stands for itself. Anything else is a node `{"$runback": form, "val
 dict that could be mistaken for a node is written as one. JSON was chosen over a binary format
 because it has no length prefixes: a conversation that grew still starts with the same bytes.
 
-There is no lossy fallback. What cannot be stored leaves an `unstorable` node and a `UnserializableField`.
+There is no lossy fallback. What cannot be stored leaves an `unstorable` node, and is listed as an
+`UnserializableField`.
 """
 
 from runback.core.codec.arguments import ArgumentEncoder, Arguments

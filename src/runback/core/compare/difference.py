@@ -29,7 +29,7 @@ class Difference(msgspec.Struct, frozen=True):
 
 
 def first_difference(
-    expected: Tree, got: Tree, path: Path = (), excuse: Excuse | None = None
+    expected: Tree, got: Tree, path: Path = (), mark_optional: Excuse | None = None
 ) -> Difference | None:
     """The first field that differs. The order of a dict's keys or a set's members is none, but
     `1`, `1.0` and `True` all differ."""
@@ -51,9 +51,10 @@ def first_difference(
         return None
     else:
         found = Difference(spell(path), expected, got)
-        return None if excuse and excuse(found.path, expected, got) else found
+        return None if mark_optional and mark_optional(found.path, expected, got) else found
     return next(
-        filter(None, (first_difference(one, two, at, excuse) for one, two, at in pairs)), None
+        filter(None, (first_difference(one, two, at, mark_optional) for one, two, at in pairs)),
+        None,
     )
 
 

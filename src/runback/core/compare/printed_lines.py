@@ -47,8 +47,8 @@ def first_lost_line(
 
 
 def _differs_only_in_secrets(line: str, candidates: Sequence[str]) -> bool:
-    excuse = Volatile(STDOUT, {})
-    return any(first_difference(line, other, (), excuse) is None for other in candidates)
+    mark_optional = Volatile(STDOUT, {})
+    return any(first_difference(line, other, (), mark_optional) is None for other in candidates)
 
 
 def _closest(line: str, added: Sequence[str]) -> object:

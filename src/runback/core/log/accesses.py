@@ -101,7 +101,7 @@ class Earlier:
         self.was_killed = not isinstance(last, RunEnded) or last.status == "interrupted"
         self._committed = {id for a in self.all if a.verb == "committed" for id in a.value}
         self._steps: dict[str, list[StepRecord]] = defaultdict(list)
-        for step in recording.receipts:
+        for step in recording.records:
             if step.number not in recording.timeline.optional:
                 self._steps[step.task].append(step)
 

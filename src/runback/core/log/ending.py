@@ -16,21 +16,21 @@ from runback.core.values.hashing import Value
 
 
 class Ending(NamedTuple):
-    findings: RunDiagnostics
+    diagnostics: RunDiagnostics
     outcome: dict[str, Any]
     status: str
     sources: dict[str, Any]
     time: int
 
     def entry(self, settings: Settings, redactor: Redactor) -> tuple[RunEnded, list[Value]]:
-        findings, outcome, status = self[:3]
-        if reason := findings.stopped or findings.mismatch:
+        diagnostics, outcome, status = self[:3]
+        if reason := diagnostics.stopped or diagnostics.mismatch:
             kept = {"stdout": outcome["stdout"]}
             nothing = "exit_code" if "exit_code" in outcome else "value"
             status, outcome = "stopped", {nothing: None, **kept, "stopped": str(reason)}
-            if findings.is_held:
-                status = "waiting" if findings.waits else "paused"
-                outcome["waits"] = msgspec.to_builtins(findings.waits)
+            if diagnostics.is_held:
+                status = "waiting" if diagnostics.waits else "paused"
+                outcome["waits"] = msgspec.to_builtins(diagnostics.waits)
         told = redactor.value(encode(outcome_at_level(outcome, settings.capture_level("agent"))))
         sources = Value.of(encode(self.sources), is_common=True)
         return RunEnded(status, self.time, told.ref, sources.ref), [told, sources]

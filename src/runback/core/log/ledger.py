@@ -44,9 +44,13 @@ def debts(
         around = list(ancestors(steps, step))
         if not step.effect or any(above.kind == "undo" for above in around):
             continue
-        owed = [above for above in around if above.number in covers]
+        next_expected = [above for above in around if above.number in covers]
         is_part = "key" not in step.facts
-        whole = [above for above in owed if is_part or (above.status == "ok" and has_undo(above))]
+        whole = [
+            above
+            for above in next_expected
+            if is_part or (above.status == "ok" and has_undo(above))
+        ]
         if whole:
             covers[whole[0].number].append(step.number)
         elif may_have_acted(step):
@@ -62,7 +66,7 @@ def outstanding(timeline: Timeline) -> list[StepRecord]:
     return [steps[number] for number in numbers if may_have_acted(steps[number])]
 
 
-def doubts(timeline: Timeline) -> dict[str, list[int]]:
+def unresolved_effects(timeline: Timeline) -> dict[str, list[int]]:
     """For each tool, the effects that its next calls might repeat. An approval answers for one."""
     found: dict[str, list[int]] = {}
     for step in outstanding(timeline):

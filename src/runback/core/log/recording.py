@@ -66,9 +66,9 @@ class Launch(msgspec.Struct, frozen=True, omit_defaults=True):
     records_memory: bool = False
     """Whether the OpenAI Agents SDK's sessions and CrewAI's stores are steps in it."""
 
-    def moved(self, relocation: PathMapping) -> Launch:
+    def moved(self, path_mapping: PathMapping) -> Launch:
         """With its paths in the copy."""
-        move = relocation.moved
+        move = path_mapping.moved
         return msgspec.structs.replace(
             self,
             directory=move(self.directory),
@@ -99,7 +99,7 @@ class Recording(msgspec.Struct, frozen=True):
     opening: RunStarted
     entries: tuple[Entry, ...]
     timeline: Timeline
-    receipts: tuple[StepRecord, ...]
+    records: tuple[StepRecord, ...]
     """The steps on the run's path, by number. A fork's begin with those that it shares."""
     read: Callable[[Ref], bytes]
     spooled: Callable[[int], list[bytes]]
@@ -115,7 +115,7 @@ class Recording(msgspec.Struct, frozen=True):
     is_foreign: bool = False
     has_files: bool = True
     """False if its snapshots were left out of its bundle."""
-    shipment: PathMapping | None = None
+    worker_paths: PathMapping | None = None
     """On a cluster's worker: the copy of the agent's code, to which `launch` then leads."""
 
     @property
@@ -140,7 +140,7 @@ class Recording(msgspec.Struct, frozen=True):
     def resumed(self, at: int | None = None, optional: tuple[int, ...] = ()) -> Recording:
         """The recording as it will read once the run is resumed."""
         timeline = Timeline((*self.entries, RunResumed(1 << 62, at=at, optional=optional)))
-        return msgspec.structs.replace(self, timeline=timeline, receipts=timeline.path)
+        return msgspec.structs.replace(self, timeline=timeline, records=timeline.path)
 
     def settings_at(self, time: int) -> Settings:
         if self.parent and time < self.opening.started:
@@ -161,7 +161,7 @@ class Recording(msgspec.Struct, frozen=True):
         if self.pruning:
             return Launch("")
         launch = msgspec.convert(self.value(self.opening.launch), Launch)
-        launch = launch.moved(self.shipment) if self.shipment else launch
+        launch = launch.moved(self.worker_paths) if self.worker_paths else launch
         return launch.distrusted() if self.is_foreign else launch
 
     @property

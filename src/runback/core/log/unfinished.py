@@ -27,8 +27,8 @@ class Unfinished:
         """`fatal` holds the steps whose errors ended the run."""
         self._recording, self._accesses = recording, accesses_of(recording)
         self._open = open_steps(recording) if self._accesses else set()
-        self._finished = {s.number: s for s in recording.receipts if s.number not in self._open}
-        self._retried = {s.number for s in recording.receipts if s.number in fatal and not s.effect}
+        self._finished = {s.number: s for s in recording.records if s.number not in self._open}
+        self._retried = {s.number for s in recording.records if s.number in fatal and not s.effect}
 
         settled = {id for access in self._of("committed") for id in access.value}
         for rollback in self._of("rolled back"):

@@ -63,7 +63,7 @@ def _in_doubt(recording: Recording) -> list[StepRecord]:
 
     return [
         step
-        for step in recording.receipts
+        for step in recording.records
         if step.number in unanswered
         and needs_a_person(step)
         and not any(map(answers_for_inner_steps, ancestors(steps, step)))

@@ -77,7 +77,7 @@ class Policy:
         span = self._settings.tool(name).expires or self._settings.authority.expires
         return microseconds(span) if span else None
 
-    def rule_on(self, request: StepRequest) -> PolicyDecision:
+    def evaluate(self, request: StepRequest) -> PolicyDecision:
         if request.is_question:
             return PolicyDecision(ANSWER, "asks a person")
         if self.version is None or request.kind in _UNGOVERNED or request.is_past_gate:

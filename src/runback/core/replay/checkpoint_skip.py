@@ -43,7 +43,7 @@ def is_within(task: str, outer: str) -> bool:
 
 def jump_to(recording: Recording, at: int | None) -> CheckpointSkip:
     """To the last checkpoint with state at or before a position, or the end."""
-    for start in reversed(recording.receipts):
+    for start in reversed(recording.records):
         since = Since(*start.facts.get("since", (start.task, 1, 0)))
         # An attempt that the agent would enter anew could not undo what came before.
         is_whole = start.facts.get("in_attempt", 0) <= since.after
@@ -58,7 +58,7 @@ def jump_to(recording: Recording, at: int | None) -> CheckpointSkip:
 
 def _jump(recording: Recording, start: StepRecord, since: Since) -> CheckpointSkip:
     steps, skipped, pending = recording.timeline.steps, [], []
-    for step in recording.receipts:
+    for step in recording.records:
         lineage = (step, *ancestors(steps, step))
         top = next((each for each in lineage if each.parent == start.parent), None)
         if top and since.after < top.number < start.number and is_within(top.task, since.task):

@@ -26,8 +26,8 @@ def original_world(fork: Recording) -> list[int]:
     parent, branch = fork.parent, fork.opening.branch
     if not (parent and branch):
         return []
-    own = [step for step in fork.receipts if step.number >= branch.at]
-    recorded = [step for step in parent.receipts if step.number >= branch.at]
+    own = [step for step in fork.records if step.number >= branch.at]
+    recorded = [step for step in parent.records if step.number >= branch.at]
     parted = [*fork.noted(FILES_PARTED), *_where_effects_part(own, recorded)]
     if not parted:
         return []

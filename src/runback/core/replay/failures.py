@@ -19,7 +19,7 @@ def classify(recording: Recording) -> Failure:
     status = recording.closing.status if recording.closing else "interrupted"
     if status == "ok":
         return Failure("none", None, "the run finished")
-    steps = [step for step in recording.receipts if step.kind not in ("agent", "undo")]
+    steps = [step for step in recording.records if step.kind not in ("agent", "undo")]
     if status != "failed":
         cut = [step for step in steps if step.status in ("unknown", "waiting")]
         kind = "crash" if status == "interrupted" else "stopped"
@@ -55,16 +55,16 @@ def latest_viable(recording: Recording, failure: Failure) -> StepRecord | None:
     the effects between two of them belong together, so those that a rule took are passed over.
     They are also passed over if nothing failed, since none is then a better place than another.
     """
-    effects = {step.number for step in recording.receipts if step.effect}
+    effects = {step.number for step in recording.records if step.effect}
     marks = [
         step
-        for step in recording.receipts
+        for step in recording.records
         if name_of(step) and step.parent not in effects and "attempt" not in step.facts
     ]
     own = [step for step in marks if step.kind == "checkpoint"]
     if not own and not _has_failed(recording):
         return None
-    last = failure.step or max((step.number for step in recording.receipts), default=0)
+    last = failure.step or max((step.number for step in recording.records), default=0)
     # A run that finished with a checkpoint has nothing to take back after it.
     last += failure.kind != "none" and failure.step is None
     return next((step for step in reversed(own or marks) if position_of(step) <= last), None)

@@ -32,7 +32,7 @@ def check_change(recording: Recording, change: Change) -> None:
     if change.result is not None:
         _require_reachable(recording, recording.timeline.steps[change.at])
     for name in change.refresh:
-        steps = [step for step in recording.receipts if step.name == name]
+        steps = [step for step in recording.records if step.name == name]
         if steps and all(map(_is_marked_effect, steps)):
             hint = (
                 f"If it only reads, say so in runback.toml, and use: --tool {name}=module:function"
@@ -62,7 +62,7 @@ def _require_reachable(recording: Recording, step: StepRecord) -> None:
     if not (isinstance(output, dict) and "pipes" in output):
         return
     hint = "The agent never read from that process or waited for it. Choose another step."
-    for later in recording.receipts:
+    for later in recording.records:
         if later.number > step.number and _gives_outcome(recording, later, output.get("pid")):
             hint = f"Fork where the agent gets its outcome: --at {later.number} ({later.name})."
             break

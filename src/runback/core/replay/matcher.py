@@ -111,20 +111,20 @@ class StepMatcher:
         self._volatile = cache(lambda step: Volatile(step, volatile))
         self._recording = recording
         self._children: dict[int, list[StepRecord]] = defaultdict(list)
-        self._unclaimed = OrderedDict((step.number, step) for step in recording.receipts)
+        self._unclaimed = OrderedDict((step.number, step) for step in recording.records)
         self._excused: set[int] = set()
         self._queues: dict[tuple[Any, ...], list[StepRecord]] = defaultdict(list)
         self._changing_fields = {
             path.partition(".")[2]
-            for step in recording.receipts
+            for step in recording.records
             for path, digest in step.facts.get(OBJECT, {}).items()
             if digest is None
         }
-        for step in reversed(recording.receipts):
+        for step in reversed(recording.records):
             call = step.parent, step.kind, step.name
             self._queues[(*call, step.task)].append(step)
             self._queues[(*call, step.request.digest)].append(step)
-        for step in recording.receipts:
+        for step in recording.records:
             self._children[step.parent].append(step)
 
     def find(self, request: StepRequest) -> StepRecord | None:
@@ -153,7 +153,7 @@ class StepMatcher:
     def unclaimed(self) -> Iterator[StepRecord]:
         return (step for step in self._unclaimed.values() if step.number not in self._excused)
 
-    def excuse(self, step: StepRecord) -> None:
+    def mark_optional(self, step: StepRecord) -> None:
         """The step is still served if it is asked for, but it is not missed."""
         self._excused.add(step.number)
 
@@ -179,7 +179,7 @@ class StepMatcher:
         got = self.summary(request)
         if not siblings:
             following = next(self.unclaimed(), None)
-            number = following.number if following else len(self._recording.receipts) + 1
+            number = following.number if following else len(self._recording.records) + 1
             return Mismatch(number, "extra", None, None, got, request.name)
         expected = (own or self._first_of_each_task(siblings, request) or siblings)[0]
         if is_same_call(expected, request):

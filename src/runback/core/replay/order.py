@@ -48,7 +48,7 @@ class ReplayOrder:
     def end(self, step: StepRecord) -> None:
         self._mark((step.number, True))
 
-    def waive(self, steps: Iterable[StepRecord]) -> None:
+    def skip_ordering(self, steps: Iterable[StepRecord]) -> None:
         """Lets nothing wait for these steps, and them for nothing."""
         for step in steps:
             self._ends.pop(step.number, None)

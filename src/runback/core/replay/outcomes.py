@@ -14,7 +14,7 @@ from runback.core.log.leftovers import commands_for, leftovers
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
 from runback.core.replay.matcher import HASH
-from runback.core.replay.resume_plan import acts, prospect_of
+from runback.core.replay.resume_plan import acts, resume_plan_of
 
 
 def is_finished(recording: Recording) -> bool:
@@ -60,7 +60,7 @@ def require_resumable(recording: Recording) -> None:
 
 def require_no_cleanup(recording: Recording) -> None:
     """What an agent does on its way out may be to take its earlier work back."""
-    if effects := acts(recording, prospect_of(recording).cleanup):
+    if effects := acts(recording, resume_plan_of(recording).cleanup):
         raise NeedsConsent(
             f"On its way out, run {recording.id} took step {effects[0].number} "
             f"({effects[0].name}). A resumed agent goes on as if its earlier steps still stand.",
@@ -73,10 +73,10 @@ def waits_of(recording: Recording) -> list[Wait]:
     if recording.timeline.rewind or recording.pruning or recording.is_foreign:
         return []
     steps = recording.timeline.steps
-    doubts = [wait for wait in last_waits(recording) if wait.needs == "settle"]
+    unresolved_effects = [wait for wait in last_waits(recording) if wait.needs == "settle"]
     return [
-        *(wait for wait in doubts if "settled" not in steps[wait.step].facts),
-        *map(approvals.wait_for, filter(approvals.is_open, recording.receipts)),
+        *(wait for wait in unresolved_effects if "settled" not in steps[wait.step].facts),
+        *map(approvals.wait_for, filter(approvals.is_open, recording.records)),
     ]
 
 
@@ -101,11 +101,11 @@ def next_commands(recording: Recording, status: str) -> list[str]:
     return [f"runback resume {run}", *[f"runback rollback {run}"] * may_go_back]
 
 
-def note_exit(findings: RunDiagnostics, outcome: dict[str, Any]) -> None:
+def note_exit(diagnostics: RunDiagnostics, outcome: dict[str, Any]) -> None:
     """A script that calls `sys.exit` leaves no error to catch, only its status."""
     code = outcome.get("exit_code")
-    if code and findings.agent_error is None:
-        findings.agent_error = f"it exited with status {code}"
+    if code and diagnostics.agent_error is None:
+        diagnostics.agent_error = f"it exited with status {code}"
 
 
 def failed_early(run: str, done: str, missing: Mismatch, error: str) -> Error:
@@ -124,31 +124,35 @@ def _line_for_other_object(found: Mismatch) -> str | None:
     return None
 
 
-def error_for(run: str, findings: RunDiagnostics) -> Error | None:
+def error_for(run: str, diagnostics: RunDiagnostics) -> Error | None:
     """Why a live run did not get to its end, for the code that started it."""
     name = shlex.quote(run)
-    if findings.failure:
-        return Error(*findings.failure)
-    if findings.is_held:
-        commands = [command for wait in findings.waits for command in wait.commands(run)]
-        why = f"waits for a person: {findings.waits[0]}" if findings.waits else "was paused"
+    if diagnostics.failure:
+        return Error(*diagnostics.failure)
+    if diagnostics.is_held:
+        commands = [command for wait in diagnostics.waits for command in wait.commands(run)]
+        why = f"waits for a person: {diagnostics.waits[0]}" if diagnostics.waits else "was paused"
         hint = " or ".join(commands) or f"runback resume {name}"
         return Waiting(f"Run {run} {why}.", f"Go on with: {hint}", run)
-    if findings.agent_error and findings.mismatch and findings.mismatch.reason == "missing":
-        return failed_early(run, "resumed", findings.mismatch, findings.agent_error)
-    if why_not := findings.mismatch or findings.stopped:
-        found = findings.mismatch or next(reversed(findings.gaps), None)
+    if (
+        diagnostics.agent_error
+        and diagnostics.mismatch
+        and diagnostics.mismatch.reason == "missing"
+    ):
+        return failed_early(run, "resumed", diagnostics.mismatch, diagnostics.agent_error)
+    if why_not := diagnostics.mismatch or diagnostics.stopped:
+        found = diagnostics.mismatch or next(reversed(diagnostics.gaps), None)
         hint = (
             f"Go back to before it with: runback rollback {name} --to {(found and found.step) or 0}"
         )
-        if findings.mismatch and (line := _line_for_other_object(findings.mismatch)):
+        if diagnostics.mismatch and (line := _line_for_other_object(diagnostics.mismatch)):
             hint = (
-                f"The recorded call was made with another {findings.mismatch.path}. If that "
+                f"The recorded call was made with another {diagnostics.mismatch.path}. If that "
                 f"differs on every run, add this to runback.toml:\n{line}\nOr: {hint}"
             )
-        elif findings.mismatch:
+        elif diagnostics.mismatch:
             code = "Put the code back as it was, or start later with --from-checkpoint"
             order = " (a loop over a set needs a fixed PYTHONHASHSEED)"
-            hint = f"{code}{order * (findings.mismatch.reason == 'reordered')}.\nOr: {hint}"
-        return Diverged(f"Run {run} cannot be resumed: {why_not}.", hint, findings.mismatch)
+            hint = f"{code}{order * (diagnostics.mismatch.reason == 'reordered')}.\nOr: {hint}"
+        return Diverged(f"Run {run} cannot be resumed: {why_not}.", hint, diagnostics.mismatch)
     return None

@@ -22,7 +22,7 @@ class ResumePlan(NamedTuple):
     """The errors that the run failed on, which may have been passing ones."""
 
 
-def prospect_of(recording: Recording) -> ResumePlan:
+def resume_plan_of(recording: Recording) -> ResumePlan:
     if recording.timeline.rewind:
         return ResumePlan()
     if not (recording.closing and recording.closing.status == "failed"):
@@ -36,10 +36,10 @@ def prospect_of(recording: Recording) -> ResumePlan:
     # What the agent did about the error may have been to take its earlier work back.
     if acts(recording, cleanup):
         return ResumePlan()
-    going = [step for step in recording.receipts if step.number not in cleanup]
+    going = [step for step in recording.records if step.number not in cleanup]
     begun = max((step.started for step in going), default=0)
     raised = set(recording.noted("fatal"))
-    failed = (step for step in recording.receipts if step.status == "error")
+    failed = (step for step in recording.records if step.status == "error")
     fatal = {
         step.number
         for step in failed
@@ -56,7 +56,7 @@ def _trailing(recording: Recording, causes: tuple[str, ...]) -> tuple[int, ...]:
     """The steps taken while handling one of these, after which their task took no other."""
     found, went_on = [], set()
     steps, optional = recording.timeline.steps, recording.timeline.optional
-    for step in reversed([step for step in recording.receipts if step.number not in optional]):
+    for step in reversed([step for step in recording.records if step.number not in optional]):
         lineage = [s for s in (step, *ancestors(steps, step)) if s.facts.get("handling") in causes]
         if not lineage:
             went_on.add(step.task)
@@ -71,17 +71,17 @@ def _is_last_in_task(step: StepRecord, steps: list[StepRecord]) -> bool:
 
 def _is_all_answered(recording: Recording, at: int) -> bool:
     """Whether each effect from there on was undone, or will make its tool wait for a person."""
-    later = [step.number for step in recording.receipts if step.number >= at]
-    owed = ledger.debts(recording.timeline.steps, later, lambda step: False)
+    later = [step.number for step in recording.records if step.number >= at]
+    next_expected = ledger.debts(recording.timeline.steps, later, lambda step: False)
     held = {step.number for step in ledger.outstanding(recording.timeline)}
-    return all(debt.effect.number in held for debt in owed)
+    return all(debt.effect.number in held for debt in next_expected)
 
 
 def open_steps(recording: Recording) -> set[int]:
     """Those that were begun and have no answer to serve."""
     lives = [life.started for life in recording.timeline.lives]
     optional = recording.timeline.optional
-    going = (step for step in recording.receipts if step.number not in optional)
+    going = (step for step in recording.records if step.number not in optional)
     latest = {bisect_right(lives, step.started): step.started for step in going}
 
     def is_open(step: StepRecord) -> bool:
@@ -93,4 +93,4 @@ def open_steps(recording: Recording) -> set[int]:
             return ended >= latest.get(bisect_right(lives, ended), 0)
         return not step.effect and step.kind != "agent" and obstacle_to_serving(step) is not None
 
-    return {step.number for step in recording.receipts if is_open(step)}
+    return {step.number for step in recording.records if is_open(step)}

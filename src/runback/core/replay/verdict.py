@@ -72,14 +72,19 @@ class Replay(msgspec.Struct, frozen=True):
 
 
 def judge(
-    recording: Recording, findings: RunDiagnostics, outcome: dict[str, Tree], *, strict: bool
+    recording: Recording, diagnostics: RunDiagnostics, outcome: dict[str, Tree], *, strict: bool
 ) -> Replay:
-    expected, mismatch, gaps, stdout = recording.outcome, findings.mismatch, findings.gaps, None
-    if not findings.stopped and not recording.is_complete:
+    expected, mismatch, gaps, stdout = (
+        recording.outcome,
+        diagnostics.mismatch,
+        diagnostics.gaps,
+        None,
+    )
+    if not diagnostics.stopped and not recording.is_complete:
         gaps = [*gaps, Gap(None, None, "the recorded run did not finish, so it has no outcome")]
-    elif not findings.stopped and (NOT_CAPTURED in expected or not expected):
+    elif not diagnostics.stopped and (NOT_CAPTURED in expected or not expected):
         gaps = [*gaps, Gap(None, "outcome", "it was not captured")]
-    elif not findings.stopped:
+    elif not diagnostics.stopped:
         gaps = [*gaps, *(Gap(None, f"outcome.{h.path}", h.reason) for h in holes_in(expected))]
         stdout = _first_line_difference(expected.get("stdout", ""), outcome.get("stdout", ""))
         found = outcome_difference(expected, outcome) or (stdout if strict else None)
@@ -88,23 +93,23 @@ def judge(
     if recording.timeline.snapshots and not recording.has_files:
         gaps = [*gaps, Gap(None, None, "the files of its workspace were left out of its bundle")]
     # Where evidence is missing, that may be why the agent prints something else.
-    if (lost := findings.lost_line) and not (mismatch or gaps or findings.stopped):
-        if findings.own_files_seen:
-            gaps = findings.own_files_seen
+    if (lost := diagnostics.lost_line) and not (mismatch or gaps or diagnostics.stopped):
+        if diagnostics.own_files_seen:
+            gaps = diagnostics.own_files_seen
         else:
             mismatch = Mismatch(None, "outcome", lost.path, lost.expected, lost.got)
-    drifts = sorted(findings.drifts, key=lambda drift: drift.step or 0)
+    drifts = sorted(diagnostics.drifts, key=lambda drift: drift.step or 0)
     mismatch = next(iter(drifts), mismatch) if not mismatch or mismatch.step is None else mismatch
-    is_excusable = bool(mismatch and not drifts and findings.placeholders)
+    is_excusable = bool(mismatch and not drifts and diagnostics.placeholders)
     if is_excusable:
         reason = (
             "a placeholder was served for a secret, which may be why the agent went another way"
         )
-        gaps = [*gaps, Gap(findings.placeholders[0] or None, None, reason)]
-    if mismatch and not drifts and findings.changed_reads:
+        gaps = [*gaps, Gap(diagnostics.placeholders[0] or None, None, reason)]
+    if mismatch and not drifts and diagnostics.changed_reads:
         is_excusable = True
-        gaps = [*gaps, *findings.changed_reads]
-    if mismatch and (refusal := _refusal(findings, mismatch, expected, outcome)):
+        gaps = [*gaps, *diagnostics.changed_reads]
+    if mismatch and (refusal := _refusal(diagnostics, mismatch, expected, outcome)):
         is_excusable = True
         reason = "the kernel keeps a replay from real files and the network, and it "
         gaps = [*gaps, Gap(None, None, f"{reason}went another way after: {refusal}", "kernel")]
@@ -113,34 +118,34 @@ def judge(
         verdict="drift" if mismatch and not is_excusable else "unverifiable" if gaps else "match",
         first_mismatch=mismatch,
         gaps=tuple(dict.fromkeys(gaps)),
-        steps=len(recording.receipts),
-        matched=findings.matched,
+        steps=len(recording.records),
+        matched=diagnostics.matched,
         outcome=outcome,
         stdout=stdout,
-        guard=findings.guard,
-        file_guard=findings.file_guard,
-        contained=tuple(findings.contained),
-        uncaptured=tuple(findings.uncaptured),
-        asked=tuple(sorted(findings.probed)),
+        guard=diagnostics.guard,
+        file_guard=diagnostics.file_guard,
+        contained=tuple(diagnostics.contained),
+        uncaptured=tuple(diagnostics.uncaptured),
+        asked=tuple(sorted(diagnostics.probed)),
         drifts=tuple(drifts),
     )
 
 
 def _refusal(
-    findings: RunDiagnostics,
+    diagnostics: RunDiagnostics,
     mismatch: Mismatch,
     expected: dict[str, Tree],
     outcome: dict[str, Tree],
 ) -> str | None:
     """A sign that the kernel refused something which it allowed in the recording."""
-    if findings.file_guard != "kernel":
+    if diagnostics.file_guard != "kernel":
         return None
-    if findings.drifts:
+    if diagnostics.drifts:
         # One read that has drifted for another reason is drift, whatever the others met.
-        refusals = [new_refusal(drift.expected, drift.got) for drift in findings.drifts]
+        refusals = [new_refusal(drift.expected, drift.got) for drift in diagnostics.drifts]
         return refusals[0] if all(refusals) else None
-    if findings.refusal and mismatch.reason in ("missing", "outcome"):
-        return findings.refusal
+    if diagnostics.refusal and mismatch.reason in ("missing", "outcome"):
+        return diagnostics.refusal
     return new_refusal(mismatch.expected, mismatch.got) or new_refusal(expected, outcome)
 
 

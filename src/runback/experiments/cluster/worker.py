@@ -77,12 +77,14 @@ class Worker:
 
     def _run(self, job: Job) -> RunReport:
         assert job.source
-        shipment, move = self._shipment, self._shipment.moved
-        recording = replace(load(open_store(job.store), job.source), shipment=shipment)
+        worker_paths, move = self._shipment, self._shipment.moved
+        recording = replace(load(open_store(job.store), job.source), worker_paths=worker_paths)
         if change := job.change:
             tools = {name: move(tool) for name, tool in change.tools.items()}
             change = replace(change, tools=tools, policy=change.policy and move(change.policy))
-        job = replace(job, shipment=shipment, change=change, command=tuple(map(move, job.command)))
+        job = replace(
+            job, worker_paths=worker_paths, change=change, command=tuple(map(move, job.command))
+        )
         return rerun.rerun(job, recording, None, subprocess.DEVNULL, None, self._warm.run_again)
 
 

@@ -144,7 +144,7 @@ def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterat
     volatile = cache(lambda name: Volatile(name, listed))
 
     def request(one: StepRecord, other: StepRecord) -> Difference | None:
-        def excuse(path: str, expected: Tree, got: Tree) -> bool:
+        def mark_optional(path: str, expected: Tree, got: Tree) -> bool:
             if (
                 lacks_details
                 and ABSENT in (expected, got)
@@ -157,7 +157,7 @@ def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterat
         a, b = (s.request if approvals.is_edited(s) else s.input for s in (one, other))
         if a == b or not (left.has(a) and right.has(b)):
             return None
-        found = first_difference(left.tree(a), right.tree(b), (), excuse)
+        found = first_difference(left.tree(a), right.tree(b), (), mark_optional)
         return found and msgspec.structs.replace(found, path=join_path("input", found.path))
 
     def answer(one: StepRecord, other: StepRecord) -> Difference | None:
@@ -176,7 +176,7 @@ def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterat
             found = first_difference(left.tree(one.error), right.tree(other.error), ("error",))
         return found
 
-    for one, other in align(left.receipts, right.receipts):
+    for one, other in align(left.records, right.records):
         if one and other:
             parts = (one.input, other.input), (one.output, other.output), (one.error, other.error)
             is_whole = all(_can_compare(left, mine, right, theirs) for mine, theirs in parts)

@@ -99,7 +99,7 @@ class StandIn:
 
     def _ask(self, turn: Turn) -> Message | None:
         """None if the call fails as it did in the recording, which then tried again."""
-        self._is_as_recorded &= not (self._has_news or self._mode.history.is_claimed(turn.step))
+        self._is_as_recorded &= not (self._has_news or self._mode.matcher.is_claimed(turn.step))
         if self._is_as_recorded and not shortfall(self._recording, turn.step):
             self._messages = messages_of(self._recording, turn.step)
         body = {k: v for k, v in turn.settings.items() if k not in ("stream", "stream_options")}
@@ -111,11 +111,11 @@ class StandIn:
         call = model_call(self._session, self._change, {**body, "messages": self._messages[:]})
         self._mode.offered = turn.step if self._is_as_recorded else None
         crossing = Crossing(self._session.scope, call)
-        if inferred and not crossing.is_served and not self._mode.findings.gaps:
-            self._mode.findings.gaps.append(Gap(None, None, _INFERRED))
+        if inferred and not crossing.is_served and not self._mode.diagnostics.gaps:
+            self._mode.diagnostics.gaps.append(Gap(None, None, _INFERRED))
         parts, error = run_sync(cross(crossing, SYNC))
-        self._is_as_recorded &= crossing.receipt.origin != "live"
-        if crossing.receipt.origin == "recorded" and turn.step.status != "ok":
+        self._is_as_recorded &= crossing.record.origin != "live"
+        if crossing.record.origin == "recorded" and turn.step.status != "ok":
             if turn is not self._turns[-1]:
                 return None
             self._give_up("the recording ends with a model call that failed")
@@ -133,7 +133,7 @@ class StandIn:
 
     def _inferred_tools(self) -> list[dict[str, Tree]]:
         if self._tools is None:
-            steps = model_calls(self._recording.receipts)
+            steps = model_calls(self._recording.records)
             earlier = [step for step in steps if step.number < self._turns[0].step.number]
             replies = [reply_of(self._recording, step) for step in earlier]
             replies += [turn.reply for turn in self._turns]
@@ -157,7 +157,7 @@ class StandIn:
             if lack and seen is None:
                 self._give_up(f"step {step.number} ({step.name}) {lack}")
             return _content(self._given(step)) if seen is None else seen
-        known = (each.effect for each in self._recording.receipts if each.name == call.name)
+        known = (each.effect for each in self._recording.records if each.name == call.name)
         acts = self._session.settings.is_effect(call.name, next(known, True))
         asked = Asked("tool", call.name, arguments_of(call), effect=acts)
         if seen is not None:
@@ -196,7 +196,7 @@ class StandIn:
 
     def _end(self) -> None:
         last = self._turns[-1]
-        if any(step.number > last.step.number for step in model_calls(self._recording.receipts)):
+        if any(step.number > last.step.number for step in model_calls(self._recording.records)):
             self._stop_at(
                 "agent", "agent", "goes on in another conversation that only its code has"
             )

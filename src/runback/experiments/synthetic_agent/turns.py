@@ -78,7 +78,7 @@ def is_same(one: ToolCall, other: ToolCall) -> bool:
 
 def turns_from(recording: Recording, change: Change) -> list[Turn]:
     """The first is the one that holds the position, or else the first after it."""
-    position, models = recording.timeline.steps[change.at], model_calls(recording.receipts)
+    position, models = recording.timeline.steps[change.at], model_calls(recording.records)
     if position.kind in ("tool", "human"):
         _require_whole(recording, position)
         # A sibling tool may have made model calls of its own in between.
@@ -145,7 +145,7 @@ def _turns(recording: Recording, models: list[StepRecord]) -> list[Turn]:
             continue
         reply = reply or Message("assistant")
         turns.append(Turn(step, body, reply, list(map(Answered, reply.tool_calls))))
-    ends = [turn.step.number for turn in turns[1:]] + [recording.receipts[-1].number + 1]
+    ends = [turn.step.number for turn in turns[1:]] + [recording.records[-1].number + 1]
     for turn, end in zip(turns, ends, strict=True):
         between = filter(None, map(recording.step, range(turn.step.number + 1, end)))
         _pair(recording, turn, list(between))

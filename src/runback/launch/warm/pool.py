@@ -161,7 +161,7 @@ class Warm:
             self._check_open()
             named = kind.plan and program.parse(kind.plan.words[1:])
             if kind.plan and named and not kind.process and self._make_room():
-                setup = Setup(kind.plan, run.job.is_replay, run.job.relocation is not None)
+                setup = Setup(kind.plan, run.job.is_replay, run.job.path_mapping is not None)
                 kind.process = WarmProcess(setup, named.options, kind.how, run.root)
             return kind.process
 
@@ -213,10 +213,10 @@ def _key(job: Job, recording: Recording, how: Start) -> Hashable:
             return None
     # Python settles these at its start, from the folder in which it starts.
     places = environment.get("PYTHONPATH", os.sep).split(os.pathsep)
-    if job.relocation and not all(map(os.path.isabs, places)):
+    if job.path_mapping and not all(map(os.path.isabs, places)):
         return None
     return (
         (how.command[0], *named[:-1], how.directory, frozenset(environment.items())),
         (launch.function, launch.file, launch.each, launch.policy),
-        (job.is_replay, job.relocation is not None),
+        (job.is_replay, job.path_mapping is not None),
     )

@@ -87,7 +87,7 @@ def _load(setup: Setup, borrowed: list[str], give_up: Callable[[int], NoReturn])
 
 def _fork_on_request(control: socket.socket) -> str:
     """Each request brings a line, on which its fork's id and then its exit status are sent."""
-    alarm, bell = socket.socketpair()
+    waiter, bell = socket.socketpair()
     bell.setblocking(False)
     signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
     # Ctrl-C reaches the forks too, and this process has to stay to say how they ended.
@@ -96,8 +96,8 @@ def _fork_on_request(control: socket.socket) -> str:
     lines: dict[int, socket.socket] = {}
     parent = os.getpid()
     while True:
-        if control.fileno() not in _readable([control, alarm]):
-            alarm.recv(4096)
+        if control.fileno() not in _readable([control, waiter]):
+            waiter.recv(4096)
             _reap(lines)
             continue
         folder, descriptors, _, _ = socket.recv_fds(control, 1 << 16, 1)
@@ -115,7 +115,7 @@ def _fork_on_request(control: socket.socket) -> str:
             signal.signal(number, handler)
         # Sent from here, so that a caller who hears nothing knows that the job has not begun.
         _tell(line, os.getpid())
-        for each in (control, alarm, bell, line, *lines.values()):
+        for each in (control, waiter, bell, line, *lines.values()):
             each.close()
         return os.fsdecode(folder)
 

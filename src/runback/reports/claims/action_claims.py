@@ -199,21 +199,21 @@ def doubt_about(source: Source) -> tuple[str, str] | None:
 
 def _outcome(calls: Sequence[Source], said: set[str]) -> Finding:
     done = [source for source in calls if not doubt_about(source)]
-    doubts = [
+    unresolved_effects = [
         Finding(*doubt, source, "status")
         for source in reversed(calls)
         if (doubt := doubt_about(source)) and not any(_makes_up(d, source) for d in done)
     ]
-    if not doubts:
+    if not unresolved_effects:
         best = max(reversed(done), key=lambda source: len(said & _words_of(source.arguments)))
         return Finding(MATCH, f"{best} is recorded as ok", best, "status")
     # One call that may have worked is enough to keep the statement from being refuted.
-    unsure = next((each for each in doubts if each.verdict != DRIFT), None)
+    unsure = next((each for each in unresolved_effects if each.verdict != DRIFT), None)
     if done:
-        return doubts[0]._replace(
-            verdict=UNVERIFIABLE, reason=f"{done[-1]} is ok, but {doubts[0].reason}"
+        return unresolved_effects[0]._replace(
+            verdict=UNVERIFIABLE, reason=f"{done[-1]} is ok, but {unresolved_effects[0].reason}"
         )
-    return unsure or doubts[0]
+    return unsure or unresolved_effects[0]
 
 
 def _unfinished(deed: Deed, said: set[str], match: Finding) -> Finding | None:

@@ -24,7 +24,7 @@ from runback.reports.claims.unverified_text import Hearsay
 def check_claims(recording: Recording, load: explicit.Load, live: RunDiagnostics | None) -> Claims:
     """`live` is what a live replay of the run found."""
     checker = _Checker(recording, load, Today(recording.id, live) if live else None)
-    made = [checker.made(step.number) for step in recording.receipts if step.kind == "claim"]
+    made = [checker.made(step.number) for step in recording.records if step.kind == "claim"]
     place, answer, absence = _final_answer(recording)
     found = checker.in_answer(answer, [claim.text for claim in made])
     # Of a fact that the answer repeats, each verdict is reported once.
@@ -48,7 +48,7 @@ def _final_answer(recording: Recording) -> tuple[str | None, Tree, str | None]:
     steps = recording.timeline.steps
     replies = [
         step
-        for step in recording.receipts
+        for step in recording.records
         if step.kind == "model" and step.status == "ok" and step.output
         if all(above.kind == "agent" for above in ancestors(steps, step))
     ]
@@ -86,10 +86,10 @@ class _Checker:
             source = self._pointers.follow(claim.step)
         if isinstance(source, str):
             return Claim(text, "claim", UNVERIFIABLE, source, step=number)
-        findings = explicit.judge(text, source, self._witnesses)
-        findings = self._today.revise_all(findings, text) if self._today else findings
-        verdict = worst(finding.verdict for finding in findings)
-        return next(f for f in findings if f.verdict == verdict).as_claim(text, "claim", number)
+        diagnostics = explicit.judge(text, source, self._witnesses)
+        diagnostics = self._today.revise_all(diagnostics, text) if self._today else diagnostics
+        verdict = worst(finding.verdict for finding in diagnostics)
+        return next(f for f in diagnostics if f.verdict == verdict).as_claim(text, "claim", number)
 
     def in_answer(self, answer: Tree, claimed: list[str]) -> Iterator[Claim]:
         for field in fields_of(answer, ()):

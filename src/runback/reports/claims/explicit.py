@@ -34,7 +34,7 @@ class Pointers:
 
     def __init__(self, recording: Recording, sources: dict[int, Source], load: Load) -> None:
         self._recording, self._sources, self._load = recording, sources, load
-        steps = (s for s in recording.receipts if s.kind not in ("claim", "checkpoint", "undo"))
+        steps = (s for s in recording.records if s.kind not in ("claim", "checkpoint", "undo"))
         self._answering = [sources[step.number] for step in steps]
 
     def follow(self, claim: StepRecord) -> Source | str:
@@ -116,17 +116,19 @@ def judge(text: str, source: Source, witnesses: Sequence[Source]) -> list[Findin
         verdict = doubt[0] if step.effect or done else UNVERIFIABLE
         return [Finding(verdict, doubt[1], source, "output" if source.absence else "status")]
     stated = facts.asserted(text)
-    findings = [_judge_fact(fact, source, stated) for fact in stated]
+    diagnostics = [_judge_fact(fact, source, stated) for fact in stated]
     for deed in done:
         found = action_claims.judge(deed, [source] if step.effect else witnesses)
         # A read may well report what others have done, and the agent knows what its effect is for.
         is_telling = found and (found.source or (deed.is_own and not step.effect))
-        findings += [found] if found and is_telling and found.verdict != MATCH else []
-    findings += filter(None, [None if step.effect or doubt else _other_state(text, source)])
-    if any(finding.fact and finding.fact.kind != "id" for finding in findings):
-        return sorted(findings, key=lambda finding: not finding.fact or finding.fact.kind == "id")
+        diagnostics += [found] if found and is_telling and found.verdict != MATCH else []
+    diagnostics += filter(None, [None if step.effect or doubt else _other_state(text, source)])
+    if any(finding.fact and finding.fact.kind != "id" for finding in diagnostics):
+        return sorted(
+            diagnostics, key=lambda finding: not finding.fact or finding.fact.kind == "id"
+        )
     whole = Finding(MATCH, f"bound to the whole answer of {source}", source)
-    return [Finding(MATCH, doubt[1], source, "status") if doubt else whole, *findings]
+    return [Finding(MATCH, doubt[1], source, "status") if doubt else whole, *diagnostics]
 
 
 def _other_state(text: str, source: Source) -> Finding | None:

@@ -213,7 +213,7 @@ def sources_of(recording: Recording) -> dict[int, Source]:
 def witnesses(recording: Recording, sources: dict[int, Source]) -> list[Source]:
     """The steps that tell of the world: the reads on the run's path, and every effect, since a
     rollback takes an effect off the path whether or not it could undo it."""
-    path = {step.number for step in recording.receipts}
+    path = {step.number for step in recording.records}
     return [
         source
         for number, source in sources.items()

@@ -13,8 +13,8 @@ from runback.reports.claims.sources import Source, answer_in
 
 
 class Today:
-    def __init__(self, run: str, findings: RunDiagnostics) -> None:
-        self._run, self._findings = run, findings
+    def __init__(self, run: str, diagnostics: RunDiagnostics) -> None:
+        self._run, self._findings = run, diagnostics
 
     def revise(self, finding: Finding) -> Finding:
         source, at, fact = finding.source, finding.at, finding.fact
@@ -35,13 +35,13 @@ class Today:
                 return _drift(source, at, now)
         return finding._replace(reason=f"{finding.reason}, and today's answer agrees")
 
-    def revise_all(self, findings: list[Finding], statement: str) -> list[Finding]:
+    def revise_all(self, diagnostics: list[Finding], statement: str) -> list[Finding]:
         """For a `claim()`, whose words also rest on any field that they name or repeat."""
-        revised, source = list(map(self.revise, findings)), findings[0].source
+        revised, source = list(map(self.revise, diagnostics)), diagnostics[0].source
         has_changed = source and source.step.number in self._findings.today
         if source and has_changed and all(finding.verdict == MATCH for finding in revised):
             now, said = self._now(source), set(words.content(statement))
-            bound = [finding.at for finding in findings]
+            bound = [finding.at for finding in diagnostics]
             for each in _changed(source, now):
                 value = [] if each.is_prose else words.content(each.text)
                 if each not in bound and said.intersection([*source.label(each), *value]):
@@ -52,9 +52,9 @@ class Today:
         return answer_in(source.step, self._findings.today[source.step.number].get("output"))
 
     def _why_not(self, source: Source) -> str:
-        findings = self._findings
-        own = (gap.reason for gap in findings.gaps if gap.step == source.step.number)
-        why = next(own, None) or findings.stopped or findings.mismatch
+        diagnostics = self._findings
+        own = (gap.reason for gap in diagnostics.gaps if gap.step == source.step.number)
+        why = next(own, None) or diagnostics.stopped or diagnostics.mismatch
         return f"{source} could not be asked today" + (f": {why}" if why else "")
 
 

@@ -64,7 +64,7 @@ class Hearsay:
         recording = self._recording
         last = {
             (step.parent, step.task): step
-            for step in recording.receipts
+            for step in recording.records
             if step.kind == "model" and step.status == "ok" and is_present(recording, step.input)
         }
         return [(step, self._messages(step)) for step in last.values()]
@@ -88,7 +88,7 @@ class Hearsay:
     def _said(self) -> dict[str, list[Field]]:
         recording = self._recording
         said: dict[str, list[Field]] = {role: [] for role in _SPEAKERS}
-        answers = [step.output for step in recording.receipts if step.kind == "human"]
+        answers = [step.output for step in recording.records if step.kind == "human"]
         for ref in (recording.opening.input, *answers):
             if is_present(recording, ref):
                 said["user"] += fields_of(recording.tree(ref), ())
@@ -96,7 +96,7 @@ class Hearsay:
             for message in messages:
                 if message.role in ("user", "system"):
                     said[message.role] += fields_of(message.text, ())
-        replies = [step for step in recording.receipts if step.kind == "model"]
+        replies = [step for step in recording.records if step.kind == "model"]
         # The last reply is the answer, or what the answer was made from.
         for step in replies[:-1]:
             said["assistant"] += reply_fields(recording, step)

@@ -93,7 +93,7 @@ class _LoopWaiter:
 
 class Concurrency:
     is_async = False
-    alarm: Callable[[], Waiter] = _ThreadWaiter
+    waiter: Callable[[], Waiter] = _ThreadWaiter
 
     @property
     def blocks_loop(self) -> bool:
@@ -105,21 +105,21 @@ class Concurrency:
         """Whether other tasks can run while this waits."""
         return self.is_async and is_on_loop()
 
-    async def aside(self, work: Callable[[], T]) -> T:
+    async def in_thread(self, work: Callable[[], T]) -> T:
         """For what waits for the store. A cancellation ends the wait, and not the work."""
         if not self.has_loop:
             return work()
-        alarm, answers = self.alarm(), []
+        waiter, answers = self.waiter(), []
 
         def job() -> None:
             try:
                 answers.append(Outcome(work()))
             except BaseException as error:
                 answers.append(Outcome(error=error))
-            alarm.ring()
+            waiter.ring()
 
         workers.start(job)
-        await alarm.wait(None)
+        await waiter.wait(None)
         return answers[0].unwrap()  # type: ignore[no-any-return]
 
     async def call(self, body: Callable[[], Any]) -> Outcome:
@@ -131,7 +131,7 @@ class Concurrency:
                 raise
             return Outcome(error=error)
 
-    async def consult(self, function: Callable[[], Any]) -> Any:
+    async def call_user_function(self, function: Callable[[], Any]) -> Any:
         """Calls a function of the user's that may be async although its caller is not."""
         value = function()
         if not inspect.isawaitable(value):
@@ -145,7 +145,7 @@ class Concurrency:
 
 class _AsyncConcurrency(Concurrency):
     is_async = True
-    alarm = _LoopWaiter
+    waiter = _LoopWaiter
 
     async def shielded(self, work: Coroutine[Any, Any, T]) -> T:
         if not self.has_loop:

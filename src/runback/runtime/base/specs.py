@@ -46,10 +46,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     """For a replay: whether reads are also asked of today's world."""
     pace: float = 0.0
     workspace: str | None = None
-    relocation: PathMapping | None = None
+    path_mapping: PathMapping | None = None
     private: str | None = None
     """For a rerun: a folder of its own, for what it writes. It is removed afterwards."""
-    shipment: PathMapping | None = None
+    worker_paths: PathMapping | None = None
     """On a cluster's worker: the user's folder, and the copy of it that stands in here."""
     command: tuple[str, ...] = ()
     directory: str = "."
@@ -76,7 +76,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
 class RunReport(msgspec.Struct):
     """What came of a job."""
 
-    findings: RunDiagnostics = msgspec.field(default_factory=RunDiagnostics)
+    diagnostics: RunDiagnostics = msgspec.field(default_factory=RunDiagnostics)
     outcome: dict[str, Tree] = {}
     sources: dict[str, Any] = {}
     died: int | None = None

@@ -39,8 +39,8 @@ def _lines(session: Session, *, only_own: bool) -> list[str]:
         if only_own and not is_own:
             continue
         text = "".join(pieces)
-        if session.relocation:
-            text = session.relocation.to_original(text.encode(errors="replace")).decode()
+        if session.path_mapping:
+            text = session.path_mapping.to_original(text.encode(errors="replace")).decode()
         for line in session.redactor.text(text).split("\n"):
             # What a carriage return lets be overwritten is a progress display.
             if last := line.rstrip().rpartition("\r")[2]:
@@ -49,20 +49,20 @@ def _lines(session: Session, *, only_own: bool) -> list[str]:
 
 
 def _finish(session: Session) -> None:
-    findings = session.mode.findings
+    diagnostics = session.mode.diagnostics
     # An agent that starts from a checkpoint prints other lines than one that starts at the top.
-    is_whole = findings.started_from is None
+    is_whole = diagnostics.started_from is None
     if session.is_written:
         is_kept = is_whole and session.settings.capture_level("agent") == "full"
         lines = _lines(session, only_own=True) if is_kept else []
         # The last note counts, so a resumed run needs one even if it is empty.
         if lines or session.turns:
             session.note(_TOPIC, lines)
-    elif session.turns and session.stdout and is_whole and not findings.stopped:
+    elif session.turns and session.stdout and is_whole and not diagnostics.stopped:
         notes = session.turns.mode.recording.noted(_TOPIC)
         if notes:
             printed, excused = _lines(session, only_own=False), session.settings.volatile
-            findings.lost_line = first_lost_line(notes[-1], printed, excused.get(STDOUT, ()))
+            diagnostics.lost_line = first_lost_line(notes[-1], printed, excused.get(STDOUT, ()))
 
 
 patching.on_finish.append(_finish)

@@ -41,7 +41,7 @@ on_step: list[Callable[[Crossing], None]] = []
 
 
 class Crossing:
-    receipt: StepRecord
+    record: StepRecord
     inherited_key: str | None
     put_off: Decision
 
@@ -76,7 +76,7 @@ class Crossing:
             if not (self._joined and self._joined.number in session.acting):
                 session.require_going()
             self.request = self._request(session.admit(arguments.rope, arguments.holes, "input"))
-            if self.is_effect and any(watcher.is_closed for watcher in outer.watchers):
+            if self.is_effect and any(tracker.is_closed for tracker in outer.trackers):
                 self._require_place()
             self.begin(session.mode.decide(self.request))
         self.is_served = self.is_answered
@@ -188,8 +188,8 @@ class Crossing:
             session.turns.wake()
         if session.files and self.recorded and self.outer.is_alone:
             session.files.compare(self.recorded)
-        for watcher in self.outer.watchers:
-            watcher.calls[self.number] = self.call if self.is_effect else None
+        for tracker in self.outer.trackers:
+            tracker.calls[self.number] = self.call if self.is_effect else None
         is_fresh = self.action is Action.RUN and session.is_live and self.recorded is None
         can_pause = is_fresh and self.is_at_top and self.call.kind not in _MARKS
         can_pause = can_pause and not self.call.is_inferred
@@ -216,13 +216,13 @@ class Crossing:
         gap = Gap(self.number, "input", "it would send a placeholder in place of a secret")
         if self.action is not Action.PROBE:
             self.session.refuse(gap)
-        self.session.mode.findings.gaps.append(gap)
+        self.session.mode.diagnostics.gaps.append(gap)
         self.action = Action.SERVE
 
     def _require_place(self) -> None:
         """For an effect in a task that has outlived its attempt, which is being taken back."""
         turns = self.session.turns
-        if self.is_at_top and not (turns and turns.mode.history.find(self.request)):
+        if self.is_at_top and not (turns and turns.mode.matcher.find(self.request)):
             reason = f"the attempt that {self.call.name} belongs to is over"
             raise (
                 sys.modules["asyncio"].CancelledError(reason) if SYNC.blocks_loop else Stop(reason)
@@ -247,20 +247,20 @@ class Crossing:
         schema = (
             None if self.call.schema is None else session.redactor.value(encode(self.call.schema))
         )
-        self.receipt = draft(self, decision, sent, schema)
+        self.record = draft(self, decision, sent, schema)
         if session.turns and sent.ref.state and self._reaches_the_world():
             self._require_no_placeholder()
         if not self.is_new:
             return
         if self.action is Action.HOLD:
             self.noted["can_be_edited"] = self.call.can_be_amended
-            self.receipt = replace(self.receipt, status="waiting", facts=self.facts(None))
+            self.record = replace(self.record, status="waiting", facts=self.facts(None))
         (self.clerk.hold_back if has_to_ask else self.clerk.put_down)((request.input, sent, schema))
 
     def go_ahead(self) -> None:
         """For a step that was held. The session's lock is held."""
         self.action = Action.RUN
-        self.receipt = replace(self.receipt, status="unknown", facts=self.facts(None), files=None)
+        self.record = replace(self.record, status="unknown", facts=self.facts(None), files=None)
         self.clerk.put_down()
 
     def facts(self, output: Any) -> dict[str, Any]:
@@ -394,13 +394,13 @@ class Crossing:
 
     def cut_short_by(self, cause: BaseException) -> tuple[str, str | None]:
         """The status, and the ending."""
-        findings, status = self.session.mode.findings, "cancelled"
-        if isinstance(cause, Stop) and findings.withheld:
+        diagnostics, status = self.session.mode.diagnostics, "cancelled"
+        if isinstance(cause, Stop) and diagnostics.withheld:
             status = "withheld"
-        elif findings.is_held and (self in self.session.parked or self.call.kind == "agent"):
+        elif diagnostics.is_held and (self in self.session.parked or self.call.kind == "agent"):
             status = "waiting"
         is_signal = isinstance(cause, KeyboardInterrupt) or self.session.was_signalled
-        return status, "interrupted" if findings.stopped or is_signal else None
+        return status, "interrupted" if diagnostics.stopped or is_signal else None
 
     async def spool(self, index: int, part: Any, io: Concurrency) -> None:
         await self.clerk.spool(index, part, io)

@@ -59,13 +59,13 @@ class Clerk:
         step, session = self._step, self._session
         is_live = not step.is_answered and step.action not in (Action.ENTER, Action.DENY)
         if session.files and not step.request.is_part:
-            before = step.receipt.files[0] if step.receipt.files else None
+            before = step.record.files[0] if step.record.files else None
             found = session.files.go_on() if is_live else before or session.files.look()
-            step.receipt = replace(step.receipt, files=(before or found, found))
+            step.record = replace(step.record, files=(before or found, found))
         for around in step.parent.lineage() if step.parent and not step.request.is_part else ():
             while around.readings:
                 session.note("readings", around.readings.pop(0))
-        self._scribe.write(step.receipt, values)
+        self._scribe.write(step.record, values)
         if step.action is Action.WITHHOLD:
             self.end(status="withheld")
             self.leave()
@@ -107,7 +107,7 @@ class Clerk:
 
     async def spool(self, index: int, part: Any, io: Concurrency) -> None:
         step = self._step
-        if step.is_new and self._scribe.keeps_in_full(step.receipt):
+        if step.is_new and self._scribe.keeps_in_full(step.record):
             data = encode(step.call.spooled(part)).data
             with self._session.lock:
                 self._scribe.spool(step.number, index, data)
@@ -154,23 +154,23 @@ class Clerk:
         if step.is_over:
             return
         step.is_over = True
-        receipt, ended = step.receipt, at or session.tick()
+        record, ended = step.record, at or session.tick()
         if status != "ok":
             session.failures[step.attempt] = step.number, step.key
-        is_quick = ended - max(self._set_off, receipt.started) < _QUICK
-        (session.quick.add if is_quick else session.quick.discard)(receipt.name)
-        session.schedule.ended(receipt.name, elapsed := ended - receipt.started)
+        is_quick = ended - max(self._set_off, record.started) < _QUICK
+        (session.quick.add if is_quick else session.quick.discard)(record.name)
+        session.schedule.ended(record.name, elapsed := ended - record.started)
         if session.turns and step.recorded:
             session.turns.release(step.recorded, step.outer.task)
         if step.is_new:
-            if session.files and receipt.files and receipt.kind not in _WRITE_NO_FILES:
+            if session.files and record.files and record.kind not in _WRITE_NO_FILES:
                 # The outcome matters more than the snapshot, whose failure stops the next step.
                 with suppress(Stop):
-                    fields["files"] = receipt.files[0], session.files.look()
-            step.receipt = replace(
-                receipt, status=status, elapsed=elapsed, has_waited=step.has_waited, **fields
+                    fields["files"] = record.files[0], session.files.look()
+            step.record = replace(
+                record, status=status, elapsed=elapsed, has_waited=step.has_waited, **fields
             )
-            self._scribe.write(step.receipt, values)
+            self._scribe.write(step.record, values)
             # A served answer is on disk already, in the run that it comes from.
             self._is_unsaved = step.action is not Action.SERVE
 
@@ -194,18 +194,18 @@ class Clerk:
             raise
         except BaseException as cause:
             status, ending = step.cut_short_by(cause)
-            facts = {**step.receipt.facts, "ending": ending} if ending else step.receipt.facts
+            facts = {**step.record.facts, "ending": ending} if ending else step.record.facts
             session.failures[step.attempt] = step.number, step.key
-            self._revise(replace(step.receipt, status=status, facts=facts))
+            self._revise(replace(step.record, status=status, facts=facts))
             with suppress(Stop):
                 self.leave()
             raise
         if value := self._edited_answer():
-            self._revise(replace(step.receipt, output=value.ref), value)
+            self._revise(replace(step.record, output=value.ref), value)
             # The loop is held, or the answer could be edited yet again.
             self._scribe.commit()
-        elif step.receipt.ended != session.latest:
-            self._revise(step.receipt)
+        elif step.record.ended != session.latest:
+            self._revise(step.record)
 
     def _edited_answer(self) -> Value | None:
         if self._shared:
@@ -215,12 +215,12 @@ class Clerk:
                     return self._session.admit(Rope([edited.data]), edited.holes, "output")
         return None
 
-    def _revise(self, receipt: StepRecord, *values: Value) -> None:
+    def _revise(self, record: StepRecord, *values: Value) -> None:
         session = self._session
         with session.lock:
             if not session.is_closed:
-                elapsed = session.tick() - receipt.started
-                self._scribe.write(replace(receipt, elapsed=elapsed), values)
+                elapsed = session.tick() - record.started
+                self._scribe.write(replace(record, elapsed=elapsed), values)
 
     def leave(self) -> None:
         """For a step that is over, and hands the agent nothing that it could act on."""

@@ -48,12 +48,12 @@ def screen_edited(step: Crossing, edited: Arguments | None) -> None:
     """Another task can edit a step's arguments while it waits for its intent, or for a person.
     What was ruled on is then not what the body would get."""
     session = step.session
-    if not edited or step.action is not Action.RUN or not step.is_new or step.receipt.asked:
+    if not edited or step.action is not Action.RUN or not step.is_new or step.record.asked:
         return
     session.note_gap(Gap(step.number, "input", "another task edited it before the step began"))
     with session.lock:
         given = session.admit(edited.rope, edited.holes, "input")
-        ruling = session.mode.policy.rule_on(replace(step.request, input=given))
+        ruling = session.mode.policy.evaluate(replace(step.request, input=given))
     if ruling.decision != ALLOWED:
         reason = f"{ruling.reason}, and another task has edited its arguments since the call"
         step.action = Action.DENY
@@ -64,9 +64,9 @@ def screen_late(describe: Callable[[Session], Call]) -> None:
     """For a tool that is called outside any run. A run cannot record the call or ask anyone about
     it, but the caller may be doing that run's work, and must not be the way round its gate."""
     own = origin()
-    if own and own.session.mode.findings.stopped and describe(own.session).effect:
+    if own and own.session.mode.diagnostics.stopped and describe(own.session).effect:
         # A resume will make this call, and would be the second to.
-        raise Stop(own.session.mode.findings.stopped)
+        raise Stop(own.session.mode.diagnostics.stopped)
     for scope in governing():
         session = scope.session
         if session.mode.policy.version is not None:
@@ -80,7 +80,7 @@ def screen_late(describe: Callable[[Session], Call]) -> None:
 
 
 def require_allowed(session: Session, request: StepRequest) -> None:
-    if (ruling := session.mode.policy.rule_on(request)).decision != ALLOWED:
+    if (ruling := session.mode.policy.evaluate(request)).decision != ALLOWED:
         raise Denied(
             f"{request.name} {ruling.reason}, and was called where run {session.id} cannot hold "
             "it: after its end, in another process, or in a thread or task that it did not start.",

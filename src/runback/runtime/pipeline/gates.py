@@ -45,18 +45,21 @@ async def _queue(crossing: Crossing, io: Concurrency) -> None:
     while True:
         with session.lock:
             session.require_going()
-            owed = mode.owed()
-            if blocks_others and all(step.task != task for step in mode.history.unclaimed()):
-                owed = None
-            if owed is None:
+            next_expected = mode.next_expected()
+            if blocks_others and all(step.task != task for step in mode.matcher.unclaimed()):
+                next_expected = None
+            if next_expected is None:
                 return crossing.begin(mode.decide_anew(crossing.request))
-            if owed is not awaited:
-                awaited, patience = owed, mode.order.patience(Event(owed.started, False, owed))
+            if next_expected is not awaited:
+                awaited, patience = (
+                    next_expected,
+                    mode.order.patience(Event(next_expected.started, False, next_expected)),
+                )
             is_hopeless = crossing.outer.is_alone and not task
             if patience < 0 or is_hopeless or blocks_others:
-                mode.drift(mode.history.explain(crossing.request))
+                mode.drift(mode.matcher.explain(crossing.request))
                 session.stop()
-        await io.alarm().wait(POLL_INTERVAL)
+        await io.waiter().wait(POLL_INTERVAL)
         patience -= POLL_INTERVAL
 
 
@@ -71,7 +74,7 @@ async def _settle(crossing: Crossing, io: Concurrency) -> None:
             call = compensation.effect_call(
                 session.turns.mode.recording, step, remedy, session.redactor
             )
-            result = await io.consult(lambda: settle(call))
+            result = await io.call_user_function(lambda: settle(call))
     except Exception as problem:
         if not (crossing.request.is_idempotent and step.facts.get("idempotent")):
             reason = f"has no outcome, and its settle function failed ({problem!r})"
@@ -88,12 +91,12 @@ async def _wait(crossing: Crossing, io: Concurrency) -> None:
 
 
 async def _hold(crossing: Crossing, io: Concurrency) -> None:
-    session, wait, reply = crossing.session, approvals.wait_for(crossing.receipt), None
+    session, wait, reply = crossing.session, approvals.wait_for(crossing.record), None
     if prompts.is_at_hand(session):
         given = parse(bytes(crossing.request.input.rope))
         reply = await prompts.prompt(session, wait, given, io)
     with session.lock:
-        lapse = approvals.lapse(crossing.receipt, session.mode.policy.version, session.tick())
+        lapse = approvals.lapse(crossing.record, session.mode.policy.version, session.tick())
         if reply and not (lapse and reply.decision == "approved"):
             return _obey(crossing, reply)
     await park(crossing, io, wait)
@@ -113,7 +116,7 @@ def _obey(crossing: Crossing, reply: prompts.Reply) -> None:
 
 
 async def _pause(crossing: Crossing, io: Concurrency) -> None:
-    crossing.session.mode.findings.is_paused = True
+    crossing.session.mode.diagnostics.is_paused = True
     await park(crossing, io, None)
 
 
@@ -127,7 +130,7 @@ async def _stand_by(crossing: Crossing, io: Concurrency) -> None:
         if idle > _SECONDS_UNATTENDED or blocked > _SECONDS_BLOCKING:
             return await _pause(crossing, io)
         session.require_going()
-        await io.alarm().wait(_STANDING_BY)
+        await io.waiter().wait(_STANDING_BY)
     with session.lock:
         session.require_going()
         return crossing.begin(crossing.put_off)
@@ -138,7 +141,7 @@ async def _ask_again(crossing: Crossing, io: Concurrency) -> tuple[str, bytes]:
     session, call = crossing.session, crossing.call
 
     async def ask() -> Any:
-        answer = await io.consult(call.perform)
+        answer = await io.call_user_function(call.perform)
         if isinstance(answer, AsyncIterator):
             return [call.keep(part) async for part in answer]
         return list(map(call.keep, answer)) if isinstance(answer, Iterator) else answer
@@ -176,7 +179,7 @@ async def keep_pace(crossing: Crossing, io: Concurrency) -> None:
     with session.lock:
         now = session.tick()
         session.next_slot = max(session.next_slot, now) + int(session.pace * 1e6)
-    await io.alarm().wait((session.next_slot - now) / 1e6)
+    await io.waiter().wait((session.next_slot - now) / 1e6)
 
 
 async def _arrive(crossing: Crossing, io: Concurrency) -> None:
@@ -190,14 +193,14 @@ async def park(crossing: Crossing, io: Concurrency, wait: Wait | None) -> NoRetu
     go on, and may come to wait too."""
     session = crossing.session
     with session.lock:
-        session.mode.findings.waits += filter(None, [wait])
+        session.mode.diagnostics.waits += filter(None, [wait])
         session.parked.update(crossing.lineage())
     try:
         if wait:
             await prompts.notify(session, wait, io)
         calm = glances = 0
-        while calm < 3 and session.tasks and not session.mode.findings.stopped:
-            await io.alarm().wait(POLL_INTERVAL)
+        while calm < 3 and session.tasks and not session.mode.diagnostics.stopped:
+            await io.waiter().wait(POLL_INTERVAL)
             glances += 1
             busy = _in_flight(crossing, io)
             is_busy = any(step.is_effect or glances < _GLANCES_AT_A_READ for step in busy)

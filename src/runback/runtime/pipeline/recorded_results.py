@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def recorded_answer(crossing: Crossing) -> Outcome:
-    call, recorded, relocation = crossing.call, crossing.recorded, crossing.session.relocation
+    call, recorded, path_mapping = crossing.call, crossing.recorded, crossing.session.path_mapping
     assert recorded
     if recorded.facts.get("result_for_undo"):
         recorded = replace(recorded, output=None)
@@ -28,7 +28,7 @@ def recorded_answer(crossing: Crossing) -> Outcome:
         return adopted(crossing, _read(crossing, "output", recorded.output, parse), None)
 
     def revive(data: bytes) -> Any:
-        return call.revive_in(relocation, data) if relocation else call.revive(data)
+        return call.revive_in(path_mapping, data) if path_mapping else call.revive(data)
 
     output = _read(crossing, "output", recorded.output, revive)
     if recorded.output and recorded.output.state and output is not None:
@@ -47,7 +47,7 @@ def lacks_secrets(crossing: Crossing) -> bool:
     session, step = crossing.session, crossing.recorded
     if not (session.is_live and session.turns and step and step.output and step.output.state):
         return False
-    below = session.turns.mode.history.descendants(step)
+    below = session.turns.mode.matcher.descendants(step)
     if not crossing.request.is_of_the_world or any(s.effect for s in (step, *below)):
         return False
     is_own = step.origin == "live" and step.status == "ok" and not step.asked

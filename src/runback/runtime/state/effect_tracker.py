@@ -31,4 +31,4 @@ class EffectTracker:
                     for step in session.running
                 ):
                     return
-            await io.alarm().wait(POLL_INTERVAL)
+            await io.waiter().wait(POLL_INTERVAL)

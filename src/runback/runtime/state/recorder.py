@@ -93,7 +93,7 @@ class Scribe:
         try:
             await self.save(io)
         finally:
-            if self.lease and (self._is_tentative or self._session.mode.findings.failure):
+            if self.lease and (self._is_tentative or self._session.mode.diagnostics.failure):
                 await self._using_store(self.lease.release, io)
             elif self.lease:
                 self.lease.forget()
@@ -124,7 +124,7 @@ class Scribe:
     async def _using_store(self, work: Callable[[], object], io: Concurrency) -> None:
         try:
             with outside():
-                await io.aside(work) if io.is_async else work()
+                await io.in_thread(work) if io.is_async else work()
         except Error as error:
             self._session.fail(error)
 
@@ -132,9 +132,9 @@ class Scribe:
         """The writer, with the notes added, if it is to commit."""
         session = self._session
         with session.lock:
-            findings, writer = session.mode.findings, self.writer
-            if self._is_tentative and (findings.mismatch or findings.stopped):
-                writer = writer if findings.is_held else None
+            diagnostics, writer = session.mode.diagnostics, self.writer
+            if self._is_tentative and (diagnostics.mismatch or diagnostics.stopped):
+                writer = writer if diagnostics.is_held else None
             if writer:
                 self._is_tentative = False
                 while self._notes:

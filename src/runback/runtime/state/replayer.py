@@ -21,7 +21,7 @@ class Turns:
     def __init__(self, session: Session, mode: ReplayMode) -> None:
         self.mode = mode
         self._session = session
-        self._alarms: dict[int, Waiter] = {}
+        self._waiters: dict[int, Waiter] = {}
         self._reacting: tuple[str | None, threading.Event] = None, threading.Event()
         self._reacting[1].set()
 
@@ -50,11 +50,11 @@ class Turns:
                 patience = self.mode.hold(step, scope.task, state[1])
                 if patience is None:
                     return self.wake()
-                alarm = self._alarms[step.number] = io.alarm()
+                waiter = self._waiters[step.number] = io.waiter()
             try:
-                rang = await alarm.wait(patience)
+                rang = await waiter.wait(patience)
             finally:
-                self._alarms.pop(step.number, None)
+                self._waiters.pop(step.number, None)
             with session.lock:
                 if not rang and state == (order.progress, scope.is_alone):
                     self.mode.give_up(step)
@@ -74,13 +74,13 @@ class Turns:
     async def wait_to_be_cancelled(self, step: StepRecord, io: Concurrency) -> NoReturn:
         patience = self.mode.cancellation(step) if io.is_async else None
         if patience is not None:
-            alarm = self._alarms[step.number] = io.alarm()
+            waiter = self._waiters[step.number] = io.waiter()
             try:
-                while await alarm.wait(patience):
+                while await waiter.wait(patience):
                     self._session.require_going()
-                    alarm = self._alarms[step.number] = io.alarm()
+                    waiter = self._waiters[step.number] = io.waiter()
             finally:
-                self._alarms.pop(step.number, None)
+                self._waiters.pop(step.number, None)
         with self._session.lock:
             if patience is None:
                 self.mode.cannot_tell(Gap(step.number, None, "the recording was interrupted here"))
@@ -97,10 +97,10 @@ class Turns:
 
     def wake(self) -> None:
         """Wakes those who need wait no longer. Called with the session's lock held."""
-        for number, alarm in list(self._alarms.items()):
+        for number, waiter in list(self._waiters.items()):
             if not self.mode.order.holds(number):
-                alarm.ring()
+                waiter.ring()
 
     def wake_all(self) -> None:
-        for alarm in list(self._alarms.values()):
-            alarm.ring()
+        for waiter in list(self._waiters.values()):
+            waiter.ring()

@@ -88,13 +88,13 @@ class Session:
         self.announced = last_waits(past) if past else []
         """The requests of which people have been told."""
         self.files: Files | None = None
-        self.relocation: PathMapping | None = None
+        self.path_mapping: PathMapping | None = None
         self.arrival: RollbackGate | None = None
 
         self.readings = Readings(mode.recording.readings if isinstance(mode, ReplayMode) else ())
         self.redactor = redactor or redactor_for(settings)
         if isinstance(mode, ReplayMode):
-            mode.history.reveal = self.redactor.revealed
+            mode.matcher.reveal = self.redactor.revealed
         self.encoder = ArgumentEncoder()
         self._strands = DeltaBases()
         self.tasks: dict[object, str] = {}
@@ -161,9 +161,11 @@ class Session:
 
     def note_fatal(self, error: BaseException | None) -> None:
         """Notes the error that ends the run, and the steps whose errors led to it."""
-        findings = self.mode.findings
-        if isinstance(error, Exception | SystemExit) and not findings.stopped:
-            findings.agent_error = self.redactor.text("".join(format_exception_only(error)).strip())
+        diagnostics = self.mode.diagnostics
+        if isinstance(error, Exception | SystemExit) and not diagnostics.stopped:
+            diagnostics.agent_error = self.redactor.text(
+                "".join(format_exception_only(error)).strip()
+            )
         chain = [error]
         for link in chain:
             causes = (link.__cause__, link.__context__) if link else ()
@@ -180,8 +182,8 @@ class Session:
             return load(self.store, self.id)
 
     def admit(self, rope: Rope, holes: tuple[UnserializableField, ...], part: str) -> Value:
-        if self.relocation:
-            rope = Rope([self.relocation.to_original(bytes(rope))])
+        if self.path_mapping:
+            rope = Rope([self.path_mapping.to_original(bytes(rope))])
         rope, state = self.redactor.rope(rope, part)
         return self._strands.admit(rope, holes, state)
 
@@ -191,7 +193,7 @@ class Session:
             data, left = self.redactor.refilled(data)
             if left and self.is_live:
                 self.refuse(Gap(step or None, part, lost(left[0])))
-            self.mode.findings.placeholders += [step] * bool(left)
+            self.mode.diagnostics.placeholders += [step] * bool(left)
         return data
 
     def function(self, reference: str) -> Callable[..., Any]:
@@ -208,7 +210,7 @@ class Session:
 
     @property
     def is_to_pause(self) -> bool:
-        return self.scribe.is_asked_to_pause or self.mode.findings.is_paused
+        return self.scribe.is_asked_to_pause or self.mode.diagnostics.is_paused
 
     @property
     def latest(self) -> int:
@@ -234,7 +236,7 @@ class Session:
 
     def note_gap(self, gap: Gap) -> None:
         with self.lock:
-            noted = self.mode.findings.uncaptured
+            noted = self.mode.diagnostics.uncaptured
             if gap not in noted and sum(other.kind == gap.kind for other in noted) < _MAX_GAPS:
                 noted.append(gap)
                 self.note("gaps", msgspec.to_builtins(gap))
@@ -254,22 +256,22 @@ class Session:
 
     def fail(self, error: Error) -> NoReturn:
         with self.lock:
-            findings = self.mode.findings
-            findings.failure = findings.failure or (error.message, error.hint)
+            diagnostics = self.mode.diagnostics
+            diagnostics.failure = diagnostics.failure or (error.message, error.hint)
             self.mode.halt(error.message)
         self.stop()
 
     def require_going(self) -> None:
-        if self.mode.findings.stopped or self.is_closed or self.awaited:
+        if self.mode.diagnostics.stopped or self.is_closed or self.awaited:
             self.stop()
 
     def stop(self) -> NoReturn:
         if self.turns:
             self.turns.wake_all()
-        if self.on_stop and self.mode.findings.stopped:
+        if self.on_stop and self.mode.diagnostics.stopped:
             on_stop, self.on_stop = self.on_stop, None
             on_stop()
-        raise Stop(self.mode.findings.stopped or "the run is over")
+        raise Stop(self.mode.diagnostics.stopped or "the run is over")
 
     def finish(self) -> RunDiagnostics:
         """Takes no more steps, and puts what is still open on disk."""
@@ -278,7 +280,7 @@ class Session:
                 self._wind_up()
                 with suppress(Stop):
                     self.commit()
-            return self.mode.findings
+            return self.mode.diagnostics
 
     def close(self, outcome: dict[str, Any], status: str, sources: dict[str, Any]) -> None:
         run_sync(self.close_in(SYNC, outcome, status, sources))
@@ -300,7 +302,7 @@ class Session:
             async with self.settling.queue("in"):
                 pass
         with self.lock:
-            ending = Ending(self.mode.findings, outcome, status, sources, self.tick())
+            ending = Ending(self.mode.diagnostics, outcome, status, sources, self.tick())
             self.scribe.write_last(*ending.entry(self.settings, self.redactor))
         if self.is_written:
             await self.scribe.save_and_let_go(io)
@@ -316,7 +318,7 @@ class Session:
                 hook(self)
         if self.arrival:
             self.arrival.at_the_end()
-        for wait in self.mode.findings.waits:
+        for wait in self.mode.diagnostics.waits:
             self.mode.halt(str(wait))
         self.mode.conclude()
         with suppress(Stop):

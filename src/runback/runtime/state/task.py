@@ -33,11 +33,11 @@ class Scope:
     """The path by which this task was started, with a dot for each generation."""
     lineage: frozenset[object] = frozenset()
     """Tokens for this task and for those that started it."""
-    watchers: tuple[EffectTracker, ...] = ()
+    trackers: tuple[EffectTracker, ...] = ()
     _spawned: dict[int, Iterator[int]] = field(default_factory=dict)
 
     def inside(self, step: Crossing) -> Scope:
-        return Scope(self.session, step, self.task, self.lineage, self.watchers)
+        return Scope(self.session, step, self.task, self.lineage, self.trackers)
 
     def spawn(self, token: object, work: object) -> Scope:
         """The scope of a new task, which counts as running until its token is discarded. Tasks
@@ -51,7 +51,7 @@ class Scope:
         running = self.session.tasks
         running[token] = label
         lineage = frozenset(task for task in (*self.lineage, token) if task in running)
-        return Scope(self.session, self.step, label, lineage, self.watchers)
+        return Scope(self.session, self.step, label, lineage, self.trackers)
 
     @property
     def recorded_step(self) -> int | None:

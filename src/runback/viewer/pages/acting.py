@@ -65,7 +65,7 @@ def decide(name: str, number: int) -> Response:
     run, form = find_run(name), request.form
     require_code(run._recording, "decided on")
     step, by = find_step(run, number), form.get("by", "").strip()
-    settlements = approvals.settlements_of(step._receipt)
+    settlements = approvals.settlements_of(step._record)
     if settlements and form.get("settlements") not in (None, str(len(settlements))):
         problem = f"Since that page was loaded, step {number} was settled as {settlements[-1]}."
         raise Error(problem, "Load the page again.")

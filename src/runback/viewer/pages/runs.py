@@ -60,7 +60,7 @@ def timeline_page(run: Run, step: Step | None, **given: Any) -> str:
         given["neighbours"] = [
             rows[n].step if 0 <= n < len(rows) else None for n in (place - 1, place + 1)
         ]
-        given["is_on_path"] = any(each.number == step.number for each in recording.receipts)
+        given["is_on_path"] = any(each.number == step.number for each in recording.records)
     asked = [pending(recording, wait) for wait in waiting_in(recording, run.status)]
     requests = {each.step: each for each in (*leftovers.requests_of(recording), *asked)}
     shown = [each for each in requests.values() if step is None or each.step == step.number]
@@ -91,7 +91,7 @@ def fork_form(name: str, number: int) -> str:
 @pages.get(f"/steps/<int:number>/<any({', '.join(PARTS)}):part>")
 def value(name: str, number: int, part: str) -> Response:
     run = find_run(name)
-    if (ref := ref_of(find_step(run, number)._receipt, part)) is None:
+    if (ref := ref_of(find_step(run, number)._record, part)) is None:
         raise Missing(f"Step {number} has no {part}.")
     return download(run._recording.read(ref), f"{run.id}-{number}-{part}.json", "application/json")
 

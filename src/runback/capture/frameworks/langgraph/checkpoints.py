@@ -68,7 +68,7 @@ def _put_checkpoint(put: Callable[..., None], loop: Any, metadata: Any) -> None:
         if name == "loop":
             nodes = sorted({task.name.strip("_") for task in loop.tasks.values()})
             name = f"after {', '.join(nodes)}"
-        if not scope.session.mode.findings.stopped:
+        if not scope.session.mode.diagnostics.stopped:
             threads.marked.add(loop.checkpoint["id"])
         mark(scope, _Checkpoint(name, loop.checkpoint_config, loop.checkpoint, metadata))
     return None
@@ -190,7 +190,7 @@ async def _check_thread(use: _Use, config: Any, loaded: Any) -> None:
 def _is_catching_up(scope: Scope) -> bool:
     session = scope.session
     with session.lock:
-        return session.turns is not None and session.turns.mode.owed() is not None
+        return session.turns is not None and session.turns.mode.next_expected() is not None
 
 
 async def _claim(use: _Use, thread: str, checkpoint: str) -> None:
@@ -214,7 +214,7 @@ async def _put(use: _Use) -> Any:
     use.threads.own.add(checkpoint["id"])
     use.threads.advanced.add(address(config)[:2])
     if use.threads.is_live:
-        if use.scope.session.mode.findings.mismatch:
+        if use.scope.session.mode.diagnostics.mismatch:
             # A resume that has drifted leaves the thread alone as its graph winds up.
             return config
         await _claim(use, address(config)[0], checkpoint["id"])

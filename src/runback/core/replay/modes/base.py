@@ -98,10 +98,10 @@ class Mode:
     """The step that holds the next one, where the agent itself is inside none."""
 
     def __init__(self, run: str, steps: int = 0) -> None:
-        self.findings = RunDiagnostics()
+        self.diagnostics = RunDiagnostics()
         self._run = run
         self._count = steps
-        self.doubts: dict[str, list[int]] = {}
+        self.unresolved_effects: dict[str, list[int]] = {}
         """For each tool, the effects that its next calls might repeat. Those need a person."""
         self.policy = Policy()
         self.voided: list[StepRecord] = []
@@ -126,18 +126,21 @@ class Mode:
         return self._run
 
     def decide(self, request: StepRequest) -> Decision:
-        return self._carry_out(self.rule_on(request), request, self.next_number())
+        return self._carry_out(self.evaluate(request), request, self.next_number())
 
     def use_approval(self, name: str) -> None:
         """It also answers for one effect in doubt."""
-        del self.doubts.get(name, [])[:1]
+        del self.unresolved_effects.get(name, [])[:1]
 
-    def rule_on(self, request: StepRequest) -> PolicyDecision:
-        ruling, doubts = self.policy.rule_on(request), self.doubts.get(request.name)
+    def evaluate(self, request: StepRequest) -> PolicyDecision:
+        ruling, unresolved_effects = (
+            self.policy.evaluate(request),
+            self.unresolved_effects.get(request.name),
+        )
         may_act = (request.effect or request.is_gate) and not request.is_past_gate
         may_repeat = may_act and not (request.is_part or request.kind == "undo")
-        if doubts and may_repeat and not ruling.refuses:
-            doubt = f"may repeat step {doubts[0]}, which could not be undone"
+        if unresolved_effects and may_repeat and not ruling.refuses:
+            doubt = f"may repeat step {unresolved_effects[0]}, which could not be undone"
             return PolicyDecision(APPROVAL, ", and ".join(filter(None, (ruling.reason, doubt))))
         return ruling
 
@@ -153,11 +156,11 @@ class Mode:
         return self._count
 
     def halt(self, reason: str) -> Decision:
-        self.findings.stopped = self.findings.stopped or reason
+        self.diagnostics.stopped = self.diagnostics.stopped or reason
         return STOP
 
     def cannot_tell(self, gap: Gap) -> Decision:
-        self.findings.gaps.append(gap)
+        self.diagnostics.gaps.append(gap)
         return self.halt(str(gap))
 
     def conclude(self) -> None:
@@ -173,18 +176,18 @@ class ReplayMode(Mode):
     def __init__(self, recording: Recording, settings: Settings) -> None:
         super().__init__(recording.id)
         self.recording = recording
-        self.history = StepMatcher(recording, settings.volatile)
+        self.matcher = StepMatcher(recording, settings.volatile)
         starts = recording.opening.started, *(life.started for life in recording.timeline.lives)
-        self.order = ReplayOrder(recording.receipts, starts)
+        self.order = ReplayOrder(recording.records, starts)
         self._setup: dict[int, StepRecord] = {}
         self.jump: CheckpointSkip | None = None
         """Where `restore()` is to take the agent."""
-        self._excuse(s for s in recording.receipts if s.number in recording.timeline.optional)
+        self._mark_optional(s for s in recording.records if s.number in recording.timeline.optional)
         # A resumed agent met this retry where the failure had been, not where it is written.
         void = {step.number for step in recording.every_step if step.is_void}
-        self.order.waive(step for step in recording.receipts if step.retry_of in void)
+        self.order.skip_ordering(step for step in recording.records if step.retry_of in void)
         self._latest = 0
-        self._retries = {step.retry_of: step for step in recording.receipts if step.retry_of}
+        self._retries = {step.retry_of: step for step in recording.records if step.retry_of}
         self._due_retries: list[StepRecord] = []
         self._overtaking: tuple[StepRecord, StepRecord] | None = None
 
@@ -192,49 +195,49 @@ class ReplayMode(Mode):
         return self.recording.owner_of(number or self._latest)
 
     def epoch(self, number: int | None = None) -> int:
-        following = None if number else next(self.history.unclaimed(), None)
+        following = None if number else next(self.matcher.unclaimed(), None)
         return self.recording.timeline.epoch(number or (following.number if following else 1 << 62))
 
     def prepare(self, jump: CheckpointSkip) -> None:
         self.jump = jump
-        self.order.waive(jump.skipped)
+        self.order.skip_ordering(jump.skipped)
 
     def take_jump(self) -> None:
         jump, self.jump = self.jump, None
         assert jump
-        self._excuse(spared := [*jump.pending, *jump.setup])
+        self._mark_optional(spared := [*jump.pending, *jump.setup])
         self._setup = {step.number: step for step in jump.setup if step not in jump.pending}
         numbers = {step.number for step in spared}
         for step in jump.skipped:
             if step.number not in numbers:
-                self.history.claim(step)
+                self.matcher.claim(step)
         # The agent will not see a skipped answer, so no step can be inferred for its calls.
         skipped = {step.number for step in jump.skipped} - numbers
-        self._excuse(s for s in self.recording.receipts if s.facts.get("asked_in") in skipped)
-        self.findings.started_from = jump.checkpoint.number
+        self._mark_optional(s for s in self.recording.records if s.facts.get("asked_in") in skipped)
+        self.diagnostics.started_from = jump.checkpoint.number
 
     def _find(self, request: StepRequest) -> StepRecord | None:
-        step = self.history.find(request)
+        step = self.matcher.find(request)
         if (
             self._setup
             and request.kind != "checkpoint"
             and not (step and step.number in self._setup)
         ):
             while self._setup:
-                self.history.claim(self._setup.popitem()[1])
+                self.matcher.claim(self._setup.popitem()[1])
         return step
 
-    def _excuse(self, steps: Iterable[StepRecord]) -> None:
+    def _mark_optional(self, steps: Iterable[StepRecord]) -> None:
         for step in steps:
-            self.history.excuse(step)
-            self.order.waive([step])
+            self.matcher.mark_optional(step)
+            self.order.skip_ordering([step])
 
     def decide(self, request: StepRequest) -> Decision:
         step = self._find(request)
         if step is None:
             return self.reject(request)
         # Data that the agent loaded from a file since changed says nothing about its code.
-        is_comparable = "parallel" not in step.facts and not self.findings.changed_reads
+        is_comparable = "parallel" not in step.facts and not self.diagnostics.changed_reads
         if is_comparable and found_tools.has_other_memory(step, request.memory):
             # Only running the tool shows whether that makes a difference.
             request = msgspec.structs.replace(request, must_run=True)
@@ -243,7 +246,7 @@ class ReplayMode(Mode):
     @property
     def is_on_course(self) -> bool:
         """Whether everything so far has gone as it did in the recording."""
-        return not (self.findings.stopped or self.findings.mismatch)
+        return not (self.diagnostics.stopped or self.diagnostics.mismatch)
 
     def hold(self, step: StepRecord, task: str, alone: bool) -> float | None:
         """Seconds to wait for progress before this step's answer is released; None to release it.
@@ -269,15 +272,15 @@ class ReplayMode(Mode):
 
     def is_retry_due(self, task: str, alone: bool) -> bool:
         """Whether this task's next step, in the recording, repeats one that has just failed."""
-        due = self._due_retries = [s for s in self._due_retries if not self.history.is_claimed(s)]
-        own = (step for step in self.history.unclaimed() if alone or step.task == task)
+        due = self._due_retries = [s for s in self._due_retries if not self.matcher.is_claimed(s)]
+        own = (step for step in self.matcher.unclaimed() if alone or step.task == task)
         return bool(due) and next(own, None) in due
 
     def cancellation(self, step: StepRecord) -> float | None:
         """Seconds to wait for the agent to cancel a step, as it did in the recording. None if it
         was not the agent that did, but whatever cut the run short."""
         ended = step.ended or step.started
-        went_on = any(other.started > ended for other in self.recording.receipts)
+        went_on = any(other.started > ended for other in self.recording.records)
         if went_on or self.recording.is_complete:
             return GRACE + 2 * (ended - step.started) / 1e6
         return None
@@ -295,19 +298,19 @@ class ReplayMode(Mode):
             and is_known
             and (found := first_difference(expected, got))
         ):
-            self.drift(self.history.changed(step, found))
+            self.drift(self.matcher.changed(step, found))
 
     def drift(self, mismatch: Mismatch) -> Decision:
-        self.findings.mismatch = self.findings.mismatch or mismatch
-        return self.halt(str(self.findings.mismatch))
+        self.diagnostics.mismatch = self.diagnostics.mismatch or mismatch
+        return self.halt(str(self.diagnostics.mismatch))
 
     def conclude(self) -> None:
-        if not self.findings.stopped and (step := self.owed()):
-            self.findings.mismatch = self.findings.mismatch or self.history.missing(step)
+        if not self.diagnostics.stopped and (step := self.next_expected()):
+            self.diagnostics.mismatch = self.diagnostics.mismatch or self.matcher.missing(step)
 
-    def owed(self) -> StepRecord | None:
+    def next_expected(self) -> StepRecord | None:
         """The first step that the agent has yet to take again."""
-        return next(self.history.unclaimed(), None)
+        return next(self.matcher.unclaimed(), None)
 
     def _enters(self, step: StepRecord, request: StepRequest) -> bool:
         """Whether the body runs again. Never that of an effect, even one marked so only since,
@@ -317,9 +320,9 @@ class ReplayMode(Mode):
         if request.must_run and not self.is_live and found_tools.has_finished(step):
             return not reaches_out(step)
         if request.is_unlabelled and found_tools.has_finished(step):
-            has_model = any(below.kind == "model" for below in self.history.descendants(step))
+            has_model = any(below.kind == "model" for below in self.matcher.descendants(step))
             return has_model and step.origin != "override" and not reaches_out(step)
-        return not request.effect and self.history.is_sub_agent(step)
+        return not request.effect and self.matcher.is_sub_agent(step)
 
     def _repeat(self, step: StepRecord, request: StepRequest) -> Decision:
         enter = self._enters(step, request)
@@ -327,7 +330,7 @@ class ReplayMode(Mode):
         if request.is_inferred and not step.is_replaced:
             # The agent's code has given the result again, and the model's request will show it.
             return Decision(Action.SERVE, step.number, step, is_new=False)
-        self.findings.gaps += gaps_of(step, with_answer=enter and not found_tools.is_found(step))
+        self.diagnostics.gaps += gaps_of(step, with_answer=enter and not found_tools.is_found(step))
         if enter:
             return Decision(Action.RUN, step.number, step, is_new=False, facts=approvals.kept(step))
         if obstacle := obstacle_to_serving(step):
@@ -335,26 +338,26 @@ class ReplayMode(Mode):
         return Decision(Action.SERVE, step.number, step, is_new=False)
 
     def _claim(self, step: StepRecord, *, enter: bool) -> None:
-        skipped = [] if enter else list(self.history.descendants(step))
+        skipped = [] if enter else list(self.matcher.descendants(step))
         for claimed in (step, *skipped):
-            self.history.claim(claimed)
+            self.matcher.claim(claimed)
         self.order.begin(step)
-        self.order.waive(skipped)
-        self.findings.matched += 1 + len(skipped)
+        self.order.skip_ordering(skipped)
+        self.diagnostics.matched += 1 + len(skipped)
         self._latest = max(self._latest, step.number, *(below.number for below in skipped))
-        if self._overtaking and self._overtaking[0] is step and not self.findings.stopped:
-            self.findings.mismatch = self._reordered(*self._overtaking)
+        if self._overtaking and self._overtaking[0] is step and not self.diagnostics.stopped:
+            self.diagnostics.mismatch = self._reordered(*self._overtaking)
 
     def reject(self, request: StepRequest) -> Decision:
         if self._overtaking and self._repeats_overtaker(request, *self._overtaking):
-            self.findings.mismatch = self._changed_into(*self._overtaking)
-        mismatch = self.history.explain(request)
+            self.diagnostics.mismatch = self._changed_into(*self._overtaking)
+        mismatch = self.matcher.explain(request)
         if mismatch.expected is None and mismatch.reason == "extra" and self._was_cut_short():
             return self.cannot_tell(Gap(mismatch.step, None, "the recording ends before this step"))
         return self.drift(mismatch)
 
     def _was_cut_short(self) -> bool:
-        return not self.recording.is_complete and not self.findings.mismatch
+        return not self.recording.is_complete and not self.diagnostics.mismatch
 
     def _overtaken(self, event: Event, by: StepRecord) -> None:
         """The run has drifted, but only what follows can tell a step that is missing from one that
@@ -365,30 +368,30 @@ class ReplayMode(Mode):
         elif is_same_call(late, by) and not self._are_neighbours(late, by):
             mismatch = self._changed_into(late, by)
         else:
-            mismatch = self.history.missing(late, self.history.summary(by))
-        if not self.findings.mismatch:
-            self.findings.mismatch, self._overtaking = mismatch, (late, by)
-        self.order.waive(self.recording.receipts)
+            mismatch = self.matcher.missing(late, self.matcher.summary(by))
+        if not self.diagnostics.mismatch:
+            self.diagnostics.mismatch, self._overtaking = mismatch, (late, by)
+        self.order.skip_ordering(self.recording.records)
 
     def _are_neighbours(self, late: StepRecord, by: StepRecord) -> bool:
         return all(
             is_same_call(step, late)
-            for step in self.history.unclaimed()
+            for step in self.matcher.unclaimed()
             if step.parent == late.parent and step.number < by.number
         )
 
     def _repeats_overtaker(self, request: StepRequest, late: StepRecord, by: StepRecord) -> bool:
         return (
-            not self.history.is_claimed(late)
+            not self.matcher.is_claimed(late)
             and is_same_call(late, request)
             and by.request.digest == request.input.ref.digest
         )
 
     def _changed_into(self, step: StepRecord, other: StepRecord) -> Mismatch:
-        return self.history.changed(step, self.history.between(step.request, other.request))
+        return self.matcher.changed(step, self.matcher.between(step.request, other.request))
 
     def _reordered(self, late: StepRecord, by: StepRecord) -> Mismatch:
-        missing = self.history.missing(late, self.history.summary(by))
+        missing = self.matcher.missing(late, self.matcher.summary(by))
         return msgspec.structs.replace(missing, reason="reordered")
 
 

@@ -46,7 +46,7 @@ class ForkMode(ReplayMode):
         self.sandbox = Sandbox()
         self._run, self._settings = run, settings
         self._count = change.at - 1
-        self._position = next(step for step in recording.receipts if step.number == change.at)
+        self._position = next(step for step in recording.records if step.number == change.at)
         self._around = {step.number for step in steps_around(recording, change.at)}
         self._answer = answer_at_position(recording, change)
         self._own = change.parts().keys()
@@ -67,7 +67,7 @@ class ForkMode(ReplayMode):
 
     @property
     def is_frozen(self) -> bool:  # type: ignore[override]
-        return not self._has_branched and self.owed() is not None
+        return not self._has_branched and self.next_expected() is not None
 
     @property
     def allows_effects(self) -> bool:  # type: ignore[override]
@@ -88,11 +88,15 @@ class ForkMode(ReplayMode):
             if self._is_shared(step):
                 return decision._replace(is_new=False)
             return self._marked(decision._replace(is_new=True), request)
-        owed = self.owed()
-        if self.findings.mismatch or (owed and not step and not self._has_branched):
+        next_expected = self.next_expected()
+        if self.diagnostics.mismatch or (next_expected and not step and not self._has_branched):
             return self.reject(request)
-        if owed and step and (owed.parent, owed.task) == (step.parent, step.task):
-            return self.drift(self.history.missing(owed, self.history.summary(request)))
+        if (
+            next_expected
+            and step
+            and (next_expected.parent, next_expected.task) == (step.parent, step.task)
+        ):
+            return self.drift(self.matcher.missing(next_expected, self.matcher.summary(request)))
         number = self.next_number()
         self.sandbox.catch_up()
         if self._is_about_own_process(request):
@@ -127,7 +131,7 @@ class ForkMode(ReplayMode):
     def copies(self, served: StepRecord, tick: Callable[[], int]) -> Iterator[StepRecord]:
         """The steps that serving this one skips, which are part of the fork's story too."""
         numbers = self._renumbered
-        for child in sorted(self.history.descendants(served), key=lambda step: step.number):
+        for child in sorted(self.matcher.descendants(served), key=lambda step: step.number):
             if child.number >= self.change.at:
                 numbers[child.number] = self.next_number()
                 yield replace(
@@ -148,8 +152,8 @@ class ForkMode(ReplayMode):
         """Whether the step was over before the position, so that no change can reach it."""
         return step.ended is not None and step.ended < self._position.started
 
-    def owed(self) -> StepRecord | None:
-        step = super().owed()
+    def next_expected(self) -> StepRecord | None:
+        step = super().next_expected()
         return step if step and step.number < self.change.at else None
 
     def _overtaken(self, event: Event, by: StepRecord) -> None:
@@ -162,9 +166,9 @@ class ForkMode(ReplayMode):
         """From the position on, the recorded order no longer says anything."""
         if not self._has_diverged:
             self._has_diverged = True
-            for step in self.recording.receipts:
+            for step in self.recording.records:
                 if step.number >= self.change.at:
-                    self.order.waive([step])
+                    self.order.skip_ordering([step])
                 elif not self._is_shared(step):
                     self.order.end(step)
 
@@ -185,7 +189,7 @@ class ForkMode(ReplayMode):
             return Decision(Action.SIMULATE if request.can_simulate else Action.RUN, number)
         if "policy" in self._own and (decision := self._judged_anew(request, step, number)):
             return decision
-        if not step and self.policy.rule_on(request).refuses:
+        if not step and self.policy.evaluate(request).refuses:
             self._diverge()
             return self._live(request, number)
         if f"tool {request.name}" in self._own and request.can_replace:
@@ -206,7 +210,7 @@ class ForkMode(ReplayMode):
         self, request: StepRequest, step: StepRecord | None, number: int
     ) -> Decision | None:
         """None if the other policy leads to what was recorded."""
-        now, then = self.policy.rule_on(request), step.facts.get("ruling") if step else None
+        now, then = self.policy.evaluate(request), step.facts.get("ruling") if step else None
         if request.is_question or request.is_inferred or not (then or self.policy.governs(request)):
             return None
         self._apply(["policy"], number)
@@ -238,9 +242,9 @@ class ForkMode(ReplayMode):
         ):
             return []
         # All of a sub-agent's steps are reached one by one.
-        is_leaf = request.is_of_the_world and not (step and self.history.is_sub_agent(step))
+        is_leaf = request.is_of_the_world and not (step and self.matcher.is_sub_agent(step))
         if is_unlabelled and step and self._can_contain(request):
-            is_leaf = may_only_read(step, list(self.history.descendants(step)))
+            is_leaf = may_only_read(step, list(self.matcher.descendants(step)))
         names = [
             name for name in change.refresh if name == request.name or (name == "*" and is_leaf)
         ]
@@ -286,7 +290,7 @@ class ForkMode(ReplayMode):
             self._claim(step, enter=False)
             return Decision(Action.SERVE, number, step)
         # A sub-agent that is asked something new may still make calls that the recording answers.
-        alike = step or next(self.history.like(request), None)
+        alike = step or next(self.matcher.like(request), None)
         is_new_effect = request.effect and self.change.allow_effects
         is_cleared = step or (self._may_run(request) and not is_new_effect)
         if alike and is_cleared and self._enters(alike, request):
@@ -308,7 +312,7 @@ class ForkMode(ReplayMode):
         differing = self.sandbox.files_that_differ(step, number)
         if not differing:
             return False
-        steps = [step, *self.history.descendants(step)]
+        steps = [step, *self.matcher.descendants(step)]
         if any(each.kind == "process" or "starts_process" in each.facts for each in steps):
             return True
         read = (self._files_read.get(each.number, set()) for each in steps)
@@ -327,7 +331,7 @@ class ForkMode(ReplayMode):
     def _may_run(self, request: StepRequest) -> bool:
         if request.is_inferred:
             return True
-        if self.policy.rule_on(request).decision != ALLOWED:
+        if self.policy.evaluate(request).decision != ALLOWED:
             return False
         if not request.effect or self._may_act(request):
             return True
@@ -338,7 +342,7 @@ class ForkMode(ReplayMode):
 
     def _live(self, request: StepRequest, number: int) -> Decision:
         """A fork cannot wait for a person, and what one approved in another run does not count."""
-        ruling, may_act = self.policy.rule_on(request), self.change.allow_effects
+        ruling, may_act = self.policy.evaluate(request), self.change.allow_effects
         facts, change = approvals.facts_of(ruling), self.change
         is_replaced = request.name in change.tools and request.can_replace and not ruling.refuses
         if is_replaced and change.is_in_force(f"tool {request.name}", number):
@@ -389,17 +393,17 @@ class ForkMode(ReplayMode):
             self._stop_at(number, request.name, cause, is_unlabelled=request.is_unlabelled)
 
     def _stop_at(self, number: int, name: str, cause: str, *, is_unlabelled: bool) -> None:
-        if number in self.findings.withheld:
+        if number in self.diagnostics.withheld:
             return
-        self.findings.withheld.append(number)
+        self.diagnostics.withheld.append(number)
         why = Withholding(cause)
         if is_unlabelled:
             why = withholding.of_unlabelled(name, cause, self._settings)
-        self.findings.why_withheld[number] = why
+        self.diagnostics.why_withheld[number] = why
         self.halt(f"{name} was withheld at step {number}")
 
     def _withhold(self, request: StepRequest, number: int) -> Decision:
-        self.findings.withheld.append(number)
+        self.diagnostics.withheld.append(number)
         what = "the effect " * request.effect + request.name
         self.halt(f"{what} was withheld at step {number}")
         return Decision(Action.WITHHOLD, number)
@@ -415,7 +419,7 @@ class ForkMode(ReplayMode):
         if super()._enters(step, request):
             return True
         change = self.change
-        later = [below for below in self.history.descendants(step) if below.number >= change.at]
+        later = [below for below in self.matcher.descendants(step) if below.number >= change.at]
         numbers = (*change.swaps, *(change.only or ()))
         holds_aim = any(
             below.name in change.refresh
@@ -442,7 +446,7 @@ class ForkMode(ReplayMode):
 
     def _apply(self, labels: list[str], number: int) -> None:
         for label in labels:
-            self.findings.applied.setdefault(label, []).append(number)
+            self.diagnostics.applied.setdefault(label, []).append(number)
 
 
 def _fitted(edit: ModelEdit, request: StepRequest) -> tuple[ModelEdit | None, list[str]]:

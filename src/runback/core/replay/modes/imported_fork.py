@@ -25,10 +25,10 @@ class ImportedForkMode(ForkMode):
         self.why_not = ""
         """What to say of the next request if it is withheld."""
         self.around = self._shared_around(self._position)
-        self.order.waive(recording.receipts)
-        for step in recording.receipts:
+        self.order.skip_ordering(recording.records)
+        for step in recording.records:
             if step.number < change.at:
-                self.history.claim(step)
+                self.matcher.claim(step)
 
     def _find(self, request: StepRequest) -> StepRecord | None:
         step, self.offered = self.offered, None
@@ -44,7 +44,7 @@ class ImportedForkMode(ForkMode):
         return False
 
     def _live(self, request: StepRequest, number: int) -> Decision:
-        ruling = self.policy.rule_on(request)
+        ruling = self.policy.evaluate(request)
         is_replaced = request.name in self.change.tools and request.can_replace
         if request.kind == "model" or ruling.refuses or is_replaced:
             return super()._live(request, number)

@@ -28,7 +28,7 @@ class LiveReplayMode(ReplayMode):
 
     def decide(self, request: StepRequest) -> Decision:
         if request.parent is None:
-            if not (request.effect or self.policy.rule_on(request).reason):
+            if not (request.effect or self.policy.evaluate(request).reason):
                 return Decision(Action.RUN, is_new=False)
             reason = f"a read now calls {request.name}, which a live replay may not perform"
             return self.cannot_tell(Gap(None, None, reason))
@@ -39,13 +39,13 @@ class LiveReplayMode(ReplayMode):
         if step.effect or step.origin in ("override", "simulated") or step.status == "denied":
             return decision
         is_whole = step.status != "cancelled" and step.facts.get("ending") != "abandoned"
-        why = self.policy.rule_on(request).reason
+        why = self.policy.evaluate(request).reason
         if approvals.is_edited(step):
             why = "was edited by a person"
-        if not is_whole or any(map(ledger.may_have_acted, self.history.descendants(step))):
+        if not is_whole or any(map(ledger.may_have_acted, self.matcher.descendants(step))):
             why = "holds an effect" if is_whole else "has no whole answer to compare"
         if why:
-            self.findings.gaps.append(Gap(step.number, None, f"not asked again, as it {why}"))
+            self.diagnostics.gaps.append(Gap(step.number, None, f"not asked again, as it {why}"))
             return decision
         return decision._replace(action=Action.PROBE)
 
@@ -54,18 +54,18 @@ class LiveReplayMode(ReplayMode):
         then = {name: self.recording.tree(ref) for name, ref in refs.items() if ref}
         if "http_status" in step.facts:
             then, today = _without_framing(then), _without_framing(today)
-        self.findings.probed.append(step.number)
+        self.diagnostics.probed.append(step.number)
         if ("error" in then) != ("error" in today):
             was, now = (side.get("error", side.get("output")) for side in (then, today))
-            self.findings.drifts.append(
+            self.diagnostics.drifts.append(
                 Mismatch(step.number, "world", "output", was, now, step.name)
             )
         elif found := first_difference(then, today, (), Volatile(step.name, self._volatile)):
             drift = Mismatch(step.number, "world", found.path, found.expected, found.got, step.name)
-            self.findings.drifts.append(drift)
+            self.diagnostics.drifts.append(drift)
         else:
             return
-        self.findings.today[step.number] = today
+        self.diagnostics.today[step.number] = today
 
 
 def _without_framing(answer: dict[str, Tree]) -> dict[str, Tree]:

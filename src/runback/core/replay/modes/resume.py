@@ -14,7 +14,7 @@ from runback.core.policy import approvals
 from runback.core.policy.rules import ALLOWED, APPROVAL, PolicyDecision
 from runback.core.replay.matcher import StepRequest
 from runback.core.replay.modes.base import ACTIONS, Action, Decision, Mode, ReplayMode, gaps_of
-from runback.core.replay.resume_plan import open_steps, prospect_of
+from runback.core.replay.resume_plan import open_steps, resume_plan_of
 from runback.core.settings import Settings
 
 
@@ -27,13 +27,13 @@ class ResumeMode(ReplayMode):
     ) -> None:
         self.has_consent = has_consent
         """Whether the user has agreed that code outside steps may act and read anew."""
-        self.prospect = prospect_of(recording)
-        recording = recording.resumed(self.prospect.at, self.prospect.cleanup)
-        self._open, self._fatal = open_steps(recording), self.prospect.fatal
-        steps = tuple(reopened(s) if s.number in self._open else s for s in recording.receipts)
-        super().__init__(replace(recording, receipts=steps), settings)
+        self.resume_plan = resume_plan_of(recording)
+        recording = recording.resumed(self.resume_plan.at, self.resume_plan.cleanup)
+        self._open, self._fatal = open_steps(recording), self.resume_plan.fatal
+        steps = tuple(reopened(s) if s.number in self._open else s for s in recording.records)
+        super().__init__(replace(recording, records=steps), settings)
         self._count = max(recording.timeline.steps, default=0)
-        self.doubts = ledger.doubts(recording.timeline)
+        self.unresolved_effects = ledger.unresolved_effects(recording.timeline)
         self._redone: set[int] = set()
         """Steps whose body runs anew, and so need not do again what it did."""
         self.unfinished = Unfinished(recording, self._fatal)
@@ -42,14 +42,14 @@ class ResumeMode(ReplayMode):
 
     @property
     def met(self) -> int:
-        return self._latest if self.owed() else self._count
+        return self._latest if self.next_expected() else self._count
 
     def decide(self, request: StepRequest) -> Decision:
         step = self._find(request)
         if self._is_inside_finished_tool(request):
             # The tool only runs again for the agent's memory, so nothing in it may be live.
             return (
-                self._repeat(step, request) if step else self.drift(self.history.explain(request))
+                self._repeat(step, request) if step else self.drift(self.matcher.explain(request))
             )
         if step is None:
             # An effect is never free: it may be one of the history's, under a parent that changed.
@@ -57,7 +57,7 @@ class ResumeMode(ReplayMode):
             is_free = request.kind == "undo" or (
                 is_afresh and (request.is_part or not request.effect)
             )
-            if not is_free and self.owed():
+            if not is_free and self.next_expected():
                 return Decision(Action.QUEUE)
             return self.decide_anew(request)
         is_fatal = step.number in self._fatal
@@ -65,7 +65,7 @@ class ResumeMode(ReplayMode):
         if step.number in self._open or (is_fatal and is_entered):
             return self._take_up(step, request)
         if is_fatal and self._may_retry(step, request):
-            failed = [step, *self.history.descendants(step)]
+            failed = [step, *self.matcher.descendants(step)]
             self._drop(failed)
             self.voided += failed
             return self.decide_anew(request)._replace(retries=step)
@@ -91,20 +91,20 @@ class ResumeMode(ReplayMode):
             super().check(step, got)
 
     def release(self, step: StepRecord) -> None:
-        unmet = [s for s in self.history.descendants(step) if not self.history.is_claimed(s)]
+        unmet = [s for s in self.matcher.descendants(step) if not self.matcher.is_claimed(s)]
         if step.number in self._redone:
             self._drop(unmet)
             self.voided += [below for below in unmet if not below.effect]
-        elif unmet and not self.findings.stopped:
-            self.drift(self.history.missing(unmet[0]))
+        elif unmet and not self.diagnostics.stopped:
+            self.drift(self.matcher.missing(unmet[0]))
         super().release(step)
 
     def _take_up(self, step: StepRecord, request: StepRequest) -> Decision:
         """For a step that was begun and has no answer to serve."""
-        below = list(self.history.descendants(step))
+        below = list(self.matcher.descendants(step))
         was_held_inside = self.recording.timeline.steps[step.number].status == "waiting"
         self._claim(step, enter=True)
-        if step.kind == "model" and any(_follows(s, step) for s in self.history.unclaimed()):
+        if step.kind == "model" and any(_follows(s, step) for s in self.matcher.unclaimed()):
             reason = "this answer was cut off after the agent had acted on a part of it"
             lacking = gaps_of(self.recording.timeline.steps[step.number])
             return self.cannot_tell(lacking[-1] if lacking else Gap(step.number, None, reason))
@@ -116,7 +116,7 @@ class ResumeMode(ReplayMode):
             return Decision(ACTIONS[refusal.decision], step.number, step, facts=kept)
         if was_held_inside or self._enters(step, request):
             return Decision(Action.ENTER, step.number, step, facts=kept)
-        action, ruling = _remedy(step, request), self.policy.rule_on(request)
+        action, ruling = _remedy(step, request), self.policy.evaluate(request)
         is_cleared = ruling.decision == ALLOWED or (
             ruling.needs_a_person and "approved_by" in step.facts
         )
@@ -137,7 +137,7 @@ class ResumeMode(ReplayMode):
 
     def _take_up_request(self, step: StepRecord, request: StepRequest) -> Decision:
         """A request outlives the policy that made it: only a person lets the step run."""
-        ruling, kept = self.rule_on(request), approvals.kept(step)
+        ruling, kept = self.evaluate(request), approvals.kept(step)
         lapse = approvals.lapse(step, self.policy.version, request.time)
         if lapse and not ruling.refuses:
             ruling = PolicyDecision(
@@ -152,13 +152,13 @@ class ResumeMode(ReplayMode):
 
     def _may_retry(self, step: StepRecord, request: StepRequest) -> bool:
         """The error that ended the run may have been a passing one."""
-        holds_effects = any(map(ledger.may_have_acted, self.history.descendants(step)))
+        holds_effects = any(map(ledger.may_have_acted, self.matcher.descendants(step)))
         return not holds_effects and _remedy(step, replace(request, can_settle=False)) is Action.RUN
 
     def _drop(self, steps: list[StepRecord]) -> None:
         for step in steps:
-            self.history.claim(step)
-        self.order.waive(steps)
+            self.matcher.claim(step)
+        self.order.skip_ordering(steps)
 
 
 def _remedy(step: StepRecord, request: StepRequest) -> Action:

@@ -19,11 +19,11 @@ class RollbackMode(ReplayMode):
         self.wanted = set(wanted)
 
     def decide(self, request: StepRequest) -> Decision:
-        step = self.history.find(request)
+        step = self.matcher.find(request)
         if step is None:
             return Decision(Action.ARRIVE, is_new=False)
         enter = self._enters(step, request)
-        inside = () if enter else self.history.descendants(step)
+        inside = () if enter else self.matcher.descendants(step)
         self.wanted -= {met.number for met in (step, *inside)}
         is_dead_end = step.status == "cancelled" or obstacle_to_serving(step) is not None
         if not self.wanted or (is_dead_end and not enter):

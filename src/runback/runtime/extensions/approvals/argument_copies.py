@@ -38,7 +38,9 @@ def install() -> None:
 
 def _hand_out(step: Crossing) -> None:
     mode, call = step.session.mode, step.call
-    if mode.policy.may_hold(call.kind, call.name, call.scope) or mode.doubts.get(call.name):
+    if mode.policy.may_hold(call.kind, call.name, call.scope) or mode.unresolved_effects.get(
+        call.name
+    ):
         copies = _in_use[step] = _Copies()
         call.copy_arguments(copies.of)
 

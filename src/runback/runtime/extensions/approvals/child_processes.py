@@ -93,7 +93,7 @@ def _grant_of(here: Scope, *, is_for_worker: bool = False) -> str:
             modules.add(rule.function.partition(":")[0].partition(".")[0])
     # A tool's processes share its approval, so one of them may carry out that very tool.
     for step in here.step.lineage() if here.step else ():
-        if not {"approved_by", "approved_in"}.isdisjoint(step.receipt.facts):
+        if not {"approved_by", "approved_in"}.isdisjoint(step.record.facts):
             tools[step.call.name] = DEFAULTS.tool(step.call.name)
 
     main = getattr(sys.modules.get("__main__"), "__file__", None)

@@ -50,7 +50,7 @@ async def prompt(session: Session, wait: Wait, given: Any, io: Concurrency) -> R
     while not _terminal.acquire(blocking=False):
         if io.blocks_loop:
             return None
-        await io.alarm().wait(_BETWEEN_LOOKS)
+        await io.waiter().wait(_BETWEEN_LOOKS)
     try:
         _say(f"Run {session.id}, {wait}.", end="\n")
         if wait.needs == "answer":
@@ -84,7 +84,7 @@ async def _read_line(session: Session, label: str, io: Concurrency) -> str | Non
     while not line.endswith((b"\n", b"\r")):
         session.require_going()
         if not select.select([_INPUT], [], [], 0)[0]:
-            await io.alarm().wait(_BETWEEN_LOOKS)
+            await io.waiter().wait(_BETWEEN_LOOKS)
         elif byte := os.read(_INPUT, 1):
             line += byte
         else:
@@ -100,7 +100,7 @@ async def notify(session: Session, wait: Wait, io: Concurrency) -> None:
     try:
         with outside():
             request = pending(session.reread(), wait)
-            await io.consult(lambda: session.function(hook)(request))
+            await io.call_user_function(lambda: session.function(hook)(request))
     except Exception as problem:
         with suppress(Warning):
             warnings.warn(

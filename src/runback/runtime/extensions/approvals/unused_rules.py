@@ -27,10 +27,10 @@ def _note_tool(step: begin.Crossing) -> None:
 
 def _report(session: Session) -> None:
     mode = session.mode
-    if not session.is_live or mode.policy.version is None or mode.findings.stopped:
+    if not session.is_live or mode.policy.version is None or mode.diagnostics.stopped:
         return
     if session.turns:
-        mode.policy.known_tools.update(s.name for s in session.turns.mode.recording.receipts)
+        mode.policy.known_tools.update(s.name for s in session.turns.mode.recording.records)
     for name, rule in session.settings.tools.items():
         if rule.approval and not mode.policy.knows(name) and rule.function not in instrument.found:
             session.note(UNMATCHED, name)

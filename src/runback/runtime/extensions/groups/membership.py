@@ -145,7 +145,9 @@ def take(text: str | None) -> None:
     session, step = scope.session, scope.step
     if (token := Token.parse(text)) is None:
         raise Error(f"{text!r:.60} is not a token.", "Pass what current().give() returned.")
-    if step is None and (session.mode.findings.matched if session.turns else session.mode.latest):
+    if step is None and (
+        session.mode.diagnostics.matched if session.turns else session.mode.latest
+    ):
         raise Error(
             "A token is taken by the step that receives it, and this is inside no step.",
             "Call take() in the function that receives the message, marked with @runback.step, "

@@ -68,8 +68,8 @@ def hashes_of(data: dict[str, Any], session: Session) -> dict[str, str]:
     hashes = {}
     for path, value in data.items():
         exact = session.redactor.text(text_of(value)).encode(errors="backslashreplace")
-        if session.relocation:
-            exact = session.relocation.to_original(exact)
+        if session.path_mapping:
+            exact = session.path_mapping.to_original(exact)
         text = exact.decode(errors="replace")
         forms = dict.fromkeys((text, _BY_CHANCE.sub("", without_incidentals(text))))
         hashes[path] = " ".join(digest_of(form.encode())[1:5].hex() for form in forms)

@@ -58,7 +58,7 @@ def install() -> None:
 
 def _on_start(session: Session) -> None:
     if session.turns:
-        steps = session.turns.mode.recording.receipts
+        steps = session.turns.mode.recording.records
         _left_overs[session] = survivors.LeftOvers(steps, is_resume=session.is_live)
 
 
@@ -159,7 +159,7 @@ class StepMemory:
             self._identity.leave_out_changes()
         entries = found.without_connection_flags()
         if entries or found.unstored:
-            survivors.note(step.receipt, entries, snapshot)
+            survivors.note(step.record, entries, snapshot)
         return entries
 
     def restore(self, entries: list[Entry], result: Any) -> None:
@@ -178,7 +178,7 @@ class StepMemory:
         if not survivors.is_known(recorded) and not missing:
             survivors.note(recorded, entries, snapshot)
         if step.is_new:
-            survivors.note(step.receipt, entries, snapshot)
+            survivors.note(step.record, entries, snapshot)
 
     def doubt(self, cause: str) -> None:
         if self._step.recorded and not survivors.is_known(self._step.recorded):
@@ -299,7 +299,7 @@ def _check_settled(step: Crossing) -> None:
     """An interrupted call that was settled as done has a result, but no changes to memory."""
     if step.session.turns is None:
         return
-    for other in step.session.turns.mode.recording.receipts:
+    for other in step.session.turns.mode.recording.records:
         if other.name == step.call.name and _changes_memory(other):
             _stop_resume(step, "changes the agent's memory, and this call was settled without that")
             return

@@ -10,7 +10,7 @@ from runback.core.errors import NeedsConsent
 from runback.core.log.accesses import Access
 from runback.core.log.recording import Recording
 from runback.core.log.unfinished import Unfinished
-from runback.core.replay.resume_plan import prospect_of
+from runback.core.replay.resume_plan import resume_plan_of
 from runback.runtime.extensions.resume.repeated_work import database_stamp, list_some
 
 _ARCHIVE_NAME = re.compile(
@@ -24,8 +24,10 @@ _HEADER = 512
 
 def require_no_losses(recording: Recording, *, skips_steps: bool = False) -> None:
     """`skips_steps` says that the resume starts from a checkpoint."""
-    prospect = prospect_of(recording)
-    unfinished = Unfinished(recording.resumed(prospect.at, prospect.cleanup), prospect.fatal)
+    resume_plan = resume_plan_of(recording)
+    unfinished = Unfinished(
+        recording.resumed(resume_plan.at, resume_plan.cleanup), resume_plan.fatal
+    )
     losses = [*_lost_rows(unfinished, skips_steps), *_damaged_files(unfinished)]
     if losses:
         run = shlex.quote(recording.id)

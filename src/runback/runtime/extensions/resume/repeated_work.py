@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from runback.core.errors import NeedsConsent
 from runback.core.log.accesses import Access, Earlier
 from runback.core.log.recording import Recording
-from runback.core.replay.resume_plan import open_steps, prospect_of
+from runback.core.replay.resume_plan import open_steps, resume_plan_of
 from runback.runtime.base.clock import now
 
 _UNSURE = "?"
@@ -81,8 +81,8 @@ def _repeats(recording: Recording) -> Iterator[str]:
     for gap in recording.gaps:
         if gap.kind in ("network", "process"):
             yield _at(gap.path, gap.reason.removesuffix(" outside any step"))
-    prospect = prospect_of(recording)
-    resumed = recording.resumed(prospect.at, prospect.cleanup)
+    resume_plan = resume_plan_of(recording)
+    resumed = recording.resumed(resume_plan.at, resume_plan.cleanup)
     earlier = Earlier(resumed)
     for access in earlier.of("commit"):
         if _is_in_doubt(access) and not is_log_or_cache(access.path):
@@ -94,7 +94,7 @@ def _repeats(recording: Recording) -> Iterator[str]:
     for access in earlier.of("unseen"):
         if not is_log_or_cache(access.path):
             yield _at(access.line, f"its writes to {access.path}")
-    ends_in_a_step = open_steps(resumed) or prospect.fatal
+    ends_in_a_step = open_steps(resumed) or resume_plan.fatal
     if not earlier.all and not ends_in_a_step:
         yield from _unplaced_writes(recording)
 

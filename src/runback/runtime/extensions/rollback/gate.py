@@ -25,9 +25,9 @@ class RollbackGate:
         self, session: Session, mode: RollbackMode, wish: RollbackRequest, lease: Lease
     ) -> None:
         self._session, self._mode, self._wish, self._lease = session, mode, wish, lease
-        self._watcher = EffectTracker()
+        self._tracker = EffectTracker()
         self._has_begun = self._is_over = False
-        session.scope.watchers = (self._watcher,)
+        session.scope.trackers = (self._tracker,)
 
     async def __call__(self, io: Concurrency) -> None:
         session = self._session
@@ -35,53 +35,53 @@ class RollbackGate:
         for _ in range(_GLANCES_AT_OTHERS):
             if not (self._mode.wanted and session.tasks) or session.is_closed or io.blocks_loop:
                 break
-            await io.alarm().wait(POLL_INTERVAL)
+            await io.waiter().wait(POLL_INTERVAL)
         with session.lock:
             is_first, self._has_begun = not self._has_begun, True
         if is_first:
             await io.shielded(self._carry_out(io))
         # To stop now would tear down what the undo functions are using.
         while not (self._is_over or session.is_closed or io.blocks_loop):
-            await io.alarm().wait(POLL_INTERVAL)
+            await io.waiter().wait(POLL_INTERVAL)
 
     def at_the_end(self) -> None:
-        findings = self._mode.findings
+        diagnostics = self._mode.diagnostics
         missing = None if self._has_begun else self._first_unreached()
         # What the kernel refused is no fault of the agent's, and is reported as such.
-        if missing and findings.agent_error and not refusal_in(findings.agent_error):
+        if missing and diagnostics.agent_error and not refusal_in(diagnostics.agent_error):
             self._has_begun = self._is_over = True
             run = self._mode.recording.id
-            error = failed_early(run, "rolled back", missing, findings.agent_error)
-            findings.failure = findings.failure or (error.message, error.hint)
+            error = failed_early(run, "rolled back", missing, diagnostics.agent_error)
+            diagnostics.failure = diagnostics.failure or (error.message, error.hint)
             return
-        has_left_by_itself = not findings.stopped
+        has_left_by_itself = not diagnostics.stopped
         run_sync(self(SYNC))
         if has_left_by_itself:
-            findings.mismatch = findings.mismatch or missing
+            diagnostics.mismatch = diagnostics.mismatch or missing
 
     def _first_unreached(self) -> Mismatch | None:
         """The step that the agent did not get to, if it has yet to make a call whose undo only its
         own code can give."""
         mode, settings = self._mode, self._session.settings
-        unmet = (step for step in mode.recording.receipts if step.number in mode.wanted)
-        owed = mode.owed()
-        if owed and any(not settings.tool(step.name).undo for step in unmet):
-            return mode.history.missing(owed)
+        unmet = (step for step in mode.recording.records if step.number in mode.wanted)
+        next_expected = mode.next_expected()
+        if next_expected and any(not settings.tool(step.name).undo for step in unmet):
+            return mode.matcher.missing(next_expected)
         return None
 
     async def _carry_out(self, io: Concurrency) -> None:
-        session, findings = self._session, self._mode.findings
+        session, diagnostics = self._session, self._mode.diagnostics
         session.acting.add(-1)
         try:
             if session.files:
                 with suppress(Stop), session.lock:
                     session.files.go_on()
-            is_blind = any(gap.kind == "file" for gap in findings.gaps) and self._wish.dry_run
-            given = self._wish, self._lease, session.settings, self._watcher.calls, io
+            is_blind = any(gap.kind == "file" for gap in diagnostics.gaps) and self._wish.dry_run
+            given = self._wish, self._lease, session.settings, self._tracker.calls, io
             with chdir(session.directory):
-                findings.rollback = await undo_effects(*given, is_blind=is_blind)
+                diagnostics.rollback = await undo_effects(*given, is_blind=is_blind)
         except Error as error:
-            findings.failure = error.message, error.hint
+            diagnostics.failure = error.message, error.hint
         finally:
             self._mode.halt("the rollback is over")
             session.acting.discard(-1)

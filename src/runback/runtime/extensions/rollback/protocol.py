@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 def _in_question(recording: Recording, wish: RollbackRequest) -> list[StepRecord]:
     """What the run itself did from the position on, and what earlier rollbacks left there."""
     left = (step for step in ledger.outstanding(recording.timeline) if step.number >= wish.at)
-    steps = {step.number: step for step in (*beyond(recording.receipts, wish.at), *left)}
+    steps = {step.number: step for step in (*beyond(recording.records, wish.at), *left)}
     decided = {number for fate in wish.decided for number in fate.covers}
     return [s for s in steps.values() if recording.has_performed(s) and s.number not in decided]
 
@@ -68,7 +68,7 @@ def to_reach(recording: Recording, wish: RollbackRequest, settings: Settings) ->
 def staying(recording: Recording, at: int, settings: Settings) -> tuple[UndoResult, ...]:
     """The effects that a rollback to this position leaves in place, latest first."""
     going = {step.number for step in _in_question(recording, RollbackRequest(at))}
-    standing = (*recording.receipts, *ledger.outstanding(recording.timeline))
+    standing = (*recording.records, *ledger.outstanding(recording.timeline))
     numbers = {step.number for step in standing if recording.has_performed(step)} - going
     return tuple(
         UndoResult(
@@ -95,7 +95,7 @@ def _writing(
         with entered(session.scope):
             yield session, recording
     except Stop:
-        raise Error(*mode.findings.failure or (str(mode.findings.stopped),)) from None
+        raise Error(*mode.diagnostics.failure or (str(mode.diagnostics.stopped),)) from None
     finally:
         session.disown()
 
@@ -117,7 +117,7 @@ async def undo_effects(
         items = [item for item in items if item.effect.number >= wish.floor]
         files = _restorer(session, recording, wish.at, keeps=not wish.dry_run)
         preview = files.preview() if files else None
-        marks = (s for s in recording.receipts if name_of(s) and position_of(s) == wish.at)
+        marks = (s for s in recording.records if name_of(s) and position_of(s) == wish.at)
         report = Rollback(
             run=recording.id,
             status="planned",

@@ -157,7 +157,7 @@ class Undoer:
             # A fork that was only told of an effect must not undo the real one.
             call.simulate = lambda: None
         for pause in _PAUSES:
-            await self._manner.alarm().wait(pause)
+            await self._manner.waiter().wait(pause)
             error = (await cross(Crossing(self._scope, call), self._manner)).error
             if error is None:
                 return replace(item.plan, status="undone")
@@ -177,14 +177,14 @@ class Undoer:
             self._recording, step, item.remedy, self._scope.session.redactor
         )
         if settle and is_in_doubt(step):
-            result = await self._manner.consult(lambda: settle(call))
+            result = await self._manner.call_user_function(lambda: settle(call))
             if result is NOT_DONE:
                 return "it had not taken place"
             self._confirmed.add(step.number)
             call = changed(call, result=result)
         if undo is None:
             raise IrreversibleEffect("it did take place, and has no undo")
-        answer = await self._manner.consult(lambda: undo(call))
+        answer = await self._manner.call_user_function(lambda: undo(call))
         # Nothing reads it, so one that cannot be stored is no gap.
         return None if encode_checked(answer).holes else answer
 

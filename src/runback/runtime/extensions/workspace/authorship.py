@@ -98,7 +98,7 @@ class Authorship:
     def during_workspace_effects(self, at: int) -> Callable[[int], bool]:
         """For the times of files: whether an effect from step `at` on, of those that only restoring
         the files can undo, was at work then."""
-        steps = [step for step in self._recording.receipts if step.number >= at]
+        steps = [step for step in self._recording.records if step.number >= at]
         spans = Spans([self._span(step) for step in steps if self._is_workspace_effect(step)])
         return lambda time: spans.overlap(time, time + _CLOCK_TICK)
 

@@ -42,8 +42,8 @@ def snapshots_of(
 def snapshot_before(recording: Recording, at: int) -> bytes:
     """The files as they were at a position. After a checkpoint, those are the checkpoint's."""
     assert recording.workspace
-    earlier = [(s.kind, s.files) for s in recording.receipts if s.number < at and s.files]
-    later = [s.files for s in recording.receipts if s.number >= at and s.files]
+    earlier = [(s.kind, s.files) for s in recording.records if s.number < at and s.files]
+    later = [s.files for s in recording.records if s.number >= at and s.files]
     if not earlier:
         return recording.workspace.digest
     kind, (_, after) = earlier[-1]

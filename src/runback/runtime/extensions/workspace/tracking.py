@@ -103,7 +103,7 @@ class Files:
 
     def restorer(self, recording: Recording, target: bytes, at: int) -> Restorer:
         # Nobody else works in a scratch copy.
-        since = None if self.session.relocation else at
+        since = None if self.session.path_mapping else at
         settings = self.session.settings
         return Restorer(recording, settings, self.workspace, self.objects, target, since)
 
@@ -148,7 +148,7 @@ class Files:
             if not step:
                 self._note("wrote", path, step)
             is_in_vain = verb == "made folder" and os.path.lexists(file)
-            if not (is_in_vain or self.session.relocation):
+            if not (is_in_vain or self.session.path_mapping):
                 self._note_write(path, file)
         return True
 
@@ -207,7 +207,7 @@ class ScratchFiles(Files):
 
     def _entry(self, purpose: str, digest: bytes, commit: str | None = None) -> Snapshot:
         entry, recording = super()._entry(purpose, digest, commit), self._mode.recording
-        if recording.shipment and recording.workspace:
+        if recording.worker_paths and recording.workspace:
             # A cluster's worker has the project in a folder of its own, which no later replay has.
             return replace(entry, root=recording.workspace.root)
         return entry
@@ -222,7 +222,7 @@ class ScratchFiles(Files):
 
     def end(self) -> None:
         ends = [s for s in self._mode.recording.timeline.snapshots if s.purpose == "end"]
-        if ends and self._mode.recording.is_complete and not self._mode.owed():
+        if ends and self._mode.recording.is_complete and not self._mode.next_expected():
             self._compare(ends[-1].digest, None)
         super().end()
 
@@ -237,16 +237,16 @@ class ScratchFiles(Files):
             if _is_among(found.path, self._own) and "__pycache__" not in found.path:
                 then, today = _STATES[found.change]
                 number, name = (step.number, step.name) if step else (None, None)
-                mode.findings.mismatch = Mismatch(
+                mode.diagnostics.mismatch = Mismatch(
                     number, "files", _printable(found.path), then, today, name
                 )
                 if step:
-                    mode.drift(mode.findings.mismatch)
+                    mode.drift(mode.diagnostics.mismatch)
                     self.session.stop()
                 return
 
     def _is_jumping(self) -> bool:
-        return self._mode.findings.started_from is not None and not self._has_jumped
+        return self._mode.diagnostics.started_from is not None and not self._has_jumped
 
     @_own_work
     def bring_forward(self, step: StepRecord) -> None:
@@ -260,12 +260,12 @@ class ScratchFiles(Files):
             step.files[1], lambda p: p in its_own or (is_in_step and not _is_among(p, spared))
         )
         self._synced = self.workspace.snapshot()
-        self._has_jumped = self._mode.findings.started_from is not None
+        self._has_jumped = self._mode.diagnostics.started_from is not None
         self._served = [step] if is_in_step else [*self._served, step]
 
     @functools.cached_property
     def _overlaps(self) -> Overlaps:
-        return Overlaps(self._mode.recording.receipts)
+        return Overlaps(self._mode.recording.records)
 
     @_own_work
     def catch_up(self) -> None:
@@ -332,7 +332,7 @@ class ResumedFiles(Files):
         self._put("resumed", self.look())
         if (last := mode.recording.timeline.snapshots[-1]).purpose == "found":
             self._mend(last.digest)
-        if self._own and mode.owed():
+        if self._own and mode.next_expected():
             self._shown = start.digest
             for hook in patching.on_rewind:
                 hook(self)
@@ -355,7 +355,7 @@ class ResumedFiles(Files):
     def bring_forward(self, step: StepRecord) -> None:
         if self._shown and step.files:
             self._shown = step.files[1]
-        if self._shown and self.session.is_live and not self._mode.owed():
+        if self._shown and self.session.is_live and not self._mode.next_expected():
             shown, self._shown = self._shown, None
             if not accesses_of(self._mode.recording):
                 self._make_way_for_last_writes(shown)
