@@ -13,7 +13,7 @@ from typing import NoReturn, cast
 
 import click
 
-from runback.cli.hints import with_store
+from runback.cli.hints import with_flags, with_store
 from runback.cli.options import store_option
 from runback.cli.terminal import Terminal, text
 from runback.core.errors import Error, Unavailable
@@ -44,7 +44,8 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except Error as error:
-            error.hint = with_store(error.hint)
+            error.message = with_flags(error.message)
+            error.hint = with_store(with_flags(error.hint))
             raise
 
 

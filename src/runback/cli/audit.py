@@ -4,7 +4,7 @@ import click
 from rich.text import Text
 
 from runback.cli import options
-from runback.cli.hints import with_store
+from runback.cli.hints import with_flags, with_store
 from runback.cli.terminal import Terminal, join, text, word
 from runback.query import formatting
 from runback.query.summaries import in_words
@@ -38,7 +38,7 @@ def command(run: str, as_json: bool) -> None:
     obstacles = list(map(formatting.one_line, audit.obstacles["replay"]))
     because = [*obstacles[:_SHOWN], *_more(len(obstacles))]
     command = audit.command and with_store(audit.command)
-    terminal.fields([("because", "\n".join(because) or None), ("next", command)])
+    terminal.fields([("because", with_flags("\n".join(because)) or None), ("next", command)])
     return None
 
 
@@ -46,7 +46,13 @@ def _finding(finding: Finding) -> Text:
     gaps: list[Text | str] = []
     for gap in finding.gaps[:_SHOWN]:
         place = f" ({in_words(gap.steps)})" if gap.steps else ""
-        gaps += ["\n  ", formatting.one_line(gap.reason), place, "\n    ", text(gap.remedy, "dim")]
+        gaps += [
+            "\n  ",
+            with_flags(formatting.one_line(gap.reason)),
+            place,
+            "\n    ",
+            text(with_flags(gap.remedy), "dim"),
+        ]
     kept = f": {formatting.one_line(finding.kept)}" if finding.kept else ""
     return join(word(finding.status), kept, *gaps, *(f"\n  {m}" for m in _more(len(finding.gaps))))
 

@@ -8,7 +8,7 @@ import click
 from rich.console import Console
 
 from runback.cli import options
-from runback.cli.hints import hint
+from runback.cli.hints import hint, with_flags
 from runback.cli.terminal import Terminal, text
 from runback.cli.verdicts import EXIT_CODES, fork_cautions, name_contained, name_guards
 from runback.core.compare.difference import first_difference
@@ -67,7 +67,7 @@ def command(run: str, yes: bool, as_json: bool, words: tuple[str, ...], **given:
 
 def report(terminal: Terminal, blame: Blame) -> None:
     terminal.line(text(f"Blame of {blame.run}", "bold"))
-    terminal.line(text(blame.reason, "yellow" if blame.step is None else "bold"))
+    terminal.line(text(with_flags(blame.reason), "yellow" if blame.step is None else "bold"))
     if not blame.samples:
         return
     suspects = ", ".join(map(str, blame.suspects[:_SHOWN])) + ", …" * bool(blame.suspects[_SHOWN:])
@@ -80,7 +80,7 @@ def report(terminal: Terminal, blame: Blame) -> None:
         [
             *((f"step {cause.step}", _cause(cause)) for cause in blame.causes),
             ("suspects", suspects or None),
-            ("left out", left_out or None),
+            ("left out", with_flags(left_out) or None),
             ("withheld", withheld if blame.withheld else None),
             *fork_cautions(blame.ran_contained, blame.from_original_world),
             ("tried", spent + (f", with answers from {blame.against}" if blame.against else "")),

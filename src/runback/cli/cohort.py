@@ -12,7 +12,7 @@ import click
 
 from runback.cli import options
 from runback.cli.changes import CONFOUNDED, change_options
-from runback.cli.hints import hint, with_store
+from runback.cli.hints import hint, with_flags, with_store
 from runback.cli.terminal import Terminal, join, text, word
 from runback.cli.verdicts import EXIT_CODES, fork_cautions, name_contained, name_guards
 from runback.core.errors import Error
@@ -191,7 +191,7 @@ def _counted(reasons: Iterable[tuple[str, str | None]]) -> list[str]:
     shown = counts.most_common(_SHOWN)
     rest = counts.total() - sum(count for _, count in shown)
     return [
-        *(f"{n}: {reason}" for reason, n in shown),
+        *(f"{n}: {with_flags(reason)}" for reason, n in shown),
         *[f"{rest}: others, see --csv"] * bool(rest),
     ]
 

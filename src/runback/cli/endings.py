@@ -11,7 +11,7 @@ from collections.abc import Callable
 import msgspec
 
 from runback.cli import gaps, options
-from runback.cli.hints import hint
+from runback.cli.hints import hint, with_flags
 from runback.cli.terminal import Terminal, text, word
 from runback.cli.verdicts import EXIT_CODES, explain
 from runback.core.errors import Diverged
@@ -47,9 +47,9 @@ def report(carry_out: Callable[[], Run], as_json: bool) -> int:
     if recording.launch.function and run.status in ("ok", "failed"):
         notes.line(f"It {formatting.outcome(recording.outcome)}")
     for caution in cautions:
-        notes.line(text(caution.message, "yellow"))
+        notes.line(text(with_flags(caution.message), "yellow"))
     for gap in gaps_in_words(run.gaps)[:_GAPS_SHOWN]:
-        notes.line(text("Not captured: ", "yellow"), gap)
+        notes.line(text("Not captured: ", "yellow"), with_flags(gap))
     gaps.suggest_steps(notes, run.gaps)
     for rule in dict.fromkeys(recording.noted(rules.UNMATCHED)):
         notes.line(
@@ -70,7 +70,7 @@ def _diverged(notes: Terminal, stop: Diverged, as_json: bool) -> int:
     if as_json:
         mismatch = msgspec.to_builtins(stop.mismatch)
         options.print_json({"verdict": verdict, "first_mismatch": mismatch, "reason": stop.message})
-    notes.line(stop.message)
+    notes.line(with_flags(stop.message))
     explain(notes, stop.mismatch, ())
     notes.line(hint(stop.hint))
     return EXIT_CODES[verdict]

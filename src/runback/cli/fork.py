@@ -10,7 +10,7 @@ from rich.text import Text
 
 from runback.cli import options
 from runback.cli.changes import CONFOUNDED, change_options
-from runback.cli.hints import hint
+from runback.cli.hints import hint, with_flags
 from runback.cli.terminal import Terminal, join, text, word
 from runback.cli.verdicts import EXIT_CODES, explain, name_contained, name_guards
 from runback.core.codec import Tree
@@ -150,7 +150,7 @@ def _withheld(fork: Fork) -> str:
         return "\n".join([*lines, advice])
     first = fork.withheld[0]
     if first["cause"]:
-        lines.append(f"It {first['cause']}.")
+        lines.append(f"It {with_flags(first['cause'])}.")
     if first["setting"]:
         lines.append(f"If it only reads, put this line {first['setting_place']}:")
         lines.append(f"  {first['setting']}")
@@ -170,7 +170,7 @@ def _caution(steps: Sequence[int]) -> str:
 
 
 def _checked(check: dict[str, Any]) -> str:
-    reason = f" ({check['reason']})" if check["reason"] else ""
+    reason = f" ({with_flags(check['reason'])})" if check["reason"] else ""
     return f"{check['before']} before, {check['after']} after{reason}"
 
 
@@ -197,9 +197,9 @@ def _report_samples(terminal: Terminal, samples: dict[str, Any]) -> None:
     )
     terminal.table(("", "CHANGED", "CONTROL", "DIFFERENCE"), rows)
     for reason, number in samples["unverifiable"].items():
-        terminal.line(text(f"Left out, {number}: ", "yellow"), reason)
+        terminal.line(text(f"Left out, {number}: ", "yellow"), with_flags(reason))
     if samples["no_control"]:
-        terminal.line(text("No control: ", "yellow"), f"{samples['no_control']}.")
+        terminal.line(text("No control: ", "yellow"), f"{with_flags(samples['no_control'])}.")
 
 
 def _held(fork: Fork) -> str:

@@ -1,4 +1,4 @@
-"""Suggested commands, which have to work as printed."""
+"""Adapts the library's messages to the command line, so that what they suggest works as printed."""
 
 from __future__ import annotations
 
@@ -9,14 +9,24 @@ import click
 from rich.text import Text
 
 from runback.cli.terminal import text
+from runback.query.flags import as_flags
 from runback.store import locate
 from runback.store.addresses import is_url
 
 _BEFORE_A_COMMAND = re.compile(r"(?:^|(?<=: )|(?<=or ))runback (?=[a-z]+\b(?! --help))", re.M)
 
 
+def with_flags(message: object) -> str:
+    """Returns a library message with its Python keywords as the current command's flags."""
+    context = click.get_current_context(silent=True)
+    if context is None:
+        # The pytest plugin shares some reports, and its users do write Python.
+        return str(message)
+    return as_flags(str(message), context.invoked_subcommand or context.info_name)
+
+
 def with_store(advice: str) -> str:
-    """Gives each command in the text the `--store` that this one got, less any password."""
+    """Adds this command's `--store`, without any password, to each command in the advice."""
     context = click.get_current_context(silent=True)
     given = context.meta.get("store") if context else None
     if not given or not _BEFORE_A_COMMAND.search(advice):
@@ -26,4 +36,5 @@ def with_store(advice: str) -> str:
 
 
 def hint(advice: str) -> Text:
-    return text(with_store(advice), "dim")
+    """Returns a suggested next step, ready to print."""
+    return text(with_store(with_flags(advice)), "dim")

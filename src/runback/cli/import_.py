@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from runback.cli import options
-from runback.cli.hints import hint
+from runback.cli.hints import hint, with_flags
 from runback.cli.terminal import Terminal, text
 from runback.query import formatting
 
@@ -82,7 +82,8 @@ def _note(terminal: Terminal, report: Import, *, has_tags: bool) -> None:
         terminal.line("Runs that were already in the store keep the tags that they have.")
     for each in report.refused:
         terminal.line(
-            text("Refused ", "bold red"), f"{each.file}: {each.reason} {each.hint}".strip()
+            text("Refused ", "bold red"),
+            with_flags(f"{each.file}: {each.reason} {each.hint}".strip()),
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import click
 
+from runback.cli.hints import with_flags
 from runback.cli.terminal import Terminal
 from runback.core.codec import Encoded
 from runback.core.errors import Error, NeedsConsent
@@ -148,7 +149,7 @@ def with_consent(run: Callable[..., T], *, yes: bool) -> T:
     except NeedsConsent as need:
         if not can_ask():
             raise
-        Terminal(stderr=True).line(need.message)
+        Terminal(stderr=True).line(with_flags(need.message))
         if not click.confirm("Run it again?", err=True):
             raise Error("The agent was not run.") from None
     return run(yes=True)

@@ -6,7 +6,7 @@ import datetime as dt
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from runback.cli.hints import with_store
+from runback.cli.hints import with_flags, with_store
 from runback.cli.markdown import Code
 from runback.core.codec import TAG, Tree
 from runback.query import formatting
@@ -52,7 +52,7 @@ def sections(review: Review) -> Iterator[Section]:
         ("actions", [str(len(review.actions) or "none")]),
         ("flags", [str(len(flags) or "none")]),
         ("signed off", [signed]),
-        ("not captured", list(map(str, review.gaps))),
+        ("not captured", list(map(with_flags, review.gaps))),
     ]
     yield Section(f"Review of run {review.run}", review.status, head)
     if flags:

@@ -7,7 +7,7 @@ import click
 from rich.filesize import decimal
 
 from runback.cli import options
-from runback.cli.hints import with_store
+from runback.cli.hints import with_flags, with_store
 from runback.cli.terminal import Terminal, text
 from runback.core.errors import Error
 from runback.query import formatting
@@ -66,7 +66,9 @@ def command(
 
 def _show(terminal: Terminal, report: Prune) -> None:
     rows = [(each.run, text(_LEFT[each.kept])) for each in report.pruned]
-    rows += [(each.run, text(f"spared: {each.reason}", "yellow")) for each in report.spared]
+    rows += [
+        (each.run, text(f"spared: {with_flags(each.reason)}", "yellow")) for each in report.spared
+    ]
     if rows:
         terminal.table(("RUN", "WHAT"), rows[:_SHOWN])
     if len(rows) > _SHOWN:
@@ -91,4 +93,4 @@ def _show(terminal: Terminal, report: Prune) -> None:
     if erased and not (report.spared or report.dry_run):
         again = with_store(f"finish it with: runback prune --erase {shlex.quote(erased[0])}")
     for reason in report.unfinished:
-        terminal.line(text(f"{reason} Once that has changed, {again}", "red"))
+        terminal.line(text(f"{with_flags(reason)} Once that has changed, {again}", "red"))

@@ -5,7 +5,7 @@ from functools import partial
 import click
 
 from runback.cli import options, restore
-from runback.cli.hints import hint
+from runback.cli.hints import hint, with_flags
 from runback.cli.terminal import Terminal, text, word
 from runback.cli.verdicts import name_guards
 from runback.core.errors import Error
@@ -62,7 +62,7 @@ def command(
     try:
         return report(go_back(), as_json)
     except CutShort as cut:
-        Terminal(stderr=True).line(str(cut))
+        Terminal(stderr=True).line(with_flags(cut))
         return 1
 
 
@@ -156,4 +156,4 @@ def _how(effect: UndoResult) -> str:
     if effect.by == GROUP:
         return effect.reason or "by the rollback of the run that it started"
     by = "restoring the files" if effect.by == "workspace" else str(effect.by).rpartition(":")[2]
-    return effect.reason or f"by {by}"
+    return with_flags(effect.reason or f"by {by}")

@@ -9,7 +9,7 @@ import click
 from rich.text import Text
 
 from runback.cli import gaps, options, rollback
-from runback.cli.hints import with_store
+from runback.cli.hints import with_flags, with_store
 from runback.cli.terminal import STYLES, Terminal, join, text, word
 from runback.core.errors import Error
 from runback.core.log.leftovers import leftovers
@@ -111,7 +111,7 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
             ("outcome", "expired" if recording.pruning else formatting.outcome(recording.outcome)),
             ("rollback", rollback.summary(run.rollback) if run.rollback else None),
             ("in the inbox", "\n".join(map(str, leftovers(recording))) or None),
-            ("not captured", "\n".join(gaps_in_words(run.gaps)) or None),
+            ("not captured", with_flags("\n".join(gaps_in_words(run.gaps))) or None),
             ("next", with_store("\n".join(next_for(run, store))) or None),
         ]
     )
@@ -172,7 +172,7 @@ def _show_step(terminal: Terminal, step: Step, described: dict[str, Any]) -> Non
             ("files read", "\n".join(files.get("read", ())) or None),
             ("settings", formatting.brief(prompt.settings) if prompt and prompt.settings else None),
             ("content", ", ".join(f"{p} {a.replace('_', ' ')}" for p, a in lacking) or None),
-            ("not captured", "\n".join(map(str, step.gaps)) or None),
+            ("not captured", "\n".join(map(with_flags, step.gaps)) or None),
         ]
     )
     parts = ["input", "output", "partial_output", "error", "edited", "printed", "schema"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from runback.cli.gaps import say_if_nothing_was_recorded, suggest_steps
+from runback.cli.hints import with_flags
 from runback.cli.terminal import Terminal, text, word
 from runback.core.codec import Tree
 from runback.core.log.diagnostics import ContainedWrite, Gap, Mismatch
@@ -43,7 +44,7 @@ def report(replay: Replay) -> int:
         sides(notes, replay.stdout.expected, replay.stdout.got)
     for gap in replay.uncaptured[:5]:
         if gap not in replay.gaps:
-            notes.line(text("Not covered: ", "yellow"), str(gap))
+            notes.line(text("Not covered: ", "yellow"), with_flags(gap))
     name_contained(notes, replay.contained)
     has_run = replay.guard != "none" or replay.outcome or replay.uncaptured
     if has_run:
@@ -83,20 +84,24 @@ def explain(terminal: Terminal, mismatch: Mismatch | None, gaps: Sequence[Gap]) 
         else:
             sides(terminal, mismatch.expected, mismatch.got)
     for line in gaps_in_words(gaps)[:10]:
-        terminal.line(text("Cannot be checked: ", "yellow"), line)
+        terminal.line(text("Cannot be checked: ", "yellow"), with_flags(line))
     has_suggested = suggest_steps(terminal, gaps)
     if not has_suggested and any(gap.kind in ("network", "process") for gap in gaps):
         advice = "Put that code inside a @runback.step or @runback.effect, or name its function in"
         terminal.line(text(f"{advice} runback.toml, and record again.", "dim"))
     if any(gap.kind == "kernel" for gap in gaps):
-        advice = "Mark the code that writes as an effect, or record with --workspace so that it"
-        terminal.line(text(f"{advice} has a copy to write to.", "dim"))
+        advice = "Mark the code that writes as an effect, or record with `workspace=` so that it"
+        terminal.line(text(f"{with_flags(advice)} has a copy to write to.", "dim"))
     if any(gap.kind == "uncontained" for gap in gaps):
-        advice = "On Linux, run it with the runback command. Elsewhere, fork with --allow-effects."
-        terminal.line(text(advice, "dim"))
+        advice = (
+            "On Linux, run it with the runback command. Elsewhere, fork with `allow_effects=True`."
+        )
+        terminal.line(text(with_flags(advice), "dim"))
     if any("would send a placeholder" in gap.reason for gap in gaps):
-        advice = "Set the secret's variable, or fork at the read that had it with --refresh NAME."
-        terminal.line(text(f"{advice} A trace has to be imported without that rule.", "dim"))
+        advice = "Set the secret's variable, or fork at the read that had it with `refresh=NAME`."
+        terminal.line(
+            text(f"{with_flags(advice)} A trace has to be imported without that rule.", "dim")
+        )
     if any("Runback can store" in gap.reason for gap in gaps):
         terminal.line(text("Register the type with runback.register(), and record again.", "dim"))
 

@@ -10,6 +10,7 @@ from typing import Any
 from runback.core.codec import TAG, Tree
 from runback.core.compare.difference import ABSENT
 from runback.core.records import Run
+from runback.query.flags import as_flags
 from runback.query.intervals import Shift
 
 _CONTEXT = 30
@@ -70,7 +71,7 @@ def outcome(result: Mapping[str, Tree] | None) -> str:
     if not result:
         return "none"
     if "stopped" in result:
-        return f"stopped: {result['stopped']}"
+        return f"stopped: {as_flags(str(result['stopped']))}"
     if "exit_code" in result:
         last = result["stdout"].strip().rpartition("\n")[2]
         raised = f" ({result['error'].rpartition(':')[2]})" if "error" in result else ""

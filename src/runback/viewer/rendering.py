@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from runback.core.policy import containment, guard_levels
 from runback.query import formatting, summaries
+from runback.query.flags import as_flags
 from runback.reports.claims.report import CAVEAT
 from runback.reports.contents import CHANGES_SHOWN
 from runback.viewer import overview, timeline, values
@@ -64,7 +65,7 @@ def _environment(*, is_export: bool) -> Environment:
     }
     environment.globals.update(modules, href=href, is_export=is_export, PARTS=PARTS)
     environment.globals.update(CAVEAT=CAVEAT, CHANGES_SHOWN=CHANGES_SHOWN, quoted=shlex.quote)
-    environment.filters.update(tone=_tone, number=_number, when=_when, words=_words)
+    environment.filters.update(tone=_tone, number=_number, when=_when, words=_words, flags=_flags)
     return environment
 
 
@@ -72,6 +73,11 @@ def _legible(value: object) -> object:
     if isinstance(value, Markup | int | float):
         return value
     return _UNFIT.sub(lambda found: f"\\u{ord(found[0]):04x}", "" if value is None else str(value))
+
+
+def _flags(message: object) -> str:
+    """The viewer has no form for most options, so a library message names the command's flag."""
+    return as_flags(str(message or ""))
 
 
 def _tone(word: str) -> str:
