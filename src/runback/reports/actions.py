@@ -12,18 +12,18 @@ import msgspec
 from runback.core.codec import Tree
 from runback.core.log import ledger
 from runback.core.log.entries import StepRecord
+from runback.core.log.ledger import program_of
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.log.usage import model_calls
 from runback.core.policy import approvals
 from runback.core.policy.approvals import Approval
 from runback.core.policy.rules import ANSWER, PolicyDecision, grants
-from runback.experiments.diff.steps import state_at
+from runback.core.settings import WORKSPACE
 from runback.providers.conversation import Message
+from runback.query.step_values import state_at
 from runback.query.summaries import is_undoing
 from runback.reports.contents import Contents, first_differences
-from runback.runtime.extensions.rollback.compensation import program_of
-from runback.runtime.state.call import WORKSPACE
 
 FilesOfStep = Callable[[StepRecord], dict[str, Any] | None]
 

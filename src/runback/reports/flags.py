@@ -10,6 +10,7 @@ import msgspec
 
 from runback.core.log import ledger
 from runback.core.log.entries import RunResumed, StepRecord
+from runback.core.log.ledger import program_of
 from runback.core.log.recording import Recording
 from runback.core.policy.rules import PolicyDecision, grants
 from runback.core.settings import Settings
@@ -17,7 +18,6 @@ from runback.query.summaries import is_undoing
 from runback.reports import actions
 from runback.reports.contents import Contents
 from runback.reports.executions import is_resumed_between
-from runback.runtime.extensions.rollback.compensation import program_of
 
 _FATES = {
     "denied": "it was denied",

@@ -7,12 +7,12 @@ from typing import Any, Literal, TypeVar, overload
 
 from runback.core.errors import Error
 from runback.core.log.entries import KINDS
+from runback.core.settings import WORKSPACE
 from runback.runtime.extensions.rollback.compensation import EffectCall
 from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.pipeline.denials import screen_late
 from runback.runtime.pipeline.functions import Definition, FunctionCall, remember
 from runback.runtime.pipeline.wrappers import wrap
-from runback.runtime.state.call import WORKSPACE
 from runback.runtime.state.run import notice_stray
 from runback.runtime.state.task import current_scope
 

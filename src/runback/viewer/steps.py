@@ -11,11 +11,11 @@ from runback.core.log.entries import StepRecord
 from runback.core.records import Run, Step
 from runback.core.replay.divergence import original_world
 from runback.core.values.hashing import Ref
-from runback.experiments.diff.steps import state_at
 from runback.providers.conversation import Message, Prompt
 from runback.query import formatting
 from runback.query.conversations import prompt_of, reply_of
 from runback.query.files import FilesOf
+from runback.query.step_values import state_at
 from runback.query.summaries import receipt_of
 from runback.reports.contents import first_differences
 from runback.store import Store

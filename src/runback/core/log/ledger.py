@@ -86,3 +86,12 @@ def attempt_around(steps: Iterable[StepRecord], at: int) -> int:
         if step.kind == "undo" and step.facts.get("of", at) < at <= step.number:
             at = step.facts["of"]
     return at
+
+
+def program_of(step: StepRecord) -> str:
+    """Returns the name under which the settings list the step. An operation on a child process,
+    such as writing to its standard input, is listed under the name of the process."""
+    for operation in (".stdin.", ".communicate", ".send_signal", ".terminate", ".kill"):
+        if step.kind == "process" and operation in step.name and not step.name.startswith("os."):
+            return step.name.rpartition(operation)[0]
+    return step.name

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from runback.core.codec import Tree, parse
 from runback.core.compare.difference import Difference, first_difference
-from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
 from runback.experiments.diff.presence import label, presence
-from runback.experiments.diff.steps import Comparison, state_at
-from runback.query.conversations import prompt_of
+from runback.experiments.diff.steps import Comparison
+from runback.query.step_values import aspects_of, state_at
 
 MEMORIES = ("memory", "retrieval")
 _OF_KIND = {"model": "model", "tool": "tools", "human": "human", "checkpoint": "state"}
@@ -202,39 +201,3 @@ def _program(run: Recording) -> tuple[str | None, Tree]:
         if os.path.basename(word) == script:
             return None, words[place + 1 :]
     return None, words
-
-
-def aspects_of(run: Recording, step: StepRecord) -> dict[str, Tree]:
-    """A request to a model, taken apart."""
-    if prompt := prompt_of(run, step):
-        messages = [
-            {
-                "role": message.role,
-                "text": message.text,
-                "calls": [{"name": c.name, "arguments": c.arguments} for c in message.tool_calls],
-            }
-            for message in prompt.messages
-            if message.role != "system"
-        ]
-        return {
-            "model": prompt.model,
-            "settings": prompt.settings,
-            "instructions": "\n".join(m.text for m in prompt.messages if m.role == "system"),
-            "tools": list(prompt.tools),
-            "messages": messages,
-        }
-    # A function marked as a model has no dialect, so its parameters' names are all there is.
-    given = run.glance(step.input)
-    rest = dict(given) if type(given) is dict else {"messages": given}
-    system = [rest.pop(name) for name in ("system", "instructions") if name in rest]
-    if type(listed := rest.get("messages")) is list:
-        is_system = [type(each) is dict and each.get("role") == "system" for each in listed]
-        system += [each for each, flag in zip(listed, is_system, strict=True) if flag]
-        rest["messages"] = [each for each, flag in zip(listed, is_system, strict=True) if not flag]
-    return {
-        "model": rest.pop("model", None),
-        "settings": {name: rest.pop(name, None) for name in ("temperature", "top_p", "max_tokens")},
-        "instructions": system,
-        "tools": rest.pop("tools", None),
-        "messages": rest,
-    }

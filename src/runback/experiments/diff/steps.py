@@ -19,6 +19,7 @@ from runback.core.policy import approvals
 from runback.core.replay.verdict import outcome_difference
 from runback.core.values.hashing import NOT_CAPTURED, Ref
 from runback.experiments.diff.alignment import align
+from runback.query.step_values import state_at
 
 Meaning: TypeAlias = Callable[[Recording, StepRecord], Tree]
 """Gives a step's output without what differs on every call, such as ids and dates."""
@@ -197,12 +198,6 @@ def _can_compare(left: Recording, mine: Ref | None, right: Recording, theirs: Re
     if not (_lacks(left, mine) or _lacks(right, theirs)):
         return True
     return bool(mine and theirs and mine.digest and mine.digest == theirs.digest)
-
-
-def state_at(run: Recording, checkpoint: StepRecord) -> Tree:
-    """The state with which the agent went on: its own, unless a fork edited it."""
-    edited = run.tree(checkpoint.output)
-    return run.tree(checkpoint.input).get("state") if edited is None else edited
 
 
 def outcome_is_known(run: Recording) -> bool:

@@ -18,6 +18,7 @@ from runback.core.redaction import mentions
 from runback.core.replay.matcher import StepRequest
 from runback.core.replay.modes.base import Action, Decision
 from runback.core.replay.modes.fork import ForkMode
+from runback.core.settings import WORKSPACE
 from runback.core.values.hashing import Value, digest_of
 from runback.runtime.base import call_sites, patching
 from runback.runtime.base.clock import now
@@ -26,7 +27,7 @@ from runback.runtime.extensions.groups import membership
 from runback.runtime.pipeline import denials, gates, recorded_results
 from runback.runtime.pipeline.clerk import Clerk
 from runback.runtime.pipeline.records import ORIGINS, draft
-from runback.runtime.state.call import WORKSPACE, Call
+from runback.runtime.state.call import Call
 from runback.runtime.state.edits import Edits
 from runback.runtime.state.task import Scope
 

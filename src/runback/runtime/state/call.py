@@ -10,9 +10,6 @@ from runback.core.replay.changes import ModelEdit, graft
 from runback.core.values.path_mapping import PathMapping
 from runback.runtime.state.edits import Edits
 
-WORKSPACE = "workspace"
-"""In place of an undo function: restoring the files undoes the effect."""
-
 
 class Call:
     kind: str

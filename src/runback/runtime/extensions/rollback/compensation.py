@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from runback.core.codec import TAG, Tree, Undecodable, decode, decode_leniently, serialise
 from runback.core.errors import Error
 from runback.core.log.entries import StepRecord
+from runback.core.log.ledger import program_of
 from runback.core.log.recording import Recording
 from runback.core.redaction import Redactor, mentions
+from runback.core.settings import WORKSPACE
 from runback.core.stored_names import stored_as
 from runback.runtime.pipeline.functions import effect_named
-from runback.runtime.state.call import WORKSPACE, Call
+from runback.runtime.state.call import Call
 
 if TYPE_CHECKING:
     from runback.runtime.state.run import Session
@@ -57,14 +59,6 @@ class EffectHandlers(NamedTuple):
 def is_undone_by_files(session: Session, step: StepRecord, call: Call | None) -> bool:
     labels = session.settings.tool(program_of(step)).effect, step.facts.get("undo")
     return WORKSPACE in (*labels, call and call.undo)
-
-
-def program_of(step: StepRecord) -> str:
-    """The name by which settings know the step. What is done with a process goes by its name."""
-    for act in (".stdin.", ".communicate", ".send_signal", ".terminate", ".kill"):
-        if step.kind == "process" and act in step.name and not step.name.startswith("os."):
-            return step.name.rpartition(act)[0]
-    return step.name
 
 
 def find(session: Session, step: StepRecord, call: Call | None) -> EffectHandlers:

@@ -21,17 +21,17 @@ from runback.core.errors import Error, Stop
 from runback.core.log import ledger
 from runback.core.log.checkpoints import name_of, position_of
 from runback.core.log.entries import RollbackMarker, StepRecord
+from runback.core.log.ledger import program_of
 from runback.core.log.leftovers import REPORTS
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import UNDER_WAY, Rollback, RollbackRequest, UndoResult
 from runback.core.log.timeline import beyond
 from runback.core.replay.failures import classify
 from runback.core.replay.modes.base import Mode
-from runback.core.settings import Settings
+from runback.core.settings import WORKSPACE, Settings
 from runback.runtime.base.concurrency import SYNC, Concurrency, run_sync
-from runback.runtime.extensions.rollback.compensation import program_of
 from runback.runtime.extensions.rollback.undo import Item, Undoer, restore_files
-from runback.runtime.state.call import WORKSPACE, Call
+from runback.runtime.state.call import Call
 from runback.runtime.state.run import Session
 from runback.runtime.state.task import entered, outside
 from runback.store.leases import Lease, taken_over

@@ -17,6 +17,7 @@ from runback.core.log.entries import StepRecord
 from runback.core.log.leftovers import has_files_left, is_in_doubt
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import GROUP, Restoring, UndoResult
+from runback.core.settings import WORKSPACE
 from runback.core.stored_names import stored_as
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.concurrency import Concurrency, run_sync
@@ -24,7 +25,7 @@ from runback.runtime.extensions.rollback import compensation
 from runback.runtime.extensions.rollback.compensation import NOT_DONE, EffectHandlers
 from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.pipeline.executor import cross
-from runback.runtime.state.call import WORKSPACE, Call
+from runback.runtime.state.call import Call
 from runback.runtime.state.task import Scope, outside
 from runback.store.reader import load
 
@@ -96,9 +97,7 @@ class Undoer:
 
         debts = ledger.debts(self._recording.timeline.steps, among, has_undo)
         return [
-            item(debt)
-            for debt in debts
-            if settings.is_effect(compensation.program_of(debt.effect), True)
+            item(debt) for debt in debts if settings.is_effect(ledger.program_of(debt.effect), True)
         ]
 
     def _means(self, step: StepRecord, has_files: bool) -> tuple[EffectHandlers, UndoResult]:

@@ -18,11 +18,10 @@ from typing import NamedTuple
 
 from runback.core.log.accesses import accesses_of
 from runback.core.log.entries import StepRecord
+from runback.core.log.ledger import program_of
 from runback.core.log.recording import Recording
 from runback.core.policy.containment import DATABASE_SIDE_FILES
-from runback.core.settings import Settings
-from runback.runtime.extensions.rollback.compensation import program_of
-from runback.runtime.state.call import WORKSPACE
+from runback.core.settings import WORKSPACE, Settings
 
 TOPIC = "file writes"
 """Notes of a path, the time at which the run began to write it, and whether another had changed it
