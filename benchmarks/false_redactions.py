@@ -36,8 +36,8 @@ def main():
     for path in paths:
         for document in documents(path):
             redactor = Redactor(Redaction(), dict)
-            for placeholder in placeholders(redactor.data(encode(document).data)):
-                found[path.parent.name, redactor.refilled_text(placeholder)[:80]] += 1
+            for placeholder in placeholders(redactor.redact_data(encode(document).data)):
+                found[path.parent.name, redactor.restore_text(placeholder)[:80]] += 1
     size = sum(path.stat().st_size for path in paths)
     print(f"{len(found)} values were taken out of {len(paths)} files, {size / 1e6:.1f} MB.")
     for (folder, text), count in found.most_common():

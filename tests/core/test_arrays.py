@@ -60,7 +60,7 @@ def frame():
 
 def round_trip(value):
     encoded = encode_checked(value)
-    assert encoded.holes == ()
+    assert encoded.unserializable == ()
     copy = decode(encoded.data)
     assert type(copy) is type(value)
     assert encode(copy) == encoded
@@ -98,7 +98,7 @@ def test_frames_series_and_indexes_come_back_exactly():
 
 def test_what_would_lose_something_is_a_gap_and_a_forgery_is_refused():
     for value in (np.ma.masked_equal([1, 2], 1), pd.Series([0, 1], dtype="Sparse[int]")):
-        assert encode_checked(value).holes
+        assert encode_checked(value).unserializable
     forged = encode(np.array(["a"] * 50)).data.replace(b"<U1", b"<U500000000")
     with pytest.raises(Undecodable, match="too large"):
         decode(forged)

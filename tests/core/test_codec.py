@@ -83,7 +83,7 @@ class Refused(Exception):
 
 def back(value):
     encoded = encode_checked(value)
-    assert not encoded.holes
+    assert not encoded.unserializable
     return decode(encoded.data)
 
 
@@ -215,15 +215,15 @@ def test_a_class_of_another_family_is_not_built():
 
 def test_what_cannot_be_stored_is_named_and_the_rest_is_kept():
     encoded = encode({"id": 1, "held": [threading.Lock()]})
-    assert [hole.path for hole in encoded.holes] == ["held[0]"]
+    assert [hole.path for hole in encoded.unserializable] == ["held[0]"]
     assert decode_leniently(encoded.data)["id"] == 1
 
 
 def test_a_value_that_contains_itself_is_a_hole():
     loop = []
     loop += [loop, loop]
-    assert "contains itself" in encode(loop).holes[0].reason
-    assert ArgumentEncoder().encode("f", {"loop": loop}).holes[0].path == "loop"
+    assert "contains itself" in encode(loop).unserializable[0].reason
+    assert ArgumentEncoder().encode("f", {"loop": loop}).unserializable[0].path == "loop"
 
 
 def test_a_registered_type_is_stored_and_a_broken_decoder_is_noticed_at_once():
@@ -231,11 +231,11 @@ def test_a_registered_type_is_stored_and_a_broken_decoder_is_noticed_at_once():
         def __init__(self, cents):
             self.cents = cents
 
-    assert encode(Money(5)).holes
+    assert encode(Money(5)).unserializable
     runback.register(Money, encode=lambda money: money.cents, decode=Money)
     assert back([Money(5)])[0].cents == 5
     runback.register(Money, encode=lambda money: money.cents, decode=lambda cents: 1 / 0)
-    assert "ZeroDivisionError" in encode_checked(Money(5)).holes[0].reason
+    assert "ZeroDivisionError" in encode_checked(Money(5)).unserializable[0].reason
 
 
 EDITS = {

@@ -9,7 +9,7 @@ from runback.core.codec import ArgumentEncoder, decode, encode
 from runback.core.compare.difference import first_difference
 from runback.core.redaction import Redactor, placeholder_for
 from runback.core.redaction.placeholders import PLACEHOLDER
-from runback.core.redaction.streams import run_together
+from runback.core.redaction.streams import joined_chunks
 from runback.core.settings import Redaction
 from runback.providers.streams import read_events, write_events
 
@@ -22,7 +22,7 @@ def redactor(environment=None, **rules):
 
 
 def stored(redactor, value, part=""):
-    return decode(redactor.data(encode(value).data, part))
+    return decode(redactor.redact_data(encode(value).data, part))
 
 
 @pytest.mark.parametrize(
@@ -47,11 +47,11 @@ def stored(redactor, value, part=""):
 )
 def test_a_credential_is_taken_out_and_can_be_put_back(value):
     hider, data = redactor(), encode(value).data
-    hidden = hider.data(data)
+    hidden = hider.redact_data(data)
     assert TAIL not in repr(decode(hidden))
-    assert hider.data(hidden) == hidden
-    assert hider.refilled(hidden) == (data, [])
-    assert redactor().refilled(hidden)[1]
+    assert hider.redact_data(hidden) == hidden
+    assert hider.restore(hidden) == (data, [])
+    assert redactor().restore(hidden)[1]
 
 
 @pytest.mark.parametrize(
@@ -80,9 +80,9 @@ def test_a_variables_value_goes_in_every_spelling_and_comes_back_as_todays():
     def spelt(secret):
         return [secret, f"x{secret}y", quote(secret, safe=""), json.dumps(secret), secret.encode()]
 
-    hidden = redactor({"DB_PASSWORD": old}).data(encode(spelt(old)).data)
+    hidden = redactor({"DB_PASSWORD": old}).redact_data(encode(spelt(old)).data)
     assert "1234" not in repr(decode(hidden))
-    back, left = redactor({"DB_PASSWORD": new}).refilled(hidden)
+    back, left = redactor({"DB_PASSWORD": new}).restore(hidden)
     assert (decode(back), left) == (spelt(new), [])
 
 
@@ -96,7 +96,10 @@ def test_variables_count_by_name_unless_the_settings_say_otherwise():
     environment |= {"DB_PASSWORD": "postgres", "GOOGLE_APPLICATION_CREDENTIALS": "/etc/key.json"}
     hider = redactor(environment, keep=("B_TOKEN",), variables=("PIN",))
     assert hider.variables == ("A_TOKEN", "PIN")
-    assert redactor(environment, credentials=False).text(f"tok-11111 sk-{TAIL}").count("RED") == 0
+    assert (
+        redactor(environment, credentials=False).redact_text(f"tok-11111 sk-{TAIL}").count("RED")
+        == 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -111,16 +114,16 @@ def test_a_variable_that_only_names_a_thing_is_no_secret(name, is_secret):
 
 
 def test_every_group_of_a_pattern_goes():
-    hidden = redactor(patterns=(r"(\d{3})-(\d{2})(x)?",)).text("123-45")
+    hidden = redactor(patterns=(r"(\d{3})-(\d{2})(x)?",)).redact_text("123-45")
     assert hidden == f"{placeholder_for('123')}-{placeholder_for('45')}"
 
 
 @pytest.mark.parametrize("address", ["ann@example.com", "zoë@example.com", "𠮷田@example.com"])
 def test_a_pattern_sees_through_json_in_a_string_and_leaves_it_json(address):
     hider, text = redactor(patterns=(r"\w+@[\w.]+",)), json.dumps({"to": f'"é"\n{address}\n'})
-    hidden = hider.text(text)
+    hidden = hider.redact_text(text)
     assert json.loads(hidden) == {"to": f'"é"\n{placeholder_for(json.dumps(address)[1:-1])}\n'}
-    assert hider.refilled_text(hidden) == text
+    assert hider.restore_text(hidden) == text
 
 
 @pytest.mark.parametrize(
@@ -158,18 +161,18 @@ EVENTS = {
 def test_a_secret_that_a_model_streams_in_pieces_is_taken_out_whole(event, size):
     def texts(stream):
         events = read_events(stream)
-        return [run_together(write_events(events[at::2])) for at in (0, 1)]
+        return [joined_chunks(write_events(events[at::2])) for at in (0, 1)]
 
     said = json.dumps({"name": "Pat Example", "n": f'tok-"11111" sk-{TAIL} 5551234567'})
     pieces = [said[at : at + size] for at in range(0, len(said), size)]
     events = [event(text, at) for piece in pieces for at, text in enumerate((piece, "x"))]
     stream = write_events({**each, "created": 1700000000} for each in events)
     hider = redactor({"A_TOKEN": 'tok-"11111"'}, paths=("name",), patterns=(r"\d{10}",))
-    hidden = hider.data(encode({"body": stream}).data, "output")
+    hidden = hider.redact_data(encode({"body": stream}).data, "output")
     first, second = texts(decode(hidden)["body"])
     assert json.loads(f'"{PLACEHOLDER.sub("*", first)}"') == '{"name": "*", "n": "* * *"}'
     assert second == "x" * len(pieces)
-    assert texts(decode(hider.refilled(hidden)[0])["body"]) == texts(stream)
+    assert texts(decode(hider.restore(hidden)[0])["body"]) == texts(stream)
 
 
 def test_a_stream_without_a_secret_stays_byte_for_byte():
@@ -186,7 +189,7 @@ def test_a_pattern_works_on_the_text_and_only_its_group_goes():
         f"Name: {placeholder_for('Pat Example')}.",
         placeholder_for("Zoë"),
     ]
-    assert b"eb" not in hider.data(b'{"body": "Zo\\u00eb"}').replace(
+    assert b"eb" not in hider.redact_data(b'{"body": "Zo\\u00eb"}').replace(
         placeholder_for("Zoë").encode(), b""
     )
 
@@ -199,14 +202,14 @@ def test_a_path_hides_a_field_and_then_its_value_wherever_it_turns_up():
         "cards": [{"number": 4111111111, "kind": "visa"}],
         "Address": ("1 Example Way", 12),
     }
-    hidden = hider.data(encode(answer).data, "output")
+    hidden = hider.redact_data(encode(answer).data, "output")
     assert decode(hidden) == {
         "customer": {"name": placeholder_for("Ann"), "id": 7},
         "name": "shop",
         "cards": [{"number": placeholder_for(4111111111), "kind": "visa"}],
         "Address": (placeholder_for("1 Example Way"), placeholder_for(12)),
     }
-    assert decode(hider.refilled(hidden)[0]) == answer
+    assert decode(hider.restore(hidden)[0]) == answer
     assert stored(hider, "Annual fee for Ann, card 4111111111") == (
         f"Annual fee for {placeholder_for('Ann')}, card {placeholder_for(4111111111)}"
     )
@@ -256,10 +259,10 @@ def test_searching_only_what_is_new_finds_what_a_whole_search_does(texts):
     for text in texts:
         messages.append({"role": "user", "content": f"{'so ' * 40}{text}"})
         rope = encoder.encode("model", {"messages": messages}).rope
-        hidden, state = hider.rope(rope)
+        hidden, state = hider.redact_rope(rope)
         assert b"Pat Example" not in bytes(hidden)
         assert b" sk-" + TAIL.encode() not in bytes(hidden)
-        assert hider.refilled(bytes(hidden)) == (bytes(rope), [])
+        assert hider.restore(bytes(hidden)) == (bytes(rope), [])
         assert bool(state) == (bytes(hidden) != bytes(rope))
 
 
@@ -273,8 +276,8 @@ def test_a_secret_goes_from_the_messages_before_the_one_that_tells_it(
     def hidden():
         arguments = {"messages": messages}
         if is_whole:
-            return hider.data(encode(arguments).data)
-        return bytes(hider.rope(encoder.encode("model", arguments).rope)[0])
+            return hider.redact_data(encode(arguments).data)
+        return bytes(hider.redact_rope(encoder.encode("model", arguments).rope)[0])
 
     hider, encoder = redactor(), ArgumentEncoder()
     messages = [{"content": f"{at} " * size} for at in range(count)]
@@ -289,5 +292,7 @@ def test_a_secret_goes_from_the_messages_before_the_one_that_tells_it(
 
 def test_a_secret_is_told_by_the_text_before_it_in_a_long_list():
     words = [*"abcdefgh", "api_key", "made-up-0123456789"]
-    rope, _ = Redactor(Redaction(), dict).rope(ArgumentEncoder().encode("s", {"w": words}).rope)
+    rope, _ = Redactor(Redaction(), dict).redact_rope(
+        ArgumentEncoder().encode("s", {"w": words}).rope
+    )
     assert b"made-up" not in bytes(rope)

@@ -12,7 +12,7 @@ from runback.capture.http import encodings, wire
 from runback.capture.http.bodies import framed
 from runback.core.codec import decode, encode
 from runback.core.redaction import Redactor
-from runback.core.redaction.streams import run_together
+from runback.core.redaction.streams import joined_chunks
 from runback.core.settings import Redaction
 from runback.providers.streams import read_events, write_events
 from runback.proxy.caller import Caller
@@ -61,7 +61,7 @@ def test_any_stream_is_read_and_redacted(chance):
         )
         msgspec.json.encode(reply)
         body = wire.as_text(data.replace(b"Hel", SECRET.encode()))
-        hidden = Redactor(rules, lambda: {"A_TOKEN": SECRET}).data(encode([body]).data)
+        hidden = Redactor(rules, lambda: {"A_TOKEN": SECRET}).redact_data(encode([body]).data)
         assert SECRET not in str(decode(hidden))
 
 
@@ -75,8 +75,8 @@ def test_a_secret_in_pieces_is_taken_out_whatever_comes_between_them(chance):
         first, *rest = [piece(part) for part in in_chunks(f"Use {SECRET}.", chance)]
         data = first + b"".join(garbled(noise, chance) + b"\n\n" + each for each in rest)
         body = data.decode(errors="replace")
-        hidden = Redactor(Redaction(), lambda: {"A_TOKEN": SECRET}).data(encode([body]).data)
-        said = run_together(write_events(read_events(decode(hidden)[0])))
+        hidden = Redactor(Redaction(), lambda: {"A_TOKEN": SECRET}).redact_data(encode([body]).data)
+        said = joined_chunks(write_events(read_events(decode(hidden)[0])))
         assert SECRET not in said and said.startswith("Use "), body
 
 
@@ -98,7 +98,7 @@ def test_any_body_in_any_encoding_is_stored_and_served_as_it_came(chance):
             assert b"".join(chunks) == body
     for text in map(nested, DEPTHS):
         stored = wire.stored_response([wire.Head(200, []), f'["name", {text}]'.encode()])
-        Redactor(Redaction(paths=("name",)), dict).data(encode(stored).data)
+        Redactor(Redaction(paths=("name",)), dict).redact_data(encode(stored).data)
 
 
 def body_of(request, **headers):

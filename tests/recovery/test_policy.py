@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 import runback
-from runback.core.expressions import Unclear, holds
+from runback.core.expressions import ConditionError, evaluate
 from tests.support.world import World
 
 NARROW = '[authority]\nscopes = ["orders:*"]\nidentity = "support-bot"\n'
@@ -110,14 +110,14 @@ ARGUMENTS |= {"items": (1, 2), "day": dt.date(2026, 3, 1)}
 )
 def test_a_condition_reads_the_arguments(true, false):
     depth = sys.getrecursionlimit()
-    assert (holds(true, ARGUMENTS), holds(false, ARGUMENTS)) == (True, False)
+    assert (evaluate(true, ARGUMENTS), evaluate(false, ARGUMENTS)) == (True, False)
     assert sys.getrecursionlimit() == depth
 
 
 @pytest.mark.parametrize("condition", ["to > 5", "cents", "__import__('os')", "items[9] > 1"])
 def test_a_condition_that_is_neither_true_nor_false_says_so(condition):
-    with pytest.raises(Unclear) as caught:
-        holds(condition, ARGUMENTS)
+    with pytest.raises(ConditionError) as caught:
+        evaluate(condition, ARGUMENTS)
     assert "a@b" not in str(caught.value)
 
 

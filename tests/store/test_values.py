@@ -29,7 +29,7 @@ def test_a_chain_of_deltas_rebuilds_the_value_and_its_hash(versions):
         common = Rope([old]).common_length(rope)
         chain.insert(0, delta.pieces(common, old[common:], data[common:]))
         assert delta.rebuild(len(data), chain) == data
-        assert strands.admit(rope).ref.digest == digest_of(data)
+        assert strands.add(rope).ref.digest == digest_of(data)
 
 
 @pytest.mark.parametrize("shape", loads.SHAPES)

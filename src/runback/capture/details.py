@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 from runback.capture.stdlib import environment_changes
 from runback.core.compare.difference import canonical
 from runback.core.credentials import REDACTED, is_secret, is_secret_variable
-from runback.core.redaction import mentions
+from runback.core.redaction import has_placeholder
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.incidental import without_incidentals
 from runback.runtime.state.run import Session
@@ -174,8 +174,8 @@ def _varies(name: str) -> bool:
 def _hashed(session: Session, value: str, name: str = "", recorded: str | None = None) -> str:
     """The same in a copy of the workspace, in another process, and under another key."""
     with session.lock:
-        data = session.redactor.text(value).encode(errors="replace")
-    if REDACTED in value and not mentions(data):
+        data = session.redactor.redact_text(value).encode(errors="replace")
+    if REDACTED in value and not has_placeholder(data):
         # It was served with a credential taken out. This placeholder matches any hash.
         return REDACTED
     text = _in_original(session, data.decode())

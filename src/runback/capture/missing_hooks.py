@@ -38,7 +38,7 @@ def _refusal(session: Session) -> Error | None:
         return None
     if session.turns:
         danger = "a finished call could be made again"
-    elif any(rule.governs for rule in session.settings.tools.values()):
+    elif any(rule.has_policy for rule in session.settings.tools.values()):
         danger = "a tool could run without the approval or scope that its rule asks for"
     else:
         return None

@@ -10,6 +10,11 @@ from blake3 import blake3
 
 REDACTED = "RUNBACK-REDACTED"
 
+GROUP_TOKEN = re.compile(
+    r"rb1\.([1-9][0-9]{0,8})\.([0-9]{1,9})\.([0-9a-f]{12})\.([\w.~%-]+)", re.ASCII
+)
+"""The token that links two runs of a group. It looks like a credential, but only names a step."""
+
 _SECRET_NAME = re.compile(
     r"(?:^|_)(?:auth|authori[sz]ation|bearer|jwt|sig|pass|pwd|session(?:_?id)?)$"
     r"|(?:api|access|secret|private|subscription|auth|app|license|functions|consumer|client|user)"

@@ -24,7 +24,7 @@ _RELATIONS = {
 _MISSING = re.compile(r"(?:undeclared reference to|no such member in mapping:) '([^']*)'")
 
 
-class Unclear(Exception):
+class ConditionError(Exception):
     """The condition gave neither true nor false."""
 
 
@@ -32,7 +32,7 @@ def check(condition: str) -> None:
     _program(condition)
 
 
-def holds(condition: str, arguments: dict[str, Any]) -> bool:
+def evaluate(condition: str, arguments: dict[str, Any]) -> bool:
     """Each argument goes by its name, and all of them by `args`."""
     import celpy
 
@@ -46,11 +46,11 @@ def holds(condition: str, arguments: dict[str, Any]) -> bool:
     except Exception as problem:
         # The library's message quotes the arguments, which belong in no receipt.
         missing = _MISSING.match(str(problem.args[0]) if problem.args else "")
-        raise Unclear(
+        raise ConditionError(
             _no_such(missing[1], arguments) if missing else "it does not fit the arguments' types"
         ) from None
     if not isinstance(answer, bool | celpy.celtypes.BoolType):
-        raise Unclear("it gives neither true nor false")
+        raise ConditionError("it gives neither true nor false")
     return bool(answer)
 
 
@@ -78,7 +78,7 @@ def _program(condition: str) -> Any:
         return environment.program(environment.compile(condition), _relations())
     except celpy.celparser.CELParseError as problem:
         place = f" at column {problem.column}" if (problem.column or 0) > 0 else ""
-        raise Unclear(f"it is not valid CEL{place}") from None
+        raise ConditionError(f"it is not valid CEL{place}") from None
     finally:
         # The library raises the limit, which the agent would see.
         sys.setrecursionlimit(depth)

@@ -30,7 +30,7 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
     capture: str | None = None
 
     @property
-    def governs(self) -> bool:
+    def has_policy(self) -> bool:
         return bool(self.scope or self.approval)
 
     @property
@@ -172,7 +172,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         policy = [rules, scopes, given.beyond_scope, given.expires]
         return blake3(msgspec.json.encode(policy, order="sorted")).hexdigest(6)
 
-    def under(self, other: Settings) -> Settings:
+    def with_policy_of(self, other: Settings) -> Settings:
         """These settings, with the policy of the others."""
         tools = {
             name: msgspec.structs.replace(self.tool(name), **other.tool(name).policy)
@@ -205,15 +205,15 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         return HttpRule(ignore=is_upload and method in ("POST", "HEAD"))
 
     @cached_property
-    def names_agents(self) -> bool:
+    def has_link_rules(self) -> bool:
         """Then every run is in a group, and only these addresses are told."""
         return any(rule.link for rule in self.http.values())
 
     def is_linked(self, url: str, *, is_model: bool) -> bool:
         link = self.http_rule(url, "").link
-        return not (is_model or self.names_agents) if link is None else link
+        return not (is_model or self.has_link_rules) if link is None else link
 
-    def over(self, recorded: Settings) -> Settings:
+    def for_rerun_of(self, recorded: Settings) -> Settings:
         """These settings, for running a recording again. A function that was named then stays a
         step, or a replay would perform it."""
         named = {name: rule for name, rule in recorded.tools.items() if rule.function}

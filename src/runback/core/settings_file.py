@@ -65,7 +65,7 @@ def read_settings(document: dict[str, Any], file: str) -> Settings:
     _check(settings.authority, file, " in [authority]")
     for name, tool in settings.tools.items():
         _check(tool, file, f" in [tools.{name}]")
-        if "*" in name and tool.governs:
+        if "*" in name and tool.has_policy:
             hint = "Give each tool a table of its own, or a scope that [authority] does not grant."
             raise Error(f"{file}: [tools.{name}] would guard nothing: a name is no pattern.", hint)
     _check_redaction(settings.redact, file)
@@ -121,7 +121,7 @@ def _check(table: Authority | ToolRule, file: str, where: str) -> None:
         if key == "approval" and isinstance(given, str):
             try:
                 expressions.check(given)
-            except expressions.Unclear as problem:
+            except expressions.ConditionError as problem:
                 hint = """Write true, or a condition like "cents > 10000 && currency == 'EUR'"."""
                 raise Error(f"{place} cannot be used: {problem}.", hint) from None
 

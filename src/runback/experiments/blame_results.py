@@ -17,7 +17,7 @@ _SHELF = "blame"
 
 def keep_blame(store: Store, blame: Blame, redactor: Redactor) -> None:
     if blame.samples:
-        stored = redactor.data(msgspec.json.encode(blame))
+        stored = redactor.redact_data(msgspec.json.encode(blame))
         experiments.add_row(store, _SHELF, blame.run, stored)
 
 

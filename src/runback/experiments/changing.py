@@ -86,9 +86,9 @@ def _require_forms(given: Mapping[str, Any]) -> None:
 
 def stored(value: Any) -> bytes:
     encoded = encode_checked(value)
-    if encoded.holes:
+    if encoded.unserializable:
         raise Error(
-            f"The value cannot be stored: {encoded.holes[0].reason}.",
+            f"The value cannot be stored: {encoded.unserializable[0].reason}.",
             "Register its type with runback.register().",
         )
     return encoded.data

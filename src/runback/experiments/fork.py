@@ -262,7 +262,7 @@ def _is_kept(run: Recording, calls: Tree, part: str) -> bool:
     for call in calls if isinstance(calls, list) else [calls]:
         if call:
             ref = getattr(run.timeline.steps[call["step"]], part)
-            if ref and (ref.holes or not run.has(ref)):
+            if ref and (ref.unserializable or not run.has(ref)):
                 return False
     return True
 

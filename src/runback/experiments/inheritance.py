@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from runback.core.codec import parse, serialise
 from runback.core.log.recording import Recording
-from runback.core.redaction import mentions
+from runback.core.redaction import has_placeholder
 from runback.core.replay.changes import Change
 
 Part = dict[str, Any]
@@ -46,7 +46,7 @@ def _earlier(run: Recording) -> Iterator[tuple[str, Part, int]]:
 def _is_out_of_reach(part: Part, parent: Recording) -> bool:
     is_a_place = part["change"] in ("tool", "policy") or part.get("endpoint")
     # A bundle does not get to name code to load, or an address to send the conversation to.
-    if (parent.is_foreign and is_a_place) or mentions(serialise(part)):
+    if (parent.is_foreign and is_a_place) or has_placeholder(serialise(part)):
         return True
     if part["change"] == "policy":
         return not os.path.isfile(part["to"])

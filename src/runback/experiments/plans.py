@@ -16,18 +16,18 @@ from runback.store import Store, experiments
 
 
 def keep_plan(store: Store, plan: Plan, redactor: Redactor) -> None:
-    stored = msgspec.msgpack.encode(_reworded(plan, redactor.data))
+    stored = msgspec.msgpack.encode(_reworded(plan, redactor.redact_data))
     experiments.add_experiment(store, plan.id, plan.started, stored)
 
 
 def keep_row(store: Store, experiment: str, row: Row, redactor: Redactor) -> None:
-    row = replace(row, reason=row.reason and redactor.text(row.reason))
+    row = replace(row, reason=row.reason and redactor.redact_text(row.reason))
     experiments.add_row(store, experiment, row.run, msgspec.msgpack.encode(row))
 
 
 def refilled(plan: Plan, redactor: Redactor) -> Plan:
     def refill(data: bytes) -> bytes:
-        data, left = redactor.refilled(data)
+        data, left = redactor.restore(data)
         if left:
             what = f"The change or check of experiment {plan.id} held a secret that was redacted."
             raise Error(what, "Start a new cohort.")

@@ -93,7 +93,7 @@ def _swaps(run: Recording, passing: Recording, steps: list[StepRecord]) -> dict[
 
 def portable(run: Recording, step: StepRecord) -> bytes | None:
     """A step's answer in a form that another run's step can be given, streamed or not."""
-    if step.status != "ok" or step.output is None or step.output.holes:
+    if step.status != "ok" or step.output is None or step.output.unserializable:
         return None
     if "endpoint" in step.facts and reply_of(run, step):
         return serialise(meaning_of(run, step))

@@ -59,12 +59,12 @@ class _Scribe:
         if content is UNSET:
             return UNCAPTURED
         if type(content) is dict:
-            _, _, rope, holes, _ = self._encoder.encode(place, content)
+            _, _, rope, unserializable, _ = self._encoder.encode(place, content)
         else:
             encoded = encode(content)
-            rope, holes = Rope([encoded.data]), encoded.holes
-        rope, state = self._redactor.rope(rope, part)
-        self._kept.append(self._strands.admit(rope, holes, state))
+            rope, unserializable = Rope([encoded.data]), encoded.unserializable
+        rope, state = self._redactor.redact_rope(rope, part)
+        self._kept.append(self._strands.add(rope, unserializable, state))
         return self._kept[-1].ref
 
     def _values(self) -> list[Value]:
@@ -98,7 +98,7 @@ class _Scribe:
         for step in self._trace.steps if self._settings.redact.paths else ():
             for part, content in (("input", step.input), ("output", step.output)):
                 if content is not UNSET:
-                    self._redactor.value(encode(content), part)
+                    self._redactor.redact_value(encode(content), part)
 
     def _opening(self, run: str, started: int, tags: Mapping[str, str]) -> RunStarted:
         trace = self._trace
@@ -113,17 +113,17 @@ class _Scribe:
         labels = {**{_label(k): _label(v) for k, v in trace.tags.items() if k}, **tags}
         return RunStarted(
             run=run,
-            name=_label(self._redactor.text(trace.name)) or trace.format,
+            name=_label(self._redactor.redact_text(trace.name)) or trace.format,
             started=started,
             launch=self._keep(asdict(Launch("", imported=trace.format)), "launch"),
             conditions=self._keep({**unknown, "packages": {}, "source": source}, "conditions"),
             input=given and at_level(given, self._settings.capture_level("agent")),
-            tags=self._redactor.labels(labels),
+            tags=self._redactor.redact_labels(labels),
         )
 
     def _record(self, index: int, times: _Times, *, is_counted_below: bool) -> StepRecord:
         step = self._trace.steps[index]
-        name = _label(self._redactor.text(step.name)) or step.kind
+        name = _label(self._redactor.redact_text(step.name)) or step.kind
         given, answer = step.input, step.output
         facts: dict[str, Any] = fidelity_of(step)
         if chat := step.chat:

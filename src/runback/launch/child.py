@@ -149,7 +149,7 @@ class _Attachment:
 
     def _printed(self, text: str) -> None:
         # The launcher, which stores it, does not know the secrets that have turned up here.
-        text = self._session.redactor.text(text)
+        text = self._session.redactor.redact_text(text)
         with suppress(OSError, ValueError):
             self._stdout.write(text.encode(errors="replace"))
 
@@ -158,7 +158,7 @@ class _Attachment:
         with suppress(OSError, ValueError):
             self._stdout.seek(0)
             text = self._stdout.readall().decode(errors="replace")
-            if self._session.redactor.text(text) != text:
+            if self._session.redactor.redact_text(text) != text:
                 self._stdout.truncate(0)
                 self._printed(text)
 
@@ -198,7 +198,7 @@ class _Attachment:
             report = RunReport(self._session.finish(), _uncaught_error(), environment.sources())
             self._redact_printed()
             if refusal := _uncaught_refusal():
-                report.diagnostics.refusal = self._session.redactor.text(refusal)
+                report.diagnostics.refusal = self._session.redactor.redact_text(refusal)
         with suppress(OSError):
             _write(self._folder, report)
         with suppress(OSError, ValueError, AttributeError):
@@ -240,7 +240,7 @@ def reach() -> None:
         )
         if not is_harmless:
             session.note_fatal(problem)
-            error = session.redactor.text(repr(problem))
+            error = session.redactor.redact_text(repr(problem))
             hint = "Mend it, or give the command that calls the agent, after --."
             session.fail(Error(f"{launch.function} cannot be loaded: {error}.", hint))
     if session.awaited and (agent := agents.defined.get(launch.function)):

@@ -92,7 +92,7 @@ def command_of(job: Job, recording: Recording | None) -> tuple[Sequence[str], st
     may_send = not job.is_replay or launch.is_proxied
     command = launch.command
     if any(REDACTED in word for word in command):
-        command = tuple(map(redactor_of(recording).refilled_text, command))
+        command = tuple(map(redactor_of(recording).restore_text, command))
     if may_send and any(REDACTED in word for word in command):
         raise Error("The recorded command held a credential, which was not stored.", hint)
     if not os.path.isdir(launch.directory):

@@ -120,7 +120,7 @@ def _former_links(recording: Recording, forks: Sequence[Stored]) -> tuple[tuple[
 def _values(stored: Stored, refs: Mapping[bytes, Ref], common: set[bytes]) -> dict[bytes, Value]:
     strands = DeltaBases()
     return {
-        digest: strands.admit(Rope([stored.read(ref)]))._replace(is_common=digest in common)
+        digest: strands.add(Rope([stored.read(ref)]))._replace(is_common=digest in common)
         for digest, ref in refs.items()
     }
 

@@ -65,12 +65,12 @@ def run(job: Job, recording: Recording | None, stdout: Output) -> RunReport:
         errors = _Tee(process.stderr, 2) if process.stderr else None
 
         def collect(code: int) -> RunReport:
-            outcome = {"exit_code": code, "stdout": session.redactor.text(tee.text())}
+            outcome = {"exit_code": code, "stdout": session.redactor.redact_text(tee.text())}
             if session.path_mapping:
                 outcome = session.path_mapping.recorded(outcome)
             diagnostics = proxy.end()
             if errors and code:
-                diagnostics.refusal = refusal_in(session.redactor.text(errors.text()))
+                diagnostics.refusal = refusal_in(session.redactor.redact_text(errors.text()))
             # The closing comes from another writer, which a late request must not collide with.
             session.disown()
             return RunReport(diagnostics, outcome)

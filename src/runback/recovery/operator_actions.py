@@ -10,7 +10,6 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from runback.core.codec import Encoded, Tree, encode, serialise
-from runback.core.codec.nodes import holes_in
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.core.log import ledger
@@ -23,6 +22,7 @@ from runback.core.records import Run
 from runback.core.replay.changes import graft
 from runback.core.replay.modes.base import obstacle_to_serving
 from runback.core.values.hashing import Value
+from runback.core.values.nodes import unserializable_fields
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_of
 from runback.runtime.pipeline.denials import rejection
@@ -53,7 +53,7 @@ def settle(
             raise _already_settled(run, found)
         facts = approvals.settled(found.facts, result is not None, by, now())
         facts["settled"] = ledger.NOT_DONE if result is None else "person"
-        value = None if result is None else redactor_of(recording).value(result, "output")
+        value = None if result is None else redactor_of(recording).redact_value(result, "output")
         if found.status == "error":
             return _with_its_failure(replace(found, facts=facts), value), value
         if value is None:
@@ -138,7 +138,9 @@ def _edited(step: StepRecord, recording: Recording, edits: Tree) -> Value | None
                 f"The agent gave: {serialise({name: asked[name]}).decode():.200}",
             )
     return (
-        redactor_of(recording).value(Encoded(serialise(given), tuple(holes_in(given))), "input")
+        redactor_of(recording).redact_value(
+            Encoded(serialise(given), tuple(unserializable_fields(given))), "input"
+        )
         if first_difference(asked, given)
         else None
     )
@@ -148,7 +150,7 @@ def reject(store: Store, run: str, step: int | str, by: str, reason: str) -> int
     """It also takes back an approval that has not been used."""
 
     def rule(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value]:
-        error = redactor_of(recording).value(encode(rejection(found.name, by, reason)))
+        error = redactor_of(recording).redact_value(encode(rejection(found.name, by, reason)))
         ended = _ended(found, "denied", "rejected", by)
         return replace(ended, error=error.ref, input=found.request, asked=None), error
 
@@ -161,7 +163,7 @@ def reject(store: Store, run: str, step: int | str, by: str, reason: str) -> int
 
 def answer(store: Store, run: str, step: int | str, by: str, given: Encoded) -> int:
     def rule(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value]:
-        value = redactor_of(recording).value(given, "output")
+        value = redactor_of(recording).redact_value(given, "output")
         return replace(_ended(found, "ok", "answered", by), output=value.ref), value
 
     require_name(by)

@@ -72,7 +72,7 @@ def _against_replay(contents: Contents) -> Iterator[str]:
         "the outcome": recording.closing and recording.closing.outcome,
     }
     for name, ref in needed.items():
-        if ref and (ref.holes or not recording.has(ref)):
+        if ref and (ref.unserializable or not recording.has(ref)):
             yield f"not all of {name} can be read"
     if recording.closing and NOT_CAPTURED in (recording.glance(recording.closing.outcome) or ()):
         yield "the outcome was not captured"

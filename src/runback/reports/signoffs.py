@@ -89,7 +89,7 @@ def _checked(**fields: object) -> dict[str, str]:
 def _append(store: Store, run: str, topic: str, form: type[R], fields: dict[str, str]) -> R:
     with Lease.held(store, run):
         recording = load(store, run)
-        value = redactor_of(recording).value(
+        value = redactor_of(recording).redact_value(
             encode([{**fields, "time": moment(now()).isoformat()}])
         )
         writer = Writer.reopen(store, recording)

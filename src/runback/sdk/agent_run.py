@@ -27,7 +27,7 @@ from runback.core.errors import Error, Stop
 from runback.core.log.diagnostics import Gap
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import RollbackRequest
-from runback.core.redaction import Redactor, lost
+from runback.core.redaction import Redactor, describe_lost_secret
 from runback.core.replay import outcomes
 from runback.core.replay.modes.base import Mode
 from runback.core.settings import DEFAULTS
@@ -95,7 +95,7 @@ def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) ->
     if recording.opening.name != definition.name or not recording.launch.function:
         raise outcomes.id_taken(job.run, f"of {recording.opening.name}")
     redactor = redactor_of(recording)
-    _require_same(recording, redactor.value(arguments, "input"), redactor)
+    _require_same(recording, redactor.redact_value(arguments, "input"), redactor)
     if outcomes.is_finished(recording) and membership.answer_again(store, job.run):
         # A rollback that was decided before that link did not see it.
         recording = load(store, job.run)
@@ -121,7 +121,7 @@ def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) ->
         raise
     session.awaited = None
     # The caller has handed over again whatever secrets were among the arguments.
-    session.redactor.value(arguments, "input")
+    session.redactor.redact_value(arguments, "input")
     return Root(session, call, clean_up=private_folder.close)
 
 
@@ -260,12 +260,15 @@ class Root:
         session = self.session
         parts["stdout"] = encode("".join(session.output))
         if moved := session.path_mapping:
-            parts = {name: Encoded(moved.to_original(p.data), p.holes) for name, p in parts.items()}
+            parts = {
+                name: Encoded(moved.to_original(p.data), p.unserializable)
+                for name, p in parts.items()
+            }
         with suppress(Stop):
             await session.close_in(io, dict(parts), status, environment.sources())
         self._clean_up()
         if self._is_taken_over:
-            session.outcome = parse(session.redactor.data(encode(parts).data))
+            session.outcome = parse(session.redactor.redact_data(encode(parts).data))
 
     def _leave(self) -> None:
         """Out here, a stop becomes an ordinary exception, which a web server can handle."""
@@ -282,10 +285,12 @@ class _Finished(Root):
     def __init__(self, recording: Recording, call: Call, redactor: Redactor) -> None:
         super().__init__(Session(recording.opening, Mode(recording.id), DEFAULTS), call)
         outcome = recording.outcome
-        data, left = redactor.refilled(serialise(outcome.get("value")))
+        data, left = redactor.restore(serialise(outcome.get("value")))
         try:
             if left or "value" not in outcome:
-                raise Undecodable((), lost(left[0]) if left else "it was not captured")
+                raise Undecodable(
+                    (), describe_lost_secret(left[0]) if left else "it was not captured"
+                )
             value = decode(data)
         except Undecodable as problem:
             raise Error(

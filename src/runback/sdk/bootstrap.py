@@ -18,7 +18,7 @@ from runback.core.log.entries import ForkPoint, RunResumed, RunStarted
 from runback.core.log.recording import Launch, Recording
 from runback.core.log.rollbacks import RollbackRequest
 from runback.core.policy.rules import Policy
-from runback.core.redaction import Redactor, mentions
+from runback.core.redaction import Redactor, has_placeholder
 from runback.core.replay.checkpoint_skip import jump_to
 from runback.core.replay.modes.base import Mode, ReplayMode
 from runback.core.replay.modes.fork import ForkMode
@@ -59,7 +59,9 @@ def start_recording(job: Job, launch: Launch, arguments: Encoded | None = None) 
     lease = _lease(job)
     redactor = redactor_for(settings)
     create = partial(_create, job, lease, launch, settings, redactor, arguments, None)
-    group = redactor.labels({"": job.group})[""] or (job.run if settings.names_agents else None)
+    group = redactor.redact_labels({"": job.group})[""] or (
+        job.run if settings.has_link_rules else None
+    )
     (opening, writer), is_member = membership.join(lease.store, job.run, group, create)
     session = Session(opening, Mode(job.run), settings, writer, lease, redactor=redactor)
     session.is_a_servers, session.is_member = job.each is not None, is_member
@@ -123,7 +125,7 @@ def start_again(
     directory = os.path.abspath(job.directory) if is_here else launch.directory
     settings = find_settings(directory, launch.policy, recording.settings)
     if job.change and job.change.policy:
-        settings = settings.under(find_settings(directory, job.change.policy))
+        settings = settings.with_policy_of(find_settings(directory, job.change.policy))
     if job.change:
         settings = settings.with_reads(job.change.reads)
         session = _fork(job, recording, settings, functions or {})
@@ -147,8 +149,8 @@ def start_again(
     for gap in recording.gaps:
         if gap.kind == "hook":
             session.go_blind(gap.reason)
-    if not job.command and mentions(
-        os.fsencode(session.redactor.refilled_text(" ".join(launch.command)))
+    if not job.command and has_placeholder(
+        os.fsencode(session.redactor.restore_text(" ".join(launch.command)))
     ):
         session.mode.diagnostics.placeholders.append(0)
     session.awaited = launch.function
@@ -248,9 +250,9 @@ def _policy(settings: Settings) -> Value | None:
 def _without_secrets(launch: Launch, redactor: Redactor) -> Launch:
     return replace(
         launch,
-        command=tuple(map(redactor.text, launch.command)),
-        base_urls={name: redactor.text(url) for name, url in launch.base_urls.items()},
-        change=launch.change and redactor.data(launch.change.encode()).decode(),
+        command=tuple(map(redactor.redact_text, launch.command)),
+        base_urls={name: redactor.redact_text(url) for name, url in launch.base_urls.items()},
+        change=launch.change and redactor.redact_data(launch.change.encode()).decode(),
         redacted=tuple(sorted({*launch.redacted, *redactor.variables})),
     )
 
@@ -265,17 +267,17 @@ def _create(
     parent: Recording | None,
     also: Sequence[Statement] = (),
 ) -> tuple[RunStarted, Writer]:
-    arguments = redactor.value(given, "input") if given else None
+    arguments = redactor.redact_value(given, "input") if given else None
     how, policy = Value.of(encode(asdict(_without_secrets(launch, redactor)))), _policy(settings)
     setting = _conditions(job.path_mapping.directory if job.path_mapping else os.getcwd())
     opening = RunStarted(
         run=job.run,
-        name=redactor.text(job.name),
+        name=redactor.redact_text(job.name),
         started=now(),
         launch=how.ref,
         conditions=setting.ref,
         input=at_level(arguments.ref, settings.capture_level("agent")) if arguments else None,
-        tags=redactor.labels(job.tags),
+        tags=redactor.redact_labels(job.tags),
         identity=job.identity or settings.authority.identity,
         policy=policy.ref if policy else None,
     )

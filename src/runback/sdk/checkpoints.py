@@ -57,8 +57,8 @@ class CheckpointCall(Call):
 
 def storable(state: Any, what: str) -> bytes:
     encoded = encode_checked(state)
-    if encoded.holes:
-        path, reason = encoded.holes[0].path, encoded.holes[0].reason
+    if encoded.unserializable:
+        path, reason = encoded.unserializable[0].path, encoded.unserializable[0].reason
         raise Error(
             f"{what} cannot save {join_path('state', path)}: {reason}.",
             "Keep it out of the state, or register its type with runback.register().",
@@ -79,7 +79,7 @@ def checkpoint(name: str, state: Any = None) -> Any:
     if scope is None:
         return state
     session, name = scope.session, _stored_name(scope, name)
-    if session.encoder.encode(name, {"state": state}).holes:
+    if session.encoder.encode(name, {"state": state}).unserializable:
         storable(state, f"The checkpoint {name}")
     restored, session.restored = session.restored, None
     is_echo = restored and restored == (name, encode(state).data, session.mode.diagnostics.matched)
@@ -95,9 +95,9 @@ def _stored_name(scope: Scope, name: str) -> str:
     """Without secrets. The recording may have known of more of them, or of fewer."""
     redactor = scope.session.redactor
     due = _due_checkpoint(scope)
-    if due is not None and first_difference(redactor.refilled_text(due), name) is None:
+    if due is not None and first_difference(redactor.restore_text(due), name) is None:
         return due
-    return redactor.text(name)
+    return redactor.redact_text(name)
 
 
 def _due_checkpoint(scope: Scope) -> str | None:
@@ -148,7 +148,7 @@ def restore() -> Saved | None:
         session.refuse(Gap(start.number, join_path("state", problem.path), problem.reason))
     state = checkpoint(start.name, state)
     session.restored = start.name, encode(state).data, session.mode.diagnostics.matched
-    return Saved(session.redactor.refilled_text(start.name), state)
+    return Saved(session.redactor.restore_text(start.name), state)
 
 
 def _take(jump: CheckpointSkip, scope: Scope) -> bytes:

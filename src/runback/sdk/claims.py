@@ -34,7 +34,9 @@ def _pointer(evidence: Any) -> dict[str, Any]:
         return {}
     encoded = encode(evidence)
     # A hole in the input would make every replay of the run unverifiable.
-    return {"unstorable": type(evidence).__name__} if encoded.holes else {"evidence": encoded}
+    return (
+        {"unstorable": type(evidence).__name__} if encoded.unserializable else {"evidence": encoded}
+    )
 
 
 def claim(text: str, evidence: object = None) -> None:

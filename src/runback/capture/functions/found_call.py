@@ -141,7 +141,7 @@ class FoundCall(Call):
             return Snapshot(function, context, asked)
 
     def _fingerprint(self) -> str:
-        text = self._session.redactor.text(self.snapshot.contents)
+        text = self._session.redactor.redact_text(self.snapshot.contents)
         contents = text.encode(errors="backslashreplace")
         if moved := self._session.path_mapping:
             contents = moved.to_original(contents)
@@ -244,9 +244,9 @@ class FoundCall(Call):
             return own
 
         has_memory = recorded.edits or recorded.facts.get("rerun") == Rerun.MEMORY
-        if recorded.origin != "override" and (has_memory or ref.holes):
+        if recorded.origin != "override" and (has_memory or ref.unserializable):
             self._doubt_memory("had to run again, and gave another result than in the recording")
-        return own if ref.holes else recorded_answer(self.step)
+        return own if ref.unserializable else recorded_answer(self.step)
 
     def check_settled(self) -> None:
         """An interrupted call that was settled as done has a result, but no changes to memory."""
@@ -331,7 +331,7 @@ class FoundCall(Call):
         recording = turns.mode.recording
         if not self.outcome and step.edits and recording.has(step.edits):
             self._refresh_snapshot()
-            if recording.has(step.output) and step.output and not step.output.holes:
+            if recording.has(step.output) and step.output and not step.output.unserializable:
                 self._served = recording.value(step.output)
             if label := self.restore(recording.value(step.edits)):
                 raise Undecodable((), f"its change to {label} cannot be repeated")

@@ -122,7 +122,7 @@ class Gates:
         """Whether a call of one of these could need a gate."""
         settings = self._session.settings
         return any(
-            (settings.tool(tool).governs or not self._allows(tool, {}))
+            (settings.tool(tool).has_policy or not self._allows(tool, {}))
             and not self.will_be_a_step(tool)
             for tool in tools
         )

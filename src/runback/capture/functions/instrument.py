@@ -54,7 +54,7 @@ def require_guarded(settings: Settings, script: str | None) -> None:
     """A function that is not found is no step, and so would run whatever its rule says."""
     scripts = [Path(w) for w in (*sys.orig_argv[1:], script or "") if w.endswith(".py")]
     for name, rule in settings.tools.items():
-        is_due = rule.function and rule.governs and rule.function not in found
+        is_due = rule.function and rule.has_policy and rule.function not in found
         if is_due and not _may_turn_up(str(rule.function), list(filter(os.path.isfile, scripts))):
             raise _unguarded(name, str(rule.function))
 
@@ -185,7 +185,7 @@ def _require(reference: str, names: dict[str, Any], make: Wrap) -> None:
         return
     if (scope := current_scope()) and scope.session.is_live:
         for name, rule in scope.session.settings.tools.items():
-            if rule.function == reference and rule.governs:
+            if rule.function == reference and rule.has_policy:
                 scope.session.fail(_unguarded(name, reference))
     report_blind_spot(_NO_SUCH_FUNCTION.format(reference))
 

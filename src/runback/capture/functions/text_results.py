@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from runback.capture.functions import matching
 from runback.core.codec import Tree
-from runback.core.codec.nodes import form_of
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
+from runback.core.values.nodes import tag_of
 from runback.query import conversations
 
 
@@ -26,7 +26,7 @@ def shaped_like_results(
     )
     example = next(examples, None)
     pattern: Tree = recording.glance(example.output) if example else None
-    fields = pattern["value"] if form_of(pattern) else pattern
+    fields = pattern["value"] if tag_of(pattern) else pattern
     if example is None or type(fields) is not dict:
         return None
     texts = [name for name, value in fields.items() if type(value) is str]

@@ -49,7 +49,7 @@ class Watch:
     @property
     def is_governed(self) -> bool:
         """Whether the settings ask for an approval or a scope."""
-        return self.call.scope.session.settings.tool(self.call.name).governs
+        return self.call.scope.session.settings.tool(self.call.name).has_policy
 
     def intercept(self) -> None:
         self.release()

@@ -106,7 +106,9 @@ def _report(session: Session) -> None:
         writes = overlay.changes()
     # On a cluster's worker, the agent runs in a copy of the user's folder.
     back = session.path_mapping.back.moved if session.path_mapping else str
-    writes = [replace(write, path=session.redactor.text(back(write.path))) for write in writes]
+    writes = [
+        replace(write, path=session.redactor.redact_text(back(write.path))) for write in writes
+    ]
     session.mode.diagnostics.contained = writes
     if isinstance(session.mode, ForkMode):
         # A fork's report is not stored, so its run keeps these for the viewer.

@@ -21,7 +21,7 @@ from runback.capture.http.wire import Head, Headers
 from runback.core.codec import Tree, parse, serialise
 from runback.core.credentials import scrub_url
 from runback.core.errors import Error
-from runback.core.redaction import has_mark
+from runback.core.redaction import has_marker
 from runback.core.replay.changes import ModelEdit
 from runback.core.values.path_mapping import PathMapping
 from runback.providers import editing
@@ -173,7 +173,7 @@ class HttpCall(Call):
     def perform(self) -> Any:
         request, scope = self._request, current_scope()
         texts = (request.url, *(value for _, value in request.headers))
-        if scope and scope.session.turns and any(map(has_mark, texts)):
+        if scope and scope.session.turns and any(map(has_marker, texts)):
             scope.session.fail(
                 Error(
                     f"A request to {self._url.hostname} needs a credential that was not stored.",

@@ -86,7 +86,7 @@ class Files:
         try:
             saved = self._saved.get((read.path, read.digest))
             if saved is not None:
-                saved = self._tracker.session.redactor.refilled_text(saved)
+                saved = self._tracker.session.redactor.restore_text(saved)
             return contents.restore(self._overlay, read, saved)
         except OSError:
             return False

@@ -12,8 +12,8 @@ from runback.core.codec.arguments import ArgumentEncoder, Arguments
 from runback.core.codec.decode import Undecodable, decode, decode_leniently
 from runback.core.codec.edits import overwrite
 from runback.core.codec.encode import encode, encode_checked
-from runback.core.codec.forms import register
-from runback.core.codec.nodes import (
+from runback.core.codec.standard_types import register
+from runback.core.values.nodes import (
     TAG,
     Encoded,
     Tree,

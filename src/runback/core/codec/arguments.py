@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from runback.core.codec.encode import MAX_BYTES, Walk, has_plain_keys
-from runback.core.codec.nodes import Tree, UnserializableField, serialise
+from runback.core.values.nodes import Tree, UnserializableField, serialise
 from runback.core.values.rope import Rope
 
 _LONG = 8
@@ -91,7 +91,7 @@ class Arguments(NamedTuple):
     step: str
     values: dict[str, Any]
     rope: Rope
-    holes: tuple[UnserializableField, ...]
+    unserializable: tuple[UnserializableField, ...]
     shadow: Any
 
 
@@ -134,7 +134,7 @@ class ArgumentEncoder:
         rope = Rope(parts)
         if walk.holed or rope.size > MAX_BYTES:
             encoded = walk.seal(msgspec.Raw(bytes(rope)))
-            return Arguments(step, values, Rope([encoded.data]), encoded.holes, shadow)
+            return Arguments(step, values, Rope([encoded.data]), encoded.unserializable, shadow)
         return Arguments(step, values, rope, (), shadow)
 
     def edited(self, arguments: Arguments) -> dict[str, Any]:

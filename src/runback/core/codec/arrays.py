@@ -10,7 +10,7 @@ import math
 import sys
 from typing import Any
 
-from runback.core.codec.nodes import Encoded, serialise
+from runback.core.values.nodes import Encoded, serialise
 
 _MAX_ITEMS = 50_000_000
 _MAX_BYTES = 1 << 32

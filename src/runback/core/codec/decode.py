@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from runback.core.codec.classes import find_class, has_finaliser
-from runback.core.codec.families import EXCEPTION, FAMILIES, Family, Parts
-from runback.core.codec.forms import BY_NAME
-from runback.core.codec.nodes import TAG, UNSTORABLE, Path, Tree, descend, parse, spell
+from runback.core.codec.instances import EXCEPTION, FAMILIES, Family, Parts
+from runback.core.codec.standard_types import BY_NAME
+from runback.core.values.nodes import TAG, UNSTORABLE, Path, Tree, descend, format_path, parse
 
 _TAG_BYTES = TAG.encode()
 _FAMILIES = {family.name: family for family in FAMILIES}
@@ -17,7 +17,7 @@ _FAMILIES = {family.name: family for family in FAMILIES}
 class Undecodable(Exception):
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(path, reason)
-        self.path = spell(path)
+        self.path = format_path(path)
         self.reason = reason
 
 

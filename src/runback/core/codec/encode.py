@@ -9,19 +9,19 @@ import msgspec
 
 from runback.core.codec.classes import has_finaliser, name_of
 from runback.core.codec.decode import Decoder, Undecodable
-from runback.core.codec.families import FAMILIES
-from runback.core.codec.forms import BY_TYPE
-from runback.core.codec.nodes import (
+from runback.core.codec.instances import FAMILIES
+from runback.core.codec.standard_types import BY_TYPE
+from runback.core.credentials import scrub_text
+from runback.core.values.nodes import (
     TAG,
     UNSTORABLE,
     Encoded,
     Tree,
     UnserializableField,
-    holes_in,
     parse,
     serialise,
+    unserializable_fields,
 )
-from runback.core.credentials import scrub_text
 
 MAX_DEPTH = 150
 MAX_BYTES = 900_000_000
@@ -40,7 +40,7 @@ def encode_checked(value: object) -> Encoded:
     walk = Walk()
     encoded = walk.seal(walk.whole(value))
     # Dropping a copy would run its finaliser, which may free what the original still needs.
-    if encoded.holes or not walk.classes or any(map(has_finaliser, walk.classes.values())):
+    if encoded.unserializable or not walk.classes or any(map(has_finaliser, walk.classes.values())):
         return encoded
     try:
         copy = Decoder(walk.classes).value(parse(encoded.data), ())
@@ -78,7 +78,7 @@ class Walk:
         data = serialise(tree)
         if len(data) > MAX_BYTES:
             data = serialise(self._hole(f"it is larger than {MAX_BYTES:,} bytes"))
-        return Encoded(data, tuple(holes_in(parse(data))) if self.holed else ())
+        return Encoded(data, tuple(unserializable_fields(parse(data))) if self.holed else ())
 
     def whole(self, value: object) -> Tree:
         try:
@@ -115,7 +115,7 @@ class Walk:
             else:
                 return tree
         elif cls is Encoded:
-            self.holed = self.holed or bool(value.holes)
+            self.holed = self.holed or bool(value.unserializable)
             return msgspec.Raw(value.data)
         return self._node(value, depth)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from runback.core.codec.nodes import UNSTORABLE, Path, Tree, descend, form_of, spell
 from runback.core.redaction import are_alike
+from runback.core.values.nodes import UNSTORABLE, Path, Tree, descend, format_path, tag_of
 
 ABSENT: Tree = {"$runback": "absent"}
 """Stands for the side of a difference that has no such key or item."""
@@ -41,7 +41,7 @@ def first_difference(
             for index in range(max(len(expected), len(got)))
         )
     elif type(expected) is dict and type(got) is dict and _alike(expected, got):
-        if form_of(expected) in _UNORDERED:
+        if tag_of(expected) in _UNORDERED:
             expected, got = _sorted(expected), _sorted(got)
         pairs = (
             (expected.get(key, ABSENT), got.get(key, ABSENT), descend(expected, key, path))
@@ -50,7 +50,7 @@ def first_difference(
     elif are_alike(expected, got) or _has_become_storable(expected, got):
         return None
     else:
-        found = Difference(spell(path), expected, got)
+        found = Difference(format_path(path), expected, got)
         return None if mark_optional and mark_optional(found.path, expected, got) else found
     return next(
         filter(None, (first_difference(one, two, at, mark_optional) for one, two, at in pairs)),
@@ -63,13 +63,13 @@ def _item(items: list[Tree], index: int) -> Tree:
 
 
 def _alike(expected: dict[str, Tree], got: dict[str, Tree]) -> bool:
-    form = form_of(expected)
-    return form == form_of(got) and (form is None or expected.get("class") == got.get("class"))
+    form = tag_of(expected)
+    return form == tag_of(got) and (form is None or expected.get("class") == got.get("class"))
 
 
 def _has_become_storable(expected: Tree, got: Tree) -> bool:
     """The recording names only the value's class, and reports the rest as a gap."""
-    if form_of(expected) != UNSTORABLE or form_of(got) is None:
+    if tag_of(expected) != UNSTORABLE or tag_of(got) is None:
         return False
     return str(expected.get("value")).startswith(f"{got.get('class')} is not a type")
 

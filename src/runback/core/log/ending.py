@@ -31,6 +31,8 @@ class Ending(NamedTuple):
             if diagnostics.is_held:
                 status = "waiting" if diagnostics.waits else "paused"
                 outcome["waits"] = msgspec.to_builtins(diagnostics.waits)
-        told = redactor.value(encode(outcome_at_level(outcome, settings.capture_level("agent"))))
+        told = redactor.redact_value(
+            encode(outcome_at_level(outcome, settings.capture_level("agent")))
+        )
         sources = Value.of(encode(self.sources), is_common=True)
         return RunEnded(status, self.time, told.ref, sources.ref), [told, sources]

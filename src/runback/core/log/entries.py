@@ -229,7 +229,7 @@ def pack_entry(entry: Entry) -> bytes:
 
 
 def _short(ref: Ref) -> object:
-    return ref if ref.holes or ref.state else (ref.digest, ref.size)
+    return ref if ref.unserializable or ref.state else (ref.digest, ref.size)
 
 
 E = TypeVar("E", bound=_Entry)

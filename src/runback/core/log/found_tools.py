@@ -52,7 +52,7 @@ def must_rerun(step: StepRecord) -> bool:
     """Whether serving this step would leave the agent without its result or its memory."""
     if not has_finished(step):
         return False
-    if any(ref.holes for ref in (step.output, step.error, step.edits) if ref):
+    if any(ref.unserializable for ref in (step.output, step.error, step.edits) if ref):
         return True
     reason = step.facts.get("rerun")
     if reason in (Rerun.MEMORY, Rerun.NOT_THE_TOOL):

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 import msgspec
 
+from runback.core.credentials import GROUP_TOKEN
 from runback.core.values.hashing import digest_of
 
 WHOLE = 0
 """In place of a step: a giver's answer, or what a taker was started with."""
-
-_TOKEN = re.compile(r"rb1\.([1-9][0-9]{0,8})\.([0-9]{1,9})\.([0-9a-f]{12})\.([\w.~%-]+)", re.ASCII)
 
 
 class Link(NamedTuple):
@@ -56,7 +54,7 @@ class Token(NamedTuple):
 
     @classmethod
     def parse(cls, text: object) -> Token | None:
-        found = _TOKEN.fullmatch(text.strip()) if isinstance(text, str) else None
+        found = GROUP_TOKEN.fullmatch(text.strip()) if isinstance(text, str) else None
         if found is None or not (run := unquote(found[4])).isprintable():
             return None
         return cls(run, int(found[1]), int(found[2]), found[3])

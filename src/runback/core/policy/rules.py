@@ -53,7 +53,7 @@ class Policy:
         self.version = settings.policy_version
         self._settings, self._marked = settings, {} if marked is None else marked
         self._file = file or "runback.toml"
-        self._strict = [name for name, rule in settings.tools.items() if rule.governs]
+        self._strict = [name for name, rule in settings.tools.items() if rule.has_policy]
         self.known_tools: set[str] = set()
         """The names of the steps so far, and of the tools that a model was offered."""
 
@@ -70,7 +70,7 @@ class Policy:
         return kind == "tool" and self._near_miss(name) is not None
 
     def governs(self, request: StepRequest) -> bool:
-        return bool(request.scope or self._settings.tool(request.name).governs)
+        return bool(request.scope or self._settings.tool(request.name).has_policy)
 
     def term(self, name: str) -> int | None:
         """For how long a request stays open, and then its approval stays good."""
@@ -103,11 +103,11 @@ class Policy:
     def _on_condition(self, request: StepRequest, condition: str) -> PolicyDecision:
         try:
             is_met = any(
-                expressions.holds(condition, decode_leniently(bytes(arguments.rope)))
+                expressions.evaluate(condition, decode_leniently(bytes(arguments.rope)))
                 for arguments in (request.input, request.model_input)
                 if arguments
             )
-        except expressions.Unclear as problem:
+        except expressions.ConditionError as problem:
             place = f"`approval` in [tools.{request.name}] of {self._file}"
             return PolicyDecision(
                 APPROVAL, f"needs approval, as {place} cannot be judged: {problem}"

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from runback.core.codec.nodes import Path, Tree, form_of, spell
+from runback.core.values.nodes import Path, Tree, format_path, tag_of
 
 _TYPES = {
     "null": (type(None), "null"),
@@ -73,7 +73,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _plain(tree: Tree) -> Any:
-    return tree.get("value") if form_of(tree) else tree
+    return tree.get("value") if tag_of(tree) else tree
 
 
 def _is_number(value: Any) -> bool:
@@ -88,9 +88,9 @@ class _Check:
         self, tree: Tree, asked: Tree, schema: Any, path: Path, depth: int = 0
     ) -> Iterator[str]:
         # An enum's member is stored by its name, which a schema does not list.
-        if depth > _MAX_DEPTH or form_of(tree) == "enum":
+        if depth > _MAX_DEPTH or tag_of(tree) == "enum":
             return
-        value, place = _plain(tree), spell(path)
+        value, place = _plain(tree), format_path(path)
         if not _says_something(schema):
             known = schema if isinstance(schema, dict) else {}
             schema = known if asked is None else known | {"type": _NAMES[type(_plain(asked))]}
@@ -126,14 +126,14 @@ class _Check:
     ) -> Iterator[str]:
         for name in _listed(schema.get("required")):
             if isinstance(name, str) and name not in value:
-                yield f"{spell((*path, name))} is required"
+                yield f"{format_path((*path, name))} is required"
         if "type" not in schema:
             # The schema that this one refers to, or one of its options, describes the fields.
             return
         for name, item in value.items():
             described = _property(schema, name)
             if described is False:
-                yield f"{spell(path)} has no field {name!r}"
+                yield f"{format_path(path)} has no field {name!r}"
             before = asked.get(name) if isinstance(asked, dict) else None
             if item != before or type(item) is not type(before) or isinstance(item, dict | list):
                 yield from self.problems(item, before, described, (*path, name), depth)

@@ -7,22 +7,22 @@ calls never come to match.
 
 from runback.core.redaction.placeholders import (
     are_alike,
-    blanked,
-    has_mark,
-    lost,
-    mentions,
+    describe_lost_secret,
+    has_marker,
+    has_placeholder,
     placeholder_for,
     variable_placeholder,
+    with_readable_placeholders,
 )
 from runback.core.redaction.redactor import Redactor
 
 __all__ = [
     "Redactor",
     "are_alike",
-    "blanked",
-    "has_mark",
-    "lost",
-    "mentions",
+    "describe_lost_secret",
+    "has_marker",
+    "has_placeholder",
     "placeholder_for",
     "variable_placeholder",
+    "with_readable_placeholders",
 ]

@@ -9,8 +9,8 @@ from contextlib import suppress
 import msgspec
 
 from runback.core.codec import TAG, Tree, parse
-from runback.core.codec.nodes import Path, descend, spell
 from runback.core.redaction.streams import Stream, is_stream, may_hold_stream
+from runback.core.values.nodes import Path, descend, format_path
 
 _STEP = re.compile(r"""\.?(\*|[^.\[\]*\s:]+)|\[(\*|\d+|"(?:[^"\\]|\\.)*")\]""")
 
@@ -38,7 +38,7 @@ class Fields:
         """The tree with `hide` applied to each string and number in such a field. Those within a
         string are only shown to it."""
         may_fit = path and (self._ends is None or str(path[-1]).lower() in self._ends)
-        if may_fit and self._fits(spell(path)):
+        if may_fit and self._fits(format_path(path)):
             return _each_leaf(tree, hide)
         if type(tree) is dict:
             return {k: self.hidden(v, descend(tree, k, path), hide) for k, v in tree.items()}

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
-from runback.core.credentials import REDACTED, is_secret_variable
-from runback.core.log.groups import Token
+from runback.core.credentials import GROUP_TOKEN, REDACTED, is_secret_variable
 
 Kind = Literal["password", "token", "cursor", ""]
 
@@ -92,7 +91,7 @@ def fits(kind: Kind, value: str) -> bool:
         return False
     if kind != "password":
         # A group's token only names a step, and a rollback has to read it again.
-        return _TOKEN.fullmatch(value) is not None and Token.parse(value) is None
+        return _TOKEN.fullmatch(value) is not None and GROUP_TOKEN.fullmatch(value) is None
     is_stock = value.lower() in _STOCK_WORDS or _TEMPLATE.fullmatch(value)
     return not (is_stock or _DESCRIPTION.match(value))
 

@@ -55,12 +55,12 @@ def has_encoded_mark(text: str) -> bool:
     return any(sign in text for sign in _MARK_SIGNS)
 
 
-def has_mark(text: str) -> bool:
+def has_marker(text: str) -> bool:
     """Whether anything in a text was redacted, even if the agent has encoded it since."""
     return REDACTED in text or has_encoded_mark(text)
 
 
-def blanked(text: str) -> str:
+def with_readable_placeholders(text: str) -> str:
     """For reading as prose, where digits and capitals would pass for a number or an id."""
 
     def blank(found: re.Match[str]) -> str:
@@ -71,14 +71,14 @@ def blanked(text: str) -> str:
     return PLACEHOLDER.sub(blank, text) if REDACTED in text else text
 
 
-def lost(placeholder: str) -> str:
+def describe_lost_secret(placeholder: str) -> str:
     """Why a value cannot be had, for a gap."""
     if variable := re.search(r"~(\w+)", placeholder):
         return f"it held the value of {variable[1]}, which is not set"
     return "it held a secret that was redacted, and cannot be had again"
 
 
-def mentions(data: bytes) -> bool:
+def has_placeholder(data: bytes) -> bool:
     """Whether it holds a placeholder, even one that an agent has encoded or put in lower case."""
     return any(_MENTION.search(text) for text in _readings(data))
 

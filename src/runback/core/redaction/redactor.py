@@ -84,27 +84,27 @@ class Redactor:
         self._look_around()
         return tuple(sorted(self._secrets.variables))
 
-    def value(self, encoded: Encoded, part: str = "") -> Value:
-        rope, state = self.rope(Rope([encoded.data]), part)
-        return Value.of(Encoded(bytes(rope), encoded.holes), state=state)
+    def redact_value(self, encoded: Encoded, part: str = "") -> Value:
+        rope, state = self.redact_rope(Rope([encoded.data]), part)
+        return Value.of(Encoded(bytes(rope), encoded.unserializable), state=state)
 
-    def data(self, data: bytes, part: str = "") -> bytes:
-        return bytes(self.rope(Rope([data]), part)[0])
+    def redact_data(self, data: bytes, part: str = "") -> bytes:
+        return bytes(self.redact_rope(Rope([data]), part)[0])
 
-    def text(self, text: str) -> str:
+    def redact_text(self, text: str) -> str:
         self._look_around()
         return self._secrets.without(text)
 
-    def labels(self, labels: Mapping[str, Any]) -> dict[str, Any]:
+    def redact_labels(self, labels: Mapping[str, Any]) -> dict[str, Any]:
         """Tags, say. A text goes whole or not at all, so that it can still be looked up."""
         return {
             name: placeholder_for(label)
-            if type(label) is str and self.text(label) != label
+            if type(label) is str and self.redact_text(label) != label
             else label
             for name, label in labels.items()
         }
 
-    def rope(self, rope: Rope, part: str = "") -> tuple[Rope, str]:
+    def redact_rope(self, rope: Rope, part: str = "") -> tuple[Rope, str]:
         """The value without its secrets, and its state. `part` is `input` or `output`."""
         self._look_around()
         if part == "input":
@@ -122,7 +122,7 @@ class Redactor:
             return Rope([new or old for new, old in zip(cleaned, parts, strict=True)]), REDACTED
         return rope, ""
 
-    def refilled(self, data: bytes) -> tuple[bytes, list[str]]:
+    def restore(self, data: bytes) -> tuple[bytes, list[str]]:
         """An encoded value with its secrets put back, and the placeholders that remain."""
         self._look_around()
         refilled, left = self._refilled(data)
@@ -138,7 +138,7 @@ class Redactor:
         edits = _edits(data, 0, lambda text, field: self._secrets.refilled(text, left))
         return _applied(data, [self._as_number(data, edit) for edit in edits]), left
 
-    def refilled_text(self, text: str) -> str:
+    def restore_text(self, text: str) -> str:
         self._look_around()
         return self._secrets.refilled(text, [])
 

@@ -18,7 +18,7 @@ from runback.core.redaction.placeholders import (
     ENCODED_MARKS,
     PLACEHOLDER,
     has_encoded_mark,
-    has_mark,
+    has_marker,
     placeholder_for,
     variable_placeholder,
 )
@@ -151,7 +151,7 @@ class Secrets:
                 self._note_cursors(encoded, list(named.named_values(encoded)))
             if self._learn_shapes(encoded, is_json=True) or has_names:
                 return True
-        if self._patterns or has_mark(encoded):
+        if self._patterns or has_marker(encoded):
             return True
         return any(map(encoded.__contains__, self._signs))
 
@@ -268,7 +268,7 @@ class Secrets:
                 for start, end in self._places(text)
             ]
 
-        is_suspect = self.may_be_in(streams.run_together(stream))
+        is_suspect = self.may_be_in(streams.joined_chunks(stream))
         return streams.Stream(stream).replaced(find) if is_suspect else stream
 
     def _places(self, text: str, is_stream: bool = False) -> list[list[int]]:

@@ -33,7 +33,7 @@ class _Piece(NamedTuple):
     key: str
 
 
-def run_together(stream: str) -> str:
+def joined_chunks(stream: str) -> str:
     """All of its pieces, still escaped. That is enough to tell that it holds no secret."""
     return "".join(_PIECE.findall(stream))
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from runback.core.codec.nodes import TAG, Tree, form_of, parse
 from runback.core.errors import Error
+from runback.core.values.nodes import TAG, Tree, parse, tag_of
 
 _PART = re.compile(r'\.?([^.\[\]]+)|\[(-?\d+|"(?:[^"\\]|\\.)*")\]')
 _SEQUENCES = ("tuple", "set", "frozenset", "subclass")
@@ -115,7 +115,7 @@ def edited_state(state: Tree, edits: dict[str, bytes]) -> Tree:
 def _set(tree: Tree, path: list[str | int], value: Tree, text: str) -> Tree:
     if not path:
         return graft(value, tree)
-    key, form = path[0], form_of(tree)
+    key, form = path[0], tag_of(tree)
     if form and type(tree["value"]) in (dict, list) and form != "dict":
         is_fixed = type(tree["value"]) is dict and form in ("dataclass", "pydantic")
         if not is_fixed or key in tree["value"]:
@@ -139,8 +139,8 @@ def _set(tree: Tree, path: list[str | int], value: Tree, text: str) -> Tree:
 def graft(plain: Tree, recorded: Tree) -> Tree:
     """Gives plain JSON the types of the recorded answer that it replaces, where the shapes agree:
     an agent that was handed a dataclass expects one again."""
-    form = form_of(recorded)
-    if form_of(plain):
+    form = tag_of(recorded)
+    if tag_of(plain):
         return plain
     if form in ("dataclass", "pydantic") and type(plain) is dict:
         if unknown := [name for name in plain if name not in recorded["value"]]:

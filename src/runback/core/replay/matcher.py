@@ -237,7 +237,7 @@ class StepMatcher:
             return True
         # Keys in another order, and random ids, change the hash but not the size.
         may_agree = recorded.size == asked.size or self._volatile(step.name).is_listed
-        may_agree = may_agree or bool(recorded.holes)
+        may_agree = may_agree or bool(recorded.unserializable)
         may_agree = may_agree or bool(recorded.state) or request.input.rope.holds(REDACTED.encode())
         may_agree = may_agree or bool(asked.state)
         return may_agree and self._difference(step, request) is None

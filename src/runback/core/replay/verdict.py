@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 
 from runback.core.codec import Tree
-from runback.core.codec.nodes import holes_in
 from runback.core.compare.difference import Difference, first_difference
 from runback.core.compare.printed_lines import STDOUT, pattern_for
 from runback.core.compare.volatile import line_to_add
@@ -16,6 +15,7 @@ from runback.core.log.diagnostics import ContainedWrite, Gap, Mismatch, RunDiagn
 from runback.core.log.recording import Recording
 from runback.core.policy.guard_levels import new_refusal
 from runback.core.values.hashing import NOT_CAPTURED
+from runback.core.values.nodes import unserializable_fields
 
 
 class Replay(msgspec.Struct, frozen=True):
@@ -85,7 +85,10 @@ def judge(
     elif not diagnostics.stopped and (NOT_CAPTURED in expected or not expected):
         gaps = [*gaps, Gap(None, "outcome", "it was not captured")]
     elif not diagnostics.stopped:
-        gaps = [*gaps, *(Gap(None, f"outcome.{h.path}", h.reason) for h in holes_in(expected))]
+        gaps = [
+            *gaps,
+            *(Gap(None, f"outcome.{h.path}", h.reason) for h in unserializable_fields(expected)),
+        ]
         stdout = _first_line_difference(expected.get("stdout", ""), outcome.get("stdout", ""))
         found = outcome_difference(expected, outcome) or (stdout if strict else None)
         if found and not mismatch:

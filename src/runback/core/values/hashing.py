@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 from blake3 import blake3
 
-from runback.core.codec import Encoded, UnserializableField
+from runback.core.values.nodes import Encoded, UnserializableField
 from runback.core.values.rope import Rope
 
 _BLAKE3 = b"\x1e"
@@ -29,7 +29,7 @@ class Ref(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
 
     digest: bytes
     size: int
-    holes: tuple[UnserializableField, ...] = ()
+    unserializable: tuple[UnserializableField, ...] = ()
     state: str = ""
     """`redacted`, or `not_captured`. Whether it has `expired` is for its recording to say."""
 
@@ -41,7 +41,7 @@ class Ref(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     def availability(self) -> str:
         if self.state == NOT_CAPTURED:
             return self.state
-        return "capture_failed" if self.holes else self.state or "present"
+        return "capture_failed" if self.unserializable else self.state or "present"
 
 
 REDACTED, NOT_CAPTURED, EXPIRED = "redacted", "not_captured", "expired"
@@ -67,7 +67,7 @@ class Value(NamedTuple):
     def of(cls, encoded: Encoded, *, is_common: bool = False, state: str = "") -> Value:
         """For Runback's own data. What an agent or a person gave comes through a `Redactor`."""
         data = encoded.data
-        ref = Ref(digest_of(data), len(data), encoded.holes, state)
+        ref = Ref(digest_of(data), len(data), encoded.unserializable, state)
         return cls(ref, Rope([data]), None, is_common)
 
     @property
@@ -96,11 +96,11 @@ class DeltaBases:
         self._strands: list[_Strand] = []
         self._largest = 0
 
-    def admit(
-        self, rope: Rope, holes: tuple[UnserializableField, ...] = (), state: str = ""
+    def add(
+        self, rope: Rope, unserializable: tuple[UnserializableField, ...] = (), state: str = ""
     ) -> Value:
         if rope.size < _SMALL:
-            return Value(Ref(digest_of(bytes(rope)), rope.size, holes, state), rope)
+            return Value(Ref(digest_of(bytes(rope)), rope.size, unserializable, state), rope)
         opening = rope.slice(0, _OPENING)
         strand, common = self._closest(rope, opening)
         if strand and strand.hashed <= common:
@@ -110,7 +110,7 @@ class DeltaBases:
         digest = _BLAKE3 + mark.copy().update(rope.slice(common)).digest()
         self._keep(_Strand(digest, rope, opening, mark, common), strand)
         base = Base(strand.digest, strand.rope, common) if strand else None
-        return Value(Ref(digest, rope.size, holes, state), rope, base)
+        return Value(Ref(digest, rope.size, unserializable, state), rope, base)
 
     def _closest(self, rope: Rope, opening: bytes) -> tuple[_Strand | None, int]:
         """The latest strand that the value continues; else the one that shares most of its start;

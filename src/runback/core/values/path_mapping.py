@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from runback.core.codec import Tree, parse, serialise
+from runback.core.values.nodes import Tree, parse, serialise
 
 _ESCAPED = re.compile('[\x00-\x1f"\\\\\ud800-\udfff]')
 

@@ -47,7 +47,7 @@ def pack(root: Path, store: str, package: Path) -> None:
         archive.mkdir(PROJECT)
         for name, file in files.items():
             content = file.read_bytes()
-            if redactor.text(text := content.decode(errors="replace")) != text:
+            if redactor.redact_text(text := content.decode(errors="replace")) != text:
                 raise Error(
                     f"{name} holds a credential, and would be copied to the cluster.",
                     f"Give the workers that in their environment, or {_LEAVE_OUT}.",

@@ -95,7 +95,7 @@ def _inherited_paths(copy: str) -> list[str]:
 
 def _complaint(problem: Exception) -> Complaint:
     error = problem if isinstance(problem, Error) else Error(f"{type(problem).__name__}: {problem}")
-    return Complaint(*map(redactor_for().text, (error.message, error.hint)))
+    return Complaint(*map(redactor_for().redact_text, (error.message, error.hint)))
 
 
 class _StandardError:
@@ -113,4 +113,6 @@ class _StandardError:
             new = os.pread(descriptor, os.fstat(descriptor).st_size - self._taken, self._taken)
             new = new[: new.rfind(b"\n") + 1]
             self._taken += len(new)
-        return redactor_for().text(new.decode(errors="replace"))[-_MAX_PRINTED:] if new else ""
+        return (
+            redactor_for().redact_text(new.decode(errors="replace"))[-_MAX_PRINTED:] if new else ""
+        )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from runback.core.codec.nodes import Path, Tree, form_of, spell
 from runback.core.compare.difference import canonical
+from runback.core.values.nodes import Path, Tree, format_path, tag_of
 
 _NAMING = ("id", "key", "name", "title", "source", "page_content", "text", "content")
 _SHOWN = 3
@@ -26,7 +26,7 @@ def _some(names: list[str]) -> str:
 
 
 def _plain(tree: Tree) -> Tree:
-    return tree.get("value") if form_of(tree) else tree
+    return tree.get("value") if tag_of(tree) else tree
 
 
 def _lacking(holder: Tree, other: Tree, path: Path, whole: str) -> Iterator[str]:
@@ -37,12 +37,12 @@ def _lacking(holder: Tree, other: Tree, path: Path, whole: str) -> Iterator[str]
             if (key := canonical(name := _identity(item))) in there:
                 yield from _lacking(item, there[key], (*path, index), whole)
             else:
-                yield label(name) + (f" in {spell(path)}" if path else "")
+                yield label(name) + (f" in {format_path(path)}" if path else "")
     elif type(holder) is dict and type(other) is dict:
         for name, item in holder.items():
             yield from _lacking(item, other.get(name), (*path, name), whole)
     elif holder is not None and other is None:
-        yield spell(path) or whole
+        yield format_path(path) or whole
 
 
 def _identity(item: Tree) -> Tree:

@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 import msgspec
 
 from runback.core.codec import Tree
-from runback.core.codec.nodes import join_path
 from runback.core.compare.difference import ABSENT, Difference, first_difference
 from runback.core.compare.volatile import Volatile
 from runback.core.log.entries import StepRecord
@@ -18,6 +17,7 @@ from runback.core.log.recording import Recording
 from runback.core.policy import approvals
 from runback.core.replay.verdict import outcome_difference
 from runback.core.values.hashing import NOT_CAPTURED, Ref
+from runback.core.values.nodes import join_path
 from runback.experiments.diff.alignment import align
 from runback.query.step_values import state_at
 
@@ -193,7 +193,7 @@ def _lacks(run: Recording, *refs: Ref | None) -> bool:
 def _can_compare(left: Recording, mine: Ref | None, right: Recording, theirs: Ref | None) -> bool:
     """Equal hashes prove that two values are the same. Different ones prove nothing, since values
     may differ only in an id or in the order of their keys."""
-    if any(ref.holes for ref in (mine, theirs) if ref):
+    if any(ref.unserializable for ref in (mine, theirs) if ref):
         return False
     if not (_lacks(left, mine) or _lacks(right, theirs)):
         return True

@@ -104,7 +104,7 @@ def _described(
 
 
 def _lacks_of(step: StepRecord) -> str | None:
-    if any(ref and ref.holes for ref in (step.input, step.output)):
+    if any(ref and ref.unserializable for ref in (step.input, step.output)):
         return "a part of it could not be captured"
     return step.facts.get("fidelity_reason") if step.facts.get("fidelity") == "partial" else None
 

@@ -10,8 +10,8 @@ from decimal import Decimal
 from functools import cached_property, lru_cache
 
 from runback.core.codec import Tree
-from runback.core.codec.nodes import UNSTORABLE, Path, form_of, spell
-from runback.core.redaction import blanked
+from runback.core.redaction import with_readable_placeholders
+from runback.core.values.nodes import UNSTORABLE, Path, format_path, tag_of
 from runback.providers.loose import parse
 from runback.reports.claims import facts, words
 from runback.reports.claims.facts import Fact
@@ -42,7 +42,7 @@ class Field:
 
     @property
     def place(self) -> str:
-        return spell(self.path)
+        return format_path(self.path)
 
     @property
     def text(self) -> str:
@@ -122,8 +122,8 @@ def fields_of(tree: Tree, path: Path, record: Tree = None) -> Iterator[Field]:
     if isinstance(tree, str) and tree.lstrip()[:1] in ("{", "["):
         tree = parse(tree, default=tree)
     if isinstance(tree, str):
-        tree = blanked(tree)
-    if form := form_of(tree):
+        tree = with_readable_placeholders(tree)
+    if form := tag_of(tree):
         inner = tree.get("message", tree.get("value"))
         if form in _PAIRS and _are_pairs(inner):
             inner = {str(k.get("value") if isinstance(k, dict) else k): v for k, v in inner}

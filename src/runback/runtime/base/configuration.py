@@ -48,7 +48,7 @@ def find_settings(
     if file is None:
         return recorded
     try:
-        return _parse(Path(file).read_bytes(), file).over(recorded)
+        return _parse(Path(file).read_bytes(), file).for_rerun_of(recorded)
     except OSError as problem:
         if os.path.islink(file) and not os.path.exists(file):
             target = os.readlink(file)

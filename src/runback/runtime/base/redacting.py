@@ -10,7 +10,7 @@ from runback.core.codec import Tree, serialise
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
-from runback.core.redaction import Redactor, mentions
+from runback.core.redaction import Redactor, has_placeholder
 from runback.core.settings import Settings
 from runback.runtime.base.configuration import find_settings
 
@@ -40,7 +40,7 @@ def redactor_of(recording: Recording) -> Redactor:
 
 def in_recorded_terms(recording: Recording, outcome: dict[str, Tree]) -> dict[str, Tree]:
     """A replay's outcome, with the recorded form of each part that is only redacted otherwise."""
-    if not mentions(serialise(outcome)):
+    if not has_placeholder(serialise(outcome)):
         return outcome
     reveal, recorded = redactor_of(recording).revealed, recording.outcome
     reworded = dict(outcome)

@@ -41,7 +41,7 @@ def _lines(session: Session, *, only_own: bool) -> list[str]:
         text = "".join(pieces)
         if session.path_mapping:
             text = session.path_mapping.to_original(text.encode(errors="replace")).decode()
-        for line in session.redactor.text(text).split("\n"):
+        for line in session.redactor.redact_text(text).split("\n"):
             # What a carriage return lets be overwritten is a progress display.
             if last := line.rstrip().rpartition("\r")[2]:
                 lines.append(last)

@@ -14,7 +14,7 @@ from runback.core.codec import ArgumentEncoder, Arguments, encode, parse
 from runback.core.errors import Denied, Stop
 from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
-from runback.core.redaction import mentions
+from runback.core.redaction import has_placeholder
 from runback.core.replay.matcher import StepRequest
 from runback.core.replay.modes.base import Action, Decision
 from runback.core.replay.modes.fork import ForkMode
@@ -76,7 +76,9 @@ class Crossing:
             # An effect in flight is let finish.
             if not (self._joined and self._joined.number in session.acting):
                 session.require_going()
-            self.request = self._request(session.admit(arguments.rope, arguments.holes, "input"))
+            self.request = self._request(
+                session.admit(arguments.rope, arguments.unserializable, "input")
+            )
             if self.is_effect and any(tracker.is_closed for tracker in outer.trackers):
                 self._require_place()
             self.begin(session.mode.decide(self.request))
@@ -212,7 +214,9 @@ class Crossing:
         return self.action is Action.PROBE or (self.action is Action.RUN and not is_entered)
 
     def _require_no_placeholder(self) -> None:
-        if not mentions(bytes(self.session.encoder.encode(self.call.name, self.call.input).rope)):
+        if not has_placeholder(
+            bytes(self.session.encoder.encode(self.call.name, self.call.input).rope)
+        ):
             return
         gap = Gap(self.number, "input", "it would send a placeholder in place of a secret")
         if self.action is not Action.PROBE:
@@ -244,9 +248,11 @@ class Crossing:
                 self.call.edited(decision.edit) if decision.edit else recorded_results.amended(self)
             )
             arguments = session.encoder.encode(self.call.name, self.call.input)
-            sent = session.admit(arguments.rope, arguments.holes, "input")
+            sent = session.admit(arguments.rope, arguments.unserializable, "input")
         schema = (
-            None if self.call.schema is None else session.redactor.value(encode(self.call.schema))
+            None
+            if self.call.schema is None
+            else session.redactor.redact_value(encode(self.call.schema))
         )
         self.record = draft(self, decision, sent, schema)
         if session.turns and sent.ref.state and self._reaches_the_world():

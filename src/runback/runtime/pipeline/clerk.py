@@ -141,7 +141,9 @@ class Clerk:
             parts["printed"] = encode("".join(step.printed))
         with session.lock:
             self.catch_up()
-            values = {n: session.admit(Rope([p.data]), p.holes, n) for n, p in parts.items()}
+            values = {
+                n: session.admit(Rope([p.data]), p.unserializable, n) for n, p in parts.items()
+            }
             if session.turns and step.recorded and not step.is_served and status in ("ok", "error"):
                 got = {n: parse(v.data) for n, v in values.items() if n in ("output", "error")}
                 session.turns.mode.check(step.recorded, got)
@@ -212,7 +214,7 @@ class Clerk:
             output, written = self._shared
             if (edited := encode_checked(self._step.call.store(output))).data != written.data:
                 with self._session.lock:
-                    return self._session.admit(Rope([edited.data]), edited.holes, "output")
+                    return self._session.admit(Rope([edited.data]), edited.unserializable, "output")
         return None
 
     def _revise(self, record: StepRecord, *values: Value) -> None:

@@ -52,7 +52,7 @@ def screen_edited(step: Crossing, edited: Arguments | None) -> None:
         return
     session.note_gap(Gap(step.number, "input", "another task edited it before the step began"))
     with session.lock:
-        given = session.admit(edited.rope, edited.holes, "input")
+        given = session.admit(edited.rope, edited.unserializable, "input")
         ruling = session.mode.policy.evaluate(replace(step.request, input=given))
     if ruling.decision != ALLOWED:
         reason = f"{ruling.reason}, and another task has edited its arguments since the call"

@@ -67,7 +67,7 @@ class Definition:
         return {
             p.name: p.default
             for p in parameters
-            if _is_constant(p.default) and not encode(p.default).holes
+            if _is_constant(p.default) and not encode(p.default).unserializable
         }
 
     @cached_property

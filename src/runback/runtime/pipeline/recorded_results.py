@@ -52,7 +52,7 @@ def lacks_secrets(crossing: Crossing) -> bool:
         return False
     is_own = step.origin == "live" and step.status == "ok" and not step.asked
     return is_own and bool(
-        session.redactor.refilled(session.turns.mode.recording.read(step.output))[1]
+        session.redactor.restore(session.turns.mode.recording.read(step.output))[1]
     )
 
 
@@ -112,7 +112,7 @@ def _read(crossing: Crossing, part: str, ref: Ref | None, revive: Callable[[byte
         if data and ref and ref.state:
             is_shown = part == "printed"
             data = (
-                session.redactor.refilled(data)[0]
+                session.redactor.restore(data)[0]
                 if is_shown
                 else session.refilled(data, crossing.number, part)
             )

@@ -63,7 +63,7 @@ class Scribe:
 
     def spool(self, step: int, part: int, data: bytes) -> None:
         if self.writer:
-            self.writer.spool(step, part, self._session.redactor.data(data, "output"))
+            self.writer.spool(step, part, self._session.redactor.redact_data(data, "output"))
 
     async def save(self, io: Concurrency) -> None:
         """Returns once everything that was written is on disk."""
@@ -140,6 +140,6 @@ class Scribe:
                 while self._notes:
                     topic, items = self._notes.popitem()
                     is_ours, data = topic in ("readings", "fatal"), encode(items)
-                    value = Value.of(data) if is_ours else session.redactor.value(data)
+                    value = Value.of(data) if is_ours else session.redactor.redact_value(data)
                     writer.add(Note(topic, value.ref), [value])
             return writer

@@ -22,7 +22,7 @@ from runback.core.log.ending import Ending
 from runback.core.log.entries import RunStarted
 from runback.core.log.nondeterministic import Readings
 from runback.core.log.recording import Recording
-from runback.core.redaction import Redactor, lost
+from runback.core.redaction import Redactor, describe_lost_secret
 from runback.core.replay.checkpoint_skip import Since
 from runback.core.replay.modes.base import Mode, ReplayMode
 from runback.core.replay.outcomes import last_waits
@@ -163,7 +163,7 @@ class Session:
         """Notes the error that ends the run, and the steps whose errors led to it."""
         diagnostics = self.mode.diagnostics
         if isinstance(error, Exception | SystemExit) and not diagnostics.stopped:
-            diagnostics.agent_error = self.redactor.text(
+            diagnostics.agent_error = self.redactor.redact_text(
                 "".join(format_exception_only(error)).strip()
             )
         chain = [error]
@@ -181,18 +181,20 @@ class Session:
             self.commit()
             return load(self.store, self.id)
 
-    def admit(self, rope: Rope, holes: tuple[UnserializableField, ...], part: str) -> Value:
+    def admit(
+        self, rope: Rope, unserializable: tuple[UnserializableField, ...], part: str
+    ) -> Value:
         if self.path_mapping:
             rope = Rope([self.path_mapping.to_original(bytes(rope))])
-        rope, state = self.redactor.rope(rope, part)
-        return self._strands.admit(rope, holes, state)
+        rope, state = self.redactor.redact_rope(rope, part)
+        return self._strands.add(rope, unserializable, state)
 
     def refilled(self, data: bytes, step: int, part: str) -> bytes:
         """A recorded value for the agent. Only one that cannot act is left with a placeholder."""
         with self.lock:
-            data, left = self.redactor.refilled(data)
+            data, left = self.redactor.restore(data)
             if left and self.is_live:
-                self.refuse(Gap(step or None, part, lost(left[0])))
+                self.refuse(Gap(step or None, part, describe_lost_secret(left[0])))
             self.mode.diagnostics.placeholders += [step] * bool(left)
         return data
 

@@ -398,7 +398,7 @@ class ReplayMode(Mode):
 def gaps_of(step: StepRecord, *, with_answer: bool = True) -> list[Gap]:
     """The parts of a step that could not be stored."""
     for ref in step.refs():
-        if ref and (ref.holes or ref.state):
+        if ref and (ref.unserializable or ref.state):
             break
     else:
         return []
@@ -408,7 +408,7 @@ def gaps_of(step: StepRecord, *, with_answer: bool = True) -> list[Gap]:
         Gap(step.number, join_path(part, hole.path), hole.reason)
         for part, ref in ({**refs, **answer} if with_answer else refs).items()
         if ref
-        for hole in ref.holes or [_LEFT_OUT] * _is_left_out(part, ref)
+        for hole in ref.unserializable or [_LEFT_OUT] * _is_left_out(part, ref)
     ]
 
 

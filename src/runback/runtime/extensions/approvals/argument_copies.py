@@ -17,8 +17,8 @@ from weakref import WeakKeyDictionary
 
 from runback.core.codec import encode, overwrite, parse
 from runback.core.codec.classes import attributes_of, set_attributes
-from runback.core.codec.nodes import form_of
 from runback.core.log.diagnostics import Gap
+from runback.core.values.nodes import tag_of
 from runback.runtime.base import patching
 from runback.runtime.extensions.approvals.data_objects import is_data_object, shallow_copy
 from runback.runtime.pipeline import begin
@@ -128,6 +128,6 @@ def _is_mutable_data(value: Any) -> bool:
         return True
     if _is_record(value):
         # A framework's context may be a dataclass too, but is stored in a form of its own.
-        return form_of(parse(encode(value).data)) in ("dataclass", "pydantic")
+        return tag_of(parse(encode(value).data)) in ("dataclass", "pydantic")
     is_array = type(value).__module__.partition(".")[0] in ("numpy", "pandas")
     return is_array and bool(getattr(value, "ndim", 0))

@@ -85,10 +85,10 @@ def _grant_of(here: Scope, *, is_for_worker: bool = False) -> str:
     from runback.launch.launcher import lent_packages
 
     session = here.session
-    tools = DEFAULTS.under(session.settings).tools
+    tools = DEFAULTS.with_policy_of(session.settings).tools
     modules = set()
     for name, rule in session.settings.tools.items():
-        if rule.function and rule.governs:
+        if rule.function and rule.has_policy:
             tools[name] = replace(tools[name], function=rule.function)
             modules.add(rule.function.partition(":")[0].partition(".")[0])
     # A tool's processes share its approval, so one of them may carry out that very tool.
@@ -134,7 +134,7 @@ def with_inherited_policy(settings: Settings) -> Settings:
         return settings
     parents = msgspec.json.decode(text, type=_Grant).settings
     authority = replace(parents.authority, identity=settings.authority.identity)
-    return settings.under(replace(parents, authority=authority))
+    return settings.with_policy_of(replace(parents, authority=authority))
 
 
 def _path_with_boot(path: str | None) -> str:

@@ -18,7 +18,7 @@ from runback.core.codec.classes import (
     native_base,
     set_attributes,
 )
-from runback.core.codec.forms import BY_NAME
+from runback.core.codec.standard_types import BY_NAME
 from runback.runtime.base import call_sites
 
 _MAX_DEPTH = 8
@@ -41,7 +41,7 @@ def _has_only_data(value: Any, seen: set[int], depth: int) -> bool:
 
 
 def _is_data(value: Any, seen: set[int], depth: int) -> bool:
-    if id(value) in seen or not encode(value).holes:
+    if id(value) in seen or not encode(value).unserializable:
         return True
     if depth > _MAX_DEPTH:
         return False

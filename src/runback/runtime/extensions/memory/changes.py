@@ -138,7 +138,7 @@ class Changes:
             return {"value": _by_value(value)}
         if id(value) in self._labels:
             return {"same_as": self._labels[id(value)]}
-        if self._stands_alone(value) and not encode_checked(value).holes:
+        if self._stands_alone(value) and not encode_checked(value).unserializable:
             return {"value": value}
         if type(value) is tuple:
             return {"tuple": [self._stored(item) for item in value]}
@@ -252,7 +252,7 @@ def _can_create(cls: type) -> bool:
 
 
 def _by_value(value: Any) -> Any:
-    if encode_checked(value).holes:
+    if encode_checked(value).unserializable:
         raise Unrepeatable(name_of(type(value)))
     return value
 

@@ -67,7 +67,7 @@ def hashes_of(data: dict[str, Any], session: Session) -> dict[str, str]:
     """In the form of the fact `object`."""
     hashes = {}
     for path, value in data.items():
-        exact = session.redactor.text(text_of(value)).encode(errors="backslashreplace")
+        exact = session.redactor.redact_text(text_of(value)).encode(errors="backslashreplace")
         if session.path_mapping:
             exact = session.path_mapping.to_original(exact)
         text = exact.decode(errors="replace")

@@ -74,7 +74,7 @@ def _hashes_of_arguments(step: Crossing, names: set[str]) -> dict[str, str]:
     edits to those, so each field counts as it was at first."""
     hashes = {}
     for name, value in step.call.input.items():
-        if not (objects.is_users_object(value) and encode(value).holes):
+        if not (objects.is_users_object(value) and encode(value).unserializable):
             continue
         if (known := _first_hashes_of(value)) is None:
             continue

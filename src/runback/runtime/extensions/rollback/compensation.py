@@ -13,7 +13,7 @@ from runback.core.errors import Error
 from runback.core.log.entries import StepRecord
 from runback.core.log.ledger import program_of
 from runback.core.log.recording import Recording
-from runback.core.redaction import Redactor, mentions
+from runback.core.redaction import Redactor, has_placeholder
 from runback.core.settings import WORKSPACE
 from runback.core.stored_names import stored_as
 from runback.runtime.pipeline.functions import effect_named
@@ -87,12 +87,12 @@ class _Redacted:
 
 
 def _revived(tree: Tree, redactor: Redactor, revive: Callable[[bytes], Any]) -> Any:
-    data, left = redactor.refilled(serialise(tree))
+    data, left = redactor.restore(serialise(tree))
     if not left:
         return revive(data)
     if type(tree) is list:
         return [_revived(item, redactor, revive) for item in tree]
-    if type(tree) is dict and TAG not in tree and not mentions(serialise(list(tree))):
+    if type(tree) is dict and TAG not in tree and not has_placeholder(serialise(list(tree))):
         return {key: _revived(item, redactor, revive) for key, item in tree.items()}
     return _Redacted()
 

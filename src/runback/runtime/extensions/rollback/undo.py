@@ -185,7 +185,7 @@ class Undoer:
             raise IrreversibleEffect("it did take place, and has no undo")
         answer = await self._manner.call_user_function(lambda: undo(call))
         # Nothing reads it, so one that cannot be stored is no gap.
-        return None if encode_checked(answer).holes else answer
+        return None if encode_checked(answer).unserializable else answer
 
     def _require_taken_back(self, runs: tuple[str, ...]) -> None:
         for run in runs:

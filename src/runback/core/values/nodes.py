@@ -30,10 +30,10 @@ class Encoded(msgspec.Struct, frozen=True):
     """A value as it is stored. Inside another value, it stands for what it encodes."""
 
     data: bytes
-    holes: tuple[UnserializableField, ...] = ()
+    unserializable: tuple[UnserializableField, ...] = ()
 
 
-def form_of(tree: Tree) -> str | None:
+def tag_of(tree: Tree) -> str | None:
     return str(tree[TAG]) if type(tree) is dict and TAG in tree else None
 
 
@@ -42,7 +42,7 @@ def descend(tree: dict[str, Tree], key: str, path: Path) -> Path:
     return path if key == "value" and TAG in tree else (*path, key)
 
 
-def spell(path: Path) -> str:
+def format_path(path: Path) -> str:
     """A path as people write it: `messages[0].content`."""
     text = ""
     for part in path:
@@ -58,12 +58,12 @@ def join_path(part: str, path: str) -> str:
     return f"{part}.{path}" if path and not path.startswith("[") else part + path
 
 
-def holes_in(tree: Tree, path: Path = ()) -> Iterator[UnserializableField]:
-    if form_of(tree) == UNSTORABLE:
-        yield UnserializableField(spell(path), tree["value"])
+def unserializable_fields(tree: Tree, path: Path = ()) -> Iterator[UnserializableField]:
+    if tag_of(tree) == UNSTORABLE:
+        yield UnserializableField(format_path(path), tree["value"])
     elif type(tree) is dict:
         for key, child in tree.items():
-            yield from holes_in(child, descend(tree, key, path))
+            yield from unserializable_fields(child, descend(tree, key, path))
     elif type(tree) is list:
         for index, child in enumerate(tree):
-            yield from holes_in(child, (*path, index))
+            yield from unserializable_fields(child, (*path, index))
