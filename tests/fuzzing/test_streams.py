@@ -19,9 +19,9 @@ from runback.proxy.caller import Caller
 from runback.proxy.channel import Channel
 from runback.proxy.mcp import Tools
 from runback.runtime.state.task import current_scope
-from tests.capture import test_dialects_replies as replies
 from tests.fuzzing.capped import ROUNDS, capped
 from tests.fuzzing.damage import DEPTHS, garbled, in_chunks, mutated, nested
+from tests.providers import test_replies as replies
 
 STREAMS = {
     replies.CHAT: replies.CHAT_EVENTS,

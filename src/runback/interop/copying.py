@@ -39,7 +39,7 @@ class Copied(msgspec.Struct, frozen=True):
     """The store in which it can go on."""
 
 
-class Copying(Reportable, frozen=True):
+class CopyReport(Reportable, frozen=True):
     """The report of a copy."""
 
     to: str
@@ -47,7 +47,7 @@ class Copying(Reportable, frozen=True):
     """With the ancestors of forks, parents first."""
 
 
-def copy(source: Store, target: Store, runs: Sequence[str], *, stay: bool) -> Copying:
+def copy(source: Store, target: Store, runs: Sequence[str], *, stay: bool) -> CopyReport:
     if source is target:
         raise Error(f"The runs are in {target.place} already.", "Give --to another store.")
     for run in () if stay else runs:
@@ -67,7 +67,7 @@ def copy(source: Store, target: Store, runs: Sequence[str], *, stay: bool) -> Co
         if not stay:
             _finish(source, target, row.id)
     homes = (Copied(row.id, _row(target, row.id).home or target.place) for row in rows)
-    return Copying(target.place, tuple(homes))
+    return CopyReport(target.place, tuple(homes))
 
 
 def _hand_over(source: Store, target: Store, run: str) -> None:

@@ -13,7 +13,7 @@ from runback.journal.reading import Reading
 from runback.store import open_store
 
 if TYPE_CHECKING:
-    from runback.interop.copying import Copying
+    from runback.interop.copying import CopyReport
     from runback.interop.exporting import Export
 
 
@@ -54,7 +54,7 @@ class Exporting(Reading):
         to: Self | str | os.PathLike[str],
         *,
         stay: bool = False,
-    ) -> Copying:
+    ) -> CopyReport:
         """Copies runs, with their files, to another store, where they go on from now on. With
         `stay` they go on here. In the other place a run can be read, replayed and forked."""
         from runback.interop.copying import copy

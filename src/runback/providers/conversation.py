@@ -70,7 +70,7 @@ class Reply(Struct, frozen=True):
     """Whether the model finished it, though the stream that brought it may have had more."""
 
 
-def instructed(turns: Iterable[Any], text: str) -> list[Any]:
+def with_system_message(turns: Iterable[Any], text: str) -> list[Any]:
     """The system messages at the head of a chat give way to one. A later one is conversation."""
     rest, role = list(turns), "system"
     while rest and isinstance(rest[0], dict) and rest[0].get("role") in ("system", "developer"):

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from runback.providers.content import role_of
-from runback.providers.conversation import instructed
+from runback.providers.conversation import with_system_message
 from runback.providers.loose import Object, as_dict, objects, without
 
 _GEMINI_TOP = (
@@ -42,10 +42,10 @@ def with_instructions(dialect: str, body: Object, text: str) -> Object:
         kept = without(body, "system_instruction")
         return {**kept, "systemInstruction": {"parts": [{"text": text}]}}
     if "messages" in body:
-        return {**body, "messages": instructed(objects(body["messages"]), text)}
+        return {**body, "messages": with_system_message(objects(body["messages"]), text)}
     turns = objects(body.get("input"))
     if "instructions" not in body and turns and role_of(turns[0]) == "system":
-        return {**body, "input": instructed(turns, text)}
+        return {**body, "input": with_system_message(turns, text)}
     return {**body, "instructions": text}
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from runback.core.codec import decode, encode
 from runback.core.codec.classes import name_of
 from runback.core.replay.changes import ModelEdit
-from runback.providers.conversation import instructed
+from runback.providers.conversation import with_system_message
 from runback.runtime.base.fingerprints import source_of
 from runback.runtime.base.type_schemas import schemas_of
 from runback.runtime.extensions.approvals.data_objects import only_reads_data, shallow_copy
@@ -254,7 +254,7 @@ class FunctionCall(Call):
             given["model"] = edit.model
         if (text := edit.instructions) is not None:
             place = next(name for name in ("instructions", "system", "messages") if name in given)
-            given[place] = instructed(given[place], text) if place == "messages" else text
+            given[place] = with_system_message(given[place], text) if place == "messages" else text
         return self._definition.unbind(given, self._args)
 
     def amended(self, arguments: dict[str, Any]) -> Call:

@@ -11,14 +11,14 @@ from runback.core.errors import Error
 from runback.providers import detect, named, only_reads, read_message
 from runback.providers.calls import CallReader, offered_tools
 from runback.providers.results import results_in, with_result
-from tests.capture.test_dialects_replies import (
+from tests.providers.test_replies import (
     ANTHROPIC_EVENTS,
     CHAT_EVENTS,
     GEMINI_EVENTS,
     RESPONSES_EVENTS,
     sse,
 )
-from tests.capture.test_dialects_requests import CALLS, THE_SAME_CONVERSATION, sandbox
+from tests.providers.test_requests import CALLS, THE_SAME_CONVERSATION, sandbox
 
 DIALECTS = [named(name) for name in THE_SAME_CONVERSATION]
 ANSWER = {"text": "hi", "tool_calls": [{"name": "f", "arguments": {"a": 1}}]}
