@@ -110,7 +110,7 @@ def test_no_forged_bundle_crashes_an_import_or_what_reads_it(chance):
 
 
 def test_a_forged_time_can_still_be_shown():
-    assert [moment(time).astimezone(dt.UTC).year for time in (-(2**62), 2**62)] == [1970, 9892]
+    assert [moment(time).astimezone(dt.UTC).year for time in (-(2**62), 2**62)] == [1970, 2200]
 
 
 @capped

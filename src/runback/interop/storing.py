@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 
 from runback.core.codec import ArgumentEncoder, encode
 from runback.core.log.capture_levels import Capture, at_level, outcome_at_level
-from runback.core.log.entries import Note, RunEnded, RunStarted, StepRecord
+from runback.core.log.entries import LAST_TIMESTAMP, Note, RunEnded, RunStarted, StepRecord
 from runback.core.log.recording import Launch
 from runback.core.settings import Settings
 from runback.core.values.hashing import UNCAPTURED, DeltaBases, Ref, Value
@@ -29,8 +29,6 @@ from runback.store.sql import Standing
 
 _CHAT_PATH = "/v1/chat/completions"
 _MAX_LABEL = 200
-_LAST_MOMENT = 7_258_118_400_000_000
-"""The year 2200. A later time is in the wrong unit."""
 _MAY_ACT = ("tool", "http", "process")
 
 
@@ -158,7 +156,7 @@ def _label(text: object) -> str:
 
 
 def _is_time(time: int | None) -> bool:
-    return time is not None and 0 < time < _LAST_MOMENT
+    return time is not None and 0 < time < LAST_TIMESTAMP
 
 
 def _times(steps: list[TraceStep], clock: int) -> list[_Times]:

@@ -14,6 +14,7 @@ from runback.capture.http import encodings
 from runback.core.codec import TAG, Encoded, decode, parse
 from runback.core.codec.encode import MAX_DEPTH
 from runback.core.credentials import REDACTED, is_secret, scrub_text, scrub_url
+from runback.core.values.nodes import nests_deeper_than
 
 Headers: TypeAlias = Sequence[tuple[str, str]]
 
@@ -115,14 +116,8 @@ def _stored_body(body: bytes) -> dict[str, Any]:
 
 
 def _is_shallow(document: Any) -> bool:
-    """Whether it is JSON that can be walked within Python's stack."""
-    level = [document]
-    for _ in range(MAX_DEPTH):
-        children = (each.values() if type(each) is dict else each or () for each in level)
-        level = [child for some in children for child in some if type(child) in (dict, list)]
-        if not level:
-            return document is not None
-    return False
+    """Whether the document is JSON that can be walked within Python's stack."""
+    return document is not None and not nests_deeper_than(document, MAX_DEPTH)
 
 
 def revived_response(data: bytes) -> list[Any]:

@@ -23,12 +23,13 @@ KINDS = (
 )
 
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
-_LAST_MOMENT = 250_000_000_000_000_000
+LAST_TIMESTAMP = 7_258_118_400_000_000
+"""The start of the year 2200, in microseconds. A later time is forged or in the wrong unit."""
 
 
 def moment(microseconds: int) -> dt.datetime:
-    """A bundle may state any time, and Python's end with the year 9999."""
-    return _EPOCH + dt.timedelta(microseconds=min(max(microseconds, 0), _LAST_MOMENT))
+    """Converts a timestamp to a datetime. It is clamped, because a bundle may state any time."""
+    return _EPOCH + dt.timedelta(microseconds=min(max(microseconds, 0), LAST_TIMESTAMP))
 
 
 class _Entry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):

@@ -67,3 +67,19 @@ def unserializable_fields(tree: Tree, path: Path = ()) -> Iterator[Unserializabl
     elif type(tree) is list:
         for index, child in enumerate(tree):
             yield from unserializable_fields(child, (*path, index))
+
+
+def nests_deeper_than(tree: Tree, limit: int) -> bool:
+    """Whether parsed JSON has more than `limit` levels of lists and objects.
+
+    The check goes level by level, so it is safe for a tree that would overflow Python's stack.
+    """
+    if type(tree) not in (dict, list):
+        return False
+    level: list[Any] = [tree]
+    for _ in range(limit):
+        groups = (each.values() if type(each) is dict else each for each in level)
+        level = [child for group in groups for child in group if type(child) in (dict, list)]
+        if not level:
+            return False
+    return True
