@@ -10,7 +10,7 @@ from runback.core.settings import Settings
 from runback.runtime.base.configuration import find_settings
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = {
     f"{page.name}-{index}": source
     for page in PAGES
@@ -33,7 +33,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_guarantee_names_tests_that_exist():
-    rows = (ROOT / "docs/guarantees.md").read_text().splitlines()[6:]
+    rows = (ROOT / "docs/reference/guarantees.md").read_text().splitlines()[6:]
     for row in rows:
         named = re.findall(r"`([\w/]+\.py)::(\w+)`", row)
         assert named

@@ -44,7 +44,7 @@ def _refusal(session: Session) -> Error | None:
         return None
     return Error(
         f"The run is stopped, because {danger}: {_reasons[0]}.",
-        "Install a version of that library which docs/frameworks.md lists.",
+        "Install a version of that library which docs/reference/frameworks.md lists.",
     )
 
 

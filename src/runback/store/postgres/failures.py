@@ -54,7 +54,7 @@ def explain(problem: psycopg.Error, place: str, verb: str) -> Exception:
     else:
         hint = {
             _READ_ONLY: "Name the primary in the URL, or all of the servers.",
-            _FORBIDDEN: "Use a role that may, as docs/teams.md describes.",
+            _FORBIDDEN: "Use a role that may, as docs/reference/postgresql.md describes.",
             _DISK_FULL: "Free some space on the server's disk.",
             _TOO_LARGE: "PostgreSQL cannot index a tag of more than about 2,600 bytes. Shorten it.",
         }.get(problem.sqlstate, "The server's log may say more.")
