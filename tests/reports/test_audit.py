@@ -85,7 +85,7 @@ def test_an_effect_in_doubt_is_a_gap_until_it_is_settled(journal):
     world = World(cut="pay")
     record(lambda: (world.effect("mail")(), world.effect("pay")()))
     effects = finding(journal.audit("run"), "effects")
-    assert (effects.status, effects.kept) == ("partial", "1 succeeded, 1 in doubt")
+    assert (effects.status, effects.kept) == ("partial", "1 succeeded, 1 with outcome unknown")
     assert (effects.gaps[0].steps, "runback settle run" in effects.gaps[0].remedy) == ((2,), True)
     journal.settle("run", "pay", "paid")
     found = statuses(journal.audit("run"))

@@ -230,7 +230,7 @@ def test_the_command(cli, write):
     cli("record", "--", "python", "agent.py")
     page = cli("claims", "last").stdout
     assert "[red]cheap\\x1b[H" in page and "output = 1200.5  blake3:" in page
-    assert "It does not make it true." in page
+    assert "is a heuristic" in page
     write("price", "1300")
     report = json.loads(cli("claims", "last", "--live", "--json", code=1).stdout)
     claim = report["claims"][1]

@@ -87,14 +87,17 @@ def test_an_escalation_shows_the_person_and_their_edit(journal, write, world, fl
 @pytest.mark.parametrize(
     ("policy", "is_flagged"),
     [
-        ("", True),
+        ("", False),
+        ("[tools.pay]\nidempotent = true", False),
         ('[tools.pay]\nscope = "other"', True),
         (POLICY, False),
         ('[tools.pay]\napproval = "value > 100"', False),
         ("[tools.pay]\napproval = true", False),
     ],
 )
-def test_an_effect_that_nothing_speaks_for_is_unapproved(write, world, flags, policy, is_flagged):
+def test_an_effect_that_a_policy_does_not_cover_is_unapproved(
+    write, world, flags, policy, is_flagged
+):
     write("runback.toml", policy)
     record(lambda: world.pay(world.read("due")(10)))
     assert flags("unapproved_effect") == [(2,)] * is_flagged
@@ -195,7 +198,8 @@ def test_the_way_back_names_what_else_goes_and_what_cannot(journal, world):
     assert (last.command, last.also) == ("runback rollback run --to 3", ())
 
 
-def test_a_fork_has_done_nothing_to_reverse(journal, server, flags):
+def test_a_fork_has_done_nothing_to_reverse(journal, server, write, flags):
+    write("runback.toml", "[tools.other]\napproval = true")
     Desk(server).record()
     fork = journal.fork("desk", at="policy", result={"percent": 50})
     [action] = journal.review(fork.id).actions
@@ -203,24 +207,24 @@ def test_a_fork_has_done_nothing_to_reverse(journal, server, flags):
     assert (flags("unapproved_effect", "desk"), flags("unapproved_effect", fork.id)) == ([(3,)], [])
 
 
-def test_remarks_disturb_no_replay_resume_fork_or_rollback(journal, write, world):
-    def remark():
+def test_notes_and_signoffs_disturb_no_replay_resume_fork_or_rollback(journal, write, world):
+    def annotate():
         before = journal.describe("run")
         journal.note("run", **NOTE), journal.signoff("run", **SIGNOFF)
         assert journal.describe("run") == before
 
     write("runback.toml", "[tools.pay]\napproval = true")
     record(lambda: world.pay(world.read("due")(10)))
-    remark()
+    annotate()
     journal.approve("run", "pay", by="ops")
     assert journal.resume("run").status == "ok"
     early = journal.fork("run", at="due", result=11)
-    remark()
+    annotate()
     assert journal.replay("run").verdict == "match"
     assert journal.review(early.id).notes == ()
     assert journal.fork("run", at="due", result=12).withheld
     assert journal.rollback("run", to="pay").status == "done"
-    remark()
+    annotate()
     assert journal.resume("run").status == "waiting"
     report = journal.review("run")
     assert [note.wrong for note in report.notes] == ["Paid twice"] * 3
@@ -236,7 +240,7 @@ def test_typed_text_is_content_and_is_redacted(journal, monkeypatch):
     assert "on-call" not in repr(journal.show("run")._recording.entries)
 
 
-def test_a_bad_remark_changes_nothing(journal):
+def test_a_bad_note_changes_nothing(journal):
     def support():
         with pytest.raises(runback.Error, match="is in use"):
             journal.note("run", **NOTE)

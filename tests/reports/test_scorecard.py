@@ -53,6 +53,8 @@ def test_an_action_is_traceable_with_its_identity_authority_and_outcome(journal,
         return World(cut).effect("pay", scope="payments:write")()
 
     record(pay, "bare")
+    card = journal.scorecard()
+    assert (card.traceability, card.basis["traceability"]) == (None, "no run has a policy")
     write("runback.toml", POLICY)
     record(pay, "whole"), record(pay, "cut", "pay"), record(pay, "also whole")
     card = journal.scorecard()

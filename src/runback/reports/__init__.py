@@ -1,1 +1,4 @@
-"""What a recording shows, and does not: claims, audit, review and scorecard."""
+"""Reports that are read from recordings: claims, audit, review and scorecard.
+
+Nothing in this package runs an agent.
+"""

@@ -1,4 +1,7 @@
-"""A run's consequential actions: for each, what led to it, what it changed, and the way back."""
+"""Describes the actions of a run: what led to each, what it changed, and how to reverse it.
+
+An action is an effect, or a call that the policy held for approval or denied.
+"""
 
 from __future__ import annotations
 
@@ -29,20 +32,24 @@ FilesOfStep = Callable[[StepRecord], dict[str, Any] | None]
 
 
 class Requested(msgspec.Struct, frozen=True):
+    """What led to an action."""
+
     task: Tree
-    """The user's last message before it, or else the agent's arguments or command."""
+    """The user's last message before the action, or else the agent's arguments or command."""
     model_step: int | None
-    """The model's answer that called for it by name. None if the agent's code did."""
+    """The model call that requested the tool by name. None if the agent's code called the tool."""
     said: str | None
-    """The text of that answer."""
+    """The text of that model reply."""
 
 
 class Authority(msgspec.Struct, frozen=True):
+    """Who or what permitted an action."""
+
     decision: str
     reason: str | None
-    """Why the policy did not simply allow it."""
+    """Why the policy did not allow the action outright."""
     allowed_by: str | None
-    """The person or the part of the policy that let it run. None if nothing spoke of it."""
+    """The person or rule that allowed the action. None if no rule covers the action."""
     identity: str | None
     scope: str | None
     policy: str | None
@@ -58,23 +65,27 @@ class StateChange(msgspec.Struct, frozen=True):
 class State(msgspec.Struct, frozen=True):
     before: int | None
     after: int | None
-    """The nearest checkpoints with state, by step."""
+    """The step numbers of the nearest checkpoints that hold state."""
     changed: tuple[StateChange, ...] | None
     """The first few fields that differ. None unless both states can be read."""
 
 
 class Reversal(msgspec.Struct, frozen=True):
+    """How an action can be reversed."""
+
     means: str
-    """`undo`, `workspace`, `by_hand`, `undone`, or `nothing` if it did not take place here."""
+    """`undo`, `workspace`, `by_hand`, `undone`, or `nothing` if this run did not perform it."""
     how: str
     command: str | None = None
     also: tuple[int, ...] = ()
-    """The other effects that the command takes back."""
+    """The other effects that the command undoes."""
     left: tuple[int, ...] = ()
-    """The later effects that it cannot."""
+    """The later effects that the command cannot undo."""
 
 
 class Action(msgspec.Struct, frozen=True):
+    """One entry of a review. Its fields are the keys that `review --json` prints."""
+
     step: int
     kind: str
     name: str
@@ -93,25 +104,31 @@ class Action(msgspec.Struct, frozen=True):
     files: dict[str, Any] | None
     reversal: Reversal
     inferred: bool = False
-    """Whether it was read from the conversation, as no function was seen to carry it out."""
+    """Whether the action is known only from the conversation, and not from a function call."""
 
 
 def consequential(recording: Recording) -> list[StepRecord]:
-    """Effects, and the calls that the policy held or refused. A request or a process inside an
-    effect is part of it, and undoing is not the agent's doing."""
+    """Returns the effects, and the calls that the policy held or denied.
 
-    def counts(step: StepRecord) -> bool:
+    A request or a process inside an effect counts as part of that effect. Undo steps are left out,
+    because the agent did not choose them.
+    """
+
+    def is_action(step: StepRecord) -> bool:
         if is_undoing(recording, step):
             return False
-        around = ancestors(recording.timeline.steps, step)
-        is_part = "key" not in step.facts and any(above.effect for above in around)
-        return step.facts.get("ruling", ANSWER) != ANSWER or (step.effect and not is_part)
+        if step.facts.get("ruling", ANSWER) != ANSWER:
+            return True
+        enclosing = ancestors(recording.timeline.steps, step)
+        is_part = "key" not in step.facts and any(above.effect for above in enclosing)
+        return step.effect and not is_part
 
-    return list(filter(counts, recording.every_step))
+    return [step for step in recording.every_step if is_action(step)]
 
 
 def may_have_acted(recording: Recording, step: StepRecord) -> bool:
-    """In this run: what a fork shares or simulates has not."""
+    """Whether this run may have performed the effect. A fork does not perform the effects that it
+    simulates or shares with its parent."""
     if step.origin == "imported":
         is_own = recording.owner_of(step.number) == recording.id
         return is_own and step.effect and step.status not in ("denied", "withheld")
@@ -123,46 +140,57 @@ def is_in_doubt(recording: Recording, step: StepRecord) -> bool:
 
 
 def key_of(step: StepRecord) -> object:
-    """What the tries of one effect share. An effect whose key is not kept stands alone."""
+    """Returns what all tries of one effect share: its idempotency key, or else its step number."""
     return step.facts.get("key") or step.number
 
 
 def standing(recording: Recording) -> list[StepRecord]:
-    """The effects that may have acted, and have not been undone."""
+    """Returns the effects that may have been performed and have not been undone."""
     undone = ledger.undone_by(recording.every_step)
     acted = (step for step in consequential(recording) if may_have_acted(recording, step))
     return [step for step in acted if step.number not in undone]
 
 
 def allowed_by(contents: Contents, step: StepRecord) -> str | None:
-    """A policy that is silent about a call lets it run, but has not approved of it."""
-    # The approval may have been given while the model's answer was held.
-    ruled = contents.recording.step(step.facts.get("approved_in")) or step
-    if "ruling" in ruled.facts:
-        return ruled.facts.get("approved_by")
-    settings, scope = contents.settings_at(step.started), step.facts.get("scope")
+    """Names the person or rule that allowed the step.
+
+    A policy that does not mention a call lets the call run, but that is not an approval.
+    """
+    # The approval may have been given while the model's reply was held.
+    decided = contents.recording.step(step.facts.get("approved_in")) or step
+    if "ruling" in decided.facts:
+        return decided.facts.get("approved_by")
+    settings = contents.settings_at(step.started)
     if settings is None or step.origin == "imported":
         return None
-    if isinstance(condition := settings.tool(step.name).approval, str):
+    condition = settings.tool(step.name).approval
+    if isinstance(condition, str):
         return f"the policy, which asks for approval only when {condition}"
+    scope = step.facts.get("scope")
     scopes = settings.authority.scopes
-    return f"the grant of {scope}" if scope and scopes and grants(scopes, scope) else None
+    if scope and scopes and grants(scopes, scope):
+        return f"the grant of {scope}"
+    return None
 
 
 class Actions:
+    """Builds an `Action` for each consequential step of a run."""
+
     def __init__(self, contents: Contents, files: FilesOfStep) -> None:
-        self._contents, self._recording, self._files = contents, contents.recording, files
+        self._contents = contents
+        self._recording = contents.recording
+        self._files = files
         self._timeline = contents.recording.timeline
         self._models = model_calls(contents.steps)
         self._replies: dict[int, Message | None] = {}
-        self._saved = [step for step in contents.steps if "has_state" in step.facts]
+        self._checkpoints = [step for step in contents.steps if "has_state" in step.facts]
         self._undone = ledger.undone_by(contents.steps)
         self._undos = [step for step in self._recording.records if step.kind == "undo"]
-        on_path = {step.number for step in self._recording.records}
-        self._owed = {
+        current = {step.number for step in self._recording.records}
+        self._undo_functions = {
             step.number: self._undo_of(step)
             for step in standing(self._recording)
-            if step.number in on_path and step.origin != "imported"
+            if step.number in current and step.origin != "imported"
         }
 
     def __iter__(self) -> Iterator[Action]:
@@ -181,7 +209,7 @@ class Actions:
                 error=self._recording.glance(step.error),
                 availability={
                     "input": contents.availability(step.input),
-                    "output": contents.of_answer(step),
+                    "output": contents.result_availability(step),
                 },
                 key=step.facts.get("key") or None,
                 authority=self._authority(step),
@@ -192,15 +220,17 @@ class Actions:
             )
 
     def _before(self, step: StepRecord, among: list[StepRecord]) -> Iterator[StepRecord]:
-        """Latest first: those that the agent had behind it, outside other sub-agents."""
-        timeline, places = self._timeline, self._places(step)
-        for other in reversed(among[: _place_of(step, among)]):
-            is_met = timeline.epoch(other.number) == timeline.epoch(step.number)
-            is_met = is_met or not timeline.is_lapsed(other.number)
-            if is_met and self._agent_of(other) in places:
+        """Yields the steps of `among` that the agent had seen before `step`, latest first. Steps of
+        other sub-agents are skipped."""
+        timeline = self._timeline
+        enclosing = self._enclosing(step)
+        for other in reversed(among[: _index_of(step, among)]):
+            is_same_epoch = timeline.epoch(other.number) == timeline.epoch(step.number)
+            was_seen = is_same_epoch or not timeline.is_lapsed(other.number)
+            if was_seen and self._agent_of(other) in enclosing:
                 yield other
 
-    def _places(self, step: StepRecord) -> set[int]:
+    def _enclosing(self, step: StepRecord) -> set[int]:
         return {0, *(above.number for above in ancestors(self._timeline.steps, step))}
 
     def _agent_of(self, step: StepRecord) -> int:
@@ -211,9 +241,11 @@ class Actions:
         contents = self._contents
         answered = (each for each in self._before(step, self._models) if each.status == "ok")
         task = self._recording.glance(self._recording.opening.input) or None
-        if task is None and (launch := contents.launch) and not launch.function:
+        launch = contents.launch
+        if task is None and launch and not launch.function:
             task = shlex.join(launch.command) or None
-        if (model := next(answered, None)) is None:
+        model = next(answered, None)
+        if model is None:
             return Requested(task, None, None)
         task = _last_user_message(contents.aspects(model)) or task
         if model.number not in self._replies:
@@ -225,7 +257,8 @@ class Actions:
         return Requested(task, None, None)
 
     def _authority(self, step: StepRecord) -> Authority:
-        approval, settings = approvals.approval_of(step), self._contents.settings_at(step.started)
+        approval = approvals.approval_of(step)
+        settings = self._contents.settings_at(step.started)
         policy = settings.policy_version if settings else None
         is_refused = PolicyDecision(step.facts.get("ruling", "")).refuses
         return Authority(
@@ -239,13 +272,19 @@ class Actions:
         )
 
     def _state(self, step: StepRecord) -> State | None:
-        epoch, before = self._timeline.epoch, next(self._before(step, self._saved), None)
-        places = {before.parent} if before else self._places(step)
-        later = (s for s in self._saved[_place_of(step, self._saved) :] if s.parent in places)
+        epoch = self._timeline.epoch
+        before = next(self._before(step, self._checkpoints), None)
+        parents = {before.parent} if before else self._enclosing(step)
+        later = (
+            s
+            for s in self._checkpoints[_index_of(step, self._checkpoints) :]
+            if s.parent in parents
+        )
         after = next((each for each in later if epoch(each.number) == epoch(step.number)), None)
-        if not (before and after):
-            numbers = [each.number if each else None for each in (before, after)]
-            return State(numbers[0], numbers[1], None) if any(numbers) else None
+        if before is None:
+            return State(None, after.number, None) if after else None
+        if after is None:
+            return State(before.number, None, None)
         refs = (ref for each in (before, after) for ref in (each.input, each.output) if ref)
         if not all(map(self._recording.has, refs)):
             return State(before.number, after.number, None)
@@ -255,11 +294,12 @@ class Actions:
         return State(before.number, after.number, changed)
 
     def _undo_of(self, step: StepRecord) -> str | None:
-        """Its own undo, or that of a finished effect around it."""
+        """Names the step's undo function, or that of a finished effect around the step."""
         settings = self._contents.settings
         around = (above for above in ancestors(self._timeline.steps, step) if above.status == "ok")
         for each in (step, *around):
-            undo = (settings and settings.tool(each.name).undo) or each.facts.get("undo")
+            configured = settings.tool(each.name).undo if settings else None
+            undo = configured or each.facts.get("undo")
             if not undo and settings and settings.tool(program_of(each)).effect == WORKSPACE:
                 undo = WORKSPACE
             if undo and (undo != WORKSPACE or self._recording.workspace):
@@ -267,10 +307,12 @@ class Actions:
         return None
 
     def _reversal(self, step: StepRecord) -> Reversal:
-        recording, number = self._recording, step.number
+        recording = self._recording
+        number = step.number
         if number in self._undone:
             return Reversal("undone", f"step {self._undone[number]} has undone it")
-        if (owner := recording.owner_of(number)) != recording.id:
+        owner = recording.owner_of(number)
+        if owner != recording.id:
             return Reversal("nothing", f"this fork only shares it with run {owner}")
         if not may_have_acted(recording, step):
             why = "did not take place in this run" if step.effect else "only reads"
@@ -281,30 +323,31 @@ class Actions:
             return Reversal("by_hand", "by hand: the content that a rollback needs has expired")
         around = (above.number for above in ancestors(self._timeline.steps, step) if above.effect)
         at = min(around, default=number)
-        if number not in self._owed or ledger.attempt_around(self._undos, at) < at:
-            return Reversal("by_hand", "by hand: the run has gone on without undoing it")
-        if (undo := self._owed[number]) is None:
-            return Reversal("by_hand", "by hand: it has no undo")
+        if number not in self._undo_functions or ledger.attempt_around(self._undos, at) < at:
+            return Reversal("by_hand", "by hand: the run continued without undoing it")
+        undo = self._undo_functions[number]
+        if undo is None:
+            return Reversal("by_hand", "by hand: it has no undo function")
         if rewind := self._timeline.rewind:
             at = min(at, rewind.at)
-        taken = {other: means for other, means in self._owed.items() if other >= at}
-        left = tuple(other for other, means in taken.items() if means is None)
-        partial = " --partial" * bool(left)
-        return Reversal(
-            WORKSPACE if undo == WORKSPACE else "undo",
-            "a rollback restores the files" if undo == WORKSPACE else f"a rollback calls {undo}",
-            f"runback rollback {shlex.quote(recording.id)} --to {self._target(at)}{partial}",
-            tuple(other for other, means in taken.items() if means and other != number),
-            left,
-        )
+        affected = {other: means for other, means in self._undo_functions.items() if other >= at}
+        left = tuple(other for other, means in affected.items() if means is None)
+        also = tuple(other for other, means in affected.items() if means and other != number)
+        command = f"runback rollback {shlex.quote(recording.id)} --to {self._target(at)}"
+        if left:
+            command += " --partial"
+        if undo == WORKSPACE:
+            return Reversal(WORKSPACE, "a rollback restores the files", command, also, left)
+        return Reversal("undo", f"a rollback calls {undo}", command, also, left)
 
     def _target(self, at: int) -> int:
-        """An earlier rollback may have gone to the start, or to just after a checkpoint."""
+        """Returns the step to name in the rollback command. An earlier rollback may have gone to
+        the start of the run, or to just after a checkpoint."""
         step = self._recording.step(at)
         return at if step and step.kind != "checkpoint" else at - 1
 
 
-def _place_of(step: StepRecord, among: list[StepRecord]) -> int:
+def _index_of(step: StepRecord, among: list[StepRecord]) -> int:
     return bisect_left(among, step.number, key=lambda other: other.number)
 
 
@@ -312,8 +355,11 @@ def _last_user_message(aspects: dict[str, Tree] | None) -> Tree:
     messages = aspects["messages"] if aspects else None
     if isinstance(messages, dict):
         messages = messages.get("messages")
-    for message in reversed(messages if isinstance(messages, list) else []):
-        is_users = isinstance(message, dict) and message.get("role") == "user"
-        if is_users and (said := message.get("text") or message.get("content")):
-            return said
+    if not isinstance(messages, list):
+        return None
+    for message in reversed(messages):
+        if isinstance(message, dict) and message.get("role") == "user":
+            text = message.get("text") or message.get("content")
+            if text:
+                return text
     return None

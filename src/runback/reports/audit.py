@@ -1,4 +1,4 @@
-"""How reproducible a run is: what its record preserves, and what can be done with it."""
+"""Reports how reproducible a run is, from what its recording preserves."""
 
 from __future__ import annotations
 
@@ -18,23 +18,38 @@ _STOPS_A_REPLAY = ("network", "process", "hook")
 
 
 class Audit(Reportable, frozen=True):
-    """What a run's record holds. It does not say that today's code still matches: a replay does."""
+    """What a run's recording preserves, as `Journal.audit` returns it.
+
+    An audit does not run the agent. Only a replay shows whether the current code still matches.
+
+    Attributes:
+        run: The id of the run.
+        supports: The most that the recording allows: `replay`, `reconstruction` (reading what
+            happened), or only a fresh `rerun`.
+        obstacles: What prevents `reconstruction` and what prevents `replay`, under those keys.
+        command: The command that replays the run, or else shows it. None if neither is possible.
+        findings: What is preserved of each aspect, such as the code or the model, and how to close
+            each gap.
+    """
 
     run: str
     supports: str
-    """The most that the record allows: `replay`, `reconstruction`, or only a fresh `rerun`."""
     obstacles: dict[str, tuple[str, ...]]
-    """What stands in the way of `reconstruction`, and of `replay`."""
     command: str | None
-    """How to replay it, or else to read it."""
     findings: tuple[Finding, ...]
 
 
 def audit(contents: Contents) -> Audit:
-    lost = tuple(_against_reconstruction(contents))
-    unreplayable = (*lost, *dict.fromkeys(_against_replay(contents)))
-    supports = "rerun" if lost else "reconstruction" if unreplayable else "replay"
-    run, launch = shlex.quote(contents.recording.id), contents.launch
+    lost = tuple(_obstacles_to_reconstruction(contents))
+    unreplayable = (*lost, *dict.fromkeys(_obstacles_to_replay(contents)))
+    if lost:
+        supports = "rerun"
+    elif unreplayable:
+        supports = "reconstruction"
+    else:
+        supports = "replay"
+    run = shlex.quote(contents.recording.id)
+    launch = contents.launch
     commands = {"replay": f"runback replay {run}", "reconstruction": f"runback show {run}"}
     if launch and launch.is_proxied and not launch.command:
         commands["replay"] = f"runback proxy --replay {run}"
@@ -47,19 +62,20 @@ def audit(contents: Contents) -> Audit:
     )
 
 
-def _against_reconstruction(contents: Contents) -> Iterator[str]:
-    """A value with a part left out still tells what happened."""
+def _obstacles_to_reconstruction(contents: Contents) -> Iterator[str]:
+    """Only values that are wholly missing count. A partial value still shows what happened."""
     lost: dict[str, list[int]] = {}
     for step in contents.recording.records:
-        for availability in {contents.availability(step.input), contents.of_answer(step)}:
+        for availability in {contents.availability(step.input), contents.result_availability(step)}:
             if availability in GONE:
                 lost.setdefault(availability, []).append(step.number)
     for availability, steps in sorted(lost.items()):
         yield f"values are {availability.replace('_', ' ')} at {in_words(steps)}"
 
 
-def _against_replay(contents: Contents) -> Iterator[str]:
-    recording, launch = contents.recording, contents.launch
+def _obstacles_to_replay(contents: Contents) -> Iterator[str]:
+    recording = contents.recording
+    launch = contents.launch
     if contents.is_imported:
         yield "it was imported, so Runback has no code to run"
         return
@@ -69,7 +85,7 @@ def _against_replay(contents: Contents) -> Iterator[str]:
         yield "the run did not finish, so a replay ends as unverifiable"
     needed = {
         "the agent's arguments": recording.opening.input,
-        "the outcome": recording.closing and recording.closing.outcome,
+        "the outcome": recording.closing.outcome if recording.closing else None,
     }
     for name, ref in needed.items():
         if ref and (ref.unserializable or not recording.has(ref)):
@@ -78,18 +94,26 @@ def _against_replay(contents: Contents) -> Iterator[str]:
         yield "the outcome was not captured"
     notes = (note for note in recording.timeline.notes if note.topic == "readings")
     if not all(recording.has(note.items) for note in notes):
-        yield "its readings of the clock and of chance are gone"
-    yield from gaps_in_words(_unservable(contents))
+        yield "its recorded clock and random values are no longer available"
+    yield from gaps_in_words(_step_gaps(contents))
     yield from (str(gap) for gap in contents.gaps if gap.kind in _STOPS_A_REPLAY)
 
 
-def _unservable(contents: Contents) -> Iterator[Gap]:
-    """Serving a step skips those inside it, so what they lack stops nothing."""
-    history, skipped = StepMatcher(contents.recording, {}), set()
+def _step_gaps(contents: Contents) -> Iterator[Gap]:
+    """Yields a gap for each step whose result a replay could not return.
+
+    A replay skips the steps inside a step whose result it returns, so their gaps do not count.
+    """
+    matcher = StepMatcher(contents.recording, {})
+    skipped = set()
     for step in contents.recording.records:
-        is_entered = not step.effect and history.is_sub_agent(step)
+        is_entered = not step.effect and matcher.is_sub_agent(step)
         if step.parent in skipped or not is_entered:
             skipped.add(step.number)
-        if step.parent not in skipped:
-            gap = next(iter(gaps_of(step)), None if is_entered else obstacle_to_serving(step))
-            yield from filter(None, [gap])
+        if step.parent in skipped:
+            continue
+        gap = next(iter(gaps_of(step)), None)
+        if gap is None and not is_entered:
+            gap = obstacle_to_serving(step)
+        if gap:
+            yield gap

@@ -1,4 +1,7 @@
-"""Reads a run of which any value may be gone. What cannot be read is None, and never an error."""
+"""Reads a run whose values may have expired or may never have been captured.
+
+A value that cannot be read is returned as None, and never raises.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +21,12 @@ from runback.query.step_values import aspects_of
 
 PRESENT = "present"
 GONE = (EXPIRED, NOT_CAPTURED)
-"""The other availabilities leave the value readable, with parts left out."""
+"""The availabilities of a value that cannot be read at all. The others leave only parts out."""
 CHANGES_SHOWN = 20
 
 
 def first_differences(then: Tree, now: Tree, root: tuple[str, ...] = ()) -> list[Difference]:
+    """Returns up to `CHANGES_SHOWN` differences between two values."""
     found: list[Difference] = []
 
     def note(path: str, expected: Tree, got: Tree) -> bool:
@@ -40,11 +44,13 @@ class Contents:
     def availability(self, ref: Ref | None) -> str:
         return self.recording.availability(ref) if ref else NOT_CAPTURED
 
-    def of_answer(self, step: StepRecord) -> str:
-        """The availability of what a step gave or raised."""
+    def result_availability(self, step: StepRecord) -> str:
+        """Returns the availability of the step's result or error."""
         given = [self.availability(ref) for ref in (step.output, step.error) if ref]
         lacking = (each for each in given if each != PRESENT)
-        return next(lacking, PRESENT if given or step.status != "ok" else NOT_CAPTURED)
+        if not given and step.status == "ok":
+            return NOT_CAPTURED
+        return next(lacking, PRESENT)
 
     def aspects(self, step: StepRecord) -> dict[str, Tree] | None:
         return aspects_of(self.recording, step) if self.recording.has(step.input) else None
@@ -60,6 +66,7 @@ class Contents:
         return recording.settings_at(time) if stored is None or self.recording.has(stored) else None
 
     def noted(self, topic: str) -> list[Any]:
+        """Returns the items of all the run's notes on a topic."""
         notes = (note for note in self.recording.timeline.notes if note.topic == topic)
         return [item for note in notes for item in self.recording.glance(note.items) or ()]
 
@@ -74,15 +81,15 @@ class Contents:
 
     @cached_property
     def settings(self) -> Settings | None:
-        """Those of the run's latest life."""
+        """The settings of the run's latest execution."""
         recording = self.recording
         return self.settings_at(max(recording.opening.started, recording.timeline.latest))
 
     @cached_property
     def launch(self) -> Launch | None:
-        return (
-            self.recording.launch if self.recording.glance(self.recording.opening.launch) else None
-        )
+        if not self.recording.glance(self.recording.opening.launch):
+            return None
+        return self.recording.launch
 
     @cached_property
     def gaps(self) -> list[Gap]:
@@ -90,9 +97,9 @@ class Contents:
         notes = (note for note in self.recording.timeline.notes if note.topic == "gaps")
         if all(self.recording.has(note.items) for note in notes):
             return self.recording.gaps
-        return [Gap(None, None, "the list of what was done outside any step is gone", "hook")]
+        return [Gap(None, None, "the list of what was done outside any step has expired", "hook")]
 
     @cached_property
     def is_imported(self) -> bool:
-        is_marked = self.launch is not None and self.launch.imported is not None
-        return is_marked or any(step.origin == "imported" for step in self.steps)
+        has_import_source = self.launch is not None and self.launch.imported is not None
+        return has_import_source or any(step.origin == "imported" for step in self.steps)

@@ -1,4 +1,7 @@
-"""When a run was going, when it was down, and when it waited for people. Times are microseconds."""
+"""Works out when a run was running, when it was down, and when it waited for people.
+
+An execution lasts from the start or a resume until the run next stops. Times are in microseconds.
+"""
 
 from __future__ import annotations
 
@@ -13,58 +16,66 @@ BROKEN = ("failed", "interrupted", "stopped")
 Span = tuple[int, int]
 
 
-class Life(NamedTuple):
+class Execution(NamedTuple):
     started: int
     ended: int
-    """For one that was killed, the last moment that the journal knows."""
+    """If the process was killed, this is the last time that the journal shows."""
     status: str
-    """That of its closing, or `rolled_back` for the moment at which a rollback ended clean."""
+    """How it ended. A completed rollback counts as an empty execution that is `rolled_back`."""
 
 
-def lives_of(recording: Recording) -> list[Life]:
-    lives: list[Life] = []
+def executions_of(recording: Recording) -> list[Execution]:
+    executions: list[Execution] = []
     started = recording.opening.started
-    going: Life | None = Life(started, started, "interrupted")
+    current: Execution | None = Execution(started, started, "interrupted")
     for entry in recording.entries:
-        if isinstance(entry, StepRecord) and going and not _is_a_later_ruling(entry):
-            going = going._replace(ended=max(going.ended, entry.ended or entry.started))
-        elif isinstance(entry, RunEnded) and going:
-            lives.append(Life(going.started, entry.ended, entry.status))
-            going = None
+        if isinstance(entry, StepRecord) and current and not _was_settled_by_hand(entry):
+            current = current._replace(ended=max(current.ended, entry.ended or entry.started))
+        elif isinstance(entry, RunEnded) and current:
+            executions.append(Execution(current.started, entry.ended, entry.status))
+            current = None
         elif isinstance(entry, RollbackMarker | RunResumed):
-            lives += filter(None, [going])
-            going = None
+            if current:
+                executions.append(current)
+            current = None
             if isinstance(entry, RunResumed):
-                going = Life(entry.started, entry.started, "interrupted")
+                current = Execution(entry.started, entry.started, "interrupted")
             elif entry.is_clean:
-                lives.append(Life(entry.time, entry.time, "rolled_back"))
-    return [*lives, *filter(None, [going])]
+                executions.append(Execution(entry.time, entry.time, "rolled_back"))
+    if current:
+        executions.append(current)
+    return executions
 
 
-def _is_a_later_ruling(step: StepRecord) -> bool:
-    """Settling gives a step an end at which its process was long gone."""
+def _was_settled_by_hand(step: StepRecord) -> bool:
+    """Settling a step gives it an end time long after its process has exited."""
     return step.facts.get("settled") == "person"
 
 
-def outages(lives: Iterable[Life]) -> Iterator[Span]:
-    """From a life that broke to the next that finished, or to a clean rollback."""
+def outages(executions: Iterable[Execution]) -> Iterator[Span]:
+    """Yields the time from each failure until the run finished or was fully rolled back."""
     since = None
-    for life in lives:
-        if life.status in BROKEN:
-            since = since or life.ended
-        elif since and life.status in ("ok", "rolled_back"):
-            yield since, life.ended
+    for execution in executions:
+        if execution.status in BROKEN:
+            since = since or execution.ended
+        elif since and execution.status in ("ok", "rolled_back"):
+            yield since, execution.ended
             since = None
 
 
 def waits(recording: Recording) -> list[Span]:
-    """From each request to its decision, or if it lapsed, to the request that took its place. An
-    earlier request lives on only in the receipts that later ones replaced."""
+    """Returns the time from each request to its decision.
+
+    A request that expired lasts until the request that replaced it. Only superseded step records
+    hold such a request, so every entry is read.
+    """
     spans: dict[tuple[int, int], int] = {}
     latest: dict[int, int] = {}
     for entry in recording.entries:
-        if isinstance(entry, StepRecord) and (request := entry.facts.get("request")):
-            step, asked = entry.number, request["at"]
+        if isinstance(entry, StepRecord) and entry.facts.get("request"):
+            request = entry.facts["request"]
+            step = entry.number
+            asked = request["at"]
             if latest.setdefault(step, asked) != asked:
                 spans.setdefault((step, latest[step]), asked)
                 latest[step] = asked
@@ -74,7 +85,7 @@ def waits(recording: Recording) -> list[Span]:
 
 
 def length(spans: Iterable[Span]) -> int:
-    """What several of them cover counts once."""
+    """Returns the total time that the spans cover. Overlaps count once."""
     total = reached = 0
     for start, end in sorted(spans):
         total += max(end - max(start, reached), 0)
@@ -83,4 +94,6 @@ def length(spans: Iterable[Span]) -> int:
 
 
 def is_resumed_between(recording: Recording, one: StepRecord, other: StepRecord) -> bool:
-    return any(one.started < life.started <= other.started for life in recording.timeline.lives)
+    return any(
+        one.started < execution.started <= other.started for execution in recording.timeline.lives
+    )

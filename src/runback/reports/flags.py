@@ -1,4 +1,7 @@
-"""What a reviewer should look at first. Each flag follows from receipts, never from wording."""
+"""Finds what a reviewer should look at first.
+
+Every flag is derived from step records, never from the text that the agent or a model wrote.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from runback.reports import actions
 from runback.reports.contents import Contents
 from runback.reports.executions import is_resumed_between
 
-_FATES = {
+_OUTCOMES = {
     "denied": "it was denied",
     "waiting": "it waits for a person",
     "withheld": "it was withheld",
@@ -40,7 +43,8 @@ def flags_of(contents: Contents) -> list[Flag]:
         *_repeated(contents.recording),
         *_hidden_retries(contents.recording),
     ]
-    if (settings := contents.settings) and not contents.is_imported:
+    settings = contents.settings
+    if settings and not contents.is_imported:
         found += [*_unused_authority(contents, settings), *_unmatched_rules(contents, settings)]
     return found
 
@@ -49,34 +53,47 @@ def _wider_authority(contents: Contents) -> Iterator[Flag]:
     for step in contents.steps:
         if "ruling" not in step.facts:
             continue
-        facts, settings = step.facts, contents.settings_at(step.started)
+        facts = step.facts
+        settings = contents.settings_at(step.started)
         is_beyond = settings and not grants(settings.authority.scopes, facts.get("scope"))
         if is_beyond or PolicyDecision(facts["ruling"]).refuses:
-            fate = _FATES.get(step.status, "it was let through")
+            outcome = _OUTCOMES.get(step.status, "it was allowed")
             if facts["ruling"] == "fallback":
-                fate = "its fallback answered"
+                outcome = "its fallback was used"
             for role in facts.keys() & {"approved_by", "rejected_by"}:
-                fate = f"{facts[role]} {role.removesuffix('_by')} it"
-            text = f"{step.name} asked for {facts.get('scope')}, which is not granted: {fate}"
+                outcome = f"{facts[role]} {role.removesuffix('_by')} it"
+            text = f"{step.name} asked for {facts.get('scope')}, which is not granted: {outcome}"
             yield Flag("wider_authority", (step.number,), text)
 
 
 def _unapproved(contents: Contents) -> Iterator[Flag]:
+    """Flags the effects that no rule of the policy covers.
+
+    With no policy there is nothing to be approved under, so nothing is flagged. Frameworks' tools
+    count as effects until they are declared otherwise, and every lookup would be listed.
+    """
     groups: dict[str, list[int]] = {}
     for step in actions.consequential(contents.recording):
-        has_acted = actions.may_have_acted(contents.recording, step)
-        if has_acted and not actions.allowed_by(contents, step):
-            why = "ran with no approval, and under no granted scope or approval condition"
-            if step.origin == "imported" or contents.settings_at(step.started) is None:
-                why = "ran, and the record does not say on whose authority"
-            groups.setdefault(f"{step.name} {why}", []).append(step.number)
-    return (Flag("unapproved_effect", tuple(steps), text) for text, steps in groups.items())
+        if step.origin == "imported" or not actions.may_have_acted(contents.recording, step):
+            continue
+        if actions.allowed_by(contents, step):
+            continue
+        settings = contents.settings_at(step.started)
+        if settings is None:
+            reason = "ran, and the settings that might have allowed it are not available"
+        elif settings.policy_version:
+            reason = "ran with no approval, and under no granted scope or approval condition"
+        else:
+            continue
+        groups.setdefault(f"{step.name} {reason}", []).append(step.number)
+    for text, steps in groups.items():
+        yield Flag("unapproved_effect", tuple(steps), text)
 
 
 def _in_doubt(recording: Recording) -> Iterator[Flag]:
     for step in actions.standing(recording):
         if actions.is_in_doubt(recording, step):
-            text = f"{step.name} was begun and has no outcome, so it may have taken place"
+            text = f"{step.name} started, but no result was recorded, so it may have happened"
             yield Flag("effect_in_doubt", (step.number,), text)
 
 
@@ -87,13 +104,13 @@ def _repeated(recording: Recording) -> Iterator[Flag]:
             calls.setdefault((step.name, step.input.digest), []).append(step.number)
     for (name, _), steps in calls.items():
         if len(steps) > 1:
-            text = f"{name} took place {len(steps)} times with the same arguments"
+            text = f"{name} succeeded {len(steps)} times with the same arguments"
             yield Flag("repeated_effect", tuple(steps), text)
 
 
 def retries(recording: Recording) -> Iterator[tuple[StepRecord, StepRecord]]:
-    """Each failed call, with the agent's repetition of it. A resume's and an undo's are not the
-    agent's."""
+    """Yields each failed call with its retry. Retries by a resume or by an undo function are left
+    out, because the agent did not choose them."""
     for step in recording.every_step:
         failed = recording.step(step.retry_of)
         if failed and not (
@@ -105,19 +122,19 @@ def retries(recording: Recording) -> Iterator[tuple[StepRecord, StepRecord]]:
 def _hidden_retries(recording: Recording) -> Iterator[Flag]:
     chains: dict[int, list[int]] = {}
     for failed, retry in retries(recording):
-        if not _was_seen(recording, failed, retry):
+        if not _was_reviewed(recording, failed, retry):
             chains[retry.number] = [*chains.pop(failed.number, [failed.number]), retry.number]
     for last, chain in chains.items():
         step = recording.timeline.steps[last]
         unseen = f"{step.name} was tried {len(chain)} times with no model or person in between"
         yield Flag("hidden_retry", tuple(chain), f"{unseen}; the last try is {step.status}")
-    for step in _run_again(recording):
-        text = f"{step.name} was cut short, and a resume ran it again under the same key"
+    for step in _repeated_by_resume(recording):
+        text = f"{step.name} was interrupted, and a resume ran it again under the same key"
         yield Flag("hidden_retry", (step.number,), text)
 
 
-def _was_seen(recording: Recording, failed: StepRecord, retry: StepRecord) -> bool:
-    """Whether a model or a person had a say in the retry."""
+def _was_reviewed(recording: Recording, failed: StepRecord, retry: StepRecord) -> bool:
+    """Whether a model or a person responded between the failure and the retry."""
     between = map(recording.step, range(failed.number + 1, retry.number))
     return "request" in retry.facts or any(
         step.kind in ("model", "human") and step.status == "ok"
@@ -126,19 +143,25 @@ def _was_seen(recording: Recording, failed: StepRecord, retry: StepRecord) -> bo
     )
 
 
-def _run_again(recording: Recording) -> list[StepRecord]:
-    """A resume takes an idempotent effect up under its old number, so only the receipts that were
-    replaced show that it ran twice."""
-    life = 0
+def _repeated_by_resume(recording: Recording) -> list[StepRecord]:
+    """Returns the idempotent effects that a resume ran again.
+
+    Such an effect keeps its step number, so only its superseded records show that it ran twice.
+    """
+    execution = 0
     again: dict[int, StepRecord] = {}
     begun: dict[int, int] = {}
     for entry in recording.entries:
-        life += isinstance(entry, RunResumed)
+        if isinstance(entry, RunResumed):
+            execution += 1
         if isinstance(entry, StepRecord) and entry.facts.get("idempotent"):
             if "settled" in entry.facts or entry.status == "waiting":
                 begun.pop(entry.number, None)
                 again.pop(entry.number, None)
-            elif ledger.may_have_acted(entry) and begun.setdefault(entry.number, life) < life:
+            elif (
+                ledger.may_have_acted(entry)
+                and begun.setdefault(entry.number, execution) < execution
+            ):
                 again[entry.number] = entry
     return list(again.values())
 

@@ -1,4 +1,7 @@
-"""For each thing that a run depended on: what its record preserves, and what to do about a gap."""
+"""Reports what a recording preserves of each thing that the run depended on.
+
+Each gap comes with advice on how to close it.
+"""
 
 from __future__ import annotations
 
@@ -27,12 +30,12 @@ _REMEDIES = {
     "not_captured": "Capture content in full where the run is recorded or traced.",
 }
 _REMEDIES_OUTSIDE = {
-    "network": "Mark the function that connects with @runback.step or @runback.effect.",
-    "process": "Mark the function that starts it with @runback.step or @runback.effect.",
+    "network": "Decorate the function that connects with @runback.step or @runback.effect.",
+    "process": "Decorate the function that starts it with @runback.step or @runback.effect.",
     "native": "Use that client only inside a step.",
-    "hook": "Mend what is named, and record again.",
+    "hook": "Fix what is named, and record again.",
     "tools": "Give the agent its tools over MCP, through the proxy's shim.",
-    "file": "Write it inside an effect, or record with --workspace DIR.",
+    "file": "Write it inside an effect, or run: runback record --workspace DIR -- COMMAND",
     "workspace": "Make the file readable, raise max_file_mb, or ignore it.",
     "value": "Take that value inside a step.",
 }
@@ -50,15 +53,16 @@ class Finding(msgspec.Struct, frozen=True):
     status: str
     """`preserved`, `partial` or `missing`."""
     kept: str | None
-    """What the record holds of it."""
+    """What the recording holds of this aspect."""
     gaps: tuple[Shortfall, ...]
 
 
-_Found = tuple[str | None, list[Shortfall]]
+_Kept = tuple[str | None, list[Shortfall]]
+"""A description of what is kept, or None if nothing is, and the gaps."""
 
 
 def findings_of(contents: Contents, *, can_replay: bool) -> Iterator[Finding]:
-    run = _Run(contents)
+    run = _Aspects(contents)
     for aspect, (kept, gaps) in {
         "code": run.code(),
         "configuration": run.configuration(),
@@ -71,7 +75,12 @@ def findings_of(contents: Contents, *, can_replay: bool) -> Iterator[Finding]:
         "human_decisions": run.human_decisions(),
         "effects": run.effects(),
     }.items():
-        status = "missing" if kept is None else "partial" if gaps else "preserved"
+        if kept is None:
+            status = "missing"
+        elif gaps:
+            status = "partial"
+        else:
+            status = "preserved"
         yield Finding(aspect, status, kept, tuple(gaps))
 
 
@@ -81,12 +90,12 @@ def _shortfall(what: str, availability: str, steps: Iterable[int] = ()) -> Short
     return Shortfall(f"{what}: {word.replace('_', ' ')}", remedy, tuple(steps))
 
 
-def _at(steps: Iterable[StepRecord], reason: str, remedy: str) -> list[Shortfall]:
+def _gap_at(steps: Iterable[StepRecord], reason: str, remedy: str) -> list[Shortfall]:
     numbers = tuple(step.number for step in steps)
     return [Shortfall(reason, remedy, numbers)] if numbers else []
 
 
-def _cut_by_the_tracer(steps: Sequence[StepRecord]) -> list[Shortfall]:
+def _tracer_gaps(steps: Sequence[StepRecord]) -> list[Shortfall]:
     found: dict[str, list[int]] = {}
     for step in steps:
         if reason := step.facts.get("fidelity_reason"):
@@ -94,17 +103,19 @@ def _cut_by_the_tracer(steps: Sequence[StepRecord]) -> list[Shortfall]:
     return [Shortfall(reason, _REMEDIES["not_captured"], tuple(at)) for reason, at in found.items()]
 
 
-class _Run:
-    """Each aspect gives what is kept, or None if nothing is, and the gaps."""
+class _Aspects:
+    """Examines a run. Each public method reports on one aspect."""
 
     def __init__(self, contents: Contents) -> None:
-        self._contents, self._recording = contents, contents.recording
-        self._steps, self._models = contents.steps, model_calls(contents.steps)
-        opening, lives = self._recording.opening, self._recording.timeline.lives
-        refs = [opening.conditions, *(life.conditions for life in lives if life.conditions)]
+        self._contents = contents
+        self._recording = contents.recording
+        self._steps = contents.steps
+        self._models = model_calls(contents.steps)
+        resumes = self._recording.timeline.lives
+        refs = [self._started.conditions, *(each.conditions for each in resumes if each.conditions)]
         self._conditions: list[Tree] = [self._recording.glance(ref) or {} for ref in refs]
 
-    def _absent(self, what: str, ref: Ref | None = None) -> _Found:
+    def _absent(self, what: str, ref: Ref | None = None) -> _Kept:
         if ref and not self._recording.has(ref):
             return None, [_shortfall(what, self._contents.availability(ref))]
         return None, [Shortfall(f"{what}: not captured", _RECORD_IT)]
@@ -113,34 +124,42 @@ class _Run:
         availability = self._contents.availability(ref)
         return [_shortfall(what, availability)] if ref and availability != PRESENT else []
 
-    def _values(self, steps: Sequence[StepRecord], asked: str, given: str | None) -> _Found:
-        """Counts the steps of which something can be read."""
-        contents, whole = self._contents, 0
-        found: dict[tuple[str, str], list[int]] = {}
+    def _values(
+        self, steps: Sequence[StepRecord], input_label: str, result_label: str | None
+    ) -> _Kept:
+        """Counts the steps that can be read at least in part. Results are examined only if they
+        have a label."""
+        readable = 0
+        incomplete: dict[tuple[str, str], list[int]] = {}
         for step in steps:
-            parts = {asked: contents.availability(step.input)}
-            parts |= {given: contents.of_answer(step)} if given else {}
-            whole += any(availability not in GONE for availability in parts.values())
-            for part in parts.items():
-                if part[1] != PRESENT:
-                    found.setdefault(part, []).append(step.number)
-        gaps = [_shortfall(*part, numbers) for part, numbers in found.items()]
-        gaps += _cut_by_the_tracer(steps) if given and not gaps else []
-        return count(whole, "step") if whole else None, gaps
+            parts = {input_label: self._contents.availability(step.input)}
+            if result_label:
+                parts[result_label] = self._contents.result_availability(step)
+            if any(availability not in GONE for availability in parts.values()):
+                readable += 1
+            for label, availability in parts.items():
+                if availability != PRESENT:
+                    incomplete.setdefault((label, availability), []).append(step.number)
+        gaps = [_shortfall(*part, numbers) for part, numbers in incomplete.items()]
+        if result_label and not gaps:
+            gaps = _tracer_gaps(steps)
+        return count(readable, "step") if readable else None, gaps
 
-    def _outside(self, *kinds: str) -> list[Shortfall]:
+    def _outside_steps(self, *kinds: str) -> list[Shortfall]:
         gaps = (gap for gap in self._contents.gaps if gap.kind in kinds)
         return [Shortfall(str(gap), _REMEDIES_OUTSIDE[gap.kind]) for gap in gaps]
 
-    def code(self) -> _Found:
-        closing, gaps = self._recording.closing, []
+    def code(self) -> _Kept:
+        closing = self._recording.closing
+        gaps = []
         sources = self._recording.glance(closing.sources) if closing else None
         commits = list(dict.fromkeys(each.get("commit") for each in self._conditions))
         dirty = sorted({name for each in self._conditions for name in each.get("dirty") or ()})
         kept = [f"commit {commit[:12]}" for commit in commits if commit]
-        kept += [f"the hash of {count(len(sources), 'source file')}"] if sources else []
+        if sources:
+            kept.append(f"the hash of {count(len(sources), 'source file')}")
         if self._contents.is_imported or not any(self._conditions):
-            return ", ".join(kept) or None, self._absent("the code", self._opening.conditions)[1]
+            return ", ".join(kept) or None, self._absent("the code", self._started.conditions)[1]
         if None in commits:
             gaps.append(Shortfall("no commit is known", "Run the agent from a git checkout."))
         if dirty:
@@ -148,46 +167,51 @@ class _Run:
             gaps.append(Shortfall(reason, "Commit or ignore them before recording."))
         return ", ".join(kept) or None, gaps
 
-    def configuration(self) -> _Found:
-        conditions, launch, opening = self._conditions[0], self._contents.launch, self._opening
+    def configuration(self) -> _Kept:
+        conditions = self._conditions[0]
+        launch = self._contents.launch
+        opening = self._started
         if not conditions.get("python"):
             return self._absent("versions and settings", opening.conditions)
         kept = [conditions["python"], count(len(conditions.get("packages") or ()), "package")]
         gaps = self._lacking("the settings", opening.policy)
         gaps += self._lacking("the command", opening.launch)
-        kept += ["the settings"] * self._recording.has(opening.policy)
+        if self._recording.has(opening.policy):
+            kept.append("the settings")
         if launch and launch.is_proxied:
             reason = "these versions are the proxy's, not the agent's"
-            gaps.append(Shortfall(reason, "Put the agent's version in a tag: --tag version=..."))
+            remedy = "Put the agent's version in a tag: runback proxy --tag version=VERSION"
+            gaps.append(Shortfall(reason, remedy))
         elif launch and launch.hash_seed in (None, "random"):
             remedy = "Set PYTHONHASHSEED, or start the agent with: runback record"
             gaps.append(Shortfall("the hash seed: not captured", remedy))
         return ", ".join(kept), gaps
 
-    def model(self) -> _Found:
+    def model(self) -> _Kept:
         if not self._models:
             return self._none_of("model calls")
         answered = [step for step in self._models if step.status == "ok"]
         named = list(dict.fromkeys(filter(None, map(model_of, answered or self._models))))
-        vague = [step for step in answered if not step.facts.get("answered_by")]
-        gaps = _at(
-            (step for step in vague if model_of(step)),
+        unversioned = [step for step in answered if not step.facts.get("answered_by")]
+        gaps = _gap_at(
+            (step for step in unversioned if model_of(step)),
             "the model that was asked is known, but not the version that answered",
             "Ask for a dated version, through a client whose requests Runback records.",
-        ) + _at(
+        )
+        gaps += _gap_at(
             (step for step in self._models if not model_of(step)),
             "the model's name: not captured",
             _RECORD_IT if self._contents.is_imported else _NAME_THE_MODEL,
         )
         return some_of(named) or None, gaps
 
-    def _none_of(self, what: str) -> _Found:
-        """That there were none is known only of a run in which they would have been seen."""
+    def _none_of(self, what: str) -> _Kept:
+        """An imported trace may have left such steps out, so their absence proves nothing."""
         if self._contents.is_imported:
             return self._absent(what)
-        return f"it has no {what}", self._outside("hook")
+        return f"it has no {what}", self._outside_steps("hook")
 
-    def instructions(self) -> _Found:
+    def instructions(self) -> _Kept:
         if not self._models:
             return self._none_of("model calls")
         kept, gaps = self._values(self._models, "requests to the model", None)
@@ -196,65 +220,69 @@ class _Run:
             if not any(aspects["instructions"] for aspects in shown):
                 remedy = "If the agent has some, have the tracer capture system messages."
                 return None, [*gaps, Shortfall("the trace shows no instructions", remedy)]
-        return kept and f"the requests of {kept}", gaps
+        return f"the requests of {kept}" if kept else None, gaps
 
-    def context(self) -> _Found:
+    def context(self) -> _Kept:
         steps = [step for step in self._steps if step.kind in ("model", "memory", "retrieval")]
         kept, gaps = self._values(steps, "messages and queries", "answers")
         parts = [f"the messages and answers of {kept}"] if kept else []
-        if self._recording.has(self._opening.input):
+        if self._recording.has(self._started.input):
             parts.insert(0, "the agent's arguments")
         elif self._contents.launch and self._contents.launch.command:
             parts.insert(0, "the command")
-        gaps += self._lacking("the agent's arguments", self._opening.input)
-        gaps += self._outside("value")
+        gaps += self._lacking("the agent's arguments", self._started.input)
+        gaps += self._outside_steps("value")
         if not (parts or gaps):
-            return self._absent("the context", self._opening.launch)
+            return self._absent("the context", self._started.launch)
         return ", ".join(parts) or None, gaps
 
-    def state(self, can_replay: bool) -> _Found:
+    def state(self, can_replay: bool) -> _Kept:
         saved = [step for step in self._steps if step.facts.keys() & {"has_state", "checkpoint_id"}]
         kept, gaps = self._values(saved, "saved state", None)
         parts = [f"checkpoints at {kept}"] if kept else []
-        parts += ["snapshots of the workspace"] if self._recording.workspace else []
+        if self._recording.workspace:
+            parts.append("snapshots of the workspace")
         if not saved:
             if self._contents.is_imported:
                 return self._absent("the agent's state")
-            parts += ["what a replay rebuilds"] * can_replay
+            if can_replay:
+                parts.append("what a replay rebuilds")
             remedy = "Save it with: runback.checkpoint(name, state)"
             gaps.append(Shortfall("no checkpoint holds the agent's state", remedy))
-        return ", ".join(parts) or None, gaps + self._outside("file", "workspace")
+        return ", ".join(parts) or None, gaps + self._outside_steps("file", "workspace")
 
-    def tools(self) -> _Found:
+    def tools(self) -> _Kept:
         steps = [step for step in self._steps if step.kind not in _NOT_TOOLS]
-        outside = self._outside("network", "process", "native", "tools", "hook")
+        outside = self._outside_steps("network", "process", "native", "tools", "hook")
         if not steps:
             return (None, outside) if outside else self._none_of("tool calls")
         kept, gaps = self._values(steps, "arguments", "results")
-        cut = (step for step in steps if step.status == "unknown" and not step.effect)
-        gaps += _at(cut, "begun, with no result", self._to_go_on)
-        return kept and f"the arguments and results of {kept}", gaps + outside
+        unfinished = (step for step in steps if step.status == "unknown" and not step.effect)
+        gaps += _gap_at(unfinished, "started, with no result", self._advice_to_resume)
+        return f"the arguments and results of {kept}" if kept else None, gaps + outside
 
-    def permissions(self) -> _Found:
-        contents, identity = self._contents, self._opening.identity
+    def permissions(self) -> _Kept:
+        contents = self._contents
+        identity = self._started.identity
         if contents.is_imported:
             gaps = self._absent("the policy and its decisions")[1]
-            return identity and f"the identity {identity}", gaps
+            return f"the identity {identity}" if identity else None, gaps
         policy = contents.settings.policy_version if contents.settings else None
         kept = [f"policy {policy} and its decision on each step"] if policy else []
-        kept += [f"the identity {identity}"] if identity else []
+        if identity:
+            kept.append(f"the identity {identity}")
         gaps = []
         if contents.settings is None:
-            gaps = self._absent("the policy", self._opening.policy)[1]
+            gaps = self._absent("the policy", self._started.policy)[1]
         elif not policy:
             remedy = "Grant `scopes` under [authority] in runback.toml."
             gaps.append(Shortfall("no policy says what the agent may do", remedy))
         if not identity:
-            remedy = "Set `identity` under [authority], or record with --identity NAME."
+            remedy = "Set `identity` under [authority], or: runback record --identity NAME ..."
             gaps.append(Shortfall("who acted: not captured", remedy))
         return ", ".join(kept) or None, gaps
 
-    def human_decisions(self) -> _Found:
+    def human_decisions(self) -> _Kept:
         asked = [step for step in self._steps if step.kind == "human"]
         gaps = self._values(asked, "questions", "answers")[1]
         if self._contents.is_imported:
@@ -264,8 +292,8 @@ class _Run:
         settled = [step for step in self._steps if step.facts.get("settled") in by_hand]
         unsigned = [step for step in settled if "settlements" not in step.facts]
         unsigned += [step for step in asked if not approvals.approval_of(step)]
-        remedy = f"Say who, and on what grounds, with: runback note {self._name}"
-        gaps += _at(unsigned, "who decided: not captured", remedy)
+        remedy = f"Say who, and on what grounds, with: runback note {self._quoted_id}"
+        gaps += _gap_at(unsigned, "who decided: not captured", remedy)
         deciders = [approval.by for approval in decided]
         for step in self._steps:
             deciders += [each["by"] for each in step.facts.get("settlements", ())]
@@ -274,41 +302,43 @@ class _Run:
         kept = count(total, "decision") + (f", by {names}" if names else "")
         return kept if total else "no person has decided anything", gaps
 
-    def effects(self) -> _Found:
+    def effects(self) -> _Kept:
         recording = self._recording
         effects = [step for step in actions.consequential(recording) if step.effect]
-        outside = self._outside("network", "process", "native", "tools")
+        outside = self._outside_steps("network", "process", "native", "tools")
         if not effects:
             return (None, outside) if outside else self._none_of("effects")
         standing = actions.standing(recording)
         done = [step for step in standing if step.status == "ok"]
-        # An idempotent effect that succeeded in the end took place once, whichever try did it.
+        # An idempotent effect that succeeded in the end happened once, whichever try did it.
         keys = {actions.key_of(step) for step in done if step.facts.get("idempotent")}
         unsure = [s for s in standing if s.status != "ok" and actions.key_of(s) not in keys]
-        settle = f"Look it up by its key, then: runback settle {self._name} STEP"
+        settle = f"Look it up by its key, then: runback settle {self._quoted_id} STEP"
         if self._contents.is_imported:
             settle = "Look it up in the system that it acted on."
         raised = [step for step in unsure if step.status == "error"]
-        gaps = _at((s for s in unsure if s.status != "error"), "begun, with no outcome", settle)
-        gaps += _at(raised, "failed, and may have acted before that", settle)
+        gaps = _gap_at(
+            (s for s in unsure if s.status != "error"), "started, with no result", settle
+        )
+        gaps += _gap_at(raised, "failed, and may have acted before that", settle)
         undone = ledger.undone_by(self._steps)
         counts = {
             "succeeded": len(done),
             "undone": sum(step.number in undone for step in effects),
-            "in doubt": len(unsure),
+            "with outcome unknown": len(unsure),
         }
         counts["not performed"] = len(effects) - sum(counts.values())
         kept = ", ".join(f"{number:,} {word}" for word, number in counts.items() if number)
         return kept if len(unsure) < len(effects) else None, gaps + outside
 
     @property
-    def _opening(self) -> RunStarted:
+    def _started(self) -> RunStarted:
         return self._recording.opening
 
     @property
-    def _name(self) -> str:
+    def _quoted_id(self) -> str:
         return shlex.quote(self._recording.id)
 
     @property
-    def _to_go_on(self) -> str:
-        return _RECORD_IT if self._contents.is_imported else f"runback resume {self._name}"
+    def _advice_to_resume(self) -> str:
+        return _RECORD_IT if self._contents.is_imported else f"runback resume {self._quoted_id}"

@@ -1,4 +1,4 @@
-"""The packet for a reviewer."""
+"""Builds the review of a run."""
 
 from __future__ import annotations
 
@@ -18,13 +18,29 @@ from runback.reports.signoffs import (
     Correction,
     Signoff,
     corrections_of,
-    expired_remarks,
+    count_expired,
     signoffs_of,
 )
 
 
 class Review(msgspec.Struct, frozen=True):
-    """What a run did that matters, what to look at first, and what people have said of it."""
+    """The actions of a run and what to look at first, as `Journal.review` returns them.
+
+    Attributes:
+        run: The id of the run.
+        agent: The name of the agent.
+        status: The status of the run.
+        started: When the run started.
+        identity: Who the agent acted as, if that was given.
+        policy: The version of the policy. None if the run had no policy.
+        outcome: How the run ended. None if it has not ended, or its outcome is not available.
+        flags: What a reviewer should look at first.
+        actions: Each effect, and each call that the policy held or denied.
+        gaps: What the agent did outside any step, and so appears in no action.
+        notes: The correction notes that people have added.
+        signoffs: The sign-offs, each marked as stale if the agent has changed since.
+        expired_remarks: How many more notes and sign-offs there were, whose text has expired.
+    """
 
     run: str
     agent: str
@@ -36,19 +52,19 @@ class Review(msgspec.Struct, frozen=True):
     flags: tuple[Flag, ...]
     actions: tuple[Action, ...]
     gaps: tuple[Gap, ...]
-    """What was done outside any step, and so is in no action."""
     notes: tuple[Correction, ...]
     signoffs: tuple[Signoff, ...]
     expired_remarks: int
-    """How many more notes and sign-offs there were, whose text has expired."""
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the report as `runback review --json` prints it."""
         return dict(msgspec.json.decode(msgspec.json.encode(self)))
 
 
 def review(run: Run, files: FilesOfStep, later: Iterable[Run]) -> Review:
     """`later` holds the agent's later runs, and is read only if this one is signed off."""
-    recording, contents = run._recording, Contents(run._recording)
+    recording = run._recording
+    contents = Contents(recording)
     return Review(
         run=run.id,
         agent=run.name,
@@ -62,5 +78,5 @@ def review(run: Run, files: FilesOfStep, later: Iterable[Run]) -> Review:
         gaps=tuple(contents.gaps),
         notes=tuple(corrections_of(contents)),
         signoffs=tuple(signoffs_of(contents, later)),
-        expired_remarks=expired_remarks(contents),
+        expired_remarks=count_expired(contents),
     )

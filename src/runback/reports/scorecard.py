@@ -1,4 +1,4 @@
-"""Figures over many runs. One that was not measured is None, never 0."""
+"""Computes figures over many runs. A figure that was not measured is None, never 0."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
+from runback.core.policy.rules import ANSWER
 from runback.core.records import Run
 from runback.core.replay.failures import is_transient
 from runback.core.reports import Reportable
@@ -29,18 +30,37 @@ _LACKS = ("arguments", "outcome", "identity", "authority")
 
 
 class Effort(msgspec.Struct, frozen=True):
+    """Totals over all the runs. A total is None if any part of it is unknown."""
+
     steps: int | None
     model_calls: int | None
     tokens: int | None
     cost: float | None
     seconds: float | None
-    """For which the agents ran, without their waits for people."""
+    """How long the agents ran, not counting their waits for people."""
     decisions: int | None
-    """Made by people."""
+    """How many decisions people made."""
 
 
 class Scorecard(Reportable, frozen=True):
-    """Shares lie between 0 and 1, and times are seconds."""
+    """Figures over many runs, as `Journal.scorecard` returns them.
+
+    Shares lie between 0 and 1, and times are in seconds. A figure that was not measured is None.
+
+    Attributes:
+        runs: How many runs were counted.
+        accepted_quality: The share of reviewed runs that have a sign-off and no correction note.
+        traceability: The share of actions whose record has the arguments, the result, an identity,
+            and the person or rule that allowed the action. None if no run has a policy.
+        failure_handling: The share of runs with a failure that left no effect half done.
+        total_effort: The total steps, model calls, tokens, cost, time and human decisions.
+        manual_intervention_rate: The share of runs that needed a person.
+        preventable_retries: How many retries repeated a failure that was not transient.
+        recovery_time: The median time from a failure to the recovery from it.
+        waiting_time: The total time spent waiting for people.
+        basis: For each figure, what was counted or why nothing was.
+        unreadable: The ids of the damaged runs, which no figure counts.
+    """
 
     runs: int
     accepted_quality: float | None
@@ -52,13 +72,11 @@ class Scorecard(Reportable, frozen=True):
     recovery_time: float | None
     waiting_time: float | None
     basis: dict[str, str]
-    """For each figure: what was counted, or why nothing was."""
     unreadable: tuple[str, ...]
-    """The damaged runs, which no figure counts."""
 
 
 class _Tally(msgspec.Struct):
-    """What some runs add to each figure."""
+    """The counts from which the figures are computed, for one run or for many."""
 
     counts: Counter[str] = msgspec.field(default_factory=Counter)
     recoveries: list[int] = []
@@ -71,33 +89,40 @@ class _Tally(msgspec.Struct):
 
 
 def scorecard(runs: Iterable[Run], prices: Mapping[str, Price]) -> Scorecard:
-    """`prices` take the place of those that a run was recorded with."""
-    tally, unreadable = _Tally(), []
+    """`prices` override the prices that each run was recorded with."""
+    tally = _Tally()
+    unreadable = []
     for run in runs:
         try:
             # `Run` would keep the recording, and all of them together may not fit in memory.
             tally.add(_tally(Contents(run._load()), run.status, prices))
         except Damaged:
             unreadable.append(run.id)
-    n, spent, recoveries = tally.counts, tally.spent, tally.recoveries
+    counts = tally.counts
+    spent = tally.spent
+    recoveries = tally.recoveries
     return Scorecard(
-        runs=n["runs"],
-        accepted_quality=_share(n["accepted"], n["reviewed"]),
-        traceability=_share(n["traceable"], n["actions"]),
-        failure_handling=_share(n["handled"], n["troubled"]),
+        runs=counts["runs"],
+        accepted_quality=_share(counts["accepted"], counts["reviewed"]),
+        traceability=_share(counts["traceable"], counts["actions"])
+        if counts["with_policy"]
+        else None,
+        failure_handling=_share(counts["handled"], counts["troubled"]),
         total_effort=Effort(
-            steps=n["steps"] if n["runs"] else None,
-            model_calls=spent.model_calls if n["runs"] else None,
+            steps=counts["steps"] if counts["runs"] else None,
+            model_calls=spent.model_calls if counts["runs"] else None,
             tokens=spent.tokens if spent.model_calls else None,
             cost=spent.cost if spent.model_calls else None,
-            seconds=n["running"] / 1e6 if 0 < n["runs"] == n["timed"] else None,
-            decisions=n["decisions"] if 0 < n["runs"] == n["recorded"] else None,
+            seconds=counts["running"] / 1e6 if 0 < counts["runs"] == counts["timed"] else None,
+            decisions=counts["decisions"] if 0 < counts["runs"] == counts["recorded"] else None,
         ),
-        manual_intervention_rate=_share(n["helped"], n["recorded"]),
-        preventable_retries=n["preventable"] if n["recorded"] and not n["unjudged"] else None,
+        manual_intervention_rate=_share(counts["helped"], counts["recorded"]),
+        preventable_retries=counts["preventable"]
+        if counts["recorded"] and not counts["unjudged"]
+        else None,
         recovery_time=statistics.median(recoveries) / 1e6 if recoveries else None,
-        waiting_time=n["waited"] / 1e6 if n["waits"] else None,
-        basis=_basis(n, len(recoveries)),
+        waiting_time=counts["waited"] / 1e6 if counts["waits"] else None,
+        basis=_basis(counts, len(recoveries)),
         unreadable=tuple(unreadable),
     )
 
@@ -106,88 +131,121 @@ def _share(part: int, whole: int) -> float | None:
     return part / whole if whole else None
 
 
-def _basis(n: Counter[str], recoveries: int) -> dict[str, str]:
-    def of(part: str, whole: str, what: str, otherwise: str) -> str:
-        return f"{what}: {n[part]:,} of {n[whole]:,}" if n[whole] else otherwise
+def _basis(counts: Counter[str], recoveries: int) -> dict[str, str]:
+    def ratio(what: str, part: str, whole: str, otherwise: str) -> str:
+        return f"{what}: {counts[part]:,} of {counts[whole]:,}" if counts[whole] else otherwise
 
-    lacks = "".join(f"; {n[lack]:,} without {lack}" for lack in _LACKS if n[lack])
-    still = f"; still open: {n['open']:,}" if n["open"] else ""
-    unseen = "no run that Runback recorded itself"
-    retried = f"retries that could not have helped: {n['preventable']:,} of {n['retries']:,}"
-    if n["unjudged"]:
-        retried = f"retries of which the error is gone: {n['unjudged']:,} of {n['retries']:,}"
+    only_imports = "no run that Runback recorded itself"
+    traceability = ratio("actions with a complete record", "traceable", "actions", "no actions")
+    traceability += "".join(f"; {counts[lack]:,} without {lack}" for lack in _LACKS if counts[lack])
+    if counts["actions"] and not counts["with_policy"]:
+        traceability = "no run has a policy"
+
+    if not counts["recorded"]:
+        retried = only_imports
+    elif counts["unjudged"]:
+        retried = (
+            f"retries whose error is not available: {counts['unjudged']:,} of {counts['retries']:,}"
+        )
+    else:
+        share = f"{counts['preventable']:,} of {counts['retries']:,}"
+        retried = f"retries that could not have helped: {share}"
+
+    recovered = "no failure was recovered from"
+    if recoveries:
+        recovered = f"the median; recoveries: {recoveries:,}"
+
+    waited = f"in all; requests: {counts['waits']:,}" if counts["waits"] else "no wait has ended"
+    if counts["open"]:
+        waited += f"; still open: {counts['open']:,}"
+
     return {
-        "accepted_quality": of(
+        "accepted_quality": ratio(
+            "reviewed runs that were signed off with no correction",
             "accepted",
             "reviewed",
-            "reviewed runs that were signed off uncorrected",
             "no run has a sign-off or a correction note",
         ),
-        "traceability": of("traceable", "actions", "actions with a whole record", "no actions")
-        + lacks,
-        "failure_handling": of(
-            "handled", "troubled", "runs with a failure that ended clean", "nothing failed"
+        "traceability": traceability,
+        "failure_handling": ratio(
+            "runs with a failure that left nothing half done",
+            "handled",
+            "troubled",
+            "nothing failed",
         ),
-        "manual_intervention_rate": of("helped", "recorded", "runs that needed a person", unseen),
-        "preventable_retries": retried if n["recorded"] else unseen,
-        "recovery_time": f"the median; recoveries: {recoveries:,}"
-        if recoveries
-        else "no failure was recovered from",
-        "waiting_time": (f"in all; requests: {n['waits']:,}" if n["waits"] else "no wait has ended")
-        + still,
+        "manual_intervention_rate": ratio(
+            "runs that needed a person", "helped", "recorded", only_imports
+        ),
+        "preventable_retries": retried,
+        "recovery_time": recovered,
+        "waiting_time": waited,
     }
 
 
 def _tally(contents: Contents, status: str, prices: Mapping[str, Price]) -> _Tally:
-    recording, steps, settings = contents.recording, contents.steps, contents.settings
+    recording = contents.recording
+    steps = contents.steps
+    settings = contents.settings
     topics = {note.topic for note in recording.timeline.notes}
-    spans, waits = executions.lives_of(recording), executions.waits(recording)
-    going = [(life.started, life.ended) for life in spans]
-    n = Counter(
+    spans = executions.executions_of(recording)
+    waits = executions.waits(recording)
+    active = [(span.started, span.ended) for span in spans]
+    counts = Counter(
         runs=1,
         steps=len(steps),
+        with_policy=int(_has_policy(contents)),
         reviewed=int(bool(topics & {SIGNOFFS, CORRECTIONS})),
         accepted=int(SIGNOFFS in topics and CORRECTIONS not in topics),
         timed=int(not any("unmeasured" in step.facts for step in steps)),
-        running=executions.length([*going, *waits]) - executions.length(waits),
+        running=executions.length([*active, *waits]) - executions.length(waits),
     )
     for step in actions.consequential(recording):
-        n.update(["actions", *(_lacks(contents, step) or ["traceable"])])
+        counts.update(["actions", *(_lacks(contents, step) or ["traceable"])])
     has_failed = any(step.status in _FAILED for step in steps)
-    has_failed = has_failed or any(life.status in executions.BROKEN for life in spans)
+    has_failed = has_failed or any(span.status in executions.BROKEN for span in spans)
     if has_failed and status not in _NOT_OVER:
-        n.update(troubled=1, handled=int(_has_ended_clean(recording, status)))
+        counts.update(troubled=1, handled=int(_has_ended_clean(recording, status)))
     known = {**(settings.prices if settings else {}), **prices}
-    tally = _Tally(n, [], from_position(replace(recording, records=tuple(steps)), 0, known))
+    tally = _Tally(counts, [], from_position(replace(recording, records=tuple(steps)), 0, known))
     if not contents.is_imported:
-        decisions, still_open = sum(map(_is_decided, steps)), _open_requests(recording)
-        n.update(recorded=1, decisions=decisions, open=still_open, waits=len(waits))
-        n.update(helped=int(bool(decisions or waits or status == "waiting")))
-        n.update(waited=executions.length(waits))
+        decisions = sum(map(_is_decided, steps))
+        still_open = _open_requests(recording)
+        counts.update(recorded=1, decisions=decisions, open=still_open, waits=len(waits))
+        counts.update(helped=int(bool(decisions or waits or status == "waiting")))
+        counts.update(waited=executions.length(waits))
         tally.recoveries = [end - start for start, end in executions.outages(spans)]
         _count_retries(contents, tally)
     return tally
 
 
+def _has_policy(contents: Contents) -> bool:
+    if contents.settings and contents.settings.policy_version:
+        return True
+    # The settings may have expired, or changed on a resume. The policy's decisions remain.
+    return any(step.facts.get("ruling", ANSWER) != ANSWER for step in contents.steps)
+
+
 def _lacks(contents: Contents, step: StepRecord) -> list[str]:
-    is_told = contents.recording.has(step.output or step.error) or step.status in (
-        "waiting",
-        "withheld",
+    """Returns what the record of an action is missing, out of `_LACKS`."""
+    recording = contents.recording
+    has_outcome = (
+        recording.has(step.output or step.error)
+        or step.status in ("waiting", "withheld")
+        or "settled" in step.facts
     )
-    present = (
-        contents.recording.has(step.input),
-        is_told or "settled" in step.facts,
-        contents.recording.opening.identity,
-        "ruling" in step.facts or actions.allowed_by(contents, step),
-    )
-    lacks = [name for name, is_there in zip(_LACKS, present, strict=True) if not is_there]
-    is_in_doubt = actions.is_in_doubt(contents.recording, step)
-    return list(dict.fromkeys(lacks + ["outcome"] * is_in_doubt))
+    present = {
+        "arguments": recording.has(step.input),
+        "outcome": has_outcome and not actions.is_in_doubt(recording, step),
+        "identity": recording.opening.identity,
+        "authority": "ruling" in step.facts or actions.allowed_by(contents, step),
+    }
+    return [name for name in _LACKS if not present[name]]
 
 
 def _has_ended_clean(recording: Recording, status: str) -> bool:
-    """It finished with no effect in doubt, or else left nothing half done."""
-    standing, timeline = actions.standing(recording), recording.timeline
+    """Whether the run finished with no effect of unknown outcome, or left no effect behind."""
+    standing = actions.standing(recording)
+    timeline = recording.timeline
     if status == "partly_rolled_back":
         return False
     if status == "rolled_back":

@@ -1,8 +1,10 @@
-"""Checks what an agent says against its receipts.
+"""Checks what an agent says against the results of its steps.
 
-`facts` and `deeds` find what a text asserts, and `sources` what the run can show for it. `binding`
-and `deeds` set one against the other, `explicit` does so for a `claim()`, and `today` adds what a
-live replay found. All of it is rules over text: no model is asked.
+The check is a heuristic: it applies rules to English text, and asks no model. `facts` finds the
+amounts, ids, dates and quotations in a text, and `evidence_matching` looks for each in the step
+results that `sources` provides. `action_claims` does the same for statements such as "I refunded
+you". `explicit` checks a `claim()` against the step that it cites, and `live` revises the verdicts
+with the results of a live replay. `checking` puts these together.
 """
 
 from runback.reports.claims.checking import check_claims

@@ -1,4 +1,9 @@
-"""Sets one fact against what the steps returned."""
+"""Looks for one fact in the results of the steps.
+
+A fact matches if a step that succeeded returned it, and did not merely echo its own arguments. It
+is contradicted only if the text names a field that holds another value. Anything else is
+unverifiable.
+"""
 
 from __future__ import annotations
 
@@ -33,23 +38,25 @@ class Finding(NamedTuple):
 NEGATED = Finding(UNVERIFIABLE, "the text denies it, and a denial is not checked")
 
 
-def bind(fact: Fact, sources: Sequence[Source], *, is_pointed: bool = False) -> Finding | None:
-    """None if no step has anything to say of it. `is_pointed` says that the agent named the
-    source, so that an agreement is no accident."""
+def match_fact(fact: Fact, sources: Sequence[Source], *, is_cited: bool = False) -> Finding | None:
+    """Returns the verdict on the fact, or None if no step has any bearing on it.
+
+    `is_cited` means that the agent named the source, so even a small number is no coincidence.
+    """
     context = set(words.content(f"{fact.before} {fact.after}"))
     seen = [(source, at) for source in sources for at in source.showing(fact)]
-    if fact.is_small and not is_pointed:
+    if fact.is_small and not is_cited:
         seen = [(s, at) for s, at in seen if _is_about(fact, s, at)]
     own = [(source, at) for source, at in seen if not source.is_echo(fact, at)]
-    usable = [(source, at) for source, at in own if _counts(fact, source)]
-    rival = _contradiction(fact, sources)
+    usable = [(source, at) for source, at in own if _is_usable(fact, source)]
+    contradiction = _contradiction(fact, sources)
     if usable:
         source, at = max(usable, key=lambda pair: _rank(fact, context, *pair))
         is_of_something_else = at.topic and not at.is_prose and not at.topic & context
-        if not (rival and is_of_something_else):
+        if not (contradiction and is_of_something_else):
             return Finding(MATCH, f"{source} holds it", source, at, fact)
-    if rival:
-        return rival
+    if contradiction:
+        return contradiction
     for source, at in reversed(own):
         if objection := source.objection:
             verdict = objection[0] if source.undone_by else UNVERIFIABLE
@@ -60,20 +67,20 @@ def bind(fact: Fact, sources: Sequence[Source], *, is_pointed: bool = False) -> 
     return None
 
 
-def _counts(fact: Fact, source: Source) -> bool:
-    """What a failed step returned backs only a report of its failure."""
+def _is_usable(fact: Fact, source: Source) -> bool:
+    """The result of a failed step supports only a statement about that failure."""
     if source.objection is None:
         return True
     is_real = source.step.origin not in ("simulated", "override")
     if is_real and CONTAINED in source.step.facts and source.step.status == "ok":
-        # It performed nothing, but what it computed or read is real.
+        # A contained step performed nothing, but what it computed or read is real.
         return True
     return is_real and words.tells_of_failure(f"{fact.before} {fact.after}")
 
 
 def _rank(fact: Fact, context: set[str], source: Source, at: Field) -> tuple[int, ...]:
-    """Of several places: the one that the sentence is about, then the one that the agent saw
-    itself, not through a tool around it, then the latest."""
+    """Orders the places that hold a fact. The best is the field that the sentence is about, then a
+    result that the agent saw directly and not through an enclosing tool, then the latest."""
     step = source.step
     is_part = step.kind in ("http", "process") and bool(step.parent)
     topic = 0 if fact.kind == "id" else len(context & {*at.topic, *source.label(at)})
@@ -84,31 +91,37 @@ def _is_about(fact: Fact, source: Source, at: Field) -> bool:
     near = {*words.content(fact.before)[-2:], *words.content(fact.after)[:3]}
     if at.is_prose:
         said = {
-            word for each in facts.asserted(at.text) if each.text == fact.text for word in _by(each)
+            word
+            for each in facts.asserted(at.text)
+            if each.text == fact.text
+            for word in _neighbours(each)
         }
         return bool(near & said)
     return len(source.fields) == 1 or not near.isdisjoint(source.label(at))
 
 
-def _by(fact: Fact) -> list[str]:
+def _neighbours(fact: Fact) -> list[str]:
     return [*words.content(fact.before)[-1:], *words.content(fact.after)[:1]]
 
 
 def _contradiction(fact: Fact, sources: Sequence[Source]) -> Finding | None:
-    """A figure that is nowhere in the run may be a sum. It is contradicted only if the words just
-    before it name a field, and that field has one value throughout the run."""
+    """A figure that appears nowhere in the run may have been computed. So it is contradicted only
+    if the words just before it name a field that has one value throughout the run."""
     if fact.kind not in ("amount", "date") or any(source.absence for source in sources):
         return None
     nearby = words.vocabulary(fact.before)
     sources = [s for s in sources if s.objection is None and s.by_label.keys() & nearby]
     lead = _lead(fact.before) if sources else []
+    if not lead:
+        return None
     named = (
         (source, at)
-        for source in reversed(sources if lead else ())
+        for source in reversed(sources)
         for at in source.by_label.get(lead[-1], ())
-        if _is_named(lead, source.label(at)) and _is_of_a_kind(fact, at)
+        if _is_named(lead, source.label(at)) and _is_same_kind(fact, at)
     )
-    if not (latest := next(named, None)) or any(at.value != latest[1].value for _, at in named):
+    latest = next(named, None)
+    if not latest or any(at.value != latest[1].value for _, at in named):
         return None
     source, at = latest
     subjects = [each for each in facts.asserted(fact.before) if each.kind == "id"]
@@ -119,7 +132,7 @@ def _contradiction(fact: Fact, sources: Sequence[Source]) -> Finding | None:
 
 
 def _lead(before: str) -> list[str]:
-    """The words that lead up to a figure, less any "for order A-1042" in between."""
+    """Returns the words that lead up to a figure, without a phrase such as "for order A-1042"."""
     if earlier := facts.asserted(before):
         head, _, tail = before.rpartition(earlier[-1].text)
         kept = head.split() if earlier[-1].kind == "id" else []
@@ -134,7 +147,7 @@ def _is_named(lead: list[str], label: list[str]) -> bool:
     return _QUALIFIERS.isdisjoint(lead[: -len(label)][-2:])
 
 
-def _is_of_a_kind(fact: Fact, at: Field) -> bool:
+def _is_same_kind(fact: Fact, at: Field) -> bool:
     if fact.kind == "amount":
         return at.amount is not None
     return [each.kind for each in at.facts] == ["date"] and not (at.is_prose or at.is_key)

@@ -1,4 +1,4 @@
-"""Judges a `claim()` against the step that it points at."""
+"""Checks a `claim()` against the step that it cites as evidence."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from runback.core.values.hashing import digest_of
 from runback.providers.loose import parse
 from runback.query.conversations import reply_of
 from runback.reports.claims import action_claims, facts, words
-from runback.reports.claims.evidence_matching import NEGATED, Finding, bind
+from runback.reports.claims.evidence_matching import NEGATED, Finding, match_fact
 from runback.reports.claims.facts import Fact
 from runback.reports.claims.report import DRIFT, MATCH, UNVERIFIABLE
-from runback.reports.claims.sources import OF_THE_WORLD, Source, reply_fields, sources_of
+from runback.reports.claims.sources import EXTERNAL_KINDS, Source, reply_fields, sources_of
 
 Load = Callable[[str], Recording | None]
 """Finds another run of the store."""
@@ -29,16 +29,18 @@ _STATED = re.compile(
 )
 
 
-class Pointers:
-    """Follows a claim to the step that it gives as its evidence."""
+class Citations:
+    """Finds the step that a claim cites, by its number or by its result."""
 
     def __init__(self, recording: Recording, sources: dict[int, Source], load: Load) -> None:
-        self._recording, self._sources, self._load = recording, sources, load
+        self._recording = recording
+        self._sources = sources
+        self._load = load
         steps = (s for s in recording.records if s.kind not in ("claim", "checkpoint", "undo"))
-        self._answering = [sources[step.number] for step in steps]
+        self._candidates = [sources[step.number] for step in steps]
 
     def follow(self, claim: StepRecord) -> Source | str:
-        """The step, or why there is none."""
+        """Returns the cited step, or a sentence that says why none was found."""
         given = self._recording.tree(claim.input)
         if "step" in given:
             return self._by_number(given["run"], given["step"])
@@ -53,7 +55,7 @@ class Pointers:
             return f"its evidence is ambiguous: steps {numbers} returned that value"
         if found:
             return found[0]
-        absences = (s.absence for s in self._answering if _precedes(s.step, claim))
+        absences = (s.absence for s in self._candidates if _precedes(s.step, claim))
         return next(filter(None, absences), "no earlier step returned its evidence")
 
     def _by_number(self, run: str, number: int) -> Source | str:
@@ -66,7 +68,7 @@ class Pointers:
     @cached_property
     def _by_value(self) -> dict[bytes, list[Source]]:
         index = defaultdict(list)
-        for source in self._answering:
+        for source in self._candidates:
             for digest in {digest_of(canonical(form)) for form in _forms(source)}:
                 index[digest].append(source)
         return index
@@ -77,13 +79,14 @@ def _precedes(step: StepRecord, claim: StepRecord) -> bool:
 
 
 def _forms(source: Source) -> Iterator[Tree]:
-    """The step's answer, and what an agent makes of one before it reads it."""
-    step, output = source.step, source.tree(source.step.output)
+    """Yields the step's result, and the parts of it that an agent is likely to cite."""
+    step = source.step
+    output = source.tree(step.output)
     yield source.tree(step.error)
     yield output
     if output is not None and step.kind == "model":
         reply = reply_of(source.recording, step)
-        output = reply and reply.text
+        output = reply.text if reply else None
     elif isinstance(output, dict) and ("http_status" in step.facts or step.kind == "process"):
         output = output.get("body", output.get("stdout"))
     yield output
@@ -92,9 +95,13 @@ def _forms(source: Source) -> Iterator[Tree]:
 
 
 def _without_relays(found: list[Source]) -> list[Source]:
-    """A step that hands on the answer of one inside it is not a second source. A tool stands for
-    its requests, since it is what a live replay asks; a sub-agent does not stand for its tools."""
-    relays, numbers = set(), {source.step.number for source in found}
+    """Drops the steps that only pass on the result of another step that was found.
+
+    A tool is kept in place of its own requests, because a live replay calls the tool. A sub-agent
+    is dropped in favour of its tools.
+    """
+    relays = set()
+    numbers = {source.step.number for source in found}
     for source in found:
         for above in ancestors(source.recording.timeline.steps, source.step):
             if above.number in numbers:
@@ -103,37 +110,41 @@ def _without_relays(found: list[Source]) -> list[Source]:
     return [source for source in found if source.step.number not in relays]
 
 
-def judge(text: str, source: Source, witnesses: Sequence[Source]) -> list[Finding]:
-    """One finding for each thing that the text asserts, and at least one."""
+def judge(text: str, source: Source, evidence_sources: Sequence[Source]) -> list[Finding]:
+    """Returns one finding for each thing that the text asserts, and at least one."""
     step = source.step
-    if step.kind not in (*OF_THE_WORLD, "human") or _passes_on_a_reply(source):
+    if step.kind not in (*EXTERNAL_KINDS, "human") or _passes_on_a_reply(source):
         reason = f"{source} gives the agent's or a model's own words, which are not evidence"
         return [Finding(UNVERIFIABLE, reason, source)]
-    done = list(action_claims.deeds_in(text))
+    done = list(action_claims.action_claims_in(text))
     is_about_failure = words.tells_of_failure(text) and not done
-    doubt = action_claims.doubt_about(source) if step.effect or done else source.objection
+    doubt = action_claims.objection_to(source) if step.effect or done else source.objection
     if doubt and not (doubt[0] == DRIFT and is_about_failure):
         verdict = doubt[0] if step.effect or done else UNVERIFIABLE
         return [Finding(verdict, doubt[1], source, "output" if source.absence else "status")]
     stated = facts.asserted(text)
-    diagnostics = [_judge_fact(fact, source, stated) for fact in stated]
-    for deed in done:
-        found = action_claims.judge(deed, [source] if step.effect else witnesses)
-        # A read may well report what others have done, and the agent knows what its effect is for.
-        is_telling = found and (found.source or (deed.is_own and not step.effect))
-        diagnostics += [found] if found and is_telling and found.verdict != MATCH else []
-    diagnostics += filter(None, [None if step.effect or doubt else _other_state(text, source)])
-    if any(finding.fact and finding.fact.kind != "id" for finding in diagnostics):
-        return sorted(
-            diagnostics, key=lambda finding: not finding.fact or finding.fact.kind == "id"
-        )
-    whole = Finding(MATCH, f"bound to the whole answer of {source}", source)
-    return [Finding(MATCH, doubt[1], source, "status") if doubt else whole, *diagnostics]
+    findings = [_judge_fact(fact, source, stated) for fact in stated]
+    for claim in done:
+        found = action_claims.judge(claim, [source] if step.effect else evidence_sources)
+        if not found or found.verdict == MATCH:
+            continue
+        # Finding no effect matters only if the agent says that it acted, and cites a read. A read
+        # may report what others did, and the agent knows what a cited effect was for.
+        if found.source or (claim.is_own and not step.effect):
+            findings.append(found)
+    if not (step.effect or doubt):
+        other_state = _other_state(text, source)
+        if other_state:
+            findings.append(other_state)
+    if any(finding.fact and finding.fact.kind != "id" for finding in findings):
+        return sorted(findings, key=lambda finding: not finding.fact or finding.fact.kind == "id")
+    whole = Finding(MATCH, f"it cites the whole result of {source}", source)
+    return [Finding(MATCH, doubt[1], source, "status") if doubt else whole, *findings]
 
 
 def _other_state(text: str, source: Source) -> Finding | None:
-    """For "It has shipped", if the result gives a status and has no such word. The two may still
-    mean the same, so this is no drift."""
+    """Catches "It has shipped" when the result has a status without that word. The two may still
+    mean the same, so the verdict is unverifiable and not drift."""
     states = [each for each in source.fields if each.is_status]
     said = {words.stem(word) for word in _STATED.findall(text)}
     if not (states and said) or words.tells_of_failure(text):
@@ -153,7 +164,7 @@ def _passes_on_a_reply(source: Source) -> bool:
 def _judge_fact(fact: Fact, source: Source, stated: Sequence[Fact]) -> Finding:
     if fact.is_negated:
         return NEGATED
-    found = bind(fact, [source], is_pointed=True)
+    found = match_fact(fact, [source], is_cited=True)
     if found and found.verdict != UNVERIFIABLE:
         return found
     # The arguments say what a read was about, and what an effect did.
@@ -165,13 +176,14 @@ def _judge_fact(fact: Fact, source: Source, stated: Sequence[Fact]) -> Finding:
     output = source.tree(source.step.output)
     if isinstance(output, list) and fact.is_small and fact.number == len(output):
         return Finding(MATCH, f"{source} returned that many", source)
-    if rival := _only_rival(fact, source, stated):
-        return rival
+    if contradiction := _contradiction(fact, source, stated):
+        return contradiction
     return Finding(UNVERIFIABLE, f"{source} does not hold {fact.text}", source)
 
 
-def _only_rival(fact: Fact, source: Source, stated: Sequence[Fact]) -> Finding | None:
-    """One figure is stated, and the step returned another: bare, or under a name in the text."""
+def _contradiction(fact: Fact, source: Source, stated: Sequence[Fact]) -> Finding | None:
+    """Catches a claim of one figure when the step returned another, either as its whole result or
+    in a field that the text names."""
     figures = [each for each in stated if each.kind == "amount" and not source.was_given(each)]
     sums = [each for each in source.fields if each.amount]
     said = set(words.content(f"{fact.before} {fact.after}"))

@@ -39,6 +39,7 @@ _DIGITS = (
 _PRICE = rf"(?:\d{{1,9}},\d\d(?![\d,])|{_DIGITS}|\.\d\d(?!\d))"
 _SCALE = r"(?: (?:thousand|million|billion)\b)"
 _SIGN = r"(?:(?<![\w)%])[-\u2212])?"
+# The unnamed alternatives match times, ordinals and ranges, to keep them from reading as numbers.
 _FACT = re.compile(
     r"(?<![A-Za-z0-9])(?:"
     rf"(?P<hidden>{REDACTED}[\w-]*)"
@@ -77,11 +78,11 @@ class Fact(NamedTuple):
     kind: str
     text: str
     keys: tuple[Hashable, ...]
-    """Its readings. It equals another fact if they share one."""
+    """The ways to interpret the text. Two facts are equal if they share a key."""
     currency: str | None = None
     before: str = ""
     after: str = ""
-    """The rest of its sentence, as far as that is near."""
+    """`before` and `after` hold the nearby part of the same sentence."""
 
     @property
     def number(self) -> Decimal | None:
@@ -89,12 +90,12 @@ class Fact(NamedTuple):
 
     @property
     def is_negated(self) -> bool:
-        """As in "the total is not $50"."""
+        """Whether the text denies the fact, as in "the total is not $50"."""
         return bool(_NEGATION.search(self.before))
 
     @property
     def is_small(self) -> bool:
-        """Whether it is a count that any result might hold by chance."""
+        """Whether the fact is a small count, which any result might hold by coincidence."""
         number = self.number
         is_plain = self.kind == "amount" and not self.currency and "." not in self.text
         return is_plain and number is not None and abs(number) < 100
@@ -105,12 +106,14 @@ def sentences(text: str) -> list[str]:
 
 
 def asserted(text: str, label: str = "") -> list[Fact]:
-    """The facts of an answer. `label` is the name of the field that holds the text."""
-    text, placed = text.replace("\\_", "_"), []
+    """Returns the facts in an answer. `label` is the name of the field that holds the text."""
+    text = text.replace("\\_", "_")
+    placed = []
     for found in _FACT.finditer(text):
         if fact := _read(found):
             before, after = _around(text, found)
-            if fact := _in_context(fact._replace(before=f"{label} {before}", after=after), found):
+            fact = _in_context(fact._replace(before=f"{label} {before}", after=after), found)
+            if fact:
                 placed.append((found.start(), fact))
     for found in _QUOTATION.finditer(text):
         quoted = (found[1] or found[2]).strip(" .,;:!?")
@@ -122,15 +125,17 @@ def asserted(text: str, label: str = "") -> list[Fact]:
 
 
 def held(text: str) -> Iterator[Fact]:
-    """The facts of a result, each with every reading by which an answer may repeat it."""
+    """Yields the facts in a step's result, with a key for each way to repeat them."""
     for found in _FACT.finditer(text):
-        if (fact := _read(found)) and fact.keys:
+        fact = _read(found)
+        if fact and fact.keys:
             keys = list(fact.keys)
             if fact.kind == "date":
                 keys += [(None, *key[1:]) for key in fact.keys if isinstance(key, tuple)]
             elif found["token"]:
                 keys += re.findall(r"(?<=[-_])\d{4,}$", fact.text)
-            if ending := fact.kind != "date" and re.search(r"\d{4}$", fact.text):
+            ending = re.search(r"\d{4}$", fact.text)
+            if ending and fact.kind != "date":
                 keys.append(f"…{ending[0]}")
             yield fact._replace(keys=tuple(keys))
 
@@ -140,23 +145,26 @@ def currency_of(name: object) -> str | None:
 
 
 def plain(text: str) -> str:
-    """Without what a quotation may change: case, spacing, and the shape of an apostrophe."""
+    """Normalises what a quotation may change: case, spacing, and the shape of apostrophes."""
     return " ".join(text.casefold().replace("\u2019", "'").split())
 
 
 def quotes(fact: Fact, text: str) -> bool:
     """Whether the quotation is in the text, in whole words. An ellipsis may stand for anything."""
-    text, start = plain(text), 0
+    text = plain(text)
+    start = 0
     for piece in re.split(r"\s*(?:\.\.\.|…)\s*", str(fact.keys[0])):
+        if not piece:
+            continue
         found = re.compile(rf"(?<!\w){re.escape(piece)}(?!\w)").search(text, start)
-        if piece and not found:
+        if not found:
             return False
-        start = found.end() if piece and found else start
+        start = found.end()
     return start > 0
 
 
 def _read(found: re.Match[str]) -> Fact | None:
-    """None for a word, and for a time of day, an ordinal or a range, which are not checked."""
+    """Returns None for a word, a time of day, an ordinal or a range, which are not checked."""
     text = found[0]
     if found["hidden"]:
         return Fact("id", text, ())
@@ -178,7 +186,10 @@ def _dates(found: re.Match[str]) -> tuple[Hashable, ...]:
         return (tuple(numbers),)
     if found["numeric"]:
         one, other, year = numbers
-        return (year, other, one), *([(year, one, other)] if found["point"] != "." else ())
+        # A date with dots always has the day first. Other dates may have the month first.
+        if found["point"] == ".":
+            return ((year, other, one),)
+        return (year, other, one), (year, one, other)
     month = next(place for place, name in enumerate(_MONTHS, 1) if name in found[0].lower())
     return ((numbers[1] if numbers[1:] else None, month, numbers[0]),)
 
@@ -191,7 +202,8 @@ def _amount(text: str) -> Fact:
     units = re.findall(r"[a-z]+|[$€£¥₹]", text.lower())
     currency = next(filter(None, map(currency_of, units)), None)
     number = Decimal(digits.replace(",", "")).scaleb(sum(_SCALES.get(unit, 0) for unit in units))
-    number = -number if re.search(r"[-\u2212]", text) else number
+    if re.search(r"[-\u2212]", text):
+        number = -number
     if units[-1:] in (["cent"], ["cents"]):
         return Fact("amount", text, (number.scaleb(-2),), "cents")
     keys: list[Hashable] = [number]
@@ -210,7 +222,7 @@ def _around(text: str, found: re.Match[str]) -> tuple[str, str]:
 
 
 def _in_context(fact: Fact, found: re.Match[str]) -> Fact | None:
-    """Only its neighbours tell an id from a count, a list's numbering or a word in capitals."""
+    """Uses the nearby words to tell an id from a count, a list's numbering or capitals."""
     is_cued = bool(_ID_CUE.search(fact.before))
     if fact.text.isalpha():
         return fact if is_cued else None

@@ -1,4 +1,4 @@
-"""A stored value as a list of named fields, and the facts in each."""
+"""Flattens a stored value into named fields, and finds the facts in each."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from runback.reports.claims.facts import Fact
 UNITS = words.vocabulary(
     "amount value result output body stdout cents usd eur gbp dollars date day time timestamp"
 )
-"""Words that say nothing of what a figure is of."""
+"""Words that do not say what a figure measures."""
 _STATES = words.vocabulary("status state")
 _CODES = words.vocabulary("id zip postcode code phone four")
 _DIFFERENCES = words.vocabulary(
@@ -27,7 +27,8 @@ _DIFFERENCES = words.vocabulary(
 )
 _OPAQUE = ("bytes", "bytearray", "str", "int", "float", UNSTORABLE)
 _PAIRS = ("dict", "ordered_dict")
-_CENT, _NOISE = Decimal("0.01"), Decimal("0.000001")
+_CENT = Decimal("0.01")
+_NOISE = Decimal("0.000001")
 _MAX_DEPTH = 200
 
 
@@ -36,9 +37,9 @@ class Field:
     path: Path
     value: str | int | float | bool
     record: Tree = None
-    """The dict that holds it."""
+    """The dict that holds the field."""
     is_key: bool = False
-    """Whether it is a dict's key, as in a table by id or by date."""
+    """Whether the value is a dict's key, as in a table by id or by date."""
 
     @property
     def place(self) -> str:
@@ -71,19 +72,21 @@ class Field:
 
     @property
     def amount(self) -> Fact | None:
-        """If it is an amount and nothing else."""
+        """The amount, if the field holds one and nothing else."""
         is_code = self.is_key or (self.text.isdigit() and len(self.text) > 6)
-        only = self.facts[0] if len(self.facts) == 1 and not is_code else None
-        return only if only and only.kind == "amount" and only.text == self.text.strip() else None
+        if is_code or len(self.facts) != 1:
+            return None
+        only = self.facts[0]
+        return only if only.kind == "amount" and only.text == self.text.strip() else None
 
     def shows(self, fact: Fact) -> bool:
         if fact.kind == "quotation":
             return isinstance(self.value, str) and facts.quotes(fact, self.value)
-        wanted = set(readings(fact))
+        wanted = set(lookup_keys(fact))
         return any(wanted.intersection(own.keys) and _agree(fact, own) for own in self.facts)
 
     def _named(self, fact: Fact) -> Fact:
-        """The fact as the field's name has it: a code, a sum in cents, a sum in some currency."""
+        """Reinterprets the fact by the field's name: as a code, in cents, or in a currency."""
         number = fact.number
         if number is None or abs(number) >= 10**20:
             return fact
@@ -94,13 +97,15 @@ class Field:
         beside = self.record.get("currency") if self.record else None
         named = next(filter(None, map(facts.currency_of, (*self.name, beside))), None)
         # Floats carry noise, and an answer rounds a sum to the cent.
-        keys = (*fact.keys, number.quantize(_NOISE), *[number.quantize(_CENT)] * (abs(number) >= 1))
+        keys = (*fact.keys, number.quantize(_NOISE))
+        if abs(number) >= 1:
+            keys += (number.quantize(_CENT),)
         return fact._replace(keys=keys, currency=fact.currency or named)
 
 
 @lru_cache(maxsize=256)
-def readings(fact: Fact) -> tuple[Hashable, ...]:
-    """Words may carry the sign: a difference of -16.63 is "a refund of $16.63"."""
+def lookup_keys(fact: Fact) -> tuple[Hashable, ...]:
+    """Returns the keys to look for. Words may carry the sign: -16.63 is "a refund of $16.63"."""
     number = fact.number
     if fact.currency == "cents" and number is not None:
         return *fact.keys, str(number.scaleb(2))
@@ -116,7 +121,8 @@ def _agree(said: Fact, own: Fact) -> bool:
 
 
 def fields_of(tree: Tree, path: Path, record: Tree = None) -> Iterator[Field]:
-    """Text that holds JSON is read as JSON, since that is how most tools answer a model."""
+    """Yields every scalar in the value. Text that holds JSON is parsed, because most tools return
+    their results to a model that way."""
     if len(path) > _MAX_DEPTH:
         return
     if isinstance(tree, str) and tree.lstrip()[:1] in ("{", "["):

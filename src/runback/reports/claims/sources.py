@@ -1,4 +1,4 @@
-"""What each receipt can show, and why it may not count."""
+"""Presents each step as a source of evidence, and says when its result cannot be relied on."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from runback.core.values.hashing import Ref
 from runback.query.conversations import reply_of
 from runback.reports.claims import words
 from runback.reports.claims.facts import Fact
-from runback.reports.claims.fields import UNITS, Field, fields_of, readings
+from runback.reports.claims.fields import UNITS, Field, fields_of, lookup_keys
 from runback.reports.claims.report import DRIFT, UNVERIFIABLE, Evidence
 
-OF_THE_WORLD = ("tool", "http", "process", "memory", "retrieval")
+EXTERNAL_KINDS = ("tool", "http", "process", "memory", "retrieval")
 _STATUSES = {
     "error": (DRIFT, "is recorded as an error, whatever its output says"),
     "denied": (DRIFT, "was denied"),
     "withheld": (DRIFT, "was withheld"),
     "waiting": (DRIFT, "is still waiting for a person"),
-    "cancelled": (UNVERIFIABLE, "was cancelled, and may or may not have taken place"),
-    "unknown": (UNVERIFIABLE, "was begun, and its outcome is unknown"),
+    "cancelled": (UNVERIFIABLE, "was cancelled, and may or may not have happened"),
+    "unknown": (UNVERIFIABLE, "started, and its outcome is unknown"),
 }
 _ACKNOWLEDGEMENTS = words.vocabulary(
     "ok okay true success successful status result message done noted note received got said echo "
@@ -45,15 +45,15 @@ def is_present(recording: Recording, ref: Ref | None) -> bool:
     return ref is not None and recording.availability(ref) in ("present", "redacted")
 
 
-def answer_in(step: StepRecord, output: Tree) -> list[Field]:
-    """Without the headers of a response, which hold dates and ids of their own."""
+def result_fields(step: StepRecord, output: Tree) -> list[Field]:
+    """Returns the fields of a result. HTTP headers are left out, as they hold unrelated dates."""
     if "http_status" in step.facts and isinstance(output, dict):
         return list(fields_of(output.get("body"), ("output", "body")))
     return list(fields_of(output, ("output",)))
 
 
 def reads_as_error(fields: list[Field]) -> bool:
-    """It never changes a status. It only keeps an `ok` from counting as proof."""
+    """Whether a result looks like an error. This only keeps an `ok` status from being proof."""
     for each in fields:
         name = each.path[-1] if len(each.path) < 4 else None
         is_text = isinstance(each.value, str)
@@ -72,7 +72,7 @@ class Source:
     step: StepRecord
     undone_by: int | None = None
     replies: list[StepRecord] = field(default_factory=list)
-    """The model calls inside it, whose words it may only be passing on."""
+    """The model calls inside the step. Its result may only repeat their replies."""
 
     def __str__(self) -> str:
         return f"step {self.step.number} ({self.step.name})"
@@ -84,19 +84,19 @@ class Source:
     @cached_property
     def fields(self) -> list[Field]:
         error = fields_of(self.tree(self.step.error), ("error",))
-        return [*answer_in(self.step, self.tree(self.step.output)), *error]
+        return [*result_fields(self.step, self.tree(self.step.output)), *error]
 
     @property
     def absence(self) -> str | None:
-        """Why its answer cannot be read."""
+        """Why the step's result cannot be read, or None if it can."""
         ref = self.step.output or self.step.error
         if ref is None or is_present(self.recording, ref):
             return None
-        return f"the answer of {self} is not available ({self.recording.availability(ref)})"
+        return f"the result of {self} is not available ({self.recording.availability(ref)})"
 
     @property
     def objection(self) -> tuple[str, str] | None:
-        """Unless this step did its work: the verdict on a statement that it did, and why."""
+        """The verdict and reason against a claim that this step succeeded. None if it did."""
         step = self.step
         if self.undone_by:
             return DRIFT, f"{self} was undone by step {self.undone_by}"
@@ -110,7 +110,7 @@ class Source:
         if CONTAINED in step.facts:
             return UNVERIFIABLE, f"{self} only ran contained in a fork"
         if step.origin == "override" and "settled" not in step.facts:
-            return UNVERIFIABLE, f"{self} was given its answer by a fork"
+            return UNVERIFIABLE, f"{self} was given its result by a fork"
         return (UNVERIFIABLE, self.absence) if self.absence else None
 
     def tree(self, ref: Ref | None) -> Tree:
@@ -120,14 +120,15 @@ class Source:
         step = self.step
         part = at if isinstance(at, str) else at.path[0]
         ref = {"output": step.output, "error": step.error}.get(str(part), step.input)
-        path, value = (at, None) if isinstance(at, str) else (at.place, at.value)
+        path = at if isinstance(at, str) else at.place
+        value = None if isinstance(at, str) else at.value
         if isinstance(value, str) and len(value) > 200:
             value = f"{value[:199]}…"
-        run, digest = self.recording.id, ref.hash if ref else None
-        return Evidence(run, step.number, step.name, step.status, path, digest, value)
+        digest = ref.hash if ref else None
+        return Evidence(self.recording.id, step.number, step.name, step.status, path, digest, value)
 
     def label(self, at: Field) -> list[str]:
-        """What a field is of: its name, or for a bare result or an `amount`, the step's."""
+        """Returns the words of the field's name, or of the step's if the field's says nothing."""
         label = [word for word in at.name if word not in UNITS]
         if label or len(at.path) > 2:
             return label
@@ -135,7 +136,7 @@ class Source:
 
     @cached_property
     def by_label(self) -> dict[str, list[Field]]:
-        """The fields by the last word of their labels."""
+        """The fields, indexed by the last word of their labels."""
         index = defaultdict(list)
         for each in self.fields:
             if label := self.label(each):
@@ -145,16 +146,16 @@ class Source:
     def showing(self, fact: Fact) -> list[Field]:
         if fact.kind == "quotation":
             return [each for each in self.fields if each.shows(fact)]
-        near = dict.fromkeys(each for key in readings(fact) for each in self._index.get(key, ()))
+        near = dict.fromkeys(each for key in lookup_keys(fact) for each in self._index.get(key, ()))
         return [each for each in near if each.shows(fact)]
 
     def was_given(self, fact: Fact) -> Field | None:
-        """The argument that is this fact. One that only mentions it is the caller's own prose."""
+        """Returns the argument that equals the fact. Prose that mentions it does not count."""
         return next((a for a in self.arguments if not a.is_prose and a.shows(fact)), None)
 
     def is_echo(self, fact: Fact, at: Field) -> bool:
-        """Whether the fact came from the caller or a model, and the step only handed it back."""
-        if any(each.shows(fact) for each in self._model_words):
+        """Whether the fact came from the caller or a model, and the step only returned it."""
+        if any(each.shows(fact) for each in self._model_fields):
             return True
         given = [each for each in self.arguments if each.shows(fact)]
         if not given:
@@ -174,11 +175,12 @@ class Source:
         return index
 
     @cached_property
-    def _model_words(self) -> list[Field]:
+    def _model_fields(self) -> list[Field]:
         return [each for step in self.replies for each in reply_fields(self.recording, step)]
 
     @cached_property
     def adds_anything(self) -> bool:
+        """Whether the result holds more than the arguments and an acknowledgement."""
         if self.step.status != "ok" or reads_as_error(self.fields):
             return False
         keys = {key for each in self.arguments for fact in each.facts for key in fact.keys}
@@ -196,8 +198,11 @@ class Source:
 def reply_fields(recording: Recording, step: StepRecord) -> Iterator[Field]:
     if is_present(recording, step.output):
         reply = reply_of(recording, step)
-        said = reply and [reply.text, *(call.arguments for call in reply.tool_calls)]
-        yield from fields_of(said or recording.tree(step.output), ("output",))
+        if reply:
+            said = [reply.text, *(call.arguments for call in reply.tool_calls)]
+        else:
+            said = recording.tree(step.output)
+        yield from fields_of(said, ("output",))
 
 
 def sources_of(recording: Recording) -> dict[int, Source]:
@@ -205,18 +210,23 @@ def sources_of(recording: Recording) -> dict[int, Source]:
     undone = ledger.undone_by(steps)
     sources = {step.number: Source(recording, step, undone.get(step.number)) for step in steps}
     for step in steps:
-        for above in ancestors(recording.timeline.steps, step) if step.kind == "model" else ():
+        if step.kind != "model":
+            continue
+        for above in ancestors(recording.timeline.steps, step):
             sources[above.number].replies.append(step)
     return sources
 
 
-def witnesses(recording: Recording, sources: dict[int, Source]) -> list[Source]:
-    """The steps that tell of the world: the reads on the run's path, and every effect, since a
-    rollback takes an effect off the path whether or not it could undo it."""
+def evidence_sources(recording: Recording, sources: dict[int, Source]) -> list[Source]:
+    """Returns the steps that can serve as evidence.
+
+    These are the reads that have not been rolled back, and every effect, because an effect that was
+    rolled back may not have been undone.
+    """
     path = {step.number for step in recording.records}
     return [
         source
         for number, source in sources.items()
-        if source.step.kind in OF_THE_WORLD and (number in path or source.step.effect)
+        if source.step.kind in EXTERNAL_KINDS and (number in path or source.step.effect)
         if all(s.kind != "undo" for s in ancestors(recording.timeline.steps, source.step))
     ]

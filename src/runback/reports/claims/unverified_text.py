@@ -1,4 +1,7 @@
-"""What was said in a run, as opposed to what its tools returned."""
+"""Finds facts in what the user, the instructions or the model said.
+
+Such text is not evidence, but it explains where an unsupported fact came from.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from runback.providers.conversation import Message, ToolCall
 from runback.providers.loose import as_dict
 from runback.query.conversations import prompt_of
 from runback.reports.claims.facts import Fact
-from runback.reports.claims.fields import Field, fields_of, readings
+from runback.reports.claims.fields import Field, fields_of, lookup_keys
 from runback.reports.claims.sources import Source, is_present, reply_fields
 
 _SPEAKERS = {
@@ -25,26 +28,26 @@ _SPEAKERS = {
 
 
 class Relayed(Source):
-    """A tool's result that is known only from the request in which the agent told the model."""
+    """A tool's result that is known only because the agent sent it to the model."""
 
     def __init__(self, model: Source, place: int, text: str, call: ToolCall | None) -> None:
         super().__init__(model.recording, replace(model.step, effect=False))
         self._tool = call.name if call else "a tool"
         self.fields = list(fields_of(text, ("input", "messages", place)))
-        self.arguments = list(fields_of(call and call.arguments, ("input",)))
+        self.arguments = list(fields_of(call.arguments if call else None, ("input",)))
 
     def __str__(self) -> str:
         return f"the result of {self._tool} that step {self.step.number} sent to the model"
 
 
-class Hearsay:
+class UnverifiedText:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
 
     def origin_of(self, fact: Fact) -> str | None:
-        """Who said it, in words for the report."""
+        """Says who stated the fact, in words for the report."""
         for role, reason in _SPEAKERS.items():
-            may_hold = fact.kind == "quotation" or self._keys[role].intersection(readings(fact))
+            may_hold = fact.kind == "quotation" or self._keys[role].intersection(lookup_keys(fact))
             if may_hold and any(each.shows(fact) for each in self._said[role]):
                 return reason
         return None
@@ -60,7 +63,7 @@ class Hearsay:
 
     @cached_property
     def _conversations(self) -> list[tuple[StepRecord, tuple[Message, ...]]]:
-        """Each request repeats those before it, so the last of each task is enough."""
+        """Each request repeats the earlier messages, so each task's last request is enough."""
         recording = self._recording
         last = {
             (step.parent, step.task): step

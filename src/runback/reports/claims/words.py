@@ -1,4 +1,4 @@
-"""English words, reduced so that prose can be compared with the names of fields and tools."""
+"""Reduces English words to stems, so that prose can be compared with field and tool names."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ _NO_FAILURE = re.compile(r"\b(?:no|without(?: any)?) (?:errors?|failures?|proble
 
 @lru_cache(maxsize=4096)
 def stem(word: str) -> str:
-    """Not always a word: `cancelled` and `cancellation` give `cancel`, `updating` gives `updat`."""
+    """Returns the stem, which need not be a word: `updating` gives `updat`."""
     word = _IRREGULAR.get(word.lower(), word.lower())
     word = _ENDING.sub("", re.sub(r"(?<=..)ie[sd]$", "y", word))
     return word[:-1] if len(word) > 3 and word[-1] == word[-2] else word
 
 
 def stems(text: str) -> list[str]:
-    """Of prose, or of a name in any case style."""
+    """Returns the stems of the words in prose, or in a name of any case style."""
     return [stem(word) for word in _WORD.findall(text)]
 
 
@@ -53,6 +53,7 @@ GETTERS = vocabulary("get find list search read fetch look lookup check query sh
 
 
 def content(text: str) -> list[str]:
+    """Returns the stems of the words that carry meaning."""
     return [word for word in stems(text) if word not in FILLERS]
 
 
