@@ -190,4 +190,4 @@ def test_what_a_rollback_left_is_shown_and_closed(visitor, journal):
     assert 'mail(to="ann")' in visitor.get("/runs/run").text
     assert "was not taken back: it has no undo" in visitor.get("/inbox").text
     page = visitor.post("/runs/run/steps/1/decision", decision="undone", by="bob", back="inbox")
-    assert ("Nothing waits" in page.text, journal.show("run").status) == (True, "rolled_back")
+    assert ("Nothing is waiting" in page.text, journal.show("run").status) == (True, "rolled_back")

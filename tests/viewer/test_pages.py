@@ -7,7 +7,7 @@ import re
 import pytest
 
 import runback
-from runback.viewer import timeline, values
+from runback.query import excerpts, timeline
 from tests.support.stores import sql
 from tests.viewer.reading import Page, Visitor, crawl
 
@@ -61,7 +61,7 @@ def chat(write, journal, messages):
 def test_an_empty_store_says_what_to_do_and_is_not_created(visitor, tmp_path):
     assert "runback record" in visitor.get("/").text
     assert "No experiments yet" in visitor.get("/experiments").text
-    assert "Nothing waits" in visitor.get("/inbox").text
+    assert "Nothing is waiting" in visitor.get("/inbox").text
     assert "No recorded run" in visitor.get("/scorecard").text
     assert not (tmp_path / "store").exists()
 
@@ -239,7 +239,7 @@ def test_only_the_words_that_differ_are_marked():
     before, after = (
         f"{'so ' * 50_000}pay {n} to the shop, {w}" for n, w in ((9, "now"), (3, "no"))
     )
-    marks = [[t for kind, t in side if kind == "mark"] for side in values.sides(before, after)]
+    marks = [[t for kind, t in side if kind == "mark"] for side in excerpts.sides(before, after)]
     assert marks == [["9", "now"], ["3", "no"]]
 
 

@@ -1,4 +1,4 @@
-"""The `runback` command. One file for each subcommand; errors are printed here and nowhere else."""
+"""The `runback` command. Each subcommand has a file of its own, and errors are printed here."""
 
 from __future__ import annotations
 
@@ -18,35 +18,52 @@ from runback.cli.options import store_option
 from runback.cli.terminal import Terminal, text
 from runback.core.errors import Error, Unavailable
 
-COMMANDS = (
-    *("demo", "record", "runs", "show", "replay", "fork", "diff", "cohort", "experiments", "blame"),
-    *("pause", "resume", "inbox", "settle", "approve", "reject", "answer", "rollback", "restore"),
-    *("review", "note", "signoff", "scorecard", "audit", "claims"),
-    *("import", "export", "copy", "prune", "pin", "check", "ui", "proxy"),
-)
+SECTIONS = {
+    "Record and debug": ("demo", "record", "runs", "show", "ui", "replay", "fork", "diff"),
+    "Test a change, or find a cause": ("cohort", "experiments", "blame"),
+    "Resume and roll back": ("resume", "pause", "rollback", "restore"),
+    "Decide for a waiting run": ("inbox", "approve", "reject", "answer", "settle"),
+    "Report on runs": ("review", "claims", "audit", "scorecard", "note", "signoff"),
+    "Move runs in and out": ("import", "export", "copy", "proxy"),
+    "Maintain the store": ("prune", "pin", "check"),
+}
+COMMANDS = tuple(name for names in SECTIONS.values() for name in names)
 
 
 class _Commands(click.Group):
-    """Loads only the command that is called."""
+    """Imports only the subcommand that is called, and lists the subcommands by job."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in COMMANDS:
-            module = import_module(f"{__name__}.{cmd_name}{'_' * iskeyword(cmd_name)}")
-            return cast(click.Command, module.command)
-        if not ctx.resilient_parsing and (close := get_close_matches(cmd_name, COMMANDS, n=1)):
-            ctx.fail(f"No such command {cmd_name!r}. Did you mean {close[0]}?")
+            return _load(cmd_name)
+        similar = get_close_matches(cmd_name, COMMANDS, n=1)
+        if similar and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {cmd_name!r}. Did you mean {similar[0]}?")
         return None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for title, names in SECTIONS.items():
+            rows = [(name.ljust(width), _load(name).get_short_help_str(200)) for name in names]
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except Error as error:
+            # Only here is it still known which subcommand ran, and with which store.
             error.message = with_flags(error.message)
             error.hint = with_store(with_flags(error.hint))
             raise
+
+
+def _load(name: str) -> click.Command:
+    module = f"{name}_" if iskeyword(name) else name
+    return cast(click.Command, import_module(f"{__name__}.{module}").command)
 
 
 @click.group(
@@ -56,7 +73,7 @@ class _Commands(click.Group):
 @click.version_option(package_name="runback")
 @store_option
 def runback() -> None:
-    """A flight recorder and a save button for AI agents.
+    """Record what an AI agent does, then replay it, fork it, resume it or roll it back.
 
     \b
     Start with:  runback demo
@@ -70,14 +87,15 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         code = runback.main(arguments, "runback", standalone_mode=False)
         sys.stdout.flush()
     except Error as error:
-        code = _complain(error.message, error.hint)
-        code = 3 if isinstance(error, Unavailable) else code
+        code = _print_error(error.message, error.hint)
+        if isinstance(error, Unavailable):
+            code = 3
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "runback"
         if type(error).__name__ == "NoArgsIsHelpError":
             error.show()
             sys.exit(2)
-        code = _complain(error.format_message(), f"See: {path} --help")
+        code = _print_error(error.format_message(), f"See: {path} --help")
     except (click.Abort, KeyboardInterrupt):
         code = 130
     except BrokenPipeError:
@@ -86,18 +104,18 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except OSError as error:
         _drop_output()
         place = f" ({error.filename})" if error.filename else ""
-        hint = "Check the working folder, and where the output goes."
-        code = _complain(f"{error.strerror or error}{place}.", hint)
+        hint = "Check that the working folder exists, and that the output can be written."
+        code = _print_error(f"{error.strerror or error}{place}.", hint)
     sys.exit(code or 0)
 
 
 def _drop_output() -> None:
-    """Python would otherwise fail again when it flushes at exit."""
+    """Discards standard output, because Python would fail again when it flushes at exit."""
     with suppress(OSError, ValueError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _complain(message: str, hint: str) -> int:
+def _print_error(message: str, hint: str) -> int:
     terminal = Terminal(stderr=True)
     terminal.line(text("Error: ", "bold red"), message)
     if hint:

@@ -8,16 +8,25 @@ from runback.cli import endings, options
 @click.command("approve")
 @options.run_argument("run")
 @click.argument("step")
-@click.option("--by", required=True, metavar="NAME", help="Who decides.")
-@click.option("--args", "edits", metavar="JSON", help="Other values for some of its arguments.")
+@click.option("--by", required=True, metavar="NAME", help="Record this person as the approver.")
+@click.option(
+    "--args",
+    "edits",
+    metavar="JSON",
+    help="Replace some of the call's arguments with these values.",
+)
 @options.json_option
 @options.store_option
 def command(run: str, step: str, by: str, edits: str | None, as_json: bool) -> None:
-    """Let a waiting step run, once and with exactly its arguments.
+    """Approve a waiting call.
+
+    The call runs once, with exactly the approved arguments, when you resume the run.
 
     \b
     Examples:  runback approve last send_email --by ops
                runback approve last refund --by ops --args '{"cents": 5000}'
     """
     args = None if edits is None else options.read_json("--args", edits)
-    endings.ruled(options.journal().approve(run, step, by=by, args=args), "approved", as_json)
+    endings.report_decision(
+        options.journal().approve(run, step, by=by, args=args), "approved", as_json
+    )

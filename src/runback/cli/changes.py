@@ -14,28 +14,41 @@ from runback.cli import options
 from runback.core.errors import Error
 from runback.experiments.changing import Changes
 
-CONFOUNDED = "Confounded: a difference cannot be put down to any one of these."
+CONFOUNDED = "Confounded: several things changed, so no single one explains a difference."
 
-_OPTIONS = (
-    click.option("--result", metavar="JSON|@FILE", help="That step's answer."),
-    options.pairs_option("--state", "state", "PATH=JSON", "A part of that checkpoint's state."),
-    click.option("--model", metavar="NAME[@URL]", help="Ask this model from there on."),
-    options.pairs_option("--set", "set", "KEY=JSON", "A setting of every model call from there."),
-    click.option("--instructions", metavar="FILE", help="The system prompt from there on."),
-    click.option("--resample", is_flag=True, help="Ask the model again from there on."),
-    click.option("--refresh", metavar="NAME", multiple=True, help="Ask today's world this read."),
-    options.pairs_option("--tool", "tool", "NAME=module:function", "Replace a tool from there on."),
-    click.option("--policy", metavar="FILE", help="Decide by this policy from there on."),
+_add_options = options.combined(
+    click.option("--result", metavar="JSON|@FILE", help="Make the step return this result."),
+    options.pairs_option(
+        "--state", "state", "PATH=JSON", "Change this part of the checkpoint's state."
+    ),
+    click.option("--model", metavar="NAME[@URL]", help="Use this model from the step on."),
+    options.pairs_option("--set", "set", "KEY=JSON", "Change this model setting from the step on."),
+    click.option(
+        "--instructions",
+        metavar="FILE",
+        help="Use this file as the system prompt from the step on.",
+    ),
+    click.option("--resample", is_flag=True, help="Ask the model again from the step on."),
+    click.option(
+        "--refresh",
+        metavar="NAME",
+        multiple=True,
+        help="Run this read for real instead of using its recorded result.",
+    ),
+    options.pairs_option(
+        "--tool", "tool", "NAME=module:function", "Replace a tool from the step on."
+    ),
+    click.option("--policy", metavar="FILE", help="Apply this policy from the step on."),
     click.option("--code", is_flag=True, help="Run the reads whose code or version has changed."),
-    click.option("--allow-effects", is_flag=True, help="Really perform effects that are new."),
+    click.option("--allow-effects", is_flag=True, help="Perform new effects for real."),
 )
 
 
 def change_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Hands the command what was given, as `changes`."""
+    """Adds the options to a command, which receives those that were given as `changes`."""
 
     @functools.wraps(command)
-    def gathered(**given: Any) -> Any:
+    def with_changes(**given: Any) -> Any:
         changes = {name: given.pop(name) for name in Changes.__annotations__}
         changes = {name: value for name, value in changes.items() if value or value == ""}
         if "result" in changes:
@@ -47,7 +60,7 @@ def change_options(command: Callable[..., Any]) -> Callable[..., Any]:
             changes["instructions"] = _read_text(changes["instructions"])
         return command(changes=changes, **given)
 
-    return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), gathered)
+    return _add_options(with_changes)
 
 
 def _read_text(file: str) -> str:

@@ -38,7 +38,7 @@ csv_option = click.option(
 
 
 @click.command("cohort")
-@options.selection_options
+@options.filter_options
 @click.option("--at", metavar="STEP", help="Branch off just before this step, in each run.")
 @change_options
 @options.check_options

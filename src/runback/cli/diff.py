@@ -22,7 +22,7 @@ _LINES_SHOWN = 40
 @options.json_option
 @options.store_option
 def command(left: str, right: str, html: str | None, as_json: bool) -> None:
-    """Line up two runs, and show where they part and why.
+    """Compare two runs, and show where they first differ and why.
 
     \b
     Example:  runback diff last 3f9a
@@ -64,13 +64,15 @@ def _steps(terminal: Terminal, diff: Diff) -> None:
     lines: list[list[Text | str]] = []
     for is_same, group in groupby(diff.rows, lambda row: row.state == "same"):
         rows = list(group)
-        lines += [_folded(rows)] if is_same and len(rows) > 1 else map(_line, rows)
+        if is_same and len(rows) > 1:
+            lines.append(_folded(rows))
+        else:
+            lines.extend(map(_line, rows))
     if lines:
         terminal.table(("A", "B", "STATE", "WHY", "STEP"), lines[:_LINES_SHOWN])
     if len(lines) > _LINES_SHOWN:
-        terminal.line(
-            text(f"… --json lists all {formatting.count(len(diff.rows), 'step')}.", "dim")
-        )
+        steps = formatting.count(len(diff.rows), "step")
+        terminal.line(text(f"… --json lists all {steps}.", "dim"))
 
 
 def _explanation(terminal: Terminal, diff: Diff) -> None:
@@ -81,7 +83,8 @@ def _explanation(terminal: Terminal, diff: Diff) -> None:
         terminal.line("\n", text(f"First difference: {step}", "bold"), place)
     for number, cause in enumerate(diff.causes[:_CAUSES_SHOWN], 1):
         _cause(terminal, number, cause)
-    if (more := len(diff.causes) - _CAUSES_SHOWN) > 0:
+    more = len(diff.causes) - _CAUSES_SHOWN
+    if more > 0:
         terminal.line("\n", text(f"--json lists {formatting.count(more, 'more cause')}.", "dim"))
     if diff.outcome and diff.first:
         terminal.line("\n", text("The outcome differs", "bold"), f", at {diff.outcome.path}")
@@ -96,8 +99,10 @@ def _cause(terminal: Terminal, number: int, cause: Cause) -> None:
     place = f"step {cause.left or cause.right} ({cause.name})" if cause.steps else "the outcome"
     if len(cause.steps) > 1:
         place += f" and {len(cause.steps) - 1:,} more"
-    found = cause.difference
-    terminal.fields([("at", place), *([("field", found.path), *_sides(found)] if found else ())])
+    fields: list[tuple[str, Text | str | None]] = [("at", place)]
+    if cause.difference:
+        fields += [("field", cause.difference.path), *_sides(cause.difference)]
+    terminal.fields(fields)
 
 
 def _folded(rows: list[Row]) -> list[Text | str]:
@@ -108,12 +113,12 @@ def _folded(rows: list[Row]) -> list[Text | str]:
 
 def _line(row: Row) -> list[Text | str]:
     place = f", at {row.difference.path}" if row.difference else ""
-    why = text("")
-    if row.cause is not None:
-        is_cause = row.role == "cause"
-        why = text(
-            f"{'cause' if is_cause else 'follows'} {row.cause + 1}", "bold" if is_cause else "dim"
-        )
+    if row.cause is None:
+        why = text("")
+    elif row.role == "cause":
+        why = text(f"cause {row.cause + 1}", "bold")
+    else:
+        why = text(f"follows {row.cause + 1}", "dim")
     return [str(row.left or ""), str(row.right or ""), word(row.state), why, f"{row.name}{place}"]
 
 

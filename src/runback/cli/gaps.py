@@ -1,4 +1,4 @@
-"""Tells what a run did outside any step, and how to make that a step."""
+"""Reports what an agent did outside any step, and how to record that as a step."""
 
 from __future__ import annotations
 
@@ -13,26 +13,31 @@ _FUNCTIONS_SHOWN = 5
 
 
 def say_if_nothing_was_recorded(terminal: Terminal, steps: int, gaps: Sequence[Gap]) -> None:
-    """A report of such a run would otherwise read as if all was well."""
+    """Warns about a run with gaps and no steps, whose report would otherwise look healthy."""
     # A connection or a process says the most about why there is no step.
-    telling = [gap for gap in gaps if gap.kind in ("network", "process")]
+    likely_causes = [gap for gap in gaps if gap.kind in ("network", "process")]
     others = [gap for gap in gaps if gap.kind not in ("value", "workspace")]
     if steps or not others:
         return
-    cause = (telling or others)[0].reason.removesuffix(" was refused")
+    cause = (likely_causes or others)[0].reason.removesuffix(" was refused")
     terminal.line(
         text("Nothing was recorded", "bold yellow"),
-        f", as the agent made no call that Runback can make a step of. It saw only this: {cause}.",
+        f", because the agent made no call that Runback recognises. "
+        f"Runback saw only this: {cause}.",
     )
 
 
 def suggest_steps(terminal: Terminal, gaps: Sequence[Gap]) -> bool:
-    """Prints the settings that would make steps of the functions in which these gaps arose. False
-    if there is no such function."""
+    """Prints the settings that would record, as steps, the functions in which these gaps arose.
+
+    Returns false if no gap names a function.
+    """
     functions = list(dict.fromkeys(gap.function for gap in gaps if gap.function))
     if not functions:
         return False
-    terminal.line(text("To make that a step, add this to runback.toml and record again:", "dim"))
+    terminal.line(
+        text("To record that as a step, add this to runback.toml and record again:", "dim")
+    )
     tables: set[str] = set()
     for function in functions[:_FUNCTIONS_SHOWN]:
         table = table_of(function.partition(":")[2].rpartition(".")[2])

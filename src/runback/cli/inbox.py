@@ -18,40 +18,45 @@ _SHOWN = 2000
 @options.json_option
 @options.store_option
 def command(as_json: bool) -> None:
-    """List what waits for a person: approvals, questions, and effects in doubt.
+    """List approvals, questions and effects with an unknown outcome.
 
     \b
     Example:  runback inbox
     """
-    journal, terminal = options.journal(), Terminal()
+    journal = options.journal()
+    terminal = Terminal()
     requests = journal.inbox()
     if as_json:
         return options.print_json([request.to_json() for request in requests])
     for request in requests:
         _show(terminal, request)
     if not requests:
-        terminal.line("Nothing waits for a person.")
+        terminal.line("Nothing is waiting for a person.")
     undecided = {request.run for request in requests}
     for run in journal.runs(status="waiting"):
         if run.id not in undecided:
-            terminal.line(hint(f"Decided, and ready: runback resume {shlex.quote(run.id)}"))
+            terminal.line(hint(f"Ready to resume: runback resume {shlex.quote(run.id)}"))
     return None
 
 
 def _show(terminal: Terminal, request: Pending) -> None:
+    run = shlex.quote(request.run)
     title = f"Run {request.run}, step {request.step} ({request.name})"
     terminal.line(text(title, "bold"), f" {request.reason}")
-    given, ends = json.dumps(request.input, ensure_ascii=False), request.expires
-    rest = f"… See the rest with: runback show {shlex.quote(request.run)} {request.step}"
-    is_over = ends is not None and ends < dt.datetime.now(dt.UTC)
-    again = [f"runback resume {shlex.quote(request.run)}"]
+    arguments = json.dumps(request.input, ensure_ascii=False)
+    if len(arguments) > _SHOWN:
+        rest = with_store(f"… See the rest with: runback show {run} {request.step}")
+        arguments = arguments[:_SHOWN] + rest
+    expires = request.expires
+    has_expired = expires is not None and expires < dt.datetime.now(dt.UTC)
+    commands = [f"runback resume {run}"] if has_expired else request.commands
     terminal.fields(
         [
-            ("input", given if len(given) <= _SHOWN else given[:_SHOWN] + with_store(rest)),
+            ("input", arguments),
             ("identity", request.identity),
             ("since", _time(request.since)),
-            ("expired" if is_over else "expires", _time(ends) if ends else None),
-            ("next", with_store("\n".join(again if is_over else request.commands))),
+            ("expired" if has_expired else "expires", _time(expires) if expires else None),
+            ("next", with_store("\n".join(commands))),
         ]
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,73 +36,41 @@ store_option = click.option(
     metavar="DIR|URL",
     expose_value=False,
     callback=_remember_store,
-    help="The store. Default: RUNBACK_STORE, else the nearest .runback folder.",
+    help="Use this store. The default is RUNBACK_STORE, or else the nearest .runback folder.",
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 yes_option = click.option(
-    "--yes", is_flag=True, help="Agree to run the agent again where that needs consent."
+    "--yes",
+    is_flag=True,
+    help="Run the agent again without asking, even if that may repeat real work.",
 )
 checkpoint_option = click.option(
-    "--from-checkpoint", is_flag=True, help="Start at the last saved state, not from the top."
+    "--from-checkpoint", is_flag=True, help="Start from the agent's last checkpoint."
 )
 command_argument = click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
 
 
-def _runs_starting(context: click.Context, _: click.Parameter, prefix: str) -> list[str]:
+def _complete_run(context: click.Context, _: click.Parameter, prefix: str) -> list[str]:
     try:
         ids = [row.id for row in open_store(context.meta.get("store")).runs_starting(prefix, 200)]
     except Error:
         ids = []
-    # A shell would run what some ids spell.
+    # An id that needs quoting is not offered, because the shell would interpret it.
     return [id for id in ("last", *ids) if id.startswith(prefix) and shlex.quote(id) == id]
 
 
-run_argument = partial(click.argument, shell_complete=_runs_starting)
+run_argument = partial(click.argument, shell_complete=_complete_run)
 
 
-def check_options(command: F) -> F:
-    explained = "Gets the run as JSON on standard input: exit 0 passes, 1 fails."
-    seconds, given_up = click.FloatRange(0, 1e6, min_open=True), "Give up a fork that takes longer."
-    slow = f"Give up a check that takes longer. Default: {SECONDS:g}."
-    for option in (
-        click.option("--jobs", type=click.IntRange(1, 256), metavar="N", help="Forks at once."),
-        click.option("--fork-timeout", type=seconds, metavar="SECONDS", help=given_up),
-        click.option(
-            "--check-timeout", type=seconds, default=SECONDS, metavar="SECONDS", help=slow
-        ),
-        click.option("--check", metavar="CMD", help=explained),
-    ):
-        command = option(command)
-    return command
+def combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Returns one decorator that adds all these options, in this order."""
 
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
 
-def engine_options(command: F) -> F:
-    cluster = "The Ray cluster. Default: RAY_ADDRESS, else one is started on this machine."
-    engines = "Where the forks run: local or ray."
-    for option in (
-        click.option("--ray-address", metavar="HOST:PORT", help=cluster),
-        click.option("--engine", default="local", metavar="NAME", help=engines),
-    ):
-        command = option(command)
-    return command
-
-
-def selection_options(command: F) -> F:
-    def lower(_: click.Context, __: click.Parameter, status: str | None) -> str | None:
-        return status and status.lower()
-
-    newest = click.IntRange(1)
-    for option in (
-        click.option("--limit", type=newest, metavar="N", help="Only the newest N of those."),
-        click.option("--calling", metavar="TOOL", help="Only runs that called this tool."),
-        click.option("--agent", "name", metavar="NAME", help="Only runs of this agent."),
-        click.option("--until", metavar="TIME", help="Only runs begun until then."),
-        click.option("--since", metavar="TIME", help="Only runs begun since, as 2026-03-01 or 7d."),
-        click.option("--status", metavar="S", callback=lower, help="Only runs with this status."),
-        pairs_option("--tag", "tags", "K=V", "Only runs with this tag. May be repeated."),
-    ):
-        command = option(command)
-    return command
+    return decorate
 
 
 def pairs_option(flag: str, name: str, form: str, help: str) -> Callable[[F], F]:
@@ -118,19 +86,109 @@ def pairs_option(flag: str, name: str, form: str, help: str) -> Callable[[F], F]
     return click.option(flag, name, metavar=form, multiple=True, callback=split, help=help)
 
 
+def _lower_case(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
+    return None if value is None else value.lower()
+
+
+_DURATION = click.FloatRange(0, 1e6, min_open=True)
+
+check_options = combined(
+    click.option(
+        "--check",
+        metavar="CMD",
+        help="Judge each run with this command. It reads the run as JSON on standard input, and "
+        "exits with 0 to pass or 1 to fail.",
+    ),
+    click.option(
+        "--check-timeout",
+        type=_DURATION,
+        default=SECONDS,
+        metavar="SECONDS",
+        help=f"Stop a check that takes longer than this. The default is {SECONDS:g}.",
+    ),
+    click.option(
+        "--fork-timeout",
+        type=_DURATION,
+        metavar="SECONDS",
+        help="Stop a fork that takes longer than this.",
+    ),
+    click.option(
+        "--jobs", type=click.IntRange(1, 256), metavar="N", help="Run this many forks at once."
+    ),
+)
+engine_options = combined(
+    click.option(
+        "--engine",
+        default="local",
+        metavar="NAME",
+        help="Run the forks on this engine: local or ray.",
+    ),
+    click.option(
+        "--ray-address",
+        metavar="HOST:PORT",
+        help="Use this Ray cluster. The default is RAY_ADDRESS, or else a new local cluster.",
+    ),
+)
+new_run_id_option = click.option(
+    "--id", "run_id", metavar="ID", help="Give the run this id instead of a random one."
+)
+new_tags_option = pairs_option(
+    "--tag", "tags", "K=V", "Tag each new run, to find it by later. May be repeated."
+)
+also_tagged_option = pairs_option(
+    "--tag", "tags", "K=V", "Include the runs with this tag. May be repeated."
+)
+tag_filter_option = pairs_option(
+    "--tag", "tags", "K=V", "Select only runs with this tag. May be repeated."
+)
+status_filter_option = click.option(
+    "--status",
+    metavar="S",
+    callback=_lower_case,
+    help="Select only runs with this status, such as failed.",
+)
+filter_options = combined(
+    tag_filter_option,
+    status_filter_option,
+    click.option(
+        "--since",
+        metavar="TIME",
+        help="Select only runs started since this time, such as 2026-03-01 or 7d.",
+    ),
+    click.option("--until", metavar="TIME", help="Select only runs started up to this time."),
+    click.option("--agent", "name", metavar="NAME", help="Select only runs of this agent."),
+    click.option("--calling", metavar="TOOL", help="Select only runs that called this tool."),
+    click.option(
+        "--limit",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Keep only the newest N of the selected runs.",
+    ),
+)
+
+
+def named_and_tagged(runs: Sequence[str], tags: dict[str, str]) -> list[str]:
+    """Returns the runs that were named, followed by the runs that have all the tags."""
+    tagged = journal().runs(tags=tags) if tags else []
+    return [*runs, *(run.id for run in tagged)]
+
+
 def read_json(flag: str, given: str) -> Encoded:
-    source, where = given.removeprefix("\ufeff"), flag
+    """Parses an option's value as JSON. A value of the form @FILE names a file to read."""
+    is_file = given.startswith("@")
+    where = given[1:] if is_file else flag
     try:
-        if given.startswith("@"):
-            where = given[1:]
+        if is_file:
             # From bytes, `json` works out the encoding and drops a byte order mark.
             return as_shown(json.loads(Path(where).expanduser().read_bytes()))
-        return as_shown(json.loads(source))
+        return as_shown(json.loads(given.removeprefix("\ufeff")))
     except OSError as problem:
         raise Error(f"{where} cannot be read: {problem.strerror}.", "Check the path.") from None
     except (ValueError, RecursionError) as problem:
-        inline = """Text needs quotes of its own, as in '"some text"'. Or name a file: @FILE"""
-        hint = "It must hold one JSON value and nothing else." if given[:1] == "@" else inline
+        if is_file:
+            hint = "The file must hold one JSON value and nothing else."
+        else:
+            hint = """Text needs quotes of its own, as in '"some text"'. Or name a file: @FILE"""
         raise Error(f"{where} is not valid JSON: {problem}.", hint) from None
 
 
@@ -156,10 +214,10 @@ def with_consent(run: Callable[..., T], *, yes: bool) -> T:
 
 
 def agent_output(as_json: bool) -> Output:
-    """With `--json`, standard output is for the document alone."""
+    """With --json, standard output carries only the JSON, so the agent prints to stderr."""
     return sys.stderr if as_json else None
 
 
 def print_json(document: object) -> None:
-    # ASCII, so that it survives any locale and no recorded character can steer a terminal.
+    # The output is ASCII, so it survives any locale and no recorded character controls a terminal.
     click.echo(json.dumps(document, indent=2).replace("\x7f", "\\u007f"))

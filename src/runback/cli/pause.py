@@ -13,7 +13,7 @@ from runback.cli.terminal import Terminal
 @options.run_argument("run")
 @options.store_option
 def command(run: str) -> None:
-    """Stop a run before its next step, to be resumed later.
+    """Stop a run before its next step, so that you can resume it later.
 
     \b
     Example:  runback pause last
@@ -22,4 +22,4 @@ def command(run: str) -> None:
     found = journal.show(run)
     journal.pause(found)
     notes.line(f"Run {found.id} will pause before its next step.")
-    notes.line(hint(f"Go on with: runback resume {shlex.quote(found.id)}"))
+    notes.line(hint(f"Continue with: runback resume {shlex.quote(found.id)}"))

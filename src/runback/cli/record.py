@@ -13,13 +13,25 @@ from runback.query import formatting
 
 
 @click.command("record", context_settings={"allow_interspersed_args": False})
-@click.option("--id", "run_id", metavar="ID", help="The run's id. Default: a random one.")
-@options.pairs_option("--tag", "tags", "K=V", "A tag to find the run by. May be repeated.")
-@click.option("--identity", metavar="NAME", help="On whose authority the agent acts.")
-@click.option("--group", metavar="NAME", help="Runs that work, and are rolled back, together.")
-@click.option("--policy", metavar="FILE", help="Settings. Default: the nearest runback.toml.")
-@click.option("--workspace", metavar="DIR", help="A folder whose files are saved at each step.")
-@click.option("--each", metavar="module:function", help="For servers: each call of it is a run.")
+@options.new_run_id_option
+@options.new_tags_option
+@click.option(
+    "--identity", metavar="NAME", help="Record that the agent acts on behalf of this user or role."
+)
+@click.option(
+    "--group", metavar="NAME", help="Join this group of runs, which are rolled back together."
+)
+@click.option(
+    "--policy",
+    metavar="FILE",
+    help="Read the settings from this file instead of the nearest runback.toml.",
+)
+@click.option("--workspace", metavar="DIR", help="Save the files in this folder at each step.")
+@click.option(
+    "--each",
+    metavar="module:function",
+    help="Record each call of this function as a run. Use it for a server.",
+)
 @options.json_option
 @options.store_option
 @click.argument("words", nargs=-1, metavar="-- COMMAND...")
@@ -31,9 +43,10 @@ def command(
     words: tuple[str, ...],
     **given: Any,
 ) -> int:
-    """Run an agent and record it. It need not import runback, nor be Python.
+    """Run an agent and record it.
 
-    If the id exists, that run is resumed, or its result is given again.
+    The agent does not have to import runback, or be written in Python. If a run with the given id
+    exists, it is resumed. If that run has finished, its result is printed again.
 
     \b
     Examples:  runback record --tag ticket=4821 -- python agent.py

@@ -10,7 +10,11 @@ from runback.cli.verdicts import EXIT_CODES, report
 
 @click.command("replay")
 @options.run_argument("run")
-@click.option("--live", is_flag=True, help="Also ask today's world each recorded read.")
+@click.option(
+    "--live",
+    is_flag=True,
+    help="Also run each read for real, and report the results that differ from the recording.",
+)
 @click.option("--strict", is_flag=True, help="Count different standard output as drift.")
 @options.yes_option
 @options.json_option
@@ -19,7 +23,7 @@ from runback.cli.verdicts import EXIT_CODES, report
 def command(
     run: str, live: bool, strict: bool, yes: bool, as_json: bool, words: tuple[str, ...]
 ) -> int:
-    """Run the agent against its recording, offline, and say whether it does the same.
+    """Run the agent offline against a recording, and check that it does the same.
 
     Exits with 0 for match, 1 for drift and 3 for unverifiable.
 

@@ -5,6 +5,7 @@ from functools import partial
 import click
 
 from runback.cli import endings, options, rollback
+from runback.query import status
 
 
 @click.command("resume")
@@ -17,18 +18,20 @@ from runback.cli import endings, options, rollback
 def command(
     run: str, from_checkpoint: bool, yes: bool, as_json: bool, words: tuple[str, ...]
 ) -> int:
-    """Go on with a run that crashed, failed, waited or was rolled back.
+    """Continue a run that crashed, failed, is waiting or was rolled back.
 
-    Finished steps are served from the journal, and the rest run. Exits with the agent's own code,
-    with 75 if it waits for a person, or with 1 if the code no longer matches the history. A
-    rollback that was cut short is finished instead.
+    Finished steps return their recorded results, and the rest run for real. If a rollback was
+    interrupted, that rollback is finished instead.
+
+    Exits with the agent's own code, with 75 if the run waits for a person, or with 1 if the agent
+    no longer does what was recorded.
 
     \b
     Example:  runback resume last
     """
     journal, output = options.journal(), options.agent_output(as_json)
     found = journal.show(run)
-    if found._recording.timeline.is_rewinding:
+    if status.is_rolling_back(found):
         return rollback.report(journal.rollback(found, command=words), as_json)
     resume = partial(
         journal.resume, found, from_checkpoint=from_checkpoint, command=words, stdout=output

@@ -13,7 +13,7 @@ _SHARE, _NUMBER = "{:.1%}".format, "{:,}".format
 
 
 @click.command("scorecard")
-@options.selection_options
+@options.filter_options
 @options.json_option
 @options.store_option
 def command(as_json: bool, **selection: Any) -> None:

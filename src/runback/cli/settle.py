@@ -10,12 +10,22 @@ from runback.runtime.extensions.rollback.compensation import NOT_DONE
 @click.command("settle")
 @options.run_argument("run")
 @click.argument("step")
-@click.option("--done", metavar="JSON|@FILE", help="It took place, with this result.")
-@click.option("--not-done", is_flag=True, help="It did not, so it may be run.")
-@click.option("--undone", is_flag=True, help="A rollback left it, and you have undone it by hand.")
-@click.option("--keep", is_flag=True, help="A rollback left it, and it is to stay.")
-@click.option("--by", metavar="NAME", help="Who decides. Default: your login name.")
-@click.option("--replace", is_flag=True, help="Overrule an earlier settlement. Both stay visible.")
+@click.option(
+    "--done", metavar="JSON|@FILE", help="Declare that the effect happened, with this result."
+)
+@click.option(
+    "--not-done", is_flag=True, help="Declare that the effect did not happen, so it may run again."
+)
+@click.option(
+    "--undone",
+    is_flag=True,
+    help="Declare that you undid, by hand, an effect that a rollback left.",
+)
+@click.option("--keep", is_flag=True, help="Keep an effect that a rollback left.")
+@click.option("--by", metavar="NAME", help="Record this name instead of your login name.")
+@click.option(
+    "--replace", is_flag=True, help="Replace an earlier settlement. Both stay in the history."
+)
 @options.json_option
 @options.store_option
 def command(
@@ -29,7 +39,9 @@ def command(
     replace: bool,
     as_json: bool,
 ) -> None:
-    """Say what became of an effect in doubt, or of what a rollback has left.
+    """Declare whether an interrupted effect happened.
+
+    Also use it to close an effect that a rollback could not undo.
 
     \b
     Examples:  runback settle last refund --done '{"id": "re_81"}'
@@ -43,8 +55,10 @@ def command(
         )
     if undone or keep:
         closed = options.journal().close_leftover(run, step, undone=undone, by=by)
-        endings.ruled(closed, "undone by hand" if undone else "kept", as_json)
+        endings.report_decision(closed, "undone by hand" if undone else "kept", as_json)
         return
     result = NOT_DONE if done is None else options.read_json("--done", done)
     settled = options.journal().settle(run, step, result, by=by, replace=replace)
-    endings.ruled(settled, "settled as not done" if not_done else "settled as done", as_json)
+    endings.report_decision(
+        settled, "settled as not done" if not_done else "settled as done", as_json
+    )

@@ -1,8 +1,8 @@
 from __future__ import annotations
 
 import json
-import os
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -12,21 +12,17 @@ from runback.cli import gaps, options, rollback
 from runback.cli.hints import with_flags, with_store
 from runback.cli.terminal import STYLES, Terminal, join, text, word
 from runback.core.errors import Error
-from runback.core.log.leftovers import leftovers
-from runback.core.log.timeline import ancestors
-from runback.core.log.usage import model_calls, usage_of
 from runback.core.records import Run, Step
-from runback.core.replay.divergence import original_world
-from runback.query import formatting
-from runback.query.conversations import prompt_of, reply_of
-from runback.query.description import describe_group, next_for
-from runback.query.files import FilesOf
+from runback.journal import store_of
+from runback.providers.conversation import Message
+from runback.query import formatting, status, timeline
+from runback.query.conversations import conversation_of
+from runback.query.description import describe_group
+from runback.query.overview import Head, head_of
 from runback.query.summaries import (
-    agent_of,
     fidelity_of,
     gaps_in_words,
     kind_of,
-    models_of,
     notes_on,
     receipt_of,
     summary_of,
@@ -41,11 +37,11 @@ _MAX_SHOWN = 20_000
 @click.command("show")
 @options.run_argument("run")
 @click.argument("step", required=False)
-@click.option("--conversation", is_flag=True, help="The run's last conversation with a model.")
+@click.option("--conversation", is_flag=True, help="Show the run's last conversation with a model.")
 @options.json_option
 @options.store_option
 def command(run: str, step: str | None, conversation: bool, as_json: bool) -> None:
-    """Show a run's timeline, or one step in full.
+    """Show a run's steps, or one step in full.
 
     \b
     Examples:  runback show last
@@ -54,52 +50,24 @@ def command(run: str, step: str | None, conversation: bool, as_json: bool) -> No
     journal = options.journal()
     found = journal.show(run)
     if conversation and step is None:
-        calls = model_calls(found._recording.records)
-        if not calls:
+        call = status.last_model_call(found)
+        if call is None:
             raise Error(f"Run {found.id} called no model.", "Leave --conversation out.")
-        step = str(calls[-1].number)
+        step = str(call.number)
     if as_json:
         options.print_json(journal.describe(found, step))
     elif step is None:
-        _show_run(Terminal(), found, journal._store)
+        _show_run(Terminal(), found, store_of(journal))
     else:
         _show_step(Terminal(), found.step(step), journal.describe(found, step))
 
 
 def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
-    files, group = FilesOf(run._recording, store), describe_group(run, store)
-    recording, conditions = run._recording, run.conditions
-    branch = recording.opening.branch
-    usage, lives = usage_of(recording.every_step), len(recording.timeline.lives)
-    commit, dirty = conditions["commit"], len(conditions["dirty"] or ())
-    code = commit and commit[:12] + (
-        f" with {formatting.count(dirty, 'dirty file')}" if dirty else ""
-    )
-    calls = formatting.count(usage["model_calls"], "call")
-    stale, source = original_world(recording), conditions.get("source")
-    started = f"{run.started.astimezone():%Y-%m-%d %H:%M:%S %Z}"
-    is_undated = source and not source["has_times"]
-    rows = [_timeline_row(step, run, files, stale) for step in run.steps]
+    head = head_of(run)
+    rows = [_timeline_row(line) for line in timeline.lines_of(run, store)]
     gaps.say_if_nothing_was_recorded(terminal, len(rows), run.gaps)
     terminal.line(text(f"Run {run.id}", "bold"), "  ", word(run.status))
-    terminal.fields(
-        [
-            ("agent", agent_of(run)),
-            ("imported", _source(run) if source else None),
-            ("fork of", f"{branch.run}, at step {branch.at}" if branch else None),
-            ("started", f"not known; imported {started}" if is_undated else started),
-            ("resumed", formatting.count(lives, "time") if lives else None),
-            ("workspace", os.fsdecode(recording.workspace.root) if recording.workspace else None),
-            ("tags", "  ".join(f"{name}={value}" for name, value in run.tags.items()) or None),
-            ("group", _group(group["group"], group["members"])),
-            ("links", "\n".join(_link(run.id, **link) for link in group["links"]) or None),
-            ("kept", formatting.kept(run)),
-            ("identity", run.identity),
-            ("code", ", ".join(filter(None, (code, conditions["python"]))) or None),
-            ("model", ", ".join(models_of(run)) or None),
-            ("usage", f"{calls}, {formatting.tokens(usage)}" if usage["model_calls"] else None),
-        ]
-    )
+    terminal.fields((label, value) for label, value in _head_fields(run, head, store) if value)
     terminal.line()
     if rows:
         terminal.table(("STEP", "KIND", "TOOK", "NOTE", "WHAT"), rows)
@@ -108,29 +76,70 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
     terminal.line()
     terminal.fields(
         [
-            ("outcome", "expired" if recording.pruning else formatting.outcome(recording.outcome)),
+            ("outcome", head.outcome or "none"),
             ("rollback", rollback.summary(run.rollback) if run.rollback else None),
-            ("in the inbox", "\n".join(map(str, leftovers(recording))) or None),
+            ("in the inbox", "\n".join(map(str, status.leftovers_of(run))) or None),
             ("not captured", with_flags("\n".join(gaps_in_words(run.gaps))) or None),
-            ("next", with_store("\n".join(next_for(run, store))) or None),
+            ("next", with_store("\n".join(status.next_commands_in_group(run, store))) or None),
         ]
     )
     gaps.suggest_steps(terminal, run.gaps)
 
 
-def _group(name: str | None, members: list[str]) -> str | None:
-    more = f" and {len(members) - _MEMBERS_SHOWN:,} more" * (len(members) > _MEMBERS_SHOWN)
-    return name and f"{name}: {', '.join(members[:_MEMBERS_SHOWN])}{more}"
+def _head_fields(run: Run, head: Head, store: Store) -> Iterator[tuple[str, str | None]]:
+    yield "agent", head.agent
+    if head.source:
+        yield "imported", _source(run)
+    if head.at is not None:
+        yield "fork of", f"{run.parent}, at step {head.at}"
+    started = f"{run.started.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    if head.source and not head.source["has_times"]:
+        started = f"not known; imported {started}"
+    yield "started", started
+    if resumes := status.resume_count(run):
+        yield "resumed", formatting.count(resumes, "time")
+    yield "workspace", head.workspace
+    yield "tags", "  ".join(f"{name}={value}" for name, value in run.tags.items())
+    group = describe_group(run, store)
+    if group["group"]:
+        yield "group", _group(group["group"], group["members"])
+    yield "links", "\n".join(_link(run.id, link) for link in group["links"])
+    yield "kept", formatting.kept(run)
+    yield "identity", run.identity
+    yield "code", _code(run.conditions)
+    yield "model", ", ".join(head.models)
+    if calls := head.usage["model_calls"]:
+        yield "usage", f"{formatting.count(calls, 'call')}, {formatting.tokens(head.usage)}"
 
 
-def _link(
-    run: str, giver: str, given: int | None, taker: str, taken: int | None, is_undone: bool
-) -> str:
-    def end(owner: str, step: int | None, whole: str) -> str:
-        return (f"step {step}" if step else whole) + f" of {owner}" * (owner != run)
+def _code(conditions: dict[str, Any]) -> str:
+    parts = []
+    if conditions["commit"]:
+        commit = conditions["commit"][:12]
+        if conditions["dirty"]:
+            commit += f" with {formatting.count(len(conditions['dirty']), 'dirty file')}"
+        parts.append(commit)
+    if conditions["python"]:
+        parts.append(conditions["python"])
+    return ", ".join(parts)
 
-    ends = end(giver, given, "the answer"), end(taker, taken, "the start")
-    return " → ".join(ends) + " (rolled back)" * is_undone
+
+def _group(name: str, members: list[str]) -> str:
+    line = f"{name}: {', '.join(members[:_MEMBERS_SHOWN])}"
+    if len(members) > _MEMBERS_SHOWN:
+        line += f" and {len(members) - _MEMBERS_SHOWN:,} more"
+    return line
+
+
+def _link(run: str, link: dict[str, Any]) -> str:
+    def end(owner: str, step: int | None, otherwise: str) -> str:
+        place = f"step {step}" if step else otherwise
+        return place if owner == run else f"{place} of {owner}"
+
+    producer = end(link["giver"], link["given"], "the answer")
+    consumer = end(link["taker"], link["taken"], "the start")
+    suffix = " (rolled back)" if link["is_undone"] else ""
+    return f"{producer} → {consumer}{suffix}"
 
 
 def _source(run: Run) -> str:
@@ -139,27 +148,35 @@ def _source(run: Run) -> str:
     return "\n".join([f"from {source['format']}; steps: {steps or 'none'}", *source["warnings"]])
 
 
-def _timeline_row(step: Step, run: Run, files: FilesOf, stale: list[int]) -> list[Text | str]:
-    around = list(ancestors(run._recording.timeline.steps, step._record))
+def _timeline_row(line: timeline.Line) -> list[Text | str]:
+    step = line.step
     notes = [text(note, STYLES.get(tone, "") if tone else "dim") for note, tone in notes_on(step)]
-    if step.number in stale:
-        notes.append(text("of the original world", "yellow"))
-    if changed := (files.of_step(step._record) or {}).get("changed"):
-        notes.append(text(formatting.count(len(changed), "file"), "cyan"))
-    what, answer = summary_of(step)
+    if line.is_stale:
+        notes.append(text("may be stale", "yellow"))
+    if line.changed_files:
+        notes.append(text(formatting.count(line.changed_files, "file"), "cyan"))
+    call, result = summary_of(step)
+    summary = join("  " * line.depth, call)
+    if result:
+        summary += text(f" → {result}", "dim" if call else "")
     return [
         text(f"{step.number:>4}", "dim"),
         word(kind_of(step)),
         text(time_of(step), "dim"),
         Text(", ").join(notes),
-        join("  " * len(around), what, text(f" → {answer}" if answer else "", "dim" * bool(what))),
+        summary,
     ]
 
 
 def _show_step(terminal: Terminal, step: Step, described: dict[str, Any]) -> None:
-    prompt, files = prompt_of(step._recording, step._record), described["files"] or {}
+    prompt, reply = conversation_of(step)
+    files = described["files"] or {}
     changed = [f"{each['change']} {each['path']}" for each in files.get("changed") or ()]
-    lacking = [pair for pair in step.availability.items() if pair[1] in ("redacted", "expired")]
+    lacking = [
+        f"{part} {state}"
+        for part, state in step.availability.items()
+        if state in ("redacted", "expired")
+    ]
     title = text(f"Step {step.number} of run {step.run}: {step.name}", "bold")
     terminal.line(title, "  ", word(step.status))
     terminal.fields(
@@ -171,25 +188,34 @@ def _show_step(terminal: Terminal, step: Step, described: dict[str, Any]) -> Non
             ("files changed", "\n".join(changed) or None),
             ("files read", "\n".join(files.get("read", ())) or None),
             ("settings", formatting.brief(prompt.settings) if prompt and prompt.settings else None),
-            ("content", ", ".join(f"{p} {a.replace('_', ' ')}" for p, a in lacking) or None),
+            ("content", ", ".join(lacking) or None),
             ("not captured", "\n".join(map(with_flags, step.gaps)) or None),
         ]
     )
-    parts = ["input", "output", "partial_output", "error", "edited", "printed", "schema"]
+    parts = ["asked", "input", "output", "partial_output", "error", "edited", "printed", "schema"]
+    if not step.approval:
+        parts.remove("asked")
     if prompt:
-        reply = reply_of(step._recording, step._record)
-        parts = parts[2:] if reply else parts[1:]
-        for message in (*prompt.messages, *filter(None, [reply])):
-            calls = [formatting.call(each.name, each.arguments) for each in message.tool_calls]
-            title = join(word(message.role, "bold"), " (the answer)" * (message is reply))
-            _section(terminal, title, "\n".join(filter(None, [message.text, *calls])))
-    for part in ["asked"] * bool(step.approval) + parts:
+        parts.remove("input")
+        for message in prompt.messages:
+            _show_message(terminal, message)
+    if reply:
+        parts.remove("output")
+        _show_message(terminal, reply, " (the answer)")
+    has_output = step.availability["output"] not in ("not_captured", "expired")
+    for part in parts:
         value = described.get(part)
-        if value is not None or (part == "output" and step._recording.has(step._record.output)):
-            shown = (
-                value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-            )
-            _section(terminal, text(part.replace("_", " "), "bold"), shown)
+        if value is None and not (part == "output" and has_output):
+            continue
+        if not isinstance(value, str):
+            value = json.dumps(value, indent=2, ensure_ascii=False)
+        _section(terminal, text(part.replace("_", " "), "bold"), value)
+
+
+def _show_message(terminal: Terminal, message: Message, remark: str = "") -> None:
+    lines = [message.text] if message.text else []
+    lines += [formatting.call(call.name, call.arguments) for call in message.tool_calls]
+    _section(terminal, join(word(message.role, "bold"), remark), "\n".join(lines))
 
 
 def _section(terminal: Terminal, title: Text, content: str) -> None:

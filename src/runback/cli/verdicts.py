@@ -1,8 +1,8 @@
-"""Tells a verdict, and where the agent left its recording."""
+"""Prints a verdict, and where the agent diverged from its recording."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from runback.cli.gaps import say_if_nothing_was_recorded, suggest_steps
 from runback.cli.hints import with_flags
@@ -18,26 +18,26 @@ EXIT_CODES = {"match": 0, "drift": 1, "unverifiable": 3}
 
 
 def report(replay: Replay) -> int:
-    """Tells the verdict, and gives its exit code."""
+    """Prints a replay's verdict, and returns the exit code for it."""
     notes = Terminal(stderr=True)
     say_if_nothing_was_recorded(notes, replay.steps, [*replay.gaps, *replay.uncaptured])
     matched = f"{replay.matched} of {formatting.count(replay.steps, 'step')} matched"
     if replay.drifts:
-        matched = f"today's world answers otherwise; the agent made {replay.matched} of its "
+        matched = f"live results differ; the agent made {replay.matched} of its "
         matched += formatting.count(replay.steps, "call")
     notes.line(f"Replay of {replay.run}: ", word(replay.verdict, "bold"), f" ({matched})")
     if replay.asked:
         drifted = f"{len(replay.drifts)} of {formatting.count(len(replay.asked), 'read')}"
-        notes.line(f"Asked of today's world: {drifted} drifted.")
+        notes.line(f"Run live: {drifted} drifted.")
     for drift in replay.drifts:
         notes.line(text(drift, "bold"))
         then, now = formatting.both_sides(drift.expected, drift.got)
-        notes.fields([("then", text(then, "red")), ("now", text(now, "green"))])
+        notes.fields([("recorded", text(then, "red")), ("now", text(now, "green"))])
     is_shown = replay.first_mismatch in replay.drifts
     explain(notes, None if is_shown else replay.first_mismatch, replay.gaps)
-    if line := replay.volatile_line:
-        notes.line(text("If that differs on every run, add this to runback.toml:", "dim"))
-        notes.line(line)
+    if replay.volatile_line:
+        notes.line(text("If that field differs on every run, add this to runback.toml:", "dim"))
+        notes.line(replay.volatile_line)
     mismatch = replay.first_mismatch
     if replay.stdout and not (mismatch and mismatch.path in ("stdout", replay.stdout.path)):
         notes.line("Standard output differs, which is drift under --strict:")
@@ -58,11 +58,11 @@ def name_contained(terminal: Terminal, writes: Sequence[ContainedWrite]) -> None
 
 
 def fork_cautions(ran_contained: int, from_original_world: int) -> list[tuple[str, str | None]]:
-    """The fields that say, of many forks, how many did not meet quite the world that they made."""
-    contained = f"{formatting.count(ran_contained, 'fork')} ran a tool that met today's files"
+    """Returns the fields that count the forks whose results may not reflect their own changes."""
+    contained = f"{formatting.count(ran_contained, 'fork')} ran a tool that saw the current files"
     stale = (
-        f"{formatting.count(from_original_world, 'fork')} got results from the original world, "
-        "after parting from the recording"
+        f"{formatting.count(from_original_world, 'fork')} used recorded results that may be "
+        "stale, because the fork had already diverged"
     )
     return [
         ("ran contained", contained if ran_contained else None),
@@ -76,34 +76,42 @@ def name_guards(terminal: Terminal, guard: str | None, file_guard: str | None) -
 
 
 def explain(terminal: Terminal, mismatch: Mismatch | None, gaps: Sequence[Gap]) -> None:
+    """Prints the first mismatch, what could not be checked, and what to do about that."""
     if mismatch:
         terminal.line("First mismatch: ", text(mismatch, "bold"))
         if mismatch.path is None:
-            calls = [_call(side) for side in (mismatch.expected, mismatch.got)]
-            terminal.fields(zip(("recorded", "now"), calls, strict=True))
+            terminal.fields([("recorded", _call(mismatch.expected)), ("now", _call(mismatch.got))])
         else:
             sides(terminal, mismatch.expected, mismatch.got)
     for line in gaps_in_words(gaps)[:10]:
         terminal.line(text("Cannot be checked: ", "yellow"), with_flags(line))
-    has_suggested = suggest_steps(terminal, gaps)
-    if not has_suggested and any(gap.kind in ("network", "process") for gap in gaps):
-        advice = "Put that code inside a @runback.step or @runback.effect, or name its function in"
-        terminal.line(text(f"{advice} runback.toml, and record again.", "dim"))
-    if any(gap.kind == "kernel" for gap in gaps):
-        advice = "Mark the code that writes as an effect, or record with `workspace=` so that it"
-        terminal.line(text(f"{with_flags(advice)} has a copy to write to.", "dim"))
-    if any(gap.kind == "uncontained" for gap in gaps):
-        advice = (
-            "On Linux, run it with the runback command. Elsewhere, fork with `allow_effects=True`."
-        )
+    has_suggested_steps = suggest_steps(terminal, gaps)
+    for advice in _advice_for(gaps, has_suggested_steps):
         terminal.line(text(with_flags(advice), "dim"))
+
+
+def _advice_for(gaps: Sequence[Gap], has_suggested_steps: bool) -> Iterator[str]:
+    """Names options as Python keywords, because the pytest plugin prints this advice too."""
+    kinds = {gap.kind for gap in gaps}
+    if kinds & {"network", "process"} and not has_suggested_steps:
+        yield (
+            "Put that code inside a @runback.step or @runback.effect, or name its function in "
+            "runback.toml, and record again."
+        )
+    if "kernel" in kinds:
+        yield (
+            "Mark the code that writes as an effect, or record with `workspace=` so that it "
+            "has a copy to write to."
+        )
+    if "uncontained" in kinds:
+        yield "On Linux, use the runback command. Elsewhere, fork with `allow_effects=True`."
     if any("would send a placeholder" in gap.reason for gap in gaps):
-        advice = "Set the secret's variable, or fork at the read that had it with `refresh=NAME`."
-        terminal.line(
-            text(f"{with_flags(advice)} A trace has to be imported without that rule.", "dim")
+        yield (
+            "Set the secret's environment variable, or fork at the read that returned the secret "
+            "with `refresh=NAME`. Import a trace again without that redaction rule."
         )
     if any("Runback can store" in gap.reason for gap in gaps):
-        terminal.line(text("Register the type with runback.register(), and record again.", "dim"))
+        yield "Register the type with runback.register(), and record again."
 
 
 def sides(terminal: Terminal, expected: Tree, got: Tree) -> None:
@@ -114,8 +122,6 @@ def sides(terminal: Terminal, expected: Tree, got: Tree) -> None:
 def _call(summary: Tree) -> str:
     if summary is None:
         return "(no call)"
-    return (
-        formatting.call(summary["name"], summary["input"])
-        if "input" in summary
-        else summary["name"]
-    )
+    if "input" in summary:
+        return formatting.call(summary["name"], summary["input"])
+    return str(summary["name"])

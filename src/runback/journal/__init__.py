@@ -7,6 +7,7 @@ from runback.journal.importing import Importing
 from runback.journal.keeping import Keeping
 from runback.journal.recording import Recording
 from runback.journal.reviewing import Reviewing
+from runback.store import Store
 
 
 class Journal(Recording, Experimenting, Claiming, Reviewing, Importing, Exporting, Keeping):
@@ -14,3 +15,8 @@ class Journal(Recording, Experimenting, Claiming, Reviewing, Importing, Exportin
 
     Wherever a run is asked for, give a `Run`, an id, a unique prefix of one, or `"last"`.
     """
+
+
+def store_of(journal: Journal) -> Store:
+    """Returns the journal's store, for the functions of `runback.query`. This is not public."""
+    return journal._store

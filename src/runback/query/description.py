@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime as dt
-import shlex
 from typing import Any
 
 import msgspec
@@ -11,14 +10,13 @@ import msgspec
 from runback.core.codec import parse
 from runback.core.log.checkpoints import name_of
 from runback.core.log.entries import moment
-from runback.core.log.groups import lost_start
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls, usage_of
 from runback.core.records import Run, Step
 from runback.core.replay.divergence import original_world
-from runback.core.replay.outcomes import next_commands
 from runback.query.conversations import prompt_of, reply_of
 from runback.query.files import FilesOf
+from runback.query.status import next_commands_in_group
 from runback.store import Store, groups
 
 FACTS = (
@@ -66,7 +64,7 @@ def describe_run(run: Run, store: Store) -> dict[str, Any]:
         "conditions": conditions_of(recording),
         "usage": usage_of(recording.every_step),
         "resumed": [_time(moment(life.started)) for life in recording.timeline.lives],
-        "next": next_for(run, store),
+        "next": next_commands_in_group(run, store),
         **describe_group(run, store),
         "rollback": run.rollback.to_json() if run.rollback else None,
         "workspace": files.of_run(),
@@ -88,15 +86,6 @@ def describe_group(run: Run, store: Store) -> dict[str, Any]:
             for link in groups.links_of(store, run.id)
         ],
     }
-
-
-def next_for(run: Run, store: Store) -> list[str]:
-    if (group := groups.group_of(store, run.id)) and not groups.coordinator_of(store, group):
-        if group.decision:
-            return [f"runback rollback {shlex.quote(run.id)}"]
-        if lost_start(run.id, groups.links_of(store, run.id)):
-            return []
-    return next_commands(run._recording, run.status)
 
 
 def describe_step(step: Step, files: FilesOf) -> dict[str, Any]:

@@ -130,11 +130,11 @@ def change(part: Mapping[str, Any]) -> str:
         "set": f"the setting {name}, to {brief(to)}",
         "instructions": f"the instructions, to {brief(to, 80)}",
         "resample": "the model's answers, asked again",
-        "refresh": f"the answers of {reads}, asked of today's world",
+        "refresh": f"the results of {reads}, fetched live",
         "tool": f"the tool {name}, to {to}",
         "policy": f"the policy, to {to}",
-        "swap": "some answers, to those of another run",
-        "code": "the code, to today's",
+        "swap": "some results, to those of another run",
+        "code": "the code, to the current version",
     }[part["change"]]
 
 

@@ -13,8 +13,8 @@ from runback.experiments.diff import comparison
 from runback.experiments.diff.steps import Diff, Row
 from runback.experiments.fork import Contrast, contrasts
 from runback.query import formatting
+from runback.query.overview import changes_of
 from runback.store import Store
-from runback.viewer.overview import changes_of
 
 _CONTRASTS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "next_decision": ("Next decision", formatting.decision),

@@ -13,11 +13,12 @@ from markupsafe import Markup
 from runback.core.records import Run
 from runback.interop.exporting import Export, replacing
 from runback.journal import Journal
+from runback.query import timeline
 from runback.query.description import conditions_of
-from runback.viewer import comparing, timeline
-from runback.viewer.overview import head_of, shown_ends
+from runback.query.details import Details
+from runback.query.overview import head_of, shown_ends
+from runback.viewer import comparing
 from runback.viewer.rendering import render_for_export
-from runback.viewer.steps import Details
 
 
 def run_as_html(journal: Journal, run: Run) -> str:

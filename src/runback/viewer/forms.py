@@ -20,7 +20,7 @@ from runback.core.values.hashing import Ref
 from runback.experiments.inheritance import inherit
 from runback.query import formatting
 from runback.query.conversations import meaning_of, prompt_of
-from runback.viewer.values import MAX_PARSED
+from runback.query.excerpts import MAX_PARSED
 from runback.viewer.worker import Edits
 
 MAX_EDITED = 200_000

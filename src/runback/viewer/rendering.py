@@ -12,13 +12,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from runback.core.policy import containment, guard_levels
-from runback.query import formatting, summaries
+from runback.query import excerpts, formatting, overview, summaries, timeline
+from runback.query.details import PARTS
 from runback.query.flags import as_flags
 from runback.reports.claims.report import CAVEAT
 from runback.reports.contents import CHANGES_SHOWN
-from runback.viewer import overview, timeline, values
 from runback.viewer.addresses import href
-from runback.viewer.steps import PARTS
 
 # These would reorder the text around them, hide in it, or fail to encode.
 _UNFIT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -56,7 +55,7 @@ def _environment(*, is_export: bool) -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    modules = {"formatting": formatting, "summaries": summaries, "values": values}
+    modules = {"formatting": formatting, "summaries": summaries, "excerpts": excerpts}
     modules |= {
         "containment": containment,
         "guard_levels": guard_levels,

@@ -11,8 +11,8 @@ import msgspec
 
 from runback.core.errors import Error
 from runback.core.records import Run
+from runback.query.overview import obstacle_to_running
 from runback.store import with_secrets
-from runback.viewer.overview import obstacle_to_running
 from runback.viewer.worker import Order, Result
 
 _AT_ONCE = 8

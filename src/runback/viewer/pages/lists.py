@@ -10,8 +10,8 @@ from flask import Blueprint
 
 from runback.core.errors import Error
 from runback.core.records import STATUSES, Run
+from runback.query.overview import Figuring
 from runback.store import browsing
-from runback.viewer.overview import Figuring
 from runback.viewer.pages.asking import here, journal, number_in, text_in
 from runback.viewer.rendering import render
 

@@ -10,12 +10,14 @@ from flask import Blueprint, Response, request
 from runback.core.policy.inbox import pending, waiting_in
 from runback.core.records import Run, Step
 from runback.experiments.blame_results import blame_of
+from runback.query import timeline
 from runback.query.description import conditions_of
+from runback.query.details import PARTS, Details, ref_of
 from runback.query.files import FilesOf
+from runback.query.overview import Figuring, ends_of, head_of, landmarks_of, shown_ends
 from runback.recovery import leftovers
 from runback.store import browsing
-from runback.viewer import exporting, forms, timeline
-from runback.viewer.overview import Figuring, ends_of, head_of, landmarks_of, shown_ends
+from runback.viewer import exporting, forms
 from runback.viewer.pages.asking import (
     Missing,
     download,
@@ -27,7 +29,6 @@ from runback.viewer.pages.asking import (
     paged,
 )
 from runback.viewer.rendering import render
-from runback.viewer.steps import PARTS, Details, ref_of
 
 pages = Blueprint("runs", __name__, url_prefix="/runs/<id:name>")
 

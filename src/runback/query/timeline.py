@@ -9,10 +9,37 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from runback.core.log.entries import StepRecord
+from runback.core.log.timeline import ancestors
 from runback.core.records import Run, Step
+from runback.core.replay.divergence import original_world
+from runback.query.files import FilesOf
 from runback.query.summaries import notes_on
+from runback.store import Store
 
 _THINNEST = 1.2
+
+
+class Line(NamedTuple):
+    """A step in a plain list of a run's steps."""
+
+    step: Step
+    depth: int
+    is_stale: bool
+    """True if a fork took the result from the recording after it had diverged from it."""
+    changed_files: int
+
+
+def lines_of(run: Run, store: Store) -> list[Line]:
+    """Returns the run's steps in the order of their numbers."""
+    recording = run._recording
+    files = FilesOf(recording, store)
+    stale = set(original_world(recording))
+    lines = []
+    for step in run.steps:
+        depth = len(list(ancestors(recording.timeline.steps, step._record)))
+        changed = (files.of_step(step._record) or {}).get("changed") or ()
+        lines.append(Line(step, depth, step.number in stale, len(changed)))
+    return lines
 
 
 class Row(NamedTuple):

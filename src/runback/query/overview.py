@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,10 +16,10 @@ from runback.core.records import Run, Step
 from runback.core.replay.outcomes import waits_of
 from runback.core.values.hashing import Ref
 from runback.query import formatting
+from runback.query.excerpts import Shown, stored
 from runback.query.summaries import agent_of, models_of
 from runback.store import Store
 from runback.store.reader import load
-from runback.viewer.values import Shown, stored
 
 _SECONDS_FOR_A_LIST = 0.4
 """Of the processor, so that a busy machine shows a list late and not in part."""
@@ -106,6 +107,7 @@ class Head(NamedTuple):
     models: list[str]
     source: dict[str, Any] | None
     """Where it was imported from."""
+    workspace: str | None
     at: int | None
     changes: tuple[str, ...]
     outcome: str | None
@@ -126,6 +128,7 @@ def head_of(run: Run) -> Head:
         usage=usage_of(recording.every_step),
         models=models_of(run),
         source=run.conditions.get("source"),
+        workspace=os.fsdecode(recording.workspace.root) if recording.workspace else None,
         at=branch.at if branch else None,
         changes=changes_of(recording),
         outcome=_outcome(recording),

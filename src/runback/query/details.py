@@ -12,15 +12,14 @@ from runback.core.records import Run, Step
 from runback.core.replay.divergence import original_world
 from runback.core.values.hashing import Ref
 from runback.providers.conversation import Message, Prompt
-from runback.query import formatting
+from runback.query import excerpts, formatting
 from runback.query.conversations import prompt_of, reply_of
+from runback.query.excerpts import MAX_PARSED, Shown
 from runback.query.files import FilesOf
 from runback.query.step_values import state_at
 from runback.query.summaries import receipt_of
 from runback.reports.contents import first_differences
 from runback.store import Store
-from runback.viewer import values
-from runback.viewer.values import MAX_PARSED, Shown
 
 PARTS = {
     "asked": "What the agent asked",
@@ -91,8 +90,8 @@ class Details:
         return Detail(
             step=step,
             conversation=self._conversation(receipt, last_message),
-            parts={part: values.stored(recording, ref) for part, ref in refs.items()},
-            partial_output=values.shown(list(map(parse, spooled))) if spooled else None,
+            parts={part: excerpts.stored(recording, ref) for part, ref in refs.items()},
+            partial_output=excerpts.shown(list(map(parse, spooled))) if spooled else None,
             state=self._state(receipt),
             files=files,
             is_stale=step.number in self._stale,
@@ -112,7 +111,7 @@ class Details:
             return None
         previous = self._previous.get(step.number)
         before, messages = self._prompt(previous) if previous else None, prompt.messages
-        shared = values.shared_length(before.messages, messages) if before else 0
+        shared = excerpts.shared_length(before.messages, messages) if before else 0
         end = min(last or len(messages), len(messages))
         start = max(end - _MESSAGES_SHOWN, 0)
         split = min(max(shared, start), end)

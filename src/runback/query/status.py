@@ -1,0 +1,86 @@
+"""Answers small questions about where a run stands."""
+
+from __future__ import annotations
+
+import shlex
+
+from runback.core.codec import Tree
+from runback.core.log import leftovers
+from runback.core.log.diagnostics import Wait
+from runback.core.log.groups import lost_start
+from runback.core.log.usage import model_calls
+from runback.core.policy import rules
+from runback.core.records import Run, Step
+from runback.core.replay import outcomes
+from runback.store import Store, groups
+
+
+def stored_outcome(run: Run) -> dict[str, Tree]:
+    """Returns the outcome as JSON data, whereas `Run.outcome` decodes it."""
+    return run._recording.outcome
+
+
+def is_pruned(run: Run) -> bool:
+    return run._recording.pruning is not None
+
+
+def is_function_call(run: Run) -> bool:
+    """Returns true if the run is a call of a function, and false if it is a command."""
+    return bool(run._recording.launch.function)
+
+
+def is_rolling_back(run: Run) -> bool:
+    """Returns true if a rollback of the run has begun and has not finished."""
+    return run._recording.timeline.is_rewinding
+
+
+def resume_count(run: Run) -> int:
+    return len(run._recording.timeline.lives)
+
+
+def head_hash(run: Run) -> bytes:
+    """Returns the hash of the run's latest entry, which changes whenever the run does."""
+    return run._recording.link
+
+
+def waits_of(run: Run) -> list[Wait]:
+    """Returns the steps that wait for a person's decision."""
+    return outcomes.waits_of(run._recording)
+
+
+def leftovers_of(run: Run) -> list[Wait]:
+    """Returns the effects that a rollback or an attempt could not undo."""
+    return leftovers.leftovers(run._recording)
+
+
+def unmatched_rules(run: Run) -> list[str]:
+    """Returns a warning for each policy rule that matched none of the agent's tools."""
+    recording = run._recording
+    names = dict.fromkeys(recording.noted(rules.UNMATCHED))
+    return [rules.unmatched_rule(name, is_proxied=recording.launch.is_proxied) for name in names]
+
+
+def last_model_call(run: Run) -> Step | None:
+    calls = model_calls(run._recording.records)
+    return run.step(calls[-1].number) if calls else None
+
+
+def is_current(step: Step) -> bool:
+    """Returns true unless the step is part of a rollback, was rolled back, or was run again."""
+    return any(record.number == step.number for record in step._recording.records)
+
+
+def next_commands(run: Run) -> list[str]:
+    """Returns the commands that would continue the run, without regard to its group."""
+    return outcomes.next_commands(run._recording, run.status)
+
+
+def next_commands_in_group(run: Run, store: Store) -> list[str]:
+    """Returns the commands that would continue the run, given the state of its group, if any."""
+    group = groups.group_of(store, run.id)
+    if group and not groups.coordinator_of(store, group):
+        if group.decision:
+            return [f"runback rollback {shlex.quote(run.id)}"]
+        if lost_start(run.id, groups.links_of(store, run.id)):
+            return []
+    return next_commands(run)
