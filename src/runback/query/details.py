@@ -16,9 +16,8 @@ from runback.query import excerpts, formatting
 from runback.query.conversations import prompt_of, reply_of
 from runback.query.excerpts import MAX_PARSED, Shown
 from runback.query.files import FilesOf
-from runback.query.step_values import state_at
+from runback.query.step_values import first_differences, state_at
 from runback.query.summaries import receipt_of
-from runback.reports.contents import first_differences
 from runback.store import Store
 
 PARTS = {

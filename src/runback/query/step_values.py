@@ -3,9 +3,24 @@
 from __future__ import annotations
 
 from runback.core.codec import Tree
+from runback.core.compare.difference import Difference, first_difference
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.query.conversations import prompt_of
+
+CHANGES_SHOWN = 20
+
+
+def first_differences(before: Tree, after: Tree, root: tuple[str, ...] = ()) -> list[Difference]:
+    """Returns the places at which two values differ, up to `CHANGES_SHOWN` of them."""
+    found: list[Difference] = []
+
+    def note(path: str, expected: Tree, got: Tree) -> bool:
+        found.append(Difference(path, expected, got))
+        return len(found) < CHANGES_SHOWN
+
+    first_difference(before, after, root, note)
+    return found
 
 
 def state_at(run: Recording, checkpoint: StepRecord) -> Tree:

@@ -24,9 +24,9 @@ from runback.core.policy.approvals import Approval
 from runback.core.policy.rules import ANSWER, PolicyDecision, grants
 from runback.core.settings import WORKSPACE
 from runback.providers.conversation import Message
-from runback.query.step_values import state_at
+from runback.query.step_values import first_differences, state_at
 from runback.query.summaries import is_undoing
-from runback.reports.contents import Contents, first_differences
+from runback.reports.contents import Contents
 
 FilesOfStep = Callable[[StepRecord], dict[str, Any] | None]
 

@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 from runback.core.codec import Tree
-from runback.core.compare.difference import Difference, first_difference
 from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Launch, Recording
@@ -22,19 +21,6 @@ from runback.query.step_values import aspects_of
 PRESENT = "present"
 GONE = (EXPIRED, NOT_CAPTURED)
 """The availabilities of a value that cannot be read at all. The others leave only parts out."""
-CHANGES_SHOWN = 20
-
-
-def first_differences(then: Tree, now: Tree, root: tuple[str, ...] = ()) -> list[Difference]:
-    """Returns up to `CHANGES_SHOWN` differences between two values."""
-    found: list[Difference] = []
-
-    def note(path: str, expected: Tree, got: Tree) -> bool:
-        found.append(Difference(path, expected, got))
-        return len(found) < CHANGES_SHOWN
-
-    first_difference(then, now, root, note)
-    return found
 
 
 class Contents:

@@ -15,8 +15,8 @@ from runback.core.policy import containment, guard_levels
 from runback.query import excerpts, formatting, overview, summaries, timeline
 from runback.query.details import PARTS
 from runback.query.flags import as_flags
+from runback.query.step_values import CHANGES_SHOWN
 from runback.reports.claims.report import CAVEAT
-from runback.reports.contents import CHANGES_SHOWN
 from runback.viewer.addresses import href
 
 # These would reorder the text around them, hide in it, or fail to encode.
