@@ -158,5 +158,73 @@ def ship():
     refund(1)
 
 
+@runback.effect(scope="accounts:delete")
+def delete_account(id):
+    return f"deleted {id}"
+
+
+def cancel_booking(call):
+    if os.environ.get("HOTEL_IS_DOWN"):
+        raise ConnectionError("the hotel does not answer")
+
+
+@runback.effect(undo=cancel_booking)
+def book(room):
+    return f"booked {room}"
+
+
+@runback.effect(settle=lambda call: "sent")
+def send_letter():
+    raise TimeoutError("the post office does not answer")
+
+
+def denied():
+    try:
+        delete_account("A-1")
+    except runback.Denied:
+        print("denied")
+    runback.checkpoint("denied")
+    refund(1)
+    if os.environ.get("PAY"):
+        print(charge(1))
+
+
+def rejected():
+    try:
+        close_account("A-1")
+    except runback.Denied as denial:
+        print("rejected:", "the account is in use" in str(denial))
+
+
+def impatient():
+    """Runs behind the proxy, and gives up on its first request."""
+    body = {"model": "stand-in-1", "messages": [{"role": "user", "content": "Take your time"}]}
+    try:
+        httpx.post(completions(), json=body, timeout=0.5)
+    except httpx.ReadTimeout:
+        print("gave up")
+        time.sleep(1)
+    ask([{"role": "user", "content": "Be quick"}])
+
+
+def hotel():
+    book("suite")
+
+
+def letter():
+    try:
+        send_letter()
+    except TimeoutError:
+        print("no word of the letter")
+
+
+def abandoned():
+    with runback.attempt() as attempt:
+        hotel()
+        letter()
+        attempt.abandon()
+    print(attempt.left)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

@@ -3,6 +3,9 @@
 import hashlib
 import json
 
+DUMPED_SCHEMA = "released_store"
+"""The schema that a PostgreSQL dump creates."""
+
 RUN = "id name status started ended tags identity parent outcome is_pinned kept group"
 STEP = """number parent kind name effect status origin epoch is_lapsed undone_by started ended
     input output error input_hash output_hash decision approval files usage"""

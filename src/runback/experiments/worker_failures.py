@@ -14,6 +14,7 @@ from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.log.ending import Ending
 from runback.core.log.entries import ForkPoint
 from runback.core.log.recording import Recording
+from runback.core.stored_names import stored_as
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for, settings_of
 from runback.runtime.base.specs import Job
@@ -26,6 +27,7 @@ TRIES = 3
 """How many workers one job may cost: it may be the job that brings them down."""
 
 
+@stored_as("runback.experiments.losses:Lost")
 class Lost(Error):
     """The worker of one job is gone, and others can go on."""
 
@@ -34,6 +36,7 @@ class Lost(Error):
         self.may_repeat = may_repeat
 
 
+@stored_as("runback.experiments.losses:Outage")
 class Outage(Error):
     """No job can be run any more. That says nothing about any run, so it ends the experiment."""
 

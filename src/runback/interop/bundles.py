@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from runback.core.errors import Error
 from runback.core.log.retention import ERASED
 from runback.core.records import STATUSES
+from runback.core.stored_names import stored_as
 from runback.interop.run_payload import copy_of, is_new, needed, with_ancestors
 from runback.maintenance.checking import Checker
 from runback.runtime.base.specs import new_id
@@ -49,6 +50,7 @@ class _Manifest(msgspec.Struct):
     """Parents before their forks."""
 
 
+@stored_as("runback.exchange.bundles:NoBundle")
 class NoBundle(Error):
     """A zip file of some other kind."""
 

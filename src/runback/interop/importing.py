@@ -13,6 +13,7 @@ import msgspec
 
 from runback.core.errors import Error
 from runback.core.settings import Settings
+from runback.core.stored_names import stored_as
 from runback.interop import bundles, documents, spans, trajectories
 from runback.interop.identity import family_of, id_of
 from runback.interop.refusing import blaming
@@ -71,6 +72,7 @@ class Import(msgspec.Struct, frozen=True):
         return {"runs": self.runs, "added": self.added, **msgspec.to_builtins(self)}
 
 
+@stored_as("runback.exchange.importing:_NoTrace")
 class _NoTrace(Error):
     """In a folder, such a file is passed over."""
 

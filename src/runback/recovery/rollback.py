@@ -20,6 +20,7 @@ from runback.core.records import Run
 from runback.core.replay.failures import classify, latest_viable
 from runback.core.replay.outcomes import failed_early, note_exit, require_code
 from runback.core.settings import Settings
+from runback.core.stored_names import stored_as
 from runback.experiments import rerun
 from runback.isolation import fence
 from runback.runtime.base.concurrency import SYNC, run_sync
@@ -77,6 +78,7 @@ def undo(
         wish = replace(wish, decided=decided)
 
 
+@stored_as("runback.recovery.rollback:CutShort")
 class CutShort(Error):
     """The process that was undoing the effects died."""
 

@@ -20,6 +20,7 @@ class Concurrent(list[Statement]):
     themselves they can count only on unique keys, and on each statement's own WHERE."""
 
 
+@stored_as("runback.store.database:Conflict")
 class Conflict(Exception):
     """A write would have repeated a unique key. Nothing of it was applied."""
 

@@ -8,12 +8,14 @@ from typing import Any
 from runback.core.codec.classes import find_class, has_finaliser
 from runback.core.codec.instances import EXCEPTION, FAMILIES, Family, Parts
 from runback.core.codec.standard_types import BY_NAME
+from runback.core.stored_names import stored_as
 from runback.core.values.nodes import TAG, UNSTORABLE, Path, Tree, descend, format_path, parse
 
 _TAG_BYTES = TAG.encode()
 _FAMILIES = {family.name: family for family in FAMILIES}
 
 
+@stored_as("runback.core.codec.decode:Undecodable")
 class Undecodable(Exception):
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(path, reason)

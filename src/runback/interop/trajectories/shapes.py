@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 import msgspec
 
 from runback.core.errors import Error
+from runback.core.stored_names import stored_as
 
 T = TypeVar("T")
 
 
+@stored_as("runback.exchange.trajectories.shapes:Malformed")
 class Malformed(Error):
     """A file is in a known format, and breaks it."""
 
