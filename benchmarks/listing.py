@@ -13,7 +13,7 @@ import runback
 from benchmarks.timing import timed
 from runback.core.log.entries import link_after, pack_entry
 from runback.store import open_store
-from runback.store.sql import Batch, Claim, EntryRow, Standing, add_run
+from runback.store.sql import Batch, EntryRow, LeaseClaim, ListedStatus, add_run
 from runback.viewer.app import create_app
 
 _AT_ONCE = 5000
@@ -25,7 +25,7 @@ def fill(folder: Path, count: int) -> runback.Journal:
     runback.agent(lambda: [look_up(n) for n in range(10)], name="desk", store=folder)()
     journal, store = runback.Journal(folder), open_store(folder)
     recording, row = journal.show("last")._recording, store.runs({})[0]
-    rows, standing = store.entries(row.key), Standing(row.status, row.ended, row.steps)
+    rows, standing = store.entries(row.key), ListedStatus(row.status, row.ended, row.steps)
     for start in range(1, count, _AT_ONCE):
         statements = []
         for number in range(start, min(start + _AT_ONCE, count)):
@@ -38,7 +38,7 @@ def fill(folder: Path, count: int) -> runback.Journal:
                     EntryRow(old.entry, link := link_after(link, old.entry), old.content)
                 )
             statements += add_run(
-                opening, Claim("", "", 0), Batch(0, chained, {}, (), (), standing)
+                opening, LeaseClaim("", "", 0), Batch(0, chained, {}, (), (), standing)
             )
         store.database.write(statements)
     return journal

@@ -15,7 +15,7 @@ import runback
 from runback.core.codec import Undecodable, decode, decode_leniently, encode, parse, serialise
 from runback.core.log.entries import link_after, moment
 from runback.interop import bundles, documents
-from runback.store.adopting import Copy
+from runback.store.importing import RunCopy
 from tests.fuzzing.capped import ROUNDS, capped
 from tests.fuzzing.damage import DEPTHS, garbled, gzip_bomb, mutated, nested, zstd_bomb
 
@@ -91,7 +91,7 @@ def zipped(members):
 @capped
 def test_no_forged_bundle_crashes_an_import_or_what_reads_it(chance):
     members, accepted = members_of_a_bundle(), 0
-    copy = msgspec.msgpack.decode(members["runs/0"], type=Copy)
+    copy = msgspec.msgpack.decode(members["runs/0"], type=RunCopy)
     for round in range(ROUNDS):
         entries = [msgspec.msgpack.decode(row.entry) for row in copy.entries]
         place = chance.randrange(len(entries))

@@ -6,7 +6,7 @@ import pytest
 
 import runback
 from runback.core.log.entries import Note
-from runback.store import adopting, open_store
+from runback.store import importing, open_store
 from runback.store.reader import load
 from runback.store.writer import Writer
 
@@ -97,7 +97,7 @@ def test_a_copy_that_is_cut_short_never_leaves_two_and_can_be_finished(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as cutting, pytest.raises(KeyboardInterrupt):
-        cutting.setattr(adopting, cut, fail)
+        cutting.setattr(importing, cut, fail)
         waiting.copy("r", to=other)
     assert homes(waiting, other) in ([], [waiting.url])
     if other.runs():

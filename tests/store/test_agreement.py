@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from runback.core.log.entries import ForkPoint, RunStarted, pack_entry
 from runback.core.values.hashing import Ref
-from runback.store import adopting, experiments, maintenance, open_store
+from runback.store import experiments, importing, maintenance, open_store
 from runback.store.database import Conflict
-from runback.store.sql import Batch, Claim, EntryRow, Standing
+from runback.store.sql import Batch, EntryRow, LeaseClaim, ListedStatus
 
 WORDS = ("a", "A", "ab", "a-b", "a b", "a\0", "\1", "_", "%", "é", "Z", "😀")
 REF = Ref(b"", 0)
@@ -22,7 +22,9 @@ def operation(rng):
     number, term = rng.randrange(4), rng.choice((0, HOUR))
     data = rng.randbytes(rng.choice((0, 5, 9000)))
     blobs = {bytes([rng.randrange(6) * 51]) * rng.randint(1, 2): data for _ in range(number)}
-    standing = rng.choice((None, Standing("ok", 2**40, number), Standing("running", None, None)))
+    standing = rng.choice(
+        (None, ListedStatus("ok", 2**40, number), ListedStatus("running", None, None))
+    )
     branch = rng.choice((None, ForkPoint(other, 1, 1, b"")))
     opening = RunStarted(id, word, 2**50, REF, REF, tags={word: other}, branch=branch)
     row = EntryRow(pack_entry(opening), data[:8], rng.choice((None, data)))
@@ -43,10 +45,12 @@ def operation(rng):
 
     return rng.choice(
         [
-            *[lambda s: bool(s.create(opening, Claim(word, other, term), batch))] * 2,
+            *[lambda s: bool(s.create(opening, LeaseClaim(word, other, term), batch))] * 2,
             *[on_run(lambda s, found: s.append(found.key, batch))] * 3,
-            on_run(lambda s, found: s.claim(found, Claim(word, other, term))),
-            on_run(lambda s, found: s.claim(replace(found, token=word), Claim(word, id, term))),
+            on_run(lambda s, found: s.claim(found, LeaseClaim(word, other, term))),
+            on_run(
+                lambda s, found: s.claim(replace(found, token=word), LeaseClaim(word, id, term))
+            ),
             on_run(rewrite),
             on_run(maintenance.delete),
             lambda s: s.extend([(id, word)], term),
@@ -58,7 +62,7 @@ def operation(rng):
             lambda s: s.held_blobs(list(blobs)),
             lambda s: experiments.add_row(s, word, id, data),
             lambda s: experiments.rows_of(s, word),
-            lambda s: adopting.give_up(s, id, word, other),
+            lambda s: importing.give_up(s, id, word, other),
             lambda s: ids(s.runs_starting(word[:1], 1 + number)),
             lambda s: ids(s.runs_under(word[:1])),
             lambda s: ids(s.runs({word: other}, ["ok", "running"][: number % 3])),

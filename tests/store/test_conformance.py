@@ -13,7 +13,7 @@ import pytest
 
 import runback
 from runback.core.log.entries import Note
-from runback.maintenance.fork_trees import Family
+from runback.maintenance.fork_trees import ForkTree
 from runback.store import maintenance, open_store, schema
 from runback.store.database import Concurrent, Conflict
 from runback.store.leases import Lease, is_held
@@ -134,7 +134,7 @@ def test_a_prune_sees_a_fork_that_it_had_not_read_whatever_its_key(journal, stor
     three.with_options(id="r")()
     _, later = (journal.fork("r", at=1, result=n, agent=three).id for n in (1, 2))
     family = [store.run("r"), store.run(later)]
-    rewrites = list(Family(store, family, {"r": 1, later: 1}).rewrites(1))
+    rewrites = list(ForkTree(store, family, {"r": 1, later: 1}).rewrites(1))
     with pytest.raises(Conflict):
         maintenance.rewrite(store, rewrites, family)
 

@@ -17,7 +17,7 @@ from runback.core.log.entries import Note
 from runback.store import addresses, locate, open_store
 from runback.store.database import Concurrent, Conflict
 from runback.store.reader import load
-from runback.store.relay import Relay, Relayed
+from runback.store.relay import RelayClient, RelayServer
 from runback.store.writer import Writer
 from tests.support.postgres import PASSWORD, Cluster, connect, free_port, require_binaries
 from tests.support.wires import Wire
@@ -136,7 +136,10 @@ def write_until_held(database, is_over):
 
 def test_ctrl_c_in_an_agents_process_waits_for_the_launchers_write(wire, counter):
     main = threading.get_ident()
-    with closing(Relay(counter)) as relay, closing(Relayed("there", relay.path)) as relayed:
+    with (
+        closing(RelayServer(counter)) as relay,
+        closing(RelayClient("there", relay.path)) as relayed,
+    ):
         wire.cut(b"MARKER", "request", then=lambda: signal.pthread_kill(main, signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             relayed.write(RAISE)

@@ -12,7 +12,7 @@ from runback.core.values.hashing import digest_of
 from runback.store.database import Damaged
 from runback.store.objects import Objects
 from runback.workspace import Workspace, changes
-from runback.workspace.trees import Entry, Head, Tree, encode, read_head
+from runback.workspace.trees import SnapshotHead, Tree, TreeEntry, encode, read_head
 from tests.workspace.folders import in_child, listed, picture, put, sh
 
 NAMES = st.sampled_from(["a", "b", "c", "A", "é\n", "\udcff", "- x"])
@@ -254,9 +254,9 @@ def test_a_plan_fails_if_the_store_lacks_a_content(root, objects, workspace, con
 def test_a_tree_with_a_forbidden_name_is_refused(objects, workspace, name):
     outer = read_head(objects, workspace.snapshot()).outer
     with objects.adding() as additions:
-        entry = Entry(name, "file", additions.content(b""), 0o644)
+        entry = TreeEntry(name, "file", additions.content(b""), 0o644)
         tree = additions.tree(encode(Tree([entry], [], b"", None)))
-        foreign = additions.tree(encode(Head(tree, outer, [])))
+        foreign = additions.tree(encode(SnapshotHead(tree, outer, [])))
     with pytest.raises(Damaged, match="holds the name"):
         workspace.plan(foreign)
     with pytest.raises(Damaged, match="cannot be read"):

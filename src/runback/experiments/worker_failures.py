@@ -20,7 +20,7 @@ from runback.runtime.base.redacting import redactor_for, settings_of
 from runback.runtime.base.specs import Job
 from runback.store import Store, open_store
 from runback.store.reader import load
-from runback.store.sql import Claim
+from runback.store.sql import LeaseClaim
 from runback.store.writer import Writer
 
 TRIES = 3
@@ -86,7 +86,7 @@ def _take_id(store: Store, job: Job, parent: Recording) -> None:
     branch = ForkPoint(parent.id, job.change.at, parent.length, parent.link)
     tags = parent.opening.tags | job.tags
     opening = replace(parent.opening, run=job.run, started=now(), branch=branch, tags=tags)
-    Writer.create(store, opening, (), claim=Claim("", "", 0), parent=parent)
+    Writer.create(store, opening, (), claim=LeaseClaim("", "", 0), parent=parent)
 
 
 def _close(store: Store, fork: Recording) -> None:

@@ -22,11 +22,11 @@ from runback.core.log.retention import ERASED
 from runback.core.records import STATUSES
 from runback.core.stored_names import stored_as
 from runback.interop.run_payload import copy_of, is_new, needed, with_ancestors
-from runback.maintenance.checking import Checker
+from runback.maintenance.checking import RunChecker
 from runback.runtime.base.specs import new_id
 from runback.store import Store
-from runback.store.adopting import Copy, add_copies
 from runback.store.database import Damaged
+from runback.store.importing import RunCopy, add_copies
 from runback.store.objects import is_sound
 from runback.store.packs import unpacked_size
 from runback.store.sql import WITH_FILES, WITHOUT_FILES, EntryRow, RunRow
@@ -109,7 +109,7 @@ def _read(path: Path) -> tuple[_Bundle, dict[bytes, bytes]]:
         if (manifest.format, manifest.version) != (_FORMAT, _VERSION):
             raise Error("The bundle is from a newer version of Runback.", "Upgrade Runback.")
         copies = [
-            msgspec.msgpack.decode(_member(archive, f"runs/{number}"), type=Copy)
+            msgspec.msgpack.decode(_member(archive, f"runs/{number}"), type=RunCopy)
             for number in range(len(manifest.runs))
         ]
         blobs = {
@@ -137,7 +137,7 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
         return file.read(member.file_size)
 
 
-def _distrusted(copy: Copy) -> Copy:
+def _distrusted(copy: RunCopy) -> RunCopy:
     row = copy.row
     if new_id(row.id) and not (row.status in STATUSES and 0 <= row.stage <= ERASED):
         raise ValueError(f"run {row.id} has no valid status")
@@ -155,7 +155,7 @@ class _Bundle:
     """Reads as a store does."""
 
     def __init__(
-        self, place: str, copies: Sequence[Copy], blob: Callable[[bytes], bytes | None]
+        self, place: str, copies: Sequence[RunCopy], blob: Callable[[bytes], bytes | None]
     ) -> None:
         self.place, self._blob = place, blob
         self.copies = [replace(c, row=replace(c.row, key=key)) for key, c in enumerate(copies)]
@@ -163,7 +163,7 @@ class _Bundle:
         self._own = {digest: data for copy in copies for digest, data in copy.blobs.items()}
 
     def verify(self) -> None:
-        checker = Checker(self)
+        checker = RunChecker(self)
         for copy in self.copies:
             for damage in checker.of_run(copy.row):
                 raise Damaged(self.place, f"in run {copy.row.id}, {damage.what}")

@@ -20,10 +20,10 @@ from runback.core.log.entries import Note
 from runback.core.reports import Reportable
 from runback.core.values.hashing import Value
 from runback.interop import run_payload
-from runback.maintenance.checking import Checker
-from runback.store import Store, adopting, groups
-from runback.store.adopting import Copy
+from runback.maintenance.checking import RunChecker
+from runback.store import Store, groups, importing
 from runback.store.database import Damaged
+from runback.store.importing import RunCopy
 from runback.store.leases import Lease, taken_over
 from runback.store.reader import load
 from runback.store.sql import RunRow
@@ -85,15 +85,15 @@ def _hand_over(source: Store, target: Store, run: str) -> None:
         _send(source, target, run)
         if target.length(_row(target, run).key) != source.length(_row(source, run).key):
             raise taken_over(run)
-        adopting.await_handover(target, run, lease.token)
-        adopting.give_up(source, run, lease.token, target.place)
+        importing.await_handover(target, run, lease.token)
+        importing.give_up(source, run, lease.token, target.place)
         if (row := _row(source, run)).token != lease.token or not row.home:
             raise taken_over(run)
 
 
 def _finish(source: Store, target: Store, run: str) -> None:
     if (row := _row(source, run)).home:
-        adopting.accept_handover(target, run, row.token)
+        importing.accept_handover(target, run, row.token)
 
 
 def _send(source: Store, target: Store, run: str) -> None:
@@ -107,18 +107,18 @@ def _send(source: Store, target: Store, run: str) -> None:
     if new := [copy for copy in copies if run_payload.is_new(target, copy, source, _HINT)]:
         made = {digest: data for copy in new for digest, data in copy.blobs.items()}
         with _blobs_sent(source, target, new):
-            adopting.add_copies(target, new, made)
+            importing.add_copies(target, new, made)
 
 
-def _copy_of(source: Store, row: RunRow, among: Sequence[RunRow]) -> Copy:
-    for damage in Checker(source).of_run(row):
+def _copy_of(source: Store, row: RunRow, among: Sequence[RunRow]) -> RunCopy:
+    for damage in RunChecker(source).of_run(row):
         raise Damaged(source.place, f"in run {row.id}, {damage.what}")
     copy = run_payload.copy_of(source, row, among, with_files=True)
     home = row.home or source.place
     return replace(copy, row=replace(copy.row, bundle=row.bundle, pinned=row.pinned, home=home))
 
 
-def _catch_up(source: Store, target: Store, copy: Copy, there: RunRow) -> None:
+def _catch_up(source: Store, target: Store, copy: RunCopy, there: RunRow) -> None:
     length = target.length(there.key)
     if length > len(copy.entries) and _row(source, there.id).home:
         return
@@ -127,11 +127,11 @@ def _catch_up(source: Store, target: Store, copy: Copy, there: RunRow) -> None:
         raise Error(f"Run {there.id} has gone another way in {target.place}.", _HINT)
     if length < len(copy.entries):
         with _blobs_sent(source, target, [copy]):
-            adopting.catch_up(target, there.key, length, copy)
+            importing.catch_up(target, there.key, length, copy)
 
 
 @contextmanager
-def _blobs_sent(source: Store, target: Store, copies: Sequence[Copy]) -> Iterator[None]:
+def _blobs_sent(source: Store, target: Store, copies: Sequence[RunCopy]) -> Iterator[None]:
     """Sends the blobs before the rows that name them, and looks again afterwards, since a prune
     in between finds no run that needs them."""
     digests = source.stored_blobs(list(set(run_payload.needed(source, copies))))

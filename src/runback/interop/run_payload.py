@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from runback.core.errors import Error
-from runback.maintenance.fork_trees import Family
+from runback.maintenance.fork_trees import ForkTree
 from runback.maintenance.references import snapshots_of, values_of
 from runback.runtime.base.clock import now
 from runback.store import Store
-from runback.store.adopting import Copy
+from runback.store.importing import RunCopy
 from runback.store.objects import Objects
 from runback.store.reader import load, load_stored
-from runback.store.sql import WITH_FILES, WITHOUT_FILES, EntryRow, RunRow, Source
-from runback.workspace import Reach
+from runback.store.sql import WITH_FILES, WITHOUT_FILES, EntryRow, RunRow, RunSource
+from runback.workspace import ReachableObjects
 
 
 def with_ancestors(store: Store, runs: Sequence[str]) -> list[RunRow]:
@@ -27,24 +27,24 @@ def with_ancestors(store: Store, runs: Sequence[str]) -> list[RunRow]:
     return sorted(found.values(), key=lambda row: row.key)
 
 
-def copy_of(store: Store, row: RunRow, among: Sequence[RunRow], with_files: bool) -> Copy:
+def copy_of(store: Store, row: RunRow, among: Sequence[RunRow], with_files: bool) -> RunCopy:
     recording = load(store, row.id)
     entries: Sequence[EntryRow] = store.entries(row.key, 0, recording.length)
     blobs: Mapping[bytes, bytes] = {}
     if row.stage:
         # It may hold content for forks that do not travel with it.
         stages = {each.id: each.stage for each in among}
-        _, _, _, entries, blobs = Family(store, among, stages).rewrite(row, now())
+        _, _, _, entries, blobs = ForkTree(store, among, stages).rewrite(row, now())
     unfinished = (step.number for step in recording.every_step if step.status == "unknown")
     spools = {number: parts for number in unfinished if (parts := store.spooled(row.key, number))}
     how = WITH_FILES if with_files and recording.has_files else WITHOUT_FILES
     row = replace(row, owner="", token="", expires=0, is_leased=0, pinned=0, bundle=how, home="")
-    return Copy(row, list(entries), spools, dict(blobs))
+    return RunCopy(row, list(entries), spools, dict(blobs))
 
 
-def needed(source: Source, copies: Sequence[Copy]) -> Iterator[bytes]:
+def needed(source: RunSource, copies: Sequence[RunCopy]) -> Iterator[bytes]:
     """The digests of all that these runs name."""
-    files = Reach(Objects(source, keeps=False))
+    files = ReachableObjects(Objects(source, keeps=False))
     for copy in copies:
         recording = load(source, copy.row.id)
         files.add(snapshots_of(recording))
@@ -53,7 +53,7 @@ def needed(source: Source, copies: Sequence[Copy]) -> Iterator[bytes]:
     yield from files.found
 
 
-def is_new(store: Store, copy: Copy, source: Source, hint: str) -> bool:
+def is_new(store: Store, copy: RunCopy, source: RunSource, hint: str) -> bool:
     """Whether the store lacks the run. It is an error if the run could not be added there."""
     run = copy.row.id
     if (held := store.run(run)) is None:

@@ -24,8 +24,8 @@ from runback.interop.traces import Chat, Trace, TraceStep
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for
 from runback.store import Store
-from runback.store.adopting import Adoption
-from runback.store.sql import Standing
+from runback.store.importing import RunImport
+from runback.store.sql import ListedStatus
 
 _CHAT_PATH = "/v1/chat/completions"
 _MAX_LABEL = 200
@@ -74,7 +74,7 @@ class _Scribe:
         known = [time for s in trace.steps for time in (s.started, s.ended) if _is_time(time)]
         started = min(filter(None, known), default=now())
         self._look_ahead()
-        adoption = Adoption(self._opening(run, started, tags), self._values())
+        adoption = RunImport(self._opening(run, started, tags), self._values())
         counted_below = _counted_below(trace.steps)
         for index, times in enumerate(_times(trace.steps, started)):
             record = self._record(index, times, is_counted_below=index in counted_below)
@@ -89,7 +89,7 @@ class _Scribe:
         outcome = {} if trace.output is UNSET else {"value": trace.output}
         outcome = outcome_at_level(outcome, self._settings.capture_level("agent"))
         adoption.add(RunEnded(trace.status, ended, self._keep(outcome, "outcome")), self._values())
-        return adoption.commit(store, Standing(trace.status, ended, len(trace.steps)))
+        return adoption.commit(store, ListedStatus(trace.status, ended, len(trace.steps)))
 
     def _look_ahead(self) -> None:
         """The whole run is at hand, so a field's value can go even where it turns up earlier."""

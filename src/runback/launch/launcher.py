@@ -170,9 +170,9 @@ def _with_folder_in(job: Job, parent: Path) -> Job:
 def _relay(place: str, stack: ExitStack) -> str | None:
     if not (is_url(place) and os.name == "posix"):
         return None
-    from runback.store.relay import Relay
+    from runback.store.relay import RelayServer
 
-    return stack.enter_context(closing(Relay(open_store(place).database))).path
+    return stack.enter_context(closing(RelayServer(open_store(place).database))).path
 
 
 def start_cold(stdout: Output, how: Start, folder: Path) -> Process:

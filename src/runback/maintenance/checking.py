@@ -17,8 +17,8 @@ from runback.store.database import Damaged
 from runback.store.objects import Objects, is_sound
 from runback.store.packs import refs_of
 from runback.store.reader import load_stored
-from runback.store.sql import RunRow, Source
-from runback.workspace import Reach
+from runback.store.sql import RunRow, RunSource
+from runback.workspace import ReachableObjects
 
 _PARTS = ("asked", "input", "output", "error", "printed", "edits", "schema")
 
@@ -50,7 +50,7 @@ class Check(msgspec.Struct, frozen=True):
 
 
 def check(store: Store, progress: Callable[[int, int], object]) -> Check:
-    checker = Checker(store)
+    checker = RunChecker(store)
     damage: list[Damage] = []
     rows: list[RunRow] = []
     try:
@@ -95,8 +95,8 @@ def _of_rows(store: Store, row: RunRow, tags: dict[str, str]) -> list[Damage]:
     return [Damage(row.id, what, "all of its steps") for what in found]
 
 
-class Checker:
-    def __init__(self, source: Source) -> None:
+class RunChecker:
+    def __init__(self, source: RunSource) -> None:
         self._source, self._objects = source, Objects(source, keeps=False)
         self.entries = self.values = 0
         self.altered: set[bytes] = set()
@@ -117,7 +117,7 @@ class Checker:
         return [*_of_values(recording, bad), *self._of_files(recording), *_of_index(row, recording)]
 
     def _of_files(self, recording: Recording) -> Iterator[Damage]:
-        files = Reach(self._objects)
+        files = ReachableObjects(self._objects)
         try:
             files.add(snapshots_of(recording))
             for digest in files.found - self._sound_files:

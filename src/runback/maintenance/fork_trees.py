@@ -20,7 +20,7 @@ from runback.maintenance.references import snapshots_of, values_of
 from runback.store import Store
 from runback.store.maintenance import Rewrite
 from runback.store.packs import Packer
-from runback.store.reader import Stored, load_stored
+from runback.store.reader import StoredRun, load_stored
 from runback.store.sql import EntryRow, RunRow
 
 
@@ -45,11 +45,11 @@ def descendants(family: Sequence[RunRow], run: str) -> list[RunRow]:
     return found
 
 
-class Family:
+class ForkTree:
     def __init__(self, store: Store, rows: Sequence[RunRow], stages: Mapping[str, int]) -> None:
         """`stages` holds what each is to come to."""
         self._rows, self._stages = rows, stages
-        self._stored: dict[str, Stored] = {row.id: load_stored(store, row.id) for row in rows}
+        self._stored: dict[str, StoredRun] = {row.id: load_stored(store, row.id) for row in rows}
 
     def holdings(self, run: str) -> list[Ref]:
         """The values that it has before it is rewritten."""
@@ -99,25 +99,27 @@ def _shared_below(fork: Recording, run: str) -> int:
     return at if fork.parent.id == run else min(at, _shared_below(fork.parent, run))
 
 
-def _lent(recording: Recording, forks: Sequence[Stored]) -> list[Ref]:
+def _lent(recording: Recording, forks: Sequence[StoredRun]) -> list[Ref]:
     """The values that these forks refer to, or have stored their own as changes to."""
     wanted = {ref.digest for fork in forks for ref in values_of(fork.recording)}
     wanted.update(digest for fork in forks for digest in fork.values.bases())
     return [ref for ref in values_of(recording) if ref.digest in wanted]
 
 
-def _lent_snapshots(recording: Recording, forks: Sequence[Stored]) -> set[bytes]:
+def _lent_snapshots(recording: Recording, forks: Sequence[StoredRun]) -> set[bytes]:
     wanted = {digest for fork in forks for digest in snapshots_of(fork.recording)}
     return wanted & snapshots_of(recording)
 
 
-def _former_links(recording: Recording, forks: Sequence[Stored]) -> tuple[tuple[int, bytes], ...]:
+def _former_links(
+    recording: Recording, forks: Sequence[StoredRun]
+) -> tuple[tuple[int, bytes], ...]:
     branches = (fork.recording.opening.branch for fork in forks)
     pins = {(pin.length, pin.link) for pin in branches if pin and pin.run == recording.id}
     return tuple(sorted({*pins, (recording.length, recording.link)}))
 
 
-def _values(stored: Stored, refs: Mapping[bytes, Ref], common: set[bytes]) -> dict[bytes, Value]:
+def _values(stored: StoredRun, refs: Mapping[bytes, Ref], common: set[bytes]) -> dict[bytes, Value]:
     strands = DeltaBases()
     return {
         digest: strands.add(Rope([stored.read(ref)]))._replace(is_common=digest in common)

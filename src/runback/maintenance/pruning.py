@@ -10,7 +10,7 @@ from runback.core.log.retention import CONTENT, ERASED, STAGES, has_acted, stage
 from runback.core.reports import Reportable
 from runback.core.settings import Retention
 from runback.experiments.plans import forget
-from runback.maintenance.fork_trees import Family, descendants, families
+from runback.maintenance.fork_trees import ForkTree, descendants, families
 from runback.maintenance.sweeping import sweep
 from runback.runtime.base.clock import now
 from runback.store import Store, maintenance
@@ -97,7 +97,7 @@ class _Pruner:
                 stages[row.id] = stage
         moving = [row.id for row in family if stages[row.id] != row.stage]
         if moving and not self._is_dry:
-            loaded = Family(self._store, family, stages)
+            loaded = ForkTree(self._store, family, stages)
             rewrites = list(loaded.rewrites(now()))
             held = [ref for each in rewrites for ref in loaded.holdings(each.seen.id)]
             maintenance.rewrite(self._store, rewrites, family)

@@ -15,12 +15,12 @@ from runback.store.database import Damaged
 from runback.store.leases import is_held
 from runback.store.objects import Objects
 from runback.store.reader import load
-from runback.workspace import Reach
+from runback.workspace import ReachableObjects
 
 
 def sweep(store: Store, expired: Collection[bytes]) -> str | None:
     """Says why not, if some had to be left. Values that have just `expired` go in any case."""
-    doom, files = maintenance.doom_blobs(store), Reach(Objects(store))
+    doom, files = maintenance.doom_blobs(store), ReachableObjects(Objects(store))
     values: set[bytes] = set()
     obstacle = None
     for row in store.runs({}):

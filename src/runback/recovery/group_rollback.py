@@ -37,7 +37,7 @@ from runback.runtime.extensions.groups.membership import under_way
 from runback.runtime.extensions.rollback.protocol import conclude
 from runback.store import Store, groups, open_store
 from runback.store.database import Conflict
-from runback.store.groups import Group
+from runback.store.groups import GroupRow
 from runback.store.leases import Lease, is_held, new_token
 from runback.store.reader import find_run, load
 
@@ -83,13 +83,13 @@ def effects_in_order(report: Rollback) -> list[tuple[str, UndoResult]]:
     return [(run, known[run, step]) for run, step in report.order or known]
 
 
-def _group(store: Store, run: str) -> Group:
+def _group(store: Store, run: str) -> GroupRow:
     if (group := groups.group_of(store, run)) is None:
         raise Error(f"Run {run} has just been erased.", "List the runs with: runback runs")
     return group
 
 
-def _in_use(group: Group, owner: str | None) -> Error:
+def _in_use(group: GroupRow, owner: str | None) -> Error:
     who = "process {1} on {0}".format(*owner.rsplit(" ", 2)) if owner else "another process"
     return Error(f"The group {group.name} is being rolled back by {who}.", "Wait for it.")
 
@@ -103,7 +103,7 @@ def _of_another(run: str, error: Error) -> Error:
 class _Survey:
     """The group as it was read: first its version, then its links, then the journals."""
 
-    def __init__(self, store: Store, group: Group, decision: Decision) -> None:
+    def __init__(self, store: Store, group: GroupRow, decision: Decision) -> None:
         self._store, self.group, self.decision = store, group, decision
         self.links = groups.links_in(store, group.name)
         self.recording = cache(partial(load, store))
@@ -202,7 +202,7 @@ class _Coordinator:
             with suppress(Conflict):
                 groups.coordinate(self._store, group, self._lease.claim)
 
-    def take_over(self, group: Group, decision: Decision) -> None:
+    def take_over(self, group: GroupRow, decision: Decision) -> None:
         try:
             groups.coordinate(self._store, group, self._lease.claim, decision.cut)
         except Conflict:

@@ -56,9 +56,9 @@ def secrets_of(place: str) -> list[str]:
 
 def use_relay(place: str, path: str) -> None:
     """From now on this process reaches that store through the process that listens at `path`."""
-    from runback.store.relay import Relayed
+    from runback.store.relay import RelayClient
 
-    _open[place] = Store(Relayed(place, path))
+    _open[place] = Store(RelayClient(place, path))
 
 
 def _database(place: str) -> Database:

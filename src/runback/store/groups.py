@@ -16,7 +16,7 @@ from runback.core.log.groups import WHOLE, Decision, Link, Token
 from runback.core.log.recording import Recording
 from runback.store.database import Concurrent, Damaged, Statement
 from runback.store.leases import is_held
-from runback.store.sql import RUN_SHIFT, Claim, EntryRow, Store, add_entries, seize
+from runback.store.sql import RUN_SHIFT, EntryRow, LeaseClaim, Store, add_entries, seize
 
 _MEMBERS = "SELECT run FROM members WHERE name = ?"
 _UNDONE = "SELECT 1 FROM undone WHERE run = ? AND step = ?"
@@ -26,7 +26,7 @@ _IS_UNDONE = (
 )
 
 
-class Group(NamedTuple):
+class GroupRow(NamedTuple):
     name: str
     version: int
     coordinator: str
@@ -35,7 +35,7 @@ class Group(NamedTuple):
     """The rollback that is under way."""
 
 
-def group_of(store: Store, run: str) -> Group | None:
+def group_of(store: Store, run: str) -> GroupRow | None:
     rows = store.database.read(
         "SELECT members.name, COALESCE(version, 0), COALESCE(coordinator, ''), decision"
         " FROM members LEFT JOIN run_groups ON run_groups.name = members.name WHERE run = ?",
@@ -48,7 +48,7 @@ def group_of(store: Store, run: str) -> Group | None:
         decision = None if packed is None else msgspec.msgpack.decode(packed, type=Decision)
     except (TypeError, msgspec.MsgspecError):
         raise Damaged(store.place, f"the rollback of group {name} cannot be read") from None
-    return Group(name, version, coordinator, decision)
+    return GroupRow(name, version, coordinator, decision)
 
 
 def members(store: Store, name: str) -> list[str]:
@@ -77,7 +77,7 @@ def _links(store: Store, where: str, subject: str) -> list[Link]:
     return sorted(Link(*row[:4])._replace(is_undone=bool(row[4])) for row in rows)
 
 
-def giver_of(store: Store, token: Token) -> Group | None:
+def producer_group(store: Store, token: Token) -> GroupRow | None:
     """The group of the run that gave the token. None if that is no member in this store."""
     row = store.run(token.run)
     return group_of(store, token.run) if row and token.is_of(row.started) else None
@@ -87,7 +87,7 @@ def is_undone(store: Store, run: str, step: int) -> bool:
     return bool(store.database.read(_UNDONE, (run, step)))
 
 
-def coordinator_of(store: Store, group: Group) -> str | None:
+def coordinator_of(store: Store, group: GroupRow) -> str | None:
     """The process that is rolling the group back, if it is still at it."""
     sql = f"SELECT id FROM runs WHERE id IN ({_MEMBERS}) AND token = ? AND expires > 0"
     found = store.database.read(sql, (group.name, group.coordinator)) if group.coordinator else []
@@ -95,16 +95,16 @@ def coordinator_of(store: Store, group: Group) -> str | None:
     return next((row.owner for row in rows if row and is_held(row)), None)
 
 
-def joining(run: str, name: str) -> list[Statement]:
+def join_statements(run: str, name: str) -> list[Statement]:
     return [_bump(name), ("INSERT INTO members VALUES (?, ?) ON CONFLICT DO NOTHING", (run, name))]
 
 
-def linking(
+def link_statements(
     run: str, own: str | None, other: str, name: str, links: Sequence[Link]
 ) -> list[Statement]:
     """Puts a run in the group `name` of the `other`, with all of its `own` group. They conflict if
     a linked step is undone, if either run has changed groups, or if the run's is rolling back."""
-    statements = [*map(_bump, sorted({name, own or name})), *joining(run, own or name)[1:]]
+    statements = [*map(_bump, sorted({name, own or name})), *join_statements(run, own or name)[1:]]
     elsewhere = "EXISTS (SELECT 1 FROM members WHERE run = ? AND members.name <> ?)"
     statements += [_refuse(name, elsewhere, *seen) for seen in ((run, own or name), (other, name))]
     if is_merger := own not in (None, name):
@@ -118,7 +118,7 @@ def linking(
     return statements if is_merger else Concurrent(statements)
 
 
-def coordinate(store: Store, seen: Group, claim: Claim, runs: Iterable[str] = ()) -> None:
+def coordinate(store: Store, seen: GroupRow, claim: LeaseClaim, runs: Iterable[str] = ()) -> None:
     """Makes a process the coordinator, with the leases of these runs. `Conflict` if another has
     come between."""
     store.database.write(
@@ -133,8 +133,8 @@ def coordinate(store: Store, seen: Group, claim: Claim, runs: Iterable[str] = ()
 
 def decide(
     store: Store,
-    seen: Group,
-    claim: Claim,
+    seen: GroupRow,
+    claim: LeaseClaim,
     decision: Decision,
     rewinds: Sequence[tuple[Recording, RollbackMarker]],
     undone: Mapping[str, Collection[int]],
@@ -166,13 +166,13 @@ def release(store: Store, name: str, token: str) -> None:
     store.database.write([(sql, (name, token))])
 
 
-def withdraw(store: Store, seen: Group, run: str, steps: Collection[int]) -> None:
+def withdraw(store: Store, seen: GroupRow, run: str, steps: Collection[int]) -> None:
     """For a run that takes itself back before it answers. `Conflict` if the links have moved."""
     answers = "DELETE FROM links WHERE giver = ? AND given = ?"
     store.database.write([*_unmoved(seen), (answers, (run, WHOLE)), *_undoing(run, steps)])
 
 
-def _unmoved(seen: Group) -> list[Statement]:
+def _unmoved(seen: GroupRow) -> list[Statement]:
     return [_bump(seen.name), _refuse(seen.name, "version <> ?", seen.version + 1)]
 
 

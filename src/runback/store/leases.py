@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from runback.core.errors import Error
 from runback.store import owners
 from runback.store.database import seconds_in
-from runback.store.sql import Claim, RunRow, Store
+from runback.store.sql import LeaseClaim, RunRow, Store
 
 _SECONDS = 30.0
 
@@ -75,8 +75,8 @@ class Lease:
         return lease.keep()
 
     @property
-    def claim(self) -> Claim:
-        return Claim(self._owner, self.token, int(_term() * 1e6))
+    def claim(self) -> LeaseClaim:
+        return LeaseClaim(self._owner, self.token, int(_term() * 1e6))
 
     def keep(self) -> Lease:
         """Renews the lease from a thread of its own, whatever the agent's threads are doing."""

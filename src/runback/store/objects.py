@@ -11,7 +11,7 @@ from runback.core.errors import Error
 from runback.core.values.hashing import digest_of
 from runback.store.database import Damaged
 from runback.store.packs import compress_blob, decompress_blob
-from runback.store.sql import Source
+from runback.store.sql import RunSource
 
 _BATCH_BYTES = 16 << 20
 _BATCH_OBJECTS = 2000
@@ -21,7 +21,7 @@ class Objects:
     """With `keeps=False` the store is only read: new trees stay in memory and new contents are
     dropped."""
 
-    def __init__(self, store: Source, *, keeps: bool = True) -> None:
+    def __init__(self, store: RunSource, *, keeps: bool = True) -> None:
         self.store = store
         self.keeps = keeps
         self._memory: dict[bytes, bytes | None] = {}
@@ -69,7 +69,7 @@ class Additions:
     """Objects reach the store in the order in which they are added. So if a tree is added after
     what it names, then a store that has the tree has all that is under it, even after a kill."""
 
-    def __init__(self, store: Source | None, memory: dict[bytes, bytes | None]) -> None:
+    def __init__(self, store: RunSource | None, memory: dict[bytes, bytes | None]) -> None:
         self._store = store
         self._memory = memory
         self._waiting: dict[bytes, bytes] = {}

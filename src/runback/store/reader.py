@@ -30,7 +30,7 @@ from runback.core.values.hashing import NOT_CAPTURED, Ref, digest_of
 from runback.store.database import Damaged
 from runback.store.leases import is_held
 from runback.store.packs import Unpacker
-from runback.store.sql import WITHOUT_FILES, EntryRow, RunRow, Source, Store
+from runback.store.sql import WITHOUT_FILES, EntryRow, RunRow, RunSource, Store
 
 _SHOWN = 5
 _WHOLE = 1 << 32
@@ -87,7 +87,7 @@ def _run(store: Store, row: RunRow) -> Run:
     )
 
 
-class Stored(NamedTuple):
+class StoredRun(NamedTuple):
     """A run with what upkeep needs besides: `read` also gives what it only holds for its forks."""
 
     recording: Recording
@@ -95,11 +95,11 @@ class Stored(NamedTuple):
     read: Callable[[Ref], bytes]
 
 
-def load(store: Source, run: str) -> Recording:
+def load(store: RunSource, run: str) -> Recording:
     return load_stored(store, run).recording
 
 
-def load_stored(store: Source, run: str, length: int = _WHOLE) -> Stored:
+def load_stored(store: RunSource, run: str, length: int = _WHOLE) -> StoredRun:
     row = store.run(run)
     if row is None:
         raise Damaged(store.place, f"run {run} is missing")
@@ -157,10 +157,10 @@ def load_stored(store: Source, run: str, length: int = _WHOLE) -> Stored:
         is_foreign=bool(row.bundle or (parent and parent.recording.is_foreign)),
         has_files=row.bundle != WITHOUT_FILES and (not parent or parent.recording.has_files),
     )
-    return Stored(recording, values, held)
+    return StoredRun(recording, values, held)
 
 
-def _parent(store: Source, run: str, row: RunRow, branch: ForkPoint) -> Stored:
+def _parent(store: RunSource, run: str, row: RunRow, branch: ForkPoint) -> StoredRun:
     older = store.run(branch.run)
     if (older and older.key >= row.key) or not 0 < branch.length < _WHOLE:
         raise Damaged(store.place, f"run {run} is older than its parent")
@@ -172,7 +172,7 @@ def _parent(store: Source, run: str, row: RunRow, branch: ForkPoint) -> Stored:
     return parent
 
 
-def _verified(store: Source, run: str, rows: list[EntryRow]) -> list[Entry]:
+def _verified(store: RunSource, run: str, rows: list[EntryRow]) -> list[Entry]:
     entries, link = [], b""
     for place, row in enumerate(rows, 1):
         if type(row.entry) is not bytes or (link := link_after(link, row.entry)) != row.link:

@@ -50,7 +50,7 @@ def _new_line() -> socket.socket:
     return line
 
 
-class Relay:
+class RelayServer:
     """The launcher's end."""
 
     def __init__(self, database: Database) -> None:
@@ -121,7 +121,7 @@ class Relay:
             return "error", error.message, error.hint
 
 
-class Relayed:
+class RelayClient:
     """The agent's end: a `Database`."""
 
     def __init__(self, place: str, path: str) -> None:

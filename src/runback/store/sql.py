@@ -23,7 +23,7 @@ _NOW = "(SELECT now FROM clock)"
 _AFTER = f"coalesce({_NOW} + nullif(?, 0), 0)"
 """The end of a lease with this term. A term of 0 is no lease."""
 _CLAIM = f"UPDATE runs SET owner = ?, token = ?, expires = {_AFTER}, pause = 0"
-"""Takes the fields of a `Claim`."""
+"""Takes the fields of a `LeaseClaim`."""
 _RUN_COLUMNS = (
     "key, id, name, status, started, ended, parent, steps, tags, owner, token, expires,"
     f" stage, pinned, bundle, home, expires > {_NOW}"
@@ -54,14 +54,14 @@ class RunRow(msgspec.Struct, frozen=True, array_like=True):
     """As it was read, by the store's clock."""
 
 
-class Claim(NamedTuple):
+class LeaseClaim(NamedTuple):
     owner: str
     token: str
     term: int
     """In microseconds."""
 
 
-class Standing(NamedTuple):
+class ListedStatus(NamedTuple):
     """What the list of runs says of one. A run that has `ended` gives up its lease."""
 
     status: str
@@ -83,11 +83,11 @@ class Batch(NamedTuple):
     blobs: Mapping[bytes, bytes]
     spooled: Sequence[tuple[int, int, bytes]]
     unspooled: Sequence[int]
-    standing: Standing | None
+    standing: ListedStatus | None
     has_leftovers: bool = False
 
 
-class Source(Protocol):
+class RunSource(Protocol):
     """Where runs can be read from: a store, or a bundle."""
 
     place: str
@@ -107,7 +107,7 @@ class Store:
         self.ends = database.ends if isinstance(database, SQLite) else None
 
     def create(
-        self, opening: RunStarted, claim: Claim, batch: Batch, also: Sequence[Statement] = ()
+        self, opening: RunStarted, claim: LeaseClaim, batch: Batch, also: Sequence[Statement] = ()
     ) -> int:
         """Adds a run with its first entry, and returns its key. `Conflict` if the id is taken."""
         statements = [*add_run(opening, claim, batch), *also]
@@ -119,7 +119,7 @@ class Store:
 
     def insert(self, opening: RunStarted, batch: Batch) -> None:
         """Adds a whole run, which nobody holds. `Conflict` if the id is taken."""
-        self.database.write(Concurrent(add_run(opening, Claim("", "", 0), batch)))
+        self.database.write(Concurrent(add_run(opening, LeaseClaim("", "", 0), batch)))
 
     def append(self, key: int, batch: Batch) -> None:
         """`Conflict` if the run already has an entry where the batch starts."""
@@ -188,7 +188,7 @@ class Store:
             f"To accept the loss, delete {self.ends.file}",
         )
 
-    def claim(self, seen: RunRow, claim: Claim) -> None:
+    def claim(self, seen: RunRow, claim: LeaseClaim) -> None:
         """Takes the lease, provided that it is still as it was seen."""
         sql = f"{_CLAIM} WHERE key = ? AND token = ? AND expires = ? AND home = ''"
         self.database.write(Concurrent([(sql, (*claim, seen.key, seen.token, seen.expires))]))
@@ -285,10 +285,10 @@ class Store:
             raise Damaged(self.place, f"its list of runs cannot be read ({problem})") from None
 
 
-def add_run(opening: RunStarted, claim: Claim, batch: Batch) -> list[Statement]:
+def add_run(opening: RunStarted, claim: LeaseClaim, batch: Batch) -> list[Statement]:
     run, parent = opening.run, opening.branch and opening.branch.run
     tags = msgspec.json.encode(opening.tags).decode()
-    standing = batch.standing or Standing("running", None, None)
+    standing = batch.standing or ListedStatus("running", None, None)
     add_entry = f"INSERT INTO entries VALUES (({_KEY_OF} << {RUN_SHIFT}) + ?, ?, ?, ?, ?)"
     add_part = f"INSERT INTO spool VALUES ({_KEY_OF}, ?, ?, ?, ?)"
     return [
@@ -304,7 +304,7 @@ def add_run(opening: RunStarted, claim: Claim, batch: Batch) -> list[Statement]:
     ]
 
 
-def seize(run: str, claim: Claim) -> Statement:
+def seize(run: str, claim: LeaseClaim) -> Statement:
     """Takes the lease, whoever has it."""
     return f"{_CLAIM} WHERE id = ?", (*claim, run)
 

@@ -21,9 +21,9 @@ from typing import Any
 
 from runback.core.errors import Error
 from runback.store.database import BEING_READ, Conflict, Damaged, Statement
-from runback.store.ends import Ends
 from runback.store.filesystems import is_on_a_network
 from runback.store.schema import upgrade
+from runback.store.watermarks import Ends
 
 try:
     import fcntl

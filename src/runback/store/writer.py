@@ -23,7 +23,7 @@ from runback.core.values.hashing import Value
 from runback.store.database import Conflict, Statement
 from runback.store.leases import taken_over
 from runback.store.packs import Packer, refs_of
-from runback.store.sql import Batch, Claim, EntryRow, Standing, Store
+from runback.store.sql import Batch, EntryRow, LeaseClaim, ListedStatus, Store
 
 
 class _Attempt(NamedTuple):
@@ -57,7 +57,7 @@ class Writer:
         opening: RunStarted,
         values: Iterable[Value | None],
         *,
-        claim: Claim,
+        claim: LeaseClaim,
         parent: Recording | None = None,
         also: Sequence[Statement] = (),
     ) -> Writer:
@@ -157,14 +157,14 @@ class Writer:
         has_leftovers = any(map(_leaves_something, entries.values()))
         return Batch(self._length, rows, blobs, spooled, finished, standing, has_leftovers)
 
-    def _standing(self, entry: Entry) -> Standing | None:
+    def _standing(self, entry: Entry) -> ListedStatus | None:
         if isinstance(entry, RunEnded):
-            return Standing(entry.status, entry.ended, len(self._steps))
+            return ListedStatus(entry.status, entry.ended, len(self._steps))
         if isinstance(entry, RollbackMarker) and entry.left is not None:
             status = "rolled_back" if entry.is_clean else PARTLY_ROLLED_BACK
-            return Standing(status, entry.time, len(self._steps))
+            return ListedStatus(status, entry.time, len(self._steps))
         return (
-            Standing("running", None, None)
+            ListedStatus("running", None, None)
             if isinstance(entry, RollbackMarker | RunResumed)
             else None
         )

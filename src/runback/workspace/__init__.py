@@ -4,9 +4,18 @@ A snapshot is named by its digest. Paths are relative to the workspace and separ
 """
 
 from runback.workspace.differences import FileChange, changes, gaps
-from runback.workspace.planning import Plan
-from runback.workspace.reaching import Reach
+from runback.workspace.planning import RestorePlan
+from runback.workspace.reachable import ReachableObjects
 from runback.workspace.scratch import Scratch, make_scratch
 from runback.workspace.workspace import Workspace
 
-__all__ = ["FileChange", "Plan", "Reach", "Scratch", "Workspace", "changes", "gaps", "make_scratch"]
+__all__ = [
+    "FileChange",
+    "ReachableObjects",
+    "RestorePlan",
+    "Scratch",
+    "Workspace",
+    "changes",
+    "gaps",
+    "make_scratch",
+]

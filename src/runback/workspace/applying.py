@@ -12,9 +12,9 @@ from runback.core.errors import Error
 from runback.store.objects import Objects
 from runback.workspace.disk import Reader, open_folder, opened
 from runback.workspace.names import partial_name
-from runback.workspace.planning import Edit, Plan
+from runback.workspace.planning import Edit, RestorePlan
 from runback.workspace.scanning import Scope
-from runback.workspace.trees import Entry
+from runback.workspace.trees import TreeEntry
 
 _CHANGED = "it changed after the restore was planned"
 _NO_PARENT = "a folder above it is missing or was replaced"
@@ -27,7 +27,7 @@ _REASONS = {
 
 
 def carry_out(
-    scope: Scope, objects: Objects, plan: Plan, *, in_place: bool
+    scope: Scope, objects: Objects, plan: RestorePlan, *, in_place: bool
 ) -> list[tuple[str, str]]:
     editor = _Editor(scope, objects, in_place)
     failures = dict(plan.skipped)
@@ -48,7 +48,7 @@ def carry_out(
 
 def create(
     objects: Objects,
-    entry: Entry,
+    entry: TreeEntry,
     name: str,
     folder: int | None = None,
     *,
@@ -62,7 +62,13 @@ def create(
 
 
 def _write(
-    objects: Objects, entry: Entry, name: str, folder: int | None, flags: int, *, is_durable: bool
+    objects: Objects,
+    entry: TreeEntry,
+    name: str,
+    folder: int | None,
+    flags: int,
+    *,
+    is_durable: bool,
 ) -> None:
     content = objects.read(entry.data, f"the content of {os.fsdecode(entry.name)!r}")
     file = os.open(name, os.O_WRONLY | os.O_NOFOLLOW | flags, 0o600, dir_fd=folder)
@@ -120,7 +126,7 @@ class _Editor:
                     failures[path or "."] = f"it cannot be synced to disk ({problem.strerror})"
         return failures
 
-    def _replace(self, folder: int, name: str, old: Entry | None, new: Entry) -> None:
+    def _replace(self, folder: int, name: str, old: TreeEntry | None, new: TreeEntry) -> None:
         if self._in_place and old and old.kind == new.kind == "file" and old.mode & stat.S_IWUSR:
             if not self._is_due(folder, name, old, new):
                 return
@@ -142,7 +148,7 @@ class _Editor:
             with suppress(OSError):
                 os.unlink(partial, dir_fd=folder)
 
-    def _is_due(self, folder: int, name: str, old: Entry | None, new: Entry | None) -> bool:
+    def _is_due(self, folder: int, name: str, old: TreeEntry | None, new: TreeEntry | None) -> bool:
         """False if the edit's result is there already."""
         found = self._reader.look(folder, name)
         present = _outline(found[0] if found else None)
@@ -169,7 +175,7 @@ class _Editor:
                     os.fchmod(folder, stat.S_IMODE(status.st_mode))
 
 
-def _outline(entry: Entry | None) -> object:
+def _outline(entry: TreeEntry | None) -> object:
     """What an edit answers for. The entries of a folder have edits of their own."""
     return entry.mode if entry and entry.kind == "folder" else entry
 

@@ -9,7 +9,7 @@ import msgspec
 
 from runback.store.objects import Objects
 from runback.workspace.names import joined
-from runback.workspace.trees import Entry, Listing, read_folder, read_head, read_root
+from runback.workspace.trees import Listing, TreeEntry, read_folder, read_head, read_root
 
 
 class FileChange(msgspec.Struct, frozen=True):
@@ -31,7 +31,7 @@ def gaps(objects: Objects, snapshot: bytes) -> list[tuple[str, str]]:
     return [(os.fsdecode(path), reason) for path, reason in read_head(objects, snapshot).gaps]
 
 
-def change_of(path: str, old: Entry | None, new: Entry | None) -> FileChange:
+def change_of(path: str, old: TreeEntry | None, new: TreeEntry | None) -> FileChange:
     return FileChange(path, "added" if old is None else "removed" if new is None else "modified")
 
 

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from runback.core.values.hashing import digest_of
 from runback.workspace.descriptors import Descriptors
-from runback.workspace.trees import Entry
+from runback.workspace.trees import TreeEntry
 
 _TRIES = 3
 _READ = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOCTTY", 0)
@@ -52,7 +52,7 @@ class Reader:
         self._keep = keep
         self._descriptors = Descriptors()
 
-    def look(self, folder: int, name: str) -> tuple[Entry, os.stat_result] | None:
+    def look(self, folder: int, name: str) -> tuple[TreeEntry, os.stat_result] | None:
         """What stands at this name, if anything. A folder's entry comes without its tree."""
         for _ in range(_TRIES):
             try:
@@ -69,13 +69,13 @@ class Reader:
                 reason = unreadable(problem)
         return gap(name, reason, status), status
 
-    def _entry(self, folder: int, name: str, status: os.stat_result) -> Entry | None:
+    def _entry(self, folder: int, name: str, status: os.stat_result) -> TreeEntry | None:
         """None if it no longer has this status."""
         mode, encoded = status.st_mode, os.fsencode(name)
         if stat.S_ISDIR(mode):
-            return Entry(encoded, "folder", mode=stat.S_IMODE(mode))
+            return TreeEntry(encoded, "folder", mode=stat.S_IMODE(mode))
         if stat.S_ISLNK(mode):
-            return Entry(encoded, "link", os.readlink(encoded, dir_fd=folder))
+            return TreeEntry(encoded, "link", os.readlink(encoded, dir_fd=folder))
         if not stat.S_ISREG(mode):
             return gap(name, "it is a special file (a pipe, socket or device)", None)
         if status.st_size > self._max_bytes:
@@ -88,12 +88,12 @@ class Reader:
         if stamp_of(after) != stamp_of(status) or len(raw) != status.st_size:
             return None
         # A restored file may have another owner, so it must not get the set-user or set-group bit.
-        return Entry(encoded, "file", self._keep(raw), mode & 0o777)
+        return TreeEntry(encoded, "file", self._keep(raw), mode & 0o777)
 
 
-def gap(name: str, reason: str, status: os.stat_result | None) -> Entry:
+def gap(name: str, reason: str, status: os.stat_result | None) -> TreeEntry:
     size_and_time = (status.st_size, status.st_mtime_ns) if status else None
-    return Entry(os.fsencode(name), "gap", reason=reason, size_and_time=size_and_time)
+    return TreeEntry(os.fsencode(name), "gap", reason=reason, size_and_time=size_and_time)
 
 
 def unreadable(problem: OSError) -> str:

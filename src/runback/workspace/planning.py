@@ -16,7 +16,7 @@ from runback.workspace.disk import Reader, opened, unreadable
 from runback.workspace.names import RULES_FILE, is_partial, joined
 from runback.workspace.rules import Rules, at_root, below, inside
 from runback.workspace.scanning import Scope, Survey
-from runback.workspace.trees import Entry, Listing, read_folder, read_head, read_root
+from runback.workspace.trees import Listing, TreeEntry, read_folder, read_head, read_root
 
 _EXCLUDED = "it is excluded from the workspace"
 _IGNORED_NOW = "it differs, but it is ignored now and so cannot be saved first"
@@ -26,11 +26,11 @@ class Edit(NamedTuple):
     """A folder is made or removed alone, or has its mode set. Anything else is replaced whole."""
 
     path: str
-    old: Entry | None
-    new: Entry | None
+    old: TreeEntry | None
+    new: TreeEntry | None
 
 
-class Plan(msgspec.Struct, frozen=True):
+class RestorePlan(msgspec.Struct, frozen=True):
     found: bytes
     """The snapshot of what the plan starts from. Restoring it undoes the plan."""
     changes: list[FileChange]
@@ -43,14 +43,14 @@ class Plan(msgspec.Struct, frozen=True):
 
 def make_plan(
     scope: Scope, objects: Objects, survey: Survey, target: bytes, select: Callable[[str], bool]
-) -> Plan:
+) -> RestorePlan:
     planner = _Planner(scope, objects, survey, select)
     found, head = read_head(objects, survey.snapshot), read_head(objects, target)
     planner.folder("", read_root(objects, found), read_root(objects, head), at_root(head.outer))
     edits = _ordered(planner.edits)
     _verify(objects, edits, can_be_undone=objects.keeps and scope.original is None)
     changes = sorted(planner.changes, key=lambda change: change.path)
-    return Plan(survey.snapshot, changes, sorted(planner.skipped), edits, planner.leftovers)
+    return RestorePlan(survey.snapshot, changes, sorted(planner.skipped), edits, planner.leftovers)
 
 
 class _Planner:
@@ -99,7 +99,7 @@ class _Planner:
                     self._skip(inner, "something that was ignored then stands in its place")
         return is_cleared
 
-    def _entry(self, path: str, old: Entry | None, new: Entry | None, rules: Rules) -> bool:
+    def _entry(self, path: str, old: TreeEntry | None, new: TreeEntry | None, rules: Rules) -> bool:
         """Returns whether the path gets what the target has for it."""
         if new and new.kind == "gap":
             return self._gap(path, new)
@@ -130,7 +130,7 @@ class _Planner:
         return True
 
     def _make_folder(
-        self, path: str, old: Entry | None, new: Entry, then: Listing, rules: Rules
+        self, path: str, old: TreeEntry | None, new: TreeEntry, then: Listing, rules: Rules
     ) -> bool:
         first_edit, first_change = len(self.edits), len(self.changes)
         self.folder(path, Listing(), then, rules)
@@ -150,7 +150,7 @@ class _Planner:
             self.changes.append(change_of(path, old, new))
         return True
 
-    def _ignored(self, path: str, new: Entry, rules: Rules) -> None:
+    def _ignored(self, path: str, new: TreeEntry, rules: Rules) -> None:
         """The target holds a path that the scan left out. Only what is absent may be written."""
         if new.kind == "gap":
             self._gap(path, new)
@@ -183,7 +183,7 @@ class _Planner:
                 # A scratch copy has nothing to lose, and an older snapshot may hold a `.env`.
                 self._edit(path, found[0], new)
 
-    def _gap(self, path: str, gap: Entry) -> bool:
+    def _gap(self, path: str, gap: TreeEntry) -> bool:
         parent, _, name = path.rpartition("/")
         with suppress(OSError), opened(self._scope.root, parent) as folder:
             status = os.lstat(name, dir_fd=folder)
@@ -196,7 +196,7 @@ class _Planner:
                 return False
         return self._skip(path, f"the snapshot does not hold it: {gap.reason}")
 
-    def _edit(self, path: str, old: Entry | None, new: Entry | None) -> bool:
+    def _edit(self, path: str, old: TreeEntry | None, new: TreeEntry | None) -> bool:
         self.edits.append(Edit(path, old, new))
         self.changes.append(change_of(path, old, new))
         return True
@@ -207,7 +207,7 @@ class _Planner:
         return False
 
 
-def _was_left_out(name: str, found: Entry, then: Listing, rules: Rules) -> bool:
+def _was_left_out(name: str, found: TreeEntry, then: Listing, rules: Rules) -> bool:
     """Whether the target left this entry out, or would have. It holds tracked files, whatever its
     rules say."""
     if (held := then.entries.get(name)) and _is_folder(held) == _is_folder(found):
@@ -215,7 +215,7 @@ def _was_left_out(name: str, found: Entry, then: Listing, rules: Rules) -> bool:
     return name in then.ignored or rules.ignores(name, _is_folder(found))
 
 
-def _is_folder(entry: Entry | None) -> bool:
+def _is_folder(entry: TreeEntry | None) -> bool:
     return entry is not None and entry.kind == "folder"
 
 

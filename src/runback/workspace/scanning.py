@@ -17,7 +17,7 @@ from runback.workspace.names import RULES_FILE, is_reserved, joined
 from runback.workspace.repository import repository_around, repository_rules
 from runback.workspace.rules import Outer, Rules, at_root, below, inside
 from runback.workspace.selection import Selection, selection_for
-from runback.workspace.trees import MAX_DEPTH, Entry, Head, Tree, encode
+from runback.workspace.trees import MAX_DEPTH, SnapshotHead, Tree, TreeEntry, encode
 
 _SECOND = 1_000_000_000
 _FINE_TICK = _SECOND // 20
@@ -44,10 +44,10 @@ class _Sorting(NamedTuple):
     stamps: list[Stamp | None]
     """Equal stamps prove that all this still holds. A gap or a file that was written just now
     adds none, so that the lists differ."""
-    files: dict[str, tuple[Stamp, Entry]]
+    files: dict[str, tuple[Stamp, TreeEntry]]
     """Those files and links for which an equal stamp proves an equal content."""
-    leaves: list[Entry]
-    folders: list[tuple[str, Entry, os.stat_result]]
+    leaves: list[TreeEntry]
+    folders: list[tuple[str, TreeEntry, os.stat_result]]
     ignored: list[bytes]
 
 
@@ -101,7 +101,7 @@ def scan(scope: Scope, objects: Objects, root: int, outer: Outer, last: Survey |
         walk = _Walk(scope, additions, known)
         tracked = tracked_in(repository_around(scope.original or scope.root)[0])
         tree = walk.tree(root, os.fstat(root), "", _Above(at_root(outer), tracked, False))
-        snapshot = additions.tree(encode(Head(tree, outer, sorted(walk.gaps))))
+        snapshot = additions.tree(encode(SnapshotHead(tree, outer, sorted(walk.gaps))))
     return Survey(snapshot, walk.folders)
 
 
@@ -210,15 +210,21 @@ class _Walk:
 
     def _look(
         self, reader: Reader, folder: int, name: str
-    ) -> tuple[Entry | None, os.stat_result | None]:
+    ) -> tuple[TreeEntry | None, os.stat_result | None]:
         try:
             return reader.look(folder, name) or (None, None)
         except OSError as problem:
             return gap(name, unreadable(problem), None), None
 
     def _folder(
-        self, parent: int, path: str, above: _Above, name: str, entry: Entry, status: os.stat_result
-    ) -> Entry | None:
+        self,
+        parent: int,
+        path: str,
+        above: _Above,
+        name: str,
+        entry: TreeEntry,
+        status: os.stat_result,
+    ) -> TreeEntry | None:
         inner = joined(path, name)
         if inner.count("/") >= MAX_DEPTH:
             reason = f"it lies more than {MAX_DEPTH} folders deep"
@@ -236,9 +242,9 @@ class _Walk:
             return None
         except OSError as problem:
             return self._noted(path, gap(name, unreadable(problem), status))
-        return Entry(entry.name, "folder", digest, entry.mode)
+        return TreeEntry(entry.name, "folder", digest, entry.mode)
 
-    def _noted(self, path: str, entry: Entry) -> Entry:
+    def _noted(self, path: str, entry: TreeEntry) -> TreeEntry:
         if entry.kind == "gap":
             self.gaps.append((os.fsencode(joined(path, os.fsdecode(entry.name))), entry.reason))
         return entry

@@ -23,7 +23,7 @@ MAX_DEPTH = 128
 _T = TypeVar("_T")
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class TreeEntry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     name: bytes
     kind: Literal["file", "link", "folder", "gap"]
     data: bytes = b""
@@ -36,7 +36,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc
 
 
 class Tree(msgspec.Struct, frozen=True, array_like=True):
-    entries: list[Entry]
+    entries: list[TreeEntry]
     ignored: list[bytes]
     rules: bytes
     """The text of the folder's .gitignore, which may itself be ignored."""
@@ -44,7 +44,7 @@ class Tree(msgspec.Struct, frozen=True, array_like=True):
     """Where a nested repository starts, the rules that take the place of those from above."""
 
 
-class Head(msgspec.Struct, frozen=True, array_like=True, tag="snapshot 1"):
+class SnapshotHead(msgspec.Struct, frozen=True, array_like=True, tag="snapshot 1"):
     tree: bytes
     outer: Outer
     gaps: list[tuple[bytes, str]]
@@ -53,7 +53,7 @@ class Head(msgspec.Struct, frozen=True, array_like=True, tag="snapshot 1"):
 class Listing(NamedTuple):
     """A tree whose names were checked."""
 
-    entries: Mapping[str, Entry] = {}
+    entries: Mapping[str, TreeEntry] = {}
     ignored: frozenset[str] = frozenset()
     rules: bytes = b""
     repository: bytes | None = None
@@ -62,15 +62,15 @@ class Listing(NamedTuple):
 encode = msgspec.msgpack.Encoder().encode
 
 
-def read_head(objects: Objects, snapshot: bytes) -> Head:
-    return _read(objects, snapshot, Head)
+def read_head(objects: Objects, snapshot: bytes) -> SnapshotHead:
+    return _read(objects, snapshot, SnapshotHead)
 
 
-def read_root(objects: Objects, head: Head) -> Listing:
+def read_root(objects: Objects, head: SnapshotHead) -> Listing:
     return _listing(objects, head.tree)
 
 
-def read_folder(objects: Objects, entry: Entry | None, path: str) -> Listing:
+def read_folder(objects: Objects, entry: TreeEntry | None, path: str) -> Listing:
     """What is under this entry: nothing, unless it is a folder."""
     if entry is None or entry.kind != "folder":
         return Listing()

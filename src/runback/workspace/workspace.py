@@ -14,7 +14,7 @@ from runback.store.objects import Objects
 from runback.workspace.applying import carry_out
 from runback.workspace.disk import open_folder
 from runback.workspace.names import is_within
-from runback.workspace.planning import Plan, make_plan
+from runback.workspace.planning import RestorePlan, make_plan
 from runback.workspace.repository import outer_rules
 from runback.workspace.scanning import Scope, Survey, scan
 
@@ -55,13 +55,13 @@ class Workspace:
         with self._memory.lock:
             return self._survey().snapshot
 
-    def plan(self, target: bytes, select: Callable[[str], bool] | None = None) -> Plan:
+    def plan(self, target: bytes, select: Callable[[str], bool] | None = None) -> RestorePlan:
         """Saves the present state, and says what restoring the target's selected paths would do."""
         with self._memory.lock:
             accepts = select or (lambda path: True)
             return make_plan(self._scope, self._objects, self._survey(), target, accepts)
 
-    def apply(self, plan: Plan, *, in_place: bool = False) -> list[tuple[str, str]]:
+    def apply(self, plan: RestorePlan, *, in_place: bool = False) -> list[tuple[str, str]]:
         """Returns the paths that it could not restore, each with the reason. `in_place` writes
         into a file that has no other name, for those who hold it open. That is not atomic."""
         if not self._objects.keeps and self._scope.original is None:

@@ -42,7 +42,7 @@ from runback.runtime.base.specs import Job, RunReport
 from runback.runtime.state.task import outside
 from runback.store import open_store
 from runback.store.addresses import is_url
-from runback.store.relay import Relay
+from runback.store.relay import RelayServer
 
 _ADDRESS = re.compile(r"(?:ray://)?(?:\[([\w:.]+)\]|([\w.-]+)):(\d{1,5})")
 _SECONDS_TO_CONNECT, _SECONDS_TO_LEAVE = 5, 15
@@ -167,7 +167,7 @@ def open_cluster(
         shipping.pack(root, store, package := folder / "code.zip")
         relay = None
         if is_url(store) and not address:
-            relay = stack.enter_context(closing(Relay(open_store(store).database))).path
+            relay = stack.enter_context(closing(RelayServer(open_store(store).database))).path
         machine, paths = None if is_url(store) else platform.node(), shipping.import_paths(root)
         briefing = Briefing(version("runback"), store, machine, relay, str(root), paths, seconds)
         driver = stack.enter_context(_driver(folder, is_joining=address is not None))

@@ -12,7 +12,7 @@ from runback.runtime.extensions.groups import propagation
 from runback.runtime.state.task import Scope, current_scope, outside
 from runback.store import Store, groups
 from runback.store.database import Conflict, Statement
-from runback.store.groups import Group
+from runback.store.groups import GroupRow
 from runback.store.leases import is_held, taken_over
 from runback.store.reader import load
 
@@ -32,7 +32,7 @@ def join(
     run that another asked for is in that one's group, whatever `name` says."""
     if caller := _caller(store):
         return _link(store, run, caller.token, _exchange(run, caller), create), True
-    return create(groups.joining(run, name) if name else ()), bool(name)
+    return create(groups.join_statements(run, name) if name else ()), bool(name)
 
 
 def rejoin(store: Store, run: str) -> bool:
@@ -65,7 +65,7 @@ def answer_again(store: Store, run: str) -> bool:
 def _caller(store: Store) -> propagation.Caller | None:
     """A header that names no member here is somebody else's, and is no reason to fail."""
     caller = propagation.caller()
-    return caller if caller and groups.giver_of(store, caller.token) else None
+    return caller if caller and groups.producer_group(store, caller.token) else None
 
 
 def _exchange(run: str, caller: propagation.Caller) -> list[Link]:
@@ -81,14 +81,16 @@ def _link(
     write: Callable[[Sequence[Statement]], T],
 ) -> T:
     for _ in range(_TRIES):
-        own, theirs = groups.group_of(store, run), groups.giver_of(store, token)
+        own, theirs = groups.group_of(store, run), groups.producer_group(store, token)
         if theirs is None:
             raise Error(
                 f"The token names run {token.run}, which is in no group in {store.place}.",
                 "Record the runs that work together in one store.",
             )
         try:
-            return write(groups.linking(run, own and own.name, token.run, theirs.name, links))
+            return write(
+                groups.link_statements(run, own and own.name, token.run, theirs.name, links)
+            )
         except Conflict:
             if groups.is_undone(store, token.run, token.step):
                 raise _undone(token) from None
@@ -106,7 +108,7 @@ def _undone(token: Token) -> Undone:
     )
 
 
-def under_way(group: Group, run: str) -> Error:
+def under_way(group: GroupRow, run: str) -> Error:
     return Error(
         f"A rollback of the group {group.name} is under way.",
         f"Wait for it, or if it was cut short, finish it with: runback rollback {shlex.quote(run)}",

@@ -21,7 +21,7 @@ from runback.runtime.extensions.workspace.authorship import Authorship
 from runback.runtime.state.task import outside
 from runback.store import Store
 from runback.store.objects import Objects
-from runback.workspace import Plan, Workspace, changes
+from runback.workspace import RestorePlan, Workspace, changes
 from runback.workspace.credentials import names_credentials
 from runback.workspace.unsaved import harm_to, holds_name, unsaved
 
@@ -110,7 +110,7 @@ class Restorer:
                 put_down(Snapshot("restored", now(), root, self._workspace.snapshot()))
             return report(skipped)
 
-    def _plan(self) -> tuple[Plan, Callable[[list[tuple[str, str]]], Restoring]]:
+    def _plan(self) -> tuple[RestorePlan, Callable[[list[tuple[str, str]]], Restoring]]:
         start, found = self._recording.workspace, self._workspace.snapshot()
         assert start
         foreign = self._foreign(found)

@@ -18,12 +18,21 @@ from runback.core.log.entries import (
 from runback.core.values.hashing import Value
 from runback.store.database import Conflict
 from runback.store.packs import Packer
-from runback.store.sql import Batch, Claim, EntryRow, RunRow, Standing, Store, add_blobs, add_run
+from runback.store.sql import (
+    Batch,
+    EntryRow,
+    LeaseClaim,
+    ListedStatus,
+    RunRow,
+    Store,
+    add_blobs,
+    add_run,
+)
 
 _AWAITS = "awaits "
 
 
-class Adoption:
+class RunImport:
     """Gathers a run's entries, from its opening on. Each is packed as it comes, so that no more
     than one whole conversation is in memory."""
 
@@ -48,7 +57,7 @@ class Adoption:
         by_digest = {value.ref.digest: value for value in values if value}
         self._rows.append(EntryRow(packed, link, self._packer.pack(entry, by_digest, self._blobs)))
 
-    def commit(self, store: Store, standing: Standing) -> bool:
+    def commit(self, store: Store, standing: ListedStatus) -> bool:
         """False if the store has a run with this id, which is then left as it is."""
         try:
             store.insert(self._opening, Batch(0, self._rows, self._blobs, (), (), standing))
@@ -59,7 +68,7 @@ class Adoption:
         return True
 
 
-class Copy(msgspec.Struct, frozen=True):
+class RunCopy(msgspec.Struct, frozen=True):
     """A run as another store had it."""
 
     row: RunRow
@@ -75,18 +84,18 @@ class Copy(msgspec.Struct, frozen=True):
         ended = {entry.number for entry in entries if isinstance(entry, StepRecord)} - {
             *self.spools
         }
-        standing = Standing(self.row.status, self.row.ended, self.row.steps)
+        standing = ListedStatus(self.row.status, self.row.ended, self.row.steps)
         return Batch(start, self.entries[start:], {}, spooled, sorted(ended), standing)
 
 
-def add_copies(store: Store, copies: Sequence[Copy], blobs: Mapping[bytes, bytes]) -> None:
+def add_copies(store: Store, copies: Sequence[RunCopy], blobs: Mapping[bytes, bytes]) -> None:
     statements = add_blobs(blobs)
     for copy in copies:
         row, opening = copy.row, unpack_entry(copy.entries[0].entry)
         assert isinstance(opening, RunStarted)
         mark = "UPDATE runs SET stage = ?, bundle = ?, pinned = ?, home = ? WHERE id = ?"
         statements += [
-            *add_run(opening, Claim("", "", 0), copy.since(0)),
+            *add_run(opening, LeaseClaim("", "", 0), copy.since(0)),
             (mark, (row.stage, row.bundle, row.pinned, row.home, row.id)),
         ]
     try:
@@ -95,7 +104,7 @@ def add_copies(store: Store, copies: Sequence[Copy], blobs: Mapping[bytes, bytes
         raise Error("Another process has just imported one of its runs.", "Try again.") from None
 
 
-def catch_up(store: Store, key: int, length: int, copy: Copy) -> None:
+def catch_up(store: Store, key: int, length: int, copy: RunCopy) -> None:
     try:
         store.append(key, copy.since(length))
     except Conflict:

@@ -8,7 +8,7 @@ from runback.store.objects import Objects
 from runback.workspace.trees import Listing, read_folder, read_head, read_root
 
 
-class Reach:
+class ReachableObjects:
     """A folder that several snapshots share is read once."""
 
     def __init__(self, objects: Objects) -> None:
