@@ -7,14 +7,14 @@ import pytest
 
 import runback
 from runback.experiments import cohort_runner
-from runback.experiments.executors import Once
+from runback.experiments.executors import SingleForkExecutor
 from runback.experiments.worker_failures import TRIES, Outage, write_off
 from tests.support.desk import Desk, pays
 
 CHANGE = {"at": "policy", "refresh": "policy", "check": pays(50)}
 
 
-class Unreliable(Once):
+class Unreliable(SingleForkExecutor):
     """Each of `mishaps` gets one job, as a function that carries it out and one that loses it."""
 
     def __init__(self):
@@ -23,7 +23,7 @@ class Unreliable(Once):
 
     def run(self, job, recording):
         def work():
-            return Once.run(self, job, recording)
+            return SingleForkExecutor.run(self, job, recording)
 
         if not self.mishaps:
             return work()

@@ -54,7 +54,7 @@ class CohortOptions(Options, Changes, total=False):
     pass
 
 
-def conduct(
+def run_cohort(
     store: Store,
     plan: Plan,
     check: Check | None,

@@ -28,7 +28,7 @@ class Executor(Protocol):
         run any more."""
 
 
-class Once:
+class SingleForkExecutor:
     """For a single fork, whose output the user wants to see."""
 
     width = 1

@@ -25,7 +25,7 @@ def keep_row(store: Store, experiment: str, row: Row, redactor: Redactor) -> Non
     experiments.add_row(store, experiment, row.run, msgspec.msgpack.encode(row))
 
 
-def refilled(plan: Plan, redactor: Redactor) -> Plan:
+def with_secrets(plan: Plan, redactor: Redactor) -> Plan:
     def refill(data: bytes) -> bytes:
         data, left = redactor.restore(data)
         if left:

@@ -21,9 +21,9 @@ from runback.experiments.cohort import Cohort
 from runback.experiments.cohort_runner import CohortOptions
 from runback.experiments.diff import comparison
 from runback.experiments.diff.steps import Diff
-from runback.experiments.executors import Once, open_executor
+from runback.experiments.executors import SingleForkExecutor, open_executor
 from runback.experiments.fork import Fork
-from runback.experiments.plans import refilled
+from runback.experiments.plans import with_secrets
 from runback.experiments.runner import ExperimentRunner
 from runback.experiments.samples import sample
 from runback.journal.reading import Command, Reading, words_of
@@ -97,7 +97,9 @@ class Experimenting(Reading):
                 return sample(
                     ExperimentRunner(job, executor, check, check_timeout), parent, change, samples
                 )
-        lab = ExperimentRunner(job, Once(agent, stdout, functions), check, check_timeout)
+        lab = ExperimentRunner(
+            job, SingleForkExecutor(agent, stdout, functions), check, check_timeout
+        )
         return lab.checked(lab.fork(parent, change, new_id()))
 
     def cohort(
@@ -135,7 +137,7 @@ class Experimenting(Reading):
             command=words_of(command),
             from_checkpoint=from_checkpoint,
         )
-        return cohort_runner.conduct(self._store, plan, check, functions, options)
+        return cohort_runner.run_cohort(self._store, plan, check, functions, options)
 
     def resume_cohort(
         self,
@@ -148,8 +150,8 @@ class Experimenting(Reading):
     ) -> Cohort:
         """Tries the runs that are still pending, and with `retry` those that could not be judged.
         A check or a tool that was given as a function has to be given again."""
-        plan = refilled(cohort.read_plan(self._store, id), redactor_for())
-        return cohort_runner.conduct(
+        plan = with_secrets(cohort.read_plan(self._store, id), redactor_for())
+        return cohort_runner.run_cohort(
             self._store, plan, check or plan.check, tool or {}, options, retry=retry
         )
 
