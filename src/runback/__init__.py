@@ -1,126 +1,90 @@
-"""Runback: a flight recorder and a save button for AI agents."""
+"""Runback: a flight recorder and a save button for AI agents.
 
-import importlib as _importlib
+Each public name is imported on first use, so an agent that only records does not load the code that
+reads recordings. Type checkers cannot follow that, and read the first branch instead.
+"""
+
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from runback.core.codec import register
-    from runback.core.errors import Denied, Diverged, Error, Undone, Waiting
-    from runback.core.log.rollbacks import Rollback
-    from runback.core.policy.inbox import Pending
-    from runback.core.records import Run, Step
-    from runback.core.replay.verdict import Replay
-    from runback.experiments.blame import Blame
-    from runback.experiments.cohort import Cohort
-    from runback.experiments.diff.steps import Diff
-    from runback.experiments.fork import Fork
-    from runback.interop.exporting import Export
-    from runback.interop.importing import Import
-    from runback.journal import Journal
-    from runback.maintenance.checking import Check
-    from runback.maintenance.pruning import Prune
-    from runback.reports.audit import Audit
-    from runback.reports.claims import Claims
-    from runback.reports.review import Review
-    from runback.reports.scorecard import Scorecard
-    from runback.runtime.extensions.rollback.compensation import NOT_DONE, EffectCall
-    from runback.runtime.state.task import current
-    from runback.sdk.agents import agent
-    from runback.sdk.ask import ask
-    from runback.sdk.attempts import Attempt, attempt
-    from runback.sdk.checkpoints import Saved, checkpoint, restore
-    from runback.sdk.claims import claim
-    from runback.sdk.decorators import effect, step
+    from runback.core.codec import register as register
+    from runback.core.errors import Denied as Denied
+    from runback.core.errors import Diverged as Diverged
+    from runback.core.errors import Error as Error
+    from runback.core.errors import Undone as Undone
+    from runback.core.errors import Waiting as Waiting
+    from runback.core.log.rollbacks import Rollback as Rollback
+    from runback.core.policy.inbox import Pending as Pending
+    from runback.core.records import Run as Run
+    from runback.core.records import Step as Step
+    from runback.core.replay.verdict import Replay as Replay
+    from runback.experiments.blame import Blame as Blame
+    from runback.experiments.cohort import Cohort as Cohort
+    from runback.experiments.diff.steps import Diff as Diff
+    from runback.experiments.fork import Fork as Fork
+    from runback.interop.exporting import Export as Export
+    from runback.interop.importing import Import as Import
+    from runback.journal import Journal as Journal
+    from runback.maintenance.checking import Check as Check
+    from runback.maintenance.pruning import Prune as Prune
+    from runback.reports.audit import Audit as Audit
+    from runback.reports.claims import Claims as Claims
+    from runback.reports.review import Review as Review
+    from runback.reports.scorecard import Scorecard as Scorecard
+    from runback.runtime.extensions.rollback.compensation import NOT_DONE as NOT_DONE
+    from runback.runtime.extensions.rollback.compensation import EffectCall as EffectCall
+    from runback.runtime.state.task import current as current
+    from runback.sdk.agents import agent as agent
+    from runback.sdk.ask import ask as ask
+    from runback.sdk.attempts import Attempt as Attempt
+    from runback.sdk.attempts import attempt as attempt
+    from runback.sdk.checkpoints import Saved as Saved
+    from runback.sdk.checkpoints import checkpoint as checkpoint
+    from runback.sdk.checkpoints import restore as restore
+    from runback.sdk.claims import claim as claim
+    from runback.sdk.decorators import effect as effect
+    from runback.sdk.decorators import step as step
+else:
+    import importlib as _importlib
 
-__all__ = [
-    "NOT_DONE",
-    "Attempt",
-    "Audit",
-    "Blame",
-    "Check",
-    "Claims",
-    "Cohort",
-    "Denied",
-    "Diff",
-    "Diverged",
-    "EffectCall",
-    "Error",
-    "Export",
-    "Fork",
-    "Import",
-    "Journal",
-    "Pending",
-    "Prune",
-    "Replay",
-    "Review",
-    "Rollback",
-    "Run",
-    "Saved",
-    "Scorecard",
-    "Step",
-    "Undone",
-    "Waiting",
-    "agent",
-    "ask",
-    "attempt",
-    "checkpoint",
-    "claim",
-    "current",
-    "effect",
-    "register",
-    "restore",
-    "step",
-]
+    _EXPORTS = {
+        "runback.core.codec": ["register"],
+        "runback.core.errors": ["Denied", "Diverged", "Error", "Undone", "Waiting"],
+        "runback.core.log.rollbacks": ["Rollback"],
+        "runback.core.policy.inbox": ["Pending"],
+        "runback.core.records": ["Run", "Step"],
+        "runback.core.replay.verdict": ["Replay"],
+        "runback.experiments.blame": ["Blame"],
+        "runback.experiments.cohort": ["Cohort"],
+        "runback.experiments.diff.steps": ["Diff"],
+        "runback.experiments.fork": ["Fork"],
+        "runback.interop.exporting": ["Export"],
+        "runback.interop.importing": ["Import"],
+        "runback.journal": ["Journal"],
+        "runback.maintenance.checking": ["Check"],
+        "runback.maintenance.pruning": ["Prune"],
+        "runback.reports.audit": ["Audit"],
+        "runback.reports.claims": ["Claims"],
+        "runback.reports.review": ["Review"],
+        "runback.reports.scorecard": ["Scorecard"],
+        "runback.runtime.extensions.rollback.compensation": ["NOT_DONE", "EffectCall"],
+        "runback.runtime.state.task": ["current"],
+        "runback.sdk.agents": ["agent"],
+        "runback.sdk.ask": ["ask"],
+        "runback.sdk.attempts": ["Attempt", "attempt"],
+        "runback.sdk.checkpoints": ["Saved", "checkpoint", "restore"],
+        "runback.sdk.claims": ["claim"],
+        "runback.sdk.decorators": ["effect", "step"],
+    }
+    _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+    __all__ = sorted(_MODULES)
 
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'runback' has no attribute {name!r}")
+        value = getattr(_importlib.import_module(_MODULES[name]), name)
+        globals()[name] = value
+        return value
 
-_HOMES = {
-    "Attempt": "sdk.attempts",
-    "Audit": "reports.audit",
-    "Blame": "experiments.blame",
-    "Check": "maintenance.checking",
-    "Claims": "reports.claims",
-    "Cohort": "experiments.cohort",
-    "Denied": "core.errors",
-    "Diff": "experiments.diff.steps",
-    "Diverged": "core.errors",
-    "EffectCall": "runtime.extensions.rollback.compensation",
-    "Error": "core.errors",
-    "Export": "interop.exporting",
-    "Fork": "experiments.fork",
-    "Import": "interop.importing",
-    "Journal": "journal",
-    "NOT_DONE": "runtime.extensions.rollback.compensation",
-    "Pending": "core.policy.inbox",
-    "Prune": "maintenance.pruning",
-    "Replay": "core.replay.verdict",
-    "Review": "reports.review",
-    "Rollback": "core.log.rollbacks",
-    "Run": "core.records",
-    "Saved": "sdk.checkpoints",
-    "Scorecard": "reports.scorecard",
-    "Step": "core.records",
-    "Undone": "core.errors",
-    "Waiting": "core.errors",
-    "agent": "sdk.agents",
-    "ask": "sdk.ask",
-    "attempt": "sdk.attempts",
-    "checkpoint": "sdk.checkpoints",
-    "claim": "sdk.claims",
-    "current": "runtime.state.task",
-    "effect": "sdk.decorators",
-    "register": "core.codec",
-    "restore": "sdk.checkpoints",
-    "step": "sdk.decorators",
-}
-
-
-def __getattr__(name: str) -> object:
-    """An agent that only records does not load what reads recordings, nor the other way round."""
-    if name not in _HOMES:
-        raise AttributeError(f"module 'runback' has no attribute {name!r}")
-    globals()[name] = found = getattr(_importlib.import_module(f"runback.{_HOMES[name]}"), name)
-    return found
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -240,7 +240,7 @@ def test_samples_and_blame_give_up_a_fork_that_hangs_too(cli, write):
     blamed = cli("blame", "last", "--check", "exit 1", "--max-samples", 1, *limit, code=3)
     assert "1: The agent took over 3 seconds." in blamed.stdout
     assert "took over 3 seconds" in cli(*fork, "--samples", 2, *limit, code=2).stderr
-    assert "is for --samples" in cli(*fork, *limit, code=2).stderr
+    assert "--fork-timeout applies only with --samples" in cli(*fork, *limit, code=2).stderr
 
 
 def test_an_edit_to_the_code_is_not_credited_to_the_change(journal, cli, write):

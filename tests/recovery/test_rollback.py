@@ -57,7 +57,7 @@ def test_resuming_goes_live_from_there_with_fresh_keys_and_fresh_ids(journal):
     ]
     assert journal.replay(run).verdict == "match"
     assert journal.fork(run, at="c", result="z").outcome.after["value"]["value"][1] == "z"
-    with pytest.raises(runback.Error, match="off the run's path"):
+    with pytest.raises(runback.Error, match="cannot be used, because it was rolled back"):
         journal.fork(run, at=2, result="z")
 
 

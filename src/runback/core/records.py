@@ -1,4 +1,4 @@
-"""Runs and steps as users see them. Content is read from the store when it is first asked for."""
+"""The public `Run` and `Step`. Content is read from the store when it is first asked for."""
 
 from __future__ import annotations
 
@@ -19,20 +19,47 @@ from runback.core.log.entries import StepRecord, moment
 from runback.core.log.leftovers import latest_report
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import Rollback
+from runback.core.log.timeline import ancestors
 from runback.core.policy import approvals
 from runback.core.replay.modes.base import gaps_of
 from runback.core.values.hashing import UNCAPTURED, Ref
 
 PARTLY_ROLLED_BACK = "partly_rolled_back"
 STATUSES = (
-    *("running", "ok", "failed", "waiting"),
-    *("paused", "interrupted", "stopped", "rolled_back", PARTLY_ROLLED_BACK),
+    "running",
+    "ok",
+    "failed",
+    "waiting",
+    "paused",
+    "interrupted",
+    "stopped",
+    "rolled_back",
+    PARTLY_ROLLED_BACK,
 )
 
 
 @dataclass(frozen=True)
 class Step:
-    """One crossing of the agent's boundary."""
+    """One recorded call: of a model, a tool, a service or a person.
+
+    Attributes:
+        run: The id of the run.
+        number: The step's place in the run, from 1.
+        kind: What was called, such as `model`, `tool` or `http`.
+        name: The name of the function, tool or API.
+        status: How the call ended, such as `ok` or `error`. It is `unknown` if it was interrupted.
+        origin: Where the result came from, such as `live`, `recorded` or `simulated`.
+        effect: True if the call may change something outside the agent.
+        parent: The number of the step inside which this step ran.
+        version: The version that the tool declares.
+        retry_of: The number of the failed step that this step repeats.
+        undone_by: The number of the step that undid this effect.
+        epoch: How many rollbacks came before the step.
+        is_lapsed: True if the step was rolled back or run again, so that a resume ignores it.
+        started, ended: When the call began and ended.
+        input_hash, output_hash: Hashes of the input and the output.
+        facts: Metadata, such as a model's name and its token counts.
+    """
 
     run: str
     number: int
@@ -46,15 +73,12 @@ class Step:
     retry_of: int | None
     undone_by: int | None
     epoch: int
-    """How many rollbacks lie before it."""
     is_lapsed: bool
-    """Whether it was rolled back or done over, so that a resumed agent will not meet it again."""
     started: dt.datetime = field(repr=False)
     ended: dt.datetime | None = field(repr=False)
     input_hash: str | None = field(repr=False)
     output_hash: str | None = field(repr=False)
     facts: Mapping[str, Any] = field(repr=False, hash=False)
-    """What the recorder noted beside the content: a model's name and token counts, say."""
     _record: StepRecord = field(repr=False, compare=False)
     _recording: Recording = field(repr=False, compare=False)
 
@@ -87,16 +111,20 @@ class Step:
 
     @property
     def input(self) -> Any:
+        """The arguments or the request, or None if they are not available."""
         return _inspect(self._recording, self._record.input)
 
     @property
     def output(self) -> Any:
+        """The result, or None if it is not available."""
         return _inspect(self._recording, self._record.output)
 
     @property
     def availability(self) -> dict[str, str]:
-        """For `input` and `output`: `present`, `redacted`, `expired`, `not_captured` or
-        `capture_failed`. One that has expired or was not captured reads as None."""
+        """Whether the `input` and the `output` can be read.
+
+        Each is `present`, `redacted`, `expired`, `not_captured` or `capture_failed`.
+        """
         refs = {"input": self._record.input, "output": self._record.output or UNCAPTURED}
         return {part: self._recording.availability(ref) for part, ref in refs.items()}
 
@@ -112,15 +140,17 @@ class Step:
 
     @property
     def gaps(self) -> tuple[Gap, ...]:
+        """What was not captured in this step."""
         return tuple(gaps_of(self._record))
 
     @property
     def identity(self) -> str | None:
+        """The user or role on whose behalf the agent acted, if one was given."""
         return self._recording.opening.identity
 
     @property
     def policy(self) -> str | None:
-        """The version of the policy that it was taken under. None if there was none."""
+        """The version of the policy that applied to the step, or None if there was no policy."""
         approval = self.approval
         if approval and self.decision not in ("denied", "fallback"):
             return approval.policy
@@ -128,18 +158,36 @@ class Step:
 
     @property
     def decision(self) -> str:
-        """`allowed`, `denied` or `fallback` by the policy; `approved`, `rejected` or `answered` by
-        a person; or `undecided`."""
+        """What was decided about the call, or `undecided` while it waits.
+
+        The policy decides `allowed`, `denied` or `fallback`. A person decides `approved`,
+        `rejected` or `answered`.
+        """
         return approvals.decision_of(self._record)
 
     @property
     def approval(self) -> approvals.Approval | None:
+        """Who was asked about the call, and when, or None if nobody was."""
         return approvals.approval_of(self._record)
 
 
 @dataclass(frozen=True)
 class Run:
-    """One execution of an agent."""
+    """One execution of an agent.
+
+    Attributes:
+        id: The run's id.
+        name: The agent's name: its script, module or function.
+        status: `running`, `ok`, `failed`, `waiting`, `paused`, `interrupted`, `stopped`,
+            `rolled_back` or `partly_rolled_back`.
+        started, ended: When the run began and ended.
+        tags: The names and values that the run was tagged with.
+        parent: The id of the run that this run was forked from.
+        step_count: The number of steps, once the run has ended.
+        kept: `content`, or what retention has left: `hashes`, `metadata` or `erased`.
+        is_pinned: True if the run is protected from being pruned or erased.
+        home: If this is a copy, the store in which the run can be resumed.
+    """
 
     id: str
     name: str
@@ -148,14 +196,10 @@ class Run:
     ended: dt.datetime | None
     tags: Mapping[str, str] = field(hash=False)
     parent: str | None
-    """The run that this one was forked from."""
     step_count: int | None
-    """Known once the run has closed."""
     kept: str
-    """`content`, or what retention has left: `hashes`, `metadata`, or `erased`."""
     is_pinned: bool
     home: str | None
-    """The store in which it goes on, if this is a copy."""
     _load: Callable[[], Recording] = field(repr=False, compare=False)
 
     @cached_property
@@ -164,16 +208,20 @@ class Run:
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
+        """Every step in order, including those that were rolled back."""
         recording = self._recording
-        undone = ledger.undone_by(steps := recording.every_step)
+        steps = recording.every_step
+        undone = ledger.undone_by(steps)
         return tuple(Step._of(step, recording, undone.get(step.number)) for step in steps)
 
     @cached_property
     def checkpoints(self) -> tuple[Checkpoint, ...]:
+        """The checkpoints that the run can be rolled back to."""
         return tuple(checkpoints(self._recording))
 
     @property
     def identity(self) -> str | None:
+        """The user or role on whose behalf the agent acted, if one was given."""
         return self._recording.opening.identity
 
     @property
@@ -183,17 +231,21 @@ class Run:
 
     @property
     def outcome(self) -> dict[str, Any]:
-        """`exit_code` or `value`, `stdout`, and `error` or `stopped` if so. Empty while open."""
+        """How the agent ended. It is empty until then.
+
+        The keys are `exit_code` or `value`, `stdout`, and where they apply, `error` or `stopped`.
+        """
         closing = self._recording.closing
         return dict(_inspect(self._recording, closing.outcome) or {}) if closing else {}
 
     @cached_property
     def rollback(self) -> Rollback | None:
-        """The report of its last finished rollback, with what people have decided since."""
+        """The report of the last finished rollback, with what people have decided since."""
         return latest_report(self._recording)
 
     @property
     def conditions(self) -> dict[str, Any]:
+        """The code, packages and environment with which the run began."""
         return dict(_inspect(self._recording, self._recording.opening.conditions))
 
     @property
@@ -202,19 +254,30 @@ class Run:
         return (*(gap for step in self.steps for gap in step.gaps), *self._recording.gaps)
 
     def step(self, step: int | str) -> Step:
-        """A step by its number, its name (`refund`, `refund#2`) or its kind (`model#3`)."""
+        """Finds a step.
+
+        Args:
+            step: A number, a name (`refund`, `refund#2`) or a kind (`model#3`).
+
+        Returns:
+            The step.
+
+        Raises:
+            Error: The run has no such step.
+        """
         return self._find(step, self.steps)
 
     def _step_on_path(self, step: int | str) -> Step:
-        """For going to a step: those that an earlier epoch left behind do not count."""
-        path = {record.number for record in self._recording.records}
-        if str(step).strip().isdecimal() and (found := self.step(step)).number not in path:
-            raise Error(
-                f"Step {found.number} is off the run's path: it is part of a rollback, was taken "
-                "back by one, or was done over.",
-                f"Choose another: runback show {self.id}",
-            )
-        return self._find(step, [each for each in self.steps if each.number in path])
+        """Finds a step to fork at or roll back to, which must not have been rolled back."""
+        current = {record.number for record in self._recording.records}
+        if str(step).strip().isdecimal():
+            found = self.step(step)
+            if found.number not in current:
+                raise Error(
+                    f"Step {found.number} cannot be used, because {_why_not_current(found)}.",
+                    f"Choose another: runback show {self.id}",
+                )
+        return self._find(step, [each for each in self.steps if each.number in current])
 
     def _find(self, step: int | str, steps: Sequence[Step]) -> Step:
         text = str(step).strip()
@@ -222,7 +285,7 @@ class Run:
         if not (name and occurrence.isdecimal()):
             name, occurrence = text, "1"
         named = [step for step in steps if step.name == name and step.kind != "undo"]
-        # A step that only held the model's answer has the name of the tool that it asked about.
+        # A permission step has the name of the tool that it asks about. The call itself wins.
         calls = [step for step in named if step.kind != "permission"]
         found = (
             [step for step in steps if str(step.number) == text]
@@ -244,6 +307,15 @@ class Run:
             f"Run {self.id} has no step {text!r}.{detail}",
             f"List its steps with: runback show {self.id}",
         )
+
+
+def _why_not_current(step: Step) -> str:
+    enclosing = ancestors(step._recording.timeline.steps, step._record)
+    if any(each.kind == "undo" for each in (step._record, *enclosing)):
+        return "it is part of a rollback"
+    if step._record.is_void:
+        return "it was run again after a resume"
+    return "it was rolled back"
 
 
 def _inspect(recording: Recording, ref: Ref | None) -> Any:

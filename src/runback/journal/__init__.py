@@ -1,20 +1,1027 @@
-"""The library's face: every command, under the same name. Each file holds one group of them."""
+"""`Journal`, the Python interface to a store. Each command is a method of the same name.
 
-from runback.journal.claiming import Claiming
-from runback.journal.experimenting import Experimenting
-from runback.journal.exporting import Exporting
-from runback.journal.importing import Importing
-from runback.journal.keeping import Keeping
-from runback.journal.recording import Recording
-from runback.journal.reviewing import Reviewing
-from runback.store import Store
+The methods find the runs that they are given, and delegate the work. The other files of this
+package hold the argument checks that are too long for a method.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack, overload
+
+from runback.core.codec import Encoded, parse
+from runback.core.errors import Error
+from runback.core.log.recording import Recording
+from runback.core.log.rollbacks import Restoring, Rollback
+from runback.core.policy.inbox import Pending
+from runback.core.records import Run, Step
+from runback.core.replay.verdict import Replay
+from runback.experiments import checks, cohort, cohort_runner, rerun
+from runback.experiments.blame import MAX_SAMPLES, Blame
+from runback.experiments.changing import Changes, Functions, stored
+from runback.experiments.cohort import Cohort
+from runback.experiments.cohort_runner import CohortOptions
+from runback.experiments.diff import comparison
+from runback.experiments.diff.steps import Diff
+from runback.experiments.fork import Fork
+from runback.experiments.plans import with_secrets
+from runback.journal import experiments, recording, recovery, retention, transfer
+from runback.journal.recording import Batch, Command, words_of
+from runback.launch.supervision import Output
+from runback.query import description, selection
+from runback.query.files import FilesOf
+from runback.query.selection import RunFilter, Time
+from runback.recovery import group_rollback, operator_actions
+from runback.recovery.restore import restore
+from runback.recovery.rollback import rollback
+from runback.reports import signoffs
+from runback.reports.audit import Audit, audit
+from runback.reports.contents import Contents
+from runback.reports.review import Review, review
+from runback.reports.scorecard import Scorecard, scorecard
+from runback.reports.signoffs import Correction, Signoff
+from runback.runtime.base.configuration import find_settings
+from runback.runtime.base.redacting import redactor_for
+from runback.runtime.base.specs import Job, checked_tags
+from runback.store import Store, maintenance, open_store, reader
+from runback.store.experiments import plans
+from runback.store.groups import group_of
+
+if TYPE_CHECKING:
+    from runback.interop.copying import CopyReport
+    from runback.interop.exporting import Export
+    from runback.interop.importing import Import, Progress
+    from runback.maintenance.checking import Check
+    from runback.maintenance.pruning import Prune
+    from runback.reports.claims import Claims
+
+FilePath = str | os.PathLike[str]
 
 
-class Journal(Recording, Experimenting, Claiming, Reviewing, Importing, Exporting, Keeping):
-    """The runs in one store: `url`, else `RUNBACK_STORE`, else the nearest `.runback` folder.
+class Journal:
+    """The runs in one store.
 
-    Wherever a run is asked for, give a `Run`, an id, a unique prefix of one, or `"last"`.
+    Wherever a method takes a run, give a `Run`, an id, a unique prefix of an id, or `"last"`.
+    Wherever it takes a step, give a number or a name, such as `14`, `"refund"` or `"refund#2"`.
+    Every method raises `Error` if the run or step does not exist, or the store cannot be used.
+
+    Args:
+        url: The store's folder, or a PostgreSQL URL. The default is `RUNBACK_STORE`, or else the
+            nearest `.runback` folder.
+
+    Raises:
+        Error: The URL is not valid.
     """
+
+    def __init__(self, url: FilePath | None = None) -> None:
+        self._store = open_store(url)
+
+    def __repr__(self) -> str:
+        return f"Journal({self.url!r})"
+
+    @property
+    def url(self) -> str:
+        """The store's folder or URL, without any password."""
+        return self._store.place
+
+    # Record and read
+
+    def record(
+        self,
+        command: Command,
+        *,
+        id: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        identity: str | None = None,
+        group: str | None = None,
+        policy: FilePath | None = None,
+        workspace: FilePath | None = None,
+        stdout: Output = None,
+    ) -> Run:
+        """Runs a command and records it. A command that is not Python is recorded by the proxy.
+
+        Args:
+            command: The program and its arguments, such as `["python", "agent.py"]`.
+            id: The run's id. If that run exists, it is resumed, or returned if it has finished.
+            tags: Names and values to find the run by.
+            identity: The user or role on whose behalf the agent acts.
+            group: The name of a group of runs that are rolled back together.
+            policy: A settings file to use instead of the nearest `runback.toml`.
+            workspace: A folder whose files are saved at each step.
+            stdout: Where the agent's output goes, instead of standard output.
+
+        Returns:
+            The run. Its `status` says whether the agent succeeded.
+
+        Raises:
+            Error: The command cannot be started, or the id belongs to another command.
+            Diverged: The run was resumed, and the agent did not do what was recorded.
+        """
+        job = recording.new_job(self._store, command, tags, identity, group, policy, workspace)
+        job = recording.with_id(job, id)
+        if id and self._store.run(id):
+            run = self._find(id)
+            recording.require_same_command(run, job)
+            is_proxied = run._recording.launch.is_proxied
+            return self.resume(run, command=command, stdout=stdout, yes=is_proxied)
+        recording.record(job, stdout)
+        return self._find(job.run)
+
+    def record_each(
+        self,
+        function: str,
+        command: Command,
+        *,
+        tags: Mapping[str, str] | None = None,
+        identity: str | None = None,
+        group: str | None = None,
+        policy: FilePath | None = None,
+        workspace: FilePath | None = None,
+        stdout: Output = None,
+    ) -> Batch:
+        """Runs a Python server until it exits, and records each call of one function as a run.
+
+        Args:
+            function: The function, as `module:function`.
+            command: The command that starts the server.
+            tags, identity, group, policy, workspace, stdout: As for `record`.
+
+        Returns:
+            The server's `exit_code`, and its `runs`.
+
+        Raises:
+            Error: The command cannot be started, or the function cannot be found.
+        """
+        job = recording.new_job(self._store, command, tags, identity, group, policy, workspace)
+        return recording.record_each(self._store, job, function, stdout)
+
+    def runs(
+        self,
+        *,
+        tags: Mapping[str, str] | None = None,
+        status: str | None = None,
+        limit: int | None = None,
+    ) -> list[Run]:
+        """Lists runs, including forks.
+
+        Args:
+            tags: List only runs that have all these tags.
+            status: List only runs with this status, such as `"failed"`.
+            limit: List at most this many.
+
+        Returns:
+            The runs, newest first.
+
+        Raises:
+            Error: The status is unknown.
+        """
+        run_filter = RunFilter(tags=checked_tags(tags), status=status, limit=limit)
+        return selection.list_runs(self._store, run_filter)
+
+    @overload
+    def show(self, run: Run | str) -> Run: ...
+    @overload
+    def show(self, run: Run | str, step: int | str) -> Step: ...
+    def show(self, run: Run | str, step: int | str | None = None) -> Run | Step:
+        """Finds a run, or one of its steps.
+
+        Args:
+            run: The run.
+            step: The step, if one is wanted.
+
+        Returns:
+            The `Run` as it is now, or the `Step`.
+
+        Raises:
+            Error: There is no such run or step, or the prefix fits several runs.
+        """
+        found = self._find(run)
+        return found if step is None else found.step(step)
+
+    def describe(self, run: Run | str, step: int | str | None = None) -> dict[str, Any]:
+        """Describes a run, or one of its steps, as JSON data.
+
+        Args:
+            run: The run.
+            step: The step, if one is wanted.
+
+        Returns:
+            What `runback show --json` prints.
+
+        Raises:
+            Error: There is no such run or step.
+        """
+        found = self._find(run)
+        if step is None:
+            return description.describe_run(found, self._store)
+        return description.describe_step(found.step(step), FilesOf(found._recording, self._store))
+
+    # Replay and experiment
+
+    def replay(
+        self,
+        run: Run | str,
+        *,
+        live: bool = False,
+        strict: bool = False,
+        yes: bool = False,
+        command: Command = (),
+        agent: Callable[..., Any] | None = None,
+        stdout: Output = None,
+    ) -> Replay:
+        """Runs the agent offline against its recording, and checks that it does the same.
+
+        An `@agent` that is defined in this process runs here. Any other agent gets a new process.
+
+        Args:
+            run: The run to replay.
+            live: Also run each read for real, and report results that differ from the recording.
+            strict: Count different standard output as drift.
+            yes: Agree to run an agent that may repeat real work. For example, an agent that was
+                recorded by the proxy runs its own tools for real.
+            command: A command to run instead of the recorded one.
+            agent: An `@agent` function to call instead of the recorded one.
+            stdout: Where the output of the agent's process goes, instead of standard output.
+
+        Returns:
+            The report. Its `verdict` is `"match"`, `"drift"` or `"unverifiable"`.
+
+        Raises:
+            Error: The agent cannot be started, or needs `yes=True`.
+        """
+        source = self._find(run)._recording
+        job = Job(store=self.url, source=source.id, command=words_of(command), is_live=live)
+        rerun.require_consent(job, source, yes=yes)
+        return rerun.replay(job, source, agent, stdout, strict=strict)
+
+    def fork(
+        self,
+        run: Run | str,
+        *,
+        at: int | str,
+        samples: int | None = None,
+        check: checks.Check | None = None,
+        check_timeout: float = checks.SECONDS,
+        fork_timeout: float | None = None,
+        jobs: int | None = None,
+        from_checkpoint: bool = False,
+        reads: Sequence[str] = (),
+        yes: bool = False,
+        command: Command = (),
+        agent: Callable[..., Any] | None = None,
+        stdout: Output = None,
+        **changes: Unpack[Changes],
+    ) -> Fork:
+        """Replays a run up to a step, changes something, and lets the agent continue.
+
+        Args:
+            run: The run to fork.
+            at: The step before which the fork begins.
+            samples: Run this many forks with the change and as many without, and compare them.
+            check: A function or shell command that judges a run, given as `describe` returns it.
+            check_timeout: The seconds that a check may take.
+            fork_timeout: With `samples`, the seconds after which a fork is stopped and left out.
+            jobs: How many forks run at once.
+            from_checkpoint: Start from the agent's last checkpoint before the step.
+            reads: Names of tools that count as reads in this fork, and so run for real.
+            yes, command, agent, stdout: As for `replay`.
+            result: The result that the step returns.
+            state: New values for parts of the checkpoint's state, by path.
+            model: The model to use from the step on, as `NAME` or `NAME@BASE_URL`.
+            set: Settings for each model call from the step on.
+            instructions: The system prompt from the step on.
+            resample: Ask the model again from the step on.
+            refresh: Names of reads to run for real instead of using their recorded results.
+            tool: Replacements for tools, by name: functions, or `module:function`.
+            policy: A settings file whose policy applies from the step on.
+            code: Run the reads whose code or version has changed.
+            allow_effects: Perform new effects for real.
+
+        Returns:
+            A report of what changed. The fork is stored as a run with the report's `id`.
+
+        Raises:
+            Error: No change is given, it does not fit the step, or the agent cannot be started.
+        """
+        return experiments.fork(
+            self._find(run),
+            at,
+            changes,
+            samples=samples,
+            check=check,
+            check_timeout=check_timeout,
+            fork_timeout=fork_timeout,
+            jobs=jobs,
+            reads=reads,
+            job=Job(store=self.url, command=words_of(command), from_checkpoint=from_checkpoint),
+            yes=yes,
+            agent=agent,
+            stdout=stdout,
+        )
+
+    def diff(self, left: Run | str, right: Run | str) -> Diff:
+        """Compares two runs step by step.
+
+        Args:
+            left: One run, called A in the report.
+            right: The other run, called B.
+
+        Returns:
+            The aligned steps, the first difference, and its likely causes.
+
+        Raises:
+            Error: Either run does not exist.
+        """
+        one = self._find(left)._recording
+        other = self._find(right)._recording
+        return comparison.diff(one, other, self._store)
+
+    def cohort(
+        self,
+        *,
+        at: int | str,
+        check: checks.Check,
+        tags: Mapping[str, str] | None = None,
+        status: str | None = None,
+        since: Time = None,
+        until: Time = None,
+        name: str | None = None,
+        calling: str | None = None,
+        limit: int | None = None,
+        from_checkpoint: bool = False,
+        command: Command = (),
+        **options: Unpack[CohortOptions],
+    ) -> Cohort:
+        """Tries one change on many runs, and counts the runs that it fixes and breaks.
+
+        Give the change with the same keywords as for `fork`. Forks and running runs are skipped.
+
+        Args:
+            at: The step before which each fork begins. It is looked up in each run.
+            tags, status: As for `runs`.
+            since, until: Select runs by their start: a datetime, `"2026-03-01"`, or `"7d"` ago.
+            name: Select only runs of this agent.
+            calling: Select only runs that called this tool.
+            limit: Keep only this many of the selected runs, newest first.
+            check, check_timeout, fork_timeout, jobs, from_checkpoint: As for `fork`.
+            yes, command, agent: As for `replay`.
+            dry_run: Only estimate the cost.
+            budget: Start no further run once about this much is spent.
+            max_tokens: Start no further run once about this many tokens are used.
+            rate: The most model calls to make in a minute.
+            engine: Where the forks run: `"local"` or `"ray"`.
+            ray_address: The address of the Ray cluster.
+            confirm: Called with the estimate before anything is spent. It may raise to cancel.
+            progress: Called with the number of runs done, and the total.
+
+        Returns:
+            The report, which is also stored as an experiment.
+
+        Raises:
+            Error: No change is given, no run is selected, or the cost is unknown despite a budget.
+        """
+        run_filter = RunFilter(checked_tags(tags), status, since, until, name, calling, limit)
+        return experiments.start_cohort(
+            self._store,
+            run_filter,
+            options,
+            at=at,
+            check=check,
+            command=words_of(command),
+            from_checkpoint=from_checkpoint,
+        )
+
+    def resume_cohort(
+        self,
+        id: str,
+        *,
+        retry: bool = False,
+        check: checks.Check | None = None,
+        tool: Functions | None = None,
+        **options: Unpack[cohort_runner.Options],
+    ) -> Cohort:
+        """Continues a cohort with the runs that it has not tried yet.
+
+        Args:
+            id: The experiment's id, or `"last"`.
+            retry: Also try again the runs that could not be judged.
+            check, tool: Give these again if they were functions, which cannot be stored.
+            **options: The limits and callbacks of `cohort`.
+
+        Returns:
+            The report of the whole cohort.
+
+        Raises:
+            Error: There is no such experiment, or a function that it needs is missing.
+        """
+        plan = with_secrets(cohort.read_plan(self._store, id), redactor_for())
+        return cohort_runner.run_cohort(
+            self._store, plan, check or plan.check, tool or {}, options, retry=retry
+        )
+
+    def experiments(self) -> list[Cohort]:
+        """Lists the stored cohorts.
+
+        Returns:
+            The report of each, newest first.
+        """
+        return list(map(self.experiment, plans(self._store)))
+
+    def experiment(self, id: str) -> Cohort:
+        """Reads a stored cohort.
+
+        Args:
+            id: The experiment's id, or `"last"`.
+
+        Returns:
+            Its report.
+
+        Raises:
+            Error: There is no such experiment.
+        """
+        return cohort.report(self._store, cohort.read_plan(self._store, id))
+
+    def blame(
+        self,
+        run: Run | str,
+        *,
+        check: checks.Check,
+        against: Run | str | None = None,
+        max_samples: int = MAX_SAMPLES,
+        allow_effects: bool = False,
+        check_timeout: float = checks.SECONDS,
+        fork_timeout: float | None = None,
+        jobs: int | None = None,
+        engine: str = "local",
+        ray_address: str | None = None,
+        yes: bool = False,
+        command: Command = (),
+        agent: Callable[..., Any] | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> Blame:
+        """Finds the step that makes a run fail a check, by forking it at different steps.
+
+        Args:
+            run: The run that fails.
+            against: A run that passes. The forks use its results instead of new ones.
+            max_samples: The most forks to run.
+            check, check_timeout, fork_timeout, jobs, allow_effects: As for `fork`.
+            engine, ray_address: As for `cohort`.
+            yes, command, agent: As for `replay`.
+            progress: Called with the number of forks run, and the most that may be run.
+
+        Returns:
+            The report. Its `step` is None if the evidence does not point to one step.
+
+        Raises:
+            Error: The agent cannot be started, or `against` does not pass the check.
+        """
+        return experiments.find_blame(
+            self._store,
+            self._find(run),
+            None if against is None else self._find(against),
+            check=check,
+            max_samples=max_samples,
+            allow_effects=allow_effects,
+            check_timeout=check_timeout,
+            fork_timeout=fork_timeout,
+            jobs=jobs,
+            engine=engine,
+            ray_address=ray_address,
+            yes=yes,
+            command=words_of(command),
+            agent=agent,
+            progress=progress,
+        )
+
+    # Resume and roll back
+
+    def pause(self, run: Run | str) -> None:
+        """Asks a running run to stop before its next step.
+
+        Args:
+            run: The run.
+
+        Raises:
+            Error: The run is not running.
+        """
+        operator_actions.pause(self._store, self._find(run))
+
+    def resume(
+        self,
+        run: Run | str,
+        *,
+        from_checkpoint: bool = False,
+        yes: bool = False,
+        command: Command = (),
+        agent: Callable[..., Any] | None = None,
+        stdout: Output = None,
+    ) -> Run:
+        """Continues a run. Finished steps return their recorded results, and the rest run for real.
+
+        Args:
+            run: The run.
+            from_checkpoint: Start from the agent's last checkpoint.
+            yes, command, agent, stdout: As for `replay`.
+
+        Returns:
+            The run, which may be `waiting` or `paused` again.
+
+        Raises:
+            Diverged: The agent no longer does what was recorded. Nothing was changed.
+            Error: The run cannot be resumed, for example because it is running or is a fork.
+        """
+        id = self._find(run).id
+        job = Job(
+            store=self.url, run=id, command=words_of(command), from_checkpoint=from_checkpoint
+        )
+        recovery.resume_run(job, agent, stdout, yes=yes)
+        return self._find(id)
+
+    def rollback(
+        self,
+        run: Run | str,
+        *,
+        to: int | str | None = None,
+        dry_run: bool = False,
+        partial: bool = False,
+        command: Command = (),
+        agent: Callable[..., Any] | None = None,
+    ) -> Rollback:
+        """Undoes a run's effects, latest first, and restores its files.
+
+        In a group, every run that used the undone work is rolled back too.
+
+        Args:
+            run: The run.
+            to: A checkpoint, a step to go back before, or 0 for the start. The default is the
+                latest checkpoint before the failure.
+            dry_run: Only return the plan.
+            partial: Roll back even if some effects cannot be undone.
+            command, agent: As for `replay`.
+
+        Returns:
+            The report. Only the `status` `"done"` means that everything was undone.
+
+        Raises:
+            Error: The run is running or has no code, or the rollback was interrupted.
+        """
+        id = self._find(run).id
+        job = Job(store=self.url, source=id, command=words_of(command))
+        roll_back = group_rollback.rollback if group_of(self._store, id) else rollback
+        return roll_back(job, to, agent, dry_run=dry_run, partial=partial)
+
+    def restore(self, run: Run | str, snapshot: str, *, dry_run: bool = False) -> Restoring:
+        """Restores the workspace's files from a snapshot, and undoes no effect.
+
+        Args:
+            run: The run.
+            snapshot: The id of any of the run's snapshots.
+            dry_run: Only report what would change.
+
+        Returns:
+            The files that changed, and in `saved` the snapshot of what was replaced.
+
+        Raises:
+            Error: The run has no workspace, or no such snapshot.
+        """
+        return restore(self._store, self._find(run).id, snapshot, dry_run=dry_run)
+
+    # Decide for a waiting run
+
+    def inbox(self) -> list[Pending]:
+        """Lists the steps that wait for a person.
+
+        Returns:
+            The approvals, questions, and effects to settle or undo, oldest first.
+        """
+        return recovery.inbox(self._store)
+
+    def approve(self, run: Run | str, step: int | str, *, by: str, args: Any = None) -> Step:
+        """Approves a waiting call. It runs once, with exactly these arguments, on the next resume.
+
+        Args:
+            run: The run.
+            step: The waiting step.
+            by: The name of the person who approves.
+            args: New values for some of the call's arguments, by name.
+
+        Returns:
+            The step, with its approval.
+
+        Raises:
+            Error: The step is not waiting for approval, or `args` does not fit the call.
+        """
+        id = self._find(run).id
+        edits = None if args is None else parse(stored(args))
+        return self.show(id, operator_actions.approve(self._store, id, step, by, edits))
+
+    def reject(self, run: Run | str, step: int | str, *, by: str, reason: str) -> Step:
+        """Rejects a waiting call. On the next resume, it raises `Denied` instead of running.
+
+        Args:
+            run: The run.
+            step: The waiting step.
+            by: The name of the person who rejects it.
+            reason: The reason that the agent is given.
+
+        Returns:
+            The step, with its decision.
+
+        Raises:
+            Error: The step is not waiting for a person.
+        """
+        id = self._find(run).id
+        return self.show(id, operator_actions.reject(self._store, id, step, by, reason))
+
+    def answer(self, run: Run | str, step: int | str, answer: Any, *, by: str) -> Step:
+        """Answers a question that the agent asked with `runback.ask`.
+
+        Args:
+            run: The run.
+            step: The waiting step.
+            answer: The value that `ask` returns on the next resume.
+            by: The name of the person who answers.
+
+        Returns:
+            The step, with its answer.
+
+        Raises:
+            Error: The step is not waiting for an answer.
+        """
+        id = self._find(run).id
+        number = operator_actions.answer(self._store, id, step, by, Encoded(stored(answer)))
+        return self.show(id, number)
+
+    def settle(
+        self,
+        run: Run | str,
+        step: int | str,
+        result: Any,
+        *,
+        by: str | None = None,
+        replace: bool = False,
+    ) -> Step:
+        """Declares whether an effect whose outcome is unknown happened.
+
+        Args:
+            run: The run.
+            step: The effect.
+            result: Its result as JSON data if it happened, or `runback.NOT_DONE` if it did not.
+            by: The name of the person who decides. The default is your login name.
+            replace: Replace an earlier settlement. Both stay in the history.
+
+        Returns:
+            The settled step.
+
+        Raises:
+            Error: The step's outcome is known, or it is settled and `replace` is false.
+        """
+        id = self._find(run).id
+        return self.show(id, recovery.settle(self._store, id, step, result, by, replace=replace))
+
+    def close_leftover(
+        self, run: Run | str, step: int | str, *, undone: bool, by: str | None = None
+    ) -> Step:
+        """Removes from the inbox an effect that a rollback or an attempt could not undo.
+
+        Args:
+            run: The run.
+            step: The effect.
+            undone: True if you undid the effect by hand, and false if you are keeping it.
+            by: The name of the person who decides. The default is your login name.
+
+        Returns:
+            The step.
+
+        Raises:
+            Error: No rollback left that step in place.
+        """
+        id = self._find(run).id
+        return self.show(id, recovery.close_leftover(self._store, id, step, by, undone=undone))
+
+    # Report
+
+    def review(self, run: Run | str) -> Review:
+        """Lists the actions of a run, who allowed each, and how to undo it.
+
+        Args:
+            run: The run.
+
+        Returns:
+            The actions, flags for what to look at first, and the notes and sign-offs.
+
+        Raises:
+            Error: There is no such run.
+        """
+        found = self._find(run)
+        source = found._recording
+        files = FilesOf(source, self._store).of_step if source.workspace else lambda _: None
+        return review(found, files, selection.later_runs(self._store, found))
+
+    def claims(
+        self,
+        run: Run | str,
+        *,
+        live: bool = False,
+        yes: bool = False,
+        command: Command = (),
+        agent: Callable[..., Any] | None = None,
+        stdout: Output = None,
+    ) -> Claims:
+        """Checks the agent's `claim()` calls and its final answer against its steps' results.
+
+        The check of the final answer is a heuristic. Other turns are not checked.
+
+        Args:
+            run: The run.
+            live: Also replay the run with its reads run for real, and check against those results.
+            yes, command, agent, stdout: With `live`, as for `replay`.
+
+        Returns:
+            A verdict for each claim, and the worst of them as `verdict`.
+
+        Raises:
+            Error: `command` or `agent` is given without `live`.
+        """
+        from runback.reports.claims import check_claims
+
+        found = self._find(run)
+        diagnostics = None
+        if live:
+            diagnostics = experiments.replay_live(
+                self._store, found, yes=yes, command=words_of(command), agent=agent, stdout=stdout
+            )
+        elif command or agent:
+            raise Error(
+                "Only a live check runs the agent, so the command or agent would not be used.",
+                "Add `live=True`.",
+            )
+        return check_claims(found._recording, self._recording_if_stored, diagnostics)
+
+    def audit(self, run: Run | str) -> Audit:
+        """Checks whether a recording is complete enough to replay.
+
+        Args:
+            run: The run.
+
+        Returns:
+            What was recorded, what is missing, and how to close each gap.
+
+        Raises:
+            Error: There is no such run.
+        """
+        return audit(Contents(self._find(run)._recording))
+
+    def scorecard(
+        self,
+        *,
+        tags: Mapping[str, str] | None = None,
+        status: str | None = None,
+        since: Time = None,
+        until: Time = None,
+        name: str | None = None,
+        calling: str | None = None,
+        limit: int | None = None,
+    ) -> Scorecard:
+        """Sums up failures, cost and human effort over many runs.
+
+        Args:
+            tags, status, since, until, name, calling, limit: Select runs, as for `cohort`.
+
+        Returns:
+            The figures. A figure that was not measured is None.
+
+        Raises:
+            Error: No run is selected.
+        """
+        run_filter = RunFilter(checked_tags(tags), status, since, until, name, calling, limit)
+        runs = selection.select(self._store, run_filter)
+        return scorecard(runs, find_settings(os.getcwd()).prices)
+
+    def note(self, run: Run | str, *, by: str, wrong: str, found: str, change: str) -> Correction:
+        """Adds a note about a mistake to a run.
+
+        Args:
+            run: The run.
+            by: The author's name.
+            wrong: What was wrong.
+            found: How the mistake was found.
+            change: What should change.
+
+        Returns:
+            The note.
+
+        Raises:
+            Error: A text is empty.
+        """
+        return signoffs.correct(self._store, self._find(run).id, by, wrong, found, change)
+
+    def signoff(self, run: Run | str, *, owner: str, version: str, fallback: str) -> Signoff:
+        """Records that a person accepts the agent as it was in this run.
+
+        Args:
+            run: The run.
+            owner: The person who is responsible for the agent.
+            version: The version that is accepted.
+            fallback: What to do if the agent goes wrong.
+
+        Returns:
+            The sign-off. It is stale if a later run has another model, prompt, tool or policy.
+
+        Raises:
+            Error: A text is empty.
+        """
+        found = self._find(run)
+        signoffs.sign(self._store, found.id, owner, version, fallback)
+        later = selection.later_runs(self._store, found)
+        return signoffs.signoffs_of(Contents(found._load()), later)[-1]
+
+    # Move runs in and out
+
+    def import_(
+        self,
+        paths: FilePath | Iterable[FilePath],
+        *,
+        tags: Mapping[str, str] | None = None,
+        progress: Progress | None = None,
+    ) -> Import:
+        """Imports bundles, and traces that other tools recorded, as runs.
+
+        Args:
+            paths: Files or folders. The format of each file is detected.
+            tags: Tags for each new run.
+            progress: Called with the number done, the total, and `"files"` or `"traces"`.
+
+        Returns:
+            The report. A bad file is listed in `refused`, and does not stop the others.
+
+        Raises:
+            Error: None of the files holds a run.
+        """
+        return transfer.import_traces(self._store, paths, checked_tags(tags), progress)
+
+    def export(
+        self,
+        runs: Run | str | Iterable[Run | str],
+        file: FilePath | None = None,
+        *,
+        format: str | None = None,
+        endpoint: str | None = None,
+        content: bool = False,
+        files: bool = False,
+    ) -> Export:
+        """Writes runs to a file, or sends them to an OpenTelemetry collector.
+
+        Args:
+            runs: One run or several.
+            file: The file to write.
+            format: `"bundle"`, `"receipts"` or `"otlp"`. The default is `"receipts"` for a
+                `.jsonl` file, `"otlp"` for an endpoint, and otherwise `"bundle"`.
+            endpoint: The URL of an OTLP/HTTP collector, instead of a file.
+            content: Include inputs and outputs in receipts or spans. A bundle always has them.
+            files: Include the workspace's snapshots in a bundle. They are not redacted.
+
+        Returns:
+            What was exported, and where to.
+
+        Raises:
+            Error: The options do not fit the format, or the destination cannot be written.
+        """
+        found = self._find_all(runs)
+        return transfer.export_runs(
+            self._store, found, file, format=format, endpoint=endpoint, content=content, files=files
+        )
+
+    def copy(
+        self,
+        runs: Run | str | Iterable[Run | str],
+        to: Journal | FilePath,
+        *,
+        stay: bool = False,
+    ) -> CopyReport:
+        """Copies runs, with their files, to another store.
+
+        A run can be resumed or rolled back in only one store, which becomes the other store. In
+        both, it can be read, replayed and forked.
+
+        Args:
+            runs: One run or several.
+            to: The other store: a `Journal`, a folder or a URL.
+            stay: Keep this store as the one where the runs can be resumed or rolled back.
+
+        Returns:
+            The copied runs, each with the store in which it can be resumed.
+
+        Raises:
+            Error: No run is named, or the runs cannot be stored there.
+        """
+        target = to._store if isinstance(to, Journal) else to
+        return transfer.copy_runs(self._store, self._find_all(runs), target, stay=stay)
+
+    # Maintain the store
+
+    def prune(
+        self, *, content: str | None = None, hashes: str | None = None, dry_run: bool = False
+    ) -> Prune:
+        """Removes data that is older than its retention period. This cannot be undone.
+
+        Args:
+            content: How long to keep content, such as `"30d"`, instead of `[retention]`.
+                `[retention.effects]` still applies.
+            hashes: How long to keep hashes, likewise.
+            dry_run: Only report what would be removed.
+
+        Returns:
+            The runs that were pruned, and the runs that were spared.
+
+        Raises:
+            Error: A period is not valid.
+        """
+        return retention.prune_expired(self._store, content, hashes, dry_run=dry_run)
+
+    def erase(
+        self,
+        runs: Run | str | Iterable[Run | str] = (),
+        *,
+        tags: Mapping[str, str] | None = None,
+        forks: bool = False,
+        dry_run: bool = False,
+    ) -> Prune:
+        """Removes the content, hashes and tags of runs now. This cannot be undone.
+
+        Args:
+            runs: One run or several.
+            tags: Also erase the runs that have all these tags.
+            forks: Also erase their forks, which otherwise keep the content that they share.
+            dry_run: Only report what would be removed.
+
+        Returns:
+            The runs that were erased, and the runs that were spared.
+
+        Raises:
+            Error: No run is named, and none has the tags.
+        """
+        found = self._find_all(runs)
+        if tags:
+            found += self.runs(tags=tags)
+        return retention.erase(self._store, found, by_tag=bool(tags), forks=forks, dry_run=dry_run)
+
+    def pin(self, run: Run | str) -> Run:
+        """Protects a run from being pruned or erased.
+
+        Args:
+            run: The run.
+
+        Returns:
+            The pinned run.
+
+        Raises:
+            Error: There is no such run.
+        """
+        id = self._find(run).id
+        maintenance.pin(self._store, id, is_pinned=True)
+        return self._find(id)
+
+    def unpin(self, run: Run | str) -> Run:
+        """Lets a pinned run be pruned or erased again.
+
+        Args:
+            run: The run.
+
+        Returns:
+            The run, no longer pinned.
+
+        Raises:
+            Error: There is no such run.
+        """
+        id = self._find(run).id
+        maintenance.pin(self._store, id, is_pinned=False)
+        return self._find(id)
+
+    def check(self, *, progress: Callable[[int, int], object] | None = None) -> Check:
+        """Checks the whole store for damage, and changes nothing.
+
+        Args:
+            progress: Called with the number of runs checked, and the total.
+
+        Returns:
+            The report. Its `ok` is false if anything is damaged.
+        """
+        from runback.maintenance.checking import check
+
+        return check(self._store, progress or (lambda done, total: None))
+
+    def _find(self, run: Run | str) -> Run:
+        return reader.find_run(self._store, run if isinstance(run, str) else run.id)
+
+    def _find_all(self, runs: Run | str | Iterable[Run | str]) -> list[Run]:
+        given = [runs] if isinstance(runs, Run | str) else runs
+        return list({run.id: run for run in map(self._find, given)}.values())
+
+    def _recording_if_stored(self, id: str) -> Recording | None:
+        return self._find(id)._recording if self._store.run(id) else None
 
 
 def store_of(journal: Journal) -> Store:

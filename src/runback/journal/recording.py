@@ -1,4 +1,4 @@
-"""Recording a command."""
+"""Carries out `Journal.record` and `Journal.record_each`."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ from runback import proxy
 from runback.core.errors import Error
 from runback.core.records import Run
 from runback.core.replay.outcomes import id_taken
-from runback.journal.reading import Command, words_of
-from runback.journal.recovering import Recovering
 from runback.launch import launcher
 from runback.launch.supervision import Output
 from runback.query.description import summarise
@@ -24,110 +22,89 @@ from runback.runtime.base.configuration import project_settings
 from runback.runtime.base.import_reference import check_reference
 from runback.runtime.base.specs import Job, checked_group, checked_identity, checked_tags, new_id
 from runback.sdk.bootstrap import check_workspace
-from runback.store import reader
+from runback.store import Store, reader
 from runback.store.leases import new_token
+
+Command = Sequence[str | os.PathLike[str]]
 
 
 class Batch(msgspec.Struct, frozen=True):
-    """How a server ended, and the runs that it made."""
+    """The result of `Journal.record_each`: the server's exit code, and the runs that it made."""
 
     exit_code: int
     runs: tuple[Run, ...]
 
     def to_json(self) -> dict[str, Any]:
+        """Returns what `runback record --each --json` prints."""
         return {"exit_code": self.exit_code, "runs": list(map(summarise, self.runs))}
 
 
-class Recording(Recovering):
-    def record(
-        self,
-        command: Command,
-        *,
-        id: str | None = None,
-        tags: Mapping[str, str] | None = None,
-        identity: str | None = None,
-        group: str | None = None,
-        policy: str | os.PathLike[str] | None = None,
-        workspace: str | os.PathLike[str] | None = None,
-        stdout: Output = None,
-    ) -> Run:
-        """Runs a command to its end, as one run. One that is not Python goes through the proxy.
+def words_of(command: Command) -> tuple[str, ...]:
+    if isinstance(command, str):
+        raise Error("A command is a list of words.", 'For example: ["python", "agent.py"]')
+    return tuple(os.fspath(word) for word in command)
 
-        `policy` is a settings file to use instead of the nearest `runback.toml`. If the `id`
-        exists, that run is resumed, or if it has finished, returned.
-        """
-        job = replace(
-            self._recording_job(command, tags, identity, group, policy, workspace), run=new_id(id)
-        )
-        if id and self._store.run(id):
-            run = self._find(id)
-            _require_same_command(run, job)
-            return self.resume(
-                run, command=command, stdout=stdout, yes=run._recording.launch.is_proxied
-            )
-        can_attach = is_python(job.command, os.getcwd())
-        report = launcher.record(job, stdout) if can_attach else proxy.run(job, None, stdout)
-        if failure := report.diagnostics.failure:
-            raise Error(*failure)
-        return self._find(job.run)
 
-    def record_each(
-        self,
-        function: str,
-        command: Command,
-        *,
-        tags: Mapping[str, str] | None = None,
-        identity: str | None = None,
-        group: str | None = None,
-        policy: str | os.PathLike[str] | None = None,
-        workspace: str | os.PathLike[str] | None = None,
-        stdout: Output = None,
-    ) -> Batch:
-        """Runs a Python server to its end, with each call of `module:function` as a run."""
-        job = self._recording_job(command, tags, identity, group, policy, workspace)
-        job = replace(job, each=check_reference(function), token=new_token())
-        self._store.database.write([])
+def new_job(
+    store: Store,
+    command: Command,
+    tags: Mapping[str, str] | None,
+    identity: str | None,
+    group: str | None,
+    policy: str | os.PathLike[str] | None,
+    workspace: str | os.PathLike[str] | None,
+) -> Job:
+    """Checks the options of a recording, and returns them as the launcher takes them."""
+    words = words_of(command)
+    if workspace is not None:
+        check_workspace(os.path.abspath(workspace), store.place)
+    if policy is None:
+        policy = project_settings(main_file(words))
+    return Job(
+        store=store.place,
+        name=_agent_name(words),
+        tags=checked_tags(tags),
+        identity=checked_identity(identity),
+        group=checked_group(group),
+        command=words,
+        policy=None if policy is None else os.path.abspath(policy),
+        workspace=None if workspace is None else os.path.abspath(workspace),
+    )
+
+
+def with_id(job: Job, id: str | None) -> Job:
+    return replace(job, run=new_id(id))
+
+
+def record(job: Job, stdout: Output) -> None:
+    if is_python(job.command, os.getcwd()):
         report = launcher.record(job, stdout)
-        if failure := report.diagnostics.failure:
-            raise Error(*failure)
-        return Batch(report.outcome["exit_code"], (*reader.runs_under(self._store, job.token),))
-
-    def _recording_job(
-        self,
-        command: Command,
-        tags: Mapping[str, str] | None,
-        identity: str | None,
-        group: str | None,
-        policy: str | os.PathLike[str] | None,
-        workspace: str | os.PathLike[str] | None,
-    ) -> Job:
-        words = words_of(command)
-        if workspace is not None:
-            check_workspace(os.path.abspath(workspace), self.url)
-        if policy is None:
-            policy = project_settings(main_file(words))
-        return Job(
-            store=self.url,
-            name=_name(words),
-            tags=checked_tags(tags),
-            identity=checked_identity(identity),
-            group=checked_group(group),
-            command=words,
-            policy=None if policy is None else os.path.abspath(policy),
-            workspace=None if workspace is None else os.path.abspath(workspace),
-        )
+    else:
+        report = proxy.run(job, None, stdout)
+    if failure := report.diagnostics.failure:
+        raise Error(*failure)
 
 
-def _require_same_command(run: Run, job: Job) -> None:
-    """The program may have moved, as into another environment."""
+def record_each(store: Store, job: Job, function: str, stdout: Output) -> Batch:
+    job = replace(job, each=check_reference(function), token=new_token())
+    # An empty write creates the store, or fails, before the server starts.
+    store.database.write([])
+    report = launcher.record(job, stdout)
+    if failure := report.diagnostics.failure:
+        raise Error(*failure)
+    return Batch(report.outcome["exit_code"], tuple(reader.runs_under(store, job.token)))
+
+
+def require_same_command(run: Run, job: Job) -> None:
+    """Compares the arguments but not the program's path, which differs between environments."""
     launch = run._recording.launch
-    typed = environment.launch(job.command).command
-    if launch.function or run.parent or launch.command[1:] != typed[1:] or run.name != job.name:
+    given = environment.launch(job.command).command
+    if launch.function or run.parent or launch.command[1:] != given[1:] or run.name != job.name:
         raise id_taken(run.id, "of another command")
 
 
-def _name(command: Sequence[str]) -> str:
-    """The script, module or program, without its arguments, which may hold anything."""
+def _agent_name(command: Sequence[str]) -> str:
+    """Returns the script, module or program, without arguments, which may hold secrets."""
     program, *rest = [os.path.basename(word) for word in command] or [""]
     if not program.lower().startswith(("python", "pypy")) or rest[:1] == ["-c"]:
         return program

@@ -1,61 +1,124 @@
-"""Chooses the runs of a cohort or a scorecard."""
+"""Finds runs. Python, the command line and the viewer all describe them with a `RunFilter`.
+
+The store applies the conditions that it has an index for: tags, status and search words. The others
+are applied here, to the runs that the store returns.
+"""
 
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from runback.core.durations import microseconds
 from runback.core.errors import Error
 from runback.core.records import Run
-from runback.store import Store
-from runback.store.reader import list_runs
+from runback.store import Store, browsing, reader
 
-Moment = dt.datetime | str | None
+Time = dt.datetime | str | None
+"""A datetime, or text such as `2026-03-01` or `7d`, which means seven days ago."""
 
 
-def select(
-    store: Store,
-    tags: Mapping[str, str],
-    status: str | None,
-    since: Moment,
-    until: Moment,
-    name: str | None,
-    calling: str | None,
-    limit: int | None,
-) -> list[Run]:
-    """Newest first. Never a fork, nor a run that is still going."""
-    if limit is not None and limit < 1:
-        raise Error(f"A limit of {limit} leaves no run.", "Give --limit 1 or more.")
-    earliest, latest = _moment(since), _moment(until)
+@dataclass(frozen=True)
+class RunFilter:
+    """The conditions that a run must meet. A field that is left out does not restrict anything."""
+
+    tags: Mapping[str, str] = field(default_factory=dict)
+    status: str | None = None
+    since: Time = None
+    until: Time = None
+    name: str | None = None
+    """The agent's name."""
+    calling: str | None = None
+    """The name of a step that the run must have."""
+    limit: int | None = None
+    """How many of the newest matching runs to keep."""
+    words: Sequence[str] = ()
+    """Each word must occur in the run's id, the agent's name or the tags."""
+
+
+def list_runs(store: Store, wanted: RunFilter) -> list[Run]:
+    """Returns the matching runs, including forks, newest first."""
+    if wanted == RunFilter(wanted.tags, wanted.status, limit=wanted.limit):
+        return reader.list_runs(store, wanted.tags, wanted.status, wanted.limit)
+    matches = _predicate(wanted)
+    return [run for run in _candidates(store, wanted) if matches(run)][: wanted.limit]
+
+
+def select(store: Store, wanted: RunFilter) -> list[Run]:
+    """Returns the runs for a cohort or a scorecard, newest first: no fork and no running run."""
+    if wanted.limit is not None and wanted.limit < 1:
+        raise Error(f"A limit of {wanted.limit} leaves no run.", "Give `limit=` 1 or more.")
+    matches = _predicate(wanted)
     runs = [
         run
-        for run in list_runs(store, tags, status, None)
-        if run.parent is None and run.status != "running" and name in (None, run.name)
-        if (earliest or run.started) <= run.started <= (latest or run.started)
-        if calling is None or _may_call(run, calling)
+        for run in _candidates(store, wanted)
+        if run.parent is None and run.status != "running" and matches(run)
     ]
     if not runs:
-        raise Error(
-            f"No recorded run in {store.place} matches.",
-            "See what there is with: runback runs",
-        )
-    return runs[:limit]
+        hint = "See what there is with: runback runs"
+        raise Error(f"No recorded run in {store.place} matches.", hint)
+    return runs[: wanted.limit]
+
+
+def page_of_runs(store: Store, wanted: RunFilter, before: int | None = None) -> browsing.Page:
+    """Returns up to `wanted.limit` matching runs, and the value of `before` for the next page.
+
+    Forks are left out unless the filter has tags, a status or search words.
+    """
+    indexed = browsing.Filter(wanted.words, wanted.tags, wanted.status)
+    size = wanted.limit or browsing.LAST_KEY
+    page = browsing.page_of_runs(store, indexed, before or browsing.LAST_KEY, size)
+    return page._replace(runs=list(filter(_predicate(wanted), page.runs)))
+
+
+def later_runs(store: Store, run: Run) -> Iterator[Run]:
+    """Yields the later runs of the same agent, oldest first. Forks do not count."""
+    for other in reversed(list_runs(store, RunFilter(name=run.name))):
+        if other.parent is None and other.started > run.started:
+            yield other
+
+
+def _candidates(store: Store, wanted: RunFilter) -> list[Run]:
+    if wanted.words:
+        return page_of_runs(store, replace(wanted, limit=None)).runs
+    return reader.list_runs(store, wanted.tags, wanted.status, None)
+
+
+def _predicate(wanted: RunFilter) -> Callable[[Run], bool]:
+    """Returns a test of the conditions that the store does not apply."""
+    earliest = _parse_time(wanted.since)
+    latest = _parse_time(wanted.until)
+
+    def matches(run: Run) -> bool:
+        if wanted.name is not None and run.name != wanted.name:
+            return False
+        if earliest and run.started < earliest:
+            return False
+        if latest and run.started > latest:
+            return False
+        return wanted.calling is None or _may_call(run, wanted.calling)
+
+    return matches
 
 
 def _may_call(run: Run, tool: str) -> bool:
-    """A run that cannot be read stays in, to be reported."""
-    with suppress(Error):
-        return any(step.name == tool for step in run._recording.records)
-    return True
-
-
-def _moment(given: Moment) -> dt.datetime | None:
-    if not isinstance(given, str):
-        return given and given.astimezone()
     try:
-        if given.strip()[-1:].isalpha() and (ago := microseconds(given)) is not None:
+        return any(step.name == tool for step in run._recording.records)
+    except Error:
+        # A run that cannot be read is kept, so that the report can name it.
+        return True
+
+
+def _parse_time(given: Time) -> dt.datetime | None:
+    if given is None:
+        return None
+    if not isinstance(given, str):
+        return given.astimezone()
+    try:
+        has_unit = given.strip()[-1:].isalpha()
+        ago = microseconds(given) if has_unit else None
+        if ago is not None:
             return dt.datetime.now(dt.UTC) - dt.timedelta(microseconds=ago)
         return dt.datetime.fromisoformat(given.strip()).astimezone()
     except (ValueError, OverflowError):

@@ -1,0 +1,149 @@
+"""Carries out the `Journal` calls that run an agent again: fork, cohort, blame and live claims."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from runback.core.errors import Error
+from runback.core.log.diagnostics import RunDiagnostics
+from runback.core.records import Run
+from runback.core.replay.fork_checks import check_change, require_change
+from runback.experiments import checks, cohort, cohort_runner, rerun
+from runback.experiments.blame import Blame, blame
+from runback.experiments.blame_results import keep_blame
+from runback.experiments.changing import Changes, change_of
+from runback.experiments.checks import Check
+from runback.experiments.cohort import Cohort
+from runback.experiments.cohort_runner import CohortOptions
+from runback.experiments.executors import SingleForkExecutor, open_executor
+from runback.experiments.fork import Fork
+from runback.experiments.runner import ExperimentRunner
+from runback.experiments.samples import sample
+from runback.launch.supervision import Output
+from runback.query.selection import RunFilter, select
+from runback.runtime.base.clock import now
+from runback.runtime.base.redacting import redactor_for
+from runback.runtime.base.specs import Job, new_id
+from runback.store import Store
+
+AgentFunction = Callable[..., Any]
+
+
+def fork(
+    run: Run,
+    at: int | str,
+    changes: Changes,
+    *,
+    samples: int | None,
+    check: Check | None,
+    check_timeout: float,
+    fork_timeout: float | None,
+    jobs: int | None,
+    reads: Sequence[str],
+    job: Job,
+    yes: bool,
+    agent: AgentFunction | None,
+    stdout: Output,
+) -> Fork:
+    if fork_timeout is not None and samples is None:
+        raise Error(
+            "`fork_timeout=` applies only with `samples=`.", "Add `samples=N`, or leave it out."
+        )
+    change, functions = change_of(**changes)
+    parent = run._recording
+    names = (reads,) if isinstance(reads, str) else tuple(reads)
+    change = replace(change, at=run._step_on_path(at).number, reads=names)
+    rerun.require_consent(job, parent, yes=yes)
+    check_change(parent, change)
+    if samples is None:
+        runner = ExperimentRunner(
+            job, SingleForkExecutor(agent, stdout, functions), check, check_timeout
+        )
+        return runner.checked(runner.fork(parent, change, new_id()))
+    with open_executor("local", jobs, agent, functions, fork_timeout, store=job.store) as executor:
+        runner = ExperimentRunner(job, executor, check, check_timeout)
+        return sample(runner, parent, change, samples)
+
+
+def start_cohort(
+    store: Store,
+    run_filter: RunFilter,
+    options: CohortOptions,
+    *,
+    at: int | str,
+    check: Check,
+    command: tuple[str, ...],
+    from_checkpoint: bool,
+) -> Cohort:
+    changes: Any = {key: options.pop(key) for key in Changes.__annotations__ if key in options}  # type: ignore[misc]
+    change, functions = change_of(**changes)
+    require_change(change)
+    checks.require_check(check)
+    runs = select(store, run_filter)
+    plan = cohort.Plan(
+        id=new_id(),
+        started=now(),
+        runs=tuple(run.id for run in runs),
+        at=str(at),
+        change=change,
+        check=check if isinstance(check, str) else None,
+        directory=os.getcwd(),
+        command=command,
+        from_checkpoint=from_checkpoint,
+    )
+    return cohort_runner.run_cohort(store, plan, check, functions, options)
+
+
+def find_blame(
+    store: Store,
+    failed: Run,
+    passing: Run | None,
+    *,
+    check: Check,
+    max_samples: int,
+    allow_effects: bool,
+    check_timeout: float,
+    fork_timeout: float | None,
+    jobs: int | None,
+    engine: str,
+    ray_address: str | None,
+    yes: bool,
+    command: tuple[str, ...],
+    agent: AgentFunction | None,
+    progress: Callable[[int, int], object] | None,
+) -> Blame:
+    checks.require_check(check)
+    recording = failed._recording
+    against = passing._recording if passing else None
+    job = Job(store=store.place, command=command, tags={"blame": failed.id})
+    rerun.require_consent(job, recording, yes=yes)
+    with open_executor(
+        engine, jobs, agent, {}, fork_timeout, store=job.store, address=ray_address
+    ) as executor:
+        runner = ExperimentRunner(job, executor, check, check_timeout)
+        found = blame(
+            runner, recording, against, max_samples, progress, allow_effects=allow_effects
+        )
+    keep_blame(store, found, redactor_for())
+    return found
+
+
+def replay_live(
+    store: Store,
+    run: Run,
+    *,
+    yes: bool,
+    command: tuple[str, ...],
+    agent: AgentFunction | None,
+    stdout: Output,
+) -> RunDiagnostics:
+    """Replays a run with its reads run for real, for the check of its claims."""
+    recording = run._recording
+    job = Job(store=store.place, source=run.id, command=command, is_live=True)
+    rerun.require_consent(job, recording, yes=yes)
+    local_agent = rerun.local_agent(job, recording, agent)
+    return rerun.rerun(job, recording, local_agent, stdout).diagnostics

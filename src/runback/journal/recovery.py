@@ -1,0 +1,59 @@
+"""Carries out the `Journal` calls that continue a run, or that record what became of an effect."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from runback.core.codec import Encoded
+from runback.core.policy.inbox import Pending
+from runback.experiments.changing import stored
+from runback.launch.supervision import Output
+from runback.recovery import leftovers, operator_actions
+from runback.recovery.resume import resume
+from runback.runtime.base.specs import Job
+from runback.runtime.extensions.approvals import prompts
+from runback.runtime.extensions.rollback.compensation import NOT_DONE
+from runback.store import Store
+
+_FAILED_AGAIN = (
+    "The run failed as before, and nothing was tried again. To retry, roll it back first."
+)
+_NEVER_RESTORED = "The agent did not call runback.restore(), so it ran from the start."
+_CALLER_OF_JOURNAL = 3
+
+
+def resume_run(job: Job, agent: Callable[..., Any] | None, stdout: Output, *, yes: bool) -> None:
+    """Resumes a run, and warns if that did less than the caller probably expects."""
+    diagnostics = resume(job, agent, stdout, yes=yes)
+    if diagnostics.is_repetition:
+        warnings.warn(_FAILED_AGAIN, stacklevel=_CALLER_OF_JOURNAL)
+    if job.from_checkpoint and diagnostics.matched and diagnostics.started_from is None:
+        warnings.warn(_NEVER_RESTORED, stacklevel=_CALLER_OF_JOURNAL)
+
+
+def settle(
+    store: Store, run: str, step: int | str, result: Any, by: str | None, *, replace: bool
+) -> int:
+    """Settles an effect, and returns its step number."""
+    encoded = None if result is NOT_DONE else Encoded(stored(result))
+    name = prompts.name() if by is None else by
+    number = operator_actions.settle(store, run, step, encoded, name, replaces=replace)
+    leftovers.finish_if_clean(store, run)
+    return number
+
+
+def close_leftover(store: Store, run: str, step: int | str, by: str | None, *, undone: bool) -> int:
+    """Closes an effect that a rollback left, and returns its step number."""
+    name = prompts.name() if by is None else by
+    operator_actions.require_name(name)
+    number = leftovers.close(store, run, step, name, is_undone=undone)
+    leftovers.finish_if_clean(store, run)
+    return number
+
+
+def inbox(store: Store) -> list[Pending]:
+    requests = (*leftovers.inbox(store), *operator_actions.inbox(store))
+    by_step = {(request.run, request.step): request for request in requests}
+    return sorted(by_step.values(), key=lambda request: request.since)
