@@ -139,7 +139,7 @@ def test_too_few_samples_name_no_step(journal):
     blame = journal.blame("bad", check=is_right, max_samples=5)
     assert (blame.verdict, blame.step, blame.samples) == ("inconclusive", None, 5)
     assert READ_JAM in blame.suspects
-    assert "--max-samples" in blame.reason
+    assert "`max_samples=`" in blame.reason
 
 
 def test_nothing_is_forked_unless_the_failure_can_be_repeated(journal):
@@ -148,7 +148,7 @@ def test_nothing_is_forked_unless_the_failure_can_be_repeated(journal):
     blames = {
         "passes the check": journal.blame("good", check=is_right),
         "ZeroDivisionError": journal.blame("bad", check=lambda run: 1 / 0),
-        "Frozen replay": journal.blame("bad", check=is_right, agent=other),
+        "does not reproduce": journal.blame("bad", check=is_right, agent=other),
     }
     for words, blame in blames.items():
         assert (blame.step, blame.samples, words in blame.reason) == (None, 0, True)
@@ -183,7 +183,7 @@ def test_a_new_effect_is_withheld_unless_allowed(journal):
     blame = journal.blame("bad", check=is_right)
     assert (blame.verdict, till.charged) == ("inconclusive", [])
     assert blame.withheld
-    assert "--allow-effects" in blame.reason
+    assert "`allow_effects=True`" in blame.reason
     assert journal.blame("bad", check=is_right, allow_effects=True).step == READ_JAM
     assert set(till.charged) == {12}
 

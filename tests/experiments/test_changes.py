@@ -61,7 +61,7 @@ def test_another_endpoint_gets_its_own_key_and_never_the_agents(journal, desk, s
 
 @pytest.mark.parametrize("model", ["m@ftp://host", "m@https://me:secret@host/v1", "https://host"])
 def test_an_endpoint_that_cannot_be_one_is_refused(journal, desk, model):
-    with pytest.raises(runback.Error, match="cannot be where a model is asked") as caught:
+    with pytest.raises(runback.Error, match="is not a valid address for a model") as caught:
         journal.fork("desk", at=2, model=model)
     assert "secret" not in str(caught.value)
 
@@ -137,7 +137,7 @@ def test_code_runs_only_the_reads_that_were_edited(journal, cli, write):
         ({"tool": {"policy": dict}}, "no such tool"),
         ({"state": {"a": 1}}, "no checkpoint"),
         ({}, "needs a change"),
-        ({"modle": "large"}, "not a change"),
+        ({"modle": "large"}, "not a kind of change"),
         ({"tool": "policy=fixes:policy"}, "`tool` cannot be a str"),
         ({"tool": {"policy": 50}}, "not a function"),
         ({"instructions": Path("prompt.txt")}, "`instructions` cannot be"),

@@ -1,5 +1,5 @@
 """The engine `ray`, on real clusters. They take seconds to start, so each test shows several
-things, and what needs no cluster is in test_shipping.py and test_losses.py."""
+things, and what needs no cluster is in test_shipping.py and test_worker_failures.py."""
 
 import ipaddress
 import json
@@ -220,7 +220,7 @@ def test_what_cannot_work_is_refused_in_one_line(journal, cli, shop):
     )
     for options, complaint in [
         ({"ray_address": "http://me:hunter2@127.0.0.1:1"}, "REDACTED@127.0.0.1:1 is not the"),
-        ({"ray_address": address, "engine": "local"}, "is for the engine ray"),
+        ({"ray_address": address, "engine": "local"}, "needs the Ray engine"),
         ({"engine": "dask"}, "no engine 'dask'"),
         ({"agent": print}, "lives in this process"),
         ({"tool": {"pay": lambda: 0}}, "cannot import the new pay"),

@@ -256,7 +256,7 @@ def test_a_long_report_is_cut_but_keeps_its_cause(journal, cli):
     agent.with_options(id="a")(), agent.with_options(id="b")()
     lines = cli("diff", "a", "b").stdout.splitlines()
     assert len(lines) < 60 and "… --json lists all 101 steps." in lines
-    assert "Cause 1, world: start gave another answer to the same request" in lines
+    assert "Cause 1, world: start gave another result for the same request" in lines
 
 
 def test_concurrent_steps_that_began_in_another_order_do_not_differ(journal):

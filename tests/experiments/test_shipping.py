@@ -12,7 +12,7 @@ import pytest
 import runback
 from runback.experiments.changing import change_of
 from runback.experiments.cluster import executor, shipping
-from runback.experiments.cluster.messages import Briefing, Result
+from runback.experiments.cluster.messages import Result, WorkerConfig
 from runback.runtime.base.specs import Job
 from runback.store import locate
 
@@ -69,7 +69,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     with pytest.raises(runback.Error) as raised, executor.open_cluster(None, "store", None, None):
         pass
     assert str(raised.value).splitlines() == [
-        "--engine ray needs Ray. Install it with: pip install 'runback[ray]'"
+        "`engine=\"ray\"` needs Ray. Install it with: pip install 'runback[ray]'"
     ]
 
 
@@ -115,13 +115,13 @@ def test_a_worker_needs_neither_the_folder_nor_the_python_of_the_recording(
         Job(store=journal.url, run=f"of-{run}", source=run, change=change)
         for run in ("function", "command", "files")
     ]
-    told = Briefing(version("runback"), journal.url, None, None, str(app), ("src",), None)
+    told = WorkerConfig(version("runback"), journal.url, None, None, str(app), ("src",), None)
     words = [msgspec.json.encode(each) for each in (told, *jobs)]
     begun, *answers = subprocess.check_output(
         [sys.executable, "-c", WORKER, *words], cwd=node
     ).splitlines()
     results = [msgspec.json.decode(answer, type=Result) for answer in answers]
-    assert (begun, [result.complaint for result in results]) == (b"null", [None] * 3)
+    assert (begun, [result.error for result in results]) == (b"null", [None] * 3)
     assert journal.show("of-function").outcome["value"] == [5, "shipped"]
     assert journal.show("of-command").outcome["stdout"] == f"{script} [5, 'shipped']\n"
     assert journal.show("of-files").outcome["stdout"] == f"{script} [5, 'today']\n"

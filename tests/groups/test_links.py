@@ -323,7 +323,7 @@ def test_a_member_whose_code_is_out_of_reach_is_named(journal, monkeypatch):
         return undo(job, wish, agent, lease)
 
     monkeypatch.setattr(group_rollback, "undo", without_b)
-    with pytest.raises(runback.Error, match=r"(?s)Run b has to go back too.*runback show b"):
+    with pytest.raises(runback.Error, match=r"(?s)Run b has to be rolled back too.*runback show b"):
         journal.rollback("a", to=0)
     assert team.undone == []
 

@@ -224,7 +224,7 @@ def test_parallel_calls_each_get_a_request_and_catching_does_not_help(journal):
 
     waits(agent)
     assert [request.input for request in journal.inbox()] == [{"cents": 1}, {"cents": 2}]
-    with pytest.raises(runback.Error, match="Give its number"):
+    with pytest.raises(runback.Error, match="Give the step's number"):
         journal.approve("last", "pay", by="ops")
     journal.approve("last", 2, by="ops")
     assert (journal.resume("last").status, paid) == ("waiting", [2])

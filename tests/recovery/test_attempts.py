@@ -170,7 +170,7 @@ def test_an_attempt_that_took_the_run_down_is_made_afresh(journal, rolls_back):
         agent.with_options(id="run")()
     if rolls_back:
         errors.append(ConnectionError())
-        with pytest.raises(runback.Error, match="--to 2"):
+        with pytest.raises(runback.Error, match="`to=2`"):
             journal.rollback("run", to="b")
         assert journal.rollback("run").at == 2
         errors.clear()

@@ -115,7 +115,7 @@ def test_killed_under_the_command_line(cli, write, journal, service, boundary):
 
     back = "rollback", "trip", "--to", "quoted", "--yes", "--partial"
     cut = cli(*back, env={"DIE_AT": str(2 + boundary % 24)}, code=1)
-    assert "cut short" in cut.stderr
+    assert "was interrupted" in cut.stderr
     assert "irreversible" in cli("resume", "trip", code=1).stdout
     assert service.cancelled() == ["payment", "hotel", "flight"]
 

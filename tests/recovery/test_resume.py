@@ -92,7 +92,7 @@ def test_any_other_effect_in_doubt_waits_for_a_person(journal, cut_short, result
 
 def test_only_an_effect_in_doubt_can_be_settled(journal):
     runback.agent(lambda: World().effect("pay")())()
-    with pytest.raises(runback.Error, match="not an effect whose outcome is in doubt: it is ok"):
+    with pytest.raises(runback.Error, match="not an effect whose outcome is unknown: it is ok"):
         journal.settle("last", 1, runback.NOT_DONE)
 
 

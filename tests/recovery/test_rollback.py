@@ -225,7 +225,7 @@ def test_an_async_undo_runs_while_the_agents_client_is_open(journal, server):
     asyncio.run(agent())
     assert journal.rollback("last", to=0).status == "done"
     assert [request.path for request in server.received[2:]] == ["/cancel/b", "/cancel/a"]
-    with pytest.raises(runback.Error, match="already going back"):
+    with pytest.raises(runback.Error, match="already being rolled back"):
         journal.rollback("last", to=2)
 
 

@@ -1,1 +1,1 @@
-"""Runs an agent again, and says what differs."""
+"""Runs an agent again with a change, and reports what differs: fork, diff, cohort and blame."""

@@ -1,4 +1,9 @@
-"""Finds the step that makes a run fail its check, or says why none can be named."""
+"""Finds the step that makes a run fail its check, or says why no step can be named.
+
+`suspects` lists the steps that can be given another result, and `blame_search` chooses which forks
+to try. This module runs those forks, checks the search's conclusion against them, and writes the
+report.
+"""
 
 from __future__ import annotations
 
@@ -20,35 +25,43 @@ from runback.core.replay.changes import Change
 from runback.core.reports import Reportable
 from runback.experiments.blame_search import Finding, Question, Tally, is_like, search
 from runback.experiments.runner import ExperimentRunner, Trial
-from runback.experiments.suspects import Suspects, answer_of, counterparts, odd_decision, portable
+from runback.experiments.suspects import (
+    Suspects,
+    counterparts,
+    odd_decision,
+    portable_result,
+    result_of,
+)
 from runback.query.intervals import Rate, rate
 from runback.store.reader import load
 
 MAX_SAMPLES = 120
 _REPEATS = 3
-"""How often a result has to come before anything is built on it."""
+"""How many forks have to agree before a conclusion is drawn from them."""
 _RECHECKS = 8
 
 
 class Probe(msgspec.Struct, frozen=True):
-    """The forks that had the same steps changed."""
+    """A set of forks in which the same steps were changed."""
 
     step: int | None
-    """Every answer was changed from this step on. None where only those in `alone` were."""
+    """Every result was changed from this step on. None if only the steps in `alone` were."""
     name: str | None
     alone: tuple[int, ...]
     """The steps that were changed singly."""
     passes: Rate
-    """Among the forks that could be judged."""
+    """The pass rate among the forks that could be judged."""
     unverifiable: int
     forks: tuple[str, ...]
     verdicts: tuple[str, ...]
     """What the check said of each of the forks."""
     kept: int | None = None
-    """A later step that was given its recorded answer, although its request had changed."""
+    """A later step that was given its recorded result, although its request had changed."""
 
 
 class Culprit(msgspec.Struct, frozen=True):
+    """A step that caused the failure, with its recorded result and a result that passes."""
+
     step: int
     kind: str
     name: str
@@ -57,49 +70,60 @@ class Culprit(msgspec.Struct, frozen=True):
     recorded: Tree
     instead: Tree
     fork: str
-    """A fork that passes, in which the step answered `instead`."""
+    """A fork that passes, in which the step returned `instead`."""
 
 
 class Blame(Reportable, frozen=True):
-    """The report of a blame."""
+    """The result of a search for the step that caused a failure, as `Journal.blame` returns it.
+
+    Attributes:
+        run: The id of the failing run.
+        verdict: `found`, `several`, `reliably_wrong`, `inconclusive`, `passes` or `unverifiable`.
+        reason: The verdict, explained in a sentence or two.
+        step: The number of the step that caused the failure. Set only if the verdict is `found`.
+        name: The name of that step.
+        probes: How many positions were tried.
+        samples: How many forks were run.
+        against: The id of the passing run whose results were swapped in, if any.
+        causes: Each step that was shown to be a cause.
+        suspects: The most likely steps for a cause that could not be isolated.
+        positions: The forks that were run from each position.
+        confirmation: The forks in which the causes, and nothing else, were changed.
+        other_tests: Other forks that tested whether a change is enough.
+        withheld: How many forks stopped at a new effect, and were checked as far as they got.
+        unverifiable: How many forks counted as neither pass nor fail, by reason.
+        guard: The weakest level at which any fork was kept off the network.
+        file_guard: The weakest level at which any fork was kept from changing real files.
+        contained: What the forks changed in their private copies of the files.
+        ran_contained: How many forks ran an unlabelled tool or a command, contained.
+        from_original_world: How many forks got a recorded result after their effects or files had
+            diverged from the recording's.
+    """
 
     run: str
     verdict: str
-    """`found`, `several`, `reliably_wrong`, `inconclusive`, `passes` or `unverifiable`."""
     reason: str
     step: int | None = None
     name: str | None = None
-    """These two are set only when one step was `found`."""
     probes: int = 0
-    """The positions that were tried."""
     samples: int = 0
-    """The forks that were run."""
     against: str | None = None
     causes: tuple[Culprit, ...] = ()
     suspects: tuple[int, ...] = ()
-    """Where a cause that was not pinned down most likely lies."""
     positions: tuple[Probe, ...] = ()
     confirmation: Probe | None = None
-    """The forks in which the causes were changed, and nothing else."""
     other_tests: tuple[Probe, ...] = ()
-    """Of whether a change is enough."""
     withheld: int = 0
-    """The forks that stopped at a new effect, and were checked as far as they got."""
     unverifiable: dict[str, int] = msgspec.field(default_factory=dict)
-    """Why forks counted as neither pass nor fail, and how many."""
     guard: str | None = None
     file_guard: str | None = None
-    """The weakest levels at which a fork was contained."""
     contained: tuple[ContainedWrite, ...] = ()
-    """What any fork changed in its private copy of the files."""
     ran_contained: int = 0
-    """The forks that ran an unlabelled tool or a command, contained."""
     from_original_world: int = 0
-    """The forks that were served a result after they had parted from the recording."""
 
 
 def blame(
-    lab: ExperimentRunner,
+    runner: ExperimentRunner,
     run: Recording,
     passing: Recording | None,
     max_samples: int,
@@ -108,48 +132,59 @@ def blame(
     allow_effects: bool,
 ) -> Blame:
     if max_samples < 1:
-        raise Error(f"{max_samples} samples show nothing.", "Give --max-samples 1 or more.")
-    if passing and (judged := lab.judge(passing.id)).verdict != "pass":
-        why = f" ({judged.reason})" if judged.reason else ""
-        hint = "Give --against a run of the same task that passes, or leave it out."
-        raise Error(f"Run {passing.id} does not pass the check{why}.", hint)
+        raise Error(f"Blame cannot run with {max_samples} samples.", "Use `max_samples=1` or more.")
+    if passing:
+        judged = runner.judge(passing.id)
+        if judged.verdict != "pass":
+            why = f" ({judged.reason})" if judged.reason else ""
+            hint = "Give `against=` a run of the same task that passes, or leave it out."
+            raise Error(f"Run {passing.id} does not pass the check{why}.", hint)
     report = partial(Blame, run.id, against=passing.id if passing else None)
-    if obstacle := _obstacle(lab, run):
+    if obstacle := _obstacle(runner, run):
         return report(*obstacle)
     suspects = Suspects(run, passing, allow_effects=allow_effects)
     if not suspects.steps:
-        return report("inconclusive", "The run has no step that could be given another answer.")
-    inquiry = _Inquiry(lab, run, suspects, max_samples, progress or max)
-    return replace(inquiry.report(), against=passing.id if passing else None)
+        return report("inconclusive", "The run has no step that could be given another result.")
+    investigation = _Investigation(runner, run, suspects, max_samples, progress)
+    return replace(investigation.report(), against=passing.id if passing else None)
 
 
-def _obstacle(lab: ExperimentRunner, run: Recording) -> tuple[str, str] | None:
-    """A replay that matches has the recording's steps and outcome, so it fails as that does."""
+def _obstacle(runner: ExperimentRunner, run: Recording) -> tuple[str, str] | None:
+    """Returns a verdict and a reason if there is no failure that forks can investigate.
+
+    A replay that matches has the recording's steps and outcome, so it is not checked again.
+    """
     if run.pruning:
         return "unverifiable", "The run's content has expired, so it cannot be forked."
-    judged = lab.judge(run.id)
+    judged = runner.judge(run.id)
     if judged.verdict == "pass":
         return "passes", "The run passes the check, so there is nothing to blame."
     if judged.reason:
         return "unverifiable", f"On the recording, {judged.reason}."
-    replay = lab.replay(run)
+    replay = runner.replay(run)
     if replay.verdict == "match":
         return None
     why = replay.first_mismatch or replay.gaps[0]
-    return "unverifiable", f"Frozen replay does not repeat the failure: {why}."
+    return "unverifiable", f"A replay does not reproduce the failure: {why}."
 
 
-class _Inquiry:
+class _Investigation:
+    """Runs the forks of one blame, and keeps their results."""
+
     def __init__(
         self,
-        lab: ExperimentRunner,
+        runner: ExperimentRunner,
         run: Recording,
         suspects: Suspects,
         limit: int,
-        progress: Callable[[int, int], object],
+        progress: Callable[[int, int], object] | None,
     ) -> None:
-        self._lab, self._run, self._suspects = lab, run, suspects
-        self._limit, self._progress, self._spent = limit, progress, 0
+        self._runner = runner
+        self._run = run
+        self._suspects = suspects
+        self._limit = limit
+        self._progress = progress
+        self._fork_count = 0
         self._trials: dict[Question, list[Trial]] = {}
         self._kept: dict[int, list[Trial]] = {}
 
@@ -158,25 +193,30 @@ class _Inquiry:
         found = [self._culprit(position) for position in finding.causes]
         causes = [cause for cause in found if cause]
         if doubt := self._doubt(finding, is_explained=all(found)):
-            finding, causes = Finding("inconclusive", suspects=finding.suspects), []
-        elif finding.verdict == "found" and (hidden := self._hidden_cause(finding.causes[0])):
-            finding, causes = finding._replace(verdict="several"), [*causes, hidden]
+            finding = Finding("inconclusive", suspects=finding.suspects)
+            causes = []
+        elif finding.verdict == "found":
+            hidden = self._hidden_cause(finding.causes[0])
+            if hidden:
+                finding = finding._replace(verdict="several")
+                causes.append(hidden)
         alone = self._suspects.numbers(finding.causes)
         probes = {question: self._probe(question) for question in self._trials}
         confirmation = probes.pop(Question(None, finding.causes)) if finding.is_confirmed else None
         positions = [probe for probe in probes.values() if probe.step is not None]
         other_tests = [probe for probe in probes.values() if probe.step is None]
         other_tests += [_probe(trials, None, None, alone, n) for n, trials in self._kept.items()]
-        one, trials = causes[0] if finding.verdict == "found" else None, self._every_trial()
+        culprit = causes[0] if finding.verdict == "found" else None
+        trials = self._every_trial()
         forks = [trial.fork for trial in trials if trial.fork]
         return Blame(
             run=self._run.id,
             verdict=finding.verdict,
             reason=doubt or self._reason(finding, causes),
-            step=one.step if one else None,
-            name=one.name if one else None,
+            step=culprit.step if culprit else None,
+            name=culprit.name if culprit else None,
             probes=len(positions),
-            samples=self._spent,
+            samples=self._fork_count,
             causes=tuple(causes),
             suspects=tuple(sorted(self._suspects.numbers(finding.suspects))),
             positions=tuple(sorted(positions, key=lambda probe: (probe.alone, probe.step))),
@@ -197,113 +237,133 @@ class _Inquiry:
         return _tally(trials)
 
     def _sample(self, parent: Recording, change: Change, count: int) -> list[Trial]:
-        changes = [change] * min(count, self._limit - self._spent)
-        trials = list(self._lab.map(partial(self._lab.trial, parent, must_apply=False), changes))
-        self._spent += len(trials)
-        self._progress(self._spent, self._limit)
+        changes = [change] * min(count, self._limit - self._fork_count)
+        trials = list(
+            self._runner.map(partial(self._runner.trial, parent, must_apply=False), changes)
+        )
+        self._fork_count += len(trials)
+        if self._progress:
+            self._progress(self._fork_count, self._limit)
         return trials
 
     def _load(self, trial: Trial) -> Recording:
-        return load(self._lab.store, trial.id)
+        return load(self._runner.store, trial.id)
 
     def _every_trial(self) -> list[Trial]:
         return [each for some in (*self._trials.values(), *self._kept.values()) for each in some]
 
     def _culprit(self, position: int) -> Culprit | None:
-        """None if no fork passed with another answer there, for then the step explains nothing."""
-        run, step = self._run, self._suspects.steps[position]
-        number, recorded = step.number, answer_of(run, step)
+        """Returns None if no fork passed with another result at this position."""
+        run = self._run
+        step = self._suspects.steps[position]
+        number = step.number
+        recorded = result_of(run, step)
         for question, trials in reversed(self._trials.items()):
-            is_aimed = position in (question.start, *question.alone)
-            for trial in (each for each in trials if is_aimed and each.verdict == "pass"):
+            if position not in (question.start, *question.alone):
+                continue
+            for trial in trials:
+                if trial.verdict != "pass":
+                    continue
                 fork = self._load(trial)
-                twin = counterparts(run, fork).get(number)
-                if twin and first_difference(recorded, instead := answer_of(fork, twin)):
+                counterpart = counterparts(run, fork).get(number)
+                if counterpart is None:
+                    continue
+                instead = result_of(fork, counterpart)
+                if first_difference(recorded, instead):
                     asked = None if step.kind == "model" else run.tree(step.input)
                     return Culprit(number, step.kind, step.name, asked, recorded, instead, fork.id)
         return None
 
     def _doubt(self, finding: Finding, *, is_explained: bool) -> str | None:
-        """Why the search's finding cannot be taken at its word."""
-        if finding.verdict == "reliably_wrong" and (count := _withheld(self._every_trial())):
+        """Returns a reason not to trust the search's conclusion, if there is one."""
+        count = _withheld(self._every_trial())
+        if finding.verdict == "reliably_wrong" and count:
             return (
-                f"No fork passed, but {count} of {self._spent} stopped at a new effect. Give the "
-                "effect a simulate= function, or pass --allow-effects."
+                f"No fork passed, but {count} of {self._fork_count} stopped at a new effect. "
+                "Give the effect a `simulate=` function, or pass `allow_effects=True`."
             )
         tallies = map(_tally, self._trials.values())
         if any(tally.passed and tally.failed for tally in tallies):
-            verdicts = self._lab.map(self._lab.judge, [self._run.id] * _RECHECKS)
+            verdicts = self._runner.map(self._runner.judge, [self._run.id] * _RECHECKS)
             if "pass" in [judged.verdict for judged in verdicts]:
                 return "The check both passes and fails the same recording."
         if not is_explained:
             return (
-                "No fork passed because a step answered differently. The check may depend on "
+                "No fork passed because a step returned another result. The check may depend on "
                 "something that was not recorded, or on a step's origin or time."
             )
         return None
 
     def _hidden_cause(self, position: int) -> Culprit | None:
-        """Changing a step asks every later model call again, which mends a second bad answer in
-        passing. It is a cause too if it is not what the model usually says there, and brings the
-        failure back when it is put into a fork that passed."""
-        run, (number,) = self._run, self._suspects.numbers([position])
+        """Looks for a second cause behind the first.
+
+        Changing a step repeats every later model call, which can fix a second bad reply as a side
+        effect. That reply is a cause too if the model does not usually give it, and the failure
+        returns when it is put into a fork that passed.
+        """
+        run = self._run
+        number = self._suspects.steps[position].number
         after = self._trials.get(Question(position + 1), [])
         failed = [trial for trial in after if trial.verdict == "fail"]
         if len(failed) < _REPEATS or _tally(after).passed:
             return None
         step = odd_decision(run, number, [self._load(trial) for trial in failed])
         confirming = self._trials[Question(None, (position,))]
-        mended = self._load(next(trial for trial in confirming if trial.verdict == "pass"))
-        twin = counterparts(run, mended).get(step.number) if step else None
-        if not (step and twin and (answer := portable(run, step))):
+        fixed = self._load(next(trial for trial in confirming if trial.verdict == "pass"))
+        counterpart = counterparts(run, fixed).get(step.number) if step else None
+        if not (step and counterpart):
             return None
-        # What follows is asked afresh either way, so only this answer sets the two apart.
+        result = portable_result(run, step)
+        if not result:
+            return None
+        # The later steps run live in both forks, so only this reply differs between them.
         change = replace(
             self._suspects.change(Question(None, (position,))),
-            at=twin.number,
-            result=answer,
+            at=counterpart.number,
+            result=result,
             swaps={},
             only=(),
         )
 
         def sample(count: int) -> Tally:
-            if trials := self._sample(mended, change, count):
+            if trials := self._sample(fixed, change, count):
                 self._kept.setdefault(step.number, []).extend(trials)
             return _tally(trials)
 
         good = _tally([*confirming, *self._trials[Question(position)]])
         if is_like(good, _tally(after), sample) is not False:
             return None
-        answers = answer_of(run, step), answer_of(mended, twin)
-        return Culprit(step.number, step.kind, step.name, None, *answers, mended.id)
+        results = result_of(run, step), result_of(fixed, counterpart)
+        return Culprit(step.number, step.kind, step.name, None, *results, fixed.id)
 
     def _probe(self, question: Question) -> Probe:
         step = None if question.start is None else self._suspects.steps[question.start]
-        number, name = (step.number, step.name) if step else (None, None)
+        number = step.number if step else None
+        name = step.name if step else None
         return _probe(self._trials[question], number, name, self._suspects.numbers(question.alone))
 
     def _reason(self, finding: Finding, causes: Sequence[Culprit]) -> str:
         steps = " and ".join(f"step {cause.step} ({cause.name})" for cause in causes)
         if finding.verdict == "found":
-            return f"The outcome is decided at {steps}: another answer there is enough to pass."
+            return f"The outcome is decided at {steps}: another result there is enough to pass."
         if len(causes) > len(finding.causes):
             return (
                 f"No one step is to blame: {steps} both went wrong. Changing the first passes only "
-                "because the second is then asked again."
+                "because the second is then run again."
             )
         if finding.is_confirmed:
-            return f"No one step is to blame: {steps} each have to answer differently."
+            return f"No one step is to blame: {steps} each need another result."
         if finding.verdict == "several":
-            return f"Changing {steps} is not enough, and what else it takes was not pinned down."
+            return f"Changing {steps} is not enough, and what else it takes could not be isolated."
         if finding.verdict == "reliably_wrong":
             start = self._probe(Question(0)).passes
             return (
-                f"The agent is reliably wrong: with other answers from the start, 0 of {start.of} "
+                f"The agent is reliably wrong: with other results from the start, 0 of {start.of} "
                 f"forks pass (at most {start.high:.0%}). Look at its code, instructions or "
-                "model. A read that is still wrong today can be found with --against RUN."
+                "model. A read that is still wrong when run live can be found with `against=RUN`."
             )
-        if self._spent >= self._limit:
-            return f"The evidence is too thin after {self._spent} forks. Raise --max-samples."
+        if self._fork_count >= self._limit:
+            return f"The evidence is too thin after {self._fork_count} forks. Raise `max_samples=`."
         if _tally(self._every_trial()).unverifiable:
             return "Too many forks could not be judged."
         return "Forks pass, but changing a single step does not account for it."
@@ -326,6 +386,7 @@ def _probe(
     kept: int | None = None,
 ) -> Probe:
     tally = _tally(trials)
-    forks, verdicts = tuple(t.id for t in trials), tuple(t.verdict for t in trials)
+    forks = tuple(t.id for t in trials)
+    verdicts = tuple(t.verdict for t in trials)
     passes = rate(tally.passed, tally.judged)
     return Probe(step, name, alone, passes, tally.unverifiable, forks, verdicts, kept)

@@ -1,10 +1,12 @@
-"""Finds where a run was lost, from forks that pass or fail by chance.
+"""Searches for the step that decides a failure, using forks that pass or fail at random.
 
-A fork takes fresh answers from some position on. Up to the deciding position that gets rid of the
-bad answer, and forks pass at some rate. After it they keep the bad answer, and pass less often (a
-model may still recover) and in the end never. Plain bisection trusts every result, so one unlucky
-fork sends it the wrong way for good. Here it only leads while no result contradicts another, and
-no position is named before it holds nearly all of the posterior over such curves.
+A fork gets fresh results from some position on. A fork at or before the deciding position replaces
+the bad result, and passes at some rate. A later fork keeps the bad result, and passes less often (a
+model may still recover) and eventually never.
+
+Plain bisection trusts every result, so one unlucky fork would mislead it for good. Here bisection
+is followed only while no two results contradict each other. A position is named only when it holds
+nearly all of the posterior probability over such pass-rate curves.
 """
 
 from __future__ import annotations
@@ -24,7 +26,7 @@ _NEVER = 0.003
 _PLAIN = {0.98: 0.3, 0.75: 0.15, 0.5: 0.15, 0.25: 0.1, 0.1: 0.05}
 """The prior for each rate up to the deciding position, where nothing passes after it."""
 _RECOVERING = ((0.98, 0.5), (0.98, 0.25), (0.98, 0.1), (0.75, 0.25), (0.75, 0.1), (0.5, 0.1))
-"""The rates up to it and for a stretch after it. These share the rest of the prior."""
+"""Pairs of rates: up to the deciding position, and just after it. They split what is left."""
 _NO_GAIN = 1e-3
 
 
@@ -47,7 +49,7 @@ class Tally(NamedTuple):
 
 
 class Question(NamedTuple):
-    """Does the run pass with other answers at `alone`, and at every position from `start` on?"""
+    """Asks whether the run passes with other results at `alone`, and from `start` on."""
 
     start: int | None
     alone: tuple[int, ...] = ()
@@ -57,11 +59,11 @@ class Finding(NamedTuple):
     verdict: str
     """`found`, `several`, `reliably_wrong` or `inconclusive`."""
     causes: tuple[int, ...] = ()
-    """With `several`, those that are known. There may be more."""
+    """The positions of the causes. With the verdict `several`, there may be more."""
     is_confirmed: bool = False
     """Whether changing the causes and nothing else is enough."""
     suspects: tuple[int, ...] = ()
-    """Where the cause that was not pinned down most likely lies, the likeliest first."""
+    """The likely positions of a cause that was not isolated, the likeliest first."""
 
 
 Sampler = Callable[[int], Tally]
@@ -69,7 +71,7 @@ Sampler = Callable[[int], Tally]
 
 
 def search(size: int, ask: Callable[[Question, int], Tally]) -> Finding:
-    """Over the positions below `size`. `ask` is a `Sampler` for any question."""
+    """Searches the positions below `size`. `ask` acts as a `Sampler` for any question."""
     curve = _Curve(0, size, (), ask)
     if not curve.find_a_pass():
         is_hopeless = curve.tallies.get(0, Tally()).failed >= _HOPELESS
@@ -79,14 +81,16 @@ def search(size: int, ask: Callable[[Question, int], Tally]) -> Finding:
         suspects, is_sure = curve.locate()
         if not is_sure:
             return Finding("several" if known else "inconclusive", known, suspects=suspects)
-        causes = (*known, cause := suspects[0])
-        good, bad = curve.tallies[cause], curve.tallies.get(cause + 1, Tally())
+        cause = suspects[0]
+        causes = (*known, cause)
+        good = curve.tallies[cause]
+        bad = curve.tallies.get(cause + 1, Tally())
         is_enough = is_like(good, bad, partial(ask, Question(None, causes)))
         if is_enough:
             return Finding("several" if known else "found", causes, is_confirmed=True)
         if is_enough is None or cause + 1 == size:
             return Finding("several" if known else "inconclusive", known, suspects=(cause,))
-        # Changing this one and all that follow it is what has just been seen to pass.
+        # The forks that changed this cause and every later position are already known to pass.
         curve = _Curve(cause + 1, size, causes, ask)
         curve.tallies[cause + 1] = good
 
@@ -97,23 +101,30 @@ def is_like(good: Tally, bad: Tally, sample: Sampler) -> bool | None:
     # The search chose these forks because they passed, so their rate is taken lower than it looks.
     high = good.passed / (good.judged + 2)
     low = min((bad.passed + 0.1) / (bad.judged + 2), high / 2)
-    seen, bound = Tally(), log(_CONFIDENCE / (1 - _CONFIDENCE))
-    while not seen.is_blocked and any(more := sample(_BATCH)):
+    seen = Tally()
+    bound = log(_CONFIDENCE / (1 - _CONFIDENCE))
+    while not seen.is_blocked:
+        more = sample(_BATCH)
+        if not any(more):
+            break
         seen = seen.plus(more)
         evidence = _fit(seen, high) - _fit(seen, low)
-        # Saying no overrules all that the search saw, which takes more than agreeing with it.
+        # A "no" overrules all that the search saw, so it needs more evidence than a "yes".
         if not -1.5 * bound < evidence < bound:
             return evidence > 0
     return None
 
 
 class _Curve:
-    """The rate of passing at each position from `first` to just below `size`."""
+    """The observed pass rate at each position from `first` to just below `size`."""
 
     def __init__(
         self, first: int, size: int, alone: tuple[int, ...], ask: Callable[[Question, int], Tally]
     ) -> None:
-        self.first, self.size, self.alone, self._ask = first, size, alone, ask
+        self.first = first
+        self.size = size
+        self.alone = alone
+        self._ask = ask
         self.tallies: dict[int, Tally] = {}
 
     def sample(self, position: int, count: int) -> bool:
@@ -123,7 +134,7 @@ class _Curve:
         return any(more)
 
     def find_a_pass(self) -> bool:
-        """A long run that starts over has many chances to go wrong, so later starts get a try."""
+        """Forks until one passes. A long run has many ways to fail, so later starts get a try."""
         later = [(self.size * quarter // 4, _BATCH) for quarter in (2, 3, 1)]
         plan = [(0, 1), (0, 2), (0, _BATCH), *later, *[(0, _BATCH)] * _HOPELESS]
         for position, count in plan:
@@ -135,10 +146,11 @@ class _Curve:
         return False
 
     def locate(self) -> tuple[tuple[int, ...], bool]:
-        """The likeliest positions, and whether the first is certain enough."""
+        """Returns the likeliest positions, and whether the first is certain enough."""
         while True:
             bracket = self._bracket()
-            if bracket and (middle := self._open_between(*bracket)) is not None:
+            middle = self._open_between(*bracket) if bracket else None
+            if bracket and middle is not None:
                 if self.sample(middle, 1):
                     continue
                 return tuple(range(*bracket)), False
@@ -149,7 +161,7 @@ class _Curve:
             share, best = ranked[0]
             if share >= _CONFIDENCE and len(best) == 1 and self._at(best[0]).passed:
                 return (best[0],), True
-            # While nothing contradicts it, the bisection stands, and needs only repeating.
+            # While no result contradicts the bisection, only positions already tried are repeated.
             allowed = [cut for cut in cuts if not bracket or cut in self.tallies]
             choices = [cut for cut in allowed if not self._at(cut).is_blocked]
             position = max(choices, key=gains.__getitem__, default=None)
@@ -162,7 +174,7 @@ class _Curve:
         return self.tallies.get(position, Tally())
 
     def _bracket(self) -> tuple[int, int] | None:
-        """The last pass and the first failure, if every pass lies before every failure."""
+        """Returns the last pass and the first failure, if all passes precede all failures."""
         low = max(position for position, tally in self.tallies.items() if tally.passed)
         failures = (position for position, tally in self.tallies.items() if tally.failed)
         high = min(failures, default=self.size)
@@ -173,7 +185,7 @@ class _Curve:
         return min(inside, key=lambda each: abs(2 * each - low - high), default=None)
 
     def _cuts(self) -> list[int]:
-        """The positions worth weighing: those that were tried, and one between each two."""
+        """Returns the positions to weigh: those that were tried, and one between each pair."""
         tried = sorted({self.first, *self.tallies})
         return sorted({*tried, *((a + b) // 2 for a, b in pairwise([*tried, self.size]))})
 
@@ -182,7 +194,8 @@ def _likeliest(ranked: Iterable[tuple[float, range]]) -> tuple[int, ...]:
     found: list[int] = []
     covered = 0.0
     for share, span in ranked:
-        found += span if covered < 0.95 else ()
+        if covered < 0.95:
+            found += span
         covered += share
     return tuple(found)
 
@@ -195,7 +208,8 @@ def _weigh(
 
     The positions of a span fit the results equally well, so the cost does not grow with the run.
     """
-    count, widths = len(cuts), [b - a for a, b in pairwise([*cuts, size])]
+    count = len(cuts)
+    widths = [b - a for a, b in pairwise([*cuts, size])]
     rates = {_NEVER, *_PLAIN, *(rate for pair in _RECOVERING for rate in pair)}
     seen = [tallies.get(cut, Tally()) for cut in cuts]
     fits = {r: [0.0, *accumulate(_fit(tally, r) for tally in seen)] for r in rates}
@@ -217,10 +231,12 @@ def _weigh(
 
     top = max(curves)[0]
     weights = [exp(curve[0] - top) for curve in curves]
-    total, shares = sum(weights), [0.0] * count
+    total = sum(weights)
+    shares = [0.0] * count
     steps = [[0.0] * (count + 1) for _ in cuts]
     for weight, (_, last, end, high, low) in zip(weights, curves, strict=True):
-        shares[last] += (share := weight / total)
+        share = weight / total
+        shares[last] += share
         steps[last][0] += share * high
         steps[last][last + 1] += share * (low - high)
         steps[last][end + 1] += share * (_NEVER - low)
@@ -235,6 +251,7 @@ def _weigh(
 
 
 def _fit(tally: Tally, rate: float) -> float:
+    """Returns the log-likelihood of the tally at this pass rate."""
     return tally.passed * log(rate) + tally.failed * log(1 - rate)
 
 

@@ -1,4 +1,4 @@
-"""Turns a user's words for a change into a `Change`, and refuses what cannot be one."""
+"""Validates the user's keyword arguments for a change, and turns them into a `Change`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Changes(TypedDict, total=False):
     """A name, or `NAME@BASE_URL`."""
     set: Mapping[str, Any] | None
     instructions: str | None
-    """The text itself."""
+    """The text of the instructions, not a path."""
     resample: bool
     refresh: str | Sequence[str] | None
     tool: Mapping[str, str | Callable[..., Any]] | None
@@ -45,13 +45,15 @@ class Changes(TypedDict, total=False):
 
 
 def change_of(**given: Unpack[Changes]) -> tuple[Change, Functions]:
-    """Without a position yet. Also gives the tools that were passed as functions."""
+    """Returns the change, with no position yet, and the tools that were given as functions."""
     if unknown := given.keys() - Changes.__annotations__.keys():
         known = ", ".join(Changes.__annotations__)
-        raise Error(f"`{min(unknown)}` is not a change.", f"The changes are: {known}.")
+        raise Error(f"`{min(unknown)}` is not a kind of change.", f"The changes are: {known}.")
     _require_forms(given)
-    tools, state = given.get("tool") or {}, given.get("state") or {}
-    refresh, policy = given.get("refresh") or (), given.get("policy")
+    tools = given.get("tool") or {}
+    state = given.get("state") or {}
+    refresh = given.get("refresh") or ()
+    policy = given.get("policy")
     for path in state:
         split_path(path)
     if policy:
@@ -77,7 +79,8 @@ def change_of(**given: Unpack[Changes]) -> tuple[Change, Functions]:
 
 def _require_forms(given: Mapping[str, Any]) -> None:
     for name, (kinds, example) in _FORMS.items():
-        if (value := given.get(name)) is not None and not isinstance(value, kinds):
+        value = given.get(name)
+        if value is not None and not isinstance(value, kinds):
             raise Error(f"`{name}` cannot be a {type(value).__name__}.", f"Write: {name}={example}")
     for name, tool in (given.get("tool") or {}).items():
         if not (callable(tool) or isinstance(tool, str)):
@@ -95,7 +98,7 @@ def stored(value: Any) -> bytes:
 
 
 def as_shown(value: Tree) -> Encoded:
-    """Typed values may be written as `show --json` prints them, so nodes are not escaped."""
+    """Encodes a value that may be written as `runback show --json` prints it, with type tags."""
     return Encoded(serialise(value)) if TAG in json.dumps(value) else encode(value)
 
 
@@ -107,7 +110,7 @@ def _model(given: str | None) -> tuple[str | None, str | None]:
     name, url = found.groups()
     if not (name and re.match(r"https?://[^/?#]+[^?#]*$", url)) or scrub_url(url) != url:
         raise Error(
-            f"{scrub_url(url)} cannot be where a model is asked.",
-            "Write --model NAME@https://host/v1, and put its key in RUNBACK_MODEL_API_KEY.",
+            f"{scrub_url(url)} is not a valid address for a model.",
+            'Write `model="NAME@https://host/v1"`, and put its key in RUNBACK_MODEL_API_KEY.',
         )
     return name, url

@@ -1,8 +1,8 @@
-"""Notices a check that looks at a file which the fork changed in its private copy only.
+"""Detects a check that reads a file which the fork changed only in its private copy.
 
-The real file says nothing about the fork, so such a check's verdict would be wrong. Opening a file
-can be seen wherever Python does it. Other programs, and questions such as whether a file exists,
-are caught by the file's name in the check's own text.
+The real file says nothing about the fork, so the verdict of such a check would be wrong. An audit
+hook sees each file that Python opens. For other programs, and for tests such as whether a file
+exists, the check's own text is searched for the name of the file.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _opened: ContextVar[list[str] | None] = ContextVar("opened by the check", defaul
 
 
 def named_in(check: object, paths: Collection[str]) -> str | None:
-    """One of the paths whose last name is in the check's text."""
+    """Returns a path whose file name appears in the check's text, if there is one."""
     if not paths:
         return None
     text = _text_of_command(check) if isinstance(check, str) else _text_of_function(check)
@@ -48,7 +48,7 @@ def named_in(check: object, paths: Collection[str]) -> str | None:
 
 
 def _text_of_command(command: str) -> str:
-    """The command, and the scripts that it names."""
+    """Returns the command, with the text of the scripts that it names."""
     texts = [command]
     for word in re.findall(r"[^\s;|&<>()'\"]+", command):
         with suppress(OSError, ValueError):
@@ -58,7 +58,7 @@ def _text_of_command(command: str) -> str:
 
 
 def _text_of_function(function: object) -> str:
-    """Its string constants."""
+    """Returns the function's string constants."""
     constants = [getattr(function, "__code__", None)]
     for constant in constants:
         if isinstance(constant, CodeType):
@@ -68,8 +68,11 @@ def _text_of_function(function: object) -> str:
 
 @contextmanager
 def watching(paths: Collection[str]) -> Iterator[tuple[list[str], dict[str, str] | None]]:
-    """Yields a list, which afterwards holds those of the paths that were opened in this context or
-    by a Python that was started with the environment that comes second."""
+    """Watches which of `paths` are opened.
+
+    Yields a list and an environment. After the block, the list holds the paths that were opened in
+    this context, or by a Python process that was started with that environment.
+    """
     if not paths:
         yield [], None
         return
@@ -79,7 +82,8 @@ def watching(paths: Collection[str]) -> Iterator[tuple[list[str], dict[str, str]
     with tempfile.TemporaryDirectory(prefix="runback-") as folder:
         log = Path(folder, "opened")
         log.touch()
-        search_path = os.pathsep.join(filter(None, (_BOOT, os.environ.get("PYTHONPATH"))))
+        inherited = os.environ.get("PYTHONPATH")
+        search_path = f"{_BOOT}{os.pathsep}{inherited}" if inherited else _BOOT
         try:
             yield opened, {**os.environ, "PYTHONPATH": search_path, "RUNBACK_CHECK_LOG": str(log)}
         finally:

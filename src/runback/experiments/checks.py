@@ -1,4 +1,4 @@
-"""Asks the user's check about a run. A check that broke has said neither yes nor no."""
+"""Runs the user's check on a run. A check that crashes or times out neither passes nor fails."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ Check: TypeAlias = str | Callable[[dict[str, Any]], object]
 """A shell command or a function. Either gets the run as `show --json` prints it."""
 
 SECONDS = 60.0
-_GLANCE = 0.1
-_TAIL = 8000
+_POLL_INTERVAL = 0.1
+_STDERR_BYTES = 8000
 # Python and Node exit with 1 when they crash, too.
 _CRASHES = tuple(
     re.compile(pattern, re.M)
     for pattern in (
-        # The last traceback's exception, whose message may go on over several lines.
+        # The last traceback's exception, whose message may continue over several lines.
         r'\A(?>(?s:.*)^  File ".*", line \d+.*\n)(?: .*\n)*+(?!AssertionError)([\w.]+(?:: .*)?)$',
         r"^  \| (\w*ExceptionGroup: .*)",
         r"^\S*python\S*: ((?:No module named|Error while finding module) .*)",
@@ -61,31 +61,42 @@ def judge(
     stop: threading.Event | None = None,
     contained: Collection[str] = (),
 ) -> Judgement:
-    """`stop` gives the check up early: Ctrl-C reaches neither a thread nor another session.
-    `contained` names the files that the run changed in its private copy only."""
-    document, deadline = json.dumps(run), time.monotonic() + seconds
+    """Runs the check for at most `seconds`.
+
+    `stop` abandons the check early, because Ctrl-C reaches neither a thread nor a process in
+    another session. `contained` names the files that the run changed only in its private copy.
+    """
+    document = json.dumps(run)
+    deadline = time.monotonic() + seconds
 
     def waits() -> Iterator[float]:
-        while (left := deadline - time.monotonic()) > 0 and not (stop and stop.is_set()):
-            yield min(left, _GLANCE)
+        while not (stop and stop.is_set()):
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return
+            yield min(left, _POLL_INTERVAL)
 
     with check_watch.watching(contained) as (opened, environment):
         if isinstance(check, str):
             judged = _by_command(check, document, waits(), environment)
         else:
             judged = _by_function(check, document, waits())
-    if used := next(iter(opened), None) or check_watch.named_in(check, contained):
-        judged = _broken(f"uses {used}, which the fork changed only in a private copy")
-    is_stopped = stop and stop.is_set()
-    return judged or _broken("was interrupted" if is_stopped else f"took over {seconds:g} seconds")
+    used = opened[0] if opened else check_watch.named_in(check, contained)
+    if used:
+        return _broken(f"uses {used}, which the fork changed only in a private copy")
+    if judged:
+        return judged
+    if stop and stop.is_set():
+        return _broken("was interrupted")
+    return _broken(f"took over {seconds:g} seconds")
 
 
 def _by_function(
     check: Callable[[dict[str, Any]], object], document: str, waits: Iterator[float]
 ) -> Judgement | None:
-    """A thread cannot be ended, so one that hangs is left behind."""
+    """A thread cannot be killed, so a check that hangs is left running."""
     found: list[Judgement] = []
-    ask = partial(contextvars.copy_context().run, _asked, check, json.loads(document))
+    ask = partial(contextvars.copy_context().run, _call_check, check, json.loads(document))
     thread = threading.Thread(target=lambda: found.append(ask()), daemon=True)
     thread.start()
     for seconds in waits:
@@ -95,14 +106,15 @@ def _by_function(
     return None
 
 
-def _asked(check: Callable[[dict[str, Any]], object], run: dict[str, Any]) -> Judgement:
+def _call_check(check: Callable[[dict[str, Any]], object], run: dict[str, Any]) -> Judgement:
     try:
-        answer = check(run)
-        answer = run_to_end(answer) if inspect.isawaitable(answer) else answer
-        # "fail" is true, and 0 is how a command passes.
-        if answer is None or type(answer) in (str, int, float):
-            return _broken(f"returned {answer!r:.80}, not True or False")
-        return Judgement("pass" if answer else "fail")
+        result = check(run)
+        if inspect.isawaitable(result):
+            result = run_to_end(result)
+        # Truthiness would mislead: "fail" is true, and 0 is how a command passes.
+        if result is None or type(result) in (str, int, float):
+            return _broken(f"returned {result!r:.80}, not True or False")
+        return Judgement("pass" if result else "fail")
     except AssertionError:
         return Judgement("fail")
     except BaseException as problem:
@@ -112,26 +124,27 @@ def _asked(check: Callable[[dict[str, Any]], object], run: dict[str, Any]) -> Ju
 def _by_command(
     command: str, document: str, waits: Iterator[float], environment: dict[str, str] | None
 ) -> Judgement | None:
-    # With pipes, a process that the check left running would hold up its answer.
-    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as errors:
-        given.write(document.encode())
-        given.seek(0)
-        streams: Any = {"stdin": given, "stdout": subprocess.DEVNULL, "stderr": errors}
+    # With pipes, a process that the check left running would delay its verdict.
+    with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as errors:
+        stdin.write(document.encode())
+        stdin.seek(0)
+        streams: Any = {"stdin": stdin, "stdout": subprocess.DEVNULL, "stderr": errors}
         with subprocess.Popen(
             command, shell=True, start_new_session=True, env=environment, **streams
         ) as process:
             code = _exit_code(process, waits)
-        errors.seek(max(errors.seek(0, os.SEEK_END) - _TAIL, 0))
-        complaint = errors.read().decode(errors="replace").replace("\r\n", "\n")
+        errors.seek(max(errors.seek(0, os.SEEK_END) - _STDERR_BYTES, 0))
+        stderr = errors.read().decode(errors="replace").replace("\r\n", "\n")
     if code is None:
         return None
-    crashes = (pattern.search(complaint) for pattern in _CRASHES if code == 1)
-    if crash := next(filter(None, crashes), None):
-        return _broken(f"crashed with {crash[1][:200]}")
+    if code == 1:
+        for pattern in _CRASHES:
+            if crash := pattern.search(stderr):
+                return _broken(f"crashed with {crash[1][:200]}")
     if code in (0, 1):
         return Judgement("fail" if code else "pass")
-    last = complaint.strip().rpartition("\n")[2][:200]
-    return _broken(f"exited with {code}{f' ({last})' if last else ''}")
+    last = stderr.strip().rpartition("\n")[2][:200]
+    return _broken(f"exited with {code} ({last})" if last else f"exited with {code}")
 
 
 def _exit_code(process: subprocess.Popen[bytes], waits: Iterator[float]) -> int | None:
@@ -143,7 +156,10 @@ def _exit_code(process: subprocess.Popen[bytes], waits: Iterator[float]) -> int 
     finally:
         if process.returncode is None:
             with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
+                if os.name == "posix":
+                    os.killpg(process.pid, signal.SIGKILL)
+                else:
+                    process.kill()
 
 
 def _broken(how: str) -> Judgement:

@@ -1,8 +1,9 @@
 """Tries one change on many runs.
 
-Runs are often chosen because they failed, and a noisy model rescues some of those whatever is
-changed. So wherever a fork has to ask a model, a control fork asks it from the same call on with
-nothing changed. The counts compare with the recording; the verdict compares with the control.
+Runs are often chosen because they failed, and a noisy model fixes some of those whatever is
+changed. So whenever a fork has to call a model, a control fork calls the model from the same point
+with nothing changed. The counts compare each fork with its recording, and the verdict compares the
+forks with their controls.
 """
 
 from __future__ import annotations
@@ -36,12 +37,12 @@ from runback.store.database import Damaged
 from runback.store.reader import find_run, list_runs, load
 
 _RESULTS = {("fail", "pass"): "improved", ("pass", "fail"): "regressed"}
-_CUT_SHORT = "the fork stopped at a withheld effect, and the check may need what would follow"
+_STOPPED_EARLY = "the fork stopped at a withheld effect, and the check may need what would follow"
 _VERDICTS = {"higher": "improvement", "lower": "regression", "inconclusive": "inconclusive"}
 
 
 class Plan(msgspec.Struct, frozen=True):
-    """All that is needed to go on with an experiment."""
+    """Everything that is needed to resume an experiment."""
 
     id: str
     started: int
@@ -49,13 +50,15 @@ class Plan(msgspec.Struct, frozen=True):
     at: str
     change: Change
     check: str | None
-    """None for a function, which has to be given again."""
+    """The shell command. None for a function, which has to be passed again."""
     directory: str
     command: tuple[str, ...] = ()
     from_checkpoint: bool = False
 
 
 class Row(msgspec.Struct, frozen=True):
+    """The result of the change on one run."""
+
     run: str
     result: str
     """`improved`, `regressed`, `unchanged` or `unverifiable`."""
@@ -66,7 +69,7 @@ class Row(msgspec.Struct, frozen=True):
     recorded: str | None = None
     changed: str | None = None
     control: str | None = None
-    """What the check said of each. Where no control was needed, the recording is one."""
+    """The check's verdict on each. If no control was needed, the recording stands for it."""
     is_withheld: bool = False
     before: Spending = Spending()
     after: Spending = Spending()
@@ -88,46 +91,64 @@ class Row(msgspec.Struct, frozen=True):
 
 
 class Cohort(Reportable, frozen=True):
-    """The report of a cohort."""
+    """The result of trying one change on many runs, as `Journal.cohort` returns it.
+
+    Attributes:
+        id: The id of the experiment.
+        started: When the experiment started.
+        at: The step at which each run was forked, as it was given.
+        changed: Each part of the change.
+        confounded: Whether there are several changes, or the code also differs from a recording's.
+        improved: How many runs failed the check as recorded, and pass with the change.
+        regressed: How many runs passed as recorded, and fail with the change.
+        unchanged: How many runs have the same verdict either way.
+        unverifiable: How many runs could not be judged.
+        pending: How many runs have not been tried yet.
+        withheld: How many forks stopped at a new effect.
+        control: How many runs were `asked` again with nothing changed, and how many of those
+            `improved` or `regressed` by that alone.
+        difference: The difference in pass rate between the change and the control.
+        verdict: `improvement`, `regression` or `inconclusive`.
+        before: What the judged runs cost as recorded, from the fork's position on.
+        after: What the same part of their forks cost.
+        spent: What the experiment itself cost.
+        rows: The result for each run.
+        estimate: In a dry run, roughly what the pending runs will cost.
+        guard: The weakest level at which any fork was kept off the network.
+        file_guard: The weakest level at which any fork was kept from changing real files.
+        contained: What the forks changed in their private copies of the files.
+        ran_contained: How many forks ran an unlabelled tool or a command, contained.
+        from_original_world: How many forks got a recorded result after their effects or files had
+            diverged from the recording's.
+    """
 
     id: str
     started: dt.datetime
     at: str
     changed: tuple[dict[str, Any], ...]
     confounded: bool
-    """There are several changes, or one on top of code that differs from a recording's."""
     improved: int
     regressed: int
     unchanged: int
     unverifiable: int
     pending: int
-    """The runs that have not been tried yet."""
     withheld: int
     control: dict[str, int]
-    """How many were `asked` again with nothing changed, and `improved` or `regressed` by that."""
     difference: Shift
-    """In the share of runs that pass, between the change and the control."""
     verdict: str
-    """`improvement`, `regression` or `inconclusive`."""
     before: Spending
     after: Spending
-    """From the position on, over the runs that could be judged."""
     spent: Spending
     rows: tuple[Row, ...]
     estimate: Spending | None = None
-    """For a dry run: about what the pending runs will spend."""
     guard: str | None = None
     file_guard: str | None = None
-    """The weakest levels at which a fork was contained."""
     contained: tuple[ContainedWrite, ...] = ()
-    """What any fork changed in its private copy of the files."""
     ran_contained: int = 0
-    """The runs whose fork ran an unlabelled tool or a command, contained."""
     from_original_world: int = 0
-    """The runs whose fork was served a result after it had parted from the recording."""
 
     def to_csv(self) -> str:
-        """One line a run."""
+        """Returns the rows as CSV text, with a header and one line for each run."""
         text = io.StringIO()
         writer = csv.writer(text)
         writer.writerow(_flat(Row("", "")))
@@ -138,15 +159,15 @@ class Cohort(Reportable, frozen=True):
 def _flat(row: Row) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in msgspec.to_builtins(row).items():
-        is_nested = isinstance(value, dict)
-        flat |= (
-            {f"{name}_{key}": part for key, part in value.items()} if is_nested else {name: value}
-        )
+        if isinstance(value, dict):
+            flat |= {f"{name}_{key}": part for key, part in value.items()}
+        else:
+            flat[name] = value
     return flat
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quotes text that a spreadsheet would run as a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
 
@@ -203,20 +224,24 @@ def report(store: Store, plan: Plan) -> Cohort:
 
 
 def pending(so_far: Cohort, plan: Plan, *, retry: bool) -> list[str]:
-    done = {row.run for row in so_far.rows if not (retry and is_in_doubt(row))}
+    done = {row.run for row in so_far.rows if not (retry and is_unverifiable(row))}
     return [run for run in plan.runs if run not in done]
 
 
-def is_in_doubt(row: Row) -> bool:
+def is_unverifiable(row: Row) -> bool:
     return "unverifiable" in (row.result, row.control)
 
 
 def acted_on(store: Store, plan: Plan, *, fences: bool = False) -> dict[str, str]:
-    """The runs for which this experiment has begun an effect, each with the fork that did. A fork
-    on a cluster may outlive its command for a while, so the answer is final only if it `fences`."""
+    """Maps each run for which this experiment has started an effect to the fork that did.
+
+    A fork on a cluster may outlive its command, so the result is final only with `fences`, which
+    closes the forks that are still open.
+    """
+    if not plan.change.allow_effects:
+        return {}
     found = {}
-    forks = list_runs(store, {"experiment": plan.id}, None, None)
-    for run in forks if plan.change.allow_effects else ():
+    for run in list_runs(store, {"experiment": plan.id}, None, None):
         try:
             may_have_acted = has_acted(fence(store, run.id) if fences else run._recording)
         except Error:
@@ -227,25 +252,28 @@ def acted_on(store: Store, plan: Plan, *, fences: bool = False) -> dict[str, str
 
 
 def estimate(store: Store, plan: Plan, run: str, prices: Mapping[str, Price]) -> Spending:
-    """Both forks, if each asks as much as the recording did."""
+    """Estimates the cost of the fork and its control, if each uses as much as the recording."""
     try:
         found = find_run(store, run)
-        at, model = found._step_on_path(plan.at).number, plan.change.edit.model
+        at = found._step_on_path(plan.at).number
+        model = plan.change.edit.model
         return total(from_position(found._recording, at, prices, each) for each in (model, None))
     except Error:
         return Spending()
 
 
-def try_on(lab: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, Price]) -> Row:
-    found = find_run(lab.store, run)
-    parent, at = found._recording, found._step_on_path(plan.at).number
-    recorded = lab.judge(run)
+def try_on(runner: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, Price]) -> Row:
+    """Forks one run with the change, and with a control if that is needed."""
+    found = find_run(runner.store, run)
+    parent = found._recording
+    at = found._step_on_path(plan.at).number
+    recorded = runner.judge(run)
     row = Row(run, "unverifiable", recorded.reason, at, recorded=recorded.verdict)
     if recorded.reason:
         return row
-    trial = lab.trial(parent, replace(plan.change, at=at))
-    fork, spent = _made(lab, trial, prices)
-    row = replace(row, fork=fork and fork.id, changed=trial.verdict, spent=spent)
+    trial = runner.trial(parent, replace(plan.change, at=at))
+    fork, spent = _fork_and_cost(runner, trial, prices)
+    row = replace(row, fork=fork.id if fork else None, changed=trial.verdict, spent=spent)
     if trial.fork:
         row = replace(row, guard=trial.fork.guard, file_guard=trial.fork.file_guard)
         row = replace(row, contained=trial.fork.contained)
@@ -263,51 +291,58 @@ def try_on(lab: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, Pri
         before=from_position(parent, at, prices),
         after=from_position(fork, at, prices),
     )
-    if not _is_conclusive(lab, trial, recorded.verdict):
-        return replace(row, changed="unverifiable", reason=_CUT_SHORT)
+    if not _is_conclusive(runner, trial, recorded.verdict):
+        return replace(row, changed="unverifiable", reason=_STOPPED_EARLY)
     result = _RESULTS.get((recorded.verdict, trial.verdict), "unchanged")
     row = replace(row, result=result, control=recorded.verdict)
-    if (start := _first_asked(parent, fork, at)) is not None:
-        if not lab.has_control(parent, plan.change):
+    start = _first_live_model_call(parent, fork, at)
+    if start is not None:
+        if not runner.has_control(parent, plan.change):
             return replace(row, control="unverifiable", control_reason=NO_CONTROL)
         unchanged = Change(start, resample=True, is_sampled=True)
     elif row.is_code_edited and not plan.change.code:
-        # No model is asked, but the edit alone may be what mends the run.
+        # No model was called, but the edit to the code may be what fixed the run.
         unchanged = Change(at, resample=True, only=(), is_sampled=True)
     else:
         return row
-    # The control never acts, or effects would be performed twice. Where that alone holds it back,
-    # the pair counts as showing no difference.
-    control = lab.trial(parent, unchanged)
-    is_unfair = plan.change.allow_effects and control.fork and control.fork.withheld
-    twin, more = _made(lab, control, prices)
-    verdict, reason = ("withheld", None) if is_unfair else (control.verdict, control.reason)
-    # Where the changed fork was withheld too, the check has shown that it can judge such a fork.
-    if not (
-        is_unfair or reason or row.is_withheld or _is_conclusive(lab, control, recorded.verdict)
-    ):
-        verdict, reason = "unverifiable", _CUT_SHORT
-    row = replace(row, control=verdict, control_reason=reason)
-    return replace(row, control_fork=twin and twin.id, spent=spent + more)
+    # The control never performs effects, or they would happen twice.
+    control = runner.trial(parent, unchanged)
+    control_fork, control_cost = _fork_and_cost(runner, control, prices)
+    row = replace(
+        row, control_fork=control_fork.id if control_fork else None, spent=spent + control_cost
+    )
+    if plan.change.allow_effects and control.fork and control.fork.withheld:
+        # The changed fork could act and the control could not, so the pair shows no difference.
+        return replace(row, control="withheld")
+    # If the changed fork was withheld too, the check has shown that it can judge such a fork.
+    if control.reason or row.is_withheld or _is_conclusive(runner, control, recorded.verdict):
+        return replace(row, control=control.verdict, control_reason=control.reason)
+    return replace(row, control="unverifiable", control_reason=_STOPPED_EARLY)
 
 
-def _is_conclusive(lab: ExperimentRunner, trial: Trial, recorded: str) -> bool:
-    """Whether the check had what it needs. Of a fork that stopped at a withheld effect, that is
-    known only if its verdict is a new one, which stopping the recording there would not give."""
+def _is_conclusive(runner: ExperimentRunner, trial: Trial, recorded: str) -> bool:
+    """Whether the check saw enough of the fork to judge it.
+
+    For a fork that stopped at a withheld effect, that is known only if its verdict changed, and
+    cutting the recording off at the same point would not change it.
+    """
     if not (trial.fork and trial.fork.withheld):
         return True
-    return trial.verdict != recorded and lab.judge_cut_short(trial.fork).verdict == recorded
+    return trial.verdict != recorded and runner.judge_cut_short(trial.fork).verdict == recorded
 
 
-def _made(
-    lab: ExperimentRunner, trial: Trial, prices: Mapping[str, Price]
+def _fork_and_cost(
+    runner: ExperimentRunner, trial: Trial, prices: Mapping[str, Price]
 ) -> tuple[Recording | None, Spending]:
-    made = {run: load(lab.store, run) for run in (*trial.lost, trial.id) if lab.store.run(run)}
+    """Returns the trial's fork, and its cost including the tries whose workers were lost."""
+    made = {
+        run: load(runner.store, run) for run in (*trial.lost, trial.id) if runner.store.run(run)
+    }
     return made.get(trial.id), total(really_spent(fork, prices) for fork in made.values())
 
 
-def _first_asked(parent: Recording, fork: Recording, at: int) -> int | None:
-    """The recorded model call that stands where the fork first asked a model."""
+def _first_live_model_call(parent: Recording, fork: Recording, at: int) -> int | None:
+    """Returns the recorded model call that corresponds to the fork's first live model call."""
     then, now = ([s for s in model_calls(run.records) if s.number >= at] for run in (parent, fork))
     asked = next((index for index, step in enumerate(now) if step.origin == "live"), None)
     return then[asked].number if asked is not None and asked < len(then) else None

@@ -1,4 +1,4 @@
-"""Carries a cohort out, within its budget, keeping each row as it is finished."""
+"""Runs a cohort within its budget, and stores each row as soon as it is finished."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ from runback.runtime.base.specs import Job
 from runback.store import Store, experiments
 from runback.store.reader import load
 
-_SIGNALS_WAY = 0.05
+_INTERRUPT_DELAY = 0.05
+"""Seconds to wait for a Ctrl-C that may have ended a fork before it reached this process."""
 
 
 class Options(TypedDict, total=False):
@@ -64,14 +65,16 @@ def run_cohort(
     retry: bool = False,
 ) -> Cohort:
     if unknown := options.keys() - Options.__annotations__.keys():
-        raise Error(f"`{min(unknown)}` is no option of a cohort.", "See: runback cohort --help")
-    so_far, prices = cohort.report(store, plan), find_settings(os.getcwd()).prices
+        raise Error(f"`{min(unknown)}` is not an option of a cohort.", "See: runback cohort --help")
+    so_far = cohort.report(store, plan)
+    prices = find_settings(os.getcwd()).prices
     runs = cohort.pending(so_far, plan, retry=retry)
-    earlier, acted = {row.run: row for row in so_far.rows}, cohort.acted_on(store, plan)
+    earlier = {row.run: row for row in so_far.rows}
+    acted = cohort.acted_on(store, plan)
     runs = [run for run in runs if not (run in acted and run in earlier)]
     if not runs:
         return so_far
-    _require_the_same_setting(plan, check, functions)
+    _require_resumable(plan, check, functions)
     expected = {run: cohort.estimate(store, plan, run, prices) for run in runs}
     so_far = replace(so_far, pending=len(runs), estimate=total(expected.values()))
     budget = Budget(options.get("budget"), options.get("max_tokens"))
@@ -80,69 +83,77 @@ def run_cohort(
         return so_far
     job = Job(store=store.place, command=plan.command, from_checkpoint=plan.from_checkpoint)
     _require_consent(store, job, runs, yes=options.get("yes", False))
-    engine, agent = options.get("engine", "local"), options.get("agent")
-    jobs, seconds, address = (
-        options.get("jobs"),
-        options.get("fork_timeout"),
-        options.get("ray_address"),
-    )
+    engine = options.get("engine", "local")
+    agent = options.get("agent")
+    jobs = options.get("jobs")
+    seconds = options.get("fork_timeout")
+    address = options.get("ray_address")
     with open_executor(
         engine, jobs, agent, functions, seconds, store=job.store, address=address
     ) as executor:
         job = replace(job, tags={"experiment": plan.id}, pace=_pace(options, executor.width))
-        lab = ExperimentRunner(job, executor, check, options.get("check_timeout", checks.SECONDS))
-        (options.get("confirm") or bool)(so_far)
-        redactor, acted = redactor_for(), cohort.acted_on(store, plan, fences=True)
+        runner = ExperimentRunner(
+            job, executor, check, options.get("check_timeout", checks.SECONDS)
+        )
+        if confirm := options.get("confirm"):
+            confirm(so_far)
+        redactor = redactor_for()
+        acted = cohort.acted_on(store, plan, fences=True)
         if plan.id not in experiments.plans(store):
             keep_plan(store, plan, redactor)
 
         def work(run: str) -> None:
             if not budget.reserve(expected[run]):
                 return
-            row = _try_once(lab, plan, run, prices, acted.get(run))
+            row = _try_once(runner, plan, run, prices, acted.get(run))
             budget.settle(expected[run], row.spent)
-            # Ctrl-C also ends the forks that are going, which says nothing about the change.
-            if not (cohort.is_in_doubt(row) and lab.is_stopped.wait(_SIGNALS_WAY)):
-                row = replace(row, spent=earlier[run].spent + row.spent) if run in earlier else row
-                keep_row(store, plan.id, row, redactor)
+            # Ctrl-C also ends the running forks, which says nothing about the change.
+            if cohort.is_unverifiable(row) and runner.is_stopped.wait(_INTERRUPT_DELAY):
+                return
+            if run in earlier:
+                row = replace(row, spent=earlier[run].spent + row.spent)
+            keep_row(store, plan.id, row, redactor)
 
-        progress, done = options.get("progress") or max, len(plan.runs) - len(runs)
+        progress = options.get("progress") or (lambda done, total: None)
+        done = len(plan.runs) - len(runs)
         progress(done, len(plan.runs))
-        for count, _ in enumerate(lab.map(work, runs), done + 1):
+        for count, _ in enumerate(runner.map(work, runs), done + 1):
             progress(count, len(plan.runs))
     return cohort.report(store, plan)
 
 
 def _try_once(
-    lab: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, Price], acted: str | None
+    runner: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, Price], acted: str | None
 ) -> Row:
-    """`acted` is an earlier fork of this run that began an effect."""
+    """`acted` names an earlier fork of this run that started an effect."""
     if acted:
-        reason = "an earlier try was cut short after it began an effect, which is not repeated"
+        reason = "an earlier try was interrupted after it started an effect, which is not repeated"
         return Row(run, "unverifiable", reason, fork=acted)
     try:
-        return cohort.try_on(lab, plan, run, prices)
+        return cohort.try_on(runner, plan, run, prices)
     except Outage:
         raise
     except Error as error:
         return Row(run, "unverifiable", error.message)
 
 
-def _require_the_same_setting(plan: Plan, check: Check | None, functions: Functions) -> None:
+def _require_resumable(plan: Plan, check: Check | None, functions: Functions) -> None:
     for name, reference in plan.change.tools.items():
         if "<" in reference and name not in functions:
-            hint = f"Go on from Python, with: Journal().resume_cohort(id, tool={{{name!r}: ...}})"
+            hint = f"Resume from Python, with: Journal().resume_cohort(id, tool={{{name!r}: ...}})"
             raise Error(f"The new {name} of experiment {plan.id} cannot be imported.", hint)
     if check is None:
-        hint = "Go on from Python, with: Journal().resume_cohort(id, check=...)"
+        hint = "Resume from Python, with: Journal().resume_cohort(id, check=...)"
         raise Error(f"The check of experiment {plan.id} was a function.", hint)
     if plan.directory != os.getcwd() and os.path.isdir(plan.directory):
         hint = "Its check, command and tools are found from there. Go there, and run this again."
-        raise Error(f"Experiment {plan.id} was begun in {plan.directory}.", hint)
+        raise Error(f"Experiment {plan.id} was started in {plan.directory}.", hint)
 
 
 def _require_consent(store: Store, job: Job, runs: list[str], *, yes: bool) -> None:
-    for run in () if yes else runs:
+    if yes:
+        return
+    for run in runs:
         try:
             recording = load(store, run)
             is_proxied = recording.launch.is_proxied
@@ -153,7 +164,9 @@ def _require_consent(store: Store, job: Job, runs: list[str], *, yes: bool) -> N
 
 
 def _pace(options: Options, width: int) -> float:
-    """Each job keeps to its share of the rate, so none has to know of the others."""
-    if (rate := options.get("rate")) is not None and not rate > 0:
-        raise Error(f"A rate of {rate} allows nothing.", "Give --rate in model calls a minute.")
+    """Returns the seconds between one job's model calls. Each job keeps to its own share of the
+    rate, so the jobs need no coordination."""
+    rate = options.get("rate")
+    if rate is not None and not rate > 0:
+        raise Error(f"A rate of {rate} allows no calls.", "Give `rate=` in model calls a minute.")
     return 60 * width / rate if rate else 0.0

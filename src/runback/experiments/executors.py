@@ -1,4 +1,4 @@
-"""Where the forks of an experiment run. This is the one seam for another engine."""
+"""Executors run the forks of an experiment. Another engine only has to implement `Executor`."""
 
 from __future__ import annotations
 
@@ -20,39 +20,45 @@ from runback.runtime.base.specs import Job, RunReport
 
 class Executor(Protocol):
     width: int
-    """How many jobs it takes at once."""
+    """How many jobs can run at once."""
 
     def run(self, job: Job, recording: Recording) -> RunReport:
-        """Carries out a replay or a fork, and returns when the store has it. It is called from
-        several threads. It raises `Lost` if the job's worker was, and `Outage` if no job can be
-        run any more."""
+        """Runs a replay or a fork, and returns once it is stored. Several threads call this.
+
+        Raises `Lost` if the worker was lost, and `Outage` if no more jobs can be run.
+        """
 
 
 class SingleForkExecutor:
-    """For a single fork, whose output the user wants to see."""
+    """Runs one fork, and shows its output to the user."""
 
     width = 1
 
     def __init__(
         self, agent: Callable[..., Any] | None, stdout: Output, functions: Functions
     ) -> None:
-        self._agent, self._stdout, self._functions = agent, stdout, functions
+        self._agent = agent
+        self._stdout = stdout
+        self._functions = functions
 
     def run(self, job: Job, recording: Recording) -> RunReport:
         agent = rerun.local_agent(job, recording, self._agent)
         return rerun.rerun(job, recording, agent, self._stdout, self._functions)
 
 
-class _Local:
+class _LocalExecutor:
     def __init__(
         self, width: int, warm: Warm, agent: Callable[..., Any] | None, functions: Functions
     ) -> None:
-        self.width, self._warm, self._agent, self._functions = width, warm, agent, functions
+        self.width = width
+        self._warm = warm
+        self._agent = agent
+        self._functions = functions
         self._in_scratch = threading.Lock()
 
     def run(self, job: Job, recording: Recording) -> RunReport:
         agent = rerun.local_agent(job, recording, self._agent)
-        # A process has one working folder.
+        # A fork in this process changes the working directory, so such forks run one at a time.
         with self._in_scratch if agent and recording.workspace else nullcontext():
             launch = self._warm.run_again
             return rerun.rerun(job, recording, agent, subprocess.DEVNULL, self._functions, launch)
@@ -69,15 +75,15 @@ def open_executor(
     store: str,
     address: str | None = None,
 ) -> Iterator[Executor]:
-    """`seconds` is what a job in a process of its own may take, and `address` is a cluster's."""
+    """`seconds` limits each job that has its own process. `address` is that of a Ray cluster."""
     if engine not in ("local", "ray"):
-        raise Error(f"There is no engine {engine!r}.", "Use --engine local or --engine ray.")
+        raise Error(f"There is no engine {engine!r}.", 'Use `engine="local"` or `engine="ray"`.')
     if address and engine != "ray":
-        raise Error("--ray-address is for the engine ray.", "Add: --engine ray")
+        raise Error("`ray_address=` needs the Ray engine.", 'Add `engine="ray"`.')
     if width is not None and width < 1:
-        raise Error(f"{width} jobs cannot do anything.", "Give --jobs 1 or more.")
+        raise Error(f"Forks cannot run with {width} jobs.", "Use `jobs=1` or more.")
     if seconds is not None and not seconds > 0:
-        raise Error(f"No fork is done in {seconds} seconds.", "Give a --fork-timeout above 0.")
+        raise Error(f"No fork can finish in {seconds} seconds.", "Set `fork_timeout=` above 0.")
     if engine == "ray":
         from runback.experiments.cluster.executor import open_cluster, require_importable
 
@@ -86,4 +92,4 @@ def open_executor(
             yield cluster
         return
     with Warm(seconds) as warm:
-        yield _Local(width or min(2 * (os.cpu_count() or 1), 8), warm, agent, functions)
+        yield _LocalExecutor(width or min(2 * (os.cpu_count() or 1), 8), warm, agent, functions)

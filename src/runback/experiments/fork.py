@@ -1,4 +1,4 @@
-"""Forks a run, and reports what was held, what was changed, and what came of it."""
+"""Forks a run, and reports what was kept, what was changed, and what the result was."""
 
 from __future__ import annotations
 
@@ -43,44 +43,60 @@ class Contrast(msgspec.Struct, frozen=True):
 
 
 class Fork(Reportable, frozen=True):
-    """The report of a fork."""
+    """What a fork changed and what came of it, as `Journal.fork` returns it.
+
+    Attributes:
+        id: The id of the new run.
+        parent: The id of the run that was forked.
+        at: The number of the first step that the fork does not share with its parent.
+        status: The status of the new run.
+        held: What stayed the same: how many `steps` are shared with the parent, which later steps
+            were `served` their recorded results, and whether the `code` is the same (None if that
+            is unknown). A fork of a fork also lists the earlier changes it `kept` and `lost`.
+        changed: Each part of the change, with the steps that it applied to.
+        confounded: Whether more than one thing differs, so that no single one explains the result.
+        changed_files: The source files that differ from the recording's.
+        next_decision: The next model reply or step, before and after the change.
+        outcome: How the run ended, before and after.
+        effects: The effects that the agent asked for from `at` on, before and after.
+        withheld: The new effects that the fork did not perform.
+        saved: The calls and tokens that the recording made unnecessary.
+        first_mismatch: Set if the agent diverged from the recording before it reached `at`.
+        gaps: What could not be recorded or reproduced.
+        guard: What kept the agent off the network before `at`.
+        from_original_world: The steps that got a recorded result after the fork's effects or files
+            had diverged from the recording's. Those results may no longer apply.
+        check: The check's verdict `before` and `after`, and the `reason` if it gave none.
+        samples: If the fork was sampled, the rates over all the samples and their controls.
+        ran_contained: The unlabelled tools and commands that ran contained, and so performed
+            nothing. Each says which `files` it saw: the current ones (`today`), or those with a
+            copy of the workspace (`scratch`).
+        file_guard: What kept the agent from changing real files: `kernel`, `python` or `none`.
+        contained: What the agent changed in its private copy of the files.
+    """
 
     id: str
     parent: str
     at: int
     status: str
     held: dict[str, Any]
-    """`steps` shared with the parent, later steps `served` from it, and whether the `code` is the
-    same: None if there is no telling. In a fork of a fork, also the earlier changes that were
-    `kept`, and those that were `lost`."""
     changed: tuple[dict[str, Any], ...]
     confounded: bool
-    """More than one thing differs, so a different result cannot be put down to any one of them."""
     changed_files: tuple[str, ...]
     next_decision: Contrast
     outcome: Contrast
     effects: Contrast
-    """The effects from the position on, as the agent asked for them."""
     withheld: tuple[dict[str, Any], ...]
     saved: dict[str, Any]
     first_mismatch: Mismatch | None
-    """Set when the agent left the recording before it reached the position."""
     gaps: tuple[Gap, ...]
     guard: str
-    """What kept the agent off the network before the position: `python` or `none`."""
     from_original_world: tuple[int, ...] = ()
-    """The steps that were served after the fork's effects or files had parted from the recorded
-    ones, and so describe the recording's world."""
     check: dict[str, Any] | None = None
-    """What a check said `before` and `after`, and the `reason` if it broke."""
     samples: dict[str, Any] | None = None
     ran_contained: tuple[dict[str, Any], ...] = ()
-    """The unlabelled tools and the commands that ran contained, and so performed nothing. Each says
-    which `files` it met: `today`'s, or a `scratch` copy of the workspace and today's beside it."""
     file_guard: str = "python"
-    """What kept the agent from changing real files: `kernel`, `python`, or `none`."""
     contained: tuple[ContainedWrite, ...] = ()
-    """What the agent changed in its private copy of the files. The real ones are as they were."""
 
 
 def fork(
@@ -96,10 +112,11 @@ def fork(
         jump_to(parent, job.change.at)
     change, lost = inherit(parent, job.change)
     diagnostics = run(replace(job, change=change), parent).diagnostics
-    child, mismatch = load(open_store(job.store), job.run), diagnostics.mismatch
+    child = load(open_store(job.store), job.run)
+    mismatch = diagnostics.mismatch
     has_failed = child.closing and child.closing.status == "failed" and not diagnostics.applied
     if has_failed or (mismatch and mismatch.reason == "missing" and mismatch.got is None):
-        diagnostics.gaps += _lacking(parent)
+        diagnostics.gaps += _missing_credentials(parent)
     if diagnostics.file_guard == "kernel":
         diagnostics.gaps[:0] = _refusals(child, change.at, diagnostics)
     report = _report(parent, child, change, diagnostics, _missed(child, change.at, lost))
@@ -109,21 +126,22 @@ def fork(
 
 
 def _refusals(child: Recording, at: int, diagnostics: RunDiagnostics) -> list[Gap]:
-    """What a live step or the agent failed at behind the fence might have worked for real."""
-    said: dict[int | None, str | None] = {None: diagnostics.refusal}
+    """A write that the sandbox refused might have succeeded in a real run, so each is a gap."""
+    refusals: dict[int | None, str | None] = {None: diagnostics.refusal}
     for step in child.records:
         if step.number >= at and step.origin == "live" and step.kind in ("tool", "process"):
-            answer = [child.glance(step.output), child.glance(step.error)]
-            said[step.number] = new_refusal(child.glance(step.input), answer)
+            result = [child.glance(step.output), child.glance(step.error)]
+            refusals[step.number] = new_refusal(child.glance(step.input), result)
     return [
         Gap(number, None, f"the kernel may have refused a write: {refusal}", "kernel")
-        for number, refusal in said.items()
+        for number, refusal in refusals.items()
         if refusal
     ]
 
 
-def _lacking(parent: Recording) -> list[Gap]:
-    """An SDK refuses to start without its key, which looks like an agent that made no call."""
+def _missing_credentials(parent: Recording) -> list[Gap]:
+    """Reports missing credentials. An SDK that refuses to start without its key looks like an agent
+    that made no call."""
     absent = [name for name in parent.launch.credentials if name not in os.environ]
     if not absent:
         return []
@@ -149,16 +167,20 @@ def _require_applied(parent: Recording, report: Fork) -> None:
         if report.withheld:
             cause += f", before the effect {report.withheld[0]['name']} was withheld"
         elif report.status == "failed":
-            cause += ", and the agent failed" + "".join(f" ({gap})" for gap in report.gaps[-1:])
-        label = " ".join(filter(None, (part["change"], part.get("name"))))
+            cause += ", and the agent failed"
+            if report.gaps:
+                cause += f" ({report.gaps[-1]})"
+        label = f"`{part['change']}=`"
+        if part.get("name"):
+            label += f" {part['name']}"
         raise Error(
-            f"The change --{label} at step {report.at} was applied to no step: {cause}.",
+            f"The change {label} at step {report.at} was applied to no step: {cause}.",
             f"See what the fork did with: runback show {report.id}",
         )
 
 
 def _missed(child: Recording, at: int, lost: dict[str, Part]) -> list[Part]:
-    """A lost tool matters only where the recording did not answer for it."""
+    """A tool change that was not inherited matters only if the fork called that tool live."""
     asked = {s.name for s in child.records if s.number >= at and s.origin != "recorded"}
     return [part for part in lost.values() if part["change"] != "tool" or part["name"] in asked]
 
@@ -170,7 +192,8 @@ def _report(
     diagnostics: RunDiagnostics,
     lost: list[Part],
 ) -> Fork:
-    at, files = change.at, changed_files(parent, child)
+    at = change.at
+    files = changed_files(parent, child)
     served = [step for step in child.records if step.origin == "recorded" and step.number >= at]
     shared = [step for step in child.records if step.number < at and step.kind != "agent"]
     changed = tuple(
@@ -223,8 +246,8 @@ def _withheld(child: Recording, step: StepRecord, diagnostics: RunDiagnostics) -
 
 
 def _ran_contained(child: Recording, diagnostics: RunDiagnostics) -> list[dict[str, Any]]:
-    """Without the steps inside them, what was done with a process after its start, and the steps
-    that an earlier fork ran."""
+    """Lists the contained calls, leaving out the steps inside them, later operations on a process,
+    and the steps that an earlier fork ran."""
     files = "scratch" if child.workspace else "today"
     ran = {s.number: s for s in child.records if CONTAINED in s.facts and s.origin == "live"}
     return [
@@ -238,7 +261,7 @@ def _ran_contained(child: Recording, diagnostics: RunDiagnostics) -> list[dict[s
 
 
 def contrasts(parent: Recording, child: Recording, at: int) -> dict[str, Any]:
-    """The `next_decision`, `effects` and `outcome` of two runs that part just before a step."""
+    """Compares the `next_decision`, `effects` and `outcome` of two runs from step `at` on."""
     has_models = any(step.number >= at for step in model_calls(parent.records))
     decisions = [_next_decision(side, at, has_models) for side in (parent, child)]
     is_changed = bool(compare_outcomes(parent.outcome, child.outcome))
@@ -252,7 +275,7 @@ def contrasts(parent: Recording, child: Recording, at: int) -> dict[str, Any]:
 
     return {
         "next_decision": contrast(decisions, gist, "output" if has_models else "input"),
-        "effects": contrast(effects, _deeds, "input"),
+        "effects": contrast(effects, _effect_gists, "input"),
         "outcome": Contrast(parent.outcome, child.outcome, is_changed, is_known),
     }
 
@@ -268,7 +291,7 @@ def _is_kept(run: Recording, calls: Tree, part: str) -> bool:
 
 
 def gist(decision: dict[str, Tree] | None) -> Tree:
-    """What is compared. Where a model calls tools, the words around the calls do not count."""
+    """Returns the part of a decision to compare. The text around tool calls does not count."""
     if decision is None:
         return None
     left_out = ["step", "origin", "status", "is_contained"]
@@ -277,16 +300,18 @@ def gist(decision: dict[str, Tree] | None) -> Tree:
     return {key: value for key, value in decision.items() if key not in left_out}
 
 
-def _deeds(effects: list[dict[str, Tree]]) -> Tree:
-    """An effect that was refused is not the one that went through."""
+def _effect_gists(effects: list[dict[str, Tree]]) -> Tree:
+    """An effect that was denied differs from the same effect when it was allowed."""
     return [[gist(effect), effect["status"] == "denied"] for effect in effects]
 
 
 def _next_decision(run: Recording, at: int, has_models: bool) -> dict[str, Tree] | None:
-    """What a model answered next. In a run without one: the step that the agent took next."""
+    """Returns the next model reply, or in a run with no model calls, the agent's next step."""
     if not has_models:
         position = run.step(at)
-        ended = (position.ended if position and position.kind != "agent" else None) or 0
+        ended = 0
+        if position and position.kind != "agent":
+            ended = position.ended or 0
         later = (s for s in run.records if s.number > at and s.parent != at)
         step = next((step for step in later if step.started > ended), None)
         return _call(run, step) if step else None

@@ -1,7 +1,7 @@
-"""Carries a fork's changes on into the forks that are made of it.
+"""Carries a fork's changes over to the forks that are made from it.
 
-Otherwise a fork of a fork would go back to the original model or tool for whatever it asks live,
-and so change two things while it reports one.
+Otherwise a fork of a fork would use the original model or tool for its live steps, and so change
+two things while it reports one.
 """
 
 from __future__ import annotations
@@ -22,13 +22,13 @@ _LASTING = ("model", "set", "instructions", "tool", "policy")
 
 
 def inherit(parent: Recording, change: Change) -> tuple[Change, dict[str, Part]]:
-    """Also gives, by label, the earlier changes that are out of reach now."""
+    """Returns the combined change, and by label the earlier changes that cannot be applied."""
     lost: dict[str, Part] = {}
     for label, part, at in _earlier(parent):
         is_superseded = label in change.all_parts() or label in lost
         if is_superseded or (part["change"] == "tool" and part["name"] in change.refresh):
             continue
-        if _is_out_of_reach(part, parent):
+        if _cannot_be_applied(part, parent):
             lost[label] = part
         else:
             change = replace(_with(change, part), kept={**change.kept, label: at})
@@ -36,17 +36,17 @@ def inherit(parent: Recording, change: Change) -> tuple[Change, dict[str, Part]]
 
 
 def _earlier(run: Recording) -> Iterator[tuple[str, Part, int]]:
-    """The latest first."""
+    """Yields the lasting changes of the run and its ancestors, latest first."""
     while run.parent and (branch := run.opening.branch):
         parts = parse(run.launch.change) if run.launch.change else {}
         yield from ((k, part, branch.at) for k, part in parts.items() if part["change"] in _LASTING)
         run = run.parent
 
 
-def _is_out_of_reach(part: Part, parent: Recording) -> bool:
-    is_a_place = part["change"] in ("tool", "policy") or part.get("endpoint")
-    # A bundle does not get to name code to load, or an address to send the conversation to.
-    if (parent.is_foreign and is_a_place) or has_placeholder(serialise(part)):
+def _cannot_be_applied(part: Part, parent: Recording) -> bool:
+    names_location = part["change"] in ("tool", "policy") or part.get("endpoint")
+    # A run from a bundle must not choose code to load, or where to send the conversation.
+    if (parent.is_foreign and names_location) or has_placeholder(serialise(part)):
         return True
     if part["change"] == "policy":
         return not os.path.isfile(part["to"])
@@ -54,7 +54,9 @@ def _is_out_of_reach(part: Part, parent: Recording) -> bool:
 
 
 def _with(change: Change, part: Part) -> Change:
-    kind, to, edit = part["change"], part["to"], change.edit
+    kind = part["change"]
+    to = part["to"]
+    edit = change.edit
     if kind == "tool":
         return replace(change, tools={**change.tools, part["name"]: to})
     if kind == "policy":

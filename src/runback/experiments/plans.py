@@ -1,4 +1,4 @@
-"""An experiment's words in the store: redacted on the way in, and kept no longer than its runs."""
+"""Stores an experiment's plan and rows, redacted, and for no longer than its runs."""
 
 from __future__ import annotations
 
@@ -16,34 +16,39 @@ from runback.store import Store, experiments
 
 
 def keep_plan(store: Store, plan: Plan, redactor: Redactor) -> None:
-    stored = msgspec.msgpack.encode(_reworded(plan, redactor.redact_data))
+    stored = msgspec.msgpack.encode(_with_user_text(plan, redactor.redact_data))
     experiments.add_experiment(store, plan.id, plan.started, stored)
 
 
 def keep_row(store: Store, experiment: str, row: Row, redactor: Redactor) -> None:
-    row = replace(row, reason=row.reason and redactor.redact_text(row.reason))
+    if row.reason:
+        row = replace(row, reason=redactor.redact_text(row.reason))
     experiments.add_row(store, experiment, row.run, msgspec.msgpack.encode(row))
 
 
 def with_secrets(plan: Plan, redactor: Redactor) -> Plan:
-    def refill(data: bytes) -> bytes:
-        data, left = redactor.restore(data)
-        if left:
+    def restore_secrets(data: bytes) -> bytes:
+        data, missing = redactor.restore(data)
+        if missing:
             what = f"The change or check of experiment {plan.id} held a secret that was redacted."
             raise Error(what, "Start a new cohort.")
         return data
 
-    return _reworded(plan, refill)
+    return _with_user_text(plan, restore_secrets)
 
 
-def _reworded(plan: Plan, change: Callable[[bytes], bytes]) -> Plan:
+def _with_user_text(plan: Plan, change: Callable[[bytes], bytes]) -> Plan:
     fields = msgspec.to_builtins(plan, builtin_types=[bytes])
     typed = {name: fields[name] for name in ("change", "check", "command")}
     return msgspec.convert(fields | decode(change(encode(typed).data)), Plan)
 
 
 def forget(store: Store, whole: Container[str]) -> None:
-    """A reason may quote its run. The change may too, so with the last run the experiment goes."""
+    """Deletes what may quote a run that is not in `whole`.
+
+    A row's reason may quote its run. So may the change, so the experiment is deleted with its last
+    run.
+    """
     forget_blames(store, whole)
     for id, data in experiments.plans(store).items():
         if not any(run in whole for run in msgspec.msgpack.decode(data, type=Plan).runs):

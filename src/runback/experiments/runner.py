@@ -1,4 +1,4 @@
-"""What samples, cohorts and blame share: make a fork, judge it, and do many at once."""
+"""Makes forks, judges them with a check, and runs many at once, for samples, cohorts and blame."""
 
 from __future__ import annotations
 
@@ -31,16 +31,17 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 NO_CONTROL = (
-    "today's code leaves the recording by itself, so a control would hold the change too. To test "
-    "new instructions or another model, use --instructions or --model with the recorded code"
+    "the current code diverges from the recording by itself, so a control would hold the change "
+    "too. To test new instructions or another model, use `instructions=` or `model=` with the "
+    "recorded code"
 )
 
 
 class Trial(NamedTuple):
-    """One fork."""
+    """One fork, with its verdict."""
 
     id: str
-    """Of its run, which exists unless it could not be started."""
+    """The id of the fork. No run has this id if the fork could not be started."""
     fork: Fork | None
     verdict: str
     """The check's `pass` or `fail`; `unverifiable`; or with no check, `done`."""
@@ -56,8 +57,11 @@ class ExperimentRunner:
         """`job` holds what all the forks have in common. `seconds` is what a check may take."""
         if check is not None:
             checks.require_check(check)
-        self.store, self.job, self.executor = open_store(job.store), job, executor
-        self.check, self._seconds = check, seconds
+        self.store = open_store(job.store)
+        self.job = job
+        self.executor = executor
+        self.check = check
+        self._seconds = seconds
         self.is_stopped = threading.Event()
         """Set once work in other threads is no longer wanted, as after Ctrl-C."""
 
@@ -68,12 +72,12 @@ class ExperimentRunner:
         return checks.judge(self.check, described, self._seconds, self.is_stopped, paths)
 
     def judge_cut_short(self, made: Fork) -> Judgement:
-        """What the check would say of the parent, had that been stopped where this fork was."""
+        """Judges the parent as if it had stopped where this fork stopped."""
         assert self.check
         parent, fork = (
             describe_run(find_run(self.store, run), self.store) for run in (made.parent, made.id)
         )
-        cut = _cut_short(parent, fork, made.withheld[0]["step"])
+        cut = _truncated(parent, fork, made.withheld[0]["step"])
         return checks.judge(self.check, cut, self._seconds, self.is_stopped)
 
     def replay(self, recording: Recording) -> Replay:
@@ -83,8 +87,11 @@ class ExperimentRunner:
         return judge(recording, report.diagnostics, outcome, strict=False)
 
     def has_control(self, parent: Recording, change: Change) -> bool:
-        """A control runs today's code. That is without `--code`'s change only if the edit lies
-        inside steps, which the recording answers for."""
+        """Whether a control can leave the change out.
+
+        A control runs the current code. If the code is the change, that works only when the edit
+        lies inside steps whose results come from the recording.
+        """
         return not change.code or self.replay(parent).verdict != "drift"
 
     def fork(self, parent: Recording, change: Change, run: str, *, must_apply: bool = True) -> Fork:
@@ -92,7 +99,7 @@ class ExperimentRunner:
         return fork(job, parent, self.executor.run, must_apply=must_apply)
 
     def trial(self, parent: Recording, change: Change, *, must_apply: bool = True) -> Trial:
-        """Whatever goes wrong with this fork is its own verdict, and sinks no other."""
+        """Makes and judges one fork. An error becomes its verdict, and affects no other fork."""
         lost: tuple[str, ...] = ()
         while not self.is_stopped.is_set():
             run = new_id()
@@ -111,19 +118,20 @@ class ExperimentRunner:
         """A fork that stopped at a withheld effect is judged as far as it got."""
         if made.first_mismatch:
             reason = f"the agent left the recording: {made.first_mismatch}"
-            reason += f" ({made.gaps[-1]})" if made.gaps else ""
+            if made.gaps:
+                reason += f" ({made.gaps[-1]})"
             return Trial(made.id, made, "unverifiable", reason)
         if made.status in ("stopped", "interrupted") and not made.withheld:
             reason = str(made.gaps[-1]) if made.gaps else f"the fork was {made.status}"
             return Trial(made.id, made, "unverifiable", reason)
         missing = [gap for gap in made.gaps if gap.kind == "file"]
         if missing:
-            # The fork met other files than the run would have, whatever the change.
+            # The fork saw other files than the run would have, whatever the change was.
             return Trial(made.id, made, "unverifiable", str(missing[0]))
-        # A model that is down makes every fork fail, and that is no finding about the change.
-        trouble = _model_trouble(load(self.store, made.id))
-        if trouble and trouble != _model_trouble(load(self.store, made.parent)):
-            return Trial(made.id, made, "unverifiable", trouble)
+        # A model that is down makes every fork fail, which says nothing about the change.
+        failure = _model_failure(load(self.store, made.id))
+        if failure and failure != _model_failure(load(self.store, made.parent)):
+            return Trial(made.id, made, "unverifiable", failure)
         if self.check is None:
             return Trial(made.id, made, "done")
         return Trial(made.id, made, *self.judge(made.id, made.contained))
@@ -131,12 +139,13 @@ class ExperimentRunner:
     def checked(self, made: Fork) -> Fork:
         if self.check is None:
             return made
-        before, after = self.judge(made.parent), self.judged(made)
+        before = self.judge(made.parent)
+        after = self.judged(made)
         verdicts = {"before": before.verdict, "after": after.verdict}
         return replace(made, check={**verdicts, "reason": after.reason or before.reason})
 
     def map(self, work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-        """In order. On Ctrl-C or an error, what has not begun is dropped."""
+        """Yields the results in order. On Ctrl-C or an error, work not yet started is dropped."""
         pool = ThreadPoolExecutor(self.executor.width)
         try:
             yield from pool.map(outside()(work), items)
@@ -147,8 +156,9 @@ class ExperimentRunner:
             pool.shutdown(cancel_futures=True)
 
 
-def _cut_short(parent: dict[str, Any], fork: dict[str, Any], withheld: int) -> dict[str, Any]:
-    """The parent up to its own call of that effect, or without one, up to that step's number."""
+def _truncated(parent: dict[str, Any], fork: dict[str, Any], withheld: int) -> dict[str, Any]:
+    """Returns the parent up to its own call of the withheld effect, or if it made no such call, up
+    to that step number."""
     before = [step for step in fork["steps"] if step["number"] <= withheld]
     name = before[-1]["name"]
     earlier_calls = sum(step["name"] == name for step in before[:-1])
@@ -161,9 +171,10 @@ def _cut_short(parent: dict[str, Any], fork: dict[str, Any], withheld: int) -> d
     return parent | {"status": fork["status"], "outcome": fork["outcome"], "steps": steps}
 
 
-def _model_trouble(run: Recording) -> str | None:
+def _model_failure(run: Recording) -> str | None:
     last = next(reversed(model_calls(run.records)), None)
     if last is None or last.status != "error":
         return None
     status = last.facts.get("http_status")
-    return f"the last model call failed{f' with status {status}' if status else ''}"
+    detail = f" with status {status}" if status else ""
+    return f"the last model call failed{detail}"

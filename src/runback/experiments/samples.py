@@ -1,4 +1,4 @@
-"""Tells what a change does from what asking the model again does by itself."""
+"""Repeats a fork, to separate the effect of a change from the model's own randomness."""
 
 from __future__ import annotations
 
@@ -28,24 +28,28 @@ class Measure(msgspec.Struct, frozen=True):
     difference: Shift
 
 
-def sample(lab: ExperimentRunner, parent: Recording, change: Change, count: int) -> Fork:
-    """Gives the first fork of the changed arm, with the figures of all as its `samples`."""
+def sample(runner: ExperimentRunner, parent: Recording, change: Change, count: int) -> Fork:
+    """Returns the first changed fork, with the figures for all the forks as its `samples`."""
     if count < 1:
-        raise Error(f"{count} samples show nothing.", "Give --samples 2 or more.")
-    # Otherwise a request that the change leaves as it was would get its recorded answer.
+        raise Error(f"A fork cannot be sampled {count} times.", "Use `samples=2` or more.")
+    # Otherwise a request that the change leaves as it was would get its recorded result.
     changed = replace(change, resample=True, is_sampled=not change.resample)
     control = Change(change.at, resample=True, allow_effects=change.allow_effects, is_sampled=True)
-    # A change that cannot take hold is an error, and should not cost every sample first.
-    first = lab.fork(parent, changed, new_id())
+    # A change that applies to no step is an error, so one fork is tried before the others.
+    first = runner.fork(parent, changed, new_id())
     if first.first_mismatch:
         return first
-    controls = [control] * lab.has_control(parent, change)
-    wanted = [*controls, *[changed, *controls] * (count - 1)]
-    trials = [lab.judged(first), *lab.map(lambda each: lab.trial(parent, each), wanted)]
-    arms = {"changed": trials[:: 1 + len(controls)], "control": trials[1::2] if controls else []}
-    has_tools = any(
-        (prompt := prompt_of(parent, step)) and prompt.tools for step in model_calls(parent.records)
-    )
+    has_control = runner.has_control(parent, change)
+    # The arms alternate, so that a model whose behaviour drifts over time affects both alike.
+    each_round = [changed, control] if has_control else [changed]
+    remaining = (each_round * count)[1:]
+    trials = [runner.judged(first), *runner.map(lambda each: runner.trial(parent, each), remaining)]
+    if has_control:
+        arms = {"changed": trials[::2], "control": trials[1::2]}
+    else:
+        arms = {"changed": trials, "control": []}
+    prompts = (prompt_of(parent, step) for step in model_calls(parent.records))
+    has_tools = any(prompt and prompt.tools for prompt in prompts)
 
     def measure(differs: Callable[[Trial], bool]) -> Measure:
         judged = [[t for t in arm if t.verdict != "unverifiable"] for arm in arms.values()]
@@ -56,19 +60,19 @@ def sample(lab: ExperimentRunner, parent: Recording, change: Change, count: int)
         "count": count,
         "decision": measure(lambda trial: _decision_differs(trial, has_tools)),
         "outcome": measure(_outcome_differs),
-        "passes": measure(lambda trial: trial.verdict == "pass") if lab.check else None,
+        "passes": measure(lambda trial: trial.verdict == "pass") if runner.check else None,
         "runs": {name: [trial.id for trial in arm] for name, arm in arms.items()},
         "unverifiable": dict(Counter(trial.reason for trial in trials if trial.reason)),
-        "no_control": None if controls else NO_CONTROL,
+        "no_control": None if has_control else NO_CONTROL,
     }
-    measures = filter(None, (figures[name] for name in ("decision", "outcome", "passes")))
+    measures = [figures[name] for name in ("decision", "outcome", "passes") if figures[name]]
     is_clear = any(each.difference.verdict != "inconclusive" for each in measures)
     figures["verdict"] = "differs" if is_clear else "inconclusive"
     return replace(first, samples=msgspec.to_builtins(figures))
 
 
 def _decision_differs(trial: Trial, has_tools: bool) -> bool:
-    """A model that has tools and calls none has made one decision, however it words it."""
+    """A model that has tools and calls none has made the same decision, whatever its wording."""
     assert trial.fork
     sides = [gist(trial.fork.next_decision.before), gist(trial.fork.next_decision.after)]
     if has_tools and all(side and side.get("tool_calls") == [] for side in sides):
@@ -77,9 +81,10 @@ def _decision_differs(trial: Trial, has_tools: bool) -> bool:
 
 
 def _outcome_differs(trial: Trial) -> bool:
-    """What a process printed counts only where nothing else tells how it ended."""
+    """Printed output counts only if nothing else shows how the process ended."""
     assert trial.fork
-    outcome, effects = trial.fork.outcome, trial.fork.effects
+    outcome = trial.fork.outcome
+    effects = trial.fork.effects
     if effects.changed or outcome_difference(outcome.before, outcome.after):
         return True
     return outcome.changed and "exit_code" in outcome.before and not effects.before

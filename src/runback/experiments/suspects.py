@@ -1,4 +1,4 @@
-"""The steps that blame can give another answer, and the change that does so."""
+"""Lists the steps that blame can give another result, and builds the change that does so."""
 
 from __future__ import annotations
 
@@ -22,26 +22,27 @@ _READS = ("tool", "http", "process", "memory", "retrieval")
 
 
 class Suspects:
-    """A search's positions are the places in `steps`."""
+    """The positions of a search are indexes into `steps`."""
 
     def __init__(self, run: Recording, passing: Recording | None, *, allow_effects: bool) -> None:
-        self._allow_effects, self._is_fresh = allow_effects, passing is None
-        answering = list(_answering(run, allow_effects=allow_effects))
-        self._swaps = _swaps(run, passing, answering) if passing else {}
-        # Model calls stay in when answers are swapped. After any swap they are asked anyway, and
-        # an earlier, harmless difference would get the credit for mending a bad answer.
+        self._allow_effects = allow_effects
+        self._is_fresh = passing is None
+        candidates = list(_steps_with_results(run, allow_effects=allow_effects))
+        self._swaps = _swaps(run, passing, candidates) if passing else {}
+        # Model calls remain suspects when results are swapped. They run live after any swap, so an
+        # earlier, harmless swap would otherwise get the credit for fixing a bad reply.
         kinds = ("model", *_READS) if self._is_fresh else ("model",)
-        history = StepMatcher(run, {})
+        matcher = StepMatcher(run, {})
 
-        def is_asked_again(step: StepRecord) -> bool:
+        def can_run_live(step: StepRecord) -> bool:
             if not step.effect:
                 return True
-            return not allow_effects and may_only_read(step, list(history.descendants(step)))
+            return not allow_effects and may_only_read(step, list(matcher.descendants(step)))
 
         self.steps = [
             step
-            for step in answering
-            if step.number in self._swaps or (step.kind in kinds and is_asked_again(step))
+            for step in candidates
+            if step.number in self._swaps or (step.kind in kinds and can_run_live(step))
         ]
 
     def numbers(self, positions: Sequence[int]) -> tuple[int, ...]:
@@ -53,15 +54,16 @@ class Suspects:
         return Change(
             at=numbers[0],
             resample=True,
-            refresh=("*",) * self._is_fresh,
+            refresh=("*",) if self._is_fresh else (),
             swaps={number: self._swaps[number] for number in numbers if number in self._swaps},
             only=numbers if question.alone else None,
             allow_effects=self._allow_effects,
         )
 
 
-def _answering(run: Recording, *, allow_effects: bool) -> Iterator[StepRecord]:
-    """Leaves out what only passes on the answers of the steps inside it, or is part of a tool."""
+def _steps_with_results(run: Recording, *, allow_effects: bool) -> Iterator[StepRecord]:
+    """Yields the steps that have results of their own. It skips a step that only passes on the
+    results of the steps inside it, and a request or process inside a tool."""
     steps = run.timeline.steps
     around = {step.number: list(ancestors(steps, step)) for step in run.records}
     wrappers = {s.number for m in run.records if m.kind == "model" for s in around[m.number]}
@@ -75,24 +77,30 @@ def _answering(run: Recording, *, allow_effects: bool) -> Iterator[StepRecord]:
 
 
 def _is_closed(step: StepRecord) -> bool:
-    """Whether a fork has to serve the step whole, and so cannot reach the steps inside it."""
+    """Whether a fork has to return the step's recorded result, and skip the steps inside it."""
     return step.effect and not can_be_run_again(step)
 
 
 def _swaps(run: Recording, passing: Recording, steps: list[StepRecord]) -> dict[int, bytes]:
-    """Only answers to the same request. The answer to another would carry the passing run's
-    conclusion in, and the blame would fall on the last step that repeats the mistake."""
+    """Returns the passing run's results for the same requests.
+
+    The result of a different request would bring in the passing run's conclusion, and the blame
+    would fall on the last step that repeats the mistake.
+    """
     numbers = {step.number for step in steps}
-    return {
-        pair.one.number: answer
-        for pair in compare_steps(run, passing, meaning_of)
-        if pair.one and pair.other and pair.one.number in numbers
-        if pair.answer and not pair.request and (answer := portable(passing, pair.other))
-    }
+    swaps = {}
+    for pair in compare_steps(run, passing, meaning_of):
+        if not (pair.one and pair.other and pair.one.number in numbers):
+            continue
+        if pair.answer and not pair.request:
+            result = portable_result(passing, pair.other)
+            if result:
+                swaps[pair.one.number] = result
+    return swaps
 
 
-def portable(run: Recording, step: StepRecord) -> bytes | None:
-    """A step's answer in a form that another run's step can be given, streamed or not."""
+def portable_result(run: Recording, step: StepRecord) -> bytes | None:
+    """Returns a step's result in a form that another run's step can take, streamed or not."""
     if step.status != "ok" or step.output is None or step.output.unserializable:
         return None
     if "endpoint" in step.facts and reply_of(run, step):
@@ -100,7 +108,7 @@ def portable(run: Recording, step: StepRecord) -> bytes | None:
     return run.read(step.output)
 
 
-def answer_of(run: Recording, step: StepRecord) -> Tree:
+def result_of(run: Recording, step: StepRecord) -> Tree:
     return run.tree(step.error) if step.error else meaning_of(run, step)
 
 
@@ -109,8 +117,9 @@ def counterparts(run: Recording, fork: Recording) -> dict[int, StepRecord]:
 
 
 def odd_decision(run: Recording, after: int, forks: Sequence[Recording]) -> StepRecord | None:
-    """The first later model call at which all the forks agree on another decision than the
-    recorded one. They kept the step `after`, so that decision does not follow from it."""
+    """Returns the first later model call at which all the forks agree on a decision other than the
+    recorded one. The forks kept step `after`, so the recorded decision does not follow from that
+    step."""
     paired = [(fork, counterparts(run, fork)) for fork in forks]
     for step in run.records:
         if step.number <= after or step.kind != "model":
@@ -125,4 +134,4 @@ def odd_decision(run: Recording, after: int, forks: Sequence[Recording]) -> Step
 
 
 def _decision(run: Recording, step: StepRecord) -> Tree:
-    return gist(meaning_of(run, step)) if reply_of(run, step) else answer_of(run, step)
+    return gist(meaning_of(run, step)) if reply_of(run, step) else result_of(run, step)

@@ -1,8 +1,8 @@
-"""What becomes of a fork whose worker is lost.
+"""Deals with a fork whose worker is lost.
 
-A worker that no longer answers may still be running. So before anything is concluded from the
-fork's journal, that journal is closed from here. An effect's intent is written before it starts,
-and the worker can write no more, so the effects that it holds by then are all that there will be.
+A worker that no longer responds may still be running. So the fork's journal is closed from here
+before anything is concluded from it. An effect is recorded before it starts, and the worker can
+write nothing more, so the journal then lists every effect that the fork will ever start.
 """
 
 from __future__ import annotations
@@ -24,12 +24,12 @@ from runback.store.sql import LeaseClaim
 from runback.store.writer import Writer
 
 TRIES = 3
-"""How many workers one job may cost: it may be the job that brings them down."""
+"""How often a job is tried. The job itself may be what crashes the workers."""
 
 
 @stored_as("runback.experiments.losses:Lost")
 class Lost(Error):
-    """The worker of one job is gone, and others can go on."""
+    """The worker of one job is gone. Other jobs can continue."""
 
     def __init__(self, message: str, *, may_repeat: bool) -> None:
         super().__init__(message)
@@ -38,7 +38,7 @@ class Lost(Error):
 
 @stored_as("runback.experiments.losses:Outage")
 class Outage(Error):
-    """No job can be run any more. That says nothing about any run, so it ends the experiment."""
+    """No more jobs can be run. This says nothing about any run, and ends the experiment."""
 
 
 def has_acted(fork: Recording) -> bool:
@@ -46,17 +46,18 @@ def has_acted(fork: Recording) -> bool:
 
 
 def write_off(job: Job, parent: Recording) -> Lost:
-    """Fences the job's worker off, and says whether another may do the job again."""
-    what, fork = "the fork's worker was lost", _left_by(job, parent)
+    """Fences off the job's worker, and returns an error that says whether to try again."""
+    what = "the fork's worker was lost"
+    fork = _left_by(job, parent)
     if fork and has_acted(fork):
-        return Lost(f"{what} after it began an effect, which is not repeated", may_repeat=False)
+        return Lost(f"{what} after it started an effect, which is not repeated", may_repeat=False)
     if parent.launch.is_proxied:
         return Lost(f"{what}, and the agent's own tools may have run", may_repeat=False)
     return Lost(f"{what}, {TRIES} times in a row", may_repeat=True)
 
 
 def _left_by(job: Job, parent: Recording) -> Recording | None:
-    """Gives the fork's journal, if there is one, once nothing can be added to it."""
+    """Returns the fork's journal, if there is one, once nothing can be added to it."""
     store = open_store(job.store)
     if not (job.change and (job.change.allow_effects or store.run(job.run))):
         return None
@@ -69,19 +70,19 @@ def _left_by(job: Job, parent: Recording) -> Recording | None:
 
 
 def fence(store: Store, run: str) -> Recording:
-    """Closes the fork if it is open, and gives it as it then stands."""
+    """Closes the fork if it is open, and returns its final recording."""
     while not (fork := load(store, run)).closing:
         try:
             _close(store, fork)
         except Error:
-            # Unless its worker got another entry in first.
+            # If the worker added an entry first, try again.
             if load(store, run).length == fork.length:
                 raise
     return fork
 
 
 def _take_id(store: Store, job: Job, parent: Recording) -> None:
-    """A worker that has yet to begin the fork then finds its id in use."""
+    """Creates the fork, so that a worker which has not started it yet finds its id in use."""
     assert job.change
     branch = ForkPoint(parent.id, job.change.at, parent.length, parent.link)
     tags = parent.opening.tags | job.tags
@@ -90,7 +91,8 @@ def _take_id(store: Store, job: Job, parent: Recording) -> None:
 
 
 def _close(store: Store, fork: Recording) -> None:
-    writer, settings = Writer.reopen(store, fork), settings_of(fork)
+    writer = Writer.reopen(store, fork)
+    settings = settings_of(fork)
     ending = Ending(RunDiagnostics(), {}, "interrupted", {}, now())
     writer.add(*ending.entry(settings, redactor_for(settings)))
     writer.commit()

@@ -1,1 +1,1 @@
-"""Moves a run on, or back: resume, rollback, and what a person decides."""
+"""Resumes runs, rolls them back, and records people's decisions about them."""

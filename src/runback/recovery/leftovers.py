@@ -1,4 +1,4 @@
-"""Lists what rollbacks and attempts have left, and records how a person closes it."""
+"""Lists the effects that rollbacks and attempts could not undo, and lets people close them."""
 
 from __future__ import annotations
 
@@ -36,9 +36,9 @@ def requests_of(recording: Recording) -> list[Pending]:
 
 
 def inbox(store: Store) -> list[Pending]:
-    # A run may have been resumed since, so its status alone does not tell.
-    marked = [run for run in list_runs(store, dict([HAS_LEFTOVERS]), None, None) if not run.parent]
-    runs = {run.id: run for run in (*marked, *list_runs(store, {}, PARTLY_ROLLED_BACK, None))}
+    # A run may have been resumed since, so its status alone does not show leftovers.
+    tagged = [run for run in list_runs(store, dict([HAS_LEFTOVERS]), None, None) if not run.parent]
+    runs = {run.id: run for run in (*tagged, *list_runs(store, {}, PARTLY_ROLLED_BACK, None))}
     found = []
     for run in runs.values():
         if not run.home and run.status != "running":
@@ -48,47 +48,47 @@ def inbox(store: Store) -> list[Pending]:
 
 
 def close(store: Store, run: str, step: int | str, by: str, *, is_undone: bool) -> int:
-    """Records that a person has undone a leftover by hand, or keeps it. Returns its number."""
+    """Records that a person has undone a leftover by hand, or keeps it. Returns its step number."""
     with Lease.held(store, run):
         found = find_run(store, run)
         recording = found._recording
         left = recording.timeline.steps[_find(found, step).step]
-        given = Value.of(encode({"step": left.number}))
-        answer = Value.of(encode("undone by hand" if is_undone else "kept"))
-        closing = StepRecord(
+        arguments = Value.of(encode({"step": left.number}))
+        result = Value.of(encode("undone by hand" if is_undone else "kept"))
+        record = StepRecord(
             number=max(recording.timeline.steps) + 1,
             kind="undo",
             name=left.name,
             status="ok",
-            started=_next_moment(recording),
-            input=given.ref,
+            started=_next_time(recording),
+            input=arguments.ref,
             elapsed=1,
-            output=answer.ref,
+            output=result.ref,
             facts={"closes": left.number, "closed_by": by},
             origin="override",
             undoes=covered_by(recording, left) if is_undone else (),
         )
         writer = Writer.reopen(store, recording)
-        writer.add(closing, [given, answer])
+        writer.add(record, [arguments, result])
         writer.commit()
     return left.number
 
 
 def finish_if_clean(store: Store, run: str) -> None:
-    """Ends an incomplete rollback if a person's decision has dealt with the last of it."""
+    """Completes an incomplete rollback if people have dealt with all that it left."""
     if find_run(store, run).status != PARTLY_ROLLED_BACK:
         return
     with Lease.held(store, run):
         recording = load(store, run)
-        rewind = recording.timeline.rewind
-        if rewind is None or rewind.left is None or has_files_left(recording):
+        marker = recording.timeline.rewind
+        if marker is None or marker.left is None or has_files_left(recording):
             return
-        if not any(step.number in rewind.left for step in ledger.outstanding(recording.timeline)):
-            clean = RollbackMarker(rewind.at, _next_moment(recording), ())
+        if not any(step.number in marker.left for step in ledger.outstanding(recording.timeline)):
+            clean = RollbackMarker(marker.at, _next_time(recording), ())
             Writer.reopen(store, recording).commit_alone(clean)
 
 
-def _next_moment(recording: Recording) -> int:
+def _next_time(recording: Recording) -> int:
     return max(now(), recording.timeline.latest + 1)
 
 
@@ -100,7 +100,9 @@ def _find(run: Run, step: int | str) -> Wait:
         matching = [wait for wait in waits if wait.step == number]
     if len(matching) > 1:
         numbers = ", ".join(str(wait.step) for wait in matching)
-        raise Error(f"Each of the steps {numbers} is named {step}.", "Give its number.")
+        raise Error(
+            f"Each of the steps {numbers} is named {step}.", "Give the step's number instead."
+        )
     if not matching:
         raise Error(
             f"Step {step} is not left over from a rollback or an attempt, or is already closed.",

@@ -1,5 +1,8 @@
-"""What a person decides about a run. Each decision is a new receipt for the step, added to the
-journal, and takes effect when the run is resumed."""
+"""Records people's decisions about a run: approve, reject, answer, settle and pause.
+
+Each decision about a step adds a new record of that step to the journal, and takes effect when the
+run is resumed.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ def pause(store: Store, run: Run) -> None:
         what = "a fork" if run.parent else run.status
         raise Error(
             f"Run {run.id} is {what}, so it cannot be paused.",
-            "See which runs are going with: runback runs --status running",
+            "See which runs are active with: runback runs --status running",
         )
     store.ask_to_pause(run.id)
 
@@ -46,11 +49,11 @@ def pause(store: Store, run: Run) -> None:
 def settle(
     store: Store, run: str, step: int | str, result: Encoded | None, by: str, *, replaces: bool
 ) -> int:
-    """`result` is None for an effect that did not take place."""
+    """Records the outcome of an effect. `result` is None if the effect did not happen."""
 
-    def rule(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value | None]:
+    def decide(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value | None]:
         if "settled" in found.facts and not replaces:
-            raise _already_settled(run, found)
+            raise _already_settled(found)
         facts = approvals.settled(found.facts, result is not None, by, now())
         facts["settled"] = ledger.NOT_DONE if result is None else "person"
         value = None if result is None else redactor_of(recording).redact_value(result, "output")
@@ -64,52 +67,54 @@ def settle(
         return replace(done, elapsed=found.elapsed or now() - found.started, edits=None), value
 
     def is_open(found: StepRecord) -> bool:
-        is_unsure = found.status in ("unknown", "cancelled", "error")
+        is_unknown = found.status in ("unknown", "cancelled", "error")
         is_lost = found.status == "ok" and obstacle_to_serving(found) is not None
-        is_mendable = found.facts.get("settled") == "person"
+        can_be_replaced = found.facts.get("settled") == "person"
         if "process_lost" in found.facts:
-            return is_unsure or is_mendable or found.status == "waiting"
-        return "key" in found.facts and (is_unsure or is_lost or is_mendable)
+            return is_unknown or can_be_replaced or found.status == "waiting"
+        return "key" in found.facts and (is_unknown or is_lost or can_be_replaced)
 
     require_name(by)
-    return _rule_on(store, run, step, "an effect whose outcome is in doubt", is_open, rule)
+    return _record_decision(store, run, step, "an effect whose outcome is unknown", is_open, decide)
 
 
 def _with_its_failure(step: StepRecord, result: Value | None) -> StepRecord:
-    """The agent has seen the failure, so that stays in its history, with any output that came with
-    it. A person's result is only for the effect's undo."""
+    """The agent has seen the failure, so the failure stays in its history, along with any output.
+    The result that a person gives is used only by the effect's undo function."""
     if step.output and not step.facts.get("result_for_undo"):
         return step
     facts = step.facts | {"result_for_undo": True}
     return replace(step, output=result.ref if result else None, facts=facts)
 
 
-def _already_settled(run: str, step: StepRecord) -> Error:
+def _already_settled(step: StepRecord) -> Error:
     outcome = "not done" if step.facts["settled"] == ledger.NOT_DONE else "done"
     latest = [outcome, *approvals.settlements_of(step)][-1]
     return Error(
         f"Step {step.number} ({step.name}) was already settled as {latest}.",
-        f"To overrule that, run `runback settle {shlex.quote(run)} {step.number}` with --replace.",
+        "To overrule that, settle the step again with `replace=True`.",
     )
 
 
 def approve(store: Store, run: str, step: int | str, by: str, edits: Tree = None) -> int:
-    """`edits` holds other values for some of the arguments."""
+    """Approves a waiting call. `edits` holds new values for some of its arguments."""
 
-    def rule(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value | None]:
-        if (deadline := approvals.deadline(found)) and now() > deadline:
+    def decide(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value | None]:
+        deadline = approvals.deadline(found)
+        if deadline and now() > deadline:
             raise Error(
                 f"The request of step {found.number} ({found.name}) expired at "
                 f"{moment(deadline).astimezone():%Y-%m-%d %H:%M:%S}.",
-                f"To have it asked again: runback resume {shlex.quote(run)}",
+                f"To make the request again: runback resume {shlex.quote(run)}",
             )
         found = replace(found, facts=approvals.decided(found.facts, "approved", by, now()))
-        if edits is None or (value := _edited(found, recording, edits)) is None:
+        value = None if edits is None else _edited(found, recording, edits)
+        if value is None:
             return found, None
         return replace(found, input=value.ref, asked=found.input), value
 
     require_name(by)
-    return _rule_on(store, run, step, "waiting for approval", _is_asking(APPROVAL), rule)
+    return _record_decision(store, run, step, "waiting for approval", _is_asking(APPROVAL), decide)
 
 
 def _edited(step: StepRecord, recording: Recording, edits: Tree) -> Value | None:
@@ -117,13 +122,11 @@ def _edited(step: StepRecord, recording: Recording, edits: Tree) -> Value | None
     if not step.facts["can_be_edited"]:
         hint = "Approve it as it is, or reject it with a reason that tells the agent what to ask."
         raise Error(f"The arguments of step {step.number} ({step.name}) cannot be edited.", hint)
-    if not isinstance(edits, dict) or not edits.keys() <= asked.keys():
-        what = (
-            f"has no argument {min(edits.keys() - asked.keys())!r}"
-            if isinstance(edits, dict)
-            else "takes its edits as a JSON object"
-        )
-        raise Error(f"Step {step.number} {what}.", f"Its arguments are: {', '.join(asked)}.")
+    hint = f"Its arguments are: {', '.join(asked)}."
+    if not isinstance(edits, dict):
+        raise Error(f"Step {step.number} takes its edits as a JSON object.", hint)
+    if unknown := edits.keys() - asked.keys():
+        raise Error(f"Step {step.number} has no argument {min(unknown)!r}.", hint)
     given = asked | {name: graft(value, asked[name]) for name, value in edits.items()}
     described = [
         schemas.parameters_of(recording.glance(step.schema)),
@@ -137,19 +140,16 @@ def _edited(step: StepRecord, recording: Recording, edits: Tree) -> Value | None
                 f"The edit does not fit step {step.number} ({step.name}): {problem}.",
                 f"The agent gave: {serialise({name: asked[name]}).decode():.200}",
             )
-    return (
-        redactor_of(recording).redact_value(
-            Encoded(serialise(given), tuple(unserializable_fields(given))), "input"
-        )
-        if first_difference(asked, given)
-        else None
-    )
+    if not first_difference(asked, given):
+        return None
+    encoded = Encoded(serialise(given), tuple(unserializable_fields(given)))
+    return redactor_of(recording).redact_value(encoded, "input")
 
 
 def reject(store: Store, run: str, step: int | str, by: str, reason: str) -> int:
-    """It also takes back an approval that has not been used."""
+    """Rejects a waiting call, even one that was approved but has not run yet."""
 
-    def rule(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value]:
+    def decide(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value]:
         error = redactor_of(recording).redact_value(encode(rejection(found.name, by, reason)))
         ended = _ended(found, "denied", "rejected", by)
         return replace(ended, error=error.ref, input=found.request, asked=None), error
@@ -158,24 +158,25 @@ def reject(store: Store, run: str, step: int | str, by: str, reason: str) -> int
         return found.status == "waiting" and found.facts.get("waits_for") == APPROVAL
 
     require_name(by)
-    return _rule_on(store, run, step, "waiting for approval", is_unused, rule)
+    return _record_decision(store, run, step, "waiting for approval", is_unused, decide)
 
 
 def answer(store: Store, run: str, step: int | str, by: str, given: Encoded) -> int:
-    def rule(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value]:
+    def decide(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value]:
         value = redactor_of(recording).redact_value(given, "output")
         return replace(_ended(found, "ok", "answered", by), output=value.ref), value
 
     require_name(by)
-    return _rule_on(store, run, step, "waiting for an answer", _is_asking(ANSWER), rule)
+    return _record_decision(store, run, step, "waiting for an answer", _is_asking(ANSWER), decide)
 
 
 def inbox(store: Store) -> list[Pending]:
-    """Oldest first. A run that was killed may have made a request, or begun an effect."""
+    """Returns what waits for a person, oldest first. Runs that were killed are included, because
+    they may have made a request or started an effect."""
     found = []
     for status in UNFINISHED:
         for run in (run for run in list_runs(store, {}, status, None) if not run.home):
-            # A damaged run hides no other's request.
+            # A damaged run must not hide the requests of other runs.
             with suppress(Damaged):
                 waits = waiting_in(run._recording, status)
                 found += [pending(run._recording, wait) for wait in waits]
@@ -183,7 +184,8 @@ def inbox(store: Store) -> list[Pending]:
 
 
 def _ended(step: StepRecord, status: str, decision: str, by: str) -> StepRecord:
-    facts = approvals.decided(step.facts, decision, by, time := now())
+    time = now()
+    facts = approvals.decided(step.facts, decision, by, time)
     return replace(step, status=status, facts=facts, elapsed=time - step.started)
 
 
@@ -193,47 +195,54 @@ def _is_asking(need: str) -> Callable[[StepRecord], bool]:
 
 def require_name(by: str) -> None:
     if not (isinstance(by, str) and by.strip() and by.isprintable()):
-        raise Error(f"{by!r} is not a name.", "Say who decides with: --by NAME")
+        raise Error(f"{by!r} is not a name.", "Say who decides with `by=NAME`.")
 
 
 def _state(step: StepRecord) -> str:
-    if (approval := approvals.approval_of(step)) and approval.by:
+    approval = approvals.approval_of(step)
+    if approval and approval.by:
         return f"it was already {approvals.decision_of(step)} by {approval.by}"
     return f"it waits for an {step.facts['waits_for']}" if approval else f"it is {step.status}"
 
 
-def _rule_on(
+def _record_decision(
     store: Store,
     run: str,
     step: int | str,
     what: str,
     applies: Callable[[StepRecord], bool],
-    rule: Callable[[StepRecord, Recording], tuple[StepRecord, Value | None]],
+    decide: Callable[[StepRecord, Recording], tuple[StepRecord, Value | None]],
 ) -> int:
+    """Adds the record that `decide` returns for the step, and returns the number of the step.
+
+    `applies` says which steps can take this decision, and `what` describes them in an error.
+    """
     with Lease.held(store, run):
         found = find_run(store, run)
         recording = found._recording
-        # A name means the one call of that name that is in question.
-        on_path = [s for s in recording.records if s.name == step and applies(s)]
-        unsettled = [s for s in on_path if "settled" not in s.facts]
+        # A name is enough if only one call with that name can take the decision.
+        current = [s for s in recording.records if s.name == step and applies(s)]
+        unsettled = [s for s in current if "settled" not in s.facts]
         named = (
             unsettled
-            or on_path
+            or current
             or [s for s in recording.every_step if s.name == step and applies(s)]
         )
         if len(named) > 1:
             numbers = ", ".join(str(each.number) for each in named)
-            raise Error(f"Each of the steps {numbers} is named {step}.", "Give its number.")
+            raise Error(
+                f"Each of the steps {numbers} is named {step}.", "Give the step's number instead."
+            )
         record = named[0] if named else found.step(step)._record
-        is_off_path = record.status == "waiting" and recording.timeline.is_lapsed(record.number)
-        if not applies(record) or is_off_path:
-            state = "it is rolled back" if is_off_path else _state(record)
+        is_rolled_back = record.status == "waiting" and recording.timeline.is_lapsed(record.number)
+        if not applies(record) or is_rolled_back:
+            state = "it is rolled back" if is_rolled_back else _state(record)
             raise Error(
                 f"Step {record.number} ({record.name}) is not {what}: {state}.",
                 f"See where the run stands with: runback show {shlex.quote(run)}",
             )
-        ruled, value = rule(record, recording)
+        decided, value = decide(record, recording)
         writer = Writer.reopen(store, recording)
-        writer.add(ruled, [value])
+        writer.add(decided, [value])
         writer.commit()
         return record.number

@@ -1,4 +1,4 @@
-"""Puts only the files of a workspace back."""
+"""Restores the files of a run's workspace, without rolling the run back."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from runback.store.writer import Writer
 
 
 def restore(store: Store, run: str, snapshot: str, *, dry_run: bool) -> Restoring:
-    """Puts the files back to any snapshot of the run. Effects and history stay as they are."""
+    """Restores the files to any snapshot of the run. Effects and history stay as they are."""
     from runback.runtime.extensions.workspace.restoring import Restorer, snapshots_of
     from runback.runtime.extensions.workspace.tracking import open_workspace
 
@@ -25,14 +25,16 @@ def restore(store: Store, run: str, snapshot: str, *, dry_run: bool) -> Restorin
         recording = load(store, run)
         require_code(recording, "restored")
         if recording.workspace is None:
-            raise Error(f"Run {run} has no workspace.", "Record with: --workspace DIR")
+            raise Error(f"Run {run} has no workspace.", "Record the run with `workspace=DIR`.")
         known = {snapshot_id(digest): digest for digest in snapshots_of(recording)}
-        if (target := known.get(snapshot.strip().lower())) is None:
+        target = known.get(snapshot.strip().lower())
+        if target is None:
             raise Error(
                 f"Run {run} has no snapshot {snapshot!r}.",
-                f"Its latest are: {', '.join(list(known)[-5:])}",
+                f"Its latest snapshots are: {', '.join(list(known)[-5:])}",
             )
-        launch, objects = recording.launch, Objects(store, keeps=not dry_run)
+        launch = recording.launch
+        objects = Objects(store, keeps=not dry_run)
         settings = find_settings(launch.directory, launch.policy, recording.settings)
         workspace = open_workspace(os.fsdecode(recording.workspace.root), objects, settings)
         restorer = Restorer(recording, settings, workspace, objects, target)

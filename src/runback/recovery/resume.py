@@ -1,4 +1,4 @@
-"""Goes on with a run from where it stopped."""
+"""Continues a run from where it stopped."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ def resume(
 ) -> RunDiagnostics:
     """Raises `Diverged` if the agent no longer does what its history says."""
     store = open_store(job.store)
-    outcomes.require_code(recording := load(store, job.run), "resumed")
+    recording = load(store, job.run)
+    outcomes.require_code(recording, "resumed")
     if outcomes.is_finished(recording):
         return RunDiagnostics()
     with Lease.held(store, job.run) as lease:
@@ -48,10 +49,10 @@ def resume(
         lives = len(recording.timeline.lives)
         job = replace(job.under(lease), source=job.run, lives=lives, has_consent=yes)
         report = rerun.rerun(job, recording, rerun.local_agent(job, recording, agent), stdout)
-        now = load(store, job.run)
-    is_killed_later = report.died is not None and len(now.timeline.lives) > lives
-    has_failed = now.closing is not None and now.closing.status == "failed"
-    report.diagnostics.is_repetition = has_failed and now.records == recording.records
+        after = load(store, job.run)
+    is_killed_later = report.died is not None and len(after.timeline.lives) > lives
+    has_failed = after.closing is not None and after.closing.status == "failed"
+    report.diagnostics.is_repetition = has_failed and after.records == recording.records
     if not report.diagnostics.stopped:
         outcomes.note_exit(report.diagnostics, report.outcome)
     error = outcomes.error_for(job.run, report.diagnostics)

@@ -1,4 +1,8 @@
-"""Chooses where a rollback goes, and takes it to where the undo functions are."""
+"""Rolls back one run.
+
+Undo functions may need the agent's open clients. If so, the agent is replayed up to its last
+effect, and the undo functions run there. Otherwise they run in this process.
+"""
 
 from __future__ import annotations
 
@@ -42,10 +46,12 @@ def rollback(
     dry_run: bool,
     partial: bool,
 ) -> Rollback:
-    store, run = open_store(job.store), str(job.source)
+    store = open_store(job.store)
+    run = str(job.source)
     require_code(load(store, run), "rolled back")
     with Lease.held(store, run) as lease:
-        # Whoever fetches its result links first and then looks at the lease, so one sees the other.
+        # A run that fetches this run's result adds its link first and checks the lease second.
+        # This code does the reverse, so one of the two always sees the other.
         if group_of(store, run):
             raise Error(f"Run {run} has just joined a group.", "Run the command again.")
         found = find_run(store, run)
@@ -60,22 +66,22 @@ def settings_for(job: Job, recording: Recording) -> Settings:
 
 
 def undo(
-    job: Job, wish: RollbackRequest, agent: Callable[..., Any] | None, lease: Lease
+    job: Job, request: RollbackRequest, agent: Callable[..., Any] | None, lease: Lease
 ) -> Rollback:
-    """All of a rollback but its conclusion."""
+    """Undoes the effects. The caller concludes the rollback."""
     while True:
         recording = load(lease.store, lease.run)
         settings = settings_for(job, recording)
-        if recording.launch.is_proxied or not to_reach(recording, wish, settings):
-            last = replace(wish, is_last_pass=True)
+        if recording.launch.is_proxied or not to_reach(recording, request, settings):
+            last = replace(request, is_last_pass=True)
             report = run_sync(undo_effects(last, lease, settings, {}, SYNC))
         else:
-            report = _in_the_agent(replace(job.under(lease), wish=wish), agent)
+            report = _undo_in_agent(replace(job.under(lease), wish=request), agent)
         # A pass ends early where an async undo needs the event loop that it is blocking.
-        decided = tuple(fate for fate in report.effects if not is_due(fate))
+        decided = tuple(result for result in report.effects if not is_due(result))
         if report.status != UNDER_WAY or len(decided) == len(report.effects):
             return report
-        wish = replace(wish, decided=decided)
+        request = replace(request, decided=decided)
 
 
 @stored_as("runback.recovery.rollback:CutShort")
@@ -83,26 +89,29 @@ class CutShort(Error):
     """The process that was undoing the effects died."""
 
 
-def _in_the_agent(job: Job, agent: Callable[..., Any] | None) -> Rollback:
+def _undo_in_agent(job: Job, agent: Callable[..., Any] | None) -> Rollback:
     recording = load(open_store(job.store), str(job.source))
     local = rerun.local_agent(job, recording, agent)
     if local is None:
         _require_no_native_write(job, recording)
-    diagnostics = _reach(job, recording, local)
+    diagnostics = _replay_to_undo(job, recording, local)
     if diagnostics.rollback:
         return replace(
             diagnostics.rollback, guard=diagnostics.guard, file_guard=diagnostics.file_guard
         )
     raise CutShort(
-        f"The rollback of run {job.source} was cut short: the agent's process ended.",
-        "Run the same command again to go on.",
+        f"The rollback of run {job.source} was interrupted: the agent's process ended.",
+        "Run the same command again to continue.",
     )
 
 
-def _reach(job: Job, recording: Recording, agent: Callable[..., Any] | None) -> RunDiagnostics:
-    """Runs the agent as far as its undo functions. Raises `Error` if it fails on the way there."""
+def _replay_to_undo(
+    job: Job, recording: Recording, agent: Callable[..., Any] | None
+) -> RunDiagnostics:
+    """Replays the agent up to its undo functions. Raises `Error` if the agent fails earlier."""
     report = rerun.rerun(job, recording, agent, subprocess.DEVNULL)
-    diagnostics, missing = report.diagnostics, report.diagnostics.mismatch
+    diagnostics = report.diagnostics
+    missing = report.diagnostics.mismatch
     has_begun = diagnostics.rollback is not None and diagnostics.rollback.status == UNDER_WAY
     if missing and missing.reason == "missing" and not (has_begun or diagnostics.refusal):
         note_exit(diagnostics, report.outcome)
@@ -112,12 +121,13 @@ def _reach(job: Job, recording: Recording, agent: Callable[..., Any] | None) -> 
 
 
 def _require_no_native_write(job: Job, recording: Recording) -> None:
-    """The replay that reaches the undos cannot be fenced, so a fenced one goes first."""
-    wish = job.wish
-    if wish is None or wish.dry_run or wish.decided or not fence.is_available():
+    """The replay that runs the undo functions cannot be sandboxed, so a sandboxed dry run first
+    checks that it repeats no write."""
+    request = job.wish
+    if request is None or request.dry_run or request.decided or not fence.is_available():
         return
-    trial = replace(job, wish=replace(wish, dry_run=True))
-    refusal = _reach(trial, recording, None).refusal
+    trial = replace(job, wish=replace(request, dry_run=True))
+    refusal = _replay_to_undo(trial, recording, None).refusal
     if refusal:
         raise Error(
             f"The rollback has to replay run {job.source}, which would repeat a write of native "
@@ -127,8 +137,10 @@ def _require_no_native_write(job: Job, recording: Recording) -> None:
 
 
 def position(run: Run, to: int | str | None) -> int:
+    """Returns the first step to roll back, given the step or checkpoint that the user named."""
     recording = run._recording
-    branch, earlier = recording.opening.branch, recording.timeline.rewind
+    branch = recording.opening.branch
+    earlier = recording.timeline.rewind
     if to is None and earlier:
         return earlier.at
     if to is None:
@@ -140,20 +152,20 @@ def position(run: Run, to: int | str | None) -> int:
     step = run._step_on_path(to)._record
     if earlier and position_of(step) > earlier.at:
         raise Error(
-            f"Run {run.id} is already going back to before step {earlier.at}.",
-            "Choose an earlier step, or leave --to out.",
+            f"Run {run.id} is already being rolled back to before step {earlier.at}.",
+            "Choose an earlier step, or leave out `to=`.",
         )
     for around in ancestors(recording.timeline.steps, step):
         if around.effect:
             raise Error(
                 f"Step {step.number} lies inside the effect {around.name}, which is undone whole.",
-                f"Go back to that with: --to {around.number}",
+                f"Roll back that effect with `to={around.number}`.",
             )
     at = attempt_around(recording.records, position_of(step))
-    # Going back to an attempt's own checkpoint is going back to before the attempt.
+    # Naming the attempt's own checkpoint is allowed, and rolls back the whole attempt.
     if at < step.number:
         raise Error(
             f"Step {step.number} lies inside an attempt whose effects have been undone.",
-            f"Go back to its start with: --to {at}",
+            f"Roll back to the start of the attempt with `to={at}`.",
         )
     return at

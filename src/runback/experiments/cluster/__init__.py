@@ -1,10 +1,11 @@
 """Runs the forks of an experiment on a Ray cluster.
 
-The caller keeps the experiment: its checks, its budget and its rows. It packs the agent's code
-(`shipping`), and hands jobs (`executor`) to a process of its own (`driver`), which keeps actors on
-the cluster (`crew`). Each actor runs them as the local engine would (`worker`), and the forks go
-straight to the store.
+The calling process keeps the experiment's checks, budget and rows. It packs the agent's code
+(`shipping`), and sends jobs (`executor`) to a child process (`driver`), which keeps actors on the
+cluster (`worker_pool`). Each actor runs jobs as the local engine would (`worker`), and writes the
+forks straight to the store.
 
-Only the driver imports Ray, because a process that joins a cluster is no longer its own: Ray takes
-its signals, ends it when the head is lost, and publishes its command line, store password and all.
+Only the driver imports Ray, because Ray takes over a process that joins a cluster. It handles the
+process's signals, ends it if the head node is lost, and publishes its command line, which may hold
+the store's password.
 """

@@ -1,4 +1,4 @@
-"""The caller's side: starts the driver, and hands it jobs from any thread."""
+"""Starts the driver, and sends it jobs from any thread of the calling process."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ from runback.core.log.recording import Recording
 from runback.experiments.changing import Functions
 from runback.experiments.cluster import privacy, shipping
 from runback.experiments.cluster.messages import (
-    Answer,
-    Briefing,
-    Complaint,
+    DriverConfig,
+    ErrorMessage,
     Failure,
-    Order,
+    JobRequest,
+    JobResponse,
     Ready,
     Result,
-    Setup,
+    WorkerConfig,
 )
 from runback.experiments.worker_failures import TRIES, Outage, write_off
 from runback.isolation.temporary_folder import swept_folder
@@ -45,53 +45,57 @@ from runback.store.addresses import is_url
 from runback.store.relay import RelayServer
 
 _ADDRESS = re.compile(r"(?:ray://)?(?:\[([\w:.]+)\]|([\w.-]+)):(\d{1,5})")
-_SECONDS_TO_CONNECT, _SECONDS_TO_LEAVE = 5, 15
+_SECONDS_TO_CONNECT = 5
+_SECONDS_TO_EXIT = 15
 _LOG = "driver.log"
-_DRIVER = {
+_DRIVER_ENVIRONMENT = {
     **privacy.ENVIRONMENT,
     # Under `uv run`, Ray would ship the whole folder, and start its workers from the lock file.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-_PATIENCE = {
+_JOIN_TIMEOUTS = {
     "RAY_NUM_REDIS_GET_RETRIES": "2",
     "RAY_gcs_server_request_timeout_seconds": "15",
 }
-"""For joining. Ray's own is many minutes."""
+"""Ray's default timeouts for joining a cluster last many minutes."""
 
 
 class Cluster:
-    def __init__(self, driver: subprocess.Popen[bytes], setup: Setup) -> None:
-        self._driver, self._lock, self._numbers = driver, threading.Lock(), itertools.count()
+    def __init__(self, driver: subprocess.Popen[bytes], config: DriverConfig) -> None:
+        self._driver = driver
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
         self._awaited: dict[int, Future[Result | None]] = {}
-        self._last_word: Complaint | None = None
+        self._fatal_error: ErrorMessage | None = None
         self._ready: Future[int] = Future()
-        self._log = Path(setup.folder, _LOG)
+        self._log = Path(config.folder, _LOG)
         threading.Thread(target=self._listen, daemon=True).start()
-        self._send(setup)
+        self._send(config)
         self.width = self._ready.result()
 
     def run(self, job: Job, recording: Recording) -> RunReport:
-        """A replay writes nothing, so it is tried again here. A fork needs another id for that."""
-        for left in reversed(range(1 if job.run else TRIES)):
-            if result := self._hand_over(job):
+        """A replay writes nothing, so it is retried here. A fork needs a new id to be retried."""
+        for tries_left in reversed(range(1 if job.run else TRIES)):
+            if result := self._submit(job):
                 return _report_in(result)
             lost = write_off(job, recording)
-            if self._last_word:
-                raise Outage(*self._last_word)
-            if not (left and lost.may_repeat):
+            if self._fatal_error:
+                raise Outage(*self._fatal_error)
+            if not (tries_left and lost.may_repeat):
                 break
         raise lost
 
-    def _hand_over(self, job: Job) -> Result | None:
+    def _submit(self, job: Job) -> Result | None:
         awaited: Future[Result | None] = Future()
         with self._lock:
-            if self._last_word:
-                raise Outage(*self._last_word)
-            self._awaited[number := next(self._numbers)] = awaited
-        self._send(Order(number, job))
+            if self._fatal_error:
+                raise Outage(*self._fatal_error)
+            number = next(self._numbers)
+            self._awaited[number] = awaited
+        self._send(JobRequest(number, job))
         return awaited.result()
 
-    def _send(self, message: Setup | Order) -> None:
+    def _send(self, message: DriverConfig | JobRequest) -> None:
         assert self._driver.stdin
         try:
             line = msgspec.json.encode(message) + b"\n"
@@ -104,40 +108,41 @@ class Cluster:
 
     def _listen(self) -> None:
         assert self._driver.stdout
-        complaint = Complaint("The Ray cluster was lost.", "See whether it is up with: ray status")
+        error = ErrorMessage("The Ray cluster was lost.", "See whether it is up with: ray status")
         with self._driver.stdout as lines, suppress(msgspec.MsgspecError):
             for line in lines:
-                match msgspec.json.decode(line, type=Ready | Answer | Failure):
+                match msgspec.json.decode(line, type=Ready | JobResponse | Failure):
                     case Ready(width):
                         self._ready.set_result(width)
-                    case Answer(number, result):
+                    case JobResponse(number, result):
                         self._awaited.pop(number).set_result(result)
-                    case Failure(complaint):
+                    case Failure(error):
                         break
             else:
-                complaint = complaint if self._ready.done() else self._why_it_never_began()
+                if not self._ready.done():
+                    error = self._startup_error()
         with self._lock:
-            self._last_word = complaint
+            self._fatal_error = error
         if not self._ready.done():
-            self._ready.set_exception(Outage(*complaint))
+            self._ready.set_exception(Outage(*error))
         for awaited in self._awaited.values():
             awaited.set_result(None)
 
-    def _why_it_never_began(self) -> Complaint:
+    def _startup_error(self) -> ErrorMessage:
         lines = []
         with suppress(OSError):
             lines = self._log.read_text(errors="replace").strip().splitlines()
         cause = scrub_text(lines[-1].strip()) if lines else "it gave no reason"
-        return Complaint(f"Ray ended before it had a worker: {cause}")
+        return ErrorMessage(f"Ray ended before it had a worker: {cause}")
 
 
 def _report_in(result: Result) -> RunReport:
-    # Where an agent that is run on this machine writes it.
+    # The agent's standard error goes where it would go if the agent ran on this machine.
     with suppress(OSError):
         os.write(2, result.printed.encode())
     if result.report is None:
-        assert result.complaint
-        raise Error(*result.complaint)
+        assert result.error
+        raise Error(*result.error)
     return result.report
 
 
@@ -155,27 +160,35 @@ def require_importable(agent: Callable[..., Any] | None, functions: Functions) -
 def open_cluster(
     address: str | None, store: str, width: int | None, seconds: float | None
 ) -> Iterator[Cluster]:
-    """Without an address, here or in `RAY_ADDRESS`, it starts a cluster, and ends it after."""
+    """Joins the cluster at `address` or `RAY_ADDRESS`, or else starts a temporary local one."""
     if not find_spec("ray"):
-        raise Error("--engine ray needs Ray. Install it with: pip install 'runback[ray]'")
+        raise Error("`engine=\"ray\"` needs Ray. Install it with: pip install 'runback[ray]'")
     address = address or os.environ.get("RAY_ADDRESS")
-    address = None if address in ("", "local") else address
+    if address in ("", "local"):
+        address = None
     if address and address != "auto":
         _require_reachable(address)
     with outside(), ExitStack() as stack:
-        root, folder = Path.cwd(), stack.enter_context(swept_folder())
-        shipping.pack(root, store, package := folder / "code.zip")
+        root = Path.cwd()
+        folder = stack.enter_context(swept_folder())
+        package = folder / "code.zip"
+        shipping.pack(root, store, package)
         relay = None
         if is_url(store) and not address:
             relay = stack.enter_context(closing(RelayServer(open_store(store).database))).path
-        machine, paths = None if is_url(store) else platform.node(), shipping.import_paths(root)
-        briefing = Briefing(version("runback"), store, machine, relay, str(root), paths, seconds)
+        machine = None if is_url(store) else platform.node()
+        paths = shipping.import_paths(root)
+        worker_config = WorkerConfig(
+            version("runback"), store, machine, relay, str(root), paths, seconds
+        )
         driver = stack.enter_context(_driver(folder, is_joining=address is not None))
-        yield Cluster(driver, Setup(address, str(package), str(folder), width, briefing))
+        yield Cluster(
+            driver, DriverConfig(address, str(package), str(folder), width, worker_config)
+        )
 
 
 def _require_reachable(address: str) -> None:
-    """Ray itself would go on trying."""
+    """Fails at once, where Ray itself would keep retrying."""
     found = _ADDRESS.fullmatch(address)
     if not found or int(found[3]) >= 1 << 16:
         raise Error(
@@ -191,7 +204,7 @@ def _require_reachable(address: str) -> None:
 
 @contextmanager
 def _driver(folder: Path, *, is_joining: bool) -> Iterator[subprocess.Popen[bytes]]:
-    environment = {**(_PATIENCE if is_joining else {}), **os.environ, **_DRIVER}
+    environment = {**(_JOIN_TIMEOUTS if is_joining else {}), **os.environ, **_DRIVER_ENVIRONMENT}
     if not is_joining:
         # Otherwise any user of this machine could run code on the cluster.
         environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
@@ -208,7 +221,7 @@ def _driver(folder: Path, *, is_joining: bool) -> Iterator[subprocess.Popen[byte
             with suppress(OSError):
                 driver.stdin.close()
             with suppress(subprocess.TimeoutExpired):
-                driver.wait(_SECONDS_TO_LEAVE)
+                driver.wait(_SECONDS_TO_EXIT)
         finally:
             driver.kill()
             driver.wait()

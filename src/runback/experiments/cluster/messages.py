@@ -1,5 +1,7 @@
-"""What the caller, the driver and the workers tell each other. None of it holds the store's
-password, or any variable of the caller's environment."""
+"""The messages between the caller, the driver and the workers.
+
+No message holds the store's password, or any variable of the caller's environment.
+"""
 
 from __future__ import annotations
 
@@ -9,64 +11,65 @@ import msgspec
 
 from runback.runtime.base.specs import Job, RunReport
 
-LANES = 2
+JOBS_PER_WORKER = 2
 """The jobs that one worker runs at once, on one core: a fork mostly waits for a model."""
 PROJECT = "project"
 """The shipped folder's name. Ray puts the folder above it on the worker's own search path."""
 
 
-class Complaint(NamedTuple):
+class ErrorMessage(NamedTuple):
     message: str
     hint: str = ""
 
 
-class Briefing(msgspec.Struct, frozen=True):
-    """What every worker is told first."""
+class WorkerConfig(msgspec.Struct, frozen=True):
+    """The first message to every worker."""
 
     version: str
     store: str
     machine: str | None
-    """The only one from which the store can be reached, if it is a folder."""
+    """If the store is a folder, the only machine that can reach it."""
     relay: str | None
-    """Where the caller lends its connections to a cluster that it started itself."""
+    """The socket through which a local cluster uses the caller's database connections."""
     root: str
     """The caller's folder, of which the worker has a copy."""
     paths: tuple[str, ...]
     """The folders within it from which the caller imports."""
     seconds: float | None
 
-    def bars(self, machine: str) -> Complaint | None:
+    def error_for(self, machine: str) -> ErrorMessage | None:
+        """Returns an error if a worker on `machine` cannot reach the store."""
         if self.machine in (None, machine):
             return None
-        return Complaint(
+        return ErrorMessage(
             f"The store {self.store} is a SQLite folder, which works on one machine only, and the "
             f"cluster has a worker on {machine}.",
             "Use a postgresql:// store that every worker can reach.",
         )
 
 
-class Setup(msgspec.Struct, frozen=True):
-    """What the driver is told first."""
+class DriverConfig(msgspec.Struct, frozen=True):
+    """The first message to the driver."""
 
     address: str | None
     """None to start a cluster on this machine."""
     package: str
     folder: str
-    """For Ray's own files."""
+    """The folder for Ray's own files."""
     width: int | None
-    briefing: Briefing
+    worker_config: WorkerConfig
 
 
-class Order(msgspec.Struct, frozen=True):
+class JobRequest(msgspec.Struct, frozen=True):
     number: int
     job: Job
 
 
 class Result(msgspec.Struct, frozen=True):
-    """What a worker made of a job."""
+    """A worker's result for one job."""
 
     report: RunReport | None = None
-    complaint: Complaint | None = None
+    error: ErrorMessage | None = None
     printed: str = ""
     """What agents have written to standard error there, since the last result."""
 
@@ -75,13 +78,13 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     width: int
 
 
-class Answer(msgspec.Struct, frozen=True, tag=True):
+class JobResponse(msgspec.Struct, frozen=True, tag=True):
     number: int
     result: Result | None
     """None if the worker was lost."""
 
 
 class Failure(msgspec.Struct, frozen=True, tag=True):
-    """The driver's last word."""
+    """The driver's last message, after a fatal error."""
 
-    complaint: Complaint
+    error: ErrorMessage

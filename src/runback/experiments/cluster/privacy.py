@@ -1,8 +1,8 @@
-"""Keeps a cluster that is started here on this machine.
+"""Keeps a local cluster from contacting or listening to other machines.
 
-Left to itself, Ray finds its address by a socket to a public name server, and listens there. Its
-API server, which runs even with the dashboard and usage statistics off, asks three clouds'
-metadata services where it is. So does the search for TPUs, if it finds one.
+By default, Ray finds its own address by opening a socket to a public name server, and listens on
+that address. Its API server, which runs even with the dashboard and usage statistics off, queries
+the metadata services of three clouds. So does its search for TPUs, if it finds one.
 """
 
 from __future__ import annotations
@@ -19,20 +19,20 @@ ENVIRONMENT = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
-"""Has to be in force before Ray is imported."""
+"""These variables have to be set before Ray is imported."""
 
 NODE: dict[str, Any] = {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}
 """The arguments of a node that looks for no accelerators."""
 
 
 def without_services() -> None:
-    """No option turns these off. The autoscaler, which takes a fixed port, has nothing to do."""
+    """Disables the services that no option turns off. The autoscaler would take a fixed port."""
     from ray._private.node import Node
 
     for name in ("start_api_server", "start_monitor", "start_log_monitor"):
         if not hasattr(Node, name):
             raise Error(
                 "This version of Ray cannot be started without its API server.",
-                "Start a cluster yourself, and give --ray-address.",
+                "Start a cluster yourself, and pass `ray_address=`.",
             )
         setattr(Node, name, lambda *_, **__: None)

@@ -1,7 +1,6 @@
 """Packs the agent's code for a cluster, without the store and without credentials.
 
-Ray could pack the folder itself, but then what is searched for keys here and what it sends could
-differ.
+Ray could pack the folder itself, but it might then send files that were not searched for keys.
 """
 
 from __future__ import annotations
@@ -38,7 +37,7 @@ _Rules = tuple[tuple[Path, GitIgnoreSpec], ...]
 
 def pack(root: Path, store: str, package: Path) -> None:
     files = {file.relative_to(root).as_posix(): file for file in _files(root, (), Path(store))}
-    # Without it the workers would redact less.
+    # Without the settings file, the workers would redact less.
     if settings := settings_file(str(root), None):
         files[FILE] = Path(settings)
     _require_small(root, files)
@@ -47,19 +46,21 @@ def pack(root: Path, store: str, package: Path) -> None:
         archive.mkdir(PROJECT)
         for name, file in files.items():
             content = file.read_bytes()
-            if redactor.redact_text(text := content.decode(errors="replace")) != text:
+            text = content.decode(errors="replace")
+            if redactor.redact_text(text) != text:
                 raise Error(
                     f"{name} holds a credential, and would be copied to the cluster.",
                     f"Give the workers that in their environment, or {_LEAVE_OUT}.",
                 )
-            # With no time in it, the same code makes the same package, which Ray then reuses.
+            # With no timestamps, the same code makes the same package, which Ray then reuses.
             entry = zipfile.ZipInfo(f"{PROJECT}/{name}")
             entry.external_attr = file.stat().st_mode << 16
             archive.writestr(entry, content, archive.compression, archive.compresslevel)
 
 
 def _credential_finder(root: Path, store: str) -> Redactor:
-    """The user's own patterns are for customers' data, and would find their own text."""
+    """The user's own patterns are left out. They describe customers' data, and would match their
+    own text in the settings file."""
     own = find_settings(str(root)).redact
     passwords = {f"STORE_{n}_PASSWORD": word for n, word in enumerate(secrets_of(store))}
     environment = {**os.environ, **passwords}
@@ -67,7 +68,7 @@ def _credential_finder(root: Path, store: str) -> Redactor:
 
 
 def import_paths(root: Path) -> tuple[str, ...]:
-    """Those that `PYTHONPATH` or an editable install leads to."""
+    """Returns the folders in `root` that `PYTHONPATH` or an editable install imports from."""
     places = [Path(os.path.abspath(place)) for place in sys.path[1:]]
     own = (place for place in places if place.is_relative_to(root) and is_users(f"{place}{os.sep}"))
     return tuple(dict.fromkeys(str(place.relative_to(root)) for place in own))
@@ -85,20 +86,23 @@ def _files(folder: Path, rules: _Rules, store: Path) -> Iterator[Path]:
             continue
         if path.is_file():
             yield path
-        elif is_folder and not (path.is_symlink() or _is_no_code(path, store)):
+        elif is_folder and not (path.is_symlink() or _is_environment_or_store(path, store)):
             yield from _files(path, rules, store)
 
 
-def _is_no_code(folder: Path, store: Path) -> bool:
+def _is_environment_or_store(folder: Path, store: Path) -> bool:
     is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
     return is_environment or folder == store.resolve()
 
 
 def _is_ignored(path: Path, rules: _Rules, *, is_folder: bool) -> bool:
-    """The nearest file that has a word on it decides, and there `.rayignore` has the last."""
+    """The nearest ignore file with a matching rule decides. `.rayignore` beats `.gitignore`."""
     for folder, spec in reversed(rules):
-        name = path.relative_to(folder).as_posix() + "/" * is_folder
-        if (verdict := spec.check_file(name).include) is not None:
+        name = path.relative_to(folder).as_posix()
+        if is_folder:
+            name += "/"
+        verdict = spec.check_file(name).include
+        if verdict is not None:
             return verdict
     return False
 

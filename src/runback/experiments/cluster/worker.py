@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from runback.core.errors import Error
 from runback.core.values.path_mapping import PathMapping
 from runback.experiments import rerun
-from runback.experiments.cluster.messages import PROJECT, Briefing, Complaint, Result
+from runback.experiments.cluster.messages import PROJECT, ErrorMessage, Result, WorkerConfig
 from runback.launch.warm import Warm
 from runback.runtime.base.redacting import redactor_for
 from runback.runtime.base.specs import Job, RunReport
@@ -28,26 +28,27 @@ _MAX_PRINTED = 1 << 16
 
 
 class Worker:
-    """Nothing is raised to Ray, which would write it to its logs unredacted."""
+    """No exception is raised to Ray, which would write it to its logs unredacted."""
 
-    def begin(self, briefing: bytes) -> bytes:
-        """Gives a `Complaint` if this machine cannot do the work, and otherwise null."""
-        told, machine = msgspec.json.decode(briefing, type=Briefing), platform.node()
-        complaint = told.bars(machine)
+    def begin(self, worker_config: bytes) -> bytes:
+        """Returns JSON: an `ErrorMessage` if this machine cannot do the work, or else null."""
+        config = msgspec.json.decode(worker_config, type=WorkerConfig)
+        machine = platform.node()
+        error = config.error_for(machine)
         try:
-            if not complaint:
-                self._settle_in(told)
+            if not error:
+                self._prepare(config)
         except Exception as problem:
-            message, hint = _complaint(problem)
-            complaint = Complaint(f"The worker on {machine} cannot begin: {message}", hint)
-        return msgspec.json.encode(complaint)
+            message, hint = _error_message(problem)
+            error = ErrorMessage(f"The worker on {machine} cannot start: {message}", hint)
+        return msgspec.json.encode(error)
 
     def run(self, job: bytes) -> bytes:
-        """Gives a `Result`."""
+        """Returns a `Result` as JSON."""
         try:
             result = Result(self._run(msgspec.json.decode(job, type=Job)))
         except Exception as problem:
-            result = Result(complaint=_complaint(problem))
+            result = Result(error=_error_message(problem))
         return msgspec.json.encode(replace(result, printed=self._errors.take()))
 
     def ping(self) -> None:
@@ -56,32 +57,38 @@ class Worker:
     def end(self) -> None:
         self._stack.close()
 
-    def _settle_in(self, told: Briefing) -> None:
-        self._stack, self._errors = ExitStack(), _StandardError()
-        if (own := version("runback")) != told.version:
-            raise Error(f"It has Runback {own}.", f"Install Runback {told.version} on every node.")
+    def _prepare(self, config: WorkerConfig) -> None:
+        self._stack = ExitStack()
+        self._errors = _StandardError()
+        own = version("runback")
+        if own != config.version:
+            raise Error(
+                f"It has Runback {own}.", f"Install Runback {config.version} on every node."
+            )
         os.chdir(PROJECT)
         copy = os.getcwd()
-        self._shipment = PathMapping(told.root, copy, told.root, copy)
-        paths = [os.path.normpath(os.path.join(copy, path)) for path in told.paths]
+        self._paths = PathMapping(config.root, copy, config.root, copy)
+        paths = [os.path.normpath(os.path.join(copy, path)) for path in config.paths]
         os.environ["PYTHONPATH"] = os.pathsep.join([*paths, *_inherited_paths(copy)])
         sys.path += paths
-        if told.relay:
-            use_relay(told.store, told.relay)
+        if config.relay:
+            use_relay(config.store, config.relay)
         try:
-            open_store(told.store).run("")
-        except Error as error:
+            open_store(config.store).run("")
+        except Error as problem:
             hint = "Every worker has to reach the store, with a password from its own environment."
-            raise Error(error.message, hint) from None
-        self._warm = self._stack.enter_context(Warm(told.seconds))
+            raise Error(problem.message, hint) from None
+        self._warm = self._stack.enter_context(Warm(config.seconds))
 
     def _run(self, job: Job) -> RunReport:
         assert job.source
-        worker_paths, move = self._shipment, self._shipment.moved
+        worker_paths = self._paths
+        move = self._paths.moved
         recording = replace(load(open_store(job.store), job.source), worker_paths=worker_paths)
         if change := job.change:
             tools = {name: move(tool) for name, tool in change.tools.items()}
-            change = replace(change, tools=tools, policy=change.policy and move(change.policy))
+            policy = move(change.policy) if change.policy else None
+            change = replace(change, tools=tools, policy=policy)
         job = replace(
             job, worker_paths=worker_paths, change=change, command=tuple(map(move, job.command))
         )
@@ -93,26 +100,27 @@ def _inherited_paths(copy: str) -> list[str]:
     return [path for path in paths if path and os.path.realpath(path) != os.path.dirname(copy)]
 
 
-def _complaint(problem: Exception) -> Complaint:
+def _error_message(problem: Exception) -> ErrorMessage:
     error = problem if isinstance(problem, Error) else Error(f"{type(problem).__name__}: {problem}")
-    return Complaint(*map(redactor_for().redact_text, (error.message, error.hint)))
+    return ErrorMessage(*map(redactor_for().redact_text, (error.message, error.hint)))
 
 
 class _StandardError:
-    """Takes what agents write there, which may quote a key, away from Ray's logs."""
+    """Keeps the agents' standard error, which may quote a key, out of Ray's logs."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._lock, self._taken = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._taken = 0
         os.dup2(self._file.fileno(), 2)
 
     def take(self) -> str:
-        """The whole lines that are new: half a key would not be recognised."""
+        """Returns the new lines. Only whole lines are taken, as half a key is not recognised."""
         with self._lock:
             descriptor = self._file.fileno()
             new = os.pread(descriptor, os.fstat(descriptor).st_size - self._taken, self._taken)
             new = new[: new.rfind(b"\n") + 1]
             self._taken += len(new)
-        return (
-            redactor_for().redact_text(new.decode(errors="replace"))[-_MAX_PRINTED:] if new else ""
-        )
+        if not new:
+            return ""
+        return redactor_for().redact_text(new.decode(errors="replace"))[-_MAX_PRINTED:]

@@ -19,7 +19,7 @@ _WINDOW = 8192
 
 
 def align(left: Sequence[StepRecord], right: Sequence[StepRecord]) -> Iterator[Pair]:
-    """Every step once, each followed by the steps inside it."""
+    """Yields every step once, paired where possible, each followed by the steps inside it."""
     inside_left, inside_right = _children(left), _children(right)
 
     def below(one: list[StepRecord], other: list[StepRecord]) -> Iterator[Pair]:
@@ -50,7 +50,7 @@ def _name(step: StepRecord) -> Hashable:
 
 def _siblings(left: list[StepRecord], right: list[StepRecord]) -> Iterator[Pair]:
     anchors = list(common([*map(_request, left)], [*map(_request, right)]))
-    moved = _overtakers(left, right, anchors)
+    moved = _reordered(left, right, anchors)
     taken = {step.number for step in moved.values()}
     for lefts, rights, anchor in _stretches(left, right, anchors):
         yield from ((step, moved[step.number]) for step in lefts if step.number in moved)
@@ -67,7 +67,7 @@ def _siblings(left: list[StepRecord], right: list[StepRecord]) -> Iterator[Pair]
 def _stretches(
     left: list[StepRecord], right: list[StepRecord], matches: list[tuple[int, int]]
 ) -> Iterator[tuple[list[StepRecord], list[StepRecord], list[Pair]]]:
-    """What lies before each match, with the match; then what lies after the last."""
+    """Yields the steps before each match, with the match, and then the steps after the last."""
     a = b = 0
     for i, j in matches:
         yield left[a:i], right[b:j], [(left[i], right[j])]
@@ -75,10 +75,10 @@ def _stretches(
     yield left[a:], right[b:], []
 
 
-def _overtakers(
+def _reordered(
     left: list[StepRecord], right: list[StepRecord], anchors: list[tuple[int, int]]
 ) -> dict[int, StepRecord]:
-    """Equal requests of concurrent tasks, which began in another order."""
+    """Pairs equal requests of concurrent tasks that started in a different order."""
     paired_left, paired_right = {i for i, _ in anchors}, {j for _, j in anchors}
     spare: dict[Hashable, deque[StepRecord]] = defaultdict(deque)
     is_concurrent = len({step.task for step in left}) > 1
@@ -93,11 +93,12 @@ def _overtakers(
 
 
 def common(left: Sequence[Hashable], right: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
-    """The positions of a longest common subsequence, taking the earliest matches."""
+    """Yields the index pairs of a longest common subsequence, taking the earliest matches."""
     a = b = 0
     while a < len(left) and b < len(right):
         one, other = left[a : a + _WINDOW], right[b : b + _WINDOW]
-        rows, i, j = _table(one, other), 0, 0
+        rows = _table(one, other)
+        i = j = 0
         # Beyond a window's middle, the best choice depends on what the window does not show.
         end_i = len(one) if a + _WINDOW >= len(left) else _WINDOW // 2
         end_j = len(other) if b + _WINDOW >= len(right) else _WINDOW // 2
@@ -113,12 +114,16 @@ def common(left: Sequence[Hashable], right: Sequence[Hashable]) -> Iterator[tupl
 
 
 def _table(left: Sequence[Hashable], right: Sequence[Hashable]) -> list[int]:
-    """The usual table for suffixes, with a whole row in one integer. In `rows[n]`, bit `k` is set
-    if, against the last `n` of `left`, the item `k` from the end of `right` can be done without."""
+    """Builds the longest-common-subsequence table for suffixes, with each row in one integer.
+
+    Bit `k` of `rows[n]` is set if the item `k` from the end of `right` can be skipped at no loss
+    when it is matched against the last `n` items of `left`.
+    """
     places: dict[Hashable, int] = defaultdict(int)
     for bit, key in enumerate(reversed(right)):
         places[key] |= 1 << bit
-    rows = [full := (1 << len(right)) - 1]
+    full = (1 << len(right)) - 1
+    rows = [full]
     for key in reversed(left):
         found = rows[-1] & places.get(key, 0)
         rows.append(((rows[-1] + found) | (rows[-1] - found)) & full)

@@ -1,8 +1,8 @@
-"""Tells the differences that began something from those that followed.
+"""Separates the differences that are causes from those that are consequences.
 
-A recording shows what the agent was told and what it then asked, but not how one led to the other.
-So a request that differs after an answer that differed counts as its consequence, and a later
-difference is a cause only on evidence of its own.
+A recording shows the results that the agent got and the requests that it made next, but not how one
+led to the other. So a request that differs after a result that differed counts as a consequence. A
+later difference is a cause only if it has evidence of its own.
 """
 
 from __future__ import annotations
@@ -38,24 +38,25 @@ class _Influence(NamedTuple):
 
 
 class _Words:
-    """The words in which values differ, for each run: how one is recognised inside another."""
+    """The words in which values differ, for each run. They identify a value inside another."""
 
     def __init__(self) -> None:
         self._sides: tuple[set[str], set[str]] = set(), set()
 
     def add(self, one: Tree, other: Tree) -> None:
-        for known, words in zip(self._sides, _apart(one, other), strict=True):
+        for known, words in zip(self._sides, _differing_words(one, other), strict=True):
             known.update(words)
 
     def account_for(self, one: Tree, other: Tree) -> bool:
         """Half is enough, since a template may put words of its own around a value."""
-        apart = _apart(one, other)
+        apart = _differing_words(one, other)
         found = sum(len(known & words) for known, words in zip(self._sides, apart, strict=True))
         return found > 0 and 2 * found >= sum(map(len, apart))
 
 
-def _apart(one: Tree, other: Tree) -> tuple[set[str], set[str]]:
-    left, right = Counter(_words(one)), Counter(_words(other))
+def _differing_words(one: Tree, other: Tree) -> tuple[set[str], set[str]]:
+    left = Counter(_words(one))
+    right = Counter(_words(other))
     return set(left - right), set(right - left)
 
 
@@ -69,28 +70,31 @@ def _words(tree: Tree) -> Iterator[str]:
 
 
 class Tracer:
-    """Goes through the pairs in order, each before those inside it."""
+    """Visits the pairs of steps in order, each before the pairs inside it."""
 
     def __init__(self, evidence: Evidence, pairs: Sequence[Comparison]) -> None:
-        self._evidence, self._pairs = evidence, pairs
+        self._evidence = evidence
+        self._pairs = pairs
         self._rows = [pair.row() for pair in pairs]
         self._causes: list[Cause] = []
         self._shown_at: list[list[tuple[int | None, int | None]]] = []
-        self._standing: dict[tuple[str | None, str], int] = {}
+        self._run_wide: dict[tuple[str | None, str], int] = {}
         self._influences: list[_Influence] = []
-        self._told, self._written, self._given = _Words(), _Words(), _Words()
-        self._given.add(*evidence.inputs)
+        self._result_words = _Words()
+        self._effect_words = _Words()
+        self._input_words = _Words()
+        self._input_words.add(*evidence.inputs)
         self._effect: int | None = None
         """The cause of the latest effect that differed."""
         self._is_rerouted = False
-        """Whether the latest answers of the model called different tools."""
+        """Whether the latest replies of the model called different tools."""
         self._routed: set[str] = set()
         self._last_shared = max((i for i, p in enumerate(pairs) if p.one and p.other), default=-1)
 
     def trace(self, outcome: Difference | None) -> tuple[list[Row], list[Cause]]:
-        place = 0
-        while place < len(self._pairs):
-            place, _ = self._visit(place, None)
+        position = 0
+        while position < len(self._pairs):
+            position, _ = self._visit(position, None)
         shown = zip(self._causes, self._shown_at, strict=True)
         causes = [replace(cause, steps=tuple(steps)) for cause, steps in shown]
         if outcome and not causes:
@@ -99,31 +103,38 @@ class Tracer:
             causes.append(Cause(reason.factor, reason.explanation, None, None, None, outcome))
         return self._rows, causes
 
-    def _visit(self, place: int, around: int | None) -> tuple[int, int | None]:
-        """Gives the next place outside this pair, and the cause of its difference if it has one."""
-        pair = self._pairs[place]
+    def _visit(self, position: int, around: int | None) -> tuple[int, int | None]:
+        """Returns the index of the next pair outside this one, and the index of its cause."""
+        pair = self._pairs[position]
         upstream = self._upstream(pair, around) if pair.state != "same" else None
         imposed = self._evidence.imposed(pair)
-        reasons = self._asked(place, upstream)
+        reasons = self._request_reasons(position, upstream)
         if imposed:
             reasons.append(imposed._replace(difference=pair.answer))
         own = [self._add(reason, pair) for reason in reasons]
-        is_asked_otherwise = bool(pair.request) or pair.state in ("added", "removed")
-        cause = own[-1] if own else upstream if is_asked_otherwise else None
+        request_differs = bool(pair.request) or pair.state in ("added", "removed")
+        cause = None
+        if own:
+            cause = own[-1]
+        elif request_differs:
+            cause = upstream
 
-        end, inner = place + 1, None
+        end = position + 1
+        inner = None
         while end < len(self._pairs) and _is_inside(self._pairs[end], pair):
             end, found = self._visit(end, around if cause is None else cause)
-            inner = inner if found is None else found
+            if found is not None:
+                inner = found
 
         if cause is None and pair.answer:
-            cause = inner if inner is not None else self._followed(pair, upstream)
+            cause = inner if inner is not None else self._earlier_cause(pair, upstream)
             if cause is None:
-                own = [cause := self._add(self._answered(pair), pair)]
+                cause = self._add(self._result_reason(pair), pair)
+                own = [cause]
         if cause is None:
             return end, inner
-        self._rows[place] = pair.row("cause", own[0]) if own else pair.row("consequence", cause)
-        # Other instructions that got the same answer have changed nothing for the agent.
+        self._rows[position] = pair.row("cause", own[0]) if own else pair.row("consequence", cause)
+        # Other instructions that got the same reply have changed nothing for the agent.
         is_inert = pair.step.kind == "model" and pair.request and not pair.answer
         if not is_inert or any(reason.factor not in _FORCED_BY for reason in reasons):
             self._remember(pair, cause)
@@ -134,9 +145,10 @@ class Tracer:
         found = next((each.cause for each in recent if each.precedes(pair)), None)
         return around if found is None else found
 
-    def _asked(self, place: int, upstream: int | None) -> list[Reason]:
-        """The reasons of its own for a request that differs, or that one run did not make."""
-        pair, evidence = self._pairs[place], self._evidence
+    def _request_reasons(self, position: int, upstream: int | None) -> list[Reason]:
+        """Returns the independent reasons why a request differs, or was made by only one run."""
+        pair = self._pairs[position]
+        evidence = self._evidence
         if pair.one and pair.other and not pair.request:
             return []
         reasons = [
@@ -152,7 +164,7 @@ class Tracer:
         if upstream is not None:
             return []
         lacking = evidence.right if pair.one else evidence.left
-        if not found and place > self._last_shared and not lacking.is_complete:
+        if not found and position > self._last_shared and not lacking.is_complete:
             return [Reason(None, f"run {lacking.id} did not get this far", None, True)]
         if pair.step.kind == "checkpoint" and found and evidence.origin.factor is None:
             held = evidence.held(pair) or f"the state at {pair.step.name} differs"
@@ -160,31 +172,35 @@ class Tracer:
         return [evidence.origin]
 
     def _is_given(self, one: Tree, other: Tree) -> bool:
-        return self._given.account_for(one, other) and not self._told.account_for(one, other)
+        return self._input_words.account_for(one, other) and not self._result_words.account_for(
+            one, other
+        )
 
     def _is_independent(self, reason: Reason, one: Tree, other: Tree) -> bool:
-        """Whether an aspect of a prompt would differ without the answers that differed before."""
+        """Whether an aspect of a prompt would differ even if the earlier results had not."""
         found = reason.difference
         if reason.factor not in _FORCED_BY:
             return bool(found and self._is_given(found.expected, found.got))
-        if _key(reason) in self._standing or _FORCED_BY[reason.factor] & self._evidence.changes:
+        if _key(reason) in self._run_wide or _FORCED_BY[reason.factor] & self._evidence.changes:
             return True
         # A call of another tool may have handed the conversation to another agent.
-        signature = repr(found and (reason.factor, found.expected, found.got))
-        if self._is_rerouted or self._told.account_for(one, other):
+        signature = repr((reason.factor, found.expected, found.got) if found else None)
+        if self._is_rerouted or self._result_words.account_for(one, other):
             self._routed.add(signature)
         return signature not in self._routed
 
-    def _followed(self, pair: Comparison, upstream: int | None) -> int | None:
-        """The cause of another answer to the same request, if it has none of its own."""
+    def _earlier_cause(self, pair: Comparison, upstream: int | None) -> int | None:
+        """Returns the earlier cause that explains a different result for the same request."""
         assert pair.answer
-        is_cut = any(step and step.status not in ("ok", "error") for step in (pair.one, pair.other))
-        if pair.step.kind == "agent" or is_cut:
+        is_unfinished = any(
+            step and step.status not in ("ok", "error") for step in (pair.one, pair.other)
+        )
+        if pair.step.kind == "agent" or is_unfinished:
             return upstream
-        is_read_back = self._written.account_for(pair.answer.expected, pair.answer.got)
+        is_read_back = self._effect_words.account_for(pair.answer.expected, pair.answer.got)
         return self._effect if is_read_back and pair.step.kind not in ("model", "human") else None
 
-    def _answered(self, pair: Comparison) -> Reason:
+    def _result_reason(self, pair: Comparison) -> Reason:
         reason = self._evidence.answered(pair)
         if pair.step.kind == "agent" and reason.factor:
             return self._evidence.origin
@@ -196,20 +212,20 @@ class Tracer:
         return reason
 
     def _add(self, reason: Reason, pair: Comparison) -> int:
-        index = self._standing.get(_key(reason), len(self._causes))
+        index = self._run_wide.get(_key(reason), len(self._causes))
         if index == len(self._causes):
             found = reason.difference or pair.request or pair.answer
             self._causes.append(Cause(*reason[:2], *pair.numbers, pair.step.name, found))
             self._shown_at.append([])
             if reason.is_standing:
-                self._standing[_key(reason)] = index
+                self._run_wide[_key(reason)] = index
         self._shown_at[index].append(pair.numbers)
         return index
 
     def _remember(self, pair: Comparison, cause: int) -> None:
         self._influences.append(_Influence(pair, cause))
         sides = (self._evidence.left, pair.one), (self._evidence.right, pair.other)
-        self._told.add(*(meaning_of(run, step) if step else None for run, step in sides))
+        self._result_words.add(*(meaning_of(run, step) if step else None for run, step in sides))
         if pair.step.kind == "model":
             replies = [reply_of(run, step) if step else None for run, step in sides]
             called = [
@@ -217,17 +233,17 @@ class Tracer:
             ]
             self._is_rerouted = called[0] != called[1]
             return
-        done = [run.glance(s.input) if s and _took_place(s) else None for run, s in sides]
+        done = [run.glance(s.input) if s and _was_performed(s) else None for run, s in sides]
         if done[0] != done[1]:
             self._effect = cause
-            self._written.add(*done)
+            self._effect_words.add(*done)
 
 
 def _key(reason: Reason) -> tuple[str | None, str]:
     return reason.factor, "" if reason.factor == "context" else reason.explanation
 
 
-def _took_place(step: StepRecord) -> bool:
+def _was_performed(step: StepRecord) -> bool:
     is_real = step.origin != "simulated" or step.kind in MEMORIES
     return step.effect and is_real and step.status not in ("denied", "withheld", "waiting")
 

@@ -17,7 +17,7 @@ def diff(left: Recording, right: Recording, store: Store) -> Diff:
     is_known = outcome_is_known(left) and outcome_is_known(right)
     outcome = compare_outcomes(left.outcome, right.outcome) if is_known else None
     rows, causes = Tracer(evidence, list(compare_steps(left, right, meaning_of))).trace(outcome)
-    # Not the first row that differs: a step's answer comes after the steps inside it.
+    # This need not be the first row that differs: a step's result follows the steps inside it.
     first = next((row for row in rows if (row.role, row.cause) == ("cause", 0)), None)
     factors = tuple(dict.fromkeys(cause.factor for cause in causes if cause.factor))
     found = tuple(rows), first, outcome, factors, tuple(causes), tuple(code)
@@ -26,7 +26,7 @@ def diff(left: Recording, right: Recording, store: Store) -> Diff:
 
 
 def changed_files(left: Recording, right: Recording) -> list[str] | None:
-    """The user's files that both runs loaded and that differ. None if there is no telling."""
+    """Returns the user's files that both runs loaded and that differ, or None if unknown."""
     one, other = left.sources, right.sources
     shared = [name for name in one if name in other and one[name]["hash"]]
     changed = [other[name]["file"] for name in shared if one[name]["hash"] != other[name]["hash"]]
@@ -34,7 +34,7 @@ def changed_files(left: Recording, right: Recording) -> list[str] | None:
 
 
 def _changed_data(left: Recording, right: Recording, store: Store) -> set[str]:
-    """The files, code aside, in which the workspaces differed at the start."""
+    """Returns the files, other than code, in which the workspaces differed at the start."""
     if not (left.workspace and right.workspace):
         return set()
     from runback.workspace import changes

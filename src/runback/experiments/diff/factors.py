@@ -1,4 +1,4 @@
-"""What two recordings show about the reason for one difference, taken by itself."""
+"""Finds the reason for a single difference between two recordings, taken by itself."""
 
 from __future__ import annotations
 
@@ -40,7 +40,9 @@ class Evidence:
         self, left: Recording, right: Recording, code: Collection[str], files: Collection[str]
     ) -> None:
         """`code` and `files` are the source files and the workspace's files that differ."""
-        self.left, self.right, self._code = left, right, code
+        self.left = left
+        self.right = right
+        self._code = code
         self._read: tuple[dict[int, str], ...] = tuple(
             {
                 step: path
@@ -53,7 +55,8 @@ class Evidence:
     @cached_property
     def changes(self) -> set[str]:
         """The kinds of change made by the forks that lie between the two runs."""
-        one, other = _lineage(self.left), _lineage(self.right)
+        one = _lineage(self.left)
+        other = _lineage(self.right)
         made = [(one | other)[run].launch.change for run in one.keys() ^ other.keys()]
         return {part["change"] for text in made if text for part in parse(text).values()}
 
@@ -68,7 +71,7 @@ class Evidence:
 
     @cached_property
     def origin(self) -> Reason:
-        """Why the agent acted otherwise, having been told the same by every step so far."""
+        """Why the agent acted differently, although every step so far gave it the same result."""
         code = f"the code differs in {', '.join(self._code)}" if self._code else None
         if not code and _program(self.left)[0] != _program(self.right)[0]:
             code = "another function or program was run"
@@ -82,21 +85,23 @@ class Evidence:
         if len(found) == 1:
             return found[0]._replace(is_standing=True)
         several = f"{' and '.join(reason.explanation for reason in found)}; any may be why"
-        nothing = "nothing recorded says why: it may be the clock, chance or the environment"
+        nothing = "nothing recorded says why: it may be the clock, randomness or the environment"
         return Reason(None, several if found else nothing, None, True)
 
     def imposed(self, pair: Comparison) -> Reason | None:
-        """A reason for another answer that lies in neither the world nor the steps inside."""
-        one, other, name = pair.one, pair.other, pair.step.name
+        """Finds a reason for a different result in a fork, the policy, a person or the code."""
+        one = pair.one
+        other = pair.other
+        name = pair.step.name
         if not (one and other and pair.answer):
             return None
         sides = {"A": one, "B": other}
         for side, step in sides.items():
             if step.origin == "override" and "settled" not in step.facts:
                 return self._edited(pair, side)
-        rulings = {side: step.facts.get("ruling") for side, step in sides.items()}
-        if rulings["A"] != rulings["B"] and (not pair.request or self._authority_differs):
-            side = "B" if rulings["B"] else "A"
+        decisions = {side: step.facts.get("ruling") for side, step in sides.items()}
+        if decisions["A"] != decisions["B"] and (not pair.request or self._authority_differs):
+            side = "B" if decisions["B"] else "A"
             return Reason(
                 "permissions", f"in {side}, {name} {sides[side].facts['reason']}", None, True
             )
@@ -110,7 +115,7 @@ class Evidence:
             if "settled" in step.facts and step.origin == "override":
                 return Reason("human", f"a person settled {name} in {side}")
             if step.origin == "simulated" and one.origin != other.origin:
-                return Reason("tools", f"another function stood in for {name}", None, True)
+                return Reason("tools", f"{name} was replaced by another function", None, True)
         if "waiting" in (one.status, other.status):
             by = one.facts.get("approved_by") or other.facts.get("approved_by")
             return Reason("human", f"{by} approved {name} in one run only") if by else None
@@ -130,17 +135,20 @@ class Evidence:
 
     def _edited(self, pair: Comparison, side: str) -> Reason:
         step = pair.step
-        what = "edited the state at" if step.kind == "checkpoint" else "replaced the answer of"
+        what = "edited the state at" if step.kind == "checkpoint" else "replaced the result of"
         factor = _OF_KIND.get(step.kind, "code" if step.kind == "agent" else "world")
+        explanation = f"fork {side} {what} {step.name}"
         held = self.held(pair) if factor == "state" else None
-        return Reason(factor, f"fork {side} {what} {step.name}" + (f"; {held}" if held else ""))
+        return Reason(factor, f"{explanation}; {held}" if held else explanation)
 
     def answered(self, pair: Comparison) -> Reason:
-        """Why the same request got another answer."""
-        one, other, name = pair.one, pair.other, pair.step.name
+        """Returns why the same request got a different result."""
+        one = pair.one
+        other = pair.other
+        name = pair.step.name
         assert one and other
-        if cut := {one.status, other.status} - {"ok", "error"}:
-            return Reason(None, f"{name} has the status {min(cut)} in one run")
+        if unfinished := {one.status, other.status} - {"ok", "error"}:
+            return Reason(None, f"{name} has the status {min(unfinished)} in one run")
         if one.kind == "model":
             if "error" in (one.status, other.status):
                 return Reason("world", "the same request to the model failed")
@@ -157,11 +165,12 @@ class Evidence:
             return Reason("state", self.held(pair) or f"{name} holds something else")
         if file := self._read[0].get(one.number) or self._read[1].get(other.number):
             return Reason("state", f"{name} read {file}, which differs")
-        return Reason("world", f"{name} gave another answer to the same request")
+        return Reason("world", f"{name} gave another result for the same request")
 
     def held(self, pair: Comparison) -> str | None:
-        """What a memory, a retrieval or a checkpoint has in one run only."""
-        one, other = pair.one, pair.other
+        """Describes what a memory, a retrieval or a checkpoint holds in one run only."""
+        one = pair.one
+        other = pair.other
         if not (one and other and one.status == other.status == "ok"):
             return None
         if one.kind == "checkpoint":
@@ -171,12 +180,14 @@ class Evidence:
         return presence(self.left.glance(one.output), self.right.glance(other.output), key)
 
     def prompted(self, pair: Comparison) -> Iterator[tuple[Reason, Tree, Tree]]:
-        """Each aspect in which two requests to a model differ, with both of its sides."""
+        """Yields each aspect in which two model requests differ, with both of its values."""
         if not (pair.one and pair.other and pair.request and pair.step.kind == "model"):
             return
-        before, after = aspects_of(self.left, pair.one), aspects_of(self.right, pair.other)
+        before = aspects_of(self.left, pair.one)
+        after = aspects_of(self.right, pair.other)
         for aspect, (factor, explanation) in _ASPECTS.items():
-            one, other = before.get(aspect), after.get(aspect)
+            one = before.get(aspect)
+            other = after.get(aspect)
             if found := first_difference(one, other, (aspect,)):
                 # A path into the request itself is one that the user can look up.
                 is_first = (found.expected, found.got) == (pair.request.expected, pair.request.got)
@@ -189,7 +200,7 @@ def _lineage(run: Recording) -> dict[str, Recording]:
 
 
 def _program(run: Recording) -> tuple[str | None, Tree]:
-    """What was run, and what it was given. A script is told from another by its hash."""
+    """Returns what was run and its arguments. Scripts are told apart by hash, not here."""
     launch = run.launch
     if launch.function or launch.imported:
         return launch.function, run.glance(run.opening.input)

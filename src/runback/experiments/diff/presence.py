@@ -12,7 +12,7 @@ _SHOWN = 3
 
 
 def presence(then: Tree, now: Tree, whole: str) -> str | None:
-    """None if both hold the same things. `whole` names the value itself."""
+    """Describes what only one of the values holds, or returns None. `whole` names the value."""
     sides = {"present then, missing now": (then, now), "missing then, present now": (now, then)}
     found = {phrase: list(_lacking(*pair, (), whole)) for phrase, pair in sides.items()}
     return (
@@ -29,24 +29,26 @@ def _plain(tree: Tree) -> Tree:
     return tree.get("value") if tag_of(tree) else tree
 
 
-def _lacking(holder: Tree, other: Tree, path: Path, whole: str) -> Iterator[str]:
-    holder, other = _plain(holder), _plain(other)
-    if type(holder) is list and type(other) is list:
+def _lacking(value: Tree, other: Tree, path: Path, whole: str) -> Iterator[str]:
+    value, other = _plain(value), _plain(other)
+    if type(value) is list and type(other) is list:
         there = {canonical(_identity(item)): item for item in other}
-        for index, item in enumerate(holder):
-            if (key := canonical(name := _identity(item))) in there:
+        for index, item in enumerate(value):
+            name = _identity(item)
+            key = canonical(name)
+            if key in there:
                 yield from _lacking(item, there[key], (*path, index), whole)
             else:
                 yield label(name) + (f" in {format_path(path)}" if path else "")
-    elif type(holder) is dict and type(other) is dict:
-        for name, item in holder.items():
+    elif type(value) is dict and type(other) is dict:
+        for name, item in value.items():
             yield from _lacking(item, other.get(name), (*path, name), whole)
-    elif holder is not None and other is None:
+    elif value is not None and other is None:
         yield format_path(path) or whole
 
 
 def _identity(item: Tree) -> Tree:
-    """What a document goes by, so that one whose score moved is not taken for another."""
+    """Returns what names a document, so that a change of score does not make it a new one."""
     fields = _plain(item)
     if type(fields) is not dict:
         return fields

@@ -1,4 +1,4 @@
-"""How two runs differ, step by step, and the report of it."""
+"""Compares two runs step by step, and defines the report of a diff."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from runback.query.step_values import state_at
 Meaning: TypeAlias = Callable[[Recording, StepRecord], Tree]
 """Gives a step's output without what differs on every call, such as ids and dates."""
 
-# A provider makes these up for each answer, and the next request repeats them.
+# A provider generates these ids for each reply, and the next request repeats them.
 _CALL_ID = re.compile(
     r"(\.(tool_call_id|call_id|tool_use_id)"
     r"|(\.(tool_calls|content|input)\[\d+\]|\.function(Call|Response))\.id)$"
@@ -52,7 +52,7 @@ class Row(msgspec.Struct, frozen=True):
     role: str | None = None
     """`cause` or `consequence`, if the steps differ."""
     cause: int | None = None
-    """Its place in `causes`: of its own cause, or of the nearest one that it follows from."""
+    """The index in `causes` of the row's own cause, or of the nearest that it follows from."""
 
 
 class Cause(msgspec.Struct, frozen=True):
@@ -71,43 +71,57 @@ class Cause(msgspec.Struct, frozen=True):
 
 
 class Diff(msgspec.Struct, frozen=True):
+    """How two runs differ and why, as `Journal.diff` returns it.
+
+    Attributes:
+        left: The id of the first run.
+        right: The id of the second run.
+        rows: Every step of both runs, paired where they correspond.
+        first: The row at which the first cause shows, if there is one.
+        outcome: The first difference between the outcomes, if there is one.
+        factors: The distinct factors of the causes, such as `model` or `code`, in order.
+        causes: The differences that no earlier difference explains.
+        changed_files: The source files that differ, whether or not that had any effect.
+        uncompared: The left run's steps that were compared only in part, as content is missing.
+        is_outcome_compared: False if either outcome is not available.
+    """
+
     left: str
     right: str
     rows: tuple[Row, ...]
     first: Row | None
     outcome: Difference | None
     factors: tuple[str, ...]
-    """Those of the causes, each once, the first cause's first."""
     causes: tuple[Cause, ...]
     changed_files: tuple[str, ...]
-    """The source files that differ, whether or not that had any effect."""
     uncompared: tuple[int, ...] = ()
-    """The left run's steps that could be compared only in part, for want of content."""
     is_outcome_compared: bool = True
 
     @property
     def first_difference(self) -> dict[str, Any] | None:
+        """The first difference as a dict, or None if the runs are the same."""
         row = self.first
         found = row.difference if row else self.outcome
         if not row and not found:
             return None
         return {
-            "step": row and (row.left or row.right),
-            "left": row and row.left,
-            "right": row and row.right,
-            "name": row and row.name,
+            "step": (row.left or row.right) if row else None,
+            "left": row.left if row else None,
+            "right": row.right if row else None,
+            "name": row.name if row else None,
             "reason": row.state if row else "outcome",
             **msgspec.structs.asdict(found or Difference("", None, None)),
         }
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the report as `runback diff --json` prints it."""
         fields = msgspec.to_builtins(self)
         del fields["first"]
         return {"first_difference": self.first_difference, **fields}
 
 
 class Comparison(msgspec.Struct, frozen=True):
-    """Two steps side by side: how what they asked differs, and how what they were told does."""
+    """Two corresponding steps, with how their requests differ and how their results differ."""
 
     one: StepRecord | None
     other: StepRecord | None
@@ -135,7 +149,8 @@ class Comparison(msgspec.Struct, frozen=True):
         return "removed" if self.one else "added"
 
     def row(self, role: str | None = None, cause: int | None = None) -> Row:
-        step, found = self.step, self.request or self.answer
+        step = self.step
+        found = self.request or self.answer
         return Row(*self.numbers, step.kind, step.name, self.state, found, role, cause)
 
 
@@ -145,7 +160,7 @@ def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterat
     volatile = cache(lambda name: Volatile(name, listed))
 
     def request(one: StepRecord, other: StepRecord) -> Difference | None:
-        def mark_optional(path: str, expected: Tree, got: Tree) -> bool:
+        def is_ignored(path: str, expected: Tree, got: Tree) -> bool:
             if (
                 lacks_details
                 and ABSENT in (expected, got)
@@ -158,8 +173,10 @@ def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterat
         a, b = (s.request if approvals.is_edited(s) else s.input for s in (one, other))
         if a == b or not (left.has(a) and right.has(b)):
             return None
-        found = first_difference(left.tree(a), right.tree(b), (), mark_optional)
-        return found and msgspec.structs.replace(found, path=join_path("input", found.path))
+        found = first_difference(left.tree(a), right.tree(b), (), is_ignored)
+        if not found:
+            return None
+        return msgspec.structs.replace(found, path=join_path("input", found.path))
 
     def answer(one: StepRecord, other: StepRecord) -> Difference | None:
         found = first_difference(one.status, other.status, ("status",))
@@ -205,5 +222,6 @@ def outcome_is_known(run: Recording) -> bool:
 
 
 def compare_outcomes(left: dict[str, Tree], right: dict[str, Tree]) -> Difference | None:
-    one, other = left.get("stdout", ""), right.get("stdout", "")
+    one = left.get("stdout", "")
+    other = right.get("stdout", "")
     return outcome_difference(left, right) or first_difference(one, other, ("stdout",))

@@ -72,7 +72,7 @@ def test_a_fork_that_takes_every_worker_down_is_given_up(journal, desk, engine):
 def test_a_fork_that_has_acted_is_not_run_again(journal, desk, engine):
     engine.mishaps = [with_its_answer]
     [row] = journal.cohort(**CHANGE, allow_effects=True).rows
-    assert "after it began an effect" in row.reason and row.fork
+    assert "after it started an effect" in row.reason and row.fork
     journal.resume_cohort("last", check=pays(50), retry=True)
     assert desk.ran.count("pay") == 1
 
