@@ -49,12 +49,12 @@ def test_two_hundred_runs_give_the_known_share(journal, desk):
     cohort = journal.cohort(at="policy", refresh="policy", check=pays(50))
     assert (counts(cohort), cohort.verdict) == ((60, 10, 130, 0), "improvement")
     assert cohort.difference.low < cohort.difference.estimate == 0.25 < cohort.difference.high
-    mended = {row.run for row in cohort.rows if row.result == "improved"}
-    assert mended == {f"run-{order}" for order, kind in enumerate(kinds) if kind == "stale"}
+    fixed = {row.run for row in cohort.rows if row.result == "improved"}
+    assert fixed == {f"run-{order}" for order, kind in enumerate(kinds) if kind == "stale"}
     assert "pay" not in desk.ran
 
 
-def test_failures_that_any_second_try_mends_are_no_improvement(journal, desk):
+def test_failures_that_any_second_try_fixes_are_no_improvement(journal, desk):
     desk.percent, desk.slips = lambda order: 50, lambda request: True
     for order in range(12):
         desk.record(f"run-{order}", order)
@@ -177,12 +177,12 @@ def test_a_budget_stops_it_and_resuming_pays_for_nothing_twice(journal, five, se
 
 
 def test_a_rate_spaces_the_model_calls(journal, five, monkeypatch):
-    waits, alarm = [], type(concurrency.SYNC.alarm())
+    waits = []
 
     async def wait(self, seconds):
         waits.append(seconds)
 
-    monkeypatch.setattr(alarm, "wait", wait)
+    monkeypatch.setattr(concurrency._ThreadWaiter, "wait", wait)
     journal.cohort(**REPAIR, rate=2, jobs=3)
     assert [seconds for seconds in waits if seconds > 10] == [90] * 10
 

@@ -282,7 +282,7 @@ def test_long_runs_of_one_name_line_up_beyond_one_window(journal):
 
     def long(picks):
         steps = (replace(run.records[pick], number=n) for n, pick in enumerate(picks, 1))
-        return replace(run, receipts=tuple(steps))
+        return replace(run, records=tuple(steps))
 
     left, right = long([0, 1] * 10_000), long([0, 1, 2, 0, 1] * 5_000)
     rows = comparison.diff(left, right, journal._store).rows

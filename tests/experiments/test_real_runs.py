@@ -1,4 +1,13 @@
+"""Replays and forks real tau-bench conversations.
+
+They all take the same path through Runback, so by default only enough are played to cover every
+tool and every shape of message. Set RUNBACK_TESTS_ALL_TAU_RUNS=1 to play them all.
+"""
+
+import json
+import os
 import ssl
+from itertools import pairwise
 
 import httpx2
 import openai
@@ -11,8 +20,37 @@ from tests.support.server import completion
 TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
+def features_of(messages):
+    features = set()
+    for earlier, message in pairwise(messages):
+        text = message.get("content") or ""
+        shape = earlier["role"], message["role"], *sorted(message)
+        features.add((*shape, bool(text), text.isascii(), text.startswith("Error")))
+        for call in message.get("tool_calls", ()):
+            has_arguments = bool(json.loads(call["function"]["arguments"]))
+            features.add((call["function"]["name"], has_arguments))
+    features.add(("ends with", messages[-1]["role"]))
+    features.add(("has arguments", bool(tau.first_argument(messages))))
+    return features
+
+
+def chosen_files():
+    """Returns the longest and the shortest run, and others until every feature is covered."""
+    if not tau.FILES or os.environ.get("RUNBACK_TESTS_ALL_TAU_RUNS"):
+        return tau.FILES
+    runs = {file: tau.trajectory(file) for file in tau.FILES}
+    features = {file: features_of(messages) for file, messages in runs.items()}
+    by_length = sorted(runs, key=lambda file: len(runs[file]))
+    chosen = [by_length[0], by_length[-1]]
+    missing = set().union(*features.values()) - features[chosen[0]] - features[chosen[1]]
+    while missing:
+        chosen.append(max(by_length, key=lambda file: len(features[file] & missing)))
+        missing -= features[chosen[-1]]
+    return chosen
+
+
 @pytest.mark.skipif(not tau.FILES, reason="no tau-bench runs in ../shared/data")
-@pytest.mark.parametrize("file", tau.FILES or [None], ids=lambda file: file and file.stem)
+@pytest.mark.parametrize("file", chosen_files() or [None], ids=lambda file: file and file.stem)
 def test_a_real_run_replays_and_forks_and_an_edit_is_located(server, journal, file):
     messages, ran = tau.trajectory(file), []
     server.answer = lambda request: completion(messages[len(request.json["messages"])])
