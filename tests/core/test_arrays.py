@@ -155,6 +155,9 @@ def test_a_run_with_frames_resumes_and_stores_no_secret(journal, write, monkeypa
 
 
 def test_a_recording_that_could_not_store_an_array_is_compared_on_its_class():
-    hole = {"$runback": "unstorable", "value": "numpy:ndarray is not a type that Runback can store"}
-    assert first_difference(hole, parse(encode(np.zeros(1)).data)) is None
-    assert first_difference(hole, parse(encode(np.int8(1)).data))
+    unstorable = {
+        "$runback": "unstorable",
+        "value": "numpy:ndarray is not a type that Runback can store",
+    }
+    assert first_difference(unstorable, parse(encode(np.zeros(1)).data)) is None
+    assert first_difference(unstorable, parse(encode(np.int8(1)).data))

@@ -81,16 +81,16 @@ class Refused(Exception):
         self.status, self.retry_after = status, retry_after
 
 
-def back(value):
+def round_trip(value):
     encoded = encode_checked(value)
     assert not encoded.unserializable
     return decode(encoded.data)
 
 
 def order():
-    made = Order(Line(Tier.GOLD, (1, 2)), dt.datetime(2026, 1, 2, 3, 4, tzinfo=dt.UTC))
-    made.total = Decimal("12.50")
-    return made
+    result = Order(Line(Tier.GOLD, (1, 2)), dt.datetime(2026, 1, 2, 3, 4, tzinfo=dt.UTC))
+    result.total = Decimal("12.50")
+    return result
 
 
 @pytest.mark.parametrize(
@@ -111,12 +111,12 @@ def order():
     ids=ascii,
 )
 def test_a_value_comes_back_equal_and_of_the_same_type(value):
-    copy = back(value)
+    copy = round_trip(value)
     assert (copy, type(copy), repr(copy)) == (value, type(value), repr(value))
 
 
 def test_nan_and_enormous_integers_come_back():
-    nan, huge = back([math.nan, 10**5000])
+    nan, huge = round_trip([math.nan, 10**5000])
     assert math.isnan(nan)
     assert huge == 10**5000
 
@@ -142,19 +142,19 @@ values = st.recursive(
 
 @given(values)
 def test_any_nesting_comes_back(value):
-    assert repr(back(value)) == repr(value)
+    assert repr(round_trip(value)) == repr(value)
 
 
 def test_a_model_keeps_which_fields_were_set_and_its_private_state():
     page = Page[int](items=[1])
     page._cursor = "next"
-    copy = back(page)
+    copy = round_trip(page)
     assert (copy.model_dump(exclude_unset=True), copy._cursor) == ({"items": [1]}, "next")
 
 
 def test_a_time_that_pydantic_parsed_comes_back():
     moment = pydantic.TypeAdapter(dt.datetime).validate_python("2026-01-02T03:04:05+02:00")
-    assert back(moment).isoformat() == "2026-01-02T03:04:05+02:00"
+    assert round_trip(moment).isoformat() == "2026-01-02T03:04:05+02:00"
 
 
 def raised(action):
@@ -178,7 +178,7 @@ def raised(action):
     ids=lambda error: type(error).__name__,
 )
 def test_an_exception_comes_back_with_its_fields(error):
-    copy = back(error)
+    copy = round_trip(error)
     assert (type(copy), str(copy), repr(copy)) == (type(error), str(error), repr(error))
     for field in ("status", "retry_after", "errno", "filename", "code", "lineno", "reason"):
         assert getattr(copy, field, None) == getattr(error, field, None)
@@ -208,18 +208,18 @@ def test_decoding_imports_nothing(write, monkeypatch, tmp_path):
     assert not (tmp_path / "marker").exists()
 
 
-def test_a_class_of_another_family_is_not_built():
+def test_a_class_of_another_kind_is_not_built():
     with pytest.raises(Undecodable):
         decode(b'{"$runback": "dataclass", "class": "threading:Thread", "value": {}}')
 
 
 def test_what_cannot_be_stored_is_named_and_the_rest_is_kept():
     encoded = encode({"id": 1, "held": [threading.Lock()]})
-    assert [hole.path for hole in encoded.unserializable] == ["held[0]"]
+    assert [field.path for field in encoded.unserializable] == ["held[0]"]
     assert decode_leniently(encoded.data)["id"] == 1
 
 
-def test_a_value_that_contains_itself_is_a_hole():
+def test_a_value_that_contains_itself_is_unserializable():
     loop = []
     loop += [loop, loop]
     assert "contains itself" in encode(loop).unserializable[0].reason
@@ -233,7 +233,7 @@ def test_a_registered_type_is_stored_and_a_broken_decoder_is_noticed_at_once():
 
     assert encode(Money(5)).unserializable
     runback.register(Money, encode=lambda money: money.cents, decode=Money)
-    assert back([Money(5)])[0].cents == 5
+    assert round_trip([Money(5)])[0].cents == 5
     runback.register(Money, encode=lambda money: money.cents, decode=lambda cents: 1 / 0)
     assert "ZeroDivisionError" in encode_checked(Money(5)).unserializable[0].reason
 
@@ -272,3 +272,17 @@ def test_an_edit_is_repeated_in_place_through_every_reference():
     assert outer["inner"] is inner
     assert outer["list"][0] is kept
     assert not overwrite("text", "other")
+
+
+@given(st.dictionaries(st.text(max_size=3), values | st.floats() | st.just(10**300), max_size=4))
+def test_arguments_are_encoded_like_any_other_value(arguments):
+    assert bytes(ArgumentEncoder().encode("f", arguments).rope) == encode(arguments).data
+
+
+@pytest.mark.parametrize(("old", "new"), [(1, True), (1, 1.0), (0.0, -0.0), (None, 0), ("a", "b")])
+def test_a_replaced_scalar_argument_counts_as_an_edit(old, new):
+    encoder = ArgumentEncoder()
+    arguments = encoder.encode("f", {"changed": old, "same": 7})
+    assert encoder.edited(arguments) == {}
+    arguments.values["changed"] = new
+    assert list(encoder.edited(arguments)) == ["changed"]

@@ -1,3 +1,5 @@
+import base64
+import gzip
 import json
 from urllib.parse import quote, quote_plus
 
@@ -17,7 +19,7 @@ TAIL = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8"
 PEM = f"-----BEGIN RSA PRIVATE KEY-----\n{TAIL}\n{TAIL}==\n-----END RSA PRIVATE KEY-----"
 
 
-def redactor(environment=None, **rules):
+def make_redactor(environment=None, **rules):
     return Redactor(Redaction(**rules), lambda: environment or {})
 
 
@@ -46,12 +48,12 @@ def stored(redactor, value, part=""):
     ids=repr,
 )
 def test_a_credential_is_taken_out_and_can_be_put_back(value):
-    hider, data = redactor(), encode(value).data
-    hidden = hider.redact_data(data)
+    redactor, data = make_redactor(), encode(value).data
+    hidden = redactor.redact_data(data)
     assert TAIL not in repr(decode(hidden))
-    assert hider.redact_data(hidden) == hidden
-    assert hider.restore(hidden) == (data, [])
-    assert redactor().restore(hidden)[1]
+    assert redactor.redact_data(hidden) == hidden
+    assert redactor.restore(hidden) == (data, [])
+    assert make_redactor().restore(hidden)[1]
 
 
 @pytest.mark.parametrize(
@@ -71,19 +73,19 @@ def test_a_credential_is_taken_out_and_can_be_put_back(value):
     ids=repr,
 )
 def test_what_only_resembles_a_credential_stays(value):
-    assert stored(redactor(), value) == value
+    assert stored(make_redactor(), value) == value
 
 
-def test_a_variables_value_goes_in_every_spelling_and_comes_back_as_todays():
+def test_a_variable_is_redacted_in_every_form_and_restored_with_its_current_value():
     old, new = 'p@ss "é"/1234', "an-other/ö-99"
 
-    def spelt(secret):
+    def forms(secret):
         return [secret, f"x{secret}y", quote(secret, safe=""), json.dumps(secret), secret.encode()]
 
-    hidden = redactor({"DB_PASSWORD": old}).redact_data(encode(spelt(old)).data)
+    hidden = make_redactor({"DB_PASSWORD": old}).redact_data(encode(forms(old)).data)
     assert "1234" not in repr(decode(hidden))
-    back, left = redactor({"DB_PASSWORD": new}).restore(hidden)
-    assert (decode(back), left) == (spelt(new), [])
+    back, left = make_redactor({"DB_PASSWORD": new}).restore(hidden)
+    assert (decode(back), left) == (forms(new), [])
 
 
 def test_variables_count_by_name_unless_the_settings_say_otherwise():
@@ -94,10 +96,12 @@ def test_variables_count_by_name_unless_the_settings_say_otherwise():
         "HOST": "h-33333x",
     }
     environment |= {"DB_PASSWORD": "postgres", "GOOGLE_APPLICATION_CREDENTIALS": "/etc/key.json"}
-    hider = redactor(environment, keep=("B_TOKEN",), variables=("PIN",))
-    assert hider.variables == ("A_TOKEN", "PIN")
+    redactor = make_redactor(environment, keep=("B_TOKEN",), variables=("PIN",))
+    assert redactor.variables == ("A_TOKEN", "PIN")
     assert (
-        redactor(environment, credentials=False).redact_text(f"tok-11111 sk-{TAIL}").count("RED")
+        make_redactor(environment, credentials=False)
+        .redact_text(f"tok-11111 sk-{TAIL}")
+        .count("RED")
         == 0
     )
 
@@ -110,20 +114,23 @@ def test_variables_count_by_name_unless_the_settings_say_otherwise():
     ],
 )
 def test_a_variable_that_only_names_a_thing_is_no_secret(name, is_secret):
-    assert bool(redactor({name: "/projects/shop-1"}).variables) == is_secret
+    assert bool(make_redactor({name: "/projects/shop-1"}).variables) == is_secret
 
 
 def test_every_group_of_a_pattern_goes():
-    hidden = redactor(patterns=(r"(\d{3})-(\d{2})(x)?",)).redact_text("123-45")
+    hidden = make_redactor(patterns=(r"(\d{3})-(\d{2})(x)?",)).redact_text("123-45")
     assert hidden == f"{placeholder_for('123')}-{placeholder_for('45')}"
 
 
 @pytest.mark.parametrize("address", ["ann@example.com", "zoë@example.com", "𠮷田@example.com"])
 def test_a_pattern_sees_through_json_in_a_string_and_leaves_it_json(address):
-    hider, text = redactor(patterns=(r"\w+@[\w.]+",)), json.dumps({"to": f'"é"\n{address}\n'})
-    hidden = hider.redact_text(text)
+    redactor, text = (
+        make_redactor(patterns=(r"\w+@[\w.]+",)),
+        json.dumps({"to": f'"é"\n{address}\n'}),
+    )
+    hidden = redactor.redact_text(text)
     assert json.loads(hidden) == {"to": f'"é"\n{placeholder_for(json.dumps(address)[1:-1])}\n'}
-    assert hider.restore_text(hidden) == text
+    assert redactor.restore_text(hidden) == text
 
 
 @pytest.mark.parametrize(
@@ -138,9 +145,9 @@ def test_a_pattern_sees_through_json_in_a_string_and_leaves_it_json(address):
     ],
 )
 def test_a_fields_value_is_found_without_spaces_around_it(name, text, left):
-    hider = redactor(paths=("name",))
-    stored(hider, {"name": name})
-    assert PLACEHOLDER.sub("*", stored(hider, text)) == left
+    redactor = make_redactor(paths=("name",))
+    stored(redactor, {"name": name})
+    assert PLACEHOLDER.sub("*", stored(redactor, text)) == left
 
 
 EVENTS = {
@@ -167,65 +174,65 @@ def test_a_secret_that_a_model_streams_in_pieces_is_taken_out_whole(event, size)
     pieces = [said[at : at + size] for at in range(0, len(said), size)]
     events = [event(text, at) for piece in pieces for at, text in enumerate((piece, "x"))]
     stream = write_events({**each, "created": 1700000000} for each in events)
-    hider = redactor({"A_TOKEN": 'tok-"11111"'}, paths=("name",), patterns=(r"\d{10}",))
-    hidden = hider.redact_data(encode({"body": stream}).data, "output")
+    redactor = make_redactor({"A_TOKEN": 'tok-"11111"'}, paths=("name",), patterns=(r"\d{10}",))
+    hidden = redactor.redact_data(encode({"body": stream}).data, "output")
     first, second = texts(decode(hidden)["body"])
     assert json.loads(f'"{PLACEHOLDER.sub("*", first)}"') == '{"name": "*", "n": "* * *"}'
     assert second == "x" * len(pieces)
-    assert texts(decode(hider.restore(hidden)[0])["body"]) == texts(stream)
+    assert texts(decode(redactor.restore(hidden)[0])["body"]) == texts(stream)
 
 
 def test_a_stream_without_a_secret_stays_byte_for_byte():
     stream = 'event: a\r\ndata: {"delta":  "tok-1"}\r\n\r\ndata: {"delta": "11'
-    assert stored(redactor({"A_TOKEN": "tok-11111"}, patterns=("zz",)), stream) == stream
+    assert stored(make_redactor({"A_TOKEN": "tok-11111"}, patterns=("zz",)), stream) == stream
 
 
 def test_a_pattern_works_on_the_text_and_only_its_group_goes():
-    hider = redactor(patterns=(r"\b\d{16}\b", r"Name: (\w+ \w+)", "Zoë"))
+    redactor = make_redactor(patterns=(r"\b\d{16}\b", r"Name: (\w+ \w+)", "Zoë"))
     card = "4" * 16
-    assert stored(hider, [f"a\n{card}", int(card), "Name: Pat Example.", "Zoë"]) == [
+    assert stored(redactor, [f"a\n{card}", int(card), "Name: Pat Example.", "Zoë"]) == [
         f"a\n{placeholder_for(card)}",
         int(card),
         f"Name: {placeholder_for('Pat Example')}.",
         placeholder_for("Zoë"),
     ]
-    assert b"eb" not in hider.redact_data(b'{"body": "Zo\\u00eb"}').replace(
+    assert b"eb" not in redactor.redact_data(b'{"body": "Zo\\u00eb"}').replace(
         placeholder_for("Zoë").encode(), b""
     )
 
 
 def test_a_path_hides_a_field_and_then_its_value_wherever_it_turns_up():
-    hider = redactor(paths=("customer.name", "output.cards[*].number", "address"))
+    redactor = make_redactor(paths=("customer.name", "output.cards[*].number", "address"))
     answer = {
         "customer": {"name": "Ann", "id": 7},
         "name": "shop",
         "cards": [{"number": 4111111111, "kind": "visa"}],
         "Address": ("1 Example Way", 12),
     }
-    hidden = hider.redact_data(encode(answer).data, "output")
+    hidden = redactor.redact_data(encode(answer).data, "output")
     assert decode(hidden) == {
         "customer": {"name": placeholder_for("Ann"), "id": 7},
         "name": "shop",
         "cards": [{"number": placeholder_for(4111111111), "kind": "visa"}],
         "Address": (placeholder_for("1 Example Way"), placeholder_for(12)),
     }
-    assert decode(hider.restore(hidden)[0]) == answer
-    assert stored(hider, "Annual fee for Ann, card 4111111111") == (
+    assert decode(redactor.restore(hidden)[0]) == answer
+    assert stored(redactor, "Annual fee for Ann, card 4111111111") == (
         f"Annual fee for {placeholder_for('Ann')}, card {placeholder_for(4111111111)}"
     )
-    assert stored(hider, {"cards": [{"number": 5}]}, "input") == {"cards": [{"number": 5}]}
+    assert stored(redactor, {"cards": [{"number": 5}]}, "input") == {"cards": [{"number": 5}]}
 
 
 def test_what_was_harmless_is_searched_again_once_more_is_known():
-    hider, note = redactor(paths=("name",)), {"note": "ask Pat"}
-    assert stored(hider, note) == note
-    stored(hider, {"name": "Pat"})
-    assert stored(hider, note) == {"note": f"ask {placeholder_for('Pat')}"}
+    redactor, note = make_redactor(paths=("name",)), {"note": "ask Pat"}
+    assert stored(redactor, note) == note
+    stored(redactor, {"name": "Pat"})
+    assert stored(redactor, note) == {"note": f"ask {placeholder_for('Pat')}"}
 
 
 def test_a_path_reaches_into_the_json_that_a_model_writes():
     call = {"arguments": json.dumps({"email": "pat@example.com"})}
-    assert "example" not in str(stored(redactor(paths=("email",)), call))
+    assert "example" not in str(stored(make_redactor(paths=("email",)), call))
 
 
 @pytest.mark.parametrize(
@@ -255,14 +262,14 @@ TEXTS = st.lists(st.sampled_from(["word ", '{"', '"', "\\", "é", "sk-", TAIL, "
 @given(st.lists(TEXTS.map("".join), min_size=1, max_size=45))
 def test_searching_only_what_is_new_finds_what_a_whole_search_does(texts):
     rules = {"patterns": ("Pat Example",)}
-    hider, encoder, messages = redactor(**rules), ArgumentEncoder(), []
+    redactor, encoder, messages = make_redactor(**rules), ArgumentEncoder(), []
     for text in texts:
         messages.append({"role": "user", "content": f"{'so ' * 40}{text}"})
         rope = encoder.encode("model", {"messages": messages}).rope
-        hidden, state = hider.redact_rope(rope)
+        hidden, state = redactor.redact_rope(rope)
         assert b"Pat Example" not in bytes(hidden)
         assert b" sk-" + TAIL.encode() not in bytes(hidden)
-        assert hider.restore(bytes(hidden)) == (bytes(rope), [])
+        assert redactor.restore(bytes(hidden)) == (bytes(rope), [])
         assert bool(state) == (bytes(hidden) != bytes(rope))
 
 
@@ -276,10 +283,10 @@ def test_a_secret_goes_from_the_messages_before_the_one_that_tells_it(
     def hidden():
         arguments = {"messages": messages}
         if is_whole:
-            return hider.redact_data(encode(arguments).data)
-        return bytes(hider.redact_rope(encoder.encode("model", arguments).rope)[0])
+            return redactor.redact_data(encode(arguments).data)
+        return bytes(redactor.redact_rope(encoder.encode("model", arguments).rope)[0])
 
-    hider, encoder = redactor(), ArgumentEncoder()
+    redactor, encoder = make_redactor(), ArgumentEncoder()
     messages = [{"content": f"{at} " * size} for at in range(count)]
     messages.insert(count // 3, {"content": mention})
     for _ in range(2 * is_told_later):
@@ -296,3 +303,27 @@ def test_a_secret_is_told_by_the_text_before_it_in_a_long_list():
         ArgumentEncoder().encode("s", {"w": words}).rope
     )
     assert b"made-up" not in bytes(rope)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"password": "hunter-22"},
+        ["mysql", "--password", "hunter-22"],
+        "curl -u ann:hunter-22 example.com",
+        "redis://ann:hunter-22@db",
+        f"Basic {base64.b64encode(b'ann:hunter-22').decode()}",
+        "use tok-11111",
+        base64.b64encode(b"use tok-11111").decode(),
+        gzip.compress(b"use tok-11111", mtime=0),
+        write_events({"delta": chunk} for chunk in ("tok-1", "1111")),
+        f"ghs_{TAIL}",
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_small_value_is_redacted_like_a_large_one(value):
+    small, large = (
+        stored(make_redactor({"A_TOKEN": "tok-11111"}), [value, padding])[0]
+        for padding in ("", "." * 2000)
+    )
+    assert small == large != value

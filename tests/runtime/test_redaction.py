@@ -175,7 +175,7 @@ def test_a_resume_stops_at_an_effect_whose_secret_is_lost(journal):
     agent = runback.agent(lambda: world.read("use")(mint())).with_options(id="r")
     with pytest.raises(KeyboardInterrupt):
         agent()
-    with pytest.raises(runback.Diverged, match="cannot be had again"):
+    with pytest.raises(runback.Diverged, match="cannot be recovered"):
         agent()
     assert world.log == ["use"]
 
@@ -294,7 +294,10 @@ def test_a_value_that_one_step_leaves_out_is_still_stored_for_another(journal, w
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("[redact]\npatterns = ['a(']", "pattern 1 in \\[redact\\] is broken"),
+        (
+            "[redact]\npatterns = ['a(']",
+            "pattern 1 in \\[redact\\] is not a valid regular expression",
+        ),
         ("[redact]\npattern = ['a']", "Did you mean patterns"),
         ("[redact]\npaths = ['a..[']", "is not a path"),
         ("[capture]\nmodels = 'full'", "Did you mean model"),

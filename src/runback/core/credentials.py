@@ -21,7 +21,7 @@ _SECRET_NAME = re.compile(
     r"_?key(?:_?id)?$"
     r"|(?:token|secret|passw(?:or)?d|credentials?|signature|cookie2?)$|^(?:x_)?key$|^appid$"
 )
-# Cursors look like credentials, but two pages must not come to match.
+# A cursor looks like a credential. If it were redacted, the requests for two pages would match.
 _CURSOR_NAME = re.compile(r"(?:page|next|continuation|cursor|sync|pagination|delta|skip)_?token$")
 _AMBIGUOUS_NAME = re.compile(
     r"key|session(?:_?id)?|pass|appid"
@@ -33,10 +33,10 @@ _PLAIN_VARIABLE = re.compile(
     r"|sort|object|s3|project|issue|ticket|record|row|foreign)_key$"
 )
 _USER_INFO = re.compile(r"(?<=://)[^/?#\s]*@")
-_IN_PATH = re.compile(r"(?<=/bot)\d+:[\w-]+|(?<=hooks\.slack\.com/services/)[\w/]+")
+_SECRET_IN_PATH = re.compile(r"(?<=/bot)\d+:[\w-]+|(?<=hooks\.slack\.com/services/)[\w/]+")
 _PARAMETER = re.compile(r"(?<=[?&#;])([^=&#?;\s]+)=([^&#\s]+)")
 _URL = re.compile(r"://[^\s'\"<>]+|/[^\s'\"<>?]*\?[^\s'\"<>]+")
-_IN_MESSAGE = re.compile(r"(?<=header value )b?'.*'|(?<=Bearer )[\w.~+/=-]{8,}")
+_SECRET_IN_MESSAGE = re.compile(r"(?<=header value )b?'.*'|(?<=Bearer )[\w.~+/=-]{8,}")
 
 
 def is_secret(name: str) -> bool:
@@ -46,33 +46,48 @@ def is_secret(name: str) -> bool:
 
 
 def is_secret_variable(name: str) -> bool:
-    """Any value of such a variable matches any other, so one that names a thing must not count."""
+    """Whether an environment variable of this name holds a credential.
+
+    After redaction, all values of such a variable match each other. So a variable that identifies
+    something, such as `CACHE_KEY`, must not count.
+    """
     name = name.lower().rstrip("0123456789").rstrip("_")
-    is_named_so = is_secret(name) or _SECRET_VARIABLE.search(name)
-    return bool(is_named_so) and not _PLAIN_VARIABLE.search(name)
+    if not is_secret(name) and not _SECRET_VARIABLE.search(name):
+        return False
+    return not _PLAIN_VARIABLE.search(name)
 
 
 def scrub_url(url: str, known: Container[str] | None = None) -> str:
-    """`?key=` may hold a credential or the name of a record. Given the values that are `known` to
-    be credentials, any other leaves a fingerprint, so that two records do not come to match."""
+    """Returns the URL without its credentials.
 
-    def parameter(found: re.Match[str]) -> str:
-        name, value = unquote(found[1]), unquote(found[2])
+    A parameter such as `?key=` may hold either a credential or the name of a record. If the values
+    that are `known` to be credentials are given, any other value leaves a short fingerprint, so
+    that the requests for two records do not match.
+    """
+
+    def scrub_parameter(match: re.Match[str]) -> str:
+        raw_name, raw_value = match.groups()
+        name, value = unquote(raw_name), unquote(raw_value)
         if value.startswith(REDACTED):
-            # A replay puts a variable's name where its value was.
-            is_variable = value.startswith(f"{REDACTED}~") and is_secret(name)
-            return f"{found[1]}={REDACTED}" if is_variable else found[0]
+            # In a replay, a variable's placeholder may stand where the credential was.
+            if value.startswith(f"{REDACTED}~") and is_secret(name):
+                return f"{raw_name}={REDACTED}"
+            return match[0]
         if not is_secret(name):
-            inner = scrub_url(value, known) if "://" in value and value != found[2] else value
-            return found[0] if inner == value else f"{found[1]}={quote(inner, safe='')}"
+            # The value may be another URL, escaped, with credentials of its own.
+            if "://" in value and value != raw_value:
+                scrubbed = scrub_url(value, known)
+                if scrubbed != value:
+                    return f"{raw_name}={quote(scrubbed, safe='')}"
+            return match[0]
         if known is not None and _AMBIGUOUS_NAME.fullmatch(name.lower()) and value not in known:
-            return f"{found[1]}={REDACTED}-{blake3(value.encode(errors='replace')).hexdigest(4)}"
-        return f"{found[1]}={REDACTED}"
+            return f"{raw_name}={REDACTED}-{blake3(value.encode(errors='replace')).hexdigest(4)}"
+        return f"{raw_name}={REDACTED}"
 
-    url = _IN_PATH.sub(REDACTED, _USER_INFO.sub(f"{REDACTED}@", url, count=1))
-    return _PARAMETER.sub(parameter, url)
+    url = _SECRET_IN_PATH.sub(REDACTED, _USER_INFO.sub(f"{REDACTED}@", url, count=1))
+    return _PARAMETER.sub(scrub_parameter, url)
 
 
 def scrub_text(text: str) -> str:
-    """The text without the credentials in its URLs, or in a header that it quotes."""
-    return _IN_MESSAGE.sub(REDACTED, _URL.sub(lambda found: scrub_url(found[0]), text))
+    """Returns the text without the credentials in its URLs and in the headers that it quotes."""
+    return _SECRET_IN_MESSAGE.sub(REDACTED, _URL.sub(lambda match: scrub_url(match[0]), text))

@@ -1,4 +1,7 @@
-"""Conditions on a call's arguments, in CEL. The library is loaded only if a policy has one."""
+"""Evaluates conditions on a call's arguments, written in the Common Expression Language (CEL).
+
+The CEL library is slow to import, so it is loaded only if a policy has a condition.
+"""
 
 from __future__ import annotations
 
@@ -25,54 +28,59 @@ _MISSING = re.compile(r"(?:undeclared reference to|no such member in mapping:) '
 
 
 class ConditionError(Exception):
-    """The condition gave neither true nor false."""
+    """A condition is invalid, or gave neither true nor false."""
 
 
 def check(condition: str) -> None:
+    """Raises `ConditionError` if the condition is not valid CEL."""
     _program(condition)
 
 
 def evaluate(condition: str, arguments: dict[str, Any]) -> bool:
-    """Each argument goes by its name, and all of them by `args`."""
+    """A condition refers to each argument by its name, and to all of them as `args`."""
     import celpy
 
     program = _program(condition)
     try:
-        plain = {name: _plain(value) for name, value in arguments.items() if name in condition}
-        given = {name: celpy.adapter.json_to_cel(value) for name, value in plain.items()}
-        if re.search(r"\bargs\b", condition) and "args" not in given:
-            given["args"] = celpy.adapter.json_to_cel(_plain(arguments))
-        answer = program.evaluate({k: v for k, v in given.items() if k.isidentifier()})
+        plain = {name: _to_json(value) for name, value in arguments.items() if name in condition}
+        variables = {name: celpy.adapter.json_to_cel(value) for name, value in plain.items()}
+        if re.search(r"\bargs\b", condition) and "args" not in variables:
+            variables["args"] = celpy.adapter.json_to_cel(_to_json(arguments))
+        result = program.evaluate(
+            {name: value for name, value in variables.items() if name.isidentifier()}
+        )
     except Exception as problem:
-        # The library's message quotes the arguments, which belong in no receipt.
-        missing = _MISSING.match(str(problem.args[0]) if problem.args else "")
-        raise ConditionError(
-            _no_such(missing[1], arguments) if missing else "it does not fit the arguments' types"
-        ) from None
-    if not isinstance(answer, bool | celpy.celtypes.BoolType):
+        # The library's message is not passed on, because it quotes the unredacted arguments.
+        message = str(problem.args[0]) if problem.args else ""
+        if missing := _MISSING.match(message):
+            raise ConditionError(_describe_missing(missing[1], arguments)) from None
+        raise ConditionError("it does not fit the arguments' types") from None
+    if not isinstance(result, bool | celpy.celtypes.BoolType):
         raise ConditionError("it gives neither true nor false")
-    return bool(answer)
+    return bool(result)
 
 
-def _no_such(name: str, arguments: dict[str, Any]) -> str:
+def _describe_missing(name: str, arguments: dict[str, Any]) -> str:
     close = difflib.get_close_matches(name, arguments, n=1)
     known = f"did you mean {close[0]}?" if close else f"the arguments are: {', '.join(arguments)}"
     return f"there is no {name} ({known})"
 
 
-def _plain(value: Any) -> Any:
-    def opened(unknown: Any) -> Any:
+def _to_json(value: Any) -> Any:
+    def convert_unknown(unknown: Any) -> Any:
         return vars(unknown) if hasattr(unknown, "__pydantic_fields_set__") else str(unknown)
 
-    built = msgspec.to_builtins(value, builtin_types=(Decimal,), enc_hook=opened, str_keys=True)
-    return msgspec.json.decode(msgspec.json.Encoder(decimal_format="number").encode(built))
+    builtins = msgspec.to_builtins(
+        value, builtin_types=(Decimal,), enc_hook=convert_unknown, str_keys=True
+    )
+    return msgspec.json.decode(msgspec.json.Encoder(decimal_format="number").encode(builtins))
 
 
 @functools.lru_cache(maxsize=256)
 def _program(condition: str) -> Any:
     import celpy
 
-    depth = sys.getrecursionlimit()
+    recursion_limit = sys.getrecursionlimit()
     try:
         environment = celpy.Environment()
         return environment.program(environment.compile(condition), _relations())
@@ -80,19 +88,24 @@ def _program(condition: str) -> Any:
         place = f" at column {problem.column}" if (problem.column or 0) > 0 else ""
         raise ConditionError(f"it is not valid CEL{place}") from None
     finally:
-        # The library raises the limit, which the agent would see.
-        sys.setrecursionlimit(depth)
+        # The library raises the recursion limit, and the agent must not see that change.
+        sys.setrecursionlimit(recursion_limit)
 
 
 def _relations() -> dict[str, Any]:
-    """CEL compares whole numbers with fractions, and the library does not."""
+    """Operators that can compare an integer with a float. The library's own cannot."""
     import celpy
 
-    def mixed(compare: Callable[[Any, Any], bool], otherwise: Any, left: Any, right: Any) -> Any:
+    def compare_numbers(
+        compare: Callable[[Any, Any], bool], default: Any, left: Any, right: Any
+    ) -> Any:
         kinds = {type(left), type(right)}
         if kinds == {celpy.celtypes.IntType, celpy.celtypes.DoubleType}:
             return celpy.celtypes.BoolType(compare(float(left), float(right)))
-        return otherwise(left, right)
+        return default(left, right)
 
     base = celpy.evaluation.base_functions
-    return {name: functools.partial(mixed, how, base[name]) for name, how in _RELATIONS.items()}
+    return {
+        name: functools.partial(compare_numbers, compare, base[name])
+        for name, compare in _RELATIONS.items()
+    }

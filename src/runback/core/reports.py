@@ -9,5 +9,5 @@ import msgspec
 
 class Reportable(msgspec.Struct, frozen=True):
     def to_json(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Returns the report as plain data, with the keys that the command line prints as JSON."""
         return dict(msgspec.to_builtins(self))

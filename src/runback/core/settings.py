@@ -1,10 +1,14 @@
-"""What `runback.toml` says."""
+"""The settings of `runback.toml`, as frozen records. `settings_file.py` reads and checks the file.
+
+Settings are stored with each run by field name, so the names are part of the stored format.
+"""
 
 from __future__ import annotations
 
+import fnmatch
+import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -14,9 +18,12 @@ from blake3 import blake3
 WORKSPACE = "workspace"
 """Given in place of an undo function: restoring the files undoes the effect."""
 LEVELS = ("full", "hashes", "metadata")
+"""How much of a step is captured, from most to least."""
 
 
 class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A `[tools.NAME]` table."""
+
     effect: bool | Literal["workspace"] | None = None
     function: str | None = None
     idempotent: bool = False
@@ -35,19 +42,24 @@ class ToolRule(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_label(self) -> bool:
-        """Whether it says if the tool is a read or an effect. Only effects have undo and settle
-        functions or idempotency keys. A scope or an approval only says who may call the tool."""
+        """Whether the rule says that the tool is a read, or that it is an effect.
+
+        An undo function, a settle function or an idempotency key implies an effect. A scope or an
+        approval says only who may call the tool.
+        """
         return self.effect is not None or bool(self.undo or self.settle or self.idempotent)
 
     @property
     def policy(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in _POLICY}
+        return {key: getattr(self, key) for key in _POLICY_KEYS}
 
 
-_POLICY = ("scope", "approval", "beyond_scope", "fallback", "expires")
+_POLICY_KEYS = ("scope", "approval", "beyond_scope", "fallback", "expires")
 
 
 class Authority(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The `[authority]` table."""
+
     scopes: tuple[str, ...] | None = None
     """None grants every scope."""
     beyond_scope: Literal["deny", "escalate"] = "deny"
@@ -58,13 +70,15 @@ class Authority(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Price(msgspec.Struct, frozen=True):
-    """For a million tokens."""
+    """A `[prices.MODEL]` table. The prices are for a million tokens."""
 
     input: Annotated[float, msgspec.Meta(ge=0)]
     output: Annotated[float, msgspec.Meta(ge=0)]
 
 
 class CheckpointRules(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The `[checkpoints]` table."""
+
     before_effects: bool = True
     before: tuple[str, ...] = ()
     slower_than: Annotated[float, msgspec.Meta(gt=0)] | None = None
@@ -73,33 +87,41 @@ class CheckpointRules(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class WorkspaceRules(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The `[workspace]` table."""
+
     ignore: tuple[str, ...] = ()
     max_file_mb: Annotated[float, msgspec.Meta(gt=0, le=900)] = 50.0
 
 
 class Redaction(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The `[redact]` table."""
+
     credentials: bool = True
     patterns: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()
     """Environment variables that hold secrets, though their names do not say so."""
     keep: tuple[str, ...] = ()
-    """And those that only seem to."""
+    """Variables and fields that hold no secrets, though their names suggest that they do."""
 
 
 class Periods(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How long after a run's end each is kept. None is for ever."""
+    """How long a run's content and hashes are kept after the run ends. None sets no limit."""
 
     content: str | float | None = None
     hashes: str | float | None = None
 
 
 class Retention(Periods, frozen=True):
+    """The `[retention]` table."""
+
     effects: Periods = Periods()
-    """For the runs that performed an effect."""
+    """The periods for runs that performed an effect."""
 
 
 class HttpRule(msgspec.Struct, frozen=True):
+    """An `[http."PATTERN"]` table."""
+
     effect: bool | None = None
     ignore: bool = False
     link: bool | None = None
@@ -113,7 +135,7 @@ _TELEMETRY = (
     *("logfire-*.pydantic.*/v1/metrics", "logfire-*.pydantic.*/v1/logs", "telemetry.crewai.com/*"),
     "huggingface.co/api/telemetry/*",
 )
-# What libraries download once and keep, so that a second run would not ask for it.
+# Libraries download these once and cache them, so a second run would not make the same request.
 _DOWNLOADS = (
     *("openaipublic.blob.core.windows.net/encodings/*", "*api.smith.langchain.com/info"),
     *("raw.githubusercontent.com/berriai/litellm/*", "logfire-*.pydantic.*/v1/info"),
@@ -124,14 +146,14 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     tools: dict[str, ToolRule] = {}
     http: dict[str, HttpRule] = {}
     volatile: dict[str, tuple[str, ...]] = {}
-    """For a step's name, or `*`: the paths in its input that matching leaves out."""
+    """Maps a step's name, or `*`, to the paths in the step's input that matching ignores."""
     authority: Authority = Authority()
     prices: dict[str, Price] = {}
     checkpoints: CheckpointRules = CheckpointRules()
     workspace: WorkspaceRules = WorkspaceRules()
     redact: Redaction = Redaction()
     capture: dict[str, str] = {}
-    """For a kind of step, or `default`: one of `LEVELS`."""
+    """Maps a kind of step, or `default`, to one of `LEVELS`."""
     retention: Retention = Retention()
 
     def capture_level(self, kind: str, name: str = "") -> str:
@@ -144,36 +166,42 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     @property
     def storable(self) -> Settings:
-        """A pattern may spell out the very thing that it is to hide."""
+        """These settings without the redaction patterns, which may contain the secrets themselves."""
         return msgspec.structs.replace(
             self, redact=msgspec.structs.replace(self.redact, patterns=())
         )
 
     @property
     def distrusted(self) -> Settings:
-        """What matching needs. A bundle may not name code to load, or call an effect harmless."""
-        named = {
-            name: ToolRule(function=r.function) for name, r in self.tools.items() if r.function
+        """Only the settings that matching needs, for a run that came from a bundle.
+
+        A bundle must not be able to name code to run, or to declare an effect harmless.
+        """
+        tools = {
+            name: ToolRule(function=rule.function)
+            for name, rule in self.tools.items()
+            if rule.function
         }
-        return Settings(tools=named, volatile=self.volatile, prices=self.prices)
+        return Settings(tools=tools, volatile=self.volatile, prices=self.prices)
 
     def tool(self, name: str) -> ToolRule:
         return self.tools.get(name, _NO_RULE)
 
     @cached_property
     def policy_version(self) -> str | None:
-        """Names what decides who may do what, so that no other edit voids an approval."""
-        rules = {name: rule.policy for name, rule in self.tools.items()}
-        rules = {name: rule for name, rule in rules.items() if any(rule.values())}
-        given = self.authority
-        if not rules and given.scopes is None:
+        """A hash of the policy alone, so that editing another setting keeps approvals valid."""
+        rules = {
+            name: rule.policy for name, rule in self.tools.items() if any(rule.policy.values())
+        }
+        authority = self.authority
+        if not rules and authority.scopes is None:
             return None
-        scopes = given.scopes and sorted(set(given.scopes))
-        policy = [rules, scopes, given.beyond_scope, given.expires]
+        scopes = None if authority.scopes is None else sorted(set(authority.scopes))
+        policy = [rules, scopes, authority.beyond_scope, authority.expires]
         return blake3(msgspec.json.encode(policy, order="sorted")).hexdigest(6)
 
     def with_policy_of(self, other: Settings) -> Settings:
-        """These settings, with the policy of the others."""
+        """These settings, with the scopes and approvals of `other`."""
         tools = {
             name: msgspec.structs.replace(self.tool(name), **other.tool(name).policy)
             for name in {**self.tools, **other.tools}
@@ -181,7 +209,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         return msgspec.structs.replace(self, tools=tools, authority=other.authority)
 
     def with_reads(self, names: Iterable[str]) -> Settings:
-        """These settings, with those tools marked as reads."""
+        """These settings, with the named tools labelled as reads."""
         reads = {name: msgspec.structs.replace(self.tool(name), effect=False) for name in names}
         return msgspec.structs.replace(self, tools=self.tools | reads)
 
@@ -190,42 +218,58 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         return otherwise if effect is None else bool(effect)
 
     def http_rule(self, url: str, method: str, user_agent: str = "") -> HttpRule:
-        """The first rule whose pattern fits `host/path` or `host:port/path`."""
+        """Returns the first rule whose pattern matches `host/path` or `host:port/path`.
+
+        If none does, well-known telemetry uploads and cached downloads are ignored.
+        """
         parts = urlsplit(url.lower())
-        hosts = parts.hostname or "", parts.netloc.rpartition("@")[2]
-        addresses = [host + (parts.path or "/") for host in hosts]
+        path = parts.path or "/"
+        addresses = ((parts.hostname or "") + path, parts.netloc.rpartition("@")[2] + path)
         for pattern, rule in self.http.items():
             pattern = pattern.lower().rpartition("://")[2]
-            if _fits(addresses, [pattern if "/" in pattern else f"{pattern}/*"]):
+            if "/" not in pattern:
+                pattern += "/*"
+            if any(map(_compile_globs(pattern).match, addresses)):
                 return rule
         if method == "GET":
-            return HttpRule(ignore=_fits(addresses, _DOWNLOADS))
-        # OTLP's paths are too common to go by, and its exporters name themselves.
-        is_upload = _fits(addresses, _TELEMETRY) or "otel-otlp" in user_agent.lower()
-        return HttpRule(ignore=is_upload and method in ("POST", "HEAD"))
+            return HttpRule(ignore=any(map(_compile_globs(*_DOWNLOADS).match, addresses)))
+        if method not in ("POST", "HEAD"):
+            return HttpRule()
+        # OTLP's paths are too common to rely on, but its exporters identify themselves.
+        is_otlp = "otel-otlp" in user_agent.lower()
+        return HttpRule(ignore=is_otlp or any(map(_compile_globs(*_TELEMETRY).match, addresses)))
 
     @cached_property
     def has_link_rules(self) -> bool:
-        """Then every run is in a group, and only these addresses are told."""
+        """Whether any address has `link = true`.
+
+        If so, every run belongs to a group, and only those addresses receive the link header.
+        """
         return any(rule.link for rule in self.http.values())
 
     def is_linked(self, url: str, *, is_model: bool) -> bool:
+        """Whether a request to this URL carries the header that links the runs of a group."""
         link = self.http_rule(url, "").link
-        return not (is_model or self.has_link_rules) if link is None else link
+        if link is not None:
+            return link
+        return not is_model and not self.has_link_rules
 
     def for_rerun_of(self, recorded: Settings) -> Settings:
-        """These settings, for running a recording again. A function that was named then stays a
-        step, or a replay would perform it."""
-        named = {name: rule for name, rule in recorded.tools.items() if rule.function}
+        """These settings, for rerunning a run that was recorded with the settings `recorded`.
+
+        A function that `recorded` names stays a step. Otherwise a replay would run it for real.
+        """
+        tools = {name: rule for name, rule in recorded.tools.items() if rule.function}
         for name, rule in self.tools.items():
-            function = rule.function or named.get(name, rule).function
-            named[name] = msgspec.structs.replace(rule, function=function)
-        return msgspec.structs.replace(self, tools=named)
+            function = rule.function or tools.get(name, rule).function
+            tools[name] = msgspec.structs.replace(rule, function=function)
+        return msgspec.structs.replace(self, tools=tools)
 
 
 DEFAULTS = Settings()
 _NO_RULE = ToolRule()
 
 
-def _fits(addresses: list[str], patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(address, pattern) for pattern in patterns for address in addresses)
+@lru_cache(maxsize=1024)
+def _compile_globs(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, patterns)))

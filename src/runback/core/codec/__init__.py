@@ -1,11 +1,12 @@
-"""Python values to JSON and back, with their types, and without pickle.
+"""Converts Python values to JSON and back, with their types and without pickle.
 
-A JSON value stands for itself. Anything else is a node `{"$runback": form, "value": ...}`, and a
-dict that could be mistaken for a node is written as one. JSON was chosen over a binary format
-because it has no length prefixes: a conversation that grew still starts with the same bytes.
+JSON data is stored as it is. Any other value is stored as a node, which looks like
+`{"$runback": tag, "value": ...}`, and so is a dict that could be mistaken for a node. JSON suits
+this job better than a binary format, because it has no length prefixes: a conversation that has
+grown still starts with the same bytes.
 
-There is no lossy fallback. What cannot be stored leaves an `unstorable` node, and is listed as an
-`UnserializableField`.
+There is no lossy fallback. A part that cannot be stored becomes an `unstorable` node, and is listed
+as an `UnserializableField`.
 """
 
 from runback.core.codec.arguments import ArgumentEncoder, Arguments

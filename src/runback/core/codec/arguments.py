@@ -1,9 +1,13 @@
-"""Encodes a step's arguments in time that follows what is new in them.
+"""Encodes a step's arguments in time proportional to what is new in them.
 
-Every model call is handed the whole conversation again. So the encoder keeps, for each item of a
-long list, its bytes and a *shadow*: a copy of its containers that shares its strings. Comparing
-an item with its shadow runs in C, skips shared strings by identity, and still notices an old
-message that was edited in place. The same comparison tells whether the step edited an argument.
+Every model call is passed the whole conversation again. So for each item of a long list, the
+encoder caches the item's bytes and a *snapshot*: a copy of the item's lists and dicts that shares
+its strings. An item that still equals its snapshot is not encoded again.
+
+The comparison runs in C and skips shared strings by identity, yet it notices an old message that
+was edited in place. The same comparison tells whether a step edited its arguments.
+
+The bytes are always the same as those that `encode` gives for the same arguments.
 """
 
 from __future__ import annotations
@@ -13,204 +17,259 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from runback.core.codec.encode import MAX_BYTES, Walk, has_plain_keys
+from runback.core.codec.encode import INT_LIMIT, MAX_BYTES, TreeBuilder, has_plain_keys
 from runback.core.values.nodes import Tree, UnserializableField, serialise
 from runback.core.values.rope import Rope
 
-_LONG = 8
-_BLOCK = 32
-_SEARCH_DEPTH = 3
-_SHADOW_DEPTH = 12
-_MAX_LISTS = 64
-_PLACE = msgspec.Raw(b"\0")
-_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_UNKNOWN = object()
-"""The shadow of anything but JSON data. It equals nothing, so such items are encoded afresh."""
+_MIN_CACHED_ITEMS = 8
+_ITEMS_PER_BLOCK = 32
+_MAX_CACHED_LISTS = 64
+_MAX_LIST_DEPTH = 3
+"""How many dicts deep the encoder looks for long lists."""
+_MAX_SNAPSHOT_DEPTH = 12
 
+_LIST_MARKER = msgspec.Raw(b"\0")
+"""Marks the position of a long list. Encoded JSON never holds a bare zero byte."""
+_NO_SNAPSHOT = object()
+"""The snapshot of anything but JSON data. It equals nothing, so such an item is always encoded."""
 
-class _Number:
-    """Unlike a bare number, tells `1` from `1.0` and `True`."""
-
-    __slots__ = ("_value",)
-
-    def __init__(self, value: float) -> None:
-        self._value = value
-
-    def __eq__(self, other: object) -> bool:
-        value = self._value
-        return other is value or (type(other) is type(value) and other == value != 0)
-
-
-def _shadow(value: Any, depth: int = 0) -> Any:
-    cls = type(value)
-    if cls is dict and depth < _SHADOW_DEPTH:
-        shadow = value.copy()
-        for key, item in shadow.items():
-            if type(key) is not str:
-                return _UNKNOWN
-            if type(item) is not str:
-                shadow[key] = _shadow(item, depth + 1)
-        return shadow
-    if cls is list and depth < _SHADOW_DEPTH:
-        return [_shadow(item, depth + 1) for item in value]
-    if cls is str or value is None:
-        return value
-    return _Number(value) if cls in (int, float, bool) else _UNKNOWN
-
-
-def _same(shadow: Any, value: Any) -> bool:
-    try:
-        return (shadow == value) is True
-    except Exception:
-        return False
-
-
-class _Block(msgspec.Struct, frozen=True):
-    """Some neighbouring items of a long list, with a comma before each but the list's first."""
-
-    identities: list[int]
-    shadows: list[Any]
-    parts: list[bytes]
-    """One for each item, so that a message is searched for secrets once, wherever it moves."""
-    starts: list[int] | None = None
-    """Where the items lie, once they are joined into one part."""
-
-    def joined(self) -> _Block:
-        starts = [0, *accumulate(map(len, self.parts))]
-        return _Block(self.identities, self.shadows, [b"".join(self.parts)], starts)
-
-    def encoded(self, at: int) -> bytes:
-        starts = self.starts
-        return self.parts[0][starts[at] : starts[at + 1]] if starts else self.parts[at]
-
-
-_NO_BLOCK = _Block([], [], [])
+_split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Arguments(NamedTuple):
+    """A step's arguments, with their encoding and their snapshot from the same moment."""
+
     step: str
     values: dict[str, Any]
     rope: Rope
     unserializable: tuple[UnserializableField, ...]
-    shadow: Any
+    snapshot: Any
 
 
-class _LongList:
-    """The shadow of a long list."""
+class ArgumentEncoder:
+    """Encodes the arguments of one run's steps."""
 
-    __slots__ = ("_blocks",)
+    def __init__(self) -> None:
+        self._cache: dict[tuple[str, ...], list[_Block]] = {}
+        """The latest long list at each path. A path is a step's name followed by dict keys."""
 
-    def __init__(self, blocks: list[_Block]) -> None:
-        self._blocks = blocks
+    def encode(self, step: str, values: dict[str, Any]) -> Arguments:
+        builder = TreeBuilder()
+        long_lists: list[list[_Block]] = []
+        tree, snapshot = self._visit(builder, values, (step,), long_lists)
+        outline = serialise(tree)
+        rope = Rope(_with_lists_inserted(outline, long_lists) if long_lists else [outline])
+        if builder.has_unserializable or rope.size > MAX_BYTES:
+            encoded = builder.finish(msgspec.Raw(bytes(rope)))
+            return Arguments(step, values, Rope([encoded.data]), encoded.unserializable, snapshot)
+        return Arguments(step, values, rope, (), snapshot)
+
+    def edited(self, arguments: Arguments) -> dict[str, Any]:
+        """Returns the arguments that have changed since they were encoded, by name."""
+        if _matches(arguments.snapshot, arguments.values):
+            return {}
+        old = bytes(arguments.rope)
+        new = bytes(self.encode(arguments.step, arguments.values).rope)
+        if old == new:
+            return {}
+        old_fields, new_fields = _split_fields(old), _split_fields(new)
+        return {
+            name: value
+            for name, value in arguments.values.items()
+            if old_fields.get(name) != new_fields.get(name)
+        }
+
+    def _visit(
+        self,
+        builder: TreeBuilder,
+        value: Any,
+        path: tuple[str, ...],
+        long_lists: list[list[_Block]],
+    ) -> tuple[Tree, Any]:
+        """Returns a value's tree and snapshot.
+
+        Each long list is appended to `long_lists`, and leaves only a marker in the tree.
+        """
+        if type(value) is list and len(value) >= _MIN_CACHED_ITEMS:
+            blocks = _encode_list(builder, value, self._cache.get(path, []))
+            if len(self._cache) >= _MAX_CACHED_LISTS:
+                self._cache.clear()
+            self._cache[path] = blocks
+            long_lists.append(blocks)
+            return _LIST_MARKER, _ListSnapshot(blocks)
+        if type(value) is not dict or len(path) > _MAX_LIST_DEPTH:
+            return _tree_and_snapshot(builder, value)
+        tree = value.copy()
+        if not has_plain_keys(tree):
+            return _tree_and_snapshot(builder, value)
+        snapshot = tree.copy()
+        for key, item in tree.items():
+            # The most common arguments are their own trees, and need no visit.
+            cls = type(item)
+            if item is None or (cls is str and item.isascii()):
+                continue
+            if cls is bool or ((cls is int or cls is float) and abs(item) < INT_LIMIT):
+                snapshot[key] = _NumberSnapshot(item)
+            else:
+                tree[key], snapshot[key] = self._visit(builder, item, (*path, key), long_lists)
+        return tree, snapshot
+
+
+class _Block(msgspec.Struct, frozen=True):
+    """Consecutive items of a long list. A comma precedes each item's bytes, except at index 0."""
+
+    item_ids: list[int]
+    snapshots: list[Any]
+    parts: list[bytes]
+    """One part for each item, so that redaction searches a message once even if it moves."""
+    offsets: list[int] | None = None
+    """Where each item starts, if the parts have been joined into one."""
+
+    def joined(self) -> _Block:
+        offsets = [0, *accumulate(map(len, self.parts))]
+        return _Block(self.item_ids, self.snapshots, [b"".join(self.parts)], offsets)
+
+    def item_bytes(self, index: int) -> bytes:
+        if self.offsets:
+            return self.parts[0][self.offsets[index] : self.offsets[index + 1]]
+        return self.parts[index]
+
+
+_EMPTY_BLOCK = _Block([], [], [])
+
+
+def _with_lists_inserted(outline: bytes, long_lists: list[list[_Block]]) -> list[bytes]:
+    """Returns the parts of a value, with each marker in its outline replaced by a long list."""
+    first, *rest = outline.replace(b"\0", b"[\0]").split(b"\0")
+    parts = [first]
+    for blocks, following in zip(long_lists, rest, strict=True):
+        for block in blocks:
+            parts += block.parts
+        parts.append(following)
+    return parts
+
+
+def _encode_list(builder: TreeBuilder, values: list[Any], cached: list[_Block]) -> list[_Block]:
+    blocks = []
+    for index, start in enumerate(range(0, len(values), _ITEMS_PER_BLOCK)):
+        items = values[start : start + _ITEMS_PER_BLOCK]
+        old = cached[index] if index < len(cached) else _EMPTY_BLOCK
+        old_count = len(old.snapshots)
+        if old_count == _ITEMS_PER_BLOCK and _matches(old.snapshots, items):
+            # A full block that has not changed is unlikely to change, so its parts are joined.
+            blocks.append(old if old.offsets else old.joined())
+        elif old_count < _ITEMS_PER_BLOCK and _matches(old.snapshots, items[:old_count]):
+            blocks.append(_extend_block(builder, old, items[old_count:], start + old_count, {}))
+        else:
+            # Items were edited, inserted or removed. The others are probably in a nearby block.
+            old_positions = {
+                item_id: (block, position)
+                for block in cached[max(index - 1, 0) : index + 2]
+                for position, item_id in enumerate(block.item_ids)
+            }
+            blocks.append(_extend_block(builder, _EMPTY_BLOCK, items, start, old_positions))
+    return blocks
+
+
+def _extend_block(
+    builder: TreeBuilder,
+    block: _Block,
+    items: list[Any],
+    first_index: int,
+    old_positions: dict[int, tuple[_Block, int]],
+) -> _Block:
+    """Returns a copy of the block with `items` appended.
+
+    `first_index` is the index of `items[0]` in the whole list. `old_positions` says, by `id`, where
+    the cache holds an item that has moved.
+    """
+    snapshots = block.snapshots.copy()
+    if block.offsets:
+        parts = list(map(block.item_bytes, range(len(snapshots))))
+    else:
+        parts = block.parts.copy()
+    for index, item in enumerate(items, first_index):
+        old_block, position = old_positions.get(id(item), (None, 0))
+        if old_block and _matches(old_block.snapshots[position], item):
+            snapshot = old_block.snapshots[position]
+            data = old_block.item_bytes(position)
+        else:
+            tree, snapshot = _tree_and_snapshot(builder, item)
+            data = serialise(tree)
+        if index == 0:
+            data = data.removeprefix(b",")
+        elif not data.startswith(b","):
+            data = b"," + data
+        snapshots.append(snapshot)
+        parts.append(data)
+    extended = _Block(block.item_ids + list(map(id, items)), snapshots, parts)
+    # A string can reveal that the next string is a secret, as in `"api_key", "..."`. Redaction
+    # searches each part on its own, so such items have to share a part.
+    return extended.joined() if str in map(type, snapshots) else extended
+
+
+class _NumberSnapshot(msgspec.Struct, eq=False):
+    """Unlike a bare number, this tells `1` from `1.0` and `True`, and `0.0` from `-0.0`."""
+
+    number: float
+
+    def __eq__(self, other: object) -> bool:
+        number = self.number
+        if other is number:
+            return True
+        return type(other) is type(number) and other == number and number != 0
+
+
+class _ListSnapshot(msgspec.Struct, eq=False):
+    """The snapshot of a long list, which its blocks hold between them."""
+
+    blocks: list[_Block]
 
     def __eq__(self, other: object) -> bool:
         if type(other) is not list:
             return False
         start = 0
-        for block in self._blocks:
-            if block.shadows != other[start : start + _BLOCK]:
+        for block in self.blocks:
+            if block.snapshots != other[start : start + _ITEMS_PER_BLOCK]:
                 return False
-            start += _BLOCK
+            start += _ITEMS_PER_BLOCK
         return start >= len(other)
 
 
-class ArgumentEncoder:
-    def __init__(self) -> None:
-        self._lists: dict[tuple[str, ...], list[_Block]] = {}
-
-    def encode(self, step: str, values: dict[str, Any]) -> Arguments:
-        walk = Walk()
-        lists: list[list[_Block]] = []
-        tree, shadow = self._visit(walk, values, (step,), lists)
-        parts = [serialise(tree)]
-        if lists:
-            # JSON never holds a bare zero byte, so one can mark the place of each long list.
-            first, *rest = parts[0].replace(b"\0", b"[\0]").split(b"\0")
-            parts = [first]
-            for blocks, following in zip(lists, rest, strict=True):
-                for block in blocks:
-                    parts += block.parts
-                parts.append(following)
-        rope = Rope(parts)
-        if walk.holed or rope.size > MAX_BYTES:
-            encoded = walk.seal(msgspec.Raw(bytes(rope)))
-            return Arguments(step, values, Rope([encoded.data]), encoded.unserializable, shadow)
-        return Arguments(step, values, rope, (), shadow)
-
-    def edited(self, arguments: Arguments) -> dict[str, Any]:
-        """The arguments that no longer hold what they held when they were encoded."""
-        if _same(arguments.shadow, arguments.values):
-            return {}
-        old, new = bytes(arguments.rope), bytes(self.encode(arguments.step, arguments.values).rope)
-        if old == new:
-            return {}
-        before, after = _fields(old), _fields(new)
-        return {
-            name: value
-            for name, value in arguments.values.items()
-            if before.get(name) != after.get(name)
-        }
-
-    def _visit(
-        self, walk: Walk, value: Any, place: tuple[str, ...], lists: list[list[_Block]]
-    ) -> tuple[Tree, Any]:
-        cls = type(value)
-        if cls is list and len(value) >= _LONG:
-            blocks = _blocks(walk, value, self._lists.get(place, []))
-            if len(self._lists) >= _MAX_LISTS:
-                self._lists.clear()
-            self._lists[place] = blocks
-            lists.append(blocks)
-            return _PLACE, _LongList(blocks)
-        if cls is dict and len(place) <= _SEARCH_DEPTH and has_plain_keys(tree := value.copy()):
-            shadow = tree.copy()
-            for key, item in tree.items():
-                if type(item) is not str or not item.isascii():
-                    tree[key], shadow[key] = self._visit(walk, item, (*place, key), lists)
-            return tree, shadow
-        return _visit_whole(walk, value)
+def _tree_and_snapshot(builder: TreeBuilder, value: Any) -> tuple[Tree, Any]:
+    tree = builder.build(value)
+    # An unserializable list or dict may contain itself, and then its snapshot would not end.
+    if builder.has_unserializable or type(tree) is not type(value):
+        return tree, _NO_SNAPSHOT
+    return tree, _snapshot(value, 0)
 
 
-def _blocks(walk: Walk, values: list[Any], last: list[_Block]) -> list[_Block]:
-    blocks = []
-    for index, start in enumerate(range(0, len(values), _BLOCK)):
-        old, items = last[index] if index < len(last) else _NO_BLOCK, values[start : start + _BLOCK]
-        known = len(old.shadows)
-        if known == _BLOCK and _same(old.shadows, items):
-            # It is full and has stayed as it was, so it is likely to stay.
-            blocks.append(old if old.starts else old.joined())
-        elif known < _BLOCK and _same(old.shadows, items[:known]):
-            blocks.append(_extended(walk, old, items[known:], start + known, {}))
-        else:
-            near = last[max(index - 1, 0) : index + 2]
-            moved = {key: (block, at) for block in near for at, key in enumerate(block.identities)}
-            blocks.append(_extended(walk, _NO_BLOCK, items, start, moved))
-    return blocks
+def _snapshot(value: Any, depth: int) -> Any:
+    cls = type(value)
+    if cls is dict and depth < _MAX_SNAPSHOT_DEPTH:
+        snapshot = value.copy()
+        for key, item in snapshot.items():
+            if type(key) is not str:
+                return _NO_SNAPSHOT
+            if type(item) is not str:
+                snapshot[key] = _snapshot(item, depth + 1)
+        return snapshot
+    if cls is list and depth < _MAX_SNAPSHOT_DEPTH:
+        snapshot = value.copy()
+        for index, item in enumerate(snapshot):
+            if type(item) is not str:
+                snapshot[index] = _snapshot(item, depth + 1)
+        return snapshot
+    if cls is str or value is None:
+        return value
+    if cls in (int, float, bool):
+        return _NumberSnapshot(value)
+    return _NO_SNAPSHOT
 
 
-def _extended(
-    walk: Walk, block: _Block, items: list[Any], start: int, moved: dict[int, tuple[_Block, int]]
-) -> _Block:
-    """`moved` says where to look for an item that was in the list before, at another place."""
-    identities, shadows = list(map(id, items)), block.shadows[:]
-    parts = list(map(block.encoded, range(len(shadows)))) if block.starts else block.parts[:]
-    for place, item in enumerate(items):
-        source, at = moved.get(identities[place], (None, 0))
-        if source and _same(source.shadows[at], item):
-            shadow, data = source.shadows[at], source.encoded(at)
-        else:
-            tree, shadow = _visit_whole(walk, item)
-            data = serialise(tree)
-        shadows.append(shadow)
-        if data.startswith(b",") != bool(start + place):
-            data = b"," + data if start + place else data[1:]
-        parts.append(data)
-    block = _Block(block.identities + identities, shadows, parts)
-    # A text may say that the next one is a secret, as in `"api_key", "..."`.
-    return block.joined() if str in map(type, shadows) else block
-
-
-def _visit_whole(walk: Walk, value: Any) -> tuple[Tree, Any]:
-    tree = walk.whole(value)
-    # A list or dict that came out as a hole may contain itself, and its shadow would not end.
-    return tree, _shadow(value) if type(tree) is type(value) and not walk.holed else _UNKNOWN
+def _matches(snapshot: Any, value: Any) -> bool:
+    """Compares safely with a value whose `__eq__` may raise, or may return an array."""
+    try:
+        return (snapshot == value) is True
+    except Exception:
+        return False

@@ -1,4 +1,4 @@
-"""numpy's arrays and scalars. numpy is only used if the agent has loaded it.
+"""Stores numpy's arrays and scalars. numpy is used only if the agent has loaded it.
 
 An array is stored as its dtype, its shape and a flat list of plain values, never as its buffer.
 So it can be read and compared like any other value, and redaction sees its text.
@@ -14,7 +14,7 @@ from runback.core.values.nodes import Encoded, serialise
 
 _MAX_ITEMS = 50_000_000
 _MAX_BYTES = 1 << 32
-"""A dtype of any width takes a few bytes to state, and numpy would allocate it."""
+"""Limits decoding, because a few stored bytes can name a dtype of any width."""
 
 
 def _numpy() -> Any:
@@ -22,7 +22,7 @@ def _numpy() -> Any:
 
 
 def is_array(cls: type) -> bool:
-    """Subclasses, such as masked arrays, hold more than is stored here."""
+    """False for subclasses such as masked arrays, which hold more than this module stores."""
     return cls.__module__ == "numpy" and cls is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
@@ -47,10 +47,10 @@ def unpack_array(_: type, parts: dict[str, Any]) -> Any:
 
 
 def overwrite(target: Any, new: Any) -> bool:
-    fits = target.flags.writeable and (target.shape, target.dtype) == (new.shape, new.dtype)
-    if fits:
-        target[...] = new
-    return bool(fits)
+    if not target.flags.writeable or target.shape != new.shape or target.dtype != new.dtype:
+        return False
+    target[...] = new
+    return True
 
 
 def pack_scalar(scalar: Any) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def unpack_dtype(packed: Any) -> Any:
 
 
 def pack_flat(array: Any) -> Any:
-    """Like `pack_items`, but plain numbers are encoded at once, without a walk over each."""
+    """Like `pack_items`, but encodes plain numbers at once so that the encoder skips them."""
     if array.size > _MAX_ITEMS:
         raise ValueError(f"it has more than {_MAX_ITEMS:,} items")
     kind = array.dtype.kind
@@ -104,15 +104,16 @@ def pack_items(array: Any) -> list[Any]:
     if dtype.names is not None:
         records: list[dict[str, Any]] = [{} for _ in range(len(array))]
         for name in dtype.names:
-            items, size = pack_items(array[name].ravel()), math.prod(dtype[name].shape)
-            for at, record in enumerate(records):
-                field = items[at * size : (at + 1) * size]
+            items = pack_items(array[name].ravel())
+            size = math.prod(dtype[name].shape)
+            for index, record in enumerate(records):
+                field = items[index * size : (index + 1) * size]
                 record[name] = field if dtype[name].shape else field[0]
         return records
     if dtype.kind in "mM":
         array = array.astype("int64")
     elif dtype.char == "g":
-        # Python's float is too short for a long double.
+        # Python's float has too little precision for a long double.
         return [_numpy().format_float_scientific(item, unique=True) for item in array]
     elif dtype.char == "G":
         raise TypeError(f"the dtype {dtype} is not supported")

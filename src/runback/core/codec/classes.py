@@ -1,4 +1,4 @@
-"""Names classes, and finds them again among those already loaded. Nothing is ever imported."""
+"""Names classes, and finds them again among the loaded classes without importing anything."""
 
 from __future__ import annotations
 
@@ -12,24 +12,29 @@ SCRIPT_MODULE = "__runback_main__"
 """The name under which a script is loaded without running its `__main__` block."""
 
 _IMMUTABLE_TYPE = 1 << 8
+"""CPython's `Py_TPFLAGS_IMMUTABLETYPE`, which classes written in Python do not have."""
 
 
 def name_of(definition: Any) -> str:
-    """`module:Qualified.Name` of a class or function."""
+    """The stored name of a class or function, in the form `module:Qualified.Name`."""
     if stored_name := STORED_NAME_BY_CLASS_ID.get(id(definition)):
         return stored_name
     module = getattr(definition, "__module__", None)
-    name = getattr(definition, "__qualname__", type(definition).__qualname__)
-    return f"{'__main__' if module == SCRIPT_MODULE else module}:{name}"
+    if module == SCRIPT_MODULE:
+        module = "__main__"
+    qualified_name = getattr(definition, "__qualname__", type(definition).__qualname__)
+    return f"{module}:{qualified_name}"
 
 
 def find_class(name: str, root: type = object) -> type | None:
-    if (own := CLASS_BY_STORED_NAME.get(name)) and issubclass(own, root):
-        return own
-    module, _, qualified = name.partition(":")
+    """Returns the loaded subclass of `root` that has this stored name, if there is one."""
+    own_class = CLASS_BY_STORED_NAME.get(name)
+    if own_class and issubclass(own_class, root):
+        return own_class
+    module, _, qualified_name = name.partition(":")
     found: object = sys.modules.get(module)
     # Going through `__dict__` keeps a lazy module's `__getattr__` from importing anything.
-    for part in qualified.split("."):
+    for part in qualified_name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     if isinstance(found, type) and issubclass(found, root):
         return found
@@ -37,11 +42,13 @@ def find_class(name: str, root: type = object) -> type | None:
 
 
 def _newest_subclass(name: str, root: type) -> type | None:
-    """For classes that no module lists: local ones, and parametrised generic models."""
-    qualified = name.partition(":")[2]
-    queue, seen, newest = [root], {id(root)}, None
+    """Finds a class that no module lists, such as a local class or a parametrised generic model."""
+    qualified_name = name.partition(":")[2]
+    queue = [root]
+    seen = {id(root)}
+    newest = None
     for cls in queue:
-        if cls.__qualname__ == qualified and name_of(cls) == name:
+        if cls.__qualname__ == qualified_name and name_of(cls) == name:
             newest = cls
         children: list[type] = type.__subclasses__(cls)
         for child in children:
@@ -56,7 +63,7 @@ def has_finaliser(cls: type) -> bool:
 
 
 def native_base(cls: type) -> Any:
-    """The nearest ancestor that is not written in Python, and so lays out the instance."""
+    """The nearest ancestor that is not written in Python. It decides how instances are created."""
     return next(base for base in cls.__mro__ if base.__flags__ & _IMMUTABLE_TYPE)
 
 
@@ -71,18 +78,19 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
 
 
 def attributes_of(instance: object) -> dict[str, Any]:
-    found = dict(getattr(instance, "__dict__", ()))
-    found.pop("__orig_class__", None)
+    """An instance's attributes, from both its `__dict__` and its slots."""
+    attributes = dict(getattr(instance, "__dict__", ()))
+    attributes.pop("__orig_class__", None)
     for name, member in _slots(type(instance)).items():
         try:
-            found[name] = member.__get__(instance)
+            attributes[name] = member.__get__(instance)
         except AttributeError:
             continue
-    return found
+    return attributes
 
 
 def set_attributes(instance: object, attributes: dict[str, Any]) -> None:
-    """Sets attributes without running the class's own code, frozen or not."""
+    """Sets attributes without running the class's own code, even if the class is frozen."""
     slots = _slots(type(instance))
     for name, value in attributes.items():
         if name in slots:

@@ -1,4 +1,4 @@
-"""Repeats an edit that a step made to one of its arguments."""
+"""Repeats, in a replay, an edit that a step made to one of its arguments."""
 
 from __future__ import annotations
 
@@ -13,17 +13,20 @@ from runback.core.codec.encode import encode
 
 
 def overwrite(target: Any, new: Any) -> bool:
-    """Makes `target` hold what `new` holds, keeping the identity of the containers inside it,
-    to which the agent may hold other references. False if `target` cannot be changed so."""
+    """Changes `target` in place so that it holds what `new` holds.
+
+    The containers inside `target` keep their identity, because the agent may hold other references
+    to them. Returns False if `target` cannot be changed in place.
+    """
     if type(target) is not type(new):
         return False
     if isinstance(target, dict):
-        merged = _merge_all(target, new)
+        merged = _merge_dicts(target, new)
         target.clear()
         for key, value in merged.items():
             target[key] = value
     elif isinstance(target, list):
-        target[:] = _merge_items(target, new)
+        target[:] = _merge_lists(target, new)
     elif isinstance(target, tuple):
         return len(target) == len(new) and all(
             _merge(old, item) is old for old, item in zip(target, new, strict=True)
@@ -36,10 +39,10 @@ def overwrite(target: Any, new: Any) -> bool:
         target.extend(new)
     elif arrays.is_array(type(target)):
         return arrays.overwrite(target, new)
-    elif frames.is_of_pandas(type(target)):
+    elif frames.is_pandas_class(type(target)):
         return frames.overwrite(target, new)
     elif _is_record(target):
-        set_attributes(target, _merge_all(attributes_of(target), attributes_of(new)))
+        set_attributes(target, _merge_dicts(attributes_of(target), attributes_of(new)))
     else:
         return False
     return True
@@ -54,22 +57,37 @@ def _is_record(value: object) -> bool:
 
 
 def _merge(old: Any, new: Any) -> Any:
-    return old if encode(old) == encode(new) or overwrite(old, new) else new
+    """Returns `old`, changed to equal `new`, or `new` itself if `old` cannot be changed."""
+    if encode(old) == encode(new) or overwrite(old, new):
+        return old
+    return new
 
 
-def _merge_all(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
+def _merge_dicts(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
     return {key: _merge(old[key], item) if key in old else item for key, item in new.items()}
 
 
-def _merge_items(old: list[Any], new: list[Any]) -> list[Any]:
-    """Items that only moved are kept as they are. Of the rest, one that stands where an
-    unaccounted-for item stood is taken to be that item, edited."""
-    unused: dict[bytes, deque[int]] = {}
+def _merge_lists(old: list[Any], new: list[Any]) -> list[Any]:
+    """Returns the items of `new`, reusing the objects in `old` where possible.
+
+    An old item that only moved is reused as it is. An old item that equals no new item is taken to
+    have been edited into the new item at the same index.
+    """
+    unmatched: dict[bytes, deque[int]] = {}
     for index, item in enumerate(old):
-        unused.setdefault(encode(item).data, deque()).append(index)
-    sources = [found.popleft() if (found := unused.get(encode(n).data)) else None for n in new]
-    left = {index for indices in unused.values() for index in indices}
-    return [
-        old[source] if source is not None else _merge(old[index], item) if index in left else item
-        for index, (source, item) in enumerate(zip(sources, new, strict=True))
-    ]
+        unmatched.setdefault(encode(item).data, deque()).append(index)
+    old_index_by_new_index = {}
+    for index, item in enumerate(new):
+        if equal_items := unmatched.get(encode(item).data):
+            old_index_by_new_index[index] = equal_items.popleft()
+    reused = set(old_index_by_new_index.values())
+
+    merged = []
+    for index, item in enumerate(new):
+        if index in old_index_by_new_index:
+            merged.append(old[old_index_by_new_index[index]])
+        elif index < len(old) and index not in reused:
+            merged.append(_merge(old[index], item))
+        else:
+            merged.append(item)
+    return merged

@@ -1,7 +1,13 @@
-"""Values to bytes. Encoding never raises: it runs inside the user's agent."""
+"""Encodes Python values as JSON bytes.
+
+Encoding runs inside the user's agent, so it never raises. A part that cannot be stored becomes an
+`unstorable` node that gives the reason. The reason is hashed with the rest of the value, so its
+wording is part of the stored format.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import isfinite
 from typing import Any
 
@@ -9,7 +15,7 @@ import msgspec
 
 from runback.core.codec.classes import has_finaliser, name_of
 from runback.core.codec.decode import Decoder, Undecodable
-from runback.core.codec.instances import FAMILIES
+from runback.core.codec.instances import codec_for_class
 from runback.core.codec.standard_types import BY_TYPE
 from runback.core.credentials import scrub_text
 from runback.core.values.nodes import (
@@ -27,119 +33,131 @@ MAX_DEPTH = 150
 MAX_BYTES = 900_000_000
 """Just under the largest value that SQLite and PostgreSQL hold."""
 
-_HUGE = 10**300
+INT_LIMIT = 10**300
+"""An integer of this magnitude or more is stored as a node, because JSON parsers reject it."""
 
 
 def encode(value: object) -> Encoded:
-    walk = Walk()
-    return walk.seal(walk.whole(value))
+    builder = TreeBuilder()
+    return builder.finish(builder.build(value))
 
 
 def encode_checked(value: object) -> Encoded:
-    """Encodes a value that will be served later, having checked that it can be rebuilt."""
-    walk = Walk()
-    encoded = walk.seal(walk.whole(value))
+    """Encodes a value that a replay will return, and checks that it can be decoded again."""
+    builder = TreeBuilder()
+    encoded = builder.finish(builder.build(value))
+    if encoded.unserializable or not builder.classes:
+        return encoded
     # Dropping a copy would run its finaliser, which may free what the original still needs.
-    if encoded.unserializable or not walk.classes or any(map(has_finaliser, walk.classes.values())):
+    if any(map(has_finaliser, builder.classes.values())):
         return encoded
     try:
-        copy = Decoder(walk.classes).value(parse(encoded.data), ())
+        copy = Decoder(builder.classes).decode(parse(encoded.data), ())
     except Undecodable as problem:
         return Encoded(encoded.data, (UnserializableField(problem.path, problem.reason),))
-    if isinstance(value, BaseException) and not _same_message(value, copy):
+    if isinstance(value, BaseException) and not _has_same_message(value, copy):
         reason = f"{name_of(type(value))} keeps part of its message where it cannot be read"
         return Encoded(encoded.data, (UnserializableField("", reason),))
     return encoded
 
 
-def _same_message(error: BaseException, copy: object) -> bool:
+def _has_same_message(error: BaseException, copy: object) -> bool:
     try:
         return scrub_text(str(error)) == scrub_text(str(copy))
     except Exception:
         return False
 
 
-def _is_text(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
+class TreeBuilder(msgspec.Struct):
+    """Turns the parts of one value into JSON data, and remembers what it met on the way."""
 
+    classes: dict[str, type] = {}
+    """The class of each node, by its stored name."""
+    has_unserializable: bool = False
 
-class Walk:
-    """One pass over a value."""
+    def build(self, value: object) -> Tree:
+        try:
+            # Scalars are recognised as items of a container, so the value is put in a list.
+            return self._tree([value], -1)[0]
+        except RecursionError:
+            return self._unstorable(f"it contains itself, or nests more than {MAX_DEPTH} deep")
+        except RuntimeError as problem:
+            return self._unstorable(f"it changed while it was being read ({problem})")
 
-    def __init__(self) -> None:
-        self.classes: dict[str, type] = {}
-        self.holed = False
-
-    def seal(self, tree: Tree) -> Encoded:
+    def finish(self, tree: Tree) -> Encoded:
         data = serialise(tree)
         if len(data) > MAX_BYTES:
-            data = serialise(self._hole(f"it is larger than {MAX_BYTES:,} bytes"))
-        return Encoded(data, tuple(unserializable_fields(parse(data))) if self.holed else ())
-
-    def whole(self, value: object) -> Tree:
-        try:
-            return self._tree(value, 0)
-        except RecursionError:
-            return self._hole(f"it contains itself, or nests more than {MAX_DEPTH} deep")
-        except RuntimeError as problem:
-            return self._hole(f"it changed while it was being read ({problem})")
+            data = serialise(self._unstorable(f"it is larger than {MAX_BYTES:,} bytes"))
+        if not self.has_unserializable:
+            return Encoded(data)
+        return Encoded(data, tuple(unserializable_fields(parse(data))))
 
     def _tree(self, value: Any, depth: int) -> Tree:
-        cls = type(value)
-        if cls is str:
-            if value.isascii() or _is_text(value):
-                return value
-        elif value is None or cls is bool:
-            return value
-        elif cls is int:
-            if -_HUGE < value < _HUGE:
-                return value
-        elif cls is float:
-            if isfinite(value):
-                return value
-        elif depth > MAX_DEPTH:
-            raise RecursionError
-        elif cls is list:
-            return [self._tree(item, depth + 1) for item in value]
-        elif cls is dict:
-            tree = value.copy()
-            for key, item in tree.items():
-                if type(key) is not str or key == TAG or not (key.isascii() or _is_text(key)):
-                    break
-                if type(item) is not str or not item.isascii():
-                    tree[key] = self._tree(item, depth + 1)
+        """Converts anything but a JSON scalar.
+
+        Most items of most values are JSON scalars, so the loop skips them without making a call.
+        It works on a copy, because another thread may change the original.
+        """
+        is_dict = type(value) is dict
+        if not is_dict and type(value) is not list:
+            return self._node(value, depth)
+        tree = value.copy()
+        entries: Iterable[tuple[Any, Any]] = tree.items() if is_dict else enumerate(tree)
+        for key, item in entries:
+            if is_dict and (type(key) is not str or key == TAG):
+                return self._node(value, depth)
+            if is_dict and not (key.isascii() or _is_valid_unicode(key)):
+                return self._node(value, depth)
+            cls = type(item)
+            if cls is str:
+                is_scalar = item.isascii() or _is_valid_unicode(item)
+            elif cls is int:
+                is_scalar = abs(item) < INT_LIMIT
+            elif cls is float:
+                is_scalar = isfinite(item)
             else:
-                return tree
-        elif cls is Encoded:
-            self.holed = self.holed or bool(value.unserializable)
+                is_scalar = item is None or cls is bool
+                if depth >= MAX_DEPTH and not is_scalar:
+                    raise RecursionError
+            if not is_scalar:
+                tree[key] = self._tree(item, depth + 1)
+        return tree
+
+    def _node(self, value: Any, depth: int) -> Tree:
+        cls = type(value)
+        if cls is Encoded:
+            if value.unserializable:
+                self.has_unserializable = True
             return msgspec.Raw(value.data)
-        return self._node(value, depth)
-
-    def _node(self, value: object, depth: int) -> Tree:
-        cls = type(value)
         try:
-            if form := BY_TYPE.get(cls):
-                parts = {TAG: form.name, "value": form.pack(value)}
-            elif family := next((family for family in FAMILIES if family.includes(cls)), None):
-                parts = {TAG: family.name, "class": name_of(cls), **family.pack(value)}
+            if type_codec := BY_TYPE.get(cls):
+                parts = {TAG: type_codec.tag, "value": type_codec.pack(value)}
+            elif class_codec := codec_for_class(cls):
+                parts = {TAG: class_codec.tag, "class": name_of(cls), **class_codec.pack(value)}
             else:
-                return self._hole(f"{name_of(cls)} is not a type that Runback can store")
+                return self._unstorable(f"{name_of(cls)} is not a type that Runback can store")
         except Exception as problem:
-            return self._hole(f"{name_of(cls)} could not be stored: {problem!r}")
+            return self._unstorable(f"{name_of(cls)} could not be stored: {problem!r}")
         self.classes[name_of(cls)] = cls
-        return {name: self._tree(part, depth + 1) for name, part in parts.items()}
+        return dict(zip(parts, self._tree(list(parts.values()), depth), strict=True))
 
-    def _hole(self, reason: str) -> Tree:
-        self.holed = True
+    def _unstorable(self, reason: str) -> Tree:
+        self.has_unserializable = True
         return {TAG: UNSTORABLE, "value": reason.encode(errors="replace").decode()}
 
 
 def has_plain_keys(mapping: dict[Any, Any]) -> bool:
+    """Whether the dict can be stored as a JSON object, rather than as a node."""
     for key in mapping:
-        if type(key) is not str or key == TAG or not (key.isascii() or _is_text(key)):
+        if type(key) is not str or key == TAG or not (key.isascii() or _is_valid_unicode(key)):
             return False
+    return True
+
+
+def _is_valid_unicode(text: str) -> bool:
+    """False for a string with a lone surrogate, which JSON in UTF-8 cannot hold."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
     return True

@@ -1,7 +1,7 @@
-"""pandas' frames, series, indexes and scalars. pandas is only used if the agent has loaded it.
+"""Stores pandas' frames, series, indexes and scalars. pandas is used only if the agent loaded it.
 
-Each column is stored as a description of its dtype and a list of plain values. A frame's columns
-stand under their names where that is possible, so that a path can name one for redaction.
+Each column is stored as a description of its dtype and a list of plain values. Where possible, a
+frame's columns are stored under their names, so that a redaction path can name a column.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def _pandas() -> Any:
     return sys.modules["pandas"]
 
 
-def is_of_pandas(cls: type) -> bool:
+def is_pandas_class(cls: type) -> bool:
     return cls.__name__ in _CLASSES and cls.__module__.partition(".")[0] == "pandas"
 
 
@@ -56,9 +56,9 @@ def pack(value: Any) -> dict[str, Any]:
 
 
 def unpack(cls: Any, parts: dict[str, Any]) -> Any:
-    pandas, kind = _pandas(), cls.__name__
+    kind = cls.__name__
     if kind in _MISSING:
-        return getattr(pandas, _MISSING[kind])
+        return getattr(_pandas(), _MISSING[kind])
     if kind == "RangeIndex":
         start, stop, step = parts["value"]
         return cls(start, stop, step, name=parts["name"])
@@ -66,25 +66,26 @@ def unpack(cls: Any, parts: dict[str, Any]) -> Any:
         codes = [list.copy(level) for level in parts["value"]]
         return cls(levels=parts["levels"], codes=codes, names=parts["names"])
     if kind == "DataFrame":
-        value = _unpack_frame(parts)
-    else:
-        column = _unpack_column(parts["dtype"], parts["value"])
-        if kind == "Categorical":
-            return column
-        if kind == "Series":
-            value = cls(column, index=parts["index"], dtype=column.dtype, name=parts["name"])
-        else:
-            index = pandas.Index(column, dtype=column.dtype, tupleize_cols=False)
-            if kind in _SCALARS:
-                return index.tolist()[0]
-            index.name = parts["name"]
-            return cls(index, freq=parts["freq"]) if "freq" in parts else index
-    value.attrs = parts.get("attrs", {})
-    return value
+        frame = _unpack_frame(parts)
+        frame.attrs = parts.get("attrs", {})
+        return frame
+
+    column = _unpack_column(parts["dtype"], parts["value"])
+    if kind == "Categorical":
+        return column
+    if kind == "Series":
+        series = cls(column, index=parts["index"], dtype=column.dtype, name=parts["name"])
+        series.attrs = parts.get("attrs", {})
+        return series
+    index = _pandas().Index(column, dtype=column.dtype, tupleize_cols=False)
+    if kind in _SCALARS:
+        return index.tolist()[0]
+    index.name = parts["name"]
+    return cls(index, freq=parts["freq"]) if "freq" in parts else index
 
 
 def overwrite(target: Any, new: Any) -> bool:
-    """Only a frame or a series can change, as pandas' own `inplace=True` changes them."""
+    """Changes a frame or series as pandas' `inplace=True` does. Other types are immutable."""
     if not hasattr(target, "_update_inplace"):
         return False
     target._update_inplace(new)
@@ -95,7 +96,8 @@ def overwrite(target: Any, new: Any) -> bool:
 
 
 def _pack_frame(frame: Any) -> dict[str, Any]:
-    dtypes, columns = [], []
+    dtypes = []
+    columns = []
     for _, series in frame.items():
         dtype, items = _pack_column(series)
         dtypes.append(dtype)
@@ -108,45 +110,50 @@ def _pack_frame(frame: Any) -> dict[str, Any]:
 
 
 def _unpack_frame(parts: dict[str, Any]) -> Any:
-    pandas, stored = _pandas(), parts["value"]
+    pandas = _pandas()
+    stored = parts["value"]
     lists = stored.values() if isinstance(stored, dict) else stored
     columns = {}
-    for at, (dtype, items) in enumerate(zip(parts["dtypes"], lists, strict=True)):
+    for position, (dtype, items) in enumerate(zip(parts["dtypes"], lists, strict=True)):
         column = _unpack_column(dtype, items)
-        # Left to itself, pandas would infer another dtype for a column of objects.
-        columns[at] = pandas.Series(column, dtype=column.dtype)
+        # Without the explicit dtype, pandas would infer another dtype for a column of objects.
+        columns[position] = pandas.Series(column, dtype=column.dtype)
     frame = pandas.DataFrame(columns) if columns else pandas.DataFrame(index=parts["index"])
-    frame.index, frame.columns = parts["index"], parts["columns"]
+    frame.index = parts["index"]
+    frame.columns = parts["columns"]
     return frame
 
 
 def _pack_column(column: Any) -> tuple[Any, Any]:
-    pandas, dtype = _pandas(), column.dtype
+    """Returns a description of the column's dtype, and the column's items."""
+    pandas = _pandas()
+    dtype = column.dtype
     if isinstance(dtype, sys.modules["numpy"].dtype):
         return arrays.pack_dtype(dtype), arrays.pack_flat(column.to_numpy())
     array = getattr(column, "array", column)
     if isinstance(dtype, pandas.CategoricalDtype):
-        described = {"kind": "category", "categories": dtype.categories, "ordered": dtype.ordered}
-        return described, array.codes.tolist()
+        description = {"kind": "category", "categories": dtype.categories, "ordered": dtype.ordered}
+        return description, array.codes.tolist()
     if isinstance(dtype, pandas.DatetimeTZDtype):
-        # A zone of pytz, which pandas 2 uses, goes by its name.
+        # pandas 2 uses pytz, whose zones are stored by name.
         zone = getattr(dtype.tz, "zone", dtype.tz)
         return {"kind": "datetime", "unit": dtype.unit, "zone": zone}, array.asi8.tolist()
     if isinstance(dtype, pandas.PeriodDtype):
         return {"kind": "period", "name": dtype.name}, array.asi8.tolist()
     if isinstance(dtype, pandas.IntervalDtype):
-        (ends, left), (_, right) = _pack_column(array.left), _pack_column(array.right)
+        ends, left = _pack_column(array.left)
+        _, right = _pack_column(array.right)
         return {"kind": "interval", "ends": ends, "closed": dtype.closed}, [left, right]
 
     if isinstance(dtype, pandas.StringDtype):
         uses_nan = dtype.na_value is not pandas.NA
-        described = {"kind": "string", "storage": dtype.storage, "uses_nan": uses_nan}
+        description = {"kind": "string", "storage": dtype.storage, "uses_nan": uses_nan}
     elif _is_known_by_name(dtype):
-        described = {"kind": "nullable", "name": dtype.name}
+        description = {"kind": "nullable", "name": dtype.name}
     else:
         raise TypeError(f"the dtype {dtype} is not supported")
     pairs = zip(array.tolist(), array.isna(), strict=True)
-    return described, [None if is_missing else item for item, is_missing in pairs]
+    return description, [None if is_missing else item for item, is_missing in pairs]
 
 
 def _is_known_by_name(dtype: Any) -> bool:
@@ -158,7 +165,8 @@ def _is_known_by_name(dtype: Any) -> bool:
 
 
 def _unpack_column(dtype: Any, items: list[Any]) -> Any:
-    pandas, numpy = _pandas(), sys.modules["numpy"]
+    pandas = _pandas()
+    numpy = sys.modules["numpy"]
     kind = dtype.get("kind") if isinstance(dtype, dict) else None
     if kind is None:
         return arrays.unpack_items(items, arrays.unpack_dtype(dtype))
@@ -167,8 +175,8 @@ def _unpack_column(dtype: Any, items: list[Any]) -> Any:
     if kind == "category":
         return pandas.Categorical.from_codes(items, dtype["categories"], dtype["ordered"])
     if kind == "datetime":
-        moments = arrays.unpack_items(items, numpy.dtype(f"datetime64[{dtype['unit']}]"))
-        return pandas.DatetimeIndex(moments).tz_localize("UTC").tz_convert(dtype["zone"]).array
+        times = arrays.unpack_items(items, numpy.dtype(f"datetime64[{dtype['unit']}]"))
+        return pandas.DatetimeIndex(times).tz_localize("UTC").tz_convert(dtype["zone"]).array
     if kind == "period":
         ordinals = arrays.unpack_items(items, numpy.dtype("int64"))
         period = pandas.api.types.pandas_dtype(dtype["name"])

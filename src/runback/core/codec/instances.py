@@ -1,7 +1,7 @@
-"""How instances of the user's own classes are stored: by class name and contents.
+"""How instances of the user's and libraries' classes are stored: by class name and contents.
 
-They are rebuilt without `__init__`, validators or `__post_init__`, which already ran once and may
-not give the same result twice.
+An instance is rebuilt without running `__init__`, validators or `__post_init__`. They already ran
+when the value was recorded, and might give a different result the second time.
 """
 
 from __future__ import annotations
@@ -20,11 +20,15 @@ from runback.core.credentials import scrub_text
 Parts = dict[str, Any]
 
 
-class Family(NamedTuple):
-    """`pack` gives the parts of a node beside its tag and class; `unpack` gets them decoded."""
+class ClassCodec(NamedTuple):
+    """Stores the instances of one kind of class, such as enums or dataclasses.
 
-    name: str
-    includes: Callable[[type], bool]
+    `pack` returns the parts of a node, apart from its tag and class. `unpack` receives the class
+    and those parts decoded.
+    """
+
+    tag: str
+    handles: Callable[[type], bool]
     pack: Callable[[Any], Parts]
     unpack: Callable[[Any, Parts], Any]
 
@@ -36,15 +40,19 @@ def _pack_enum(member: enum.Enum) -> Parts:
 def _unpack_enum(cls: type[enum.Enum], parts: Parts) -> enum.Enum:
     if issubclass(cls, enum.Flag):
         return cls(parts["value"])
-    # A member is stored by name. Someone writing `--result` may well give its value.
-    by_value = {m._value_: m for m in cls.__members__.values() if type(m._value_) in (str, int)}
+    # A member is stored by name, but a person who overrides a result may give its value instead.
+    by_value = {
+        member._value_: member
+        for member in cls.__members__.values()
+        if type(member._value_) in (str, int)
+    }
     members = {**by_value, **cls.__members__}
     if parts["value"] not in members:
         raise ValueError(f"{cls.__name__} has no member {parts['value']}")
     return members[parts["value"]]
 
 
-def _require(cls: type, fields: Collection[str], stored: Collection[str]) -> None:
+def _require_fields(cls: type, fields: Collection[str], stored: Collection[str]) -> None:
     for field in fields:
         if field not in stored:
             raise ValueError(f"{cls.__name__} has gained the field {field!r} since the recording")
@@ -56,13 +64,13 @@ def _unpack_dataclass(cls: Any, parts: Parts) -> object:
         for field in dataclasses.fields(cls)
         if field.init and field.default is dataclasses.MISSING
     ]
-    _require(cls, required, parts["value"])
+    _require_fields(cls, required, parts["value"])
     instance = object.__new__(cls)
     set_attributes(instance, parts["value"])
     return instance
 
 
-def _is_model(cls: type) -> bool:
+def _is_pydantic_model(cls: type) -> bool:
     pydantic = sys.modules.get("pydantic.main")
     return pydantic is not None and issubclass(cls, pydantic.BaseModel)
 
@@ -70,13 +78,14 @@ def _is_model(cls: type) -> bool:
 def _pack_model(model: Any) -> Parts:
     parts = {"value": dict(vars(model)), "set": sorted(model.__pydantic_fields_set__)}
     for part in ("extra", "private"):
-        if (held := getattr(model, f"__pydantic_{part}__", None)) is not None:
-            parts[part] = held
+        values = getattr(model, f"__pydantic_{part}__", None)
+        if values is not None:
+            parts[part] = values
     return parts
 
 
 def _unpack_model(cls: Any, parts: Parts) -> object:
-    _require(cls, cls.model_fields, parts["value"])
+    _require_fields(cls, cls.model_fields, parts["value"])
     model = object.__new__(cls)
     vars(model).update(parts["value"])
     object.__setattr__(model, "__pydantic_fields_set__", set(parts["set"]))
@@ -90,11 +99,13 @@ def _is_validation_error(cls: type) -> bool:
 
 
 def _unpack_validation_error(cls: Any, parts: Parts) -> object:
-    custom = sys.modules["pydantic_core"].PydanticCustomError
-    errors = [
-        error if "url" in error else {**error, "type": custom(error["type"], error["msg"])}
-        for error in parts["value"]
-    ]
+    custom_error = sys.modules["pydantic_core"].PydanticCustomError
+    errors = []
+    for error in parts["value"]:
+        # Only Pydantic's built-in error types have a URL, and only they can be given by name.
+        if "url" not in error:
+            error = {**error, "type": custom_error(error["type"], error["msg"])}
+        errors.append(error)
     return cls.from_exception_data(parts["title"], errors)
 
 
@@ -102,7 +113,7 @@ def _is_url(cls: type) -> bool:
     return cls.__module__.startswith("pydantic") and hasattr(cls, "unicode_string")
 
 
-# What built-in exceptions keep outside `args` and `__dict__`.
+# The fields that built-in exceptions keep outside `args` and `__dict__`.
 _NATIVE_FIELDS: dict[type, tuple[str, ...]] = {
     OSError: ("errno", "strerror", "filename", "filename2"),
     ImportError: ("name", "path"),
@@ -136,7 +147,8 @@ def _pack_exception(error: BaseException) -> Parts:
 
 
 def _unpack_exception(cls: type[BaseException], parts: Parts) -> BaseException:
-    base, arguments = native_base(cls), tuple(parts["value"])
+    base = native_base(cls)
+    arguments = tuple(parts["value"])
     error: BaseException = base.__new__(cls, *arguments)
     with suppress(TypeError):
         base.__init__(error, *arguments)
@@ -147,7 +159,7 @@ def _unpack_exception(cls: type[BaseException], parts: Parts) -> BaseException:
     return error
 
 
-_PLAIN: dict[type, Callable[[Any], Any]] = {
+_BUILTIN_PACKERS: dict[type, Callable[[Any], Any]] = {
     str: str.__str__,
     int: int.__int__,
     float: float.__float__,
@@ -161,7 +173,7 @@ _PLAIN: dict[type, Callable[[Any], Any]] = {
 
 
 def _pack_subclass(instance: object) -> Parts:
-    parts = {"value": _PLAIN[native_base(type(instance))](instance)}
+    parts = {"value": _BUILTIN_PACKERS[native_base(type(instance))](instance)}
     if fields := attributes_of(instance):
         parts["fields"] = fields
     return parts
@@ -176,28 +188,43 @@ def _unpack_subclass(cls: type, parts: Parts) -> object:
     return instance
 
 
-EXCEPTION = Family(
+EXCEPTION = ClassCodec(
     "exception", lambda cls: issubclass(cls, BaseException), _pack_exception, _unpack_exception
 )
-FAMILIES = (
-    Family("enum", lambda cls: issubclass(cls, enum.Enum), _pack_enum, _unpack_enum),
-    Family(
+# The order matters, because a class can be of several kinds: a `StrEnum` is also a `str`.
+CLASS_CODECS = (
+    ClassCodec("enum", lambda cls: issubclass(cls, enum.Enum), _pack_enum, _unpack_enum),
+    ClassCodec(
         "validation_error",
         _is_validation_error,
         lambda error: {"message": str(error), "title": error.title, "value": error.errors()},
         _unpack_validation_error,
     ),
     EXCEPTION,
-    Family("url", _is_url, lambda url: {"value": str(url)}, lambda cls, parts: cls(parts["value"])),
-    Family("array", arrays.is_array, arrays.pack_array, arrays.unpack_array),
-    Family("numpy_scalar", arrays.is_scalar, arrays.pack_scalar, arrays.unpack_scalar),
-    Family("pandas", frames.is_of_pandas, frames.pack, frames.unpack),
-    Family("subclass", lambda cls: native_base(cls) in _PLAIN, _pack_subclass, _unpack_subclass),
-    Family("pydantic", _is_model, _pack_model, _unpack_model),
-    Family(
+    ClassCodec(
+        "url", _is_url, lambda url: {"value": str(url)}, lambda cls, parts: cls(parts["value"])
+    ),
+    ClassCodec("array", arrays.is_array, arrays.pack_array, arrays.unpack_array),
+    ClassCodec("numpy_scalar", arrays.is_scalar, arrays.pack_scalar, arrays.unpack_scalar),
+    ClassCodec("pandas", frames.is_pandas_class, frames.pack, frames.unpack),
+    ClassCodec(
+        "subclass",
+        lambda cls: native_base(cls) in _BUILTIN_PACKERS,
+        _pack_subclass,
+        _unpack_subclass,
+    ),
+    ClassCodec("pydantic", _is_pydantic_model, _pack_model, _unpack_model),
+    ClassCodec(
         "dataclass",
         dataclasses.is_dataclass,
         lambda instance: {"value": attributes_of(instance)},
         _unpack_dataclass,
     ),
 )
+
+
+def codec_for_class(cls: type) -> ClassCodec | None:
+    for codec in CLASS_CODECS:
+        if codec.handles(cls):
+            return codec
+    return None

@@ -1,4 +1,4 @@
-"""How each type from the standard library is stored, and the way to add others."""
+"""How each type from the standard library is stored, and how users register other types."""
 
 from __future__ import annotations
 
@@ -20,41 +20,52 @@ from runback.core.errors import Error
 T = TypeVar("T")
 
 
-class Form(NamedTuple):
-    """`pack` gives a simpler value, which is encoded in turn; `unpack` gets it back decoded."""
+class TypeCodec(NamedTuple):
+    """Stores the instances of exactly one type.
 
-    name: str
+    `pack` returns a simpler value, which is then encoded. `unpack` receives that value decoded.
+    """
+
+    tag: str
     pack: Callable[[Any], Any]
     unpack: Callable[[Any], Any]
 
 
-BY_TYPE: dict[type, Form] = {}
-BY_NAME: dict[str, Form] = {}
+BY_TYPE: dict[type, TypeCodec] = {}
+BY_NAME: dict[str, TypeCodec] = {}
 
 
 def register(cls: type[T], *, encode: Callable[[T], Any], decode: Callable[[Any], T]) -> None:
-    """Teaches Runback to store instances of exactly `cls`.
+    """Tells Runback how to store instances of a class that it cannot store by itself.
 
-    `encode` returns anything that Runback can store already, and `decode` rebuilds the instance
-    from it.
+    Call this in every process that records or replays such instances, for example next to the
+    class's definition: `runback.register(Money, encode=str, decode=Money.parse)`.
+
+    Args:
+        cls: The class. Its subclasses are not covered, and need their own registration.
+        encode: Converts an instance to any value that Runback can already store.
+        decode: Rebuilds an instance from the value that `encode` returned.
+
+    Raises:
+        Error: If `cls` is not a class, or `encode` or `decode` is not callable.
     """
     if not isinstance(cls, type) or not callable(encode) or not callable(decode):
         raise Error(
-            "register() takes a class and two functions.",
+            "runback.register() takes a class, an `encode` function and a `decode` function.",
             "For example: runback.register(Money, encode=str, decode=Money.parse)",
         )
     _add(cls, name_of(cls), encode, decode)
 
 
-def _add(cls: type, name: str, pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
-    BY_TYPE[cls] = BY_NAME[name] = Form(name, pack, unpack)
+def _add(cls: type, tag: str, pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
+    BY_TYPE[cls] = BY_NAME[tag] = TypeCodec(tag, pack, unpack)
 
 
 def _base64(data: bytes | bytearray) -> str:
     return base64.b64encode(data).decode()
 
 
-def _pairs(mapping: Mapping[Any, Any]) -> list[list[Any]]:
+def _pack_pairs(mapping: Mapping[Any, Any]) -> list[list[Any]]:
     return [[key, value] for key, value in mapping.items()]
 
 
@@ -62,17 +73,17 @@ def _unpack_pairs(pairs: list[Any]) -> list[tuple[Any, Any]]:
     return [(key, value) for key, value in pairs]
 
 
-def _pack_moment(moment: dt.datetime | dt.time) -> Any:
-    zone = moment.tzinfo
-    if not moment.fold and (zone is None or zone is dt.UTC):
-        return moment.isoformat()
+def _pack_time(value: dt.datetime | dt.time) -> Any:
+    zone = value.tzinfo
+    if not value.fold and (zone is None or zone is dt.UTC):
+        return value.isoformat()
     if zone is not None and type(zone) not in BY_TYPE and type(zone).__name__ == "TzInfo":
-        # Pydantic's fixed offset, which equals the standard one.
+        # Pydantic has its own class for a fixed offset, which equals the standard `timezone`.
         zone = dt.timezone(zone.utcoffset(None) or dt.timedelta())
-    return [moment.replace(tzinfo=None).isoformat(), zone, moment.fold]
+    return [value.replace(tzinfo=None).isoformat(), zone, value.fold]
 
 
-def _unpack_moment(cls: type[dt.datetime] | type[dt.time], packed: Any) -> dt.datetime | dt.time:
+def _unpack_time(cls: type[dt.datetime] | type[dt.time], packed: Any) -> dt.datetime | dt.time:
     if isinstance(packed, str):
         return cls.fromisoformat(packed)
     return cls.fromisoformat(packed[0]).replace(tzinfo=packed[1], fold=packed[2])
@@ -91,8 +102,8 @@ def _pack_defaultdict(mapping: defaultdict[Any, Any]) -> Any:
     return {"factory": name, "items": dict(mapping)}
 
 
-# The encoder uses the first four only for what JSON cannot hold: lone surrogates, enormous
-# integers, NaN and the infinities, and keys that are not text.
+# The encoder uses these four only for what JSON cannot hold: lone surrogates, enormous integers,
+# NaN and the infinities, and keys that are not strings.
 _add(
     str,
     "str",
@@ -101,33 +112,43 @@ _add(
 )
 _add(int, "int", hex, lambda packed: int(packed, 16))
 _add(float, "float", repr, float)
-_add(dict, "dict", _pairs, lambda packed: dict(_unpack_pairs(packed)))
+_add(dict, "dict", _pack_pairs, lambda packed: dict(_unpack_pairs(packed)))
 
 _add(bytes, "bytes", _base64, base64.b64decode)
 _add(bytearray, "bytearray", _base64, lambda packed: bytearray(base64.b64decode(packed)))
 _add(tuple, "tuple", list, tuple)
 _add(set, "set", list, set)
 _add(frozenset, "frozenset", list, frozenset)
-_add(range, "range", lambda r: [r.start, r.stop, r.step], lambda packed: range(*packed))
-_add(complex, "complex", lambda c: [c.real, c.imag], lambda packed: complex(*packed))
+_add(range, "range", lambda span: [span.start, span.stop, span.step], lambda packed: range(*packed))
+_add(complex, "complex", lambda number: [number.real, number.imag], lambda packed: complex(*packed))
 _add(Decimal, "decimal", str, Decimal)
-_add(Fraction, "fraction", lambda f: [f.numerator, f.denominator], lambda p: Fraction(p[0], p[1]))
+_add(
+    Fraction,
+    "fraction",
+    lambda number: [number.numerator, number.denominator],
+    lambda packed: Fraction(packed[0], packed[1]),
+)
 _add(UUID, "uuid", str, UUID)
 _add(type(Path()), "path", str, Path)
 _add(PurePosixPath, "posix_path", str, PurePosixPath)
 _add(PureWindowsPath, "windows_path", str, PureWindowsPath)
 _add(dt.date, "date", dt.date.isoformat, dt.date.fromisoformat)
-_add(dt.time, "time", _pack_moment, lambda packed: _unpack_moment(dt.time, packed))
-_add(dt.datetime, "datetime", _pack_moment, lambda packed: _unpack_moment(dt.datetime, packed))
+_add(dt.time, "time", _pack_time, lambda packed: _unpack_time(dt.time, packed))
+_add(dt.datetime, "datetime", _pack_time, lambda packed: _unpack_time(dt.datetime, packed))
 _add(
     dt.timedelta,
     "timedelta",
     lambda span: [span.days, span.seconds, span.microseconds],
     lambda packed: dt.timedelta(*packed),
 )
-_add(dt.timezone, "timezone", lambda zone: list(zone.__reduce__()[1]), lambda p: dt.timezone(*p))
+_add(
+    dt.timezone,
+    "timezone",
+    lambda zone: list(zone.__reduce__()[1]),
+    lambda packed: dt.timezone(*packed),
+)
 _add(ZoneInfo, "zone", lambda zone: zone.key, ZoneInfo)
-_add(OrderedDict, "ordered_dict", _pairs, lambda packed: OrderedDict(_unpack_pairs(packed)))
+_add(OrderedDict, "ordered_dict", _pack_pairs, lambda packed: OrderedDict(_unpack_pairs(packed)))
 _add(
     defaultdict,
     "defaultdict",
@@ -137,7 +158,12 @@ _add(
 _add(
     deque,
     "deque",
-    lambda d: {"items": list(d), "maxlen": d.maxlen},
-    lambda p: deque(list.copy(p["items"]), p["maxlen"]),
+    lambda queue: {"items": list(queue), "maxlen": queue.maxlen},
+    lambda packed: deque(list.copy(packed["items"]), packed["maxlen"]),
 )
-_add(SimpleNamespace, "namespace", lambda n: dict(vars(n)), lambda p: SimpleNamespace(**p))
+_add(
+    SimpleNamespace,
+    "namespace",
+    lambda namespace: dict(vars(namespace)),
+    lambda packed: SimpleNamespace(**packed),
+)

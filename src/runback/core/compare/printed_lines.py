@@ -1,7 +1,7 @@
-"""Finds a line that the user's code printed in the recording, and does not print any more.
+"""Finds a line that the user's code printed in the recording, but not in the replay.
 
-The order of lines does not count, since concurrent tasks may print in any. Nor does it count how
-often a line comes in a row, since a loop that waits prints as often as the wait takes.
+The order of the lines does not count, because concurrent tasks may print in any order. Immediate
+repeats of a line do not count either, because a polling loop prints for as long as it waits.
 """
 
 from __future__ import annotations
@@ -20,48 +20,55 @@ from runback.core.credentials import REDACTED
 STDOUT = "stdout"
 """The name under which `[volatile]` lists patterns of lines."""
 _MAX_CANDIDATES = 200
-_MAX_COMPARED = 300
+_MAX_COMPARED_LENGTH = 300
 
 
 def first_lost_line(
-    recorded: Sequence[str], printed: Sequence[str], excused: Sequence[str]
+    recorded: Sequence[str], printed: Sequence[str], ignored: Sequence[str]
 ) -> Difference | None:
-    """With the new line that is most like it. In an `excused` pattern, `*` is any text."""
+    """Returns the first recorded line that was not printed, with the most similar new line.
+
+    In the patterns of `ignored`, `*` stands for any text.
+    """
     expected = Counter(line for line, _ in groupby(recorded))
     lost = expected - Counter(printed)
     if not lost:
         return None
     added = list((Counter(printed) - expected).elements())
-    spare = Counter(map(stable_part, added))
+    unmatched = Counter(map(stable_part, added))
     with_secrets = [line for line in added if REDACTED in line][:_MAX_CANDIDATES]
-    patterns = [re.compile(re.escape(text).replace(r"\*", ".*")) for text in excused]
+    patterns = [re.compile(re.escape(text).replace(r"\*", ".*")) for text in ignored]
     for line in lost.elements():
         stable = stable_part(line)
-        if spare[stable]:
-            spare[stable] -= 1
-        elif stable and not any(pattern.fullmatch(line) for pattern in patterns):
-            candidates = added[:_MAX_CANDIDATES] if REDACTED in line else with_secrets
-            if not _differs_only_in_secrets(line, candidates):
-                return Difference(STDOUT, line, _closest(line, added))
+        if unmatched[stable]:
+            unmatched[stable] -= 1
+            continue
+        if not stable or any(pattern.fullmatch(line) for pattern in patterns):
+            continue
+        candidates = added[:_MAX_CANDIDATES] if REDACTED in line else with_secrets
+        if not _differs_only_in_secrets(line, candidates):
+            return Difference(STDOUT, line, _closest(line, added))
     return None
 
 
 def _differs_only_in_secrets(line: str, candidates: Sequence[str]) -> bool:
-    mark_optional = Volatile(STDOUT, {})
-    return any(first_difference(line, other, (), mark_optional) is None for other in candidates)
+    is_ignored = Volatile(STDOUT, {})
+    return any(first_difference(line, other, (), is_ignored) is None for other in candidates)
 
 
 def _closest(line: str, added: Sequence[str]) -> object:
-    by_start = {other[:_MAX_COMPARED]: other for other in added[:_MAX_CANDIDATES]}
-    found = get_close_matches(line[:_MAX_COMPARED], by_start, n=1, cutoff=0.4)
-    return by_start[found[0]] if found else ABSENT
+    by_start = {other[:_MAX_COMPARED_LENGTH]: other for other in added[:_MAX_CANDIDATES]}
+    closest = get_close_matches(line[:_MAX_COMPARED_LENGTH], by_start, n=1, cutoff=0.4)
+    return by_start[closest[0]] if closest else ABSENT
 
 
 def pattern_for(recorded: str, printed: object) -> str:
     """The recorded line, with `*` for each word that differs."""
-    words, others = recorded.split(" "), str(printed).split(" ")
-    if not isinstance(printed, str) or len(words) != len(others):
+    if not isinstance(printed, str):
+        return recorded
+    words, others = recorded.split(" "), printed.split(" ")
+    if len(words) != len(others):
         return recorded
     pattern = [word if word == other else "*" for word, other in zip(words, others, strict=True)]
-    # A pattern with no word left would excuse other lines too.
+    # A pattern with no word left would match unrelated lines too.
     return recorded if set(pattern) == {"*"} else " ".join(pattern)

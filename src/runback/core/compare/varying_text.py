@@ -8,11 +8,11 @@ _TEMPORARY_PATH = re.compile(
     r"(?<![\w./\\-])[\w./\\-]*"
     r"(?:[/\\](?:tmp|Temp|T)[/\\][\w.-]*[a-z0-9_]{8}|\btmp[a-z0-9_]{8}|\bpytest-\d+)"
 )
-"""Up to the end of the name that `tempfile` made up."""
-_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+"""Matches a path up to the end of the random name that `tempfile` chose."""
+_ANSI_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _PADDING = re.compile(r"([-=_*#~.─━═ ])\1+")
-"""Rules and padding follow the terminal's width, and dots the time that a wait took."""
-_MADE_UP = re.compile(
+"""Rules and padding depend on the terminal's width, and a row of dots on how long a wait took."""
+_VARYING = re.compile(
     "|".join(
         (
             r"\b0x[0-9a-f]{6,}",  # an object's address
@@ -37,6 +37,6 @@ def without_temporary_paths(text: str) -> str:
 
 
 def stable_part(line: str) -> str:
-    """A printed line without what comes from a library's clock or chance, or from the machine."""
-    line = without_temporary_paths(_ESCAPE.sub("", line))
-    return _PADDING.sub(r"\1", _MADE_UP.sub("*", line)).strip()
+    """A printed line without times, random ids, and details that depend on the machine."""
+    line = without_temporary_paths(_ANSI_ESCAPE.sub("", line))
+    return _PADDING.sub(r"\1", _VARYING.sub("*", line)).strip()

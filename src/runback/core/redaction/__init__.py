@@ -1,13 +1,17 @@
-"""Takes secrets out of values before they are hashed, matched or stored.
+"""Removes secrets from values before they are hashed, matched or stored.
 
-A placeholder stands where a secret was. It names the environment variable that held it, so that a
-run replays under another key; or else it carries the secret's fingerprint, so that two different
-calls never come to match.
+A placeholder replaces each secret. If the secret came from an environment variable, the placeholder
+names the variable, so that the run can be replayed with another key. Otherwise the placeholder
+holds a fingerprint of the secret, so that two different calls never match.
+
+`Redactor` is the entry point. It works on encoded values, and `secrets.py` says what it looks for.
+Throughout the package, a *keyword* is a short text that has to be present for a search to succeed.
+Looking for a keyword is cheap, and lets most values skip most searches.
 """
 
 from runback.core.redaction.placeholders import (
-    are_alike,
     describe_lost_secret,
+    differ_only_by_redaction,
     has_marker,
     has_placeholder,
     placeholder_for,
@@ -18,8 +22,8 @@ from runback.core.redaction.redactor import Redactor
 
 __all__ = [
     "Redactor",
-    "are_alike",
     "describe_lost_secret",
+    "differ_only_by_redaction",
     "has_marker",
     "has_placeholder",
     "placeholder_for",

@@ -1,4 +1,12 @@
-"""What stands where a secret was. It has no character that JSON or a URL would escape."""
+"""The text that replaces a secret. It has no character that JSON or a URL would escape.
+
+    RUNBACK-REDACTED~OPENAI_API_KEY~       the value of an environment variable
+    RUNBACK-REDACTED~DB_PASSWORD.url~      the same, escaped for a URL
+    RUNBACK-REDACTED-0123456789abcdef      any other string, by its fingerprint
+    RUNBACK-REDACTED-n0123456789abcdef     a number, by its fingerprint
+
+The common start is called the marker.
+"""
 
 from __future__ import annotations
 
@@ -8,26 +16,28 @@ from collections.abc import Iterator
 
 from blake3 import blake3
 
-from runback.core.codec import Tree, serialise
 from runback.core.credentials import REDACTED
-from runback.core.redaction.encodings import decoded_parts, spellings_of, unpack
+from runback.core.redaction.encodings import decoded_parts, decompress, encoded_forms
+from runback.core.values.nodes import Tree, serialise
 
 PLACEHOLDER = re.compile(rf"({REDACTED}(?:-n?[0-9a-f]{{16}}|~[A-Za-z0-9_.]+~))")
-NUMBER = f"{REDACTED}-n"
-ENCODED_MARKS = spellings_of(REDACTED)
-"""How a placeholder begins in base64 and in hex."""
+NUMBER_PREFIX = f"{REDACTED}-n"
+ENCODED_MARKERS = encoded_forms(REDACTED)
+"""How the marker looks in base64 and in hex."""
 
-_MARK_SIGNS = [spelling.characters[:12] for spelling in ENCODED_MARKS]
-_BYTES = re.compile(rb'"\$runback":"(?:bytes|bytearray)","value":"([^"]*)"')
-_MENTION = re.compile(rf"{REDACTED}(?:-n?[0-9a-f]{{16}}|~\w)", re.IGNORECASE)
-_LETTERS = str.maketrans("0123456789", "ghijklmnop")
-_LONGEST = 8192
+_ENCODED_MARKER_KEYWORDS = [form.characters[:12] for form in ENCODED_MARKERS]
+MARKER_KEYWORDS = (REDACTED, *_ENCODED_MARKER_KEYWORDS)
+
+_BYTES_NODE = re.compile(rb'"\$runback":"(?:bytes|bytearray)","value":"([^"]*)"')
+_PLACEHOLDER_IN_ANY_CASE = re.compile(rf"{REDACTED}(?:-n?[0-9a-f]{{16}}|~\w)", re.IGNORECASE)
+_DIGITS_TO_LETTERS = str.maketrans("0123456789", "ghijklmnop")
+_MAX_SECRET_LENGTH = 8192
 
 
 def placeholder_for(secret: str | float) -> str:
     if isinstance(secret, str):
         return f"{REDACTED}-{blake3(secret.encode(errors='replace')).hexdigest(8)}"
-    return NUMBER + blake3(serialise(secret)).hexdigest(8)
+    return NUMBER_PREFIX + blake3(serialise(secret)).hexdigest(8)
 
 
 def variable_placeholder(name: str) -> str:
@@ -35,98 +45,114 @@ def variable_placeholder(name: str) -> str:
 
 
 def placeholders(data: bytes) -> list[str]:
-    return [found for text in _readings(data) for found in PLACEHOLDER.findall(text)]
-
-
-def _readings(data: bytes) -> Iterator[str]:
-    """An encoded value as text, and then whatever in it may hide a placeholder, decoded."""
-    texts = [data.decode("latin-1")]
-    for packed in _BYTES.findall(data):
-        unpacked = unpack(base64.b64decode(packed))
-        if unpacked.pack or has_encoded_mark(unpacked.text):
-            texts.append(unpacked.text)
-    for text in texts:
-        yield text
-        for spelling in ENCODED_MARKS:
-            yield from decoded_parts(text, spelling)
-
-
-def has_encoded_mark(text: str) -> bool:
-    return any(sign in text for sign in _MARK_SIGNS)
-
-
-def has_marker(text: str) -> bool:
-    """Whether anything in a text was redacted, even if the agent has encoded it since."""
-    return REDACTED in text or has_encoded_mark(text)
-
-
-def with_readable_placeholders(text: str) -> str:
-    """For reading as prose, where digits and capitals would pass for a number or an id."""
-
-    def blank(found: re.Match[str]) -> str:
-        return (
-            f"[redacted {found[0].removeprefix(REDACTED).strip('-~').lower().translate(_LETTERS)}]"
-        )
-
-    return PLACEHOLDER.sub(blank, text) if REDACTED in text else text
-
-
-def describe_lost_secret(placeholder: str) -> str:
-    """Why a value cannot be had, for a gap."""
-    if variable := re.search(r"~(\w+)", placeholder):
-        return f"it held the value of {variable[1]}, which is not set"
-    return "it held a secret that was redacted, and cannot be had again"
+    """Lists the placeholders in an encoded value, including those in base64 and hex."""
+    return [found for text in _searchable_texts(data) for found in PLACEHOLDER.findall(text)]
 
 
 def has_placeholder(data: bytes) -> bool:
-    """Whether it holds a placeholder, even one that an agent has encoded or put in lower case."""
-    return any(_MENTION.search(text) for text in _readings(data))
+    """Whether an encoded value holds a placeholder, even if the agent encoded or lower-cased it."""
+    return any(map(_PLACEHOLDER_IN_ANY_CASE.search, _searchable_texts(data)))
 
 
-def are_alike(one: Tree, other: Tree) -> bool:
-    """Whether two values differ only in that one has a placeholder for what the other spells out.
-    A secret is known from the moment that a rule finds it, which in a replay may be another."""
-    if type(one) is not str:
-        one, other = other, one
-    if type(one) is str and type(other) in (int, float):
-        return one == placeholder_for(other)
-    if type(one) is not str or type(other) is not str or REDACTED not in one + other:
+def _searchable_texts(data: bytes) -> Iterator[str]:
+    """Yields an encoded value as text, and the decoded form of each part that may hide a marker."""
+    texts = [data.decode("latin-1")]
+    for encoded in _BYTES_NODE.findall(data):
+        text, compress = decompress(base64.b64decode(encoded))
+        if compress or has_encoded_marker(text):
+            texts.append(text)
+    for text in texts:
+        yield text
+        for form in ENCODED_MARKERS:
+            if form.search(text):
+                yield from decoded_parts(text, form)
+
+
+def has_marker(text: str) -> bool:
+    """Whether anything in a text was redacted, even if the agent has since encoded it."""
+    return any(map(text.__contains__, MARKER_KEYWORDS))
+
+
+def has_encoded_marker(text: str) -> bool:
+    return any(map(text.__contains__, _ENCODED_MARKER_KEYWORDS))
+
+
+def with_readable_placeholders(text: str) -> str:
+    """Rewrites placeholders without digits and capitals, which would pass for numbers or ids."""
+    if REDACTED not in text:
+        return text
+
+    def readable(match: re.Match[str]) -> str:
+        name = match[0].removeprefix(REDACTED).strip("-~")
+        return f"[redacted {name.lower().translate(_DIGITS_TO_LETTERS)}]"
+
+    return PLACEHOLDER.sub(readable, text)
+
+
+def describe_lost_secret(placeholder: str) -> str:
+    """Says why a value with this placeholder cannot be restored, as the reason for a gap."""
+    if variable := re.search(r"~(\w+)", placeholder):
+        return f"it held the value of {variable[1]}, which is not set"
+    return "it held a secret that was redacted and cannot be recovered"
+
+
+def differ_only_by_redaction(left: Tree, right: Tree) -> bool:
+    """Whether two values differ only where one has a placeholder and the other has its secret.
+
+    A secret is redacted from the moment that a rule finds it. In a replay, that moment may be
+    earlier or later than in the recording.
+    """
+    if type(left) is not str:
+        left, right = right, left
+    if type(left) is not str:
         return False
-    while one != other:
-        shared = _shared(one, other)
-        one, other = one[shared:], other[shared:]
-        if rests := _past_placeholder(one, other) or _past_placeholder(other, one):
-            one, other = rests
-        else:
+    if type(right) in (int, float):
+        return left == placeholder_for(right)
+    if type(right) is not str or REDACTED not in left + right:
+        return False
+    while left != right:
+        common = _common_start(left, right)
+        left, right = left[common:], right[common:]
+        remainders = _skip_secret(left, right) or _skip_secret(right, left)
+        if remainders is None:
             return False
+        left, right = remainders
     return True
 
 
-def _shared(one: str, other: str) -> int:
-    """How far the two agree, short of any placeholder in which they part."""
-    at = 0
-    for piece in PLACEHOLDER.split(one):
-        if not other.startswith(piece, at):
-            if PLACEHOLDER.fullmatch(piece):
-                return at
-            theirs = PLACEHOLDER.search(other, at)
-            return theirs.start() if theirs and one.startswith(other[: theirs.start()]) else at
-        at += len(piece)
-    return at
+def _common_start(left: str, right: str) -> int:
+    """How far the texts agree. The result never lies inside a placeholder."""
+    offset = 0
+    for piece in PLACEHOLDER.split(left):
+        if right.startswith(piece, offset):
+            offset += len(piece)
+            continue
+        if not PLACEHOLDER.fullmatch(piece):
+            in_right = PLACEHOLDER.search(right, offset)
+            if in_right and left.startswith(right[: in_right.start()]):
+                return in_right.start()
+        break
+    return offset
 
 
-def _variable(placeholder: str) -> str:
-    """Without the name of its spelling, since one key has characters to escape and another none."""
-    return placeholder.rstrip("~").partition(".")[0]
-
-
-def _past_placeholder(redacted: str, plain: str) -> tuple[str, str] | None:
-    if found := PLACEHOLDER.match(redacted):
-        other = PLACEHOLDER.match(plain)
-        if other and _variable(found[0]) == _variable(other[0]):
-            return redacted[found.end() :], plain[other.end() :]
-        hasher = blake3()
-        for length, character in enumerate(plain[:_LONGEST], 1):
-            if found[0].endswith(hasher.update(character.encode(errors="replace")).hexdigest(8)):
-                return redacted[found.end() :], plain[length:]
+def _skip_secret(redacted: str, plain: str) -> tuple[str, str] | None:
+    """If `redacted` starts with a placeholder and `plain` with its secret, returns what follows."""
+    placeholder = PLACEHOLDER.match(redacted)
+    if placeholder is None:
+        return None
+    remainder = redacted[placeholder.end() :]
+    other = PLACEHOLDER.match(plain)
+    if other and _without_escaping(placeholder[0]) == _without_escaping(other[0]):
+        return remainder, plain[other.end() :]
+    # The secret's length is unknown, so each prefix is tried against the fingerprint.
+    hasher = blake3()
+    for length, character in enumerate(plain[:_MAX_SECRET_LENGTH], 1):
+        hasher.update(character.encode(errors="replace"))
+        if placeholder[0].endswith(hasher.hexdigest(8)):
+            return remainder, plain[length:]
     return None
+
+
+def _without_escaping(placeholder: str) -> str:
+    """Drops a suffix such as `.url`. Whether a key needs escaping depends on the key's value."""
+    return placeholder.rstrip("~").partition(".")[0]

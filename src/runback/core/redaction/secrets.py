@@ -1,4 +1,12 @@
-"""The secrets that one process knows of, and their places in a text."""
+"""Finds the secrets in a text, replaces them with placeholders, and puts them back.
+
+A secret is recognised in one of five ways: it is the value of a secret environment variable, it has
+a well-known shape (`shapes.py`), it stands under a telling name (`named.py`), it matches one of the
+user's patterns (`patterns.py`), or it is in one of the user's fields (`fields.py`).
+
+Most secrets are then added to `KnownSecrets`. From that moment they are also found where nothing
+gives them away, such as in a model's prose, or encoded in base64.
+"""
 
 from __future__ import annotations
 
@@ -7,251 +15,209 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
-from runback.core.codec import Tree
 from runback.core.credentials import REDACTED, is_secret_variable
 from runback.core.redaction import named, shapes, streams
-from runback.core.redaction.encodings import Spelling, replace_encoded, spellings_of
+from runback.core.redaction.encodings import EncodedForm, Replacement, replace_encoded
+from runback.core.redaction.escapes import escaped_forms, json_escaped
+from runback.core.redaction.known import MIN_DISTINCTIVE_LENGTH, KnownSecrets
 from runback.core.redaction.patterns import Patterns
 from runback.core.redaction.placeholders import (
-    ENCODED_MARKS,
+    ENCODED_MARKERS,
+    MARKER_KEYWORDS,
     PLACEHOLDER,
-    has_encoded_mark,
+    has_encoded_marker,
     has_marker,
     placeholder_for,
     variable_placeholder,
 )
-from runback.core.redaction.spellings import escaped_forms, however_escaped, in_json
+from runback.core.redaction.spans import Span, merge_spans
 from runback.core.settings import Redaction
+from runback.core.values.nodes import Tree
 
-_SHORTEST_VARIABLE = 8
-_SHORTEST_PASSWORD = 6
-_SHORTEST_WORD = 3
-_SHORTEST_NUMBER = 6
-_LONGEST_ESCAPED = 256
-_MAX_NAMED = 128
-"""Each known secret is looked for in all text. Of a whole table of passwords, the rest are taken
-out only where their field's name stands."""
-_PATH = re.compile(r"[/~](?:[\w.-]*/)*[\w.-]{,30}\.\w{,5}|/\w{,5}/[\w./-]*")
+ENCODING_KEYWORDS = ("data:{", "data: {", '"$runback":"byte', '"$runback":"str"')
+"""These start an event stream or base64 bytes, in which a secret's keyword may not be visible."""
+
+_FIXED_KEYWORDS = (*named.KEYWORDS, *shapes.KEYWORDS, *MARKER_KEYWORDS, *ENCODING_KEYWORDS)
+
+_MIN_PASSWORD_LENGTH = 6
+_MIN_WORD_LENGTH = 3
+_MIN_NUMBER_LENGTH = 6
+_MAX_NAMED_SECRETS = 128
+"""Every known secret is searched for in all text, so a whole table of passwords would be too slow.
+Beyond this number, a password is redacted only where it stands under its field's name."""
+
+_FILE_PATH = re.compile(r"[/~](?:[\w.-]*/)*[\w.-]{,30}\.\w{,5}|/\w{,5}/[\w./-]*")
 _PLAIN_WORD = re.compile(r"[A-Za-z]{,11}")
 _PASSWORD_VARIABLE = re.compile(r"(?i)(?:passw(?:or)?d|passphrase|secret|_pass|_pwd)_?\d*$")
-_AFTER_ESCAPE = re.compile(r"(?:\\[nrt]|\\u\w{4}|%(?:25)?[0-9A-Fa-f]{2})\Z")
 _WORD = re.compile(r"""[^\s"'`]+""")
 _QUOTATION = re.compile(r"""(?=(["'`])(.{1,128}?)\1)""")
 
 
-class _Known(NamedTuple):
-    placeholder: str
-    sign: str
-    """A part of it that no spelling in JSON changes."""
-    is_word: bool
-    """Whether it counts only where it stands alone: a name may be the start of another word."""
-
-
-def _is_recognisable(value: str) -> bool:
-    """Whether a value is odd enough to be taken out wherever it turns up."""
-    is_odd = len(value) >= _SHORTEST_VARIABLE and not _PLAIN_WORD.fullmatch(value)
-    return is_odd and not _PATH.fullmatch(value) and REDACTED not in value
-
-
-def _is_password(value: str) -> bool:
-    """Whether a password is long enough to be taken out wherever it stands alone."""
-    is_long = len(value) >= _SHORTEST_PASSWORD
-    return is_long and named.fits("password", value) and not _PATH.fullmatch(value)
-
-
-class Secrets:
+class SecretFinder:
     def __init__(self, rules: Redaction) -> None:
-        self._rules = rules
-        self._patterns = Patterns(rules.patterns)
-        self._known: dict[str, _Known] = {}
-        self._escapable: dict[str, _Known] = {}
-        """Those with characters that a URL or JSON may escape."""
-        self._encoded: tuple[Spelling, ...] = ()
-        self._signs: frozenset[str] = frozenset()
-        self._cursors: set[str] = set()
-        """Page tokens, which stay as they are under any name."""
-        self._named_count = 0
-        self.values: dict[str, str] = {}
-        """What each placeholder stands for, as far as that is known here."""
+        self.known = KnownSecrets()
         self.variables: set[str] = set()
-        self.news: list[str] = []
-        """The signs of the secrets that became known, or got another placeholder, since this was
-        last emptied."""
+        """The names of the environment variables that hold secrets."""
+        self._rules = rules
+        self._patterns = Patterns(rules.patterns) if rules.patterns else None
+        self._cursors: set[str] = set()
+        """Pagination tokens, which are left as they are under any name."""
+        self._named_count = 0
 
-    def see(self, environment: Mapping[str, str]) -> None:
-        """Takes note of the variables that hold secrets."""
+    def read_environment(self, environment: Mapping[str, str]) -> None:
+        """Learns the values of the variables that hold secrets."""
         rules = self._rules
         for name in sorted(environment, reverse=True):
-            value, is_named = environment[name].strip(), name in rules.variables
+            is_listed = name in rules.variables
             is_checked = rules.credentials and name not in rules.keep
-            if not (is_named or (is_checked and is_secret_variable(name))):
+            if not is_listed and not (is_checked and is_secret_variable(name)):
                 continue
+            value = environment[name].strip()
             if value == variable_placeholder(name):
-                for form in escaped_forms(value):
-                    self.values[variable_placeholder(name + form)] = value
-            elif _is_recognisable(value) or (is_named and len(value) >= _SHORTEST_WORD):
-                self._add_variable(name, value, is_word=False)
-            elif _PASSWORD_VARIABLE.search(name) and _is_password(value):
-                self._add_variable(name, value, is_word=True)
+                # A replay sets a variable that it lacks to the variable's own placeholder.
+                for suffix in escaped_forms(value):
+                    self.known.by_placeholder[variable_placeholder(name + suffix)] = value
+            elif _is_distinctive(value) or (is_listed and len(value) >= _MIN_WORD_LENGTH):
+                self.variables.add(name)
+                self.known.add_variable(name, value, is_whole_word=False)
+            elif _PASSWORD_VARIABLE.search(name) and _is_long_password(value):
+                self.variables.add(name)
+                self.known.add_variable(name, value, is_whole_word=True)
 
-    def _add_variable(self, name: str, value: str, *, is_word: bool) -> None:
-        self.variables.add(name)
-        forms = {variable_placeholder(name + form): s for form, s in escaped_forms(value).items()}
-        self.values.update(forms)
-        # A recording that lacked the variable may have told the secret by its looks.
-        self.values[placeholder_for(value)] = value
-        for spelt, placeholder in {spelt: each for each, spelt in forms.items()}.items():
-            self._add(spelt, placeholder, is_word)
-        self._add_encodings(value)
-
-    def learn(self, secret: str, *, is_word: bool = False) -> None:
-        if secret not in self._known:
-            for spelt in dict.fromkeys(escaped_forms(secret).values()):
-                self._add(spelt, placeholder_for(spelt), is_word)
-            self._add_encodings(secret)
-
-    def recover(self, lost: set[str], text: str) -> None:
-        """Looks among a text's words for the secrets behind these placeholders. A password that a
-        model passed to a tool is usually one that it was told."""
-        words = {text, *_WORD.findall(text), *(found[2] for found in _QUOTATION.finditer(text))}
-        for word in words:
-            value = re.split("[=:]", word, maxsplit=1)[-1]
-            for guess in {word, word[:-1], word.strip(".,;:!?()<>[]*"), value, value[:-1]}:
-                for spelt in {guess, in_json(guess)}:
-                    if placeholder_for(spelt) in lost:
-                        self.values[placeholder_for(spelt)] = spelt
-                        self._learn_named(guess)
-
-    def stand_in(self, lost: str, found: str) -> None:
-        """The secret behind one placeholder goes by the other from now on."""
-        if lost not in self.values and (secret := self.values.get(found)):
-            self._add(secret, lost, is_word=True)
-
-    def hide(self, leaf: Tree) -> str:
-        """The placeholder for the whole of a field, whose value is a secret from now on."""
-        if type(leaf) is not str:
-            placeholder, text = placeholder_for(leaf), json.dumps(leaf)
-            self.values[placeholder] = text
-            if len(text) >= _SHORTEST_NUMBER:
-                self._add(text, placeholder, is_word=True)
-            return placeholder
-        if not leaf or PLACEHOLDER.fullmatch(leaf):
-            return leaf
-        if len(leaf) >= _SHORTEST_WORD:
-            self.learn(leaf, is_word=leaf.isalnum() or len(leaf) < _SHORTEST_VARIABLE)
-        return self._placeholder(leaf)
+    def is_clearly_clean(self, encoded: str) -> bool:
+        """A quick test of JSON text. If it is true, a full search would find and learn nothing."""
+        return not (
+            self._patterns
+            or any(map(encoded.__contains__, _FIXED_KEYWORDS))
+            or any(map(encoded.__contains__, self.known.keywords))
+        )
 
     def may_be_in(self, encoded: str) -> bool:
-        """For JSON. It is here that a credential is told by the name of its field."""
+        """Whether the strings in this JSON text have to be redacted one by one.
+
+        This also learns the credentials that can be recognised only in the whole text, because
+        the field's name and its value are separate strings.
+        """
         if self._rules.credentials:
-            has_names = named.may_hold_named(encoded)
+            has_names = named.may_hold_named_value(encoded)
             if has_names:
-                self._note_cursors(encoded, list(named.named_values(encoded)))
-            if self._learn_shapes(encoded, is_json=True) or has_names:
+                self._remember_cursors(encoded, list(named.named_values(encoded)))
+            has_shapes = self._learn_shapes(encoded, is_json=True)
+            if has_names or has_shapes:
                 return True
         if self._patterns or has_marker(encoded):
             return True
-        return any(map(encoded.__contains__, self._signs))
+        return any(map(encoded.__contains__, self.known.keywords))
 
-    def without(self, text: str, field: str = "") -> str:
-        """`field` is the name under which the text stands, if it has one."""
+    def redact(self, text: str, field: str = "") -> str:
+        """Replaces the secrets in a text. `field` is the name of the text's field, if any."""
         if self._is_secret_field(field, text):
             self._learn_named(text)
-            return self._placeholder(text)
-        if is_stream := bool(streams.is_stream(text)):
-            text = self._without_split(text)
+            return self.known.placeholder(text)
+        is_stream = bool(streams.is_stream(text))
+        if is_stream:
+            text = self._redact_across_chunks(text)
         if shapes.is_opaque(field, text):
-            places = _merged(self._known_spans(text, with_words=False))
+            spans = merge_spans(self.known.find(text, with_whole_words=False))
         else:
-            places = self._places(text, is_stream)
-        pieces, done = [], 0
-        for start, end in places:
-            pieces += [text[done:start], self._placeholder(text[start:end])]
-            done = end
-        text = "".join([*pieces, text[done:]]) if pieces else text
-        if len(text) > _SHORTEST_VARIABLE:
-            for spelling in self._encoded:
-                if spelling.search(text):
-                    text = replace_encoded(text, spelling, partial(self._hide_encoded, spelling))
+            spans = self._find(text, is_stream=is_stream)
+        if spans:
+            text = self._replace_spans(text, spans)
+        if len(text) > MIN_DISTINCTIVE_LENGTH:
+            for form in self.known.encoded_forms:
+                if form.search(text):
+                    text = replace_encoded(text, form, partial(self._redact_encoded, form))
         return text
 
-    def refilled(self, text: str, left: list[str]) -> str:
-        """The text with its secrets put back. The placeholders that remain are added to `left`."""
+    def redact_field(self, value: Tree) -> str:
+        """Returns the placeholder for a field's whole value, which is a secret from now on."""
+        if type(value) is not str:
+            placeholder = placeholder_for(value)
+            text = json.dumps(value)
+            self.known.by_placeholder[placeholder] = text
+            if len(text) >= _MIN_NUMBER_LENGTH:
+                self.known.add_exact(text, placeholder, is_whole_word=True)
+            return placeholder
+        if not value or PLACEHOLDER.fullmatch(value):
+            return value
+        if len(value) >= _MIN_WORD_LENGTH:
+            is_whole_word = value.isalnum() or len(value) < MIN_DISTINCTIVE_LENGTH
+            self.known.add(value, is_whole_word=is_whole_word)
+        return self.known.placeholder(value)
 
-        def secret(found: re.Match[str]) -> str:
-            if found[0] not in self.values:
-                left.append(found[0])
-            return self.values.get(found[0], found[0])
+    def restore(self, text: str, missing: list[str]) -> str:
+        """Puts the secrets back. A placeholder whose secret is unknown is added to `missing`."""
+        secrets = self.known.by_placeholder
 
-        refill = partial(PLACEHOLDER.sub, secret)
-        text = refill(text)
-        for spelling in ENCODED_MARKS if has_encoded_mark(text) else ():
-            text = replace_encoded(text, spelling, partial(spelling.rewrite, change=refill))
+        def secret_for(match: re.Match[str]) -> str:
+            placeholder = match[0]
+            if placeholder not in secrets:
+                missing.append(placeholder)
+            return secrets.get(placeholder, placeholder)
+
+        restore_plain = partial(PLACEHOLDER.sub, secret_for)
+        text = restore_plain(text)
+        if has_encoded_marker(text):
+            for form in ENCODED_MARKERS:
+                text = replace_encoded(text, form, partial(form.rewrite, change=restore_plain))
         return text
 
-    def _hide_encoded(self, spelling: Spelling, found: re.Match[str]) -> tuple[int, int, str]:
-        """Base64 that would not come back exactly as it was, such as with line breaks, gets a
-        placeholder for the encoded characters instead."""
+    def recover(self, placeholders: set[str], text: str) -> None:
+        """Looks among the words of a text for the secrets behind these placeholders.
 
-        def hide(decoded: str) -> str:
-            for start, end in reversed(_merged(self._known_spans(decoded))):
-                decoded = decoded[:start] + self._placeholder(decoded[start:end]) + decoded[end:]
-            return decoded
+        A password that a model passed to a tool is usually in the prompt that the agent wrote.
+        """
+        quotations = [match[2] for match in _QUOTATION.finditer(text)]
+        for word in {text, *_WORD.findall(text), *quotations}:
+            value = re.split("[=:]", word, maxsplit=1)[-1]
+            for guess in {word, word[:-1], word.strip(".,;:!?()<>[]*"), value, value[:-1]}:
+                for form in {guess, json_escaped(guess)}:
+                    placeholder = placeholder_for(form)
+                    if placeholder in placeholders:
+                        self.known.by_placeholder[placeholder] = form
+                        self._learn_named(guess)
 
-        if rewritten := spelling.rewrite(found, hide):
-            start, end, new = rewritten
-            old = found.string[start:end]
-            if new == old or self.refilled(new, []) == old:
-                return rewritten
-        return found.start(), found.end(), self._placeholder(found[0])
+    def substitute(self, recorded: str, live: str) -> None:
+        """Gives the `recorded` placeholder the secret behind `live`, if its own is unknown."""
+        secrets = self.known.by_placeholder
+        if recorded not in secrets and secrets.get(live):
+            self.known.add_exact(secrets[live], recorded, is_whole_word=True)
 
-    def _is_secret_field(self, field: str, value: str) -> bool:
-        if self._rules.credentials and named.is_password_in_pwd(field, value):
-            return self._is_credential(field, "password", value)
-        kind = named.kind_of(field) if field and self._rules.credentials else ""
-        return named.fits(kind, value) and self._is_credential(field, kind, value)
-
-    def _is_credential(self, name: str, kind: named.Kind, value: str) -> bool:
-        return kind != "cursor" and name not in self._rules.keep and value not in self._cursors
-
-    def _note_cursors(self, text: str, found: list[named.Named]) -> None:
-        self._cursors.update(text[start:end] for _, kind, start, end in found if kind == "cursor")
-
-    def _learn_named(self, value: str) -> None:
-        if value in self._known or self._named_count >= _MAX_NAMED:
-            return
-        if _is_recognisable(value) or _is_password(value):
-            self._named_count += 1
-            self.learn(value, is_word=value.isdigit() or not _is_recognisable(value))
-
-    def _learn_shapes(self, text: str, *, is_json: bool = False) -> bool:
-        """Returns whether the text has any."""
-        found, logins = shapes.credentials_in(text), shapes.basic_logins(text)
-        for token, login in logins.items():
-            user, _, password = login.partition(":")
-            # Hiding only the variable inside lets the run replay under another key.
-            if REDACTED in login or any(map(self._is_variable, (user, password))):
-                found = [secret for secret in found if secret != token]
-            else:
-                found.append(token)
-            if not self._is_variable(user):
-                self._learn_named(password)
-        for secret in found:
-            secret = re.sub(r"\\+/", "/", secret)
-            if secret not in self._cursors and not (is_json and "\\" in secret):
-                self.learn(secret)
-        return bool(found or logins)
-
-    def _is_variable(self, text: str) -> bool:
-        return text in self._known and self._known[text].placeholder.endswith("~")
-
-    def _named_spans(self, text: str) -> list[tuple[int, int]]:
-        found = list(named.named_values(text))
-        self._note_cursors(text, found)
+    def _find(self, text: str, *, is_stream: bool = False) -> list[Span]:
+        """Returns the secrets' spans in order, without overlaps. Placeholders are not searched."""
         spans = []
-        for name, kind, start, end in found:
+        if self._rules.credentials:
+            spans += self._find_named(text)
+            self._learn_shapes(text)
+        pattern_spans: list[Span] = []
+        pieces = PLACEHOLDER.split(text) if REDACTED in text else [text]
+        offset = 0
+        for index, piece in enumerate(pieces):
+            # The pieces at odd indices are placeholders.
+            if index % 2 == 0:
+                for start, end in self.known.find(piece):
+                    spans.append((offset + start, offset + end))
+                if self._patterns:
+                    for start, end in self._patterns.find(piece):
+                        pattern_spans.append((offset + start, offset + end))
+            offset += len(piece)
+        if pattern_spans:
+            opaque_fields = shapes.OpaqueFields(text)
+            spans += [span for span in pattern_spans if span[0] not in opaque_fields]
+        if is_stream:
+            spans = [
+                (start, end)
+                for start, end in spans
+                if text[start:end] in self.known or not streams.is_bare_number(text, start, end)
+            ]
+        return merge_spans(spans)
+
+    def _find_named(self, text: str) -> list[Span]:
+        named_values = list(named.named_values(text))
+        self._remember_cursors(text, named_values)
+        spans = []
+        for name, kind, start, end in named_values:
             value = text[start:end]
             if self._is_credential(name, kind, value):
                 spans.append((start, end))
@@ -260,104 +226,104 @@ class Secrets:
                 self._learn_named(value)
         return spans
 
-    def _without_split(self, stream: str) -> str:
-        def find(text: str) -> list[streams.Replacement]:
-            # It is put back into the stream as it is stored, and so has to be spelt for JSON.
+    def _replace_spans(self, text: str, spans: list[Span]) -> str:
+        pieces = []
+        position = 0
+        for start, end in spans:
+            pieces += [text[position:start], self.known.placeholder(text[start:end])]
+            position = end
+        pieces.append(text[position:])
+        return "".join(pieces)
+
+    def _redact_across_chunks(self, stream: str) -> str:
+        """Redacts the secrets that an event stream splits over several events."""
+        if not self.may_be_in(streams.joined_chunks(stream)):
+            return stream
+
+        def replacements(text: str) -> list[Replacement]:
+            # A secret is restored into the stream's raw text, so its placeholder has to stand for
+            # the JSON-escaped form.
             return [
-                (start, end, self._placeholder(in_json(text[start:end])))
-                for start, end in self._places(text)
+                (start, end, self.known.placeholder(json_escaped(text[start:end])))
+                for start, end in self._find(text)
             ]
 
-        is_suspect = self.may_be_in(streams.joined_chunks(stream))
-        return streams.Stream(stream).replaced(find) if is_suspect else stream
+        return streams.EventStream(stream).replace(replacements)
 
-    def _places(self, text: str, is_stream: bool = False) -> list[list[int]]:
-        """Of the secrets, in order and apart. The placeholders that it has already are none."""
-        spans = []
-        if self._rules.credentials:
-            spans += self._named_spans(text)
-            self._learn_shapes(text)
-        guesses: list[tuple[int, int]] = []
-        offset = 0
-        for index, piece in enumerate(PLACEHOLDER.split(text) if REDACTED in text else [text]):
-            if index % 2 == 0:
-                found = self._known_spans(piece)
-                spans += [(offset + start, offset + end) for start, end in found]
-                found = self._patterns.spans(piece) if self._patterns else []
-                guesses += [(offset + start, offset + end) for start, end in found]
-            offset += len(piece)
-        if guesses:
-            opaque = shapes.OpaqueFields(text)
-            spans += [span for span in guesses if span[0] not in opaque]
-        if is_stream:
-            spans = [span for span in spans if not self._is_only_a_number(text, *span)]
-        return _merged(spans)
+    def _redact_encoded(self, form: EncodedForm, match: re.Match[str]) -> Replacement:
+        """Decodes the base64 or hex around a match, redacts it, and encodes it again.
 
-    def _is_only_a_number(self, stream: str, start: int, end: int) -> bool:
-        return stream[start:end] not in self._known and streams.is_bare_number(stream, start, end)
+        If restoring would not give back the same characters, as with base64 that has line breaks,
+        the matched characters get a placeholder of their own instead.
+        """
 
-    def _known_spans(self, text: str, *, with_words: bool = True) -> list[tuple[int, int]]:
-        spans = []
-        for secret, known in self._known.items():
-            start = text.find(secret)
-            while start >= 0:
-                end = start + len(secret)
-                if not known.is_word or (with_words and _stands_alone(text, start, end)):
-                    spans.append((start, end))
-                start = text.find(secret, end)
-        for secret, known in self._escapable.items() if "%" in text or "\\" in text else ():
-            if known.sign in text:
-                spans += [found.span() for found in however_escaped(secret).finditer(text)]
-        return spans
+        def redact_decoded(decoded: str) -> str:
+            return self._replace_spans(decoded, merge_spans(self.known.find(decoded)))
 
-    def _placeholder(self, secret: str) -> str:
-        if known := self._known.get(secret):
-            return known.placeholder
-        self.values[placeholder := placeholder_for(secret)] = secret
-        return placeholder
+        if replacement := form.rewrite(match, redact_decoded):
+            start, end, new = replacement
+            old = match.string[start:end]
+            if new == old or self.restore(new, []) == old:
+                return replacement
+        return match.start(), match.end(), self.known.placeholder(match[0])
 
-    def _add(self, secret: str, placeholder: str, is_word: bool = False) -> None:
-        sign = max(re.findall(r"[A-Za-z0-9_-]+", secret), key=len, default="")
-        if self._known.get(secret) != (known := _Known(placeholder, sign, is_word)):
-            # A new dict, because a thread that prints may be going through the old one.
-            self._known = self._known | {secret: known}
-            self._add_signs([sign])
-        self.values[placeholder] = secret
+    def _is_secret_field(self, field: str, value: str) -> bool:
+        if not field or not self._rules.credentials:
+            return False
+        if named.is_password_in_pwd(field, value):
+            return self._is_credential(field, "password", value)
+        kind = named.kind_of(field)
+        return named.is_plausible(kind, value) and self._is_credential(field, kind, value)
 
-    def _add_encodings(self, secret: str) -> None:
-        """A short secret would turn up by chance in other base64."""
-        known = self._known[secret]
-        if len(secret) < _SHORTEST_VARIABLE:
+    def _is_credential(self, name: str, kind: named.Kind, value: str) -> bool:
+        return kind != "cursor" and name not in self._rules.keep and value not in self._cursors
+
+    def _remember_cursors(self, text: str, named_values: list[named.NamedValue]) -> None:
+        for _, kind, start, end in named_values:
+            if kind == "cursor":
+                self._cursors.add(text[start:end])
+
+    def _learn_named(self, value: str) -> None:
+        if value in self.known or self._named_count >= _MAX_NAMED_SECRETS:
             return
-        if not (known.is_word or secret.isalnum()) and len(secret) <= _LONGEST_ESCAPED:
-            self._escapable = self._escapable | {secret: known}
-        spellings = spellings_of(secret)
-        if all(spellings[0].characters != each.characters for each in self._encoded):
-            self._encoded += tuple(spellings)
-            self._add_signs([sign for spelling in spellings for sign in spelling.signs])
+        is_distinctive = _is_distinctive(value)
+        if is_distinctive or _is_long_password(value):
+            self._named_count += 1
+            self.known.add(value, is_whole_word=value.isdigit() or not is_distinctive)
 
-    def _add_signs(self, signs: list[str]) -> None:
-        self._signs = self._signs.union(signs)
-        self.news += signs
+    def _learn_shapes(self, text: str, *, is_json: bool = False) -> bool:
+        """Learns the credentials that have a well-known shape. Returns whether the text has any."""
+        credentials = shapes.credentials_in(text)
+        logins = shapes.basic_logins(text)
+        for token, login in logins.items():
+            user, _, password = login.partition(":")
+            # If the token is built from a variable, only the variable's value inside the token is
+            # redacted. That lets the run replay with another key.
+            has_variable = self.known.is_variable(user) or self.known.is_variable(password)
+            if has_variable or REDACTED in login:
+                credentials = [secret for secret in credentials if secret != token]
+            else:
+                credentials.append(token)
+            if not self.known.is_variable(user):
+                self._learn_named(password)
+        for escaped in credentials:
+            secret = re.sub(r"\\+/", "/", escaped)
+            # A secret with JSON escapes is learned later, when its decoded string is redacted.
+            is_still_escaped = is_json and "\\" in secret
+            if secret not in self._cursors and not is_still_escaped:
+                self.known.add(secret)
+        return bool(credentials or logins)
 
 
-def _merged(spans: list[tuple[int, int]]) -> list[list[int]]:
-    places: list[list[int]] = []
-    for start, end in sorted(spans):
-        if places and start < places[-1][1]:
-            places[-1][1] = max(places[-1][1], end)
-        elif start < end:
-            places.append([start, end])
-    return places
+def _is_distinctive(value: str) -> bool:
+    """Whether a value is unusual enough to be redacted wherever it occurs."""
+    if len(value) < MIN_DISTINCTIVE_LENGTH or REDACTED in value:
+        return False
+    return not _PLAIN_WORD.fullmatch(value) and not _FILE_PATH.fullmatch(value)
 
 
-def _stands_alone(text: str, start: int, end: int) -> bool:
-    before = (
-        "" if _AFTER_ESCAPE.search(text[max(start - 6, 0) : start]) else text[start - 1 : start]
-    )
-    return not (_joins(before) or _joins(text[end : end + 1]))
-
-
-def _joins(character: str) -> bool:
-    """Scripts without capitals, such as Chinese, may have nothing between their words."""
-    return character.isdigit() or character.lower() != character.upper()
+def _is_long_password(value: str) -> bool:
+    """Whether a password is long enough to be redacted wherever it occurs as a whole word."""
+    if len(value) < _MIN_PASSWORD_LENGTH:
+        return False
+    return named.is_plausible("password", value) and not _FILE_PATH.fullmatch(value)

@@ -1,7 +1,8 @@
-"""Credentials that can be told by their looks.
+"""Recognises credentials by their shape, such as `sk-...` keys, JWTs and `Bearer` tokens.
 
-A wrong yes is not free: a run whose secret cannot be had again does not resume or fork. So each
-shape needs its issuer's prefix, or the name of a field and a value that is no word.
+A false positive has a cost, because a run cannot be resumed or forked if a redacted value cannot be
+restored. So each shape requires either an issuer's prefix, or a field's name together with a value
+that is not an ordinary word.
 """
 
 from __future__ import annotations
@@ -16,42 +17,43 @@ from runback.core.credentials import REDACTED
 _TOKEN = r"(?=(?:[\w.~+/=-]|\\+/)*\d)(?:[\w.~+/=-]|\\+/){12,}"
 _QUOTE = r"""\\*["']"""
 _SCHEME = "(?:(?:Bearer|Basic|Token) )"
-_ISSUED = r"(?:proj|ant|or|svcacct|admin|lf|live|test)-[\w-]{12,}"
-_RANDOM = r"(?=[\w-]*[A-Za-z0-9]{16}|[\w-]*\d{4})[\w-]{16,}"
-_NAME = r"(?:[a-z]{1,14}\d{0,3}[_-])+[a-z]{1,14}\d{0,3}"
-_VALUE = rf"{_QUOTE}\s*(?::|,(?!\s*{_QUOTE}{_NAME}{_QUOTE}))\s*{_QUOTE}"
-"""After a comma comes the value of a pair, or else the next in a list of names."""
+_LABELLED_KEY = r"(?:proj|ant|or|svcacct|admin|lf|live|test)-[\w-]{12,}"
+_RANDOM_KEY = r"(?=[\w-]*[A-Za-z0-9]{16}|[\w-]*\d{4})[\w-]{16,}"
+_FIELD_NAME = r"(?:[a-z]{1,14}\d{0,3}[_-])+[a-z]{1,14}\d{0,3}"
+_SEPARATOR = rf"{_QUOTE}\s*(?::|,(?!\s*{_QUOTE}{_FIELD_NAME}{_QUOTE}))\s*{_QUOTE}"
+"""Separates a name from its value. A comma counts, unless another field's name follows it."""
 
 
 def _key(prefix: str, rest: str) -> str:
-    """It starts a word, or follows an escaped line break."""
+    """A pattern for a key whose prefix starts a word or follows an escaped line break."""
     return rf"({prefix}(?:(?<![A-Za-z0-9]{prefix})|(?<=\\[nrt]{prefix}))(?:{rest}))"
 
 
 def _field(end: str, *starts: str, value: str = _TOKEN) -> str:
+    """A pattern for the value of a field whose name is one of `starts`, followed by `end`."""
     before = "|".join(f"(?<=(?i:{start}){end})" for start in starts)
-    return rf"{end}(?:{before}){_VALUE}(?i:{_SCHEME}?)({value}){_QUOTE}"
+    return rf"{end}(?:{before}){_SEPARATOR}(?i:{_SCHEME}?)({value}){_QUOTE}"
 
 
-def _plain(length: int) -> str:
+def _alphanumeric(length: int) -> str:
     return f"[A-Za-z0-9]{{{length},}}"
 
 
-# A pattern is tried only where its sign occurs. Each starts with plain text, for which `re` has a
-# search that is many times quicker than its general one.
+# A pattern is tried only on a text that holds its keyword. Each pattern starts with literal text,
+# for which `re` has a much faster search.
 _SHAPES = {
-    "sk-": [_key("sk-", f"{_ISSUED}|{_RANDOM}")],
+    "sk-": [_key("sk-", f"{_LABELLED_KEY}|{_RANDOM_KEY}")],
     "k_": [
-        *(_key(kind, f"(?:live|test)_{_plain(16)}") for kind in ("sk_", "rk_")),
-        _key("gsk_", _plain(16)),
+        *(_key(kind, f"(?:live|test)_{_alphanumeric(16)}") for kind in ("sk_", "rk_")),
+        _key("gsk_", _alphanumeric(16)),
     ],
     **{kind: [_key(kind, r"[A-Z0-9]{16}\b")] for kind in ("AKIA", "ASIA")},
     "AIza": [_key("AIza", r"[\w-]{30,}")],
-    "gh": [rf"(gh[pous]_(?:(?<![A-Za-z0-9]gh._)|(?<=\\[nrt]gh._)){_plain(20)})"],
+    **{kind: [_key(kind, _alphanumeric(20))] for kind in ("ghp_", "gho_", "ghu_", "ghs_")},
     "github_pat_": [_key("github_pat_", r"\w{22,}")],
     "glpat-": [_key("glpat-", r"[\w-]{20,}")],
-    "hf_": [_key("hf_", _plain(30))],
-    "xai-": [_key("xai-", _plain(30))],
+    "hf_": [_key("hf_", _alphanumeric(30))],
+    "xai-": [_key("xai-", _alphanumeric(30))],
     "xox": [_key("xox", "[abeprs]-[A-Za-z0-9-]{10,}")],
     "eyJ": [_key("eyJ", r"[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}")],
     "PRIVATE KEY": [
@@ -68,62 +70,73 @@ _SHAPES = {
     "_secret": [_field("_secret", "client")],
     "ookie": [_field("ookie", "c", value=r"""[\w.-]+=[^"'\\]{8,}""")],
 }
+KEYWORDS = (*_SHAPES, "Basic ")
+"""This module finds nothing in a text that holds none of these."""
+
 _compiled = cache(lambda pattern: re.compile(pattern, re.ASCII))
-_SHORTEST = 15
-_BASIC = re.compile(r"Basic ((?:[A-Za-z0-9+/]{4}){2,}+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)")
+_MIN_CREDENTIAL_LENGTH = 15
+_BASIC_TOKEN = re.compile(
+    r"Basic ((?:[A-Za-z0-9+/]{4}){2,}+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)"
+)
 
 _OPAQUE_NAME = r"(?:encrypted_(?:content|index|stdout)|[sS]ignature|b64_json)"
 _OPAQUE_VALUE = r"(?!sk-)[\w+/=-]{64,}+"
 _OPAQUE_FIELD = re.compile(rf"{_OPAQUE_NAME}(?:{_QUOTE}\s*:\s*|=){_QUOTE}({_OPAQUE_VALUE})")
 _is_opaque_name = re.compile(rf"{_OPAQUE_NAME}$").search
 _is_opaque_value = re.compile(_OPAQUE_VALUE).fullmatch
-_NOISE = re.compile(r"[\w+/-]{48}", re.ASCII)
+_BASE64_RUN = re.compile(r"[\w+/-]{48}", re.ASCII)
 
 
 def is_opaque(field: str, value: str) -> bool:
-    """Whether a provider has sealed or signed it, and wants it back exactly as it is."""
+    """Whether a provider encrypted or signed the value, and so needs it back unchanged."""
     return bool(_is_opaque_name(field) and _is_opaque_value(value))
 
 
 class OpaqueFields:
-    """The places of such values in a text that holds JSON."""
+    """The offsets that lie inside opaque values, in a text that holds JSON."""
 
     def __init__(self, text: str) -> None:
-        self._edges = [edge for found in _OPAQUE_FIELD.finditer(text) for edge in found.span(1)]
+        self._edges = [edge for match in _OPAQUE_FIELD.finditer(text) for edge in match.span(1)]
 
-    def __contains__(self, place: int) -> bool:
-        return bisect_right(self._edges, place) % 2 == 1
+    def __contains__(self, offset: int) -> bool:
+        return bisect_right(self._edges, offset) % 2 == 1
 
 
 def credentials_in(text: str) -> list[str]:
-    """In plain text, or in JSON."""
-    if len(text) < _SHORTEST:
+    """Returns the credentials in a plain text or in JSON."""
+    if len(text) < _MIN_CREDENTIAL_LENGTH:
         return []
-    patterns = [pattern for sign in _SHAPES if sign in text for pattern in _SHAPES[sign]]
-    matches = [found for pattern in patterns for found in _compiled(pattern).finditer(text)]
+    matches: list[re.Match[str]] = []
+    for keyword in filter(text.__contains__, _SHAPES):
+        for pattern in _SHAPES[keyword]:
+            matches += _compiled(pattern).finditer(text)
     if not matches:
         return []
     opaque = OpaqueFields(text)
     return [
-        found[1]
-        for found in matches
-        if not (REDACTED in found[1] or found.start(1) in opaque or _is_chance(found))
+        match[1]
+        for match in matches
+        if not (REDACTED in match[1] or match.start(1) in opaque or _is_inside_base64(match))
     ]
 
 
-def _is_chance(found: re.Match[str]) -> bool:
-    """Whether a key's prefix stands in the midst of base64, where every few letters turn up."""
-    start = found.start(1)
-    noise = _NOISE.fullmatch(found.string, max(start - 48, 0), start)
-    if noise is None:
+def _is_inside_base64(match: re.Match[str]) -> bool:
+    """Whether a key's prefix is in the middle of base64, where it can occur by chance."""
+    start = match.start(1)
+    preceding = _BASE64_RUN.fullmatch(match.string, max(start - 48, 0), start)
+    if preceding is None:
         return False
-    return min(sum(map(str.isupper, noise[0])), sum(map(str.islower, noise[0]))) >= 8
+    upper_count = sum(map(str.isupper, preceding[0]))
+    lower_count = sum(map(str.islower, preceding[0]))
+    return upper_count >= 8 and lower_count >= 8
 
 
 def basic_logins(text: str) -> dict[str, str]:
     """The `user:password` behind each token of HTTP's Basic scheme."""
+    if "Basic " not in text:
+        return {}
     logins = {}
-    for token in _BASIC.findall(text) if "Basic " in text else ():
+    for token in _BASIC_TOKEN.findall(text):
         login = base64.b64decode(token).decode(errors="surrogateescape")
         if ":" in login and login.isprintable():
             logins[token] = login

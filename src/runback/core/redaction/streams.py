@@ -1,4 +1,8 @@
-"""Server-sent events, in which a model spells out a secret a few letters at a time."""
+"""Redacts server-sent events, in which a model sends a secret a few letters at a time.
+
+No single event holds such a secret. So the chunks of each streamed text are joined and searched,
+and the replacements are then cut back into the chunks.
+"""
 
 from __future__ import annotations
 
@@ -9,93 +13,108 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from runback.core.codec import Tree, parse, serialise
+from runback.core.redaction.encodings import Replacement
+from runback.core.values.nodes import Tree, parse, serialise
 
 may_hold_stream = re.compile(rb"data: ?\{").search
 is_stream = re.compile(r"\s*+(?:(?:event|id|retry)?:.*+\s++)*+data: ?\{").match
 
 _EVENT = re.compile(r"^(data: ?)(\{[^\r\n]*)", re.MULTILINE)
-_TEXTS = (
+_CHUNK_KEYS = (
     *("content", "text", "delta", "refusal", "transcript"),
     *("arguments", "partial_json", "stringValue"),
+    *("thinking", "reasoning", "reasoning_content"),
 )
-_THOUGHTS = ("thinking", "reasoning", "reasoning_content")
-_PIECE = re.compile(rf'"(?:{"|".join(_TEXTS + _THOUGHTS)})": ?"((?:[^"\\]++|\\.)*+)"')
-_GROWING = ("delta", "choices", "candidates")
+_CHUNK = re.compile(rf'"(?:{"|".join(_CHUNK_KEYS)})": ?"((?:[^"\\]++|\\.)*+)"')
+_INCREMENTAL_KEYS = ("delta", "choices", "candidates")
+"""A string is a chunk of a longer text only at or below one of these keys."""
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 
-Replacement = tuple[int, int, str]
 
+class _Chunk(NamedTuple):
+    """The string at `parent[key]`, inside the event with this index."""
 
-class _Piece(NamedTuple):
     event: int
-    holder: dict[str, Any]
+    parent: dict[str, Any]
     key: str
 
 
 def joined_chunks(stream: str) -> str:
-    """All of its pieces, still escaped. That is enough to tell that it holds no secret."""
-    return "".join(_PIECE.findall(stream))
+    """Joins all chunks, still escaped. That is enough to tell that the stream holds no secret."""
+    return "".join(_CHUNK.findall(stream))
 
 
 def is_bare_number(stream: str, start: int, end: int) -> bool:
-    """Such as an event's time. A placeholder there would leave the event unreadable."""
-    line = stream[stream.rfind("\n", 0, start) + 1 : start]
-    return bool(
-        stream[start:end].isdecimal() and _EVENT.match(line) and '"' not in _STRING.sub("", line)
-    )
+    """Whether the span is a JSON number in an event, where a placeholder would be invalid JSON."""
+    if not stream[start:end].isdecimal():
+        return False
+    line_before = stream[stream.rfind("\n", 0, start) + 1 : start]
+    return bool(_EVENT.match(line_before)) and '"' not in _STRING.sub("", line_before)
 
 
-class Stream:
+class EventStream:
     def __init__(self, text: str) -> None:
-        self._parts = _EVENT.split(text)
+        self._segments = _EVENT.split(text)
+        """The stream's text, split so that every third segment is an event's JSON."""
         self._events: dict[int, Tree] = {}
-        self._threads: dict[tuple[object, ...], list[_Piece]] = {}
-        for at in range(2, len(self._parts), 3):
+        """The parsed events, by the index of their segment."""
+        self._texts: dict[tuple[object, ...], list[_Chunk]] = {}
+        """The chunks of each streamed text. They share the keys and `index` fields above them."""
+        for index in range(2, len(self._segments), 3):
             with suppress(msgspec.MsgspecError, ValueError, RecursionError):
-                self._events[at] = parse(self._parts[at])
-                self._gather(at, self._events[at], ())
+                self._events[index] = parse(self._segments[index])
+                self._collect_chunks(index, self._events[index], ())
 
     def contents(self) -> Iterator[Tree]:
-        """Each event, and each text that the events add up to."""
+        """Yields each event, and then each text that the events add up to."""
         yield from self._events.values()
-        yield from map(_joined, self._threads.values())
+        yield from map(_join, self._texts.values())
 
-    def replaced(self, find: Callable[[str], Sequence[Replacement]]) -> str:
-        """What replaces a part of a text goes whole into the piece in which that part begins."""
-        for pieces in self._threads.values():
-            text, start = _joined(pieces), 0
-            found = find(text)
-            for event, holder, key in pieces if found else ():
-                end = start + len(holder[key])
-                if (new := _cut(text, start, end, found)) != holder[key]:
-                    holder[key] = new
-                    self._parts[event] = serialise(self._events[event]).decode()
+    def replace(self, find: Callable[[str], Sequence[Replacement]]) -> str:
+        """Returns the stream with the replacements that `find` gives for each streamed text."""
+        for chunks in self._texts.values():
+            text = _join(chunks)
+            replacements = find(text)
+            if not replacements:
+                continue
+            start = 0
+            for event, parent, key in chunks:
+                end = start + len(parent[key])
+                new = _replace_in_chunk(text, start, end, replacements)
+                if new != parent[key]:
+                    parent[key] = new
+                    self._segments[event] = serialise(self._events[event]).decode()
                 start = end
-        return "".join(self._parts)
+        return "".join(self._segments)
 
-    def _gather(self, event: int, tree: Tree, thread: tuple[object, ...]) -> None:
-        """The pieces of one text have the same keys and the same indices on the way to them."""
+    def _collect_chunks(self, event: int, tree: Tree, path: tuple[object, ...]) -> None:
         if type(tree) is list:
             for item in tree:
-                self._gather(event, item, thread)
+                self._collect_chunks(event, item, path)
         elif type(tree) is dict:
-            thread += tuple(v for k, v in tree.items() if k.endswith("index") and type(v) is int)
             for key, value in tree.items():
+                if key.endswith("index") and type(value) is int:
+                    path += (value,)
+            for key, value in tree.items():
+                child_path = (*path, key)
                 if type(value) is not str:
-                    self._gather(event, value, (*thread, key))
-                elif key in _TEXTS + _THOUGHTS and any(k in _GROWING for k in (*thread, key)):
-                    self._threads.setdefault((*thread, key), []).append(_Piece(event, tree, key))
+                    self._collect_chunks(event, value, child_path)
+                elif key in _CHUNK_KEYS and any(step in _INCREMENTAL_KEYS for step in child_path):
+                    self._texts.setdefault(child_path, []).append(_Chunk(event, tree, key))
 
 
-def _joined(pieces: Sequence[_Piece]) -> str:
-    return "".join(piece.holder[piece.key] for piece in pieces)
+def _join(chunks: Sequence[_Chunk]) -> str:
+    return "".join(chunk.parent[chunk.key] for chunk in chunks)
 
 
-def _cut(text: str, start: int, end: int, replacements: Sequence[Replacement]) -> str:
-    kept, done = [], start
-    for first, last, new in replacements:
-        if first < end and last > start:
-            kept += [text[done:first], new] if first >= start else []
-            done = last
-    return "".join([*kept, text[done:end]])
+def _replace_in_chunk(text: str, start: int, end: int, replacements: Sequence[Replacement]) -> str:
+    """Returns the new `text[start:end]`. A replacement goes into the chunk where it starts."""
+    pieces = []
+    position = start
+    for old_start, old_end, new in replacements:
+        if old_start < end and old_end > start:
+            if old_start >= start:
+                pieces += [text[position:old_start], new]
+            position = old_end
+    pieces.append(text[position:end])
+    return "".join(pieces)

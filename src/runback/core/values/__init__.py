@@ -1,1 +1,1 @@
-"""Encoded values: their hashes, their deltas, and the paths inside them."""
+"""Encoded values: their stored shape, their hashes, their deltas, and the paths inside them."""

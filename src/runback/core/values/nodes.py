@@ -1,7 +1,12 @@
-"""The stored shape of a value, and paths into it."""
+"""The stored shape of a value, and paths into it.
+
+A value is stored as JSON. A part that JSON cannot represent is a *node*: an object such as
+`{"$runback": "tuple", "value": [1, 2]}`, whose tag says how to rebuild the part.
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -27,14 +32,17 @@ class UnserializableField(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Encoded(msgspec.Struct, frozen=True):
-    """A value as it is stored. Inside another value, it stands for what it encodes."""
+    """A value as it is stored. When it is part of another value, its bytes are inserted as is."""
 
     data: bytes
     unserializable: tuple[UnserializableField, ...] = ()
 
 
 def tag_of(tree: Tree) -> str | None:
-    return str(tree[TAG]) if type(tree) is dict and TAG in tree else None
+    """The tag of a node, or None if the tree is not a node."""
+    if type(tree) is dict and TAG in tree:
+        return str(tree[TAG])
+    return None
 
 
 def descend(tree: dict[str, Tree], key: str, path: Path) -> Path:
@@ -43,7 +51,7 @@ def descend(tree: dict[str, Tree], key: str, path: Path) -> Path:
 
 
 def format_path(path: Path) -> str:
-    """A path as people write it: `messages[0].content`."""
+    """Formats a path as people write it: `messages[0].content`."""
     text = ""
     for part in path:
         if isinstance(part, str) and part.isidentifier():
@@ -53,9 +61,16 @@ def format_path(path: Path) -> str:
     return text
 
 
+def path_pattern(path: str) -> str:
+    """A regular expression for a formatted path in which `*` stands for any key or index."""
+    return re.escape(path).replace(r"\*", r"[^.\[\]]*")
+
+
 def join_path(part: str, path: str) -> str:
-    """A spelled path, seen from one level up."""
-    return f"{part}.{path}" if path and not path.startswith("[") else part + path
+    """Puts `part` in front of a formatted path."""
+    if not path or path.startswith("["):
+        return part + path
+    return f"{part}.{path}"
 
 
 def unserializable_fields(tree: Tree, path: Path = ()) -> Iterator[UnserializableField]:

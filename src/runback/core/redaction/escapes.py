@@ -11,7 +11,10 @@ _PERCENT_ESCAPE = re.compile("%[0-9A-F]{2}")
 
 
 def escaped_forms(secret: str) -> dict[str, str]:
-    """By the name that each has in a placeholder. Of two that are alike, the later counts."""
+    """Returns each form of the secret, by the suffix that names the form in a placeholder.
+
+    Where two forms are the same text, the later suffix is used.
+    """
     in_urls = {
         ".form": quote_plus(secret, errors="replace"),
         ".path": quote(secret, errors="replace"),
@@ -20,19 +23,19 @@ def escaped_forms(secret: str) -> dict[str, str]:
     forms = {}
     for name, text in in_urls.items():
         forms[f"{name}.twice"] = quote(text, safe="")
-        forms[f"{name}.lower"] = _PERCENT_ESCAPE.sub(lambda found: found[0].lower(), text)
+        forms[f"{name}.lower"] = _PERCENT_ESCAPE.sub(lambda match: match[0].lower(), text)
     in_ascii = json.dumps(secret)[1:-1]
     forms[".slash"] = in_ascii.replace("/", "\\/")
-    return forms | in_urls | {".ascii": in_ascii, ".json": in_json(secret), "": secret}
+    return forms | in_urls | {".ascii": in_ascii, ".json": json_escaped(secret), "": secret}
 
 
-def in_json(text: str) -> str:
+def json_escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 @lru_cache(maxsize=1024)
-def however_escaped(secret: str) -> re.Pattern[str]:
-    """Matches any mix of escapes, since libraries disagree on which characters need one."""
+def any_escaping_pattern(secret: str) -> re.Pattern[str]:
+    """Matches the secret with any mix of escapes. Libraries disagree on what to escape."""
     return re.compile("".join(map(_character_pattern, secret)))
 
 
