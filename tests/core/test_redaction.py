@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runback.core.codec import ArgumentEncoder, decode, encode
+from runback.core.codec import ArgumentEncoder, decode, encode, parse
 from runback.core.compare.difference import first_difference
 from runback.core.redaction import Redactor, placeholder_for
-from runback.core.redaction.placeholders import PLACEHOLDER
+from runback.core.redaction.placeholders import PLACEHOLDER, placeholders
 from runback.core.redaction.streams import joined_chunks
 from runback.core.settings import Redaction
 from runback.providers.streams import read_events, write_events
@@ -327,3 +327,26 @@ def test_a_small_value_is_redacted_like_a_large_one(value):
         for padding in ("", "." * 2000)
     )
     assert small == large != value
+
+
+@pytest.mark.parametrize("padding", ["", "." * 2000], ids=["small", "large"])
+@pytest.mark.parametrize(
+    ("wrap", "harmless", "secret"),
+    [
+        (lambda content: {"file": content}, b"hello", f"sk-{TAIL}".encode()),
+        (lambda content: ["password", {"value": content}], "", TAIL),
+    ],
+    ids=["bytes", "memory"],
+)
+def test_a_secret_is_found_where_an_earlier_value_had_none(wrap, harmless, secret, padding):
+    redactor = make_redactor()
+    assert stored(redactor, [padding, wrap(harmless)]) == [padding, wrap(harmless)]
+    assert TAIL not in repr(stored(redactor, [padding, wrap(secret)]))
+
+
+@pytest.mark.parametrize("content", [b"scan", bytearray(b"scan"), "\ud800"], ids=ascii)
+def test_a_path_may_name_a_field_that_is_stored_as_base64(content):
+    redactor, data = make_redactor(paths=("photo",)), encode({"photo": content}).data
+    hidden = redactor.redact_data(data)
+    assert placeholders(hidden) == [parse(hidden)["photo"]["value"]]
+    assert redactor.restore(hidden) == (data, [])

@@ -166,7 +166,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     @property
     def storable(self) -> Settings:
-        """These settings without the redaction patterns, which may contain the secrets themselves."""
+        """These settings without the redaction patterns, which may contain secrets."""
         return msgspec.structs.replace(
             self, redact=msgspec.structs.replace(self.redact, patterns=())
         )

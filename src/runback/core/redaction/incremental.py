@@ -136,8 +136,11 @@ class IncrementalRedactor:
         is_suspect = bool(may_hold_stream(data, start))
         if not clean_hashes.issuperset(hashes):
             is_new = map(not_, map(clean_hashes.__contains__, hashes))
-            new_data = b'{"'.join(compress(objects, is_new))
-            if self._finder.may_be_in(new_data.decode("latin-1")) or has_base64_node(new_data):
+            new_data = b'{"'.join([b"", *compress(objects, is_new)])
+            may_hold_secret = self._finder.may_be_in(new_data.decode("latin-1"))
+            # In `[name, {"value": ...}]`, a new value may follow a name that was seen before.
+            may_follow_name = b'{"value":"' in new_data and b'",{"value":"' in data
+            if may_hold_secret or may_follow_name or has_base64_node(new_data):
                 is_suspect = True
         edits = list(find_edits(data, start, self._finder.redact)) if is_suspect else []
         if not edits:

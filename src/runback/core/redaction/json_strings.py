@@ -15,7 +15,8 @@ from runback.core.redaction.encodings import as_bytes, decompress
 from runback.core.redaction.placeholders import PLACEHOLDER, has_encoded_marker
 from runback.core.values.nodes import parse, serialise
 
-_BASE64_NODE = rb'"\$runback":"(?:bytes|bytearray|str)","value":'
+_BASE64_NODE = rb'"\$runback":"(?:bytes|bytearray|str)","value":(?!"RUNBACK-)'
+"""A redaction path may have replaced the base64 with a placeholder, which is an ordinary string."""
 _STRING = re.compile(rb"(" + _BASE64_NODE + rb')?("(?:[^"\\]++|\\.)*+")')
 """Group 2 is a string literal. Group 1 is set if that literal holds base64."""
 _MAX_FIELD_NAME = 64

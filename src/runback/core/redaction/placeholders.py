@@ -28,7 +28,7 @@ ENCODED_MARKERS = encoded_forms(REDACTED)
 _ENCODED_MARKER_KEYWORDS = [form.characters[:12] for form in ENCODED_MARKERS]
 MARKER_KEYWORDS = (REDACTED, *_ENCODED_MARKER_KEYWORDS)
 
-_BYTES_NODE = re.compile(rb'"\$runback":"(?:bytes|bytearray)","value":"([^"]*)"')
+_BYTES_NODE = re.compile(rb'"\$runback":"(?:bytes|bytearray)","value":"(?!RUNBACK-)([^"]*)"')
 _PLACEHOLDER_IN_ANY_CASE = re.compile(rf"{REDACTED}(?:-n?[0-9a-f]{{16}}|~\w)", re.IGNORECASE)
 _DIGITS_TO_LETTERS = str.maketrans("0123456789", "ghijklmnop")
 _MAX_SECRET_LENGTH = 8192
