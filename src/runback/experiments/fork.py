@@ -282,7 +282,9 @@ def contrasts(parent: Recording, child: Recording, at: int) -> dict[str, Any]:
 
 def _is_kept(run: Recording, calls: Tree, part: str) -> bool:
     """Whether the run holds the whole `input` or `output` of this call, or of these calls."""
-    for call in calls if isinstance(calls, list) else [calls]:
+    if not isinstance(calls, list):
+        calls = [calls]
+    for call in calls:
         if call:
             ref = getattr(run.timeline.steps[call["step"]], part)
             if ref and (ref.unserializable or not run.has(ref)):

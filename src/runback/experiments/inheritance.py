@@ -37,9 +37,10 @@ def inherit(parent: Recording, change: Change) -> tuple[Change, dict[str, Part]]
 
 def _earlier(run: Recording) -> Iterator[tuple[str, Part, int]]:
     """Yields the lasting changes of the run and its ancestors, latest first."""
-    while run.parent and (branch := run.opening.branch):
+    while run.parent and run.opening.branch:
+        at = run.opening.branch.at
         parts = parse(run.launch.change) if run.launch.change else {}
-        yield from ((k, part, branch.at) for k, part in parts.items() if part["change"] in _LASTING)
+        yield from ((k, part, at) for k, part in parts.items() if part["change"] in _LASTING)
         run = run.parent
 
 

@@ -18,7 +18,9 @@ class LiveResults:
         self._diagnostics = diagnostics
 
     def revise(self, finding: Finding) -> Finding:
-        source, at, fact = finding.source, finding.at, finding.fact
+        source = finding.source
+        at = finding.at
+        fact = finding.fact
         if finding.verdict != MATCH or source is None:
             return finding
         if source.step.effect or source.step.kind == "human" or at == "status":
