@@ -22,7 +22,7 @@ from runback.core.replay.verdict import Replay
 from runback.experiments.fork import Fork
 from runback.journal import Journal
 from runback.launch.launcher import recorded_environment
-from runback.query import formatting
+from runback.query import formatting, status
 from runback.store import open_store
 from runback.store.sqlite import FILE, SQLite
 
@@ -43,7 +43,8 @@ class Recorded:
     """The runs in a store or a bundle beside the tests. Each test works on a copy of its own."""
 
     def __init__(self, request: pytest.FixtureRequest, folders: pytest.TempPathFactory) -> None:
-        self._request, self._folders = request, folders
+        self._request = request
+        self._folders = folders
         self._here = request.path.parent
         self._journals: dict[Path, Journal] = {}
 
@@ -55,7 +56,21 @@ class Recorded:
         directory: Place | None = None,
         **options: Any,
     ) -> Replay:
-        """As `Journal.replay`, but fails the test unless the verdict is `match`."""
+        """Replays a run, and fails the test unless the verdict is `match`.
+
+        Args:
+            run: The run's id, a unique prefix of it, or `"last"`.
+            store: A store's folder or a bundle, relative to the test file. The default comes from
+                the `runback` marker or the `runback_store` setting, or is `recordings`.
+            directory: The folder in which the command starts, relative to the test file.
+            **options: The options of `Journal.replay`. Either `command` or `agent` is required.
+
+        Returns:
+            The replay's report.
+
+        Raises:
+            pytest.fail.Exception: The verdict is not `match`, or the replay could not be run.
+        """
         replay = self._call(_replay, store, run, directory, options)
         if replay.verdict != "match":
             matched = f"{replay.matched} of {formatting.count(replay.steps, 'step')} matched"
@@ -74,8 +89,19 @@ class Recorded:
         directory: Place | None = None,
         **options: Any,
     ) -> Fork:
-        """As `Journal.fork`, but fails the test if the agent did not get to the position, or was
-        stopped for want of evidence. A withheld effect is left for the test to look at."""
+        """Forks a run. A withheld effect does not fail the test, which can assert on it.
+
+        Args:
+            run, store, directory: As for `replay`.
+            **options: The options of `Journal.fork`. Either `command` or `agent` is required.
+
+        Returns:
+            The fork's report.
+
+        Raises:
+            pytest.fail.Exception: The agent diverged before the step, or the recording lacks
+                something that the fork needs.
+        """
         fork = self._call(Journal.fork, store, run, directory, options)
         if fork.first_mismatch or (fork.gaps and fork.status == "stopped" and not fork.withheld):
             verdict = "drift" if fork.first_mismatch else "unverifiable"
@@ -84,7 +110,17 @@ class Recorded:
         return fork
 
     def journal(self, store: Place | None = None) -> Journal:
-        """This test's copy of the store, with the forks that the test has made."""
+        """Opens this test's copy of a store.
+
+        Args:
+            store: As for `replay`.
+
+        Returns:
+            The copy, which includes the forks that the test has made.
+
+        Raises:
+            pytest.fail.Exception: There is no store or bundle there.
+        """
         source = self._locate(store)
         if source not in self._journals and source.is_file():
             self._journals[source] = self._imported(source)
@@ -97,7 +133,8 @@ class Recorded:
                     pytrace=False,
                 )
             copy = self._folders.mktemp("runback")
-            # Contents only: the original may be read-only. The log holds the latest entries.
+            # Permissions are not copied, since the original may be read-only. The write-ahead log
+            # holds the latest entries.
             for name in (FILE, f"{FILE}-wal"):
                 if (source / name).exists():
                     shutil.copyfile(source / name, copy / name)
@@ -120,16 +157,18 @@ class Recorded:
                 database.close()
 
     def _locate(self, store: Place | None) -> Path:
-        config, marker = self._request.config, self._request.node.get_closest_marker("runback")
+        config = self._request.config
+        marker = self._request.node.get_closest_marker("runback")
         if store is None and marker:
-            if len(given := [*marker.args, *marker.kwargs.values()]) != 1 or (
-                marker.kwargs.keys() - {"store"}
-            ):
+            given = [*marker.args, *marker.kwargs.values()]
+            if len(given) != 1 or marker.kwargs.keys() - {"store"}:
                 pytest.fail('The marker takes one store: runback(store="folder").', pytrace=False)
             store = given[0]
-        if store is None and (configured := config.getini("runback_store")):
+        configured = config.getini("runback_store")
+        if store is None and configured:
             store = (config.inipath.parent if config.inipath else config.rootpath) / configured
-        if store is None and (bundle := self._here / f"{_DEFAULT_STORE}.runback").is_file():
+        bundle = self._here / f"{_DEFAULT_STORE}.runback"
+        if store is None and bundle.is_file():
             store = bundle
         return (self._here / (store or _DEFAULT_STORE)).resolve()
 
@@ -141,7 +180,8 @@ class Recorded:
         directory: Place | None,
         options: dict[str, Any],
     ) -> T:
-        journal, command = self.journal(store), options.get("command")
+        journal = self.journal(store)
+        command = options.get("command")
         if not (command or options.get("agent")):
             pytest.fail(_NOTHING_TO_RUN, pytrace=False)
         if command and not isinstance(command, str) and command[0] == "python":
@@ -165,10 +205,12 @@ class Recorded:
 
 
 def _replay(journal: Journal, run: str, **options: Any) -> Replay:
-    """An agent that is called here needs the placeholder keys that a command is started with."""
+    """Gives an agent in this process the placeholder API keys that a command would get."""
     with pytest.MonkeyPatch.context() as patch:
         if options.get("agent") and not options.get("live"):
-            absent = recorded_environment(journal.show(run)._recording.launch, is_frozen=True)
+            absent = recorded_environment(
+                status.recording_of(journal.show(run)).launch, is_frozen=True
+            )
             for name in absent.keys() - {"PYTHONHASHSEED"}:
                 patch.setenv(name, absent[name])
         return journal.replay(run, **options)

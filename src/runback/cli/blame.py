@@ -22,14 +22,16 @@ _SHOWN = 8
 @click.command("blame")
 @options.run_argument("run")
 @options.check_options
-@click.option("--against", metavar="RUN", help="Swap in this passing run's answers.")
+@click.option(
+    "--against", metavar="RUN", help="Use the results of this passing run instead of new ones."
+)
 @click.option(
     "--max-samples",
     type=click.IntRange(1),
     default=MAX_SAMPLES,
     show_default=True,
     metavar="N",
-    help="Forks in all, at most.",
+    help="Run at most this many forks.",
 )
 @click.option("--allow-effects", is_flag=True, help="Perform new effects for real, in every fork.")
 @options.engine_options
@@ -40,15 +42,19 @@ _SHOWN = 8
 def command(run: str, yes: bool, as_json: bool, words: tuple[str, ...], **given: Any) -> int:
     """Find the step that makes a run fail a check.
 
-    Forks ask the model and the reads again from different steps on, until it is clear where the
-    run was lost. Exits with 0 when one step is named, and otherwise with 3.
+    Runback forks the run at different steps, and runs its model calls and reads again, until it is
+    clear which step decides the failure.
+
+    Exits with 0 if it finds the step, and otherwise with 3.
 
     \b
     Examples:  runback blame last --check 'python check.py'
                runback blame last --check 'python check.py' --against yesterday
     """
     if given["check"] is None:
-        raise Error("Blame needs --check CMD, to tell what fails.", "See: runback blame --help")
+        raise Error(
+            "Blame needs --check CMD, to tell whether a run fails.", "See: runback blame --help"
+        )
     status = Console(stderr=True).status("")
 
     def progress(done: int, most: int) -> None:
@@ -61,7 +67,10 @@ def command(run: str, yes: bool, as_json: bool, words: tuple[str, ...], **given:
         blame = options.with_consent(start, yes=yes)
     finally:
         status.stop()
-    options.print_json(blame.to_json()) if as_json else report(Terminal(), blame)
+    if as_json:
+        options.print_json(blame.to_json())
+    else:
+        report(Terminal(), blame)
     return EXIT_CODES["unverifiable"] if blame.step is None else 0
 
 
@@ -70,7 +79,9 @@ def report(terminal: Terminal, blame: Blame) -> None:
     terminal.line(text(with_flags(blame.reason), "yellow" if blame.step is None else "bold"))
     if not blame.samples:
         return
-    suspects = ", ".join(map(str, blame.suspects[:_SHOWN])) + ", …" * bool(blame.suspects[_SHOWN:])
+    suspects = ", ".join(map(str, blame.suspects[:_SHOWN]))
+    if len(blame.suspects) > _SHOWN:
+        suspects += ", …"
     left_out = "\n".join(f"{count}: {reason}" for reason, count in blame.unverifiable.items())
     withheld = f"{blame.withheld} stopped at a new effect, and were checked as far as they got"
     spent = (
@@ -83,13 +94,15 @@ def report(terminal: Terminal, blame: Blame) -> None:
             ("left out", with_flags(left_out) or None),
             ("withheld", withheld if blame.withheld else None),
             *fork_cautions(blame.ran_contained, blame.from_original_world),
-            ("tried", spent + (f", with answers from {blame.against}" if blame.against else "")),
+            ("tried", spent + (f", with results from {blame.against}" if blame.against else "")),
         ]
     )
     name_contained(terminal, blame.contained)
     name_guards(terminal, blame.guard, blame.file_guard)
     terminal.line()
-    probes = [*blame.positions, *blame.other_tests, *filter(None, [blame.confirmation])]
+    probes = [*blame.positions, *blame.other_tests]
+    if blame.confirmation:
+        probes.append(blame.confirmation)
     terminal.table(("CHANGED", "PASSED", "95% INTERVAL"), map(_row, probes))
     if blame.causes:
         compare = shlex.join(["runback", "diff", blame.run, blame.causes[-1].fork])
@@ -98,22 +111,24 @@ def report(terminal: Terminal, blame: Blame) -> None:
 
 def _cause(cause: Culprit) -> str:
     title = cause.name if cause.kind == "model" else formatting.call(cause.name, cause.input)
-    answers = cause.recorded, cause.instead
-    found = first_difference(*answers)
-    if all(isinstance(each, dict) and each.keys() == {"tool_calls", "text"} for each in answers):
-        then, now = map(formatting.reply, answers)
-    elif found and max(len(str(each)) for each in answers) > 100:
+    results = cause.recorded, cause.instead
+    found = first_difference(*results)
+    if all(isinstance(each, dict) and each.keys() == {"tool_calls", "text"} for each in results):
+        then, now = map(formatting.reply, results)
+    elif found and max(len(str(each)) for each in results) > 100:
         sides = formatting.both_sides(found.expected, found.got)
         then, now = (f"{found.path}: {side}" if found.path else side for side in sides)
     else:
-        then, now = map(formatting.brief, answers)
+        then, now = map(formatting.brief, results)
     return f"{title}\n  recorded  {then}\n  instead   {now}"
 
 
 def _row(probe: Probe) -> list[str]:
     alone = " and ".join(map(str, probe.alone))
     if probe.step is not None:
-        changed = f"{f'step {alone}, and ' if alone else ''}from {probe.step} on ({probe.name})"
+        changed = f"from {probe.step} on ({probe.name})"
+        if alone:
+            changed = f"step {alone}, and {changed}"
     else:
         changed = f"step {alone}" + (f", with {probe.kept} as recorded" if probe.kept else " alone")
     passes = probe.passes

@@ -3,7 +3,9 @@ from __future__ import annotations
 import click
 
 from runback.cli import options
+from runback.cli.hints import print_next_step
 from runback.cli.terminal import Terminal, text
+from runback.maintenance.checking import Check
 from runback.query import formatting
 
 
@@ -11,24 +13,30 @@ from runback.query import formatting
 @options.json_option
 @options.store_option
 def command(as_json: bool) -> int:
-    """Verify every chain, hash and reference in the store. Exits 1 on damage.
+    """Check the store itself for damaged or missing data.
+
+    It verifies every hash and reference, and changes nothing. Exits with 1 if it finds damage.
 
     \b
     Example:  runback check
     """
-    journal, terminal = options.journal(), Terminal()
+    journal = options.journal()
     report = journal.check()
     if as_json:
         options.print_json(report.to_json())
-        return int(not report.ok)
+    else:
+        _show(Terminal(), report, journal.url)
+    return 0 if report.ok else 1
+
+
+def _show(terminal: Terminal, report: Check, store: str) -> None:
+    runs = formatting.count(report.runs, "run")
+    checked = f"Checked {runs} and {formatting.count(report.values, 'value')} in {store}: "
+    if report.ok:
+        terminal.line(checked, text("no damage", "green"))
+        return
+    terminal.line(checked, text("damaged", "red"), f", with {len(report.intact):,} intact.")
+    print_next_step(terminal, "Restore a backup, or export the intact runs to a new store.")
     for damage in report.damage:
         terminal.line(text(f"Run {damage.run}" if damage.run else "The store", "bold red"))
         terminal.fields([("damaged", damage.what), ("usable", damage.usable)])
-    values, runs = formatting.count(report.values, "value"), formatting.count(report.runs, "run")
-    checked = f"Checked {runs} and {values} in {journal.url}: "
-    if report.ok:
-        terminal.line(checked, text("no damage", "green"))
-    else:
-        terminal.line(checked, text("damaged", "red"), f", with {len(report.intact):,} intact.")
-        terminal.line(text("Restore a backup, or export the intact runs to a new store.", "dim"))
-    return int(not report.ok)

@@ -8,33 +8,34 @@ from functools import partial
 import click
 
 from runback.cli import options
-from runback.cli.hints import hint
+from runback.cli.hints import hint, print_next_step
 from runback.cli.terminal import Terminal, text, word
 from runback.cli.verdicts import EXIT_CODES
 from runback.query import formatting
+from runback.reports import next_steps
 from runback.reports.claims import Claim, Claims
-from runback.reports.claims.report import CAVEAT
+from runback.reports.claims.report import CAVEAT, what_was_checked
 
-_ANSWERS = {
-    "value": "the returned value",
-    "reply": "the model's last reply",
-    "stdout": "standard output",
-    None: "none",
-}
 _INDENT = len("unverifiable") + 2
 
 
 @click.command("claims")
 @options.run_argument("run")
-@click.option("--live", is_flag=True, help="Also ask today's world each recorded read.")
+@click.option(
+    "--live",
+    is_flag=True,
+    help="Also run each read for real, and check the claims against the live results.",
+)
 @options.yes_option
 @options.json_option
 @options.store_option
 @options.command_argument
 def command(run: str, live: bool, yes: bool, as_json: bool, words: tuple[str, ...]) -> int:
-    """Check what the agent said against what its steps returned.
+    """Check the agent's final answer against its tool results (a heuristic).
 
-    Exits with 0 if every claim is a match, 1 if any is drift, and otherwise 3.
+    It also checks each call of runback.claim(). Other turns are not checked.
+
+    Exits with 0 if every claim is a match, with 1 if any is drift, and otherwise with 3.
 
     \b
     Examples:  runback claims last
@@ -54,19 +55,21 @@ def _report(terminal: Terminal, claims: Claims) -> None:
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in EXIT_CODES if counts[verdict])
     title = text(f"Claims of {claims.run}: ", "bold")
     terminal.line(title, word(claims.verdict, "bold"), f" ({tally or 'nothing to check'})")
-    terminal.line(text(f"Final answer: {_ANSWERS[claims.answer]}.", "dim"), "\n")
+    print_next_step(terminal, next_steps.after_claims(claims))
+    terminal.line(text(what_was_checked(claims), "dim"))
+    terminal.line(text(CAVEAT, "dim"), "\n")
     for claim in claims.claims:
         _claim(terminal, claim)
     if not claims.claims:
-        terminal.line("It has no claim(), and no amount, id, date, quotation or action to check.")
+        terminal.line("The run has no claim(), and no amount, id, date, quotation or action.")
     if any(claim.evidence for claim in claims.claims):
-        show = f"See a receipt with: runback show {shlex.quote(claims.run)} STEP"
+        show = f"See a step with: runback show {shlex.quote(claims.run)} STEP"
         terminal.line("\n", hint(show))
-    terminal.line(text(CAVEAT, "dim"))
 
 
 def _claim(terminal: Terminal, claim: Claim) -> None:
-    gap, margin = " " * (_INDENT - len(claim.verdict)), " " * _INDENT
+    gap = " " * (_INDENT - len(claim.verdict))
+    margin = " " * _INDENT
     said = text(formatting.one_line(claim.text), "bold")
     terminal.line(word(claim.verdict), gap, said, text(f"  ({claim.kind})", "dim"))
     terminal.line(margin, formatting.one_line(claim.reason))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from rich.text import Text
 
 from runback.cli import options
 from runback.cli.changes import CONFOUNDED, change_options
@@ -21,7 +22,7 @@ from runback.query import formatting
 from runback.query.cost import Spending
 
 _SHOWN = 5
-_MORE_THAN_NOTHING = click.FloatRange(0, min_open=True)
+_POSITIVE = click.FloatRange(0, min_open=True)
 
 
 def _writable(_: click.Context, __: click.Parameter, file: str | None) -> str | None:
@@ -33,22 +34,32 @@ def _writable(_: click.Context, __: click.Parameter, file: str | None) -> str | 
 
 
 csv_option = click.option(
-    "--csv", "csv_file", metavar="FILE", callback=_writable, help="Write one line a run there."
+    "--csv",
+    "csv_file",
+    metavar="FILE",
+    callback=_writable,
+    help="Write a CSV file with one line for each run.",
 )
 
 
 @click.command("cohort")
 @options.filter_options
-@click.option("--at", metavar="STEP", help="Branch off just before this step, in each run.")
+@click.option("--at", metavar="STEP", help="Fork each run just before this step.")
 @change_options
 @options.check_options
-@click.option("--budget", type=_MORE_THAN_NOTHING, metavar="COST", help="Stop at about this cost.")
-@click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Or this many tokens.")
-@click.option("--rate", type=_MORE_THAN_NOTHING, metavar="N", help="Model calls a minute, at most.")
+@click.option("--budget", type=_POSITIVE, metavar="COST", help="Stop at about this cost.")
+@click.option(
+    "--max-tokens", type=click.IntRange(1), metavar="N", help="Stop at about this many tokens."
+)
+@click.option(
+    "--rate", type=_POSITIVE, metavar="N", help="Make at most this many model calls a minute."
+)
 @options.engine_options
-@click.option("--dry-run", is_flag=True, help="Only estimate what it would spend.")
-@click.option("--resume", metavar="ID", help="Go on with this experiment.")
-@click.option("--retry", is_flag=True, help="With --resume: also the runs that were not judged.")
+@click.option("--dry-run", is_flag=True, help="Only estimate the cost.")
+@click.option("--resume", metavar="ID", help="Continue this experiment.")
+@click.option(
+    "--retry", is_flag=True, help="With --resume, try again the runs that were not judged."
+)
 @csv_option
 @options.checkpoint_option
 @options.yes_option
@@ -65,7 +76,7 @@ def command(
     changes: dict[str, Any],
     **given: Any,
 ) -> int:
-    """Try one change on many runs, and count those that it mends and those that it breaks.
+    """Try one change on many runs, and count the runs that it fixes and breaks.
 
     \b
     Example:  runback cohort --tag queue=refunds --at get_policy \\
@@ -78,7 +89,8 @@ def command(
         raise Error("--retry is for an experiment that has begun.", "Add: --resume ID")
     if resume and (any(plan.values()) or given["check"]):
         raise Error(
-            "--resume goes on as the experiment began.", "Leave out what chooses or changes."
+            "--resume continues the experiment with its original options.",
+            "Leave out the filters, the changes and --check.",
         )
     if not resume and (plan["at"] is None or given["check"] is None):
         raise Error("A cohort needs --at STEP and --check CMD.", "See: runback cohort --help")
@@ -91,7 +103,9 @@ def command(
         cohort = options.with_consent(run, yes=yes)
     report(cohort, csv_file, as_json)
     if cohort.pending and not given["dry_run"]:
-        Terminal(stderr=True).line("The budget did not cover the rest. Give --resume a new one.")
+        Terminal(stderr=True).line(
+            "The budget did not cover the rest. To continue, use --resume with a new budget."
+        )
     is_judged = given["dry_run"] or cohort.unverifiable < len(cohort.rows)
     return 0 if is_judged else EXIT_CODES["unverifiable"]
 
@@ -99,7 +113,7 @@ def command(
 def _confirm(cohort: Cohort, *, asks: bool) -> None:
     notes = Terminal(stderr=True)
     notes.line(f"Experiment {cohort.id}: {_estimate(cohort)}")
-    notes.line(hint(f"If it is cut short: runback cohort --resume {cohort.id}"))
+    notes.line(hint(f"If it is interrupted: runback cohort --resume {cohort.id}"))
     if asks and options.can_ask() and not click.confirm("Go ahead?", default=True, err=True):
         raise Error("Nothing was spent.")
 
@@ -127,62 +141,69 @@ def _progress() -> Iterator[Callable[[int, int], object]]:
 def report(cohort: Cohort, csv_file: str | None, as_json: bool) -> None:
     if csv_file:
         Path(csv_file).write_text(cohort.to_csv(), "utf-8", errors="replace", newline="")
-    if as_json:
-        return options.print_json(cohort.to_json())
     terminal = Terminal()
-    if cohort.estimate and cohort.pending:
-        return terminal.line(_estimate(cohort))
-    title = f"Experiment {cohort.id}: {formatting.count(len(cohort.rows), 'run')}, at {cohort.at}"
-    terminal.line(text(title, "bold"))
+    if as_json:
+        options.print_json(cohort.to_json())
+    elif cohort.estimate and cohort.pending:
+        terminal.line(_estimate(cohort))
+    else:
+        runs = formatting.count(len(cohort.rows), "run")
+        terminal.line(text(f"Experiment {cohort.id}: {runs}, at {cohort.at}", "bold"))
+        terminal.fields(_fields(cohort))
+        name_contained(terminal, cohort.contained)
+        name_guards(terminal, cohort.guard, cohort.file_guard)
+
+
+def _fields(cohort: Cohort) -> Iterator[tuple[str, Text | str | None]]:
+    resume = f"runback cohort --resume {cohort.id}"
+    regressions = [str(row.fork) for row in cohort.rows if row.result == "regressed"]
+    yield "changed", "\n".join(_changes(cohort))
+    yield "improved", str(cohort.improved)
+    yield "regressed", "  ".join([str(cohort.regressed), *regressions[:_SHOWN]])
+    yield "unchanged", str(cohort.unchanged)
     reasons = _counted((row.run, row.reason) for row in cohort.rows)
-    retry = with_store(f"Once that is mended: runback cohort --resume {cohort.id} --retry")
+    if reasons:
+        reasons.append(with_store(f"Once that is fixed: {resume} --retry"))
+    yield "unverifiable", "\n".join([str(cohort.unverifiable), *reasons])
+    if cohort.withheld:
+        yield "withheld", _withheld(cohort)
+    yield from fork_cautions(cohort.ran_contained, cohort.from_original_world)
+    if cohort.pending:
+        yield "pending", with_store(f"{cohort.pending}. Continue with: {resume}")
+    rerun, improved, regressed = cohort.control.values()
+    if rerun:
+        effect = f"improved {improved} and regressed {regressed}"
+        yield "control", f"with nothing changed, running {rerun} again {effect}"
     no_control = _counted((row.run, row.control_reason) for row in cohort.rows)
-    asked, improved, regressed = cohort.control.values()
-    control = f"running {asked} again improved {improved} and regressed {regressed}"
-    withheld = (
-        f"{cohort.withheld} stopped at a new effect, and count only if the check could tell.\n"
-        "To go on, give the effect a simulate= function or --tool."
-    )
+    yield "no control", "\n".join(no_control) or None
+    shift = formatting.shift(cohort.difference)
+    yield "verdict", join(word(cohort.verdict, "bold"), f": passes {shift}")
+    yield "before", _spending(cohort.before)
+    yield "after", _spending(cohort.after)
+    yield "spent", _spending(cohort.spent)
+
+
+def _changes(cohort: Cohort) -> Iterator[str]:
+    yield from map(formatting.change, cohort.changed)
+    if edited := sum(row.is_code_edited for row in cohort.rows):
+        yield f"the code, since {edited} of the runs were recorded"
+    if cohort.confounded:
+        yield CONFOUNDED
+
+
+def _withheld(cohort: Cohort) -> str:
+    lines = [
+        f"{cohort.withheld} stopped at a new effect, and count only if the check could tell.",
+        "To continue, give the effect a simulate= function or --tool.",
+    ]
     settings = {(row.setting, row.setting_place) for row in cohort.rows if row.setting}
     for setting, place in sorted(settings)[:_SHOWN]:
-        withheld += f"\nIf the tool only reads, put this line {place}: {setting}"
-    left = with_store(f"{cohort.pending}. Go on with: runback cohort --resume {cohort.id}")
-    regressions = [row.fork for row in cohort.rows if row.result == "regressed"][:_SHOWN]
-    edited = sum(row.is_code_edited for row in cohort.rows)
-    code = [f"the code, since {edited} of the runs were recorded"] * bool(edited)
-    changed = [*map(formatting.change, cohort.changed), *code, *[CONFOUNDED] * cohort.confounded]
-    terminal.fields(
-        [
-            ("changed", "\n".join(changed)),
-            ("improved", str(cohort.improved)),
-            ("regressed", "  ".join([str(cohort.regressed), *map(str, regressions)])),
-            ("unchanged", str(cohort.unchanged)),
-            (
-                "unverifiable",
-                "\n".join([str(cohort.unverifiable), *reasons, *[retry] * bool(reasons)]),
-            ),
-            ("withheld", withheld if cohort.withheld else None),
-            *fork_cautions(cohort.ran_contained, cohort.from_original_world),
-            ("pending", left if cohort.pending else None),
-            ("control", f"with nothing changed, {control}" if asked else None),
-            ("no control", "\n".join(no_control) or None),
-            (
-                "verdict",
-                join(
-                    word(cohort.verdict, "bold"), ": passes ", formatting.shift(cohort.difference)
-                ),
-            ),
-            ("before", _spending(cohort.before)),
-            ("after", _spending(cohort.after)),
-            ("spent", _spending(cohort.spent)),
-        ]
-    )
-    name_contained(terminal, cohort.contained)
-    return name_guards(terminal, cohort.guard, cohort.file_guard)
+        lines.append(f"If the tool only reads, put this line {place}: {setting}")
+    return "\n".join(lines)
 
 
 def _counted(reasons: Iterable[tuple[str, str | None]]) -> list[str]:
-    """The commonest reasons, each with how many runs it holds for."""
+    """Returns the most common reasons, each with the number of runs that it applies to."""
     counts = Counter(
         re.sub(rf"^Run {re.escape(run)} (.*?)(?: Its last step is .*)?$", r"The run \1", reason)
         for run, reason in reasons
@@ -190,10 +211,10 @@ def _counted(reasons: Iterable[tuple[str, str | None]]) -> list[str]:
     )
     shown = counts.most_common(_SHOWN)
     rest = counts.total() - sum(count for _, count in shown)
-    return [
-        *(f"{n}: {with_flags(reason)}" for reason, n in shown),
-        *[f"{rest}: others, see --csv"] * bool(rest),
-    ]
+    lines = [f"{count}: {with_flags(reason)}" for reason, count in shown]
+    if rest:
+        lines.append(f"{rest}: others, see --csv")
+    return lines
 
 
 def _estimate(cohort: Cohort) -> str:

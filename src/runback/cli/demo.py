@@ -24,11 +24,21 @@ _DESK = "runback.demo.desk:handle"
 
 
 @click.command("demo")
-@click.option("--base-url", metavar="URL", help="An OpenAI-compatible endpoint to use instead.")
-@click.option("--model", metavar="NAME", help="The model there. OPENAI_API_KEY is sent if set.")
+@click.option(
+    "--base-url",
+    metavar="URL",
+    help="Use this OpenAI-compatible endpoint instead of the fake model.",
+)
+@click.option(
+    "--model",
+    metavar="NAME",
+    help="Use this model at that endpoint. OPENAI_API_KEY is sent if it is set.",
+)
 @options.store_option
 def command(base_url: str | None, model: str | None) -> None:
-    """Watch a wrong refund be recorded, replayed and put right. Needs no key and no network.
+    """Watch an example: record a wrong refund, replay it and fix it.
+
+    The demo needs no API key and no network.
 
     \b
     Examples:  runback demo
@@ -36,38 +46,39 @@ def command(base_url: str | None, model: str | None) -> None:
     """
     if bool(base_url) != bool(model):
         raise Error(
-            "--base-url and --model go together.", "Give both, or neither for the stand-in."
+            "--base-url and --model go together.", "Give both, or neither to use the fake model."
         )
     agent = [sys.executable, "-m", "runback.demo.agent"]
-    agent += ["--base-url", base_url, "--model", model] if base_url and model else []
+    if base_url and model:
+        agent += ["--base-url", base_url, "--model", model]
     with tempfile.TemporaryDirectory(prefix="runback-demo-") as folder:
         ledger = Path(folder, "payments")
         with _environment(DEMO_LEDGER=str(ledger), DEMO_CACHE="stale"):
-            _Story(options.journal(), ledger, model).tell(agent)
+            _Demo(options.journal(), ledger, model).play(agent)
 
 
-class _Story:
+class _Demo:
     def __init__(self, journal: Journal, ledger: Path, model: str | None) -> None:
-        self._journal, self._ledger, self._model = journal, ledger, model
+        self._journal = journal
+        self._ledger = ledger
+        self._model = model
         self._terminal = Terminal()
-        self._chapter = 0
+        self._commands_run = 0
         store = click.get_current_context().meta.get("store")
         self._store = ["--store", store] if store else []
 
-    def tell(self, agent: list[str]) -> None:
+    def play(self, agent: list[str]) -> None:
         say = self._terminal.line
         say(text("A support agent is asked to refund a pair of headphones.", "bold"))
-        stand_in = (
-            "a stand-in on loopback, not a real one. It decides from the tool results it gets"
-        )
-        say(f"The model is {self._model or stand_in}.")
+        fake = "a local stand-in, not a real one. It decides from the tool results that it gets"
+        say(f"The model is {self._model or fake}.")
 
         run = f"demo-{os.urandom(2).hex()}"
         self._run("Record it", "record", "--id", run, "--", *agent)
         self._run("See what happened", "show", run)
         self._run("Replay it offline: no model is asked and nothing is paid", "replay", run)
         if any(step.name == "get_refund_policy" for step in self._journal.show(run).steps):
-            title = "The policy tool gave an expired policy. Go back to it, repair it, and go on"
+            title = "The policy tool gave an expired policy. Fork at that step with a repaired tool"
             self._run(title, "fork", run, "--at", "get_refund_policy", "--tool", _REPAIR)
             fork = next(found.id for found in self._journal.runs() if found.parent == run)
             self._run("Compare the two", "diff", run, fork)
@@ -76,7 +87,7 @@ class _Story:
 
         payments = self._payments()
         say(f"\nPayments made so far: {len(payments)}.", *(f" {p}." for p in payments))
-        # A real model would be paid for a few hundred more calls.
+        # The experiments make a few hundred calls, which a real model would charge for.
         if not self._model:
             self._experiment(run)
         say(text(f"\nThe runs are in {self._journal.url}. Try next:", "bold"))
@@ -89,16 +100,18 @@ class _Story:
             say("  ", text(_typed(*words), "cyan"))
 
     def _experiment(self, demo: str) -> None:
-        """These runs are of an `@agent` that is loaded here, so their forks start no process."""
-        say, customers = self._terminal.line, _OTHER_CUSTOMERS
+        """Shows cohort and blame on an `@agent` in this process, so that forks start quickly."""
+        say = self._terminal.line
+        customers = _OTHER_CUSTOMERS
         say(f"\nMeanwhile, {len(customers)} more customers ask for refunds.")
         resolve_name(_DESK)(customers, self._journal.url, {"desk": demo})
-        paid, check = len(self._payments()), ("--check", _CHECK)
+        paid = len(self._payments())
+        check = "--check", _CHECK
         change = "--tag", f"desk={demo}", "--at", "get_refund_policy", "--tool", _REPAIR
         self._run("Try the repair on each of their runs", "cohort", *change, *check, "--yes")
         rows = self._journal.experiment("last").rows
         failed = next(row.run for row in rows if row.recorded == "fail")
-        title = "Had we not known where to look: with the cache refreshed, find the step to blame"
+        title = "If you did not know where to look: refresh the cache, and let blame find the step"
         self._run(title, "blame", failed, *check, DEMO_CACHE="fresh")
         say(f"\nPayments made by the cohort and the search: {len(self._payments()) - paid}.")
 
@@ -106,8 +119,8 @@ class _Story:
         return self._ledger.read_text().splitlines() if self._ledger.exists() else []
 
     def _run(self, title: str, *words: str, **variables: str) -> None:
-        self._chapter += 1
-        self._terminal.line(text(f"\n{self._chapter}. {title}", "bold"))
+        self._commands_run += 1
+        self._terminal.line(text(f"\n{self._commands_run}. {title}", "bold"))
         python = shlex.quote(sys.executable)
         shown = ["python" if w == sys.executable else w.replace(python, "python") for w in words]
         line = [*map("=".join, variables.items()), _typed(*shown)]

@@ -7,19 +7,25 @@ from runback.cli.terminal import Terminal, text
 from runback.core.errors import Error
 from runback.query import formatting
 
+_FORMAT_NAMES = {"bundle": "a bundle", "otlp": "spans", "html": "a page"}
+
 
 @click.command("export")
 @options.run_argument("runs", nargs=-1, metavar="RUN...")
-@options.pairs_option("--tag", "tags", "K=V", "Also the runs with this tag. May be repeated.")
-@click.option("-o", "--output", metavar="FILE", help="The file to write.")
+@options.also_tagged_option
+@click.option("-o", "--output", metavar="FILE", help="Write to this file.")
 @click.option(
     "--format",
     type=click.Choice(["bundle", "receipts", "otlp", "html"], case_sensitive=False),
-    help="Default: bundle; receipts for a .jsonl file; html for a .html file.",
+    help="Use this format. The default is receipts for .jsonl, html for .html, or else bundle.",
 )
 @click.option("--endpoint", metavar="URL", help="Send spans to this OTLP/HTTP collector.")
-@click.option("--content", is_flag=True, help="Put inputs and outputs in receipts or spans.")
-@click.option("--files", is_flag=True, help="Put workspace snapshots, unredacted, in the bundle.")
+@click.option("--content", is_flag=True, help="Include inputs and outputs in receipts or spans.")
+@click.option(
+    "--files",
+    is_flag=True,
+    help="Include workspace snapshots in the bundle. They are not redacted.",
+)
 @options.json_option
 @options.store_option
 def command(
@@ -32,7 +38,7 @@ def command(
     files: bool,
     as_json: bool,
 ) -> None:
-    """Write runs to a bundle, as receipts, as OpenTelemetry spans, or as a page.
+    """Export runs as a bundle, JSON Lines, OpenTelemetry spans or an HTML page.
 
     \b
     Examples:  runback export last -o bug.runback
@@ -41,7 +47,7 @@ def command(
                runback export last --endpoint http://localhost:4318
     """
     journal = options.journal()
-    chosen = [*runs, *(run.id for run in (journal.runs(tags=tags) if tags else ()))]
+    chosen = options.named_and_tagged(runs, tags)
     if format == "html" or (not format and (output or "").lower().endswith((".html", ".htm"))):
         if len(chosen) != 1 or not output or endpoint or files:
             raise Error(
@@ -55,15 +61,13 @@ def command(
             chosen, output, format=format, endpoint=endpoint, content=content, files=files
         )
     if as_json:
-        return options.print_json(report.to_json())
+        options.print_json(report.to_json())
+        return
     notes = Terminal(stderr=True)
-    form = {"bundle": "a bundle", "otlp": "spans", "html": "a page"}.get(
-        report.format, report.format
-    )
+    form = _FORMAT_NAMES.get(report.format, report.format)
     content_is = "with content" if report.has_content else "without content"
     exported = formatting.count(len(report.runs), "run")
     notes.line(f"Exported {exported} to {report.to} as {form}, {content_is}.")
     if report.files_left_out:
-        why = "The workspace's files are left out, so a replay of it cannot be a match."
-        notes.line(text(f"{why} To put them in, unredacted: --files", "yellow"))
-    return None
+        why = "The workspace's files are left out, so a replay cannot be a match."
+        notes.line(text(f"{why} To include them, unredacted, add --files.", "yellow"))

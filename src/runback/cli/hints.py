@@ -8,7 +8,7 @@ import shlex
 import click
 from rich.text import Text
 
-from runback.cli.terminal import text
+from runback.cli.terminal import Terminal, text
 from runback.query.flags import as_flags
 from runback.store import locate
 from runback.store.addresses import is_url
@@ -38,3 +38,9 @@ def with_store(advice: str) -> str:
 def hint(advice: str) -> Text:
     """Returns a suggested next step, ready to print."""
     return text(with_store(with_flags(advice)), "dim")
+
+
+def print_next_step(terminal: Terminal, advice: str | None) -> None:
+    """Prints what the reader of a report should do next, if anything."""
+    if advice:
+        terminal.line(text("Next: ", "bold"), with_store(with_flags(advice)))

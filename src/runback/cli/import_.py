@@ -17,15 +17,16 @@ if TYPE_CHECKING:
     from runback.interop.importing import Import
 
 _LISTED = 10
+_CLEAR_LINE = "\r\x1b[K"
 
 
 @click.command("import")
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
-@options.pairs_option("--tag", "tags", "K=V", "A tag for each new run. May be repeated.")
+@options.new_tags_option
 @options.json_option
 @options.store_option
 def command(files: tuple[str, ...], tags: dict[str, str], as_json: bool) -> int:
-    """Make runs of traces that other tools recorded.
+    """Import bundles, and traces that other tools recorded.
 
     Each FILE is a file or a folder. The format is detected: OTLP (JSON or protobuf), Jaeger, Tempo,
     flat span dumps, Langfuse, OpenAI or Anthropic messages, tau-bench, ATIF, Codex, or a Runback
@@ -45,7 +46,7 @@ def command(files: tuple[str, ...], tags: dict[str, str], as_json: bool) -> int:
 
 
 class _Progress:
-    """One line that is rewritten on a terminal. In a log, a new one now and then."""
+    """Shows progress as one line that is rewritten on a terminal, or as occasional log lines."""
 
     def __init__(self) -> None:
         self._is_terminal = sys.stderr.isatty()
@@ -57,12 +58,14 @@ class _Progress:
 
     def __exit__(self, *_: object) -> None:
         if self._is_terminal:
-            click.echo("\r\x1b[K", err=True, nl=False)
+            click.echo(_CLEAR_LINE, err=True, nl=False)
 
     def show(self, done: int, total: int, what: str) -> None:
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + self._interval
-            line = "\r\x1b[K" * self._is_terminal + f"Importing: {done:,} of {total:,} {what}"
+            line = f"Importing: {done:,} of {total:,} {what}"
+            if self._is_terminal:
+                line = _CLEAR_LINE + line
             click.echo(line, err=True, nl=not self._is_terminal)
 
 
@@ -90,7 +93,9 @@ def _note(terminal: Terminal, report: Import, *, has_tags: bool) -> None:
 def _summarise(terminal: Terminal, report: Import) -> None:
     formats = Counter(run.format for run in report.found if run.is_new)
     detail = ", ".join(f"{count:,} {name}" for name, count in formats.most_common())
-    line = f"Imported {formatting.count(len(report.added), 'run')}" + f" ({detail})" * bool(detail)
+    line = f"Imported {formatting.count(len(report.added), 'run')}"
+    if detail:
+        line += f" ({detail})"
     if known := len(report.runs) - len(report.added):
         line += f"; {known:,} already in the store"
     if report.refused:

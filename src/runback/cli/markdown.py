@@ -1,7 +1,8 @@
 """Writes Markdown in which recorded text stays text.
 
-Backslashes would not do: some renderers find links, addresses and mentions after removing them. A
-code span is the one place where none looks, so every word that is not plain goes into one.
+Backslash escapes are not enough, because some renderers remove them and then look for links,
+addresses and mentions. No renderer looks inside a code span, so each word that is not plain is put
+in a code span.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ _LIST_MARKER = re.compile(r"\d+[.)]")
 
 
 class Code(str):
-    """A call or a command, which is set as code whole."""
+    """A call or a command, which goes into a single code span."""
 
 
 def inline(content: str) -> str:
@@ -35,14 +36,14 @@ def inline(content: str) -> str:
 
 
 def _quoted(words: str) -> str:
-    """A comma at the end is the sentence's."""
+    """Keeps a final comma outside the code span, since it belongs to the sentence."""
     body = words.removesuffix(",") if words[-2:] not in (",", " ,") else words
     return _span(body) + words[len(body) :]
 
 
 def _span(content: str) -> str:
     fence = "`" * (max(map(len, re.findall("`+", content)), default=0) + 1)
-    space = " " * ("`" in content)
+    space = " " if "`" in content else ""
     return f"{fence}{space}{content}{space}{fence}"
 
 

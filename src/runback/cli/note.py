@@ -8,14 +8,14 @@ from runback.cli.terminal import Terminal
 
 @click.command("note")
 @options.run_argument("run")
-@click.option("--wrong", required=True, metavar="TEXT", help="What was wrong.")
-@click.option("--found", required=True, metavar="TEXT", help="How it was found.")
-@click.option("--change", required=True, metavar="TEXT", help="What should change.")
-@click.option("--by", required=True, metavar="NAME", help="Who says so.")
+@click.option("--wrong", required=True, metavar="TEXT", help="Say what was wrong.")
+@click.option("--found", required=True, metavar="TEXT", help="Say how the mistake was found.")
+@click.option("--change", required=True, metavar="TEXT", help="Say what should change.")
+@click.option("--by", required=True, metavar="NAME", help="Record this person as the author.")
 @options.json_option
 @options.store_option
 def command(run: str, as_json: bool, **fields: str) -> None:
-    """Append a correction note to a run.
+    """Add a note about a mistake to a run.
 
     \b
     Example:  runback note last --by on-call --wrong 'Refunded twice' \\

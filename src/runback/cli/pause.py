@@ -18,7 +18,8 @@ def command(run: str) -> None:
     \b
     Example:  runback pause last
     """
-    journal, notes = options.journal(), Terminal(stderr=True)
+    journal = options.journal()
+    notes = Terminal(stderr=True)
     found = journal.show(run)
     journal.pause(found)
     notes.line(f"Run {found.id} will pause before its next step.")

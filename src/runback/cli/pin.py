@@ -9,11 +9,11 @@ from runback.query.description import summarise
 
 @click.command("pin")
 @options.run_argument("run")
-@click.option("--off", is_flag=True, help="Take the pin out.")
+@click.option("--off", is_flag=True, help="Remove the pin.")
 @options.json_option
 @options.store_option
 def command(run: str, off: bool, as_json: bool) -> None:
-    """Keep a run from being pruned or erased.
+    """Protect a run from being pruned or erased.
 
     \b
     Example:  runback pin last
@@ -21,6 +21,8 @@ def command(run: str, off: bool, as_json: bool) -> None:
     journal = options.journal()
     found = journal.unpin(run) if off else journal.pin(run)
     if as_json:
-        return options.print_json(summarise(found))
+        options.print_json(summarise(found))
+        return
+    state = "not pinned" if off else "pinned"
     gone = "" if found.kept == "content" else " Its content is gone already."
-    return Terminal().line(f"Run {found.id} is {'not ' * off}pinned.{gone}")
+    Terminal().line(f"Run {found.id} is {state}.{gone}")

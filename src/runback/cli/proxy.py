@@ -12,7 +12,7 @@ from runback.cli import options
 from runback.cli.terminal import Terminal, text
 from runback.cli.verdicts import report
 from runback.core.errors import Error
-from runback.query import formatting
+from runback.query import formatting, status
 from runback.runtime.base.commands import find_program
 from runback.runtime.base.specs import Job, checked_tags, new_id
 
@@ -21,13 +21,21 @@ _SHIM = "runback proxy --mcp -- SERVER COMMAND..."
 
 @click.command("proxy")
 @click.option(
-    "--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="Default: a free one."
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=0,
+    metavar="N",
+    help="Listen on this port instead of a free one.",
 )
-@click.option("--id", "run_id", metavar="ID", help="The run's id. Default: a random one.")
-@options.pairs_option("--tag", "tags", "K=V", "A tag to find the run by. May be repeated.")
-@click.option("--replay", "source", metavar="RUN", help="Answer from this recording, offline.")
-@click.option("--mcp", is_flag=True, help="Be a shim around the stdio MCP server after --.")
-@click.option("--via", metavar="URL", help="With --mcp: the proxy. Default: RUNBACK_PROXY.")
+@options.new_run_id_option
+@options.new_tags_option
+@click.option(
+    "--replay", "source", metavar="RUN", help="Replay this run offline instead of recording."
+)
+@click.option("--mcp", is_flag=True, help="Wrap the stdio MCP server whose command follows --.")
+@click.option(
+    "--via", metavar="URL", help="With --mcp, use the proxy at this URL instead of RUNBACK_PROXY."
+)
 @options.store_option
 @options.command_argument
 def command(
@@ -41,7 +49,8 @@ def command(
 ) -> int:
     """Record the model calls of programs that Runback does not start.
 
-    Prints the base URLs to give them. Ctrl-C closes the run, or with --replay gives the verdict.
+    It prints the base URLs to give those programs. Ctrl-C ends the run, or with --replay, prints
+    the verdict.
 
     \b
     Examples:  runback proxy --port 8787
@@ -54,18 +63,18 @@ def command(
         return _shim(via, words)
     if via or words:
         hint = f"To record a command: runback record -- COMMAND... For an MCP server: {_SHIM}"
-        raise Error("A standing proxy takes no command and no --via.", hint)
+        raise Error("Without --mcp, the proxy takes no command and no --via.", hint)
     if source is not None and (run_id or tags):
         raise Error("A replay writes no run, so it takes no --id or --tag.", "Leave them out.")
-    return _stand(port, run_id, tags, source)
+    return _serve(port, run_id, tags, source)
 
 
-def _stand(port: int, run_id: str | None, tags: dict[str, str], source: str | None) -> int:
+def _serve(port: int, run_id: str | None, tags: dict[str, str], source: str | None) -> int:
     from runback.proxy.standing import stand
 
     journal = options.journal()
     if source is not None:
-        recording = journal.show(source)._recording
+        recording = status.recording_of(journal.show(source))
         replay = stand(Job(store=journal.url, source=recording.id), recording, port, _wait)
         assert replay
         return report(replay)
@@ -80,11 +89,14 @@ def _wait(variables: dict[str, str]) -> None:
     received = []
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
-        # Under nohup a hang-up is meant to be ignored. A shell's `&` ignores Ctrl-C unasked.
+        # An ignored SIGHUP stays ignored, for nohup. SIGINT does not, as `&` always ignores it.
         if number and (name != "SIGHUP" or signal.getsignal(number) is not signal.SIG_IGN):
             signal.signal(number, lambda number, _: received.append(number))
     click.echo("\n".join(f"{name}={url}" for name, url in variables.items()))
-    note = "Give the agent these. Its own tools are out of reach, and run for real. Ctrl-C ends."
+    note = (
+        "Set these variables for the agent. Its own tools are not recorded, and run for real. "
+        "Stop with Ctrl-C."
+    )
     Terminal(stderr=True).line(text(note, "dim"))
     while not received:
         time.sleep(0.05)
@@ -96,7 +108,8 @@ def _shim(via: str | None, words: tuple[str, ...]) -> int:
     from runback.proxy.upstreams import PROXY_VARIABLE
 
     url = via or os.environ.get(PROXY_VARIABLE)
-    if url and shim.is_listening(port := shim.port_of(url)):
+    port = shim.port_of(url) if url else None
+    if port is not None and shim.is_listening(port):
         shim.Shim(port, words, Channel(sys.stdin.buffer, sys.stdout.buffer)).run()
         return 0
     why = f"none listens at {url}" if url else f"{PROXY_VARIABLE} is not set, nor --via given"

@@ -30,7 +30,7 @@ _LEFT = {
 @click.option("--erase", metavar="RUN", multiple=True, help="Erase this run now. May be repeated.")
 @options.pairs_option("--erase-tag", "tags", "K=V", "Erase every run with this tag now.")
 @click.option("--forks", is_flag=True, help="Erase the forks of those runs too.")
-@click.option("--dry-run", is_flag=True, help="Say what would go, and change nothing.")
+@click.option("--dry-run", is_flag=True, help="Show what would be removed, and change nothing.")
 @options.json_option
 @options.store_option
 def command(
@@ -42,15 +42,16 @@ def command(
     dry_run: bool,
     as_json: bool,
 ) -> int:
-    """Remove what has been kept long enough, or erase runs now. It cannot be undone.
+    """Remove old content from the store, or erase runs now.
 
-    The periods come from [retention] in runback.toml, unless they are given here.
+    This cannot be undone. The periods come from [retention] in runback.toml, unless you give them.
 
     \b
     Examples:  runback prune --content 30d --dry-run
                runback prune --erase-tag customer=4821
     """
-    journal, is_erasure = options.journal(), erase or tags or forks
+    journal = options.journal()
+    is_erasure = erase or tags or forks
     if is_erasure and (content or hashes):
         raise Error("An erasure takes no periods.", "Run the two as separate commands.")
     if is_erasure:
@@ -61,7 +62,7 @@ def command(
         options.print_json(report.to_json())
     else:
         _show(Terminal(), report)
-    return int(bool(report.unfinished))
+    return 1 if report.unfinished else 0
 
 
 def _show(terminal: Terminal, report: Prune) -> None:
@@ -87,7 +88,7 @@ def _show(terminal: Terminal, report: Prune) -> None:
             terminal.line(
                 text(f"What {each.run} shares is still in {forks}. Use: {again}", "yellow")
             )
-    # The tags by which runs were chosen have gone with them.
+    # Erased runs have no tags, so the same command would not find them again.
     erased = [each.run for each in report.pruned if each.kept == "erased"]
     again = "run this again."
     if erased and not (report.spared or report.dry_run):

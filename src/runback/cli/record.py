@@ -52,7 +52,8 @@ def command(
     Examples:  runback record --tag ticket=4821 -- python agent.py
                runback record --each app:handle -- uvicorn app:app
     """
-    journal, output = options.journal(), options.agent_output(as_json)
+    journal = options.journal()
+    output = options.agent_output(as_json)
     if each is None:
         record = partial(journal.record, words, id=run_id, tags=tags, stdout=output, **given)
         return endings.report(record, as_json)

@@ -29,7 +29,8 @@ def command(
     \b
     Example:  runback resume last
     """
-    journal, output = options.journal(), options.agent_output(as_json)
+    journal = options.journal()
+    output = options.agent_output(as_json)
     found = journal.show(run)
     if status.is_rolling_back(found):
         return rollback.report(journal.rollback(found, command=words), as_json)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from runback.cli import markdown, options, packet
+from runback.cli import markdown, options, review_sections
 from runback.cli.terminal import Terminal, text, word
 from runback.core.errors import Error
 from runback.query import formatting
@@ -14,12 +14,14 @@ from runback.query import formatting
 
 @click.command("review")
 @options.run_argument("run")
-@click.option("--markdown", "as_markdown", is_flag=True, help="Print it as Markdown.")
-@click.option("-o", "--output", metavar="FILE", help="Write it there, as Markdown unless --json.")
+@click.option("--markdown", "as_markdown", is_flag=True, help="Print the review as Markdown.")
+@click.option(
+    "-o", "--output", metavar="FILE", help="Write the review to this file, as Markdown or JSON."
+)
 @options.json_option
 @options.store_option
 def command(run: str, as_markdown: bool, output: str | None, as_json: bool) -> None:
-    """Show what a run did that matters, on whose authority, and how to reverse it.
+    """List one run's actions, who allowed each, and how to undo it.
 
     \b
     Examples:  runback review last
@@ -28,7 +30,7 @@ def command(run: str, as_markdown: bool, output: str | None, as_json: bool) -> N
     if as_markdown and as_json:
         raise Error("A review is either Markdown or JSON.", "Leave out --markdown or --json.")
     review = options.journal().review(run)
-    sections = packet.sections(review)
+    sections = review_sections.sections(review)
     if output is not None:
         page = json.dumps(review.to_json(), indent=2) if as_json else _as_markdown(sections)
         Path(output).expanduser().write_text(page + "\n", "utf-8")
@@ -41,18 +43,22 @@ def command(run: str, as_markdown: bool, output: str | None, as_json: bool) -> N
         show(Terminal(), sections)
 
 
-def show(terminal: Terminal, sections: Iterable[packet.Section]) -> None:
+def show(terminal: Terminal, sections: Iterable[review_sections.Section]) -> None:
     for index, (title, status, rows) in enumerate(sections):
         heading = text(formatting.one_line(title), "bold")
-        terminal.line("\n" * bool(index), heading, "  " * bool(status), word(status))
-        # A recorded line break must not pass for the start of another line of the packet.
+        if index:
+            terminal.line()
+        if status:
+            heading += text("  ") + word(status)
+        terminal.line(heading)
+        # A recorded line break must not pass for the start of another line of the review.
         terminal.fields(
             (label, "\n".join(line.replace("\n", "\\n") for line in lines) or None)
             for label, lines in rows
         )
 
 
-def _as_markdown(sections: Iterable[packet.Section]) -> str:
+def _as_markdown(sections: Iterable[review_sections.Section]) -> str:
     blocks = []
     for index, (title, status, rows) in enumerate(sections):
         heading = markdown.inline(title + (f" ({status})" if status else ""))

@@ -1,15 +1,15 @@
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from runback.cli import options
+from runback.cli.hints import print_next_step
 from runback.cli.terminal import Terminal, text
 from runback.query import formatting
-
-_SHARE, _NUMBER = "{:.1%}".format, "{:,}".format
+from runback.reports import next_steps
+from runback.reports.scorecard import Scorecard
 
 
 @click.command("scorecard")
@@ -17,52 +17,67 @@ _SHARE, _NUMBER = "{:.1%}".format, "{:,}".format
 @options.json_option
 @options.store_option
 def command(as_json: bool, **selection: Any) -> None:
-    """Measure many runs: quality, traceability, failures and effort. NA is what was not measured.
+    """Sum up failures, cost and human effort over many runs.
+
+    A figure that could not be measured is left out. With --json it is null, and `basis` says why.
 
     \b
     Example:  runback scorecard --agent support --since 7d
     """
     card = options.journal().scorecard(**selection)
     if as_json:
-        return options.print_json(card.to_json())
-
-    def row(name: str, form: Callable[[Any], str], label: str = "") -> tuple[str, str, str]:
-        return label or name.replace("_", " "), _shown(getattr(card, name), form), card.basis[name]
-
-    effort, terminal = card.total_effort, Terminal()
-    rows = [
-        row("accepted_quality", _SHARE),
-        row("traceability", _SHARE),
-        row("failure_handling", _SHARE),
-        row("manual_intervention_rate", _SHARE),
-        row("preventable_retries", _NUMBER),
-        row("recovery_time", _duration),
-        row("waiting_time", _duration, "waiting for people"),
-    ]
+        options.print_json(card.to_json())
+        return
+    terminal = Terminal()
     terminal.line(text(f"Scorecard of {formatting.count(card.runs, 'run')}", "bold"))
-    width = max(len(value) for _, value, _ in rows)
-    terminal.fields(
-        (label, text(value.ljust(width + 2)) + text(basis, "dim")) for label, value, basis in rows
-    )
+    print_next_step(terminal, next_steps.after_scorecard(card))
+    _show_figures(terminal, card)
     terminal.line("\n", text("Total effort", "bold"))
+    effort = card.total_effort
     terminal.fields(
         [
-            ("steps", _shown(effort.steps, _NUMBER)),
-            ("model calls", _shown(effort.model_calls, _NUMBER)),
-            ("tokens", _shown(effort.tokens, _NUMBER)),
-            ("cost", _shown(effort.cost, "{:,.4f}".format)),
-            ("running time", _shown(effort.seconds, _duration)),
-            ("human decisions", _shown(effort.decisions, _NUMBER)),
+            ("steps", _number(effort.steps)),
+            ("model calls", _number(effort.model_calls)),
+            ("tokens", _number(effort.tokens)),
+            ("cost", None if effort.cost is None else f"{effort.cost:,.4f}"),
+            ("running time", _duration(effort.seconds)),
+            ("human decisions", _number(effort.decisions)),
         ]
     )
     if card.unreadable:
         terminal.line("\n", text("Damaged, and left out: ", "red"), ", ".join(card.unreadable))
-    return None
 
 
-def _shown(value: float | None, form: Callable[[Any], str]) -> str:
-    return "NA" if value is None else form(value)
+def _show_figures(terminal: Terminal, card: Scorecard) -> None:
+    figures = {
+        "accepted_quality": _share(card.accepted_quality),
+        "traceability": _share(card.traceability),
+        "failure_handling": _share(card.failure_handling),
+        "manual_intervention_rate": _share(card.manual_intervention_rate),
+        "preventable_retries": _number(card.preventable_retries),
+        "recovery_time": _duration(card.recovery_time),
+        "waiting_time": _duration(card.waiting_time),
+    }
+    measured = {name: value for name, value in figures.items() if value is not None}
+    if not measured:
+        return
+    width = max(map(len, measured.values())) + 2
+    terminal.line()
+    terminal.fields(
+        (name.replace("_", " "), text(value.ljust(width)) + text(card.basis[name], "dim"))
+        for name, value in measured.items()
+    )
 
 
-def _duration(seconds: float) -> str:
+def _share(value: float | None) -> str | None:
+    return None if value is None else f"{value:.1%}"
+
+
+def _number(value: int | None) -> str | None:
+    return None if value is None else f"{value:,}"
+
+
+def _duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
     return formatting.duration(seconds) if seconds < 7200 else f"{seconds / 3600:,.1f} h"

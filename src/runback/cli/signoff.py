@@ -2,19 +2,28 @@ from __future__ import annotations
 
 import click
 
-from runback.cli import options, packet, review
+from runback.cli import options, review, review_sections
 from runback.cli.terminal import Terminal
 
 
 @click.command("signoff")
 @options.run_argument("run")
-@click.option("--owner", required=True, metavar="NAME", help="Who answers for the agent.")
-@click.option("--version", required=True, metavar="TEXT", help="The version that is accepted.")
-@click.option("--fallback", required=True, metavar="TEXT", help="What to do if it goes wrong.")
+@click.option(
+    "--owner",
+    required=True,
+    metavar="NAME",
+    help="Name the person who is responsible for the agent.",
+)
+@click.option("--version", required=True, metavar="TEXT", help="Name the version that is accepted.")
+@click.option(
+    "--fallback", required=True, metavar="TEXT", help="Say what to do if the agent goes wrong."
+)
 @options.json_option
 @options.store_option
 def command(run: str, as_json: bool, **fields: str) -> None:
-    """Accept the agent as it ran here, until its model, instructions, tools or policy change.
+    """Record that a person accepts the agent as it was in this run.
+
+    The sign-off becomes stale when the agent's model, instructions, tools or policy change.
 
     \b
     Example:  runback signoff last --owner support-lead --version 1.4 \\
@@ -26,5 +35,5 @@ def command(run: str, as_json: bool, **fields: str) -> None:
     if as_json:
         options.print_json({"run": found.id, **signoff.to_json()})
     else:
-        review.show(Terminal(), [packet.signoff(signoff)])
+        review.show(Terminal(), [review_sections.signoff(signoff)])
     Terminal(stderr=True).line(f"The sign-off is appended to run {found.id}.")

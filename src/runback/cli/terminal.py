@@ -1,4 +1,4 @@
-"""Writes for people. Recorded text stays text: no markup is read and no escape sequence passes."""
+"""Prints for people. Recorded text is never read as markup, and control characters are escaped."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def text(content: object, style: str = "") -> Text:
 
 
 def word(name: str, style: str = "") -> Text:
-    """A status, kind or verdict, in its colour."""
+    """Returns a status, kind or verdict in its colour."""
     return text(name, f"{STYLES.get(name, '')} {style}".strip())
 
 
@@ -65,7 +65,7 @@ class Terminal:
         self._write(join(*parts))
 
     def fields(self, rows: Iterable[tuple[str, Text | str | None]]) -> None:
-        """Labelled values, one under the other. Those that are None are left out."""
+        """Prints labelled values in two columns, and skips each value that is None."""
         shown = [(label, join(value)) for label, value in rows if value is not None]
         width = max((len(label) for label, _ in shown), default=0)
         for label, value in shown:
@@ -73,7 +73,7 @@ class Terminal:
                 self.line("  ", text((label if index == 0 else "").ljust(width + 2), "dim"), part)
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> None:
-        """One line a row. The last column is cut to fit; the others never are."""
+        """Prints one line for each row. Only the last column is shortened to fit."""
         lines = [[text(heading, "dim") for heading in headings]] if any(headings) else []
         lines += [[join(cell) for cell in row] for row in rows]
         widths = [max(line[column].cell_len for line in lines) for column in range(len(headings))]
@@ -81,7 +81,8 @@ class Terminal:
         for *cells, last in lines:
             row = Text()
             for cell, width in zip(cells, widths, strict=False):
-                row += cell + " " * (width - cell.cell_len + 2 * bool(width))
+                if width:
+                    row += cell + " " * (width - cell.cell_len + 2)
             last.truncate(max(self.width - row.cell_len, 24), overflow="ellipsis")
             page.append(row + last)
             page[-1].rstrip()

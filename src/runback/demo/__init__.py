@@ -1,1 +1,1 @@
-"""The refund story that `runback demo` tells: an agent, a shop, and a stand-in model."""
+"""The example that `runback demo` runs: a support agent, a shop, and a fake model."""

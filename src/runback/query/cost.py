@@ -1,4 +1,4 @@
-"""What a part of a run took: tokens, money where the price is known, and time."""
+"""Measures what a part of a run used: tokens, money where the price is known, and time."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from runback.core.settings import Price
 
 
 class Spending(msgspec.Struct, frozen=True):
-    """A figure is None, not too low, if any of its parts is not known."""
+    """Model calls, tokens, cost and time. A figure is None if any part of it is not known."""
 
     model_calls: int = 0
     tokens: int | None = 0
@@ -37,7 +37,7 @@ def total(parts: Iterable[Spending]) -> Spending:
 def from_position(
     run: Recording, at: int, prices: Mapping[str, Price], model: str | None = None
 ) -> Spending:
-    """As if every step had been live. `model` prices the calls as another model's."""
+    """Returns what the steps from `at` on would use if all were live, at `model`'s price."""
     steps = [step for step in run.records if step.number >= at]
     earlier = {(s.name, s.input.digest): s.elapsed for s in (run.parent or run).records}
     inner = {step.number for step in steps if step.kind != "agent"}
@@ -56,10 +56,11 @@ def really_spent(fork: Recording, prices: Mapping[str, Price]) -> Spending:
 
 
 def _of_call(step: StepRecord, prices: Mapping[str, Price], model: str | None) -> Spending:
-    usage, name = step.facts.get("usage", {}), model or step.facts.get("model") or ""
+    usage = step.facts.get("usage", {})
+    name = model or step.facts.get("model") or ""
     sent, got = usage.get("input_tokens"), usage.get("output_tokens")
     if sent is None or got is None:
-        # A refusal is not billed.
+        # A provider does not charge for a request that it refuses.
         is_free = step.facts.get("http_status", 0) >= 400 or step.origin == "override"
         return Spending(1) if is_free else Spending(1, None, None)
     price = prices.get(name) or next((p for k, p in prices.items() if fnmatchcase(name, k)), None)
@@ -68,7 +69,7 @@ def _of_call(step: StepRecord, prices: Mapping[str, Price], model: str | None) -
 
 
 class Budget:
-    """A run is begun only if its estimate still fits. What it really spends may be more."""
+    """Lets a run start only if its estimate still fits. The run may then spend more than that."""
 
     def __init__(self, cost: float | None, tokens: int | None) -> None:
         self._limits = {"cost": cost, "tokens": tokens}
@@ -77,19 +78,20 @@ class Budget:
 
     def require_known(self, expected: Spending) -> None:
         if self._limits["tokens"] is not None and expected.tokens is None:
-            hint = "Bound the cohort with --limit instead."
+            hint = "Limit the cohort with `limit=` instead."
             raise Error("Not every model call has token counts, so no budget can be kept.", hint)
         if self._limits["cost"] is not None and expected.cost is None:
             raise Error(
                 "The cost of these runs is not known, so no budget can be kept.",
-                'Give [prices."MODEL"] an input and output in runback.toml, or use --max-tokens.',
+                'Add input and output to [prices."MODEL"] in runback.toml, or use `max_tokens=`.',
             )
 
     def reserve(self, expected: Spending) -> bool:
         with self._lock:
             used = {name: self._used[name] + (getattr(expected, name) or 0) for name in self._used}
             fits = all(limit is None or used[n] <= limit for n, limit in self._limits.items())
-            self._used = used if fits else self._used
+            if fits:
+                self._used = used
             return fits
 
     def settle(self, expected: Spending, spent: Spending) -> None:

@@ -1,4 +1,4 @@
-"""A run as plain JSON data: what `show --json` prints. Values are in their stored form."""
+"""Describes a run as the JSON data of `Journal.describe`. Values are in their stored form."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ FACTS = (
     *("call_id", "fidelity", "fidelity_reason", "unmeasured"),
     *("unlabelled", "contained", "settlements"),
 )
-"""Those that are public. A step's other facts are the engine's bookkeeping."""
+"""The public keys of a step's `facts`. The other keys are internal."""
 
 
 def summarise(run: Run) -> dict[str, Any]:
@@ -45,8 +45,9 @@ def summarise(run: Run) -> dict[str, Any]:
 
 
 def describe_run(run: Run, store: Store) -> dict[str, Any]:
-    recording, files = run._recording, FilesOf(run._recording, store)
-    launch, branch = recording.launch, recording.opening.branch
+    recording = run._recording
+    files = FilesOf(recording, store)
+    launch = recording.launch
     return {
         **summarise(run),
         "identity": run.identity,
@@ -55,13 +56,8 @@ def describe_run(run: Run, store: Store) -> dict[str, Any]:
         "function": launch.function,
         "directory": launch.directory,
         "input": recording.glance(recording.opening.input),
-        "fork": branch
-        and {
-            "at": branch.at,
-            "changed": [*parse(launch.change or "{}").values()],
-            "from_original_world": original_world(recording),
-        },
-        "conditions": conditions_of(recording),
+        "fork": _describe_fork(recording),
+        "conditions": conditions_of(run),
         "usage": usage_of(recording.every_step),
         "resumed": [_time(moment(life.started)) for life in recording.timeline.lives],
         "next": next_commands_in_group(run, store),
@@ -75,11 +71,22 @@ def describe_run(run: Run, store: Store) -> dict[str, Any]:
     }
 
 
+def _describe_fork(recording: Recording) -> dict[str, Any] | None:
+    branch = recording.opening.branch
+    if branch is None:
+        return None
+    return {
+        "at": branch.at,
+        "changed": list(parse(recording.launch.change or "{}").values()),
+        "from_original_world": original_world(recording),
+    }
+
+
 def describe_group(run: Run, store: Store) -> dict[str, Any]:
-    """A link's step is null for a giver's answer, and for what a taker was started with."""
+    """A link's step is null if it is the producer's result, or the consumer's input."""
     group = groups.group_of(store, run.id)
     return {
-        "group": group and group.name,
+        "group": group.name if group else None,
         "members": groups.members(store, group.name) if group else [],
         "links": [
             link._asdict() | {"given": link.given or None, "taken": link.taken or None}
@@ -89,7 +96,8 @@ def describe_group(run: Run, store: Store) -> dict[str, Any]:
 
 
 def describe_step(step: Step, files: FilesOf) -> dict[str, Any]:
-    recording, record = step._recording, step._record
+    recording = step._recording
+    record = step._record
     unmeasured = step.facts.get("unmeasured", ())
     described = {
         "run": step.run,
@@ -138,12 +146,13 @@ def describe_step(step: Step, files: FilesOf) -> dict[str, Any]:
     return described
 
 
-def conditions_of(recording: Recording) -> dict[str, Any]:
-    """What was noted when the run began, and what its model calls show."""
+def conditions_of(run: Run) -> dict[str, Any]:
+    """Returns the run's environment, and the models, settings and tools of its model calls."""
+    recording = run._recording
     seen: dict[str, list[Any]] = {"models": [], "settings": [], "instructions": [], "tools": []}
     for step in model_calls(recording.records):
-        facts, prompt = step.facts, prompt_of(recording, step)
-        model = {key: facts.get(key) for key in ("model", "answered_by", "endpoint")}
+        prompt = prompt_of(recording, step)
+        model = {key: step.facts.get(key) for key in ("model", "answered_by", "endpoint")}
         found: dict[str, Any] = {"models": [model] if step.status == "ok" else []}
         if prompt:
             instructions = [message.text for message in prompt.messages if message.role == "system"]
@@ -167,5 +176,5 @@ def conditions_of(recording: Recording) -> dict[str, Any]:
 
 
 def _time(moment: dt.datetime | None) -> str | None:
-    """Spelt as in every other report."""
+    """Formats a time as msgspec does, and so as every other report does."""
     return msgspec.to_builtins(moment) if moment else None

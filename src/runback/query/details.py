@@ -1,4 +1,4 @@
-"""One step in full: its conversation or values, what is new in it, and its receipt."""
+"""Reads one step in full: its conversation or values, what is new in it, and its metadata."""
 
 from __future__ import annotations
 
@@ -25,23 +25,29 @@ PARTS = {
     "input": "Input",
     "output": "Output",
     "error": "Error",
-    "edited": "Arguments as it left them",
+    "edited": "Arguments after the call",
     "printed": "Printed",
     "schema": "Schema",
 }
 _MESSAGES_SHOWN = 60
 
 
-def ref_of(step: StepRecord, part: str) -> Ref | None:
-    """`part` is one of `PARTS`, which are named as in `show --json`."""
+def _ref_of(step: StepRecord, part: str) -> Ref | None:
+    """`part` is a key of `PARTS`. These are also the keys that `Journal.describe` uses."""
     ref: Ref | None = getattr(step, "edits" if part == "edited" else part)
     return ref
+
+
+def read_part(step: Step, part: str) -> bytes | None:
+    """Returns one of the step's `PARTS` whole, as JSON, or None if the step has no such part."""
+    ref = _ref_of(step._record, part)
+    return step._recording.read(ref) if ref else None
 
 
 class Conversation(NamedTuple):
     prompt: Prompt
     earlier: tuple[Message, ...]
-    """Of those on this page, the ones that the previous request held too."""
+    """The messages on this page that the previous request also contained."""
     new: tuple[Message, ...]
     reply: Message | None
     skipped: int
@@ -61,7 +67,7 @@ class Detail(NamedTuple):
     """The previous checkpoint with a state, and how this one's differs."""
     files: dict[str, Any] | None
     is_stale: bool
-    receipt: list[tuple[str, str]]
+    fields: list[tuple[str, str]]
 
 
 class Details:
@@ -69,7 +75,8 @@ class Details:
 
     def __init__(self, run: Run, store: Store) -> None:
         self._recording = recording = run._recording
-        self._files, self._stale = FilesOf(recording, store), set(original_world(recording))
+        self._files = FilesOf(recording, store)
+        self._stale = set(original_world(recording))
         self._previous: dict[int, StepRecord] = {}
         self._prompts: dict[int, Prompt | None] = {}
         latest: dict[object, StepRecord] = {}
@@ -82,23 +89,24 @@ class Details:
                 latest |= dict.fromkeys(series, step)
 
     def of(self, step: Step, last_message: int | None = None) -> Detail:
-        recording, receipt = self._recording, step._record
-        refs = {part: ref for part in PARTS if (ref := ref_of(receipt, part))}
+        recording = self._recording
+        record = step._record
+        refs = {part: ref for part in PARTS if (ref := _ref_of(record, part))}
         spooled = recording.spooled(step.number) if step.status == "unknown" else []
-        files = self._files.of_step(receipt)
+        files = self._files.of_step(record)
         return Detail(
             step=step,
-            conversation=self._conversation(receipt, last_message),
+            conversation=self._conversation(record, last_message),
             parts={part: excerpts.stored(recording, ref) for part, ref in refs.items()},
             partial_output=excerpts.shown(list(map(parse, spooled))) if spooled else None,
-            state=self._state(receipt),
+            state=self._state(record),
             files=files,
             is_stale=step.number in self._stale,
-            receipt=[(label.capitalize(), value) for label, value in receipt_of(step, files)],
+            fields=[(label.capitalize(), value) for label, value in receipt_of(step, files)],
         )
 
     def _prompt(self, step: StepRecord) -> Prompt | None:
-        """The last few are remembered, since each is the next one's previous."""
+        """Caches the last few requests, because each is compared with the one after it."""
         if step.number not in self._prompts:
             self._prompts = dict(list(self._prompts.items())[-3:])
             is_small = step.input.size <= MAX_PARSED
@@ -109,7 +117,8 @@ class Details:
         if (prompt := self._prompt(step)) is None:
             return None
         previous = self._previous.get(step.number)
-        before, messages = self._prompt(previous) if previous else None, prompt.messages
+        before = self._prompt(previous) if previous else None
+        messages = prompt.messages
         shared = excerpts.shared_length(before.messages, messages) if before else 0
         end = min(last or len(messages), len(messages))
         start = max(end - _MESSAGES_SHOWN, 0)
@@ -127,7 +136,8 @@ class Details:
         )
 
     def _state(self, step: StepRecord) -> tuple[int, list[Difference]] | None:
-        before, recording = self._previous.get(step.number), self._recording
+        before = self._previous.get(step.number)
+        recording = self._recording
         if not before or "has_state" not in step.facts:
             return None
         refs = [ref for each in (before, step) for ref in (each.input, each.output) if ref]
@@ -143,6 +153,6 @@ def _changed(before: Prompt, now: Prompt, shared: int) -> Iterator[str]:
     if before.settings != now.settings:
         yield f"the settings, from {formatting.brief(before.settings)}"
     if before.tools != now.tools:
-        yield "the tools on offer"
+        yield "the available tools"
     if lost := len(before.messages) - shared:
         yield f"{formatting.count(lost, 'message')} of that request dropped or rewritten"

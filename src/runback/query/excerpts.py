@@ -1,4 +1,4 @@
-"""Recorded values, cut to what a page can hold."""
+"""Shortens recorded values for a page, and splits them into pieces for highlighting."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ _CONTEXT = 160
 _DIFFERING = 2_000
 _WORD = re.compile(r"\w+|\s+|.", re.DOTALL)
 _WORDS_MATCHED = 400
-_CHANCE = 2
+_ACCIDENTAL_MATCH = 2
 
 Piece = tuple[str, str]
-"""What it is (`key`, `string`, `literal`, `mark`, or nothing), and its text."""
+"""A kind (`key`, `string`, `literal`, `mark` or empty) and a text."""
 
 
 class Shown(NamedTuple):
@@ -48,16 +48,18 @@ def stored(recording: Recording, ref: Ref) -> Shown:
 
 
 def shown(tree: Tree, limit: int = MAX_SHOWN) -> Shown:
-    """Text as it is, unless it holds a JSON object or list, as tools' answers often do."""
+    """Formats a value. Text that holds a JSON object or list, as tool results may, is parsed."""
     if isinstance(tree, str) and tree[:1] in ("{", "[") and len(tree) <= MAX_PARSED:
         with suppress(ValueError, RecursionError):
             tree = json.loads(tree)
     if isinstance(tree, str) and tree:
         return Shown([("", tree[:limit])], len(tree) > limit, is_text=True)
-    pieces, left = [], limit
+    pieces = []
+    left = limit
     for kind, text in _pieces(tree, 0, limit):
         pieces.append((kind, text[:left]))
-        if (left := left - len(text)) < 0:
+        left -= len(text)
+        if left < 0:
             break
     return Shown(pieces, left < 0)
 
@@ -82,36 +84,42 @@ def _pieces(tree: Tree, depth: int, limit: int) -> Iterator[Piece]:
 
 
 def shared_length(one: Iterable[object], other: Iterable[object]) -> int:
-    """How many items both start with."""
+    """Returns the length of the common prefix."""
     return sum(takewhile(bool, map(eq, one, other)))
 
 
 def marked(one: str, other: str) -> tuple[list[Piece], list[Piece]]:
-    """Both texts, around their differences, with the words that differ as a `mark`."""
+    """Returns the part of each text around the differences, with differing words as a `mark`."""
     start = shared_length(one, other)
     end = shared_length(one[start:][::-1], other[start:][::-1])
-    first, spared = max(start - _CONTEXT, 0), max(end - _CONTEXT, 0)
-    texts = [text[first : len(text) - spared] for text in (one, other)]
+    cut_before = max(start - _CONTEXT, 0)
+    cut_after = max(end - _CONTEXT, 0)
+    texts = [text[cut_before : len(text) - cut_after] for text in (one, other)]
     words = [_WORD.findall(text[:_DIFFERING]) for text in texts]
     is_long = len(words[1]) > _WORDS_MATCHED
     matcher = difflib.SequenceMatcher(None, words[0], words[1], autojunk=is_long)
     # Texts that share only a word here and there read best as wholly different.
     blocks = matcher.get_matching_blocks()
-    shared = [b for b in blocks if b.size > _CHANCE or b in (blocks[0], *blocks[-2:])]
+    shared = [b for b in blocks if b.size > _ACCIDENTAL_MATCH or b in (blocks[0], *blocks[-2:])]
 
     def side(index: int) -> list[Piece]:
-        own, at, pieces = words[index], 0, [("", "…" * bool(first))]
+        own = words[index]
+        pieces = [("", "…" if cut_before else "")]
+        position = 0
         for block in shared:
             start = block[index]
-            pieces += [("mark", "".join(own[at:start]))] if start > at else []
-            pieces.append(("", "".join(own[start : (at := start + block.size)])))
-        return [*pieces, ("", "…" * bool(spared or texts[index][_DIFFERING:]))]
+            if start > position:
+                pieces.append(("mark", "".join(own[position:start])))
+            position = start + block.size
+            pieces.append(("", "".join(own[start:position])))
+        is_cut = cut_after or len(texts[index]) > _DIFFERING
+        return [*pieces, ("", "…" if is_cut else "")]
 
     return side(0), side(1)
 
 
 def sides(one: Tree, other: Tree) -> tuple[list[Piece], list[Piece]]:
-    """Two values that differ, cut to where they do."""
+    """Returns two different values, shortened to the place where they differ."""
     if isinstance(one, str) and isinstance(other, str):
         size = 1 << 16
         starts = range(0, max(len(one), len(other)), size)

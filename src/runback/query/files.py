@@ -1,4 +1,4 @@
-"""What a run did with the files of its workspace, as plain data."""
+"""Reads what a run did to the files of its workspace, as JSON data."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from runback.store.objects import Objects
 
 class FilesOf:
     def __init__(self, recording: Recording, store: Store) -> None:
-        self._recording, self._objects = recording, Objects(store, keeps=False)
+        self._recording = recording
+        self._objects = Objects(store, keeps=False)
         self._read: dict[int, list[str]] = {}
         code = recording.files("code")
         for verb, path, step in recording.noted("files"):
@@ -24,7 +25,7 @@ class FilesOf:
                 self._read.setdefault(step, []).append(path)
 
     def of_run(self) -> dict[str, Any] | None:
-        """`read` lists what the agent's code read outside any step."""
+        """Describes the whole run. Its `read` lists only the files read outside any step."""
         if (start := self._recording.workspace) is None:
             return None
         snapshots = self._recording.timeline.snapshots

@@ -1,4 +1,4 @@
-"""Recorded values, put briefly."""
+"""Formats recorded values, counts and durations as short text."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _CONTEXT = 30
 
 
 def brief(tree: Tree, limit: int = 200) -> str:
-    """One line, much as Python would print it."""
+    """Formats a value on one line, much as Python would print it."""
     line = ""
     for piece in _pieces(tree, limit):
         line += piece
@@ -47,7 +47,7 @@ def _pieces(tree: Tree, limit: int) -> Iterator[str]:
 
 
 def both_sides(expected: Tree, got: Tree) -> tuple[str, str]:
-    """Two values, long texts cut to where they part."""
+    """Formats two values. Long texts are shortened to the place where they first differ."""
     if isinstance(expected, str) and isinstance(got, str):
         start = sum(1 for _ in takewhile(bool, map(str.__eq__, expected, got))) - _CONTEXT
         if start > 0:
@@ -75,9 +75,8 @@ def outcome(result: Mapping[str, Tree] | None) -> str:
     if "exit_code" in result:
         last = result["stdout"].strip().rpartition("\n")[2]
         raised = f" ({result['error'].rpartition(':')[2]})" if "error" in result else ""
-        return f"exit {result['exit_code']}{raised}" + (
-            f", last printed {brief(last)}" if last else ""
-        )
+        printed = f", last printed {brief(last)}" if last else ""
+        return f"exit {result['exit_code']}{raised}{printed}"
     if "error" in result:
         return f"raised {brief(result['error'])}"
     return f"returned {brief(result['value'])}" if "value" in result else "none"
@@ -100,7 +99,7 @@ def shift(difference: Shift) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def duration(seconds: float) -> str:
@@ -114,9 +113,15 @@ def one_line(content: str) -> str:
 
 
 def kept(run: Run) -> str | None:
-    """What retention has left of it, or has to leave."""
-    left = {"hashes": "hashes only", "metadata": "metadata only", "erased": "erased"}.get(run.kept)
-    return ", ".join(filter(None, (left, "pinned" * run.is_pinned))) or None
+    """Says what retention has left of a run and whether it is pinned, unless all is as usual."""
+    words = []
+    if run.kept in ("hashes", "metadata"):
+        words.append(f"{run.kept} only")
+    elif run.kept == "erased":
+        words.append("erased")
+    if run.is_pinned:
+        words.append("pinned")
+    return ", ".join(words) or None
 
 
 def change(part: Mapping[str, Any]) -> str:
@@ -147,15 +152,15 @@ def decision(made: Tree) -> str:
 
 
 def effects(calls: Tree) -> str:
-    def fate(effect: Tree) -> str:
-        fates = {"live": "performed", "recorded": "from the recording", "override": "overridden"}
+    def ending(effect: Tree) -> str:
+        origins = {"live": "performed", "recorded": "from the recording", "override": "overridden"}
         if effect["status"] != "ok":
             return "failed" if effect["status"] == "error" else str(effect["status"])
         if effect["is_contained"]:
             return "contained"
-        return fates.get(effect["origin"], str(effect["origin"]))
+        return origins.get(effect["origin"], str(effect["origin"]))
 
-    return "; ".join(f"{called(effect)} [{fate(effect)}]" for effect in calls) or "none"
+    return "; ".join(f"{called(effect)} [{ending(effect)}]" for effect in calls) or "none"
 
 
 def called(step: Tree) -> str:

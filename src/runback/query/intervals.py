@@ -1,4 +1,4 @@
-"""What a few samples do and do not show. Every interval is for 95%."""
+"""Computes 95% confidence intervals for pass rates, and for differences between them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Shift(msgspec.Struct, frozen=True):
 
 
 def rate(count: int, of: int) -> Rate:
-    """Wilson's interval, which stays sound at 0, at 1 and for few samples."""
+    """Returns Wilson's interval, which stays sound at 0, at 1 and for few samples."""
     centre = (count + _Z**2 / 2) / (of + _Z**2)
     spread = count * (of - count) / of if of else 0.0
     margin = _Z * sqrt(spread + _Z**2 / 4) / (of + _Z**2)
@@ -40,8 +40,10 @@ def rate(count: int, of: int) -> Rate:
 
 
 def shift(one: Rate, other: Rate) -> Shift:
-    """How far the first of two independent arms lies above the other, by Newcombe's interval. That
-    is too bold for a handful of samples, so Fisher's exact test has to agree."""
+    """Returns the first of two independent rates minus the other, with Newcombe's interval.
+
+    That interval is too narrow for a handful of samples, so a verdict also needs Fisher's test.
+    """
     if not (one.of and other.of):
         return Shift(None, -1.0, 1.0, "inconclusive")
     estimate = one.share - other.share
@@ -54,20 +56,25 @@ def shift(one: Rate, other: Rate) -> Shift:
 
 
 def paired_shift(better: int, worse: int, of: int) -> Shift:
-    """For pairs, by the interval of Agresti and Min, and McNemar's exact test."""
+    """Like `shift` for paired samples, with the Agresti-Min interval and McNemar's exact test."""
     if not of:
         return Shift(None, -1.0, 1.0, "inconclusive")
-    centre, size = (better - worse) / (of + 2), of + 2
+    size = of + 2
+    centre = (better - worse) / size
     margin = _Z * sqrt(better + worse + 1 - (better - worse) ** 2 / size) / size
-    unlike = better + worse
-    tail = sum(comb(unlike, n) for n in range(min(better, worse) + 1)) / 2**unlike
+    discordant = better + worse
+    tail = sum(comb(discordant, n) for n in range(min(better, worse) + 1)) / 2**discordant
     estimate = (better - worse) / of
     return _shift(
         estimate, min(centre - margin, estimate), max(centre + margin, estimate), 2 * tail
     )
 
 
-def _shift(estimate: float, low: float, high: float, chance: float) -> Shift:
-    is_clear = chance < _LEVEL and (low > 0 or high < 0)
-    verdict = "inconclusive" if not is_clear else "higher" if low > 0 else "lower"
+def _shift(estimate: float, low: float, high: float, p_value: float) -> Shift:
+    if p_value < _LEVEL and low > 0:
+        verdict = "higher"
+    elif p_value < _LEVEL and high < 0:
+        verdict = "lower"
+    else:
+        verdict = "inconclusive"
     return Shift(round(estimate, 4), round(max(low, -1), 4), round(min(high, 1), 4), verdict)

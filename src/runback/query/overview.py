@@ -1,4 +1,4 @@
-"""What is said of a whole run: in its line of a list, and at the head of its page."""
+"""Sums up a whole run, for its line in a list and for the head of its page."""
 
 from __future__ import annotations
 
@@ -13,57 +13,64 @@ from runback.core.log.diagnostics import ContainedWrite
 from runback.core.log.recording import Recording
 from runback.core.log.usage import usage_of
 from runback.core.records import Run, Step
+from runback.core.replay.divergence import original_world
 from runback.core.replay.outcomes import waits_of
 from runback.core.values.hashing import Ref
 from runback.query import formatting
 from runback.query.excerpts import Shown, stored
+from runback.query.files import FilesOf
 from runback.query.summaries import agent_of, models_of
 from runback.store import Store
 from runback.store.reader import load
 
 _SECONDS_FOR_A_LIST = 0.4
-"""Of the processor, so that a busy machine shows a list late and not in part."""
+"""This is processor time, so that a busy machine shows a list late, but shows all of it."""
 
 
 class Figures(NamedTuple):
-    """What takes reading a run's journal to know."""
+    """The figures of a run that are known only after its log has been read."""
 
     steps: int | None = None
     tokens: int | None = None
     at: int | None = None
     changes: tuple[str, ...] = ()
-    """A fork's, and `at` is its position."""
+    """What a fork changed at the step `at`."""
     is_damaged: bool = False
 
 
-class Figuring:
-    """Reads the runs of one list until its time is up. Those that are over are remembered, so the
-    list is whole after a few of its refreshes."""
+class FigureReader:
+    """Reads the figures for one list of runs, until its time is up.
+
+    The figures of finished runs are cached, so a long list is complete after a few refreshes.
+    """
 
     def __init__(self, store: Store) -> None:
-        self._store, self._deadline = store, time.thread_time() + _SECONDS_FOR_A_LIST
+        self._store = store
+        self._deadline = time.thread_time() + _SECONDS_FOR_A_LIST
         self.is_incomplete = False
 
     def __call__(self, run: Run) -> Figures:
-        memory = _memory(self._store, run.id, run.started, run.ended, run.status, run.kept)
+        cached = _cache_slot(self._store, run.id, run.started, run.ended, run.status, run.kept)
         if time.thread_time() > self._deadline:
-            self.is_incomplete |= not memory
-        elif not memory or run.status == "running":
-            memory[:] = [_figures(self._store, run.id)]
-        return memory[0] if memory else Figures(run.step_count)
+            self.is_incomplete |= not cached
+        elif not cached or run.status == "running":
+            cached[:] = [_figures(self._store, run.id)]
+        return cached[0] if cached else Figures(run.step_count)
 
 
 @lru_cache(maxsize=10_000)
-def _memory(*standing: object) -> list[Figures]:
+def _cache_slot(*key: object) -> list[Figures]:
+    """Returns the same list for the same key. The list holds the figures once they are read."""
     return []
 
 
 def _figures(store: Store, run: str) -> Figures:
     try:
         recording = load(store, run)
-        steps, branch = recording.every_step, recording.opening.branch
+        steps = recording.every_step
+        branch = recording.opening.branch
         at = branch.at if branch else None
-        return Figures(len(steps), tokens_of(usage_of(steps)), at, changes_of(recording))
+        return Figures(len(steps), tokens_of(usage_of(steps)), at, _changes(recording))
     except Error:
         return Figures(is_damaged=True)
 
@@ -73,21 +80,38 @@ def tokens_of(usage: dict[str, Any]) -> int | None:
     return sum(counts) if counts else None
 
 
-def changes_of(recording: Recording) -> tuple[str, ...]:
+def _changes(recording: Recording) -> tuple[str, ...]:
     if recording.opening.branch is None:
         return ()
     return tuple(map(formatting.change, parse(recording.launch.change or "{}").values()))
 
 
+def fork_changes(run: Run) -> tuple[str, ...]:
+    """Returns in words what a fork changed."""
+    return _changes(run._recording)
+
+
+def fork_point(run: Run) -> int | None:
+    """Returns the number of the step at which a fork begins, or None for any other run."""
+    branch = run._recording.opening.branch
+    return branch.at if branch else None
+
+
+def stale_steps(run: Run) -> list[int]:
+    """Returns the steps whose results a fork took from the recording after it had diverged."""
+    return original_world(run._recording)
+
+
 def took(run: Run) -> str | None:
-    """A run that was imported without times ends when it starts."""
+    """Returns the duration, or None if the run has not ended or was imported without times."""
     if run.ended is None or run.ended == run.started:
         return None
     return formatting.duration((run.ended - run.started).total_seconds())
 
 
-def obstacle_to_running(recording: Recording) -> str | None:
-    """Why the page may not start this run's agent, not even for a fork."""
+def obstacle_to_running(run: Run) -> str | None:
+    """Returns the reason why the viewer may not start this run's agent, if there is one."""
+    recording = run._recording
     if recording.is_foreign:
         return "This run came in a bundle, so the viewer never starts it."
     if recording.pruning:
@@ -95,7 +119,7 @@ def obstacle_to_running(recording: Recording) -> str | None:
     if recording.launch.is_proxied:
         return (
             "This run was recorded through the proxy, so running it again runs its tools for real."
-            " That takes the command line."
+            " Use the command line for that."
         )
     return None
 
@@ -106,7 +130,7 @@ class Head(NamedTuple):
     usage: dict[str, Any]
     models: list[str]
     source: dict[str, Any] | None
-    """Where it was imported from."""
+    """Where the run was imported from."""
     workspace: str | None
     at: int | None
     changes: tuple[str, ...]
@@ -119,9 +143,10 @@ class Head(NamedTuple):
 
 def head_of(run: Run) -> Head:
     recording = run._recording
-    launch, branch = recording.launch, recording.opening.branch
-    obstacle, waits = obstacle_to_running(recording), len(waits_of(recording))
-    is_ours = not (obstacle or launch.imported or branch or run.status == "running")
+    branch = recording.opening.branch
+    obstacle = obstacle_to_running(run)
+    waits = len(waits_of(recording))
+    can_continue = not (obstacle or recording.launch.imported or branch or run.status == "running")
     return Head(
         agent=agent_of(run),
         steps=len(run.steps),
@@ -130,30 +155,40 @@ def head_of(run: Run) -> Head:
         source=run.conditions.get("source"),
         workspace=os.fsdecode(recording.workspace.root) if recording.workspace else None,
         at=branch.at if branch else None,
-        changes=changes_of(recording),
+        changes=_changes(recording),
         outcome=_outcome(recording),
         waits=waits,
         obstacle=obstacle,
-        can_resume=is_ours and run.status != "ok" and not waits,
-        can_roll_back=is_ours,
+        can_resume=can_continue and run.status != "ok" and not waits,
+        can_roll_back=can_continue,
     )
 
 
-def ends_of(recording: Recording) -> dict[str, Ref]:
-    """The run's `input` and `outcome`, where it has them."""
-    closing = recording.closing
-    ends = {"input": recording.opening.input, "outcome": closing.outcome if closing else None}
+def shown_ends(run: Run) -> dict[str, Shown]:
+    """Returns excerpts of the run's `input` and `outcome`, where it has them."""
+    return {part: stored(run._recording, ref) for part, ref in _ends(run).items()}
+
+
+def read_end(run: Run, part: str) -> bytes | None:
+    """Returns the whole `input` or `outcome` as JSON, or None if the run has none."""
+    ref = _ends(run).get(part)
+    return run._recording.read(ref) if ref else None
+
+
+def _ends(run: Run) -> dict[str, Ref]:
+    closing = run._recording.closing
+    ends = {"input": run._recording.opening.input, "outcome": closing.outcome if closing else None}
     return {part: ref for part, ref in ends.items() if ref}
 
 
-def shown_ends(recording: Recording) -> dict[str, Shown]:
-    return {part: stored(recording, ref) for part, ref in ends_of(recording).items()}
+def workspace_of(run: Run, store: Store) -> dict[str, Any] | None:
+    return FilesOf(run._recording, store).of_run()
 
 
 def landmarks_of(run: Run) -> dict[str, list[Step]]:
-    """Where to start reading."""
+    """Returns the steps that are worth reading first, under headings."""
     return {
-        "Steps that did not end well": [step for step in run.steps if step.status != "ok"],
+        "Steps that did not succeed": [step for step in run.steps if step.status != "ok"],
         "Effects": [step for step in run.steps if step.effect and step.kind != "undo"],
         "Checkpoints": [step for step in run.steps if step.kind == "checkpoint"],
     }
@@ -167,7 +202,7 @@ def _outcome(recording: Recording) -> str | None:
 
 
 def contained_of(run: Run) -> list[ContainedWrite]:
-    """For a fork: what it changed in its private copy of the files."""
+    """Returns what a fork changed in its private copy of the files."""
     found = []
     for item in run._recording.noted("contained"):
         match item:
@@ -177,7 +212,7 @@ def contained_of(run: Run) -> list[ContainedWrite]:
 
 
 def guards_of(run: Run) -> tuple[str | None, str | None]:
-    """For a fork: the levels at which it was kept from the network and from real files."""
+    """Returns the levels at which a fork was kept from the network and from real files."""
     match run._recording.noted("guards"):
         case [*_, [str(network), str(files)]]:
             return network, files

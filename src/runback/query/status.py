@@ -8,11 +8,21 @@ from runback.core.codec import Tree
 from runback.core.log import leftovers
 from runback.core.log.diagnostics import Wait
 from runback.core.log.groups import lost_start
+from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
-from runback.core.policy import rules
+from runback.core.policy import approvals, inbox, rules
+from runback.core.policy.inbox import Pending
 from runback.core.records import Run, Step
 from runback.core.replay import outcomes
 from runback.store import Store, groups
+
+
+def recording_of(run: Run | Step) -> Recording:
+    """Returns the run's log, for a caller that passes it on to an experiment or to the proxy.
+
+    The command line and the viewer do not read the log themselves. They ask this package.
+    """
+    return run._recording
 
 
 def stored_outcome(run: Run) -> dict[str, Tree]:
@@ -46,6 +56,27 @@ def head_hash(run: Run) -> bytes:
 def waits_of(run: Run) -> list[Wait]:
     """Returns the steps that wait for a person's decision."""
     return outcomes.waits_of(run._recording)
+
+
+def pending_requests(run: Run) -> list[Pending]:
+    """Returns the inbox's entry for each step of the run that waits for a person."""
+    recording = run._recording
+    return [inbox.pending(recording, wait) for wait in inbox.waiting_in(recording, run.status)]
+
+
+def is_decided(run: Run) -> bool:
+    """Returns true if a waiting run needs no more decisions, and can be resumed here."""
+    return not run._recording.is_foreign and run.kept == "content" and not waits_of(run)
+
+
+def settlements_of(step: Step) -> list[str]:
+    """Returns each settlement of an effect in words, oldest first."""
+    return approvals.settlements_of(step._record)
+
+
+def require_code(run: Run, action: str) -> None:
+    """Raises an `Error` that says the run cannot be `action`, if it has no agent to run."""
+    outcomes.require_code(run._recording, action)
 
 
 def leftovers_of(run: Run) -> list[Wait]:

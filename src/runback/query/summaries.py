@@ -1,4 +1,4 @@
-"""Runs and steps in a few words, for a timeline or a report."""
+"""Describes runs and steps in a few words, for a timeline or a report."""
 
 from __future__ import annotations
 
@@ -33,29 +33,33 @@ def some_of(items: Sequence[object]) -> str:
 
 
 def in_words(steps: Sequence[int]) -> str:
-    return f"step{'s' * (len(steps) > 1)} {some_of(steps)}"
+    return f"steps {some_of(steps)}" if len(steps) > 1 else f"step {some_of(steps)}"
 
 
 def gaps_in_words(gaps: Iterable[Gap]) -> list[str]:
-    """One line for all the steps that lack the same thing, as they do under a capture level."""
+    """Returns one line for each kind of gap, with all the steps that have it."""
     alike: dict[tuple[bool, str | None, str], list[Gap]] = {}
     for gap in dict.fromkeys(gaps):
         alike.setdefault((bool(gap.step), gap.path, gap.reason), []).append(gap)
     lines = []
     for (_, path, reason), group in alike.items():
         steps = [gap.step for gap in group if gap.step]
-        place = ", ".join(filter(None, (in_words(steps) if steps else None, path)))
-        lines.append(f"{place}: {reason}" if place else reason)
+        places = [in_words(steps)] if steps else []
+        if path:
+            places.append(path)
+        lines.append(f"{', '.join(places)}: {reason}" if places else reason)
     return lines
 
 
 def agent_of(run: Run) -> str:
-    """The call or the command that it was."""
+    """Returns the function call or the command that started the run."""
     recording = run._recording
-    launch, given = recording.launch, recording.opening.input
+    launch = recording.launch
+    if not launch.function:
+        return shlex.join(launch.command) or run.name
+    given = recording.opening.input
     arguments = "…" if given and given.size > _MAX_SUMMARISED else recording.glance(given)
-    called = launch.function and formatting.call(launch.function, arguments)
-    return called or shlex.join(launch.command) or run.name
+    return formatting.call(launch.function, arguments)
 
 
 def models_of(run: Run) -> list[str]:
@@ -67,10 +71,13 @@ def kind_of(step: Step) -> str:
 
 
 def notes_on(step: Step) -> Iterator[tuple[str, str]]:
-    """What sets a step apart from an ordinary one: each with the word that gives its colour."""
-    record, is_fork = step._record, step._recording.parent is not None
-    usual = "ok", "live", "replayable", "", "imported" * (not is_fork)
-    yield from ((n, n) for n in (step.status, step.origin, fidelity_of(step)) if n not in usual)
+    """Yields what is unusual about a step. Each note comes with a word that picks its colour."""
+    usual = {"", "ok", "live", "replayable"}
+    if step._recording.parent is None:
+        usual.add("imported")
+    for word in (step.status, step.origin, fidelity_of(step)):
+        if word not in usual:
+            yield word, word
     if CONTAINED in step.facts:
         yield "contained", "simulated"
     if step.facts.get("inferred"):
@@ -78,25 +85,29 @@ def notes_on(step: Step) -> Iterator[tuple[str, str]]:
     if step.retry_of:
         yield f"retry of {step.retry_of}", "retry"
     if step.decision in ("approved", "rejected", "answered", "fallback"):
-        yield ruling_of(step), step.decision
+        yield decision_of(step), step.decision
     if step.undone_by:
         yield f"undone by {step.undone_by}", "undo"
-    elif step.is_lapsed and not is_undoing(step._recording, record):
-        if record.is_void:
-            yield "done over", ""
+    elif step.is_lapsed and not is_undoing(step._recording, step._record):
+        if step._record.is_void:
+            yield "run again", ""
+        elif may_have_acted(step._record):
+            yield "not undone", "error"
         else:
-            yield ("not undone", "error") if may_have_acted(record) else ("rolled back", "")
+            yield "rolled back", ""
 
 
 def is_undoing(recording: Recording, step: StepRecord) -> bool:
-    """Whether it is an undo, or inside one."""
+    """Returns true if the step is an undo step, or runs inside one."""
     return any(each.kind == "undo" for each in (step, *ancestors(recording.timeline.steps, step)))
 
 
 def receipt_of(step: Step, files: Mapping[str, Any] | None) -> list[tuple[str, str]]:
-    """Labelled lines, for those parts that it has."""
-    facts, unmeasured = step.facts, step.facts.get("unmeasured", ())
-    fidelity = fidelity_of(step), facts.get("fidelity_reason")
+    """Returns the step's metadata as labelled lines, without those that it does not have."""
+    facts = step.facts
+    unmeasured = facts.get("unmeasured", ())
+    fidelity = [part for part in (fidelity_of(step), facts.get("fidelity_reason")) if part]
+    reason = facts.get("reason")
     started = f"{step.started.astimezone():%Y-%m-%d %H:%M:%S.%f}"[:-3]
     lines = {
         "kind": f"{step.kind}, {'an effect' if step.effect else 'a read'}",
@@ -104,7 +115,7 @@ def receipt_of(step: Step, files: Mapping[str, Any] | None) -> list[tuple[str, s
         "origin": step.origin,
         "inferred": INFERRED if facts.get("inferred") else None,
         "approved in": f"step {facts['approved_in']}" if "approved_in" in facts else None,
-        "fidelity": ": ".join(filter(None, fidelity)),
+        "fidelity": ": ".join(fidelity),
         "started": "not known" if "started" in unmeasured else started,
         "took": time_of(step),
         "model": model_of(step),
@@ -114,7 +125,7 @@ def receipt_of(step: Step, files: Mapping[str, Any] | None) -> list[tuple[str, s
         "identity": step.identity,
         "scope": facts.get("scope"),
         "policy": step.policy,
-        "decision": f"{ruling_of(step)}: it {why}" if (why := facts.get("reason")) else None,
+        "decision": f"{decision_of(step)}: it {reason}" if reason else None,
         "settled": "; then ".join(settlements_of(step._record)),
         "key": facts.get("key"),
         "checkpoint": name_of(step._record),
@@ -137,10 +148,11 @@ def model_of(step: Step | StepRecord) -> str | None:
     return str(asked or answered or "") or None
 
 
-def ruling_of(step: Step) -> str:
+def decision_of(step: Step) -> str:
     approval = step.approval
     by = f" by {approval.by}" if approval and approval.by else ""
-    return step.decision + by + " with edits" * bool(approval and approval.is_edited)
+    edits = " with edits" if approval and approval.is_edited else ""
+    return step.decision + by + edits
 
 
 def time_of(step: Step) -> str:
@@ -150,7 +162,9 @@ def time_of(step: Step) -> str:
 
 
 def summary_of(step: Step) -> tuple[str, str]:
-    recording, record = step._recording, step._record
+    """Returns the call and its result, each on one short line."""
+    recording = step._recording
+    record = step._record
 
     def small(part: str) -> Tree:
         ref = getattr(record, part)

@@ -1,4 +1,4 @@
-"""A run's steps as the rows of a timeline: nested, in lanes, and on one axis of time."""
+"""Lays out a run's steps as a timeline: nested, in parallel lanes, and on one time axis."""
 
 from __future__ import annotations
 
@@ -42,17 +42,19 @@ def lines_of(run: Run, store: Store) -> list[Line]:
     return lines
 
 
-class Row(NamedTuple):
+class TimelineRow(NamedTuple):
+    """A step in the viewer's timeline."""
+
     step: Step
     depth: int
     lane: int | None
-    """Among the steps that ran beside it, from 1. None if it ran alone."""
+    """The place among the steps that ran at the same time, from 1. None if the step ran alone."""
     bar: tuple[float, float] | None
-    """Its start and its length, in hundredths of the run. None if it has no times."""
+    """The start and the length, as percentages of the run. None if the step has no times."""
 
 
-def rows_of(run: Run) -> list[Row]:
-    """Each step is followed by those inside it, even where sub-agents took turns."""
+def rows_of(run: Run) -> list[TimelineRow]:
+    """Puts the steps inside a step right after it, even where sub-agents took turns."""
     numbers = {step.number for step in run.steps}
     inside: dict[int | None, list[Step]] = defaultdict(list)
     for step in run.steps:
@@ -60,10 +62,11 @@ def rows_of(run: Run) -> list[Row]:
         inside[step.parent if is_nested else None].append(step)
     lanes = {number: lane for steps in inside.values() for number, lane in _lanes(steps)}
     bars = _bars([step for step in run.steps if _is_timed(step)], set(inside))
-    rows, ahead = [], [(step, 0) for step in reversed(inside[None])]
+    rows = []
+    ahead = [(step, 0) for step in reversed(inside[None])]
     while ahead:
         step, depth = ahead.pop()
-        rows.append(Row(step, depth, lanes.get(step.number), bars.get(step.number)))
+        rows.append(TimelineRow(step, depth, lanes.get(step.number), bars.get(step.number)))
         ahead += [(inner, depth + 1) for inner in reversed(inside.get(step.number, ()))]
     return rows
 
@@ -82,17 +85,21 @@ def _lanes(siblings: Sequence[Step]) -> Iterator[tuple[int, int]]:
     for step in sorted(filter(_is_timed, siblings), key=lambda each: each.started):
         start, end = _span(step._record)
         if start >= max(ends, default=start):
-            yield from group if len(ends) > 1 else ()
+            if len(ends) > 1:
+                yield from group
             ends, group = [], []
         lane = next((index for index, busy in enumerate(ends) if busy <= start), len(ends))
         ends[lane : lane + 1] = [end]
         group.append((step.number, lane + 1))
-    yield from group if len(ends) > 1 else ()
+    if len(ends) > 1:
+        yield from group
 
 
 def _bars(steps: Sequence[Step], parents: set[int | None]) -> dict[int, tuple[float, float]]:
-    """Time in which no step works is shortened. A day's wait for a person, or for somebody to fork
-    the run, would otherwise leave every step a sliver."""
+    """Places each step on the time axis, and shortens the periods in which no step runs.
+
+    Otherwise a day's wait for a person would make every bar too thin to see.
+    """
     spans = {step.number: _span(step._record) for step in steps}
     working = [spans[s.number] for s in steps if s.number not in parents and not s.approval]
     longest_idle = max(statistics.median([end - start for start, end in working] or [1]), 1)
@@ -100,9 +107,10 @@ def _bars(steps: Sequence[Step], parents: set[int | None]) -> dict[int, tuple[fl
     for start, end in working:
         begun[start] += 1
         begun[end] -= 1
-    moments = sorted({moment for span in spans.values() for moment in span})
-    places, busy = dict.fromkeys(moments[:1], 0.0), 0
-    for earlier, later in pairwise(moments):
+    times = sorted({time for span in spans.values() for time in span})
+    places = dict.fromkeys(times[:1], 0.0)
+    busy = 0
+    for earlier, later in pairwise(times):
         busy += begun[earlier]
         passed = later - earlier
         places[later] = places[earlier] + (passed if busy else min(passed, longest_idle))

@@ -11,14 +11,14 @@ from werkzeug.routing import BaseConverter
 from runback.core.errors import Error, Unavailable
 from runback.journal import Journal
 from runback.store.database import Damaged
-from runback.viewer.guarding import guard
-from runback.viewer.pages import acting, comparisons, experiments, lists, runs
-from runback.viewer.pages.asking import Missing
+from runback.viewer.access import guard
+from runback.viewer.pages import actions, comparisons, experiments, lists, runs
+from runback.viewer.pages.common import NotFound
 from runback.viewer.rendering import render
 from runback.viewer.tasks import Tasks
 
 _MAX_FORM = 8 << 20
-_STATUSES = {Missing: 404, Unavailable: 410, Damaged: 500}
+_STATUSES = {NotFound: 404, Unavailable: 410, Damaged: 500}
 
 
 class _Id(BaseConverter):
@@ -32,7 +32,7 @@ def create_app(journal: Journal, token: str, host: str = "127.0.0.1") -> Flask:
     app.extensions.update(journal=journal, tasks=Tasks(journal.url))
     app.url_map.converters["id"] = _Id
     guard(app, token, host)
-    for module in (lists, runs, comparisons, experiments, acting):
+    for module in (lists, runs, comparisons, experiments, actions):
         app.register_blueprint(module.pages)
     app.register_error_handler(Error, _refused)
     app.register_error_handler(HTTPException, _failed)
@@ -51,6 +51,9 @@ def _failed(error: HTTPException) -> Response:
         return Response(f"{error.description}\n", status, mimetype="text/plain")
     message, hint = {
         404: ("There is no such page.", "Check the address."),
-        500: ("This page could not be made.", "The terminal that runs the viewer says why."),
+        500: (
+            "This page could not be shown.",
+            "The error is printed in the terminal that runs the viewer.",
+        ),
     }.get(status, (error.name, error.description))
     return Response(render("error.html", message=message, hint=hint), status)

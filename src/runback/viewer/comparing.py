@@ -1,19 +1,17 @@
-"""Two runs side by side."""
+"""Prepares the comparison of two runs for a page."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from runback.core.log.recording import Recording
 from runback.core.records import Run, Step
-from runback.core.replay.divergence import original_world
 from runback.experiments.diff import comparison
 from runback.experiments.diff.steps import Diff, Row
 from runback.experiments.fork import Contrast, contrasts
-from runback.query import formatting
-from runback.query.overview import changes_of
+from runback.query import formatting, status
+from runback.query.overview import fork_changes, fork_point, stale_steps
 from runback.store import Store
 
 _CONTRASTS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -29,59 +27,64 @@ class Comparison(NamedTuple):
     diff: Diff
     steps: tuple[dict[int, Step], dict[int, Step]]
     fork: dict[str, Any] | None
-    """If the right run is a fork of the left: what was held, changed and withheld."""
+    """What was held constant, changed and withheld, if the right run is a fork of the left."""
     contrasts: list[tuple[str, str, str, str]]
-    """Each with its title, `changed`, `unchanged` or `unknown`, and both sides in words."""
+    """Each has a title, a verdict (`changed`, `unchanged` or `unknown`), and both sides."""
 
 
 def compare(left: Run, right: Run, store: Store) -> Comparison:
-    one, other = left._recording, right._recording
-    diff, branch = comparison.diff(one, other, store), other.opening.branch
-    branch = branch if branch and branch.run == left.id else None
-    alike = "same", "unknown"
-    parting = next((row.left or row.right for row in diff.rows if row.state not in alike), None)
-    at = branch.at if branch else parting
+    one, other = status.recording_of(left), status.recording_of(right)
+    diff = comparison.diff(one, other, store)
+    fork = None
+    at = fork_point(right) if right.parent == left.id else None
+    if at is None:
+        differing = (row for row in diff.rows if row.state not in ("same", "unknown"))
+        at = next((row.left or row.right for row in differing), None)
+    else:
+        fork = _fork(right, at, comparison.changed_files(one, other))
+    is_pruned = status.is_pruned(left) or status.is_pruned(right)
     found = contrasts(one, other, at or 1)
-    worded = [
-        (title, _verdict(one, other, contrast), phrase(contrast.before), phrase(contrast.after))
-        for name, (title, phrase) in _CONTRASTS.items()
-        if (contrast := found[name]).before or contrast.after
-        if at or name != "next_decision"
-    ]
+    lines = []
+    for name, (title, phrase) in _CONTRASTS.items():
+        contrast = found[name]
+        if (contrast.before or contrast.after) and (at or name != "next_decision"):
+            # Expired values are all equal to each other, which says nothing about the runs.
+            verdict = "unknown" if is_pruned else _verdict(contrast)
+            lines.append((title, verdict, phrase(contrast.before), phrase(contrast.after)))
     steps = {s.number: s for s in left.steps}, {s.number: s for s in right.steps}
-    fork = _fork(left, right, branch.at) if branch else None
-    return Comparison(left, right, diff, steps, fork, worded)
+    return Comparison(left, right, diff, steps, fork, lines)
 
 
-def _verdict(one: Recording, other: Recording, contrast: Contrast) -> str:
-    """Content that is gone looks the same as any other that is gone, and unlike all that is not."""
-    if one.pruning or other.pruning:
-        return "unknown"
+def _verdict(contrast: Contrast) -> str:
     if contrast.changed:
         return "changed"
     return "unchanged" if contrast.is_compared else "unknown"
 
 
-def _fork(parent: Run, child: Run, at: int) -> dict[str, Any]:
-    recording = child._recording
-    files = comparison.changed_files(parent._recording, recording)
+def _fork(child: Run, at: int, changed_files: Sequence[str] | None) -> dict[str, Any]:
     own = [step for step in child.steps if step.number >= at]
-    changes = changes_of(recording)
-    is_code_a_change = formatting.change({"change": "code", "to": None}) in changes
+    changes = list(fork_changes(child))
+    causes = len(changes)
+    if changed_files:
+        if formatting.change({"change": "code", "to": None}) not in changes:
+            causes += 1
+        changes.append(f"the code: {', '.join(changed_files)}")
     return {
         "at": at,
         "shared": len(child.steps) - len(own),
         "served": sum(step.origin == "recorded" for step in own),
-        "is_code_held": None if files is None else not files,
-        "changes": [*changes, *([f"the code: {', '.join(files)}"] if files else [])],
-        "is_confounded": len(changes) + bool(files and not is_code_a_change) > 1,
+        "is_code_held": None if changed_files is None else not changed_files,
+        "changes": changes,
+        "is_confounded": causes > 1,
         "withheld": [step for step in own if step.status == "withheld"],
-        "stale": original_world(recording),
+        "stale": stale_steps(child),
     }
 
 
 def lines_of(diff: Diff, *, folded: bool) -> Iterator[list[Row]]:
-    """A line is one pair of steps, or several in a row that are the same."""
+    """Yields each pair of steps as a line. If `folded`, consecutive equal pairs share a line."""
     for is_same, group in groupby(diff.rows, lambda row: row.state == "same"):
-        rows = list(group)
-        yield from [rows] if is_same and folded else ([row] for row in rows)
+        if is_same and folded:
+            yield list(group)
+        else:
+            yield from ([row] for row in group)

@@ -1,4 +1,4 @@
-"""A run or a comparison as one HTML file, with no script and nothing to fetch."""
+"""Writes a run or a comparison as one HTML file, with no script and nothing to fetch."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from markupsafe import Markup
 
 from runback.core.records import Run
 from runback.interop.exporting import Export, replacing
-from runback.journal import Journal
-from runback.query import timeline
+from runback.journal import Journal, store_of
+from runback.query import status, timeline
 from runback.query.description import conditions_of
 from runback.query.details import Details
 from runback.query.overview import head_of, shown_ends
@@ -26,17 +26,17 @@ def run_as_html(journal: Journal, run: Run) -> str:
         "run_file.html",
         run=run,
         head=head_of(run),
-        ends=shown_ends(run._recording),
+        ends=shown_ends(run),
         rows=timeline.rows_of(run),
-        details=Details(run, journal._store),
-        conditions=conditions_of(run._recording),
-        claims=None if run._recording.pruning else journal.claims(run),
+        details=Details(run, store_of(journal)),
+        conditions=conditions_of(run),
+        claims=None if status.is_pruned(run) else journal.claims(run),
         audit=journal.audit(run),
     )
 
 
 def comparison_as_html(journal: Journal, left: Run, right: Run) -> str:
-    found = comparing.compare(left, right, journal._store)
+    found = comparing.compare(left, right, store_of(journal))
     lines = list(comparing.lines_of(found.diff, folded=True))
     return _document("comparison_file.html", found=found, lines=lines)
 
@@ -47,7 +47,7 @@ def export_run(journal: Journal, run: Run, file: str) -> Export:
 
 
 def save(journal: Journal, document: str, file: str) -> None:
-    with replacing(Path(file).expanduser(), journal._store) as output:
+    with replacing(Path(file).expanduser(), store_of(journal)) as output:
         output.write(document.encode())
 
 

@@ -1,9 +1,8 @@
-"""What the forms for a fork and for a decision offer, and what their fields come to."""
+"""Fills in the forms for a fork and for a decision, and reads what was submitted."""
 
 from __future__ import annotations
 
 import datetime as dt
-import json
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,118 +10,80 @@ from typing import Any, NamedTuple
 import msgspec
 
 from runback.core.errors import Error
-from runback.core.log.recording import Recording
-from runback.core.log.usage import model_calls
 from runback.core.policy.inbox import Pending
-from runback.core.records import Step
+from runback.core.records import Run, Step
 from runback.core.replay.changes import Change
-from runback.core.values.hashing import Ref
 from runback.experiments.inheritance import inherit
-from runback.query import formatting
-from runback.query.conversations import meaning_of, prompt_of
-from runback.query.excerpts import MAX_PARSED
-from runback.viewer.worker import Edits
-
-MAX_EDITED = 200_000
+from runback.query import editing, formatting, status
+from runback.viewer.worker import ForkEdits
 
 
-class Offer(NamedTuple):
+class ForkForm(NamedTuple):
     changes: list[str]
     fields: dict[str, str]
-    """What the fields hold at first: as recorded."""
+    """The recorded values that the fields start with."""
     reads: list[str]
     inherited: list[str]
-    """The changes of earlier forks that stay in force."""
+    """The changes of earlier forks that still apply."""
     has_own_tools: bool
-    """Whether one of those is a function in a tool's place, which runs even for an effect."""
+    """True if an earlier fork replaced a tool. A replacement runs even for an effect."""
     lacks_endpoint: bool
 
 
-def offer_at(step: Step) -> Offer:
-    recording, record = step._recording, step._record
-    later = [each for each in recording.records if each.number >= step.number]
-    has_code, models = not recording.launch.imported, model_calls(later)
-    askable = [each for each in later if not each.effect or "unlabelled" in each.facts]
-    reads = [each.name for each in askable if each.kind not in ("model", "checkpoint", "human")]
-    offered = {
-        "result": step.kind != "checkpoint",
-        "state": "has_state" in step.facts,
-        **dict.fromkeys(("model", "instructions", "set", "resample"), bool(models)),
-        "refresh": has_code and bool(reads),
-        "code": has_code,
-    }
-    is_readable = models and models[0].input.size <= MAX_PARSED
-    prompt = prompt_of(recording, models[0]) if is_readable else None
-    messages = prompt.messages if prompt else ()
-    has_answer = is_editable(record.output) and recording.has(record.output)
-    fields = {
-        "result": editable(meaning_of(recording, record)) if has_answer else "",
-        "model": (prompt.model if prompt else None) or "",
-        "instructions": next((m.text for m in messages if m.role == "system"), ""),
-    }
-    changes = [name for name, is_offered in offered.items() if is_offered]
-    lasting, _ = inherit(recording, Change(at=step.number))
-    return Offer(
-        changes,
-        fields,
-        reads=list(dict.fromkeys(reads)),
-        inherited=list(map(formatting.change, lasting.all_parts().values())),
-        has_own_tools=bool(lasting.tools),
-        lacks_endpoint=not (has_code or lasting.edit.endpoint or os.environ.get("OPENAI_BASE_URL")),
+def fork_form(step: Step) -> ForkForm:
+    choices = editing.fork_choices(step)
+    inherited, _ = inherit(status.recording_of(step), Change(at=step.number))
+    has_endpoint = choices.has_code or inherited.edit.endpoint or os.environ.get("OPENAI_BASE_URL")
+    return ForkForm(
+        choices.changes,
+        choices.recorded,
+        reads=choices.reads,
+        inherited=list(map(formatting.change, inherited.all_parts().values())),
+        has_own_tools=bool(inherited.tools),
+        lacks_endpoint=not has_endpoint,
     )
 
 
-def is_editable(ref: Ref | None) -> bool:
-    return ref is not None and ref.size <= MAX_EDITED
-
-
-def editable(tree: Any) -> str:
-    return json.dumps(tree, indent=2, ensure_ascii=False)
-
-
-class Request(NamedTuple):
-    """Something that waits for a person."""
-
+class DecisionForm(NamedTuple):
     pending: Pending
     arguments: str | None
-    """As JSON, if they can be edited."""
+    """The call's arguments as JSON, if they can be edited."""
     has_expired: bool
     settlements: int
-    """How many the step has had, by which a page that is out of date is told."""
+    """How often the step has been settled. The form sends this back, to reveal a stale page."""
 
 
-def request_of(recording: Recording, pending: Pending) -> Request:
-    step = recording.timeline.steps[pending.step]
-    can_be_edited = step.facts.get("can_be_edited") and is_editable(step.input)
+def decision_form(run: Run, pending: Pending) -> DecisionForm:
+    step = run.step(pending.step)
+    arguments = editing.as_editable(pending.input) if editing.has_editable_arguments(step) else None
     has_expired = pending.expires is not None and pending.expires < dt.datetime.now(dt.UTC)
-    arguments = editable(pending.input) if can_be_edited else None
-    return Request(pending, arguments, has_expired, len(step.facts.get("settlements", ())))
+    return DecisionForm(pending, arguments, has_expired, len(step.facts.get("settlements", ())))
 
 
-def edits_of(form: Mapping[str, str]) -> Edits:
-    """The one change that is picked. The other changes' fields are not read."""
+def edits_of(form: Mapping[str, str]) -> ForkEdits:
+    """Returns the change that was selected, and ignores the fields of the other changes."""
     match form.get("change"):
         case "result":
-            return Edits(result=json_in(form, "result"))
+            return ForkEdits(result=json_in(form, "result"))
         case "state":
-            return Edits(state={text_in(form, "path"): json_in(form, "state")})
+            return ForkEdits(state={text_in(form, "path"): json_in(form, "state")})
         case "model":
-            return Edits(model=_no_address(text_in(form, "model")))
+            return ForkEdits(model=_no_address(text_in(form, "model")))
         case "set":
-            return Edits(set={text_in(form, "setting"): _no_address(json_in(form, "value"))})
+            return ForkEdits(set={text_in(form, "setting"): _no_address(json_in(form, "value"))})
         case "instructions":
-            return Edits(instructions=text_in(form, "instructions"))
+            return ForkEdits(instructions=text_in(form, "instructions"))
         case "resample":
-            return Edits(resample=True)
+            return ForkEdits(resample=True)
         case "refresh":
-            return Edits(refresh=text_in(form, "refresh"))
+            return ForkEdits(refresh=text_in(form, "refresh"))
         case "code":
-            return Edits(code=True)
-    raise Error("Pick one change.", "Another tool or policy takes the command line: runback fork")
+            return ForkEdits(code=True)
+    raise Error("Pick one change.", "To replace a tool or the policy, use: runback fork")
 
 
 def _no_address(value: Any) -> Any:
-    """A model's name can carry an endpoint, and a setting can name a server for it to call."""
+    """Refuses addresses, because a model's name or a setting could send requests elsewhere."""
     if isinstance(value, dict | list) or "//" in str(value):
         raise Error(
             "The viewer takes a plain name, word or number here, and no address.",

@@ -1,4 +1,4 @@
-"""Fills templates. Whatever is put into one is text."""
+"""Renders templates. Every value is escaped, so recorded text is never read as HTML."""
 
 from __future__ import annotations
 
@@ -16,11 +16,14 @@ from runback.query import excerpts, formatting, overview, summaries, timeline
 from runback.query.details import PARTS
 from runback.query.flags import as_flags
 from runback.query.step_values import CHANGES_SHOWN
-from runback.reports.claims.report import CAVEAT
+from runback.reports import next_steps
+from runback.reports.claims.report import CAVEAT, what_was_checked
 from runback.viewer.addresses import href
 
-# These would reorder the text around them, hide in it, or fail to encode.
-_UNFIT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# These characters would reorder the text around them, hide in it, or fail to encode.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 _TONES = {
     "good": "ok match done undone improvement improved preserved pass approved answered added"
     " found higher current",
@@ -40,7 +43,7 @@ def render(template: str, /, **given: Any) -> str:
 
 
 def render_for_export(template: str, /, **given: Any) -> str:
-    """Without links, which lead nowhere once the file has left the viewer."""
+    """Renders without links, which would lead nowhere outside the viewer."""
     return _environment(is_export=True).get_template(template).render(given)
 
 
@@ -55,15 +58,23 @@ def _environment(*, is_export: bool) -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    modules = {"formatting": formatting, "summaries": summaries, "excerpts": excerpts}
-    modules |= {
-        "containment": containment,
-        "guard_levels": guard_levels,
-        "timeline": timeline,
-        "overview": overview,
-    }
-    environment.globals.update(modules, href=href, is_export=is_export, PARTS=PARTS)
-    environment.globals.update(CAVEAT=CAVEAT, CHANGES_SHOWN=CHANGES_SHOWN, quoted=shlex.quote)
+    environment.globals.update(
+        containment=containment,
+        excerpts=excerpts,
+        formatting=formatting,
+        guard_levels=guard_levels,
+        next_steps=next_steps,
+        overview=overview,
+        summaries=summaries,
+        timeline=timeline,
+        href=href,
+        quoted=shlex.quote,
+        what_was_checked=what_was_checked,
+        is_export=is_export,
+        CAVEAT=CAVEAT,
+        CHANGES_SHOWN=CHANGES_SHOWN,
+        PARTS=PARTS,
+    )
     environment.filters.update(tone=_tone, number=_number, when=_when, words=_words, flags=_flags)
     return environment
 
@@ -71,7 +82,9 @@ def _environment(*, is_export: bool) -> Environment:
 def _legible(value: object) -> object:
     if isinstance(value, Markup | int | float):
         return value
-    return _UNFIT.sub(lambda found: f"\\u{ord(found[0]):04x}", "" if value is None else str(value))
+    return _UNPRINTABLE.sub(
+        lambda found: f"\\u{ord(found[0]):04x}", "" if value is None else str(value)
+    )
 
 
 def _flags(message: object) -> str:

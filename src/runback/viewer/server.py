@@ -17,10 +17,11 @@ USUAL_PORT = 7862
 
 
 class Viewer:
-    """It listens from the start, so its address can be handed out before `serve` is called."""
+    """The viewer's server. It listens at once, so its address works before `serve` is called."""
 
     def __init__(self, journal: Journal, host: str, port: int | None) -> None:
-        token, listener = secrets.token_urlsafe(24), _listen(host, port)
+        token = secrets.token_urlsafe(24)
+        listener = _listen(host, port)
         name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         name = f"[{name}]" if ":" in name else name
         self.address = f"http://{name}:{listener.getsockname()[1]}/?token={token}"
@@ -30,12 +31,12 @@ class Viewer:
         self._server = create_server(app, sockets=[listener], threads=8, ident="runback")
 
     def serve(self) -> None:
-        """Until Ctrl-C."""
+        """Serves requests until Ctrl-C."""
         self._server.run()
 
 
 def _listen(host: str, port: int | None) -> socket.socket:
-    """Without a port: the usual one if it is free, so that links keep working."""
+    """Prefers the usual port when none is given, so that bookmarks keep working."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, USUAL_PORT if port is None else port), family=family)

@@ -7,7 +7,7 @@ from flask import Blueprint, Response
 from runback.core.errors import Error
 from runback.core.records import Run
 from runback.viewer import comparing, exporting
-from runback.viewer.pages.asking import download, find_run, here, journal, paged, text_in
+from runback.viewer.pages.common import download, find_run, here, journal, paged, store, text_in
 from runback.viewer.rendering import render
 
 pages = Blueprint("comparisons", __name__, url_prefix="/compare")
@@ -23,7 +23,7 @@ def _runs() -> tuple[Run, Run]:
 
 @pages.get("")
 def compare() -> str:
-    found = comparing.compare(*_runs(), journal()._store)
+    found = comparing.compare(*_runs(), store())
     is_folded = text_in("steps") != "all"
     lines = paged(list(comparing.lines_of(found.diff, folded=is_folded)), _LINES_SHOWN)
     other_view = here(steps="all" if is_folded else None, page=None)

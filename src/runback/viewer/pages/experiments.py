@@ -1,4 +1,4 @@
-"""Cohorts, and the list of them and of blames."""
+"""The list of cohorts and blame searches, and a cohort's page."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from runback.experiments.blame_results import blame_of, blamed_runs
 from runback.query.intervals import rate
 from runback.store.database import Damaged
 from runback.store.experiments import plans
-from runback.viewer.pages.asking import Missing, journal, paged, text_in
+from runback.viewer.pages.common import NotFound, journal, paged, store, text_in
 from runback.viewer.rendering import render
 
 pages = Blueprint("experiments", __name__, url_prefix="/experiments")
@@ -21,12 +21,16 @@ _ARMS = {"recorded": "As recorded", "control": "Control", "changed": "With the c
 
 @pages.get("")
 def experiments() -> str:
-    store = journal()._store
-    known = [*((id, True) for id in plans(store)), *((id, False) for id in blamed_runs(store))]
+    known = [(id, True) for id in plans(store())] + [(id, False) for id in blamed_runs(store())]
     page = paged(known, _EXPERIMENTS_SHOWN)
-    cohorts = [journal().experiment(id) for id, is_cohort in page.items if is_cohort]
-    blames = [blame_of(store, id) for id, is_cohort in page.items if not is_cohort]
-    return render("experiments.html", page=page, cohorts=cohorts, blames=[*filter(None, blames)])
+    cohorts = []
+    blames = []
+    for id, is_cohort in page.items:
+        if is_cohort:
+            cohorts.append(journal().experiment(id))
+        elif blame := blame_of(store(), id):
+            blames.append(blame)
+    return render("experiments.html", page=page, cohorts=cohorts, blames=blames)
 
 
 @pages.get("/<id:name>")
@@ -36,7 +40,7 @@ def cohort(name: str) -> str:
     except Damaged:
         raise
     except Error as error:
-        raise Missing(error.message, error.hint) from None
+        raise NotFound(error.message, error.hint) from None
     judged = [row for row in found.rows if row.result != "unverifiable"]
     arms = {}
     for arm, title in _ARMS.items():

@@ -10,9 +10,10 @@ from flask import Blueprint
 
 from runback.core.errors import Error
 from runback.core.records import STATUSES, Run
-from runback.query.overview import Figuring
-from runback.store import browsing
-from runback.viewer.pages.asking import here, journal, number_in, text_in
+from runback.query.forks import fork_counts, newest_forks
+from runback.query.overview import FigureReader
+from runback.query.selection import RunFilter, page_of_runs
+from runback.viewer.pages.common import here, journal, number_in, store, text_in
 from runback.viewer.rendering import render
 
 pages = Blueprint("lists", __name__)
@@ -25,34 +26,36 @@ _MAX_WORDS = 20
 
 @pages.get("/")
 def runs() -> str:
-    store, search, status = journal()._store, text_in("q"), text_in("status")
+    search = text_in("q")
+    status = text_in("status")
+    before = number_in("before")
     words, tags = _terms(search)
-    wanted, before = browsing.Filter(words, tags, status or None), number_in("before")
-    page = browsing.page_of_runs(store, wanted, before or browsing.LAST_KEY, _RUNS_SHOWN)
+    wanted = RunFilter(tags=tags, status=status or None, words=words, limit=_RUNS_SHOWN)
+    page = page_of_runs(store(), wanted, before)
     heads = {run.id for run in page.runs if run.parent is None}
-    counts = browsing.fork_counts(store, list(heads))
-    is_filtered = bool(search or status)
-    shown = page if is_filtered else browsing.forks_of(store, list(counts), _FORKS_SHOWN)
+    counts = fork_counts(store(), list(heads))
+    # A search shows only the forks that match it.
+    shown = page.runs if search or status else newest_forks(store(), list(counts), _FORKS_SHOWN)
     forks: dict[str | None, list[Run]] = defaultdict(list)
-    for run in shown.runs:
+    for run in shown:
         forks[run.parent].append(run)
     return render(
         "runs.html",
         runs=[run for run in page.runs if run.parent not in heads],
         forks=forks,
         counts=counts,
-        figures=Figuring(store),
+        figures=FigureReader(store()),
         search=search,
         status=status,
         statuses=STATUSES,
         newest=here(before=None) if before else None,
-        older=page.older and here(before=page.older),
-        place=store.place,
+        older=here(before=page.older) if page.older else None,
+        place=journal().url,
     )
 
 
 def _terms(search: str) -> tuple[list[str], dict[str, str]]:
-    """Words, and tags as `name=value`. Quotes hold a term with spaces together."""
+    """Splits a search into words and `name=value` tags. Quotes keep a term with spaces whole."""
     try:
         terms = shlex.split(search)
     except ValueError:

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any
 
 from flask import Blueprint, Response, request
 
-from runback.core.policy.inbox import pending, waiting_in
 from runback.core.records import Run, Step
 from runback.experiments.blame_results import blame_of
-from runback.query import timeline
+from runback.query import status, timeline
 from runback.query.description import conditions_of
-from runback.query.details import PARTS, Details, ref_of
-from runback.query.files import FilesOf
-from runback.query.overview import Figuring, ends_of, head_of, landmarks_of, shown_ends
+from runback.query.details import PARTS, Details, read_part
+from runback.query.forks import fork_counts, lineage_of
+from runback.query.overview import (
+    FigureReader,
+    head_of,
+    landmarks_of,
+    read_end,
+    shown_ends,
+    workspace_of,
+)
 from runback.recovery import leftovers
-from runback.store import browsing
 from runback.viewer import exporting, forms
-from runback.viewer.pages.asking import (
-    Missing,
+from runback.viewer.pages.common import (
+    NotFound,
     download,
     find_run,
     find_step,
@@ -27,6 +31,7 @@ from runback.viewer.pages.asking import (
     journal,
     number_in,
     paged,
+    store,
 )
 from runback.viewer.rendering import render
 
@@ -35,44 +40,41 @@ pages = Blueprint("runs", __name__, url_prefix="/runs/<id:name>")
 _STEPS_SHOWN = 200
 _REQUESTS_SHOWN = 10
 _CLAIMS_SHOWN = 100
-_FORKS_SHOWN = 100
-_INNER_FORKS_SHOWN = 10
-_MAX_GENERATIONS = 12
 
 
 def _page(template: str, run: Run, **given: Any) -> str:
-    store = journal()._store
-    forks = browsing.fork_counts(store, [run.id]).get(run.id, 0)
-    shared = {"head": head_of(run), "fork_count": forks, "blame": blame_of(store, run.id)}
+    forks = fork_counts(store(), [run.id]).get(run.id, 0)
+    shared = {"head": head_of(run), "fork_count": forks, "blame": blame_of(store(), run.id)}
     return render(template, run=run, **shared, **given)
 
 
 def timeline_page(run: Run, step: Step | None, **given: Any) -> str:
-    """Beside the timeline is the step, its fork's form if one is given, or the run's outcome."""
-    recording, store = run._recording, journal()._store
+    """Renders the timeline, beside a step, a form to fork it, or else the run's outcome."""
     rows = timeline.rows_of(run)
     place = next((index for index, row in enumerate(rows) if row.step is step), 0)
-    given = {"offer": None, **given}
+    given.setdefault("offer", None)
     if step is None:
-        given |= {"ends": shown_ends(recording), "landmarks": landmarks_of(run)}
-        given["workspace"] = FilesOf(recording, store).of_run()
+        given["ends"] = shown_ends(run)
+        given["landmarks"] = landmarks_of(run)
+        given["workspace"] = workspace_of(run, store())
     else:
-        given["detail"] = Details(run, store).of(step, number_in("message"))
+        given["detail"] = Details(run, store()).of(step, number_in("message"))
         given["neighbours"] = [
             rows[n].step if 0 <= n < len(rows) else None for n in (place - 1, place + 1)
         ]
-        given["is_on_path"] = any(each.number == step.number for each in recording.records)
-    asked = [pending(recording, wait) for wait in waiting_in(recording, run.status)]
-    requests = {each.step: each for each in (*leftovers.requests_of(recording), *asked)}
+        given["is_on_path"] = status.is_current(step)
+    left = leftovers.requests_of(status.recording_of(run))
+    requests = {each.step: each for each in (*left, *status.pending_requests(run))}
     shown = [each for each in requests.values() if step is None or each.step == step.number]
-    given["requests"] = [forms.request_of(recording, each) for each in shown[:_REQUESTS_SHOWN]]
+    given["requests"] = [forms.decision_form(run, each) for each in shown[:_REQUESTS_SHOWN]]
     given["by"] = request.cookies.get("runback-name", "")
     return _page("run.html", run, step=step, rows=paged(rows, _STEPS_SHOWN, place), **given)
 
 
 @pages.get("")
 def show(name: str) -> str:
-    run, number = find_run(name), number_in("step")
+    run = find_run(name)
+    number = number_in("step")
     return timeline_page(run, find_step(run, number) if number else None)
 
 
@@ -86,29 +88,31 @@ def step(name: str, number: int) -> str:
 def fork_form(name: str, number: int) -> str:
     run = find_run(name)
     found = find_step(run, number)
-    return timeline_page(run, found, offer=forms.offer_at(found), typed={}, error=None)
+    return timeline_page(run, found, offer=forms.fork_form(found), typed={}, error=None)
 
 
 @pages.get(f"/steps/<int:number>/<any({', '.join(PARTS)}):part>")
 def value(name: str, number: int, part: str) -> Response:
     run = find_run(name)
-    if (ref := ref_of(find_step(run, number)._record, part)) is None:
-        raise Missing(f"Step {number} has no {part}.")
-    return download(run._recording.read(ref), f"{run.id}-{number}-{part}.json", "application/json")
+    content = read_part(find_step(run, number), part)
+    if content is None:
+        raise NotFound(f"Step {number} has no {part}.")
+    return download(content, f"{run.id}-{number}-{part}.json", "application/json")
 
 
 @pages.get("/<any(input, outcome):part>")
 def end(name: str, part: str) -> Response:
-    recording = find_run(name)._recording
-    if (ref := ends_of(recording).get(part)) is None:
-        raise Missing(f"Run {recording.id} has no {part}.")
-    return download(recording.read(ref), f"{recording.id}-{part}.json", "application/json")
+    run = find_run(name)
+    content = read_end(run, part)
+    if content is None:
+        raise NotFound(f"Run {run.id} has no {part}.")
+    return download(content, f"{run.id}-{part}.json", "application/json")
 
 
 @pages.get("/conditions")
 def conditions(name: str) -> str:
     run = find_run(name)
-    return _page("report.html", run, tab="conditions", report=conditions_of(run._recording))
+    return _page("report.html", run, tab="conditions", report=conditions_of(run))
 
 
 @pages.get("/claims")
@@ -132,31 +136,18 @@ def blame(name: str) -> str:
 
 @pages.get("/forks")
 def forks(name: str) -> str:
-    """The run's ancestors, and below it all that descends from it."""
-    run, store = find_run(name), journal()._store
-    line = [run]
-    while (parent := line[0].parent) and store.run(parent) and len(line) < _MAX_GENERATIONS:
-        line.insert(0, find_run(parent))
+    run = find_run(name)
     before = number_in("before")
-    page = browsing.forks_of(store, [run.id], _FORKS_SHOWN, before or browsing.LAST_KEY)
-    children: dict[str | None, list[Run]] = defaultdict(list)
-    children.update({each.parent: [each] for each in line[1:]})
-    counts, generation = browsing.fork_counts(store, [each.id for each in line]), page.runs
-    for _ in range(_MAX_GENERATIONS):
-        for each in generation:
-            children[each.parent].append(each)
-        ids = [each.id for each in generation[:_FORKS_SHOWN]]
-        counts |= browsing.fork_counts(store, ids)
-        generation = browsing.forks_of(store, ids, _INNER_FORKS_SHOWN).runs
+    lineage = lineage_of(store(), run, before)
     return _page(
         "forks.html",
         run,
-        root=line[0],
-        children=children,
-        counts=counts,
-        figures=Figuring(store),
+        root=lineage.root,
+        children=lineage.children,
+        counts=lineage.counts,
+        figures=FigureReader(store()),
         newest=here(before=None) if before else None,
-        older=page.older and here(before=page.older),
+        older=here(before=lineage.older) if lineage.older else None,
     )
 
 

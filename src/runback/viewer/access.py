@@ -1,4 +1,4 @@
-"""Who gets an answer: only a browser that has the token, on a page of the viewer's own."""
+"""Refuses every request that lacks the token, or that comes from another site's page."""
 
 from __future__ import annotations
 
@@ -28,15 +28,18 @@ _NO_TOKEN = (
 
 def guard(app: Flask, token: str, host: str) -> None:
     names = {"localhost", host.lower()}
-    names |= set() if is_loopback(host) else {socket.gethostname().lower()}
+    if not is_loopback(host):
+        names.add(socket.gethostname().lower())
 
     def is_token(given: str | None) -> bool:
         return hmac.compare_digest((given or "").encode(errors="replace"), token.encode())
 
     @app.before_request
-    def admit() -> None:
+    def check_request() -> None:
         if not _is_own(request.host, names):
-            raise Forbidden("The viewer does not go by that name. Use the address that it printed.")
+            raise Forbidden(
+                "The viewer does not answer to that host name. Use the address that it printed."
+            )
         origin = request.headers.get("Origin")
         only_reads = request.method in ("GET", "HEAD")
         if origin != f"{request.scheme}://{request.host}" and not (only_reads and origin is None):
@@ -45,7 +48,7 @@ def guard(app: Flask, token: str, host: str) -> None:
             raise Unauthorized(_NO_TOKEN)
 
     @app.after_request
-    def protect(response: Response) -> Response:
+    def add_headers(response: Response) -> Response:
         response.headers.update(_HEADERS)
         response.headers.setdefault("Cache-Control", "no-store")
         if response.status_code != 403 and is_token(request.args.get("token")):
@@ -54,13 +57,13 @@ def guard(app: Flask, token: str, host: str) -> None:
 
 
 def _cookie() -> str:
-    """A host's cookies are shared by all its ports, and two viewers may be open."""
+    """Puts the port in the cookie's name, because all the ports of a host share its cookies."""
     port = request.host.rpartition(":")[2]
     return f"runback-{port}" if port.isdecimal() else "runback"
 
 
 def _is_own(header: str, names: Collection[str]) -> bool:
-    """Another site can make its name lead here, but cannot go by a bare address of ours."""
+    """Accepts any IP address, because DNS rebinding needs the other site's own host name."""
     try:
         name = urlsplit(f"//{header}").hostname or ""
         return name in names or bool(ipaddress.ip_address(name))

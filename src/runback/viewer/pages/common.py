@@ -1,7 +1,8 @@
-"""What a request asks for, and the forms that an answer takes."""
+"""Reads a request's parameters, and pages or downloads the response."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -10,7 +11,8 @@ from flask import Response, current_app, request
 
 from runback.core.errors import Error
 from runback.core.records import Run, Step
-from runback.journal import Journal
+from runback.journal import Journal, store_of
+from runback.store import Store
 from runback.store.database import Damaged
 from runback.viewer.addresses import href
 
@@ -18,13 +20,17 @@ T = TypeVar("T")
 _LARGEST = (1 << 31) - 1
 
 
-class Missing(Error):
-    """The address names nothing."""
+class NotFound(Error):
+    """The address names no run, step or task. The viewer answers 404."""
 
 
 def journal() -> Journal:
     found: Journal = current_app.extensions["journal"]
     return found
+
+
+def store() -> Store:
+    return store_of(journal())
 
 
 def find_run(name: str) -> Run:
@@ -33,13 +39,13 @@ def find_run(name: str) -> Run:
     except Damaged:
         raise
     except Error as error:
-        raise Missing(error.message, error.hint) from None
+        raise NotFound(error.message, error.hint) from None
 
 
 def find_step(run: Run, number: int) -> Step:
     if found := next((step for step in run.steps if step.number == number), None):
         return found
-    raise Missing(f"Run {run.id} has no step {number}.", f"It has {len(run.steps):,}.")
+    raise NotFound(f"Run {run.id} has no step {number}.", f"It has {len(run.steps):,}.")
 
 
 def number_in(name: str) -> int | None:
@@ -54,7 +60,7 @@ def text_in(name: str) -> str:
 
 
 def here(**changes: object) -> str:
-    """This page's address, with some parameters changed."""
+    """Returns this page's address, with some parameters changed."""
     query: dict[str, Any] = {**request.args, "token": None, **changes}
     return f"?{href(**query).partition('?')[2]}"
 
@@ -67,16 +73,17 @@ class Paged(NamedTuple, Generic[T]):
     later: str | None
     last: str | None
     here: str
-    """What leads to this page again, from the first."""
+    """The query string that selects this page."""
 
 
 def paged(items: Sequence[T], size: int, around: int = 0) -> Paged[T]:
-    """The page that the request names, or else the one with the item at `around`."""
-    pages = max(-(-len(items) // size), 1)
+    """Returns the page that the request names, or else the page with the item at `around`."""
+    pages = max(math.ceil(len(items) / size), 1)
     page = min(number_in("page") or around // size + 1, pages)
     start = (page - 1) * size
     earlier = here(page=page - 1) if page > 1 else None
-    later, last = (here(page=page + 1), here(page=pages)) if page < pages else (None, None)
+    later = here(page=page + 1) if page < pages else None
+    last = here(page=pages) if page < pages else None
     this = f"?page={page}" if page > 1 else ""
     return Paged(items[start : start + size], start + 1, len(items), earlier, later, last, this)
 

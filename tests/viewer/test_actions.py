@@ -7,7 +7,7 @@ import pytest
 import runback
 from runback.viewer.forms import edits_of
 from runback.viewer.rendering import _environment
-from runback.viewer.worker import Edits
+from runback.viewer.worker import ForkEdits
 from tests.support.server import completion
 from tests.viewer.reading import Page, Visitor
 
@@ -123,12 +123,12 @@ def test_a_change_that_cannot_be_made_is_refused_before_anything_runs(
 @pytest.mark.parametrize(
     ("form", "edits"),
     [
-        ({"change": "result", "result": "null"}, Edits(result=None)),
-        ({"change": "state", "path": "cart[0]", "state": "1"}, Edits(state={"cart[0]": 1})),
-        ({"change": "model", "model": "org/name@1"}, Edits(model="org/name@1")),
-        ({"change": "set", "setting": "seed", "value": "0"}, Edits(set={"seed": 0})),
-        ({"change": "instructions", "instructions": "a\r\nb"}, Edits(instructions="a\nb")),
-        ({"change": "refresh", "refresh": "price", "result": "1"}, Edits(refresh="price")),
+        ({"change": "result", "result": "null"}, ForkEdits(result=None)),
+        ({"change": "state", "path": "cart[0]", "state": "1"}, ForkEdits(state={"cart[0]": 1})),
+        ({"change": "model", "model": "org/name@1"}, ForkEdits(model="org/name@1")),
+        ({"change": "set", "setting": "seed", "value": "0"}, ForkEdits(set={"seed": 0})),
+        ({"change": "instructions", "instructions": "a\r\nb"}, ForkEdits(instructions="a\nb")),
+        ({"change": "refresh", "refresh": "price", "result": "1"}, ForkEdits(refresh="price")),
     ],
 )
 def test_a_form_comes_to_one_change(form, edits):
