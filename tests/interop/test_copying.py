@@ -143,6 +143,6 @@ def test_what_cannot_be_handed_over_is_refused(waiting, other):
 
 def test_the_command(waiting, other, cli):
     done = cli("copy", "--tag", "tier=gold", "--to", "other", "--stay")
-    assert done.stdout == f"Copied 1 run to {other.url}.\n  r goes on here\n"
+    assert done.stdout == f"Copied 1 run to {other.url}.\n  r can be resumed here\n"
     report = json.loads(cli("copy", "last", "--to", "other", "--json").stdout)
     assert report == {"to": other.url, "runs": [{"run": "r", "home": other.url}]}

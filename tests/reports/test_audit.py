@@ -44,7 +44,7 @@ def test_a_run_can_preserve_everything(journal, cli, write, server, capsys):
     report = json.loads(printed(capsys, "audit", "last", "--json"))
     assert [each["status"] for each in report["findings"]] == ["preserved"] * 10
     assert (report["supports"], report["obstacles"]["replay"]) == ("replay", [])
-    assert "It supports reconstruction and replay." in printed(capsys, "audit", "last")
+    assert "The recording supports reconstruction and replay." in printed(capsys, "audit", "last")
 
 
 def test_uncommitted_code_is_partial(journal, write):

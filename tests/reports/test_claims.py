@@ -202,7 +202,7 @@ def test_live_a_read_that_the_agent_no_longer_reaches_is_unverifiable(journal):
     runback.agent(lambda: f"It is ${read('a')}.")()
     report = journal.claims("last", live=True, agent=runback.agent(lambda: read("b")))
     assert verdicts(report) == ["unverifiable"] and "changed" in report.claims[0].reason
-    with pytest.raises(runback.Error, match="--live"):
+    with pytest.raises(runback.Error, match="`live=True`"):
         journal.claims("last", command=["python", "agent.py"])
 
 

@@ -26,7 +26,7 @@ def hours(seconds):
     return round(seconds / HOUR, 1)
 
 
-def test_what_was_not_measured_is_na_and_what_was_may_be_zero(journal, capsys):
+def test_what_was_not_measured_is_left_out_and_what_was_may_be_zero(journal, capsys):
     record(lambda: None)
     card = json.loads(printed(capsys, "scorecard", "--json"))
     assert [name for name, value in card.items() if value is None] == [
@@ -35,7 +35,11 @@ def test_what_was_not_measured_is_na_and_what_was_may_be_zero(journal, capsys):
     ]
     assert (card["manual_intervention_rate"], card["preventable_retries"]) == (0, 0)
     assert (card["total_effort"]["tokens"], card["total_effort"]["cost"]) == (None, None)
-    assert printed(capsys, "scorecard").count(" NA") == 7
+    rows = [line for line in printed(capsys, "scorecard").splitlines() if line.startswith("  ")]
+    assert [row.split("  ")[1] for row in rows] == [
+        *("manual intervention rate", "preventable retries"),
+        *("steps", "model calls", "running time", "human decisions"),
+    ]
 
 
 def test_quality_counts_only_the_runs_that_were_reviewed(journal):

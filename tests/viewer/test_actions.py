@@ -72,7 +72,7 @@ def test_a_call_is_rejected_and_a_question_answered(visitor, journal, write):
 
 def test_an_effect_in_doubt_is_settled(visitor, journal, desk):
     desk("crash")
-    assert "in doubt" in visitor.get("/inbox").text
+    assert "outcome unknown" in visitor.get("/inbox").text
     visitor.post("/runs/crash/steps/1/decision", decision="done", result='"sent"', by="Ada")
     assert journal.show("crash", 1).output == "sent"
     stale = visitor.post("/runs/crash/steps/1/decision", 400, decision="not_done", by="Bob")
@@ -149,7 +149,7 @@ def test_the_form_tells_of_a_replaced_tool_that_would_run(visitor, journal):
     assert "Effects are not performed" in visitor.get("/runs/a/steps/1/fork").text
     fork = journal.fork("a", at=1, tool={"pay": pay_another_way}).id
     form = visitor.get(f"/runs/{fork}/steps/1/fork").text
-    assert "stay in force: the tool pay" in form
+    assert "still apply: the tool pay" in form
     assert "Effects are not performed" not in form
 
 

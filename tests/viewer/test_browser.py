@@ -63,7 +63,7 @@ def _the_demo_is_inspected_forked_compared_and_approved(page, expect, journal, w
     assert page.url.endswith("/runs/demo/steps/14")
 
     page.keyboard.press("f")
-    result = pane.get_by_label("What this step answers")
+    result = pane.get_by_label("What this step returns")
     policy = json.loads(result.input_value())
     result.fill(json.dumps(policy | {"full_refund_days": 30, "later_percent": 50}))
     pane.get_by_role("button", name="Run the fork").click()
