@@ -13,8 +13,8 @@ from runback import cli
 PAGE = Path(__file__).with_suffix(".md")
 _HEAD = """# Reference
 
-Made from the code by `python -m docs.reference`. [Command line](reference/commands.md) has the JSON keys and
-exit codes, and [Python](reference/python.md) the records and what can be stored.
+Made from the code by `python -m docs.reference`. [Command line](reference/commands.md) has the
+JSON keys and exit codes, and [Python](reference/python.md) the records and what can be stored.
 """
 _CALLS = ("agent", "step", "effect", "checkpoint", "restore", "attempt", "ask", "claim")
 

@@ -1,8 +1,8 @@
-"""Books a trip, in a way that survives a crash and can be taken back.
+"""Books a trip, in a way that survives a crash and can be rolled back.
 
-Each effect shows one answer to the question "did it happen?". The flight and the payment may be
-repeated under their key, the hotel can be asked, and for the e-mail only a person can tell.
-BOOKING_URL names the service.
+After a crash, a resume must know whether an interrupted effect happened. The flight and the payment
+are safe to repeat with the same idempotency key. The hotel booking can be looked up. For the email,
+a person has to decide. Set BOOKING_URL to the booking service's address.
 """
 
 import os
@@ -20,7 +20,7 @@ def send(path, **fields):
 
 
 def cancel(call):
-    # By key, not by result: a call that was cut short has none.
+    # An interrupted call has no result, so the booking is identified by its key.
     send("/cancel", of=call.key)
 
 

@@ -1,6 +1,6 @@
-"""A shop's MCP server, for mcp_agent.py. It speaks on standard input, or on the port it is given.
+"""A shop's MCP server, for mcp_agent.py. It uses stdio, or HTTP if it is given a port.
 
-It writes all it does to shop.log, where you can see that a replay does none of it.
+It logs what it does to shop.log, so you can see that a replay never calls it.
 """
 
 import sys

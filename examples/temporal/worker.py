@@ -18,14 +18,14 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import Worker
 
-# Temporal loads this file again for each workflow, in a sandbox that the agent has no part in.
+# Temporal loads this file again for each workflow, in a sandbox. The agent runs outside it.
 with workflow.unsafe.imports_passed_through():
     from support import support
 
     import runback
 
 SILENCE = timedelta(seconds=4)
-"""After which Temporal takes the worker for dead."""
+"""Temporal treats a worker as dead if it sends no heartbeat for this long."""
 
 
 @activity.defn
@@ -39,7 +39,7 @@ async def answer_ticket(ticket: str) -> str:
     try:
         return await agent(ticket)
     except runback.Diverged as error:
-        # The code has changed under the run. Any other error, `Waiting` included, may pass.
+        # The code no longer matches the run. A retry can fix any other error, even `Waiting`.
         raise ApplicationError(str(error), type="Diverged", non_retryable=True) from None
     finally:
         heart.cancel()
