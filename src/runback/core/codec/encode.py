@@ -77,7 +77,9 @@ class TreeBuilder(msgspec.Struct):
 
     def build(self, value: object) -> Tree:
         try:
-            # Scalars are recognised as items of a container, so the value is put in a list.
+            if type(value) is dict or type(value) is list:
+                return self._tree(value, 0)
+            # `_tree` recognises a scalar only as an item, so any other value is put in a list.
             return self._tree([value], -1)[0]
         except RecursionError:
             return self._unstorable(f"it contains itself, or nests more than {MAX_DEPTH} deep")
@@ -104,23 +106,25 @@ class TreeBuilder(msgspec.Struct):
         tree = value.copy()
         entries: Iterable[tuple[Any, Any]] = tree.items() if is_dict else enumerate(tree)
         for key, item in entries:
-            if is_dict and (type(key) is not str or key == TAG):
-                return self._node(value, depth)
-            if is_dict and not (key.isascii() or _is_valid_unicode(key)):
+            if is_dict and not (
+                type(key) is str and key != TAG and (key.isascii() or _is_valid_unicode(key))
+            ):
                 return self._node(value, depth)
             cls = type(item)
             if cls is str:
-                is_scalar = item.isascii() or _is_valid_unicode(item)
+                if item.isascii() or _is_valid_unicode(item):
+                    continue
+            elif item is None or cls is bool:
+                continue
             elif cls is int:
-                is_scalar = abs(item) < INT_LIMIT
+                if abs(item) < INT_LIMIT:
+                    continue
             elif cls is float:
-                is_scalar = isfinite(item)
-            else:
-                is_scalar = item is None or cls is bool
-                if depth >= MAX_DEPTH and not is_scalar:
-                    raise RecursionError
-            if not is_scalar:
-                tree[key] = self._tree(item, depth + 1)
+                if isfinite(item):
+                    continue
+            elif depth >= MAX_DEPTH:
+                raise RecursionError
+            tree[key] = self._tree(item, depth + 1)
         return tree
 
     def _node(self, value: Any, depth: int) -> Tree:

@@ -56,7 +56,7 @@ _NAME_ENDINGS = {
     "PASS": "PASS(?:PHRASE)?",
     "_KEY": "_KEY",
 }
-KEYWORDS = (*_NAME_ENDINGS, "://", "curl ")
+KEYWORDS = ("://", "curl ", *_NAME_ENDINGS)
 """This module finds nothing in a text that holds none of these."""
 
 _BEFORE_A_VALUE = r"""(?=",\{"value":"|\\*["']\s*[:,]\s*\\*["']|=|:? \S)"""
@@ -142,8 +142,10 @@ def _logins(text: str) -> Iterator[re.Match[str]]:
 
 def _credential_names(text: str) -> Iterator[tuple[str, Kind, int]]:
     """Yields each credential's name that a value may follow, with its kind and its end."""
-    for keyword in filter(text.__contains__, _NAME_ENDINGS):
-        for ending in _compiled(_NAME_ENDINGS[keyword]).finditer(text):
+    for keyword, pattern in _NAME_ENDINGS.items():
+        if keyword not in text:
+            continue
+        for ending in _compiled(pattern).finditer(text):
             end = ending.end()
             match = _NAME.search(text, max(end - 48, 0), end)
             if match is None:

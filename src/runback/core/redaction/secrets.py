@@ -15,6 +15,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from runback.core.credentials import REDACTED, is_secret_variable
 from runback.core.redaction import named, shapes, streams
@@ -87,11 +88,12 @@ class SecretFinder:
 
     def is_clearly_clean(self, encoded: str) -> bool:
         """A quick test of JSON text. If it is true, a full search would find and learn nothing."""
-        return not (
-            self._patterns
-            or any(map(encoded.__contains__, _FIXED_KEYWORDS))
-            or any(map(encoded.__contains__, self.known.keywords))
-        )
+        if self._patterns:
+            return False
+        for keyword in chain(_FIXED_KEYWORDS, self.known.keywords):
+            if keyword in encoded:
+                return False
+        return True
 
     def may_be_in(self, encoded: str) -> bool:
         """Whether the strings in this JSON text have to be redacted one by one.

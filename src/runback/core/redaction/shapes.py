@@ -107,9 +107,10 @@ def credentials_in(text: str) -> list[str]:
     if len(text) < _MIN_CREDENTIAL_LENGTH:
         return []
     matches: list[re.Match[str]] = []
-    for keyword in filter(text.__contains__, _SHAPES):
-        for pattern in _SHAPES[keyword]:
-            matches += _compiled(pattern).finditer(text)
+    for keyword, patterns in _SHAPES.items():
+        if keyword in text:
+            for pattern in patterns:
+                matches += _compiled(pattern).finditer(text)
     if not matches:
         return []
     opaque = OpaqueFields(text)
