@@ -44,7 +44,21 @@ def parameters(function: Callable[..., object]) -> Iterator[inspect.Parameter]:
 
 def _function(name: str, function: Callable[..., object]) -> str:
     shown = str(inspect.Signature(list(parameters(function)))).replace("=Ellipsis", "=...")
-    return f"`{name}{shown}`\n\n{inspect.getdoc(function) or ''}".strip() + "\n"
+    return f"`{name}{shown}`\n\n{_as_markdown(inspect.getdoc(function) or '')}".strip() + "\n"
+
+
+def _as_markdown(docstring: str) -> str:
+    """Turns the Args, Returns and Raises sections into lists, which Markdown would run together."""
+
+    def as_list(section: re.Match[str]) -> str:
+        title, body = section.groups()
+        if title == "Returns":
+            return f"Returns: {' '.join(body.split())}\n"
+        entries = (" ".join(entry.split()) for entry in re.split(r"\n(?= {4}\S)", body))
+        items = (re.sub(r"^([\w*., ]+):", r"`\1`:", entry) for entry in entries)
+        return f"{title}:\n\n" + "".join(f"- {item}\n" for item in items)
+
+    return re.sub(r"^(Args|Returns|Raises):\n((?: {4}.*\n?)+)", as_list, docstring, flags=re.M)
 
 
 def page() -> str:

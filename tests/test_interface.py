@@ -65,11 +65,14 @@ def _complaint(pinned, found):
         return "".join(f"  {s}: {_in_order(items)}\n" for s, items in left.items() if items)
 
     gone, new = only_in(pinned, found), only_in(found, pinned)
-    return "\n".join(
-        [f"This is pinned, and is gone. Users rely on it, so put it back:\n{gone}"] * bool(gone)
-        + [f"This is public, and not pinned. Make it private, or pin it:\n{new}"] * bool(new)
-        + [f"To rewrite {PINNED.name}, run: {UPDATE}"] * bool(gone or new)
-    )
+    lines = []
+    if gone:
+        lines.append(f"This is pinned, and is gone. Users rely on it, so put it back:\n{gone}")
+    if new:
+        lines.append(f"This is public, and not pinned. Make it private, or pin it:\n{new}")
+    if lines:
+        lines.append(f"To rewrite {PINNED.name}, run: {UPDATE}")
+    return "\n".join(lines)
 
 
 def _as_text(found):

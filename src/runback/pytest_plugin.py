@@ -196,7 +196,9 @@ class Recorded:
         except Error as error:
             message = error.message.replace(journal.url, str(self._locate(store)))
             # Only the copy has this test's forks.
-            hint = _SUGGESTED_COMMAND.sub(lambda at: f"{at[0]} --store {journal.url}", error.hint)
+            hint = _SUGGESTED_COMMAND.sub(
+                lambda command: " ".join([command[0], "--store", journal.url]), error.hint
+            )
             if message.startswith("There is no file") and not directory:
                 hint += " It starts in the test's folder, unless directory= names another."
             report = f"{message}\n{hint}".rstrip()

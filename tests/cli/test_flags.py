@@ -2,8 +2,10 @@
 
 import pytest
 
+import runback
 from docs import reference
 from runback.query.flags import FLAGS, FLAGS_OF_COMMAND, as_flags
+from tests.support.reviewing import printed
 
 
 @pytest.mark.parametrize(
@@ -43,3 +45,19 @@ def test_every_flag_that_is_suggested_exists():
     assert set(FLAGS.values()) - set().union(*flags.values()) == {"-- COMMAND"}
     for command, own in FLAGS_OF_COMMAND.items():
         assert set(own.values()) <= flags[command]
+
+
+def test_python_is_told_the_keyword_and_the_command_line_the_flag(journal, capsys):
+    runback.agent(lambda: runback.step(name="price")(lambda: 1)())()
+    with pytest.raises(runback.Error, match="`fork_timeout=` applies only with `samples=`"):
+        journal.fork("last", at=1, result=2, fork_timeout=1)
+    fork = "fork", "last", "--at", "1", "--result", "2", "--fork-timeout", "1"
+    assert printed(capsys, *fork, code=2) == (
+        "Error: --fork-timeout applies only with --samples.\nAdd --samples N, or leave it out.\n"
+    )
+
+
+def test_recorded_text_that_looks_like_a_keyword_is_shown_as_it_is(capsys):
+    runback.agent(lambda: runback.step(name="advise")(lambda: "Pass `at=3`.")())()
+    assert printed(capsys, "show", "last").count("Pass `at=3`.") == 2
+    assert "Pass `at=3`." in printed(capsys, "show", "last", "1")

@@ -185,7 +185,7 @@ def _caution(steps: Sequence[int]) -> str:
 
 
 def _checked(check: dict[str, Any]) -> str:
-    reason = f" ({with_flags(check['reason'])})" if check["reason"] else ""
+    reason = f" ({check['reason']})" if check["reason"] else ""
     return f"{check['before']} before, {check['after']} after{reason}"
 
 

@@ -27,7 +27,8 @@ def command(as_json: bool) -> None:
     terminal = Terminal()
     requests = journal.inbox()
     if as_json:
-        return options.print_json([request.to_json() for request in requests])
+        options.print_json([request.to_json() for request in requests])
+        return
     for request in requests:
         _show(terminal, request)
     if not requests:
@@ -36,7 +37,6 @@ def command(as_json: bool) -> None:
     for run in journal.runs(status="waiting"):
         if run.id not in undecided:
             terminal.line(hint(f"Ready to resume: runback resume {shlex.quote(run.id)}"))
-    return None
 
 
 def _show(terminal: Terminal, request: Pending) -> None:

@@ -34,7 +34,7 @@ def sections(review: Review) -> Iterator[Section]:
     yield Section(f"Review of run {review.run}", review.status, list(_summary(review)))
     if review.flags:
         flags = [
-            (flag.kind.replace("_", " "), [_placed(flag.steps, with_flags(flag.explanation))])
+            (flag.kind.replace("_", " "), [_placed(flag.steps, flag.explanation)])
             for flag in review.flags
         ]
         yield Section("Flags", "", flags)
@@ -100,7 +100,7 @@ def _action_rows(action: Action) -> Iterator[Row]:
 
 def _reversal(action: Action) -> Iterator[str]:
     reversal = action.reversal
-    yield with_flags(reversal.how)
+    yield reversal.how
     if reversal.command:
         yield Code(with_store(reversal.command))
     if reversal.also:

@@ -170,4 +170,4 @@ def _how(effect: UndoResult) -> str:
     if effect.by == GROUP:
         return effect.reason or "by the rollback of the run that it started"
     by = "restoring the files" if effect.by == "workspace" else str(effect.by).rpartition(":")[2]
-    return with_flags(effect.reason or f"by {by}")
+    return effect.reason or f"by {by}"

@@ -21,10 +21,10 @@ from runback.query.description import describe_group
 from runback.query.overview import Head, head_of
 from runback.query.summaries import (
     fidelity_of,
+    fields_of,
     gaps_in_words,
     kind_of,
     notes_on,
-    receipt_of,
     summary_of,
     time_of,
 )
@@ -143,7 +143,8 @@ def _link(run: str, link: dict[str, Any]) -> str:
 
 
 def _source(run: Run) -> str:
-    source, counts = run.conditions["source"], Counter(map(fidelity_of, run.steps))
+    source = run.conditions["source"]
+    counts = Counter(map(fidelity_of, run.steps))
     steps = ", ".join(f"{count:,} {fidelity}" for fidelity, count in counts.items())
     return "\n".join([f"from {source['format']}; steps: {steps or 'none'}", *source["warnings"]])
 
@@ -181,7 +182,7 @@ def _show_step(terminal: Terminal, step: Step, described: dict[str, Any]) -> Non
     terminal.line(title, "  ", word(step.status))
     terminal.fields(
         [
-            *(line for line in receipt_of(step, files) if line[0] != "status"),
+            *(line for line in fields_of(step, files) if line[0] != "status"),
             ("inside", f"step {step.parent}" if step.parent else None),
             ("retry of", f"step {step.retry_of}" if step.retry_of else None),
             ("undone by", f"step {step.undone_by}" if step.undone_by else None),

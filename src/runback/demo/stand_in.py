@@ -1,5 +1,8 @@
-"""A stand-in for a model, on loopback. It is no model: a few rules read the tool results that it
-is sent and choose the next call, so a different result leads to a different decision."""
+"""A fake model that listens on loopback.
+
+A few rules read the tool results in the request and choose the next call, so a different result
+leads to a different decision.
+"""
 
 from __future__ import annotations
 

@@ -106,7 +106,7 @@ def run_cohort(
             if not budget.reserve(expected[run]):
                 return
             row = _try_once(runner, plan, run, prices, acted.get(run))
-            budget.settle(expected[run], row.spent)
+            budget.record(expected[run], row.spent)
             # Ctrl-C also ends the running forks, which says nothing about the change.
             if cohort.is_unverifiable(row) and runner.is_stopped.wait(_INTERRUPT_DELAY):
                 return

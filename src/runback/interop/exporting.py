@@ -14,7 +14,7 @@ from runback.core.reports import Reportable
 from runback.interop import bundles
 from runback.interop.atomic_write import drafted
 from runback.query.description import describe_step
-from runback.query.files import FilesOf
+from runback.query.files import WorkspaceFiles
 from runback.store import Store
 from runback.store.reader import load
 
@@ -60,7 +60,7 @@ def to_bundle(store: Store, runs: Sequence[Run], file: Path, *, with_files: bool
 def to_receipts(store: Store, runs: Sequence[Run], file: Path, *, content: bool) -> Export:
     with replacing(file, store) as output:
         for run in runs:
-            files = FilesOf(run._recording, store)
+            files = WorkspaceFiles(run._recording, store)
             for step in run.steps:
                 described = describe_step(step, files)
                 record = {k: v for k, v in described.items() if content or k not in _CONTENT}

@@ -30,7 +30,7 @@ from runback.journal import experiments, recording, recovery, retention, transfe
 from runback.journal.recording import Batch, Command, words_of
 from runback.launch.supervision import Output
 from runback.query import description, selection
-from runback.query.files import FilesOf
+from runback.query.files import WorkspaceFiles
 from runback.query.selection import RunFilter, Time
 from runback.recovery import group_rollback, operator_actions
 from runback.recovery.restore import restore
@@ -215,7 +215,9 @@ class Journal:
         found = self._find(run)
         if step is None:
             return description.describe_run(found, self._store)
-        return description.describe_step(found.step(step), FilesOf(found._recording, self._store))
+        return description.describe_step(
+            found.step(step), WorkspaceFiles(found._recording, self._store)
+        )
 
     # Replay and experiment
 
@@ -717,7 +719,7 @@ class Journal:
         """
         found = self._find(run)
         source = found._recording
-        files = FilesOf(source, self._store).of_step if source.workspace else lambda _: None
+        files = WorkspaceFiles(source, self._store).of_step if source.workspace else lambda _: None
         return review(found, files, selection.later_runs(self._store, found))
 
     def claims(

@@ -18,7 +18,7 @@ from runback.runtime.extensions.rollback.compensation import NOT_DONE
 from runback.store import Store
 
 _FAILED_AGAIN = (
-    "The run failed as before, and nothing was tried again. To retry, roll it back first."
+    "The run failed on recorded results, and nothing was tried again. To retry, roll it back first."
 )
 _NEVER_RESTORED = "The agent did not call runback.restore(), so it ran from the start."
 _CALLER_OF_JOURNAL = 3

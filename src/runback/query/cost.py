@@ -41,16 +41,22 @@ def from_position(
     steps = [step for step in run.records if step.number >= at]
     earlier = {(s.name, s.input.digest): s.elapsed for s in (run.parent or run).records}
     inner = {step.number for step in steps if step.kind != "agent"}
+
+    def live_duration(step: StepRecord) -> int:
+        if step.origin == "recorded":
+            return earlier.get((step.name, step.input.digest)) or 0
+        return step.elapsed or 0
+
+    # The time of a nested step is already part of its parent's.
     elapsed = sum(
-        (earlier.get((s.name, s.input.digest)) if s.origin == "recorded" else s.elapsed) or 0
-        for s in steps
-        if s.kind != "agent" and s.parent not in inner
+        live_duration(step) for step in steps if step.kind != "agent" and step.parent not in inner
     )
     calls = (_of_call(step, prices, model) for step in model_calls(steps))
     return total(calls) + Spending(seconds=elapsed / 1e6)
 
 
 def really_spent(fork: Recording, prices: Mapping[str, Price]) -> Spending:
+    """Returns what the fork's live model calls used."""
     own = filter(fork.has_performed, model_calls(fork.records))
     return total(_of_call(s, prices, None) + Spending(seconds=(s.elapsed or 0) / 1e6) for s in own)
 
@@ -94,7 +100,8 @@ class Budget:
                 self._used = used
             return fits
 
-    def settle(self, expected: Spending, spent: Spending) -> None:
+    def record(self, expected: Spending, spent: Spending) -> None:
+        """Replaces a run's reserved estimate with what the run really spent."""
         with self._lock:
             for name in self._used:
                 if (real := getattr(spent, name)) is not None:

@@ -15,7 +15,7 @@ from runback.core.log.usage import model_calls, usage_of
 from runback.core.records import Run, Step
 from runback.core.replay.divergence import original_world
 from runback.query.conversations import prompt_of, reply_of
-from runback.query.files import FilesOf
+from runback.query.files import WorkspaceFiles
 from runback.query.status import next_commands_in_group
 from runback.store import Store, groups
 
@@ -46,7 +46,7 @@ def summarise(run: Run) -> dict[str, Any]:
 
 def describe_run(run: Run, store: Store) -> dict[str, Any]:
     recording = run._recording
-    files = FilesOf(recording, store)
+    files = WorkspaceFiles(recording, store)
     launch = recording.launch
     return {
         **summarise(run),
@@ -95,7 +95,7 @@ def describe_group(run: Run, store: Store) -> dict[str, Any]:
     }
 
 
-def describe_step(step: Step, files: FilesOf) -> dict[str, Any]:
+def describe_step(step: Step, files: WorkspaceFiles) -> dict[str, Any]:
     recording = step._recording
     record = step._record
     unmeasured = step.facts.get("unmeasured", ())

@@ -15,9 +15,9 @@ from runback.providers.conversation import Message, Prompt
 from runback.query import excerpts, formatting
 from runback.query.conversations import prompt_of, reply_of
 from runback.query.excerpts import MAX_PARSED, Shown
-from runback.query.files import FilesOf
+from runback.query.files import WorkspaceFiles
 from runback.query.step_values import first_differences, state_at
-from runback.query.summaries import receipt_of
+from runback.query.summaries import fields_of
 from runback.store import Store
 
 PARTS = {
@@ -75,7 +75,7 @@ class Details:
 
     def __init__(self, run: Run, store: Store) -> None:
         self._recording = recording = run._recording
-        self._files = FilesOf(recording, store)
+        self._files = WorkspaceFiles(recording, store)
         self._stale = set(original_world(recording))
         self._previous: dict[int, StepRecord] = {}
         self._prompts: dict[int, Prompt | None] = {}
@@ -102,7 +102,7 @@ class Details:
             state=self._state(record),
             files=files,
             is_stale=step.number in self._stale,
-            fields=[(label.capitalize(), value) for label, value in receipt_of(step, files)],
+            fields=[(label.capitalize(), value) for label, value in fields_of(step, files)],
         )
 
     def _prompt(self, step: StepRecord) -> Prompt | None:

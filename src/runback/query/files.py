@@ -14,7 +14,7 @@ from runback.store import Store
 from runback.store.objects import Objects
 
 
-class FilesOf:
+class WorkspaceFiles:
     def __init__(self, recording: Recording, store: Store) -> None:
         self._recording = recording
         self._objects = Objects(store, keeps=False)

@@ -125,7 +125,9 @@ def kept(run: Run) -> str | None:
 
 
 def change(part: Mapping[str, Any]) -> str:
-    name, to = part.get("name"), part["to"]
+    """Describes one change of a fork, as it follows the word "changed"."""
+    name = part.get("name")
+    to = part["to"]
     reads = "every read" if name == "*" else name
     place = f" at {part['endpoint']}" if part.get("endpoint") else ""
     return {

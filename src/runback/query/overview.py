@@ -18,7 +18,7 @@ from runback.core.replay.outcomes import waits_of
 from runback.core.values.hashing import Ref
 from runback.query import formatting
 from runback.query.excerpts import Shown, stored
-from runback.query.files import FilesOf
+from runback.query.files import WorkspaceFiles
 from runback.query.summaries import agent_of, models_of
 from runback.store import Store
 from runback.store.reader import load
@@ -182,7 +182,7 @@ def _ends(run: Run) -> dict[str, Ref]:
 
 
 def workspace_of(run: Run, store: Store) -> dict[str, Any] | None:
-    return FilesOf(run._recording, store).of_run()
+    return WorkspaceFiles(run._recording, store).of_run()
 
 
 def landmarks_of(run: Run) -> dict[str, list[Step]]:

@@ -63,7 +63,8 @@ def agent_of(run: Run) -> str:
 
 
 def models_of(run: Run) -> list[str]:
-    return list(dict.fromkeys(filter(None, map(model_of, run.steps))))
+    models = map(model_of, run.steps)
+    return list(dict.fromkeys(model for model in models if model))
 
 
 def kind_of(step: Step) -> str:
@@ -102,7 +103,7 @@ def is_undoing(recording: Recording, step: StepRecord) -> bool:
     return any(each.kind == "undo" for each in (step, *ancestors(recording.timeline.steps, step)))
 
 
-def receipt_of(step: Step, files: Mapping[str, Any] | None) -> list[tuple[str, str]]:
+def fields_of(step: Step, files: Mapping[str, Any] | None) -> list[tuple[str, str]]:
     """Returns the step's metadata as labelled lines, without those that it does not have."""
     facts = step.facts
     unmeasured = facts.get("unmeasured", ())

@@ -12,7 +12,7 @@ from runback.core.log.entries import StepRecord
 from runback.core.log.timeline import ancestors
 from runback.core.records import Run, Step
 from runback.core.replay.divergence import original_world
-from runback.query.files import FilesOf
+from runback.query.files import WorkspaceFiles
 from runback.query.summaries import notes_on
 from runback.store import Store
 
@@ -32,7 +32,7 @@ class Line(NamedTuple):
 def lines_of(run: Run, store: Store) -> list[Line]:
     """Returns the run's steps in the order of their numbers."""
     recording = run._recording
-    files = FilesOf(recording, store)
+    files = WorkspaceFiles(recording, store)
     stale = set(original_world(recording))
     lines = []
     for step in run.steps:

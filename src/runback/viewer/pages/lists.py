@@ -74,7 +74,8 @@ def scorecard() -> str:
         words, tags = _terms(asked["tags"])
         if words:
             raise Error(f"{words[0]!r} is not a tag.", "Write it as name=value.")
-        name, since = asked["agent"] or None, asked["since"] or None
+        name = asked["agent"] or None
+        since = asked["since"] or None
         found["card"] = journal().scorecard(tags=tags, name=name, since=since, limit=limit)
     except Error as error:
         found["error"] = error
