@@ -226,7 +226,7 @@ def test_receipts_are_json_lines_without_content_unless_asked(cli, journal):
 
 def test_a_failed_export_leaves_the_old_file_and_says_why(cli, journal):
     agent("one")
-    assert "Give -o FILE" in cli("export", "last", code=2).stderr
+    assert "Give --output FILE" in cli("export", "last", code=2).stderr
     assert "cannot be written" in cli("export", "last", "-o", "no/such", code=2).stderr
     assert (
         "the store itself"

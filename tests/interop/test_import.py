@@ -8,7 +8,7 @@ import pytest
 import runback
 from runback.interop import documents, importing
 from runback.interop.traces import Chat, TraceStep
-from runback.interop.trajectories import dialogue
+from runback.interop.trajectories import builder
 from tests.support import trajectories as story
 from tests.support.trajectories import imported, save, stored
 
@@ -18,6 +18,11 @@ SAVINGS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "joined with marks": lambda text: b"".join(
+        line.encode("utf-8-sig") for line in text.splitlines(keepends=True)
+    ),
     "blank lines": lambda text: f"\n{text}".replace("\n", "\n \n").encode(),
     "sorted and indented": lambda text: "".join(
         json.dumps(json.loads(line), sort_keys=True, indent=2) for line in text.splitlines()
@@ -65,7 +70,7 @@ def test_one_bad_file_does_not_stop_a_folder(cli, journal):
     report = json.loads(done.stdout)
     assert report["runs"] == [run.id for run in journal.runs(tags={"from": "test"})] != []
     assert [each["file"] for each in report["refused"]] == ["traces/cut.json"]
-    assert "traces/cut.json: It is cut off on line" in done.stderr
+    assert "traces/cut.json: The JSON that starts on line 1 is not valid at line" in done.stderr
     skipped = {Path(each["file"]).name: each["reason"] for each in report["skipped"]}
     assert skipped.keys() == {"labels.json", "README.md", "pipe.json"}
     assert "the keys root_cause" in skipped["labels.json"]
@@ -87,15 +92,15 @@ LINES = [json.dumps({"messages": story.openai(f"Order {n}")}) for n in range(3)]
         ("", "It is empty"),
         ("role,content", "neither JSON nor OTLP protobuf"),
         ('{"a": 1}', "no known format: an object with the keys a"),
-        ("\n".join(LINES)[:-20], "cut off on line 3"),
-        ("\n".join([LINES[0], LINES[1][:-1], LINES[2]]), "Line 2 is cut off"),
+        ("\n".join(LINES)[:-20], "line 3 is not valid at line 3, column"),
+        ("\n".join([LINES[0], LINES[1][:-1], LINES[2]]), "line 2 is not valid at line 3, column 1"),
         ("\n".join([LINES[0], LINES[1][:60], LINES[2]]), "line 2"),
         ("\n".join([LINES[0], "", "oops", LINES[2]]), "line 3, column 1"),
-        ("\n".join([*LINES, '{"other": 1}']), "Line 4: This is no list of messages"),
-        ("\n".join(LINES).replace('"tool",', '"robot",'), "Line 1: Message 4: Invalid enum value"),
+        ("\n".join([*LINES, '{"other": 1}']), "Line 4: This is not a list of messages"),
+        ("\n".join(LINES).replace('"tool",', '"robot",'), "Line 1: Message 4: The role 'robot'"),
         (json.dumps([story.tau(), {"task_id": 1}]), "Item 2: Object missing required field `traj`"),
         (json.dumps(story.atif()).replace('"results": [', '"results": [1,'), "`steps[2].obs"),
-        (json.dumps(story.tau(), ensure_ascii=False).encode("latin-1"), "Line 1 is not UTF-8"),
+        (json.dumps(story.tau(), ensure_ascii=False).encode("latin-1"), "not valid UTF-8 text"),
         (gzip.compress(LINES[0].encode(), mtime=0)[:-9], "gzip stream is cut off at byte"),
         ("[" * 200 + "]" * 200, "deeper than the limit of 128"),
         ("[" * 1_000_000, "deeper than the limit of 128"),
@@ -115,7 +120,7 @@ def test_what_is_too_large_is_refused(journal, monkeypatch):
     assert "Decompressed" in refusal(journal, "a.json.gz", gzip.compress(b" " * (8 << 20)))
     monkeypatch.setattr(importing, "MAX_STEPS", 6)
     assert "7 steps, and the limit is 6" in refusal(journal, "a.json", LINES[0])
-    monkeypatch.setattr(dialogue, "MAX_MESSAGES", 5)
+    monkeypatch.setattr(builder, "MAX_MESSAGES", 5)
     assert "limit of 5 messages" in refusal(journal, "a.json", LINES[0])
 
 

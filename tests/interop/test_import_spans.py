@@ -48,8 +48,11 @@ def test_a_request_gives_the_same_spans_piece_by_piece():
     ("damage", "message"),
     [
         (lambda text: text.replace('"spanId": "0', '"spanId": "?'), r"spans\[0\].spanId should"),
-        (lambda text: text[:-4], "cut off on line"),
-        (lambda text: text.replace('"span"', '"\udcff"'), r"Line \d+ is not UTF-8"),
+        (lambda text: text[:-4], r"not valid at line \d+, column \d+: expecting"),
+        (
+            lambda text: text.replace('"span"', '"\udcff"'),
+            "not valid UTF-8 text: invalid start byte",
+        ),
         (lambda text: f"{text}\n[1]", r"document 2: \$\[0\] is neither a span"),
     ],
 )
@@ -64,7 +67,7 @@ def test_a_damaged_request_is_refused_whole_with_the_position(journal, damage, m
 def test_a_bad_last_line_leaves_none_of_the_spans_before_it(journal):
     file = save("a.jsonl", [otlp(asked(1)), otlp(asked(2)), otlp(asked(3))])
     file.write_text(file.read_text()[:-9])
-    with pytest.raises(runback.Error, match="cut off on line 3"):
+    with pytest.raises(runback.Error, match="line 3 is not valid at line 3"):
         journal.import_(file)
     assert journal.runs() == []
 

@@ -199,7 +199,7 @@ def test_a_collector_that_refuses_or_is_gone_is_an_error(run, server, monkeypatc
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "nowhere to go"),
+        ({}, "has no destination"),
         ({"endpoint": "no-scheme"}, "not an HTTP address"),
         ({"file": "absent/spans.jsonl"}, "cannot be written"),
     ],
@@ -220,7 +220,7 @@ def test_an_sdk_that_is_off_or_absent_is_an_error(run, exported, monkeypatch):
     monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
     with pytest.raises(runback.Error, match="OTEL_SDK_DISABLED"):
         exported(run)
-    monkeypatch.delitem(sys.modules, "runback.interop.otel.tracer")
+    monkeypatch.delitem(sys.modules, "runback.interop.otel.span_builder")
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
     with pytest.raises(runback.Error, match=r"pip install 'runback\[otel\]'"):
         exported(run)

@@ -215,13 +215,13 @@ def step_of(attributes, **fields):
     return step
 
 
-@pytest.mark.parametrize("dialect", [*ONE_CHAT, *WITHOUT_TOOLS])
-def test_one_chat_is_the_same_conversation_in_every_dialect(dialect):
-    trace = trace_of(*{**ONE_CHAT, **WITHOUT_TOOLS}[dialect])
+@pytest.mark.parametrize("convention", [*ONE_CHAT, *WITHOUT_TOOLS])
+def test_one_chat_is_the_same_conversation_in_every_convention(convention):
+    trace = trace_of(*{**ONE_CHAT, **WITHOUT_TOOLS}[convention])
     [step] = trace.steps
     assert (step.chat.messages, step.chat.reply) == (MESSAGES, REPLY)
     assert (step.chat.model, step.chat.input_tokens, step.chat.output_tokens) == ("m-1", 31, 4)
-    assert step.chat.tools == (TOOLS if dialect in ONE_CHAT else None)
+    assert step.chat.tools == (TOOLS if convention in ONE_CHAT else None)
     assert (step.lacks, trace.warnings, trace.output) == ([], [], "Sleet.")
 
 
@@ -291,7 +291,7 @@ def test_a_whole_request_makes_up_for_messages_that_were_dropped():
     assert (step.chat.messages, step.lacks) == (MESSAGES, [])
 
 
-def test_an_unknown_dialect_is_reported():
+def test_an_unknown_convention_is_reported():
     trace = trace_of(otlp(span(1, {"acme.llm.prompt": "Hi", "acme.total_tokens": 3})))
     assert trace.steps == []
     assert "'lab' are in an unknown dialect" in trace.warnings[0]
@@ -358,7 +358,7 @@ ONE_TOOL = [
 
 
 @pytest.mark.parametrize("attributes", ONE_TOOL)
-def test_one_tool_is_the_same_step_in_every_dialect(attributes):
+def test_one_tool_is_the_same_step_in_every_convention(attributes):
     step = step_of(attributes, name="weather")
     assert (step.kind, step.name, step.input, step.output) == ("tool", "weather", CITY, "Sleet")
 
@@ -398,7 +398,7 @@ _SAMPLES = [OLD, NEW, OPENINFERENCE, ANTHROPIC, LOGFIRE, PYDANTIC, ADK, ANY_AGEN
 
 @settings(max_examples=150)
 @given(st.sampled_from([*_SAMPLES, *ONE_TOOL, agent("a")]), _JSON, st.booleans(), st.data())
-def test_no_value_of_an_attribute_breaks_a_dialect(attributes, junk, is_text, data):
+def test_no_value_of_an_attribute_breaks_a_convention(attributes, junk, is_text, data):
     key = data.draw(st.sampled_from(sorted(attributes)))
     changed = {**attributes, key: json.dumps(junk) if is_text else junk}
     events = [(name, {"gen_ai.event.content": junk}) for name, _ in EVENTS[3:]]

@@ -3,6 +3,7 @@ import copy
 import json
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from google.protobuf.json_format import ParseDict
@@ -119,7 +120,7 @@ def check(trace):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_every_envelope_gives_the_same_trace(name):
+def test_every_file_format_gives_the_same_trace(name):
     trace = trace_of(*FILES[name])
     check(trace)
     assert trace.format == name.partition(",")[0]
@@ -145,6 +146,16 @@ def test_binary_otlp_is_one_request_or_a_collectors_file():
     root, child = printed()
     check(*assemble(read_protobuf(request(root, child))))
     check(*assemble(read_protobuf(framed(request(root), request(child)))))
+
+
+def test_a_collectors_file_is_read_even_if_its_first_length_looks_like_json(journal):
+    root, child = printed()
+    ids = {key: root[key] for key in ("traceId", "spanId")}
+    requests = (request({**ids, "name": "x" * length}) for length in range(123))
+    data = framed(next(each for each in requests if len(each) == 123), request(child))
+    assert data.startswith("{".encode("utf-32-be"))
+    Path("spans.pb").write_bytes(data)
+    assert len(journal.import_("spans.pb").runs) == 1
 
 
 def test_damaged_binary_otlp_names_the_byte():
@@ -178,9 +189,12 @@ def test_other_files_are_not_spans():
     ("documents", "message"),
     [
         ([otlp(SPANS[0], {**SPANS[1], "spanId": "?"})], r"spans\[1\].spanId should be an id"),
-        ([otlp({**SPANS[0], "traceId": None})], r"scopeSpans\[0\].spans\[0\].traceId is missing"),
-        ([otlp(span(1, endTimeUnixNano="9" * 30))], "between 1970 and 9999"),
-        ([{"resourceSpans": {}}], r"\$.resourceSpans should be a list"),
+        (
+            [otlp({**SPANS[0], "traceId": None})],
+            r"scopeSpans\[0\].spans\[0\] .* missing .* `traceId`",
+        ),
+        ([otlp(span(1, endTimeUnixNano="9" * 30))], "endTimeUnixNano should be a time since 1970"),
+        ([{"resourceSpans": {}}], r"\$.resourceSpans is not valid: expected `array`"),
         ([TEMPO, {"hello": 1}], r"document 2: \$ is neither a span"),
         ([[console()[0], {**console()[1], "end_time": "noon"}]], r'\$\[1\].end_time .* "noon"'),
         ([{"id": "t", "projectId": "p", "observations": ["1"]}], "does not hold them"),

@@ -1,10 +1,31 @@
+import json
+
 import pytest
 
 from runback.query.conversations import prompt_of
 from tests.support import trajectories as story
 from tests.support.trajectories import imported, save
 
+
+def with_roles(messages, **roles):
+    return [{**each, "role": roles.get(each["role"], each["role"])} for each in messages]
+
+
+def in_bedrock_blocks(message):
+    if message["role"] == "tool":
+        result = {"toolUseId": message["tool_call_id"], "content": [{"text": message["content"]}]}
+        return {"role": "user", "content": [{"toolResult": result}]}
+    if "tool_calls" not in message:
+        return {**message, "content": [{"text": message["content"]}]}
+    [call] = message["tool_calls"]
+    name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+    use = {"toolUseId": call["id"], "name": name, "input": arguments}
+    return {"role": "assistant", "content": [{"toolUse": use}]}
+
+
 SHAPES = {
+    "human and ai": ("a.json", with_roles(story.openai(), user="human", assistant="ai")),
+    "bedrock": ("a.json", [in_bedrock_blocks(message) for message in story.openai()]),
     "bare": ("a.json", story.openai()),
     "wrapped": ("a.json", {"messages": story.openai()}),
     "a message a line": ("a.jsonl", story.openai()),
@@ -84,6 +105,13 @@ def test_parallel_calls_with_one_id_get_their_results_in_order(journal):
         ("Oslo", "cold"),
         ("Rome", "warm"),
     ]
+
+
+def test_a_tools_own_data_keeps_every_key_even_if_it_looks_like_content(journal):
+    document = story.anthropic()
+    rows = [{"text": "Sleet", "score": 1}, {"url": "a.png", "mime_type": "image/png", "id": 2}]
+    document["messages"][2]["content"][0]["content"] = rows
+    assert imported(journal, document).step("find_order").output == rows
 
 
 def test_a_call_without_a_result_has_no_outcome(journal):

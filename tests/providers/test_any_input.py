@@ -20,10 +20,10 @@ from tests.providers.test_replies import (
 )
 from tests.providers.test_requests import CALLS, THE_SAME_CONVERSATION, sandbox
 
-DIALECTS = [named(name) for name in THE_SAME_CONVERSATION]
+PROVIDERS = [named(name) for name in THE_SAME_CONVERSATION]
 ANSWER = {"text": "hi", "tool_calls": [{"name": "f", "arguments": {"a": 1}}]}
 REQUESTS = [*THE_SAME_CONVERSATION.values(), *(body for _, body, _ in CALLS), sandbox("allowlist")]
-DOCUMENTS = [json.loads(dialect.render("", "", {}, ANSWER)[1]) for dialect in DIALECTS]
+DOCUMENTS = [json.loads(provider.render("", "", {}, ANSWER)[1]) for provider in PROVIDERS]
 STREAMS = [CHAT_EVENTS, RESPONSES_EVENTS, ANTHROPIC_EVENTS, GEMINI_EVENTS]
 
 paths = st.sampled_from([path for path, _, _ in CALLS]) | st.text()
@@ -64,11 +64,11 @@ def assert_well_typed(record):
 @given(paths, damaged(REQUESTS))
 def test_any_request_can_be_read(path, bodies):
     for body in bodies:
-        assert detect(path, body) in (None, *DIALECTS)
+        assert detect(path, body) in (None, *PROVIDERS)
         assert isinstance(only_reads(path, body), bool)
-        for dialect in DIALECTS:
-            assert isinstance(dialect.can_write(body), bool)
-            assert_well_typed(dialect.prompt(path, body))
+        for provider in PROVIDERS:
+            assert isinstance(provider.can_write(body), bool)
+            assert_well_typed(provider.prompt(path, body))
         request = body if isinstance(body, dict) else {}
         assert all(type(name) is str for name in offered_tools(request))
         for result in results_in(request):
@@ -81,20 +81,20 @@ def test_any_request_can_be_read(path, bodies):
 def test_any_response_can_be_read(values):
     for value in values:
         text = sse(*value) if isinstance(value, list) else json.dumps(value)
-        for dialect in DIALECTS:
-            reply = dialect.reply(text)
+        for provider in PROVIDERS:
+            reply = provider.reply(text)
             assert_well_typed(reply)
             counts = reply.usage.input_tokens, reply.usage.output_tokens
             assert (None in counts) == bool(reply.usage.absent)
-            reader = CallReader(dialect)
+            reader = CallReader(provider)
             assert all(call.name for _, call in reader.feed(text.encode()) + reader.finish())
 
 
 @examples
 @given(st.text() | st.text('data: {}[]",\r\n1'))
 def test_any_text_can_be_read(text):
-    for dialect in DIALECTS:
-        assert dialect.reply(text).usage.absent
+    for provider in PROVIDERS:
+        assert provider.reply(text).usage.absent
 
 
 @examples
@@ -102,9 +102,9 @@ def test_any_text_can_be_read(text):
 def test_any_answer_is_rendered_or_refused_with_a_hint(answers):
     for answer in answers:
         assert_well_typed(read_message(answer))
-        for dialect in DIALECTS:
+        for provider in PROVIDERS:
             with contextlib.suppress(Error):
-                kind, _ = dialect.render(
+                kind, _ = provider.render(
                     "/models/m:streamGenerateContent", "alt=sse", {"stream": True}, answer
                 )
                 assert kind == "text/event-stream"

@@ -15,10 +15,10 @@ class Call:
         self.id, self.status = exchange.id, exchange.status
         self.path, self.body = urlsplit(exchange.url).path, json.loads(exchange.request_body)
         self.text = exchange.decoded_body.decode()
-        self.dialect = detect(self.path, self.body)
-        if self.dialect:
-            self.prompt = self.dialect.prompt(self.path, self.body)
-            self.reply = self.dialect.reply(self.text)
+        self.provider = detect(self.path, self.body)
+        if self.provider:
+            self.prompt = self.provider.prompt(self.path, self.body)
+            self.reply = self.provider.reply(self.text)
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +28,11 @@ def posts():
 
 @pytest.fixture(scope="module")
 def calls(posts):
-    return {post.id: post for post in posts if post.dialect}
+    return {post.id: post for post in posts if post.provider}
 
 
 def test_every_post_is_recognised_but_traces_and_bedrock(posts):
-    assert {post.path.rpartition("/")[2] for post in posts if not post.dialect} == {
+    assert {post.path.rpartition("/")[2] for post in posts if not post.provider} == {
         "ingest",
         "converse",
     }
@@ -59,7 +59,7 @@ def test_usage_is_absent_only_where_the_provider_gave_none(calls):
 
 
 def test_only_the_calls_with_mcp_servers_can_write(calls):
-    writing = {call.id for call in calls.values() if call.dialect.can_write(call.body)}
+    writing = {call.id for call in calls.values() if call.provider.can_write(call.body)}
     assert writing == {name for name in calls if "mcp_servers" in name}
     assert writing
 
@@ -95,21 +95,21 @@ def test_a_streamed_call_is_the_one_the_agent_sent_back(calls, cassette, tool, a
 
 def test_a_whole_response_is_passed_through_or_streamed_without_loss(calls):
     plain = [call for call in calls.values() if call.status == 200 and call.text.startswith("{")]
-    assert len({call.dialect.name for call in plain}) == 4
+    assert len({call.provider.name for call in plain}) == 4
     for call in plain:
         document = json.loads(call.text)
-        kind, text = call.dialect.render(call.path, "", call.body, document)
+        kind, text = call.provider.render(call.path, "", call.body, document)
         assert (kind, json.loads(text)) == ("application/json", document), call.id
 
         path = call.path.replace(":generate", ":streamGenerate")
         body = {**call.body, "stream": True, "stream_options": {"include_usage": True}}
-        kind, text = call.dialect.render(path, "alt=sse", body, document)
-        assert (kind, call.dialect.reply(text)) == ("text/event-stream", call.reply), call.id
+        kind, text = call.provider.render(path, "alt=sse", body, document)
+        assert (kind, call.provider.reply(text)) == ("text/event-stream", call.reply), call.id
 
 
 def test_a_response_cut_anywhere_gives_the_true_output_count_or_none(calls):
     for call in calls.values():
         for eighth in range(8):
-            usage = call.dialect.reply(call.text[: len(call.text) * eighth // 8]).usage
+            usage = call.provider.reply(call.text[: len(call.text) * eighth // 8]).usage
             assert usage.output_tokens in (None, call.reply.usage.output_tokens), call.id
             assert usage.output_tokens or usage.absent, call.id

@@ -95,21 +95,21 @@ STREAMS = {
     "gemini array": (GEMINI, json.dumps(GEMINI_EVENTS, indent=1), None),
 }
 ANSWER = Message("assistant", "Hello", (ToolCall("zoom", {"by": 2}, "c1"),))
-every_dialect = pytest.mark.parametrize(
-    "dialect", [CHAT, RESPONSES, ANTHROPIC, GEMINI], ids=lambda dialect: dialect.name
+every_provider = pytest.mark.parametrize(
+    "provider", [CHAT, RESPONSES, ANTHROPIC, GEMINI], ids=lambda provider: provider.name
 )
 
 
 @pytest.mark.parametrize("stream", STREAMS)
 def test_a_stream_is_assembled_and_counts_cached_and_reasoning_tokens(stream):
-    dialect, text, _ = STREAMS[stream]
-    assert dialect.reply(text) == Reply("m", ANSWER, Usage(10, 5), is_whole=True)
+    provider, text, _ = STREAMS[stream]
+    assert provider.reply(text) == Reply("m", ANSWER, Usage(10, 5), is_whole=True)
 
 
 @pytest.mark.parametrize("stream", STREAMS)
 def test_a_cut_stream_keeps_what_arrived_and_no_provisional_count(stream):
-    dialect, text, known_input = STREAMS[stream]
-    assert dialect.reply(text[:-15]) == Reply("m", ANSWER, Usage(known_input, None, CUT))
+    provider, text, known_input = STREAMS[stream]
+    assert provider.reply(text[:-15]) == Reply("m", ANSWER, Usage(known_input, None, CUT))
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -185,21 +185,21 @@ def test_a_blocked_gemini_prompt_generated_nothing():
     assert GEMINI.reply(sse(blocked)) == Reply(None, None, Usage(4, 0), is_whole=True)
 
 
-@every_dialect
+@every_provider
 @pytest.mark.parametrize("frame", [json.dumps, sse, lambda error: json.dumps([error])])
-def test_an_error_has_no_message_and_no_usage(dialect, frame):
-    reply = dialect.reply(frame({"error": {"message": "overloaded"}}))
+def test_an_error_has_no_message_and_no_usage(provider, frame):
+    reply = provider.reply(frame({"error": {"message": "overloaded"}}))
     assert reply == Reply(None, None, Usage(absent="the response is an error"))
 
 
-@every_dialect
+@every_provider
 @pytest.mark.parametrize(
     "text",
     ["", "<h1>502</h1>", '{"choices": [', "[" * 100_000, '{"a":' * 100_000, '{"a": "\ud800"}'],
     ids=["empty", "html", "cut", "deep array", "deep object", "surrogate"],
 )
-def test_an_unreadable_body_says_so(dialect, text):
-    assert dialect.reply(text) == Reply(None, None, Usage(absent="the response could not be read"))
+def test_an_unreadable_body_says_so(provider, text):
+    assert provider.reply(text) == Reply(None, None, Usage(absent="the response could not be read"))
 
 
 def test_what_anthropic_spent_on_compacting_is_counted():

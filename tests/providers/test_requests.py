@@ -31,11 +31,11 @@ CALLS = [
 
 @pytest.mark.parametrize(("path", "body", "name"), CALLS)
 def test_a_model_call_is_recognised_on_any_base_path(path, body, name):
-    dialect = detect(path, body)
-    assert dialect.name == name
-    assert named(name) is dialect
-    assert dialect.model(path, body) == "m"
-    assert dialect.prompt(path, body).messages == (Message("user", "hi"),)
+    provider = detect(path, body)
+    assert provider.name == name
+    assert named(name) is provider
+    assert provider.model(path, body) == "m"
+    assert provider.prompt(path, body).messages == (Message("user", "hi"),)
     assert not only_reads(path, body)
 
 
@@ -83,7 +83,7 @@ def test_other_posts_are_taken_for_neither_a_model_call_nor_a_read(path, body):
     assert not only_reads(path, body)
 
 
-def test_an_unknown_name_is_no_dialect():
+def test_an_unknown_name_is_no_provider():
     assert named("openai") is None
 
 
@@ -163,7 +163,7 @@ THE_SAME_CONVERSATION = {
 
 
 @pytest.mark.parametrize("name", THE_SAME_CONVERSATION)
-def test_one_conversation_reads_the_same_in_every_dialect(name):
+def test_one_conversation_reads_the_same_in_every_provider(name):
     body = {"model": "m", "tools": [{"name": "zoom"}], "seed": 1, **THE_SAME_CONVERSATION[name]}
     assert named(name).prompt("/models/m:generateContent", body) == Prompt(
         model="m",

@@ -1,4 +1,4 @@
-"""Small traces in each envelope and dialect, all of one made-up conversation."""
+"""Small traces in each file format and convention, all of one made-up conversation."""
 
 import json
 

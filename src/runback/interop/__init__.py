@@ -1,1 +1,1 @@
-"""Runs on their way in and out: importers, bundles, copies, and OpenTelemetry export."""
+"""Moves runs into and out of a store: importers, bundles, copies and OpenTelemetry export."""

@@ -1,7 +1,8 @@
-"""Runs in one self-contained file, and back.
+"""Writes runs to one self-contained file, and restores them from it.
 
-A bundle is a zip file of a manifest, each run's rows as the store has them, and blobs under their
-digests. Nothing in it is ever unpacked to a path, and all of it is verified before any is stored.
+A bundle is a zip file with a manifest, each run's rows as the store has them, and blobs under their
+digests. Nothing in it is ever unpacked to a path, and all of it is verified before any of it is
+stored.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from runback.core.errors import Error
 from runback.core.log.retention import ERASED
 from runback.core.records import STATUSES
 from runback.core.stored_names import stored_as
-from runback.interop.run_payload import copy_of, is_new, needed, with_ancestors
+from runback.interop.run_payload import copy_of, is_new, referenced_blobs, with_ancestors
 from runback.maintenance.checking import RunChecker
 from runback.runtime.base.specs import new_id
 from runback.store import Store
@@ -32,14 +33,25 @@ from runback.store.packs import unpacked_size
 from runback.store.sql import WITH_FILES, WITHOUT_FILES, EntryRow, RunRow
 
 MAX_BYTES = 2 << 30
-"""Of the members, and again of what is compressed within them."""
+"""The limit on the unpacked size of the zip's members, and of the content compressed in them."""
 
-_MANIFEST, _FORMAT, _VERSION = "manifest.json", "runback bundle", 1
-_AGAIN = "Ask for it again, from: runback export RUN -o FILE"
-_ELSEWHERE = "Import it into another store, with --store."
+_MANIFEST = "manifest.json"
+_FORMAT = "runback bundle"
+_VERSION = 1
+_EXPORT_AGAIN_HINT = "Ask the sender to export it again, with: runback export RUN -o FILE"
+_OTHER_STORE_HINT = "Import it into another store, with `store=`."
 _UNREADABLE = (
-    *(zipfile.BadZipFile, zlib.error, zstandard.ZstdError, msgspec.MsgspecError),
-    *(EOFError, OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError),
+    zipfile.BadZipFile,
+    zlib.error,
+    zstandard.ZstdError,
+    msgspec.MsgspecError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    LookupError,
+    ValueError,
+    TypeError,
+    OverflowError,
 )
 
 
@@ -47,21 +59,21 @@ class _Manifest(msgspec.Struct):
     format: str
     version: int
     runs: Annotated[list[str], msgspec.Meta(min_length=1)]
-    """Parents before their forks."""
+    """The ids of the runs, with parents before their forks."""
 
 
 @stored_as("runback.exchange.bundles:NoBundle")
-class NoBundle(Error):
+class NotABundle(Error):
     """A zip file of some other kind."""
 
 
 def write(store: Store, runs: Sequence[str], file: IO[bytes], *, with_files: bool) -> list[str]:
-    """Gives the ids of all that it holds: a fork brings its ancestors."""
+    """Writes a bundle, and returns the ids of its runs, which include the ancestors of forks."""
     rows = with_ancestors(store, runs)
     bundle = _Bundle(
         store.place, [copy_of(store, row, rows, with_files) for row in rows], store.blob
     )
-    wanted = set(needed(bundle, bundle.copies))
+    wanted = set(referenced_blobs(bundle, bundle.copies))
     bundle.verify()
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         manifest = _Manifest(_FORMAT, _VERSION, [row.id for row in rows])
@@ -75,7 +87,7 @@ def write(store: Store, runs: Sequence[str], file: IO[bytes], *, with_files: boo
 
 
 def is_zip(path: Path) -> bool:
-    # Reading from a pipe would take the start off what comes through it.
+    # A pipe is not checked, because reading its first bytes would consume them.
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
@@ -84,18 +96,18 @@ def is_zip(path: Path) -> bool:
 
 
 def restore(store: Store, path: Path) -> list[tuple[str, bool]]:
-    """Each run's id, and whether it is new. All of the bundle is stored, or none."""
+    """Stores all of a bundle or none of it. Returns each run's id, and whether the run is new."""
     try:
         bundle, blobs = _read(path)
         bundle.verify()
     except Damaged as problem:
-        raise Error(f"The bundle is damaged: {problem.what}.", _AGAIN) from None
+        raise Error(f"The bundle is damaged: {problem.what}.", _EXPORT_AGAIN_HINT) from None
     except _UNREADABLE as problem:
-        raise Error(f"The bundle is cut off or damaged ({problem}).", _AGAIN) from None
-    new = [copy for copy in bundle.copies if is_new(store, copy, bundle, _ELSEWHERE)]
+        raise Error(f"The bundle is cut off or damaged ({problem}).", _EXPORT_AGAIN_HINT) from None
+    new = [copy for copy in bundle.copies if is_new(store, copy, bundle, _OTHER_STORE_HINT)]
     if new:
-        # Blobs that only the others name may be ones that have been erased here.
-        add_copies(store, new, {d: blobs[d] for d in needed(bundle, new) if d in blobs})
+        # Only the new runs' blobs are added, because the others may have been erased on purpose.
+        add_copies(store, new, {d: blobs[d] for d in referenced_blobs(bundle, new) if d in blobs})
     return [(copy.row.id, copy in new) for copy in bundle.copies]
 
 
@@ -103,7 +115,9 @@ def _read(path: Path) -> tuple[_Bundle, dict[bytes, bytes]]:
     with zipfile.ZipFile(path) as archive:
         members = {member.filename: member for member in archive.infolist()}
         if _MANIFEST not in members:
-            raise NoBundle("It is a zip file, and no bundle.", "Unpack it, and import the folder.")
+            raise NotABundle(
+                "It is a zip file, but not a bundle.", "Unpack it, and import the folder."
+            )
         _require_within_limit(sum(member.file_size for member in members.values()))
         manifest = msgspec.json.decode(_member(archive, _MANIFEST), type=_Manifest)
         if (manifest.format, manifest.version) != (_FORMAT, _VERSION):
@@ -124,25 +138,26 @@ def _read(path: Path) -> tuple[_Bundle, dict[bytes, bytes]]:
     if not all(is_sound(digest, data) for digest, data in blobs.items()):
         raise Damaged(str(path), "a blob does not match its hash")
     if [copy.row.id for copy in copies] != list(dict.fromkeys(manifest.runs)):
-        raise Damaged(str(path), "its manifest misdescribes it")
-    return _Bundle(str(path), list(map(_distrusted, copies)), blobs.get), blobs
+        raise Damaged(str(path), "its manifest does not match its runs")
+    return _Bundle(str(path), list(map(_sanitised, copies)), blobs.get), blobs
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    """No more is unpacked than the member claims to hold. Only deflate can be held to that."""
+    """Reads no more than the member's stated size. Only deflate can be stopped at that size."""
     member = archive.getinfo(name)
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise ValueError(f"{name} is packed in a way that no bundle is")
+        raise ValueError(f"{name} uses a compression method that bundles do not")
     with archive.open(member) as file:
         return file.read(member.file_size)
 
 
-def _distrusted(copy: RunCopy) -> RunCopy:
+def _sanitised(copy: RunCopy) -> RunCopy:
+    """Validates a run's row, and resets the fields that a bundle must not decide."""
     row = copy.row
     if new_id(row.id) and not (row.status in STATUSES and 0 <= row.stage <= ERASED):
         raise ValueError(f"run {row.id} has no valid status")
-    how = WITH_FILES if row.bundle == WITH_FILES else WITHOUT_FILES
-    return replace(copy, row=replace(row, pinned=0, bundle=how, home=""))
+    bundle_state = WITH_FILES if row.bundle == WITH_FILES else WITHOUT_FILES
+    return replace(copy, row=replace(row, pinned=0, bundle=bundle_state, home=""))
 
 
 def _require_within_limit(size: int) -> None:
@@ -152,12 +167,13 @@ def _require_within_limit(size: int) -> None:
 
 
 class _Bundle:
-    """Reads as a store does."""
+    """A bundle's content, behind the interface through which a store is read."""
 
     def __init__(
         self, place: str, copies: Sequence[RunCopy], blob: Callable[[bytes], bytes | None]
     ) -> None:
-        self.place, self._blob = place, blob
+        self.place = place
+        self._blob = blob
         self.copies = [replace(c, row=replace(c.row, key=key)) for key, c in enumerate(copies)]
         self._rows = {copy.row.id: copy.row for copy in self.copies}
         self._own = {digest: data for copy in copies for digest, data in copy.blobs.items()}

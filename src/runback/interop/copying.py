@@ -1,8 +1,9 @@
-"""Copies runs to another store, and hands over the right to go on with them.
+"""Copies runs to another store, and transfers the right to resume them.
 
-No transaction spans two stores, so a handover takes three: the other store gets a copy that cannot
-go on, this store's run is marked as a copy, and the other's mark is lifted. Wherever that is cut
-short, at most one of the two can go on, and doing it again finishes it.
+A run can be resumed or rolled back only in its *home* store. No transaction spans two stores, so a
+handover takes three: the target gets the run marked as a copy, the source's run is marked as a
+copy, and the target's mark is removed. Wherever that is interrupted, at most one of the two can be
+resumed, and copying again finishes the handover.
 """
 
 from __future__ import annotations
@@ -33,53 +34,61 @@ _BATCH = 64
 _HINT = "Copy it to another store."
 
 
-class Copied(msgspec.Struct, frozen=True):
+class CopiedRun(msgspec.Struct, frozen=True):
     run: str
     home: str
-    """The store in which it can go on."""
+    """The store in which the run can be resumed."""
 
 
 class CopyReport(Reportable, frozen=True):
     """The report of a copy."""
 
     to: str
-    runs: tuple[Copied, ...]
-    """With the ancestors of forks, parents first."""
+    runs: tuple[CopiedRun, ...]
+    """The runs and the ancestors of any forks among them, parents first."""
 
 
 def copy(source: Store, target: Store, runs: Sequence[str], *, stay: bool) -> CopyReport:
     if source is target:
-        raise Error(f"The runs are in {target.place} already.", "Give --to another store.")
-    for run in () if stay else runs:
-        if group := groups.group_of(source, run):
-            raise Error(
-                f"Run {run} is in the group {group.name}, which is rolled back within one store.",
-                "Copy it only to be read, replayed and forked, with: --stay",
-            )
-    # A store that is out of reach should leave no trace in the runs.
+        raise Error(f"The runs are in {target.place} already.", "Name another store with `to=`.")
+    if not stay:
+        _require_no_group(source, runs)
+    # An empty write fails early if the target is unreachable, before any run has been changed.
     target.database.write([])
     rows = run_payload.with_ancestors(source, runs)
-    for row in (row for row in rows if row.id in runs):
+    for row in rows:
+        if row.id not in runs:
+            continue
         if stay or row.home or row.stage:
             _send(source, target, row.id)
         else:
             _hand_over(source, target, row.id)
         if not stay:
             _finish(source, target, row.id)
-    homes = (Copied(row.id, _row(target, row.id).home or target.place) for row in rows)
+    homes = (CopiedRun(row.id, _row(target, row.id).home or target.place) for row in rows)
     return CopyReport(target.place, tuple(homes))
 
 
+def _require_no_group(store: Store, runs: Sequence[str]) -> None:
+    for run in runs:
+        if group := groups.group_of(store, run):
+            raise Error(
+                f"Run {run} is in the group {group.name}, which is rolled back within one store.",
+                "Use `stay=True` to make a copy that can only be read, replayed and forked.",
+            )
+
+
 def _hand_over(source: Store, target: Store, run: str) -> None:
-    if there := target.run(run):
-        if not there.home:
+    if existing := target.run(run):
+        if not existing.home:
             what = f"{target.place} has a run {run} of its own, or this store has two names."
             raise Error(what, _HINT)
-        if there.stage:
+        if existing.stage:
             raise Error(f"Run {run} has been pruned in {target.place}.", _HINT)
     with Lease.held(source, run) as lease:
-        # A writer whose lease ran out may still be alive. Only an entry fences it off.
-        writer, note = Writer.reopen(source, load(source, run)), Value.of(encode([target.place]))
+        # A writer whose lease expired may still be alive, and only a new entry fences it off.
+        writer = Writer.reopen(source, load(source, run))
+        note = Value.of(encode([target.place]))
         writer.add(Note("copies", note.ref), [note])
         writer.commit()
         _send(source, target, run)
@@ -87,24 +96,29 @@ def _hand_over(source: Store, target: Store, run: str) -> None:
             raise taken_over(run)
         importing.await_handover(target, run, lease.token)
         importing.give_up(source, run, lease.token, target.place)
-        if (row := _row(source, run)).token != lease.token or not row.home:
+        row = _row(source, run)
+        if row.token != lease.token or not row.home:
             raise taken_over(run)
 
 
 def _finish(source: Store, target: Store, run: str) -> None:
-    if (row := _row(source, run)).home:
+    row = _row(source, run)
+    if row.home:
         importing.accept_handover(target, run, row.token)
 
 
 def _send(source: Store, target: Store, run: str) -> None:
-    """Leaves the run and its ancestors in the target, as copies that cannot go on."""
+    """Puts the run and its ancestors in the target, as copies that cannot be resumed."""
     rows = run_payload.with_ancestors(source, [run])
     copies = [_copy_of(source, row, rows) for row in rows]
-    older = [(copy, row) for copy in copies if (row := target.run(copy.row.id)) and row.home]
-    for copy, row in older:
+    for copy in copies:
+        row = target.run(copy.row.id)
+        if row is None or not row.home:
+            continue
         if row.started == copy.row.started and not (row.stage or copy.row.stage):
             _catch_up(source, target, copy, row)
-    if new := [copy for copy in copies if run_payload.is_new(target, copy, source, _HINT)]:
+    new = [copy for copy in copies if run_payload.is_new(target, copy, source, _HINT)]
+    if new:
         made = {digest: data for copy in new for digest, data in copy.blobs.items()}
         with _blobs_sent(source, target, new):
             importing.add_copies(target, new, made)
@@ -118,23 +132,26 @@ def _copy_of(source: Store, row: RunRow, among: Sequence[RunRow]) -> RunCopy:
     return replace(copy, row=replace(copy.row, bundle=row.bundle, pinned=row.pinned, home=home))
 
 
-def _catch_up(source: Store, target: Store, copy: RunCopy, there: RunRow) -> None:
-    length = target.length(there.key)
-    if length > len(copy.entries) and _row(source, there.id).home:
+def _catch_up(source: Store, target: Store, copy: RunCopy, existing: RunRow) -> None:
+    """Adds to an earlier copy in the target the entries that the run has gained since."""
+    length = target.length(existing.key)
+    if length > len(copy.entries) and _row(source, existing.id).home:
         return
-    last = target.entries(there.key, length - 1, length)
+    last = target.entries(existing.key, length - 1, length)
     if [row.link for row in last] != [row.link for row in copy.entries[length - 1 : length]]:
-        raise Error(f"Run {there.id} has gone another way in {target.place}.", _HINT)
+        raise Error(f"Run {existing.id} has a different history in {target.place}.", _HINT)
     if length < len(copy.entries):
         with _blobs_sent(source, target, [copy]):
-            importing.catch_up(target, there.key, length, copy)
+            importing.catch_up(target, existing.key, length, copy)
 
 
 @contextmanager
 def _blobs_sent(source: Store, target: Store, copies: Sequence[RunCopy]) -> Iterator[None]:
-    """Sends the blobs before the rows that name them, and looks again afterwards, since a prune
-    in between finds no run that needs them."""
-    digests = source.stored_blobs(list(set(run_payload.needed(source, copies))))
+    """Sends blobs before the block writes the rows that refer to them, and checks again after.
+
+    A prune in between would delete the blobs, because no run in the target needs them yet.
+    """
+    digests = source.stored_blobs(list(set(run_payload.referenced_blobs(source, copies))))
     _send_blobs(source, target, digests)
     yield
     _send_blobs(source, target, digests)

@@ -1,4 +1,4 @@
-"""Writes runs out, in one of three forms."""
+"""Exports runs as a bundle, as receipts or as OpenTelemetry spans."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from runback.core.errors import Error
 from runback.core.records import Run
 from runback.core.reports import Reportable
 from runback.interop import bundles
-from runback.interop.atomic_write import drafted
+from runback.interop.atomic_write import atomic_write
 from runback.query.description import describe_step
 from runback.query.files import WorkspaceFiles
 from runback.store import Store
@@ -21,33 +21,56 @@ from runback.store.reader import load
 FORMATS = ("bundle", "receipts", "otlp")
 
 _CONTENT = (
-    *("asked", "input", "output", "error", "schema", "printed", "edited"),
-    *("partial_output", "settings", "reply"),
+    "asked",
+    "input",
+    "output",
+    "error",
+    "schema",
+    "printed",
+    "edited",
+    "partial_output",
+    "settings",
+    "reply",
 )
 
 
 class Export(Reportable, frozen=True):
-    """The report of an export."""
+    """The report of an export.
+
+    Attributes:
+        format: `bundle`, `receipts` or `otlp`.
+        to: The file or the collector's endpoint.
+        runs: The ids of the exported runs. A bundle includes the ancestors of its forks.
+        has_content: Whether the inputs and outputs of the steps were exported.
+        files_left_out: The runs in a bundle whose workspace snapshots were left out.
+    """
 
     format: str
     to: str
     runs: tuple[str, ...]
-    """In a bundle, with the ancestors of its forks."""
     has_content: bool
     files_left_out: tuple[str, ...] = ()
-    """The runs in a bundle whose workspace snapshots are not."""
 
 
 def format_of(format: str | None, file: Path | None, endpoint: str | None) -> str:
+    """Checks the requested format against the destination, or chooses a format for it."""
     if (file is None) == (endpoint is None):
-        raise Error("An export goes to one place.", "Give -o FILE, or for spans, --endpoint URL.")
-    is_lines = file is not None and file.suffix.lower() in (".jsonl", ".ndjson")
-    format = (format or ("otlp" if endpoint else "receipts" if is_lines else "bundle")).lower()
+        raise Error(
+            "An export needs exactly one destination.",
+            "Give `file=FILE`, or for spans, `endpoint=URL`.",
+        )
+    format = (format or _default_format(file)).lower()
     if format not in FORMATS:
         raise Error(f"{format!r} is not a format.", f"Use one of: {', '.join(FORMATS)}.")
     if endpoint and format != "otlp":
-        raise Error(f"A collector takes spans, not {format}.", "Give -o FILE instead.")
+        raise Error(f"A collector takes spans, not {format}.", "Give `file=FILE` instead.")
     return format
+
+
+def _default_format(file: Path | None) -> str:
+    if file is None:
+        return "otlp"
+    return "receipts" if file.suffix.lower() in (".jsonl", ".ndjson") else "bundle"
 
 
 def to_bundle(store: Store, runs: Sequence[Run], file: Path, *, with_files: bool) -> Export:
@@ -86,7 +109,7 @@ def _require_outside(file: Path, store: Store) -> None:
 
 @contextmanager
 def replacing(file: Path, store: Store) -> Iterator[IO[bytes]]:
-    """The file takes its place only once it is whole, and never the store's."""
+    """Writes a file atomically, and refuses to overwrite the store's database."""
     _require_outside(file, store)
-    with drafted(file) as output:
+    with atomic_write(file) as output:
         yield output

@@ -1,4 +1,4 @@
-"""How much of a step its source has kept."""
+"""Judges how much of a step an imported trace has kept."""
 
 from __future__ import annotations
 
@@ -6,22 +6,32 @@ from msgspec import UNSET
 
 from runback.interop.traces import TraceStep
 
-REPLAYABLE, PARTIAL, METADATA_ONLY = "replayable", "partial", "metadata_only"
+REPLAYABLE = "replayable"
+PARTIAL = "partial"
+METADATA_ONLY = "metadata_only"
 
 
 def fidelity_of(step: TraceStep) -> dict[str, str]:
-    """The facts `fidelity` and, unless it is replayable, `fidelity_reason`."""
-    if chat := step.chat:
-        held = {"prompt": chat.messages is not None, "reply": chat.reply is not None}
+    """Returns the fact `fidelity` and, unless the step is replayable, `fidelity_reason`."""
+    if step.chat:
+        input_name = "prompt"
+        output_name = "reply"
+        has_input = step.chat.messages is not None
+        has_output = step.chat.reply is not None
     else:
-        held = {"input": step.input is not UNSET, "output": step.output is not UNSET}
-    asked, answer = held
-    if not any(held.values()):
-        reasons = [f"the source has neither its {asked} nor its {answer}", *step.lacks]
+        input_name = "input"
+        output_name = "output"
+        has_input = step.input is not UNSET
+        has_output = step.output is not UNSET
+    if not has_input and not has_output:
+        reasons = [f"the source has neither its {input_name} nor its {output_name}", *step.lacks]
         return {"fidelity": METADATA_ONLY, "fidelity_reason": "; ".join(reasons)}
-    # A step that failed has no answer to lack.
-    held[answer] |= step.status in ("error", "denied")
-    reasons = [*step.lacks, *(f"the source lacks its {part}" for part in held if not held[part])]
+    reasons = list(step.lacks)
+    if not has_input:
+        reasons.append(f"the source lacks its {input_name}")
+    # A step that failed never had an output.
+    if not has_output and step.status not in ("error", "denied"):
+        reasons.append(f"the source lacks its {output_name}")
     if reasons:
         return {"fidelity": PARTIAL, "fidelity_reason": "; ".join(reasons)}
     return {"fidelity": REPLAYABLE}

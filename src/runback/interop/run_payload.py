@@ -1,4 +1,4 @@
-"""What goes with a run that leaves its store, in a bundle or as a copy."""
+"""Collects what goes with a run that leaves its store, in a bundle or as a copy."""
 
 from __future__ import annotations
 
@@ -19,31 +19,38 @@ from runback.workspace import ReachableObjects
 
 
 def with_ancestors(store: Store, runs: Sequence[str]) -> list[RunRow]:
-    """Parents before their forks."""
+    """Returns the rows of these runs and of the runs they were forked from, parents first."""
     found: dict[str, RunRow] = {}
     for run in runs:
-        while run and run not in found and (row := store.run(run)):
-            found[run], run = row, row.parent or ""
+        while run and run not in found:
+            row = store.run(run)
+            if row is None:
+                break
+            found[run] = row
+            run = row.parent or ""
     return sorted(found.values(), key=lambda row: row.key)
 
 
 def copy_of(store: Store, row: RunRow, among: Sequence[RunRow], with_files: bool) -> RunCopy:
+    """Returns a run's rows, without its lease. `among` is all the runs that leave together."""
     recording = load(store, row.id)
     entries: Sequence[EntryRow] = store.entries(row.key, 0, recording.length)
     blobs: Mapping[bytes, bytes] = {}
     if row.stage:
-        # It may hold content for forks that do not travel with it.
+        # A pruned run may still hold content for forks that do not leave with it.
         stages = {each.id: each.stage for each in among}
         _, _, _, entries, blobs = ForkTree(store, among, stages).rewrite(row, now())
     unfinished = (step.number for step in recording.every_step if step.status == "unknown")
     spools = {number: parts for number in unfinished if (parts := store.spooled(row.key, number))}
-    how = WITH_FILES if with_files and recording.has_files else WITHOUT_FILES
-    row = replace(row, owner="", token="", expires=0, is_leased=0, pinned=0, bundle=how, home="")
+    bundle_state = WITH_FILES if with_files and recording.has_files else WITHOUT_FILES
+    row = replace(
+        row, owner="", token="", expires=0, is_leased=0, pinned=0, bundle=bundle_state, home=""
+    )
     return RunCopy(row, list(entries), spools, dict(blobs))
 
 
-def needed(source: RunSource, copies: Sequence[RunCopy]) -> Iterator[bytes]:
-    """The digests of all that these runs name."""
+def referenced_blobs(source: RunSource, copies: Sequence[RunCopy]) -> Iterator[bytes]:
+    """Yields the digest of every blob that these runs refer to."""
     files = ReachableObjects(Objects(source, keeps=False))
     for copy in copies:
         recording = load(source, copy.row.id)
@@ -54,7 +61,7 @@ def needed(source: RunSource, copies: Sequence[RunCopy]) -> Iterator[bytes]:
 
 
 def is_new(store: Store, copy: RunCopy, source: RunSource, hint: str) -> bool:
-    """Whether the store lacks the run. It is an error if the run could not be added there."""
+    """Whether the store lacks the run. Raises an error if the run cannot be added there."""
     run = copy.row.id
     if (held := store.run(run)) is None:
         branch = load(source, run).opening.branch

@@ -1,7 +1,8 @@
-"""Writes a trace as a run, in the form that a recorded one has.
+"""Writes a trace to a store, in the same form as a recorded run.
 
-A model step is a chat completion, whatever the source's dialect. Entries need times, so what the
-source does not say is filled in to keep the order, and named in the step's fact `unmeasured`.
+A model step is stored as a chat completion, whichever provider served it. Entries need times, so a
+time that the source does not give is filled in to keep the order, and is named in the step's fact
+`unmeasured`.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from runback.store.sql import ListedStatus
 
 _CHAT_PATH = "/v1/chat/completions"
 _MAX_LABEL = 200
-_MAY_ACT = ("tool", "http", "process")
+_EFFECT_KINDS = ("tool", "http", "process")
 
 
 class _Times(NamedTuple):
@@ -41,98 +42,119 @@ class _Times(NamedTuple):
 def store_trace(
     store: Store, run: str, trace: Trace, tags: Mapping[str, str], settings: Settings
 ) -> bool:
-    """False if the run was there already."""
-    return _Scribe(trace, settings).write(store, run, tags)
+    """Stores the trace as a run. Returns False if the store already has the run."""
+    return _RunWriter(trace, settings).write(store, run, tags)
 
 
-class _Scribe:
+class _RunWriter:
     def __init__(self, trace: Trace, settings: Settings) -> None:
-        self._trace, self._settings = trace, settings
-        self._encoder, self._strands = ArgumentEncoder(), DeltaBases()
-        self._redactor, self._capture = redactor_for(settings), Capture(settings)
-        self._kept: list[Value] = []
+        self._trace = trace
+        self._settings = settings
+        self._encoder = ArgumentEncoder()
+        self._delta_bases = DeltaBases()
+        self._redactor = redactor_for(settings)
+        self._capture = Capture(settings)
+        self._new_values: list[Value] = []
 
-    def _keep(self, content: Any, place: str, part: str = "") -> Ref:
-        """Every value of an imported run is made here. `place` is the step's name, or the part."""
+    def _add_value(self, content: Any, place: str, part: str = "") -> Ref:
+        """Encodes and redacts a value, and keeps it to be written with the next entry.
+
+        Values with the same `place` share an encoding cache. `part` is the root of the paths that
+        the settings redact.
+        """
         if content is UNSET:
             return UNCAPTURED
         if type(content) is dict:
             _, _, rope, unserializable, _ = self._encoder.encode(place, content)
         else:
             encoded = encode(content)
-            rope, unserializable = Rope([encoded.data]), encoded.unserializable
+            rope = Rope([encoded.data])
+            unserializable = encoded.unserializable
         rope, state = self._redactor.redact_rope(rope, part)
-        self._kept.append(self._strands.add(rope, unserializable, state))
-        return self._kept[-1].ref
+        self._new_values.append(self._delta_bases.add(rope, unserializable, state))
+        return self._new_values[-1].ref
 
-    def _values(self) -> list[Value]:
-        kept, self._kept = self._kept, []
+    def _take_values(self) -> list[Value]:
+        kept = self._new_values
+        self._new_values = []
         return kept
 
     def write(self, store: Store, run: str, tags: Mapping[str, str]) -> bool:
         trace = self._trace
-        known = [time for s in trace.steps for time in (s.started, s.ended) if _is_time(time)]
-        started = min(filter(None, known), default=now())
-        self._look_ahead()
-        adoption = RunImport(self._opening(run, started, tags), self._values())
+        known = _known_times(trace.steps)
+        started = min(known, default=now())
+        self._learn_secrets()
+        run_import = RunImport(self._run_started(run, started, tags), self._take_values())
         counted_below = _counted_below(trace.steps)
         for index, times in enumerate(_times(trace.steps, started)):
             record = self._record(index, times, is_counted_below=index in counted_below)
-            adoption.add(self._capture.limited(record), self._values())
-        raws = [(0, trace.raw), *((n, step.raw) for n, step in enumerate(trace.steps, 1))]
-        for number, raw in raws:
+            run_import.add(self._capture.limited(record), self._take_values())
+        # The first item belongs to the run, so each step's item is at the step's number.
+        for number, raw in enumerate([trace.raw, *(step.raw for step in trace.steps)]):
             if raw is not UNSET and raw and not self._settings.limits_capture:
-                note = Note("source", self._keep([{"step": number or None, "raw": raw}], "source"))
-                adoption.add(note, self._values())
-        # A run that ends as it starts is one of which no duration is known.
-        ended = max(filter(None, known), default=started)
+                note = Note(
+                    "source", self._add_value([{"step": number or None, "raw": raw}], "source")
+                )
+                run_import.add(note, self._take_values())
+        # A run whose duration is unknown ends at the time at which it starts.
+        ended = max(known, default=started)
         outcome = {} if trace.output is UNSET else {"value": trace.output}
         outcome = outcome_at_level(outcome, self._settings.capture_level("agent"))
-        adoption.add(RunEnded(trace.status, ended, self._keep(outcome, "outcome")), self._values())
-        return adoption.commit(store, ListedStatus(trace.status, ended, len(trace.steps)))
+        run_import.add(
+            RunEnded(trace.status, ended, self._add_value(outcome, "outcome")), self._take_values()
+        )
+        return run_import.commit(store, ListedStatus(trace.status, ended, len(trace.steps)))
 
-    def _look_ahead(self) -> None:
-        """The whole run is at hand, so a field's value can go even where it turns up earlier."""
-        for step in self._trace.steps if self._settings.redact.paths else ():
+    def _learn_secrets(self) -> None:
+        """Shows the redactor every secret field first, so that it also redacts earlier copies."""
+        if not self._settings.redact.paths:
+            return
+        for step in self._trace.steps:
             for part, content in (("input", step.input), ("output", step.output)):
                 if content is not UNSET:
                     self._redactor.redact_value(encode(content), part)
 
-    def _opening(self, run: str, started: int, tags: Mapping[str, str]) -> RunStarted:
+    def _run_started(self, run: str, started: int, tags: Mapping[str, str]) -> RunStarted:
         trace = self._trace
         source = {
             "format": trace.format,
             "id": trace.source_id,
-            "has_times": any(_is_time(s.started) or _is_time(s.ended) for s in trace.steps),
+            "has_times": bool(_known_times(trace.steps)),
             "warnings": trace.warnings,
         }
         unknown = dict.fromkeys(("python", "platform", "commit", "dirty"))
-        given = None if trace.input is UNSET else self._keep(trace.input, "input", "input")
+        run_input = None
+        if trace.input is not UNSET:
+            run_input = self._add_value(trace.input, "input", "input")
+            run_input = at_level(run_input, self._settings.capture_level("agent"))
         labels = {**{_label(k): _label(v) for k, v in trace.tags.items() if k}, **tags}
         return RunStarted(
             run=run,
             name=_label(self._redactor.redact_text(trace.name)) or trace.format,
             started=started,
-            launch=self._keep(asdict(Launch("", imported=trace.format)), "launch"),
-            conditions=self._keep({**unknown, "packages": {}, "source": source}, "conditions"),
-            input=given and at_level(given, self._settings.capture_level("agent")),
+            launch=self._add_value(asdict(Launch("", imported=trace.format)), "launch"),
+            conditions=self._add_value({**unknown, "packages": {}, "source": source}, "conditions"),
+            input=run_input,
             tags=self._redactor.redact_labels(labels),
         )
 
     def _record(self, index: int, times: _Times, *, is_counted_below: bool) -> StepRecord:
         step = self._trace.steps[index]
         name = _label(self._redactor.redact_text(step.name)) or step.kind
-        given, answer = step.input, step.output
+        step_input = step.input
+        step_output = step.output
         facts: dict[str, Any] = fidelity_of(step)
         if chat := step.chat:
-            name, given, answer = "openai.chat", _request(chat), _response(chat)
+            name = "openai.chat"
+            step_input = _request(chat)
+            step_output = _response(chat)
             facts |= _model_facts(chat, is_counted_below)
         if step.call_id:
             facts["call_id"] = _label(step.call_id)
         if times.unmeasured:
             facts["unmeasured"] = times.unmeasured
-        acts = step.kind in _MAY_ACT if step.effect is None else step.effect
-        has_answer = answer is not UNSET or step.status == "ok"
+        may_have_effect = step.kind in _EFFECT_KINDS if step.effect is None else step.effect
+        has_output = step_output is not UNSET or step.status == "ok"
         return StepRecord(
             number=index + 1,
             kind=step.kind,
@@ -140,10 +162,10 @@ class _Scribe:
             status=step.status,
             started=times.started,
             elapsed=times.elapsed,
-            input=self._keep(given, name, "input"),
-            output=self._keep(answer, f"{name} output", "output") if has_answer else None,
-            error=None if step.error is None else self._keep(step.error, "error"),
-            effect=self._settings.is_effect(name, acts),
+            input=self._add_value(step_input, name, "input"),
+            output=self._add_value(step_output, f"{name} output", "output") if has_output else None,
+            error=None if step.error is None else self._add_value(step.error, "error"),
+            effect=self._settings.is_effect(name, may_have_effect),
             parent=step.parent + 1 if step.parent is not None and step.parent < index else 0,
             facts=facts,
             origin="imported",
@@ -151,38 +173,50 @@ class _Scribe:
 
 
 def _label(text: object) -> str:
-    """Names and tags are short lines of text."""
+    """Makes a name or a tag a short, single line of printable text."""
     return "".join(each if each.isprintable() else " " for each in str(text)[:_MAX_LABEL]).strip()
 
 
-def _is_time(time: int | None) -> bool:
-    return time is not None and 0 < time < LAST_TIMESTAMP
+def _valid_time(time: int | None) -> int | None:
+    return time if time is not None and 0 < time < LAST_TIMESTAMP else None
+
+
+def _known_times(steps: list[TraceStep]) -> list[int]:
+    times = (_valid_time(time) for step in steps for time in (step.started, step.ended))
+    return [time for time in times if time is not None]
 
 
 def _times(steps: list[TraceStep], clock: int) -> list[_Times]:
+    """Returns each step's times. A step with no start time follows the step before it."""
     found = []
     for step in steps:
-        started = step.started if _is_time(step.started) else None
-        ended = step.ended if _is_time(step.ended) else None
-        unmeasured = ["started"] * (started is None) + ["ended"] * (ended is None)
-        started = started or min(clock + 1, ended or clock + 1)
+        started = _valid_time(step.started)
+        ended = _valid_time(step.ended)
+        unmeasured = []
+        if started is None:
+            unmeasured.append("started")
+            started = clock + 1 if ended is None else min(clock + 1, ended)
         if step.status == "unknown":
-            found.append(_Times(started, None, unmeasured[: "started" in unmeasured]))
+            elapsed = None
+        elif ended is None:
+            unmeasured.append("ended")
+            elapsed = 1
         else:
-            found.append(_Times(started, max(ended - started, 0) if ended else 1, unmeasured))
-        clock = started + (found[-1].elapsed or 0)
+            elapsed = max(ended - started, 0)
+        found.append(_Times(started, elapsed, unmeasured))
+        clock = started + (elapsed or 0)
     return found
 
 
 def _counted_below(steps: list[TraceStep]) -> set[int]:
-    """The steps around a model call that has counts. Any counts of theirs include those."""
-    around: set[int] = set()
+    """Returns the steps that enclose a model call with token counts, which must not count twice."""
+    enclosing: set[int] = set()
     for index, step in reversed(list(enumerate(steps))):
         chat = step.chat
         has_counts = chat is not None and (chat.input_tokens, chat.output_tokens) != (None, None)
-        if step.parent is not None and (has_counts or index in around):
-            around.add(step.parent)
-    return around
+        if step.parent is not None and (has_counts or index in enclosing):
+            enclosing.add(step.parent)
+    return enclosing
 
 
 def _request(chat: Chat) -> Any:
@@ -213,8 +247,8 @@ def _model_facts(chat: Chat, is_counted_below: bool) -> dict[str, Any]:
     elif len(usage) < len(counts):
         usage["absent"] = "the source gives no count"
     return {
-        "model": chat.model and _label(chat.model),
-        "answered_by": chat.answered_by and _label(chat.answered_by),
+        "model": None if chat.model is None else _label(chat.model),
+        "answered_by": None if chat.answered_by is None else _label(chat.answered_by),
         "endpoint": None,
         "usage": usage,
     }

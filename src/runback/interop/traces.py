@@ -1,19 +1,18 @@
-"""A run that something else recorded, in words that no format owns. Every reader gives these.
+"""A run that another tool recorded, independent of its format. Every importer produces these.
 
-What a source does not say is None, never an empty value or 0. Messages have the shape of OpenAI's
-chat completions, with their ids: `role`, `content`, `tool_calls`, `tool_call_id`, `name`.
+Whatever a source does not say is None, never an empty value or 0. Messages have the shape of
+OpenAI's chat completions, with their ids: `role`, `content`, `tool_calls`, `tool_call_id`, `name`.
 """
 
 from __future__ import annotations
 
 import datetime as dt
-from typing import Any, TypeAlias
+from typing import Any
 
 from msgspec import UNSET, Struct
 
 from runback.core.log.entries import moment
-
-ChatMessage: TypeAlias = dict[str, Any]
+from runback.providers.chat_format import ChatMessage
 
 
 class Chat(Struct, kw_only=True):
@@ -35,7 +34,7 @@ class TraceStep(Struct, kw_only=True):
     kind: str
     name: str
     parent: int | None = None
-    """The index of the step around it, which comes earlier in the trace."""
+    """The index of the enclosing step, which comes earlier in the trace."""
     status: str = "ok"
     """`ok`, `error`, `cancelled`, `denied` or `unknown`, as the source's own fields have it."""
     started: int | None = None
@@ -51,18 +50,18 @@ class TraceStep(Struct, kw_only=True):
     """For a tool, the id of the model's call that it answers."""
     effect: bool | None = None
     lacks: list[str] = []
-    """What is cut off or was dropped, in words of our own. It makes the step partial."""
+    """Descriptions of what was cut off or dropped. Any of them makes the step partial."""
     raw: Any = UNSET
-    """What the source held for it and the fields above do not."""
+    """Whatever else the source held for the step."""
 
 
 class Trace(Struct, kw_only=True):
     source_id: str | None
-    """The source's own id for it, where it has one that is unique: a trace id, a session id."""
+    """The source's unique id for the run, such as a trace id or a session id, if there is one."""
     format: str
     name: str
     steps: list[TraceStep]
-    """In the order begun."""
+    """The steps, in the order in which they started."""
     status: str = "ok"
     """`ok`, `failed` or `interrupted`."""
     input: Any = UNSET
@@ -70,13 +69,13 @@ class Trace(Struct, kw_only=True):
     """The final answer."""
     tags: dict[str, str] = {}
     warnings: list[str] = []
-    """For the person who imports: an unknown dialect, a file that it refers to and is absent."""
+    """Notes for the user, such as an unknown convention or a reference to another file."""
     raw: Any = UNSET
-    """What the source held for the run as a whole and the fields above do not."""
+    """Whatever else the source held for the run as a whole."""
 
 
 def microseconds(timestamp: Any) -> int | None:
-    """An ISO 8601 time. One without a zone is taken as UTC."""
+    """Converts an ISO 8601 time, taken as UTC if it has no zone. Any other value gives None."""
     try:
         time = dt.datetime.fromisoformat(timestamp)
     except (TypeError, ValueError):

@@ -1,8 +1,8 @@
-"""The wire formats of model providers, as pure functions of what was sent and received.
+"""The APIs of model providers, as pure functions of what was sent and received.
 
-A call is known by the end of its path and the shape of its body, never by its host, so gateways
-and compatible servers need no setup. Whatever reads runs inside the user's agent and therefore
-accepts any input: what it cannot make out, it leaves empty.
+A model call is recognised by the end of its path and the shape of its body, never by its host, so
+gateways and compatible servers need no setup. The readers run inside the user's agent, so they
+accept any input and leave empty whatever they cannot understand.
 """
 
 from runback.providers.base import Provider

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
-from runback.providers.base import Counts, Provider, object_arguments
+from runback.providers.base import Provider, TokenCounts, object_arguments
 from runback.providers.content import block_messages, instructions, is_conversation, role_of
 from runback.providers.conversation import Message
 from runback.providers.loose import Object, as_count, as_dict, as_str, objects, show, total, without
@@ -14,7 +14,7 @@ from runback.providers.streams import SSE, write_events
 
 _VERTEX_MODEL = re.compile(r"(?<=/publishers/anthropic/models/)[^/]+(?=:(?:r|streamR)awPredict$)")
 _DELTAS = {
-    # A field of a block: the type of the delta that carries it, and its key there.
+    # For each field of a block: the type of the delta that carries it, and its key in the delta.
     "text": ("text_delta", "text"),
     "thinking": ("thinking_delta", "thinking"),
     "signature": ("signature_delta", "signature"),
@@ -27,16 +27,16 @@ _NO_USAGE = {"input_tokens": 0, "output_tokens": 0}
 class AnthropicMessages(Provider):
     name = "anthropic.messages"
     _conversation_keys = ("messages", "system")
-    _answer_key = "content"
+    _reply_key = "content"
 
-    def generates(self, path: str, body: Object) -> bool:
+    def is_model_call(self, path: str, body: Object) -> bool:
         return (
             (path.endswith("/messages") or _VERTEX_MODEL.search(path) is not None)
             and as_count(body.get("max_tokens")) is not None
             and self._is_request(path, body)
         )
 
-    def measures(self, path: str, body: Object) -> bool:
+    def is_read_only(self, path: str, body: Object) -> bool:
         endings = ("/messages/count_tokens", "/anthropic/models/count-tokens:rawPredict")
         return path.endswith(endings) and self._is_request(path, body)
 
@@ -72,12 +72,14 @@ class AnthropicMessages(Provider):
         deltas: dict[int | None, list[Object]] = {}
         finished = False
         for event in events:
-            kind, index = event.get("type"), as_count(event.get("index"))
+            kind = event.get("type")
+            index = as_count(event.get("index"))
             if kind == "message_start":
                 document = as_dict(event.get("message"))
                 usage = without(as_dict(document.get("usage")), "output_tokens")
             elif kind == "content_block_start":
-                blocks[index], deltas[index] = as_dict(event.get("content_block")), []
+                blocks[index] = as_dict(event.get("content_block"))
+                deltas[index] = []
             elif kind == "content_block_delta" and index in deltas:
                 deltas[index].append(as_dict(event.get("delta")))
             elif kind == "message_delta":
@@ -85,23 +87,24 @@ class AnthropicMessages(Provider):
                 usage |= {key: count for key, count in final.items() if count is not None}
                 finished = True
         content = objects(document.get("content"))
-        content += [_fill(block, deltas[index]) for index, block in blocks.items()]
+        content += [_with_deltas(block, deltas[index]) for index, block in blocks.items()]
         answer = content if content or finished else None
         return {**document, "content": answer, "usage": usage}, finished
 
-    def _answer(self, document: Object) -> Message | None:
+    def _reply_message(self, document: Object) -> Message | None:
         content = document.get("content")
         return block_messages("assistant", content)[-1] if isinstance(content, list) else None
 
-    def _counts(self, document: Object) -> Counts:
+    def _token_counts(self, document: Object) -> TokenCounts:
         usage = as_dict(document.get("usage"))
-        # What it took to compact the conversation is not among the call's own counts.
+        # The tokens spent on compacting the conversation are not in the call's own counts.
         iterations = objects(usage.get("iterations"))
         parts = [usage, *(each for each in iterations if each.get("type") == "compaction")]
 
         def count(*keys: str) -> int | None:
-            is_known = as_count(usage.get(keys[0])) is not None
-            return total(*(part.get(key) for part in parts for key in keys)) if is_known else None
+            if as_count(usage.get(keys[0])) is None:
+                return None
+            return total(*(part.get(key) for part in parts for key in keys))
 
         cached = "cache_read_input_tokens", "cache_creation_input_tokens"
         return count("input_tokens", *cached), count("output_tokens")
@@ -110,7 +113,7 @@ class AnthropicMessages(Provider):
         # An OpenAI-style message can have a list as its `content` too.
         return value.get("type") == "message" and super()._is_document(value)
 
-    def _document(self, request: Object, message: Message, tag: str) -> Object:
+    def _build_document(self, request: Object, message: Message, tag: str) -> Object:
         calls = [
             {
                 "type": "tool_use",
@@ -131,11 +134,11 @@ class AnthropicMessages(Provider):
             "usage": _NO_USAGE,
         }
 
-    def _stream(self, query: str, request: Object, document: Object) -> tuple[str, str]:
+    def _write_stream(self, query: str, request: Object, document: Object) -> tuple[str, str]:
         return SSE, write_events(_events(document), named=True)
 
 
-def _fill(block: Object, deltas: list[Object]) -> Object:
+def _with_deltas(block: Object, deltas: list[Object]) -> Object:
     text = "".join(as_str(delta.get("text")) for delta in deltas)
     arguments = "".join(as_str(delta.get("partial_json")) for delta in deltas)
     text = as_str(block.get("text")) + text
@@ -145,8 +148,8 @@ def _fill(block: Object, deltas: list[Object]) -> Object:
 def _events(document: Object) -> Iterator[Object]:
     usage = as_dict(document.get("usage")) or _NO_USAGE
     ending = {key: document.get(key) for key in ("stop_reason", "stop_sequence")}
-    begun = {**document, **dict.fromkeys(ending), "content": [], "usage": usage}
-    yield {"type": "message_start", "message": begun}
+    initial = {**document, **dict.fromkeys(ending), "content": [], "usage": usage}
+    yield {"type": "message_start", "message": initial}
     for index, block in enumerate(objects(document["content"])):
         fields = [field for field in _DELTAS if field in block]
         emptied = {**block, **{field: {} if field == "input" else "" for field in fields}}

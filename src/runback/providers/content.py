@@ -1,49 +1,226 @@
-"""Messages, content parts and tool calls, in the shapes that providers share."""
+"""Reads the messages of every provider and framework, for capture and import alike.
+
+OpenAI, Anthropic, Gemini, Bedrock, LangChain and the GenAI conventions say the same things under
+different keys. This module holds all of those spellings. A shape is recognised by its own fields
+and never by its source, because gateways and tracers pass on whatever they were given.
+
+`split_turn` sorts one message into what was said, tool calls, tool results and thoughts, and loses
+nothing. The second half of the module reduces that to plain `Message`s, for display and comparison.
+`chat_format` writes it as chat completions, the form in which imported runs are stored.
+"""
 
 from __future__ import annotations
 
+import re
+from enum import Enum, auto
 from operator import itemgetter
 from typing import Any
 
-from runback.providers.conversation import Message, ToolCall
-from runback.providers.loose import Object, as_dict, as_list, as_str, objects, parse
+from msgspec import Struct
 
-_ROLES = {
+from runback.providers.conversation import Message, ToolCall
+from runback.providers.loose import (
+    Object,
+    as_dict,
+    as_list,
+    as_str,
+    first,
+    objects,
+    parse,
+    show,
+    structured,
+)
+
+
+class PartKind(Enum):
+    TEXT = auto()
+    THOUGHT = auto()
+    CALL = auto()
+    RESULT = auto()
+    OTHER = auto()
+    """An image, a file, or a part of an unknown type."""
+
+
+ROLES = {
     "system": "system",
-    "developer": "system",
+    "developer": "developer",
+    "user": "user",
+    "human": "user",
     "assistant": "assistant",
+    "ai": "assistant",
     "model": "assistant",
     "tool": "tool",
     "function": "tool",
+    # smolagents sends these two to the model as plain text, under the ordinary roles.
+    "tool-call": "assistant",
+    "tool-response": "user",
 }
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_THOUGHT_PARTS = ("thinking", "redacted_thinking", "reasoning")
-_SHORT_FORM = {"role", "text", "tool_calls"}
+"""The role in chat completions for each role that a source may use, in lower case."""
+
+PART_KINDS = {
+    "text": PartKind.TEXT,
+    "input_text": PartKind.TEXT,
+    "output_text": PartKind.TEXT,
+    "refusal": PartKind.TEXT,
+    "thinking": PartKind.THOUGHT,
+    "redacted_thinking": PartKind.THOUGHT,
+    "reasoning": PartKind.THOUGHT,
+    "tool_call": PartKind.CALL,
+    "tool-call": PartKind.CALL,
+    "tool_use": PartKind.CALL,
+    "function_call": PartKind.CALL,
+    "tool_call_response": PartKind.RESULT,
+    "tool-result": PartKind.RESULT,
+    "tool_result": PartKind.RESULT,
+    "function_call_output": PartKind.RESULT,
+}
+"""The kind for each value of a part's `type` field."""
+
+# Gemini and Bedrock have no `type` field. They wrap a part in a key that names its kind.
+_WRAPPER_KEYS = {
+    "function_call": PartKind.CALL,
+    "functionCall": PartKind.CALL,
+    "toolUse": PartKind.CALL,
+    "function_response": PartKind.RESULT,
+    "functionResponse": PartKind.RESULT,
+    "toolResult": PartKind.RESULT,
+}
+_CALL_ID_KEYS = ("tool_call_id", "tool_use_id", "call_id", "toolUseId", "toolCallId", "id")
+_ARGUMENT_KEYS = ("arguments", "args", "input")
+_MEDIA_TYPE_KEYS = ("mime_type", "media_type", "mimeType")
+_SHORT_FORM_KEYS = {"role", "text", "tool_calls"}
+_CAPITAL = re.compile(r"[A-Z]")
 
 
-def read_message(value: object) -> Message | None:
-    """Reads a string, an OpenAI-style message or the short form as an assistant's message.
+class Part(Struct, frozen=True):
+    """One block of a message's content."""
 
-    A value that could be read only by dropping a part of the answer is refused.
-    """
-    if isinstance(value, str):
-        return Message("assistant", value)
-    if not isinstance(value, dict) or value.get("role", "assistant") != "assistant":
-        return None
-    if "text" in value:
-        if not value.keys() <= _SHORT_FORM:
-            return None
-        value = {**value, "content": value["text"]}
-    content, calls = value.get("content"), value.get("tool_calls") or []
-    if content is None and not calls and not value.keys() >= {"role", "content"}:
-        return None
-    if not _is_text(content) or not isinstance(calls, list) or objects(calls) != calls:
-        return None
-    message = chat_message(value, "assistant")
-    return message if all(call.name for call in message.tool_calls) else None
+    kind: PartKind
+    fields: Object
+    """The part exactly as the source wrote it."""
+    wrapped: Object | None = None
+    """The fields of a call or a result that is wrapped in a key that names its kind."""
+
+    @property
+    def type(self) -> str:
+        return as_str(self.fields.get("type"))
+
+    @property
+    def text(self) -> str | None:
+        """The text of a text part, or None if the source left the text out."""
+        text = first(self.fields, "text", "content", "refusal")
+        return None if text is None else show(text)
+
+    @property
+    def image_url(self) -> str:
+        """The URL of an image, which is a data URL for an inline image. Otherwise it is empty."""
+        fields = self.fields
+        source = as_dict(first(fields, "image_url", "source", "inline_data", "inlineData"))
+        source = source or fields
+        media_type = as_str(first(source, *_MEDIA_TYPE_KEYS))
+        if "image" not in f"{self.type} {media_type} {fields.get('modality')}":
+            return ""
+        data = as_str(first(source, "data", "content"))
+        if media_type and data:
+            return f"data:{media_type};base64,{data}"
+        return as_str(first(source, "url", "uri", "image_url"))
+
+
+class RawCall(Struct, frozen=True):
+    """A tool call, with its arguments exactly as the source wrote them."""
+
+    id: str
+    name: str
+    arguments: Any
+    has_arguments: bool
+    """False if the source has no field for the arguments, as when a tracer leaves them out."""
+
+    def parsed(self) -> ToolCall:
+        return tool_call(self.name, self.arguments, self.id)
+
+
+class RawResult(Struct, frozen=True):
+    """A tool's result, with its content exactly as the source wrote it."""
+
+    call_id: str
+    name: str
+    content: Any
+    is_error: bool
+
+
+class Turn(Struct, frozen=True):
+    """The content of one message, sorted by kind."""
+
+    said: list[Part]
+    """The text, images and files, in their original order."""
+    calls: list[RawCall]
+    results: list[RawResult]
+    thoughts: list[Part]
+
+
+def split_turn(content: object, message: object = None) -> Turn:
+    """Sorts content by kind. The calls that `message` lists beside its content come first."""
+    turn = Turn([], _listed_calls(as_dict(message)), [], [])
+    for part in read_parts(content):
+        if part.kind is PartKind.CALL:
+            turn.calls.append(read_call(part.wrapped or part.fields))
+        elif part.kind is PartKind.RESULT:
+            turn.results.append(read_result(part.wrapped or part.fields))
+        elif part.kind is PartKind.THOUGHT:
+            turn.thoughts.append(part)
+        else:
+            turn.said.append(part)
+    return turn
+
+
+def read_parts(content: object) -> list[Part]:
+    """Reads content that is text, one part or a list of parts."""
+    items = content if isinstance(content, list) else [content]
+    return [_read_part(item) for item in items if item is not None]
+
+
+def read_call(call: Object) -> RawCall:
+    function = as_dict(call.get("function") or call.get("custom")) or call
+    return RawCall(
+        id=as_str(first(call, *_CALL_ID_KEYS)),
+        name=as_str(first(function, "name", "toolName")),
+        arguments=first(function, *_ARGUMENT_KEYS),
+        has_arguments=not function.keys().isdisjoint(_ARGUMENT_KEYS),
+    )
+
+
+def read_result(result: Object) -> RawResult:
+    return RawResult(
+        call_id=as_str(first(result, *_CALL_ID_KEYS)),
+        name=as_str(result.get("name")),
+        content=first(result, "response", "result", "output", "content"),
+        is_error=result.get("is_error") in (True, "true") or result.get("status") == "error",
+    )
+
+
+def _read_part(item: object) -> Part:
+    if not isinstance(item, dict):
+        return Part(PartKind.TEXT, {"text": item})
+    if part_type := as_str(item.get("type")):
+        return Part(PART_KINDS.get(part_type, PartKind.OTHER), item)
+    for key, kind in _WRAPPER_KEYS.items():
+        if wrapped := as_dict(item.get(key)):
+            # Gemini leaves out `args` for a call that has no arguments.
+            return Part(kind, item, {"args": None, **wrapped})
+    if item.get("thought") or "reasoningContent" in item:
+        return Part(PartKind.THOUGHT, item)
+    return Part(PartKind.TEXT if "text" in item else PartKind.OTHER, item)
+
+
+def _listed_calls(message: Object) -> list[RawCall]:
+    # LangChain can keep the provider's own list among its `additional_kwargs`.
+    listed = message.get("tool_calls") or first(message.get("additional_kwargs"), "tool_calls")
+    calls = objects(structured(listed)) or objects([message.get("function_call")])
+    return [read_call(call) for call in calls]
 
 
 def is_conversation(value: object) -> bool:
+    """Whether the value is a list of objects that each have a role."""
     try:
         roles = set(map(itemgetter("role"), as_list(value)))
     except (KeyError, TypeError):
@@ -51,34 +228,10 @@ def is_conversation(value: object) -> bool:
     return bool(roles) and all(map(as_str, roles))
 
 
-def role_of(turn: Object) -> str:
-    return _ROLES.get(as_str(turn.get("role")), "user")
-
-
-def instructions(content: object) -> list[Message]:
-    text = text_of(content, "system")
-    return [Message("system", text)] if text else []
-
-
-def chat_message(turn: Object, role: str) -> Message:
-    calls = objects(turn.get("tool_calls")) or objects([turn.get("function_call")])
-    text = text_of(turn.get("content"), role) or as_str(turn.get("refusal"))
-    return Message(role, text, tuple(_chat_call(call) for call in calls))
-
-
-def block_messages(role: str, content: object) -> list[Message]:
-    """One turn whose blocks mix text, `tool_use` and `tool_result`. Each result stands alone."""
-    results, calls, rest = [], [], []
-    for block in _parts(content):
-        if block.get("type") == "tool_result":
-            results.append(Message("tool", text_of(block.get("content"), "tool")))
-        elif block.get("type") == "tool_use":
-            calls.append(tool_call(block.get("name"), block.get("input"), block.get("id")))
-        else:
-            rest.append(block)
-    if results and not calls and not rest:
-        return results
-    return [*results, Message(role, text_of(rest, role), tuple(calls))]
+def role_of(message: Object) -> str:
+    """Returns `system`, `user`, `assistant` or `tool`. An unknown role counts as `user`."""
+    role = ROLES.get(as_str(message.get("role")).lower(), "user")
+    return "system" if role == "developer" else role
 
 
 def tool_call(name: object, arguments: Any, call_id: object) -> ToolCall:
@@ -90,46 +243,115 @@ def tool_call(name: object, arguments: Any, call_id: object) -> ToolCall:
     return ToolCall(as_str(name), arguments, as_str(call_id))
 
 
-def text_of(content: object, role: str) -> str:
-    """The text of content parts, with a marker on its own line for a part that is not text.
+def instructions(content: object) -> list[Message]:
+    """Returns a system message with this content, or no message if the content is empty."""
+    text = text_of(content, "system")
+    return [Message("system", text)] if text else []
 
-    Thoughts are left out. An assistant's text parts run on, because citations and streaming
-    split them in mid-sentence.
+
+def chat_message(message: Object, role: str) -> Message:
+    """Reads a message as exactly one `Message`. A tool result inside it becomes a marker."""
+    turn = split_turn(message.get("content"), message)
+    markers = [Part(PartKind.RESULT, {"type": "tool_result"}) for _ in turn.results]
+    text = _plain_text([*markers, *turn.said], role) or as_str(message.get("refusal"))
+    return Message(role, text, tuple(call.parsed() for call in turn.calls))
+
+
+def block_messages(role: str, content: object) -> list[Message]:
+    """Reads content that may mix text, calls and results. Each result is a message of its own."""
+    turn = split_turn(content)
+    messages = [Message("tool", _result_text(result.content)) for result in turn.results]
+    if turn.said or turn.calls or turn.thoughts or not turn.results:
+        calls = tuple(call.parsed() for call in turn.calls)
+        messages.append(Message(role, _plain_text(turn.said, role), calls))
+    return messages
+
+
+def read_message(value: object) -> Message | None:
+    """Reads a string, an OpenAI-style message or `{"text", "tool_calls"}` as a model's reply.
+
+    Returns None for any other value, and for a reply that would lose a part in being read.
     """
-    lines: list[list[str]] = []
-    runs_on = False
-    for part in _parts(content):
-        kind = as_str(part.get("type")) or "text"
-        if kind in _THOUGHT_PARTS:
+    if isinstance(value, str):
+        return Message("assistant", value)
+    if not isinstance(value, dict) or ("role" in value and role_of(value) != "assistant"):
+        return None
+    if "text" in value:
+        if not value.keys() <= _SHORT_FORM_KEYS:
+            return None
+        value = {**value, "content": value["text"]}
+    content = value.get("content")
+    calls = value.get("tool_calls") or []
+    if content is None and not calls and not value.keys() >= {"role", "content"}:
+        return None
+    if not _is_only_text(content) or not isinstance(calls, list) or objects(calls) != calls:
+        return None
+    message = chat_message(value, "assistant")
+    return message if all(call.name for call in message.tool_calls) else None
+
+
+def text_of(content: object, role: str) -> str:
+    """Returns content as plain text, without thoughts. Other parts become markers: `[image]`."""
+    if isinstance(content, str):
+        return content
+    return _plain_text(read_parts(content), role)
+
+
+def text_separator(role: str) -> str:
+    """Returns what goes between the text parts of one message.
+
+    An assistant's parts run on, because citations and streaming split them in mid-sentence.
+    """
+    return "" if role == "assistant" else "\n"
+
+
+def snake_case(key: str) -> str:
+    return _CAPITAL.sub(r"_\g<0>", key).lower()
+
+
+def _plain_text(parts: list[Part], role: str) -> str:
+    pieces: list[str] = []
+    follows_text = False
+    for part in parts:
+        if part.kind is PartKind.THOUGHT:
             continue
-        is_text = kind in _TEXT_PARTS
-        text = as_str(part.get("text") or part.get("refusal")) if is_text else _marker(kind, part)
+        is_text = part.kind is PartKind.TEXT
+        text = part.text if is_text else _marker(part)
         if not text:
             continue
-        if not (runs_on and is_text):
-            lines.append([])
-        lines[-1].append(text)
-        runs_on = is_text and role == "assistant"
-    return "\n".join("".join(line) for line in lines)
+        if pieces:
+            pieces.append(text_separator(role) if follows_text and is_text else "\n")
+        pieces.append(text)
+        follows_text = is_text
+    return "".join(pieces)
 
 
-def _marker(kind: str, part: Object) -> str:
-    kind = kind.removeprefix("input_").removesuffix("_url")
-    name = as_str(part.get("name"))
-    return f"[{kind}: {name}]" if name else f"[{kind}]"
+def _marker(part: Part) -> str:
+    label = part.type.removeprefix("input_").removesuffix("_url") or _untyped_label(part.fields)
+    if not label:
+        return ""
+    name = as_str(part.fields.get("name"))
+    return f"[{label}: {name}]" if name else f"[{label}]"
 
 
-def _parts(content: object) -> list[Object]:
-    items = content if isinstance(content, list) else [content]
-    return objects([{"text": item} if isinstance(item, str) else item for item in items])
+def _untyped_label(fields: Object) -> str:
+    """Names a part of Gemini's or Bedrock's by its media type, or else by its only key."""
+    if media := as_dict(first(fields, "inline_data", "inlineData", "file_data", "fileData")):
+        label = as_str(first(media, *_MEDIA_TYPE_KEYS)).partition("/")[0]
+        return label if label in ("image", "audio", "video") else "file"
+    keys = [key for key in fields if not key.startswith("thought") and fields[key] is not None]
+    if len(keys) == 1 and isinstance(fields[keys[0]], dict):
+        return snake_case(keys[0])
+    return ""
 
 
-def _is_text(content: object) -> bool:
+def _result_text(content: object) -> str:
+    # Gemini gives a result as an object, which is the tool's own data and not a part.
+    return show(content) if isinstance(content, dict) else text_of(content, "tool")
+
+
+def _is_only_text(content: object) -> bool:
     if isinstance(content, list):
-        return all(as_dict(part).get("type") in _TEXT_PARTS for part in content)
+        types = (as_str(as_dict(part).get("type")) for part in content)
+        return all(PART_KINDS.get(part_type) is PartKind.TEXT for part_type in types)
     return content is None or isinstance(content, str)
-
-
-def _chat_call(call: Object) -> ToolCall:
-    inner = as_dict(call.get("function") or call.get("custom")) or call
-    return tool_call(inner.get("name"), inner.get("arguments", inner.get("input")), call.get("id"))

@@ -1,4 +1,4 @@
-"""A model call in words that no provider owns."""
+"""The parts of a model call, independent of any provider."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ class ToolCall(Struct, frozen=True):
 
 
 class ToolResult(Struct, frozen=True):
-    """What a request tells the model about a call."""
+    """The result of a tool call, as a request reports it to the model."""
 
     text: str
     id: str
     name: str
     turn: int
     part: int | None = None
-    """Its place in a turn that can hold several."""
+    """The index of the result within a message that can hold several results."""
     is_error: bool = False
     call: ToolCall | None = None
     """The call, as the same request repeats it."""
@@ -51,7 +51,7 @@ class Prompt(Struct, frozen=True):
 
 
 class Usage(Struct, frozen=True):
-    """Token counts. One that could not be read is None, never 0, and `absent` says why."""
+    """Token counts. A count that is unknown is None, never 0, and `absent` says why."""
 
     input_tokens: int | None = None
     """All of the prompt, cached or not."""
@@ -67,12 +67,16 @@ class Reply(Struct, frozen=True):
     message: Message | None
     usage: Usage
     is_whole: bool = False
-    """Whether the model finished it, though the stream that brought it may have had more."""
+    """Whether the model finished the reply. Its stream may still have had more events."""
 
 
 def with_system_message(turns: Iterable[Any], text: str) -> list[Any]:
-    """The system messages at the head of a chat give way to one. A later one is conversation."""
-    rest, role = list(turns), "system"
+    """Replaces the system messages at the start of a chat with one that has this text.
+
+    A system message further on is part of the conversation, and stays.
+    """
+    rest = list(turns)
+    role = "system"
     while rest and isinstance(rest[0], dict) and rest[0].get("role") in ("system", "developer"):
         role = rest.pop(0)["role"]
     return [{"role": role, "content": text}, *rest]

@@ -1,7 +1,7 @@
-"""Which dialect a request speaks.
+"""Recognises the provider's API that a request uses.
 
-A wrong yes lets a fork perform a real side effect, while a wrong no only makes it more careful.
-So the path and the body must both agree.
+Mistaking a request for a model call would let a fork perform a real side effect, while missing a
+model call only makes the fork more careful. So both the path and the body must match.
 """
 
 from __future__ import annotations
@@ -13,18 +13,19 @@ from runback.providers.loose import as_dict
 from runback.providers.openai_chat import OpenAIChat
 from runback.providers.openai_responses import OpenAIResponses
 
-_DIALECTS = (OpenAIChat(), OpenAIResponses(), AnthropicMessages(), GeminiGenerate())
+_PROVIDERS = (OpenAIChat(), OpenAIResponses(), AnthropicMessages(), GeminiGenerate())
 
 
 def detect(path: str, body: object) -> Provider | None:
-    """The dialect in which a POST asks a model to answer, if it does."""
-    return next((each for each in _DIALECTS if each.generates(path, as_dict(body))), None)
+    """Returns the provider if this POST asks a model for a reply, and otherwise None."""
+    return next((each for each in _PROVIDERS if each.is_model_call(path, as_dict(body))), None)
 
 
 def named(name: str) -> Provider | None:
-    return next((each for each in _DIALECTS if each.name == name), None)
+    """Returns the provider whose steps have this name, such as `openai.chat`."""
+    return next((each for each in _PROVIDERS if each.name == name), None)
 
 
 def only_reads(path: str, body: object) -> bool:
     """Whether a POST asks for an embedding or a token count."""
-    return any(each.measures(path, as_dict(body)) for each in _DIALECTS)
+    return any(each.is_read_only(path, as_dict(body)) for each in _PROVIDERS)

@@ -1,4 +1,4 @@
-"""Asks a model the same thing in another way: with other settings or instructions, or elsewhere."""
+"""Edits a model request for a fork: its settings, its instructions or its endpoint."""
 
 from __future__ import annotations
 
@@ -10,35 +10,47 @@ from runback.providers.content import role_of
 from runback.providers.conversation import with_system_message
 from runback.providers.loose import Object, as_dict, objects, without
 
-_GEMINI_TOP = (
-    *("contents", "systemInstruction", "tools", "toolConfig", "safetySettings", "generationConfig"),
-    *("cachedContent", "cacheControl", "continuationToken", "labels", "modelArmorConfig"),
-    *("outputConfig", "serviceTier", "store"),
+_GEMINI_REQUEST_KEYS = (
+    "contents",
+    "systemInstruction",
+    "tools",
+    "toolConfig",
+    "safetySettings",
+    "generationConfig",
+    "cachedContent",
+    "cacheControl",
+    "continuationToken",
+    "labels",
+    "modelArmorConfig",
+    "outputConfig",
+    "serviceTier",
+    "store",
 )
-"""The fields of a request itself. Any other setting belongs in its `generationConfig`."""
+"""The top-level fields of a Gemini request. Any other setting belongs in `generationConfig`."""
 _ROUTE = re.compile(
     r"(/v1[a-z\d]*)?(/chat/completions|/completions|/responses|/messages|/models/[^/]+:\w+)$"
 )
 
 
-def with_setting(dialect: str, body: Object, key: str, value: Any) -> Object:
-    """A dot goes one level down, and null takes the key out."""
+def with_setting(provider: str, body: Object, key: str, value: Any) -> Object:
+    """Returns the body with one setting changed. `a.b` is a nested key, and None removes a key."""
     path = key.split(".")
-    if dialect.startswith("gemini") and path[0] not in (*_GEMINI_TOP, *body):
+    if provider.startswith("gemini") and path[0] not in (*_GEMINI_REQUEST_KEYS, *body):
         path.insert(0, "generation_config" if "generation_config" in body else "generationConfig")
     return _with(body, path, value)
 
 
 def _with(body: Object, path: list[str], value: Any) -> Object:
-    if path[1:]:
-        return {**body, path[0]: _with(as_dict(body.get(path[0])), path[1:], value)}
-    return without(body, path[0]) if value is None else {**body, path[0]: value}
+    key, *rest = path
+    if rest:
+        return {**body, key: _with(as_dict(body.get(key)), rest, value)}
+    return without(body, key) if value is None else {**body, key: value}
 
 
-def with_instructions(dialect: str, body: Object, text: str) -> Object:
-    if dialect.startswith("anthropic"):
+def with_instructions(provider: str, body: Object, text: str) -> Object:
+    if provider.startswith("anthropic"):
         return {**body, "system": text}
-    if dialect.startswith("gemini"):
+    if provider.startswith("gemini"):
         kept = without(body, "system_instruction")
         return {**kept, "systemInstruction": {"parts": [{"text": text}]}}
     if "messages" in body:
@@ -50,10 +62,21 @@ def with_instructions(dialect: str, body: Object, text: str) -> Object:
 
 
 def at_endpoint(url: str, endpoint: str) -> str:
-    """`endpoint` is a base URL as that provider's SDK takes it, with or without its version."""
-    old, base = urlsplit(url), endpoint.rstrip("/")
-    route = _ROUTE.search(old.path)
-    version, rest = (route[1] or "", route[2]) if route else ("", old.path)
-    is_versioned = urlsplit(base).path and (re.search(r"/v\d", base) or "completions" in rest)
+    """Returns the URL of the same call at another server.
+
+    `endpoint` is a base URL as the provider's SDK takes it, with or without the API's version.
+    """
+    old = urlsplit(url)
+    base = endpoint.rstrip("/")
+    version = ""
+    route = old.path
+    if match := _ROUTE.search(old.path):
+        version = match[1] or ""
+        route = match[2]
+    # OpenAI's SDK takes the version as part of the base URL, whatever that version is called.
+    if urlsplit(base).path and (re.search(r"/v\d", base) or "completions" in route):
+        version = ""
+    # Gemini's `alt` selects the kind of stream. Other parameters may hold the old server's key.
     query = "&".join(pair for pair in old.query.split("&") if pair.startswith("alt="))
-    return f"{base}{'' if is_versioned else version}{rest}{'?' * bool(query)}{query}"
+    new_url = base + version + route
+    return f"{new_url}?{query}" if query else new_url

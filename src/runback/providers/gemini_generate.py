@@ -7,45 +7,44 @@ import json
 import re
 from urllib.parse import parse_qs, quote, unquote
 
-from runback.providers.base import Counts, Provider, object_arguments
-from runback.providers.content import block_messages, instructions, role_of
+from runback.providers.base import Provider, TokenCounts, object_arguments
+from runback.providers.content import block_messages, instructions, role_of, snake_case
 from runback.providers.conversation import Message
-from runback.providers.hosted import kind_writes
-from runback.providers.loose import Object, as_count, as_dict, as_list, as_str, objects, show, total
+from runback.providers.hosted import tool_type_can_write
+from runback.providers.loose import Object, as_count, as_dict, as_list, as_str, objects, total
 from runback.providers.streams import JSON, SSE, write_events
 
 _CALL = re.compile(r"/(?P<model>(?:models|tunedModels|endpoints)/[^/]+):(?P<method>\w+)$")
-_MEASURED = {
-    # A method, and the keys of which its body has one.
+_READ_ONLY_METHODS = {
+    # The body of a request to each method has at least one of these keys.
     "countTokens": {"contents", "generateContentRequest"},
     "computeTokens": {"contents"},
     "embedContent": {"content"},
     "batchEmbedContents": {"requests"},
 }
 _PATH_STEP = re.compile(r"\.([^.\[]+)|\['([^']*)'\]|\[(\d{1,9})\]")
-_DEEPEST = 64
-_CAPITAL = re.compile(r"[A-Z]")
-# Gemini 3 refuses a history with an unsigned call. Google documents this stand-in for such calls.
+_MAX_PATH_DEPTH = 64
+# Gemini 3 refuses a history with an unsigned call. Google documents this signature for such calls.
 _UNSIGNED = base64.b64encode(b"skip_thought_signature_validator").decode()
 
 
 class GeminiGenerate(Provider):
     name = "gemini.generate"
     _conversation_keys = ("contents", "systemInstruction", "system_instruction")
-    _answer_key = "candidates"
+    _reply_key = "candidates"
     _model_key = "modelVersion"
 
-    def generates(self, path: str, body: Object) -> bool:
+    def is_model_call(self, path: str, body: Object) -> bool:
         return _method(path) in ("generateContent", "streamGenerateContent") and any(
-            "parts" in turn for turn in _repeated(body.get("contents"))
+            "parts" in turn for turn in _as_objects(body.get("contents"))
         )
 
-    def measures(self, path: str, body: Object) -> bool:
+    def is_read_only(self, path: str, body: Object) -> bool:
         if _method(path) == "predict":
             # Vertex AI serves embeddings through the method that runs any model at all.
             is_embedder = "embedding" in (self.model(path, body) or "")
             return "/publishers/google/" in path and is_embedder and "instances" in body
-        return bool(body.keys() & _MEASURED.get(_method(path), set()))
+        return bool(body.keys() & _READ_ONLY_METHODS.get(_method(path), set()))
 
     def model(self, path: str, body: object) -> str | None:
         call = _CALL.search(path)
@@ -59,24 +58,24 @@ class GeminiGenerate(Provider):
         return _CALL.sub(rf"/{quote(resource, safe='/@')}:\g<method>", path), request
 
     def can_write(self, body: object) -> bool:
-        request = _snake(body)
+        request = _snake_case_keys(body)
         # Cached content brings tools that the request does not show.
         return bool(request.get("cached_content")) or any(
-            kind_writes(kind)
-            for tool in _repeated(request.get("tools"))
-            for kind, options in _snake(tool).items()
+            tool_type_can_write(kind)
+            for tool in _as_objects(request.get("tools"))
+            for kind, options in _snake_case_keys(tool).items()
             if options not in (None, [])
         )
 
     def ends_call(self, event: Object) -> bool:
-        parts = _repeated(as_dict(_first_candidate(event).get("content")).get("parts"))
+        parts = _parts(_first_candidate(event).get("content"))
         calls = objects([part.get("functionCall") for part in parts])
         return bool(calls) and not calls[-1].get("willContinue")
 
     def _conversation(self, request: Object) -> list[Message]:
-        messages = instructions(_blocks(_snake(request).get("system_instruction")))
-        for turn in _repeated(request.get("contents")):
-            messages += block_messages(role_of(turn), _blocks(turn))
+        messages = instructions(_parts(_snake_case_keys(request).get("system_instruction")))
+        for turn in _as_objects(request.get("contents")):
+            messages += block_messages(role_of(turn), _parts(turn))
         return messages
 
     def _assemble(self, events: list[Object]) -> tuple[Object, bool]:
@@ -85,7 +84,7 @@ class GeminiGenerate(Provider):
         finished = False
         for chunk in events:
             candidate = _first_candidate(chunk)
-            parts += _repeated(as_dict(candidate.get("content")).get("parts"))
+            parts += _parts(candidate.get("content"))
             blocked = as_dict(chunk.get("promptFeedback")).get("blockReason")
             finished = finished or bool(candidate.get("finishReason") or blocked)
             document |= chunk
@@ -96,22 +95,24 @@ class GeminiGenerate(Provider):
             document["usageMetadata"] = None
         return document, finished
 
-    def _answer(self, document: Object) -> Message | None:
+    def _reply_message(self, document: Object) -> Message | None:
         candidate = _first_candidate(document)
         if not candidate:
             return None
-        return block_messages("assistant", _blocks(candidate.get("content")))[-1]
+        return block_messages("assistant", _parts(candidate.get("content")))[-1]
 
-    def _counts(self, document: Object) -> Counts:
+    def _token_counts(self, document: Object) -> TokenCounts:
         usage = as_dict(document.get("usageMetadata"))
         prompt = as_count(usage.get("promptTokenCount"))
-        sent = None if prompt is None else total(prompt, usage.get("toolUsePromptTokenCount"))
-        generated = total(usage.get("candidatesTokenCount"), usage.get("thoughtsTokenCount"))
-        # Gemini leaves out a count of zero, so only the total can show that one is zero.
-        is_known = generated or usage.get("totalTokenCount") == sent
-        return sent, generated if is_known else None
+        input_tokens = (
+            None if prompt is None else total(prompt, usage.get("toolUsePromptTokenCount"))
+        )
+        output_tokens = total(usage.get("candidatesTokenCount"), usage.get("thoughtsTokenCount"))
+        # Gemini leaves out a count of zero, so only the total can show that a count is zero.
+        is_known = output_tokens or usage.get("totalTokenCount") == input_tokens
+        return input_tokens, output_tokens if is_known else None
 
-    def _document(self, request: Object, message: Message, tag: str) -> Object:
+    def _build_document(self, request: Object, message: Message, tag: str) -> Object:
         parts: list[Object] = []
         if message.text or not message.tool_calls:
             parts.append({"text": message.text})
@@ -126,7 +127,7 @@ class GeminiGenerate(Provider):
     def is_streamed(self, path: str, request: Object) -> bool:
         return _method(path) == "streamGenerateContent"
 
-    def _stream(self, query: str, request: Object, document: Object) -> tuple[str, str]:
+    def _write_stream(self, query: str, request: Object, document: Object) -> tuple[str, str]:
         if parse_qs(query).get("alt") == ["sse"]:
             return SSE, write_events([document])
         return JSON, json.dumps([document])
@@ -137,14 +138,14 @@ def _method(path: str) -> str:
     return call["method"] if call else ""
 
 
-def _repeated(value: object) -> list[Object]:
+def _as_objects(value: object) -> list[Object]:
     """Google's APIs take a lone object where they expect a list."""
     return [value] if isinstance(value, dict) else objects(value)
 
 
-def _snake(value: object) -> Object:
+def _snake_case_keys(value: object) -> Object:
     """Google's APIs take every key in camel case and in snake case."""
-    return {_CAPITAL.sub(r"_\g<0>", key).lower(): item for key, item in as_dict(value).items()}
+    return {snake_case(key): item for key, item in as_dict(value).items()}
 
 
 def _first_candidate(document: Object) -> Object:
@@ -164,42 +165,33 @@ def _with_calls_joined(parts: list[Object]) -> list[Object]:
             joined.append(part)
             continue
         for piece in objects(call.get("partialArgs")):
-            steps = _PATH_STEP.findall(as_str(piece.get("jsonPath")))[:_DEEPEST]
-            if path := [int(index) if index else name or quoted for name, quoted, index in steps]:
+            steps = _PATH_STEP.findall(as_str(piece.get("jsonPath")))[:_MAX_PATH_DEPTH]
+            path = [int(index) if index else name or quoted for name, quoted, index in steps]
+            if path:
                 _with_piece(arguments, path, piece)
-        arguments = arguments if call.get("willContinue") else None
+        if not call.get("willContinue"):
+            arguments = None
     return joined
 
 
-def _with_piece(held: object, path: list[int | str], piece: Object) -> object:
+def _with_piece(value: object, path: list[int | str], piece: Object) -> object:
+    """Puts a piece of the arguments at its path inside `value`, and returns the updated value."""
     if not path:
         if "stringValue" in piece:
-            return as_str(held) + as_str(piece["stringValue"])
+            return as_str(value) + as_str(piece["stringValue"])
         return piece.get("numberValue", piece.get("boolValue"))
     key, *rest = path
     if isinstance(key, str):
-        fields = as_dict(held)
+        fields = as_dict(value)
         fields[key] = _with_piece(fields.get(key), rest, piece)
         return fields
-    items = as_list(held)
-    items[key : key + 1] = [_with_piece(items[key] if key < len(items) else None, rest, piece)]
+    items = as_list(value)
+    if key < len(items):
+        items[key] = _with_piece(items[key], rest, piece)
+    else:
+        items.append(_with_piece(None, rest, piece))
     return items
 
 
-def _blocks(content: object) -> list[Object]:
-    return [_block(_snake(part)) for part in _repeated(as_dict(content).get("parts"))]
-
-
-def _block(part: Object) -> Object:
-    if call := as_dict(part.get("function_call")):
-        return {**call, "type": "tool_use", "input": call.get("args")}
-    if result := as_dict(part.get("function_response")):
-        return {"type": "tool_result", "content": show(result.get("response"))}
-    if part.get("thought"):
-        return {"type": "thinking"}
-    if media := _snake(part.get("inline_data") or part.get("file_data")):
-        kind = as_str(media.get("mime_type")).partition("/")[0]
-        return {"type": kind if kind in ("image", "audio", "video") else "file"}
-    if "text" in part:
-        return {"text": part["text"]}
-    return {"type": next((key for key, item in part.items() if isinstance(item, dict)), "text")}
+def _parts(content: object) -> list[Object]:
+    return _as_objects(as_dict(content).get("parts"))

@@ -1,6 +1,6 @@
-"""Which of the tools offered to a model could change the world without the agent's help.
+"""Decides whether a tool that the provider runs itself could have side effects.
 
-The list names the harmless kinds, so that a kind a provider adds tomorrow counts as writing.
+The lists name the harmless types of tool, so a type that a provider adds later counts as writing.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _RUN_BY_THE_AGENT = {
     "text_editor",
     "wait",
 }
-_READING = {
+_READ_ONLY = {
     "advisor",
     "clock",
     "enterprise_web_search",
@@ -48,29 +48,31 @@ _READING = {
     "web_search_preview",
 }
 _SANDBOXED = {"code_execution", "code_interpreter", "programmatic_tool_calling", "shell"}
-_HARMLESS = _RUN_BY_THE_AGENT | _READING | _SANDBOXED
+_HARMLESS = _RUN_BY_THE_AGENT | _READ_ONLY | _SANDBOXED
 
 _VERSION = re.compile(r"_\d{4}_?\d\d_?\d\d$")
 
 
-def kind_writes(kind: str) -> bool:
+def tool_type_can_write(kind: str) -> bool:
     return _VERSION.sub("", kind) not in _HARMLESS
 
 
-def offers_writing(holder: Object) -> bool:
+def offers_writing_tools(request: Object) -> bool:
     """Whether the `tools` or `mcp_servers` of a request, or of an item in it, may write."""
-    return bool(holder.get("mcp_servers")) or any(
-        _writes(as_dict(tool)) for tool in as_list(holder.get("tools"))
-    )
+    if request.get("mcp_servers"):
+        return True
+    return any(_writes(as_dict(tool)) for tool in as_list(request.get("tools")))
 
 
 def _writes(tool: Object) -> bool:
     sandbox = tool.get("container") or tool.get("environment")
-    return _may_be_online(sandbox) or kind_writes(as_str(tool.get("type") or "function"))
+    return _may_reach_network(sandbox) or tool_type_can_write(
+        as_str(tool.get("type") or "function")
+    )
 
 
-def _may_be_online(sandbox: object) -> bool:
-    # One that is named by its id got its network policy when it was made, out of our sight.
+def _may_reach_network(sandbox: object) -> bool:
+    # A sandbox that is named by its id was created earlier, with a network policy that is unknown.
     if isinstance(sandbox, str) or "container_id" in as_dict(sandbox):
         return True
     policy = as_dict(as_dict(sandbox).get("network_policy"))

@@ -1,4 +1,4 @@
-"""Reading JSON of unknown shape: a value of the wrong type reads as an empty one."""
+"""Reads JSON of unknown shape. A value of the wrong type reads as an empty value."""
 
 from __future__ import annotations
 
@@ -31,8 +31,18 @@ def objects(value: object) -> list[Object]:
     return [item for item in as_list(value) if isinstance(item, dict)]
 
 
+def first(fields: object, *keys: str) -> Any:
+    """Returns the value of the first of the keys that is present and not null."""
+    if isinstance(fields, dict):
+        for key in keys:
+            value = fields.get(key)
+            if value is not None:
+                return value
+    return None
+
+
 def total(*counts: object) -> int:
-    """The sum of counts that a provider leaves out when they are zero."""
+    """Adds up counts that a provider leaves out when they are zero."""
     return sum(as_count(count) or 0 for count in counts)
 
 
@@ -41,7 +51,7 @@ def without(value: Object, *keys: str) -> Object:
 
 
 def parse(text: str, default: object = None) -> Any:
-    # Unlike `json`, msgspec lets no NaN or lone surrogate through to those who store the result.
+    # Unlike `json`, msgspec refuses NaN and lone surrogates, which could not be stored.
     try:
         return msgspec.json.decode(text)
     except (ValueError, msgspec.MsgspecError, RecursionError):
@@ -49,10 +59,30 @@ def parse(text: str, default: object = None) -> Any:
 
 
 def show(value: object) -> str:
-    """A string as it is, and anything else as JSON."""
+    """Returns a string unchanged, and any other value as JSON."""
     if isinstance(value, str):
         return value
     try:
         return json.dumps(value, ensure_ascii=False)
     except (ValueError, RecursionError):
         return "[too large to show]"
+
+
+def structured(value: Any) -> Any:
+    """Parses text that is a JSON object or list. Any other value is returned unchanged."""
+    return parse(value, value) if _starts_like_json(value) else value
+
+
+def is_truncated(value: Any) -> bool:
+    """Whether the value is text that starts as valid JSON but ends too early."""
+    if not _starts_like_json(value):
+        return False
+    try:
+        msgspec.json.decode(value)
+    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        return "truncated" in str(error)
+    return False
+
+
+def _starts_like_json(value: Any) -> bool:
+    return isinstance(value, str) and value.lstrip()[:1] in ("{", "[")

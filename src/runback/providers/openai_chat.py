@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
 from runback.core.errors import Error
-from runback.providers.base import Counts, Provider
+from runback.providers.base import Provider, TokenCounts
 from runback.providers.content import chat_message, is_conversation, role_of, text_of
 from runback.providers.conversation import Message
 from runback.providers.loose import Object, as_count, as_dict, as_str, objects, show, total, without
@@ -23,22 +23,25 @@ class OpenAIChat(Provider):
     name = "openai.chat"
     _conversation_keys = ("messages", "prompt")
     _tool_keys = ("tools", "functions")
-    _answer_key = "choices"
+    _reply_key = "choices"
 
-    def generates(self, path: str, body: Object) -> bool:
+    def is_model_call(self, path: str, body: Object) -> bool:
         if path.endswith("/chat/completions"):
             return is_conversation(body.get("messages"))
-        return path.endswith("/completions") and self._sends(path, body, "prompt")
+        return path.endswith("/completions") and self._has_model_and(path, body, "prompt")
 
-    def measures(self, path: str, body: Object) -> bool:
-        return path.endswith("/embeddings") and self._sends(path, body, "input")
+    def is_read_only(self, path: str, body: Object) -> bool:
+        return path.endswith("/embeddings") and self._has_model_and(path, body, "input")
 
-    def _sends(self, path: str, body: Object, key: str) -> bool:
+    def _has_model_and(self, path: str, body: Object, key: str) -> bool:
         return isinstance(body.get(key), str | list) and self.model(path, body) is not None
 
     def model(self, path: str, body: object) -> str | None:
         deployment = _DEPLOYMENT.search(path)
-        return super().model(path, body) or (unquote(deployment[0]) if deployment else None)
+        model = super().model(path, body)
+        if model is None and deployment:
+            return unquote(deployment[0])
+        return model
 
     def with_model(self, path: str, body: object, model: str) -> tuple[str, Object]:
         return super().with_model(_DEPLOYMENT.sub(quote(model, safe=""), path), body, model)
@@ -78,21 +81,23 @@ class OpenAIChat(Provider):
             document["choices"] = [{"message": {"content": text, "tool_calls": _calls(deltas)}}]
         return document, finished
 
-    def _answer(self, document: Object) -> Message | None:
+    def _reply_message(self, document: Object) -> Message | None:
         choice = _first_choice(document)
         return chat_message(_message_of(choice), "assistant") if choice else None
 
-    def _counts(self, document: Object) -> Counts:
+    def _token_counts(self, document: Object) -> TokenCounts:
         usage = as_dict(document.get("usage"))
-        sent = as_count(usage.get("prompt_tokens"))
-        generated = as_count(usage.get("completion_tokens"))
+        input_tokens = as_count(usage.get("prompt_tokens"))
+        output_tokens = as_count(usage.get("completion_tokens"))
         reasoning = as_dict(usage.get("completion_tokens_details")).get("reasoning_tokens")
         # Some servers count reasoning beside the completion, and only the total gives that away.
-        if generated is not None and usage.get("total_tokens") == total(sent, generated, reasoning):
-            generated = total(generated, reasoning)
-        return sent, generated
+        if output_tokens is not None and usage.get("total_tokens") == total(
+            input_tokens, output_tokens, reasoning
+        ):
+            output_tokens = total(output_tokens, reasoning)
+        return input_tokens, output_tokens
 
-    def _document(self, request: Object, message: Message, tag: str) -> Object:
+    def _build_document(self, request: Object, message: Message, tag: str) -> Object:
         choice: Object = {"index": 0, "finish_reason": "stop"}
         document = {"id": f"chatcmpl-{tag}", "created": 0, "choices": [choice]}
         if _is_legacy(request):
@@ -116,7 +121,7 @@ class OpenAIChat(Provider):
         usage = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), 0)
         return {**document, "object": "chat.completion", "usage": usage}
 
-    def _stream(self, query: str, request: Object, document: Object) -> tuple[str, str]:
+    def _write_stream(self, query: str, request: Object, document: Object) -> tuple[str, str]:
         head = without(document, "choices", "usage")
         choices = objects(document["choices"])
         if not _is_legacy(request):
@@ -153,12 +158,14 @@ def _arguments(piece: Object) -> str:
 
 
 def _calls(deltas: list[Object]) -> list[Object]:
+    """Joins the pieces of tool calls in a stream's deltas."""
     calls: list[Object] = []
     open_at: dict[int | None, Object] = {}
     for delta in deltas:
         for piece in _pieces(delta):
             inner = _function(piece)
-            index, call_id = as_count(piece.get("index")), as_str(piece.get("id"))
+            index = as_count(piece.get("index"))
+            call_id = as_str(piece.get("id"))
             call = open_at.get(index)
             # Some servers give every call the same index, and some repeat the id in every piece.
             if call is None or (inner.get("name") and call_id not in ("", call["id"])):
@@ -173,6 +180,6 @@ def _choice_deltas(choices: list[Object]) -> Iterator[Object]:
     for index, choice in enumerate(choices):
         delta = {"role": "assistant", **_message_of(choice)}
         if calls := objects(delta.get("tool_calls")):
-            delta["tool_calls"] = [{**call, "index": at} for at, call in enumerate(calls)]
+            delta["tool_calls"] = [{**call, "index": number} for number, call in enumerate(calls)]
         yield {"index": index, "delta": delta, "finish_reason": None}
         yield {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import groupby
 
-from runback.providers.base import Counts, Provider
+from runback.providers.base import Provider, TokenCounts
 from runback.providers.content import instructions, role_of, text_of, tool_call
 from runback.providers.conversation import Message, ToolCall
-from runback.providers.hosted import offers_writing
+from runback.providers.hosted import offers_writing_tools
 from runback.providers.loose import Object, as_count, as_dict, as_str, objects, show, without
 from runback.providers.streams import SSE, write_events
 
@@ -26,22 +26,22 @@ _DELTA_FIELDS = {
 class OpenAIResponses(Provider):
     name = "openai.responses"
     _conversation_keys = ("input", "instructions")
-    _answer_key = "output"
+    _reply_key = "output"
 
-    def generates(self, path: str, body: Object) -> bool:
+    def is_model_call(self, path: str, body: Object) -> bool:
         return path.endswith(("/responses", "/responses/compact")) and _is_request(body)
 
-    def measures(self, path: str, body: Object) -> bool:
+    def is_read_only(self, path: str, body: Object) -> bool:
         return path.endswith("/responses/input_tokens") and _is_request(body)
 
     def can_write(self, body: object) -> bool:
         request = as_dict(body)
         if request.get("conversation"):
-            # The provider adds the question and the answer to it, where later calls find them.
+            # The provider adds this call to the stored conversation, where later calls find it.
             return True
         # A stored prompt brings tools that the request does not show.
         return _has_stored_prompt(request) or any(
-            offers_writing(holder) for holder in (request, *objects(request.get("input")))
+            offers_writing_tools(item) for item in (request, *objects(request.get("input")))
         )
 
     def calls(self, document: Object) -> tuple[ToolCall, ...]:
@@ -50,7 +50,7 @@ class OpenAIResponses(Provider):
         return tuple(
             call_of(item)
             for item in items
-            if _is_for_the_agent(item) and item["call_id"] not in answered
+            if _is_run_by_agent(item) and item["call_id"] not in answered
         )
 
     def ends_call(self, event: Object) -> bool:
@@ -74,7 +74,8 @@ class OpenAIResponses(Provider):
             index = as_count(event.get("output_index"))
             document = as_dict(event.get("response")) or document
             if item := as_dict(event.get("item")):
-                items[index], pieces[index] = item, {}
+                items[index] = item
+                pieces[index] = {}
             elif field := _DELTA_FIELDS.get(as_str(event.get("type"))):
                 items.setdefault(index, {"role": "assistant"})
                 parts = pieces.setdefault(index, {}).setdefault(field, [])
@@ -87,16 +88,16 @@ class OpenAIResponses(Provider):
         finished = document.get("status") in _ENDINGS or last_event in _ENDINGS
         return {**document, "output": document.get("output") or streamed}, finished
 
-    def _answer(self, document: Object) -> Message | None:
+    def _reply_message(self, document: Object) -> Message | None:
         items = objects(document.get("output"))
         # A compaction returns the user's messages among its output.
         return _turn([item for item in items if _role(item) == "assistant"]) if items else None
 
-    def _counts(self, document: Object) -> Counts:
+    def _token_counts(self, document: Object) -> TokenCounts:
         usage = as_dict(document.get("usage"))
         return as_count(usage.get("input_tokens")), as_count(usage.get("output_tokens"))
 
-    def _document(self, request: Object, message: Message, tag: str) -> Object:
+    def _build_document(self, request: Object, message: Message, tag: str) -> Object:
         output: list[Object] = [
             {
                 "type": "function_call",
@@ -123,7 +124,7 @@ class OpenAIResponses(Provider):
             "tools": [],
         }
 
-    def _stream(self, query: str, request: Object, document: Object) -> tuple[str, str]:
+    def _write_stream(self, query: str, request: Object, document: Object) -> tuple[str, str]:
         events = (
             {"type": f"response.{kind}", "sequence_number": number, **fields}
             for number, (kind, fields) in enumerate(_events(document))
@@ -171,22 +172,23 @@ def call_of(item: Object) -> ToolCall:
     return tool_call(name, arguments, item["call_id"])
 
 
-def _is_for_the_agent(item: Object) -> bool:
-    """A shell or a tool search has a `call_id` also where the provider runs it."""
+def _is_run_by_agent(item: Object) -> bool:
+    """Whether the agent runs this call. A hosted shell or tool search has a `call_id` too."""
     is_call = item.get("call_id") and as_str(item.get("type")).endswith("_call")
     is_hosted = as_str(as_dict(item.get("environment")).get("type")).startswith("container")
     return bool(is_call) and not is_hosted and item.get("execution") != "server"
 
 
 def _turn(items: list[Object]) -> Message:
-    """The items of one answer as one message. Only a call the agent must answer has a `call_id`."""
-    texts, calls = [], []
+    """Joins the items of one reply into one message. An item with a `call_id` is a tool call."""
+    texts = []
+    calls = []
     for item in items:
         if item.get("call_id"):
             calls.append(call_of(item))
-        else:
-            texts.append(text_of(_content(item), "assistant"))
-    return Message("assistant", "\n".join(filter(None, texts)), tuple(calls))
+        elif text := text_of(_content(item), "assistant"):
+            texts.append(text)
+    return Message("assistant", "\n".join(texts), tuple(calls))
 
 
 def _content(item: Object) -> object:
@@ -196,35 +198,35 @@ def _content(item: Object) -> object:
 
 
 def _events(document: Object) -> Iterator[tuple[str, Object]]:
-    begun = {**without(document, "usage"), "status": "in_progress", "output": []}
-    yield "created", {"response": begun}
-    yield "in_progress", {"response": begun}
+    initial = {**without(document, "usage"), "status": "in_progress", "output": []}
+    yield "created", {"response": initial}
+    yield "in_progress", {"response": initial}
     for index, item in enumerate(objects(document["output"])):
-        at = {"output_index": index}
-        inside = {**at, "item_id": item.get("id")}
+        location = {"output_index": index}
+        item_location = {**location, "item_id": item.get("id")}
         if item.get("type") == "message":
-            yield "output_item.added", {**at, "item": {**item, "content": []}}
+            yield "output_item.added", {**location, "item": {**item, "content": []}}
             for position, part in enumerate(objects(item.get("content"))):
-                yield from _part_events({**inside, "content_index": position}, part)
+                yield from _part_events({**item_location, "content_index": position}, part)
         elif item.get("type") == "function_call":
             arguments = as_str(item.get("arguments"))
-            yield "output_item.added", {**at, "item": {**item, "arguments": ""}}
-            yield "function_call_arguments.delta", {**inside, "delta": arguments}
+            yield "output_item.added", {**location, "item": {**item, "arguments": ""}}
+            yield "function_call_arguments.delta", {**item_location, "delta": arguments}
             whole = {"name": item.get("name"), "arguments": arguments}
-            yield "function_call_arguments.done", {**inside, **whole}
+            yield "function_call_arguments.done", {**item_location, **whole}
         else:
-            yield "output_item.added", {**at, "item": item}
-        yield "output_item.done", {**at, "item": item}
+            yield "output_item.added", {**location, "item": item}
+        yield "output_item.done", {**location, "item": item}
     status = document.get("status")
     yield (status if status in _ENDINGS else "completed"), {"response": document}
 
 
-def _part_events(at: Object, part: Object) -> Iterator[tuple[str, Object]]:
+def _part_events(location: Object, part: Object) -> Iterator[tuple[str, Object]]:
     if part.get("type") == "output_text":
         text = as_str(part.get("text"))
-        yield "content_part.added", {**at, "part": {**part, "text": ""}}
-        yield "output_text.delta", {**at, "delta": text, "logprobs": []}
-        yield "output_text.done", {**at, "text": text, "logprobs": []}
+        yield "content_part.added", {**location, "part": {**part, "text": ""}}
+        yield "output_text.delta", {**location, "delta": text, "logprobs": []}
+        yield "output_text.done", {**location, "text": text, "logprobs": []}
     else:
-        yield "content_part.added", {**at, "part": part}
-    yield "content_part.done", {**at, "part": part}
+        yield "content_part.added", {**location, "part": part}
+    yield "content_part.done", {**location, "part": part}

@@ -1,6 +1,6 @@
-"""The two ways a response is streamed: server-sent events, and a JSON array sent piece by piece.
+"""Reads and writes streamed responses: server-sent events, or a JSON array sent piece by piece.
 
-Either may have been cut off anywhere. The events that arrived whole are read and the rest is not.
+A stream may have been interrupted anywhere. Only the events that arrived complete are read.
 """
 
 from __future__ import annotations
@@ -25,11 +25,13 @@ def read_events(text: str) -> list[Object]:
 
 
 def write_events(events: Iterable[Object], *, named: bool = False) -> str:
-    """Server-sent events, `named` after their `type` for the SDKs that dispatch on the name."""
-    return "".join(
-        (f"event: {event['type']}\n" if named else "") + f"data: {json.dumps(event)}\n\n"
-        for event in events
-    )
+    """Writes server-sent events, `named` after their `type` for SDKs that dispatch on the name."""
+    lines = []
+    for event in events:
+        if named:
+            lines.append(f"event: {event['type']}\n")
+        lines.append(f"data: {json.dumps(event)}\n\n")
+    return "".join(lines)
 
 
 def _event_data(text: str) -> Iterator[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
-from runback.interop.extras import needing_otel
+from runback.interop.errors import requires_otel
 
 __all__ = ["export_spans"]
 
@@ -21,25 +21,29 @@ def export_spans(
     endpoint: str | None = None,
     content: bool = False,
 ) -> int:
-    """Gives each run as one trace to a file of OTLP JSON, to an OTLP/HTTP collector, or to both.
+    """Sends each run as one trace to a file of OTLP JSON, to an OTLP/HTTP collector, or to both.
 
     Prompts, replies, arguments, results and error messages are left out unless `content` is set.
     Returns the number of spans.
     """
     if file is None and endpoint is None:
-        raise Error("The spans have nowhere to go.", "Name a file, or a collector's endpoint.")
-    with needing_otel("Export to OpenTelemetry"):
+        raise Error(
+            "The export of spans has no destination.", "Name a file, or a collector's endpoint."
+        )
+    with requires_otel("Export to OpenTelemetry"):
         from runback.interop.otel.destinations import collector, json_lines
-        from runback.interop.otel.tracer import Tracer
+        from runback.interop.otel.span_builder import SpanBuilder
 
     count = 0
     with ExitStack() as stack:
-        destinations = [] if file is None else [stack.enter_context(json_lines(Path(file)))]
+        destinations = []
+        if file is not None:
+            destinations.append(stack.enter_context(json_lines(Path(file))))
         if endpoint is not None:
             destinations.append(stack.enter_context(collector(endpoint)))
-        tracer = Tracer(content=content)
+        builder = SpanBuilder(content=content)
         for recording in recordings:
-            for batch in tracer.batches(recording):
+            for batch in builder.batches(recording):
                 for send in destinations:
                     send(batch)
                 count += len(batch)

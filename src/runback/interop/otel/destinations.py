@@ -1,4 +1,4 @@
-"""Where spans go: a file of OTLP JSON, or a collector."""
+"""The destinations of exported spans: a file of OTLP JSON, or a collector."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExportResult
 
 from runback.core.errors import Error
-from runback.interop.atomic_write import drafted
+from runback.interop.atomic_write import atomic_write
 
 Send = Callable[[Sequence[ReadableSpan]], object]
 
@@ -33,8 +33,8 @@ _EXAMPLE = "http://localhost:4318"
 
 @contextmanager
 def json_lines(path: Path) -> Iterator[Send]:
-    """One request a line, as a collector writes them."""
-    with drafted(path) as file:
+    """Writes one OTLP request on each line, as a collector's file exporter does."""
+    with atomic_write(path) as file:
         yield lambda spans: file.write(_as_json(spans).encode() + b"\n")
 
 
@@ -49,87 +49,94 @@ def _as_json(spans: Sequence[ReadableSpan]) -> str:
     return json.dumps(request, ensure_ascii=False, separators=(",", ":"))
 
 
-class _Complaints(logging.Handler):
-    """The exporter returns only that it failed, and logs why."""
+class _WarningLog(logging.Handler):
+    """Collects the exporter's warnings, because its result does not say why it failed."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
-        self.said: list[str] = []
+        self.messages: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.said.append(record.getMessage())
+        self.messages.append(record.getMessage())
 
 
 @contextmanager
 def collector(endpoint: str) -> Iterator[Send]:
-    """Headers, certificates and the timeout come from the `OTEL_EXPORTER_OTLP_*` variables."""
-    url = _address(endpoint)
-    shown = _SECRETS.sub("", url)
-    sent = 0
+    """Sends spans to an OTLP/HTTP collector.
 
-    def check(response: requests.Response, **_: Any) -> None:
-        """The exporter takes any status under 400 for success, and reads no answer."""
-        if 300 <= response.status_code < 400:
-            place = _SECRETS.sub("", response.headers.get("location", "another address"))
-            failures.append(
-                Error(
-                    f"The collector at {shown} answered with a redirect ({response.status_code}) "
-                    f"to {place}, after taking {sent} spans.",
-                    "Give the collector's own address. If that is a sign-in page, put a key in "
-                    "OTEL_EXPORTER_OTLP_HEADERS.",
-                )
-            )
-            # Older exporters would follow it, with the spans and their headers.
-            response.headers.pop("location", None)
-        elif response.ok and (partial := _partial_success(response)).rejected_spans:
-            failures.append(
-                Error(
-                    f"The collector at {shown} rejected {partial.rejected_spans} spans of a "
-                    f"request, after taking {sent}: {partial.error_message or 'no reason given'}",
-                    "It kept the request's other spans, and nothing further was sent. "
-                    "Check its limits and its log.",
-                )
-            )
-
-    failures: list[Error] = []
-    session = requests.Session()
-    session.hooks["response"].append(check)
+    Headers, certificates and the timeout come from the `OTEL_EXPORTER_OTLP_*` variables.
+    """
+    client = _CollectorClient(_address(endpoint))
+    logger = logging.getLogger(OTLPSpanExporter.__module__)
+    logger.addHandler(client.warnings)
     try:
-        exporter: Any = OTLPSpanExporter(endpoint=url, session=session)
-    except (ValueError, OSError) as error:
-        raise Error(
-            f"The exporter could not be set up: {error}.",
-            "Check the variables that start with OTEL_EXPORTER_OTLP_.",
-        ) from None
-    complaints, logger = _Complaints(), logging.getLogger(OTLPSpanExporter.__module__)
+        yield client.send
+    finally:
+        logger.removeHandler(client.warnings)
+        client.exporter.shutdown()
 
-    def send(spans: Sequence[ReadableSpan]) -> None:
-        nonlocal sent
-        complaints.said.clear()
+
+class _CollectorClient:
+    """Wraps the SDK's exporter, so that every failure to deliver spans raises an error."""
+
+    def __init__(self, url: str) -> None:
+        self.warnings = _WarningLog()
+        self._name = f"The collector at {_SECRETS.sub('', url)}"
+        self._sent = 0
+        self._failures: list[Error] = []
+        session = requests.Session()
+        session.hooks["response"].append(self._check_response)
         try:
-            result = exporter.export(spans)
-            if failures:
-                raise failures[0]
+            self.exporter: Any = OTLPSpanExporter(endpoint=url, session=session)
+        except (ValueError, OSError) as error:
+            raise Error(
+                f"The exporter could not be set up: {error}.",
+                "Check the variables that start with OTEL_EXPORTER_OTLP_.",
+            ) from None
+
+    def send(self, spans: Sequence[ReadableSpan]) -> None:
+        reasons = self.warnings.messages
+        reasons.clear()
+        try:
+            result = self.exporter.export(spans)
+            if self._failures:
+                raise self._failures[0]
             if result is SpanExportResult.SUCCESS:
-                sent += len(spans)
+                self._sent += len(spans)
                 return
         except OSError as error:
             # Older exporters let a connection's error through.
-            complaints.said.append(str(error))
-        reason = _SECRETS.sub("", complaints.said[0]) if complaints.said else "no reason given"
+            reasons.append(str(error))
+        reason = _SECRETS.sub("", reasons[0]) if reasons else "no reason given"
         raise Error(
-            f"The collector at {shown} could not be reached, or refused the spans, after taking "
-            f"{sent}: {reason}",
+            f"{self._name} could not be reached, or refused the spans, after taking "
+            f"{self._sent}: {reason}",
             f"Check that it listens there for OTLP over HTTP, as at {_EXAMPLE}. "
             "A key goes in OTEL_EXPORTER_OTLP_HEADERS.",
         )
 
-    logger.addHandler(complaints)
-    try:
-        yield send
-    finally:
-        logger.removeHandler(complaints)
-        exporter.shutdown()
+    def _check_response(self, response: requests.Response, **_: Any) -> None:
+        """The exporter takes any status under 400 for success, and ignores the response's body."""
+        if 300 <= response.status_code < 400:
+            # Older exporters would follow the redirect, with the spans and their headers.
+            location = _SECRETS.sub("", response.headers.pop("location", "another address"))
+            error = Error(
+                f"{self._name} answered with a redirect ({response.status_code}) "
+                f"to {location}, after taking {self._sent} spans.",
+                "Give the collector's own address. If that is a sign-in page, put a key in "
+                "OTEL_EXPORTER_OTLP_HEADERS.",
+            )
+            self._failures.append(error)
+        elif response.ok:
+            partial = _partial_success(response)
+            if partial.rejected_spans:
+                error = Error(
+                    f"{self._name} rejected {partial.rejected_spans} spans of a request, after "
+                    f"taking {self._sent}: {partial.error_message or 'no reason given'}",
+                    "It kept the request's other spans, and nothing further was sent. "
+                    "Check its limits and its log.",
+                )
+                self._failures.append(error)
 
 
 def _partial_success(response: requests.Response) -> Any:

@@ -1,12 +1,14 @@
-"""Traces made of spans. Envelopes give spans, and dialects say what their attributes mean.
+"""Imports traces that are made of spans.
 
-An envelope is strict, and names the position of what is malformed. A dialect accepts anything:
-what it cannot make out stays in the step's `raw`, and is named in its `lacks`.
+A file format gives spans, a convention says what their attributes mean, and `assemble` makes steps
+of them. A file format is strict, and names the position of whatever is malformed. A convention
+accepts anything: what it cannot understand stays in the step's `raw`, and is named in the step's
+`lacks`.
 """
 
 from runback.interop.spans.assembly import assemble
-from runback.interop.spans.file_formats import holds, read_documents, read_request
+from runback.interop.spans.file_formats import has_spans, read_documents, read_request
 from runback.interop.spans.file_formats.protobuf import read_protobuf
-from runback.interop.spans.packing import Packed
+from runback.interop.spans.packing import PackedSpan
 
-__all__ = ["Packed", "assemble", "holds", "read_documents", "read_protobuf", "read_request"]
+__all__ = ["PackedSpan", "assemble", "has_spans", "read_documents", "read_protobuf", "read_request"]

@@ -1,4 +1,9 @@
-"""Makes a trace of each group of spans."""
+"""Assembles each group of spans into a trace.
+
+The conventions parse each span, `tree` decides which spans are steps, and `calls` matches tools to
+the model's calls. The spans that enclose all steps describe the run itself: its name, status, input
+and output.
+"""
 
 from __future__ import annotations
 
@@ -11,53 +16,63 @@ from msgspec.json import encode
 from msgspec.structs import replace
 
 from runback.core.errors import Error
-from runback.interop.refusing import blaming
+from runback.interop.errors import shape_errors_reported
 from runback.interop.spans import conventions, tree
 from runback.interop.spans.calls import with_calls
-from runback.interop.spans.conventions import beeai, own
-from runback.interop.spans.gathering import Group, gather
-from runback.interop.spans.messages import read_messages
-from runback.interop.spans.packing import Packed
+from runback.interop.spans.conventions import beeai, native
+from runback.interop.spans.grouping import SpanGroup, group_by_trace
+from runback.interop.spans.packing import PackedSpan
+from runback.interop.spans.parsed_span import OTHER, ParsedSpan
 from runback.interop.spans.prompts import read_response
-from runback.interop.spans.reading import OTHER, Reading
-from runback.interop.spans.span import Summary
-from runback.interop.spans.values import below
-from runback.interop.traces import ChatMessage, Trace, TraceStep
+from runback.interop.spans.span import TraceSummary
+from runback.interop.spans.values import with_prefix
+from runback.interop.traces import Trace, TraceStep
+from runback.providers.chat_format import ChatMessage, canonical_messages
 from runback.providers.loose import as_dict, as_str, show
 
 _SESSION = ("gen_ai.conversation.id", "session.id")
 
 
-def assemble(spans: list[Packed]) -> Iterator[Trace]:
-    """One trace for each trace id that has to do with an agent, in the order begun. They are made
-    one at a time, and the error about any that cannot be made comes after all the others."""
-    groups, strays = gather(spans)
-    last, left_out, problems = None, 0, []
+def assemble(spans: list[PackedSpan]) -> Iterator[Trace]:
+    """Yields a trace for each trace id that involves an agent, in order of their start.
+
+    Traces are made one at a time. If any cannot be made, the error comes after all the others.
+    """
+    groups, orphan_events = group_by_trace(spans)
+    problems = []
+    unrelated_traces = 0
+    # The latest trace is held back, because the last one carries the warnings about the import.
+    latest = None
     for group in groups:
         try:
-            with blaming(f"Trace {group.id}"):
+            with shape_errors_reported(f"Trace {group.id}"):
                 trace = _trace(group)
         except Error as problem:
             problems.append(problem.message)
             continue
-        if trace and last:
-            yield last
-        last, left_out = trace or last, left_out + (trace is None)
-    if last:
+        if trace is None:
+            unrelated_traces += 1
+            continue
+        if latest:
+            yield latest
+        latest = trace
+    if latest:
         counts = {
-            "Traces with no span of a model, a tool or an agent": left_out,
-            "Log events whose spans are in none of the files": strays,
+            "Traces with no span of a model, a tool or an agent": unrelated_traces,
+            "Log events whose spans are in none of the files": orphan_events,
         }
-        last.warnings += [f"{what} are left out: {n}." for what, n in counts.items() if n]
-        yield last
+        latest.warnings += [f"{what} are left out: {n}." for what, n in counts.items() if n]
+        yield latest
     if problems:
-        more = f" Traces that cannot be read: {len(problems)}." * (len(problems) > 1)
-        raise Error(problems[0] + more, "The other traces are imported." if last else "")
-    if spans and not last:
+        message = problems[0]
+        if len(problems) > 1:
+            message += f" Traces that cannot be read: {len(problems)}."
+        raise Error(message, "The other traces are imported." if latest else "")
+    if spans and not latest:
         raise _nothing_in(groups)
 
 
-def _nothing_in(groups: list[Group]) -> Error:
+def _nothing_in(groups: list[SpanGroup]) -> Error:
     if not groups:
         return Error(
             "There are log events, but not the spans that they belong to.",
@@ -70,75 +85,84 @@ def _nothing_in(groups: list[Group]) -> Error:
     )
 
 
-def _readings(group: Group) -> Iterator[Reading]:
-    """Each prompt repeats the one before, so every message is held only once."""
+def _parse_spans(group: SpanGroup) -> Iterator[ParsedSpan]:
+    """Parses the spans. Each prompt repeats the one before, so equal messages share one object."""
     known: dict[bytes, ChatMessage] = {}
     for span in beeai.regrouped(group):
-        reading = conventions.read(span)
-        if reading.kind == "model" and (messages := reading.prompt.messages):
+        parsed = conventions.read(span)
+        messages = parsed.prompt.messages
+        if parsed.kind == "model" and messages:
             messages[:] = [known.setdefault(encode(message), message) for message in messages]
-            reading.attributes = span.attributes = reading.rest
-        yield reading
+            parsed.attributes = span.attributes = parsed.rest
+        yield parsed
 
 
-def _trace(group: Group) -> Trace | None:
-    spans, readings = group.bare, tree.link(list(_readings(group)))
-    warnings = _unknown_dialects(readings)
-    above = {reading: reading.parent for reading in readings}
-    steps = with_calls(tree.steps_of(readings, warnings))
-    if not steps and not warnings and not any(reading.is_exact for reading in readings):
+def _trace(group: SpanGroup) -> Trace | None:
+    spans = tree.link(list(_parse_spans(group)))
+    warnings = _unknown_convention_warnings(spans)
+    span_parents = {parsed: parsed.parent for parsed in spans}
+    steps = with_calls(tree.steps_of(spans, warnings))
+    if not steps and not warnings and not any(parsed.is_native for parsed in spans):
         return None
-    tops = [step for step in steps if step.parent is None]
-    around = _around([top for top in tops if top in above] or readings[:1], above)
-    # The agent around everything is the run itself.
-    if len(tops) == 1 < len(steps) and tops[0].kind == "agent" and not tops[0].is_exact:
-        around, steps = list(dict.fromkeys([tops[0], *around])), steps[1:]
+
+    top_steps = [step for step in steps if step.parent is None]
+    top_spans = [step for step in top_steps if step in span_parents]
+    enclosing = _common_ancestors(top_spans or spans[:1], span_parents)
+    has_one_root = len(top_steps) == 1 and len(steps) > 1
+    if has_one_root and top_steps[0].kind == "agent" and not top_steps[0].is_native:
+        # The agent around everything is the run itself, and not a step.
+        enclosing = list(dict.fromkeys([top_steps[0], *enclosing]))
+        steps = steps[1:]
     else:
-        on_top = set(tops)
-        around = [reading for reading in around if reading not in on_top]
+        top_set = set(top_steps)
+        enclosing = [parsed for parsed in enclosing if parsed not in top_set]
+
     if any(step.is_estimated for step in steps):
         warnings.append("The tracer sent no token counts, so these are Langfuse's estimates.")
-    summary = next((span.summary for span in spans if span.summary), Summary())
-    head = around[0] if around else (tops or readings)[0]
-    outer = set(around)
-    places = {step: index for index, step in enumerate(steps)}
+    summary = next((span.summary for span in group.bare if span.summary), TraceSummary())
+    outermost = (enclosing or top_steps or spans)[0]
+    enclosing_set = set(enclosing)
+    indexes: dict[ParsedSpan | None, int] = {step: index for index, step in enumerate(steps)}
     return Trace(
         source_id=group.id,
-        format=spans[0].format,
-        name=summary.name or head.name or head.span.name or "trace",
-        steps=[_step(step, places.get(step.parent) if step.parent else None) for step in steps],
-        status=_status(around or tops[-1:]),
-        input=_input(summary, around, steps),
-        output=_output(summary, around, steps),
-        tags={**_tags([*around, *steps]), **summary.tags},
+        format=group.bare[0].format,
+        name=summary.name or outermost.name or outermost.span.name or "trace",
+        steps=[_step(step, indexes.get(step.parent)) for step in steps],
+        status=_status(enclosing or top_steps[-1:]),
+        input=_input(summary, enclosing, steps),
+        output=_output(summary, enclosing, steps),
+        tags={**_tags([*enclosing, *steps]), **summary.tags},
         warnings=warnings,
-        raw=[_raw(each) for each in readings if each.kind in (None, OTHER) or each in outer],
+        raw=[_raw(each) for each in spans if each.kind in (None, OTHER) or each in enclosing_set],
     )
 
 
-def _around(tops: list[Reading], above: dict[Reading, Reading | None]) -> list[Reading]:
-    """The spans that hold all of these, from the outermost."""
-    path: list[Reading] = []
-    node = tops[0] if tops else None
+def _common_ancestors(
+    spans: list[ParsedSpan], parents: dict[ParsedSpan, ParsedSpan | None]
+) -> list[ParsedSpan]:
+    """Returns the spans that contain all of these, outermost first. A span contains itself."""
+    path: list[ParsedSpan] = []
+    node = spans[0] if spans else None
     while node:
         path.append(node)
-        node = above.get(node)
-    # Each of the others climbs only as far as a span that was passed before.
-    passed = {node: index for index, node in enumerate(path)}
+        node = parents.get(node)
+    # Each of the other spans climbs only as far as a span that was visited before.
+    visited = {node: index for index, node in enumerate(path)}
     innermost = 0
-    for top in tops[1:]:
-        node = top
-        while node and node not in passed:
-            passed[node], node = 0, above.get(node)
-        innermost = max(innermost, passed[node] if node else len(path))
+    for span in spans[1:]:
+        node = span
+        while node and node not in visited:
+            visited[node] = 0
+            node = parents.get(node)
+        innermost = max(innermost, visited[node] if node else len(path))
     return path[innermost:][::-1]
 
 
-def _unknown_dialects(readings: list[Reading]) -> list[str]:
+def _unknown_convention_warnings(parsed_spans: list[ParsedSpan]) -> list[str]:
     found: dict[str, list[str]] = defaultdict(list)
-    for reading in readings:
-        if keys := conventions.unread(reading):
-            found[reading.span.scope or reading.span.name] += keys
+    for parsed in parsed_spans:
+        if keys := conventions.unread_attributes(parsed):
+            found[parsed.span.scope or parsed.span.name] += keys
     return [
         f"The spans of {source!r} are in an unknown dialect, and these attributes are not read: "
         f"{', '.join(sorted(set(keys))[:5])}."
@@ -146,93 +170,104 @@ def _unknown_dialects(readings: list[Reading]) -> list[str]:
     ]
 
 
-def _status(around: list[Reading]) -> str:
-    if exact := next(filter(None, (each.text(own.RUN_STATUS) for each in around)), None):
-        return exact if exact in ("ok", "failed") else "interrupted"
-    statuses = {reading.status for reading in around}
-    return "failed" if "error" in statuses else "interrupted" if "unknown" in statuses else "ok"
+def _status(enclosing: list[ParsedSpan]) -> str:
+    for parsed in enclosing:
+        if exported := parsed.text(native.RUN_STATUS):
+            return exported if exported in ("ok", "failed") else "interrupted"
+    statuses = {parsed.status for parsed in enclosing}
+    if "error" in statuses:
+        return "failed"
+    return "interrupted" if "unknown" in statuses else "ok"
 
 
-def _input(summary: Summary, around: list[Reading], steps: list[Reading]) -> Any:
-    for value in (summary.input, *(each.input for each in around)):
+def _input(summary: TraceSummary, enclosing: list[ParsedSpan], steps: list[ParsedSpan]) -> Any:
+    for value in (summary.input, *(each.input for each in enclosing)):
         if value is not UNSET:
             return value
     prompt = next((step.prompt.messages for step in steps if step.kind == "model"), None)
     return _last_said(prompt, "user", UNSET)
 
 
-def _output(summary: Summary, around: list[Reading], steps: list[Reading]) -> Any:
-    given = [summary.output, *(each.output for each in around)]
+def _output(summary: TraceSummary, enclosing: list[ParsedSpan], steps: list[ParsedSpan]) -> Any:
+    given = [summary.output, *(each.output for each in enclosing)]
     value = next((each for each in given if each is not UNSET), UNSET)
-    if any(reading.is_exact for reading in around):
+    if any(parsed.is_native for parsed in enclosing):
         return value
     if value is not UNSET and read_response(value) is None:
-        messages = read_messages(as_dict(value).get("messages", value), [])
+        messages = canonical_messages(as_dict(value).get("messages", value), [])
         return _last_said(messages, "assistant", value)
     last = next((step.answer for step in reversed(steps) if step.kind == "model"), None)
     return last["content"] if last and "tool_calls" not in last else value
 
 
-def _last_said(messages: list[dict[str, Any]] | None, role: str, default: Any) -> Any:
-    said = [message["content"] for message in messages or () if message["role"] == role]
-    return said[-1] if said and said[-1] is not None else default
+def _last_said(messages: list[ChatMessage] | None, role: str, default: Any) -> Any:
+    contents = [message["content"] for message in messages or () if message["role"] == role]
+    return contents[-1] if contents and contents[-1] is not None else default
 
 
-def _tags(readings: list[Reading]) -> dict[str, str]:
+def _tags(parsed_spans: list[ParsedSpan]) -> dict[str, str]:
     tags: dict[str, str] = {}
-    for reading in reversed(readings):
-        if reading.is_exact:
-            tags |= {key: show(value) for key, value in below(reading.attributes, own.TAG).items()}
+    for parsed in reversed(parsed_spans):
+        if parsed.is_native:
+            tags |= {
+                key: show(value)
+                for key, value in with_prefix(parsed.attributes, native.TAG).items()
+            }
             continue
-        if session := reading.text(*_SESSION):
+        if session := parsed.text(*_SESSION):
             tags["session"] = session
-        if not (service := reading.span.service or "unknown_service").startswith("unknown_service"):
+        service = parsed.span.service
+        if service and not service.startswith("unknown_service"):
             tags["service"] = service
     return tags
 
 
-def _step(reading: Reading, parent: int | None) -> TraceStep:
-    span = reading.span
+def _step(parsed: ParsedSpan, parent: int | None) -> TraceStep:
+    span = parsed.span
     step = TraceStep(
-        kind=reading.kind or "agent",
-        name=reading.name or span.name or "unnamed",
+        kind=parsed.kind or "agent",
+        name=parsed.name or span.name or "unnamed",
         parent=parent,
-        status=reading.status,
+        status=parsed.status,
         started=span.started,
-        ended=None if reading.status == "unknown" else span.ended,
-        error=_error(reading) if reading.status == "error" else None,
-        call_id=reading.call_id,
-        effect=reading.effect,
-        lacks=list(dict.fromkeys([*reading.lacks, *reading.prompt.lacks, *reading.reply.lacks])),
+        ended=None if parsed.status == "unknown" else span.ended,
+        error=_error(parsed) if parsed.status == "error" else None,
+        call_id=parsed.call_id,
+        effect=parsed.effect,
+        lacks=list(dict.fromkeys([*parsed.lacks, *parsed.prompt.lacks, *parsed.reply.lacks])),
     )
-    if reading.kind == "model":
-        model = reading.chat.model or reading.chat.answered_by
-        messages = reading.prompt.messages
-        step.chat = replace(reading.chat, model=model, messages=messages, reply=reading.answer)
+    if parsed.kind == "model":
+        model = parsed.chat.model or parsed.chat.answered_by
+        messages = parsed.prompt.messages
+        step.chat = replace(parsed.chat, model=model, messages=messages, reply=parsed.answer)
     else:
-        step.input, step.output = reading.input, reading.output
+        step.input = parsed.input
+        step.output = parsed.output
     if span.id:
-        step.raw = _raw(reading, has_content=step.chat is not None and not step.lacks)
+        step.raw = _raw(parsed, has_content=step.chat is not None and not step.lacks)
     return step
 
 
-def _raw(reading: Reading, *, has_content: bool = False) -> dict[str, Any]:
-    """Without the content that a step holds. A span that is no step keeps all of its own."""
-    span = reading.span
-    attributes = reading.rest if reading.kind not in (None, OTHER) else span.attributes
-    is_held = has_content and reading.prompt.messages and reading.reply.messages
+def _raw(parsed: ParsedSpan, *, has_content: bool = False) -> dict[str, Any]:
+    """Returns what a span has beyond its step's fields, or all of a span that is not a step."""
+    span = parsed.span
+    attributes = parsed.rest if parsed.kind not in (None, OTHER) else span.attributes
+    is_held = has_content and parsed.prompt.messages and parsed.reply.messages
     events = [
         {"name": event.name, "attributes": event.attributes, "body": event.body}
         for event in span.events
         if not (is_held and event.name.startswith("gen_ai."))
     ]
-    raw = {"span_id": span.id, "parent_id": span.parent, "name": span.name}
-    return {**raw, "attributes": attributes, **({"events": events} if events else {})}
+    raw: dict[str, Any] = {"span_id": span.id, "parent_id": span.parent, "name": span.name}
+    raw["attributes"] = attributes
+    if events:
+        raw["events"] = events
+    return raw
 
 
-def _error(reading: Reading) -> str | None:
-    raised = [event.attributes for event in reading.span.events if event.name == "exception"]
-    parts = [
-        as_str(each.get(f"exception.{key}")) for each in raised[-1:] for key in ("type", "message")
-    ]
-    return ": ".join(filter(None, parts)) or reading.span.message or reading.text("error.type")
+def _error(parsed: ParsedSpan) -> str | None:
+    exceptions = [event.attributes for event in parsed.span.events if event.name == "exception"]
+    last = exceptions[-1] if exceptions else {}
+    parts = [as_str(last.get("exception.type")), as_str(last.get("exception.message"))]
+    described = ": ".join(part for part in parts if part)
+    return described or parsed.span.message or parsed.text("error.type")

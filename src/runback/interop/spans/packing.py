@@ -1,4 +1,4 @@
-"""Keeps spans small until their trace is put together, which is only after the last file."""
+"""Keeps spans compressed until their trace is assembled, which is only after the last file."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ from msgspec.structs import replace
 
 from runback.interop.spans.span import Span
 
-# Unlike msgspec, `json` gives back all that it has read, NaN included.
+# Unlike msgspec, `json` writes every value that it can read, including NaN.
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
-class Packed(NamedTuple):
+class PackedSpan(NamedTuple):
     bare: Span
-    """Without its attributes, and without those and the bodies of its events."""
+    """The span without its attributes, and without the attributes and bodies of its events."""
     content: bytes
 
 
-def pack(span: Span) -> Packed:
+def pack(span: Span) -> PackedSpan:
     content = _encode([span.attributes, [(event.attributes, event.body) for event in span.events]])
     events = [replace(event, attributes={}, body=None) for event in span.events]
-    # Copied, because zstd's result keeps the room that it would need for the whole text.
+    # The result is copied, because zstd leaves it with enough memory for the whole text.
     compressed = memoryview(zstandard.compress(content.encode(errors="surrogatepass"), 1)).tobytes()
-    return Packed(replace(span, attributes={}, events=events), compressed)
+    return PackedSpan(replace(span, attributes={}, events=events), compressed)
 
 
-def unpack(packed: Packed) -> Span:
+def unpack(packed: PackedSpan) -> Span:
     attributes, contents = json.loads(zstandard.decompress(packed.content))
     events = [
         replace(event, attributes=fields, body=body)

@@ -1,4 +1,4 @@
-"""Reads what a model was asked and what it answered, and notices what is missing from them."""
+"""Reads a model's prompt and reply from a span, and notices what is missing from them."""
 
 from __future__ import annotations
 
@@ -9,21 +9,40 @@ from typing import Any
 from msgspec import Struct
 
 from runback import providers
-from runback.interop.spans.messages import read_messages
-from runback.interop.spans.values import first, is_cut_off, structured
-from runback.interop.traces import ChatMessage
+from runback.interop.spans.values import camel_case
+from runback.providers.chat_format import ChatMessage, canonical_messages
 from runback.providers.conversation import Reply
-from runback.providers.loose import Object, as_dict, as_str, parse, show
+from runback.providers.loose import (
+    Object,
+    as_dict,
+    as_str,
+    first,
+    is_truncated,
+    parse,
+    show,
+    structured,
+)
 
 FLATTENED = "its prompt was flattened to text"
 
 _SPEAKER = re.compile(r"(?:^|\n)(system|developer|user|assistant|tool): ")
-_SNAKE = re.compile(r"_([a-z])")
-_SETTINGS = {
-    **{name: name for name in ("temperature", "top_p", "top_k", "seed", "stop", "n")},
-    **{name: name for name in ("max_tokens", "max_completion_tokens", "reasoning_effort")},
-    **{name: name for name in ("frequency_penalty", "presence_penalty")},
-    **{name: name for name in ("tool_choice", "parallel_tool_calls", "response_format")},
+_CHAT_SETTINGS = {
+    "temperature",
+    "top_p",
+    "top_k",
+    "seed",
+    "stop",
+    "n",
+    "max_tokens",
+    "max_completion_tokens",
+    "reasoning_effort",
+    "frequency_penalty",
+    "presence_penalty",
+    "tool_choice",
+    "parallel_tool_calls",
+    "response_format",
+}
+_SETTING_ALIASES = {
     "stop_sequences": "stop",
     "choice.count": "n",
     "max_output_tokens": "max_tokens",
@@ -35,30 +54,38 @@ _SETTINGS = {
 _UNSET_SETTINGS: tuple[Any, ...] = (None, "", "null", [], {"arrayValue": {}})
 
 
-class Said(Struct):
-    """One account of a prompt or a reply. A span can hold several, of which the best is kept."""
+class MessageList(Struct):
+    """One version of a prompt or a reply. A span can hold several, and the best is kept."""
 
     messages: list[ChatMessage] | None = None
     lacks: list[str] = []
 
     @property
+    def is_complete(self) -> bool:
+        return bool(self.messages) and not self.lacks
+
+    @property
     def rank(self) -> tuple[bool, ...]:
+        has_messages = bool(self.messages)
         has_calls = any("tool_calls" in message for message in self.messages or ())
-        is_sound = FLATTENED not in self.lacks
-        return bool(self.messages), is_sound, has_calls, bool(self.messages) != bool(self.lacks)
+        is_structured = FLATTENED not in self.lacks
+        # Of two empty versions, the better is the one that says why it is empty.
+        explains_itself = not has_messages and bool(self.lacks)
+        return has_messages, is_structured, has_calls, self.is_complete or explains_itself
 
 
-def best(*accounts: Said) -> Said:
-    return max(accounts, key=lambda account: account.rank)
+def best(*versions: MessageList) -> MessageList:
+    return max(versions, key=lambda version: version.rank)
 
 
-def read_prompt(value: Any, instructions: Any = None) -> Said:
-    """From messages, from a request in any provider's format, or from bare text."""
+def read_prompt(value: Any, instructions: Any = None) -> MessageList:
+    """Reads a prompt from messages, from a request in any provider's format, or from plain text."""
     if value is None:
-        return Said()
-    if is_cut_off(value):
-        return Said(None, ["its prompt is cut off"])
-    value, lacks = structured(value), list[str]()
+        return MessageList()
+    if is_truncated(value):
+        return MessageList(None, ["its prompt is cut off"])
+    value = structured(value)
+    lacks: list[str] = []
     if isinstance(value, dict) and "role" not in value:
         instructions = (
             instructions
@@ -67,39 +94,39 @@ def read_prompt(value: Any, instructions: Any = None) -> Said:
         )
         value = first(value, "messages", "contents", "input", "prompt", "prompts")
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
-        # LangChain asks in batches.
+        # LangChain sends prompts in batches.
         value = value[0]
     if isinstance(value, str):
         value = _unflattened(value, lacks)
-    if (messages := read_messages(value, lacks)) is None:
-        return Said(None, [] if value == [] else ["its prompt has a shape that is not understood"])
+    messages = canonical_messages(value, lacks)
+    if messages is None:
+        return MessageList(
+            None, [] if value == [] else ["its prompt has a shape that is not understood"]
+        )
     if all(message["content"] is None for message in messages):
-        return Said()
+        return MessageList()
     if instructions:
         parts = first(instructions, "parts") or instructions
-        given = read_messages({"role": "system", "content": parts}, lacks) or []
+        given = canonical_messages({"role": "system", "content": parts}, lacks) or []
         messages = [each for each in given if not _is_repeated(each, messages)] + messages
-    return Said(_paired(_joined(messages), lacks), lacks)
+    return MessageList(_paired(_joined(messages), lacks), lacks)
 
 
-def read_reply(value: Any) -> Said:
-    """From messages, or else as the text that the model wrote."""
+def read_reply(value: Any) -> MessageList:
+    """Reads a reply from messages, or else as the text that the model wrote."""
     if value in (None, [], "[]"):
-        return Said()
-    lacks = ["its reply is cut off"] if is_cut_off(value) else []
-    messages = read_messages(structured(value), lacks)
+        return MessageList()
+    lacks = ["its reply is cut off"] if is_truncated(value) else []
+    messages = canonical_messages(structured(value), lacks)
     if messages is None or not any(message["role"] == "assistant" for message in messages):
-        return Said([{"role": "assistant", "content": show(value)}], lacks)
-    said = [
-        message
-        for message in messages
-        if message["role"] == "assistant" and (message["content"] is not None or len(message) > 2)
-    ]
-    return Said(said or None, lacks)
+        return MessageList([{"role": "assistant", "content": show(value)}], lacks)
+    empty = {"role": "assistant", "content": None}
+    replies = [each for each in messages if each["role"] == "assistant" and each != empty]
+    return MessageList(replies or None, lacks)
 
 
 def read_response(value: Any) -> Reply | None:
-    """A provider's whole response, which has the model and the counts as well."""
+    """Reads a provider's complete response, which also has the model and the token counts."""
     document = as_dict(structured(value))
     names = {"choices": "openai.chat", "candidates": "gemini.generate"}
     if document.get("object") == "response":
@@ -107,49 +134,61 @@ def read_response(value: Any) -> Reply | None:
     if document.get("type") == "message" and "usage" in document:
         names["content"] = "anthropic.messages"
     name = next((name for key, name in names.items() if isinstance(document.get(key), list)), "")
-    if (dialect := providers.named(name)) is None:
+    provider = providers.named(name)
+    if provider is None:
         return None
     if "candidates" in document:
-        document = _camel(document)
-        document["usageMetadata"] = _camel(as_dict(document.get("usageMetadata")))
-    return dialect.reply(show(document))
+        # Google's Python SDK dumps a response in snake case.
+        document = _camel_case_keys(document)
+        document["usageMetadata"] = _camel_case_keys(as_dict(document.get("usageMetadata")))
+    return provider.reply(show(document))
 
 
 def read_settings(fields: Mapping[str, Any]) -> Object:
-    """Under the names that chat completions give them. Tracers fill in those that were not set."""
+    """Returns the model's settings, under the names that chat completions give them.
+
+    Tracers write placeholders for settings that were not given, and these are left out.
+    """
     settings = {}
     for key, value in fields.items():
-        if name := _SETTINGS.get(key):
-            value = structured(value) if name == "stop" else _scalar(value)
-            if value not in _UNSET_SETTINGS and (name, value) != ("max_tokens", -1):
-                settings[name] = value
+        name = _SETTING_ALIASES.get(key, key)
+        if name not in _CHAT_SETTINGS:
+            continue
+        if name == "stop":
+            value = structured(value)
+        elif isinstance(value, str):
+            value = parse(value, value)
+        if value not in _UNSET_SETTINGS and (name, value) != ("max_tokens", -1):
+            settings[name] = value
     return settings
 
 
 def one_reply(messages: list[ChatMessage], *, are_choices: bool) -> ChatMessage:
-    """Some tracers give each tool call of an answer as a message of its own."""
+    """Returns a single reply. Some tracers give each of its tool calls as a separate message."""
     return messages[0] if are_choices else _joined(messages)[0]
 
 
 def _is_repeated(instructions: ChatMessage, messages: list[ChatMessage]) -> bool:
-    """Instructions are given apart from the conversation, but some tracers put them in it too."""
-    said = [each["content"] for each in messages if each["role"] in ("system", "developer")]
+    """Whether the conversation already has the instructions, as some tracers write them twice."""
+    contents = [each["content"] for each in messages if each["role"] in ("system", "developer")]
     text = instructions["content"]
-    if not (said and isinstance(text, str)):
-        return bool(said)
-    return "".join(text.split()) in "".join("".join(map(show, said)).split())
+    if not contents:
+        return False
+    if not isinstance(text, str):
+        return True
+    return _without_spaces(text) in _without_spaces("".join(map(show, contents)))
 
 
-def _scalar(value: Any) -> Any:
-    return parse(value, value) if isinstance(value, str) else value
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
 
 
-def _camel(fields: Object) -> Object:
-    return {_SNAKE.sub(lambda found: found[1].upper(), key): item for key, item in fields.items()}
+def _camel_case_keys(fields: Object) -> Object:
+    return {camel_case(key): item for key, item in fields.items()}
 
 
 def _unflattened(text: str, lacks: list[str]) -> list[Object]:
-    """OpenLIT writes a conversation as `role: content` lines, which a message could also hold."""
+    """Splits OpenLIT's `role: content` lines. This is a guess, as a message may have such lines."""
     if not _SPEAKER.match(text) or text.startswith("\n"):
         return [{"role": "user", "content": text}]
     lacks.append(FLATTENED)
@@ -159,6 +198,7 @@ def _unflattened(text: str, lacks: list[str]) -> list[Object]:
 
 
 def _joined(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Merges each assistant message that has only tool calls into the assistant message before."""
     joined: list[ChatMessage] = []
     for message in messages:
         follows_on = joined and joined[-1]["role"] == message["role"] == "assistant"
@@ -171,7 +211,7 @@ def _joined(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 
 def _paired(messages: list[ChatMessage], lacks: list[str]) -> list[ChatMessage]:
-    """Gives a tool's result the id of its call, where only one call is open."""
+    """Gives a tool result with no id the id of its call, if only one call is awaiting a result."""
     open_calls: list[Object] = []
     has_calls = False
     for message in messages:

@@ -1,4 +1,4 @@
-"""One span, whatever envelope it came in."""
+"""A span, independent of the file format that it came in."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from typing import Any
 from msgspec import UNSET, Struct
 
 
-class Event(Struct, kw_only=True):
+class SpanEvent(Struct, kw_only=True):
     name: str
     attributes: dict[str, Any] = {}
     body: Any = None
     time: int | None = None
-    place: int = 0
-    """A log record's place in its batch, which tells a message said twice from one sent twice."""
+    index: int = 0
+    """A log record's index in its batch. It tells a repeated message from a duplicated record."""
 
 
-class Summary(Struct, kw_only=True):
-    """What an envelope says of a trace as a whole."""
+class TraceSummary(Struct, kw_only=True):
+    """What a file says about a trace as a whole."""
 
     name: str | None = None
     input: Any = UNSET
@@ -37,11 +37,11 @@ class Span(Struct, kw_only=True):
     has_failed: bool = False
     message: str | None = None
     attributes: dict[str, Any] = {}
-    events: list[Event] = []
+    events: list[SpanEvent] = []
     lacks: list[str] = []
     scope: str | None = None
-    """The instrumentation that wrote it."""
+    """The instrumentation that wrote the span."""
     service: str | None = None
-    summary: Summary | None = None
+    summary: TraceSummary | None = None
     is_log: bool = False
-    """Whether it only carries events for the span of this id, which may be in another file."""
+    """Whether this is a log record: events for the span with this id, which may be elsewhere."""

@@ -1,4 +1,4 @@
-"""Makes a tree of steps out of a tree of spans, so that every call is there once."""
+"""Turns a tree of spans into a tree of steps, in which every call appears once."""
 
 from __future__ import annotations
 
@@ -9,49 +9,56 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from runback.interop.spans import prompts
-from runback.interop.spans.reading import OTHER, Reading
+from runback.interop.spans.parsed_span import OTHER, ParsedSpan
 
 TOTALS_ONLY = "the source gives only the totals of its agent, and not each call"
 
 
-def link(readings: list[Reading]) -> list[Reading]:
-    """Sets each one's parent, and gives them in order."""
-    by_id = {reading.span.id: reading for reading in readings}
-    roots = [reading for reading in readings if reading.span.parent is None]
-    for reading in readings:
-        reading.parent = by_id.get(reading.span.parent or "")
-        # The span between the two was not exported.
-        if reading.span.parent and not reading.parent and len(roots) == 1:
-            reading.parent = roots[0] if _spans_start_of(roots[0], reading) else None
-    seen: dict[Reading, Reading] = {}
-    for start in readings:
-        node: Reading | None = start
-        while node and node not in seen:
-            seen[node] = start
-            if node.parent and seen.get(node.parent) is start:
-                # Only damage makes a loop.
+def link(spans: list[ParsedSpan]) -> list[ParsedSpan]:
+    """Sets the parent of each span, and returns the spans in order."""
+    by_id = {parsed.span.id: parsed for parsed in spans}
+    roots = [parsed for parsed in spans if parsed.span.parent is None]
+    for parsed in spans:
+        parsed.parent = by_id.get(parsed.span.parent or "")
+        # A span whose parent was not exported goes under the root, if it began during the root.
+        is_orphan = parsed.span.parent and not parsed.parent
+        if is_orphan and len(roots) == 1 and _starts_during(parsed, roots[0]):
+            parsed.parent = roots[0]
+    _break_cycles(spans)
+    return in_order(spans)
+
+
+def _break_cycles(spans: list[ParsedSpan]) -> None:
+    """In a damaged file, a span can be its own ancestor."""
+    reached_from: dict[ParsedSpan, ParsedSpan] = {}
+    for start in spans:
+        node: ParsedSpan | None = start
+        while node and node not in reached_from:
+            reached_from[node] = start
+            if node.parent and reached_from.get(node.parent) is start:
                 node.parent = None
             node = node.parent
-    return in_order(readings)
 
 
-def in_order(readings: list[Reading]) -> list[Reading]:
-    """As begun, but never before the parent: the clocks of two machines differ."""
-    below = defaultdict(list)
-    for index, reading in enumerate(readings):
-        below[reading.parent].append((reading.span.started or 0, reading.span.ended or 0, index))
-    ready, ordered = sorted(below[None]), []
+def in_order(spans: list[ParsedSpan]) -> list[ParsedSpan]:
+    """Sorts spans by start time, but never before their parent, because clocks can differ."""
+    children = defaultdict(list)
+    for index, parsed in enumerate(spans):
+        children[parsed.parent].append((parsed.span.started or 0, parsed.span.ended or 0, index))
+    ready = sorted(children[None])
+    ordered = []
     while ready:
-        ordered.append(reading := readings[heapq.heappop(ready)[-1]])
-        for child in below[reading]:
+        _, _, index = heapq.heappop(ready)
+        ordered.append(spans[index])
+        for child in children[spans[index]]:
             heapq.heappush(ready, child)
     return ordered
 
 
-def steps_of(readings: list[Reading], warnings: list[str]) -> list[Reading]:
-    """Takes them in order, and leaves each step with the nearest step above it as its parent."""
-    steps = _kept(readings, {each for each in readings if each.kind in (None, OTHER)})
-    if any(step.is_exact for step in steps):
+def steps_of(parsed_spans: list[ParsedSpan], warnings: list[str]) -> list[ParsedSpan]:
+    """Returns those of the ordered spans that are steps, with the nearest step above as parent."""
+    steps = _kept(parsed_spans, {each for each in parsed_spans if each.kind in (None, OTHER)})
+    if any(step.is_native for step in steps):
         return steps
     steps = _kept(steps, _merge_repeats(steps))
     for step in steps:
@@ -61,35 +68,40 @@ def steps_of(readings: list[Reading], warnings: list[str]) -> list[Reading]:
     return in_order(steps + _hand_down_totals(steps, warnings))
 
 
-def _spans_start_of(outer: Reading, inner: Reading) -> bool:
+def _starts_during(inner: ParsedSpan, outer: ParsedSpan) -> bool:
     return (outer.span.started or 0) <= (inner.span.started or 0) <= (outer.span.ended or 0)
 
 
-def _kept(readings: list[Reading], left_out: set[Reading]) -> list[Reading]:
-    for reading in readings:
-        if reading.parent and reading.parent in left_out:
-            reading.parent = reading.parent.parent
-    return [reading for reading in readings if reading not in left_out]
+def _kept(parsed_spans: list[ParsedSpan], left_out: set[ParsedSpan]) -> list[ParsedSpan]:
+    """Removes spans from an ordered list, and moves their children up to their parents."""
+    for parsed in parsed_spans:
+        if parsed.parent and parsed.parent in left_out:
+            parsed.parent = parsed.parent.parent
+    return [parsed for parsed in parsed_spans if parsed not in left_out]
 
 
-def _merge_repeats(steps: list[Reading]) -> set[Reading]:
-    """Where a framework and the library beneath it both report a call, the outer takes in the
-    inner. A model call around several others is their sum, and so an agent's work."""
+def _merge_repeats(steps: list[ParsedSpan]) -> set[ParsedSpan]:
+    """Merges the spans that report one call twice, and returns those that were merged away.
+
+    A framework and the library beneath it may both report a call. The outer span then absorbs the
+    inner span. A model span around several others is their sum, so it becomes an agent step.
+    """
     merged = set()
-    below: dict[Reading | None, list[Reading]] = defaultdict(list)
+    children: dict[ParsedSpan | None, list[ParsedSpan]] = defaultdict(list)
     for step in reversed(steps):
-        alike = [child for child in below[step] if child.kind == step.kind]
+        alike = [child for child in children[step] if child.kind == step.kind]
         if step.kind == "model" and len(alike) > 1:
             step.kind = "agent"
-            step.input, step.output = step.prompt.messages or UNSET, step.reply.messages or UNSET
+            step.input = step.prompt.messages or UNSET
+            step.output = step.reply.messages or UNSET
         elif len(alike) == 1 and (step.kind == "model" or _is_same_tool(step, alike[0])):
-            _take_in(step, alike[0])
+            _absorb(step, alike[0])
             merged.add(alike[0])
-        below[step.parent].append(step)
+        children[step.parent].append(step)
     return merged
 
 
-def _is_same_tool(outer: Reading, inner: Reading) -> bool:
+def _is_same_tool(outer: ParsedSpan, inner: ParsedSpan) -> bool:
     if outer.kind != "tool" or outer.name is None or outer.name != inner.name:
         return False
     if outer.call_id and inner.call_id:
@@ -97,46 +109,49 @@ def _is_same_tool(outer: Reading, inner: Reading) -> bool:
     return UNSET in (outer.input, inner.input) or bool(outer.input == inner.input)
 
 
-def _take_in(outer: Reading, inner: Reading) -> None:
-    """The inner one is nearer to the wire, so it wins where both are as good."""
+def _absorb(outer: ParsedSpan, inner: ParsedSpan) -> None:
+    """The inner span is nearer to the real call, so it wins where both are equally good."""
     outer.prompt = prompts.best(inner.prompt, outer.prompt)
     outer.reply = prompts.best(inner.reply, outer.reply)
-    theirs, outer.chat = outer.chat, inner.chat
-    if inner.is_estimated and not outer.is_estimated and theirs.input_tokens is not None:
+    fallback = outer.chat
+    outer.chat = inner.chat
+    if inner.is_estimated and not outer.is_estimated and fallback.input_tokens is not None:
         inner.chat.input_tokens = inner.chat.output_tokens = None
     elif inner.has_counts:
         outer.is_estimated = inner.is_estimated
-    outer.offer_models(theirs.model, theirs.answered_by)
-    outer.offer_tools(theirs.tools)
-    outer.offer_settings(theirs.settings)
-    outer.offer_counts(theirs.input_tokens, theirs.output_tokens)
-    for side in ("input", "output"):
-        if getattr(outer, side) is UNSET:
-            setattr(outer, side, getattr(inner, side))
+    outer.offer_models(fallback.model, fallback.answered_by)
+    outer.offer_tools(fallback.tools)
+    outer.offer_settings(fallback.settings)
+    outer.offer_counts(fallback.input_tokens, fallback.output_tokens)
+    if outer.input is UNSET:
+        outer.input = inner.input
+    if outer.output is UNSET:
+        outer.output = inner.output
     outer.call_id = outer.call_id or inner.call_id
     outer.lacks += inner.lacks
     outer.attributes = {**outer.rest, **inner.rest}
     outer.taken = set()
     if outer.kind == "model":
-        # The outer span can stay open while the tools run.
+        # The outer span can stay open while the tools run, so the inner span has the right times.
         outer.span = replace(inner.span, id=outer.span.id)
         outer.status = inner.status
 
 
-def _hand_down_totals(steps: list[Reading], warnings: list[str]) -> list[Reading]:
-    """An agent's counts are the sum of its calls, and count only where those have none."""
+def _hand_down_totals(steps: list[ParsedSpan], warnings: list[str]) -> list[ParsedSpan]:
+    """Gives an agent's token counts to its model call, if no call beneath it has counts.
+
+    An agent with no model call gets one that stands for them all. These new steps are returned.
+    """
     added = []
-    calls: dict[Reading | None, list[Reading]] = defaultdict(list)
+    calls: dict[ParsedSpan | None, list[ParsedSpan]] = defaultdict(list)
     for step in reversed(steps):
         beneath = calls.pop(step, [])
         if step.kind == "model":
             beneath.append(step)
         elif step.kind == "agent" and step.has_counts and not any(c.has_counts for c in beneath):
             if not beneath:
-                span = replace(step.span, attributes={}, events=[])
-                beneath.append(call := Reading(span))
-                call.kind, call.parent, call.lacks = "model", step, [TOTALS_ONLY]
-                call.offer_models(step.chat.model, step.chat.answered_by)
+                call = _call_for_totals(step)
+                beneath.append(call)
                 added.append(call)
             if len(beneath) == 1:
                 beneath[0].offer_counts(step.chat.input_tokens, step.chat.output_tokens)
@@ -147,3 +162,12 @@ def _hand_down_totals(steps: list[Reading], warnings: list[str]) -> list[Reading
                 )
         calls[step.parent] += beneath
     return added
+
+
+def _call_for_totals(agent: ParsedSpan) -> ParsedSpan:
+    call = ParsedSpan(replace(agent.span, attributes={}, events=[]))
+    call.kind = "model"
+    call.parent = agent
+    call.lacks = [TOTALS_ONLY]
+    call.offer_models(agent.chat.model, agent.chat.answered_by)
+    return call

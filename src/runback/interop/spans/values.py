@@ -1,4 +1,4 @@
-"""Most tracers put only text, numbers and lists of them in an attribute. This recovers the rest."""
+"""Recovers structure from span attributes, in which most tracers put only text and numbers."""
 
 from __future__ import annotations
 
@@ -6,63 +6,44 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
 from runback.providers.loose import Object, as_count, parse
 
 _DIGITS = re.compile(r"[0-9]{1,18}")
-
-
-def structured(value: Any) -> Any:
-    """The object or list that a text spells in JSON. Anything else stays as it is."""
-    return parse(value, value) if _opens_json(value) else value
-
-
-def is_cut_off(value: Any) -> bool:
-    """Whether it is text that is good JSON as far as it goes."""
-    try:
-        if _opens_json(value):
-            msgspec.json.decode(value)
-    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
-        return "truncated" in str(error)
-    return False
+_UNDERSCORED = re.compile(r"_([a-z])")
 
 
 def unquoted(value: Any) -> Any:
-    """Text without the layers of JSON encoding around it."""
-    while isinstance(value, str) and value.startswith('"') and (inner := parse(value)) is not None:
+    """Removes the layers of JSON encoding around a text."""
+    while isinstance(value, str) and value.startswith('"'):
+        inner = parse(value)
+        if inner is None:
+            break
         value = inner
     return value
 
 
 def count_of(value: Any) -> int | None:
-    is_spelt = isinstance(value, str) and _DIGITS.fullmatch(value)
-    is_whole = isinstance(value, float) and value.is_integer()
-    return as_count(int(value) if is_spelt or is_whole else value)
+    """Reads a count, which may be written as text or as a float."""
+    is_digits = isinstance(value, str) and _DIGITS.fullmatch(value)
+    is_integer = isinstance(value, float) and value.is_integer()
+    return as_count(int(value) if is_digits or is_integer else value)
 
 
-def below(fields: Mapping[str, Any], prefix: str) -> Object:
+def with_prefix(fields: Mapping[str, Any], prefix: str) -> Object:
+    """Returns the fields whose keys start with `prefix.`, under the rest of their keys."""
     start = f"{prefix}."
     return {key[len(start) :]: value for key, value in fields.items() if key.startswith(start)}
 
 
 def indexed(fields: Mapping[str, Any], prefix: str) -> dict[int, Object]:
-    """The items of a list that was flattened to `prefix.N.field`, in order, by their index."""
+    """Returns the items of a list that was flattened to `prefix.N.field`, in order, by index."""
     items: dict[int, Object] = {}
-    for key, value in below(fields, prefix).items():
+    for key, value in with_prefix(fields, prefix).items():
         index, _, field = key.partition(".")
         if _DIGITS.fullmatch(index):
             items.setdefault(int(index), {})[field] = value
     return dict(sorted(items.items()))
 
 
-def first(fields: object, *keys: str) -> Any:
-    if isinstance(fields, dict):
-        for key in keys:
-            if (value := fields.get(key)) is not None:
-                return value
-    return None
-
-
-def _opens_json(value: Any) -> bool:
-    return isinstance(value, str) and value.lstrip()[:1] in ("{", "[")
+def camel_case(key: str) -> str:
+    return _UNDERSCORED.sub(lambda match: match[1].upper(), key)

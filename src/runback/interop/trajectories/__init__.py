@@ -1,17 +1,19 @@
-"""Formats that hold a conversation turn by turn, one file for each."""
+"""Imports the formats that hold a conversation turn by turn. Each format has its own module."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from runback.interop.traces import Trace
-from runback.interop.trajectories import atif, codex_exec, codex_rollout, messages, tau
-from runback.interop.trajectories.shapes import Malformed
+from runback.interop.trajectories import atif, codex_exec, codex_rollout, message_lists, tau
+from runback.interop.trajectories.validation import MalformedFile
 
-__all__ = ["Malformed", "read_documents"]
+__all__ = ["MalformedFile", "read_documents"]
 
 
 def read_documents(documents: list[Any]) -> list[Trace] | None:
-    """The runs in the JSON documents of one file. None if it is in none of these formats."""
-    readers = (tau, atif, codex_rollout, codex_exec, messages)
-    return next(filter(None, (reader.read(documents) for reader in readers)), None)
+    """Returns the runs in the JSON documents of one file, or None if its format is unknown."""
+    for read in (tau.read, atif.read, codex_rollout.read, codex_exec.read, message_lists.read):
+        if traces := read(documents):
+            return traces
+    return None

@@ -7,10 +7,22 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from runback.interop.traces import Chat, ChatMessage, Trace, TraceStep, microseconds
-from runback.interop.trajectories import anthropic
-from runback.interop.trajectories.dialogue import Dialogue, content_of, tool_call
-from runback.interop.trajectories.shapes import first_record, records, shaped, within, without
+from runback.interop.traces import Chat, Trace, TraceStep, microseconds
+from runback.interop.trajectories.builder import (
+    TraceBuilder,
+    message_content,
+    result_content,
+    tool_call,
+    tool_definitions,
+)
+from runback.interop.trajectories.validation import (
+    error_location,
+    first_record,
+    records,
+    validated,
+    without,
+)
+from runback.providers.chat_format import ChatMessage
 
 
 class _Call(Struct):
@@ -81,115 +93,144 @@ def read(documents: list[Any]) -> list[Trace] | None:
         return None
     traces: list[Trace] = []
     for index, place, record in records(documents):
-        with within(place, document=index):
+        with error_location(place, document=index):
             traces += _traces(record, {})
     return traces
 
 
 def _traces(record: Any, tags: dict[str, str]) -> Iterator[Trace]:
     """A sub-agent's trajectory is a run of its own, whether it is embedded or in another file."""
-    trajectory, dialogue = shaped(record, _Trajectory), Dialogue()
-    tools = [anthropic.tool(tool) for tool in trajectory.agent.tool_definitions or ()] or None
-    for step, given in zip(trajectory.steps, record["steps"], strict=True):
+    trajectory = validated(record, _Trajectory)
+    builder = TraceBuilder()
+    tools = tool_definitions(trajectory.agent.tool_definitions)
+    for step, fields in zip(trajectory.steps, record["steps"], strict=True):
         chat = Chat(model=step.model_name or trajectory.agent.model_name, tools=tools)
-        _take(dialogue, step, chat, without(given, "message", "tool_calls", "source", "step_id"))
-    dialogue.warnings += _warnings(trajectory)
-    own = trajectory.trajectory_id or trajectory.session_id
+        _add_step(
+            builder, step, chat, without(fields, "message", "tool_calls", "source", "step_id")
+        )
+    builder.warnings += _warnings(trajectory)
+    source_id = trajectory.trajectory_id or trajectory.session_id
     for embedded in trajectory.subagent_trajectories or ():
-        with within("In a sub-agent's trajectory"):
-            yield from _traces(embedded, without({"parent_session": own}))
+        with error_location("In a sub-agent's trajectory"):
+            yield from _traces(embedded, without({"parent_session": source_id}))
     raw = without(record, "steps", "subagent_trajectories")
     tags = {**without({"session": trajectory.session_id}), **tags}
-    yield dialogue.trace("atif", trajectory.agent.name, own, tags=tags, raw=raw)
+    yield builder.trace("atif", trajectory.agent.name, source_id, tags=tags, raw=raw)
 
 
-def _take(dialogue: Dialogue, step: _Step, chat: Chat, raw: dict[str, Any]) -> None:
-    at, said = microseconds(step.timestamp), anthropic.said(step.message)
+def _add_step(builder: TraceBuilder, step: _Step, chat: Chat, raw: dict[str, Any]) -> None:
+    time = microseconds(step.timestamp)
+    content = message_content(step.message)
     role = "assistant" if step.source == "agent" else step.source
-    message: ChatMessage = {"role": role, "content": said}
+    message: ChatMessage = {"role": role, "content": content}
     if step.tool_calls and role == "assistant":
-        calls = step.tool_calls
         message["tool_calls"] = [
-            tool_call(c.tool_call_id, c.function_name, c.arguments) for c in calls
+            tool_call(call.tool_call_id, call.function_name, call.arguments)
+            for call in step.tool_calls
         ]
-    if isinstance(said, list):
-        dialogue.lack("the conversation names an image or a file that is not in the source")
+    if isinstance(content, list):
+        builder.note_missing("the conversation names an image or a file that is not in the source")
     if step.is_copied_context:
-        dialogue.add(message)
-        for call_id, content in _paired(step):
-            dialogue.add(_heard(call_id, content))
+        builder.add_message(message)
+        for call_id, result in _results_by_call(step):
+            builder.add_message(_result_message(call_id, result))
     elif role == "user":
-        if not said:
-            dialogue.lack("a user's turn is empty in the source")
-        dialogue.user(message, at)
+        if not content:
+            builder.note_missing("a user's turn is empty in the source")
+        builder.add_user_message(message, time)
     elif role == "system" and not (step.delegations or "context_management" in (step.extra or ())):
-        dialogue.add(message)
+        builder.add_message(message)
     elif role == "system" or step.llm_call_count == 0:
-        _harness(dialogue, step, at, raw)
+        _add_harness_step(builder, step, time, raw)
     else:
-        metrics, chat.reply = step.metrics or _Metrics(), message
-        chat.input_tokens, chat.output_tokens = metrics.prompt_tokens, metrics.completion_tokens
-        made = dialogue.answer(chat, raw)
-        made.started = at
-        made.lacks += ["it stands for several model calls"] * ((step.llm_call_count or 1) > 1)
-        _observe(dialogue, step)
+        metrics = step.metrics or _Metrics()
+        chat.reply = message
+        chat.input_tokens = metrics.prompt_tokens
+        chat.output_tokens = metrics.completion_tokens
+        model_step = builder.add_reply(chat, raw)
+        model_step.started = time
+        if (step.llm_call_count or 1) > 1:
+            model_step.lacks.append("it stands for several model calls")
+        _add_results(builder, step)
 
 
-def _harness(dialogue: Dialogue, step: _Step, at: int | None, raw: dict[str, Any]) -> None:
-    """What the harness did by itself, with no model call."""
-    given, name = {"message": step.message}, "delegate" if step.delegations else "harness"
-    output = [result.content for result in step.results if result.content is not None]
-    around = len(dialogue.steps)
-    dialogue.steps.append(
-        TraceStep(kind="agent", name=name, input=given, output=output, started=at, raw=raw)
-    )
-    contents = dict(_paired(step))
-    for call in step.tool_calls or ():
-        made = TraceStep(
-            kind="tool", name=call.function_name, input=call.arguments or {}, parent=around
+def _add_harness_step(
+    builder: TraceBuilder, step: _Step, time: int | None, raw: dict[str, Any]
+) -> None:
+    """Adds what the harness did by itself, with no model call."""
+    parent = len(builder.steps)
+    builder.steps.append(
+        TraceStep(
+            kind="agent",
+            name="delegate" if step.delegations else "harness",
+            input={"message": step.message},
+            output=[result.content for result in step.results if result.content is not None],
+            started=time,
+            raw=raw,
         )
-        if call.tool_call_id in contents:
-            made.output = contents[call.tool_call_id]
-        dialogue.steps.append(made)
+    )
+    results = dict(_results_by_call(step))
+    for call in step.tool_calls or ():
+        tool_step = TraceStep(
+            kind="tool", name=call.function_name, input=call.arguments or {}, parent=parent
+        )
+        if call.tool_call_id in results:
+            tool_step.output = results[call.tool_call_id]
+        builder.steps.append(tool_step)
     if step.source == "system":
-        dialogue.lack("the harness changed the context, and the source does not say what remained")
+        builder.note_missing(
+            "the harness changed the context, and the source does not say what remained"
+        )
 
 
-def _paired(step: _Step) -> list[tuple[str | None, Any]]:
-    """Results that name no call go to the calls that have none, counted from the last."""
+def _results_by_call(step: _Step) -> list[tuple[str | None, Any]]:
+    """Returns each result with the id of its call.
+
+    Results that name no call go to the last of the calls that have no result.
+    """
     named = {result.source_call_id for result in step.results}
     free = [call.tool_call_id for call in step.tool_calls or () if call.tool_call_id not in named]
     unnamed = sum(result.source_call_id is None for result in step.results)
-    spare = iter(free[-unnamed:])
-    pairs = [(r.source_call_id or next(spare, None), r.content or "") for r in step.results]
-    return [(call_id, content) for call_id, content in pairs if call_id or content]
+    spare_ids = iter(free[-unnamed:])
+    pairs = []
+    for result in step.results:
+        call_id = result.source_call_id or next(spare_ids, None)
+        if call_id or result.content:
+            pairs.append((call_id, result.content or ""))
+    return pairs
 
 
-def _heard(call_id: str | None, content: Any) -> ChatMessage:
-    role = {"role": "tool", "tool_call_id": call_id} if call_id else {"role": "user"}
-    return {**role, "content": content_of(content)}
+def _result_message(call_id: str | None, content: Any) -> ChatMessage:
+    """A result that belongs to no call reaches the model as a user's message."""
+    if not call_id:
+        return {"role": "user", "content": result_content(content)}
+    return {"role": "tool", "tool_call_id": call_id, "content": result_content(content)}
 
 
-def _observe(dialogue: Dialogue, step: _Step) -> None:
-    pairs, is_shared = _paired(step), any(r.source_call_id is None for r in step.results)
-    answered = {call_id for call_id, _ in pairs}
-    for call in [call for call in dialogue.open if is_shared and call.call_id not in answered]:
-        made = dialogue.result(call.call_id, "")
-        made.lacks = ["the source has one result for this call and those after it"]
+def _add_results(builder: TraceBuilder, step: _Step) -> None:
+    pairs = _results_by_call(step)
+    if any(result.source_call_id is None for result in step.results):
+        answered = {call_id for call_id, _ in pairs}
+        unanswered = [call for call in builder.open_calls if call.call_id not in answered]
+        for call in unanswered:
+            tool_step = builder.add_result(call.call_id, "")
+            tool_step.lacks = ["the source has one result for this call and those after it"]
     for call_id, content in pairs:
         if call_id:
-            dialogue.result(call_id, content)
+            builder.add_result(call_id, content)
         else:
-            dialogue.add(_heard(None, content))
+            builder.add_message(_result_message(None, content))
 
 
 def _warnings(trajectory: _Trajectory) -> Iterator[str]:
     steps = [step for step in trajectory.steps if not step.is_copied_context]
     calling = [step for step in steps if step.source == "agent" and step.llm_call_count != 0]
-    if loose := sum(call_id is None for step in calling for call_id, _ in _paired(step)):
+    loose = sum(call_id is None for step in calling for call_id, _ in _results_by_call(step))
+    if loose:
         yield f"Results that belong to no tool call are messages, not steps. It has {loose}."
     embedded = len(trajectory.subagent_trajectories or ())
-    if (elsewhere := sum(step.delegations for step in steps) - embedded) > 0:
+    elsewhere = sum(step.delegations for step in steps) - embedded
+    if elsewhere > 0:
         yield f"Sub-agents in other files are runs of their own. It names {elsewhere}."
     if trajectory.continued_trajectory_ref:
         yield "It continues in another file, which is a run of its own."

@@ -17,7 +17,10 @@ class Counts(Struct):
 
 
 def warnings_of(unread: Counter[str]) -> list[str]:
-    """Codex gains types of line from one version to the next."""
-    named = [f"{kind[:60]!r} ({count:,})" for kind, count in unread.most_common(_MAX_NAMED)]
-    listed = ", ".join([*named, *["..."] * (len(unread) > _MAX_NAMED)])
-    return [f"Lines of these types are not read, and are left out: {listed}."] if unread else []
+    """Names the types of line that were not read. New versions of Codex keep adding types."""
+    if not unread:
+        return []
+    names = [f"{kind[:60]!r} ({count:,})" for kind, count in unread.most_common(_MAX_NAMED)]
+    if len(unread) > _MAX_NAMED:
+        names.append("...")
+    return [f"Lines of these types are not read, and are left out: {', '.join(names)}."]

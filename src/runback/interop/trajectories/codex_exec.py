@@ -1,20 +1,30 @@
-"""What `codex exec --json` prints. It has the tools and the answers, but no prompt and no times,
-and counts tokens by the turn. So a turn is one model step, after the tools that it called."""
+"""The output of `codex exec --json`.
+
+It has the tool calls and the replies, but no prompts and no times, and it counts tokens by the
+turn. So each turn becomes one model step, after the tools that it called.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import Any
 
-from msgspec import UNSET, Struct
+from msgspec import Struct
 
 from runback.interop.traces import Chat, Trace, TraceStep
 from runback.interop.trajectories.codex import STATUSES, Counts, warnings_of
-from runback.interop.trajectories.shapes import first_record, records, shaped, within, without
+from runback.interop.trajectories.validation import (
+    error_location,
+    first_record,
+    records,
+    validated,
+    without,
+)
 
 _STATUSES = {**STATUSES, "in_progress": "unknown"}
 _OUTPUTS = ("aggregated_output", "exit_code", "result", "error")
-_NO_TOOLS = ("agent_message", "reasoning", "todo_list", "error")
+_KEPT_RAW = ("reasoning", "todo_list", "error")
+_NOT_TOOLS = ("agent_message", *_KEPT_RAW)
 
 
 class _Event(Struct):
@@ -32,13 +42,13 @@ def read(documents: list[Any]) -> list[Trace] | None:
     unread: list[Counter[str]] = []
     items: dict[str, dict[str, Any]] = {}
     for index, place, document in records(documents):
-        with within(place, document=index):
-            event = shaped(document, _Event)
+        with error_location(place, document=index):
+            event = validated(document, _Event)
         if event.type == "thread.started":
             _end_turn(traces, items, None)
             unread.append(Counter())
             tags = without({"session": event.thread_id})
-            # A resumed thread prints only its new turns under the same id, so that is no run's id.
+            # A resumed thread prints only its new turns under the same id, so the id is not unique.
             traces.append(
                 Trace(source_id=None, format="codex-exec", name="codex", steps=[], tags=tags)
             )
@@ -47,8 +57,10 @@ def read(documents: list[Any]) -> list[Trace] | None:
         elif event.type in ("turn.completed", "turn.failed"):
             _end_turn(traces, items, event)
         elif event.item:
-            status = {"status": "in_progress"} if event.type != "item.completed" else {}
-            items[str(event.item.get("id", len(items)))] = {**event.item, **status}
+            item = dict(event.item)
+            if event.type != "item.completed":
+                item["status"] = "in_progress"
+            items[str(item.get("id", len(items)))] = item
         else:
             unread[-1][event.type] += 1
     _end_turn(traces, items, None)
@@ -58,37 +70,46 @@ def read(documents: list[Any]) -> list[Trace] | None:
 
 
 def _end_turn(traces: list[Trace], items: dict[str, dict[str, Any]], end: _Event | None) -> None:
-    if not (items or end):
+    """Adds the steps of a turn to the latest trace. `end` is None for an interrupted turn."""
+    if not items and not end:
         return
-    trace, turn = traces[-1], list(items.values())
+    trace = traces[-1]
+    turn = list(items.values())
     items.clear()
-    trace.steps += [_tool(item) for item in turn if item.get("type") not in _NO_TOOLS]
-    texts = [str(item.get("text")) for item in turn if item.get("type") == "agent_message"]
-    counts = (end and end.usage) or Counts()
+    trace.steps += [_tool(item) for item in turn if item.get("type") not in _NOT_TOOLS]
+    counts = end.usage if end and end.usage else Counts()
     chat = Chat(input_tokens=counts.input_tokens, output_tokens=counts.output_tokens)
-    step = TraceStep(kind="model", name="model", chat=chat, status="ok" if end else "unknown")
-    step.lacks = ["it stands for all the model calls of a turn"]
-    step.raw = [item for item in turn if item.get("type") in _NO_TOOLS[1:]]
+    texts = [str(item.get("text")) for item in turn if item.get("type") == "agent_message"]
     if texts:
-        chat.reply, trace.output = {"role": "assistant", "content": "\n\n".join(texts)}, texts[-1]
-    trace.status = "ok" if end else "interrupted"
-    if end and end.type == "turn.failed":
-        message = end.error.get("message") if isinstance(end.error, dict) else end.error
-        trace.status, step.status, step.error = "failed", "error", str(message)
+        chat.reply = {"role": "assistant", "content": "\n\n".join(texts)}
+        trace.output = texts[-1]
+    step = TraceStep(kind="model", name="model", chat=chat)
+    step.lacks = ["it stands for all the model calls of a turn"]
+    step.raw = [item for item in turn if item.get("type") in _KEPT_RAW]
+    if end is None:
+        trace.status = "interrupted"
+        step.status = "unknown"
+    elif end.type == "turn.failed":
+        trace.status = "failed"
+        step.status = "error"
+        step.error = str(end.error.get("message") if isinstance(end.error, dict) else end.error)
+    else:
+        trace.status = "ok"
     trace.steps.append(step)
 
 
 def _tool(item: dict[str, Any]) -> TraceStep:
-    kind, status = str(item.get("type")), _STATUSES.get(str(item.get("status")), "ok")
-    given = without(item, "id", "type", "status", *_OUTPUTS)
+    kind = str(item.get("type"))
+    status = _STATUSES.get(str(item.get("status")), "ok")
+    fields = without(item, "id", "type", "status", *_OUTPUTS)
+    step = TraceStep(kind="tool", name=kind, status=status, input=fields)
     output = {key: item[key] for key in _OUTPUTS if item.get(key) is not None}
-    is_mcp = kind == "mcp_tool_call"
-    return TraceStep(
-        kind="tool",
-        name=str(item.get("tool")) if is_mcp else kind,
-        status=status,
-        input=item.get("arguments") or {} if is_mcp else given,
-        output=output if output and status != "unknown" else UNSET,
-        effect=False if kind == "web_search" else None,
-        raw=without(given, "tool", "arguments") if is_mcp else UNSET,
-    )
+    if output and status != "unknown":
+        step.output = output
+    if kind == "web_search":
+        step.effect = False
+    elif kind == "mcp_tool_call":
+        step.name = str(item.get("tool"))
+        step.input = item.get("arguments") or {}
+        step.raw = without(fields, "tool", "arguments")
+    return step

@@ -1,7 +1,8 @@
-"""The session files that Codex keeps, one event a line.
+"""The session files that Codex keeps, with one event on each line.
 
-Messages are there twice, as events and as the items that the model saw, and only the items are
-read. Nothing marks the end of a reply but what follows it: a count, a result or a user's turn.
+Each message is there twice, as an event and as the item that the model saw, and only the items are
+read. The end of a reply is not marked, but shows in what follows: a token count, a tool's result or
+a user's message.
 """
 
 from __future__ import annotations
@@ -12,11 +13,22 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from runback.interop.traces import Chat, ChatMessage, Trace, TraceStep, microseconds
-from runback.interop.trajectories.anthropic import said
+from runback.interop.traces import Chat, Trace, TraceStep, microseconds
+from runback.interop.trajectories.builder import (
+    TraceBuilder,
+    message_content,
+    result_content,
+    tool_call,
+)
 from runback.interop.trajectories.codex import STATUSES, Counts, warnings_of
-from runback.interop.trajectories.dialogue import Dialogue, content_of, tool_call
-from runback.interop.trajectories.shapes import first_record, records, shaped, within, without
+from runback.interop.trajectories.validation import (
+    error_location,
+    first_record,
+    records,
+    validated,
+    without,
+)
+from runback.providers.chat_format import ChatMessage
 
 _UNSEEN = ("ghost_snapshot",)
 """Items that Codex keeps for itself, and never sends."""
@@ -33,9 +45,9 @@ class _Line(Struct):
 
     @property
     def fields(self) -> dict[str, Any]:
-        """A line of a type that is not known may have any payload."""
-        with within("In `payload`"):
-            return shaped(self.payload, dict[str, Any])
+        """The payload as an object. A line of an unknown type may have any other payload."""
+        with error_location("In `payload`"):
+            return validated(self.payload, dict[str, Any])
 
 
 class _Item(Struct):
@@ -72,8 +84,9 @@ class _Info(Struct):
     total_token_usage: Counts | None = None
 
     def repeats(self, earlier: _Info) -> bool:
-        """A count is sent again with each change of the rate limits."""
-        ours, theirs = self.total_token_usage, earlier.total_token_usage
+        """Whether this repeats the earlier count, as Codex does when the rate limits change."""
+        ours = self.total_token_usage
+        theirs = earlier.total_token_usage
         if ours and theirs and None not in (*astuple(ours), *astuple(theirs)):
             return ours == theirs
         return self.last_token_usage == earlier.last_token_usage
@@ -84,8 +97,8 @@ def read(documents: list[Any]) -> list[Trace] | None:
         return None
     sessions: list[_Session] = []
     for index, place, document in records(documents):
-        with within(place, document=index):
-            line = shaped(document, _Line)
+        with error_location(place, document=index):
+            line = validated(document, _Line)
             if line.type == "session_meta" and not (sessions and sessions[-1].includes(line)):
                 sessions.append(_Session(line.fields))
             else:
@@ -95,7 +108,8 @@ def read(documents: list[Any]) -> list[Trace] | None:
 
 class _Session:
     def __init__(self, meta: dict[str, Any]) -> None:
-        self._meta, self._dialogue = meta, Dialogue()
+        self._meta = meta
+        self._builder = TraceBuilder()
         self._model: str | None = None
         self._reply: list[tuple[_Item, int | None]] = []
         self._unread: list[dict[str, Any]] = []
@@ -107,14 +121,17 @@ class _Session:
         given = meta.get("base_instructions") or meta.get("instructions")
         text = given.get("text") if isinstance(given, dict) else given
         self._instructions = [{"role": "system", "content": text}] if text else []
-        self._dialogue.messages = self._instructions[:]
+        self._builder.messages = self._instructions[:]
         if not text:
-            self._dialogue.lack("the source lacks the instructions")
+            self._builder.note_missing("the source lacks the instructions")
 
     def includes(self, meta: _Line) -> bool:
-        """A session that was forked starts with a copy of its parent's lines. Any other second
-        heading is that of another file, joined to this one."""
-        return meta.fields.get("id") == self._meta.get("id") or not self._dialogue.steps
+        """Whether a further `session_meta` line belongs to this session.
+
+        A forked session starts with a copy of its parent's lines. Any other such line starts
+        another file that was concatenated to this one.
+        """
+        return meta.fields.get("id") == self._meta.get("id") or not self._builder.steps
 
     def take(self, line: _Line) -> None:
         if line.type == "response_item":
@@ -130,93 +147,113 @@ class _Session:
         elif line.type != "session_meta":
             self._unknown[line.type] += 1
 
-    def _item(self, payload: dict[str, Any], at: int | None) -> None:
-        item, dialogue = shaped(payload, _Item), self._dialogue
+    def _item(self, payload: dict[str, Any], time: int | None) -> None:
+        item = validated(payload, _Item)
         if item.is_result:
             self._end_reply()
             status = self._statuses.pop(item.call_id or "", "ok")
-            dialogue.result(item.call_id, _output(item, payload), status=status).ended = at
+            step = self._builder.add_result(item.call_id, _output(item, payload), status=status)
+            step.ended = time
         elif item.type == "message" and item.role != "assistant":
             self._end_reply()
-            message = {"role": item.role, "content": said(item.content)}
-            dialogue.user(message, at) if item.role == "user" else dialogue.add(message)
+            if item.role == "user":
+                self._builder.add_user_message(_message(item), time)
+            else:
+                self._builder.add_message(_message(item))
         elif item.type in ("message", "reasoning") or item.type.endswith("_call"):
-            self._reply.append((item, at))
-            self._unread += [payload] * (item.type != "message" and not item.is_call)
+            self._reply.append((item, time))
+            if item.type != "message" and not item.is_call:
+                self._unread.append(payload)
         elif item.type not in _UNSEEN:
-            dialogue.lack("the conversation has an item of a type that is not known")
+            self._builder.note_missing("the conversation has an item of a type that is not known")
             self._unknown[f"response_item/{item.type}"] += 1
 
     def _event(self, event: dict[str, Any]) -> None:
-        kind, status = str(event.get("type")), STATUSES.get(str(event.get("status")))
+        kind = str(event.get("type"))
+        status = STATUSES.get(str(event.get("status")))
         self._status = _ENDINGS.get(kind, self._status)
         if kind.endswith("_end") and status:
             self._statuses[str(event.get("call_id"))] = status
         elif kind == "thread_rolled_back":
-            self._dialogue.lack("turns were taken back, and the conversation still has them")
+            self._builder.note_missing("turns were taken back, and the conversation still has them")
         elif kind == "token_count" and event.get("info"):
-            self._count(shaped(event["info"], _Info))
+            self._count(validated(event["info"], _Info))
 
     def _count(self, info: _Info) -> None:
-        earlier, self._info, last = self._info, info, info.last_token_usage
+        """Gives token counts to the latest reply, or to a new step if that reply has counts."""
+        earlier = self._info
+        self._info = info
         if earlier and info.repeats(earlier):
             return
         self._end_reply()
-        chat, self._uncounted = self._uncounted, None
-        if chat is None and last.input_tokens:
+        counts = info.last_token_usage
+        chat = self._uncounted
+        self._uncounted = None
+        if chat is None and counts.input_tokens:
             chat = Chat(model=self._model)
-            self._dialogue.steps.append(TraceStep(kind="model", name="model", chat=chat))
+            self._builder.steps.append(TraceStep(kind="model", name="model", chat=chat))
         if chat:
-            chat.input_tokens, chat.output_tokens = last.input_tokens, last.output_tokens
+            chat.input_tokens = counts.input_tokens
+            chat.output_tokens = counts.output_tokens
 
     def _end_reply(self) -> None:
-        items, unread, self._reply, self._unread = self._reply, self._unread, [], []
+        """Makes steps of the items of the reply that has been collected, if there is one."""
+        items = self._reply
         if not items:
             return
-        dialogue = self._dialogue
         self._uncounted = Chat(model=self._model, reply=_reply([item for item, _ in items]))
-        dialogue.answer(self._uncounted, raw=unread).ended = items[-1][1]
-        calls = [at for item, at in items if item.is_call]
-        for step, at in zip(dialogue.open, calls, strict=True):
-            step.started = at
-        for item, at in items:
+        model_step = self._builder.add_reply(self._uncounted, raw=self._unread)
+        _, model_step.ended = items[-1]
+        self._reply = []
+        self._unread = []
+        call_times = [time for item, time in items if item.is_call]
+        for step, time in zip(self._builder.open_calls, call_times, strict=True):
+            step.started = time
+        for item, time in items:
             if item.type.endswith("_call") and not item.is_call:
-                acts = False if item.tool == "web_search" else None
-                made = TraceStep(kind="tool", name=item.tool, input=item.action or {}, effect=acts)
-                made.ended = at
-                dialogue.steps.append(made)
+                hosted = TraceStep(kind="tool", name=item.tool, input=item.action or {}, ended=time)
+                if item.tool == "web_search":
+                    hosted.effect = False
+                self._builder.steps.append(hosted)
 
     def _compact(self, history: Any) -> None:
-        items = shaped(history or [], list[_Item])
-        kept = [{"role": i.role, "content": said(i.content)} for i in items if i.type == "message"]
-        self._dialogue.messages = self._instructions + kept
+        items = validated(history or [], list[_Item])
+        kept = [_message(item) for item in items if item.type == "message"]
+        self._builder.messages = self._instructions + kept
         if not items or len(kept) < len(items):
-            self._dialogue.lack("the context was compacted, and the summary cannot be read")
+            self._builder.note_missing("the context was compacted, and the summary cannot be read")
 
     def trace(self) -> Trace:
         self._end_reply()
-        self._dialogue.warnings += warnings_of(self._unknown)
-        session, parent = self._meta.get("id"), self._meta.get("source")
+        self._builder.warnings += warnings_of(self._unknown)
+        session = self._meta.get("id")
+        parent = self._meta.get("source")
         for key in ("subagent", "thread_spawn", "parent_thread_id"):
             parent = parent.get(key) if isinstance(parent, dict) else None
-        return self._dialogue.trace(
+        return self._builder.trace(
             "codex-rollout",
             "codex",
-            session and str(session),
+            str(session) if session else None,
             status=self._status,
             tags=without({"session": session, "parent_session": parent}),
             raw=without(self._meta, "base_instructions", "instructions"),
         )
 
 
+def _message(item: _Item) -> ChatMessage:
+    return {"role": item.role, "content": message_content(item.content)}
+
+
 def _reply(items: list[_Item]) -> ChatMessage:
-    texts = [content_of(said(item.content) or "") for item in items if item.type == "message"]
-    text = "\n\n".join(map(str, texts)) or None
-    calls = [item.call() for item in items if item.is_call]
-    return {"role": "assistant", "content": text, **({"tool_calls": calls} if calls else {})}
+    contents = [message_content(item.content) or "" for item in items if item.type == "message"]
+    text = "\n\n".join(str(result_content(content)) for content in contents)
+    reply: ChatMessage = {"role": "assistant", "content": text or None}
+    if calls := [item.call() for item in items if item.is_call]:
+        reply["tool_calls"] = calls
+    return reply
 
 
 def _output(item: _Item, payload: dict[str, Any]) -> Any:
     if isinstance(item.output, list):
-        return said(shaped(item.output, list[dict[str, Any]])) or ""
+        return message_content(validated(item.output, list[dict[str, Any]])) or ""
     return without(payload, "type", "call_id") if item.output is None else item.output

@@ -7,8 +7,14 @@ from typing import Any
 from msgspec import Struct
 
 from runback.interop.traces import Trace
-from runback.interop.trajectories.messages import converse
-from runback.interop.trajectories.shapes import first_record, records, shaped, within, without
+from runback.interop.trajectories.message_lists import read_conversation
+from runback.interop.trajectories.validation import (
+    error_location,
+    first_record,
+    records,
+    validated,
+    without,
+)
 
 
 class _Record(Struct):
@@ -24,15 +30,15 @@ def read(documents: list[Any]) -> list[Trace] | None:
         return None
     traces = []
     for index, place, record in records(documents):
-        with within(place, document=index):
-            traces.append(_trace(shaped(record, _Record), without(record, "traj")))
+        with error_location(place, document=index):
+            traces.append(_trace(validated(record, _Record), without(record, "traj")))
     return traces
 
 
 def _trace(record: _Record, raw: dict[str, Any]) -> Trace:
     reward = None if record.reward is None else f"{record.reward:g}"
     tags = without({"task": record.task_id, "trial": record.trial, "reward": reward})
-    return converse(record.traj, {}).trace(
+    return read_conversation(record.traj, {}).trace(
         "tau-bench",
         "tau-bench",
         # A low reward is a judgement of a run that finished. `error` is the harness's exception.

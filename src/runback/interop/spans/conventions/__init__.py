@@ -1,5 +1,8 @@
-"""What the attributes of a span mean. Each dialect has `kind_of(reading)`, which is None for a span
-that it does not know, and `read(reading)`, which fills in what it can."""
+"""The conventions that say what the attributes of a span mean.
+
+Each convention is a module with two functions. `kind_of(parsed)` returns the kind of step, or None
+for a span that the convention does not know. `read(parsed)` fills in what it can.
+"""
 
 from __future__ import annotations
 
@@ -12,38 +15,48 @@ from runback.interop.spans.conventions import (
     genai,
     langfuse,
     logfire,
+    native,
     openinference,
     openllmetry,
-    own,
 )
-from runback.interop.spans.reading import OTHER, Reading
+from runback.interop.spans.parsed_span import OTHER, ParsedSpan
 from runback.interop.spans.span import Span
 
-# The more specific a dialect is, the earlier it comes. Langfuse's fields are derived from the rest.
-_DIALECTS = (own, adk, any_agent, genai, logfire, openinference, openllmetry, events, langfuse)
+# More specific conventions come first. Langfuse is last, as it derives its fields from the others.
+_CONVENTIONS = (
+    native,
+    adk,
+    any_agent,
+    genai,
+    logfire,
+    openinference,
+    openllmetry,
+    events,
+    langfuse,
+)
 _MODEL_WORDS = re.compile(
     r"(?:^|[._])(?:llm|prompts?|completions?|(?:input|output|total)_?tokens|tool_?calls?)(?:$|[._])",
     re.IGNORECASE,
 )
 
 
-def read(span: Span) -> Reading:
-    reading = Reading(span)
-    kinds = (kind for dialect in _DIALECTS if (kind := dialect.kind_of(reading)))
-    reading.kind = next(kinds, None) or genai.likely_kind(reading)
-    for dialect in _DIALECTS:
-        dialect.read(reading)
-    return reading
+def read(span: Span) -> ParsedSpan:
+    parsed = ParsedSpan(span)
+    kinds = (kind for convention in _CONVENTIONS if (kind := convention.kind_of(parsed)))
+    parsed.kind = next(kinds, None) or genai.likely_kind(parsed)
+    for convention in _CONVENTIONS:
+        convention.read(parsed)
+    return parsed
 
 
-def unread(reading: Reading) -> list[str]:
-    """The attributes that seem to tell of a model call, of which no dialect made anything."""
-    if reading.kind == OTHER or reading.is_exact:
+def unread_attributes(parsed: ParsedSpan) -> list[str]:
+    """Returns the attributes that seem to describe a model call but that no convention read."""
+    if parsed.kind == OTHER or parsed.is_native:
         return []
-    keys = [key for key in reading.attributes if _MODEL_WORDS.search(key)]
-    if reading.kind is None:
-        operation = reading.text("gen_ai.operation.name")
+    keys = [key for key in parsed.attributes if _MODEL_WORDS.search(key)]
+    if parsed.kind is None:
+        operation = parsed.text("gen_ai.operation.name")
         return [f"gen_ai.operation.name={operation}"] if operation else keys
-    if reading.kind != "model" or reading.prompt.messages or reading.reply.messages:
+    if parsed.kind != "model" or parsed.prompt.messages or parsed.reply.messages:
         return []
     return [key for key in keys if not key.startswith(("gen_ai.", "llm.", "langfuse."))]

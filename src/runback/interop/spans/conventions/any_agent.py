@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+from runback.interop.spans.parsed_span import ParsedSpan
 from runback.interop.spans.prompts import read_reply
-from runback.interop.spans.reading import Reading
-from runback.interop.spans.values import is_cut_off, structured
-from runback.providers.loose import objects, parse
+from runback.providers.loose import is_truncated, objects, parse, structured
 
 _OUTPUT = "gen_ai.output"
 
 
-def kind_of(reading: Reading) -> str | None:
-    return "model" if reading.get("gen_ai.operation.name") == "call_llm" else None
+def kind_of(parsed: ParsedSpan) -> str | None:
+    return "model" if parsed.get("gen_ai.operation.name") == "call_llm" else None
 
 
-def read(reading: Reading) -> None:
-    output = reading.get(_OUTPUT)
-    if reading.kind == "tool":
-        reading.offer_attributes("gen_ai.tool.args", _OUTPUT)
-        if isinstance(output, str) and reading.get("gen_ai.output.type") == "json":
-            reading.output = parse(output, output)
-    elif reading.kind == "model" and output is not None:
+def read(parsed: ParsedSpan) -> None:
+    output = parsed.get(_OUTPUT)
+    if parsed.kind == "tool":
+        parsed.offer_attributes("gen_ai.tool.args", _OUTPUT)
+        if isinstance(output, str) and parsed.get("gen_ai.output.type") == "json":
+            parsed.output = parse(output, output)
+    elif parsed.kind == "model" and output is not None:
         calls = [
             {"name": call["tool.name"], "arguments": call.get("tool.args")}
             for call in objects(structured(output))
@@ -28,6 +27,6 @@ def read(reading: Reading) -> None:
         ]
         said = {"tool_calls": calls} if calls else {"content": output}
         reply = read_reply({"role": "assistant", **said})
-        if is_cut_off(output):
+        if is_truncated(output):
             reply.lacks.append("its reply is cut off")
-        reading.offer_reply(reply, _OUTPUT)
+        parsed.offer_reply(reply, _OUTPUT)

@@ -1,5 +1,8 @@
-"""BeeAI writes a span for each event: one when a call starts, and more when it succeeds and ends.
-They all stay open until the run is over. This makes one OpenInference span of each call."""
+"""Turns BeeAI's spans into one OpenInference span for each call.
+
+BeeAI writes a span for each event: one when a call starts, and more when it succeeds and ends. All
+of them stay open until the run is over.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ _ENDINGS = ("success", "error")
 
 
 def regrouped(spans: Iterable[Span]) -> Iterable[Span]:
-    """It goes through the spans twice."""
+    """Returns the spans, regrouped if they are BeeAI's. It iterates over `spans` twice."""
     if not any("beeai.version" in span.attributes for span in spans):
         return spans
     result: list[Span] = []
@@ -29,18 +32,24 @@ def regrouped(spans: Iterable[Span]) -> Iterable[Span]:
         span = replace(original, attributes=dict(original.attributes))
         fields = span.attributes
         result.append(span)
-        if not (named := _EVENT.fullmatch(span.name)):
+        match = _EVENT.fullmatch(span.name)
+        if not match:
             continue
-        subject, event = named.groups()
-        kind, fields[_KIND] = fields.get(_KIND), "CHAIN"
-        if kind in ("LLM", "TOOL") and event == "start":
-            fields[_KIND], begun[subject] = kind, span
+        subject, event = match.groups()
+        kind = fields.get(_KIND)
+        is_call = kind in ("LLM", "TOOL")
+        fields[_KIND] = "CHAIN"
+        if is_call and event == "start":
+            fields[_KIND] = kind
+            begun[subject] = span
             has_tool_span = kind == "TOOL"
             if kind == "TOOL":
                 _as_tool(span, subject.rpartition(".")[2])
-        elif kind in ("LLM", "TOOL") and event in _ENDINGS and (call := begun.pop(subject, None)):
+        elif is_call and event in _ENDINGS and subject in begun:
+            call = begun.pop(subject)
             call.attributes = {**_in_one_piece(fields), **call.attributes}
-            call.ended, call.has_failed = span.started, event == "error"
+            call.ended = span.started
+            call.has_failed = event == "error"
         elif event == "update" and fields.keys() >= {"tool.name", "output.value"}:
             # The agent reports each result too, even of a tool that has no spans of its own.
             if has_tool_span:
@@ -49,14 +58,15 @@ def regrouped(spans: Iterable[Span]) -> Iterable[Span]:
                 )
                 last.attributes["tool.name"] = fields["tool.name"]
             else:
-                fields[_KIND], span.ended = "TOOL", span.started
+                fields[_KIND] = "TOOL"
+                span.ended = span.started
                 _as_tool(span, "")
             has_tool_span = False
     return result
 
 
 def _in_one_piece(fields: Object) -> Object:
-    """Each chunk of a streamed reply is a message. The first index shows how many were dropped."""
+    """Joins the chunks of a streamed reply. The first index stays, to show any dropped chunks."""
     if not (chunks := indexed(fields, _OUTPUT)):
         return fields
     text = "".join(as_str(chunk.get("message.content")) for chunk in chunks.values())

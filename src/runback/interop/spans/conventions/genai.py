@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from runback.interop.spans.parsed_span import OTHER, ParsedSpan
 from runback.interop.spans.prompts import read_prompt, read_reply
-from runback.interop.spans.reading import OTHER, Reading
-from runback.interop.spans.values import below, structured
+from runback.interop.spans.values import with_prefix
+from runback.providers.loose import structured
 
 _MEMORY_WRITES = (
-    *("create_memory", "update_memory", "upsert_memory", "delete_memory"),
-    *("create_memory_store", "delete_memory_store"),
+    "create_memory",
+    "update_memory",
+    "upsert_memory",
+    "delete_memory",
+    "create_memory_store",
+    "delete_memory_store",
 )
 _OPERATIONS = {
     **dict.fromkeys(("chat", "text_completion", "generate_content"), "model"),
@@ -18,7 +23,8 @@ _OPERATIONS = {
     "execute_tool": "tool",
     "invoke_agent": "agent",
 }
-_INPUT, _OUTPUT = "gen_ai.input.messages", "gen_ai.output.messages"
+_INPUT = "gen_ai.input.messages"
+_OUTPUT = "gen_ai.output.messages"
 _TOOLS = "gen_ai.tool.definitions"
 _RECORDS = "gen_ai.memory.records"
 _CACHED = (
@@ -27,45 +33,45 @@ _CACHED = (
 )
 
 
-def kind_of(reading: Reading) -> str | None:
-    if operation := reading.text("gen_ai.operation.name"):
+def kind_of(parsed: ParsedSpan) -> str | None:
+    if operation := parsed.text("gen_ai.operation.name"):
         return _OPERATIONS.get(operation)
-    return "tool" if reading.text("gen_ai.tool.name") else None
+    return "tool" if parsed.text("gen_ai.tool.name") else None
 
 
-def likely_kind(reading: Reading) -> str | None:
-    """For spans from before the operation's name was required."""
+def likely_kind(parsed: ParsedSpan) -> str | None:
+    """Guesses the kind of a span from before the conventions required an operation name."""
     signs = ("gen_ai.request.model", "gen_ai.response.model", "gen_ai.prompt", "gen_ai.usage.")
-    return "model" if any(key.startswith(signs) for key in reading.attributes) else None
+    return "model" if any(key.startswith(signs) for key in parsed.attributes) else None
 
 
-def read(reading: Reading) -> None:
-    reading.offer_models(reading.get("gen_ai.request.model"), reading.get("gen_ai.response.model"))
-    reading.offer_counts(
-        reading.get("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens"),
-        reading.get("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
-        *(reading.get(*(f"gen_ai.usage.{name}" for name in names)) for names in _CACHED),
+def read(parsed: ParsedSpan) -> None:
+    parsed.offer_models(parsed.get("gen_ai.request.model"), parsed.get("gen_ai.response.model"))
+    parsed.offer_counts(
+        parsed.get("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens"),
+        parsed.get("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
+        *(parsed.get(*(f"gen_ai.usage.{name}" for name in names)) for names in _CACHED),
     )
-    if reading.kind == "model":
-        instructions = structured(reading.content("gen_ai.system_instructions"))
+    if parsed.kind == "model":
+        instructions = structured(parsed.content("gen_ai.system_instructions"))
         if isinstance(instructions, str) and instructions.startswith("[{"):
-            instructions = reading.json("gen_ai.system_instructions")
-        reading.offer_prompt(read_prompt(reading.json(_INPUT), instructions), _INPUT)
-        reading.offer_reply(read_reply(reading.json(_OUTPUT)), _OUTPUT)
-        reading.offer_tools(reading.json(_TOOLS), _TOOLS)
-        reading.offer_settings(below(reading.attributes, "gen_ai.request"))
-    elif reading.kind == "tool":
-        reading.name = reading.name or reading.text("gen_ai.tool.name")
-        reading.call_id = reading.call_id or reading.text("gen_ai.tool.call.id")
-        reading.offer_attributes("gen_ai.tool.call.arguments", "gen_ai.tool.call.result")
+            instructions = parsed.json("gen_ai.system_instructions")
+        parsed.offer_prompt(read_prompt(parsed.json(_INPUT), instructions), _INPUT)
+        parsed.offer_reply(read_reply(parsed.json(_OUTPUT)), _OUTPUT)
+        parsed.offer_tools(parsed.json(_TOOLS), _TOOLS)
+        parsed.offer_settings(with_prefix(parsed.attributes, "gen_ai.request"))
+    elif parsed.kind == "tool":
+        parsed.name = parsed.name or parsed.text("gen_ai.tool.name")
+        parsed.call_id = parsed.call_id or parsed.text("gen_ai.tool.call.id")
+        parsed.offer_attributes("gen_ai.tool.call.arguments", "gen_ai.tool.call.result")
     else:
-        if reading.kind == "agent":
-            reading.name = reading.name or reading.text("gen_ai.agent.name")
-        elif reading.kind == "retrieval":
-            reading.offer_attributes("gen_ai.retrieval.query.text", "gen_ai.retrieval.documents")
-        elif reading.get("gen_ai.operation.name") in _MEMORY_WRITES:
-            reading.effect = True
-            reading.offer_value("input", reading.content(_RECORDS), _RECORDS)
-        elif reading.kind == "memory":
-            reading.offer_attributes("gen_ai.memory.query.text", _RECORDS)
-        reading.offer_attributes(_INPUT, _OUTPUT)
+        if parsed.kind == "agent":
+            parsed.name = parsed.name or parsed.text("gen_ai.agent.name")
+        elif parsed.kind == "retrieval":
+            parsed.offer_attributes("gen_ai.retrieval.query.text", "gen_ai.retrieval.documents")
+        elif parsed.get("gen_ai.operation.name") in _MEMORY_WRITES:
+            parsed.effect = True
+            parsed.offer_value("input", parsed.content(_RECORDS), _RECORDS)
+        elif parsed.kind == "memory":
+            parsed.offer_attributes("gen_ai.memory.query.text", _RECORDS)
+        parsed.offer_attributes(_INPUT, _OUTPUT)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from msgspec import UNSET
 
+from runback.interop.spans.parsed_span import OTHER, ParsedSpan
 from runback.interop.spans.prompts import read_prompt, read_reply
-from runback.interop.spans.reading import OTHER, Reading
-from runback.interop.spans.values import below, indexed, structured
-from runback.providers.loose import Object, as_dict, objects
+from runback.interop.spans.values import indexed, with_prefix
+from runback.providers.loose import Object, as_dict, objects, structured
 
 _KINDS = {"tool": "tool", "agent": "agent", "workflow": OTHER, "task": OTHER}
 _REQUESTS = {
@@ -16,44 +16,55 @@ _REQUESTS = {
     "embedding": "retrieval",
     "rerank": "retrieval",
 }
-_PROMPT, _COMPLETION, _TOOLS = "gen_ai.prompt", "gen_ai.completion", "llm.request.functions"
+_PROMPT = "gen_ai.prompt"
+_COMPLETION = "gen_ai.completion"
+_TOOLS = "llm.request.functions"
+_BLOCK_KEYS = {
+    # A content block of each type has this key, which tells the block from a tool's own data.
+    "text": "text",
+    "image_url": "image_url",
+    "image": "source",
+    "tool_use": "input",
+    "tool_result": "tool_use_id",
+    "thinking": "thinking",
+}
 
 
-def kind_of(reading: Reading) -> str | None:
-    kind = _KINDS.get(reading.text("traceloop.span.kind") or "")
-    return _REQUESTS.get(reading.text("llm.request.type") or "", kind)
+def kind_of(parsed: ParsedSpan) -> str | None:
+    kind = _KINDS.get(parsed.text("traceloop.span.kind") or "")
+    return _REQUESTS.get(parsed.text("llm.request.type") or "", kind)
 
 
-def read(reading: Reading) -> None:
-    if reading.kind != "model":
-        _read_entity(reading)
+def read(parsed: ParsedSpan) -> None:
+    if parsed.kind != "model":
+        _read_entity(parsed)
         return
-    turns, lacks = reading.listed(_PROMPT)
+    turns, lacks = parsed.listed(_PROMPT)
     prompt = read_prompt([_turn(turn, "user") for turn in turns] or None)
     prompt.lacks += lacks
-    reading.offer_prompt(prompt, _PROMPT)
-    turns, _ = reading.listed(_COMPLETION)
-    reading.offer_reply(read_reply([_turn(turn, "assistant") for turn in turns]), _COMPLETION)
-    reading.offer_tools(reading.listed(_TOOLS)[0], _TOOLS)
-    reading.offer_settings(below(reading.attributes, "llm.request"))
-    reading.offer_attributes(_PROMPT, _COMPLETION)
+    parsed.offer_prompt(prompt, _PROMPT)
+    turns, _ = parsed.listed(_COMPLETION)
+    parsed.offer_reply(read_reply([_turn(turn, "assistant") for turn in turns]), _COMPLETION)
+    parsed.offer_tools(parsed.listed(_TOOLS)[0], _TOOLS)
+    parsed.offer_settings(with_prefix(parsed.attributes, "llm.request"))
+    parsed.offer_attributes(_PROMPT, _COMPLETION)
 
 
-def _read_entity(reading: Reading) -> None:
-    reading.name = reading.name or reading.text("traceloop.entity.name")
-    reading.offer_attributes("traceloop.entity.input", "traceloop.entity.output")
-    reading.offer_attributes(_PROMPT, _COMPLETION)
+def _read_entity(parsed: ParsedSpan) -> None:
+    parsed.name = parsed.name or parsed.text("traceloop.entity.name")
+    parsed.offer_attributes("traceloop.entity.input", "traceloop.entity.output")
+    parsed.offer_attributes(_PROMPT, _COMPLETION)
     # For LangChain, these hold the arguments of the callback that saw the tool.
-    if reading.kind == "tool" and "input_str" in as_dict(reading.input):
-        reading.input = reading.input.get("inputs") or reading.input["input_str"]
-        reading.output = as_dict(reading.output).get("output", UNSET)
+    if parsed.kind == "tool" and "input_str" in as_dict(parsed.input):
+        parsed.input = parsed.input.get("inputs") or parsed.input["input_str"]
+        parsed.output = as_dict(parsed.output).get("output", UNSET)
 
 
 def _turn(fields: Object, role: str) -> Object:
     turn = {"role": role, **fields, "tool_calls": list(indexed(fields, "tool_calls").values())}
-    if call := below(fields, "function_call"):
+    if call := with_prefix(fields, "function_call"):
         turn["tool_calls"] = [call]
-    # Content that is no plain text is written as JSON. Koog writes its tool calls there too.
+    # Content that is not plain text is written as JSON. Koog writes its tool calls there too.
     parts = objects(structured(fields.get("content")))
     if parts and all(part.get("type") == "function" and "function" in part for part in parts):
         return {"role": "assistant", "tool_calls": parts}
@@ -63,6 +74,4 @@ def _turn(fields: Object, role: str) -> Object:
 
 
 def _is_block(part: Object) -> bool:
-    keys = {"text": "text", "image_url": "image_url", "image": "source"}
-    keys |= {"tool_use": "input", "tool_result": "tool_use_id", "thinking": "thinking"}
-    return any(part.get("type") == kind and key in part for kind, key in keys.items())
+    return any(part.get("type") == kind and key in part for kind, key in _BLOCK_KEYS.items())

@@ -1,4 +1,8 @@
-"""The file formats that hold spans."""
+"""The JSON file formats that hold spans.
+
+Each format is a module with two functions: `recognises(record)`, and `read(record, position)`,
+which yields spans. A record is a JSON document, or an item of a document that is a list.
+"""
 
 from __future__ import annotations
 
@@ -12,52 +16,62 @@ import msgspec
 
 from runback.core.errors import Error
 from runback.interop.spans.file_formats import flat, jaeger, langfuse, otlp
-from runback.interop.spans.file_formats.nodes import Node
-from runback.interop.spans.packing import Packed, pack
+from runback.interop.spans.file_formats.fields import format_error
+from runback.interop.spans.packing import PackedSpan, pack
 
-_ENVELOPES = (otlp, jaeger, langfuse, flat)
-_STRANGE = "is neither a span nor a batch of spans, unlike the rest of the file"
-
-
-def holds(document: Any) -> bool:
-    return any(map(_envelope_of, _records([document])))
+_FILE_FORMATS = (otlp, jaeger, langfuse, flat)
 
 
-def read_documents(documents: Iterable[Any]) -> list[Packed] | None:
-    """The spans in the JSON documents of one file. None if they are not a span format."""
-    spans: list[Packed] = []
-    stranger, has_envelope = None, False
-    for node in _records(documents):
-        if envelope := _envelope_of(node):
-            has_envelope = True
-        elif node.value != {}:
-            # An empty object is OTLP's request that carries nothing.
-            stranger = stranger or node
-        if stranger and has_envelope:
-            raise stranger.error(_STRANGE)
-        try:
-            spans += map(pack, envelope.read(node) if envelope else ())
-        except RecursionError:
-            raise node.error("is nested too deeply") from None
-    return spans if has_envelope else None
+def has_spans(document: Any) -> bool:
+    return any(_format_of(record) for record, _ in _records([document]))
 
 
-def read_request(data: bytes) -> list[Packed] | None:
-    """The spans of a file that is one sound request in OTLP JSON, parsed one by one so that the
-    file is never in memory as objects. None for any other: `read_documents` says what is wrong."""
+def read_documents(documents: Iterable[Any]) -> list[PackedSpan] | None:
+    """Returns the spans in the JSON documents of one file, or None if it is in no span format."""
+    spans: list[PackedSpan] = []
+    is_span_file = False
+    unknown_position = None
+    for record, position in _records(documents):
+        file_format = _format_of(record)
+        if file_format:
+            is_span_file = True
+        elif record != {}:
+            # An empty object is an OTLP request that carries nothing.
+            unknown_position = unknown_position or position
+        if unknown_position and is_span_file:
+            problem = "is neither a span nor a batch of spans, unlike the rest of the file"
+            raise format_error(unknown_position, problem)
+        if file_format:
+            try:
+                spans += map(pack, file_format.read(record, position))
+            except RecursionError:
+                raise format_error(position, "is nested too deeply") from None
+    return spans if is_span_file else None
+
+
+def read_request(data: bytes) -> list[PackedSpan] | None:
+    """Returns the spans of a file that is one valid request in OTLP JSON.
+
+    The spans are parsed one by one, so that the whole file is never in memory as objects. For any
+    other file the result is None, and `read_documents` can say what is wrong with the file.
+    """
     with suppress(Error, ValueError, msgspec.MsgspecError, RecursionError):
         if request := otlp.outline(data):
             return read_documents([request])
     return None
 
 
-def _envelope_of(node: Node) -> ModuleType | None:
-    return next((each for each in _ENVELOPES if each.holds(node)), None)
+def _format_of(record: Any) -> ModuleType | None:
+    return next((each for each in _FILE_FORMATS if each.recognises(record)), None)
 
 
-def _records(documents: Iterable[Any]) -> Iterator[Node]:
+def _records(documents: Iterable[Any]) -> Iterator[tuple[Any, str]]:
     rest = iter(documents)
-    head = list(islice(rest, 2))
-    for number, document in enumerate(chain(head, rest), 1):
-        root = Node(document, f"document {number}: $" if len(head) > 1 else "$")
-        yield from root.items() if isinstance(document, list) else [root]
+    first_two = list(islice(rest, 2))
+    for number, document in enumerate(chain(first_two, rest), 1):
+        position = f"document {number}: $" if len(first_two) > 1 else "$"
+        if isinstance(document, list):
+            for index, record in enumerate(document):
+                yield record, f"{position}[{index}]"
+        else:
+            yield document, position

@@ -1,94 +1,169 @@
-"""Spans as programs dump them, one object each: the SDK's console exporter, Logfire's records,
-Strands, any-agent. No specification covers these, so each field has several names."""
+"""Spans as programs dump them, one object each.
+
+The SDK's console exporter, Logfire, Strands and any-agent write such files. No specification covers
+them, so each field has several spellings.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
 
-from runback.interop.spans.file_formats import otlp
-from runback.interop.spans.file_formats.nodes import SPAN_ID, TRACE_ID, Node, dropped, is_error
-from runback.interop.spans.span import Event, Span, Summary
-from runback.providers.loose import as_dict, as_str, objects
+from msgspec import Struct
 
-_TRACE = ("trace_id", "traceId", "context.trace_id")
-_SPAN = ("span_id", "spanId", "context.span_id")
-_PARENT = ("parent_span_id", "parentSpanId", "parent_id", "parentId")
+from runback.interop.spans.file_formats import otlp
+from runback.interop.spans.file_formats.fields import (
+    AnyTime,
+    Integer,
+    OptionalSpanId,
+    OptionalTraceId,
+    SpanId,
+    TraceId,
+    convert,
+    dropped,
+    is_error,
+    items,
+    renamed,
+)
+from runback.interop.spans.span import Span, SpanEvent, TraceSummary
+from runback.providers.loose import Object, as_dict, as_str, first, objects
+
+_TRACE_ID = ("trace_id", "traceId", "context.trace_id")
+_SPAN_ID = ("span_id", "spanId", "context.span_id")
 _NAME = ("name", "span_name")
 _START = ("start_time", "startTime", "start_timestamp", "startTimeUnixNano", "start_time_unix_nano")
 _END = ("end_time", "endTime", "end_timestamp", "endTimeUnixNano", "end_time_unix_nano")
+_SPAN_SPELLINGS = {
+    "parent_id": ("parent_span_id", "parentSpanId", "parent_id", "parentId"),
+    "name": _NAME,
+    "start_time": _START,
+    "end_time": _END,
+    "status": ("status", "status_code", "otel_status_code"),
+    "status_message": ("status_message", "otel_status_message"),
+    "dropped_attributes_count": ("dropped_attributes_count", "droppedAttributesCount"),
+    "dropped_events_count": ("dropped_events_count", "droppedEventsCount"),
+}
+_EVENT_SPELLINGS = {
+    "name": ("name", "event_name"),
+    "body": ("body",),
+    "timestamp": ("timestamp", "observed_timestamp"),
+}
 
 
-def holds(node: Node) -> bool:
-    return any(map(_is_record, (node.value, *objects(as_dict(node.value).get("spans")))))
+class _Span(Struct):
+    trace_id: TraceId
+    span_id: SpanId
+    parent_id: OptionalSpanId = OptionalSpanId()
+    name: str = ""
+    start_time: AnyTime = AnyTime()
+    end_time: AnyTime = AnyTime()
+    status: Any = None
+    status_message: str | None = None
+    dropped_attributes_count: Integer = Integer()
+    dropped_events_count: Integer = Integer()
 
 
-def read(node: Node) -> Iterator[Span]:
-    if not node.has("spans"):
-        yield from _record(node, None)
+class _Event(Struct):
+    name: str = ""
+    body: Any = None
+    timestamp: AnyTime = AnyTime()
+
+
+class _LogIds(Struct):
+    trace_id: OptionalTraceId = OptionalTraceId()
+    span_id: OptionalSpanId = OptionalSpanId()
+
+
+def recognises(record: Any) -> bool:
+    return any(map(_is_span, (record, *objects(first(record, "spans")))))
+
+
+def read(record: Any, position: str) -> Iterator[Span]:
+    if "spans" not in record:
+        yield from _read_record(record, position, None)
         return
-    summary = Summary()
-    if (output := node.get("final_output").value) is not None:
-        summary.output = output
-    if session := as_str(node.get("session_id").value):
+    summary = TraceSummary()
+    if record.get("final_output") is not None:
+        summary.output = record["final_output"]
+    if session := as_str(record.get("session_id")):
         summary.tags["session"] = session
-    for each in node.get("spans").items():
-        yield from _record(each, summary)
+    for span, span_position in items(record, ["spans"], position):
+        yield from _read_record(convert(span, Object, span_position), span_position, summary)
 
 
-def _is_record(value: object) -> bool:
-    fields = as_dict(value).keys() | as_dict(as_dict(value).get("context")).keys()
-    return not any(fields.isdisjoint(names) for names in (_TRACE, _SPAN, (*_NAME, "body")))
+def _is_span(value: object) -> bool:
+    keys = as_dict(value).keys() | as_dict(first(value, "context")).keys()
+    return not any(keys.isdisjoint(names) for names in (_TRACE_ID, _SPAN_ID, (*_NAME, "body")))
 
 
-def _record(node: Node, summary: Summary | None) -> Iterator[Span]:
-    ids = node.get("context") if node.get("context").has(*_SPAN) else node
-    if node.has("body") and not node.has(*_START):
-        trace_id, span_id = ids.get(*_TRACE).id(TRACE_ID), ids.get(*_SPAN).id(SPAN_ID)
-        if trace_id and span_id:
-            yield Span(
-                format="spans", trace_id=trace_id, id=span_id, events=[_event(node)], is_log=True
-            )
+def _has_span_id(value: object) -> bool:
+    return not as_dict(value).keys().isdisjoint(_SPAN_ID)
+
+
+def _read_record(record: Object, position: str, summary: TraceSummary | None) -> Iterator[Span]:
+    context = record["context"] if _has_span_id(record.get("context")) else record
+    ids = renamed(context, {"trace_id": _TRACE_ID, "span_id": _SPAN_ID})
+    is_log = "body" in record and record.keys().isdisjoint(_START)
+    if not is_log:
+        yield _span(record, ids, position, summary)
         return
-    parent = node.get("parent").get(*_SPAN) if node.get("parent").has(*_SPAN) else None
-    status = node.get("status", "status_code", "otel_status_code")
-    message = node.get("status_message", "otel_status_message")
-    if isinstance(status.value, dict):
-        status, message = status.get("code", "status_code"), status.get("description", "message")
-    scope = as_dict(node.get("scope", "instrumentation_scope").value)
-    resource = as_dict(as_dict(node.get("resource").value).get("attributes"))
-    yield Span(
+    log_ids = convert(ids, _LogIds, position)
+    trace_id = log_ids.trace_id.value
+    span_id = log_ids.span_id.value
+    if trace_id and span_id:
+        events = [_event(record, position)]
+        yield Span(format="spans", trace_id=trace_id, id=span_id, events=events, is_log=True)
+
+
+def _span(record: Object, ids: Object, position: str, summary: TraceSummary | None) -> Span:
+    fields = ids | renamed(record, _SPAN_SPELLINGS)
+    if _has_span_id(record.get("parent")):
+        fields["parent_id"] = first(record["parent"], *_SPAN_ID)
+    status = fields.get("status")
+    if isinstance(status, dict):
+        fields["status"] = first(status, "code", "status_code")
+        fields["status_message"] = first(status, "description", "message")
+    span = convert(fields, _Span, position)
+    scope = first(record, "scope", "instrumentation_scope")
+    resource = first(record.get("resource"), "attributes")
+    events = items(record, ["events", "span_events"], position)
+    return Span(
         format="spans",
-        trace_id=ids.get(*_TRACE).own_id(TRACE_ID),
-        id=ids.get(*_SPAN).own_id(SPAN_ID),
-        parent=(parent or node.get(*_PARENT)).id(SPAN_ID),
-        name=node.get(*_NAME).text() or "",
-        started=node.get(*_START).any_time(),
-        ended=node.get(*_END).any_time(),
-        has_failed=is_error(status.value),
-        message=message.text(),
-        attributes=_attributes(node),
-        events=[_event(each) for each in node.get("events", "span_events").items()],
-        lacks=dropped(
-            node.get("dropped_attributes_count", "droppedAttributesCount").whole(),
-            node.get("dropped_events_count", "droppedEventsCount").whole(),
-        ),
-        scope=as_str(scope.get("name")) or None,
-        service=as_str(resource.get("service.name")) or None,
+        trace_id=span.trace_id.value,
+        id=span.span_id.value,
+        parent=span.parent_id.value,
+        name=span.name,
+        started=span.start_time.value,
+        ended=span.end_time.value,
+        has_failed=is_error(span.status),
+        message=span.status_message or None,
+        attributes=_attributes(record, position),
+        events=[_event(event, event_position) for event, event_position in events],
+        lacks=dropped(span.dropped_attributes_count.value, span.dropped_events_count.value),
+        scope=as_str(first(scope, "name")) or None,
+        service=as_str(first(resource, "service.name")) or None,
         summary=summary,
     )
 
 
-def _event(node: Node) -> Event:
-    attributes = _attributes(node)
-    return Event(
-        name=node.get("name", "event_name").text() or as_str(attributes.get("event.name")),
+def _event(record: Any, position: str) -> SpanEvent:
+    event = convert(renamed(record, _EVENT_SPELLINGS), _Event, position)
+    attributes = _attributes(record, position)
+    return SpanEvent(
+        name=event.name or as_str(attributes.get("event.name")),
         attributes=attributes,
-        body=node.get("body").value,
-        time=node.get("timestamp", "observed_timestamp").any_time(),
+        body=event.body,
+        time=event.timestamp.value,
     )
 
 
-def _attributes(node: Node) -> dict[str, Any]:
-    given = node.get("attributes")
-    return otlp.attributes_of(node) if isinstance(given.value, list) else given.fields()
+def _attributes(record: Any, position: str) -> Object:
+    """Attributes are an object, or OTLP's list of keys and values."""
+    attributes = first(record, "attributes")
+    position += ".attributes"
+    if attributes is None:
+        return {}
+    if isinstance(attributes, list):
+        pairs = convert(otlp.normalised(attributes), list[otlp.KeyValue], position)
+        return otlp.attributes_of(pairs)
+    return convert(attributes, Object, position)

@@ -1,7 +1,7 @@
-"""Langfuse's downloads, API answers and exports of observations.
+"""Langfuse's downloads, API responses and exports of observations.
 
-An observation's own fields become the attributes under which Langfuse's SDK sends them, so one
-dialect reads both.
+An observation's fields become the attributes under which Langfuse's SDK sends them, so one
+convention reads both these files and the SDK's spans.
 """
 
 from __future__ import annotations
@@ -9,14 +9,42 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from runback.interop.spans.file_formats.nodes import SPAN_ID, TRACE_ID, Node
-from runback.interop.spans.span import Span, Summary
-from runback.interop.spans.values import structured, unquoted
-from runback.providers.loose import as_dict, as_list, as_str, objects, without
+from msgspec import Struct
 
-_TRACE = ("traceId", "trace_id")
-_START = ("startTime", "start_time")
-_FIELDS = {
+from runback.interop.spans.file_formats.fields import (
+    AnyTime,
+    OptionalSpanId,
+    SpanId,
+    TraceId,
+    convert,
+    format_error,
+    items,
+    renamed,
+)
+from runback.interop.spans.span import Span, TraceSummary
+from runback.interop.spans.values import unquoted
+from runback.providers.loose import (
+    Object,
+    as_dict,
+    as_list,
+    as_str,
+    first,
+    objects,
+    structured,
+    without,
+)
+
+_SPELLINGS = {
+    "id": ("id",),
+    "traceId": ("traceId", "trace_id"),
+    "parentObservationId": ("parentObservationId", "parent_observation_id"),
+    "name": ("name",),
+    "startTime": ("startTime", "start_time"),
+    "endTime": ("endTime", "end_time"),
+    "level": ("level",),
+    "statusMessage": ("statusMessage", "status_message"),
+}
+_ATTRIBUTE_SPELLINGS = {
     "type": ("type",),
     "input": ("input",),
     "output": ("output",),
@@ -26,75 +54,98 @@ _FIELDS = {
 }
 
 
-def holds(node: Node) -> bool:
-    document = as_dict(node.value)
-    return any(
-        _is_observation(each) or _is_trace(each)
-        for each in (document, *objects(document.get("data")))
-    )
+class _Observation(Struct, rename="camel"):
+    id: SpanId
+    trace_id: TraceId
+    parent_observation_id: OptionalSpanId = OptionalSpanId()
+    name: str = ""
+    start_time: AnyTime = AnyTime()
+    end_time: AnyTime = AnyTime()
+    level: str = ""
+    status_message: str = ""
 
 
-def read(node: Node) -> Iterator[Span]:
-    for each in node.get("data").items() if node.has("data") else [node]:
-        if not each.has("trace", "observations"):
-            yield _span(each, None)
-            continue
-        trace = each.get("trace") if each.has("trace") else each
-        listed = (each if each.has("observations") else trace).get("observations")
-        if any(isinstance(item.value, str) for item in listed.items()):
-            raise listed.error(
-                "names the trace's observations, but does not hold them",
-                "Download the trace itself from Langfuse, or export its observations.",
-            )
-        summary = _summary(trace)
-        yield from (_span(item, summary) for item in listed.items())
+def recognises(record: Any) -> bool:
+    candidates = (as_dict(record), *objects(first(record, "data")))
+    return any(_is_observation(each) or _is_trace(each) for each in candidates)
 
 
-def _is_observation(value: dict[str, Any]) -> bool:
-    names = ({"id"}, {"type"}, _TRACE, _START)
-    return not any(value.keys().isdisjoint(each) for each in names)
+def read(record: Any, position: str) -> Iterator[Span]:
+    listed = items(record, ["data"], position) if "data" in record else [(record, position)]
+    for item, item_position in listed:
+        if as_dict(item).keys().isdisjoint(("trace", "observations")):
+            yield _span(item, item_position, None)
+        else:
+            yield from _read_trace(item, item_position)
 
 
-def _is_trace(value: dict[str, Any]) -> bool:
+def _is_observation(value: Object) -> bool:
+    required = (["id"], ["type"], _SPELLINGS["traceId"], _SPELLINGS["startTime"])
+    return not any(value.keys().isdisjoint(spellings) for spellings in required)
+
+
+def _is_trace(value: Object) -> bool:
     trace = as_dict(value.get("trace")) or value
     observations = objects(value.get("observations") or trace.get("observations"))
-    return any(map(_is_observation, observations)) or (
-        trace.keys() >= {"id", "projectId"} and "observations" in {*value, *trace}
-    )
+    if any(map(_is_observation, observations)):
+        return True
+    return trace.keys() >= {"id", "projectId"} and "observations" in {*value, *trace}
 
 
-def _summary(trace: Node) -> Summary:
-    labels = [tag for tag in as_list(trace.get("tags").value) if isinstance(tag, str)]
-    summary = Summary(name=trace.get("name").text(), tags=dict.fromkeys(labels, "true"))
-    if session := trace.get("sessionId", "session_id").text():
-        summary.tags["session"] = session
-    for side in ("input", "output"):
-        if (value := trace.get(side).value) is not None:
-            setattr(summary, side, structured(unquoted(value)))
+def _read_trace(record: Object, position: str) -> Iterator[Span]:
+    """The trace's fields are beside its observations, or under the key `trace`."""
+    trace = record.get("trace", record)
+    if "observations" in record:
+        observations = list(items(record, ["observations"], position))
+    else:
+        position += ".trace"
+        observations = list(items(trace, ["observations"], position))
+    if any(isinstance(observation, str) for observation, _ in observations):
+        raise format_error(
+            f"{position}.observations",
+            "names the trace's observations, but does not hold them",
+            "Download the trace itself from Langfuse, or export its observations.",
+        )
+    summary = _summary(as_dict(trace))
+    for observation, observation_position in observations:
+        yield _span(observation, observation_position, summary)
+
+
+def _summary(trace: Object) -> TraceSummary:
+    tags = {tag: "true" for tag in as_list(trace.get("tags")) if isinstance(tag, str)}
+    if session := as_str(first(trace, "sessionId", "session_id")):
+        tags["session"] = session
+    summary = TraceSummary(name=as_str(trace.get("name")) or None, tags=tags)
+    if trace.get("input") is not None:
+        summary.input = structured(unquoted(trace["input"]))
+    if trace.get("output") is not None:
+        summary.output = structured(unquoted(trace["output"]))
     return summary
 
 
-def _span(node: Node, summary: Summary | None) -> Span:
-    metadata = as_dict(structured(unquoted(node.get("metadata").value)))
+def _span(record: Any, position: str, summary: TraceSummary | None) -> Span:
+    observation = convert(renamed(record, _SPELLINGS), _Observation, position)
+    metadata = as_dict(structured(unquoted(record.get("metadata"))))
     attributes = dict(as_dict(structured(metadata.get("attributes"))))
-    for name, keys in _FIELDS.items():
-        if (value := node.get(*keys).value) not in (None, {}):
+    for name, value in renamed(record, _ATTRIBUTE_SPELLINGS).items():
+        if value != {}:
             attributes[f"langfuse.observation.{name}"] = value
     if rest := without(metadata, "attributes", "resourceAttributes", "scope"):
         attributes["langfuse.observation.metadata"] = rest
-    resource = as_dict(structured(metadata.get("resourceAttributes")))
+    scope = structured(metadata.get("scope"))
+    resource = structured(metadata.get("resourceAttributes"))
     return Span(
         format="langfuse",
-        trace_id=node.get(*_TRACE).own_id(TRACE_ID),
-        id=node.get("id").own_id(SPAN_ID),
-        parent=node.get("parentObservationId", "parent_observation_id").id(SPAN_ID),
-        name=node.get("name").text() or "",
-        started=node.get(*_START).any_time(),
-        ended=node.get("endTime", "end_time").any_time(),
-        has_failed=node.get("level").text() == "ERROR",
-        message=node.get("statusMessage", "status_message").text(),
+        trace_id=observation.trace_id.value,
+        id=observation.id.value,
+        parent=observation.parent_observation_id.value,
+        name=observation.name,
+        started=observation.start_time.value,
+        ended=observation.end_time.value,
+        has_failed=observation.level == "ERROR",
+        message=observation.status_message or None,
         attributes=attributes,
-        scope=as_str(as_dict(structured(metadata.get("scope"))).get("name")) or None,
-        service=as_str(resource.get("service.name")) or None,
+        scope=as_str(first(scope, "name")) or None,
+        service=as_str(first(resource, "service.name")) or None,
         summary=summary,
     )

@@ -1,4 +1,4 @@
-"""Binary OTLP: one request, or a collector's file, which puts its length before each request."""
+"""Binary OTLP: one request, or a collector's file, in which each request follows its length."""
 
 from __future__ import annotations
 
@@ -7,36 +7,36 @@ from contextlib import suppress
 from typing import Any
 
 from runback.core.errors import Error
-from runback.interop.extras import needing_otel
+from runback.interop.errors import requires_otel
 from runback.interop.spans.file_formats import otlp
-from runback.interop.spans.file_formats.nodes import Node
-from runback.interop.spans.packing import Packed, pack
+from runback.interop.spans.packing import PackedSpan, pack
 
-_FIRST_FIELD, _SECOND_FIELD = b"\x0a", b"\x12"
+_FIRST_FIELD_TAG = b"\x0a"
+_SECOND_FIELD_TAG = b"\x12"
 _ZSTD = b"\x28\xb5\x2f\xfd"
-_PREFIX = 4
+_LENGTH_BYTES = 4
 
 
-def read_protobuf(data: bytes) -> list[Packed] | None:
-    """The spans in binary OTLP. None if it is something else."""
-    # The first field's tag is also a line feed. No text holds the second's.
-    if data[:1] == _FIRST_FIELD and _SECOND_FIELD in data[:1024]:
+def read_protobuf(data: bytes) -> list[PackedSpan] | None:
+    """Returns the spans in binary OTLP, or None if the data is something else."""
+    # The first field's tag is also a line feed, but the second field's tag occurs in no text.
+    if data[:1] == _FIRST_FIELD_TAG and _SECOND_FIELD_TAG in data[:1024]:
         requests: Iterable[tuple[int, bytes]] = [(0, data)]
-    elif data[:1] < b"\x08" and data[_PREFIX:].startswith((_FIRST_FIELD, _ZSTD)):
+    elif data[:1] < b"\x08" and data.startswith((_FIRST_FIELD_TAG, _ZSTD), _LENGTH_BYTES):
         requests = _framed(data)
     else:
         return None
     return [
         pack(span)
         for offset, request in requests
-        for span in otlp.read(Node(_decoded(request, offset), f"the request at byte {offset}: $"))
+        for span in otlp.read(_decoded(request, offset), f"the request at byte {offset}: $")
     ]
 
 
 def _framed(data: bytes) -> Iterator[tuple[int, bytes]]:
     offset = 0
     while offset < len(data):
-        start = offset + _PREFIX
+        start = offset + _LENGTH_BYTES
         end = start + int.from_bytes(data[offset:start])
         if end > len(data):
             raise Error(
@@ -53,8 +53,8 @@ def _framed(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _decoded(request: bytes, offset: int) -> dict[str, Any]:
-    """Nothing in the bytes names their signal, but only spans have both ids in these fields."""
-    with needing_otel("Reading binary OTLP"):
+    """Decodes traces or logs. The bytes do not say which, so the sizes of the ids decide."""
+    with requires_otel("Reading binary OTLP"):
         from google.protobuf.json_format import MessageToDict
         from google.protobuf.message import DecodeError
         from opentelemetry.proto.logs.v1.logs_pb2 import LogsData

@@ -1,4 +1,4 @@
-"""Checks a document against the shape that its format gives it."""
+"""Validates the records of a trajectory file, and names the location of an error."""
 
 from __future__ import annotations
 
@@ -15,33 +15,35 @@ T = TypeVar("T")
 
 
 @stored_as("runback.exchange.trajectories.shapes:Malformed")
-class Malformed(Error):
-    """A file is in a known format, and breaks it."""
+class MalformedFile(Error):
+    """A file is in a known format, but breaks the format's rules."""
 
     document = 0
-    """Which of the file's documents, from 0."""
+    """The index of the JSON document that has the error."""
 
 
-def shaped(value: Any, shape: type[T]) -> T:
+def validated(value: Any, shape: type[T]) -> T:
     try:
         return msgspec.convert(value, shape, strict=False)
     except msgspec.ValidationError as problem:
-        raise Malformed(f"{str(problem).replace('`$.', '`')}.") from None
+        raise MalformedFile(f"{str(problem).replace('`$.', '`')}.") from None
 
 
 @contextmanager
-def within(place: str = "", *, document: int | None = None) -> Iterator[None]:
-    """Adds to a complaint where it arose."""
+def error_location(place: str = "", *, document: int | None = None) -> Iterator[None]:
+    """Adds a location to a `MalformedFile` error that the block raises."""
     try:
         yield
-    except Malformed as error:
-        error.message = f"{place}: {error.message}" if place else error.message
-        error.document = error.document if document is None else document
+    except MalformedFile as error:
+        if place:
+            error.message = f"{place}: {error.message}"
+        if document is not None:
+            error.document = document
         raise
 
 
 def records(documents: list[Any]) -> Iterator[tuple[int, str, Any]]:
-    """Each document, or each item of one that is a list, with the document's index and a place."""
+    """Yields each document, or each item of a list, with the document's index and a location."""
     for index, document in enumerate(documents):
         if isinstance(document, list):
             for number, item in enumerate(document, 1):
@@ -51,10 +53,11 @@ def records(documents: list[Any]) -> Iterator[tuple[int, str, Any]]:
 
 
 def first_record(documents: list[Any]) -> dict[str, Any]:
-    """What a format is told by. Empty if it is no object."""
+    """Returns the record by which a format is recognised. It is empty if it is not an object."""
     first = next((record for _, _, record in records(documents)), None)
     return first if isinstance(first, dict) else {}
 
 
 def without(record: dict[str, Any], *keys: str) -> dict[str, Any]:
+    """Returns the record without these keys, and without any key whose value is null."""
     return {key: value for key, value in record.items() if key not in keys and value is not None}

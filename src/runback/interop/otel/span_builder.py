@@ -1,4 +1,4 @@
-"""Makes spans of recordings, with a provider of its own that the process never sees."""
+"""Makes spans from recordings, with a private tracer provider that affects no other tracing."""
 
 from __future__ import annotations
 
@@ -25,19 +25,20 @@ from opentelemetry.trace import (
 from runback.core.errors import Error
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
-from runback.interop.otel.attributes import Description, describe_run, describe_step
+from runback.interop.otel.attributes import SpanDescription, describe_run, describe_step
 
 _MAX_SPANS = 512
 _MAX_BYTES = 2 << 20
-"""Of a batch, unless one span is larger. Collectors refuse large requests."""
+"""The size of a batch, unless one span is larger. Collectors refuse large requests."""
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 
 
 class _Ids(IdGenerator):
-    """They follow from the run and the step's number, so that a second export repeats them."""
+    """Derives ids from the run and the step's number, so that a second export repeats them."""
 
     def __init__(self) -> None:
-        self.run, self.number = "", 0
+        self.run = ""
+        self.number = 0
 
     def generate_trace_id(self) -> int:
         return int.from_bytes(blake3(self.run.encode()).digest(16))
@@ -49,12 +50,15 @@ class _Ids(IdGenerator):
         return int.from_bytes(blake3(f"{self.run} {number}".encode()).digest(8))
 
 
-class Tracer:
-    """A run is a trace of its own, with links to the spans that the agent was in. Put inside the
-    agent's trace, its model calls would be counted twice."""
+class SpanBuilder:
+    """Makes each run a trace of its own, with links to the spans that the agent was in.
+
+    If the run were put inside the agent's trace, its model calls would be counted twice.
+    """
 
     def __init__(self, *, content: bool) -> None:
-        self._content, self._ids = content, _Ids()
+        self._content = content
+        self._ids = _Ids()
         service = os.environ.get("OTEL_SERVICE_NAME") or "runback"
         unset = SpanLimits.UNSET
         # Sampling and limits in the environment are meant for live traffic, and would cut runs.
@@ -80,19 +84,23 @@ class Tracer:
             size = sum(len(str(value)) for value in (span.attributes or {}).values())
             if batch and (len(batch) == _MAX_SPANS or total + size > _MAX_BYTES):
                 yield batch
-                batch, total = [], 0
+                batch = []
+                total = 0
             batch.append(span)
             total += size
         yield batch
 
     def _spans(self, recording: Recording) -> Iterator[ReadableSpan]:
-        opening, steps = recording.opening, recording.every_step
-        # Two stores can each have a run of one id.
+        opening = recording.opening
+        steps = recording.every_step
+        # The start time is included, because two stores can each have a run with the same id.
         self._ids.run = f"{recording.id} {opening.started}"
         times = [opening.started, *(time for s in steps for time in (s.started, s.ended) if time)]
-        times += [recording.closing.ended] if recording.closing else []
+        if recording.closing:
+            times.append(recording.closing.ended)
+        # A fork's earlier steps belong to its parent, and so do their links.
         own_steps = [step for step in steps if step.started >= opening.started]
-        links = next(filter(None, map(_links, own_steps)), [])
+        links = next((_links(step) for step in own_steps if "span_id" in step.facts), [])
         run = describe_run(recording, content=self._content)
         yield self._span(run, None, min(times), max(times), links)
         for step in steps:
@@ -101,7 +109,7 @@ class Tracer:
 
     def _span(
         self,
-        described: Description,
+        described: SpanDescription,
         step: StepRecord | None,
         started: int,
         ended: int | None,
@@ -113,7 +121,7 @@ class Tracer:
             ids = self._ids.generate_trace_id(), self._ids.of_step(step.parent)
             parent = NonRecordingSpan(SpanContext(*ids, is_remote=False, trace_flags=_SAMPLED))
             context = set_span_in_context(parent, context)
-        is_remote = step and step.kind in ("model", "http")
+        is_remote = step is not None and step.kind in ("model", "http")
         span = self._tracer.start_span(
             described.name,
             context,

@@ -1,4 +1,4 @@
-"""What the dialects have made of one span so far."""
+"""Collects what the conventions have read from one span."""
 
 from __future__ import annotations
 
@@ -8,42 +8,57 @@ from typing import Any
 from msgspec import UNSET
 
 from runback.interop.spans import prompts
-from runback.interop.spans.messages import of_message, read_tools
-from runback.interop.spans.prompts import Said
+from runback.interop.spans.prompts import MessageList
 from runback.interop.spans.span import Span
-from runback.interop.spans.values import count_of, first, indexed, is_cut_off, structured
-from runback.interop.traces import Chat, ChatMessage
-from runback.providers.loose import Object, as_dict, as_list, as_str, parse
+from runback.interop.spans.values import count_of, indexed
+from runback.interop.traces import Chat
+from runback.providers.chat_format import ChatMessage, canonical_tools, from_message
+from runback.providers.loose import (
+    Object,
+    as_dict,
+    as_list,
+    as_str,
+    first,
+    is_truncated,
+    parse,
+    structured,
+)
 
 OTHER = "other"
-"""The kind of a span that its dialect knows to be no step, such as a chain."""
+"""The kind of a span that its convention knows is not a step, such as a chain."""
 
 _HIDDEN = "__REDACTED__"
 
 
-class Reading:
-    """Several dialects can describe one span. The first to give a field wins, except that a
-    better account of the prompt or the reply replaces a worse one."""
+class ParsedSpan:
+    """A span on its way to becoming a step.
+
+    Several conventions can describe one span, and each offers what it finds. The first offer of a
+    field wins, except that a better version of the prompt or the reply replaces a worse one. The
+    `source` of an offer is the attribute that the value came from.
+    """
 
     def __init__(self, span: Span) -> None:
-        self.span, self.attributes = span, span.attributes
+        self.span = span
+        self.attributes = span.attributes
         self.kind: str | None = None
         self.name: str | None = None
-        is_open = span.started is not None and span.ended is None
-        self.status = "error" if span.has_failed else "unknown" if is_open else "ok"
+        self.status = _status_of(span)
         self.chat = Chat()
-        self.prompt, self.reply = Said(), Said()
+        self.prompt = MessageList()
+        self.reply = MessageList()
         self.input: Any = UNSET
         self.output: Any = UNSET
         self.call_id: str | None = None
         self.effect: bool | None = None
         self.lacks = list(span.lacks)
         self.is_estimated = False
-        self.is_exact = False
-        """Whether it is a step as Runback recorded it, which needs no tidying."""
+        """Whether the token counts are Langfuse's estimates."""
+        self.is_native = False
+        """Whether Runback exported the span, so that it already is exactly one step."""
         self.taken: set[str] = set()
         """The attributes that the step holds in full. The rest are kept raw."""
-        self.parent: Reading | None = None
+        self.parent: ParsedSpan | None = None
 
     def get(self, *keys: str) -> Any:
         return first(self.attributes, *keys)
@@ -52,22 +67,27 @@ class Reading:
         return as_str(self.get(*keys)) or None
 
     def content(self, key: str) -> Any:
-        """An attribute that holds content, unless the tracer hid it."""
-        if (value := self.get(key)) == _HIDDEN:
+        """Returns an attribute that holds content, or None if the tracer hid it."""
+        value = self.get(key)
+        if value == _HIDDEN:
             self.lacks.append(f"the tracer hid {key}")
             return None
         return value
 
     def json(self, key: str) -> Any:
-        """An attribute that must be JSON."""
-        value = self.content(key)
-        if isinstance(value, str) and (value := parse(value, UNSET)) is UNSET:
-            self.lacks.append(f"{key} is {'cut off' if is_cut_off(self.get(key)) else 'not JSON'}")
+        """Returns an attribute that must be JSON, parsed, or None if it is not JSON."""
+        text = self.content(key)
+        if not isinstance(text, str):
+            return text
+        value = parse(text, UNSET)
+        if value is UNSET:
+            problem = "cut off" if is_truncated(text) else "not JSON"
+            self.lacks.append(f"{key} is {problem}")
             return None
         return value
 
     def listed(self, prefix: str) -> tuple[list[Object], list[str]]:
-        """A list that was flattened to `prefix.N.field`, and what it lacks."""
+        """Returns a list that was flattened to `prefix.N.field`, and what the list lacks."""
         items = indexed(self.attributes, prefix)
         absent = max(items, default=-1) + 1 - len(items)
         lacks = [f"{prefix} lacks {absent} of its items"] if absent else []
@@ -75,18 +95,21 @@ class Reading:
             lacks.append(f"the tracer hid a part of {prefix}")
         return list(items.values()), lacks
 
-    def offer_prompt(self, prompt: Said, source: str = "") -> None:
+    def offer_prompt(self, prompt: MessageList, source: str = "") -> None:
         self.prompt = prompts.best(self.prompt, prompt)
-        self._take(source, is_whole=bool(prompt.messages and not prompt.lacks))
+        self._take(source, is_whole=prompt.is_complete)
 
-    def offer_reply(self, reply: Said, source: str = "") -> None:
+    def offer_reply(self, reply: MessageList, source: str = "") -> None:
         self.reply = prompts.best(self.reply, reply)
-        self._take(source, is_whole=bool(reply.messages and not reply.lacks))
+        self._take(source, is_whole=reply.is_complete)
 
     def offer_request(self, value: Any, source: str = "") -> None:
-        """A provider's request, a list of messages, or text. It counts only where no dialect
-        has a sound prompt, because a framework's own arguments can look like a request."""
-        if not self.prompt.messages or self.prompt.lacks:
+        """Offers a provider's request, a list of messages, or text.
+
+        Its prompt counts only if no convention has given a complete prompt, because a framework's
+        own arguments can look like a request.
+        """
+        if not self.prompt.is_complete:
             self.offer_prompt(prompts.read_prompt(value), source)
         elif source:
             self.taken.add(source)
@@ -97,10 +120,10 @@ class Reading:
         self.offer_settings({**config, **request})
 
     def offer_response(self, value: Any, source: str = "") -> None:
-        """A provider's response, a message, or text."""
+        """Offers a provider's response, a message, or text."""
         if response := prompts.read_response(value):
             if response.message:
-                self.offer_reply(Said([of_message(response.message)]), source)
+                self.offer_reply(MessageList([from_message(response.message)]), source)
             self.offer_models(answered=response.model)
             self.offer_counts(response.usage.input_tokens, response.usage.output_tokens)
         elif not self.reply.messages:
@@ -111,40 +134,43 @@ class Reading:
         self.chat.answered_by = self.chat.answered_by or as_str(answered) or None
 
     def offer_tools(self, value: Any, source: str = "") -> None:
-        tools = read_tools(value)
+        tools = canonical_tools(value)
         self.chat.tools = self.chat.tools or tools
-        self._take(source, is_whole=bool(tools) and len(tools or ()) == len(as_list(value)))
+        self._take(source, is_whole=tools is not None and len(tools) == len(as_list(value)))
 
     def offer_settings(self, fields: Mapping[str, Any]) -> None:
-        if not (self.is_exact and self.chat.settings):
+        if not (self.is_native and self.chat.settings):
             self.chat.settings = {**prompts.read_settings(fields), **self.chat.settings}
 
-    def offer_counts(self, sent: Any, generated: Any, *cached: Any) -> None:
-        sent, generated = count_of(sent), count_of(generated)
-        # The conventions count cached tokens as part of the prompt. More of them than the whole
-        # shows a tracer that passes on Anthropic's count, which leaves them out.
-        if sent is not None and (held := sum(count_of(each) or 0 for each in cached)) > sent:
-            sent = count_of(sent + held)
-        # No prompt is empty: a zero is the filler of a tracer that does not count.
-        if not sent:
-            sent, generated = None, generated or None
+    def offer_counts(self, input_count: Any, output_count: Any, *cached_counts: Any) -> None:
+        input_tokens = count_of(input_count)
+        output_tokens = count_of(output_count)
+        cached_tokens = sum(count_of(count) or 0 for count in cached_counts)
+        # The conventions count cached tokens as part of the prompt. If they exceed the prompt, the
+        # tracer has passed on Anthropic's count, which leaves them out.
+        if input_tokens is not None and cached_tokens > input_tokens:
+            input_tokens = count_of(input_tokens + cached_tokens)
+        # No prompt is empty, so a zero comes from a tracer that does not count.
+        if not input_tokens:
+            input_tokens = None
+            output_tokens = output_tokens or None
         if self.chat.input_tokens is None:
-            self.chat.input_tokens = sent
+            self.chat.input_tokens = input_tokens
         if self.chat.output_tokens is None:
-            self.chat.output_tokens = generated
+            self.chat.output_tokens = output_tokens
 
     def offer_value(self, side: str, value: Any, source: str = "") -> None:
-        """The `input` or `output` of a step that is no model call."""
+        """Offers the `input` or the `output` of a step that is not a model call."""
         if value is None:
             return
         if getattr(self, side) is UNSET:
             setattr(self, side, structured(value))
-            if is_cut_off(value):
+            if is_truncated(value):
                 self.lacks.append(f"its {side} is cut off")
         self._take(source, is_whole=getattr(self, side) == structured(value))
 
     def offer_attributes(self, input: str, output: str) -> None:
-        """Two attributes that hold what went in and what came out, whatever the kind of step."""
+        """Offers the two attributes that hold the input and the output, for any kind of step."""
         if self.kind == "model":
             self.offer_request(self.content(input), input)
             self.offer_response(self.content(output), output)
@@ -158,7 +184,7 @@ class Reading:
 
     @property
     def rest(self) -> Object:
-        """The attributes that the step does not hold otherwise."""
+        """The attributes whose content is in no field of the step."""
         lists = tuple(f"{key}." for key in self.taken)
         return {
             key: value
@@ -176,3 +202,11 @@ class Reading:
     def _take(self, source: str, *, is_whole: bool) -> None:
         if source and is_whole:
             self.taken.add(source)
+
+
+def _status_of(span: Span) -> str:
+    if span.has_failed:
+        return "error"
+    if span.started is not None and span.ended is None:
+        return "unknown"
+    return "ok"
