@@ -60,7 +60,7 @@ def test_a_run_goes_to_a_team_and_back_with_its_files(waiting, postgres):
     assert go_on(team, "second").status == "waiting"
     assert waiting.inbox() == []
     for act in (waiting.resume, lambda run: waiting.rollback(run, to=0)):
-        with pytest.raises(runback.Error, match="copy of run r, which goes on in postgresql://"):
+        with pytest.raises(runback.Error, match="copy of run r, which continues in postgresql://"):
             act("r")
 
     team.copy("r", to=waiting)

@@ -205,9 +205,11 @@ def test_a_run_that_is_going_is_spared_and_loses_nothing(journal):
 
 def test_a_blob_that_a_run_stores_again_during_a_sweep_stays(journal, monkeypatch):
     record("old")
-    end_doom = sweeping.upkeep.end_doom
+    delete_marked_blobs = sweeping.maintenance.delete_marked_blobs
     monkeypatch.setattr(
-        sweeping.upkeep, "end_doom", lambda *given: record("new") and end_doom(*given)
+        sweeping.maintenance,
+        "delete_marked_blobs",
+        lambda *given: record("new") and delete_marked_blobs(*given),
     )
     journal.erase("old")
     assert journal.check().ok
@@ -216,15 +218,15 @@ def test_a_blob_that_a_run_stores_again_during_a_sweep_stays(journal, monkeypatc
 
 def test_a_second_prune_does_not_let_the_first_delete_what_a_run_needs(journal, monkeypatch):
     record("old")
-    end_doom = sweeping.upkeep.end_doom
+    delete_marked_blobs = sweeping.maintenance.delete_marked_blobs
 
     def late(store, *given):
         record("new")
-        sweeping.upkeep.doom_blobs(store)
-        return end_doom(store, *given)
+        sweeping.maintenance.mark_blobs(store)
+        return delete_marked_blobs(store, *given)
 
     with monkeypatch.context() as patch:
-        patch.setattr(sweeping.upkeep, "end_doom", late)
+        patch.setattr(sweeping.maintenance, "delete_marked_blobs", late)
         assert "another prune" in journal.erase("old").unfinished[0]
     assert journal.check().ok
     assert not journal.erase("new").unfinished
@@ -246,13 +248,13 @@ def test_an_erased_run_does_not_deny_its_effects(journal):
 
 def test_a_fork_made_during_a_prune_stays_whole(journal, monkeypatch):
     record("r")
-    rewrite, made = pruning.upkeep.rewrite, []
+    rewrite, made = pruning.maintenance.rewrite, []
 
     def late(*given):
         made.extend([] if made else [fork(journal, "r", at=3)])
         rewrite(*given)
 
-    monkeypatch.setattr(pruning.upkeep, "rewrite", late)
+    monkeypatch.setattr(pruning.maintenance, "rewrite", late)
     assert journal.erase("r").pruned[0].shared_with == tuple(made)
     assert journal.replay(made[0], agent=desk).verdict == "match"
 

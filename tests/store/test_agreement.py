@@ -39,9 +39,9 @@ def operation(rng):
         maintenance.rewrite(store, [maintenance.Rewrite(found, anew, 1, [row] * 3, blobs)], [found])
 
     def sweep(store):
-        doom = maintenance.doom_blobs(store)
+        marks = maintenance.mark_blobs(store)
         store.add_blobs(blobs)
-        return maintenance.end_doom(store, doom, sorted(doom.blobs)[number:])
+        return maintenance.delete_marked_blobs(store, marks, sorted(marks.blobs)[number:])
 
     return rng.choice(
         [
@@ -57,7 +57,7 @@ def operation(rng):
             lambda s: s.ask_to_pause(id),
             lambda s: maintenance.pin(s, id, is_pinned=bool(term)),
             lambda s: s.add_blobs(blobs),
-            lambda s: maintenance.doom_blobs(s).blobs,
+            lambda s: maintenance.mark_blobs(s).blobs,
             sweep,
             lambda s: s.held_blobs(list(blobs)),
             lambda s: experiments.add_row(s, word, id, data),

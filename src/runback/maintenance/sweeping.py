@@ -20,7 +20,7 @@ from runback.workspace import ReachableObjects
 
 def sweep(store: Store, expired: Collection[bytes]) -> str | None:
     """Says why not, if some had to be left. Values that have just `expired` go in any case."""
-    doom, files = maintenance.doom_blobs(store), ReachableObjects(Objects(store))
+    doom, files = maintenance.mark_blobs(store), ReachableObjects(Objects(store))
     values: set[bytes] = set()
     obstacle = None
     for row in store.runs({}):
@@ -29,12 +29,12 @@ def sweep(store: Store, expired: Collection[bytes]) -> str | None:
             values.update(ref.digest for ref in values_of(recording))
             files.add(snapshots_of(recording))
         except Damaged:
-            maintenance.end_doom(store, doom, ())
+            maintenance.delete_marked_blobs(store, doom, ())
             return f"run {row.id} is damaged, and may need any of them (see: runback check)"
         if recording.workspace and is_held(row):
             obstacle = f"run {row.id} is going, and may need any of them"
     unused = doom.blobs - values - files.found
     going = unused.intersection(expired) if obstacle else unused
-    if not maintenance.end_doom(store, doom, going) and going:
+    if not maintenance.delete_marked_blobs(store, doom, going) and going:
         return "another prune is going"
     return obstacle if going != unused else None

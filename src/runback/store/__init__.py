@@ -1,4 +1,9 @@
-"""Where journals are kept."""
+"""Where journals are kept: in a folder with SQLite, or in PostgreSQL.
+
+A store is known everywhere by its *place*, which is the folder's absolute path or the URL without
+its secrets. `sql.py` holds the queries that both engines share, `writer.py` appends to a run, and
+`reader.py` loads a run and verifies it.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +24,12 @@ FOLDER = ".runback"
 
 _open: dict[str, Store] = {}
 _secrets: dict[str, dict[str, str]] = {}
-"""For each place, what was taken out of the URL that last named it."""
+"""For each place, the secrets from the URL that last named it."""
 
 
 def locate(url: str | os.PathLike[str] | None = None) -> str:
-    """The given store, else `RUNBACK_STORE`, else the nearest `.runback` folder. A URL comes back
-    without its password, which this process remembers."""
+    """Returns the place of the given store, else of `RUNBACK_STORE`, else of the nearest `.runback`
+    folder. A URL is returned without its password, which this process remembers."""
     given = os.fspath(url) if url else os.environ.get("RUNBACK_STORE")
     if given and is_url(given):
         address = parse(given)
@@ -33,29 +38,38 @@ def locate(url: str | os.PathLike[str] | None = None) -> str:
     if given:
         return os.path.abspath(os.path.expanduser(given))
     here = Path.cwd()
-    found = (place / FOLDER for place in (here, *here.parents) if (place / FOLDER).is_dir())
-    return str(next(found, here / FOLDER))
+    for folder in (here, *here.parents):
+        if (folder / FOLDER).is_dir():
+            return str(folder / FOLDER)
+    return str(here / FOLDER)
 
 
 def open_store(url: str | os.PathLike[str] | None = None) -> Store:
-    """One `Store` for each place in a process. Nothing is touched before the first use."""
+    """Returns this process's one `Store` for the place. Nothing is touched before its first use."""
     place = locate(url)
-    return _open.get(place) or _open.setdefault(place, Store(_database(place)))
+    if store := _open.get(place):
+        return store
+    # If two threads get here at once, both must end up with the same store.
+    return _open.setdefault(place, Store(_database(place)))
 
 
 def with_secrets(place: str) -> str:
-    """For `RUNBACK_STORE` in another `runback` command, and never for a file or a message."""
+    """Returns the store's URL with its secrets, for `RUNBACK_STORE` in another `runback` command.
+    The result must never go into a file or a message."""
     query = urlencode(_secrets.get(place, {}), quote_via=quote)
-    return f"{place}{'&' if '?' in place else '?'}{query}" if query else place
+    if not query:
+        return place
+    separator = "&" if "?" in place else "?"
+    return place + separator + query
 
 
 def secrets_of(place: str) -> list[str]:
-    """The passwords that this process holds for a store, so that they can be looked for."""
+    """Returns the passwords that this process holds for a store, so that they can be redacted."""
     return list(_secrets.get(place, {}).values())
 
 
 def use_relay(place: str, path: str) -> None:
-    """From now on this process reaches that store through the process that listens at `path`."""
+    """Makes this process reach the store through the relay that listens at `path`."""
     from runback.store.relay import RelayClient
 
     _open[place] = Store(RelayClient(place, path))
@@ -73,7 +87,8 @@ def _database(place: str) -> Database:
             "Install it with: pip install 'runback[postgres]'",
         ) from None
     if not _secrets[place]:
-        # A job that comes from another machine names its store, and brings no password.
+        # A job that comes from another machine names its store but brings no password.
+        # This machine's RUNBACK_STORE may have the password.
         with suppress(Error, OSError):
             locate()
     return Postgres(parse(place), _secrets[place])

@@ -14,7 +14,7 @@ _URL = re.compile(
     rf"(?P<rest>{_HOST}(?:,{_HOST})*(?:/[^?@\s]*)?)(?:\?(?P<query>[^@\s]*))?",
     re.IGNORECASE,
 )
-_NO_FOLDER = re.compile(r"://|^postgres(?:ql)?:|\bpassword\s*=", re.IGNORECASE)
+_LOOKS_LIKE_URL = re.compile(r"://|^postgres(?:ql)?:|\bpassword\s*=", re.IGNORECASE)
 _SECRET = re.compile(r"password|secret|scram_\w+_key")
 _FORM = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE"
 
@@ -24,35 +24,44 @@ class Address:
     place: str
     """The URL without its secrets. It names the store everywhere, in other processes too."""
     server: str
-    """The same without Runback's own parameters, for libpq."""
+    """The place without Runback's own parameters, for libpq."""
     schema: str
     pool: int
     secrets: dict[str, str] = field(repr=False)
 
 
 def is_url(given: str) -> bool:
-    """Also for what was meant as one, since a folder of that name would give a password away."""
-    return bool(_NO_FOLDER.search(given))
+    """Also true for a malformed URL, since a folder with that name would reveal the password."""
+    return bool(_LOOKS_LIKE_URL.search(given))
 
 
 def parse(url: str) -> Address:
-    """No error quotes the URL: in one that is malformed, any part may be the password."""
+    """No error quotes the URL, because any part of a malformed URL may be the password."""
     found = _URL.fullmatch(url.strip())
-    pairs = [pair.partition("=") for pair in (found["query"] or "").split("&")] if found else []
-    pairs = [pair for pair in pairs if any(pair)]
-    if not (found and url.strip().isprintable() and all(equals for _, equals, _ in pairs)):
+    if not found or not url.strip().isprintable():
         raise _malformed(url)
-    secrets = {"password": unquote(found["password"])} if found["password"] else {}
+
+    secrets: dict[str, str] = {}
     public: dict[str, str] = {}
-    for spelt, _, value in pairs:
-        if _SECRET.search(name := unquote(spelt).lower()):
+    if found["password"]:
+        secrets["password"] = unquote(found["password"])
+    for parameter in (found["query"] or "").split("&"):
+        if not parameter:
+            continue
+        quoted_name, equals, value = parameter.partition("=")
+        if not equals:
+            raise _malformed(url)
+        name = unquote(quoted_name).lower()
+        if _SECRET.search(name):
             secrets[name] = unquote(value)
         else:
-            public[spelt] = value
+            public[quoted_name] = value
+
     user = found["user"].replace("@", "%40") + "@" if found["user"] else ""
     start = f"postgresql://{user}{found['rest']}"
     place = _with_query(start, public)
-    schema, pool = public.pop("schema", "runback"), public.pop("pool", "8")
+    schema = public.pop("schema", "runback")
+    pool = public.pop("pool", "8")
     if not re.fullmatch(r"[a-z_][a-z0-9_]{0,62}", schema):
         raise Error("The store's schema is not a plain name.", "Use a to z, digits and _.")
     if not re.fullmatch(r"[1-9][0-9]{0,2}", pool):
@@ -66,10 +75,11 @@ def _with_query(start: str, parameters: dict[str, str]) -> str:
 
 
 def _malformed(url: str) -> Error:
-    if (scheme := re.match(r"(?!postgres(?:ql)?:)[\w+.-]+://", url, re.IGNORECASE)) is not None:
+    scheme = re.match(r"(?!postgres(?:ql)?:)[\w+.-]+://", url, re.IGNORECASE)
+    if scheme:
         return Error(
             f"Runback keeps journals in folders and in PostgreSQL, not at {scheme[0]} URLs.",
-            f"Give --store or RUNBACK_STORE the path of a folder, or {_FORM}",
+            f"Give `store=` or RUNBACK_STORE the path of a folder, or {_FORM}",
         )
     return Error(
         "The store's URL cannot be read.",

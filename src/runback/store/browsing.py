@@ -1,14 +1,16 @@
-"""The list of runs a page at a time, by key, so that a page costs the same however many follow."""
+"""Lists runs a page at a time, for the viewer.
+
+A page starts before a run's key and not at an offset, so every page costs the same to read.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from runback.core.errors import Error
-from runback.core.records import STATUSES, Run
+from runback.core.records import Run
 from runback.core.redaction import placeholder_for
-from runback.store.reader import _run
+from runback.store.reader import require_status, run_from_row
 from runback.store.sql import Store
 
 LAST_KEY = 1 << 31
@@ -16,7 +18,7 @@ LAST_KEY = 1 << 31
 
 class Filter(NamedTuple):
     words: Sequence[str]
-    """Each has to be in the id, the agent's name or the tags."""
+    """Each word has to be in the id, the agent's name or the tags."""
     tags: Mapping[str, str]
     status: str | None
 
@@ -29,18 +31,21 @@ class Page(NamedTuple):
 
 
 def page_of_runs(store: Store, wanted: Filter, before: int, size: int) -> Page:
-    """Forks are left out unless something is asked for."""
+    """Returns up to `size` runs with keys below `before`. An empty filter leaves forks out."""
     where, parameters = _conditions(wanted)
     found: list[tuple[int, Run]] = []
     while len(found) <= size:
         rows = store.runs_where(f"key < ? AND {where}", [before, *parameters], size + 1)
-        # Only its lease tells a run that is going from one that was killed.
-        runs = ((row.key, _run(store, row)) for row in rows)
-        found += [(key, run) for key, run in runs if wanted.status in (None, run.status)]
+        for row in rows:
+            # SQL cannot tell a running run from a killed one, so the status is checked again here.
+            run = run_from_row(store, row)
+            if wanted.status in (None, run.status):
+                found.append((row.key, run))
         if len(rows) <= size:
             break
         before = rows[-1].key
-    return Page([run for _, run in found[:size]], found[size - 1][0] if found[size:] else None)
+    older = found[size - 1][0] if len(found) > size else None
+    return Page([run for _, run in found[:size]], older)
 
 
 def _conditions(wanted: Filter) -> tuple[str, list[Any]]:
@@ -48,13 +53,13 @@ def _conditions(wanted: Filter) -> tuple[str, list[Any]]:
     parameters: list[Any] = []
     for word in wanted.words:
         conditions.append("LOWER(id || ' ' || name || ' ' || tags) LIKE LOWER(?) ESCAPE '!'")
-        parameters.append(f"%{word.replace('!', '!!').replace('%', '!%').replace('_', '!_')}%")
+        escaped = word.replace("!", "!!").replace("%", "!%").replace("_", "!_")
+        parameters.append(f"%{escaped}%")
     for name, value in wanted.tags.items():
         conditions.append("key IN (SELECT run FROM tags WHERE name = ? AND value IN (?, ?))")
         parameters += [name, value, placeholder_for(value)]
     if status := wanted.status:
-        if status not in STATUSES:
-            raise Error(f"{status!r} is not a status.", f"Use one of: {', '.join(STATUSES)}.")
+        require_status(status)
         conditions.append("status IN (?, ?)")
         parameters += [status, "running" if status == "interrupted" else status]
     return " AND ".join(conditions) or "parent IS NULL", parameters
@@ -68,7 +73,8 @@ def fork_counts(store: Store, parents: Sequence[str]) -> dict[str, int]:
 
 
 def forks_of(store: Store, parents: Sequence[str], most: int, before: int = LAST_KEY) -> Page:
-    """The newest `most` of each parent. `older` is for a page of a single one's."""
+    """Returns the newest `most` forks of each parent. The page's `older` means something only for a
+    single parent."""
     if not parents:
         return Page([], None)
     ranked = (
@@ -77,7 +83,8 @@ def forks_of(store: Store, parents: Sequence[str], most: int, before: int = LAST
     )
     newest = f"key IN (SELECT key FROM ({ranked}) AS ranked WHERE place <= ?)"
     rows = store.runs_where(newest, [*parents, before, most])
-    return Page([_run(store, row) for row in rows], rows[-1].key if len(rows) == most else None)
+    older = rows[-1].key if len(rows) == most else None
+    return Page([run_from_row(store, row) for row in rows], older)
 
 
 def _forked_from(parents: Sequence[str]) -> str:

@@ -1,4 +1,5 @@
-"""Experiments and their rows, each kept as it is finished, so that one can be resumed."""
+"""Stores experiments. Each result row is stored as soon as it is finished, so that an interrupted
+experiment can be resumed."""
 
 from __future__ import annotations
 
@@ -24,13 +25,14 @@ def delete(store: Store, id: str) -> None:
 
 
 def plans(store: Store) -> dict[str, bytes]:
-    """Newest first."""
+    """Returns each experiment's packed plan by its id, newest first."""
     return dict(store.database.read("SELECT id, plan FROM experiments ORDER BY started DESC"))
 
 
 def plan_of(store: Store, name: str) -> bytes:
-    """By its id, a unique prefix of it, or `last`."""
-    known, name = plans(store), name.strip().lower()
+    """Finds an experiment's packed plan by its id, a unique prefix of the id, or `last`."""
+    known = plans(store)
+    name = name.strip().lower()
     ids = list(known)[:1] if name == "last" else [id for id in known if id.startswith(name)]
     if len(ids) != 1 or not name:
         what = "is ambiguous" if ids else f"names no experiment in {store.place}"
@@ -45,7 +47,8 @@ def rows_of(store: Store, experiment: str) -> dict[str, bytes]:
 
 def row_of(store: Store, experiment: str, run: str) -> bytes | None:
     sql = "SELECT result FROM trials WHERE experiment = ? AND run = ?"
-    return next((result for (result,) in store.database.read(sql, (experiment, run))), None)
+    rows = store.database.read(sql, (experiment, run))
+    return rows[0][0] if rows else None
 
 
 def runs_of(store: Store, experiment: str) -> list[str]:

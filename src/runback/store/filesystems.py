@@ -11,12 +11,12 @@ _SHARED = {
     *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "ceph", "lustre", "gpfs", "beegfs"),
     *("gfs2", "ocfs2", "wekafs", "9p", "virtiofs", "vboxsf", "prl_fs", "fakeowner", "fuse"),
 }
-"""Those that another machine, or the host of a virtual one, may be using too."""
+"""The file systems that another machine, or the host of a virtual one, may be using too."""
 _LOCAL_FUSE = {"fuse.fuse-overlayfs", "fuse.gocryptfs", "fuse.encfs"}
 
 
 def kinds_by_device() -> dict[int, str]:
-    """Empty on any system but Linux."""
+    """Returns the type of file system on each device. Only Linux tells; elsewhere this is empty."""
     kinds = {}
     with suppress(OSError, ValueError, IndexError):
         for fields in map(bytes.split, _MOUNTS.read_bytes().splitlines()):
@@ -26,7 +26,8 @@ def kinds_by_device() -> dict[int, str]:
 
 
 def is_on_a_network(folder: Path) -> bool:
-    """On macOS SQLite finds this out itself, and declines to use a write-ahead log there."""
+    """Always false on macOS, where SQLite finds this out itself and declines to use a write-ahead
+    log."""
     if folder.resolve().drive.startswith("\\\\"):
         return True
     kind = kinds_by_device().get(folder.stat().st_dev, "")

@@ -1,7 +1,9 @@
-"""The queries about groups.
+"""The queries about groups of runs that depend on each other.
 
-A decision overlaps with no other write. So either it sees that a new link has raised the group's
-version, or the link sees that its work was undone.
+A *link* says that one run (the consumer, `taker` in the tables) used the work of a step of another
+(the producer, `giver`). A group's rollback is planned from the links, and then stored as a
+*decision*. Each new link raises the group's version, and a decision's write overlaps with no other.
+So either the decision sees that the version has changed, or the link sees that its step was undone.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ from runback.store.leases import is_held
 from runback.store.sql import RUN_SHIFT, EntryRow, LeaseClaim, Store, add_entries, seize
 
 _MEMBERS = "SELECT run FROM members WHERE name = ?"
+_ADD_MEMBER = "INSERT INTO members VALUES (?, ?) ON CONFLICT DO NOTHING"
 _UNDONE = "SELECT 1 FROM undone WHERE run = ? AND step = ?"
 _IS_UNDONE = (
     "EXISTS (SELECT 1 FROM undone WHERE run = giver AND step = given)"
@@ -30,7 +33,7 @@ class GroupRow(NamedTuple):
     name: str
     version: int
     coordinator: str
-    """The token of the leases of the process that is rolling it back, if one is or was."""
+    """The lease token of the process that is or was rolling the group back, or empty."""
     decision: Decision | None
     """The rollback that is under way."""
 
@@ -52,13 +55,14 @@ def group_of(store: Store, run: str) -> GroupRow | None:
 
 
 def members(store: Store, name: str) -> list[str]:
-    """Oldest first."""
+    """Returns the ids of the group's runs, oldest first."""
     sql = f"SELECT id FROM runs WHERE id IN ({_MEMBERS}) ORDER BY key"
     return [run for (run,) in store.database.read(sql, (name,))]
 
 
 def links_in(store: Store, name: str) -> list[Link]:
-    """Also those between erased runs, which have left the group but passed on what they took."""
+    """Returns the group's links. That includes links between erased runs, which have left the group
+    but may have passed its work on."""
     links = set(_links(store, f"giver IN ({_MEMBERS}) OR taker IN ({_MEMBERS})", name))
     seen = set(members(store, name))
     while erased := {link.taker for link in links} - seen:
@@ -78,9 +82,11 @@ def _links(store: Store, where: str, subject: str) -> list[Link]:
 
 
 def producer_group(store: Store, token: Token) -> GroupRow | None:
-    """The group of the run that gave the token. None if that is no member in this store."""
+    """Returns the group of the run that gave the token, or None if this store has no such group."""
     row = store.run(token.run)
-    return group_of(store, token.run) if row and token.is_of(row.started) else None
+    if row and token.is_of(row.started):
+        return group_of(store, token.run)
+    return None
 
 
 def is_undone(store: Store, run: str, step: int) -> bool:
@@ -88,39 +94,53 @@ def is_undone(store: Store, run: str, step: int) -> bool:
 
 
 def coordinator_of(store: Store, group: GroupRow) -> str | None:
-    """The process that is rolling the group back, if it is still at it."""
+    """Returns the process that is rolling the group back, if that process is still alive."""
+    if not group.coordinator:
+        return None
     sql = f"SELECT id FROM runs WHERE id IN ({_MEMBERS}) AND token = ? AND expires > 0"
-    found = store.database.read(sql, (group.name, group.coordinator)) if group.coordinator else []
-    rows = (store.run(run) for (run,) in found)
-    return next((row.owner for row in rows if row and is_held(row)), None)
+    for (run,) in store.database.read(sql, (group.name, group.coordinator)):
+        row = store.run(run)
+        if row and is_held(row):
+            return row.owner
+    return None
 
 
 def join_statements(run: str, name: str) -> list[Statement]:
-    return [_bump(name), ("INSERT INTO members VALUES (?, ?) ON CONFLICT DO NOTHING", (run, name))]
+    return [_bump(name), (_ADD_MEMBER, (run, name))]
 
 
 def link_statements(
     run: str, own: str | None, other: str, name: str, links: Sequence[Link]
 ) -> list[Statement]:
-    """Puts a run in the group `name` of the `other`, with all of its `own` group. They conflict if
-    a linked step is undone, if either run has changed groups, or if the run's is rolling back."""
-    statements = [*map(_bump, sorted({name, own or name})), *join_statements(run, own or name)[1:]]
-    elsewhere = "EXISTS (SELECT 1 FROM members WHERE run = ? AND members.name <> ?)"
-    statements += [_refuse(name, elsewhere, *seen) for seen in ((run, own or name), (other, name))]
-    if is_merger := own not in (None, name):
-        statements += [_refuse(each, "decision IS NOT NULL") for each in (str(own), name)]
-        statements.append(("UPDATE members SET name = ? WHERE name = ?", (name, own)))
+    """Returns the statements that link `run`, of the group `own`, to `other`, of the group `name`.
+
+    If the groups differ, all of `own` is merged into `name`. The write conflicts if a linked step
+    was undone, if either run has changed groups, or if a group to be merged is rolling back.
+    """
+    current = own or name
+    statements = [_bump(group) for group in sorted({name, current})]
+    statements.append((_ADD_MEMBER, (run, current)))
+    is_elsewhere = "EXISTS (SELECT 1 FROM members WHERE run = ? AND members.name <> ?)"
+    statements.append(_refuse(name, is_elsewhere, run, current))
+    statements.append(_refuse(name, is_elsewhere, other, name))
+    is_merge = current != name
+    if is_merge:
+        statements.append(_refuse(current, "decision IS NOT NULL"))
+        statements.append(_refuse(name, "decision IS NOT NULL"))
+        statements.append(("UPDATE members SET name = ? WHERE name = ?", (name, current)))
     for link in links:
-        statements += [_refuse(name, f"EXISTS ({_UNDONE})", *end) for end in (link[:2], link[2:4])]
-        statements.append(
-            ("INSERT INTO links VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", link[:4])
-        )
-    return statements if is_merger else Concurrent(statements)
+        producer_step, consumer_step = link[:2], link[2:4]
+        statements += [
+            _refuse(name, f"EXISTS ({_UNDONE})", *producer_step),
+            _refuse(name, f"EXISTS ({_UNDONE})", *consumer_step),
+            ("INSERT INTO links VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", link[:4]),
+        ]
+    return statements if is_merge else Concurrent(statements)
 
 
 def coordinate(store: Store, seen: GroupRow, claim: LeaseClaim, runs: Iterable[str] = ()) -> None:
-    """Makes a process the coordinator, with the leases of these runs. `Conflict` if another has
-    come between."""
+    """Makes a process the group's coordinator, and gives it the leases of these runs. Raises
+    `Conflict` if another process became the coordinator after the group was read."""
     store.database.write(
         [
             _bump(seen.name),
@@ -136,30 +156,34 @@ def decide(
     seen: GroupRow,
     claim: LeaseClaim,
     decision: Decision,
-    rewinds: Sequence[tuple[Recording, RollbackMarker]],
+    markers: Sequence[tuple[Recording, RollbackMarker]],
     undone: Mapping[str, Collection[int]],
 ) -> None:
-    """The one transaction. `Conflict`, and no change, if the group's links or any of the journals
-    have moved since they were read. Each entry fences off the writer of its run."""
+    """Stores a group's rollback, and appends a rollback marker to each run that it affects, in one
+    transaction. Each marker fences off the writer of its run.
+
+    Raises `Conflict`, and changes nothing, if the links or a journal changed after they were read.
+    """
     packed = msgspec.msgpack.encode(decision)
     statements = [
-        *_unmoved(seen),
+        *_require_same_version(seen),
         ("UPDATE run_groups SET decision = ? WHERE name = ?", (packed, seen.name)),
     ]
-    for recording, rewind in rewinds:
-        row, entry = store.run(recording.id), pack_entry(rewind)
+    for recording, marker in markers:
+        row = store.run(recording.id)
         assert row
+        entry = pack_entry(marker)
         rows = [EntryRow(entry, link_after(recording.link, entry), None)]
         reopen = "UPDATE runs SET status = 'running', ended = NULL, steps = NULL WHERE key = ?"
         statements += add_entries((row.key << RUN_SHIFT) + recording.length, rows)
         statements += [(reopen, (row.key,)), seize(recording.id, claim)]
     for run, steps in undone.items():
-        statements += _undoing(run, steps)
+        statements += _mark_undone(run, steps)
     store.database.write(statements)
 
 
 def release(store: Store, name: str, token: str) -> None:
-    """Lets the members go on, unless another process has taken over."""
+    """Lets the group's runs continue, unless another coordinator has taken over."""
     sql = (
         "UPDATE run_groups SET coordinator = '', decision = NULL WHERE name = ? AND coordinator = ?"
     )
@@ -167,40 +191,47 @@ def release(store: Store, name: str, token: str) -> None:
 
 
 def withdraw(store: Store, seen: GroupRow, run: str, steps: Collection[int]) -> None:
-    """For a run that takes itself back before it answers. `Conflict` if the links have moved."""
+    """Marks steps as undone, for a run that rolls itself back before it responds to its caller.
+    Raises `Conflict` if the links changed after the group was read."""
     answers = "DELETE FROM links WHERE giver = ? AND given = ?"
-    store.database.write([*_unmoved(seen), (answers, (run, WHOLE)), *_undoing(run, steps)])
+    store.database.write(
+        [*_require_same_version(seen), (answers, (run, WHOLE)), *_mark_undone(run, steps)]
+    )
 
 
-def _unmoved(seen: GroupRow) -> list[Statement]:
+def _require_same_version(seen: GroupRow) -> list[Statement]:
     return [_bump(seen.name), _refuse(seen.name, "version <> ?", seen.version + 1)]
 
 
-def _undoing(run: str, steps: Iterable[int]) -> list[Statement]:
+def _mark_undone(run: str, steps: Iterable[int]) -> list[Statement]:
     return [("INSERT INTO undone VALUES (?, ?) ON CONFLICT DO NOTHING", (run, n)) for n in steps]
 
 
 def _bump(name: str) -> Statement:
+    """Raises a group's version, and creates the group if need be."""
     raised = "ON CONFLICT (name) DO UPDATE SET version = run_groups.version + 1"
     return f"INSERT INTO run_groups VALUES (?, 1, '', NULL) {raised}", (name,)
 
 
 def _refuse(name: str, condition: str, *parameters: Any) -> Statement:
-    """Repeats a key, and so fails the whole write, if the condition holds."""
+    """Returns a statement that repeats a key, and so fails the whole write, if the condition
+    holds."""
     sql = f"INSERT INTO run_groups SELECT * FROM run_groups WHERE name = ? AND {condition}"
     return sql, (name, *parameters)
 
 
-def leaving(run: str, *, is_deleted: bool) -> list[Statement]:
-    """For an erased run, since a group's name may be a customer's. Its links hold only ids and
-    numbers, and stay as long as the run does, so that a rollback still reaches through it."""
-    unused = "NOT EXISTS (SELECT 1 FROM members WHERE members.name = run_groups.name)"
-    traces: list[Statement] = [
-        ("DELETE FROM links WHERE giver = ? OR taker = ?", (run, run)),
-        ("DELETE FROM undone WHERE run = ?", (run,)),
-    ]
-    return [
+def leave_statements(run: str, *, is_deleted: bool) -> list[Statement]:
+    """Returns the statements that take an erased run out of its group, whose name may be personal.
+
+    The run's links hold only ids and numbers. They stay until the run is deleted, so that a
+    rollback can still follow them.
+    """
+    is_empty = "NOT EXISTS (SELECT 1 FROM members WHERE members.name = run_groups.name)"
+    statements: list[Statement] = [
         ("DELETE FROM members WHERE run = ?", (run,)),
-        (f"DELETE FROM run_groups WHERE {unused}", ()),
-        *(traces if is_deleted else ()),
+        (f"DELETE FROM run_groups WHERE {is_empty}", ()),
     ]
+    if is_deleted:
+        statements.append(("DELETE FROM links WHERE giver = ? OR taker = ?", (run, run)))
+        statements.append(("DELETE FROM undone WHERE run = ?", (run,)))
+    return statements

@@ -1,4 +1,11 @@
-"""Adds a run that took place elsewhere: all of it in one transaction, or none."""
+"""Adds runs that were recorded elsewhere: imported traces, bundles, and copies from other stores.
+
+Each addition is one transaction. Only one store may resume or roll back a run, and the others name
+that store as the run's `home`. Moving the home takes three writes, so that a crash between them
+never leaves two homes: `await_handover` in the target, `give_up` in the source, and
+`accept_handover` in the target. The *ticket* that ties them together is the token of the run's last
+lease in the source.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +26,9 @@ from runback.core.values.hashing import Value
 from runback.store.database import Conflict
 from runback.store.packs import Packer
 from runback.store.sql import (
+    NO_LEASE,
     Batch,
     EntryRow,
-    LeaseClaim,
     ListedStatus,
     RunRow,
     Store,
@@ -33,8 +40,8 @@ _AWAITS = "awaits "
 
 
 class RunImport:
-    """Gathers a run's entries, from its opening on. Each is packed as it comes, so that no more
-    than one whole conversation is in memory."""
+    """Collects the entries of an imported run. Each entry is packed as it is added, so that at most
+    one whole conversation is in memory."""
 
     def __init__(
         self,
@@ -44,7 +51,8 @@ class RunImport:
         inherited: Container[bytes] = (),
         blobs: Mapping[bytes, bytes] | None = None,
     ) -> None:
-        """`inherited` holds the digests of a fork's parent. `blobs` are compressed already."""
+        """`inherited` holds the digests of the values of a fork's parent. `blobs` are compressed
+        already."""
         self._opening = opening
         self._packer = Packer(inherited)
         self._rows: list[EntryRow] = []
@@ -53,14 +61,15 @@ class RunImport:
 
     def add(self, entry: Entry, values: Iterable[Value | None] = ()) -> None:
         packed = pack_entry(entry)
-        link = link_after(self._rows[-1].link if self._rows else b"", packed)
+        previous_link = self._rows[-1].link if self._rows else b""
+        link = link_after(previous_link, packed)
         by_digest = {value.ref.digest: value for value in values if value}
         self._rows.append(EntryRow(packed, link, self._packer.pack(entry, by_digest, self._blobs)))
 
-    def commit(self, store: Store, standing: ListedStatus) -> bool:
-        """False if the store has a run with this id, which is then left as it is."""
+    def commit(self, store: Store, status: ListedStatus) -> bool:
+        """Returns False, and changes nothing, if the store already has a run with this id."""
         try:
-            store.insert(self._opening, Batch(0, self._rows, self._blobs, (), (), standing))
+            store.insert(self._opening, Batch(0, self._rows, self._blobs, (), (), status))
         except Conflict:
             if store.run(self._opening.run) is None:
                 raise
@@ -69,42 +78,52 @@ class RunImport:
 
 
 class RunCopy(msgspec.Struct, frozen=True):
-    """A run as another store had it."""
+    """A run's rows as another store had them. Bundles store these fields by name."""
 
     row: RunRow
     entries: list[EntryRow]
     spools: dict[int, list[bytes]]
     blobs: dict[bytes, bytes]
-    """Any that were made for this copy."""
+    """The blobs that were made for this copy, and that the other store does not have."""
 
     def since(self, start: int) -> Batch:
-        """What a store lacks that has this many of its entries."""
-        spooled = [(s, *part) for s, parts in self.spools.items() for part in enumerate(parts)]
-        entries = (unpack_entry(row.entry) for row in self.entries[start:] if start)
-        ended = {entry.number for entry in entries if isinstance(entry, StepRecord)} - {
-            *self.spools
-        }
-        standing = ListedStatus(self.row.status, self.row.ended, self.row.steps)
-        return Batch(start, self.entries[start:], {}, spooled, sorted(ended), standing)
+        """Returns what a store lacks if it has the run's first `start` entries."""
+        chunks = [
+            (step, number, chunk)
+            for step, stream in self.spools.items()
+            for number, chunk in enumerate(stream)
+        ]
+        ended_steps = set()
+        if start:
+            # The store may still have the chunks of a stream that has ended since.
+            for row in self.entries[start:]:
+                entry = unpack_entry(row.entry)
+                if isinstance(entry, StepRecord) and entry.number not in self.spools:
+                    ended_steps.add(entry.number)
+        status = ListedStatus(self.row.status, self.row.ended, self.row.steps)
+        return Batch(start, self.entries[start:], {}, chunks, sorted(ended_steps), status)
 
 
 def add_copies(store: Store, copies: Sequence[RunCopy], blobs: Mapping[bytes, bytes]) -> None:
+    """Adds runs that the store does not have, with these blobs."""
     statements = add_blobs(blobs)
     for copy in copies:
-        row, opening = copy.row, unpack_entry(copy.entries[0].entry)
+        row = copy.row
+        opening = unpack_entry(copy.entries[0].entry)
         assert isinstance(opening, RunStarted)
         mark = "UPDATE runs SET stage = ?, bundle = ?, pinned = ?, home = ? WHERE id = ?"
         statements += [
-            *add_run(opening, LeaseClaim("", "", 0), copy.since(0)),
+            *add_run(opening, NO_LEASE, copy.since(0)),
             (mark, (row.stage, row.bundle, row.pinned, row.home, row.id)),
         ]
     try:
         store.database.write(statements)
     except Conflict:
-        raise Error("Another process has just imported one of its runs.", "Try again.") from None
+        raise Error("Another process has just imported one of these runs.", "Try again.") from None
 
 
 def catch_up(store: Store, key: int, length: int, copy: RunCopy) -> None:
+    """Appends the entries that the copy has beyond the store's first `length`."""
     try:
         store.append(key, copy.since(length))
     except Conflict:
@@ -112,17 +131,18 @@ def catch_up(store: Store, key: int, length: int, copy: RunCopy) -> None:
 
 
 def await_handover(store: Store, run: str, ticket: str) -> None:
-    """The ticket is the token of the run's last lease in the store that it comes from."""
+    """Marks a copy as waiting for the run's home to give it up."""
     sql = "UPDATE runs SET token = ? WHERE id = ? AND home <> ''"
     store.database.write([(sql, (_AWAITS + ticket, run))])
 
 
 def give_up(store: Store, run: str, ticket: str, home: str) -> None:
-    """Nobody can take the lease of a copy, so the ticket stays."""
+    """Makes the run a copy. Nobody can take a copy's lease, so the ticket stays in its row."""
     sql = "UPDATE runs SET home = ?, expires = 0 WHERE id = ? AND token = ?"
     store.database.write([(sql, (home, run, ticket))])
 
 
 def accept_handover(store: Store, run: str, ticket: str) -> None:
+    """Makes this store the home of a copy that is waiting with this ticket."""
     sql = "UPDATE runs SET home = '', token = '' WHERE id = ? AND token = ?"
     store.database.write([(sql, (run, _AWAITS + ticket))])

@@ -1,4 +1,4 @@
-"""The queries that take things out of a store, and those that look it over."""
+"""The queries that prune a store, and those that check it for damage."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import msgspec
 from runback.core.log.entries import RunStarted
 from runback.core.log.retention import ERASED
 from runback.store.database import Statement
-from runback.store.groups import leaving
+from runback.store.groups import leave_statements
 from runback.store.sql import (
     HAS_LEFTOVERS,
     RUN_SHIFT,
@@ -31,7 +31,8 @@ _REFUSE_IF = "INSERT INTO entries SELECT * FROM entries WHERE position = ? AND E
 
 
 class Rewrite(NamedTuple):
-    """A run's entries anew, and one more. That one also fences off any writer."""
+    """The replacement for all of a run's entries, with one more entry at the end. That last entry
+    also fences off any writer."""
 
     seen: RunRow
     opening: RunStarted
@@ -40,20 +41,22 @@ class Rewrite(NamedTuple):
     blobs: Mapping[bytes, bytes]
 
 
-def rewrite(store: Store, rewrites: Sequence[Rewrite], family: Sequence[RunRow]) -> None:
-    """`Conflict`, and no change, if any run of the family has since been taken, pinned, pruned,
-    added to or forked."""
-    anchor, forks = rewrites[0].seen.key << RUN_SHIFT, Counter(row.parent for row in family)
+def rewrite(store: Store, rewrites: Sequence[Rewrite], tree: Sequence[RunRow]) -> None:
+    """Replaces the entries of some runs of a fork tree. Raises `Conflict`, and changes nothing, if
+    any run of the tree was leased, pinned, pruned, appended to or forked after it was read."""
+    anchor = rewrites[0].seen.key << RUN_SHIFT
+    forks = Counter(row.parent for row in tree)
     changed = "SELECT 1 FROM runs WHERE key = ? AND (token <> ? OR pinned <> ? OR stage <> ?)"
-    # Counted, since PostgreSQL may commit a fork after another that has a higher key.
+    # Forks are counted, since PostgreSQL may commit a fork after another that has a higher key.
     forked = "SELECT 1 WHERE (SELECT count(*) FROM runs WHERE parent = ?) <> ?"
     statements: list[Statement] = []
-    for row in family:
+    for row in tree:
         seen = row.key, row.token, row.pinned, row.stage
         statements.append((_REFUSE_IF.format(changed), (anchor, *seen)))
         statements.append((_REFUSE_IF.format(forked), (anchor, row.id, forks[row.id])))
     for row, opening, stage, rows, blobs in rewrites:
-        first, tags = row.key << RUN_SHIFT, msgspec.json.encode(opening.tags).decode()
+        first = row.key << RUN_SHIFT
+        tags = msgspec.json.encode(opening.tags).decode()
         between = first, first + len(rows) - 1
         statements += [
             (f"DELETE FROM entries WHERE {_BETWEEN}", between),
@@ -68,20 +71,21 @@ def rewrite(store: Store, rewrites: Sequence[Rewrite], family: Sequence[RunRow])
         if row.tags and not opening.tags:
             statements.append(("DELETE FROM tags WHERE run = ?", (row.key,)))
         if stage == ERASED:
-            statements += leaving(row.id, is_deleted=False)
+            statements += leave_statements(row.id, is_deleted=False)
     store.database.write(statements)
 
 
 def delete(store: Store, row: RunRow) -> None:
-    """For a run that is too damaged to be rewritten."""
-    if store.ends:
-        store.ends.note(row.key, 0, b"")
+    """Deletes a run that is too damaged to be rewritten."""
+    if store.watermarks:
+        store.watermarks.write(row.key, 0, b"")
     store.database.write(
         [
             (f"DELETE FROM entries WHERE {_BETWEEN}", _positions(row.key)),
-            *((f"DELETE FROM {table} WHERE run = ?", (row.key,)) for table in ("spool", "tags")),
+            ("DELETE FROM spool WHERE run = ?", (row.key,)),
+            ("DELETE FROM tags WHERE run = ?", (row.key,)),
             ("DELETE FROM runs WHERE key = ?", (row.key,)),
-            *leaving(row.id, is_deleted=True),
+            *leave_statements(row.id, is_deleted=True),
         ]
     )
 
@@ -94,35 +98,37 @@ def pin(store: Store, run: str, *, is_pinned: bool) -> None:
     store.database.write([("UPDATE runs SET pinned = ? WHERE id = ?", (int(is_pinned), run))])
 
 
-class Doom(NamedTuple):
-    mark: bytes
-    """Lies among the doomed until another prune dooms them anew, the spared ones included."""
+class DeletionMarks(NamedTuple):
+    token: bytes
+    """A random row among the marks. It is gone once another prune has marked the blobs anew."""
     blobs: set[bytes]
 
 
-def doom_blobs(store: Store) -> Doom:
-    """From here on a writer counts on no blob, and spares any that it stores again."""
-    mark = os.urandom(16)
+def mark_blobs(store: Store) -> DeletionMarks:
+    """Marks every blob for deletion. From then on, a writer stores each blob that it needs again,
+    which clears the blob's mark."""
+    token = os.urandom(16)
     store.database.write(
         [
             ("DELETE FROM doomed", ()),
             ("INSERT INTO doomed SELECT digest FROM blobs", ()),
-            ("INSERT INTO doomed VALUES (?)", (mark,)),
+            ("INSERT INTO doomed VALUES (?)", (token,)),
         ]
     )
-    doomed = {digest for (digest,) in store.database.read("SELECT digest FROM doomed")}
-    return Doom(mark, doomed - {mark})
+    marked = {digest for (digest,) in store.database.read("SELECT digest FROM doomed")}
+    return DeletionMarks(token, marked - {token})
 
 
-def end_doom(store: Store, doom: Doom, unused: Collection[bytes]) -> bool:
-    """False, and no change, if another prune has taken over."""
+def delete_marked_blobs(store: Store, marks: DeletionMarks, unused: Collection[bytes]) -> bool:
+    """Deletes the unused blobs that are still marked, and clears all marks. Returns False, and
+    changes nothing, if another prune has taken over."""
     find = "SELECT digest FROM doomed WHERE digest = ?"
     delete = f"DELETE FROM blobs WHERE digest IN ({find}) AND EXISTS ({find})"
-    is_ours = bool(store.database.read(find, (doom.mark,)))
+    is_ours = bool(store.database.read(find, (marks.token,)))
     store.database.write(
         [
-            *((delete, (digest, doom.mark)) for digest in unused),
-            (f"DELETE FROM doomed WHERE EXISTS ({find})", (doom.mark,)),
+            *((delete, (digest, marks.token)) for digest in unused),
+            (f"DELETE FROM doomed WHERE EXISTS ({find})", (marks.token,)),
         ]
     )
     return is_ours
@@ -133,26 +139,28 @@ def _is_intact(data: object, checksum: object) -> bool:
 
 
 def altered_contents(store: Store, key: int) -> list[int]:
-    """The places of the entries whose content is not, byte for byte, what was written."""
+    """Returns the indexes of the entries whose content is not, byte for byte, what was written."""
     sql = f"SELECT position, content, checksum FROM entries WHERE {_BETWEEN}"
     rows = store.database.read(sql, _positions(key))
     return [position - (key << RUN_SHIFT) for position, *row in rows if not _is_intact(*row)]
 
 
 def altered_spools(store: Store, key: int) -> list[int]:
+    """Returns the numbers of the steps whose stored chunks are not what was written."""
     rows = store.database.read("SELECT step, data, checksum FROM spool WHERE run = ?", (key,))
     return sorted({step for step, *row in rows if not _is_intact(*row)})
 
 
 def blobs(store: Store) -> Iterator[tuple[bytes, bytes, bool]]:
-    """Each with whether it is intact."""
+    """Yields each blob's digest and data, and whether the data matches its checksum."""
     after = b""
     sql = f"SELECT digest FROM blobs WHERE digest > ? ORDER BY digest LIMIT {_PAGE}"
     while page := store.database.read(sql, (after,)):
-        for (after,) in page:
+        for (digest,) in page:
             one = "SELECT data, checksum FROM blobs WHERE digest = ?"
-            for data, checksum in store.database.read(one, (after,)):
-                yield after, data, _is_intact(data, checksum)
+            for data, checksum in store.database.read(one, (digest,)):
+                yield digest, data, _is_intact(data, checksum)
+        after = page[-1][0]
 
 
 def tags_by_run(store: Store) -> dict[int, dict[str, str]]:
@@ -164,7 +172,7 @@ def tags_by_run(store: Store) -> dict[int, dict[str, str]]:
 
 
 def lost_runs(store: Store) -> int:
-    """How many runs have entries, and are not in the list of runs."""
+    """Counts the runs that have entries but are missing from the list of runs."""
     sql = (
         f"SELECT count(DISTINCT position >> {RUN_SHIFT}) FROM entries"
         f" WHERE position >> {RUN_SHIFT} NOT IN (SELECT key FROM runs)"

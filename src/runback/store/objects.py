@@ -18,19 +18,20 @@ _BATCH_OBJECTS = 2000
 
 
 class Objects:
-    """With `keeps=False` the store is only read: new trees stay in memory and new contents are
-    dropped."""
+    """Reads and adds objects. With `keeps=False` the store is never written: new trees stay in
+    memory, and new file contents are dropped."""
 
     def __init__(self, store: RunSource, *, keeps: bool = True) -> None:
         self.store = store
         self.keeps = keeps
         self._memory: dict[bytes, bytes | None] = {}
-        """What was added but not kept. None for a content that was dropped."""
+        """The objects that were added but not stored. A dropped file content is None."""
 
     def has(self, digest: bytes) -> bool:
         return self._memory.get(digest) is not None or bool(self.store.held_blobs([digest]))
 
     def read(self, digest: bytes, what: str = "a part of a workspace snapshot") -> bytes:
+        """Returns an object, checked against its hash. `what` names the object in an error."""
         if (tree := self._memory.get(digest)) is not None:
             return tree
         data = self.store.blob(digest)
@@ -55,7 +56,9 @@ class Objects:
 
 
 def is_sound(digest: bytes, data: bytes) -> bool:
-    return (raw := _unpacked(data)) is not None and digest_of(raw) == digest
+    """Whether a stored blob unpacks to bytes that have this digest."""
+    raw = _unpacked(data)
+    return raw is not None and digest_of(raw) == digest
 
 
 def _unpacked(data: bytes) -> bytes | None:
@@ -66,8 +69,9 @@ def _unpacked(data: bytes) -> bytes | None:
 
 
 class Additions:
-    """Objects reach the store in the order in which they are added. So if a tree is added after
-    what it names, then a store that has the tree has all that is under it, even after a kill."""
+    """Writes new objects in batches, in the order in which they were added. A tree is added after
+    everything that it names, so a store that has a tree has everything under it, even after a
+    kill."""
 
     def __init__(self, store: RunSource | None, memory: dict[bytes, bytes | None]) -> None:
         self._store = store
@@ -93,7 +97,8 @@ class Additions:
         return digest
 
     def flush(self) -> None:
-        waiting, self._waiting, self._bytes = self._waiting, {}, 0
+        waiting, self._waiting = self._waiting, {}
+        self._bytes = 0
         if self._store and waiting:
             held = self._store.held_blobs(list(waiting))
             new = {key: compress_blob(raw) for key, raw in waiting.items() if key not in held}

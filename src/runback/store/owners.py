@@ -1,4 +1,4 @@
-"""Tells a run that is still going from one whose process died."""
+"""Identifies the process that holds a lease, and tells whether that process has died."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ import platform
 from pathlib import Path
 
 _signal = os.kill
-"""As it is before a run hooks it."""
+"""The original function, taken before a run patches it."""
 
 
 def this_process() -> str:
+    """Returns the host name, process id and start time, separated by spaces."""
     pid = os.getpid()
-    return f"{platform.node()} {pid} {_birth(pid)}"
+    return f"{platform.node()} {pid} {_start_time(pid)}"
 
 
 def is_gone(owner: str) -> bool:
-    """True only where that is certain, which it never is for a process on another machine."""
-    host, pid, birth = ("  " + owner).rsplit(" ", 2)
+    """True only if the process is certainly dead, which is never known of one on another
+    machine."""
+    host, pid, start_time = ("  " + owner).rsplit(" ", 2)
     if host.strip() != platform.node() or not pid.isdecimal() or os.name != "posix":
         return False
     try:
@@ -26,11 +28,12 @@ def is_gone(owner: str) -> bool:
         return True
     except (PermissionError, OverflowError):
         return False
-    return _birth(int(pid)) != birth
+    return _start_time(int(pid)) != start_time
 
 
-def _birth(pid: int) -> str:
-    """When the process started, since ids are reused. Empty where the system does not say."""
+def _start_time(pid: int) -> str:
+    """Returns when the process started, since ids are reused. Empty where the system does not
+    say."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:

@@ -1,4 +1,5 @@
-"""Reads runs back, and trusts nothing that it has not checked against a hash."""
+"""Finds and loads runs. Every entry is checked against the hash chain, and every value against its
+hash."""
 
 from __future__ import annotations
 
@@ -37,15 +38,15 @@ _WHOLE = 1 << 32
 
 
 def find_run(store: Store, name: str) -> Run:
-    """A run by its id, a unique prefix of it, or `last`."""
+    """Finds a run by its id, a unique prefix of the id, or `last`."""
     name = name.strip().encode(errors="replace").decode()
-    row = store.last_recorded() if name.lower() == "last" else store.run(name)
-    rows = [row] if row else store.runs_starting(name, _SHOWN + 1) if name else []
-    rows = rows or (store.runs_starting(name.lower(), _SHOWN + 1) if name else [])
+    rows = _rows_named(store, name)
     if len(rows) == 1:
-        return _run(store, rows[0])
+        return run_from_row(store, rows[0])
     if rows:
-        ids = ", ".join(row.id for row in rows[:_SHOWN]) + ", ..." * (len(rows) > _SHOWN)
+        ids = ", ".join(row.id for row in rows[:_SHOWN])
+        if len(rows) > _SHOWN:
+            ids += ", ..."
         raise Error(f"{name!r} is ambiguous: it starts the ids {ids}.", "Give more of the id.")
     if not store.runs({}, limit=1):
         raise Error(
@@ -55,22 +56,39 @@ def find_run(store: Store, name: str) -> Run:
     raise Error(f"There is no run {name!r} in {store.place}.", "List the runs with: runback runs")
 
 
+def _rows_named(store: Store, name: str) -> list[RunRow]:
+    row = store.last_recorded() if name.lower() == "last" else store.run(name)
+    if row:
+        return [row]
+    if not name:
+        return []
+    return store.runs_starting(name, _SHOWN + 1) or store.runs_starting(name.lower(), _SHOWN + 1)
+
+
+def require_status(status: str) -> None:
+    if status not in STATUSES:
+        raise Error(f"{status!r} is not a status.", f"Use one of: {', '.join(STATUSES)}.")
+
+
 def list_runs(
     store: Store, tags: Mapping[str, str], status: str | None, limit: int | None
 ) -> list[Run]:
-    if status is not None and status not in STATUSES:
-        raise Error(f"{status!r} is not a status.", f"Use one of: {', '.join(STATUSES)}.")
+    if status is None:
+        return [run_from_row(store, row) for row in store.runs(tags, [], limit)]
+    require_status(status)
     if status not in ("running", "interrupted"):
-        return [_run(store, row) for row in store.runs(tags, [status] if status else [], limit)]
-    runs = (_run(store, row) for row in store.runs(tags, ["running", "interrupted"]))
+        return [run_from_row(store, row) for row in store.runs(tags, [status], limit)]
+    # A killed run is still listed as running, and only its lease shows the difference.
+    runs = (run_from_row(store, row) for row in store.runs(tags, ["running", "interrupted"]))
     return [run for run in runs if run.status == status][:limit]
 
 
 def runs_under(store: Store, token: str) -> list[Run]:
-    return [_run(store, row) for row in store.runs_under(token)]
+    """Returns the runs whose lease token starts with this token."""
+    return [run_from_row(store, row) for row in store.runs_under(token)]
 
 
-def _run(store: Store, row: RunRow) -> Run:
+def run_from_row(store: Store, row: RunRow) -> Run:
     return Run(
         id=row.id,
         name=row.name,
@@ -88,7 +106,8 @@ def _run(store: Store, row: RunRow) -> Run:
 
 
 class StoredRun(NamedTuple):
-    """A run with what upkeep needs besides: `read` also gives what it only holds for its forks."""
+    """A loaded run with what maintenance needs besides. Its `read` also returns the values that a
+    pruned run keeps only for its forks."""
 
     recording: Recording
     values: Unpacker
@@ -100,6 +119,7 @@ def load(store: RunSource, run: str) -> Recording:
 
 
 def load_stored(store: RunSource, run: str, length: int = _WHOLE) -> StoredRun:
+    """Loads a run as it was when it had `length` entries."""
     row = store.run(run)
     if row is None:
         raise Damaged(store.place, f"run {run} is missing")
@@ -111,19 +131,24 @@ def load_stored(store: RunSource, run: str, length: int = _WHOLE) -> StoredRun:
         raise Damaged(store.place, f"run {run} has lost its beginning")
     pruning = entries[-1] if isinstance(entries[-1], ContentPruned) else None
     has_ended = any(isinstance(entry, RunEnded | RollbackMarker) for entry in entries)
-    is_cut = row.status != "running" and not has_ended and len(rows) < length
-    if is_cut or (row.stage and not pruning):
+    is_truncated = row.status != "running" and not has_ended and len(rows) < length
+    if is_truncated or (row.stage and not pruning):
         raise Damaged(store.place, f"run {run} has lost its end")
 
-    parent, steps = None, []
+    parent = None
+    parent_values = None
+    shared_steps = []
     if branch := opening.branch:
-        parent = _parent(store, run, row, branch)
-        steps = [step for step in parent.recording.records if step.number < branch.at]
-    values = Unpacker(entries, [r.content for r in rows], store.blob, parent and parent.values)
+        parent, parent_values, _ = _parent(store, run, row, branch)
+        shared_steps = [step for step in parent.records if step.number < branch.at]
+    values = Unpacker(entries, [each.content for each in rows], store.blob, parent_values)
     entries, rows = entries[:length], rows[:length]
-    timeline = Timeline(entries, steps)
+    timeline = Timeline(entries, shared_steps)
+    never_expiring: frozenset[bytes] = frozenset()
+    if pruning:
+        never_expiring = frozenset(ref.digest for entry in entries for ref in lasting(entry))
 
-    def held(ref: Ref) -> bytes:
+    def read_verified(ref: Ref) -> bytes:
         try:
             data = values.read(ref)
         except (LookupError, TypeError, ValueError, zstandard.ZstdError, msgspec.MsgspecError):
@@ -137,7 +162,7 @@ def load_stored(store: RunSource, run: str, length: int = _WHOLE) -> StoredRun:
             raise Unavailable(f"A value that is needed was not captured in run {run}.")
         if not recording.has(ref):
             recording.require_content()
-        return held(ref)
+        return read_verified(ref)
 
     recording: Recording = Recording(
         opening=opening,
@@ -149,34 +174,37 @@ def load_stored(store: RunSource, run: str, length: int = _WHOLE) -> StoredRun:
         stored=values,
         length=len(rows),
         link=rows[-1].link,
-        parent=parent and parent.recording,
+        parent=parent,
         pruning=pruning,
-        lasting=frozenset(r.digest for e in entries for r in lasting(e))
-        if pruning
-        else frozenset(),
-        is_foreign=bool(row.bundle or (parent and parent.recording.is_foreign)),
-        has_files=row.bundle != WITHOUT_FILES and (not parent or parent.recording.has_files),
+        lasting=never_expiring,
+        is_foreign=bool(row.bundle or (parent and parent.is_foreign)),
+        has_files=row.bundle != WITHOUT_FILES and (not parent or parent.has_files),
     )
-    return StoredRun(recording, values, held)
+    return StoredRun(recording, values, read_verified)
 
 
 def _parent(store: RunSource, run: str, row: RunRow, branch: ForkPoint) -> StoredRun:
+    """Loads a fork's parent as it was when the fork was made."""
     older = store.run(branch.run)
     if (older and older.key >= row.key) or not 0 < branch.length < _WHOLE:
         raise Damaged(store.place, f"run {run} is older than its parent")
     parent = load_stored(store, branch.run, branch.length)
-    pruning = parent.recording.pruning
-    links = (parent.recording.length, parent.recording.link), *(pruning.former if pruning else ())
+    links = [(parent.recording.length, parent.recording.link)]
+    if parent.recording.pruning:
+        # Pruning rebuilds the hash chain, and keeps the earlier links that forks refer to.
+        links += parent.recording.pruning.former
     if (branch.length, branch.link) not in links:
         raise Damaged(store.place, f"run {branch.run} is not as it was when {run} was forked")
     return parent
 
 
 def _verified(store: RunSource, run: str, rows: list[EntryRow]) -> list[Entry]:
-    entries, link = [], b""
+    entries = []
+    link = b""
     for place, row in enumerate(rows, 1):
-        if type(row.entry) is not bytes or (link := link_after(link, row.entry)) != row.link:
+        if type(row.entry) is not bytes or link_after(link, row.entry) != row.link:
             raise Damaged(store.place, f"the hash chain of run {run} breaks at entry {place}")
+        link = row.link
         try:
             entries.append(unpack_entry(row.entry))
         except msgspec.MsgspecError as problem:

@@ -1,8 +1,12 @@
 """Lets an agent's process use its launcher's connections to a database, over a Unix socket.
 
-So the agent's process is handed no password and loads no driver, a hundred forks share one pool,
-and a replay reads its recording although it is cut off from the network. The socket lies in a
-folder that only this user can enter.
+The agent's process thus gets no password and loads no driver, a hundred forks share one pool, and a
+replay can read its recording although it is cut off from the network. The socket is in a folder
+that only this user can enter.
+
+Each message is its length and then MessagePack. `multiprocessing.connection` frames messages too,
+but it cannot suppress SIGPIPE, which kills an agent that has restored the signal's default action,
+and importing it adds `__mp_main__` to the agent's modules.
 """
 
 from __future__ import annotations
@@ -19,100 +23,117 @@ from typing import Any
 import msgspec
 
 from runback.core.errors import Error
-from runback.store.database import Concurrent, Conflict, Damaged, Database, Statement
+from runback.store.database import (
+    Concurrent,
+    Conflict,
+    Damaged,
+    Database,
+    Statement,
+    log_background_failure,
+)
 
 _LONGEST_FOLDER = 70
 """A socket's whole path may have about 100 bytes."""
 
 
-def _send(line: socket.socket, *message: Any) -> None:
+def _send(connection: socket.socket, *message: Any) -> None:
     data = msgspec.msgpack.encode(message)
-    line.sendall(len(data).to_bytes(8) + data, getattr(socket, "MSG_NOSIGNAL", 0))
+    connection.sendall(len(data).to_bytes(8) + data, getattr(socket, "MSG_NOSIGNAL", 0))
 
 
-def _receive(line: socket.socket) -> Any:
-    return msgspec.msgpack.decode(_exactly(line, int.from_bytes(_exactly(line, 8))))
+def _receive(connection: socket.socket) -> Any:
+    return msgspec.msgpack.decode(
+        _receive_exactly(connection, int.from_bytes(_receive_exactly(connection, 8)))
+    )
 
 
-def _exactly(line: socket.socket, size: int) -> bytearray:
-    rest = memoryview(data := bytearray(size))
+def _receive_exactly(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
     while rest:
-        if not (count := line.recv_into(rest)):
+        count = connection.recv_into(rest)
+        if not count:
             raise ConnectionResetError
         rest = rest[count:]
     return data
 
 
-def _new_line() -> socket.socket:
-    line = socket.socket(socket.AF_UNIX)
-    # The agent may have set a default.
-    line.settimeout(None)
-    return line
+def _new_socket() -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    # The agent may have set a default timeout.
+    connection.settimeout(None)
+    return connection
 
 
 class RelayServer:
-    """The launcher's end."""
+    """The launcher's end, with a thread for each connection."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._lines: set[socket.socket] = set()
+        self._connections: set[socket.socket] = set()
         self._changed = threading.Condition()
         self._is_closed = False
         self._stack = ExitStack()
         within = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER else None
         folder = self._stack.enter_context(tempfile.TemporaryDirectory("", "runback-", within))
         self.path = os.path.join(folder, "store")
-        listener = _new_line()
+        listener = _new_socket()
         listener.bind(self.path)
         listener.listen(socket.SOMAXCONN)
         _thread.start_new_thread(self._accept, (listener,))
 
     def close(self) -> None:
-        """Returns once no write of the agent's is still on its way to the database."""
+        """Returns once none of the agent's writes is still on its way to the database."""
         with self._stack, self._changed:
             if not self._is_closed:
                 self._is_closed = True
                 # Closing the listener would not wake the thread that waits on it.
-                with suppress(OSError), _new_line() as line:
-                    line.connect(self.path)
-            for line in self._lines:
+                with suppress(OSError), _new_socket() as connection:
+                    connection.connect(self.path)
+            for connection in self._connections:
                 with suppress(OSError):
-                    line.shutdown(socket.SHUT_RDWR)
-            self._changed.wait_for(lambda: not self._lines)
+                    connection.shutdown(socket.SHUT_RDWR)
+            self._changed.wait_for(lambda: not self._connections)
 
     def _accept(self, listener: socket.socket) -> None:
-        with listener, suppress(OSError):
+        with listener:
             while True:
-                line, _ = listener.accept()
+                try:
+                    connection, _ = listener.accept()
+                except OSError as error:
+                    log_background_failure("The store's relay stopped accepting connections", error)
+                    return
                 with self._changed:
                     if self._is_closed:
-                        return line.close()
-                    self._lines.add(line)
-                _thread.start_new_thread(self._serve, (line,))
+                        connection.close()
+                        return
+                    self._connections.add(connection)
+                _thread.start_new_thread(self._serve, (connection,))
 
-    def _serve(self, line: socket.socket) -> None:
+    def _serve(self, connection: socket.socket) -> None:
         try:
-            line.settimeout(None)
+            connection.settimeout(None)
+            # An `OSError` means that the agent has closed the connection, which is the normal end.
             with suppress(OSError):
                 while True:
-                    _send(line, *self._answer(*_receive(line)))
+                    _send(connection, *self._execute(*_receive(connection)))
         finally:
             with self._changed:
-                self._lines.remove(line)
-                line.close()
+                self._connections.remove(connection)
+                connection.close()
                 self._changed.notify_all()
 
-    def _answer(self, verb: str, *arguments: Any) -> tuple[Any, ...]:
+    def _execute(self, method: str, *arguments: Any) -> tuple[Any, ...]:
         database = self._database
         try:
-            match verb, arguments:
+            match method, arguments:
                 case "write", (statements, is_concurrent):
                     database.write(Concurrent(statements) if is_concurrent else statements)
                     return "done", None
                 case "compact", (is_erasure,):
                     return "done", database.compact(is_erasure=is_erasure)
                 case _:
-                    return "done", getattr(database, verb)(*arguments)
+                    return "done", getattr(database, method)(*arguments)
         except Conflict:
             return ("conflict",)
         except Damaged as damage:
@@ -122,10 +143,11 @@ class RelayServer:
 
 
 class RelayClient:
-    """The agent's end: a `Database`."""
+    """The agent's end, which is a `Database`."""
 
     def __init__(self, place: str, path: str) -> None:
-        self.place, self._path = place, path
+        self.place = place
+        self._path = path
         self._idle: list[socket.socket] = []
         self._interrupted: list[socket.socket] = []
         os.register_at_fork(after_in_child=self.close)
@@ -147,19 +169,19 @@ class RelayClient:
         return list(self._call("faults"))
 
     def close(self) -> None:
-        for lines in (self._idle, self._interrupted):
-            while lines:
-                lines.pop().close()
+        for connections in (self._idle, self._interrupted):
+            while connections:
+                connections.pop().close()
 
     def _call(self, *request: Any) -> Any:
         try:
-            answer = self._exchange(request)
+            reply = self._exchange(request)
         except OSError:
             raise Error(
                 f"The store at {self.place} cannot be reached: the runback command has ended.",
-                "Keep the agent in the foreground, so that the command stays.",
+                "Keep the agent in the foreground, so that the runback command waits for it.",
             ) from None
-        match answer:
+        match reply:
             case "done", result:
                 return result
             case "damaged", what:
@@ -170,32 +192,33 @@ class RelayClient:
 
     def _exchange(self, request: tuple[Any, ...]) -> Any:
         self._wait_for_interrupted()
-        line = self._line()
+        connection = self._take_connection()
         try:
-            _send(line, *request)
-            answer = _receive(line)
+            _send(connection, *request)
+            reply = _receive(connection)
         except BaseException:
-            self._interrupted.append(line)
+            self._interrupted.append(connection)
             raise
-        self._idle.append(line)
-        return answer
+        self._idle.append(connection)
+        return reply
 
-    def _line(self) -> socket.socket:
+    def _take_connection(self) -> socket.socket:
         with suppress(IndexError):
             return self._idle.pop()
         with ExitStack() as undo:
-            line = undo.enter_context(_new_line())
-            line.connect(self._path)
+            connection = undo.enter_context(_new_socket())
+            connection.connect(self._path)
             undo.pop_all()
-        return line
+        return connection
 
     def _wait_for_interrupted(self) -> None:
-        """The launcher goes on with a write that Ctrl-C cut short here, and then hangs up."""
-        for line in list(self._interrupted):
+        """Waits for requests that Ctrl-C interrupted in this process. The launcher finishes each of
+        them, and then closes its connection."""
+        for connection in list(self._interrupted):
             with suppress(OSError):
-                line.shutdown(socket.SHUT_WR)
-                while line.recv(1 << 16):
+                connection.shutdown(socket.SHUT_WR)
+                while connection.recv(1 << 16):
                     pass
             with suppress(ValueError):
-                self._interrupted.remove(line)
-            line.close()
+                self._interrupted.remove(connection)
+            connection.close()

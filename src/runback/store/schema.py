@@ -12,10 +12,10 @@ MIGRATIONS: list[tuple[str, ...]] = [
         "INSERT INTO format VALUES (0)",
         # Leases are timed by this one clock, in microseconds, so the machines' need not agree.
         "CREATE VIEW clock AS SELECT {now} AS now",
-        # An index over the journals, which are the truth. From `owner` on come the lease (the
-        # process that holds it, a token for that one claim, its end, a wish to pause), the stage of
-        # retention, and whether it came in a bundle: 1 without its files, 2 with them. `home` is
-        # the store in which the run goes on, if this is only a copy.
+        # The list of runs. It is only an index: the entries are the source of truth.
+        # `owner`, `token`, `expires` and `pause` are the lease. `stage` is the stage of retention.
+        # `bundle` is 1 if the run came in a bundle without its files, and 2 if with them.
+        # `home` is the store in which the run continues, if this is only a copy.
         """CREATE TABLE runs (
             key {serial}, id TEXT NOT NULL UNIQUE, name TEXT NOT NULL, status TEXT NOT NULL,
             started BIGINT NOT NULL, ended BIGINT, parent TEXT, steps INTEGER,
@@ -37,7 +37,7 @@ MIGRATIONS: list[tuple[str, ...]] = [
             digest {bytes} PRIMARY KEY, data {bytes} NOT NULL, checksum BIGINT NOT NULL)""",
         # The blobs that a prune may be about to delete.
         "CREATE TABLE doomed (digest {bytes} PRIMARY KEY) {clustered}",
-        # The parts of streams that are still open. A stream's receipt replaces them.
+        # The chunks of streams that are still open. The step's final record replaces them.
         """CREATE TABLE spool (
             run BIGINT, step INTEGER, part INTEGER, data {bytes} NOT NULL, checksum BIGINT NOT NULL,
             PRIMARY KEY (run, step, part))""",
@@ -56,20 +56,22 @@ MIGRATIONS: list[tuple[str, ...]] = [
             giver TEXT, given INTEGER, taker TEXT, taken INTEGER,
             PRIMARY KEY (giver, given, taker, taken)) {clustered}""",
         "CREATE INDEX links_by_taker ON links (taker)",
-        # The steps of members that were rolled back, from which nothing may be taken any more.
+        # The steps of group members that were rolled back, to which no run may link any more.
         "CREATE TABLE undone (run TEXT, step INTEGER, PRIMARY KEY (run, step)) {clustered}",
     ),
 ]
 
 
 def upgrade(place: str, version: int, types: Mapping[str, str]) -> list[str]:
-    """The statements that bring a store from this format version to the current one."""
+    """Returns the statements that bring a store from this format version to the current one."""
     current = len(MIGRATIONS)
     if version > current:
         raise Error(
             f"The store at {place} has format {version}, from a newer version of Runback. "
             f"This version reads formats up to {current}.",
-            "Upgrade Runback, or use another store with --store.",
+            "Upgrade Runback, or choose another store with `store=`.",
         )
     steps = [sql.format_map(types) for migration in MIGRATIONS[version:] for sql in migration]
-    return [*steps, f"UPDATE format SET version = {current}"] if steps else []
+    if steps:
+        steps.append(f"UPDATE format SET version = {current}")
+    return steps

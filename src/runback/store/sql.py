@@ -1,4 +1,8 @@
-"""Every query, in SQL that SQLite and PostgreSQL both accept."""
+"""The queries about runs, entries and blobs, in SQL that SQLite and PostgreSQL both accept.
+
+Each run has an integer *key* besides its id. An entry's *position* is its run's key shifted left by
+`RUN_SHIFT`, plus the entry's index in the run, so a run's entries are one range of the table.
+"""
 
 from __future__ import annotations
 
@@ -29,8 +33,8 @@ _RUN_COLUMNS = (
     f" stage, pinned, bundle, home, expires > {_NOW}"
 )
 HAS_LEFTOVERS = ("runback:leftovers", "")
-"""A row in the index of tags, though no tag of the run: a rollback or an attempt of this run has
-left something. With it, the inbox need not read every run."""
+"""A row in the index of tags that is not a tag of the run. It says that a rollback or an attempt
+left something standing, so that the inbox need not read every run."""
 
 
 class RunRow(msgspec.Struct, frozen=True, array_like=True):
@@ -51,7 +55,7 @@ class RunRow(msgspec.Struct, frozen=True, array_like=True):
     bundle: int = 0
     home: str = ""
     is_leased: int = 0
-    """As it was read, by the store's clock."""
+    """Whether the lease was unexpired when the row was read, by the store's clock."""
 
 
 class LeaseClaim(NamedTuple):
@@ -61,12 +65,18 @@ class LeaseClaim(NamedTuple):
     """In microseconds."""
 
 
+NO_LEASE = LeaseClaim("", "", 0)
+
+
 class ListedStatus(NamedTuple):
-    """What the list of runs says of one. A run that has `ended` gives up its lease."""
+    """A run's status in the list of runs. Setting `ended` also releases the run's lease."""
 
     status: str
     ended: int | None
     steps: int | None
+
+
+RUNNING = ListedStatus("running", None, None)
 
 
 class EntryRow(NamedTuple):
@@ -79,11 +89,14 @@ class Batch(NamedTuple):
     """What one commit adds to a run."""
 
     start: int
+    """How many entries the run has before these rows."""
     rows: Sequence[EntryRow]
     blobs: Mapping[bytes, bytes]
     spooled: Sequence[tuple[int, int, bytes]]
+    """New chunks of open streams, each with its step's number and its own."""
     unspooled: Sequence[int]
-    standing: ListedStatus | None
+    """The steps whose streams have ended, and whose chunks are deleted."""
+    status: ListedStatus | None
     has_leftovers: bool = False
 
 
@@ -104,66 +117,71 @@ class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.place = database.place
-        self.ends = database.ends if isinstance(database, SQLite) else None
+        self.watermarks = database.watermarks if isinstance(database, SQLite) else None
 
     def create(
         self, opening: RunStarted, claim: LeaseClaim, batch: Batch, also: Sequence[Statement] = ()
     ) -> int:
-        """Adds a run with its first entry, and returns its key. `Conflict` if the id is taken."""
+        """Adds a run with its first entry, and returns its key. Raises `Conflict` if the id is
+        taken."""
         statements = [*add_run(opening, claim, batch), *also]
         self.require_no_lost_runs()
         self.database.write(statements if also else Concurrent(statements))
         key = int(self.database.read(f"SELECT {_KEY_OF}", (opening.run,))[0][0])
-        self._note_end(key, batch)
+        if self.watermarks:
+            self.watermarks.write(key, len(batch.rows), batch.rows[-1].link)
         return key
 
     def insert(self, opening: RunStarted, batch: Batch) -> None:
-        """Adds a whole run, which nobody holds. `Conflict` if the id is taken."""
-        self.database.write(Concurrent(add_run(opening, LeaseClaim("", "", 0), batch)))
+        """Adds a whole run, without a lease. Raises `Conflict` if the id is taken."""
+        self.database.write(Concurrent(add_run(opening, NO_LEASE, batch)))
 
     def append(self, key: int, batch: Batch) -> None:
-        """`Conflict` if the run already has an entry where the batch starts."""
-        statements = add_entries((key << RUN_SHIFT) + batch.start, batch.rows)
-        statements += add_blobs(batch.blobs) if batch.blobs else ()
-        for part in batch.spooled:
+        """Raises `Conflict` if the run already has an entry where the batch starts."""
+        statements = Concurrent(add_entries((key << RUN_SHIFT) + batch.start, batch.rows))
+        if batch.blobs:
+            statements += add_blobs(batch.blobs)
+        for step, number, chunk in batch.spooled:
             sql = "INSERT INTO spool VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
-            statements.append((sql, (key, *part, zlib.crc32(part[2]))))
+            statements.append((sql, (key, step, number, chunk, zlib.crc32(chunk))))
         for step in batch.unspooled:
             statements.append(("DELETE FROM spool WHERE run = ? AND step = ?", (key, step)))
         if batch.has_leftovers:
             sql = "INSERT INTO tags VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
             statements.append((sql, (*HAS_LEFTOVERS, key)))
-        if standing := batch.standing:
-            release = "" if standing.ended is None else ", expires = 0, pause = 0"
+        if batch.status:
+            release = "" if batch.status.ended is None else ", expires = 0, pause = 0"
             sql = f"UPDATE runs SET status = ?, ended = ?, steps = ?{release} WHERE key = ?"
-            statements.append((sql, (*standing, key)))
-        self.database.write(Concurrent(statements))
-        self._note_end(key, batch)
-
-    def _note_end(self, key: int, batch: Batch) -> None:
-        if self.ends and batch.rows:
-            self.ends.note(key, batch.start + len(batch.rows), batch.rows[-1].link)
+            statements.append((sql, (*batch.status, key)))
+        self.database.write(statements)
+        if self.watermarks and batch.rows:
+            self.watermarks.write(key, batch.start + len(batch.rows), batch.rows[-1].link)
 
     def lost_tail(self, row: RunRow) -> str | None:
-        """Says what is missing, if the run once had entries that it no longer has."""
-        end = self.ends.read(row.key, 1).get(row.key) if self.ends else None
-        if end is None:
+        """Describes the loss if the run has fewer entries than its watermark says."""
+        if self.watermarks is None:
             return None
-        last = self.entries(row.key, end.length - 1, end.length)
-        if last and isinstance(last[0].link, bytes) and last[0].link.startswith(end.link):
+        watermark = self.watermarks.read(row.key, 1).get(row.key)
+        if watermark is None:
             return None
-        # Pruning makes the chain anew, and a pruned run cannot go on.
-        if (now := self.run(row.id)) is None or now.stage:
+        last = self.entries(row.key, watermark.length - 1, watermark.length)
+        if last and isinstance(last[0].link, bytes) and last[0].link.startswith(watermark.link):
             return None
-        return f"run {row.id} has lost its latest entries ({end.length} had been written)"
+        # Pruning rebuilds the hash chain, and a pruned run cannot be resumed anyway.
+        current = self.run(row.id)
+        if current is None or current.stage:
+            return None
+        return f"run {row.id} has lost its latest entries ({watermark.length} had been written)"
 
     def lost_runs(self) -> int:
-        """How many of the latest runs are gone whole."""
-        if self.ends is None or not self.database.size():
+        """Counts the newest runs that have a watermark but are missing from the database."""
+        if self.watermarks is None or not self.database.size():
             return 0
-        noted = self.ends.read(self._last_key() + 1)
-        # Another process may have added them just now.
-        last = self._last_key() if noted else 0
+        noted = self.watermarks.read(self._last_key() + 1)
+        if not noted:
+            return 0
+        # Another process may have added those runs just now.
+        last = self._last_key()
         return sum(key > last for key in noted)
 
     def _last_key(self) -> int:
@@ -175,26 +193,27 @@ class Store:
             raise self._loss(loss)
 
     def require_no_lost_runs(self) -> None:
-        """A new run would take the place of a lost one's note, and might repeat its effects."""
+        """Guards the start of a run, which would overwrite a lost run's watermark and might repeat
+        its effects."""
         if lost := self.lost_runs():
             raise self._loss(f"it has lost the latest {lost} of its runs")
 
     def _loss(self, what: str) -> Error:
-        assert self.ends
+        assert self.watermarks
         return Error(
             f"The store at {self.place} is damaged: {what}. Effects may have taken place that it "
             "no longer knows of.",
             "Run `runback check`, and compare those runs with the systems that they act on. "
-            f"To accept the loss, delete {self.ends.file}",
+            f"To accept the loss, delete {self.watermarks.file}",
         )
 
     def claim(self, seen: RunRow, claim: LeaseClaim) -> None:
-        """Takes the lease, provided that it is still as it was seen."""
+        """Takes the run's lease, provided that the lease has not changed since the row was read."""
         sql = f"{_CLAIM} WHERE key = ? AND token = ? AND expires = ? AND home = ''"
         self.database.write(Concurrent([(sql, (*claim, seen.key, seen.token, seen.expires))]))
 
     def extend(self, leases: Sequence[tuple[str, str]], term: int) -> None:
-        """For each run's id and token. A lease that was given up stays so."""
+        """Renews leases, each given as a run's id and a token. A released lease stays released."""
         sql = f"UPDATE runs SET expires = {_AFTER} WHERE id = ? AND token = ? AND expires > 0"
         self.database.write(Concurrent((sql, (term, *lease)) for lease in leases))
 
@@ -202,7 +221,7 @@ class Store:
         self.database.write([("UPDATE runs SET pause = 1 WHERE id = ?", (run,))])
 
     def lease(self, run: str) -> tuple[str, bool]:
-        """The holder's token, and whether it is asked to pause."""
+        """Returns the token of the run's lease, and whether the run is asked to pause."""
         rows = self.database.read("SELECT token, pause FROM runs WHERE id = ?", (run,))
         return (rows[0][0], bool(rows[0][1])) if rows else ("", False)
 
@@ -215,7 +234,7 @@ class Store:
         return list(map(EntryRow._make, rows))
 
     def length(self, key: int) -> int:
-        """How many entries a run has."""
+        """Counts a run's entries."""
         sql = "SELECT count(*) FROM entries WHERE position >= ? AND position < ?"
         return int(self.database.read(sql, (key << RUN_SHIFT, (key + 1) << RUN_SHIFT))[0][0])
 
@@ -224,9 +243,10 @@ class Store:
         return rows[0][0] if rows else None
 
     def held_blobs(self, digests: Sequence[bytes]) -> set[bytes]:
-        """Those of the digests that the store has, and is sure to keep."""
-        spared = "NOT EXISTS (SELECT 1 FROM doomed WHERE doomed.digest = blobs.digest)"
-        return self.stored_blobs(digests, spared)
+        """Returns the digests of the blobs that the store has and that are not marked for
+        deletion."""
+        is_unmarked = "NOT EXISTS (SELECT 1 FROM doomed WHERE doomed.digest = blobs.digest)"
+        return self.stored_blobs(digests, is_unmarked)
 
     def stored_blobs(self, digests: Sequence[bytes], where: str = "TRUE") -> set[bytes]:
         held: set[bytes] = set()
@@ -245,37 +265,46 @@ class Store:
         return [data for (data,) in self.database.read(sql, (key, step))]
 
     def run(self, id: str) -> RunRow | None:
-        return next(iter(self.runs_where("id = ?", [id])), None)
+        rows = self.runs_where("id = ?", [id])
+        return rows[0] if rows else None
 
     def runs_starting(self, prefix: str, limit: int) -> list[RunRow]:
         return self.runs_where("id >= ? AND id < ?", [prefix, f"{prefix}\U0010ffff"], limit)
 
     def runs_under(self, token: str) -> list[RunRow]:
-        """Those whose token starts with this one."""
+        """Returns the runs whose lease token starts with this token."""
         return self.runs_where("token >= ? AND token < ?", [token, f"{token}~"])
 
     def last_recorded(self) -> RunRow | None:
-        return next(iter(self.runs_where("parent IS NULL", [], 1)), None)
+        rows = self.runs_where("parent IS NULL", [], 1)
+        return rows[0] if rows else None
 
     def runs(
         self, tags: Mapping[str, str], statuses: Sequence[str] = (), limit: int | None = None
     ) -> list[RunRow]:
-        """Newest first."""
+        """Returns the runs that have all these tags and one of these statuses, newest first."""
         # With no other condition, only the newest of a tag's runs have to be looked at.
         is_sole = len(tags) == 1 and not statuses and limit is not None
         newest = f" ORDER BY run DESC LIMIT {limit:d}" if is_sole else ""
         tagged = f"SELECT run FROM (SELECT run FROM tags WHERE name = ? AND value = ?{newest}) AS t"
-        conditions = [f"key IN ({tagged} UNION ALL {tagged})"] * len(tags)
+        conditions = []
+        parameters: list[str] = []
+        for name, value in tags.items():
+            # A tag's value may have been redacted, and is then stored as its placeholder.
+            conditions.append(f"key IN ({tagged} UNION ALL {tagged})")
+            parameters += [name, value, name, placeholder_for(value)]
         if statuses:
             conditions.append(f"status IN ({', '.join('?' * len(statuses))})")
-        parameters = [text for n, v in tags.items() for text in (n, v, n, placeholder_for(v))]
-        return self.runs_where(" AND ".join(conditions) or "TRUE", [*parameters, *statuses], limit)
+            parameters += statuses
+        return self.runs_where(" AND ".join(conditions) or "TRUE", parameters, limit)
 
     def runs_where(
         self, where: str, parameters: list[Any], limit: int | None = None
     ) -> list[RunRow]:
         sql = f"SELECT {_RUN_COLUMNS} FROM runs WHERE {where} ORDER BY key DESC"
-        rows = self.database.read(sql if limit is None else f"{sql} LIMIT {limit:d}", parameters)
+        if limit is not None:
+            sql += f" LIMIT {limit:d}"
+        rows = self.database.read(sql, parameters)
         try:
             return [
                 msgspec.convert((*row[:8], msgspec.json.decode(row[8]), *row[9:]), RunRow)
@@ -286,42 +315,50 @@ class Store:
 
 
 def add_run(opening: RunStarted, claim: LeaseClaim, batch: Batch) -> list[Statement]:
-    run, parent = opening.run, opening.branch and opening.branch.run
+    run = opening.run
+    parent = opening.branch.run if opening.branch else None
     tags = msgspec.json.encode(opening.tags).decode()
-    standing = batch.standing or ListedStatus("running", None, None)
-    add_entry = f"INSERT INTO entries VALUES (({_KEY_OF} << {RUN_SHIFT}) + ?, ?, ?, ?, ?)"
-    add_part = f"INSERT INTO spool VALUES ({_KEY_OF}, ?, ?, ?, ?)"
-    return [
+    status = batch.status or RUNNING
+    statements: list[Statement] = [
         (
             "INSERT INTO runs (id, name, started, parent, tags, status, ended, steps, owner, token,"
             f" expires) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {_AFTER})",
-            (run, opening.name, opening.started, parent, tags, *standing, *claim),
-        ),
-        *((f"INSERT INTO tags VALUES (?, ?, {_KEY_OF})", (*t, run)) for t in opening.tags.items()),
-        *((add_entry, (run, place, *row, _checksum(row))) for place, row in enumerate(batch.rows)),
-        *((add_part, (run, *part, zlib.crc32(part[2]))) for part in batch.spooled),
-        *add_blobs(batch.blobs),
+            (run, opening.name, opening.started, parent, tags, *status, *claim),
+        )
     ]
+    for name, value in opening.tags.items():
+        statements.append((f"INSERT INTO tags VALUES (?, ?, {_KEY_OF})", (name, value, run)))
+    add_entry = f"INSERT INTO entries VALUES (({_KEY_OF} << {RUN_SHIFT}) + ?, ?, ?, ?, ?)"
+    for index, row in enumerate(batch.rows):
+        statements.append((add_entry, (run, index, *row, _checksum(row))))
+    add_chunk = f"INSERT INTO spool VALUES ({_KEY_OF}, ?, ?, ?, ?)"
+    for step, number, chunk in batch.spooled:
+        statements.append((add_chunk, (run, step, number, chunk, zlib.crc32(chunk))))
+    return statements + add_blobs(batch.blobs)
 
 
 def seize(run: str, claim: LeaseClaim) -> Statement:
-    """Takes the lease, whoever has it."""
+    """Returns the statement that takes a run's lease, whoever holds it."""
     return f"{_CLAIM} WHERE id = ?", (*claim, run)
 
 
 def add_blobs(blobs: Mapping[bytes, bytes]) -> list[Statement]:
-    """In order, or two writers with the same blobs could each wait for the other."""
+    """Returns the statements that add blobs and clear their marks for deletion. They are sorted,
+    because two writers with the same blobs could otherwise deadlock."""
     add = "INSERT INTO blobs VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-    spare = "DELETE FROM doomed WHERE digest = ?"
+    unmark = "DELETE FROM doomed WHERE digest = ?"
     return [
         *((add, (digest, data, zlib.crc32(data))) for digest, data in sorted(blobs.items())),
-        *((spare, (digest,)) for digest in sorted(blobs)),
+        *((unmark, (digest,)) for digest in sorted(blobs)),
     ]
 
 
-def add_entries(position: int, rows: Sequence[EntryRow]) -> list[Statement]:
+def add_entries(first_position: int, rows: Sequence[EntryRow]) -> list[Statement]:
     sql = "INSERT INTO entries VALUES (?, ?, ?, ?, ?)"
-    return [(sql, (place, *row, _checksum(row))) for place, row in enumerate(rows, position)]
+    statements: list[Statement] = []
+    for position, row in enumerate(rows, first_position):
+        statements.append((sql, (position, *row, _checksum(row))))
+    return statements
 
 
 def _checksum(row: EntryRow) -> int | None:

@@ -23,7 +23,7 @@ from runback.core.errors import Error
 from runback.store.database import BEING_READ, Conflict, Damaged, Statement
 from runback.store.filesystems import is_on_a_network
 from runback.store.schema import upgrade
-from runback.store.watermarks import Ends
+from runback.store.watermarks import Watermarks
 
 try:
     import fcntl
@@ -32,18 +32,18 @@ except ImportError:
 
 FILE = "journal.db"
 FILES = tuple(FILE + ending for ending in ("", "-wal", "-shm", "-journal", "-ends"))
-"""All that a process writes in a store that exists."""
-_WITHOUT_RACE = (3, 51, 3)
+"""All the files that a process writes in an existing store."""
+_FIRST_WITHOUT_CHECKPOINT_RACE = (3, 51, 3)
 _BUSY_SECONDS = 120
 _READERS_SECONDS = 10
-_OLDEST = (3, 25)
-"""The first with window functions."""
-_MANY_WRITES = 32
+_OLDEST_SUPPORTED = (3, 25)
+"""The first version with window functions."""
+_WRITES_BEFORE_PREALLOCATING = 32
 _LOG_BYTES, _CACHE_BYTES = 4_000_000, 2_000_000
-"""SQLite's defaults: where its log starts again, and how much of a transaction it holds back."""
+"""SQLite's defaults: the size at which its log restarts, and the size of its page cache."""
 
 _sleep = time.sleep
-"""As it is before a run hooks it."""
+"""The original function, taken before a run patches it."""
 
 
 class SQLite:
@@ -57,15 +57,18 @@ class SQLite:
 
     def __init__(self, folder: Path) -> None:
         self.place = str(folder)
-        self._file, self._log = folder / FILE, folder / f"{FILE}-wal"
+        self._file = folder / FILE
+        self._log = folder / f"{FILE}-wal"
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
-        self._inode = self._writes = 0
+        self._inode = 0
+        self._writes = 0
         self._journal = folder / f"{FILE}-journal"
         self._unfinished = folder / f"{FILE}-new"
         """Exists while the database is being made, which is the only time that it is empty."""
-        self.ends = Ends(folder / f"{FILE}-ends", self._lock)
-        self._has_log = self._has_turn = False
+        self.watermarks = Watermarks(folder / f"{FILE}-ends", self._lock)
+        self._has_log = False
+        self._holds_file_lock = False
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(
                 before=self._close_for_fork,
@@ -82,7 +85,8 @@ class SQLite:
                 if self._connection is None and not self._is_writable():
                     with closing(self._connect_read_only()) as connection:
                         return connection.execute(sql, parameters).fetchall()
-                return (self._connection or self._connect()).execute(sql, parameters).fetchall()
+                connection = self._connection or self._connect()
+                return connection.execute(sql, parameters).fetchall()
             except (sqlite3.Error, OSError) as problem:
                 raise self._explain(problem, "read") from None
 
@@ -91,9 +95,9 @@ class SQLite:
             try:
                 connection = self._connection or self._connect()
                 self._writes += 1
-                with self._turn():
-                    if self._writes == _MANY_WRITES:
-                        self._lengthen_log(connection)
+                with self._file_lock():
+                    if self._writes == _WRITES_BEFORE_PREALLOCATING:
+                        self._preallocate_log(connection)
                     if len(statements) == 1:
                         connection.execute(*statements[0])
                         return
@@ -110,8 +114,9 @@ class SQLite:
         self.write([("VACUUM", ())])
         self.read(f"PRAGMA busy_timeout = {_READERS_SECONDS * 1000}")
         try:
-            with self._lock, self._turn():
-                return BEING_READ if self.read("PRAGMA wal_checkpoint(TRUNCATE)")[0][0] else None
+            with self._lock, self._file_lock():
+                is_blocked = self.read("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+                return BEING_READ if is_blocked else None
         finally:
             self.read(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
 
@@ -122,54 +127,63 @@ class SQLite:
         return [fault for (fault,) in self.read("PRAGMA integrity_check(10)") if fault != "ok"]
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Keeps other processes from writing and from checkpointing. The thread lock is held."""
-        file = self.ends.descriptor
-        if fcntl is None or file is None or not self._has_log or self._has_turn:
+    def _file_lock(self) -> Iterator[None]:
+        """Keeps other processes from writing and from checkpointing. The caller holds the thread
+        lock."""
+        file = self.watermarks.descriptor
+        if fcntl is None or file is None or not self._has_log or self._holds_file_lock:
             yield
             return
         try:
-            self._has_turn = True
-            self._wait_for_turn(file)
+            self._holds_file_lock = True
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._wait_for_file_lock(file)
             yield
         finally:
-            self._has_turn = False
-            if self.ends.descriptor == file:
+            self._holds_file_lock = False
+            if self.watermarks.descriptor == file:
                 fcntl.flock(file, fcntl.LOCK_UN)
 
-    def _wait_for_turn(self, file: int) -> None:
-        # A lock that blocks would wait for ever behind a process that is frozen.
-        waited, pause = 0.0, 0.0005
+    def _wait_for_file_lock(self, file: int) -> None:
+        """Polls, because a blocking lock would wait for ever behind a suspended process."""
+        waited = 0.0
+        pause = 0.0005
         while waited < _BUSY_SECONDS:
-            try:
-                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                _sleep(pause)
-                waited, pause = waited + pause, min(2 * pause, 0.02)
+            _sleep(pause)
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            waited += pause
+            pause = min(2 * pause, 0.02)
         raise Error(
             f"The store at {self.place} cannot be written: database is locked.",
-            "Stop the process that keeps it locked, or use another store with --store.",
-        )
+            "Stop the process that keeps it locked, or choose another store with `store=`.",
+        ) from None
 
-    def _lengthen_log(self, connection: sqlite3.Connection) -> None:
-        """Syncing a file that has grown takes twice as long as syncing one that was written over.
-        A transaction that is given up leaves the log as long as it will get, and nothing else."""
+    def _preallocate_log(self, connection: sqlite3.Connection) -> None:
+        """Grows the log to its full size, because syncing a file that has grown takes twice as long
+        as syncing one that was overwritten. A transaction that is rolled back changes only the
+        log's size."""
         with suppress(sqlite3.Error, OSError):
-            if (room := _LOG_BYTES - self._log.stat().st_size) > 0:
+            room = _LOG_BYTES - self._log.stat().st_size
+            if room > 0:
                 with _transaction(connection, "ROLLBACK"):
                     connection.execute("CREATE TABLE room (zeros BLOB)")
                     connection.execute(f"INSERT INTO room VALUES (zeroblob({room + _CACHE_BYTES}))")
 
     def _refresh(self) -> bool:
-        """Lets go of a file that was deleted or replaced, and says whether there is one."""
+        """Returns whether the database file exists, and disconnects if it was deleted or
+        replaced."""
         try:
-            inode = self._stat()
+            inode = self._file.stat().st_ino
         except (FileNotFoundError, NotADirectoryError):
             inode = None
         if inode != self._inode:
             self.close()
         if inode is None and self._file.parent.is_file():
-            raise Error(f"The store {self.place} is a file.", "Give --store the path of a folder.")
+            raise Error(f"The store {self.place} is a file.", "Give `store=` the path of a folder.")
         return inode is not None
 
     def close(self) -> None:
@@ -177,19 +191,17 @@ class SQLite:
             if self._connection:
                 self._connection.close()
             self._connection = None
-            self.ends.close()
+            self.watermarks.close()
 
     def _close_for_fork(self) -> None:
-        """A child inherits SQLite's memory of its file locks, but not the locks. Even a new
-        connection of the child's would hold none, and lose its commits once the parent has left."""
+        """Disconnects before `fork()`. A child inherits SQLite's record of its file locks, but not
+        the locks. Even a new connection in the child would hold none, and would lose its commits
+        once the parent has exited."""
         self._lock.acquire()
         self.close()
 
     def _renew_lock(self) -> None:
-        self._lock = self.ends.lock = threading.RLock()
-
-    def _stat(self) -> int:
-        return self._file.stat().st_ino
+        self._lock = self.watermarks.lock = threading.RLock()
 
     def _is_writable(self) -> bool:
         return os.access(self._file, os.W_OK) and os.access(self._file.parent, os.W_OK)
@@ -207,23 +219,12 @@ class SQLite:
         return connection
 
     def _connect(self) -> sqlite3.Connection:
-        if sqlite3.sqlite_version_info < _OLDEST:
+        if sqlite3.sqlite_version_info < _OLDEST_SUPPORTED:
             raise Error(
                 f"SQLite 3.25 or newer is needed, and this Python has {sqlite3.sqlite_version}.",
                 "Use another Python, or a store in PostgreSQL.",
             )
-        folder = self._file.parent
-        if not folder.is_dir():
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (folder / ".gitignore").write_text("*\n")
-        elif not self._file.exists() and not (folder / ".gitignore").exists():
-            (folder / ".gitignore").write_text(f"/{FILE}*\n/.gitignore\n")
-        if not self._file.exists():
-            self._unfinished.touch()
-            with suppress(FileNotFoundError):
-                os.truncate(self.ends.file, 0)
-            with suppress(FileExistsError):
-                os.close(os.open(self._file, os.O_CREAT | os.O_EXCL, 0o600))
+        self._create_files()
         self._require_content()
         connection = sqlite3.connect(
             self._file, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
@@ -235,23 +236,39 @@ class SQLite:
             version = self._version(connection)
             is_outdated = bool(upgrade(self.place, version, self.types))
             self._choose_journal(connection, is_new=version == 0)
-            self.ends.open(self._file.stat().st_mode & 0o666)
+            self.watermarks.open(self._file.stat().st_mode & 0o666)
             if is_outdated:
-                with self._turn(), _transaction(connection):
+                with self._file_lock(), _transaction(connection):
                     for sql in upgrade(self.place, self._version(connection), self.types):
                         connection.execute(sql)
         except BaseException:
             connection.close()
-            self.ends.close()
+            self.watermarks.close()
             raise
         if self._unfinished.exists():
             with suppress(OSError):
                 self._unfinished.unlink()
-        self._connection, self._inode, self._writes = connection, self._stat(), 0
+        self._inode = self._file.stat().st_ino
+        self._writes = 0
+        self._connection = connection
         return connection
 
+    def _create_files(self) -> None:
+        folder = self._file.parent
+        if not folder.is_dir():
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (folder / ".gitignore").write_text("*\n")
+        elif not self._file.exists() and not (folder / ".gitignore").exists():
+            (folder / ".gitignore").write_text(f"/{FILE}*\n/.gitignore\n")
+        if not self._file.exists():
+            self._unfinished.touch()
+            with suppress(FileNotFoundError):
+                os.truncate(self.watermarks.file, 0)
+            with suppress(FileExistsError):
+                os.close(os.open(self._file, os.O_CREAT | os.O_EXCL, 0o600))
+
     def _require_content(self) -> None:
-        """SQLite would take an empty file for a new database, and delete its log."""
+        """Refuses an empty file, which SQLite would take for a new database, deleting its log."""
         if self._file.stat().st_size or self._unfinished.exists():
             return
         # Another process may have finished making it just now.
@@ -259,8 +276,9 @@ class SQLite:
             raise Damaged(self.place, f"{FILE} is empty")
 
     def _choose_journal(self, connection: sqlite3.Connection, *, is_new: bool) -> None:
-        """A store that has given up its log stays so, since other machines may be using it."""
-        has_race = fcntl is None and sqlite3.sqlite_version_info < _WITHOUT_RACE
+        """Chooses between the write-ahead log and a rollback journal. A store that has given up its
+        log never gets it back, since other machines may be using the store."""
+        has_race = fcntl is None and sqlite3.sqlite_version_info < _FIRST_WITHOUT_CHECKPOINT_RACE
         mode = connection.execute("PRAGMA journal_mode").fetchone()[0]
         if has_race or is_on_a_network(self._file.parent):
             mode = ""
@@ -277,16 +295,17 @@ class SQLite:
         tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
         if not tables:
             return 0
-        row = "format" in tables and connection.execute("SELECT version FROM format").fetchone()
+        row = None
+        if "format" in tables:
+            row = connection.execute("SELECT version FROM format").fetchone()
         if not row or type(row[0]) is not int:
             raise Damaged(self.place, f"{FILE} does not say which format it has")
         return row[0]
 
     def _explain(self, problem: Exception, verb: str) -> Error:
         code = getattr(problem, "sqlite_errorname", "")
-        if isinstance(problem, sqlite3.Error) and (
-            code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")) or not code
-        ):
+        is_damage = not code or code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR"))
+        if isinstance(problem, sqlite3.Error) and is_damage:
             return Damaged(self.place, str(problem))
         cause = getattr(problem, "strerror", None) or str(problem)
         if code.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
@@ -294,15 +313,16 @@ class SQLite:
         elif code.startswith("SQLITE_BUSY"):
             hint = "Stop the process that keeps it locked"
         else:
-            cause, hint = f"it is read-only or out of reach ({cause})", "Check its permissions"
+            cause = f"it is read-only or inaccessible ({cause})"
+            hint = "Check its permissions"
         return Error(
             f"The store at {self.place} cannot be {verb}: {cause}.",
-            f"{hint}, or use another store with --store.",
+            f"{hint}, or choose another store with `store=`.",
         )
 
 
 def _set_journal_mode(connection: sqlite3.Connection, mode: str) -> str:
-    """Returns the mode that is in force. This does not wait for others as other statements do."""
+    """Returns the mode that is in force. SQLite's busy timeout does not cover this statement."""
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:

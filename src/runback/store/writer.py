@@ -1,4 +1,12 @@
-"""Appends to one run's journal. Entries can be staged while another thread commits."""
+"""Appends to one run's journal.
+
+Entries are first staged in memory, and `commit` writes all that is staged in one transaction. One
+thread can stage entries while another commits, so there is a lock for each of the two.
+
+A commit can be interrupted, by Ctrl-C for example, without the writer learning whether the database
+applied it. The writer therefore remembers each commit until it is confirmed, and the next commit
+first looks in the database to see how the last one ended.
+"""
 
 from __future__ import annotations
 
@@ -23,32 +31,40 @@ from runback.core.values.hashing import Value
 from runback.store.database import Conflict, Statement
 from runback.store.leases import taken_over
 from runback.store.packs import Packer, refs_of
-from runback.store.sql import Batch, EntryRow, LeaseClaim, ListedStatus, Store
+from runback.store.sql import RUNNING, Batch, EntryRow, LeaseClaim, ListedStatus, Store
 
 
-class _Attempt(NamedTuple):
-    """A commit whose fate is not known yet."""
+class _Commit(NamedTuple):
+    """A commit that has begun, and is not yet known to be on disk."""
 
     entries: dict[object, Entry]
     link: bytes
+    """The hash chain's link after the last of the entries. Empty while they are being packed."""
 
 
 class Writer:
     def __init__(self, store: Store, run: str, inherited: Container[bytes]) -> None:
+        """`inherited` holds the digests of the values that the run need not store again."""
         self._store = store
         self._run = run
         self._packer = Packer(inherited)
+
+        # What is on disk.
         self._key = 0
         self._length = 0
         self._link = b""
-        self._steps: set[int] = set()
+
+        # What is staged. A step's record has the step's number as its key in `_pending`.
+        self._staging = threading.RLock()
         self._pending: dict[object, Entry] = {}
         self._values: dict[bytes, Value] = {}
-        self._spooled: list[tuple[int, int, bytes]] = []
-        self._spooling: set[int] = set()
-        self._attempt: _Attempt | None = None
+        self._chunks: list[tuple[int, int, bytes]] = []
+        self._open_streams: set[int] = set()
+        self._steps: set[int] = set()
+
+        self._committing = threading.RLock()
         self._is_committing = False
-        self._staging, self._committing = threading.RLock(), threading.RLock()
+        self._unconfirmed: _Commit | None = None
 
     @classmethod
     def create(
@@ -61,12 +77,12 @@ class Writer:
         parent: Recording | None = None,
         also: Sequence[Statement] = (),
     ) -> Writer:
-        """`also` is written in the same transaction."""
+        """Starts a run. The statements in `also` are written in the same transaction."""
         writer = cls(store, opening.run, parent.stored if parent else ())
         if parent and opening.branch:
             writer._steps = {s.number for s in parent.records if s.number < opening.branch.at}
         writer.add(opening, values)
-        batch = writer._batch()
+        batch = writer._begin_commit()
         try:
             require_unused(store, opening.run)
             writer._key = store.create(opening, claim, batch, also)
@@ -85,12 +101,14 @@ class Writer:
         assert row is not None
         store.require_whole(row)
         writer = cls(store, recording.id, recording.stored)
-        writer._key, writer._length, writer._link = row.key, recording.length, recording.link
+        writer._key = row.key
+        writer._length = recording.length
+        writer._link = recording.link
         writer._steps = set(recording.timeline.steps)
         return writer
 
     def add(self, entry: Entry, values: Iterable[Value | None] = ()) -> None:
-        """Stages an entry. A receipt takes the place of one for the same step that is still
+        """Stages an entry. A step's record replaces an earlier record of that step which is still
         staged, so a quick read costs one row."""
         with self._staging:
             for value in values:
@@ -98,12 +116,15 @@ class Writer:
                     self._values.setdefault(value.ref.digest, value)
             if isinstance(entry, StepRecord):
                 self._steps.add(entry.number)
-            self._pending[entry.number if isinstance(entry, StepRecord) else object()] = entry
+                self._pending[entry.number] = entry
+            else:
+                self._pending[object()] = entry
 
     def spool(self, step: int, part: int, data: bytes) -> None:
+        """Stages a chunk of an open stream. The step's final record replaces its chunks."""
         with self._staging:
-            self._spooled.append((step, part, data))
-            self._spooling.add(step)
+            self._chunks.append((step, part, data))
+            self._open_streams.add(step)
 
     def commit(self) -> None:
         """Returns once everything staged is on disk. After a failure it can be called again."""
@@ -113,12 +134,13 @@ class Writer:
                 return
             self._is_committing = True
             try:
-                self._settle()
-                while self._pending or self._spooled:
-                    batch = self._batch()
+                if self._unconfirmed:
+                    self._resolve(self._unconfirmed)
+                while self._pending or self._chunks:
+                    batch = self._begin_commit()
                     self._store.append(self._key, batch)
-                    del self._spooled[: len(batch.spooled)]
-                    self._spooling.difference_update(batch.unspooled)
+                    del self._chunks[: len(batch.spooled)]
+                    self._open_streams.difference_update(batch.unspooled)
                     self._confirm()
             except Conflict:
                 raise taken_over(self._run) from None
@@ -126,9 +148,10 @@ class Writer:
                 self._is_committing = False
 
     def commit_alone(self, entry: Entry) -> None:
-        """Leaves what is staged as it is."""
+        """Commits this one entry ahead of the staged entries, which stay staged."""
         with self._committing, self._staging:
-            self._settle()
+            if self._unconfirmed:
+                self._resolve(self._unconfirmed)
             staged = self._pending, self._values
             self._pending, self._values = {}, {}
             try:
@@ -137,80 +160,94 @@ class Writer:
             finally:
                 self._pending, self._values = staged
 
-    def _batch(self) -> Batch:
+    def _begin_commit(self) -> Batch:
+        """Packs what is staged. The entries stay staged until the commit is confirmed."""
         with self._staging:
-            entries, spooled, spooling = self._pending.copy(), self._spooled[:], [*self._spooling]
-        self._attempt = _Attempt(entries, b"")
-        rows, link = [], self._link
+            entries = self._pending.copy()
+            chunks = self._chunks.copy()
+            open_streams = self._open_streams.copy()
+        # If packing is interrupted, the packer has to be reset as after a failed write.
+        self._unconfirmed = _Commit(entries, b"")
+
+        rows = []
         blobs: dict[bytes, bytes] = {}
+        link = self._link
+        ended_streams = []
+        status = None
+        has_leftovers = False
         for entry in entries.values():
             packed = pack_entry(entry)
             link = link_after(link, packed)
             rows.append(EntryRow(packed, link, self._packer.pack(entry, self._values, blobs)))
-        self._attempt = _Attempt(entries, link)
-        finished = [
-            step
-            for step in spooling
-            if isinstance(record := entries.get(step), StepRecord) and record.status != "unknown"
-        ]
-        standing = next(filter(None, map(self._standing, reversed(entries.values()))), None)
-        has_leftovers = any(map(_leaves_something, entries.values()))
-        return Batch(self._length, rows, blobs, spooled, finished, standing, has_leftovers)
+            if isinstance(entry, StepRecord):
+                if entry.number in open_streams and entry.status != "unknown":
+                    ended_streams.append(entry.number)
+                if entry.kind == "undo" and _undo_left_something(entry):
+                    has_leftovers = True
+            else:
+                status = self._status_after(entry) or status
+                if isinstance(entry, RollbackMarker) and entry.left:
+                    has_leftovers = True
+        self._unconfirmed = _Commit(entries, link)
+        return Batch(self._length, rows, blobs, chunks, ended_streams, status, has_leftovers)
 
-    def _standing(self, entry: Entry) -> ListedStatus | None:
+    def _status_after(self, entry: Entry) -> ListedStatus | None:
+        """Returns the run's new status, or None if this entry does not change the status."""
         if isinstance(entry, RunEnded):
             return ListedStatus(entry.status, entry.ended, len(self._steps))
         if isinstance(entry, RollbackMarker) and entry.left is not None:
             status = "rolled_back" if entry.is_clean else PARTLY_ROLLED_BACK
             return ListedStatus(status, entry.time, len(self._steps))
-        return (
-            ListedStatus("running", None, None)
-            if isinstance(entry, RollbackMarker | RunResumed)
-            else None
-        )
+        if isinstance(entry, RollbackMarker | RunResumed):
+            return RUNNING
+        return None
 
     def _confirm(self) -> None:
-        assert self._attempt
-        attempt, length = self._attempt, self._length + len(self._attempt.entries)
-        self._attempt, self._length, self._link = None, length, attempt.link
+        """Notes that the last commit is on disk, and drops its entries from the staged ones."""
+        assert self._unconfirmed
+        entries, link = self._unconfirmed
+        length = self._length + len(entries)
+        # One statement without a call, so that Ctrl-C cannot leave the three out of step.
+        self._unconfirmed, self._length, self._link = None, length, link
         self._packer.confirm()
         with self._staging:
-            pending, values = self._pending, self._values
-            for key, entry in attempt.entries.items():
-                if pending.get(key) is entry:
-                    del pending[key]
-            due = [ref.digest for entry in list(pending.values()) for ref in refs_of(entry)]
-            self._values = {digest: values[digest] for digest in due if digest in values}
+            for key, entry in entries.items():
+                if self._pending.get(key) is entry:
+                    del self._pending[key]
+            still_needed = {}
+            for entry in list(self._pending.values()):
+                for ref in refs_of(entry):
+                    if ref.digest in self._values:
+                        still_needed[ref.digest] = self._values[ref.digest]
+            self._values = still_needed
 
-    def _settle(self) -> None:
-        """Finds out whether a commit that was interrupted, by Ctrl-C say, took place."""
-        if attempt := self._attempt:
-            end = self._length + len(attempt.entries)
-            last = self._store.entries(self._key, end - 1, end)
-            if last and last[0].link == attempt.link:
-                self._confirm()
-            else:
-                self._attempt = None
-                self._packer.retract()
-
-
-def _leaves_something(entry: Entry) -> bool:
-    """Whether it tells of something that a rollback or an attempt could not take back."""
-    if isinstance(entry, StepRecord):
-        if entry.kind != "undo":
-            return False
-        return bool(entry.facts.get("left")) or (
-            entry.status == "error" and "before" in entry.facts
-        )
-    return isinstance(entry, RollbackMarker) and bool(entry.left)
+    def _resolve(self, commit: _Commit) -> None:
+        """Finds out whether the database applied a commit that was interrupted."""
+        end = self._length + len(commit.entries)
+        last = self._store.entries(self._key, end - 1, end)
+        if last and last[0].link == commit.link:
+            self._confirm()
+        else:
+            self._unconfirmed = None
+            self._packer.retract()
 
 
-def _require_unpruned(store: Store, run: Recording | None) -> None:
-    """A prune sees a fork that exists, but not one that has only read its parent so far."""
-    while run:
-        if not run.pruning and (row := store.run(run.id)) and row.stage:
-            raise Error(f"Run {run.id} was pruned as it was being forked.", "Try again.")
-        run = run.parent
+def _undo_left_something(step: StepRecord) -> bool:
+    """Whether this undo step left an effect standing, or failed to restore the files."""
+    is_failed_restore = step.status == "error" and "before" in step.facts
+    return is_failed_restore or bool(step.facts.get("left"))
+
+
+def _require_unpruned(store: Store, parent: Recording | None) -> None:
+    """Fails if an ancestor of a new fork was pruned after it was read. A prune keeps what existing
+    forks need, but cannot see a fork that has not written its first entry."""
+    ancestor = parent
+    while ancestor:
+        if not ancestor.pruning:
+            row = store.run(ancestor.id)
+            if row and row.stage:
+                raise Error(f"Run {ancestor.id} was pruned as it was being forked.", "Try again.")
+        ancestor = ancestor.parent
 
 
 def require_unused(store: Store, run: str) -> None:

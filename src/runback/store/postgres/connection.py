@@ -33,7 +33,7 @@ _DEFAULTS = {
     "keepalives_interval": "5",
     "keepalives_count": "3",
 }
-"""So that a server which vanished without a word is noticed in about 20 seconds."""
+"""With these, a server that vanished without closing its connections is noticed in 20 seconds."""
 _VARIABLES = {
     "host": "PGHOST",
     "hostaddr": "PGHOSTADDR",
@@ -41,7 +41,7 @@ _VARIABLES = {
     "application_name": "PGAPPNAME",
     "target_session_attrs": "PGTARGETSESSIONATTRS",
 }
-"""libpq reads these only for what it is not given, so a default of ours would hide them."""
+"""libpq reads these variables only for options that it is not given. A default would hide them."""
 _SETTINGS = """SELECT current_setting('server_encoding'), set_config('search_path', ?, false),
     set_config('default_transaction_isolation', 'read committed', false),
     set_config('idle_in_transaction_session_timeout', '30s', false),
@@ -60,22 +60,24 @@ class _Bound(NamedTuple):
 
 
 class Connection:
-    """For one thread at a time. Failures are psycopg's."""
+    """A connection for one thread at a time. Its methods raise psycopg's exceptions."""
 
     def __init__(self, address: Address, secrets: Mapping[str, str]) -> None:
         options: dict[str, Any] = {**_options(address), **secrets, "client_encoding": "UTF8"}
-        self._owner = psycopg.connect(autocommit=True, **options)
-        self._libpq = self._owner.pgconn
+        self._psycopg = psycopg.connect(autocommit=True, **options)
+        self._libpq = self._psycopg.pgconn
         self._prepared: dict[tuple[bytes, tuple[int, ...]], bytes] = {}
         self._rows = Transformer()
         self.has_tables = False
         self.warnings: list[str] = []
         """What the server warned of during the latest call."""
         warnings = self.warnings
-        self._owner.add_notice_handler(lambda said: warnings.append(said.message_primary or ""))
+        self._psycopg.add_notice_handler(
+            lambda notice: warnings.append(notice.message_primary or "")
+        )
         try:
             self._libpq.enter_pipeline_mode()
-            self.encoding: str = self.ask(_SETTINGS, f'"{address.schema}"')[0][0]
+            self.encoding: str = self.query(_SETTINGS, f'"{address.schema}"')[0][0]
         except BaseException:
             self.close()
             raise
@@ -86,21 +88,22 @@ class Connection:
 
     @property
     def has_failed(self) -> bool:
-        """Whether it is in a transaction that can only be rolled back."""
+        """Whether the connection is in a transaction that can only be rolled back."""
         return self._libpq.transaction_status == pq.TransactionStatus.INERROR
 
     def close(self) -> None:
-        self._owner.close()
+        self._psycopg.close()
 
-    def ask(self, sql: str, *parameters: Any) -> list[tuple[Any, ...]]:
+    def query(self, sql: str, *parameters: Any) -> list[tuple[Any, ...]]:
         return self.run([(sql, parameters)], prepare=False)
 
     def run(self, statements: Sequence[Statement], *, prepare: bool) -> list[tuple[Any, ...]]:
-        """The rows of the last statement."""
+        """Runs the statements in one round trip, and returns the rows of the last."""
         self.warnings.clear()
         bound = [_bind(*statement) for statement in statements]
-        for statement in bound if prepare else ():
-            self._prepare(statement)
+        if prepare:
+            for statement in bound:
+                self._prepare(statement)
         for sql, types, values in bound:
             formats = [int(oid == _BYTEA) for oid in types]
             if name := self._prepared.get((sql, types)):
@@ -121,15 +124,18 @@ class Connection:
             self._prepared[statement[:2]] = name
 
     def _finish(self) -> PGresult:
-        """Sends what is left, and reads every answer. Raises the first that is an error."""
-        libpq, results = self._libpq, []
+        """Sends what is still buffered, reads every result, and raises the first error among
+        them."""
+        libpq = self._libpq
+        results = []
         libpq.pipeline_sync()
         while libpq.flush():
             self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE)
         while True:
             while libpq.is_busy():
                 self._wait(selectors.EVENT_READ)
-            if (result := libpq.get_result()) is None:
+            result = libpq.get_result()
+            if result is None:
                 if libpq.status == pq.ConnStatus.BAD:
                     raise psycopg.OperationalError("the connection was lost")
             elif result.status == pq.ExecStatus.PIPELINE_SYNC:
@@ -151,13 +157,18 @@ class Connection:
 def _options(address: Address) -> dict[str, Any]:
     given = conninfo_to_dict(address.server)
     inherited = {key: os.environ[name] for key, name in _VARIABLES.items() if os.environ.get(name)}
-    has_several = any("," in str({**inherited, **given}.get(key)) for key in ("host", "hostaddr"))
-    defaults = _DEFAULTS | ({"target_session_attrs": "primary"} if has_several else {})
+    has_several_hosts = any(
+        "," in str({**inherited, **given}.get(key)) for key in ("host", "hostaddr")
+    )
+    defaults = dict(_DEFAULTS)
+    if has_several_hosts:
+        defaults["target_session_attrs"] = "primary"
     return {key: value for key, value in defaults.items() if key not in inherited} | given
 
 
 @lru_cache(maxsize=512)
 def _numbered(sql: str) -> bytes:
+    """Replaces each `?` outside a string with `$1`, `$2` and so on."""
     count = itertools.count(1)
     return re.sub(r"('[^']*')|\?", lambda found: found[1] or f"${next(count)}", sql).encode()
 
@@ -168,6 +179,7 @@ def _bind(sql: str, parameters: Sequence[Any]) -> _Bound:
 
 
 def _dumped(value: Any) -> tuple[int, bytes | None]:
+    """Returns a parameter's PostgreSQL type and its encoded form."""
     if value is None:
         return _UNKNOWN, None
     if isinstance(value, str):
@@ -181,9 +193,9 @@ def _dumped(value: Any) -> tuple[int, bytes | None]:
 
 
 def _loaded(value: Any) -> Any:
-    """As SQLite would give it."""
-    if type(value) is str:
-        return re.sub("\1(.)", lambda at: chr(ord(at[1]) - 1), value) if "\1" in value else value
+    """Converts a value from PostgreSQL to what SQLite would return."""
+    if type(value) is str and "\1" in value:
+        return re.sub("\1(.)", lambda escape: chr(ord(escape[1]) - 1), value)
     if type(value) is bool or type(value) is Decimal:
         return int(value) if value == int(value) else float(value)
     return value

@@ -5,8 +5,8 @@ that has been done before. So a write whose reply was lost is simply sent again:
 first if that is still going, and only one of the two can commit. What the rows hold plays no part,
 so another process's entry is never taken for one's own.
 
-Writes take turns on one advisory lock, as they do on SQLite's file. Those that are marked
-`Concurrent` share it. A process that freezes while it is sending a large write would hold the lock
+Writes are serialised by one advisory lock, as they are by SQLite's file. Writes that are marked
+`Concurrent` share it. A process suspended while it is sending a large write would hold the lock
 for ever, and no timeout of PostgreSQL 15 covers that. So whoever is kept waiting ends its session.
 """
 
@@ -25,10 +25,13 @@ from runback.store.postgres import tables, vacuuming
 from runback.store.postgres.connection import Connection
 from runback.store.postgres.pool import Pool
 
-_COUNT = """INSERT INTO commits SELECT ?, ? FROM pg_advisory_xact_lock{}(?) ON CONFLICT (writer)
-    DO UPDATE SET at = now(),
+_RAISE_SERIAL = """INSERT INTO commits SELECT ?, ? FROM pg_advisory_xact_lock{}(?)
+    ON CONFLICT (writer) DO UPDATE SET at = now(),
         serial = CASE WHEN commits.serial < excluded.serial THEN excluded.serial END"""
-_COUNT_ALONE, _COUNT_BESIDE = _COUNT.format(""), _COUNT.format("_shared")
+_RAISE_SERIAL_EXCLUSIVE, _RAISE_SERIAL_SHARED = (
+    _RAISE_SERIAL.format(""),
+    _RAISE_SERIAL.format("_shared"),
+)
 _CONFIRM = "UPDATE commits SET at = now() WHERE writer = ? AND serial = ? RETURNING 1"
 _FORBID = """INSERT INTO commits VALUES (?, ?) ON CONFLICT (writer)
     DO UPDATE SET serial = excluded.serial"""
@@ -48,7 +51,7 @@ _FAULTS = f"""SELECT relname || CASE relkind WHEN 'i' THEN ' is an invalid index
 
 
 class _Ticket(NamedTuple):
-    """Names one write. A writer has one going at a time."""
+    """Identifies one write. Each writer id has one write in progress at a time."""
 
     writer: bytes
     serial: int
@@ -56,46 +59,56 @@ class _Ticket(NamedTuple):
 
 class Postgres:
     def __init__(self, address: Address, secrets: Mapping[str, str]) -> None:
-        self.place, self._address = address.place, address
+        self.place = address.place
+        self._address = address
         self._pool = Pool(address, secrets)
         self._lock = tables.lock_of(address)
-        self._begin()
+        self._forget_tickets()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._begin)
+            os.register_at_fork(after_in_child=self._forget_tickets)
 
     def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         def work(connection: Connection) -> list[tuple[Any, ...]]:
-            exists = self._make_ready(connection, may_create=False)
-            return connection.run([(sql, parameters)], prepare=True) if exists else []
+            if not self._make_ready(connection, may_create=False):
+                return []
+            return connection.run([(sql, parameters)], prepare=True)
 
-        return self._pool.patiently(work, "read")
+        return self._pool.run_with_retries(work, "read")
 
     def write(self, statements: Sequence[Statement]) -> None:
-        ticket, may_land = self._ticket(), False
-        count = _COUNT_BESIDE if isinstance(statements, Concurrent) else _COUNT_ALONE
-        whole = [*_BEGIN, (count, (*ticket, self._lock)), *statements, ("COMMIT", ())]
+        ticket = self._ticket()
+        may_commit = False
+        raise_serial = (
+            _RAISE_SERIAL_SHARED if isinstance(statements, Concurrent) else _RAISE_SERIAL_EXCLUSIVE
+        )
+        transaction = [*_BEGIN, (raise_serial, (*ticket, self._lock)), *statements, ("COMMIT", ())]
 
         def work(connection: Connection) -> None:
-            nonlocal may_land
+            nonlocal may_commit
             self._make_ready(connection, may_create=True)
-            was_in_doubt, may_land = may_land, True
+            earlier_may_commit = may_commit
+            may_commit = True
             try:
-                _commit(connection, whole, ticket, self._lock)
+                _commit(connection, transaction, ticket, self._lock)
             except psycopg.Error as problem:
-                may_land = was_in_doubt or not connection.is_idle or problem.sqlstate is None
+                may_commit = (
+                    earlier_may_commit or not connection.is_idle or problem.sqlstate is None
+                )
                 raise
 
         try:
-            self._pool.patiently(work, "written")
+            self._pool.run_with_retries(work, "written")
         except BaseException as problem:
-            is_in_doubt = may_land and not isinstance(problem, Conflict)
-            (self._abandoned if is_in_doubt else self._used).append(ticket)
+            if may_commit and not isinstance(problem, Conflict):
+                self._abandoned.append(ticket)
+            else:
+                self._reusable.append(ticket)
             raise
-        self._used.append(ticket)
+        self._reusable.append(ticket)
 
     def compact(self, *, is_erasure: bool) -> str | None:
         self.write(Concurrent([("DELETE FROM commits WHERE at < now() - interval '30 days'", ())]))
-        return self._pool.patiently(
+        return self._pool.run_with_retries(
             lambda connection: vacuuming.vacuum(connection, self._address.schema, is_erasure),
             "compacted",
         )
@@ -109,45 +122,56 @@ class Postgres:
     def close(self) -> None:
         self._pool.close()
 
-    def _begin(self) -> None:
-        self._used: list[_Ticket] = []
+    def _forget_tickets(self) -> None:
+        self._reusable: list[_Ticket] = []
         self._abandoned: list[_Ticket] = []
-        """Those of writes that were given up or interrupted, and may still be on their way."""
+        """The tickets of writes that were given up or interrupted, and may still commit."""
 
     def _ticket(self) -> _Ticket:
         try:
-            writer, serial = self._used.pop()
+            writer, serial = self._reusable.pop()
         except IndexError:
             writer, serial = os.urandom(16), 0
         return _Ticket(writer, serial + 1)
 
     def _make_ready(self, connection: Connection, *, may_create: bool) -> bool:
-        """Whether the store exists. From here on no abandoned write can land, so that the caller
-        can find out what became of it."""
+        """Returns whether the store exists. It also makes sure that no abandoned write can still
+        commit, so that the caller can find out what became of such a write."""
         if not connection.has_tables:
             connection.has_tables = tables.prepare(connection, self._address, may_create=may_create)
-        for ticket in list(self._abandoned) if connection.has_tables else ():
-            connection.ask(_FORBID, *ticket)
+        if not connection.has_tables:
+            return False
+        for ticket in list(self._abandoned):
+            connection.query(_FORBID, *ticket)
             with suppress(ValueError):
                 self._abandoned.remove(ticket)
-        return connection.has_tables
+        return True
 
 
-def _commit(connection: Connection, whole: Sequence[Statement], ticket: _Ticket, lock: int) -> None:
-    """A commit can be visible on the primary and not be on a synchronous standby: if the server
-    restarted, or its wait was cancelled, which only draws a warning. A later commit that finds it
-    there, and is acknowledged, vouches for both."""
-    is_sure = False
-    while not is_sure:
+def _commit(
+    connection: Connection, transaction: Sequence[Statement], ticket: _Ticket, lock: int
+) -> None:
+    """Sends a transaction until it is known to be committed and replicated.
+
+    A commit can be visible on the primary and missing from a synchronous standby, if the server
+    restarted or its wait for the standby was cancelled. The latter gives only a warning. A later
+    commit that finds the first, and is itself acknowledged, proves that both were replicated.
+    """
+    is_acknowledged = False
+    while not is_acknowledged:
         try:
-            connection.run(whole, prepare=True)
-            is_sure = not connection.warnings
+            connection.run(transaction, prepare=True)
+            is_acknowledged = not connection.warnings
         except psycopg.Error as problem:
             if connection.has_failed:
-                connection.ask("ROLLBACK")
+                connection.query("ROLLBACK")
             if isinstance(problem, psycopg.errors.LockNotAvailable):
-                connection.ask(_EVICT, lock, _STALLED_SECONDS)
+                connection.query(_EVICT, lock, _STALLED_SECONDS)
                 continue
-            if (problem.sqlstate, problem.diag.table_name) != ("23502", "commits"):
+            # A serial number that was raised before becomes NULL, which the table refuses.
+            is_repeat = isinstance(problem, psycopg.errors.NotNullViolation)
+            if not (is_repeat and problem.diag.table_name == "commits"):
                 raise
-        is_sure = is_sure or bool(connection.ask(_CONFIRM, *ticket) and not connection.warnings)
+        if not is_acknowledged:
+            is_committed = bool(connection.query(_CONFIRM, *ticket))
+            is_acknowledged = is_committed and not connection.warnings

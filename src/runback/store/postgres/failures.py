@@ -1,4 +1,4 @@
-"""Which of PostgreSQL's errors pass by themselves, and what to say of the others."""
+"""Tells PostgreSQL's transient errors from the others, and explains the others to the user."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ _REFUSED = re.compile(
     r"|not permitted|invalid |certificate|SSL was required"
 )
 _BUSY = re.compile(r"the database system is|too many|slots are reserved|hot standby|read-only")
-_ENDED = ("08", "57P", "25P03")
-_CLASHED = ("40001", "40P01", "55P03")
-_UNREACHED = (
-    "Check the URL, the password, and that the server is up. A run that this cut short goes on "
+_CONNECTION_ENDED = ("08", "57P", "25P03")
+_LOCK_CONFLICT = ("40001", "40P01", "55P03")
+_UNREACHABLE_HINT = (
+    "Check the URL, the password, and that the server is up. Resume a run that this interrupted "
     "with: runback resume RUN"
 )
 _DAMAGE = ("XX001", "XX002", "42P01", "42703")
@@ -29,17 +29,17 @@ def is_lost(problem: psycopg.Error) -> bool:
     """Whether the connection ended, or never began."""
     if problem.sqlstate is None:
         return isinstance(problem, psycopg.OperationalError)
-    return problem.sqlstate.startswith(_ENDED)
+    return problem.sqlstate.startswith(_CONNECTION_ENDED)
 
 
 def is_busy(problem: psycopg.Error) -> bool:
-    """Whether a server is there, and takes no connection just now."""
+    """Whether the server is up but refuses connections for the moment."""
     return bool(_BUSY.search(str(problem)))
 
 
-def may_pass(problem: psycopg.Error) -> bool:
+def is_transient(problem: psycopg.Error) -> bool:
     is_refused = problem.sqlstate is None and _REFUSED.search(str(problem))
-    return (is_lost(problem) and not is_refused) or problem.sqlstate in _CLASHED
+    return (is_lost(problem) and not is_refused) or problem.sqlstate in _LOCK_CONFLICT
 
 
 def explain(problem: psycopg.Error, place: str, verb: str) -> Exception:
@@ -50,11 +50,12 @@ def explain(problem: psycopg.Error, place: str, verb: str) -> Exception:
     if problem.sqlstate in _DAMAGE:
         return Damaged(place, cause)
     if problem.sqlstate is None or is_lost(problem):
-        verb, hint = "reached", _UNREACHED
+        verb = "reached"
+        hint = _UNREACHABLE_HINT
     else:
         hint = {
             _READ_ONLY: "Name the primary in the URL, or all of the servers.",
-            _FORBIDDEN: "Use a role that may, as docs/reference/postgresql.md describes.",
+            _FORBIDDEN: "Use a role with permission, as docs/reference/postgresql.md describes.",
             _DISK_FULL: "Free some space on the server's disk.",
             _TOO_LARGE: "PostgreSQL cannot index a tag of more than about 2,600 bytes. Shorten it.",
         }.get(problem.sqlstate, "The server's log may say more.")

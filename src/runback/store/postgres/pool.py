@@ -1,6 +1,7 @@
-"""A process's connections, and its patience with a server that is away.
+"""A process's connections, and its retries while the server is unreachable.
 
-`psycopg_pool` keeps threads of its own, which the agent would see and a `fork()` would lose.
+`psycopg_pool` is not used because it keeps threads of its own, which the agent would see and a
+`fork()` would lose.
 """
 
 from __future__ import annotations
@@ -23,11 +24,12 @@ from runback.store.postgres.connection import Connection
 
 T = TypeVar("T")
 
-_PATIENCE = 60.0
-_FIRST_PATIENCE = 2.0
-"""With a server that has never answered, whose address may be mistyped."""
+_TIMEOUT = 60.0
+_FIRST_TIMEOUT = 2.0
+"""The timeout for a server that has never responded, whose address may be mistyped."""
 _SAME_OUTAGE = 5.0
-"""For this long after giving up, a call tries once. A run on its way out makes several."""
+"""For this long after one call has timed out, the next calls retry only once. A failing run makes
+several calls as it ends, and should not wait for each."""
 
 _inherited: list[Connection] = []
 """Connections from before a `fork()`. Closing one in the child would end the parent's session."""
@@ -35,31 +37,36 @@ _inherited: list[Connection] = []
 
 class Pool:
     def __init__(self, address: Address, secrets: Mapping[str, str]) -> None:
-        self._address, self._secrets = address, secrets
+        self._address = address
+        self._secrets = secrets
         self._idle: list[Connection] = []
         self._has_answered = False
         self._gave_up = -_SAME_OUTAGE
-        self._begin()
+        self._reset()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._begin)
+            os.register_at_fork(after_in_child=self._reset)
         atexit.register(self.close)
 
-    def patiently(self, work: Callable[[Connection], T], verb: str) -> T:
-        """Does the work again after each failure that may pass, until patience runs out."""
-        since, pause = None, 0.0
+    def run_with_retries(self, work: Callable[[Connection], T], verb: str) -> T:
+        """Repeats the work after each transient failure, until the timeout. `verb` completes the
+        error message "The store cannot be ..."."""
+        first_failure = None
+        pause = 0.0
         while True:
             try:
-                with self._lent() as connection:
+                with self._borrow() as connection:
                     result = work(connection)
             except psycopg.Error as problem:
+                if not failures.is_transient(problem):
+                    raise failures.explain(problem, self._address.place, verb) from None
                 now = time.monotonic()
-                since = since or now
-                if not failures.may_pass(problem):
-                    raise failures.explain(problem, self._address.place, verb) from None
-                is_spent = pause and 0 < since - self._gave_up < _SAME_OUTAGE
-                if is_spent or (pause and now - since >= self._patience(problem)):
-                    self._gave_up = now
-                    raise failures.explain(problem, self._address.place, verb) from None
+                if first_failure is None:
+                    first_failure = now
+                else:
+                    is_same_outage = 0 < first_failure - self._gave_up < _SAME_OUTAGE
+                    if is_same_outage or now - first_failure >= self._timeout(problem):
+                        self._gave_up = now
+                        raise failures.explain(problem, self._address.place, verb) from None
                 wait(pause)
                 pause = min(pause * 2 + 0.02, 0.5)
             else:
@@ -70,13 +77,16 @@ class Pool:
         while connection := self._take():
             connection.close()
 
-    def _patience(self, problem: psycopg.Error) -> float:
-        is_there = self._has_answered or failures.is_busy(problem)
-        return seconds_in("RUNBACK_STORE_PATIENCE", _PATIENCE if is_there else _FIRST_PATIENCE)
+    def _timeout(self, problem: psycopg.Error) -> float:
+        is_known_to_exist = self._has_answered or failures.is_busy(problem)
+        return seconds_in(
+            "RUNBACK_STORE_PATIENCE", _TIMEOUT if is_known_to_exist else _FIRST_TIMEOUT
+        )
 
-    def _begin(self) -> None:
+    def _reset(self) -> None:
         _inherited.extend(self._idle)
-        self._idle, self._users = [], set[int]()
+        self._idle = []
+        self._threads_with_permit: set[int] = set()
         self._permits: SimpleQueue[None] = SimpleQueue()
         for _ in range(self._address.pool):
             self._permits.put(None)
@@ -88,41 +98,43 @@ class Pool:
             return None
 
     @contextmanager
-    def _lent(self) -> Iterator[Connection]:
+    def _borrow(self) -> Iterator[Connection]:
         with self._permit():
             connection = self._take() or Connection(self._address, self._secrets)
-            self._has_answered, is_sound = True, False
+            self._has_answered = True
+            is_reusable = False
             try:
                 yield connection
-                is_sound = True
+                is_reusable = True
             except psycopg.Error as problem:
                 if failures.is_lost(problem):
-                    # Whatever ended this one has most likely ended them all.
+                    # Whatever ended this connection has most likely ended them all.
                     self.close()
-                is_sound = isinstance(problem, psycopg.IntegrityError)
+                is_reusable = isinstance(problem, psycopg.IntegrityError)
                 raise
             finally:
-                if is_sound and connection.is_idle:
+                if is_reusable and connection.is_idle:
                     self._idle.append(connection)
                 else:
                     connection.close()
 
     @contextmanager
     def _permit(self) -> Iterator[None]:
-        # The garbage collector or a signal can get here in the middle of a call, which cannot end
-        # and give its permit back before this one has.
-        if (thread := threading.get_ident()) in self._users:
+        # The garbage collector or a signal handler can get here in the middle of another call on
+        # the same thread. Waiting for that call's permit would be a deadlock.
+        thread = threading.get_ident()
+        if thread in self._threads_with_permit:
             yield
             return
         self._permits.get()
         try:
-            self._users.add(thread)
+            self._threads_with_permit.add(thread)
             yield
         finally:
-            self._users.discard(thread)
+            self._threads_with_permit.discard(thread)
             self._permits.put(None)
 
 
 def wait(seconds: float) -> None:
-    """Not `time.sleep`, which a run hooks."""
+    """Sleeps without `time.sleep`, which a run patches."""
     threading.Event().wait(seconds)

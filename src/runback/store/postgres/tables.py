@@ -29,8 +29,8 @@ _UNSAMPLED = {
     "experiments": ("plan",),
     "trials": ("result",),
 }
-"""ANALYZE would copy samples of these into the catalogue, beyond the reach of erasure."""
-_OWN = (
+"""ANALYZE would copy samples of these columns into the catalogue, beyond the reach of erasure."""
+_POSTGRES_ONLY = (
     """CREATE TABLE commits (
         writer BYTEA PRIMARY KEY, serial BIGINT NOT NULL, at TIMESTAMPTZ NOT NULL DEFAULT now())
         WITH (fillfactor = 50)""",
@@ -43,12 +43,12 @@ _OWN = (
 
 
 def lock_of(address: Address) -> int:
-    """The number of the advisory lock on which a store's writes take turns."""
+    """Returns the number of the advisory lock that serialises a store's writes."""
     return int.from_bytes(b"runb") << 32 | zlib.crc32(address.schema.encode())
 
 
 def prepare(connection: Connection, address: Address, *, may_create: bool) -> bool:
-    """Whether the store exists. If so, it now has the current format."""
+    """Returns whether the store exists, after creating it if allowed and upgrading it if needed."""
     if connection.encoding != "UTF8":
         raise Error(
             f"The database of {address.place} has the encoding {connection.encoding}.",
@@ -58,29 +58,31 @@ def prepare(connection: Connection, address: Address, *, may_create: bool) -> bo
     if not (version or may_create):
         return False
     if upgrade(address.place, version, _TYPES):
-        connection.ask("BEGIN")
-        connection.ask("SELECT pg_advisory_xact_lock(?)", lock_of(address))
-        steps = _steps(connection, address)
-        connection.run([(sql, ()) for sql in (*steps, "COMMIT")], prepare=False)
+        connection.query("BEGIN")
+        connection.query("SELECT pg_advisory_xact_lock(?)", lock_of(address))
+        statements = _upgrade_statements(connection, address)
+        connection.run([(sql, ()) for sql in (*statements, "COMMIT")], prepare=False)
     return True
 
 
-def _steps(connection: Connection, address: Address) -> list[str]:
+def _upgrade_statements(connection: Connection, address: Address) -> list[str]:
     version = _version(connection, address)
-    steps = [
+    statements = [
         re.sub(r"\b(?:TEXT|INTEGER)\b", lambda found: _AS_IN_SQLITE[found[0]], sql)
         for sql in upgrade(address.place, version, _TYPES)
     ]
     if version:
-        return steps
+        return statements
     # IF NOT EXISTS needs the right to make schemas even where there is one.
-    if not connection.ask("SELECT 1 FROM pg_namespace WHERE nspname = ?", address.schema):
-        steps.insert(0, f'CREATE SCHEMA "{address.schema}"')
-    return [*steps, *_OWN]
+    if not connection.query("SELECT 1 FROM pg_namespace WHERE nspname = ?", address.schema):
+        statements.insert(0, f'CREATE SCHEMA "{address.schema}"')
+    return [*statements, *_POSTGRES_ONLY]
 
 
 def _version(connection: Connection, address: Address) -> int:
-    tables = connection.ask("SELECT tablename FROM pg_tables WHERE schemaname = ?", address.schema)
+    tables = connection.query(
+        "SELECT tablename FROM pg_tables WHERE schemaname = ?", address.schema
+    )
     if not tables:
         return 0
     if ("format",) not in tables:
@@ -88,8 +90,8 @@ def _version(connection: Connection, address: Address) -> int:
             f"The schema {address.schema} at {address.place} holds tables, and no store.",
             "Name another with ?schema=NAME in the URL.",
         )
-    # With its schema, or a role that may not use that would be told that the table is missing.
-    rows = connection.ask(f'SELECT version FROM "{address.schema}".format')
+    # The schema is named, or a role without access to it would be told that the table is missing.
+    rows = connection.query(f'SELECT version FROM "{address.schema}".format')
     if not rows or type(rows[0][0]) is not int:
         raise Damaged(address.place, "it does not say which format it has")
     return rows[0][0]
