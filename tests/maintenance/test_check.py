@@ -71,7 +71,7 @@ def test_it_names_what_is_damaged_and_what_is_still_usable(cli, journal):
             "lost its end",
         ),
         ("DELETE FROM runs WHERE id = 'r'", "run r is missing"),
-        ("UPDATE runs SET status = 'failed' WHERE id = 'r'", "misdescribes"),
+        ("UPDATE runs SET status = 'failed' WHERE id = 'r'", "list of runs does not match"),
         ("UPDATE runs SET stage = 1 WHERE id = 'r'", "lost its end"),
         ("DELETE FROM tags", "index of tags"),
         ("DELETE FROM entries WHERE position >> 32 = 1", "lost its beginning"),

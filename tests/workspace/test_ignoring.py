@@ -1,5 +1,6 @@
 import os
 import random
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,7 @@ def test_a_workspace_that_an_outer_rule_hides_is_still_captured(root, objects, r
         "[Core] ExcludesFile=~/my rules\n[user]\nexcludesfile = other\n",
         "[include]\npath = more\n",
         '[includeIf "gitdir:TMP/"]\npath = more\n',
+        '[includeIf "gitdir:**/w?/.git"]\npath = more\n',
         "[include]\npath = more\n[core]\nignoreCase\n",
     ],
 )
@@ -111,6 +113,34 @@ def test_a_linked_work_tree_shares_its_repositorys_rules(root, objects, tmp_path
     sh(root, "git init -q; git commit -qm a --allow-empty; git worktree add -q ../linked")
     put(root, {".git/info/exclude": "a", "../linked/a": "", "../linked/b": ""})
     assert captured(tmp_path / "linked", objects) == {"b"}
+
+
+def test_git_is_asked_once_and_again_when_a_repository_appears(root, workspace, monkeypatch):
+    commands, run = [], subprocess.run
+    with monkeypatch.context() as patch:
+        patch.setattr(subprocess, "run", lambda c, **k: commands.append(c) or run(c, **k))
+        workspace.snapshot()
+        workspace.snapshot()
+    assert len(commands) == 1
+    put(root, {"rules": "a", "a": ""})
+    sh(root, "git init -q; git config core.excludesFile rules")
+    before = workspace.snapshot()
+    put(root, {"a": "edited"})
+    assert workspace.snapshot() == before
+
+
+def test_without_git_the_rules_in_their_usual_places_apply(root, objects, monkeypatch):
+    sh(root, "git init -q")
+    put(root, {".gitignore": "a", ".git/info/exclude": "b", **dict.fromkeys("abc", "")})
+    monkeypatch.setenv("PATH", str(root / "nowhere"))
+    assert captured(root, objects) == {".gitignore", "c"}
+
+
+def test_the_configuration_of_another_users_repository_applies(root, objects, monkeypatch):
+    put(root, {"rules": "a", "a": ""})
+    sh(root, "git init -q; git config core.excludesFile rules")
+    monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
+    assert captured(root, objects) == {"rules"}
 
 
 def test_a_nested_repository_has_its_own_rules(root, objects):

@@ -100,23 +100,41 @@ def test_a_copy_is_brought_forward_without_writing_to_the_store(tmp_path, root, 
     assert objects.store.database.read("SELECT count(*) FROM blobs") == stored
 
 
-def test_copies_of_dead_processes_are_swept_and_those_of_live_ones_kept():
+def test_the_copy_of_a_killed_process_is_removed_and_that_of_a_live_one_kept():
     script = """
+        import time
         put("ws", {"shut/a": ""})
         os.chmod("ws/shut", 0o555)
         objects = Objects(open_store("store"))
         snapshot = Workspace("ws", objects).snapshot()
         def copy():
             return make_scratch(objects, snapshot, "ws", "ws")
+        def copies():
+            return glob.glob(os.environ["TMPDIR"] + "/runback-*")
         def die():
             with copy():
+                assert len(copies()) == 2
                 os.kill(os.getpid(), signal.SIGKILL)
         with copy() as live:
-            assert killed(die) and len(glob.glob("runback-scratch-*")) == 2
-            with copy() as other:
-                assert len(glob.glob("runback-scratch-*")) == 2
-                os.chmod(other.root + "/shut", 0)
+            assert killed(die)
+            deadline = time.monotonic() + 60
+            while len(copies()) > 1 and time.monotonic() < deadline:
+                time.sleep(0.02)
+            assert len(copies()) == 1
             assert picture(live.root) == picture("ws")
-        assert not glob.glob("runback-scratch-*")
+        assert not copies()
+    """
+    in_child(script)
+
+
+def test_a_copy_with_folders_that_cannot_be_entered_is_removed():
+    script = """
+        put("ws", {"shut/in/a": ""})
+        os.chmod("ws/shut/in", 0o555)
+        objects = Objects(open_store("store"))
+        with make_scratch(objects, Workspace("ws", objects).snapshot(), "ws", "ws") as scratch:
+            assert len(glob.glob("runback-*")) == 1
+            os.chmod(scratch.root + "/shut", 0)
+        assert not glob.glob("runback-*")
     """
     in_child(script, unprivileged=True)

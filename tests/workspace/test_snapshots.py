@@ -13,7 +13,7 @@ from runback.store import filesystems, open_store
 from runback.store.database import Damaged
 from runback.store.objects import Objects
 from runback.store.packs import compress_blob
-from runback.workspace import Workspace, changes, disk, gaps, make_scratch, mounts, scanning
+from runback.workspace import Workspace, changes, disk, gaps, make_scratch, scanning
 from tests.workspace.folders import in_child, listed, picture, put, sh
 
 
@@ -187,7 +187,9 @@ def test_an_edit_within_one_tick_of_the_clock_is_seen(root, objects, workspace, 
 
 def test_a_folder_whose_times_are_the_same_is_not_listed_again(root, workspace, monkeypatch):
     put(root, {"same/a": "1", "grows/a": "1"})
-    monkeypatch.setattr(scanning, "faithful_devices", lambda: {root.stat().st_dev})
+    monkeypatch.setattr(
+        scanning, "devices_with_reliable_folder_times", lambda: {root.stat().st_dev}
+    )
     settle()
     workspace.snapshot()
     put(root, {"grows/b": ""})
@@ -207,7 +209,7 @@ def test_a_new_file_is_seen_though_its_folders_times_stand_still(
         now = (root / "in").stat().st_ctime_ns
         monkeypatch.setattr(time, "time_ns", lambda: now + 4_000_000)
     else:
-        monkeypatch.setattr(scanning, "faithful_devices", frozenset)
+        monkeypatch.setattr(scanning, "devices_with_reliable_folder_times", frozenset)
         settle()
     old = workspace.snapshot()
     put(root, {"in/b": "2"})
@@ -221,9 +223,9 @@ def test_only_known_file_systems_are_believed(tmp_path, monkeypatch):
         "23 21 0:40 / /host rw - fuse.sshfs ext4 rw\n"
     )
     monkeypatch.setattr(filesystems, "_MOUNTS", tmp_path / "mounts")
-    assert mounts.faithful_devices.__wrapped__() == {os.makedev(8, 1)}
+    assert filesystems.devices_with_reliable_folder_times.__wrapped__() == {os.makedev(8, 1)}
     monkeypatch.setattr(filesystems, "_MOUNTS", tmp_path / "absent")
-    assert mounts.faithful_devices.__wrapped__() == set()
+    assert filesystems.devices_with_reliable_folder_times.__wrapped__() == set()
 
 
 def test_a_store_made_anew_is_filled_again(root, objects, workspace):

@@ -2,7 +2,7 @@
 
 The real ones cannot be written: users' projects lie under /tmp, and a fork would fill a cache with
 invented values. So a process gets private ones through TMPDIR and XDG_CACHE_HOME. What is cached
-already stays in sight: small files are copied, and the rest is linked, for reading.
+already stays visible: small files are copied, and the rest is linked, for reading.
 
 The caches of package managers are the exception, and stay shared. They hold nothing of the agent's,
 they are too large to copy, and `uvx` and `npx` do not start unless they can write there.
@@ -47,24 +47,28 @@ class PrivateFolders:
 
     @property
     def shared(self) -> list[str]:
-        """The real folders that stay writable. A variable may name one that holds much else."""
+        """The real cache folders that stay writable. A folder that contains the working directory
+        or the temporary folder is left out, since a variable may name a folder that holds much
+        else."""
         folders = [os.path.join(self.real_cache, name) for name in _PACKAGE_CACHES]
         folders += [os.environ[name] for name in _PACKAGE_CACHE_VARIABLES if os.environ.get(name)]
         folders.append(os.path.expanduser("~/.npm"))
-        kept = [Path(place).resolve() for place in (os.getcwd(), self.real_temporary)]
+        protected = [Path(place).resolve() for place in (os.getcwd(), self.real_temporary)]
         return [
             folder
             for folder in folders
-            if not any(place.is_relative_to(Path(folder).resolve()) for place in kept)
+            if not any(place.is_relative_to(Path(folder).resolve()) for place in protected)
         ]
 
     def fill(self) -> None:
-        """Brings the existing caches into sight. That waits until a process is started."""
+        """Copies or links the existing caches into the private folders. This is put off until a
+        process is started."""
         if self._is_filled:
             return
         _mirror(self.real_cache, self.cache, lambda name: name not in _PACKAGE_CACHES)
         for name in _PACKAGE_CACHES:
-            if os.path.isdir(real := os.path.join(self.real_cache, name)):
+            real = os.path.join(self.real_cache, name)
+            if os.path.isdir(real):
                 with suppress(OSError):
                     os.symlink(real, os.path.join(self.cache, name))
         # Some libraries keep their downloads among the temporary files, as tiktoken does.
@@ -73,7 +77,7 @@ class PrivateFolders:
 
 
 def _mirror(source: str, target: str, is_wanted: Callable[[str], bool]) -> None:
-    """Goes level by level, and links to the real folders once its allowance is used up."""
+    """Copies small files level by level, and links to the rest once the limits are reached."""
     waiting = deque(
         (entry, os.path.join(target, entry.name))
         for entry in _entries(source)

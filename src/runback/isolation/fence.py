@@ -1,7 +1,7 @@
-"""The fence: what the kernel lets a rerun, and the processes that it starts, change.
+"""The fence: a Landlock ruleset that limits which files a rerun and its child processes can change.
 
-Python's own writes are redirected to a private copy elsewhere. The fence refuses those that get
-past that. It cannot be taken down again, so it is only put around a process that has nothing real
+The guard redirects Python's own writes to a private copy, and the fence refuses the writes that get
+past the guard. A fence cannot be removed, so it is only put around a process that has nothing real
 to write later.
 """
 
@@ -38,7 +38,8 @@ def is_in_force() -> bool:
 def enclose_this_process(
     writable: Sequence[str], *, refuse_internet: bool, refuse_unix_sockets: bool
 ) -> bool:
-    """Whether it worked. It must be called before the agent starts a thread."""
+    """Puts the fence around this process, and returns whether that worked. It must be called before
+    the agent starts a thread."""
     global _is_in_force
     try:
         landlock.restrict(
@@ -53,8 +54,8 @@ def enclose_this_process(
 
 
 def start_enclosed(writable: Sequence[str], start: Callable[[], T]) -> T | None:
-    """Calls `start` on a thread with a fence of its own, which a process that it starts inherits.
-    None, and no call, if the kernel would not put the fence up."""
+    """Calls `start` on a thread with a fence of its own, which any process that it starts inherits.
+    Returns None, without calling `start`, if the kernel refuses the fence."""
     outcomes: SimpleQueue[T | BaseException | None] = SimpleQueue()
 
     def work() -> None:
@@ -77,7 +78,7 @@ def start_enclosed(writable: Sequence[str], start: Callable[[], T]) -> T | None:
 
 
 def _devices() -> Iterator[str]:
-    """Terminals, graphics cards, shared memory and the like, but no disk."""
+    """Yields the terminals, graphics cards, shared memory and the like, but no disk."""
     with suppress(OSError), os.scandir("/dev") as entries:
         for entry in entries:
             with suppress(OSError):
@@ -89,7 +90,8 @@ def _devices() -> Iterator[str]:
 
 
 def _output_files() -> Iterator[str]:
-    """Where standard output is a file, `/dev/stdout` opens that file anew."""
+    """Yields standard output and error if they are files, because `/dev/stdout` opens the file
+    anew."""
     for path in ("/proc/self/fd/1", "/proc/self/fd/2"):
         with suppress(OSError):
             status = os.stat(path)

@@ -31,15 +31,15 @@ _SEND_UDP = 1 << 3
 _ABSTRACT_SOCKETS = 1 << 0
 _SIGNALS = 1 << 1
 
-# The first version of Landlock that can refuse each. Version 1 is not used: it lets no file move
-# from one folder to another, even where both may be written.
+# The first version of Landlock that can refuse each kind of access. Version 1 is not used: it lets
+# no file move from one folder to another, even where both may be written.
 FILES, TRUNCATION, TCP, ABSTRACT_SOCKETS, UNIX_SOCKETS, UDP = 2, 3, 4, 6, 9, 10
 SIGNALS = 6
 
 
 @cache
 def version() -> int:
-    """0 where there is no Landlock."""
+    """Returns the kernel's version of Landlock, or 0 if it has none."""
     if sys.platform != "linux":
         return 0
     try:
@@ -51,8 +51,8 @@ def version() -> int:
 def restrict(
     writable: Iterable[str], *, refuse_internet: bool = False, refuse_unix_sockets: bool = False
 ) -> None:
-    """From now on, only these files, and what lies in these folders, can be changed. A Unix socket
-    among them can still be reached. Paths that do not exist are passed over."""
+    """Lets this thread change only these files and the contents of these folders from now on. A
+    Unix socket among them can still be reached. Paths that do not exist are skipped."""
     files = _WRITE_FILE | _REMOVE_AND_MAKE | _MOVE_ACROSS_FOLDERS | _since(TRUNCATION, _TRUNCATE)
     network = scopes = 0
     if refuse_internet:
@@ -72,8 +72,8 @@ def restrict(
 
 
 def confine_signals() -> None:
-    """From now on, signals reach only the processes that this thread starts, and theirs. It must
-    follow a call of `restrict`."""
+    """Lets this thread signal only the processes that it starts from now on, and their descendants.
+    `restrict` must have been called first."""
     refused = struct.pack("=QQQ", 0, 0, _SIGNALS)
     ruleset = _call(_CREATE_RULESET, refused, len(refused), 0)
     try:
@@ -83,6 +83,7 @@ def confine_signals() -> None:
 
 
 def _since(first: int, right: int) -> int:
+    """Returns the right if the kernel has at least this version of Landlock, and otherwise 0."""
     return right if version() >= first else 0
 
 

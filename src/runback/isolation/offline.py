@@ -40,7 +40,8 @@ def is_available() -> bool:
 
 
 def start(begin: Callable[[], object]) -> bool:
-    """Calls `begin`, which starts the process. False, and no call, if the kernel would not help."""
+    """Calls `begin`, which starts the process. Returns False, without calling `begin`, if the
+    kernel refuses the restrictions."""
 
     def restricted() -> bool:
         try:
@@ -60,13 +61,14 @@ def _restrict_this_thread() -> None:
     if landlock.version() >= landlock.SIGNALS:
         landlock.confine_signals()
     else:
-        # A filter cannot tell the command's own children from strangers.
+        # A filter cannot tell the command's own children from other processes.
         refused += [machine.kill, _PIDFD_SEND_SIGNAL]
     _refuse_calls(machine.architecture, refused)
 
 
 def _refuse_calls(architecture: int, numbers: list[int]) -> None:
-    """Each instruction is a code, how many to skip if it holds and if not, and an operand."""
+    """Installs a seccomp filter that fails these system calls. Each instruction is an opcode, the
+    number of instructions to skip if its test is true, the number if false, and an operand."""
     program = [
         (_LOAD, 0, 0, _ARCHITECTURE),
         (_JUMP_IF_EQUAL, 1, 0, architecture),

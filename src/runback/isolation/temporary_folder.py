@@ -1,4 +1,8 @@
-"""A temporary folder that is removed even if this process is killed."""
+"""Temporary folders that are removed even if this process is killed.
+
+Each folder has a *sweeper*: a small process that waits for its standard input to close, which
+happens however this process ends, and then removes the folder.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +12,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from runback.core.errors import Error
 
 _SHELL = "/bin/sh"
 
-# It waits for its standard input to close, which happens however this process ends. It opens up
-# read-only folders, and it tries again, because a dying agent may still write there.
+# This makes read-only folders writable, and it retries because a dying agent may still write there.
 _SWEEPER = """
 import contextlib, os, shutil, sys, time
 sys.stdin.read()
@@ -40,7 +43,8 @@ def swept_folder() -> Iterator[Path]:
     if os.path.exists(_SHELL):
         # Python is slow to start and seldom needed, so a shell does the waiting.
         command = [_SHELL, "-c", 'read line; exec "$@"', "sweeper", *command]
-    quiet, maker = subprocess.DEVNULL, os.getpid()
+    quiet = subprocess.DEVNULL
+    creator = os.getpid()
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
     ) as sweeper:
@@ -49,10 +53,31 @@ def swept_folder() -> Iterator[Path]:
             yield folder
         finally:
             # A child that the agent forked may leave through here too.
-            if os.getpid() == maker:
-                shutil.rmtree(folder, ignore_errors=True)
+            if os.getpid() == creator:
+                remove_tree(str(folder))
                 if not folder.exists():
                     sweeper.kill()
+
+
+def remove_tree(path: str) -> None:
+    """Removes a file or as much of a folder as it can, read-only or not. It follows no link."""
+    with suppress(OSError, RecursionError):
+        if os.path.islink(path) or not os.path.isdir(path):
+            os.unlink(path)
+            return
+        shutil.rmtree(path, ignore_errors=True)
+        if os.path.exists(path):
+            _make_writable(path)
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _make_writable(folder: str) -> None:
+    with suppress(OSError):
+        os.chmod(folder, 0o700)
+        with os.scandir(folder) as entries:
+            subfolders = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+        for subfolder in subfolders:
+            _make_writable(subfolder)
 
 
 def _make(folder: Path) -> None:

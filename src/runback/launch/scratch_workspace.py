@@ -6,13 +6,14 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 
 from runback.core.log.recording import Recording
 from runback.core.values.path_mapping import PathMapping
 from runback.runtime.base.call_sites import is_users
+from runback.runtime.state.task import outside
 from runback.store import Store
 from runback.store.objects import Objects
 
@@ -41,8 +42,16 @@ def staged(store: Store, recording: Recording, directory: str) -> Iterator[PathM
             worker_paths.back.moved(stood if elsewhere else directory),
         )
         root = worker_paths.moved(root)
-    with make_scratch(Objects(store), start.digest, root, directory) as scratch:
-        yield PathMapping(root, scratch.root, directory, scratch.directory, elsewhere)
+    # A step of another run may have started this rerun, and must not record the copy's sweeper.
+    with ExitStack() as stack:
+        with outside():
+            copy = make_scratch(Objects(store), start.digest, root, directory)
+            scratch = stack.enter_context(copy)
+        try:
+            yield PathMapping(root, scratch.root, directory, scratch.directory, elsewhere)
+        finally:
+            with outside():
+                stack.close()
 
 
 def moved_command(command: Sequence[str], moved: PathMapping) -> list[str]:

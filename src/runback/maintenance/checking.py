@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from runback.core.errors import Error
-from runback.core.log.entries import StepRecord
+from runback.core.log.entries import ContentPruned, RunEnded, RunResumed, RunStarted, StepRecord
 from runback.core.log.recording import Recording
 from runback.core.values.hashing import Ref
 from runback.maintenance.references import snapshots_of, values_of
@@ -20,12 +20,20 @@ from runback.store.reader import load_stored
 from runback.store.sql import RunRow, RunSource
 from runback.workspace import ReachableObjects
 
-_PARTS = ("asked", "input", "output", "error", "printed", "edits", "schema")
+_VALUE_FIELDS = ("asked", "input", "output", "error", "printed", "edits", "schema")
+_ENTRY_NAMES: dict[type, str] = {
+    RunStarted: "its start",
+    RunEnded: "its end",
+    RunResumed: "the start of a resume",
+    ContentPruned: "what pruning kept",
+}
 
 
 class Damage(msgspec.Struct, frozen=True):
+    """One finding of a check: `what` is wrong, and which parts are still `usable`."""
+
     run: str | None
-    """None for what belongs to no one run."""
+    """None for damage that belongs to no single run."""
     what: str
     usable: str
     steps: tuple[int, ...] = ()
@@ -57,47 +65,51 @@ def check(store: Store, progress: Callable[[int, int], object]) -> Check:
         damage += [
             Damage(None, what, "the runs not named here") for what in store.database.faults()
         ]
-        rows, tags = store.runs({}), maintenance.tags_by_run(store)
-        checker.altered = {
-            d for d, data, ok in maintenance.blobs(store) if not (ok and is_sound(d, data))
-        }
+        rows = store.runs({})
+        tags = maintenance.tags_by_run(store)
+        for digest, data, matches_checksum in maintenance.blobs(store):
+            if not (matches_checksum and is_sound(digest, data)):
+                checker.altered.add(digest)
         for done, row in enumerate(rows):
             progress(done, len(rows))
-            damage += checker.of_run(row) or _of_rows(store, row, tags.get(row.key, {}))
+            damage += checker.of_run(row) or _check_stored_rows(store, row, tags.get(row.key, {}))
             if loss := store.lost_tail(row):
-                damage.append(Damage(row.id, loss, "its earlier steps, but it cannot go on"))
+                damage.append(Damage(row.id, loss, "its earlier steps, but it cannot be resumed"))
         if lost := maintenance.lost_runs(store) or store.lost_runs():
             damage.append(Damage(None, f"{lost} of its runs are missing from its list", "the rest"))
     except Damaged as problem:
-        damage.append(Damage(None, problem.what, "nothing is known to be"))
+        damage.append(Damage(None, problem.what, "unknown"))
         return Check(len(rows), checker.entries, checker.values, tuple(damage), ())
-    if spare := checker.altered - checker.reached:
-        what = f"{len(spare)} of its blobs, which no run can reach, have been altered"
+    if unreachable := checker.altered - checker.reached:
+        what = f"{len(unreachable)} of its blobs, which no run can reach, have been altered"
         damage.append(Damage(None, what, "the runs not named here"))
     intact = tuple(row.id for row in rows if all(each.run != row.id for each in damage))
     return Check(len(rows), checker.entries, checker.values, tuple(damage), intact)
 
 
-def _of_rows(store: Store, row: RunRow, tags: dict[str, str]) -> list[Damage]:
-    """What can be wrong although every value still comes out right."""
+def _check_stored_rows(store: Store, row: RunRow, tags: dict[str, str]) -> list[Damage]:
+    """Finds the damage that leaves every value readable and correct."""
     try:
-        places, steps = (
-            maintenance.altered_contents(store, row.key),
-            maintenance.altered_spools(store, row.key),
-        )
+        places = maintenance.altered_contents(store, row.key)
+        steps = maintenance.altered_spools(store, row.key)
     except Damaged as problem:
         return [Damage(row.id, problem.what, "all of its steps")]
     found = [
         *(f"the stored form of entry {place + 1} has been altered" for place in places),
         *(f"what step {step} had streamed has been altered" for step in steps),
-        *["the index of tags misdescribes it"] * (tags != row.tags and store.run(row.id) == row),
     ]
+    # A run that was pruned during the check has other tags by now, which is no damage.
+    if tags != row.tags and store.run(row.id) == row:
+        found.append("the index of tags does not match it")
     return [Damage(row.id, what, "all of its steps") for what in found]
 
 
 class RunChecker:
+    """Checks runs one at a time, and counts the entries and values that it has seen."""
+
     def __init__(self, source: RunSource) -> None:
-        self._source, self._objects = source, Objects(source, keeps=False)
+        self._source = source
+        self._objects = Objects(source, keeps=False)
         self.entries = self.values = 0
         self.altered: set[bytes] = set()
         """The blobs that are known not to be as they were written."""
@@ -109,14 +121,21 @@ class RunChecker:
             stored = load_stored(self._source, row.id)
         except Damaged as problem:
             return [Damage(row.id, problem.what, "none of it, nor any fork made after that entry")]
-        recording, refs = stored.recording, {r.digest: r for r in values_of(stored.recording)}
+        recording = stored.recording
+        refs = {ref.digest: ref for ref in values_of(recording)}
         self.entries += recording.length
         self.values += len(refs)
         self.reached.update(refs)
-        bad = {d for d, ref in refs.items() if d in self.altered or not _reads(stored.read, ref)}
-        return [*_of_values(recording, bad), *self._of_files(recording), *_of_index(row, recording)]
+        bad = {
+            d for d, ref in refs.items() if d in self.altered or not _is_readable(stored.read, ref)
+        }
+        return [
+            *_describe_bad_values(recording, bad),
+            *self._check_files(recording),
+            *_check_listing(row, recording),
+        ]
 
-    def _of_files(self, recording: Recording) -> Iterator[Damage]:
+    def _check_files(self, recording: Recording) -> Iterator[Damage]:
         files = ReachableObjects(self._objects)
         try:
             files.add(snapshots_of(recording))
@@ -130,7 +149,7 @@ class RunChecker:
         self.reached |= files.found
 
 
-def _reads(read: Callable[[Ref], bytes], ref: Ref) -> bool:
+def _is_readable(read: Callable[[Ref], bytes], ref: Ref) -> bool:
     try:
         read(ref)
     except Error:
@@ -138,38 +157,45 @@ def _reads(read: Callable[[Ref], bytes], ref: Ref) -> bool:
     return True
 
 
-def _of_values(recording: Recording, bad: set[bytes]) -> Iterator[Damage]:
+def _describe_bad_values(recording: Recording, bad: set[bytes]) -> Iterator[Damage]:
     if not bad:
         return
-    hit = [step for step in recording.every_step if _parts(step, bad)]
+    damaged_steps = [step for step in recording.every_step if _bad_fields(step, bad)]
     others = (entry for entry in recording.entries if not isinstance(entry, StepRecord))
-    names = [f"the {' and '.join(_parts(step, bad))} of step {step.number}" for step in hit[:3]]
-    names += [f"{len(hit) - 3} more steps"] * (len(hit) > 3)
+    names = [
+        f"the {' and '.join(_bad_fields(step, bad))} of step {step.number}"
+        for step in damaged_steps[:3]
+    ]
+    if len(damaged_steps) > 3:
+        names.append(f"{len(damaged_steps) - 3} more steps")
     names += dict.fromkeys(
-        f"its {type(entry).__name__.lower()}"
+        _ENTRY_NAMES.get(type(entry), "its notes")
         for entry in others
         if any(ref.digest in bad for ref in refs_of(entry))
     )
     where = ", ".join(names) or "an earlier request"
-    sound = len(recording.every_step) - len(hit)
+    total = len(recording.every_step)
+    intact = total - len(damaged_steps)
     yield Damage(
         recording.id,
         f"a value is missing or does not match its hash: {where}",
-        f"its receipts, and the content of {sound} of its {sound + len(hit)} steps",
-        tuple(step.number for step in hit),
+        f"its step records, and the content of {intact} of its {total} steps",
+        tuple(step.number for step in damaged_steps),
     )
 
 
-def _parts(step: StepRecord, bad: set[bytes]) -> list[str]:
-    return [part for part in _PARTS if (ref := getattr(step, part)) and ref.digest in bad]
+def _bad_fields(step: StepRecord, bad: set[bytes]) -> list[str]:
+    return [part for part in _VALUE_FIELDS if (ref := getattr(step, part)) and ref.digest in bad]
 
 
-def _of_index(row: RunRow, recording: Recording) -> Iterator[Damage]:
+def _check_listing(row: RunRow, recording: Recording) -> Iterator[Damage]:
+    """Compares a run's row in the list of runs with its entries."""
     opening, closing = recording.opening, recording.closing
-    told = opening.name, opening.started, opening.tags, opening.branch and opening.branch.run
-    is_right = told == (row.name, row.started, row.tags, row.parent)
+    parent = opening.branch.run if opening.branch else None
+    recorded = opening.name, opening.started, opening.tags, parent
+    is_right = recorded == (row.name, row.started, row.tags, row.parent)
     if closing and row.status != "running" and not recording.timeline.rewind:
         is_right = is_right and (closing.status, closing.ended) == (row.status, row.ended)
     # A run that was pruned while it was being checked is no damage.
     if not is_right and row.stage == (recording.pruning.stage if recording.pruning else 0):
-        yield Damage(row.id, "the list of runs misdescribes it", "all of its steps")
+        yield Damage(row.id, "the list of runs does not match it", "all of its steps")

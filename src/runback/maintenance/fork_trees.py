@@ -1,4 +1,9 @@
-"""Takes a run and its forks to their stages, so that each fork that remains stays whole."""
+"""Rewrites a run and its forks to their retention stages, so that each remaining fork stays whole.
+
+A *fork tree* is a run with all its forks and their forks. A fork stores only its own steps and
+refers to its ancestors for the rest. So a pruned run keeps, in its last entry, the values and
+snapshots that its unpruned forks still need, and is rewritten again when those forks are pruned.
+"""
 
 from __future__ import annotations
 
@@ -24,21 +29,26 @@ from runback.store.reader import StoredRun, load_stored
 from runback.store.sql import EntryRow, RunRow
 
 
-def families(rows: Sequence[RunRow]) -> list[list[RunRow]]:
-    """Each starts with the run from which the others come."""
-    family_of: dict[str, list[RunRow]] = {}
-    found: list[list[RunRow]] = []
+def group_by_tree(rows: Sequence[RunRow]) -> list[list[RunRow]]:
+    """Groups runs into fork trees. Each tree is sorted oldest first, so it starts with its root."""
+    tree_of: dict[str, list[RunRow]] = {}
+    trees: list[list[RunRow]] = []
     for row in sorted(rows, key=lambda row: row.key):
-        if (family := family_of.get(row.parent or "")) is None:
-            found.append(family := [])
-        family.append(row)
-        family_of[row.id] = family
-    return found
+        if row.parent is not None and row.parent in tree_of:
+            tree = tree_of[row.parent]
+        else:
+            tree = []
+            trees.append(tree)
+        tree.append(row)
+        tree_of[row.id] = tree
+    return trees
 
 
-def descendants(family: Sequence[RunRow], run: str) -> list[RunRow]:
-    ids, found = {run}, []
-    for row in family:
+def descendants(tree: Sequence[RunRow], run: str) -> list[RunRow]:
+    """Returns the run's forks and their forks. The rows must be sorted oldest first."""
+    ids = {run}
+    found = []
+    for row in tree:
         if row.parent in ids:
             ids.add(row.id)
             found.append(row)
@@ -47,44 +57,54 @@ def descendants(family: Sequence[RunRow], run: str) -> list[RunRow]:
 
 class ForkTree:
     def __init__(self, store: Store, rows: Sequence[RunRow], stages: Mapping[str, int]) -> None:
-        """`stages` holds what each is to come to."""
-        self._rows, self._stages = rows, stages
+        """`stages` holds the stage that each run is to reach, by id."""
+        self._rows = rows
+        self._stages = stages
         self._stored: dict[str, StoredRun] = {row.id: load_stored(store, row.id) for row in rows}
 
-    def holdings(self, run: str) -> list[Ref]:
-        """The values that it has before it is rewritten."""
+    def values_held(self, run: str) -> list[Ref]:
+        """Returns the values that the run holds before it is rewritten."""
         return values_of(self._stored[run].recording)
 
     def rewrites(self, time: int) -> Iterator[Rewrite]:
-        """For each run that moves on, and each pruned one that kept something for such a run."""
-        moving = {row.id for row in self._rows if self._stages[row.id] != row.stage}
+        """Yields a rewrite for each run whose stage advances, and for each pruned ancestor of such
+        a run."""
+        advancing = {row.id for row in self._rows if self._stages[row.id] != row.stage}
         for row in self._rows:
-            line = {row.id, *(fork.id for fork in descendants(self._rows, row.id))}
-            if self._stages[row.id] != CONTENT and line & moving:
+            subtree = {row.id, *(fork.id for fork in descendants(self._rows, row.id))}
+            if self._stages[row.id] != CONTENT and subtree & advancing:
                 yield self.rewrite(row, time)
 
     def rewrite(self, row: RunRow, time: int) -> Rewrite:
-        recording, stage = self._stored[row.id].recording, self._stages[row.id]
+        recording = self._stored[row.id].recording
+        stage = self._stages[row.id]
         forks = [self._stored[fork.id] for fork in descendants(self._rows, row.id)]
-        shared = [(_shared_below(f.recording, row.id), self._stages[f.recording.id]) for f in forks]
+        shared = [
+            (_first_unshared_step(f.recording, row.id), self._stages[f.recording.id]) for f in forks
+        ]
 
         def stage_of(entry: Entry) -> int:
-            number = entry.number if isinstance(entry, StepRecord) else 1 << 62
-            return min([stage, *(theirs for below, theirs in shared if number < below)])
+            """A step keeps as much as the least pruned fork that shares it."""
+            if not isinstance(entry, StepRecord):
+                return stage
+            fork_stages = [fork_stage for end, fork_stage in shared if entry.number < end]
+            return min([stage, *fork_stages])
 
         entries = [reduced(entry, stage_of(entry)) for entry in recording.entries]
-        whole = [fork for fork in forks if self._stages[fork.recording.id] == CONTENT]
-        lasts = {ref.digest: ref for entry in entries for ref in lasting(entry)}
-        kept = lasts | {ref.digest: ref for ref in _lent(recording, whole)}
+        unpruned_forks = [fork for fork in forks if self._stages[fork.recording.id] == CONTENT]
+        never_expiring = {ref.digest: ref for entry in entries for ref in lasting(entry)}
+        kept = never_expiring | {
+            ref.digest: ref for ref in _values_needed_by(recording, unpruned_forks)
+        }
         pruning = ContentPruned(
             time=time,
             stage=stage,
             values=tuple(kept.values()),
-            snapshots=tuple(sorted(_lent_snapshots(recording, whole))),
+            snapshots=tuple(sorted(_snapshots_needed_by(recording, unpruned_forks))),
             former=_former_links(recording, forks) if stage >= METADATA else (),
         )
         blobs: dict[bytes, bytes] = {}
-        values = _values(self._stored[row.id], kept, set(lasts))
+        values = _values(self._stored[row.id], kept, set(never_expiring))
         content = Packer().pack(pruning, values, blobs)
         rows = _chained([*entries, pruning])
         rows[-1] = rows[-1]._replace(content=content)
@@ -92,21 +112,21 @@ class ForkTree:
         return Rewrite(row, entries[0], stage, rows, blobs)
 
 
-def _shared_below(fork: Recording, run: str) -> int:
-    """The first step of `run` that this descendant does not share."""
+def _first_unshared_step(fork: Recording, run: str) -> int:
+    """Returns the number of the first step of `run` that this descendant does not share."""
     assert fork.opening.branch and fork.parent
     at = fork.opening.branch.at
-    return at if fork.parent.id == run else min(at, _shared_below(fork.parent, run))
+    return at if fork.parent.id == run else min(at, _first_unshared_step(fork.parent, run))
 
 
-def _lent(recording: Recording, forks: Sequence[StoredRun]) -> list[Ref]:
-    """The values that these forks refer to, or have stored their own as changes to."""
+def _values_needed_by(recording: Recording, forks: Sequence[StoredRun]) -> list[Ref]:
+    """Returns the run's values that these forks refer to, or use as the bases of deltas."""
     wanted = {ref.digest for fork in forks for ref in values_of(fork.recording)}
     wanted.update(digest for fork in forks for digest in fork.values.bases())
     return [ref for ref in values_of(recording) if ref.digest in wanted]
 
 
-def _lent_snapshots(recording: Recording, forks: Sequence[StoredRun]) -> set[bytes]:
+def _snapshots_needed_by(recording: Recording, forks: Sequence[StoredRun]) -> set[bytes]:
     wanted = {digest for fork in forks for digest in snapshots_of(fork.recording)}
     return wanted & snapshots_of(recording)
 
@@ -114,21 +134,26 @@ def _lent_snapshots(recording: Recording, forks: Sequence[StoredRun]) -> set[byt
 def _former_links(
     recording: Recording, forks: Sequence[StoredRun]
 ) -> tuple[tuple[int, bytes], ...]:
+    """Returns the links of the old hash chain by which forks recognise their parent."""
     branches = (fork.recording.opening.branch for fork in forks)
-    pins = {(pin.length, pin.link) for pin in branches if pin and pin.run == recording.id}
-    return tuple(sorted({*pins, (recording.length, recording.link)}))
+    links = {
+        (branch.length, branch.link) for branch in branches if branch and branch.run == recording.id
+    }
+    return tuple(sorted({*links, (recording.length, recording.link)}))
 
 
 def _values(stored: StoredRun, refs: Mapping[bytes, Ref], common: set[bytes]) -> dict[bytes, Value]:
-    strands = DeltaBases()
+    bases = DeltaBases()
     return {
-        digest: strands.add(Rope([stored.read(ref)]))._replace(is_common=digest in common)
+        digest: bases.add(Rope([stored.read(ref)]))._replace(is_common=digest in common)
         for digest, ref in refs.items()
     }
 
 
 def _chained(entries: Sequence[Entry]) -> list[EntryRow]:
-    rows, link = [], b""
+    rows = []
+    link = b""
     for packed in map(pack_entry, entries):
-        rows.append(EntryRow(packed, link := link_after(link, packed), None))
+        link = link_after(link, packed)
+        rows.append(EntryRow(packed, link, None))
     return rows

@@ -1,4 +1,5 @@
-"""Retention and erasure: which runs come to which stage, and what stands in the way."""
+"""Retention and erasure: decides which stage each run is due for, and reports what prevents
+that."""
 
 from __future__ import annotations
 
@@ -10,7 +11,7 @@ from runback.core.log.retention import CONTENT, ERASED, STAGES, has_acted, stage
 from runback.core.reports import Reportable
 from runback.core.settings import Retention
 from runback.experiments.plans import forget
-from runback.maintenance.fork_trees import ForkTree, descendants, families
+from runback.maintenance.fork_trees import ForkTree, descendants, group_by_tree
 from runback.maintenance.sweeping import sweep
 from runback.runtime.base.clock import now
 from runback.store import Store, maintenance
@@ -23,14 +24,18 @@ _TRIES = 3
 
 
 class Pruned(msgspec.Struct, frozen=True):
+    """A run that was pruned, or in a dry run would be."""
+
     run: str
     kept: str
-    """`hashes` or `metadata`; `erased`; or `nothing`, of a damaged run."""
+    """`hashes`, `metadata` or `erased`; or `nothing`, for a damaged run that was deleted."""
     shared_with: tuple[str, ...] = ()
     """The forks that remain whole, and so still hold what they share with it."""
 
 
 class Spared(msgspec.Struct, frozen=True):
+    """A run that was due to be pruned, and was left as it is."""
+
     run: str
     reason: str
 
@@ -41,17 +46,17 @@ class Prune(Reportable, frozen=True):
     dry_run: bool
     pruned: tuple[Pruned, ...]
     spared: tuple[Spared, ...]
-    """Those that were due, and are left as they are."""
+    """The runs that were due, and were left as they are."""
     freed_bytes: int | None = None
     unfinished: tuple[str, ...] = ()
-    """Why something that was to go may still be on the disk."""
+    """Why something that was to be deleted may still be on the disk."""
 
 
 def prune(store: Store, rules: Retention, erase: Collection[str], *, dry_run: bool) -> Prune:
     pruner = _Pruner(store, rules, erase, dry_run)
     before = store.database.size()
-    for family in families(store.runs({})):
-        pruner.see_to(family)
+    for tree in group_by_tree(store.runs({})):
+        pruner.prune_tree(tree)
     report = Prune(dry_run, tuple(pruner.pruned), tuple(pruner.spared))
     unfinished = [
         f"Run {s.run} was not erased: {s.reason}." for s in report.spared if s.run in erase
@@ -68,59 +73,71 @@ def prune(store: Store, rules: Retention, erase: Collection[str], *, dry_run: bo
 
 
 class _Pruner:
-    def __init__(self, store: Store, rules: Retention, erase: Collection[str], dry: bool) -> None:
-        self._store, self._rules, self._erase, self._is_dry = store, rules, erase, dry
+    def __init__(
+        self, store: Store, rules: Retention, erase: Collection[str], dry_run: bool
+    ) -> None:
+        self._store = store
+        self._rules = rules
+        self._erase = erase
+        self._is_dry = dry_run
         self.pruned: list[Pruned] = []
         self.spared: list[Spared] = []
         self.expired: set[bytes] = set()
 
-    def see_to(self, family: Sequence[RunRow]) -> None:
+    def prune_tree(self, tree: Sequence[RunRow]) -> None:
         for _ in range(_TRIES):
             try:
-                return self._prune(family)
-            except Conflict:
-                again = families(self._store.runs({}))
-                family = next((rows for rows in again if rows[0].id == family[0].id), [])
+                self._try_to_prune(tree)
+                return
             except Damaged:
-                return self._give_up(family)
-        self.spared += [Spared(row.id, "it is in use") for row in family if self._may_be_due(row)]
-        return None
+                self._handle_damaged(tree)
+                return
+            except Conflict:
+                # Another process changed the tree, so it has to be read again.
+                trees = {rows[0].id: rows for rows in group_by_tree(self._store.runs({}))}
+                tree = trees.get(tree[0].id, [])
+        self.spared += [Spared(row.id, "it is in use") for row in tree if self._may_be_due(row)]
 
-    def _prune(self, family: Sequence[RunRow]) -> None:
-        stages, spared = {row.id: row.stage for row in family}, []
-        for row in filter(self._may_be_due, family):
-            if (stage := self._stage_due(row)) <= row.stage:
+    def _try_to_prune(self, tree: Sequence[RunRow]) -> None:
+        stages = {row.id: row.stage for row in tree}
+        spared = []
+        for row in filter(self._may_be_due, tree):
+            stage = self._stage_due(row)
+            if stage <= row.stage:
                 continue
-            if reason := self._reason_to_spare(row, family):
+            if reason := self._reason_to_spare(row, tree):
                 spared.append(Spared(row.id, reason))
             else:
                 stages[row.id] = stage
-        moving = [row.id for row in family if stages[row.id] != row.stage]
-        if moving and not self._is_dry:
-            loaded = ForkTree(self._store, family, stages)
+        advancing = [row.id for row in tree if stages[row.id] != row.stage]
+        if advancing and not self._is_dry:
+            loaded = ForkTree(self._store, tree, stages)
             rewrites = list(loaded.rewrites(now()))
-            held = [ref for each in rewrites for ref in loaded.holdings(each.seen.id)]
-            maintenance.rewrite(self._store, rewrites, family)
+            held = [ref for each in rewrites for ref in loaded.values_held(each.seen.id)]
+            maintenance.rewrite(self._store, rewrites, tree)
             self.expired.update(ref.digest for ref in held)
         self.spared += spared
-        for run in moving:
-            whole = (fork.id for fork in descendants(family, run) if stages[fork.id] == CONTENT)
-            self.pruned.append(Pruned(run, STAGES[stages[run]], tuple(whole)))
+        for run in advancing:
+            unpruned_forks = (
+                fork.id for fork in descendants(tree, run) if stages[fork.id] == CONTENT
+            )
+            self.pruned.append(Pruned(run, STAGES[stages[run]], tuple(unpruned_forks)))
 
-    def _give_up(self, family: Sequence[RunRow]) -> None:
-        """What cannot be read cannot be rewritten, but a family can go as one."""
-        is_free = not any(self._reason_to_spare(row, family) for row in family)
-        if is_free and all(row.id in self._erase for row in family):
-            for row in reversed(family):
+    def _handle_damaged(self, tree: Sequence[RunRow]) -> None:
+        """Deletes a damaged tree if all of it is to be erased. A run that cannot be read cannot be
+        rewritten, so otherwise the tree is spared."""
+        is_free = not any(self._reason_to_spare(row, tree) for row in tree)
+        if is_free and all(row.id in self._erase for row in tree):
+            for row in reversed(tree):
                 if not self._is_dry:
                     maintenance.delete(self._store, row)
                 self.pruned.append(Pruned(row.id, "nothing"))
             return
-        reason = f"there is damage in or around it, so erase {family[0].id} with --forks"
-        self.spared += [Spared(row.id, reason) for row in family if self._may_be_due(row)]
+        reason = f"it or a related fork is damaged, so erase {tree[0].id} with `forks=True`"
+        self.spared += [Spared(row.id, reason) for row in tree if self._may_be_due(row)]
 
     def _may_be_due(self, row: RunRow) -> bool:
-        """Without reading the run."""
+        """Rules a run out from its row alone, without loading the run."""
         age = now() - (row.ended or row.started)
         stages = (stage_due(self._rules, age, has_acted=acted) for acted in (False, True))
         return row.id in self._erase or max(stages) > row.stage
@@ -132,19 +149,22 @@ class _Pruner:
         age = now() - max(row.started, row.ended or 0, recording.timeline.latest)
         return stage_due(self._rules, age, has_acted=has_acted(recording))
 
-    def _reason_to_spare(self, row: RunRow, family: Sequence[RunRow]) -> str | None:
+    def _reason_to_spare(self, row: RunRow, tree: Sequence[RunRow]) -> str | None:
         if is_held(row):
             return "it is running"
         if row.pinned:
             return "it is pinned"
         if row.status in ("waiting", "paused") and not (row.id in self._erase or row.home):
             return f"it is {row.status}"
-        # A fork that is going may yet be served any of its ancestors' answers.
-        going = next(filter(is_held, descendants(family, row.id)), None)
-        return f"its fork {going.id} is running" if going else None
+        # An active fork may still replay any recorded result of its ancestors.
+        for fork in descendants(tree, row.id):
+            if is_held(fork):
+                return f"its fork {fork.id} is running"
+        return None
 
 
 def to_erase(store: Store, runs: Sequence[str], *, with_forks: bool) -> set[str]:
+    """Returns the ids of these runs, and if asked, those of their descendants."""
     if not with_forks:
         return set(runs)
     rows = sorted(store.runs({}), key=lambda row: row.key)

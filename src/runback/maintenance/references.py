@@ -1,4 +1,4 @@
-"""What a run needs of the store besides its own rows."""
+"""Lists the values and snapshots that a run needs the store to keep."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from runback.store.packs import refs_of
 
 
 def values_of(recording: Recording) -> list[Ref]:
-    """Those that it can still be asked for, with those that it shares or keeps for a fork."""
+    """Returns the values that the run can still be asked for, including those that it shares with
+    its parent or keeps for a fork."""
     if recording.pruning:
         return list(recording.pruning.values)
     return [ref for entry in _entries(recording) for ref in refs_of(entry)]
@@ -32,6 +33,9 @@ def snapshots_of(recording: Recording) -> set[bytes]:
 
 
 def _entries(recording: Recording) -> Iterable[Entry]:
-    at = recording.opening.branch.at if recording.opening.branch else 0
-    shared = recording.parent.records if recording.parent else ()
-    return (*recording.entries, *(step for step in shared if step.number < at))
+    """Returns the run's own entries, and the steps that it shares with its parent."""
+    branch = recording.opening.branch
+    if not (branch and recording.parent):
+        return recording.entries
+    shared = [step for step in recording.parent.records if step.number < branch.at]
+    return (*recording.entries, *shared)

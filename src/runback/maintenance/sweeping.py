@@ -1,8 +1,8 @@
-"""Deletes the blobs that no run needs, while runs go on.
+"""Deletes the blobs that no run needs, and is safe while runs are active.
 
-All blobs are doomed first, and only then are the runs read. A run that writes meanwhile stores
-again what it needs, which lifts the doom. The exception is a snapshot that is half taken, so files
-are left alone while a run with a workspace is going.
+Every blob is marked for deletion first, and only then are the runs read. A run that writes in the
+meantime stores the blobs that it needs again, which clears their marks. That does not cover a
+snapshot which is half taken, so files are left alone while a run with a workspace is active.
 """
 
 from __future__ import annotations
@@ -19,8 +19,10 @@ from runback.workspace import ReachableObjects
 
 
 def sweep(store: Store, expired: Collection[bytes]) -> str | None:
-    """Says why not, if some had to be left. Values that have just `expired` go in any case."""
-    doom, files = maintenance.mark_blobs(store), ReachableObjects(Objects(store))
+    """Returns why some unused blobs had to be left, or None. The `expired` values are deleted even
+    while a workspace is in use."""
+    marks = maintenance.mark_blobs(store)
+    files = ReachableObjects(Objects(store))
     values: set[bytes] = set()
     obstacle = None
     for row in store.runs({}):
@@ -29,12 +31,13 @@ def sweep(store: Store, expired: Collection[bytes]) -> str | None:
             values.update(ref.digest for ref in values_of(recording))
             files.add(snapshots_of(recording))
         except Damaged:
-            maintenance.delete_marked_blobs(store, doom, ())
+            maintenance.delete_marked_blobs(store, marks, ())
             return f"run {row.id} is damaged, and may need any of them (see: runback check)"
         if recording.workspace and is_held(row):
-            obstacle = f"run {row.id} is going, and may need any of them"
-    unused = doom.blobs - values - files.found
-    going = unused.intersection(expired) if obstacle else unused
-    if not maintenance.delete_marked_blobs(store, doom, going) and going:
-        return "another prune is going"
-    return obstacle if going != unused else None
+            obstacle = f"run {row.id} is active, and may need any of them"
+    unused = marks.blobs - values - files.found
+    to_delete = unused.intersection(expired) if obstacle else unused
+    is_ours = maintenance.delete_marked_blobs(store, marks, to_delete)
+    if to_delete and not is_ours:
+        return "another prune is running"
+    return obstacle if to_delete != unused else None

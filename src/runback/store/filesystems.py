@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _MOUNTS = Path("/proc/self/mountinfo")
@@ -13,6 +14,7 @@ _SHARED = {
 }
 """The file systems that another machine, or the host of a virtual one, may be using too."""
 _LOCAL_FUSE = {"fuse.fuse-overlayfs", "fuse.gocryptfs", "fuse.encfs"}
+_RELIABLE_FOLDER_TIMES = {"ext3", "ext4", "xfs", "btrfs", "tmpfs"}
 
 
 def kinds_by_device() -> dict[int, str]:
@@ -32,3 +34,14 @@ def is_on_a_network(folder: Path) -> bool:
         return True
     kind = kinds_by_device().get(folder.stat().st_dev, "")
     return kind.partition(".")[0] in _SHARED and kind not in _LOCAL_FUSE
+
+
+@cache
+def devices_with_reliable_folder_times() -> frozenset[int]:
+    """Returns the devices on which adding, removing or renaming an entry changes its folder's time.
+
+    POSIX asks for that, but FAT, network drives and the shared folders of virtual machines do not
+    all comply. So only the file systems that are known to comply are trusted.
+    """
+    kinds = kinds_by_device()
+    return frozenset(device for device, kind in kinds.items() if kind in _RELIABLE_FOLDER_TIMES)

@@ -1,6 +1,8 @@
-"""Snapshots of a folder, and putting it back.
+"""Takes snapshots of a folder, and restores them.
 
 A snapshot is named by its digest. Paths are relative to the workspace and separated by "/".
+`scanning.py` turns the disk into a snapshot. A restore takes a new snapshot first, `planning.py`
+compares that with the target, and `applying.py` makes the edits.
 """
 
 from runback.workspace.differences import FileChange, changes, gaps

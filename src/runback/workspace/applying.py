@@ -1,4 +1,4 @@
-"""Carries out a plan. Each edit first checks that it would replace only what was saved."""
+"""Applies a restore plan. Each edit first checks that it would replace only what was saved."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 
 from runback.core.errors import Error
 from runback.store.objects import Objects
-from runback.workspace.disk import Reader, open_folder, opened
+from runback.workspace.disk import EntryReader, open_folder, opened
 from runback.workspace.names import partial_name
 from runback.workspace.planning import Edit, RestorePlan
-from runback.workspace.scanning import Scope
+from runback.workspace.scanning import Bounds
 from runback.workspace.trees import TreeEntry
 
 _CHANGED = "it changed after the restore was planned"
@@ -26,10 +26,11 @@ _REASONS = {
 }
 
 
-def carry_out(
-    scope: Scope, objects: Objects, plan: RestorePlan, *, in_place: bool
+def apply_plan(
+    bounds: Bounds, objects: Objects, plan: RestorePlan, *, in_place: bool
 ) -> list[tuple[str, str]]:
-    editor = _Editor(scope, objects, in_place)
+    """Returns the paths that could not be restored, each with the reason."""
+    editor = _Editor(bounds, objects, in_place)
     failures = dict(plan.skipped)
     for path in plan.leftovers:
         with suppress(OSError):
@@ -54,7 +55,7 @@ def create(
     *,
     is_durable: bool = False,
 ) -> None:
-    """Makes a file or a link where nothing is."""
+    """Creates a file or a link at a name that is free."""
     if entry.kind == "link":
         os.symlink(entry.data, os.fsencode(name), dir_fd=folder)
     else:
@@ -84,26 +85,27 @@ def _write(
 
 
 class _Editor:
-    def __init__(self, scope: Scope, objects: Objects, in_place: bool) -> None:
-        self._scope = scope
+    def __init__(self, bounds: Bounds, objects: Objects, in_place: bool) -> None:
+        self._bounds = bounds
         self._in_place = in_place
         self._objects = objects
-        self._reader = Reader(scope.max_bytes)
-        self._is_durable = scope.original is None
+        self._reader = EntryReader(bounds.max_bytes)
+        self._is_durable = bounds.original is None
         self._touched: set[str] = set()
 
     def discard(self, path: str) -> None:
-        with self._beside(path) as (folder, name):
+        with self._parent_of(path) as (folder, name):
             os.unlink(name, dir_fd=folder)
 
     def make(self, edit: Edit) -> None:
         path, old, new = edit
-        with self._beside(path) as (folder, name):
+        with self._parent_of(path) as (folder, name):
             if new and new.kind != "folder":
                 self._replace(folder, name, old, new)
-            elif not self._is_due(folder, name, old, new):
                 return
-            elif new:
+            if not self._is_needed(folder, name, old, new):
+                return
+            if new:
                 if not old:
                     os.mkdir(name, new.mode, dir_fd=folder)
                 _set_mode(folder, name, new.mode)
@@ -115,10 +117,12 @@ class _Editor:
 
     def sync(self) -> dict[str, str]:
         """Returns the folders whose entries may not have reached the disk."""
+        if not self._is_durable:
+            return {}
         failures = {}
-        for path in self._touched if self._is_durable else ():
+        for path in self._touched:
             try:
-                with opened(self._scope.root, path) as folder:
+                with opened(self._bounds.root, path) as folder:
                     os.fsync(folder)
             except OSError as problem:
                 # Other errors mean that the folder is gone, or that folders cannot be synced here.
@@ -127,13 +131,14 @@ class _Editor:
         return failures
 
     def _replace(self, folder: int, name: str, old: TreeEntry | None, new: TreeEntry) -> None:
-        if self._in_place and old and old.kind == new.kind == "file" and old.mode & stat.S_IWUSR:
-            if not self._is_due(folder, name, old, new):
+        is_writable_file = old is not None and old.kind == "file" and old.mode & stat.S_IWUSR
+        if self._in_place and is_writable_file and new.kind == "file":
+            if not self._is_needed(folder, name, old, new):
                 return
             if os.lstat(name, dir_fd=folder).st_nlink == 1:
                 _write(self._objects, new, name, folder, os.O_TRUNC, is_durable=self._is_durable)
                 return
-        # Even for a change of mode: the file that is there may be a hard link to one elsewhere.
+        # Even a change of mode replaces the file, which may be a hard link to a file elsewhere.
         partial = partial_name()
         try:
             create(self._objects, new, partial, folder, is_durable=self._is_durable)
@@ -142,41 +147,47 @@ class _Editor:
                     status = os.lstat(name, dir_fd=folder)
                     owner = status.st_uid, status.st_gid
                     os.chown(partial, *owner, dir_fd=folder, follow_symlinks=False)
-            if self._is_due(folder, name, old, new):
+            if self._is_needed(folder, name, old, new):
                 os.rename(partial, name, src_dir_fd=folder, dst_dir_fd=folder)
         finally:
             with suppress(OSError):
                 os.unlink(partial, dir_fd=folder)
 
-    def _is_due(self, folder: int, name: str, old: TreeEntry | None, new: TreeEntry | None) -> bool:
-        """False if the edit's result is there already."""
-        found = self._reader.look(folder, name)
-        present = _outline(found[0] if found else None)
-        if present == _outline(new):
+    def _is_needed(
+        self, folder: int, name: str, old: TreeEntry | None, new: TreeEntry | None
+    ) -> bool:
+        """Returns False if the edit's result is there already, and raises `Error` if the entry is
+        neither that result nor what the plan found."""
+        found = self._reader.read(folder, name)
+        present = _comparable(found[0] if found else None)
+        if present == _comparable(new):
             return False
-        if present != _outline(old):
+        if present != _comparable(old):
             raise Error(_CHANGED)
         return True
 
     @contextmanager
-    def _beside(self, path: str) -> Iterator[tuple[int, str]]:
-        """The folder that holds the path, writable for the moment, and the name in it."""
+    def _parent_of(self, path: str) -> Iterator[tuple[int, str]]:
+        """Yields the path's open parent folder, made writable for the moment, and the path's last
+        name."""
         parent, _, name = path.rpartition("/")
-        with opened(self._scope.root, parent) as folder:
+        with opened(self._bounds.root, parent) as folder:
             self._touched.add(parent)
             status = os.fstat(folder)
-            is_locked = not status.st_mode & stat.S_IWUSR and status.st_uid == os.geteuid() != 0
-            if is_locked:
+            user = os.geteuid()
+            is_read_only = not status.st_mode & stat.S_IWUSR and status.st_uid == user and user != 0
+            if is_read_only:
                 os.fchmod(folder, stat.S_IMODE(status.st_mode) | stat.S_IWUSR)
             try:
                 yield folder, name
             finally:
-                if is_locked:
+                if is_read_only:
                     os.fchmod(folder, stat.S_IMODE(status.st_mode))
 
 
-def _outline(entry: TreeEntry | None) -> object:
-    """What an edit answers for. The entries of a folder have edits of their own."""
+def _comparable(entry: TreeEntry | None) -> object:
+    """Returns the part of an entry that its edit changes. A folder's contents have edits of their
+    own."""
     return entry.mode if entry and entry.kind == "folder" else entry
 
 

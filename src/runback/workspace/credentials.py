@@ -1,4 +1,4 @@
-"""Knows the files that hold credentials. No snapshot stores them, whatever git makes of them."""
+"""Recognises files that hold credentials. No snapshot stores them, even if git tracks them."""
 
 from __future__ import annotations
 
@@ -30,5 +30,5 @@ def names_credentials(name: str, is_folder: bool) -> bool:
 
 
 def is_private_key(content: bytes) -> bool:
-    """Whether it is a key file, under any name. Code or prose that quotes a key is none."""
+    """Whether this is the content of a key file. Code or prose that quotes a key does not count."""
     return bool(_KEY_FILE.match(content) and _PRIVATE_KEY.search(content))

@@ -1,4 +1,4 @@
-"""What two snapshots differ in, and what one lacks."""
+"""Compares two snapshots, and lists what a snapshot could not capture."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ class FileChange(msgspec.Struct, frozen=True):
 
 
 def changes(objects: Objects, old: bytes, new: bytes) -> list[FileChange]:
-    """Files, links and empty folders, by path. What either side did not capture is left out."""
+    """Returns the files, links and empty folders that differ, sorted by path. A path that either
+    snapshot did not capture is left out."""
     if old == new:
         return []
     roots = (read_root(objects, read_head(objects, snapshot)) for snapshot in (old, new))
@@ -27,12 +28,16 @@ def changes(objects: Objects, old: bytes, new: bytes) -> list[FileChange]:
 
 
 def gaps(objects: Objects, snapshot: bytes) -> list[tuple[str, str]]:
-    """The paths that could not be captured, each with the reason."""
+    """Returns the paths that could not be captured, each with the reason."""
     return [(os.fsdecode(path), reason) for path, reason in read_head(objects, snapshot).gaps]
 
 
 def change_of(path: str, old: TreeEntry | None, new: TreeEntry | None) -> FileChange:
-    return FileChange(path, "added" if old is None else "removed" if new is None else "modified")
+    if old is None:
+        return FileChange(path, "added")
+    if new is None:
+        return FileChange(path, "removed")
+    return FileChange(path, "modified")
 
 
 def _between(objects: Objects, folder: str, old: Listing, new: Listing) -> Iterator[FileChange]:
@@ -44,9 +49,10 @@ def _between(objects: Objects, folder: str, old: Listing, new: Listing) -> Itera
         under = read_folder(objects, before, path), read_folder(objects, after, path)
         yield from _between(objects, path, *under)
         if before and after:
-            is_listed = before.kind != "folder" or after.kind != "folder"
-            is_listed = is_listed or before.mode != after.mode
+            are_folders = before.kind == after.kind == "folder"
+            is_listed = not are_folders or before.mode != after.mode
         else:
+            # A folder that was added or removed shows through its contents, unless it is empty.
             is_listed = under == (Listing(), Listing())
         if is_listed:
             yield change_of(path, before, after)

@@ -1,4 +1,8 @@
-"""Reads which files git tracks from its index, whose format gitformat-index(5) describes."""
+"""Reads which files git tracks from its index, whose format gitformat-index(5) describes.
+
+`git ls-files` is not used, because an agent that runs git changes the index often, and each change
+would start a process.
+"""
 
 from __future__ import annotations
 
@@ -12,33 +16,33 @@ from pathlib import Path
 from typing import TypeAlias
 
 from runback.workspace.disk import Stamp, stamp_of
-from runback.workspace.repository import git_folder, hash_bytes
+from runback.workspace.repository import Repository
 
 Tracked: TypeAlias = Mapping[str, frozenset[str]]
-"""For each absolute folder, the names in it that are tracked or hold something that is."""
+"""For each absolute folder, the names in it that are tracked or hold something tracked."""
 
-_HEADER, _STATUS = 12, 40
+_HEADER_BYTES, _STAT_BYTES = 12, 40
 _HAS_MORE_FLAGS = 0x4000
 
 
-def tracked_in(top: str) -> Tracked:
-    """There need not be a repository at `top`."""
-    git = git_folder(top)
+def tracked_in(repository: Repository) -> Tracked:
     try:
-        stamp = stamp_of(os.stat(os.path.join(git, "index")))
+        stamp = stamp_of(os.stat(os.path.join(repository.git_folder, "index")))
     except OSError:
         return {}
-    return _tracked(top, git, stamp)
+    return _tracked(repository, stamp)
 
 
 @lru_cache(maxsize=32)
-def _tracked(top: str, git: str, stamp: Stamp) -> Tracked:
+def _tracked(repository: Repository, stamp: Stamp) -> Tracked:
+    """The index's stamp is an argument only to keep the cache current."""
+    top, git = repository.top, repository.git_folder
     names: dict[str, set[str]] = defaultdict(set)
     # A split index keeps most of its entries in a second file.
     for file in ("index", *glob.glob("sharedindex.*", root_dir=git)):
-        # Of an index that is damaged, the entries before the damage count.
+        # If the index is damaged, the entries before the damage still count.
         with suppress(OSError, ValueError, IndexError):
-            for path in _paths(Path(git, file).read_bytes(), hash_bytes(top)):
+            for path in _paths(Path(git, file).read_bytes(), repository.hash_bytes):
                 folder, name = os.path.split(os.path.join(top, os.fsdecode(path).strip("/")))
                 while name and name not in names[folder]:
                     names[folder].add(name)
@@ -49,10 +53,12 @@ def _tracked(top: str, git: str, stamp: Stamp) -> Tracked:
 def _paths(index: bytes, hash_size: int) -> Iterator[bytes]:
     if not index.startswith(b"DIRC"):
         return
-    version, count = int.from_bytes(index[4:8]), int.from_bytes(index[8:_HEADER])
-    start, path = _HEADER, b""
+    version = int.from_bytes(index[4:8])
+    count = int.from_bytes(index[8:_HEADER_BYTES])
+    start = _HEADER_BYTES
+    path = b""
     for _ in range(count):
-        at = start + _STATUS + hash_size
+        at = start + _STAT_BYTES + hash_size
         at += 4 if int.from_bytes(index[at : at + 2]) & _HAS_MORE_FLAGS else 2
         if version < 4:
             end = index.index(b"\0", at)

@@ -1,4 +1,4 @@
-"""Names and paths: those that no snapshot holds, and how the others are put together."""
+"""The names that no snapshot may hold, and helpers for paths."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ is_partial = re.compile(_PARTIAL).fullmatch
 """Whether this is a file that a restore had not finished writing."""
 
 is_reserved = re.compile(rf"\.git|\.runback|{_PARTIAL}", re.IGNORECASE).fullmatch
-"""In any case, because many file systems take `.GIT` for `.git`."""
+"""Whether no snapshot may hold this name. Many file systems take `.GIT` for `.git`."""
 
 
 def partial_name() -> str:
@@ -20,7 +20,7 @@ def partial_name() -> str:
 
 
 def is_allowed(name: str) -> bool:
-    """Whether this names one entry of a folder, and one that a snapshot may hold."""
+    """Whether this is a single name, not a path, and a snapshot may hold it."""
     return not (name in ("", ".", "..") or "/" in name or "\0" in name or is_reserved(name))
 
 
@@ -29,5 +29,5 @@ def joined(folder: str, name: str) -> str:
 
 
 def is_within(path: str, folder: str) -> bool:
-    """Both are absolute. A folder is within itself."""
+    """Compares two absolute paths. A folder is within itself."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")

@@ -9,7 +9,7 @@ from runback.workspace.trees import Listing, read_folder, read_head, read_root
 
 
 class ReachableObjects:
-    """A folder that several snapshots share is read once."""
+    """Collects digests in `found`. A folder that several snapshots share is read once."""
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
@@ -20,10 +20,11 @@ class ReachableObjects:
         for snapshot in snapshots:
             self.found.add(snapshot)
             head = read_head(self._objects, snapshot)
-            if self._is_new(head.tree):
+            if self._visit(head.tree):
                 self._descend(read_root(self._objects, head), "")
 
-    def _is_new(self, folder: bytes) -> bool:
+    def _visit(self, folder: bytes) -> bool:
+        """Adds a folder's digest, and returns whether the folder still has to be read."""
         is_new = folder not in self._folders
         self._folders.add(folder)
         self.found.add(folder)
@@ -33,5 +34,5 @@ class ReachableObjects:
         for name, entry in listing.entries.items():
             if entry.kind == "file":
                 self.found.add(entry.data)
-            elif entry.kind == "folder" and self._is_new(entry.data):
+            elif entry.kind == "folder" and self._visit(entry.data):
                 self._descend(read_folder(self._objects, entry, path + name), f"{path}{name}/")

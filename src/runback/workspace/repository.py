@@ -1,110 +1,124 @@
 """Finds the ignore rules that git keeps outside the files of a workspace.
 
-It reads git's files itself: git may not be installed, and starting it costs as much as a snapshot.
+Git is asked where those rules are, once for each repository in a run. The files of rules are read
+again for every snapshot. If git is not installed, only its default locations are read.
 """
 
 from __future__ import annotations
 
 import os
-import re
+import subprocess
 from codecs import BOM_UTF8
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from runback.workspace.disk import rule_text
+from runback.workspace.disk import read_rules_file
 from runback.workspace.names import RULES_FILE
-from runback.workspace.rules import Outer
+from runback.workspace.rules import OuterRules
 
-_MAX_INCLUDES = 10
-_LINE = re.compile(
-    r"\s*(?:\[(?P<section>[^\]]*)\])?\s*(?P<key>[\w-]*)\s*"
-    r'(?:=(?P<value>(?:\\.|"(?:\\.|[^"])*"|[^#;])*))?'
-)
-
-
-def repository_around(root: str) -> tuple[str, list[tuple[str, str]]]:
-    """Its top, and from `root` up to there, each parent with the name of the folder below it.
-    Where there is none, the top is `root`."""
-    parents: list[tuple[str, str]] = []
-    top = root
-    while not os.path.lexists(os.path.join(top, ".git")):
-        top, name = os.path.split(top)
-        if not name:
-            return root, []
-        parents.append((top, name))
-    return top, parents
+_CONFIG_KEYS = r"^(core\.excludesfile|core\.ignorecase|extensions\.objectformat)$"
+_REDIRECTING_VARIABLES = ("GIT_COMMON_DIR", "GIT_CONFIG", "GIT_WORK_TREE")
+"""These would make git describe another repository than the one that it is asked about."""
+_TIMEOUT_SECONDS = 10
 
 
-def outer_rules(root: str, settings: Sequence[str]) -> Outer:
-    top, parents = repository_around(root)
-    texts = tuple(
-        (rule_text(os.path.join(folder, RULES_FILE), follows=False), os.fsencode(name))
-        for folder, name in reversed(parents)
+class Repository(NamedTuple):
+    """What git says about a folder. There need not be a repository in the folder."""
+
+    top: str
+    git_folder: str
+    rule_files: tuple[str, str]
+    """The user's global excludes, and the repository's `info/exclude`."""
+    folds_case: bool
+    hash_bytes: int
+
+    def read_rules(self) -> bytes:
+        """Returns the rules that are weaker than any .gitignore."""
+        return b"\n".join(read_rules_file(file).removeprefix(BOM_UTF8) for file in self.rule_files)
+
+
+class Repositories:
+    """Remembers git's answers, because starting git takes as long as a whole snapshot."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, bool], Repository] = {}
+
+    def at(self, top: str) -> Repository:
+        # The agent may create or remove a repository during the run.
+        key = top, os.path.lexists(os.path.join(top, ".git"))
+        if key not in self._known:
+            self._known[key] = _ask_git(top)
+        return self._known[key]
+
+    def around(self, root: str) -> Repository:
+        """Returns the nearest repository at or above `root`. Without one, its top is `root`."""
+        top = root
+        while not os.path.lexists(os.path.join(top, ".git")):
+            top, name = os.path.split(top)
+            if not name:
+                return self.at(root)
+        return self.at(top)
+
+
+def outer_rules(root: str, repository: Repository, settings: Sequence[str]) -> OuterRules:
+    """Reads the rules that reach `root` from its repository, and adds those of the settings."""
+    parents = []
+    folder = root
+    while folder != repository.top:
+        folder, name = os.path.split(folder)
+        text = read_rules_file(os.path.join(folder, RULES_FILE), follow_link=False)
+        parents.append((text, os.fsencode(name)))
+    return OuterRules(
+        repository=repository.read_rules(),
+        parents=tuple(reversed(parents)),
+        settings=os.fsencode("\n".join(settings)),
+        folds_case=repository.folds_case,
     )
-    text, folds_case = repository_rules(top)
-    return Outer(text, texts, os.fsencode("\n".join(settings)), folds_case)
 
 
-def repository_rules(top: str) -> tuple[bytes, bool]:
-    """The rules that are weaker than any .gitignore, and whether case is ignored. There need not
-    be a repository at `top`."""
-    git = _common_folder(top)
+def _ask_git(top: str) -> Repository:
+    git_folder = common_folder = os.path.join(top, ".git")
+    if os.path.isfile(git_folder):
+        # In a submodule or a linked work tree, `.git` is a file that points to the real folder.
+        lines = _git(git_folder, "rev-parse", "--absolute-git-dir", "--git-common-dir").splitlines()
+        if len(lines) == 2:
+            git_folder, common_folder = lines
+
+    config = {}
+    for item in _git(git_folder, "config", "--null", "--get-regexp", _CONFIG_KEYS).split("\0"):
+        key, has_value, value = item.partition("\n")
+        config[key] = value if has_value else "true"
+
     home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    files = [os.path.join(home, "git/config"), os.path.expanduser("~/.gitconfig")]
-    if "GIT_CONFIG_GLOBAL" in os.environ:
-        files = [os.environ["GIT_CONFIG_GLOBAL"]]
-    if not _is_true(os.environ.get("GIT_CONFIG_NOSYSTEM", "")):
-        files.insert(0, os.environ.get("GIT_CONFIG_SYSTEM", "/etc/gitconfig"))
-    config = dict(pair for file in (*files, f"{git}/config") for pair in _config(file, git))
     excludes = config.get("core.excludesfile", os.path.join(home, "git/ignore"))
-    sources = os.path.join(top, os.path.expanduser(excludes)), f"{git}/info/exclude"
-    text = b"\n".join(rule_text(file).removeprefix(BOM_UTF8) for file in sources)
-    return text, _is_true(config.get("core.ignorecase", ""))
+    return Repository(
+        top=top,
+        git_folder=git_folder,
+        rule_files=(
+            os.path.join(top, os.path.expanduser(excludes)),
+            os.path.join(common_folder, "info/exclude"),
+        ),
+        folds_case=config.get("core.ignorecase", "").lower() in ("true", "yes", "on", "1"),
+        hash_bytes=32 if config.get("extensions.objectformat") == "sha256" else 20,
+    )
 
 
-def git_folder(top: str) -> str:
-    """In a submodule or a linked work tree, `.git` is a file that says where the folder is."""
-    git = os.path.join(top, ".git")
-    pointer = _text(git).removeprefix("gitdir:").strip()
-    return os.path.join(top, pointer) if pointer else git
-
-
-def hash_bytes(top: str) -> int:
-    git = _common_folder(top)
-    return 32 if ("extensions.objectformat", "sha256") in _config(f"{git}/config", git) else 20
-
-
-def _common_folder(top: str) -> str:
-    git = git_folder(top)
-    common = _text(os.path.join(git, "commondir")).strip()
-    return os.path.normpath(os.path.join(git, common)) if common else git
-
-
-def _config(file: str, git: str, depth: int = 0) -> Iterator[tuple[str, str]]:
-    section = ""
-    for line in _text(file).replace("\\\n", "").split("\n"):
-        if not (match := _LINE.match(line)):
-            continue
-        section = (match["section"] or section).strip()
-        key = f"{section}.{match['key']}".lower()
-        given = "true" if match["value"] is None else match["value"].strip()
-        value = re.sub(r'\\(.)|"', lambda escape: escape[1] or "", given)
-        if key == "include.path" or (key.endswith(".path") and _applies(section, git)):
-            if depth < _MAX_INCLUDES:
-                included = os.path.join(os.path.dirname(file), os.path.expanduser(value))
-                yield from _config(included, git, depth + 1)
-        else:
-            yield key, value
-
-
-def _applies(section: str, git: str) -> bool:
-    """Of the conditions for including a file, only the usual one is known: a plain folder."""
-    match = re.fullmatch(r'(?i:includeif)\s+"gitdir:([~/].*/)(?:\*\*)?"', section)
-    return match is not None and git.startswith(os.path.expanduser(match[1]))
-
-
-def _is_true(value: str) -> bool:
-    return value.lower() in ("true", "yes", "on", "1")
-
-
-def _text(file: str) -> str:
-    return os.fsdecode(rule_text(file).removeprefix(BOM_UTF8))
+def _git(git_folder: str, *arguments: str) -> str:
+    """Returns what git prints, which is nothing if git fails or is not installed."""
+    environment = {k: v for k, v in os.environ.items() if k not in _REDIRECTING_VARIABLES}
+    # With `--git-dir`, git also reads a repository that another user owns, as in a container.
+    # Neither of the commands used here runs anything that the repository's configuration names.
+    command = ["git", "--git-dir", git_folder, *arguments]
+    try:
+        done = subprocess.run(
+            command,
+            cwd="/",
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TIMEOUT_SECONDS,
+            check=True,
+        )
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return ""
+    return os.fsdecode(done.stdout)

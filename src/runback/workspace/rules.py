@@ -21,7 +21,7 @@ import msgspec
 _DEEP = "**"
 _NOTHING = "(?!)"
 _END = "/x"
-"""Follows every part and name, so that pathspec does not take a part's own end for a line's."""
+"""Appended to every part and name, so that pathspec does not treat a part's end as a line's end."""
 _CLASSES = {
     "[:alnum:]": "a-zA-Z0-9",
     "[:alpha:]": "a-zA-Z",
@@ -38,7 +38,7 @@ _CLASSES = {
 }
 
 
-class Outer(msgspec.Struct, frozen=True, array_like=True):
+class OuterRules(msgspec.Struct, frozen=True, array_like=True):
     """The rules that come from outside the workspace."""
 
     repository: bytes
@@ -60,9 +60,10 @@ _Patterns: TypeAlias = tuple[_Pattern, ...]
 
 
 class Rules:
-    """What is in force in one folder. Later patterns are stronger.
+    """The patterns that are in force in one folder. Later patterns are stronger.
 
-    Equal rules are nearly always one object, so a scan can tell by identity that they still hold.
+    Equal rules are nearly always the same object, so a scan can tell by identity that a folder's
+    rules have not changed.
     """
 
     def __init__(self, patterns: _Patterns, settings: _Patterns, folds_case: bool) -> None:
@@ -75,7 +76,7 @@ class Rules:
         return bool(self.verdict(name, is_folder))
 
     def verdict(self, name: str, is_folder: bool) -> bool | None:
-        """Whether the strongest pattern that matches ignores it. None if no pattern matches."""
+        """Whether the strongest matching pattern ignores the name. None if no pattern matches."""
         expression, verdicts = self._for_folders if is_folder else self._for_files
         match = expression.fullmatch(_subject(name))
         return verdicts[match.lastindex or 0] if match else None
@@ -89,7 +90,8 @@ class Rules:
         return self._combined(is_folder=True)
 
     def _combined(self, *, is_folder: bool) -> tuple[re.Pattern[str], list[bool]]:
-        """One expression with a group for each pattern that can end here, strongest first."""
+        """Builds one expression with a group for each pattern that can match in this folder,
+        strongest first, and a list of what each group's pattern decides."""
         ending = [
             pattern
             for pattern in reversed(self.patterns + self.settings)
@@ -100,14 +102,16 @@ class Rules:
         return _compiled(_NOTHING + groups, self.flags), verdicts
 
 
-_shared = lru_cache(maxsize=1024)(Rules)
+_interned_rules = lru_cache(maxsize=1024)(Rules)
 
 
 @lru_cache(maxsize=64)
-def at_root(outer: Outer) -> Rules:
-    """The rules that reach the workspace. Whoever names a workspace wants it captured, so a
-    pattern that would hide all of it is dropped: `ws/*`, or `*` if that hides the folder too."""
-    rules, is_hidden = _shared(_parsed(outer.repository), (), outer.folds_case), False
+def at_root(outer: OuterRules) -> Rules:
+    """Returns the rules that reach the workspace from outside. A user who names a workspace wants
+    it captured, so a pattern that would hide all of it is dropped: `ws/*`, or `*` if that hides the
+    workspace's folder too."""
+    rules = _interned_rules(_parsed(outer.repository), (), outer.folds_case)
+    is_hidden = False
     for text, name in outer.parents:
         rules = inside(rules, text, None)
         is_hidden = is_hidden or rules.ignores(os.fsdecode(name), True)
@@ -119,19 +123,19 @@ def at_root(outer: Outer) -> Rules:
         is_exception = not is_hidden and _Pattern((_DEEP, "*"), True, False) in written
         blankets = [("*",)] if is_exception else [("*",), (_DEEP, "*")]
         patterns = tuple(p for p in patterns if not (p.ignores and p.parts in blankets))
-    return _shared(patterns, _parsed(outer.settings), outer.folds_case)
+    return _interned_rules(patterns, _parsed(outer.settings), outer.folds_case)
 
 
 @lru_cache(maxsize=4096)
 def inside(rules: Rules, text: bytes, repository: bytes | None) -> Rules:
     """Adds a folder's own .gitignore to the rules that reach it."""
     inherited = rules.patterns if repository is None else _parsed(repository)
-    return _shared(inherited + _parsed(text), rules.settings, rules.folds_case)
+    return _interned_rules(inherited + _parsed(text), rules.settings, rules.folds_case)
 
 
 @lru_cache(maxsize=16384)
 def below(rules: Rules, name: str) -> Rules:
-    """The rules that reach the subfolder of this name."""
+    """Returns the rules that reach the subfolder of this name."""
 
     def advanced(patterns: _Patterns) -> _Patterns:
         onward = []
@@ -142,10 +146,11 @@ def below(rules: Rules, name: str) -> Rules:
                 parts = parts[1:]
             if parts[1:] and _compiled(_translated(parts[0]), rules.flags).fullmatch(subject):
                 onward.append(pattern._replace(parts=parts[1:]))
+        # Of equal patterns only the last, which is the strongest, is kept.
         return tuple(dict.fromkeys(reversed(onward)))[::-1]
 
     subject = _subject(name)
-    return _shared(advanced(rules.patterns), advanced(rules.settings), rules.folds_case)
+    return _interned_rules(advanced(rules.patterns), advanced(rules.settings), rules.folds_case)
 
 
 def _subject(name: str) -> str:
@@ -160,14 +165,19 @@ def _patterns(text: str) -> Iterator[_Pattern]:
     for whole in text.split("\n"):
         padded = whole.removesuffix("\r")
         line = padded.rstrip(" ")
-        if line != padded and (len(line) - len(line.rstrip("\\"))) % 2:
+        backslashes = len(line) - len(line.rstrip("\\"))
+        if line != padded and backslashes % 2:
+            # The first of the trailing spaces was escaped.
             line += " "
         glob = line.removeprefix("!").removesuffix("/")
         if not glob or line.startswith("#"):
             continue
+        # A pattern without a slash matches at any depth.
+        anchored = glob.removeprefix("/") if "/" in glob else f"{_DEEP}/{glob}"
         parts: list[str] = []
-        for part in (glob.removeprefix("/") if "/" in glob else f"{_DEEP}/{glob}").split("/"):
-            if not (part.startswith(_DEEP) and not part.strip("*")):
+        for part in anchored.split("/"):
+            is_deep = part.startswith(_DEEP) and not part.strip("*")
+            if not is_deep:
                 parts.append(part)
             elif parts[-1:] != [_DEEP]:
                 parts.append(_DEEP)
@@ -178,7 +188,8 @@ def _patterns(text: str) -> Iterator[_Pattern]:
 
 @lru_cache(maxsize=4096)
 def _translated(part: str) -> str:
-    """An expression without groups for one part of a pattern. A malformed one matches nothing."""
+    """Translates one part of a pattern to an expression without groups. A malformed part matches
+    nothing."""
     if not any(special in part for special in "*?[\\"):
         return re.escape(part + _END)
     # Imported late: it takes longer than a snapshot, and many workspaces have no wildcard.
@@ -187,7 +198,7 @@ def _translated(part: str) -> str:
     for name, members in _CLASSES.items():
         part = part.replace(name, members)
     try:
-        with _quietly(part):
+        with _without_warnings(part):
             (pattern,) = GitIgnoreSpec.from_lines([f"/{part}{_END}"]).patterns
     except (ValueError, re.error):
         return _NOTHING
@@ -197,12 +208,12 @@ def _translated(part: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _compiled(expression: str, flags: int) -> re.Pattern[str]:
-    with _quietly(expression):
+    with _without_warnings(expression):
         return re.compile(expression, flags)
 
 
-def _quietly(text: str) -> AbstractContextManager[object]:
-    """Python warns of sets such as `[[a]`, and the warning would appear in the agent's output.
-    Silencing it affects every thread, so it is done only where it is needed."""
+def _without_warnings(text: str) -> AbstractContextManager[object]:
+    """Silences Python's warning about sets such as `[[a]`, which would appear in the agent's
+    output. That affects every thread, so it is done only for text that could cause the warning."""
     is_odd = re.search(r"\[[!^]?\[|--|&&|~~|\|\|", text)
     return warnings.catch_warnings(action="ignore") if is_odd else nullcontext()

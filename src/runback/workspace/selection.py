@@ -14,8 +14,11 @@ from runback.workspace.rules import Rules
 
 class Selection:
     def __init__(self, rules: Rules, tracked: frozenset[str], is_hidden: bool) -> None:
-        """`is_hidden` says that the folder is ignored, and is entered only for what is tracked."""
-        self._rules, self._tracked, self._is_hidden = rules, tracked, is_hidden
+        """`is_hidden` says that the folder is ignored, and is entered only for its tracked
+        files."""
+        self._rules = rules
+        self._tracked = tracked
+        self._is_hidden = is_hidden
         self._settings = Rules((), rules.settings, rules.folds_case)
 
     def leaves_out(self, name: str, is_folder: bool) -> bool:
@@ -28,10 +31,10 @@ class Selection:
     def is_ignored(self, name: str, is_folder: bool) -> bool:
         return self._is_hidden or self._rules.ignores(name, is_folder)
 
-    def insists_on(self, file: str) -> bool:
-        """Whether the user has asked for it, with a pattern such as `!test.pem`."""
+    def is_forced(self, file: str) -> bool:
+        """Whether the user's settings ask for this file, with a pattern such as `!test.pem`."""
         return self._settings.verdict(file, False) is False
 
 
 selection_for = lru_cache(maxsize=16384)(Selection)
-"""Equal selections are nearly always one object, so a scan can tell by identity that one holds."""
+"""Makes equal selections the same object, so that a scan can compare them by identity."""

@@ -1,7 +1,7 @@
-"""How a snapshot lies in the store: a head, and under it one tree for each folder.
+"""How a snapshot is laid out in the store: a head, and under it one tree for each folder.
 
-Names are bytes, since not every file name is text. Times are kept for gaps only, so equal folders
-have equal digests.
+Names are bytes, since not every file name is text. Times are kept only for gaps, so that equal
+folders have equal digests. A *gap* is an entry that could not be captured.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import msgspec
 from runback.store.database import Damaged
 from runback.store.objects import Objects
 from runback.workspace.names import is_allowed
-from runback.workspace.rules import Outer
+from runback.workspace.rules import OuterRules
 
 MAX_DEPTH = 128
 """Each level of a walk holds a few stack frames and an open folder."""
@@ -30,9 +30,9 @@ class TreeEntry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True
     """The digest of a file's content or of a folder's tree, or where a link points."""
     mode: int = 0
     reason: str = ""
-    """Why a gap is one."""
+    """Why a gap could not be captured."""
     size_and_time: tuple[int, int] | None = None
-    """All that tells whether a gap is still the same. A special file has none."""
+    """A gap's size and mtime, which show whether it has changed. None for a special file."""
 
 
 class Tree(msgspec.Struct, frozen=True, array_like=True):
@@ -41,12 +41,12 @@ class Tree(msgspec.Struct, frozen=True, array_like=True):
     rules: bytes
     """The text of the folder's .gitignore, which may itself be ignored."""
     repository: bytes | None
-    """Where a nested repository starts, the rules that take the place of those from above."""
+    """If a nested repository starts here, its rules, which replace the rules from above."""
 
 
 class SnapshotHead(msgspec.Struct, frozen=True, array_like=True, tag="snapshot 1"):
     tree: bytes
-    outer: Outer
+    outer: OuterRules
     gaps: list[tuple[bytes, str]]
 
 
@@ -71,7 +71,7 @@ def read_root(objects: Objects, head: SnapshotHead) -> Listing:
 
 
 def read_folder(objects: Objects, entry: TreeEntry | None, path: str) -> Listing:
-    """What is under this entry: nothing, unless it is a folder."""
+    """Returns the contents of this entry, which are empty unless it is a folder."""
     if entry is None or entry.kind != "folder":
         return Listing()
     if path.count("/") >= MAX_DEPTH:
@@ -90,7 +90,9 @@ def _listing(objects: Objects, digest: bytes) -> Listing:
         is_bad_link = entry.kind == "link" and b"\0" in entry.data
         modes = 0o7777 if entry.kind == "folder" else 0o777
         if is_bad_link or entry.mode & ~modes or name in ignored:
-            raise Damaged(objects.store.place, f"a workspace snapshot misdescribes {name!r}")
+            raise Damaged(
+                objects.store.place, f"a workspace snapshot has an invalid entry {name!r}"
+            )
     return Listing(entries, ignored, tree.rules, tree.repository)
 
 

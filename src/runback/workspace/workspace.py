@@ -11,18 +11,21 @@ from weakref import WeakSet
 
 from runback.core.errors import Error
 from runback.store.objects import Objects
-from runback.workspace.applying import carry_out
+from runback.workspace.applying import apply_plan
 from runback.workspace.disk import open_folder
 from runback.workspace.names import is_within
 from runback.workspace.planning import RestorePlan, make_plan
-from runback.workspace.repository import outer_rules
-from runback.workspace.scanning import Scope, Survey, scan
+from runback.workspace.repository import Repositories
+from runback.workspace.scanning import Bounds, Scan, scan
 
 
 class Workspace:
-    """`ignore` holds gitignore patterns that outrank all others. `exclude` holds absolute paths
-    that are never looked at or touched; the store is always one. `original` makes this a scratch
-    copy of that folder."""
+    """A folder that can be snapshotted and restored.
+
+    `ignore` holds gitignore patterns that outrank all others. `exclude` holds absolute paths that
+    are never read or touched, and the store is always excluded. `original` makes this a scratch
+    copy of that folder.
+    """
 
     def __init__(
         self,
@@ -41,43 +44,56 @@ class Workspace:
         if "." in excluded:
             raise Error(
                 f"The workspace {self.root} is also the store.",
-                "Give --store a folder of its own. It may lie inside the workspace.",
+                "Give `store=` a folder of its own. It may lie inside the workspace.",
             )
-        self._scope = Scope(self.root, max_bytes, excluded, original and os.path.realpath(original))
+        if original:
+            original = os.path.realpath(original)
+        self._bounds = Bounds(self.root, max_bytes, excluded, original)
+        self._repositories = Repositories()
         self._objects = objects
         self._ignore = tuple(ignore)
-        self._memory = _memory(objects.store.place, objects.keeps, self._scope)
+        self._shared = _shared_state(objects.store.place, objects.keeps, self._bounds)
+        # A workspace that cannot be opened is reported at once.
         with self._opened():
             pass
 
     def snapshot(self) -> bytes:
-        """Saves the files as they are, and returns the digest. It only reads the workspace."""
-        with self._memory.lock:
-            return self._survey().snapshot
+        """Saves the files as they are, and returns the snapshot's digest. No file is changed."""
+        with self._shared.lock:
+            return self._scan().snapshot
 
     def plan(self, target: bytes, select: Callable[[str], bool] | None = None) -> RestorePlan:
-        """Saves the present state, and says what restoring the target's selected paths would do."""
-        with self._memory.lock:
+        """Saves the current files, and plans the restore of the target's selected paths."""
+        with self._shared.lock:
             accepts = select or (lambda path: True)
-            return make_plan(self._scope, self._objects, self._survey(), target, accepts)
+            return make_plan(self._bounds, self._objects, self._scan(), target, accepts)
 
     def apply(self, plan: RestorePlan, *, in_place: bool = False) -> list[tuple[str, str]]:
-        """Returns the paths that it could not restore, each with the reason. `in_place` writes
-        into a file that has no other name, for those who hold it open. That is not atomic."""
-        if not self._objects.keeps and self._scope.original is None:
+        """Applies a plan, and returns the paths that could not be restored, each with the reason.
+
+        With `in_place`, a file that has no other hard link is overwritten and not replaced, so that
+        a process which has it open sees the restored content. That is not atomic.
+        """
+        if not self._objects.keeps and self._bounds.original is None:
             raise Error(
                 f"The files in {self.root} cannot be restored without saving them first.",
                 "Restore a scratch copy, or use a store that is written to.",
             )
-        with self._memory.lock, self._opened():
-            return carry_out(self._scope, self._objects, plan, in_place=in_place)
+        with self._shared.lock, self._opened():
+            return apply_plan(self._bounds, self._objects, plan, in_place=in_place)
 
-    def _survey(self) -> Survey:
-        outer = outer_rules(self._scope.original or self.root, self._ignore)
+    def _scan(self) -> Scan:
         with self._opened() as root:
-            survey = scan(self._scope, self._objects, root, outer, self._memory.last)
-        self._memory.last = survey
-        return survey
+            scan_result = scan(
+                self._bounds,
+                self._objects,
+                root,
+                self._repositories,
+                self._ignore,
+                self._shared.last,
+            )
+        self._shared.last = scan_result
+        return scan_result
 
     @contextmanager
     def _opened(self) -> Iterator[int]:
@@ -87,9 +103,9 @@ class Workspace:
             if isinstance(problem, PermissionError):
                 what, hint = "cannot be read", "Check its permissions."
             elif os.path.lexists(self.root) and not os.path.isdir(self.root):
-                what, hint = "is not a folder", "Give --workspace the path of a folder."
+                what, hint = "is not a folder", "Give `workspace=` the path of a folder."
             elif isinstance(problem, FileNotFoundError):
-                what, hint = "does not exist", "Create it, or give --workspace another folder."
+                what, hint = "does not exist", "Create it, or give `workspace=` another folder."
             else:
                 what, hint = f"cannot be opened ({problem.strerror})", "Check what is at that path."
             raise Error(f"The workspace {self.root} {what}.", hint) from None
@@ -99,35 +115,35 @@ class Workspace:
             os.close(root)
 
 
-class _Memory:
+class _SharedState:
     """What all the `Workspace` objects for one folder and store share in a process."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.last: Survey | None = None
-        _memories.add(self)
+        self.last: Scan | None = None
+        _shared_states.add(self)
 
 
-_memories: WeakSet[_Memory] = WeakSet()
+_shared_states: WeakSet[_SharedState] = WeakSet()
 
 
 @lru_cache(maxsize=16)
-def _memory(store: str, keeps: bool, scope: Scope) -> _Memory:
-    return _Memory()
+def _shared_state(store: str, keeps: bool, bounds: Bounds) -> _SharedState:
+    return _SharedState()
 
 
-def _unlock() -> None:
+def _renew_locks() -> None:
     """The thread that held a lock does not exist in a forked child."""
-    for memory in _memories:
-        memory.lock = threading.RLock()
+    for state in _shared_states:
+        state.lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock)
+    os.register_at_fork(after_in_child=_renew_locks)
 
 
 def _inside(root: str, paths: Sequence[str]) -> Iterator[str]:
-    """Those paths that lie in the root, relative to it. Of a link, both ends count."""
+    """Yields the paths that are in the root, relative to it. Both a link and its target count."""
     for path in filter(os.path.isabs, paths):
         parent, name = os.path.split(os.path.normpath(path))
         for real in (os.path.realpath(path), os.path.join(os.path.realpath(parent), name)):

@@ -20,6 +20,7 @@ from runback.core.log.recording import Recording
 from runback.core.replay.modes.base import ReplayMode
 from runback.core.settings import Settings
 from runback.core.values.path_mapping import PathMapping
+from runback.isolation.temporary_folder import remove_tree
 from runback.runtime.base import call_sites, environment, patching
 from runback.runtime.base.clock import now
 from runback.runtime.base.configuration import FILE
@@ -30,7 +31,6 @@ from runback.store import Store
 from runback.store.objects import Objects
 from runback.workspace import Workspace, changes, gaps
 from runback.workspace.applying import create
-from runback.workspace.holders import clear
 
 if TYPE_CHECKING:
     from runback.runtime.state.run import Session
@@ -383,7 +383,7 @@ class ResumedFiles(Files):
             with suppress(OSError), copy_of(os.path.join(self.root, path)) as copy:
                 if copy is None:
                     continue
-                clear(copy)
+                remove_tree(copy)
                 if new and new.kind == "folder":
                     os.mkdir(copy)
                 elif new:
