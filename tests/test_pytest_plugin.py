@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-import runback
+# Pytester forgets the modules that are first imported during a test, so this is imported now.
+from runback import Journal
 
 pytest_plugins = ["pytester"]
 
@@ -195,9 +196,7 @@ def test_without_its_key_a_replay_goes_on_and_a_fork_names_it(pytester, run_test
 
 
 def test_a_bundle_beside_the_tests_is_the_default(project, run_tests):
-    runback.Journal(project / "recordings").export(
-        ["script", "call"], project / "recordings.runback"
-    )
+    Journal(project / "recordings").export(["script", "call"], project / "recordings.runback")
     shutil.rmtree(project / "recordings")
     (project / "cut.runback").write_bytes((project / "recordings.runback").read_bytes()[:99])
     result = run_tests(
