@@ -92,17 +92,14 @@ class _RunWriter:
         # The first item belongs to the run, so each step's item is at the step's number.
         for number, raw in enumerate([trace.raw, *(step.raw for step in trace.steps)]):
             if raw is not UNSET and raw and not self._settings.limits_capture:
-                note = Note(
-                    "source", self._add_value([{"step": number or None, "raw": raw}], "source")
-                )
-                run_import.add(note, self._take_values())
+                source = self._add_value([{"step": number or None, "raw": raw}], "source")
+                run_import.add(Note("source", source), self._take_values())
         # A run whose duration is unknown ends at the time at which it starts.
         ended = max(known, default=started)
         outcome = {} if trace.output is UNSET else {"value": trace.output}
         outcome = outcome_at_level(outcome, self._settings.capture_level("agent"))
-        run_import.add(
-            RunEnded(trace.status, ended, self._add_value(outcome, "outcome")), self._take_values()
-        )
+        run_ended = RunEnded(trace.status, ended, self._add_value(outcome, "outcome"))
+        run_import.add(run_ended, self._take_values())
         return run_import.commit(store, ListedStatus(trace.status, ended, len(trace.steps)))
 
     def _learn_secrets(self) -> None:

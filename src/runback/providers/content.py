@@ -87,6 +87,7 @@ _WRAPPER_KEYS = {
 }
 _CALL_ID_KEYS = ("tool_call_id", "tool_use_id", "call_id", "toolUseId", "toolCallId", "id")
 _ARGUMENT_KEYS = ("arguments", "args", "input")
+_CALL_LIST_KEYS = {"tool_calls", "function_call", "additional_kwargs"}
 _MEDIA_TYPE_KEYS = ("mime_type", "media_type", "mimeType")
 _SHORT_FORM_KEYS = {"role", "text", "tool_calls"}
 _CAPITAL = re.compile(r"[A-Z]")
@@ -158,9 +159,11 @@ class Turn(Struct, frozen=True):
     thoughts: list[Part]
 
 
-def split_turn(content: object, message: object = None) -> Turn:
+def split_turn(content: object, message: Object | None = None) -> Turn:
     """Sorts content by kind. The calls that `message` lists beside its content come first."""
-    turn = Turn([], _listed_calls(as_dict(message)), [], [])
+    turn = Turn([], _listed_calls(message) if message else [], [], [])
+    if content is None:
+        return turn
     for part in read_parts(content):
         if part.kind is PartKind.CALL:
             turn.calls.append(read_call(part.wrapped or part.fields))
@@ -213,6 +216,8 @@ def _read_part(item: object) -> Part:
 
 
 def _listed_calls(message: Object) -> list[RawCall]:
+    if _CALL_LIST_KEYS.isdisjoint(message):
+        return []
     # LangChain can keep the provider's own list among its `additional_kwargs`.
     listed = message.get("tool_calls") or first(message.get("additional_kwargs"), "tool_calls")
     calls = objects(structured(listed)) or objects([message.get("function_call")])

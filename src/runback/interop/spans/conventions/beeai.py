@@ -67,7 +67,8 @@ def regrouped(spans: Iterable[Span]) -> Iterable[Span]:
 
 def _in_one_piece(fields: Object) -> Object:
     """Joins the chunks of a streamed reply. The first index stays, to show any dropped chunks."""
-    if not (chunks := indexed(fields, _OUTPUT)):
+    chunks = indexed(fields, _OUTPUT)
+    if not chunks:
         return fields
     text = "".join(as_str(chunk.get("message.content")) for chunk in chunks.values())
     rest = {key: value for key, value in fields.items() if not key.startswith(_OUTPUT)}

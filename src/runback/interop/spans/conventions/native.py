@@ -29,7 +29,8 @@ _STATUSES = {
 
 
 def kind_of(parsed: ParsedSpan) -> str | None:
-    if (kind := parsed.text(KIND)) in _KINDS:
+    kind = parsed.text(KIND)
+    if kind in _KINDS:
         return kind
     return OTHER if parsed.text(RUN_STATUS) else None
 
@@ -40,7 +41,8 @@ def read(parsed: ParsedSpan) -> None:
     parsed.is_native = True
     parsed.name = parsed.text(NAME, "gen_ai.agent.name")
     parsed.status = _STATUSES.get(parsed.text(STATUS) or "ok", "unknown")
-    if isinstance(effect := parsed.get(EFFECT), bool):
+    effect = parsed.get(EFFECT)
+    if isinstance(effect, bool):
         parsed.effect = effect
     if lacks := parsed.text(LACKS):
         parsed.lacks.append(lacks)
