@@ -274,7 +274,7 @@ def test_a_read_that_cannot_be_given_again_stops_the_resume(journal, cut_short):
         return state
 
     run = cut_short(agent)
-    with pytest.raises(runback.Diverged, match=r"test_outside_steps.py:\d+: .*state.bin.*--yes"):
+    with pytest.raises(runback.Diverged, match=r"test_outside_steps.py:\d+: .*state.bin.*yes=True"):
         journal.resume(run)
     assert journal.resume(run, yes=True).status == "ok"
 

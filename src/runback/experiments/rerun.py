@@ -34,7 +34,7 @@ def require_consent(job: Job, recording: Recording, *, yes: bool) -> None:
             f"Run {recording.id} was recorded through the proxy, so the agent's own tools are out "
             f"of Runback's reach: running `{shlex.join(command)}` again runs them for real. Only "
             "their writes to files are refused, and only on Linux, in a replay or a fork.",
-            "If that is safe, pass --yes, or yes=True from Python.",
+            "If that is safe, pass `yes=True`.",
         )
 
 

@@ -34,7 +34,7 @@ def report_of(session: Session) -> RunReport:
         error = Error(
             f"The agent {session.awaited} was not reached.",
             "Was it renamed? "
-            "Give the command that calls it, after --, or pass `agent=` from Python.",
+            "Give the command that calls it with `command=`, or in Python, pass `agent=`.",
         )
         if session.too_early:
             error = Error(

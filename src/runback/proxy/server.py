@@ -49,7 +49,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         try:
             super().__init__((HOST, port), _Handler)
         except OSError as problem:
-            hint = "Choose another with --port, or leave it out for a free one."
+            hint = "Choose another with `port=`, or leave it out for a free one."
             raise Error(f"Port {port} cannot be used: {problem.strerror}.", hint) from None
         self.port: int = self.server_address[1]
         try:

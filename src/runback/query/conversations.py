@@ -24,10 +24,6 @@ def prompt_of(recording: Recording, step: StepRecord) -> Prompt | None:
     return provider.prompt(request["path"].partition("?")[0], request["body"])
 
 
-def conversation_of(step: Step) -> tuple[Prompt | None, Message | None]:
-    """Returns the request of a model call and the model's reply, as far as they can be read."""
-    prompt = prompt_of(step._recording, step._record)
-    return prompt, reply_of(step._recording, step._record) if prompt else None
 
 
 def reply_of(recording: Recording, step: StepRecord) -> Message | None:

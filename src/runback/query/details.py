@@ -38,6 +38,13 @@ def _ref_of(step: StepRecord, part: str) -> Ref | None:
     return ref
 
 
+def conversation_of(step: Step) -> tuple[Prompt | None, Message | None]:
+    """Returns the request of a model call and the model's reply, as far as they can be read."""
+    prompt = prompt_of(step._recording, step._record)
+    reply = reply_of(step._recording, step._record) if prompt else None
+    return prompt, reply
+
+
 def read_part(step: Step, part: str) -> bytes | None:
     """Returns one of the step's `PARTS` whole, as JSON, or None if the step has no such part."""
     ref = _ref_of(step._record, part)

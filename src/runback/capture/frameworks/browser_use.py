@@ -126,7 +126,8 @@ def _refuse() -> None:
     scope.session.fail(
         Error(
             "The agent needs the browser, whose pages and variables are not in the recording.",
-            "In a fork, answer for it with --result or --tool python=module:function. "
+            "In a fork, give the step a result with `result=`, or replace the tool with "
+            '`tool={"python": "module:function"}`. '
             "Otherwise start again with: runback rollback RUN --to 0",
         )
     )

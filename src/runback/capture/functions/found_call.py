@@ -263,7 +263,7 @@ class FoundCall(Call):
         mode = self._session.mode
         reason = f"{self.name} {cause}, so the agent's memory may be wrong"
         if isinstance(mode, ResumeMode) and not mode.has_consent:
-            reason += " (resume with --yes to accept that)"
+            reason += " (resume with `yes=True` to accept that)"
             self._session.refuse(Gap(self.step.number, None, reason, "memory"))
         self._session.note_gap(Gap(self.step.number, None, reason, "memory"))
 

@@ -68,7 +68,7 @@ class Gate(Call):
     def adopt(self, result: Tree, recorded: Tree) -> Any:
         raise Error(
             f"This step only asks whether {self.name} may be called. It has no result to change.",
-            "Fork at the model's answer before it, or give another --policy.",
+            "Fork at the model's answer before it, or give another `policy=`.",
         )
 
 

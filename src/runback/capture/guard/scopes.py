@@ -76,7 +76,7 @@ def note_or_refuse(scope: Scope, kind: str, what: str) -> None:
         and not session.mode.has_consent
         and (step := repeated_step(scope))
     ):
-        reason = f"{what} would be repeated (resume with --yes to allow that)"
+        reason = f"{what} would be repeated (resume with `yes=True` to allow that)"
         session.refuse(Gap(step.number, call_sites.location(), reason, kind))
     if not is_outside_live_step(scope):
         if step := unlabelled_tool(scope):

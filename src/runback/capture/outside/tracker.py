@@ -162,7 +162,7 @@ class Tracker:
             if all(gap.reason != reason for gap in diagnostics.changed_reads):
                 diagnostics.changed_reads.append(Gap(None, call_sites.location(), reason, "file"))
         elif isinstance(self.session.mode, ResumeMode) and not self.session.mode.has_consent:
-            reason += " (resume with --yes to go on with it as it is now)"
+            reason += " (resume with `yes=True` to continue with it as it is now)"
             self.session.refuse(Gap(None, call_sites.location(), reason, "file"))
 
 

@@ -87,7 +87,7 @@ class LostProcess:
             again += " and repeats all its input"
         reason = (
             f"needs the process {self._program}, which was lost when the run stopped and may or "
-            f"may not have done its work (--not-done {again})"
+            f"may not have done its work (settling it as not done {again})"
         )
         step.noted[WAS_LOST] = True
         await gates.park(step, io, Wait(step.number, step.call.name, "settle", reason))

@@ -24,14 +24,14 @@ def run(job: Job, recording: Recording, functions: Mapping[str, Callable[..., An
         return RunReport(RunDiagnostics(gaps=gaps, stopped=reason, guard="none", file_guard="none"))
     needing_code = {
         "a command": job.command,
-        "--refresh": change.refresh,
-        "--code": change.code,
-        "--allow-effects": change.allow_effects,
+        "`refresh=`": change.refresh,
+        "`code=True`": change.code,
+        "`allow_effects=True`": change.allow_effects,
     }
     if asked := next((name for name, given in needing_code.items() if given), None):
         raise Error(
             f"Run {recording.id} was imported, so it has no code, and cannot take {asked}.",
-            "Change --model, --instructions or --set, or give --result or --tool.",
+            "Change `model=`, `instructions=` or `set=`, or give `result=` or `tool=`.",
         )
     turns = turns_from(recording, change)
     # After an answer that is given, the recording may do for the rest.

@@ -128,7 +128,7 @@ class StandIn:
         reply = dialect and dialect.reply(text).message
         if parts[0].status < 400 and reply:
             return reply
-        advice = "" if is_named else ". The trace names no model: give --model or set RUNBACK_MODEL"
+        advice = "" if is_named else ". The trace names no model: give `model=` or set RUNBACK_MODEL"
         self._give_up(f"the model's endpoint gave no reply, with status {parts[0].status}{advice}")
 
     def _inferred_tools(self) -> list[dict[str, Tree]]:

@@ -21,7 +21,8 @@ from runback.runtime.state.task import outside
 
 NO_ENDPOINT = (
     "A fork of an imported run has to ask a model, and no endpoint is given.",
-    "Give --model NAME@https://host/v1, or set OPENAI_BASE_URL. It must speak chat completions.",
+    'Give `model="NAME@https://host/v1"`, or set OPENAI_BASE_URL. '
+    "The endpoint must offer chat completions.",
 )
 
 _SECONDS = 600

@@ -120,7 +120,7 @@ class Warm:
                 if run.kind:
                     run.kind.users -= 1
                     _learn(run.kind, run.plan_file)
-        raise Error(f"The agent took over {self._seconds:g} seconds.", "Raise --fork-timeout.")
+        raise Error(f"The agent took over {self._seconds:g} seconds.", "Raise `fork_timeout=`.")
 
     def _check_open(self) -> None:
         if self._is_closed:
