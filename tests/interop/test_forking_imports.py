@@ -205,7 +205,7 @@ def test_what_needs_code_is_refused(journal, run, model, change):
 def test_without_an_endpoint_it_says_how_to_give_one(journal, run, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up-for-another-host")
     monkeypatch.setenv("RUNBACK_MODEL_API_KEY", "made-up-for-this-one")
-    with pytest.raises(runback.Error, match=r"NAME@https://host/v1, or set OPENAI_BASE_URL"):
+    with pytest.raises(runback.Error, match=r'NAME@https://host/v1"`, or set OPENAI_BASE_URL'):
         journal.fork(run, at=1, model="other")
     assert len(journal.runs()) == 1
     server.answer = model_that(clerk)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from runback.query.conversations import prompt_of
+from runback.providers.recorded import prompt_of
 from tests.support import trajectories as story
 from tests.support.trajectories import imported, save
 

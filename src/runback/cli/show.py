@@ -16,8 +16,8 @@ from runback.core.records import Run, Step
 from runback.journal import store_of
 from runback.providers.conversation import Message
 from runback.query import formatting, status, timeline
-from runback.query.details import conversation_of
 from runback.query.description import describe_group
+from runback.query.details import conversation_of
 from runback.query.overview import Head, head_of
 from runback.query.summaries import (
     fidelity_of,

@@ -26,7 +26,7 @@ from runback.core.reports import Reportable
 from runback.experiments.diff.comparison import changed_files
 from runback.experiments.diff.steps import compare_outcomes, outcome_is_known
 from runback.experiments.inheritance import Part, inherit
-from runback.query.conversations import meaning_of, reply_of
+from runback.providers.recorded import meaning_of, reply_of
 from runback.runtime.base.specs import Job, RunReport
 from runback.store import open_store
 from runback.store.reader import load

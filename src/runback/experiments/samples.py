@@ -17,7 +17,7 @@ from runback.core.replay.changes import Change
 from runback.core.replay.verdict import outcome_difference
 from runback.experiments.fork import Fork, gist
 from runback.experiments.runner import NO_CONTROL, ExperimentRunner, Trial
-from runback.query.conversations import prompt_of
+from runback.providers.recorded import prompt_of
 from runback.query.intervals import Rate, Shift, rate, shift
 from runback.runtime.base.specs import new_id
 

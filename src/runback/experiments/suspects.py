@@ -16,7 +16,7 @@ from runback.experiments.blame_search import Question
 from runback.experiments.diff.alignment import align
 from runback.experiments.diff.steps import compare_steps
 from runback.experiments.fork import gist
-from runback.query.conversations import meaning_of, reply_of
+from runback.providers.recorded import meaning_of, reply_of
 
 _READS = ("tool", "http", "process", "memory", "retrieval")
 

@@ -14,7 +14,7 @@ from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls, usage_of
 from runback.core.records import Run, Step
 from runback.core.replay.divergence import original_world
-from runback.query.conversations import prompt_of, reply_of
+from runback.providers.recorded import prompt_of, reply_of
 from runback.query.files import WorkspaceFiles
 from runback.query.status import next_commands_in_group
 from runback.store import Store, groups

@@ -12,8 +12,8 @@ from runback.core.records import Run, Step
 from runback.core.replay.divergence import original_world
 from runback.core.values.hashing import Ref
 from runback.providers.conversation import Message, Prompt
+from runback.providers.recorded import prompt_of, reply_of
 from runback.query import excerpts, formatting
-from runback.query.conversations import prompt_of, reply_of
 from runback.query.excerpts import MAX_PARSED, Shown
 from runback.query.files import WorkspaceFiles
 from runback.query.step_values import first_differences, state_at

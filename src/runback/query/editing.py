@@ -10,7 +10,7 @@ from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
 from runback.core.records import Step
 from runback.core.values.hashing import Ref
-from runback.query.conversations import meaning_of, prompt_of
+from runback.providers.recorded import meaning_of, prompt_of
 from runback.query.excerpts import MAX_PARSED
 
 MAX_EDITED = 200_000

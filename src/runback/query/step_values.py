@@ -6,7 +6,7 @@ from runback.core.codec import Tree
 from runback.core.compare.difference import Difference, first_difference
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
-from runback.query.conversations import prompt_of
+from runback.providers.recorded import prompt_of
 
 CHANGES_SHOWN = 20
 

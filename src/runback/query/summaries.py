@@ -19,8 +19,8 @@ from runback.core.log.timeline import ancestors
 from runback.core.policy.approvals import settlements_of
 from runback.core.records import Run, Step
 from runback.core.replay.sandbox import CONTAINED
+from runback.providers.recorded import reply_of
 from runback.query import formatting
-from runback.query.conversations import reply_of
 
 _MAX_SUMMARISED = 2_000_000
 _NAMED = 6

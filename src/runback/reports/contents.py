@@ -15,7 +15,7 @@ from runback.core.log.recording import Launch, Recording
 from runback.core.settings import Settings
 from runback.core.values.hashing import EXPIRED, NOT_CAPTURED, Ref
 from runback.providers.conversation import Message
-from runback.query.conversations import reply_of
+from runback.providers.recorded import reply_of
 from runback.query.step_values import aspects_of
 
 PRESENT = "present"

@@ -11,7 +11,7 @@ from runback.core.codec import Tree
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.values.nodes import tag_of
-from runback.query import conversations
+from runback.providers import recorded
 
 
 def shaped_like_results(
@@ -30,7 +30,7 @@ def shaped_like_results(
     if example is None or type(fields) is not dict:
         return None
     texts = [name for name, value in fields.items() if type(value) is str]
-    told = conversations.told_for(recording, example)
+    told = recorded.result_text_for(recording, example)
     if not texts or told is None or matching.is_rendering(told, fields):
         return None
     place = max(texts, key=lambda name: len(fields[name]))

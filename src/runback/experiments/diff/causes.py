@@ -20,7 +20,7 @@ from runback.core.compare.difference import ABSENT, Difference
 from runback.core.log.entries import StepRecord
 from runback.experiments.diff.factors import MEMORIES, Evidence, Reason
 from runback.experiments.diff.steps import Cause, Comparison, Row
-from runback.query.conversations import meaning_of, reply_of
+from runback.providers.recorded import meaning_of, reply_of
 
 _FORCED_BY = {"model": {"model", "set"}, "instructions": {"instructions"}, "tools": {"set"}}
 _LOOKBACK = 64

@@ -6,7 +6,7 @@ from runback.core.log.recording import Recording
 from runback.experiments.diff.causes import Tracer
 from runback.experiments.diff.factors import Evidence
 from runback.experiments.diff.steps import Diff, compare_outcomes, compare_steps, outcome_is_known
-from runback.query.conversations import meaning_of
+from runback.providers.recorded import meaning_of
 from runback.store import Store
 from runback.store.objects import Objects
 

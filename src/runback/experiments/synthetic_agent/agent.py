@@ -23,7 +23,7 @@ from runback.experiments.synthetic_agent.turns import (
     shortfall,
 )
 from runback.providers.conversation import Message, ToolCall
-from runback.query.conversations import reply_of
+from runback.providers.recorded import reply_of
 from runback.runtime.base.concurrency import SYNC, Outcome, run_sync
 from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.pipeline.executor import cross
@@ -128,7 +128,9 @@ class StandIn:
         reply = dialect and dialect.reply(text).message
         if parts[0].status < 400 and reply:
             return reply
-        advice = "" if is_named else ". The trace names no model: give `model=` or set RUNBACK_MODEL"
+        advice = (
+            "" if is_named else ". The trace names no model: give `model=` or set RUNBACK_MODEL"
+        )
         self._give_up(f"the model's endpoint gave no reply, with status {parts[0].status}{advice}")
 
     def _inferred_tools(self) -> list[dict[str, Tree]]:

@@ -13,7 +13,7 @@ from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
 from runback.core.replay.changes import Change
 from runback.providers.conversation import Message, ToolCall
-from runback.query.conversations import reply_of
+from runback.providers.recorded import reply_of
 
 _INSTRUCTING = ("system", "developer")
 

@@ -15,7 +15,7 @@ from runback.interop.spans.conventions import native
 from runback.interop.spans.prompts import read_prompt, read_settings
 from runback.providers.chat_format import ChatMessage, canonical_tools, from_message
 from runback.providers.loose import Object, as_dict, as_str, first, show, structured
-from runback.query.conversations import reply_of
+from runback.providers.recorded import reply_of
 
 _PROVIDERS = {"openai": "openai", "anthropic": "anthropic", "gemini": "gcp.gen_ai"}
 _FLOAT_SETTINGS = ("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty")

@@ -10,7 +10,7 @@ from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.values.hashing import EXPIRED
-from runback.query.conversations import reply_of
+from runback.providers.recorded import reply_of
 from runback.reports.claims import action_claims, explicit, facts
 from runback.reports.claims.evidence_matching import NEGATED, Finding, match_fact
 from runback.reports.claims.facts import Fact

@@ -14,7 +14,7 @@ from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.values.hashing import digest_of
 from runback.providers.loose import parse
-from runback.query.conversations import reply_of
+from runback.providers.recorded import reply_of
 from runback.reports.claims import action_claims, facts, words
 from runback.reports.claims.evidence_matching import NEGATED, Finding, match_fact
 from runback.reports.claims.facts import Fact

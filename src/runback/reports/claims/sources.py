@@ -15,7 +15,7 @@ from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.replay.sandbox import CONTAINED
 from runback.core.values.hashing import Ref
-from runback.query.conversations import reply_of
+from runback.providers.recorded import reply_of
 from runback.reports.claims import words
 from runback.reports.claims.facts import Fact
 from runback.reports.claims.fields import UNITS, Field, fields_of, lookup_keys

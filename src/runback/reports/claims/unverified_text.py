@@ -15,7 +15,7 @@ from runback.core.log.recording import Recording
 from runback.providers import content
 from runback.providers.conversation import Message, ToolCall
 from runback.providers.loose import as_dict
-from runback.query.conversations import prompt_of
+from runback.providers.recorded import prompt_of
 from runback.reports.claims.facts import Fact
 from runback.reports.claims.fields import Field, fields_of, lookup_keys
 from runback.reports.claims.sources import Source, is_present, reply_fields

@@ -6,7 +6,6 @@ from runback import providers
 from runback.core.codec import Tree, serialise
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
-from runback.core.records import Step
 from runback.providers.conversation import Message, Prompt, ToolCall, ToolResult
 from runback.providers.results import results_in
 
@@ -24,8 +23,6 @@ def prompt_of(recording: Recording, step: StepRecord) -> Prompt | None:
     return provider.prompt(request["path"].partition("?")[0], request["body"])
 
 
-
-
 def reply_of(recording: Recording, step: StepRecord) -> Message | None:
     output = recording.glance(step.output) if step.kind == "model" else None
     provider = _provider_of(step)
@@ -35,7 +32,7 @@ def reply_of(recording: Recording, step: StepRecord) -> Message | None:
     return provider.reply(body if isinstance(body, str) else serialise(body).decode()).message
 
 
-def told_for(recording: Recording, step: StepRecord) -> str | None:
+def result_text_for(recording: Recording, step: StepRecord) -> str | None:
     """Returns the text that a later model call was given as this tool step's result, if any."""
     arguments = recording.glance(step.input)
     later = (other for other in recording.records if other.started > (step.ended or step.started))
