@@ -33,7 +33,6 @@ if _TYPE_CHECKING:
     from runback.reports.scorecard import Scorecard as Scorecard
     from runback.runtime.extensions.rollback.compensation import NOT_DONE as NOT_DONE
     from runback.runtime.extensions.rollback.compensation import EffectCall as EffectCall
-    from runback.runtime.state.task import current as current
     from runback.sdk.agents import agent as agent
     from runback.sdk.ask import ask as ask
     from runback.sdk.attempts import Attempt as Attempt
@@ -42,6 +41,7 @@ if _TYPE_CHECKING:
     from runback.sdk.checkpoints import checkpoint as checkpoint
     from runback.sdk.checkpoints import restore as restore
     from runback.sdk.claims import claim as claim
+    from runback.sdk.current import current as current
     from runback.sdk.decorators import effect as effect
     from runback.sdk.decorators import step as step
 else:
@@ -68,7 +68,7 @@ else:
         "runback.reports.review": ["Review"],
         "runback.reports.scorecard": ["Scorecard"],
         "runback.runtime.extensions.rollback.compensation": ["NOT_DONE", "EffectCall"],
-        "runback.runtime.state.task": ["current"],
+        "runback.sdk.current": ["current"],
         "runback.sdk.agents": ["agent"],
         "runback.sdk.ask": ["ask"],
         "runback.sdk.attempts": ["Attempt", "attempt"],

@@ -18,7 +18,7 @@ from runback.providers.streams import read_events, write_events
 from runback.proxy.caller import Caller
 from runback.proxy.channel import Channel
 from runback.proxy.mcp import Tools
-from runback.runtime.state.task import current_scope
+from runback.runtime.state.task import current_task
 from tests.fuzzing.capped import ROUNDS, capped
 from tests.fuzzing.damage import DEPTHS, garbled, in_chunks, mutated, nested
 from tests.providers import test_replies as replies
@@ -154,7 +154,7 @@ def test_any_line_of_mcp_is_answered_or_passed_over(chance):
         for data in inputs[start : start + 100]:
             shim = Channel(io.BytesIO(data), sent := io.BytesIO())
             if asked := shim.receive():
-                shim.send(tools.answer(current_scope(), asked, shim))
+                shim.send(tools.answer(current_task(), asked, shim))
                 assert json.loads(sent.getvalue().splitlines()[-1]).keys() & {"result", "error"}
 
     for start in range(0, len(inputs), 100):

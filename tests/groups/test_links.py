@@ -8,7 +8,7 @@ import pytest
 import runback
 from runback.core.log.groups import Token
 from runback.recovery import group_rollback
-from runback.runtime.state.task import outside
+from runback.runtime.base.context import unrecorded
 from runback.store import groups
 from runback.store.sqlite import SQLite
 from tests.support.world import World
@@ -215,7 +215,7 @@ def test_stopped_at_every_write_any_member_finishes_it_with_each_undo_once(journ
 
 @pytest.mark.parametrize("is_cut_short", [False, True])
 def test_a_member_outside_the_cut_takes_no_step_meanwhile(journal, monkeypatch, is_cut_short):
-    monkeypatch.setattr("runback.runtime.pipeline.gates._SECONDS_UNATTENDED", 0.2)
+    monkeypatch.setattr("runback.runtime.extensions.groups.gate._SECONDS_UNATTENDED", 0.2)
     team, begun, may_go_on = Team().run(a="+m"), threading.Event(), threading.Event()
     do = team.world.do
 
@@ -273,7 +273,7 @@ def test_a_failed_member_takes_itself_back_only_if_nobody_took_from_it(journal):
     def failing(name, is_taken):
         team.send(name)
         if is_taken:
-            with outside():
+            with unrecorded():
                 team.member.with_options(id="b")(f"-{name}")
         raise ValueError
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.runtime.state.task import outside
+from runback.runtime.base.context import unrecorded
 from tests.support.stores import everything
 from tests.workspace.folders import put, sh
 
@@ -35,7 +35,7 @@ def shell(script):
 
 @runback.step
 def wait_for_the_model(meanwhile):
-    with outside():
+    with unrecorded():
         sh("ws", f"sleep 0.02; {meanwhile}")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.runtime.state.task import outside
+from runback.runtime.base.context import unrecorded
 from tests.support.world import World
 
 
@@ -197,7 +197,7 @@ def test_a_change_from_outside_between_two_steps_is_no_drift(journal, ws):
     def agent():
         read("ws/a.txt")
         if edits:
-            with outside():
+            with unrecorded():
                 (ws / edits.pop()).write_text("by the user")
         read("ws/a.txt")
         return Path("ws/b.txt").read_text()

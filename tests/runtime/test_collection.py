@@ -7,7 +7,7 @@ import sys
 import threading
 
 import runback
-from runback.runtime.state.task import current_scope
+from runback.runtime.state.task import current_task
 from runback.store import open_store
 
 
@@ -25,13 +25,13 @@ def test_a_stream_that_is_collected_in_the_middle_of_a_commit_waits_for_no_lock(
 
     @runback.agent
     def agent():
-        session, is_held, is_collected = current_scope().session, *events
+        run, is_held, is_collected = current_task().run, *events
         cycle = [numbers()]
         cycle += [cycle, next(cycle[0])]
 
         def begin_a_step():
             """As one does that has to commit: it holds the lock, and waits for its turn."""
-            with session.lock:
+            with run.control.lock:
                 is_held.set()
                 in_time.append(is_collected.wait(10))
 

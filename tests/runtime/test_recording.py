@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import runback
-from runback.runtime.state.task import outside
+from runback.runtime.base.context import unrecorded
 
 
 @runback.step(version="2")
@@ -50,7 +50,7 @@ def test_a_run_has_its_steps_options_outcome_and_conditions(journal):
 
 
 def test_an_effects_intent_is_on_disk_before_it_starts_and_an_answer_before_it_is_handed(journal):
-    @outside()
+    @unrecorded()
     def on_disk():
         code = "import runback; print([s.status for s in runback.Journal().show('last').steps])"
         return subprocess.check_output([sys.executable, "-c", code], text=True).strip()

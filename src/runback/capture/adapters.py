@@ -3,6 +3,12 @@
 An adapter is loaded when the agent has imported its library, and never before.
 """
 
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from runback.runtime.state.run import RunContext
+
 ADAPTERS = [
     ("httpx", "http.clients.httpx"),
     ("httpx2", "http.clients.httpx"),
@@ -24,3 +30,6 @@ ADAPTERS = [
     ("composio", "frameworks.composio"),
     ("browser_use", "frameworks.browser_use"),
 ]
+
+at_agent_end: list[Callable[[RunContext], None]] = []
+"""What the loaded adapters have to do at the end of each run."""

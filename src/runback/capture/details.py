@@ -21,7 +21,7 @@ from runback.core.credentials import REDACTED, is_secret, is_secret_variable
 from runback.core.redaction import has_placeholder
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.incidental import without_incidentals
-from runback.runtime.state.run import Session
+from runback.runtime.state.run import RunContext
 
 ALWAYS_KEPT = ("anthropic-beta", "openai-beta", "range")
 _READABLE = (
@@ -60,75 +60,75 @@ _VARYING = re.compile(
 _VARYING_VARIABLE = re.compile(r"RUNBACK_|PYTEST_|TRACE(?:PARENT|STATE)$|BAGGAGE$")
 _MAX_SEARCHED = 64
 
-_has_details: WeakKeyDictionary[Session, bool] = WeakKeyDictionary()
+_has_details: WeakKeyDictionary[RunContext, bool] = WeakKeyDictionary()
 
 
-def are_recorded(session: Session) -> bool:
-    if session.turns is None:
+def are_recorded(run: RunContext) -> bool:
+    if run.replayer is None:
         return True
-    if session not in _has_details:
-        with session.lock:
-            _has_details[session] = session.turns.mode.recording.launch.has_details
-    return _has_details[session]
+    if run not in _has_details:
+        with run.control.lock:
+            _has_details[run] = run.replayer.recording.launch.has_details
+    return _has_details[run]
 
 
-def of_headers(session: Session, headers: Iterable[tuple[str, str]]) -> dict[str, str]:
+def of_headers(run: RunContext, headers: Iterable[tuple[str, str]]) -> dict[str, str]:
     joined: dict[str, str] = {}
     for spelling, value in headers:
         name = spelling.lower()
         joined[name] = f"{joined[name]}, {value}" if name in joined else value
     kept = {name: joined[name] for name in ALWAYS_KEPT if joined.get(name)}
-    if not are_recorded(session):
+    if not are_recorded(run):
         return kept
     for name, value in sorted(joined.items()):
         if name in ALWAYS_KEPT or _varies(name):
             continue
         if name in ("accept", "content-type") and _USUAL_TYPE.match(value):
             continue
-        kept[name] = value if name in _READABLE else _hashed(session, value)
+        kept[name] = value if name in _READABLE else _hashed(run, value)
     return kept
 
 
-def of_meta(session: Session, meta: Mapping[str, Any]) -> dict[str, str]:
-    if not are_recorded(session):
+def of_meta(run: RunContext, meta: Mapping[str, Any]) -> dict[str, str]:
+    if not are_recorded(run):
         return {}
     return {
-        name: _hashed(session, value if isinstance(value, str) else canonical(value).decode())
+        name: _hashed(run, value if isinstance(value, str) else canonical(value).decode())
         for name, value in sorted(meta.items())
         if not _varies(name)
     }
 
 
-def of_process(session: Session, command: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def of_process(run: RunContext, command: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The variables and the folder that the agent set for a process, and did not merely pass on."""
-    if not are_recorded(session):
+    if not are_recorded(run):
         return {}
     changes, env, cwd = (
-        environment_changes.changes_of(session),
+        environment_changes.changes_of(run),
         options.get("env"),
         options.get("cwd"),
     )
-    recorded = _recorded_process(session, command)
+    recorded = _recorded_process(run, command)
     found: dict[str, Any] = {}
-    if variables := _variables(session, env, recorded):
+    if variables := _variables(run, env, recorded):
         found["env"] = variables
     if changes.folder and not (isinstance(cwd, str | os.PathLike) and os.path.isabs(cwd)):
-        folder = _in_original(session, changes.folder)
-        start = session.turns.mode.recording.launch.directory if session.turns else None
-        is_back = changes.folder == changes.first_folder or folder == (start or session.directory)
+        folder = _in_original(run, changes.folder)
+        start = run.replayer.recording.launch.directory if run.replayer else None
+        is_back = changes.folder == changes.first_folder or folder == (start or run.directory)
         if not is_back or "chdir" in (recorded or {}):
             found["chdir"] = without_incidentals(folder)
     return found
 
 
 def _variables(
-    session: Session, env: Mapping[Any, Any] | None, recorded: Mapping[str, Any] | None
+    run: RunContext, env: Mapping[Any, Any] | None, recorded: Mapping[str, Any] | None
 ) -> dict[str, str]:
     # The agent may set a variable to the value that it happens to have here anyway.
     hashes = (recorded or {}).get("env", {})
     # Whether an assignment changes anything depends on the ambient environment. So a recorded
     # process is compared only on the assignments that it holds.
-    assigned = environment_changes.changes_of(session).variables if recorded is None else {}
+    assigned = environment_changes.changes_of(run).variables if recorded is None else {}
     given = env
     if given is None:
         given = {name: os.environ[name] for name in (*assigned, *hashes) if name in os.environ}
@@ -147,18 +147,18 @@ def _variables(
             value = os.pathsep.join(p for p in value.split(os.pathsep) if p not in inherited)
             if not value:
                 continue
-        kept[name] = _hashed(session, value, name, hashes.get(name))
+        kept[name] = _hashed(run, value, name, hashes.get(name))
     return dict(sorted(kept.items()))
 
 
-def _recorded_process(session: Session, command: Any) -> Mapping[str, Any] | None:
+def _recorded_process(run: RunContext, command: Any) -> Mapping[str, Any] | None:
     """The input of the next recorded process that has this command."""
-    if session.turns is None:
+    if run.replayer is None:
         return None
-    mode = session.turns.mode
-    if session.path_mapping:
-        command = session.path_mapping.recorded(command)
-    with session.lock:
+    mode = run.replayer.mode
+    if run.values.path_mapping:
+        command = run.values.path_mapping.recorded(command)
+    with run.control.lock:
         for step in islice(mode.matcher.unclaimed(), _MAX_SEARCHED):
             given = mode.recording.glance(step.request) if step.kind == "process" else None
             if isinstance(given, dict) and given.get("command") == command:
@@ -171,14 +171,14 @@ def _varies(name: str) -> bool:
     return is_secret(name) or bool(_VARYING.search(re.sub(r"[\W_]+", "-", name.lower())))
 
 
-def _hashed(session: Session, value: str, name: str = "", recorded: str | None = None) -> str:
+def _hashed(run: RunContext, value: str, name: str = "", recorded: str | None = None) -> str:
     """The same in a copy of the workspace, in another process, and under another key."""
-    with session.lock:
-        data = session.redactor.redact_text(value).encode(errors="replace")
+    with run.control.lock:
+        data = run.values.redactor.redact_text(value).encode(errors="replace")
     if REDACTED in value and not has_placeholder(data):
         # It was served with a credential taken out. This placeholder matches any hash.
         return REDACTED
-    text = _in_original(session, data.decode())
+    text = _in_original(run, data.decode())
     if recorded and recorded == _hash(text):
         # It may hold a number that equals this process's id by chance.
         return recorded
@@ -190,8 +190,8 @@ def _hash(text: str) -> str:
     return f"blake3:{digest_of(text.encode())[1:9].hex()}"
 
 
-def _in_original(session: Session, text: str) -> str:
+def _in_original(run: RunContext, text: str) -> str:
     data = text.encode(errors="replace")
-    if session.path_mapping:
-        data = session.path_mapping.to_original(data)
+    if run.values.path_mapping:
+        data = run.values.path_mapping.to_original(data)
     return data.decode()

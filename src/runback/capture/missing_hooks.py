@@ -7,9 +7,9 @@ recording goes on with a gap. A run with rules to enforce, a resume and a rollba
 from __future__ import annotations
 
 from runback.core.errors import Error
-from runback.runtime.base import patching
-from runback.runtime.state.run import Session, report_blind_spot
-from runback.runtime.state.task import current_scope
+from runback.runtime.state.process_runs import report_unrecordable
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import current_task
 
 _CANNOT_BE_RECORDED = "cannot be recorded"
 
@@ -19,26 +19,26 @@ _reasons: list[str] = []
 def report_missing_hook(library: str, problem: Exception) -> None:
     reason = f"this version of {library} {_CANNOT_BE_RECORDED} ({problem!r})"
     _reasons.append(reason)
-    report_blind_spot(reason)
-    scope = current_scope()
-    if scope and (error := _refusal(scope.session)):
-        scope.session.fail(error)
+    report_unrecordable(reason)
+    task = current_task()
+    if task and (error := _refusal(task.run)):
+        task.run.control.fail(error)
 
 
-def _refusal(session: Session) -> Error | None:
-    if not session.is_live:
+def _refusal(run: RunContext) -> Error | None:
+    if not run.mode.is_live:
         return None
-    gaps = session.turns.mode.recording.gaps if session.turns else ()
+    gaps = run.replayer.recording.gaps if run.replayer else ()
     if lost := [g.reason for g in gaps if g.kind == "hook" and _CANNOT_BE_RECORDED in g.reason]:
         return Error(
-            f"Run {session.id} cannot go on, since it could repeat calls that it lacks: {lost[0]}.",
+            f"Run {run.id} cannot go on, since it could repeat calls that it lacks: {lost[0]}.",
             "Find out what its tools did, and start a new run with a supported version.",
         )
     if not _reasons:
         return None
-    if session.turns:
+    if run.replayer:
         danger = "a finished call could be made again"
-    elif any(rule.has_policy for rule in session.settings.tools.values()):
+    elif any(rule.has_policy for rule in run.settings.tools.values()):
         danger = "a tool could run without the approval or scope that its rule asks for"
     else:
         return None
@@ -48,10 +48,7 @@ def _refusal(session: Session) -> Error | None:
     )
 
 
-def _require_hooks(session: Session) -> None:
+def require_hooks(run: RunContext) -> None:
     """For a library that was imported before the run began."""
-    if error := _refusal(session):
+    if error := _refusal(run):
         raise error
-
-
-patching.on_start.append(_require_hooks)

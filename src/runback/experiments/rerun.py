@@ -80,11 +80,11 @@ def rerun(
         job = replace(job, path_mapping=moved, directory=os.getcwd())
         if agent:
             with launcher.with_private_folder(job) as job:
-                session = start_again(job, recording, functions)
+                run = start_again(job, recording, functions)
                 # Today's version of an agent may go by another name.
-                session.awaited = agents.path_of(agent) or session.awaited
+                run.control.awaited_agent = agents.path_of(agent) or run.control.awaited_agent
                 with chdir(moved.moved_directory) if moved else nullcontext():
-                    report = call_agent(session, agent)
+                    report = call_agent(run, agent)
         elif recording.launch.is_proxied:
             with launcher.with_private_folder(job) as job:
                 report = proxy.run(job, recording, stdout)

@@ -21,9 +21,9 @@ from runback.experiments.executors import Executor
 from runback.experiments.fork import Fork, fork
 from runback.experiments.worker_failures import TRIES, Lost, Outage
 from runback.query.description import describe_run
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.redacting import in_recorded_terms
 from runback.runtime.base.specs import Job, new_id
-from runback.runtime.state.task import outside
 from runback.store import open_store
 from runback.store.reader import find_run, load
 
@@ -148,7 +148,7 @@ class ExperimentRunner:
         """Yields the results in order. On Ctrl-C or an error, work not yet started is dropped."""
         pool = ThreadPoolExecutor(self.executor.width)
         try:
-            yield from pool.map(outside()(work), items)
+            yield from pool.map(unrecorded()(work), items)
         except BaseException:
             self.is_stopped.set()
             raise

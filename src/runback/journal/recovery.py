@@ -38,7 +38,7 @@ def settle(
 ) -> int:
     """Settles an effect, and returns its step number."""
     encoded = None if result is NOT_DONE else Encoded(stored(result))
-    name = prompts.name() if by is None else by
+    name = prompts.user_name() if by is None else by
     number = operator_actions.settle(store, run, step, encoded, name, replaces=replace)
     leftovers.finish_if_clean(store, run)
     return number
@@ -46,7 +46,7 @@ def settle(
 
 def close_leftover(store: Store, run: str, step: int | str, by: str | None, *, undone: bool) -> int:
     """Closes an effect that a rollback left, and returns its step number."""
-    name = prompts.name() if by is None else by
+    name = prompts.user_name() if by is None else by
     operator_actions.require_name(name)
     number = leftovers.close(store, run, step, name, is_undone=undone)
     leftovers.finish_if_clean(store, run)

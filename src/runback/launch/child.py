@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from traceback import format_exception_only
@@ -28,15 +29,17 @@ from runback.isolation import network_namespace
 from runback.launch import fencing
 from runback.launch.inprocess import call_agent, report_of
 from runback.launch.scratch_workspace import TodaysCode
-from runback.runtime.base import call_sites, environment, patching
+from runback.runtime.base import call_sites, context, environment
 from runback.runtime.base.commands import read_arguments
 from runback.runtime.base.concurrency import is_interruption
 from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.specs import Job, RunReport
-from runback.runtime.state import task
-from runback.runtime.state.run import Session
-from runback.sdk import agents
-from runback.sdk.bootstrap import check_workspace, start_again, start_recording
+from runback.runtime.extensions.workspace.observer import workspace_of
+from runback.runtime.pipeline.lifecycle import finish_run, note_fatal_error
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import main_task
+from runback.sdk import agents, child_policy
+from runback.sdk.bootstrap import check_workspace, install_hooks, start_again, start_recording
 from runback.store import use_relay
 
 # The files in a job's folder. `boot/sitecustomize.py` has to spell the last two itself.
@@ -59,32 +62,32 @@ def attach(folder: str, inherited: dict[str, str]) -> None:
     network_namespace.die_with_parent()
     try:
         if job.source:
-            session = start_again(job)
+            run = start_again(job)
         else:
-            session = start_recording(job, environment.launch(job.command))
+            run = start_recording(job, environment.launch(job.command))
     except Error as error:
         _write(folder, RunReport(RunDiagnostics(failure=(error.message, error.hint))))
         _exit(2)
-    session.mode.diagnostics.guard, session.mode.diagnostics.file_guard = (
+    run.mode.diagnostics.guard, run.mode.diagnostics.file_guard = (
         guards.network,
         guards.files,
     )
     fencing.redirect_children()
     if guards.has_namespace:
-        patching.on_finish.append(_notice_attempts)
-    if session.turns and (launch := session.turns.mode.recording.launch).each:
+        run.extensions.at_agent_end(partial(_notice_attempts, run))
+    if run.replayer and (launch := run.replayer.recording.launch).each:
         agents.record_each(Job(store=job.store, each=launch.each), launch.file)
-    if job.path_mapping and (files := session.files):
+    if job.path_mapping and (files := workspace_of(run)):
         TodaysCode(job.path_mapping, files.changed_by_the_run()).install()
-    _Attachment(session, folder)
-    if session.mode.diagnostics.stopped:
+    _Attachment(run, folder)
+    if run.mode.diagnostics.stopped:
         os._exit(3)
     if (orders := Path(folder, SCOUT)).exists():
         from runback.launch.warm.scouting import scout
 
-        scout(orders.read_bytes())
-    task.ambient = session.scope
-    task.SCOPE.set(session.scope)
+        scout(run, orders.read_bytes())
+    context.process_task = main_task(run)
+    context.CURRENT_TASK.set(main_task(run))
 
 
 def _adopt_entry_point() -> None:
@@ -111,37 +114,38 @@ def _attach_to_server(job: Job, folder: str, inherited: dict[str, str]) -> None:
 
     Path(folder, STDOUT).touch()
     # Before the server takes references to the clock, or makes its clients.
-    patching.install()
+    install_hooks()
+    child_policy.adopt_from_environment()
     if job.workspace:
         check_workspace(job.workspace, job.store)
     instrument.watch_tools(find_settings(os.getcwd(), job.policy), None)
     agents.record_each(job, on_found=Path(folder, FOUND).touch, on_call=withdraw)
 
 
-def _notice_attempts(session: Session) -> None:
-    if network_namespace.attempts() and not session.mode.diagnostics.gaps:
+def _notice_attempts(run: RunContext) -> None:
+    if network_namespace.attempts() and not run.mode.diagnostics.gaps:
         reason = "a native client or a child process tried to reach the network, and could not"
         # Whatever the agent did next follows from that, and is no drift of its own.
-        session.mode.diagnostics.mismatch = None
-        session.mode.cannot_tell(Gap(None, None, reason, "network"))
+        run.mode.diagnostics.mismatch = None
+        run.mode.cannot_tell(Gap(None, None, reason, "network"))
 
 
 def _write(folder: str, report: RunReport) -> None:
-    with task.outside():
+    with context.unrecorded():
         Path(folder, REPORT).write_bytes(msgspec.json.encode(report))
 
 
 class _Attachment:
-    def __init__(self, session: Session, folder: str) -> None:
-        self._session, self._folder, self._pid = session, folder, os.getpid()
-        self._is_function = session.awaited is not None
+    def __init__(self, run: RunContext, folder: str) -> None:
+        self._run, self._folder, self._pid = run, folder, os.getpid()
+        self._is_function = run.control.awaited_agent is not None
         self._has_reported = False
         self._excepthook = sys.excepthook
         # Unbuffered, so that what was printed outlives a kill.
         self._stdout = Path(folder, STDOUT).open("a+b", buffering=0)  # noqa: SIM115
         if not self._is_function:
-            session.printed = self._printed
-        session.on_stop = lambda: _thread.start_new_thread(self._see_out, ())
+            run.output.keep = self._printed
+        run.control.on_stop = lambda: _thread.start_new_thread(self._see_out, ())
         sys.excepthook = self._uncaught
         os._exit = self._leave
         # Registered before any of the agent's, so run after them.
@@ -149,7 +153,7 @@ class _Attachment:
 
     def _printed(self, text: str) -> None:
         # The launcher, which stores it, does not know the secrets that have turned up here.
-        text = self._session.redactor.redact_text(text)
+        text = self._run.values.redactor.redact_text(text)
         with suppress(OSError, ValueError):
             self._stdout.write(text.encode(errors="replace"))
 
@@ -158,7 +162,7 @@ class _Attachment:
         with suppress(OSError, ValueError):
             self._stdout.seek(0)
             text = self._stdout.readall().decode(errors="replace")
-            if self._session.redactor.redact_text(text) != text:
+            if self._run.values.redactor.redact_text(text) != text:
                 self._stdout.truncate(0)
                 self._printed(text)
 
@@ -169,13 +173,16 @@ class _Attachment:
             self._excepthook(cls, error, trace)
 
     def _is_stopping(self) -> bool:
-        return bool(self._session.mode.diagnostics.stopped) or self._is_function
+        return bool(self._run.mode.diagnostics.stopped) or self._is_function
 
     def _see_out(self) -> None:
         """An agent may ignore a stop, or wait for ever on the thread that met it."""
-        task.SCOPE.set(None)
+        context.CURRENT_TASK.set(None)
         time.sleep(_SECONDS_TO_UNWIND)
-        while self._session.acting and not self._session.mode.diagnostics.failure:
+        in_flight = self._run.control.in_flight
+        while in_flight.effects or in_flight.is_rolling_back:
+            if self._run.mode.diagnostics.failure:
+                break
             time.sleep(0.05)
         self._leave(1)
 
@@ -185,20 +192,20 @@ class _Attachment:
 
     def _report(self) -> None:
         if os.getpid() == self._pid:
-            with self._session.lock:
+            with self._run.control.lock:
                 if not self._has_reported:
                     self._has_reported = True
                     self._write_report()
 
     def _write_report(self) -> None:
         if self._is_function:
-            report = report_of(self._session)
+            report = report_of(self._run)
         else:
-            self._session.note_fatal(getattr(sys, "last_value", None))
-            report = RunReport(self._session.finish(), _uncaught_error(), environment.sources())
+            note_fatal_error(self._run, getattr(sys, "last_value", None))
+            report = RunReport(finish_run(self._run), _uncaught_error(), environment.sources())
             self._redact_printed()
             if refusal := _uncaught_refusal():
-                report.diagnostics.refusal = self._session.redactor.redact_text(refusal)
+                report.diagnostics.refusal = self._run.values.redactor.redact_text(refusal)
         with suppress(OSError):
             _write(self._folder, report)
         with suppress(OSError, ValueError, AttributeError):
@@ -226,29 +233,29 @@ def _uncaught_refusal() -> str | None:
 def reach() -> None:
     """Loads the file that defines the awaited agent, without its `__main__` block, and calls the
     agent. Loading ends early at the first step, or at the first call of the agent."""
-    assert task.ambient and task.ambient.session.turns
-    session = task.ambient.session
-    launch = task.ambient.session.turns.mode.recording.launch
+    run: RunContext = context.process_task.run
+    assert run.replayer
+    launch = run.replayer.recording.launch
     assert launch.function
     try:
         with suppress(Stop):
-            _loader(launch.function.partition(":")[0], launch.file, launch.command, session)()
+            _loader(launch.function.partition(":")[0], launch.file, launch.command, run)()
     except (Exception, SystemExit) as problem:
         # A script may well end by exiting, once it has defined the agent.
         is_harmless = isinstance(problem, SystemExit) and (
             not problem.code or launch.function in agents.defined
         )
         if not is_harmless:
-            session.note_fatal(problem)
-            error = session.redactor.redact_text(repr(problem))
+            note_fatal_error(run, problem)
+            error = run.values.redactor.redact_text(repr(problem))
             hint = "Mend it, or give the command that calls the agent, after --."
-            session.fail(Error(f"{launch.function} cannot be loaded: {error}.", hint))
-    if session.awaited and (agent := agents.defined.get(launch.function)):
-        call_agent(session, agent)
+            run.control.fail(Error(f"{launch.function} cannot be loaded: {error}.", hint))
+    if run.control.awaited_agent and (agent := agents.defined.get(launch.function)):
+        call_agent(run, agent)
 
 
 def _loader(
-    module: str, file: str | None, command: tuple[str, ...], session: Session
+    module: str, file: str | None, command: tuple[str, ...], run: RunContext
 ) -> Callable[[], object]:
     named = command[2] if command[1:2] == ("-m",) else module
     if file and os.path.isfile(file):
@@ -257,7 +264,9 @@ def _loader(
     if module != "__main__":
         return lambda: importlib.import_module(module)
     script = ModuleType(SCRIPT_MODULE)
-    script.__file__ = session.path_mapping.moved(file) if session.path_mapping and file else file
+    script.__file__ = (
+        run.values.path_mapping.moved(file) if run.values.path_mapping and file else file
+    )
     script.__package__ = named.rpartition(".")[0]
     script.__loader__ = SourceFileLoader("__main__", str(file))
     sys.modules["__main__"] = sys.modules[SCRIPT_MODULE] = script

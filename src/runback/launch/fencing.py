@@ -19,8 +19,8 @@ from runback.core.errors import Error
 from runback.isolation import fence, landlock, network_namespace
 from runback.isolation.caches import PrivateFolders
 from runback.runtime.base import patching
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.specs import Job
-from runback.runtime.state.task import outside
 from runback.store import open_store
 from runback.store.addresses import is_url
 from runback.store.sqlite import FILES
@@ -130,7 +130,7 @@ def redirect_children() -> None:
 
 def prepare_for_a_child() -> None:
     if _folders is not None:
-        with outside():
+        with unrecorded():
             _folders.fill()
         if os.environ.get("XDG_CACHE_HOME") in (None, _folders.real_cache):
             os.putenv("XDG_CACHE_HOME", _folders.cache)

@@ -28,9 +28,9 @@ from runback.launch.scratch_workspace import moved_command
 from runback.launch.supervision import Output, Process, leased, start, supervise
 from runback.runtime.base.commands import check_command, is_interpreter
 from runback.runtime.base.configuration import find_settings
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.redacting import redactor_of
 from runback.runtime.base.specs import Job, RunReport
-from runback.runtime.state.task import outside
 from runback.store import locate, open_store
 from runback.store.addresses import is_url
 
@@ -152,12 +152,12 @@ def _job_folder(job: Job, within: Path | None) -> AbstractContextManager[str | P
 def with_private_folder(job: Job) -> Iterator[Job]:
     """The job with its private folder, for a rerun that `run` does not start."""
     with ExitStack() as stack:
-        with outside():
+        with unrecorded():
             job = _with_folder_in(job, stack.enter_context(swept_folder()))
         try:
             yield job
         finally:
-            with outside():
+            with unrecorded():
                 stack.close()
 
 

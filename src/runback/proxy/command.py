@@ -24,10 +24,11 @@ from runback.launch.scratch_workspace import moved_command
 from runback.launch.supervision import Output, leased, start, supervise
 from runback.runtime.base import environment as conditions
 from runback.runtime.base.commands import find_program
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.specs import Job, RunReport
-from runback.runtime.extensions.approvals import child_processes
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import outside
+from runback.runtime.pipeline.lifecycle import close_run
+from runback.runtime.state.run import RunContext
+from runback.sdk import child_policy
 from runback.sdk.bootstrap import start_again, start_recording
 
 _TIME_TO_LEAVE = 10.0
@@ -50,36 +51,36 @@ def run(job: Job, recording: Recording | None, stdout: Output) -> RunReport:
             moved_command(command, job.path_mapping),
             job.path_mapping.moved_directory,
         )
-    with outside(), leased(job) as job, Proxy(bases) as proxy:
-        session = open_session(job, recording)
-        proxy.begin(session)
+    with unrecorded(), leased(job) as job, Proxy(bases) as proxy:
+        run = open_session(job, recording)
+        proxy.begin(run)
         environment |= proxy.variables | _no_proxy(environment)
-        environment |= child_processes.policy_variables(session, environment.get("PYTHONPATH"))
+        environment |= child_policy.policy_variables(run, environment.get("PYTHONPATH"))
         try:
-            process = _start(job, session, command, directory, environment)
+            process = _start(job, run, command, directory, environment)
         except Error:
-            session.close({"exit_code": 126, "stdout": ""}, "failed", {})
+            close_run(run, {"exit_code": 126, "stdout": ""}, "failed", {})
             raise
-        session.on_stop = partial(_see_out, process)
+        run.control.on_stop = partial(_see_out, process)
         tee = _Tee(process.stdout, 1 if stdout is None else stdout)
         errors = _Tee(process.stderr, 2) if process.stderr else None
 
         def collect(code: int) -> RunReport:
-            outcome = {"exit_code": code, "stdout": session.redactor.redact_text(tee.text())}
-            if session.path_mapping:
-                outcome = session.path_mapping.recorded(outcome)
+            outcome = {"exit_code": code, "stdout": run.values.redactor.redact_text(tee.text())}
+            if run.values.path_mapping:
+                outcome = run.values.path_mapping.recorded(outcome)
             diagnostics = proxy.end()
             if errors and code:
-                diagnostics.refusal = refusal_in(session.redactor.redact_text(errors.text()))
+                diagnostics.refusal = refusal_in(run.values.redactor.redact_text(errors.text()))
             # The closing comes from another writer, which a late request must not collide with.
-            session.disown()
+            run.disown()
             return RunReport(diagnostics, outcome)
 
         return supervise(job, process, collect)
 
 
 def _start(
-    job: Job, session: Session, command: Sequence[str], directory: str, environment: dict[str, str]
+    job: Job, run: RunContext, command: Sequence[str], directory: str, environment: dict[str, str]
 ) -> subprocess.Popen[bytes]:
     """Behind the fence if it can be. Its standard error is then read for signs of a refusal."""
     pipe = subprocess.PIPE
@@ -88,15 +89,19 @@ def _start(
         folders.fill()
         # The agent sees the private folders, and must not drift by naming one in a request.
         unmoved = PathMapping(directory, directory, directory, directory)
-        session.path_mapping = replace(session.path_mapping or unmoved, aliases=folders.aliases)
+        run.values.path_mapping = replace(
+            run.values.path_mapping or unmoved, aliases=folders.aliases
+        )
         begin = partial(start, command, directory, environment | folders.variables, pipe, pipe)
-        if process := fence.start_enclosed(fencing.writable_paths(job, folders), outside()(begin)):
-            session.mode.diagnostics.file_guard = "kernel"
+        if process := fence.start_enclosed(
+            fencing.writable_paths(job, folders), unrecorded()(begin)
+        ):
+            run.mode.diagnostics.file_guard = "kernel"
             return process
     return start(command, directory, environment, pipe)
 
 
-def open_session(job: Job, recording: Recording | None) -> Session:
+def open_session(job: Job, recording: Recording | None) -> RunContext:
     if recording:
         return start_again(job, recording)
     return start_recording(job, replace(conditions.launch(job.command), is_proxied=True))
@@ -106,7 +111,7 @@ def _see_out(process: subprocess.Popen[bytes]) -> None:
     """An agent that retries every error would outlast its stopped run for ever."""
     timer = threading.Timer(_TIME_TO_LEAVE, process.terminate)
     timer.daemon = True
-    with outside():
+    with unrecorded():
         timer.start()
 
 

@@ -16,7 +16,8 @@ from runback.core.errors import Stop
 from runback.core.stored_names import stored_as
 from runback.providers.loose import as_dict, objects
 from runback.proxy.channel import Channel, Message, failure
-from runback.runtime.state.task import Scope, entered
+from runback.runtime.base.context import entered
+from runback.runtime.state.task import TaskContext
 
 PATH = "/mcp"
 
@@ -30,24 +31,24 @@ class Tools:
     def __init__(self) -> None:
         self._listed: dict[tuple[str, str], Message] = {}
 
-    def answer(self, scope: Scope, asked: Message, shim: Channel) -> Message:
+    def answer(self, task: TaskContext, asked: Message, shim: Channel) -> Message:
         server, method = str(asked.get("server")), str(asked.get("method"))
         params, perform = as_dict(asked.get("params")), partial(_perform, shim)
         if method == "tools/call":
             listed = self._listed.get((server, str(params.get("name"))))
-            return _take(scope, ServerTool(params, perform, listed))
-        answer = _take(scope, request(method, {"server": server, **params}, perform))
+            return _take(task, ServerTool(params, perform, listed))
+        answer = _take(task, request(method, {"server": server, **params}, perform))
         if method == "tools/list":
             tools = objects(as_dict(answer.get("result")).get("tools"))
             self._listed |= {(server, str(tool.get("name"))): tool for tool in tools}
-            if run := conversations_of(scope.session, is_proxied=True):
+            if run := conversations_of(task.run, is_proxied=True):
                 run.gates.note_listed(str(tool.get("name")) for tool in tools)
         return answer
 
 
-def _take(scope: Scope, call: ToolCall) -> Message:
+def _take(task: TaskContext, call: ToolCall) -> Message:
     try:
-        with entered(scope):
+        with entered(task):
             return {"result": call.take()}
     except ServerError as error:
         return {"error": error.args[0]}

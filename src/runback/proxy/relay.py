@@ -17,12 +17,14 @@ from runback.capture.links import header_in
 from runback.core.credentials import scrub_text
 from runback.core.errors import Stop
 from runback.core.log.diagnostics import Gap
+from runback.core.outcome import Outcome
 from runback.core.replay.order import GRACE
 from runback.core.stored_names import stored_as
 from runback.proxy.caller import Caller, end_to_end
-from runback.runtime.base.concurrency import SYNC, Outcome, run_sync
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.state.task import Scope, entered, outside
+from runback.runtime.base.concurrency import SYNC, run_sync
+from runback.runtime.base.context import entered, unrecorded
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import TaskContext
 
 
 @stored_as("runback.capture.proxy.relay:HungUp")
@@ -31,14 +33,16 @@ class HungUp(Exception):
 
 
 class Relay:
-    def __init__(self, scope: Scope, caller: Caller, client: Callable[[], httpx.Client]) -> None:
-        self._scope, self._caller, self._client = scope, caller, client
+    def __init__(
+        self, task: TaskContext, caller: Caller, client: Callable[[], httpx.Client]
+    ) -> None:
+        self._task, self._caller, self._client = task, caller, client
         self._flow: Response | None = None
 
     def run(self, request: Request) -> Callable[[], None]:
         """Sends the answer all but for its end, and gives what sends that."""
         caller, has_begun = self._caller, False
-        with entered(self._scope):
+        with entered(self._task):
             is_step = scope_for(request.method, request.url, request.user_agent) is not None
         parts = self._taken(request) if is_step else self._live(request)
         try:
@@ -68,7 +72,7 @@ class Relay:
             run_sync(self._flow.close())
 
     def _taken(self, request: Request) -> Iterator[Any]:
-        flow = open_flow(self._scope, request, self._live, SYNC, piecemeal=True, is_proxied=True)
+        flow = open_flow(self._task, request, self._live, SYNC, is_streaming=True, is_proxied=True)
         self._flow = flow
         head, error = (
             Outcome(error=HungUp()) if self._was_never_answered() else run_sync(flow.next())
@@ -93,7 +97,7 @@ class Relay:
         headers.append(("accept-encoding", "identity"))
         raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
         outgoing = httpx.Request(request.method, request.url, headers=raw, content=request.body)
-        with header_in(outgoing.headers, request.url), outside():
+        with header_in(outgoing.headers, request.url), unrecorded():
             response = self._client().send(outgoing, stream=True)
         with closing(response):
             if self._is_deserted():
@@ -108,12 +112,12 @@ class Relay:
                 yield chunk
 
     def _is_deserted(self) -> bool:
-        is_over = self._flow is not None and self._scope.session.is_closed
+        is_over = self._flow is not None and self._task.run.control.is_closed
         return is_over or self._caller.has_hung_up()
 
     @property
-    def _served(self) -> Crossing | None:
-        return self._flow.served if self._flow else None
+    def _served(self) -> StepState | None:
+        return self._flow.replayed if self._flow else None
 
     def _has_run_out(self) -> bool:
         """Whether this is where the agent hung up when the stream was recorded. Parts are pushed
@@ -126,11 +130,11 @@ class Relay:
 
     def _await_hang_up(self) -> None:
         """Where the recorded agent stopped waiting, this one is given time to do the same."""
-        session, step = self._scope.session, self._served and self._served.recorded
-        if not (session.turns and step):
+        run, step = self._task.run, self._served and self._served.recorded
+        if not (run.replayer and step):
             return
-        recording, ended = session.turns.mode.recording, step.ended or step.started
+        recording, ended = run.replayer.recording, step.ended or step.started
         later = [other.started for other in recording.records if other.started > ended]
         went_on = min(later, default=recording.closing.ended if recording.closing else ended)
         if not self._caller.has_hung_up(GRACE + 2 * (went_on - step.started) / 1e6):
-            session.refuse(Gap(step.number, None, "the agent waits for more than was recorded"))
+            run.control.refuse(Gap(step.number, None, "the agent waits for more than was recorded"))

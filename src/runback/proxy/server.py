@@ -18,8 +18,10 @@ from runback.proxy import mcp
 from runback.proxy.caller import Caller
 from runback.proxy.relay import Relay
 from runback.proxy.upstreams import HOST, LOOPBACK, PROVIDERS, PROXY_VARIABLE, Upstreams
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope, outside
+from runback.runtime.base.context import unrecorded
+from runback.runtime.pipeline.lifecycle import finish_run
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext
 
 _LAST_CALL = 1.0
 """Seconds for the requests that are under way at the end to reach theirs."""
@@ -38,7 +40,7 @@ class Proxy(socketserver.ThreadingTCPServer):
     allow_reuse_address = os.name == "posix"
     daemon_threads = True
     request_queue_size = 128
-    session: Session
+    run: RunContext
 
     def __init__(self, environment: Mapping[str, str], port: int = 0) -> None:
         self.tools = mcp.Tools()
@@ -64,15 +66,15 @@ class Proxy(socketserver.ThreadingTCPServer):
         url = f"http://{HOST}:{self.port}"
         return {**{each.variable: url + each.prefix for each in PROVIDERS}, PROXY_VARIABLE: url}
 
-    def begin(self, session: Session) -> None:
-        self.session = session
+    def begin(self, run: RunContext) -> None:
+        self.run = run
         # The agent's tasks cannot be seen from here, so none may be taken for the only one.
-        session.tasks[self] = "proxy"
-        session.mode.diagnostics.guard = session.mode.diagnostics.file_guard = "none"
-        session.note_gap(_OWN_TOOLS)
+        run.control.in_flight.tasks[self] = "proxy"
+        run.mode.diagnostics.guard = run.mode.diagnostics.file_guard = "none"
+        run.recorder.note_gap(_OWN_TOOLS)
         with suppress(Stop):
-            session.commit()
-        with outside():
+            run.recorder.commit()
+        with unrecorded():
             threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
         self._is_serving = True
 
@@ -80,7 +82,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self._stop_serving()
         with self._changed:
             self._changed.wait_for(lambda: not self._lanes, _LAST_CALL)
-        return self.session.finish()
+        return finish_run(self.run)
 
     def server_close(self) -> None:
         self._stop_serving()
@@ -97,14 +99,14 @@ class Proxy(socketserver.ThreadingTCPServer):
             return self._client
 
     @contextmanager
-    def lane(self) -> Iterator[Scope]:
+    def lane(self) -> Iterator[TaskContext]:
         """Requests that overlap count as different tasks, and those that do not as one. So a lane
         is left before the answer is complete, and the agent can send what follows from it."""
         with self._changed:
             number = next(n for n in itertools.count() if n not in self._lanes)
             self._lanes.add(number)
         try:
-            yield Scope(self.session, task=str(number or ""))
+            yield TaskContext(self.run, label=str(number or ""))
         finally:
             with self._changed:
                 self._lanes.discard(number)
@@ -135,8 +137,8 @@ class _Handler(Caller):
             request = Request(self.command, url, self.headers.items(), self.read_body())
         except ValueError:
             return self.refuse(400, "The request's body is not as long as it says.")
-        with proxy.lane() as scope:
-            last_word = Relay(scope, self, proxy.client).run(request)
+        with proxy.lane() as task:
+            last_word = Relay(task, self, proxy.client).run(request)
         return last_word()
 
     do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = _answer
@@ -144,8 +146,8 @@ class _Handler(Caller):
     def _answer_shim(self) -> None:
         shim = self.switch_protocols()
         if asked := shim.receive():
-            with self.server.lane() as scope:
-                answer = self.server.tools.answer(scope, asked, shim)
+            with self.server.lane() as task:
+                answer = self.server.tools.answer(task, asked, shim)
             shim.send(answer)
 
     def _is_local(self) -> bool:

@@ -12,6 +12,7 @@ from runback.core.replay.verdict import Replay, judge
 from runback.proxy.command import open_session
 from runback.proxy.server import Proxy
 from runback.runtime.base.specs import Job
+from runback.runtime.pipeline.lifecycle import close_run
 
 
 def stand(
@@ -24,15 +25,15 @@ def stand(
             f"Replay it with: runback replay {recording.id}",
         )
     with Proxy(recording.launch.base_urls if recording else os.environ, port) as proxy:
-        session = open_session(job, recording)
-        proxy.begin(session)
+        run = open_session(job, recording)
+        proxy.begin(run)
         try:
             wait(proxy.variables)
         finally:
             diagnostics = proxy.end()
             with suppress(Stop):
-                session.close({"exit_code": 0, "stdout": ""}, "ok", {})
-            session.disown()
+                close_run(run, {"exit_code": 0, "stdout": ""}, "ok", {})
+            run.disown()
     if diagnostics.failure:
         raise Error(*diagnostics.failure)
     # How the program ends cannot be seen from here, so the verdict covers its steps alone.

@@ -19,6 +19,7 @@ from runback.core.log import ledger
 from runback.core.log.entries import StepRecord, moment
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals, schemas
+from runback.core.policy.approvals import rejection
 from runback.core.policy.inbox import UNFINISHED, Pending, pending, waiting_in
 from runback.core.policy.rules import ANSWER, APPROVAL
 from runback.core.records import Run
@@ -28,7 +29,6 @@ from runback.core.values.hashing import Value
 from runback.core.values.nodes import unserializable_fields
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_of
-from runback.runtime.pipeline.denials import rejection
 from runback.store import Store
 from runback.store.database import Damaged
 from runback.store.leases import Lease

@@ -32,6 +32,7 @@ from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.specs import Job
 from runback.runtime.extensions.rollback.protocol import conclude, to_reach, undo_effects
 from runback.runtime.extensions.rollback.undo import is_due
+from runback.sdk.bootstrap import install_hooks
 from runback.store import open_store
 from runback.store.groups import group_of
 from runback.store.leases import Lease
@@ -74,6 +75,7 @@ def undo(
         settings = settings_for(job, recording)
         if recording.launch.is_proxied or not to_reach(recording, request, settings):
             last = replace(request, is_last_pass=True)
+            install_hooks()
             report = run_sync(undo_effects(last, lease, settings, {}, SYNC))
         else:
             report = _undo_in_agent(replace(job.under(lease), wish=request), agent)

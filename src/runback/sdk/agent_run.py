@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -27,41 +28,46 @@ from runback.core.errors import Error, Stop
 from runback.core.log.diagnostics import Gap
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import RollbackRequest
+from runback.core.outcome import Outcome
 from runback.core.redaction import Redactor, describe_lost_secret
 from runback.core.replay import outcomes
 from runback.core.replay.modes.base import Mode
 from runback.core.settings import DEFAULTS
 from runback.core.values.hashing import Value
 from runback.launch.launcher import with_private_folder
-from runback.runtime.base import environment, patching, signals
-from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, Outcome, run_sync
+from runback.runtime.base import environment, signals
+from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
+from runback.runtime.base.context import entered, unrecorded
 from runback.runtime.base.redacting import redactor_of
 from runback.runtime.base.specs import Job
+from runback.runtime.extensions.effect_tracking import close_tracker, new_tracker
 from runback.runtime.extensions.groups import membership, propagation
 from runback.runtime.extensions.resume.lost_work import require_no_losses
 from runback.runtime.extensions.resume.repeated_work import require_no_repeats
 from runback.runtime.extensions.rollback.protocol import conclude, undo_effects
 from runback.runtime.pipeline.functions import Definition
+from runback.runtime.pipeline.lifecycle import close_run_async, note_fatal_error
+from runback.runtime.pipeline.stream_base import ChunkSource, Stream, end_of
 from runback.runtime.state.call import Call
 from runback.runtime.state.effect_tracker import EffectTracker
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import outside
-from runback.sdk.bootstrap import bring_workspace, start_again, start_recording
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import main_task
+from runback.sdk.bootstrap import bring_workspace, install_hooks, start_again, start_recording
 from runback.store import open_store
 from runback.store.leases import Lease
 from runback.store.reader import load
 
 
-def begin(job: Job, definition: Definition, call: Call) -> Root:
+def begin(job: Job, definition: Definition, call: Call) -> AgentRun:
     """Starts the run, or if its id exists, goes on with it."""
     return _begin(job, definition, call, encode_checked(call.input))
 
 
-async def begin_async(job: Job, definition: Definition, call: Call) -> Root:
+async def begin_async(job: Job, definition: Definition, call: Call) -> AgentRun:
     # Only this thread can hook signals, and only its stack tells who is calling.
-    patching.install()
+    install_hooks()
     context, arguments = propagation.carried(), encode_checked(call.input)
-    begun: list[Root] = []
+    begun: list[AgentRun] = []
 
     def work() -> None:
         begun.append(context.run(_begin, job, definition, call, arguments))
@@ -72,11 +78,11 @@ async def begin_async(job: Job, definition: Definition, call: Call) -> Root:
         for root in begun:
             root.interrupt(cancellation)
         raise
-    begun[0].session.began = signals.beginning()
+    begun[0].run.control.began = signals.beginning()
     return begun[0]
 
 
-def _begin(job: Job, definition: Definition, call: Call, arguments: Encoded) -> Root:
+def _begin(job: Job, definition: Definition, call: Call, arguments: Encoded) -> AgentRun:
     if open_store(job.store).run(job.run):
         return _rejoin(job, definition, call, arguments)
     code = getattr(inspect.unwrap(definition.function), "__code__", None)
@@ -85,10 +91,10 @@ def _begin(job: Job, definition: Definition, call: Call, arguments: Encoded) -> 
     module = ["-m", main] if main and definition.path.startswith("__main__:") else []
     command = [sys.executable, *module]
     launch = environment.launch(command, definition.path, file and os.path.abspath(file))
-    return Root(start_recording(job, launch, arguments), call)
+    return AgentRun(start_recording(job, launch, arguments), call)
 
 
-def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) -> Root:
+def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) -> AgentRun:
     store = open_store(job.store)
     recording = load(store, job.run)
     recording.require_content()
@@ -114,15 +120,15 @@ def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) ->
         bring_workspace(store, recording)
         again = msgspec.structs.replace(job, source=job.run, lives=len(recording.timeline.lives))
         again = private_folder.enter_context(with_private_folder(again))
-        session = start_again(again, recording, lease=lease)
+        run = start_again(again, recording, lease=lease)
     except BaseException:
         private_folder.close()
         lease.release()
         raise
-    session.awaited = None
+    run.control.awaited_agent = None
     # The caller has handed over again whatever secrets were among the arguments.
-    session.redactor.redact_value(arguments, "input")
-    return Root(session, call, clean_up=private_folder.close)
+    run.values.redactor.redact_value(arguments, "input")
+    return AgentRun(run, call, clean_up=private_folder.close)
 
 
 def _require_same(recording: Recording, arguments: Value, redactor: Redactor) -> None:
@@ -136,87 +142,95 @@ def _require_same(recording: Recording, arguments: Value, redactor: Redactor) ->
 
 
 def take_over(
-    definition: Definition, session: Session, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Root:
+    definition: Definition, run: RunContext, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> AgentRun:
     """Takes over this call for a session that awaits it, and gives it the recorded arguments. One
     that could not be stored is taken from this call instead."""
-    assert session.turns
-    recording = session.turns.mode.recording
+    assert run.replayer
+    recording = run.replayer.recording
     given = definition.bind(args, kwargs) if args or kwargs else {}
     hint = "Give the command that calls it, after --, or pass `agent=` from Python."
     if definition.receiver and not args:
-        session.fail(Error(f"{definition.path} is a method, and its object is not recorded.", hint))
+        run.control.fail(
+            Error(f"{definition.path} is a method, and its object is not recorded.", hint)
+        )
     if not recording.has(recording.opening.input):
-        session.refuse(Gap(None, "input", "it was not captured"))
+        run.control.refuse(Gap(None, "input", "it was not captured"))
     arguments = {}
     for name, tree in recording.tree(recording.opening.input).items():
-        data = session.refilled(serialise(tree), 0, f"input.{name}")
+        data = run.values.restore_secrets(serialise(tree), 0, f"input.{name}")
         try:
             arguments[name] = decode(
-                session.path_mapping.to_copy(data) if session.path_mapping else data
+                run.values.path_mapping.to_copy(data) if run.values.path_mapping else data
             )
         except Undecodable as problem:
             path = join_path(f"input.{name}", problem.path)
-            session.mode.diagnostics.gaps.append(Gap(None, path, problem.reason))
+            run.mode.diagnostics.gaps.append(Gap(None, path, problem.reason))
             if name not in given:
-                session.mode.halt(f"the argument {name} of {name_of(definition.function)} is lost")
-                session.stop()
+                run.mode.halt(f"the argument {name} of {name_of(definition.function)} is lost")
+                run.control.stop()
             arguments[name] = given[name]
-    session.awaited = None
-    return Root(session, definition.unbind(arguments, args), is_taken_over=True)
+    run.control.awaited_agent = None
+    return AgentRun(run, definition.unbind(arguments, args), is_taken_over=True)
 
 
-class Root:
-    """Its answer is the run's outcome."""
+class AgentRun:
+    """The outermost call of an `@agent`. It is no step: its result is the outcome of the run."""
 
     def __init__(
         self,
-        session: Session,
+        run: RunContext,
         call: Call,
         *,
         is_taken_over: bool = False,
-        clean_up: Callable[[], object] = bool,
+        clean_up: Callable[[], object] | None = None,
     ) -> None:
+        """A call `is_taken_over` if it was made for a replay or a fork, and not for its result."""
+        self.run = run
+        self.call = call
+        self.task = main_task(run)
+        self.function: Callable[[], Any] = call.perform
         self._clean_up = clean_up
-        self.session, self.call, self.scope = session, call, session.scope
-        self.body: Callable[[], Any] = call.perform
-        self.has_waited = self.is_suspended = False
         self._is_taken_over = is_taken_over
         self._tracker: EffectTracker | None = None
         environment.sources()
 
     def roll_back_on_failure(self) -> None:
-        if self.session.is_live:
-            self._tracker = EffectTracker()
-            self.scope.trackers = (self._tracker,)
+        if self.run.mode.is_live:
+            self._tracker = new_tracker(self.run)
+            self.task.trackers = (self._tracker,)
 
-    async def admit(self, io: Concurrency) -> None:
-        pass
+    async def execute(self, io: Concurrency) -> Outcome:
+        try:
+            with entered(self.task):
+                outcome = await io.call(self.function)
+        except BaseException as cause:
+            self.interrupt(cause)
+            raise
+        if not io.is_async and inspect.iscoroutine(outcome.value):
+            # A plain function has returned a coroutine, so the run ends when that does.
+            self.function = lambda: outcome.value
+            return Outcome(self._execute_when_awaited())
+        await self.finish(outcome, io)
+        return outcome
 
-    def resume(self) -> None:
-        pass
+    async def _execute_when_awaited(self) -> Any:
+        outcome = await self.execute(ASYNC)
+        return outcome.unwrap()
 
-    def pause(self) -> None:
-        pass
+    def stream(self, io: Concurrency) -> Stream:
+        return _AgentStream(self, io)
 
-    async def turn(self, io: Concurrency) -> None:
-        pass
-
-    async def spool(self, index: int, part: Any, io: Concurrency) -> None:
-        pass
-
-    async def finish(self, answer: Outcome, io: Concurrency, *, ending: str | None = None) -> None:
-        if answer.error is not None and ending is None:
-            return await self._fail(answer.error, io)
-        await self._close({"value": encode_checked(answer.value)}, "ok", io)
-        return self._leave()
-
-    def end(self, answer: Outcome, *, ending: str | None = None, at: int | None = None) -> None:
-        run_sync(self.finish(answer, SYNC))
+    async def finish(self, outcome: Outcome, io: Concurrency) -> None:
+        if outcome.error is not None:
+            await self._fail(outcome.error, io)
+        else:
+            await self._close({"value": encode_checked(outcome.value)}, "ok", io)
+            self._leave()
 
     async def _fail(self, error: BaseException, io: Concurrency) -> None:
-        session, tracker = self.session, self._tracker
-        if isinstance(error, SystemExit) and session.was_signalled:
+        run, tracker = self.run, self._tracker
+        if isinstance(error, SystemExit) and run.control.was_signalled:
             return self.interrupt(error)
         if tracker:
             await io.shielded(self._take_back(error, tracker, io))
@@ -225,23 +239,23 @@ class Root:
         return self._leave()
 
     async def _close_failed(self, error: BaseException, io: Concurrency) -> None:
-        self.session.note_fatal(error)
+        note_fatal_error(self.run, error)
         await self._close({"error": encode_checked(error)}, "failed", io)
 
     async def _take_back(
         self, error: BaseException, tracker: EffectTracker, io: Concurrency
     ) -> None:
-        await tracker.close(self.session, io)
+        await close_tracker(self.run, tracker, io)
         await self._close_failed(error, io)
-        if not (self.session.mode.diagnostics.stopped or self.session.mode.diagnostics.mismatch):
+        if not (self.run.mode.diagnostics.stopped or self.run.mode.diagnostics.mismatch):
             try:
                 error.add_note(await self._roll_back(tracker, io))
             except Error as problem:
                 error.add_note(f"Runback could not roll the run back: {problem}")
 
     async def _roll_back(self, tracker: EffectTracker, io: Concurrency) -> str:
-        run, settings = self.session.id, self.session.settings
-        with outside(), Lease.held(self.session.store, run) as lease:
+        run, settings = self.run.id, self.run.settings
+        with unrecorded(), Lease.held(self.run.recorder.store, run) as lease:
             membership.withdraw(lease.store, run)
             report = await undo_effects(
                 RollbackRequest(1, is_last_pass=True), lease, settings, tracker.calls, io
@@ -250,40 +264,77 @@ class Root:
         hint = f" See why with: runback rollback {run} --to 0 --dry-run"
         return f"The rollback of run {run} is {status}.{hint * (status != 'done')}"
 
-    def interrupt(self, cause: BaseException, output: Any = None) -> None:
+    def interrupt(self, cause: BaseException) -> None:
         run_sync(self._close({}, "interrupted", SYNC))
-        is_ours = isinstance(cause, Stop) or self.session.mode.diagnostics.stopped
+        is_ours = isinstance(cause, Stop) or self.run.mode.diagnostics.stopped
         if not isinstance(cause, KeyboardInterrupt) and (is_ours or self._is_taken_over):
             self._leave()
 
     async def _close(self, parts: dict[str, Encoded], status: str, io: Concurrency) -> None:
-        session = self.session
-        parts["stdout"] = encode("".join(session.output))
-        if moved := session.path_mapping:
+        run = self.run
+        parts["stdout"] = encode("".join(run.output.printed))
+        if moved := run.values.path_mapping:
             parts = {
                 name: Encoded(moved.to_original(p.data), p.unserializable)
                 for name, p in parts.items()
             }
         with suppress(Stop):
-            await session.close_in(io, dict(parts), status, environment.sources())
-        self._clean_up()
+            await close_run_async(run, dict(parts), status, environment.sources(), io)
+        if self._clean_up:
+            self._clean_up()
         if self._is_taken_over:
-            session.outcome = parse(session.redactor.redact_data(encode(parts).data))
+            run.output.outcome = parse(run.values.redactor.redact_data(encode(parts).data))
 
     def _leave(self) -> None:
         """Out here, a stop becomes an ordinary exception, which a web server can handle."""
         if self._is_taken_over:
             # Whatever called the agent is no part of the run, so it must not go on.
             raise Stop
-        if error := outcomes.error_for(self.session.id, self.session.mode.diagnostics):
+        if error := outcomes.error_for(self.run.id, self.run.mode.diagnostics):
             raise error from None
 
 
-class _Finished(Root):
+class _AgentStream(Stream):
+    """An `@agent` that is a generator. The run's outcome is the list of its chunks."""
+
+    def __init__(self, agent: AgentRun, io: Concurrency) -> None:
+        super().__init__(agent.run, io)
+        self._agent = agent
+        self._source = ChunkSource(agent.function)
+        self._chunks: list[Any] = []
+
+    async def _next(self, sent: Outcome | None) -> Outcome:
+        with entered(self._agent.task):
+            outcome = await self._io.call(partial(self._source.advance, sent))
+        if outcome.error is None:
+            self._chunks.append(self._agent.call.keep(outcome.value))
+            return outcome
+        self._set_over()
+        end = end_of(outcome)
+        await self._agent.finish(Outcome(self._chunks) if end else outcome, self._io)
+        return end or outcome
+
+    async def _close(self) -> None:
+        try:
+            if close := self._source.detach():
+                with entered(self._agent.task):
+                    outcome = await self._io.call(close)
+                outcome.unwrap()
+        finally:
+            self.abandon()
+
+    def _interrupt(self, cause: BaseException) -> None:
+        self._agent.interrupt(cause)
+
+    def _abandon(self) -> None:
+        run_sync(self._agent.finish(Outcome(self._chunks), SYNC))
+
+
+class _Finished(AgentRun):
     """A run that is over gives its result again, and none of it runs."""
 
     def __init__(self, recording: Recording, call: Call, redactor: Redactor) -> None:
-        super().__init__(Session(recording.opening, Mode(recording.id), DEFAULTS), call)
+        super().__init__(RunContext(recording.opening, Mode(recording.id), DEFAULTS), call)
         outcome = recording.outcome
         data, left = redactor.restore(serialise(outcome.get("value")))
         try:
@@ -298,7 +349,7 @@ class _Finished(Root):
                 f"{join_path('value', problem.path)}: {problem.reason}.",
                 f"See it with: runback show {recording.id}",
             ) from None
-        self.body = lambda: value
+        self.function = lambda: value
 
     def roll_back_on_failure(self) -> None:
         pass

@@ -16,16 +16,16 @@ from runback.core.errors import Error
 from runback.runtime.base import call_sites
 from runback.runtime.base.specs import Job, checked_group, checked_identity, checked_tags, new_id
 from runback.runtime.extensions.groups import propagation
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.executor import Passage
+from runback.runtime.extensions.workspace.observer import workspace_of
+from runback.runtime.pipeline.begin import begin_step
 from runback.runtime.pipeline.functions import Definition, FunctionCall
-from runback.runtime.pipeline.wrappers import wrap
-from runback.runtime.state.task import Scope, current_scope
+from runback.runtime.pipeline.wrappers import BegunCall, BegunStep, wrap
+from runback.runtime.state.task import TaskContext, current_task
 from runback.sdk.decorators import decorate
 from runback.store import locate
 
 if TYPE_CHECKING:
-    from runback.sdk.agent_run import Root
+    from runback.sdk.agent_run import AgentRun
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -177,29 +177,29 @@ def path_of(function: Callable[..., Any]) -> str | None:
 
 
 def _with(definition: Definition, options: _Options) -> Any:
-    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Passage:
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunCall:
         # What starts a run is loaded when one starts.
         from runback.sdk import agent_run
 
-        scope = current_scope()
-        if scope and scope.session.awaited != definition.path:
-            return _sub_agent(scope, options, FunctionCall(definition, args, kwargs))
-        if scope:
-            return ready(agent_run.take_over(definition, scope.session, args, kwargs))
+        task = current_task()
+        if task and task.run.control.awaited_agent != definition.path:
+            return _sub_agent(task, options, FunctionCall(definition, args, kwargs))
+        if task:
+            return ready(agent_run.take_over(definition, task.run, args, kwargs))
         options.on_call()
         call = FunctionCall(definition, args, kwargs)
         return ready(agent_run.begin(_job(definition, options), definition, call))
 
-    async def begin_async(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Passage:
+    async def begin_async(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunCall:
         from runback.sdk import agent_run
 
-        if current_scope():
+        if current_task():
             return begin(args, kwargs)
         options.on_call()
         call = FunctionCall(definition, args, kwargs)
         return ready(await agent_run.begin_async(_job(definition, options), definition, call))
 
-    def ready(root: Root) -> Passage:
+    def ready(root: AgentRun) -> BegunCall:
         if options.rollback:
             root.roll_back_on_failure()
         return root
@@ -223,14 +223,14 @@ def _job(definition: Definition, options: _Options) -> Job:
     )
 
 
-def _sub_agent(scope: Scope, options: _Options, call: FunctionCall) -> Crossing:
+def _sub_agent(task: TaskContext, options: _Options, call: FunctionCall) -> BegunStep:
     from runback.sdk.attempts import attempted
     from runback.sdk.bootstrap import follow_workspace
 
-    session = scope.session
-    if options.workspace and session.files is None and session.turns is None:
-        follow_workspace(session, os.fspath(options.workspace))
-    return Crossing(scope, attempted(call) if options.rollback else call)
+    run = task.run
+    if options.workspace and workspace_of(run) is None and run.replayer is None:
+        follow_workspace(run, os.fspath(options.workspace))
+    return BegunStep(run, begin_step(task, attempted(call) if options.rollback else call))
 
 
 class _Method:

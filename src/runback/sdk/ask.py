@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.core.errors import Error
-from runback.runtime.pipeline.executor import take
+from runback.runtime.pipeline.executor import call_step
 from runback.runtime.state.call import Call
-from runback.runtime.state.task import current_scope
+from runback.runtime.state.task import current_task
 
 
 class _Question(Call):
@@ -25,10 +25,10 @@ class _Question(Call):
 def ask(question: Any) -> Any:
     """Asks a person, and gives the answer. On a terminal that is the line they type. Otherwise the
     run waits for `runback answer`, and its process may leave."""
-    scope = current_scope()
-    if scope is None:
+    task = current_task()
+    if task is None:
         raise Error(
             "A question is kept in a run, and this is outside any.",
             "Mark the agent with @runback.agent, or start it with: runback record",
         )
-    return take(scope, _Question(question))
+    return call_step(task, _Question(question))

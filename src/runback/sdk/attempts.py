@@ -18,12 +18,14 @@ from runback.core.codec import decode, encode, overwrite
 from runback.core.errors import Error, Stop
 from runback.core.log.timeline import ancestors
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
+from runback.runtime.base.context import entered
+from runback.runtime.extensions.effect_tracking import close_tracker, new_tracker
 from runback.runtime.extensions.rollback.undo import UndoCall, Undoer, restore_files
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.executor import cross, mark
+from runback.runtime.extensions.workspace.observer import workspace_of
+from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.executor import record_marker, run_step
 from runback.runtime.pipeline.functions import FunctionCall
-from runback.runtime.state.effect_tracker import EffectTracker
-from runback.runtime.state.task import Scope, current_scope, entered
+from runback.runtime.state.task import TaskContext, current_task
 from runback.sdk.checkpoints import CheckpointCall, storable
 
 
@@ -48,11 +50,12 @@ class Attempt:
                 f"An attempt puts its state back in place, and cannot for {type(self._state)}.",
                 "Pass a dict, a list, a set, a dataclass or a pydantic model.",
             )
-        self._tracker, self._scope = EffectTracker(), current_scope()
-        if self._scope:
-            trackers = (*self._scope.trackers, self._tracker)
-            watched = dataclasses.replace(self._scope, trackers=trackers)
-            mark(watched, CheckpointCall("attempt", attempt=True))
+        self._task = current_task()
+        if self._task:
+            self._tracker = new_tracker(self._task.run)
+            trackers = (*self._task.trackers, self._tracker)
+            watched = dataclasses.replace(self._task, trackers=trackers)
+            record_marker(watched, CheckpointCall("attempt", attempt=True))
             self._tracker.start = min(self._tracker.calls)
             self._leaving.enter_context(entered(watched))
         return self
@@ -72,60 +75,60 @@ class Attempt:
 
     async def _leave(self, error: BaseException | None, io: Concurrency) -> None:
         self._leaving.close()
-        scope, self._cause = self._scope, {} if error is None else {"handling": "error"}
+        task, self._cause = self._task, {} if error is None else {"handling": "error"}
         # A run that is stopped or interrupted may be resumed, and is then in the block again.
         is_halted = isinstance(error, Stop | KeyboardInterrupt | GeneratorExit)
         is_abrupt = error is not None and not isinstance(error, Exception)
-        if scope and (
-            scope.session.mode.diagnostics.stopped or (is_abrupt and scope.session.was_signalled)
+        if task and (
+            task.run.mode.diagnostics.stopped or (is_abrupt and task.run.control.was_signalled)
         ):
             return
         if not is_halted and (error is not None or self.is_abandoned):
-            await io.shielded(self._go_back(scope, io))
+            await io.shielded(self._go_back(task, io))
 
-    async def _go_back(self, scope: Scope | None, io: Concurrency) -> None:
-        if scope:
-            await self._tracker.close(scope.session, io)
+    async def _go_back(self, task: TaskContext | None, io: Concurrency) -> None:
+        if task:
+            await close_tracker(task.run, self._tracker, io)
             call = _GoingBack("attempt", {}, lambda: self._undo(io), io)
             call.start, call.cause = self._tracker.start, self._cause
-            call.functions = self._undos(scope)
-            fates = (await cross(Crossing(scope, call), io)).unwrap()
+            call.functions = self._undos(task)
+            fates = (await run_step(task.run, begin_step(task, call), io)).unwrap()
             self.left = tuple(fate["name"] for fate in fates if fate["status"] != "undone")
         if self._state is not None:
             overwrite(self._state, decode(self._saved))
 
-    def _undos(self, scope: Scope) -> tuple[Any, ...]:
+    def _undos(self, task: TaskContext) -> tuple[Any, ...]:
         """The functions that take back the block's effects."""
         undos = []
         for call in filter(None, self._tracker.calls.values()):
-            reference = scope.session.settings.tool(call.name).undo
+            reference = task.run.settings.tool(call.name).undo
             if callable(call.undo):
                 undos.append(call.undo)
             elif reference:
                 # One that cannot be loaded is reported when its turn comes.
                 with suppress(Error):
-                    undos.append(scope.session.function(reference))
+                    undos.append(task.run.load_function(reference))
         return tuple(undos)
 
     async def _undo(self, io: Concurrency) -> list[dict[str, Any]]:
-        scope = current_scope()
-        assert scope
-        session, recording = scope.session, scope.session.reread()
+        task = current_task()
+        assert task
+        run, recording = task.run, task.run.recorder.reread()
         steps, calls, start = recording.timeline.steps, self._tracker.calls, self._tracker.start
         inside = [
             step.number
             for step in recording.records
             if any(each.number in calls for each in (step, *ancestors(steps, step)))
         ]
-        undoer, files, then = Undoer(scope, recording, calls, io), session.files, steps[start]
+        undoer, files, then = Undoer(task, recording, calls, io), workspace_of(run), steps[start]
         fates = await undoer.undo(undoer.plan(inside, has_files=bool(files and then.files)))
         if files and then.files:
             restorer = files.restorer(recording, then.files[0], start)
-            fates, _ = await restore_files(scope, restorer, fates, start, io)
+            fates, _ = await restore_files(task, restorer, fates, start, io)
         # The arguments are stored with each effect, at that tool's own capture level.
         plain = [msgspec.to_builtins(msgspec.structs.replace(fate, input=None)) for fate in fates]
         for fate in _standing(plain):
-            session.mode.unresolved_effects.setdefault(fate["name"], []).append(fate["step"])
+            run.mode.unresolved_effects.setdefault(fate["name"], []).append(fate["step"])
         return plain
 
 

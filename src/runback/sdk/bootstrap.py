@@ -1,15 +1,17 @@
-"""Opens the session that a job asks for."""
+"""Puts a run together: its mode, its journal, and its gates and observers, in a fixed order."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec.structs import asdict, replace
 
+from runback.capture import installation, outside
 from runback.capture.functions import instrument
 from runback.core.codec import Encoded, encode, parse, serialise
 from runback.core.errors import Error, Stop
@@ -28,19 +30,27 @@ from runback.core.replay.modes.resume import ResumeMode
 from runback.core.replay.modes.rollback import RollbackMode
 from runback.core.settings import DEFAULTS, Settings
 from runback.core.values.hashing import Value
-from runback.runtime.base import environment, patching
+from runback.runtime.base import environment, log, patching
 from runback.runtime.base.clock import now
 from runback.runtime.base.configuration import find_settings, project_settings, settings_file
 from runback.runtime.base.redacting import redactor_for
 from runback.runtime.base.specs import Job
-from runback.runtime.extensions.approvals import argument_copies, child_processes, unused_rules
+from runback.runtime.extensions import printed_lines
+from runback.runtime.extensions.approvals.unused_rules import UnusedRulesObserver
 from runback.runtime.extensions.groups import membership
+from runback.runtime.extensions.live_reads import LiveCompareGate, SecretRefreshGate
+from runback.runtime.extensions.resume.gates import HistoryGate, OperatorGate, SettleGate
 from runback.runtime.extensions.rollback.gate import RollbackGate
 from runback.runtime.extensions.rollback.protocol import to_reach
 from runback.runtime.extensions.sandbox import ForkSandbox
+from runback.runtime.extensions.standard import add_standard_extensions
+from runback.runtime.extensions.workspace.observer import observe_workspace
 from runback.runtime.pipeline.functions import marked
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import with_a_policy
+from runback.runtime.pipeline.wrappers import is_marked
+from runback.runtime.state.process_runs import note_unrecordable
+from runback.runtime.state.recorder import Destination
+from runback.runtime.state.run import RunContext
+from runback.sdk import child_policy, decorators
 from runback.store import Store, open_store
 from runback.store.database import Statement
 from runback.store.leases import Lease, new_token
@@ -48,10 +58,17 @@ from runback.store.reader import load
 from runback.store.writer import Writer
 
 
-def start_recording(job: Job, launch: Launch, arguments: Encoded | None = None) -> Session:
+def install_hooks() -> None:
+    """Makes this process ready for runs. Outside a run the hooks do nothing."""
+    with patching.lock:
+        child_policy.install()
+        installation.install()
+
+
+def start_recording(job: Job, launch: Launch, arguments: Encoded | None = None) -> RunContext:
     if launch.function and not job.each:
         job = replace(job, policy=job.policy or project_settings(launch.file))
-    settings = child_processes.with_inherited_policy(find_settings(launch.directory, job.policy))
+    settings = child_policy.with_inherited_policy(find_settings(launch.directory, job.policy))
     instrument.require_guarded(settings, launch.file)
     launch = replace(launch, policy=job.policy, each=job.each)
     if job.workspace:
@@ -63,28 +80,45 @@ def start_recording(job: Job, launch: Launch, arguments: Encoded | None = None) 
         job.run if settings.has_link_rules else None
     )
     (opening, writer), is_member = membership.join(lease.store, job.run, group, create)
-    session = Session(opening, Mode(job.run), settings, writer, lease, redactor=redactor)
-    session.is_a_servers, session.is_member = job.each is not None, is_member
-    _govern(session, settings_file(launch.directory, job.policy))
+    install_hooks()
+    child_policy.adopt_from_environment()
+    run = RunContext(
+        opening, Mode(job.run), settings, Destination(writer, lease), redactor=redactor
+    )
+    # A server's terminal is not the place to ask about one of its requests.
+    add_standard_extensions(run, may_prompt=job.each is None)
+    if is_member:
+        membership.make_member(run)
+    _apply_policy(run, settings_file(launch.directory, job.policy))
     instrument.watch_tools(settings, launch.file)
-    if job.workspace:
-        _opening_files(session, lambda: follow_workspace(session, str(job.workspace)))
-    _opening_files(session, lambda: _announce(session))
-    return session
+    with _stop_as_error(run):
+        if job.workspace:
+            follow_workspace(run, job.workspace)
+        _add_observers(run)
+    return run
 
 
-def _announce(session: Session) -> None:
-    for hook in patching.on_start:
-        hook(session)
+def _add_observers(run: RunContext) -> None:
+    run.extensions.at_agent_end(partial(printed_lines.finish, run))
+    installation.observe_run(run)
+    if run.mode.policy.version is not None:
+        run.extensions.add_observer(UnusedRulesObserver(run, instrument.found))
+    log.debug("run %r starts in %s", run.id, type(run.mode).__name__)
 
 
-def _govern(session: Session, file: str | None) -> None:
-    argument_copies.install()
-    unused_rules.install()
-    session.policy_file = file
-    session.mode.policy = Policy(session.settings, file and os.path.basename(file), marked)
-    if session.mode.policy.version is not None:
-        with_a_policy.add(session)
+def _apply_policy(run: RunContext, file: str | None) -> None:
+    run.mode.policy = Policy(run.settings, file, marked)
+    run.substitutes.fallback_for = partial(_fallback_for, run)
+
+
+def _fallback_for(run: RunContext, tool: str) -> Callable[..., Any]:
+    """A fallback is a step of its own, so that a fork does not perform what it does."""
+    function = run.load_function(str(run.settings.tool(tool).fallback))
+    if is_marked(function):
+        return function
+    if run.settings.is_effect(getattr(function, "__name__", ""), True):
+        return decorators.effect(function)
+    return decorators.step(function)
 
 
 def check_workspace(root: str, store: str) -> None:
@@ -101,12 +135,12 @@ def bring_workspace(store: Store, recording: Recording) -> None:
         lay_out(store, recording)
 
 
-def follow_workspace(session: Session, root: str) -> None:
+def follow_workspace(run: RunContext, root: str) -> None:
     from runback.runtime.extensions.workspace.tracking import Files
 
-    with session.lock:
-        session.files = Files.start(session, session.store, root)
-        session.commit()
+    with run.control.lock:
+        observe_workspace(run, Files.start(run, run.recorder.store, root))
+        run.recorder.commit()
 
 
 def start_again(
@@ -114,7 +148,7 @@ def start_again(
     recording: Recording | None = None,
     functions: Mapping[str, Callable[..., Any]] | None = None,
     lease: Lease | None = None,
-) -> Session:
+) -> RunContext:
     """Opens a replay, a fork, a resumed run, or the replay that leads to a rollback."""
     assert job.source
     recording = recording or load(open_store(job.store), job.source)
@@ -126,89 +160,112 @@ def start_again(
     settings = find_settings(directory, launch.policy, recording.settings)
     if job.change and job.change.policy:
         settings = settings.with_policy_of(find_settings(directory, job.change.policy))
+    install_hooks()
     if job.change:
         settings = settings.with_reads(job.change.reads)
-        session = _fork(job, recording, settings, functions or {})
+        run = _fork(job, recording, settings, functions or {})
     elif job.lives is not None:
         instrument.require_guarded(settings, launch.file)
-        session = _resume(job, recording, settings, lease or _lease(job))
+        run = _resume(job, recording, settings, lease or _lease(job))
     elif job.wish:
-        session = _reach(recording, settings, job.wish, _lease(job))
+        run = _reach(recording, settings, job.wish, _lease(job))
     else:
-        mode = (
-            LiveReplayMode(recording, settings) if job.is_live else ReplayMode(recording, settings)
-        )
-        session = Session(recording.opening, mode, settings)
-    assert isinstance(session.mode, ReplayMode)
-    session.directory, session.path_mapping = directory, job.path_mapping or job.worker_paths
-    session.pace = job.pace
-    _govern(session, settings_file(directory, launch.policy))
+        run = _replay(recording, settings, compare_live=job.is_live)
+    assert isinstance(run.mode, ReplayMode)
+    run.directory, run.values.path_mapping = directory, job.path_mapping or job.worker_paths
+    run.recent.model_interval = job.pace
+    _apply_policy(run, settings_file(directory, launch.policy))
     if job.from_checkpoint:
         position = job.change.at if job.change else None
-        session.mode.prepare(jump_to(session.mode.recording, position))
+        run.mode.prepare(jump_to(run.mode.recording, position))
     for gap in recording.gaps:
         if gap.kind == "hook":
-            session.go_blind(gap.reason)
+            note_unrecordable(run, gap.reason)
     if not job.command and has_placeholder(
-        os.fsencode(session.redactor.restore_text(" ".join(launch.command)))
+        os.fsencode(run.values.redactor.restore_text(" ".join(launch.command)))
     ):
-        session.mode.diagnostics.placeholders.append(0)
-    session.awaited = launch.function
+        run.mode.diagnostics.placeholders.append(0)
+    run.control.awaited_agent = launch.function
     instrument.watch_tools(settings, launch.file)
     # These have to see the files as they are, before a workspace is taken back to its start.
-    for hook in patching.on_rerun:
-        hook(session, job)
-    _announce(session)
-    if recording.workspace:
-        _opening_files(session, lambda: _follow_again(job, session))
-    return session
+    installation.contain_rerun(run, job)
+    with _stop_as_error(run):
+        _add_observers(run)
+        if recording.workspace:
+            _follow_recorded_workspace(job, run)
+    return run
 
 
-def _follow_again(job: Job, session: Session) -> None:
+def _follow_recorded_workspace(job: Job, run: RunContext) -> None:
     from runback.runtime.extensions.workspace.tracking import ResumedFiles, ScratchFiles
 
-    store, mode = open_store(job.store), session.mode
+    store, mode = open_store(job.store), run.mode
     assert isinstance(mode, ReplayMode)
     if job.path_mapping:
-        session.files = ScratchFiles(session, store, mode, job.path_mapping)
-    elif session.is_written:
-        session.files = ResumedFiles(session, store, mode)
+        observe_workspace(run, ScratchFiles(run, store, mode, job.path_mapping))
+    elif run.recorder.is_writing:
+        files = ResumedFiles(run, store, mode)
+        observe_workspace(run, files)
+        outside.show_recorded_workspace(run, files)
 
 
-def _opening_files(session: Session, follow: Callable[[], None]) -> None:
+@contextmanager
+def _stop_as_error(run: RunContext) -> Iterator[None]:
+    """There is no agent to unwind yet, so the caller gets an ordinary error."""
     try:
-        follow()
+        yield
     except Stop:
-        raise Error(*session.mode.diagnostics.failure or ("The run was stopped.",)) from None
+        message, hint = run.mode.diagnostics.failure or ("The run was stopped.", "")
+        raise Error(message, hint) from None
 
 
-def _resume(job: Job, recording: Recording, settings: Settings, lease: Lease) -> Session:
+def _replay(recording: Recording, settings: Settings, *, compare_live: bool) -> RunContext:
+    mode = (LiveReplayMode if compare_live else ReplayMode)(recording, settings)
+    run = RunContext(recording.opening, mode, settings)
+    add_standard_extensions(run)
+    if isinstance(mode, LiveReplayMode):
+        run.extensions.add_gate(LiveCompareGate(run, mode))
+    return run
+
+
+def _resume(job: Job, recording: Recording, settings: Settings, lease: Lease) -> RunContext:
     writer = Writer.reopen(lease.store, recording)
     is_member = membership.rejoin(lease.store, recording.id)
     mode = ResumeMode(recording, settings, has_consent=job.has_consent)
-    session = Session(recording.opening, mode, settings, writer, lease, recording)
-    session.is_member = is_member
+    destination = Destination(writer, lease, is_tentative=True)
+    run = RunContext(recording.opening, mode, settings, destination, past=recording)
+    add_standard_extensions(run, past=recording)
+    run.extensions.add_gate(HistoryGate(run, mode))
+    run.extensions.add_gate(SettleGate(run, mode))
+    run.extensions.add_gate(OperatorGate(run))
+    run.extensions.add_gate(SecretRefreshGate(run, mode))
+    if is_member:
+        membership.make_member(run)
     setting, policy = _conditions(os.getcwd()), _policy(settings)
     life = RunResumed(
-        session.tick(), setting.ref, policy.ref if policy else None, *mode.resume_plan[:2]
+        run.control.tick(), setting.ref, policy.ref if policy else None, *mode.resume_plan[:2]
     )
-    session.scribe.write(life, (setting, policy))
-    return session
+    run.recorder.write(life, (setting, policy))
+    return run
 
 
 def _reach(
     recording: Recording, settings: Settings, wish: RollbackRequest, lease: Lease
-) -> Session:
+) -> RunContext:
     mode = RollbackMode(recording, settings, to_reach(recording, wish, settings))
     writer = None if wish.dry_run else Writer.reopen(lease.store, recording)
-    session = Session(recording.opening, mode, settings, writer, None, recording)
-    session.arrival = RollbackGate(session, mode, wish, lease)
-    return session
+    destination = Destination(writer, is_tentative=True)
+    run = RunContext(recording.opening, mode, settings, destination, past=recording)
+    add_standard_extensions(run, past=recording)
+    gate = RollbackGate(run, mode, wish, lease)
+    run.extensions.add_gate(gate)
+    run.extensions.add_observer(gate)
+    return run
 
 
 def _fork(
     job: Job, parent: Recording, settings: Settings, functions: Mapping[str, Callable[..., Any]]
-) -> Session:
+) -> RunContext:
     assert job.change
     launch, lease = parent.launch, _lease(job)
     if job.command:
@@ -222,12 +279,13 @@ def _fork(
     mode = (ImportedForkMode if launch.imported else ForkMode)(
         job.run, parent, settings, job.change
     )
-    session = Session(opening, mode, settings, writer, lease, redactor=redactor)
+    run = RunContext(opening, mode, settings, Destination(writer, lease), redactor=redactor)
+    add_standard_extensions(run)
     if not launch.imported:
-        mode.sandbox = ForkSandbox(session)
+        mode.sandbox = ForkSandbox(run)
     for tool, reference in job.change.tools.items():
-        session.replacements[tool] = functions.get(tool, (reference, job.directory))
-    return session
+        run.substitutes.replacements[tool] = functions.get(tool, (reference, job.directory))
+    return run
 
 
 def _lease(job: Job) -> Lease:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 from runback.core.codec import (
@@ -21,9 +21,10 @@ from runback.core.errors import Error
 from runback.core.log.diagnostics import Gap
 from runback.core.replay.checkpoint_skip import CheckpointSkip, Since, is_within
 from runback.core.stored_names import stored_as
-from runback.runtime.pipeline.executor import mark
+from runback.runtime.pipeline.executor import record_marker
 from runback.runtime.state.call import Call
-from runback.runtime.state.task import Scope, current_scope
+from runback.runtime.state.run import RunContext, RunLocal
+from runback.runtime.state.task import TaskContext, current_task
 
 S = TypeVar("S")
 
@@ -33,6 +34,23 @@ S = TypeVar("S")
 class Saved:
     name: str
     state: Any
+
+
+@dataclass
+class _Restores:
+    """What a run remembers of its calls of `restore()`."""
+
+    latest: dict[tuple[int, str], Since] = field(default_factory=dict)
+    """For each step and task, its latest call."""
+    returned: tuple[str, bytes, int] | None = None
+    """The name and state that `restore()` has just returned, and how many steps had matched."""
+
+
+_restores: RunLocal[_Restores] = RunLocal()
+
+
+def _restores_of(run: RunContext) -> _Restores:
+    return _restores.get(run) or _restores.setdefault(run, _Restores())
 
 
 class CheckpointCall(Call):
@@ -75,93 +93,93 @@ def checkpoint(name: str, state: Any = None) -> Any:
     which in a fork may be an edited one."""
     if not (isinstance(name, str) and name.strip() and name.isprintable()):
         raise Error(f"A checkpoint's name is a line of text, not {name!r}.", "The state is second.")
-    scope = current_scope()
-    if scope is None:
+    task = current_task()
+    if task is None:
         return state
-    session, name = scope.session, _stored_name(scope, name)
-    if session.encoder.encode(name, {"state": state}).unserializable:
+    run, name = task.run, _stored_name(task, name)
+    if run.values.arguments.encode(name, {"state": state}).unserializable:
         storable(state, f"The checkpoint {name}")
-    restored, session.restored = session.restored, None
-    is_echo = restored and restored == (name, encode(state).data, session.mode.diagnostics.matched)
+    restored, _restores_of(run).returned = _restores_of(run).returned, None
+    is_echo = restored and restored == (name, encode(state).data, run.mode.diagnostics.matched)
     # A loop that begins with its checkpoint comes straight back to the one it was handed.
-    if is_echo and _due_checkpoint(scope) != name:
+    if is_echo and _due_checkpoint(task) != name:
         return state
-    edited = mark(scope, CheckpointCall(name, state, **_place(scope)))
+    edited = record_marker(task, CheckpointCall(name, state, **_place(task)))
     # In place where that can be done, for an agent that does not use what it is handed back.
     return state if edited is None or overwrite(state, edited) else edited
 
 
-def _stored_name(scope: Scope, name: str) -> str:
+def _stored_name(task: TaskContext, name: str) -> str:
     """Without secrets. The recording may have known of more of them, or of fewer."""
-    redactor = scope.session.redactor
-    due = _due_checkpoint(scope)
+    redactor = task.run.values.redactor
+    due = _due_checkpoint(task)
     if due is not None and first_difference(redactor.restore_text(due), name) is None:
         return due
     return redactor.redact_text(name)
 
 
-def _due_checkpoint(scope: Scope) -> str | None:
+def _due_checkpoint(task: TaskContext) -> str | None:
     """The name of this task's next recorded step, if that is a checkpoint."""
-    if scope.session.turns is None:
+    if task.run.replayer is None:
         return None
-    with scope.session.lock:
-        unmet = scope.session.turns.mode.matcher.unclaimed()
-        following = next((step for step in unmet if step.task == scope.task), None)
+    with task.run.control.lock:
+        unmet = task.run.replayer.mode.matcher.unclaimed()
+        following = next((step for step in unmet if step.task == task.label), None)
     return following.name if following and following.kind == "checkpoint" else None
 
 
-def _place(scope: Scope) -> dict[str, Any]:
-    step = scope.step.number if scope.step else 0
-    with scope.session.lock:
-        calls = [since for (at, _), since in scope.session.restores.items() if at == step]
-    around = [since for since in calls if is_within(scope.task, since.task)]
+def _place(task: TaskContext) -> dict[str, Any]:
+    step = task.step.number if task.step else 0
+    with task.run.control.lock:
+        calls = [since for (at, _), since in _restores_of(task.run).latest.items() if at == step]
+    around = [since for since in calls if is_within(task.label, since.task)]
     facts = {
         "since": list(max(around, key=lambda since: len(since.task), default=())),
-        "in_attempt": max((tracker.start for tracker in scope.trackers), default=0),
+        "in_attempt": max((tracker.start for tracker in task.trackers), default=0),
     }
     return {name: value for name, value in facts.items() if value}
 
 
 def restore() -> Saved | None:
     """The checkpoint to go on from, under `--from-checkpoint`. Otherwise None."""
-    scope = current_scope()
-    if scope is None:
+    task = current_task()
+    if task is None:
         return None
-    session, place = scope.session, (scope.step.number if scope.step else 0, scope.task)
-    with session.lock:
-        earlier = session.restores.get(place)
-        since = Since(scope.task, earlier.ordinal + 1 if earlier else 1, session.mode.met)
-        session.restores[place] = since
-        jump = session.turns.mode.jump if session.turns else None
+    run, place = task.run, (task.step.number if task.step else 0, task.label)
+    with run.control.lock:
+        earlier = _restores_of(run).latest.get(place)
+        since = Since(task.label, earlier.ordinal + 1 if earlier else 1, run.mode.met)
+        _restores_of(run).latest[place] = since
+        jump = run.replayer.mode.jump if run.replayer else None
         if not jump or (jump.checkpoint.parent, *jump.since[:2]) != (
-            scope.recorded_step,
+            task.recorded_step,
             *since[:2],
         ):
             return None
-        session.restores[place] = jump.since
-        data = _take(jump, scope)
+        _restores_of(run).latest[place] = jump.since
+        data = _take(jump, task)
     start = jump.checkpoint
-    data = session.refilled(data, start.number, "state")
+    data = run.values.restore_secrets(data, start.number, "state")
     try:
-        state = decode(session.path_mapping.to_copy(data) if session.path_mapping else data)
+        state = decode(run.values.path_mapping.to_copy(data) if run.values.path_mapping else data)
     except Undecodable as problem:
-        session.refuse(Gap(start.number, join_path("state", problem.path), problem.reason))
+        run.control.refuse(Gap(start.number, join_path("state", problem.path), problem.reason))
     state = checkpoint(start.name, state)
-    session.restored = start.name, encode(state).data, session.mode.diagnostics.matched
-    return Saved(session.redactor.restore_text(start.name), state)
+    _restores_of(run).returned = start.name, encode(state).data, run.mode.diagnostics.matched
+    return Saved(run.values.redactor.restore_text(start.name), state)
 
 
-def _take(jump: CheckpointSkip, scope: Scope) -> bytes:
+def _take(jump: CheckpointSkip, task: TaskContext) -> bytes:
     """Passes over the steps, and gives the state."""
-    assert scope.session.turns
-    mode, start = scope.session.turns.mode, jump.checkpoint
+    assert task.run.replayer
+    mode, start = task.run.replayer.mode, jump.checkpoint
     mode.take_jump()
-    scope.session.readings.drop(
+    task.run.readings.drop(
         reading
         for reading in mode.recording.readings
         if jump.since.after <= reading.after < start.number and reading.step == start.parent
         if is_within(reading.task, jump.since.task)
     )
-    for tracker in scope.trackers:
+    for tracker in task.trackers:
         tracker.calls.update(dict.fromkeys(step.number for step in jump.skipped))
     return serialise(mode.recording.tree(start.input)["state"])

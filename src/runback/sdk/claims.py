@@ -7,9 +7,9 @@ from typing import Any
 
 from runback.core.codec import encode
 from runback.core.errors import Error
-from runback.runtime.pipeline.executor import mark
+from runback.runtime.pipeline.executor import record_marker
 from runback.runtime.state.call import Call
-from runback.runtime.state.task import current_scope
+from runback.runtime.state.task import current_task
 
 
 class _Claim(Call):
@@ -47,5 +47,5 @@ def claim(text: str, evidence: object = None) -> None:
             f"A claim is a statement in words, not {text!r:.60}.",
             'For example: runback.claim("The order has shipped.", evidence=order)',
         )
-    if scope := current_scope():
-        mark(scope, _Claim(text, evidence))
+    if task := current_task():
+        record_marker(task, _Claim(text, evidence))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
@@ -9,12 +10,12 @@ from runback.core.errors import Error
 from runback.core.log.entries import KINDS
 from runback.core.settings import WORKSPACE
 from runback.runtime.extensions.rollback.compensation import EffectCall
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.denials import screen_late
+from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.denials import check_policy_outside_run
 from runback.runtime.pipeline.functions import Definition, FunctionCall, remember
-from runback.runtime.pipeline.wrappers import wrap
-from runback.runtime.state.run import notice_stray
-from runback.runtime.state.task import current_scope
+from runback.runtime.pipeline.wrappers import BegunStep, wrap
+from runback.runtime.state.process_runs import GRANT_VARIABLE, notice_call_outside_runs
+from runback.runtime.state.task import current_task
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -84,13 +85,16 @@ def effect(
 
 
 def _as_step(definition: Definition) -> Any:
-    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Crossing | None:
-        scope = current_scope()
-        if scope:
-            return Crossing(scope, FunctionCall(definition, args, kwargs))
-        screen_late(lambda _: FunctionCall(definition, args, kwargs))
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunStep | None:
+        if task := current_task():
+            return BegunStep(task.run, begin_step(task, FunctionCall(definition, args, kwargs)))
+        if GRANT_VARIABLE in os.environ:
+            from runback.sdk import child_policy
+
+            child_policy.adopt_from_environment()
+        check_policy_outside_run(lambda _: FunctionCall(definition, args, kwargs))
         if definition.effect:
-            notice_stray(f"the effect {definition.name}")
+            notice_call_outside_runs(f"the effect {definition.name}")
         return None
 
     remember(definition)

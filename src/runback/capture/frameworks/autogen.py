@@ -11,7 +11,8 @@ from runback.capture.frameworks.tools import ToolCall, editable, leave_out
 from runback.core.codec import Tree
 from runback.runtime.base.concurrency import ASYNC
 from runback.runtime.base.patching import patch
-from runback.runtime.pipeline.wrappers import wrap
+from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.wrappers import BegunStep, wrap
 
 _STEERING = (
     "autogen_agentchat.base._handoff",
@@ -82,7 +83,11 @@ class _StreamCall(_Call):
     """The last part is the tool's result, so a value that stands in for it is the only part."""
 
     def stream(self) -> Any:
-        return wrap(self._perform, lambda args, kwargs: self._begin())()
+        def begin(args: object, kwargs: object) -> BegunStep | None:
+            task = self._task_for_step()
+            return BegunStep(task.run, begin_step(task, self)) if task else None
+
+        return wrap(self._perform, begin)()
 
     def adopt(self, result: Tree, recorded: Tree) -> Any:
         return [super().adopt(result, recorded[-1] if recorded else None)]

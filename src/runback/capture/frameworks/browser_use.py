@@ -16,8 +16,9 @@ from typing import Any
 from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch
-from runback.runtime.state.task import current_scope, outside
+from runback.runtime.state.task import current_task
 
 _UPKEEP: dict[str, dict[str, Callable[[], Any]]] = {
     "browser.browser:Browser": {"stop": list, "remember_tab": type(None), "download_files": list},
@@ -53,11 +54,11 @@ def _find(place: str) -> Any:
 
 def _is_live() -> bool:
     """A resumed run has a browser only if it gets to start one."""
-    scope = current_scope()
-    if scope is None or scope.session.turns is None:
+    task = current_task()
+    if task is None or task.run.replayer is None:
         return True
-    served = (step for step in scope.session.turns.mode.recording.records if step.status == "ok")
-    return scope.session.is_live and all(step.name != "browser.start" for step in served)
+    served = (step for step in task.run.replayer.recording.records if step.status == "ok")
+    return task.run.mode.is_live and all(step.name != "browser.start" for step in served)
 
 
 def _live_only(
@@ -65,7 +66,7 @@ def _live_only(
 ) -> Any:
     if not _is_live():
         return otherwise()
-    with outside():
+    with unrecorded():
         return method(*args, **kwargs)
 
 
@@ -74,7 +75,7 @@ async def _live_only_async(
 ) -> Any:
     if not _is_live():
         return otherwise()
-    with outside():
+    with unrecorded():
         return await method(*args, **kwargs)
 
 
@@ -87,7 +88,7 @@ def _workspace(get: Callable[[Any], Any], agent: Any) -> Any:
 
 
 def _outside(function: Callable[..., Any], *args: Any) -> Any:
-    with outside():
+    with unrecorded():
         return function(*args)
 
 
@@ -121,9 +122,9 @@ async def _call(call: Callable[..., Any], repl: Any, op: str, code: str, timeout
 
 
 def _refuse() -> None:
-    scope = current_scope()
-    assert scope
-    scope.session.fail(
+    task = current_task()
+    assert task
+    task.run.control.fail(
         Error(
             "The agent needs the browser, whose pages and variables are not in the recording.",
             "In a fork, give the step a result with `result=`, or replace the tool with "

@@ -12,7 +12,7 @@ from typing import Any
 
 from runback.capture.frameworks.tools import ToolCall
 from runback.runtime.base.patching import for_each_subclass, patch
-from runback.runtime.state.task import governing
+from runback.runtime.state.process_runs import tasks_under_policy
 
 _DELEGATING = {"BaseAgentTool"}
 _READING = {"ReadFileTool", "RecallMemoryTool", "DeferredToolResultReader"}
@@ -50,7 +50,7 @@ def _run(
         tool._claim_usage()
 
     perform = partial(run, tool, *args, **kwargs)
-    if not governing():
+    if not tasks_under_policy():
         return perform()
     fields = list(getattr(tool.args_schema, "model_fields", ()))
     given = dict(zip(fields, args, strict=False)) if len(args) <= len(fields) else {"*": list(args)}
@@ -72,7 +72,7 @@ def _invoke(
             tool._increment_usage_count()
 
     perform = partial(invoke, tool, input, *args, **kwargs)
-    if not governing():
+    if not tasks_under_policy():
         return perform()
     given = input
     with suppress(TypeError, ValueError):

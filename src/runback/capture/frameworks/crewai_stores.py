@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any
 
 from runback.capture.frameworks.memory import MemoryCall, memory_scope
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import for_each_subclass, patch
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope, outside
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext
 
 _MEMORY_READS = ("recall", "list_scopes", "list_records", "list_categories", "info", "tree")
 _MEMORY_WRITES = ("remember", "_background_encode_batch", "forget", "update", "reset", "reset_all")
@@ -33,7 +34,7 @@ class _Run:
         self.has_logged = False
 
 
-_runs: weakref.WeakKeyDictionary[Session, _Run] = weakref.WeakKeyDictionary()
+_runs: weakref.WeakKeyDictionary[RunContext, _Run] = weakref.WeakKeyDictionary()
 
 
 def hook_memory(module: Any) -> None:
@@ -59,8 +60,8 @@ def _cover(names: tuple[str, ...], around: Callable[..., Any], cls: type) -> Non
         patch(cls, name, partial(around, name))
 
 
-def _run_of(scope: Scope) -> _Run:
-    return _runs.setdefault(scope.session, _Run())
+def _run_of(task: TaskContext) -> _Run:
+    return _runs.setdefault(task.run, _Run())
 
 
 def _given(method: Callable[..., Any], store: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -75,11 +76,11 @@ def _nothing(**_: Any) -> None:
 def _use_memory(
     name: str, method: Callable[..., Any], memory: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    scope = memory_scope()
-    if scope is None:
+    task = memory_scope()
+    if task is None:
         return method(memory, *args, **kwargs)
     given, writes = _given(method, memory, args, kwargs), name in _MEMORY_WRITES
-    if name == "recall" and not scope.session.is_live:
+    if name == "recall" and not task.run.mode.is_live:
         # Otherwise it would stamp the records that it finds.
         memory = memory.model_copy(update={"read_only": True})
     if name == "_background_encode_batch":
@@ -91,7 +92,7 @@ def _use_memory(
         call.simulate = _unsaved_record
     elif name == "remember_many":
         call.simulate = lambda **_: []
-    return call.take(scope)
+    return call.take(task)
 
 
 def _unsaved_record(**given: Any) -> Any:
@@ -102,8 +103,8 @@ def _unsaved_record(**given: Any) -> Any:
 def _use_knowledge(
     name: str, method: Callable[..., Any], store: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    scope, perform = memory_scope(), partial(method, store, *args, **kwargs)
-    if scope is None:
+    task, perform = memory_scope(), partial(method, store, *args, **kwargs)
+    if task is None:
         return perform()
     is_async = inspect.iscoroutinefunction(method)
     verb = name.removeprefix("a")
@@ -112,21 +113,21 @@ def _use_knowledge(
     call = MemoryCall(f"knowledge.{verb}", given, perform, effect=verb != "search")
     # A document is stored under the hash of its text.
     call.is_idempotent = call.effect
-    return call.take_async(scope) if is_async else call.take(scope)
+    return call.take_async(task) if is_async else call.take(task)
 
 
 def _use_flows(
     name: str, method: Callable[..., Any], store: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    scope, perform = memory_scope(), partial(method, store, *args, **kwargs)
-    if scope is None:
+    task, perform = memory_scope(), partial(method, store, *args, **kwargs)
+    if task is None:
         return perform()
-    run, arguments = _run_of(scope), list(_given(method, store, args, kwargs).values())
+    run, arguments = _run_of(task), list(_given(method, store, args, kwargs).values())
     flow = arguments[0]
     if name == "load_state" and flow in run.saved:
         if run.saved[flow] is not None:
             return copy.deepcopy(run.saved[flow])
-        with outside():
+        with unrecorded():
             return perform()
     if name.startswith("load"):
         run.loaded.add(flow)
@@ -137,7 +138,7 @@ def _use_flows(
     call = MemoryCall(f"flow.{name}", given, perform, effect=not name.startswith("load"))
     if call.effect:
         call.simulate, call.is_idempotent = _nothing, True
-    result = call.take(scope)
+    result = call.take(task)
     if name == "save_state":
         state = arguments[2]
         run.saved[flow] = None
@@ -150,15 +151,15 @@ def _use_flows(
 def _use_log(name: str, method: Callable[..., Any], log: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Each kickoff empties the log and fills it, so a resume writes it again from the start. Only
     what another run left there, for `WorkerPool.replay`, is news."""
-    scope, perform = memory_scope(), partial(method, log, *args, **kwargs)
-    if scope is None:
+    task, perform = memory_scope(), partial(method, log, *args, **kwargs)
+    if task is None:
         return perform()
-    run = _run_of(scope)
+    run = _run_of(task)
     if name == "load" and not run.has_logged:
-        return MemoryCall("task_outputs.load", {}, perform, effect=False).take(scope)
+        return MemoryCall("task_outputs.load", {}, perform, effect=False).take(task)
     run.has_logged |= name != "__init__"
-    if not scope.session.is_live:
+    if not task.run.mode.is_live:
         # It goes to the rerun's private copy.
         return perform()
-    with outside():
+    with unrecorded():
         return perform()

@@ -22,7 +22,8 @@ from runback.runtime.base.patching import patch
 from runback.runtime.extensions.memory.objects import has_identity
 from runback.runtime.extensions.memory.reach import AMBIENT_CONTEXTS, Reach
 from runback.runtime.pipeline.functions import INJECTED
-from runback.runtime.state.task import current_scope, governing
+from runback.runtime.state.process_runs import tasks_under_policy
+from runback.runtime.state.task import current_task
 
 Describe = Callable[[Callable[[], Any], dict[str, Any]], ToolCall]
 """Makes the call, given what performs it and the keywords that the body is passed."""
@@ -85,7 +86,7 @@ def _with_recorded(owner: Any, body: str, describe: Describe) -> Any:
 def _run(
     body: str, run: Callable[..., Any], tool: Any, /, tool_input: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if governing() and not _is_control(tool):
+    if tasks_under_policy() and not _is_control(tool):
         call = _Tool(tool, body, tool_input, kwargs.get("tool_call_id"))
         tool = _with_recorded(tool, body, lambda perform, _: call.performed_by(perform))
     return run(tool, tool_input, *args, **kwargs)
@@ -212,7 +213,7 @@ def _updated_messages(output: Any) -> Any:
 def _retrieve(
     body: str, invoke: Callable[..., Any], retriever: Any, /, input: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if current_scope() is None:
+    if current_task() is None:
         return invoke(retriever, input, *args, **kwargs)
 
     def describe(perform: Callable[[], Any], keywords: dict[str, Any]) -> ToolCall:

@@ -7,28 +7,30 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.runtime.base.concurrency import ASYNC, SYNC, run_sync
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.executor import cross
+from runback.runtime.base.context import unrecorded
+from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.executor import run_step
 from runback.runtime.state.call import Call
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope, current_scope, outside
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import TaskContext, current_task
 
-_records_memory: weakref.WeakKeyDictionary[Session, bool] = weakref.WeakKeyDictionary()
+_records_memory: weakref.WeakKeyDictionary[RunContext, bool] = weakref.WeakKeyDictionary()
 
 
-def memory_scope() -> Scope | None:
+def memory_scope() -> TaskContext | None:
     """The scope in which a use of a store is a step. There is none inside another such step, or
     in the rerun of a run that was recorded without these steps."""
-    scope = current_scope()
-    if scope is None or (scope.step and isinstance(scope.step.call, MemoryCall)):
+    task = current_task()
+    if task is None or (task.step and isinstance(task.step.call, MemoryCall)):
         return None
-    session = scope.session
-    if session.turns is None:
-        return scope
-    if session not in _records_memory:
-        with session.lock, outside():
-            _records_memory[session] = session.turns.mode.recording.launch.records_memory
-    return scope if _records_memory[session] else None
+    run = task.run
+    if run.replayer is None:
+        return task
+    if run not in _records_memory:
+        with run.control.lock, unrecorded():
+            _records_memory[run] = run.replayer.recording.launch.records_memory
+    return task if _records_memory[run] else None
 
 
 class MemoryCall(Call):
@@ -36,7 +38,7 @@ class MemoryCall(Call):
 
     kind = "memory"
     can_stand_in = True
-    crossing: Crossing
+    step: StepState
 
     def __init__(
         self, name: str, given: dict[str, Any], perform: Callable[[], Any], *, effect: bool
@@ -51,10 +53,10 @@ class MemoryCall(Call):
     def through(self, function: Callable[..., Any]) -> Any:
         return function(**self.input)
 
-    def take(self, scope: Scope) -> Any:
-        self.crossing = Crossing(scope, self)
-        return run_sync(cross(self.crossing, SYNC)).unwrap()
+    def take(self, task: TaskContext) -> Any:
+        self.step = begin_step(task, self)
+        return run_sync(run_step(task.run, self.step, SYNC)).unwrap()
 
-    async def take_async(self, scope: Scope) -> Any:
-        self.crossing = Crossing(scope, self)
-        return (await cross(self.crossing, ASYNC)).unwrap()
+    async def take_async(self, task: TaskContext) -> Any:
+        self.step = begin_step(task, self)
+        return (await run_step(task.run, self.step, ASYNC)).unwrap()

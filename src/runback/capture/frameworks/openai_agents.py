@@ -19,7 +19,7 @@ from typing import Any
 from runback.capture.frameworks.tools import ToolCall, leave_out, tool_schema
 from runback.capture.missing_hooks import report_missing_hook
 from runback.runtime.base.patching import patch, when_imported
-from runback.runtime.state import task
+from runback.runtime.state.process_runs import tasks_under_policy
 
 _INVOKE = "_invoke_function_tool_with_metadata"
 _ACTIONS = "agents.run_internal.tool_actions"
@@ -55,7 +55,7 @@ def _with(original: Any, **attributes: Any) -> Any:
 
 def _is_step(origin: Any) -> bool:
     """A tool of no origin is the SDK's own plumbing, and an MCP tool is the MCP adapter's."""
-    return bool(task.governing()) and origin is not None and origin.type != "mcp"
+    return bool(tasks_under_policy()) and origin is not None and origin.type != "mcp"
 
 
 def _arguments(text: str) -> dict[str, Any]:
@@ -131,7 +131,7 @@ def _hook_actions(actions: Any) -> None:
 def _execute(
     field: str, record: Callable[[Any], Any], execute: Callable[..., Any], *, call: Any, **rest: Any
 ) -> Any:
-    if task.governing():
+    if tasks_under_policy():
         call = _with(call, **{field: record(getattr(call, field))})
     return execute(call=call, **rest)
 

@@ -21,10 +21,12 @@ from typing import Any
 from runback.capture.frameworks.memory import MemoryCall, memory_scope
 from runback.core.codec.classes import attributes_of
 from runback.core.log.diagnostics import Gap
+from runback.core.replay.modes.rollback import RollbackMode
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import for_each_subclass, patch
 from runback.runtime.extensions.rollback.compensation import NOT_DONE, EffectCall
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope, outside
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext
 
 _METHODS = ("get_items", "add_items", "pop_item", "clear_session")
 _UNRECORDED = {
@@ -76,7 +78,7 @@ class _Run:
         self.conversations: dict[tuple[type, str, str], _Conversation] = {}
 
 
-_runs: weakref.WeakKeyDictionary[Session, _Run] = weakref.WeakKeyDictionary()
+_runs: weakref.WeakKeyDictionary[RunContext, _Run] = weakref.WeakKeyDictionary()
 _covered: weakref.WeakSet[type] = weakref.WeakSet()
 _roots: list[type] = []
 
@@ -111,25 +113,25 @@ def _cover(cls: type) -> None:
 
 def _start_runner(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A class that has only the protocol's shape is known once a runner is given one."""
-    store, scope = kwargs.get("session"), memory_scope()
-    if scope and store is not None:
+    store, task = kwargs.get("session"), memory_scope()
+    if task and store is not None:
         _cover(type(store))
-        _meet(scope, store)
+        _meet(task, store)
     return start(*args, **kwargs)
 
 
 def _open_sqlite(make: Callable[..., None], store: Any, /, *args: Any, **kwargs: Any) -> None:
-    scope = memory_scope()
+    task = memory_scope()
     # It only creates the tables that are missing, which a resume may safely do again.
-    with outside() if scope and scope.session.is_live else nullcontext():
+    with unrecorded() if task and task.run.mode.is_live else nullcontext():
         make(store, *args, **kwargs)
     # It holds only what this run puts in it, and every rerun puts that in again.
-    if scope and str(store.db_path) == ":memory:":
-        _runs.setdefault(scope.session, _Run()).stores[id(store)] = store, False
+    if task and str(store.db_path) == ":memory:":
+        _runs.setdefault(task.run, _Run()).stores[id(store)] = store, False
 
 
-def _meet(scope: Scope, store: Any) -> None:
-    stores = _runs.setdefault(scope.session, _Run()).stores
+def _meet(task: TaskContext, store: Any) -> None:
+    stores = _runs.setdefault(task.run, _Run()).stores
     if id(store) not in stores:
         names = {cls.__name__ for cls in type(store).__mro__}
         stores[id(store)] = store, not (names & _UNRECORDED or _is_an_empty_list(store))
@@ -149,10 +151,10 @@ def _is_an_empty_list(store: Any) -> bool:
     return is_plain and bool(containers) and not any(containers)
 
 
-def _conversation_of(scope: Scope, store: Any) -> _Conversation | None:
+def _conversation_of(task: TaskContext, store: Any) -> _Conversation | None:
     if any(root in type(store).__mro__ for root in _roots):
-        _meet(scope, store)
-    run = _runs.setdefault(scope.session, _Run())
+        _meet(task, store)
+    run = _runs.setdefault(task.run, _Run())
     if not run.stores.get(id(store), (None, False))[1]:
         return None
     # An agent may open the same conversation anew for each turn.
@@ -165,9 +167,9 @@ def _conversation_of(scope: Scope, store: Any) -> _Conversation | None:
 async def _use(
     name: str, method: Callable[..., Any], store: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    scope = memory_scope()
-    conversation = _conversation_of(scope, store) if scope else None
-    if scope is None or conversation is None:
+    task = memory_scope()
+    conversation = _conversation_of(task, store) if task else None
+    if task is None or conversation is None:
         return await method(store, *args, **kwargs)
     parameters = inspect.signature(method).bind(store, *args, **kwargs).arguments
     given = dict(list(parameters.items())[1:])
@@ -175,14 +177,14 @@ async def _use(
     context = {"wrapper": given.pop("wrapper")} if "wrapper" in given else {}
     perform = partial(method, store, *args, **kwargs)
     if name == "get_items":
-        return await _Read(scope, conversation, given, perform, context).run()
-    return await _Write(scope, conversation, name, given, perform, context).run()
+        return await _Read(task, conversation, given, perform, context).run()
+    return await _Write(task, conversation, name, given, perform, context).run()
 
 
 class _Use(MemoryCall):
     def __init__(
         self,
-        scope: Scope,
+        task: TaskContext,
         conversation: _Conversation,
         name: str,
         given: dict[str, Any],
@@ -192,7 +194,7 @@ class _Use(MemoryCall):
         store = conversation.store
         given = {"session": getattr(store, "session_id", None), **given}
         super().__init__(f"session.{name}", given, perform, effect=name != "get_items")
-        self._scope, self._conversation, self._store = scope, conversation, store
+        self._task, self._conversation, self._store = task, conversation, store
         self._context = context
 
     async def perform(self) -> Any:
@@ -200,21 +202,21 @@ class _Use(MemoryCall):
         return await super().perform()
 
     async def _stored(self, limit: int | None = None) -> Items:
-        with outside():
+        with unrecorded():
             return list(await self._store.get_items(limit, **self._context))
 
     async def _refill(self) -> None:
         """A resume serves the writes that the run has made. If the store is as it was before them,
         it lived in the process that died. A file that is so was emptied on purpose."""
         conversation = self._conversation
-        if not (conversation.has_served_writes and self._scope.session.is_live):
+        if not (conversation.has_served_writes and self._task.run.mode.is_live):
             return
         conversation.has_served_writes = False
         if str(getattr(self._store, "db_path", ":memory:")) != ":memory:":
             return
         stored = await self._stored()
         if stored == (conversation.first_read or []) and stored != conversation.items:
-            with outside():
+            with unrecorded():
                 await self._store.clear_session(**self._context)
                 await self._store.add_items(copy.deepcopy(conversation.items), **self._context)
 
@@ -222,7 +224,7 @@ class _Use(MemoryCall):
 class _Read(_Use):
     def __init__(
         self,
-        scope: Scope,
+        task: TaskContext,
         conversation: _Conversation,
         given: dict[str, Any],
         perform: Callable[[], Any],
@@ -231,38 +233,38 @@ class _Read(_Use):
         given = {name: value for name, value in given.items() if value is not None}
         if conversation.is_forked:
             given[_IN_FORK] = True
-        super().__init__(scope, conversation, "get_items", given, perform, context)
+        super().__init__(task, conversation, "get_items", given, perform, context)
         default = getattr(getattr(self._store, "session_settings", None), "limit", None)
         self._limit: int | None = given.get("limit", default)
 
     async def run(self) -> Any:
-        items = await self.take_async(self._scope)
+        items = await self.take_async(self._task)
         self._conversation.see(list(items), self._limit)
         return items
 
     async def perform(self) -> Any:
         conversation, limit = self._conversation, self._limit
         has_written = conversation.is_forked or conversation.has_served_writes
-        if self._scope.session.is_live or not has_written:
+        if self._task.run.mode.is_live or not has_written:
             return await super().perform()
         items = conversation.items
         if not conversation.is_whole and (limit is None or limit > len(items)):
             reason = "the recording does not hold as much of this session as is now asked for"
-            self._scope.session.refuse(Gap(self.crossing.number, None, reason, "memory"))
+            self._task.run.control.refuse(Gap(self.step.number, None, reason, "memory"))
         return copy.deepcopy(items if limit is None else items[max(len(items) - limit, 0) :])
 
 
 class _Write(_Use):
     def __init__(
         self,
-        scope: Scope,
+        task: TaskContext,
         conversation: _Conversation,
         name: str,
         given: dict[str, Any],
         perform: Callable[[], Any],
         context: dict[str, Any],
     ) -> None:
-        super().__init__(scope, conversation, name, given, perform, context)
+        super().__init__(task, conversation, name, given, perform, context)
         self._method = name
         self._items: Items = []
         self.simulate = self._simulate
@@ -275,18 +277,18 @@ class _Write(_Use):
             self.is_idempotent = True
 
     async def run(self) -> Any:
-        result = await self.take_async(self._scope)
-        conversation, crossing = self._conversation, self.crossing
+        result = await self.take_async(self._task)
+        conversation, step = self._conversation, self.step
         conversation.write(self._method, self._items)
-        if crossing.is_served and crossing.recorded:
+        if step.is_replayed and step.recorded:
             conversation.has_served_writes = True
-            conversation.is_forked |= _IN_FORK in crossing.recorded.facts
-        elif not self._scope.session.is_live:
+            conversation.is_forked |= _IN_FORK in step.recorded.facts
+        elif not self._task.run.mode.is_live:
             conversation.is_forked = True
         return result
 
     def facts(self, output: Any) -> dict[str, Any]:
-        facts: dict[str, Any] = {} if self._scope.session.is_live else {_IN_FORK: True}
+        facts: dict[str, Any] = {} if self._task.run.mode.is_live else {_IN_FORK: True}
         if self.undo:
             facts["undo"] = "session.pop_item" if self._items else "session.add_items"
         return facts
@@ -312,7 +314,7 @@ class _Write(_Use):
         raise LookupError("the session has changed, and does not show whether it got these items")
 
     def _is_undoing(self) -> bool:
-        return self._scope.session.arrival is not None
+        return isinstance(self._task.run.mode, RollbackMode)
 
     async def _remove_items(self, _: EffectCall) -> None:
         stored = await self._stored(len(self._items))
@@ -320,13 +322,13 @@ class _Write(_Use):
             return
         if stored != self._items:
             raise LookupError("the conversation has gone on, so these items are not its last")
-        with outside():
+        with unrecorded():
             for _item in self._items:
                 await self._store.pop_item(**self._context)
 
     async def _put_back(self, call: EffectCall) -> None:
         if call.result is not None:
-            with outside():
+            with unrecorded():
                 await self._store.add_items([call.result], **self._context)
 
 

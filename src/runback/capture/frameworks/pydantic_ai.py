@@ -10,7 +10,7 @@ from typing import Any
 
 from runback.capture.frameworks.tools import ToolCall, editable, leave_out, tool_schema
 from runback.runtime.base.patching import for_each_subclass, patch
-from runback.runtime.state.task import governing
+from runback.runtime.state.process_runs import tasks_under_policy
 
 
 def hook(library: Any) -> None:
@@ -54,7 +54,7 @@ async def _call_tool(
     call_tool: Callable[..., Any], toolset: Any, name: str, tool_args: Any, ctx: Any, tool: Any
 ) -> Any:
     perform = partial(call_tool, toolset, name, tool_args, ctx, tool)
-    if not governing():
+    if not tasks_under_policy():
         return await perform()
     # A toolset that was given a prefix knows its tools by other names than the model does.
     known_as = getattr(ctx, "_dispatched_tool_name", None) or name

@@ -9,7 +9,7 @@ from typing import Any
 
 from runback.capture.frameworks.tools import ToolCall, editable, tool_schema
 from runback.runtime.base.patching import patch
-from runback.runtime.state.task import governing
+from runback.runtime.state.process_runs import tasks_under_policy
 
 
 def hook(library: Any) -> None:
@@ -35,7 +35,7 @@ def _call_tool(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not governing() or tool.name == "final_answer":
+    if not tasks_under_policy() or tool.name == "final_answer":
         return call(tool, *args, **kwargs)
     if sanitize := kwargs.pop("sanitize_inputs_outputs", False):
         # Done out here, so that the step holds the tool's own result and not its wrapper.

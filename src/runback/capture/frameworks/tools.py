@@ -7,18 +7,16 @@ from functools import partial
 from typing import Any, NoReturn
 
 from runback.core.codec import register
-from runback.runtime.base.concurrency import ASYNC, SYNC, run_sync
 from runback.runtime.base.fingerprints import source_of
 from runback.runtime.extensions.memory.reach import CONTEXTS, Reach, reach_of
 from runback.runtime.extensions.sandbox import is_contained
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.denials import screen_late
-from runback.runtime.pipeline.executor import cross
+from runback.runtime.pipeline.denials import check_policy_outside_run
+from runback.runtime.pipeline.executor import call_step, call_step_async
 from runback.runtime.pipeline.functions import note_alias
 from runback.runtime.pipeline.wrappers import is_marked
 from runback.runtime.state.call import Call
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import current_scope
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext, current_task
 
 
 def leave_out(context: type, data: str | None = None) -> None:
@@ -111,36 +109,37 @@ class ToolCall(Call):
         return copy(part) if self.is_remote or type(part) in (dict, list) else part
 
     def take(self) -> Any:
-        crossing = self._begin()
-        return run_sync(cross(crossing, SYNC)).unwrap() if crossing else self.perform()
+        task = self._task_for_step()
+        return call_step(task, self) if task else self.perform()
 
     async def take_async(self) -> Any:
-        crossing = self._begin()
-        return (await cross(crossing, ASYNC)).unwrap() if crossing else await self.perform()
+        task = self._task_for_step()
+        return await call_step_async(task, self) if task else await self.perform()
 
-    def _under(self, session: Session) -> Call:
-        self.effect = session.settings.is_effect(self.name, self.effect)
+    def _under(self, run: RunContext) -> Call:
+        self.effect = run.settings.is_effect(self.name, self.effect)
         return self
 
-    def _begin(self) -> Crossing | None:
+    def _task_for_step(self) -> TaskContext | None:
+        """None if this layer is to take no step for the call."""
         if self._is_marked:
             note_alias(self._function, self.name)
             return None
-        if (scope := current_scope()) is None:
-            screen_late(self._under)
+        if (task := current_task()) is None:
+            check_policy_outside_run(self._under)
             return None
         # One call may pass several hooked layers: `arun` and then `run`, say.
-        outer = scope.step
-        self._under(scope.session)
+        outer = task.step
+        self._under(task.run)
         if self.is_unlabelled or not self.effect:
             self.source = source_of(self._function)
         if outer and self.is_remote and is_contained(outer):
             # Nothing else would see the request, which goes over a connection that is open already.
-            return Crossing(scope, self)
+            return task
         is_layer = outer and isinstance(outer.call, ToolCall) and outer.call.name == self.name
         if outer and is_layer and outer.call.kind != "agent" and outer.is_effect >= self.effect:
             return None
-        return Crossing(scope, self)
+        return task
 
 
 reach_of.register(ToolCall, lambda call: call.reach())

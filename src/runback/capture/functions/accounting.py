@@ -13,9 +13,9 @@ import re
 from weakref import WeakKeyDictionary
 
 from runback.capture.functions.pairing import Entry
-from runback.runtime.pipeline.begin import Crossing
 from runback.runtime.pipeline.functions import marked
-from runback.runtime.state.task import Scope
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import TaskContext
 
 _NO_TOOL_CALLS = ("model", "http", "process", "checkpoint", "claim", "undo")
 _SEPARATOR = re.compile(r"[\W_]+")
@@ -34,14 +34,14 @@ class Accounting:
         """When each step under another name began, and when the tool call around it did."""
         self._latest: dict[str, int] = {}
         """For each tool, when the latest step began that went by its name."""
-        self._began: WeakKeyDictionary[Crossing, int] = WeakKeyDictionary()
-        self._tools: WeakKeyDictionary[Crossing, int] = WeakKeyDictionary()
+        self._began: WeakKeyDictionary[StepState, int] = WeakKeyDictionary()
+        self._tools: WeakKeyDictionary[StepState, int] = WeakKeyDictionary()
 
     def open(self, entry: Entry) -> None:
         self._waiting.setdefault(entry.call.name, []).append(entry)
         self._opened[entry] = next(self._clock), len(self._others)
 
-    def note(self, step: Crossing) -> Entry | None:
+    def note(self, step: StepState) -> Entry | None:
         """Returns the call for which a step that is beginning accounts, if it goes by its name."""
         call = step.call
         if not self._waiting or call.kind in _NO_TOOL_CALLS or call.is_inferred or call.is_gate:
@@ -65,7 +65,7 @@ class Accounting:
             return (
                 asked.name == call.name,
                 _is_given(asked.arguments, call.input),
-                asked.scope.task == step.outer.task,
+                asked.task.label == step.caller.label,
                 entry.step.number,
             )
 
@@ -75,7 +75,7 @@ class Accounting:
         self._stop_waiting(entry)
         return entry
 
-    def close(self, entry: Entry, telling: Scope) -> bool:
+    def close(self, entry: Entry, telling: TaskContext) -> bool:
         """Returns whether a step under another name may have carried the call out."""
         opened, first = self._opened.pop(entry)
         if not entry.is_accounted_for:

@@ -18,10 +18,12 @@ from runback.capture.functions.pairing import Entry
 from runback.capture.http import encodings, wire
 from runback.capture.http.wire import Head
 from runback.core.errors import Error
+from runback.core.outcome import Outcome
 from runback.providers.calls import CallReader
-from runback.runtime.base.concurrency import Concurrency, Outcome
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.executor import End, StepStream
+from runback.runtime.base.concurrency import Concurrency
+from runback.runtime.pipeline.stream_base import End
+from runback.runtime.pipeline.streams import StepStream
+from runback.runtime.state.step import StepState
 
 Render = Callable[[dict[str, Any]], list[Any]]
 """Gives the parts of a response that says this, in the form in which the agent asked for it."""
@@ -37,16 +39,16 @@ class WatchedFlow:
         *,
         is_streamed: bool,
     ) -> None:
-        self._flow, self._question, self._manner, self._render = flow, question, io, render
-        self._gates = question.run.gates
+        self._flow, self._question, self._io, self._render = flow, question, io, render
+        self._gates = question.conversations.gates
         self._reader = CallReader(question.dialect)
         self._decode: Callable[[bytes], bytes] | None = None
         self._held: deque[Outcome] = deque()
         self._is_to_hold = self._has_to_hold(is_streamed)
         if self._is_to_hold:
             question.step.call.own_facts = {HELD: True}
-        self.is_piecemeal = flow.is_piecemeal
-        self.served: Crossing | None = flow.served
+        self.is_streaming = flow.is_streaming
+        self.replayed: StepState | None = flow.replayed
         """Set if the response is not the provider's own, so that the client has to make one."""
 
     @property
@@ -62,7 +64,7 @@ class WatchedFlow:
         part, entries = await self._read()
         for entry in entries:
             if self._gates.is_needed(entry):
-                self._question.step.session.fail(_not_offered(entry.call.name))
+                self._question.conversations.run.control.fail(_not_offered(entry.call.name))
         return part
 
     async def close(self) -> None:
@@ -75,7 +77,7 @@ class WatchedFlow:
     def _has_to_hold(self, is_streamed: bool) -> bool:
         if self._gates.has_rules:
             self._gates.note_offered(self._question.offered)
-        served = self._flow.served
+        served = self._flow.replayed
         if served and served.was_cut_off:
             return False
         if served and served.recorded and self._gates.was_held(served.recorded):
@@ -111,10 +113,10 @@ class WatchedFlow:
             return self._cut_off(parts, entries) if needed else parts
         refusals, is_edited = {}, False
         for entry in needed:
-            arguments, refusal = await self._gates.take(entry, self._manner)
+            arguments, refusal = await self._gates.take(entry, self._io)
             if refusal:
                 refusals[entry] = str(refusal)
-                self._question.run.withdraw(entry)
+                self._question.conversations.withdraw(entry)
             elif arguments != input_of(entry.call):
                 entry.call.arguments, is_edited = arguments, True
         if not refusals and not is_edited:
@@ -124,7 +126,7 @@ class WatchedFlow:
     def _cut_off(self, parts: deque[Outcome], entries: list[Entry]) -> deque[Outcome]:
         """An answer that broke off is not worth a person's time. The agent gets only the error."""
         for entry in entries:
-            self._question.run.withdraw(entry)
+            self._question.conversations.withdraw(entry)
         return deque([parts[0], parts[-1]])
 
     def _rewritten(self, entries: list[Entry], refusals: dict[Entry, str]) -> deque[Outcome]:
@@ -134,7 +136,7 @@ class WatchedFlow:
             {"id": entry.call.id, "name": entry.call.name, "arguments": entry.call.arguments}
             for entry in entries
         ]
-        self.served = self._question.step
+        self.replayed = self._question.step
         parts = self._render({"text": "\n".join(filter(None, lines)), "tool_calls": calls})
         return deque([*map(Outcome, parts), End()])
 

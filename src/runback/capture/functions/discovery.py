@@ -21,10 +21,10 @@ from runback.capture import guard
 from runback.capture.adapters import ADAPTERS
 from runback.capture.functions import matching
 from runback.capture.functions.found_call import FoundCall
-from runback.capture.functions.listeners import LISTENERS
+from runback.capture.functions.listeners import LISTENERS, FoundToolObserver
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.search import Candidate
-from runback.capture.functions.watches import RunTools, Watch, runs, tools_of
+from runback.capture.functions.watches import RunTools, Watch, runs
 from runback.core.codec import encode
 from runback.core.log import found_tools
 from runback.core.log.found_tools import Rerun
@@ -32,11 +32,13 @@ from runback.core.replay.matcher import StepRequest
 from runback.core.values.hashing import Value
 from runback.runtime.base.concurrency import ASYNC, SYNC, run_sync
 from runback.runtime.base.interception import Invocation
-from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.pipeline.begin import begin_step
 from runback.runtime.pipeline.denials import require_allowed
-from runback.runtime.pipeline.executor import cross
+from runback.runtime.pipeline.executor import run_step
 from runback.runtime.pipeline.functions import marked
-from runback.runtime.state.task import Scope, current_scope, governing
+from runback.runtime.state.process_runs import tasks_under_policy
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext, current_task
 
 _MAX_MISSES = 100
 """A guess that is called this often with other arguments is a helper, and is left to run freely."""
@@ -48,42 +50,49 @@ def expect(calls: list[OpenCall]) -> None:
     """The model has asked for these calls, and the agent is about to see them."""
     guard.listen(LISTENERS)
     for call in calls:
-        session = call.scope.session
-        with session.lock:
+        run = call.task.run
+        with run.control.lock:
             if isinstance(call.arguments, dict) and call.name not in marked:
-                tools_of(session).begin(Watch(call, _on_call))
+                _tools_of(run).begin(Watch(call, _on_call))
+
+
+def _tools_of(run: RunContext) -> RunTools:
+    if run not in runs:
+        runs[run] = RunTools(run)
+        run.extensions.add_observer(FoundToolObserver(run))
+    return runs[run]
 
 
 def conclude(call: OpenCall, told: str | None) -> None:
     """The model is about to be told the call's result. `told` is None if the run ends first."""
-    session = call.scope.session
-    with session.lock:
-        run = runs.get(session)
-        watch = run.end(call) if run else None
-        if run is None or watch is None:
+    run = call.task.run
+    with run.control.lock:
+        run_tools = runs.get(run)
+        watch = run_tools.end(call) if run_tools else None
+        if run_tools is None or watch is None:
             return
-        if session.is_closed and not run.watches:
-            del runs[session]
+        if run.control.is_closed and not run_tools.watches:
+            del runs[run]
     for found in watch.steps:
         if not (found.outcome and found.step.is_new and found.step.is_over):
             continue
         if found.is_guess or call.replacement is not None:
-            _judge_guess(run, found, told)
+            _judge_guess(run_tools, found, told)
         if told and _TRACEBACK in told and found.outcome.error and not found.rerun:
             found.require_rerun(Rerun.TRACEBACK)
 
 
-def _judge_guess(run: RunTools, found: FoundCall, told: str | None) -> None:
+def _judge_guess(run_tools: RunTools, found: FoundCall, told: str | None) -> None:
     guess = found.name, found.candidate.name
     if found.asked.replacement is not None:
         found.become_inferred(found.asked.replacement)
-    elif guess in run.confirmed or (told is not None and _is_told(found, told)):
-        run.confirmed.add(guess)
+    elif guess in run_tools.confirmed or (told is not None and _is_told(found, told)):
+        run_tools.confirmed.add(guess)
         found.confirm()
     elif told is None:
         found.require_rerun(Rerun.UNCONFIRMED)
     else:
-        run.rejected.add(guess)
+        run_tools.rejected.add(guess)
         found.become_inferred(told)
 
 
@@ -103,51 +112,51 @@ def _is_told(found: FoundCall, told: str) -> bool:
 
 
 def _on_call(function: FunctionType, invocation: Invocation) -> Any:
-    scope = current_scope()
-    run = runs.get(scope.session) if scope else None
-    if scope is None:
+    task = current_task()
+    run_tools = runs.get(task.run) if task else None
+    if task is None:
         _screen(function, invocation)
-    if scope is None or run is None:
+    if task is None or run_tools is None:
         return invocation.run()
-    with scope.session.lock:
-        found = _claim(run, scope, function, invocation)
+    with task.run.control.lock:
+        found = _claim(run_tools, task, function, invocation)
     if found is None:
         return invocation.run()
     if inspect.iscoroutinefunction(invocation.function):
-        return _take_async(run, scope, found)
-    with _in_progress(run, scope, found):
-        return run_sync(cross(found.step, SYNC)).unwrap()
+        return _take_async(run_tools, task, found)
+    with _in_progress(run_tools, task, found):
+        return run_sync(run_step(task.run, found.step, SYNC)).unwrap()
 
 
 def _screen(function: FunctionType, invocation: Invocation) -> None:
     """For a call from a thread that no run has started, where an approval was to wait for it."""
-    for scope in governing():
-        run = runs.get(scope.session)
-        for watch in list(run.watches.values()) if run else ():
+    for task in tasks_under_policy():
+        run_tools = runs.get(task.run)
+        for watch in list(run_tools.watches.values()) if run_tools else ():
             called = (c for c in watch.candidates if c.is_called_by(function, invocation))
             if watch.call.is_gate_certain and any(map(watch.is_surely_the_tool, called)):
                 name, bound = watch.call.name, matching.bound_arguments(invocation)
                 given, asked = Value.of(encode(bound)), Value.of(encode(watch.call.arguments))
-                needed = scope.session.settings.tool(name).scope
+                needed = task.run.settings.tool(name).scope
                 request = StepRequest(
                     "tool", name, given, True, "", None, scope=needed, model_input=asked
                 )
-                require_allowed(scope.session, request)
+                require_allowed(task.run, request)
 
 
-async def _take_async(run: RunTools, scope: Scope, found: FoundCall) -> Any:
-    with _in_progress(run, scope, found):
-        return (await cross(found.step, ASYNC)).unwrap()
+async def _take_async(run_tools: RunTools, task: TaskContext, found: FoundCall) -> Any:
+    with _in_progress(run_tools, task, found):
+        return (await run_step(task.run, found.step, ASYNC)).unwrap()
 
 
 def _claim(
-    run: RunTools, scope: Scope, function: FunctionType, invocation: Invocation
+    run_tools: RunTools, task: TaskContext, function: FunctionType, invocation: Invocation
 ) -> FoundCall | None:
     """The step for this call, if it carries out an open tool call."""
     waiting = []
-    for watch in run.watches.values():
+    for watch in run_tools.watches.values():
         called = [each for each in watch.candidates if each.is_called_by(function, invocation)]
-        if called and watch.intercepted and watch.is_beside(scope):
+        if called and watch.intercepted and watch.is_beside(task):
             waiting.append((watch, called[0]))
         elif called:
             watch.is_taken_inside_step = True
@@ -157,17 +166,17 @@ def _claim(
     for watch, candidate in waiting:
         call = watch.call
         match = matching.match(call.arguments, bound, by_position=candidate.is_named)
-        is_guess = not (candidate.is_certain or (call.name, candidate.name) in run.confirmed)
+        is_guess = not (candidate.is_certain or (call.name, candidate.name) in run_tools.confirmed)
         if match and (not is_guess or _is_plausible(call, candidate, invocation, bound)):
-            found = FoundCall(scope, call, candidate, invocation, match, is_guess=is_guess)
+            found = FoundCall(task, call, candidate, invocation, match, is_guess=is_guess)
             watch.release()
-            return _accepted(run, watch, found)
+            return _accepted(run_tools, watch, found)
     for watch, candidate in waiting:
         if watch.is_surely_the_tool(candidate):
-            found = FoundCall(scope, watch.call, candidate, invocation, None, is_guess=False)
+            found = FoundCall(task, watch.call, candidate, invocation, None, is_guess=False)
             if watch.steps:
                 watch.release()
-            return _accepted(run, watch, found)
+            return _accepted(run_tools, watch, found)
         watch.misses += 1
         if watch.misses > _MAX_MISSES:
             watch.release()
@@ -188,32 +197,36 @@ def _is_plausible(
     return matching.is_result_used(caller)
 
 
-def _accepted(run: RunTools, watch: Watch, found: FoundCall) -> FoundCall | None:
+def _accepted(run_tools: RunTools, watch: Watch, found: FoundCall) -> FoundCall | None:
     call = watch.call
-    if found.snapshot.uses_runback and call.name not in call.scope.session.settings.tools:
+    if found.snapshot.uses_runback and call.name not in call.task.run.settings.tools:
         # Its author has said where its steps are. One more around them would hide their undos.
         watch.release()
         watch.is_taken_inside_step = True
         return None
-    found.is_parallel = len(run.watches) > 1 and bool(call.scope.session.tasks)
-    found.step = Crossing(found.caller_scope, found)
+    found.is_parallel = len(run_tools.watches) > 1 and bool(call.task.run.control.in_flight.tasks)
+    found.step = begin_step(found.caller, found)
     call.has_step = True
     watch.steps.append(found)
     return found
 
 
 @contextmanager
-def _in_progress(run: RunTools, scope: Scope, found: FoundCall) -> Iterator[None]:
-    session, own = scope.session, run.watches.get(found.asked)
-    with session.lock:
-        _learn_from(run, found)
+def _in_progress(run_tools: RunTools, task: TaskContext, found: FoundCall) -> Iterator[None]:
+    run, own = task.run, run_tools.watches.get(found.asked)
+    with run.control.lock:
+        _learn_from(run_tools, found)
         around = set(found.step.lineage())
-        found.peers = [peer for peer in run.in_progress if peer.step not in around]
+        found.peers = [peer for peer in run_tools.in_progress if peer.step not in around]
         for peer in found.peers:
             peer.peers.append(found)
-        run.in_progress.append(found)
+        run_tools.in_progress.append(found)
         # With no other task to start a tool, this one's own calls can run at full speed.
-        paused = [w for w in run.watches.values() if w.intercepted and not session.tasks]
+        paused = [
+            w
+            for w in run_tools.watches.values()
+            if w.intercepted and not run.control.in_flight.tasks
+        ]
         for watch in paused:
             watch.release()
     has_failed = True
@@ -222,20 +235,20 @@ def _in_progress(run: RunTools, scope: Scope, found: FoundCall) -> Iterator[None
         has_failed = False
         found.check_settled()
     finally:
-        with session.lock:
-            run.in_progress.remove(found)
+        with run.control.lock:
+            run_tools.in_progress.remove(found)
             found.leave()
             if own and (has_failed or own.is_governed):
                 # A further call is a step too: it is a retry, or it needs approval again.
                 paused.append(own)
             for watch in paused:
-                if watch.call in run.watches:
+                if watch.call in run_tools.watches:
                     watch.intercept()
 
 
-def _learn_from(run: RunTools, found: FoundCall) -> None:
+def _learn_from(run_tools: RunTools, found: FoundCall) -> None:
     recorded, guess = found.step.recorded, (found.name, found.candidate.name)
     if recorded and found_tools.is_inferred(recorded):
-        run.rejected.add(guess)
+        run_tools.rejected.add(guess)
     elif not found.is_guess or (recorded and "guessed" not in recorded.facts):
-        run.confirmed.add(guess)
+        run_tools.confirmed.add(guess)

@@ -11,8 +11,6 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from msgspec.structs import replace
-
 from runback.capture.functions import matching
 from runback.capture.functions.matching import Match
 from runback.capture.functions.open_call import OpenCall
@@ -32,13 +30,15 @@ from runback.core.codec import (
 from runback.core.compare.difference import first_difference
 from runback.core.log import found_tools
 from runback.core.log.diagnostics import Gap
-from runback.core.log.entries import StepRecord
 from runback.core.log.found_tools import Rerun
+from runback.core.outcome import Outcome
 from runback.core.replay.modes.resume import ResumeMode
+from runback.core.replay.modes.rollback import RollbackMode
 from runback.core.replay.sandbox import reaches_out
 from runback.core.values.hashing import digest_of
 from runback.core.values.rope import Rope
-from runback.runtime.base.concurrency import Outcome, is_interruption
+from runback.runtime.base.concurrency import is_interruption
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.fingerprints import source_of
 from runback.runtime.base.interception import Invocation
 from runback.runtime.base.type_schemas import schemas_of
@@ -53,11 +53,13 @@ from runback.runtime.extensions.memory.objects import (
 from runback.runtime.extensions.memory.snapshot import Snapshot
 from runback.runtime.extensions.memory.steps import ObjectIdentity
 from runback.runtime.extensions.memory.usage import usage_of
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.recorded_results import adopted, recorded_answer
+from runback.runtime.pipeline.intents import keep_readings
+from runback.runtime.pipeline.recorded_results import outcome_from_json, recorded_outcome
+from runback.runtime.pipeline.results import revise_record
 from runback.runtime.state.call import Call
 from runback.runtime.state.edits import Edits
-from runback.runtime.state.task import Scope, outside
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import TaskContext
 
 _MEMORY = "memory"
 """The key under which the changes are stored among a step's edits."""
@@ -66,11 +68,11 @@ _MEMORY = "memory"
 class FoundCall(Call):
     kind = "tool"
     is_unlabelled = can_stand_in = may_edit_input = True
-    step: Crossing
+    step: StepState
 
     def __init__(
         self,
-        scope: Scope,
+        task: TaskContext,
         asked: OpenCall,
         candidate: Candidate,
         invocation: Invocation,
@@ -82,7 +84,7 @@ class FoundCall(Call):
         are the step's input."""
         self.asked, self.candidate, self.is_guess = asked, candidate, is_guess
         self.name, self.schema = asked.name, asked.schema
-        self.effect = scope.session.settings.is_effect(self.name, True)
+        self.effect = task.run.settings.is_effect(self.name, True)
         self.source = source_of(invocation.function)
         self.outcome: Outcome | None = None
         """What the function gave, if it ran."""
@@ -98,7 +100,7 @@ class FoundCall(Call):
         self._is_running = False
         self._served: Any = None
         self._identity: ObjectIdentity | None = None
-        self.caller_scope, self._session, self._invocation = scope, scope.session, invocation
+        self.caller, self._run, self._invocation = task, task.run, invocation
 
         bound = matching.bound_arguments(invocation)
         if match:
@@ -111,7 +113,7 @@ class FoundCall(Call):
         self.snapshot = self._take_snapshot()
         self.memory = self._fingerprint()
 
-    def identify(self, step: Crossing) -> None:
+    def identify(self, step: StepState) -> None:
         """The tool's object may also be bound to it by a partial, or lie in its closure."""
         function = self._invocation.function
         bound = matching.bound_arguments(self._invocation)
@@ -128,28 +130,28 @@ class FoundCall(Call):
             value = read_attributes(cell).get(CONTENTS)
             if type(value) is str or is_users_object(value):
                 owners[name] = value
-        self._identity = ObjectIdentity(step, owners, self.snapshot.names)
-        if not self._session.is_live:
+        self._identity = ObjectIdentity(self._run, step, owners, self.snapshot.names)
+        if not self._run.mode.is_live:
             # A replay or a fork runs the tool again instead, if its memory differs.
-            step.object_data = None
+            step.notes.object_data = None
 
     def _take_snapshot(self) -> Snapshot:
         context = matching.bound_arguments(self._invocation)
         asked = {name: context.pop(name) for name in sorted(self._parameters)}
         function: Any = self._invocation.function
-        with outside():
+        with unrecorded():
             return Snapshot(function, context, asked)
 
     def _fingerprint(self) -> str:
-        text = self._session.redactor.redact_text(self.snapshot.contents)
+        text = self._run.values.redactor.redact_text(self.snapshot.contents)
         contents = text.encode(errors="backslashreplace")
-        if moved := self._session.path_mapping:
+        if moved := self._run.values.path_mapping:
             contents = moved.to_original(contents)
         return digest_of(contents)[1:7].hex()
 
     def _refresh_snapshot(self) -> None:
         """Other tasks may have run since the call was made."""
-        if self._session.tasks or self.peers:
+        if self._run.control.in_flight.tasks or self.peers:
             self.snapshot = self._take_snapshot()
 
     def perform(self) -> Any:
@@ -189,14 +191,14 @@ class FoundCall(Call):
         self.outcome = outcome
         if self.step.is_new:
             self._note_changes(outcome.value)
-        if self.step.result is not None:
+        if self.step.decision.result is not None:
             return self._override(outcome).unwrap()
         if not self.step.is_new:
             outcome = self._agree_with_recording(outcome)
         return outcome.unwrap()
 
     def _note_changes(self, result: Any) -> None:
-        with outside():
+        with unrecorded():
             found = self.changes = Changes(self.snapshot, result)
         if self._identity and found.changed:
             self._identity.leave_out_changes()
@@ -213,24 +215,30 @@ class FoundCall(Call):
 
     def _override(self, own: Outcome) -> Outcome:
         """A fork's `--result`, for a function that had to run all the same."""
-        assert self.step.result is not None and self.step.recorded
-        recorded, result = self.step.recorded, parse(self.step.result)
+        assert self.step.decision.result is not None and self.step.recorded
+        recorded, result = self.step.recorded, parse(self.step.decision.result)
         if found_tools.is_inferred(recorded):
-            self.asked.tell_instead(result if type(result) is str else self.step.result.decode())
+            self.asked.tell_instead(
+                result if type(result) is str else self.step.decision.result.decode()
+            )
             return own
-        return adopted(self.step, result, recorded.output)
+        return outcome_from_json(self._run, self.step, result, recorded.output)
 
     def _agree_with_recording(self, own: Outcome) -> Outcome:
         """The function ran again only for its memory, and met today's files. If it gave another
         result for that, the agent still gets the recorded one."""
-        recorded, session = self.step.recorded, self._session
-        assert recorded and session.turns
-        recording = session.turns.mode.recording
+        recorded, run = self.step.recorded, self._run
+        assert recorded and run.replayer
+        recording = run.replayer.recording
         if found_tools.is_inferred(recorded):
             if recorded.origin == "override":
                 self.asked.tell_instead(recording.tree(recorded.output))
             return own
-        is_comparable = not (session.is_written or session.arrival or "parallel" in recorded.facts)
+        is_comparable = not (
+            run.recorder.is_writing
+            or isinstance(run.mode, RollbackMode)
+            or "parallel" in recorded.facts
+        )
         if is_comparable and found_tools.has_other_memory(recorded, self.memory):
             # The agent gave the tool other data, so another result is the agent's own doing.
             return own
@@ -238,34 +246,34 @@ class FoundCall(Call):
         if ref is None or not recording.has(ref):
             return own
         data = encode_checked(own.value if own.error is None else own.error).data
-        with session.lock:
-            today = session.admit(Rope([data]), (), "error" if own.error else "output")
+        with run.control.lock:
+            today = run.values.to_stored(Rope([data]), (), "error" if own.error else "output")
         if not first_difference(recording.tree(ref), parse(today.data)):
             return own
 
         has_memory = recorded.edits or recorded.facts.get("rerun") == Rerun.MEMORY
         if recorded.origin != "override" and (has_memory or ref.unserializable):
             self._doubt_memory("had to run again, and gave another result than in the recording")
-        return own if ref.unserializable else recorded_answer(self.step)
+        return own if ref.unserializable else recorded_outcome(self._run, self.step)
 
     def check_settled(self) -> None:
         """An interrupted call that was settled as done has a result, but no changes to memory."""
-        recorded, turns = self.step.recorded, self._session.turns
+        recorded, turns = self.step.recorded, self._run.replayer
         if not (recorded and turns) or self.outcome:
             return
-        if self.step.settled is None and "settled" not in recorded.facts:
+        if not self.step.is_settled and "settled" not in recorded.facts:
             return
         others = (step for step in turns.mode.recording.records if step.name == self.name)
         if any(step.edits or step.facts.get("rerun") == Rerun.MEMORY for step in others):
             self._doubt_memory("changes the agent's memory, and this call was settled without that")
 
     def _doubt_memory(self, cause: str) -> None:
-        mode = self._session.mode
+        mode = self._run.mode
         reason = f"{self.name} {cause}, so the agent's memory may be wrong"
         if isinstance(mode, ResumeMode) and not mode.has_consent:
             reason += " (resume with `yes=True` to accept that)"
-            self._session.refuse(Gap(self.step.number, None, reason, "memory"))
-        self._session.note_gap(Gap(self.step.number, None, reason, "memory"))
+            self._run.control.refuse(Gap(self.step.number, None, reason, "memory"))
+        self._run.recorder.note_gap(Gap(self.step.number, None, reason, "memory"))
 
     def through(self, function: Callable[..., Any]) -> Any:
         return function(**self.input)
@@ -326,7 +334,7 @@ class FoundCall(Call):
 
     def adopt(self, result: Tree, recorded: Tree) -> Any:
         """The fork changes the result, and nothing else that the tool did."""
-        step, turns = self.step.recorded, self._session.turns
+        step, turns = self.step.recorded, self._run.replayer
         assert step and turns
         recording = turns.mode.recording
         if not self.outcome and step.edits and recording.has(step.edits):
@@ -371,15 +379,14 @@ class FoundCall(Call):
 
     def _prepare_rerun(self) -> None:
         """The function will read the clock again, and draw its random numbers again."""
-        while self.step.readings:
-            self._session.note("readings", self.step.readings.pop(0))
+        keep_readings(self._run, self.step)
         if self.rerun is Rerun.MEMORY and (reaches_out(self.step.record) or self.may_act_unseen):
             label = self.changes and self.changes.unrepeatable
             reason = (
                 f"what {self.name} does to {label or 'memory that other tools use'} cannot be "
                 "stored, and it cannot run again offline, so a resume will stop here"
             )
-            self._session.note_gap(Gap(self.step.number, None, reason, "memory"))
+            self._run.recorder.note_gap(Gap(self.step.number, None, reason, "memory"))
 
     def confirm(self) -> None:
         facts = dict(self.step.record.facts)
@@ -388,8 +395,8 @@ class FoundCall(Call):
 
     def become_inferred(self, told: str) -> None:
         """The function was not the tool. The step stays, and says what the model was told."""
-        with self._session.lock:
-            output = self._session.admit(Rope([encode(told).data]), (), "output")
+        with self._run.control.lock:
+            output = self._run.values.to_stored(Rope([encode(told).data]), (), "output")
         facts = self.step.record.facts | {"inferred": True, "rerun": Rerun.NOT_THE_TOOL.value}
         for name in ("guessed", "returns_object", "edited_from"):
             facts.pop(name, None)
@@ -398,11 +405,9 @@ class FoundCall(Call):
 
     def revise(self, *values: Any, **fields: Any) -> None:
         """Writes the receipt again, with what has come to light since. The later one holds."""
-        with self._session.lock:
+        with self._run.control.lock:
             if self.step.is_new and self.step.is_over:
-                record: StepRecord = replace(self.step.record, **fields)
-                self.step.record = record
-                self._session.scribe.write(record, values)
+                revise_record(self._run, self.step, *values, **fields)
 
 
 class _MemoryEdits(Edits):
@@ -412,8 +417,7 @@ class _MemoryEdits(Edits):
         super().__init__(encoder, arguments)
         self._call = call
 
-    @property
-    def values(self) -> dict[str, Any]:
+    def finish(self, result: Any) -> dict[str, Any]:
         found = self._call.changes
         return {_MEMORY: found.entries} if found and found.entries else {}
 

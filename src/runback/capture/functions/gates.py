@@ -21,19 +21,20 @@ from runback.capture.functions.pairing import Entry
 from runback.core.codec import Tree, encode
 from runback.core.errors import Error
 from runback.core.log.entries import StepRecord
+from runback.core.outcome import Outcome
 from runback.core.policy.rules import ALLOWED
+from runback.core.replay.decision import Source
 from runback.core.replay.matcher import StepRequest
-from runback.core.replay.modes.base import Action
 from runback.core.replay.modes.fork import ForkMode
 from runback.core.values.hashing import Value
 from runback.providers.conversation import ToolResult
-from runback.runtime.base.concurrency import Concurrency, Outcome
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.executor import cross
+from runback.runtime.base.concurrency import Concurrency
+from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.executor import run_step
 from runback.runtime.pipeline.functions import marked
 from runback.runtime.state.call import Call
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext
 
 HELD = "held"
 """As a fact of a model step: the agent saw nothing of the answer until all of it had come."""
@@ -75,27 +76,27 @@ class Gate(Call):
 class Gates:
     """The gates of one run, and what its recording says about each call."""
 
-    def __init__(self, session: Session, *, is_proxied: bool) -> None:
-        self._session, self._is_proxied = session, is_proxied
+    def __init__(self, run: RunContext, *, is_proxied: bool) -> None:
+        self._run, self._is_proxied = run, is_proxied
         self._in_frameworks: dict[str, bool] = {}
 
     @property
     def has_rules(self) -> bool:
-        mode = self._session.mode
+        mode = self._run.mode
         return mode.policy.version is not None or bool(mode.unresolved_effects)
 
     @property
     def takes_new_steps(self) -> bool:
-        mode = self._session.mode
+        mode = self._run.mode
         return mode.is_live or (isinstance(mode, ForkMode) and not mode.is_frozen)
 
-    def is_in_history(self, scope: Scope) -> bool:
+    def is_in_history(self, task: TaskContext) -> bool:
         """Whether a resumed run has recorded steps of this task still to repeat."""
-        turns = self._session.turns
-        if not (turns and self._session.is_live):
+        turns = self._run.replayer
+        if not (turns and self._run.mode.is_live):
             return False
-        with self._session.lock:
-            return any(step.task == scope.task for step in turns.mode.matcher.unclaimed())
+        with self._run.control.lock:
+            return any(step.task == task.label for step in turns.mode.matcher.unclaimed())
 
     def note_listed(self, tools: Iterable[str]) -> None:
         """For the tools of an MCP server behind the proxy, whose calls the shim makes steps."""
@@ -104,13 +105,13 @@ class Gates:
 
     def note_offered(self, tools: Iterable[str]) -> None:
         """A rule with the name of one of these is no misspelling of another tool's."""
-        self._session.mode.policy.known_tools.update(tools)
+        self._run.mode.policy.known_tools.update(tools)
 
     def will_be_a_step(self, tool: str) -> bool:
         """Whether a decorator, a setting or an adapter decides about the calls of this tool."""
         if self._is_proxied:
             return tool in self._in_frameworks
-        if self._session.settings.tool(tool).function:
+        if self._run.settings.tool(tool).function:
             return True
         if any(tool == name or tool in aliases for name, aliases in list(marked.items())):
             return True
@@ -120,7 +121,7 @@ class Gates:
 
     def may_hold(self, tools: Iterable[str]) -> bool:
         """Whether a call of one of these could need a gate."""
-        settings = self._session.settings
+        settings = self._run.settings
         return any(
             (settings.tool(tool).has_policy or not self._allows(tool, {}))
             and not self.will_be_a_step(tool)
@@ -130,7 +131,7 @@ class Gates:
     def recorded(self, entry: Entry, kind: str) -> list[StepRecord]:
         """The call's gates or its inferred step, in the recording that its answer came from."""
         step = entry.step
-        if step.action is not Action.SERVE or not step.recorded:
+        if step.decision.source is not Source.RECORDED or not step.recorded:
             return []
         return [
             each
@@ -156,14 +157,14 @@ class Gates:
         """The arguments with which the call may go on, or the error that refuses it."""
         recorded = self.recorded(entry, Gate.kind)
         count = max(len(recorded), 1)
-        if recorded and self._session.is_live and recorded[-1].number in self._used_up:
+        if recorded and self._run.mode.is_live and recorded[-1].number in self._used_up:
             count += 1
         for _ in range(count):
-            step = Crossing(entry.call.scope, Gate(entry))
-            answer = await cross(step, io)
+            step = begin_step(entry.call.task, Gate(entry))
+            answer = await run_step(self._run, step, io)
             if answer.error:
                 return answer
-            facts = step.recorded.facts if step.is_served and step.recorded else step.noted
+            facts = step.recorded.facts if step.is_replayed and step.recorded else step.notes.facts
             entry.approved_in = step.number if "approved_by" in facts else None
         entry.has_passed_gate = True
         return answer
@@ -174,26 +175,26 @@ class Gates:
         if entry.has_passed_gate or not self.has_rules or not self.takes_new_steps:
             return False
         request = self._request(call.name, input_of(call))
-        if self._session.mode.policy.evaluate(request).decision == ALLOWED:
+        if self._run.mode.policy.evaluate(request).decision == ALLOWED:
             return False
         is_refusal = result.is_error or _REFUSAL.search(result.text[:_START])
         return not is_refusal and not self._was_carried_out(entry)
 
     def _allows(self, tool: str, arguments: dict[str, Any]) -> bool:
-        return self._session.mode.evaluate(self._request(tool, arguments)).decision == ALLOWED
+        return self._run.mode.evaluate(self._request(tool, arguments)).decision == ALLOWED
 
     def _request(self, tool: str, arguments: dict[str, Any]) -> StepRequest:
-        scope, given = self._session.settings.tool(tool).scope, Value.of(encode(arguments))
+        scope, given = self._run.settings.tool(tool).scope, Value.of(encode(arguments))
         return StepRequest(Gate.kind, tool, given, False, "", None, scope=scope, is_gate=True)
 
     def _was_carried_out(self, entry: Entry) -> bool:
         """Whether the call belongs to the history that is being repeated. Today's rules do not
         reach back to that, unless a fork tries other rules or may act."""
-        turns, asked = self._session.turns, entry.step.recorded
-        if not (turns and asked and entry.step.action is Action.SERVE):
+        turns, asked = self._run.replayer, entry.step.recorded
+        if not (turns and asked and entry.step.decision.source is Source.RECORDED):
             return False
         mode = turns.mode
-        with self._session.lock:
+        with self._run.control.lock:
             later = (step for step in mode.matcher.unclaimed() if step.number > asked.number)
             step = next((step for step in later if step.name == entry.call.name), None)
         if step and isinstance(mode, ForkMode) and step.number >= mode.change.at:
@@ -202,7 +203,7 @@ class Gates:
 
     @cached_property
     def _by_answer(self) -> dict[int, list[StepRecord]]:
-        turns = self._session.turns
+        turns = self._run.replayer
         found: dict[int, list[StepRecord]] = {}
         for step in turns.mode.recording.records if turns else ():
             if "asked_in" in step.facts:
@@ -212,8 +213,8 @@ class Gates:
     @cached_property
     def _used_up(self) -> set[int]:
         """The gates whose approval was used by a step that has been rolled back since."""
-        assert self._session.turns
-        recording = self._session.turns.mode.recording
+        assert self._run.replayer
+        recording = self._run.replayer.recording
         lapsed = (
             step for step in recording.every_step if recording.timeline.is_lapsed(step.number)
         )

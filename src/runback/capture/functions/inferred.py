@@ -14,13 +14,22 @@ from typing import Any
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.pairing import Entry
 from runback.core.codec import Tree
-from runback.core.replay.modes.base import Action
+from runback.core.outcome import Outcome
+from runback.core.replay.decision import Source
 from runback.providers.conversation import ToolResult
 from runback.providers.loose import parse, show
-from runback.runtime.base.concurrency import SYNC, Outcome, run_sync
-from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.base.concurrency import SYNC, run_sync
+from runback.runtime.base.context import entered
+from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.gates import pass_gates
+from runback.runtime.pipeline.invocation import call_function
+from runback.runtime.pipeline.live import prepare_to_run
+from runback.runtime.pipeline.recorded_results import finish_replay, replayed_outcome
+from runback.runtime.pipeline.results import end_step, interrupt_step
 from runback.runtime.state.call import Call
-from runback.runtime.state.task import Scope, entered
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import TaskContext, inside
 
 
 def input_of(call: OpenCall) -> dict[str, Any]:
@@ -63,34 +72,37 @@ class InferredCall(Call):
 
 
 def take_inferred(
-    entry: Entry, result: ToolResult, scope: Scope, *, is_proxied: bool
+    entry: Entry, result: ToolResult, task: TaskContext, *, is_proxied: bool
 ) -> str | None:
     """Records the step. Returns the text that the model is to be told instead, if there is one."""
-    effect = scope.session.settings.is_effect(entry.call.name, True)
+    effect = task.run.settings.is_effect(entry.call.name, True)
     call = InferredCall(entry, result, effect=effect, is_remote=is_proxied)
-    step = Crossing(scope, call)
-    if step.is_at_a_gate:
-        run_sync(step.admit(SYNC))
-    output = call.told
-    if step.is_served:
+    run, step = task.run, begin_step(task, call)
+    has_waited = step.decision.wait is not None
+    run_sync(pass_gates(run, step, SYNC))
+    outcome = Outcome(call.told)
+    if step.is_replayed:
         assert step.recorded
-        if step.action is Action.OVERRIDE or step.recorded.is_replaced:
-            output = step.answer().value
-        step.deliver()
+        if step.decision.source is Source.OVERRIDE or step.recorded.is_replaced:
+            outcome = replayed_outcome(run, step)
+        finish_replay(run, step, outcome)
     else:
-        if step.action is Action.REPLACE:
-            output = _from_replacement(step)
-        step.end(Outcome(output))
-    return None if show(output) == show(call.told) else show(output)
+        if has_waited:
+            run_sync(prepare_to_run(run, step, SYNC))
+        if step.decision.source is Source.REPLACEMENT:
+            outcome = Outcome(_from_replacement(run, step))
+        end_step(run, step, outcome)
+    told = show(outcome.value)
+    return None if told == show(call.told) else told
 
 
-def _from_replacement(step: Crossing) -> Any:
+def _from_replacement(run: RunContext, step: StepState) -> Any:
     """The agent's code is past the call, so an error can only be told to the model."""
     try:
-        with entered(step.scope):
-            return step.body()
+        with entered(inside(run, step)):
+            return call_function(run, step)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     except BaseException as cause:
-        step.interrupt(cause)
+        interrupt_step(run, step, cause)
         raise

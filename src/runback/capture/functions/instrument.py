@@ -25,12 +25,13 @@ from runback.core.settings import Settings
 from runback.runtime.base import call_sites, patching
 from runback.runtime.base.commands import read_arguments
 from runback.runtime.base.fingerprints import source_of
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.denials import screen_late
+from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.denials import check_policy_outside_run
 from runback.runtime.pipeline.functions import Definition, FunctionCall, note_names
-from runback.runtime.pipeline.wrappers import is_marked, mark, wrap
-from runback.runtime.state.run import Session, report_blind_spot
-from runback.runtime.state.task import current_scope
+from runback.runtime.pipeline.wrappers import BegunStep, is_marked, mark, wrap
+from runback.runtime.state.process_runs import note_unrecordable, report_unrecordable
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import current_task
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -107,11 +108,11 @@ def _unguarded(name: str, reference: str) -> Error:
     )
 
 
-def _report_lost(session: Session) -> None:
+def report_lost_functions(run: RunContext) -> None:
     """A module that is misspelt is never imported, so only the end of the run can tell."""
-    for rule in session.settings.tools.values():
+    for rule in run.settings.tools.values():
         if rule.function and rule.function not in found and not _may_be_unused(rule.function):
-            session.go_blind(_NO_SUCH_FUNCTION.format(rule.function))
+            note_unrecordable(run, _NO_SUCH_FUNCTION.format(rule.function))
 
 
 def _may_be_unused(reference: str) -> bool:
@@ -119,24 +120,21 @@ def _may_be_unused(reference: str) -> bool:
     return reference not in _in_script and (package in sys.modules or bool(find_spec(package)))
 
 
-patching.on_finish.append(_report_lost)
-
-
 def _as_tool(name: str, function: Callable[..., Any]) -> Any:
     definition = Definition(function, "tool", name, effect=True)
     note_names(definition)
 
-    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Crossing | None:
-        def describe(session: Session) -> FunctionCall:
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunStep | None:
+        def describe(run: RunContext) -> FunctionCall:
             call = FunctionCall(definition, args, kwargs)
-            call.effect = session.settings.is_effect(name, True)
+            call.effect = run.settings.is_effect(name, True)
             call.is_unlabelled = True
             call.source = source_of(function)
             return call
 
-        if scope := current_scope():
-            return Crossing(scope, describe(scope.session))
-        screen_late(describe)
+        if task := current_task():
+            return BegunStep(task.run, begin_step(task, describe(task.run)))
+        check_policy_outside_run(describe)
         return None
 
     return wrap(function, begin)
@@ -183,11 +181,11 @@ def _require(reference: str, names: dict[str, Any], make: Wrap) -> None:
     scripts = (Path(folder, "__main__.py") for folder in names.get("__path__", ()))
     if reference in _in_script and any(_mentions(script, reference) for script in scripts):
         return
-    if (scope := current_scope()) and scope.session.is_live:
-        for name, rule in scope.session.settings.tools.items():
+    if (task := current_task()) and task.run.mode.is_live:
+        for name, rule in task.run.settings.tools.items():
             if rule.function == reference and rule.has_policy:
-                scope.session.fail(_unguarded(name, reference))
-    report_blind_spot(_NO_SUCH_FUNCTION.format(reference))
+                task.run.control.fail(_unguarded(name, reference))
+    report_unrecordable(_NO_SUCH_FUNCTION.format(reference))
 
 
 def _function(reference: str, names: dict[str, Any]) -> FunctionType | None:

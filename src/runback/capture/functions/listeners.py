@@ -10,73 +10,85 @@ from typing import Any
 
 from runback.capture.functions import search
 from runback.capture.functions.found_call import FoundCall
-from runback.capture.functions.watches import RunTools, Watch, runs
+from runback.capture.functions.watches import RunTools, Watch, forget, runs
 from runback.core.log.found_tools import Rerun
 from runback.runtime.base import call_sites
-from runback.runtime.pipeline.begin import Crossing, on_step
-from runback.runtime.state.task import Scope
+from runback.runtime.extensions.workspace.observer import workspace_of
+from runback.runtime.state.extension_points import StepObserver
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import TaskContext, caller_of
 
 _WRITES = os.O_WRONLY | os.O_RDWR
 
 
-def _enclosing_tool(scope: Scope) -> FoundCall | None:
-    for step in scope.step.lineage() if scope.step else ():
+def _enclosing_tool(task: TaskContext) -> FoundCall | None:
+    for step in task.step.lineage() if task.step else ():
         if isinstance(step.call, FoundCall) and not step.is_over:
             return step.call
     return None
 
 
-def _on_open(scope: Scope, path: Any, mode: object, flags: int) -> None:
+def _on_open(task: TaskContext, path: Any, mode: object, flags: int) -> None:
     """A file that a tool writes for the agent's own code to read is memory too."""
-    run = runs.get(scope.session)
-    if run is None or isinstance(path, int):
+    run_tools = runs.get(task.run)
+    if run_tools is None or isinstance(path, int):
         return
-    tool = _enclosing_tool(scope)
+    tool = _enclosing_tool(task)
     if tool and flags & _WRITES:
         tool.has_acted = True
-        run.writers[os.path.abspath(os.fsdecode(path))] = tool
-    elif run.writers and not tool and not flags & os.O_WRONLY and not scope.session.files:
-        writer = run.writers.pop(os.path.abspath(os.fsdecode(path)), None)
+        run_tools.writers[os.path.abspath(os.fsdecode(path))] = tool
+    elif run_tools.writers and not tool and not flags & os.O_WRONLY and not workspace_of(task.run):
+        writer = run_tools.writers.pop(os.path.abspath(os.fsdecode(path)), None)
         if writer and not writer.rerun:
             writer.require_rerun(Rerun.FILES)
 
 
-def _on_process(scope: Scope, *_: Any) -> None:
-    if tool := _enclosing_tool(scope):
+def _on_process(task: TaskContext, *_: Any) -> None:
+    if tool := _enclosing_tool(task):
         tool.has_acted = True
 
 
-def _on_step(step: Crossing) -> None:
-    if isinstance(step.call, FoundCall):
-        step.call.identify(step)
-    if step.parent and step.call.effect and (tool := _enclosing_tool(step.outer)):
-        tool.has_acted = True
+class FoundToolObserver(StepObserver):
+    def __init__(self, run: RunContext) -> None:
+        self._run = run
+
+    def on_call(self, step: StepState) -> None:
+        if isinstance(step.call, FoundCall):
+            step.call.identify(step)
+        if step.parent and step.call.effect:
+            tool = _enclosing_tool(caller_of(self._run, step))
+            if tool:
+                tool.has_acted = True
+
+    def on_agent_end(self) -> None:
+        forget(self._run)
 
 
-on_step.append(_on_step)
-
-
-def _on_exec(scope: Scope, code: Any) -> None:
+def _on_exec(task: TaskContext, code: Any) -> None:
     """A tool may be imported, or made by `exec`, only once the model has asked for it."""
-    run = runs.get(scope.session)
+    run_tools = runs.get(task.run)
     if not (
-        run and run.watches and type(code) is CodeType and call_sites.is_users(code.co_filename)
+        run_tools
+        and run_tools.watches
+        and type(code) is CodeType
+        and call_sites.is_users(code.co_filename)
     ):
         return
     waiting = [
         watch
-        for watch in list(run.watches.values())
-        if not watch.steps and watch.is_beside(scope) and search.may_define(code, *watch.key)
+        for watch in list(run_tools.watches.values())
+        if not watch.steps and watch.is_beside(task) and search.may_define(code, *watch.key)
     ]
     if waiting:
-        _after(code, lambda: _search_again(scope, run, waiting))
+        _after(code, lambda: _search_again(task, run_tools, waiting))
 
 
-def _search_again(scope: Scope, run: RunTools, watches: list[Watch]) -> None:
-    with scope.session.lock:
+def _search_again(task: TaskContext, run_tools: RunTools, watches: list[Watch]) -> None:
+    with task.run.control.lock:
         for watch in watches:
-            if watch.call in run.watches:
-                run.begin(watch, search_again=True)
+            if watch.call in run_tools.watches:
+                run_tools.begin(watch, search_again=True)
 
 
 def _after(code: CodeType, then: Callable[[], None]) -> None:

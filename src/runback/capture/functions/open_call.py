@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from runback.runtime.state.task import Scope
+from runback.runtime.state.task import TaskContext
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class OpenCall:
     """Empty if the provider gave none. It need not be unique."""
     schema: dict[str, Any] | None
     """The tool's `name`, `description` and `parameters`, if the request described it."""
-    scope: Scope
+    task: TaskContext
     """Where the model was called."""
     has_step: bool = False
     """Whether a function that was found has taken the call as a step."""

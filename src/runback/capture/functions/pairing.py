@@ -16,8 +16,8 @@ from runback.capture.functions.open_call import OpenCall
 from runback.providers.conversation import ToolResult
 from runback.providers.loose import Object, as_dict
 from runback.providers.results import results_in, turns_of, with_result
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.state.task import Scope
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import TaskContext
 
 _REACH = 16
 """How many other turns may follow a result that the model has not been told before."""
@@ -54,7 +54,7 @@ class Entry:
     """What is known about a call, besides what the finder of functions is told."""
 
     call: OpenCall
-    step: Crossing
+    step: StepState
     """The model step whose answer asks for it."""
     place: int
     """Its place among that answer's calls."""
@@ -106,14 +106,14 @@ class Pairing:
         self._by_id.setdefault(call.id, []).append(entry)
         self._by_name.setdefault(call.name, []).append(entry)
 
-    def close_answered(self, request: Object, scope: Scope) -> list[tuple[Entry, ToolResult]]:
+    def close_answered(self, request: Object, task: TaskContext) -> list[tuple[Entry, ToolResult]]:
         """Closes the calls whose results are in this request, and returns them in its order."""
         if not self._by_name:
             return []
         turns = turns_of(request)
         answered: list[tuple[Entry, ToolResult]] = []
         for result in results_in(request, reach=_REACH):
-            entry = self._call_of(result, turns, scope)
+            entry = self._call_of(result, turns, task)
             if entry and answered and entry.step is not answered[-1][0].step:
                 # An older result may only look like that of another conversation's open call.
                 is_sure = entry.call.id == result.id and result.id not in self._unreliable_ids
@@ -124,7 +124,7 @@ class Pairing:
             answered.append((entry, result))
         return answered[::-1]
 
-    def _call_of(self, result: ToolResult, turns: list[Any], scope: Scope) -> Entry | None:
+    def _call_of(self, result: ToolResult, turns: list[Any], task: TaskContext) -> Entry | None:
         """The open call that this result answers, if any."""
         if result.id in self._ids and result.id not in self._unreliable_ids:
             return next(iter(self._by_id.get(result.id, ())), None)
@@ -144,7 +144,7 @@ class Pairing:
                 entry.position.began_like(turns),
                 entry.position.is_continued_by(turns),
                 entry.is_open,
-                entry.call.scope.task == scope.task,
+                entry.call.task.label == task.label,
                 entry.step.record.started,
                 entry.place,
             )

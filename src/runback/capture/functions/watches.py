@@ -13,10 +13,11 @@ from runback.capture.functions.found_call import FoundCall
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.search import Candidate
 from runback.core.log import found_tools
-from runback.runtime.base import interception, patching
+from runback.runtime.base import interception
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.interception import Handler
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope, outside
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext
 
 _PROCESS_POOLS = (
     *("concurrent.futures.process", "multiprocessing.context", "joblib"),
@@ -49,7 +50,7 @@ class Watch:
     @property
     def is_governed(self) -> bool:
         """Whether the settings ask for an approval or a scope."""
-        return self.call.scope.session.settings.tool(self.call.name).has_policy
+        return self.call.task.run.settings.tool(self.call.name).has_policy
 
     def intercept(self) -> None:
         self.release()
@@ -69,10 +70,10 @@ class Watch:
             takes_any or search.takes_by_name(candidate.code, self.key[1])
         )
 
-    def is_beside(self, scope: Scope) -> bool:
+    def is_beside(self, task: TaskContext) -> bool:
         """Whether code in this scope runs where the model was called, and not inside a step that
         began since: that of a framework's adapter, say, or of another tool."""
-        here, there = scope.step, self.call.scope.step
+        here, there = task.step, self.call.task.step
         while here and here.is_over:
             here = here.parent
         # A replay enters a read that calls a model, and sees the answer. It enters no effect.
@@ -82,7 +83,7 @@ class Watch:
 
 
 class RunTools:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, run: RunContext) -> None:
         self.watches: dict[OpenCall, Watch] = {}
         self.confirmed: set[tuple[str, str]] = set()
         self.rejected: set[tuple[str, str]] = set()
@@ -93,7 +94,7 @@ class RunTools:
         self._candidates: dict[Key, list[Candidate]] = {}
         self._missed: set[str] = set()
         """The tools that were once called without any candidate being called."""
-        recorded = session.turns.mode.recording.records if session.turns else ()
+        recorded = run.replayer.recording.records if run.replayer else ()
         self._recorded: dict[str, set[str]] = {}
         """For each tool, the functions that took its calls in the recording."""
         self._inferred: set[str] = set()
@@ -137,7 +138,7 @@ class RunTools:
 
     def _was_inferred(self, call: OpenCall) -> bool:
         """Whether the recording found no function for this call, and so a replay must not."""
-        turns = call.scope.session.turns
+        turns = call.task.run.replayer
         if turns is None or call.name not in self._inferred:
             return False
         if call.name not in self._recorded:
@@ -148,7 +149,7 @@ class RunTools:
         return step is not None and not found_tools.is_found(step)
 
     def _search(self, watch: Watch) -> list[Candidate]:
-        with outside():
+        with unrecorded():
             if not (watch.is_governed or watch.call.name in self._missed):
                 quick = search.find_at_top_level(*watch.key)
                 recorded = self._recorded.get(watch.call.name)
@@ -170,19 +171,10 @@ class RunTools:
         return [each for each in known if (tool, each.name) not in self.rejected]
 
 
-runs: dict[Session, RunTools] = {}
+runs: dict[RunContext, RunTools] = {}
 
 
-def tools_of(session: Session) -> RunTools:
-    if session not in runs:
-        runs[session] = RunTools(session)
-    return runs[session]
-
-
-def _forget(session: Session) -> None:
-    """Open calls are concluded after this, and the last of them forgets the run."""
-    if session in runs and not runs[session].watches:
-        del runs[session]
-
-
-patching.on_finish.append(_forget)
+def forget(run: RunContext) -> None:
+    """A run that still has open calls is forgotten when the last of them is concluded."""
+    if run in runs and not runs[run].watches:
+        del runs[run]

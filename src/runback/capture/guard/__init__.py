@@ -14,9 +14,9 @@ from typing import Any
 from runback.capture.guard import files, network, processes, unlabelled
 from runback.capture.guard.scopes import is_outside_live_step, is_watched
 from runback.core.replay.modes.fork import ForkMode
-from runback.runtime.base import patching
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import current_scope
+from runback.runtime.extensions.workspace.observer import workspace_of
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import current_task
 
 _HANDLERS: dict[str, Callable[..., None] | None] = {
     **files.HANDLERS,
@@ -37,36 +37,38 @@ def listen(listeners: dict[str, Callable[..., None]]) -> None:
 
 def install() -> None:
     sys.addaudithook(_audit)
-    patching.on_finish.append(_note_levels)
-    files.install()
     network.install()
     processes.install()
     listen(dict.fromkeys(processes.STARTS, processes.require_fence))
     unlabelled.install()
 
 
-def _note_levels(session: Session) -> None:
+def report(run: RunContext) -> None:
+    """Notes, at the end of a run, what the guard could and could not watch."""
+    _note_levels(run)
+    network.note_native_clients(run)
+
+
+def _note_levels(run: RunContext) -> None:
     """A fork's report is not stored, so its run keeps the levels for the viewer."""
-    if isinstance(session.mode, ForkMode):
-        session.note(
-            "guards", [session.mode.diagnostics.guard, session.mode.diagnostics.file_guard]
-        )
+    if isinstance(run.mode, ForkMode):
+        run.recorder.note("guards", [run.mode.diagnostics.guard, run.mode.diagnostics.file_guard])
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event in _listeners and (scope := current_scope()):
+    if event in _listeners and (task := current_task()):
         for listener in _listeners[event]:
-            listener(scope, *args)
+            listener(task, *args)
     if event not in _HANDLERS:
         return
-    scope = current_scope()
-    if scope is None:
+    task = current_task()
+    if task is None:
         return
     if event in files.HANDLERS:
-        unlabelled.note_write(scope, event, args)
-    if scope.session.files and files.tell_workspace(scope, event, args):
+        unlabelled.note_write(task, event, args)
+    if workspace_of(task.run) and files.tell_workspace(task, event, args):
         return
     handler = _HANDLERS[event]
     is_due = is_outside_live_step if event in files.HANDLERS else is_watched
-    if handler and is_due(scope):
-        handler(scope, *args)
+    if handler and is_due(task):
+        handler(task, *args)

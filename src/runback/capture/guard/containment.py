@@ -11,16 +11,19 @@ from typing import TYPE_CHECKING
 
 from runback.capture.guard.scopes import contained_step
 from runback.core.policy.containment import contains_writes
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope, current_scope, outside
+from runback.runtime.base.context import unrecorded
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext, current_task
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay
 
-overlays: weakref.WeakKeyDictionary[Session, Overlay] = weakref.WeakKeyDictionary()
+overlays: weakref.WeakKeyDictionary[RunContext, Overlay] = weakref.WeakKeyDictionary()
 """The private copy of each rerun."""
 
-rules: weakref.WeakKeyDictionary[Session, Callable[[Scope], bool]] = weakref.WeakKeyDictionary()
+rules: weakref.WeakKeyDictionary[RunContext, Callable[[TaskContext], bool]] = (
+    weakref.WeakKeyDictionary()
+)
 """For each resume, what says whether the code in a scope is contained."""
 
 decision: ContextVar[bool | None] = ContextVar("runback.contained", default=None)
@@ -32,23 +35,23 @@ holding_the_directory: weakref.WeakSet[Overlay] = weakref.WeakSet()
 
 def current_overlay() -> Overlay | None:
     """The private copy that takes the running code's writes, or None if they are real."""
-    scope = current_scope()
-    if scope is None:
+    task = current_task()
+    if task is None:
         return None
-    overlay = overlays.get(scope.session)
-    if overlay is None or _is_contained(scope):
+    overlay = overlays.get(task.run)
+    if overlay is None or _is_contained(task):
         return overlay
     if overlay in holding_the_directory:
         leave_directory(overlay)
     return None
 
 
-def _is_contained(scope: Scope) -> bool:
+def _is_contained(task: TaskContext) -> bool:
     if (decided := decision.get()) is not None:
         return decided
-    if rule := rules.get(scope.session):
-        return rule(scope)
-    return contains_writes(scope.session.mode) or contained_step(scope) is not None
+    if rule := rules.get(task.run):
+        return rule(task)
+    return contains_writes(task.run.mode) or contained_step(task) is not None
 
 
 def database_overlay() -> Overlay | None:
@@ -61,7 +64,7 @@ def leave_directory(overlay: Overlay) -> None:
     """Moves the process from a folder of the private copy to the real one, or to the nearest that
     exists. Otherwise real writes by a relative path would be lost with the copy."""
     holding_the_directory.discard(overlay)
-    with outside(), suppress(OSError):
+    with unrecorded(), suppress(OSError):
         folder = overlay.original_of(os.getcwd())
         while not os.path.isdir(folder):
             folder = os.path.dirname(folder)

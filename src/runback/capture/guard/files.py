@@ -5,36 +5,23 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 from runback.capture.guard.containment import current_overlay
 from runback.capture.guard.scopes import enclosing_step, is_harmless_caller
 from runback.core.log.diagnostics import Gap
-from runback.runtime.base import call_sites, patching
-from runback.runtime.state.task import Scope, outside
+from runback.runtime.base import call_sites
+from runback.runtime.extensions.workspace.observer import workspace_of
+from runback.runtime.state.task import TaskContext
 
 _WRITES = os.O_WRONLY | os.O_RDWR
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
 
-def install() -> None:
-    patching.before_reruns.append(lambda: _reruns().install())
-    patching.on_rerun.append(lambda session, job: _reruns().contain(session, job))
-
-
-def _reruns() -> ModuleType:
-    """It is loaded late, because a process that only records has no use for it."""
-    with outside():
-        from runback.capture.guard import reruns
-
-    return reruns
-
-
-def tell_workspace(scope: Scope, event: str, args: tuple[Any, ...]) -> bool:
+def tell_workspace(task: TaskContext, event: str, args: tuple[Any, ...]) -> bool:
     """Tells the workspace of a file that is used, and says whether it lies there."""
-    files = scope.session.files
-    if files is None or event not in _PATHS or scope.session.is_closed or is_harmless_caller():
+    files = workspace_of(task.run)
+    if files is None or event not in _PATHS or task.run.control.is_closed or is_harmless_caller():
         return False
     is_redirected = event == "shutil.rmtree" or (event == "open" and args[1] is not None)
     if is_redirected and current_overlay():
@@ -43,26 +30,26 @@ def tell_workspace(scope: Scope, event: str, args: tuple[Any, ...]) -> bool:
     verb = "read" if event == "open" and not args[2] & _WRITES else "wrote"
     verb = "opened" if event == "sqlite3.connect" else verb
     verb = "made folder" if event == "os.mkdir" else verb
-    step = enclosing_step(scope)
+    step = enclosing_step(task)
     paths = [args[index] for index in _PATHS[event] if not isinstance(args[index], int)]
     inside = [files.touch(verb, os.fsdecode(path), step.number if step else 0) for path in paths]
     return bool(inside) and all(inside)
 
 
-def _open(scope: Scope, path: Any, mode: object, flags: int) -> None:
+def _open(task: TaskContext, path: Any, mode: object, flags: int) -> None:
     if flags & _WRITES:
-        _change("file", "written", scope, path)
+        _change("file", "written", task, path)
 
 
-def _change(kind: str, verb: str, scope: Scope, path: Any, *_: Any) -> None:
-    if isinstance(path, int) or scope.session.is_closed or current_overlay():
+def _change(kind: str, verb: str, task: TaskContext, path: Any, *_: Any) -> None:
+    if isinstance(path, int) or task.run.control.is_closed or current_overlay():
         return
     if is_harmless_caller():
         return
     name = os.fsdecode(path)
     if name not in ("", ":memory:") and not name.startswith(_NOT_FILES):
         place = call_sites.location()
-        scope.session.note_gap(Gap(None, place, f"{name} was {verb} outside any step", kind))
+        task.run.recorder.note_gap(Gap(None, place, f"{name} was {verb} outside any step", kind))
 
 
 _PATHS = {

@@ -24,7 +24,7 @@ from typing import Any
 from runback.capture.guard.containment import current_overlay
 from runback.capture.guard.overlay import Overlay
 from runback.runtime.base import heap
-from runback.runtime.state.task import outside
+from runback.runtime.base.context import unrecorded
 
 _DESCRIPTORS = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 _KEPT_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
@@ -57,14 +57,14 @@ class _OpenFile:
         if (self._home and self._home() is overlay) or overlay.is_free(self._path):
             return None
         if overlay not in self._copies:
-            with outside():
+            with unrecorded():
                 path = overlay.resolve(self._path, to_change=True)
                 with overlay.changing(path) as location:
                     self._copies[overlay] = self._open(location)
         return self._copies[overlay]
 
     def _open_real(self) -> io.FileIO:
-        with outside():
+        with unrecorded():
             file = self._open(self._path)
         home = self._home() if self._home else None
         if home is None or home.is_taken_over:
@@ -81,7 +81,7 @@ class _OpenFile:
         if rest:
             real = self.counterpart(None)
             descriptor = real.fileno() if real else self._descriptor
-            with outside(), open(descriptor, "wb", closefd=False) as file:
+            with unrecorded(), open(descriptor, "wb", closefd=False) as file:
                 file.write(rest)
         return rest is not None
 
@@ -156,7 +156,7 @@ def _real_file(descriptor: int, overlay: Overlay, file: io.FileIO | None) -> _Op
 
 
 def is_real_and_writable(descriptor: int, overlay: Overlay) -> bool:
-    with outside():
+    with unrecorded():
         return _real_file(descriptor, overlay, None) is not None
 
 
@@ -181,7 +181,7 @@ def descriptor_in(overlay: Overlay | None, descriptor: int) -> int:
         forget(descriptor)
         known = None
     if known is None and overlay:
-        with outside():
+        with unrecorded():
             known = _real_file(descriptor, overlay, None)
         if known:
             _open_files[descriptor] = known

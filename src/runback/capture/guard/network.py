@@ -13,8 +13,8 @@ from typing import Any
 from runback.capture.guard.scopes import contained_step, is_watched, note_or_refuse
 from runback.core.log.diagnostics import Gap
 from runback.runtime.base import call_sites, patching
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope, current_scope
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext, current_task
 
 _LOCAL = (None, "", "localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 NATIVE_CLIENTS = (
@@ -27,7 +27,6 @@ _accepted: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def install() -> None:
-    patching.on_finish.append(_note_native_clients)
     patching.when_imported("psycopg", _hook_psycopg)
     patching.when_imported("psycopg2", _hook_psycopg2)
     # A connection from before the run raises no audit event when it is used.
@@ -47,17 +46,17 @@ def _is_the_stores() -> bool:
     return False
 
 
-def _connect(scope: Scope, sock: Any, address: Any) -> None:
+def _connect(task: TaskContext, sock: Any, address: Any) -> None:
     if address is not None and not _is_the_stores():
         place = f"{address[0]}:{address[1]}" if isinstance(address, tuple) else repr(address)
-        note_or_refuse(scope, "network", f"a connection to {place}")
+        note_or_refuse(task, "network", f"a connection to {place}")
 
 
-def _look_up(scope: Scope, host: Any, *_: Any) -> None:
+def _look_up(task: TaskContext, host: Any, *_: Any) -> None:
     host = os.fsdecode(host) if isinstance(host, bytes) else host
-    is_free = scope.session.mode.allows_effects or host in (*_LOCAL, socket.gethostname())
+    is_free = task.run.mode.allows_effects or host in (*_LOCAL, socket.gethostname())
     if not (is_free or _is_the_stores()):
-        note_or_refuse(scope, "network", f"a connection to {host}")
+        note_or_refuse(task, "network", f"a connection to {host}")
 
 
 def _accept(accept: Callable[..., Any], sock: socket.socket) -> Any:
@@ -67,12 +66,12 @@ def _accept(accept: Callable[..., Any], sock: socket.socket) -> Any:
 
 
 def _send(send: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
-    scope = current_scope()
-    if scope and sock not in _accepted and is_watched(scope):
+    task = current_task()
+    if task and sock not in _accepted and is_watched(task):
         is_unix = sock.family == getattr(socket, "AF_UNIX", None)
         # The two ends of a pair, which event loops use to wake themselves, have no names.
-        if not is_unix or (contained_step(scope) and sock.getpeername()):
-            _connect(scope, sock, sock.getpeername())
+        if not is_unix or (contained_step(task) and sock.getpeername()):
+            _connect(task, sock, sock.getpeername())
     return send(sock, *args)
 
 
@@ -81,13 +80,13 @@ def _hook_psycopg(psycopg: Any) -> None:
     `_get_connection_params`, and every use of one goes through `wait`."""
 
     def connect(original: Callable[..., Any], conninfo: str, **options: Any) -> Any:
-        if scope := _watched_scope():
-            _reach_postgres(scope, psycopg.conninfo.conninfo_to_dict(conninfo, **options))
+        if task := _watched_scope():
+            _reach_postgres(task, psycopg.conninfo.conninfo_to_dict(conninfo, **options))
         return original(conninfo, **options)
 
     def wait(original: Callable[..., Any], connection: Any, *args: Any, **kwargs: Any) -> Any:
-        if not connection.closed and (scope := _watched_scope()):
-            _reach_postgres(scope, {"host": connection.info.host, "port": connection.info.port})
+        if not connection.closed and (task := _watched_scope()):
+            _reach_postgres(task, {"host": connection.info.host, "port": connection.info.port})
         return original(connection, *args, **kwargs)
 
     for cls in (psycopg.Connection, psycopg.AsyncConnection):
@@ -100,29 +99,29 @@ def _hook_psycopg2(psycopg2: Any) -> None:
     """Its connections are written in C, so only the opening of one can be seen."""
 
     def connect(original: Callable[..., Any], dsn: str, *args: Any, **kwargs: Any) -> Any:
-        if scope := _watched_scope():
-            _reach_postgres(scope, psycopg2.extensions.parse_dsn(dsn))
+        if task := _watched_scope():
+            _reach_postgres(task, psycopg2.extensions.parse_dsn(dsn))
         return original(dsn, *args, **kwargs)
 
     patching.patch(psycopg2, "_connect", connect)
 
 
-def _watched_scope() -> Scope | None:
-    scope = current_scope()
-    return scope if scope and is_watched(scope) else None
+def _watched_scope() -> TaskContext | None:
+    task = current_task()
+    return task if task and is_watched(task) else None
 
 
-def _reach_postgres(scope: Scope, parameters: Mapping[str, Any]) -> None:
+def _reach_postgres(task: TaskContext, parameters: Mapping[str, Any]) -> None:
     if not _is_the_stores():
         host, port = parameters.get("host") or "localhost", parameters.get("port") or 5432
-        note_or_refuse(scope, "network", f"a connection to PostgreSQL at {host}:{port}")
+        note_or_refuse(task, "network", f"a connection to PostgreSQL at {host}:{port}")
 
 
-def _note_native_clients(session: Session) -> None:
+def note_native_clients(run: RunContext) -> None:
     for client in NATIVE_CLIENTS:
         if client in sys.modules:
             reason = f"{client} is loaded, and what it does outside a step cannot be seen"
-            session.note_gap(Gap(None, None, reason, "native"))
+            run.recorder.note_gap(Gap(None, None, reason, "native"))
 
 
 HANDLERS: dict[str, Callable[..., None]] = {

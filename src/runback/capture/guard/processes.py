@@ -22,53 +22,53 @@ from runback.isolation import fence
 from runback.launch import fencing
 from runback.runtime.base import call_sites, patching
 from runback.runtime.extensions.sandbox import sandbox_of
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope, current_scope
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext, current_task
 
 
 def install() -> None:
     patching.when_imported("multiprocessing.process", _hook_multiprocessing)
 
 
-def require_fence(scope: Scope, program: Any = "Python", *_: Any) -> None:
+def require_fence(task: TaskContext, program: Any = "Python", *_: Any) -> None:
     """For a process that a live step of a rerun starts. Any other is left to `_start`."""
-    if scope.session.mode.allows_effects or is_outside_live_step(scope) or contained_step(scope):
+    if task.run.mode.allows_effects or is_outside_live_step(task) or contained_step(task):
         return
     if not is_harmless_caller():
         fencing.prepare_for_a_child()
-        withhold_unless_fenced(scope.session, f"the process {_name_of(program)}")
+        withhold_unless_fenced(task.run, f"the process {_name_of(program)}")
 
 
-def withhold_unless_fenced(session: Session, process: str) -> None:
-    if not (session.mode.allows_effects or fence.is_in_force()):
+def withhold_unless_fenced(run: RunContext, process: str) -> None:
+    if not (run.mode.allows_effects or fence.is_in_force()):
         reason = f"{process} was withheld, as no kernel guard is in force"
-        session.refuse(Gap(None, call_sites.location(), reason, "uncontained"))
+        run.control.refuse(Gap(None, call_sites.location(), reason, "uncontained"))
 
 
 def _name_of(program: Any) -> str:
     return os.path.basename(os.fsdecode(program).partition(" ")[0])
 
 
-def _start(scope: Scope, program: Any = "Python", *_: Any) -> None:
+def _start(task: TaskContext, program: Any = "Python", *_: Any) -> None:
     if not is_harmless_caller():
-        note_or_refuse(scope, "process", f"starting the process {_name_of(program)}")
+        note_or_refuse(task, "process", f"starting the process {_name_of(program)}")
 
 
-def _signal(scope: Scope, pid: int, number: int) -> None:
-    sandbox = sandbox_of(scope.session)
+def _signal(task: TaskContext, pid: int, number: int) -> None:
+    sandbox = sandbox_of(task.run)
     if sandbox and sandbox.has_started(pid):
         return
-    if number and pid != os.getpid() and not scope.session.mode.allows_effects:
-        note_or_refuse(scope, "process", f"a signal to the process {pid}")
+    if number and pid != os.getpid() and not task.run.mode.allows_effects:
+        note_or_refuse(task, "process", f"a signal to the process {pid}")
 
 
 def _hook_multiprocessing(module: Any) -> None:
     def start(original: Callable[..., None], process: object) -> None:
-        scope = current_scope()
-        if scope:
-            require_fence(scope)
-        if scope and is_watched(scope):
-            _start(scope)
+        task = current_task()
+        if task:
+            require_fence(task)
+        if task and is_watched(task):
+            _start(task)
         original(process)
 
     patching.patch(module.BaseProcess, "start", start)

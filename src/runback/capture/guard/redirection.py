@@ -20,9 +20,9 @@ from typing import Any
 from runback.capture.guard import handles, operations
 from runback.capture.guard.containment import current_overlay, database_overlay
 from runback.capture.guard.overlay import Overlay
-from runback.runtime.base import call_sites, patching
-from runback.runtime.state import task
-from runback.runtime.state.task import entered, origin, outside
+from runback.runtime.base import call_sites, context, patching
+from runback.runtime.base.context import entered, unrecorded
+from runback.runtime.state.process_runs import originating_task
 
 Original = Callable[..., Any]
 
@@ -181,14 +181,14 @@ def _run(
     kwargs: dict[str, Any],
 ) -> Any:
     """Only the original's call is made in the agent's scope, where the audit hook checks it."""
-    agents_scope = origin()
+    agents_scope = originating_task()
 
     def call_original(*located: Any, **options: Any) -> Any:
         with entered(agents_scope):
             return original(*located, **options)
 
     try:
-        with outside():
+        with unrecorded():
             return operation(overlay, call_original, *args, **kwargs)
     except OSError as problem:
         # The agent may pass the message on to its model, so it must be the recording's.
@@ -217,8 +217,8 @@ def _open(original: Original, /, file: Any, mode: str = "r", *args: Any, **kwarg
 
 def is_the_whole_process() -> bool:
     """Whether this process was started for the run, so that no other code comes after it."""
-    running = origin()
-    return bool(running and task.ambient and running.session is task.ambient.session)
+    running = originating_task()
+    return bool(running and context.process_task and running.run is context.process_task.run)
 
 
 def is_redirected_open(frame: FrameType | None) -> bool:
@@ -262,7 +262,7 @@ def _open_dbm(original: Original, filename: Any, flag: str = "r", *args: Any) ->
     overlay = database_overlay()
     if overlay is None:
         return original(filename, flag, *args)
-    with outside():
+    with unrecorded():
         path = operations.resolve(overlay, filename, to_change=True)
         for ending in _DBM_ENDINGS:
             overlay.database(path + ending, overlay.copy_whole_file)

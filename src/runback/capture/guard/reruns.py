@@ -29,10 +29,10 @@ from runback.core.log.diagnostics import Gap
 from runback.core.policy.containment import contains_writes, is_system_path
 from runback.core.replay.modes.base import ReplayMode
 from runback.core.replay.modes.fork import ForkMode
-from runback.runtime.base import call_sites, patching
+from runback.runtime.base import call_sites
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.specs import Job
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import outside
+from runback.runtime.state.run import RunContext
 from runback.store.sqlite import FILES
 
 _CHANGES: dict[str, tuple[tuple[int, int | None], ...]] = {
@@ -52,13 +52,13 @@ _ON_A_NAME = ("os.remove", "os.rmdir", "os.mkdir", "os.rename", "os.symlink")
 _WATCHED = frozenset((*_CHANGES, "open", "sqlite3.connect", "mmap.__new__"))
 
 
-def contain(session: Session, job: Job) -> None:
+def contain(run: RunContext, job: Job) -> None:
     """From now on the session's writes go to the job's private folder, while its mode says so."""
     is_resume = job.lives is not None
-    if job.private is None or not (is_resume or contains_writes(session.mode)):
+    if job.private is None or not (is_resume or contains_writes(run.mode)):
         return
-    assert isinstance(session.mode, ReplayMode)
-    with outside():
+    assert isinstance(run.mode, ReplayMode)
+    with unrecorded():
         install()
         free = [job.private]
         free += [os.path.join(job.store, name) for name in FILES]
@@ -66,7 +66,7 @@ def contain(session: Session, job: Job) -> None:
         if moved and moved.moved_directory != moved.directory:
             free.append(moved.moved_directory)
         os.makedirs(os.path.join(job.private, "tmp"), exist_ok=True)
-        refuse = functools.partial(_refuse, weakref.ref(session))
+        refuse = functools.partial(_refuse, weakref.ref(run))
         overlay = Overlay(os.path.join(job.private, "files"), free, refuse)
         overlay.can_be_lifted = is_resume or bool(
             job.wish or (job.change and job.change.allow_effects)
@@ -74,11 +74,11 @@ def contain(session: Session, job: Job) -> None:
         overlay.holds_databases = not is_resume
         overlay.is_taken_over = is_resume or bool(job.wish and not job.wish.dry_run)
         if moved:
-            recording = session.mode.recording
+            recording = run.mode.recording
             written = recording.files("wrote") - recording.files("code")
             overlay.use_scratch_copy(moved.root, moved.copy, written)
         handles.route_open_files(overlay)
-        overlays[session] = overlay
+        overlays[run] = overlay
 
 
 @functools.cache
@@ -87,33 +87,32 @@ def install() -> None:
     sqlite.install()
     redirection.update_references()
     sys.addaudithook(_audit)
-    patching.on_finish.append(_report)
 
 
-def _refuse(reference: weakref.ref[Session], reason: str) -> NoReturn:
-    session = reference()
-    assert session
-    session.refuse(Gap(None, call_sites.location(), reason, "file"))
+def _refuse(reference: weakref.ref[RunContext], reason: str) -> NoReturn:
+    run = reference()
+    assert run
+    run.control.refuse(Gap(None, call_sites.location(), reason, "file"))
 
 
-def _report(session: Session) -> None:
-    overlay = overlays.get(session)
+def report_writes(run: RunContext) -> None:
+    overlay = overlays.get(run)
     if overlay is None:
         return
     if current_overlay() is overlay:
         handles.flush_routed_files()
-    with outside():
+    with unrecorded():
         writes = overlay.changes()
     # On a cluster's worker, the agent runs in a copy of the user's folder.
-    back = session.path_mapping.back.moved if session.path_mapping else str
+    back = run.values.path_mapping.back.moved if run.values.path_mapping else str
     writes = [
-        replace(write, path=session.redactor.redact_text(back(write.path))) for write in writes
+        replace(write, path=run.values.redactor.redact_text(back(write.path))) for write in writes
     ]
-    session.mode.diagnostics.contained = writes
-    if isinstance(session.mode, ForkMode):
+    run.mode.diagnostics.contained = writes
+    if isinstance(run.mode, ForkMode):
         # A fork's report is not stored, so its run keeps these for the viewer.
         for write in writes[:_MAX_STORED]:
-            session.note("contained", [write.path, write.change])
+            run.recorder.note("contained", [write.path, write.change])
     if overlay in holding_the_directory and not redirection.is_the_whole_process():
         leave_directory(overlay)
 
@@ -123,7 +122,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         return
     if event == "open" and redirection.is_redirected_open(sys._getframe().f_back):
         return
-    with outside():
+    with unrecorded():
         path = _real_path_changed(overlay, event, args)
     if path:
         overlay.refuse(f"changing {path} was refused: this call cannot be sent to a private copy")

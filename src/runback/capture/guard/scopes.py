@@ -9,51 +9,51 @@ from runback.core.log.diagnostics import Gap
 from runback.core.replay.modes.resume import ResumeMode
 from runback.runtime.base import call_sites
 from runback.runtime.extensions import sandbox
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.state.task import Scope
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import TaskContext
 
 # These start a process, or write a file, only to find something out or to keep a scratch copy.
 _HARMLESS = ("importlib.", "platform", "ctypes.util", "uuid", "tempfile", "langsmith.", "_pytest.")
 
 
-def enclosing_step(scope: Scope) -> Crossing | None:
+def enclosing_step(task: TaskContext) -> StepState | None:
     """The innermost step that is still running, leaving out sub-agents."""
-    step = scope.step
+    step = task.step
     while step and (step.call.kind == "agent" or step.is_over):
         step = step.parent
     return step
 
 
-def is_outside_live_step(scope: Scope) -> bool:
+def is_outside_live_step(task: TaskContext) -> bool:
     """Whether no live step answers for what is done here."""
-    session = scope.session
-    return session.mode.is_frozen or session.is_closed or enclosing_step(scope) is None
+    run = task.run
+    return run.mode.is_frozen or run.control.is_closed or enclosing_step(task) is None
 
 
-def repeated_step(scope: Scope) -> Crossing | None:
+def repeated_step(task: TaskContext) -> StepState | None:
     """The finished step whose function a resume runs again here, if there is one."""
-    step = enclosing_step(scope)
-    is_repeated = step and step.recorded and not step.is_new and scope.session.is_live
+    step = enclosing_step(task)
+    is_repeated = step and step.recorded and not step.is_new and task.run.mode.is_live
     return step if is_repeated else None
 
 
-def contained_step(scope: Scope) -> Crossing | None:
+def contained_step(task: TaskContext) -> StepState | None:
     """The effect that a fork is running contained here, if there is one."""
-    step = enclosing_step(scope)
+    step = enclosing_step(task)
     return step if step and sandbox.is_contained(step) else None
 
 
-def unlabelled_tool(scope: Scope) -> Crossing | None:
-    step = enclosing_step(scope)
+def unlabelled_tool(task: TaskContext) -> StepState | None:
+    step = enclosing_step(task)
     return step if step and step.request.is_unlabelled and step.call.kind == "tool" else None
 
 
-def is_watched(scope: Scope) -> bool:
+def is_watched(task: TaskContext) -> bool:
     """Whether a connection or a process here is the guard's business: no live step answers for it,
     or one does that may not reach outside, or one of which nobody has said what it does."""
-    if is_outside_live_step(scope):
+    if is_outside_live_step(task):
         return True
-    return bool(contained_step(scope) or unlabelled_tool(scope) or repeated_step(scope))
+    return bool(contained_step(task) or unlabelled_tool(task) or repeated_step(task))
 
 
 def is_harmless_caller() -> bool:
@@ -66,37 +66,37 @@ def is_harmless_caller() -> bool:
     return False
 
 
-def note_or_refuse(scope: Scope, kind: str, what: str) -> None:
+def note_or_refuse(task: TaskContext, kind: str, what: str) -> None:
     """Notes a connection or process, or refuses it where effects are barred."""
-    session = scope.session
-    if not session.is_closed and (step := contained_step(scope)):
-        sandbox.withhold(step, _cause(scope, kind, what))
+    run = task.run
+    if not run.control.is_closed and (step := contained_step(task)):
+        sandbox.withhold(run, step, _cause(task, kind, what))
     if (
-        isinstance(session.mode, ResumeMode)
-        and not session.mode.has_consent
-        and (step := repeated_step(scope))
+        isinstance(run.mode, ResumeMode)
+        and not run.mode.has_consent
+        and (step := repeated_step(task))
     ):
         reason = f"{what} would be repeated (resume with `yes=True` to allow that)"
-        session.refuse(Gap(step.number, call_sites.location(), reason, kind))
-    if not is_outside_live_step(scope):
-        if step := unlabelled_tool(scope):
-            step.noted["connects" if kind == "network" else "starts_process"] = True
+        run.control.refuse(Gap(step.number, call_sites.location(), reason, kind))
+    if not is_outside_live_step(task):
+        if step := unlabelled_tool(task):
+            step.notes.facts["connects" if kind == "network" else "starts_process"] = True
         return
     place, function = call_sites.location(), _users_function()
-    if session.mode.allows_effects:
-        noted = len(session.mode.diagnostics.uncaptured)
-        session.note_gap(Gap(None, place, f"{what} outside any step", kind, function))
-        if len(session.mode.diagnostics.uncaptured) > noted and not session.is_closed:
+    if run.mode.allows_effects:
+        noted = len(run.mode.diagnostics.uncaptured)
+        run.recorder.note_gap(Gap(None, place, f"{what} outside any step", kind, function))
+        if len(run.mode.diagnostics.uncaptured) > noted and not run.control.is_closed:
             # A resume has to know of it, even if the run is killed before its next step.
-            session.commit()
+            run.recorder.commit()
     else:
-        session.refuse(Gap(None, place, f"{what} outside any step was refused", kind, function))
+        run.control.refuse(Gap(None, place, f"{what} outside any step was refused", kind, function))
 
 
-def _cause(scope: Scope, kind: str, what: str) -> str:
+def _cause(task: TaskContext, kind: str, what: str) -> str:
     if not what.startswith("starting "):
         return f"makes {what}" if kind == "network" else f"sends {what}"
-    place = sandbox.sandbox_of(scope.session)
+    place = sandbox.sandbox_of(task.run)
     obstacle = place.obstacle_to_commands() if place else None
     process = what.removeprefix("starting ")
     return f"starts {process}, and {obstacle or 'that cannot be contained'}"

@@ -26,7 +26,7 @@ from runback.capture.guard.containment import database_overlay
 from runback.capture.guard.overlay import Overlay
 from runback.capture.guard.sqlite_copies import DatabaseName, private_name
 from runback.runtime.base import patching
-from runback.runtime.state.task import outside
+from runback.runtime.base.context import unrecorded
 
 Original = Callable[..., Any]
 Connection = sqlite3.Connection
@@ -79,7 +79,7 @@ class _Route:
         overlay = database_overlay()
         if overlay is None:
             return name
-        with outside():
+        with unrecorded():
             return self.locate(overlay, name)
 
     def locate(self, overlay: Overlay, name: str) -> str:
@@ -104,7 +104,7 @@ class _Route:
         return chosen
 
     def _open_counterpart(self, own: Connection, overlay: Overlay | None) -> Connection:
-        with outside():
+        with unrecorded():
             name = self.locate(overlay, self.name) if overlay else self.name
             options: dict[str, Any] = {
                 "check_same_thread": False,
@@ -176,7 +176,7 @@ def _connect(original: Original, database: Any, *args: Any, **kwargs: Any) -> An
     options = dict(zip(_CONNECT_PARAMETERS, args, strict=False)) | kwargs
     given = DatabaseName(os.fsdecode(database))
     route = _Route("", options, overlay)
-    with outside():
+    with unrecorded():
         located = route.locate(overlay, os.fsdecode(database))
         if given.path and not overlay.is_free(path := operations.resolve(overlay, given.path)):
             route.name = given.at(path)
@@ -221,7 +221,7 @@ def _borrowed_functions(connection: Connection) -> list[Callable[[Connection], o
     def borrow(name: str, count: int, counterpart: Connection) -> None:
         _create_function(counterpart, name, count, functools.partial(call, name))
 
-    with outside(), closing(sqlite3.connect(":memory:")) as fresh:
+    with unrecorded(), closing(sqlite3.connect(":memory:")) as fresh:
         added = _scalar_functions(connection) - _scalar_functions(fresh)
     return [functools.partial(borrow, name, count) for name, count in added]
 

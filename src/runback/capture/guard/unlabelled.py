@@ -15,7 +15,7 @@ from runback.capture.guard.network import NATIVE_CLIENTS
 from runback.capture.guard.scopes import contained_step, is_harmless_caller, unlabelled_tool
 from runback.runtime.base import patching
 from runback.runtime.extensions import sandbox
-from runback.runtime.state.task import Scope, current_scope
+from runback.runtime.state.task import TaskContext, current_task
 
 # Frameworks import these whether or not they use them, so it is their use that counts.
 _OFTEN_IDLE = ("grpc", "uvloop")
@@ -46,32 +46,32 @@ def _client_in_use() -> str | None:
 
 def _channel(init: Callable[..., None], *args: Any, **options: Any) -> None:
     global _has_grpc_channel
-    if scope := current_scope():
-        _use(scope, "grpc")
+    if task := current_task():
+        _use(task, "grpc")
     _has_grpc_channel = True
     init(*args, **options)
 
 
-def _import(scope: Scope, module: str, *_: Any) -> None:
+def _import(task: TaskContext, module: str, *_: Any) -> None:
     if module in _UNSEEN:
-        _use(scope, module)
+        _use(task, module)
 
 
-def _use(scope: Scope, client: str) -> None:
-    if step := contained_step(scope):
-        sandbox.withhold(step, sandbox.could_use(client))
-    if step := unlabelled_tool(scope):
-        step.noted["connects"] = True
+def _use(task: TaskContext, client: str) -> None:
+    if step := contained_step(task):
+        sandbox.withhold(task.run, step, sandbox.could_use(client))
+    if step := unlabelled_tool(task):
+        step.notes.facts["connects"] = True
 
 
-def note_write(scope: Scope, event: str, args: tuple[Any, ...]) -> None:
+def note_write(task: TaskContext, event: str, args: tuple[Any, ...]) -> None:
     """Blame does not run a tool again that was seen to change a file."""
-    step = unlabelled_tool(scope)
-    if step is None or "writes" in step.noted or event == "sqlite3.connect":
+    step = unlabelled_tool(task)
+    if step is None or "writes" in step.notes.facts or event == "sqlite3.connect":
         return
     is_read = event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)
     if not (is_read or is_harmless_caller()):
-        step.noted["writes"] = True
+        step.notes.facts["writes"] = True
 
 
 HANDLERS: dict[str, Callable[..., None]] = {"import": _import}

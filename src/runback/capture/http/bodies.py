@@ -7,8 +7,8 @@ from collections import deque
 from runback.capture.http import encodings, wire
 from runback.capture.http.exchange import Response
 from runback.capture.http.wire import Head
-from runback.runtime.base.concurrency import Outcome
-from runback.runtime.pipeline.executor import End
+from runback.core.outcome import Outcome
+from runback.runtime.pipeline.stream_base import End
 
 
 class Body:

@@ -21,23 +21,26 @@ from runback.capture.http.wire import Head, Headers
 from runback.core.codec import Tree, parse, serialise
 from runback.core.credentials import scrub_url
 from runback.core.errors import Error
+from runback.core.outcome import Outcome
 from runback.core.redaction import has_marker
 from runback.core.replay.changes import ModelEdit
 from runback.core.values.path_mapping import PathMapping
 from runback.providers import editing
-from runback.runtime.base.concurrency import Concurrency, Outcome
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.executor import End, StepStream
+from runback.runtime.base.concurrency import Concurrency
+from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.stream_base import End
+from runback.runtime.pipeline.streams import StepStream, open_stream
 from runback.runtime.state.call import Call
-from runback.runtime.state.run import Session, notice_stray
-from runback.runtime.state.task import Scope, current_scope
+from runback.runtime.state.process_runs import notice_call_outside_runs
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext, current_task
 
 _PORTABLE_HEADERS = (
     *("accept", "accept-encoding", "content-type", "content-length", "user-agent"),
     *("anthropic-version", *details.ALWAYS_KEPT),
 )
 _EDITABLE = frozenset(("model", "endpoint", "instructions", "set *"))
-_documents: WeakKeyDictionary[Session, Documents] = WeakKeyDictionary()
+_documents: WeakKeyDictionary[RunContext, Documents] = WeakKeyDictionary()
 
 
 class Request(NamedTuple):
@@ -55,50 +58,50 @@ Send = Callable[[Request], Any]
 """Gives an iterator, sync or async, over the parts of the response: a `Head`, then chunks."""
 
 
-def scope_for(method: str, url: str, user_agent: str) -> Scope | None:
+def scope_for(method: str, url: str, user_agent: str) -> TaskContext | None:
     """Where a request is to be taken as a step. None lets it through, within `outside()`: there
     is no run, or a client above this one has taken it already, or it is telemetry."""
-    scope = current_scope()
-    if scope is None:
-        notice_stray(f"a request to {urlsplit(url).hostname}")
-    if scope is None or (scope.step and isinstance(scope.step.call, HttpCall)):
+    task = current_task()
+    if task is None:
+        notice_call_outside_runs(f"a request to {urlsplit(url).hostname}")
+    if task is None or (task.step and isinstance(task.step.call, HttpCall)):
         return None
-    session = scope.session
-    is_ignored = session.is_live and session.settings.http_rule(url, method, user_agent).ignore
-    return None if is_ignored else scope
+    run = task.run
+    is_ignored = run.mode.is_live and run.settings.http_rule(url, method, user_agent).ignore
+    return None if is_ignored else task
 
 
 def open_flow(
-    scope: Scope,
+    task: TaskContext,
     request: Request,
     send: Send,
     io: Concurrency,
     *,
-    piecemeal: bool,
+    is_streaming: bool,
     can_read_ahead: bool = False,
     is_proxied: bool = False,
 ) -> Response:
     """The parts of the response, live or served. The head of a served one says `is_decoded`. A
-    client that can read ahead does so unless the flow `is_piecemeal`, which saves commits."""
-    rule = scope.session.settings.http_rule(request.url, request.method, request.user_agent)
+    client that can read ahead does so unless the flow `is_streaming`, which saves commits."""
+    rule = task.run.settings.http_rule(request.url, request.method, request.user_agent)
     if rule.ignore:
         return Dropped(request)
-    headers = details.of_headers(scope.session, request.headers)
-    documents = _documents.get(scope.session) or _documents.setdefault(scope.session, Documents())
+    headers = details.of_headers(task.run, request.headers)
+    documents = _documents.get(task.run) or _documents.setdefault(task.run, Documents())
     call = _call_for(request, documents.read(request.body), send, headers)
-    run = None
+    conversations = None
     if isinstance(call, ModelCall):
-        run = conversations_of(scope.session, is_proxied=is_proxied)
-        if run and (told := run.tell(scope, call.document)) is not call.document:
+        conversations = conversations_of(task.run, is_proxied=is_proxied)
+        if conversations and (told := conversations.tell(task, call.document)) is not call.document:
             request = request._replace(body=serialise(told))
             call = ModelCall(request, Documents().read(request.body), send, call.dialect, headers)
     if rule.effect is not None:
         call.effect, call.joins_tool = rule.effect, False
-    piecemeal = piecemeal and not (can_read_ahead and call.is_of_one_piece)
-    step = Crossing(scope, call)
-    flow = StepStream.of(step, io, piecemeal=piecemeal)
-    if run and isinstance(call, ModelCall):
-        question = Question(run, step, call.dialect, call.document)
+    is_streaming = is_streaming and not (can_read_ahead and call.is_of_one_piece)
+    step = begin_step(task, call)
+    flow = open_stream(task.run, step, io, is_streaming=is_streaming)
+    if conversations and isinstance(call, ModelCall):
+        question = Question(conversations, step, call.dialect, call.document)
         is_streamed = not call.is_of_one_piece
         return WatchedFlow(flow, question, io, call.saying, is_streamed=is_streamed)
     return flow
@@ -107,8 +110,8 @@ def open_flow(
 class Dropped:
     """Answers in a replay for a request that is no step."""
 
-    served = None
-    is_piecemeal = False
+    replayed = None
+    is_streaming = False
 
     def __init__(self, request: Request) -> None:
         self._parts = _response(404 if request.method == "GET" else 200, "application/json", b"{}")
@@ -171,10 +174,10 @@ class HttpCall(Call):
         return {"method": self._request.method, "url": url, **({"query": query} if query else {})}
 
     def perform(self) -> Any:
-        request, scope = self._request, current_scope()
+        request, task = self._request, current_task()
         texts = (request.url, *(value for _, value in request.headers))
-        if scope and scope.session.turns and any(map(has_marker, texts)):
-            scope.session.fail(
+        if task and task.run.replayer and any(map(has_marker, texts)):
+            task.run.control.fail(
                 Error(
                     f"A request to {self._url.hostname} needs a credential that was not stored.",
                     "Fork at, or roll back to, an earlier step, where the agent obtains it anew.",

@@ -17,11 +17,14 @@ from runback.capture.outside import operations, step_writes
 from runback.capture.outside.runs import Run, runs
 from runback.capture.outside.tracker import Role, role_of
 from runback.runtime.base import patching
-from runback.runtime.pipeline.begin import Crossing, on_step
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import current_scope, outside
+from runback.runtime.base.context import unrecorded
+from runback.runtime.state.extension_points import StepObserver
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import caller_of, current_task, main_task
 
 if TYPE_CHECKING:
+    from runback.capture.guard.overlay import Overlay
     from runback.runtime.extensions.workspace.tracking import Files
 
 
@@ -31,14 +34,6 @@ def install() -> None:
     patching.when_imported("sqlite3", _hook_sqlite)
     for module in ("dbm.gnu", "dbm.ndbm"):
         patching.when_imported(module, lambda dbm: patching.patch(dbm, "open", operations.open_dbm))
-    patching.on_start.append(_start)
-    on_step.append(_before_step)
-    patching.before_body.append(_before_body)
-    patching.after_body.append(_after_body)
-    patching.after_serving.append(_after_serving)
-    patching.on_rewind.append(_fill_private_copy)
-    patching.on_finish.append(_finish)
-    step_writes.install()
 
 
 def _hook_sqlite(sqlite3: Any) -> None:
@@ -51,10 +46,10 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in step_writes.EVENTS:
         step_writes.note_event(event, args)
     if event in operations.EVENTS:
-        scope = current_scope()
-        run = runs.get(scope.session) if scope else None
-        if scope and run and run.tracker.role is Role.RECORDING:
-            operations.watch(scope, run, operations.EVENTS[event](*args))
+        task = current_task()
+        tracked = runs.get(task.run) if task else None
+        if task and tracked and tracked.tracker.role is Role.RECORDING:
+            operations.watch(task, tracked, operations.EVENTS[event](*args))
     elif event == "sqlite3.connect/handle" and not sys.is_finalizing():
         # Nothing can be imported while the interpreter exits, and by then the run is over.
         from runback.capture.outside import databases
@@ -62,71 +57,84 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         databases.forget_path(args[0])
 
 
-def _start(session: Session) -> None:
-    role = role_of(session)
-    overlay = containment.overlays.get(session)
-    if role is None or (role is not Role.RECORDING and overlay is None):
-        return
-    with outside():
-        run = runs[session] = Run(session, role, overlay)
-        if overlay:
-            operations.intercept()
-        if role is Role.RESUME:
-            containment.rules[session] = run.contains
-        if role is Role.RECORDING and run.files.appends.note_sizes(session.scope, "size after"):
-            session.commit()
+def observe_run(run: RunContext) -> None:
+    role, overlay = role_of(run), containment.overlays.get(run)
+    if role is Role.RECORDING or (role and overlay):
+        with unrecorded():
+            _start_tracking(run, role, overlay)
+    step_writes.observe_run(run)
 
 
-def _before_step(step: Crossing) -> None:
-    run = runs.get(step.session)
-    if run and run.tracker.takes_notes and run.files.appends.has_files:
-        with outside():
-            run.files.appends.note_sizes(step.outer, "size before")
+def _start_tracking(run: RunContext, role: Role, overlay: Overlay | None) -> None:
+    tracked = runs[run] = Run(run, role, overlay)
+    run.extensions.add_observer(_AccessObserver(run, tracked))
+    if overlay:
+        operations.intercept()
+    if role is Role.RESUME:
+        containment.rules[run] = tracked.contains
+    if role is Role.RECORDING and tracked.files.appends.note_sizes(main_task(run), "size after"):
+        run.recorder.commit()
 
 
-def _before_body(step: Crossing) -> None:
-    run = runs.get(step.session)
-    if run and run.tracker.takes_notes and step.is_new and step.call.kind != "agent":
-        run.tracker.go_live(step.outer)
+class _AccessObserver(StepObserver):
+    def __init__(self, run: RunContext, tracked: Run) -> None:
+        self._run = run
+        self._tracker = tracked.tracker
+        self._appends = tracked.files.appends
+        self._transactions = tracked.transactions
+
+    def on_call(self, step: StepState) -> None:
+        if self._appends.has_files and self._tracker.takes_notes:
+            with unrecorded():
+                self._appends.note_sizes(caller_of(self._run, step), "size before")
+
+    def before_function(self, step: StepState) -> None:
+        if self._tracker.takes_notes and step.is_new and step.call.kind != "agent":
+            self._tracker.go_live(caller_of(self._run, step))
+
+    def before_result(self, step: StepState) -> None:
+        if not (self._tracker.takes_notes and step.is_new):
+            return
+        self._transactions.end_step(step)
+        if self._appends.has_files:
+            with unrecorded():
+                self._appends.note_sizes(caller_of(self._run, step), "size after", ending=step)
+
+    def on_agent_end(self) -> None:
+        self._tracker.end_run()
+        if self._tracker.takes_notes:
+            self._transactions.end_run()
 
 
-def _after_body(step: Crossing) -> None:
-    run = runs.get(step.session)
-    if not (run and run.tracker.takes_notes and step.is_new):
-        return
-    run.transactions.end_step(step)
-    if run.files.appends.has_files:
-        with outside():
-            run.files.appends.note_sizes(step.outer, "size after", ending=step)
-
-
-def _after_serving(step: Crossing) -> None:
-    """The workspace's snapshot from after this step is truer than the private copies of its files,
-    which lack what the step did."""
-    run, workspace = runs.get(step.session), step.session.files
-    if run and run.overlay and workspace and not step.session.path_mapping:
-        if run.overlay in containment.holding_the_directory:
-            containment.leave_directory(run.overlay)
-        with step.session.lock, outside():
-            run.overlay.discard(workspace.root)
-            _fill_private_copy(workspace)
-
-
-def _fill_private_copy(workspace: Files) -> None:
-    overlay = containment.overlays.get(workspace.session)
+def show_recorded_workspace(run: RunContext, workspace: Files) -> None:
+    """Lets a resumed agent's own code see the workspace's files as they were at each step."""
+    overlay = containment.overlays.get(run)
     if overlay is None:
         return
+    _fill_private_copy(workspace, overlay)
+    if run in runs and not run.values.path_mapping:
+        run.extensions.add_observer(_WorkspaceCopyObserver(run, workspace, overlay))
 
+
+class _WorkspaceCopyObserver(StepObserver):
+    def __init__(self, run: RunContext, workspace: Files, overlay: Overlay) -> None:
+        self._run = run
+        self._workspace = workspace
+        self._overlay = overlay
+
+    def after_replay(self, step: StepState) -> None:
+        """The snapshot from after the step is truer than private copies that lack its work."""
+        if self._overlay in containment.holding_the_directory:
+            containment.leave_directory(self._overlay)
+        with self._run.control.lock, unrecorded():
+            self._overlay.discard(self._workspace.root)
+            _fill_private_copy(self._workspace, self._overlay)
+
+
+def _fill_private_copy(workspace: Files, overlay: Overlay) -> None:
     def copy_of(path: str) -> AbstractContextManager[str | None]:
         if overlay.is_free(path):
             return nullcontext()
         return overlay.changing(path, keep_content=False)
 
     workspace.fill(copy_of)
-
-
-def _finish(session: Session) -> None:
-    if run := runs.get(session):
-        run.tracker.end_run()
-        if run.tracker.takes_notes:
-            run.transactions.end_run()

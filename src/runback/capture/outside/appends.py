@@ -18,8 +18,8 @@ from runback.capture.outside.kept_files import KeptFiles
 from runback.capture.outside.tracker import Role, Tracker
 from runback.core.log.accesses import FILE_WRITES, Access
 from runback.runtime.extensions.resume.repeated_work import is_log_or_cache
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.state.task import Scope
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import TaskContext
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay
@@ -32,7 +32,7 @@ class Appends:
     def __init__(self, tracker: Tracker, overlay: Overlay | None) -> None:
         self._tracker, self._overlay = tracker, overlay
         inherited = open_files.find() if tracker.takes_notes else []
-        self._opened: dict[str, Crossing | None] = {
+        self._opened: dict[str, StepState | None] = {
             file.path: None for file in inherited if not is_log_or_cache(file.path)
         }
         """The files that may be open, each with the step that opened it. At first these are the
@@ -86,14 +86,14 @@ class Appends:
     def has_files(self) -> bool:
         return bool(self._held or self._opened)
 
-    def open(self, path: str, step: Crossing | None = None) -> None:
+    def open(self, path: str, step: StepState | None = None) -> None:
         """The agent opens a file for writing, and may still hold it at its next step."""
         self._opened[path] = step
         open_files.forget(path)
 
-    def note_sizes(self, scope: Scope, verb: str, ending: Crossing | None = None) -> bool:
+    def note_sizes(self, task: TaskContext, verb: str, ending: StepState | None = None) -> bool:
         """Flushes the files that are held open. Returns whether it has noted the size of one."""
-        if self._tracker.is_behind(scope):
+        if self._tracker.is_behind(task):
             return False
         opened, self._opened = self._opened, {}
         for file in open_files.find() if opened else ():
@@ -103,8 +103,8 @@ class Appends:
                 is_buffered = path == file.path and not is_log_or_cache(path)
                 self._held[path] = open_files.buffers_of(file) if is_buffered else ()
                 if not is_log_or_cache(path):
-                    self._kept.add(scope, path, file, opened[path])
-        has_noted = self._kept.look(scope, ending)
+                    self._kept.add(task, path, file, opened[path])
+        has_noted = self._kept.look(task, ending)
         for path, buffers in list(self._held.items()):
             for buffer in list(buffers):
                 with suppress(OSError, ValueError, RuntimeError):
@@ -112,15 +112,15 @@ class Appends:
             size = _real_size(path)
             if size != self._sizes.get(path):
                 self._sizes[path] = size
-                self._tracker.note(scope, verb, path, size=size)
+                self._tracker.note(task, verb, path, size=size)
                 has_noted = True
         return has_noted
 
-    def remainder(self, scope: Scope, path: str, data: bytes) -> bytes:
+    def remainder(self, task: TaskContext, path: str, data: bytes) -> bytes:
         """The part of a write, after the last recorded step, that has yet to be made."""
         earlier, claims = self._tracker.earlier, self._tracker.claims
         assert earlier and claims
-        if claims.is_live(scope.task):
+        if claims.is_live(task.label):
             return data
         replacing = self._replaced.get(path)
         if replacing and claims.is_awaited(replacing):

@@ -31,8 +31,9 @@ from runback.core.log.accesses import Access
 from runback.core.replay.modes.base import ReplayMode
 from runback.core.values.hashing import digest_of
 from runback.runtime.base import call_sites
+from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.resume.repeated_work import database_stamp, stamp_before_commit
-from runback.runtime.state.task import Scope, outside
+from runback.runtime.state.task import TaskContext
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay
@@ -52,7 +53,7 @@ _paths: dict[int, str] = {}
 
 @dataclass
 class Statement:
-    scope: Scope
+    task: TaskContext
     cursor: sqlite3.Cursor
     text: str
     parameters: Any
@@ -92,20 +93,20 @@ class Databases:
         for row in tracker.recorded("row"):
             self._rows[row.size].append(row)
 
-    def is_idle(self, scope: Scope, connection: sqlite3.Connection, text: str) -> bool:
+    def is_idle(self, task: TaskContext, connection: sqlite3.Connection, text: str) -> bool:
         """Whether a single statement cannot matter: a live step reads, or goes on writing."""
-        if not (self._tracker.takes_notes and place_of(scope) is Place.LIVE_STEP):
+        if not (self._tracker.takes_notes and place_of(task) is Place.LIVE_STEP):
             return False
         kind = sql.kind_of(text)
         if kind is Kind.WRITE:
-            return self._of_steps.is_pending(scope, connection)
+            return self._of_steps.is_pending(task, connection)
         return kind is Kind.QUERY
 
     def execute(self, statement: Statement) -> None:
-        scope, connection = statement.scope, statement.cursor.connection
-        place, kind = place_of(scope), statement.kind
+        task, connection = statement.task, statement.cursor.connection
+        place, kind = place_of(task), statement.kind
         if statement.is_script and connection.in_transaction:
-            self.commit(scope, connection, partial(sqlite3.Connection.commit, connection))
+            self.commit(task, connection, partial(sqlite3.Connection.commit, connection))
         if kind in (Kind.COMMIT, Kind.ROLLBACK):
             self._end_transaction(statement)
         elif kind is Kind.OTHER or (place is Place.LIVE_STEP and self._tracker.takes_notes):
@@ -115,9 +116,9 @@ class Databases:
                 self._note_in_step(statement)
         elif path := path_of(connection):
             path = self._overlay.original_of(path) if self._overlay else path
-            self._use(scope, path)
+            self._use(task, path)
             if kind is Kind.SCHEMA:
-                self._schema_reads[path] = self._tracker.session.mode.met
+                self._schema_reads[path] = self._tracker.run.mode.met
                 statement.run()
             elif kind is Kind.QUERY:
                 self._query(statement, path)
@@ -130,10 +131,12 @@ class Databases:
         connection = statement.cursor.connection
         is_harmless = statement.kind is Kind.IDEMPOTENT and not connection.in_transaction
         if not is_harmless and (path := path_of(connection)):
-            scope, is_script = statement.scope, statement.is_script
-            self._of_steps.note_write(scope, connection, path, is_script=is_script)
+            task, is_script = statement.task, statement.is_script
+            self._of_steps.note_write(task, connection, path, is_script=is_script)
 
-    def commit(self, scope: Scope, connection: sqlite3.Connection, run: Callable[[], Any]) -> Any:
+    def commit(
+        self, task: TaskContext, connection: sqlite3.Connection, run: Callable[[], Any]
+    ) -> Any:
         if not connection.in_transaction:
             self.forget(connection)
         if not (self._uncommitted.get(id(connection)) or self._of_steps.notes_of(connection)):
@@ -141,38 +144,38 @@ class Databases:
             if not connection.in_transaction:
                 self._of_steps.end(connection)
             return result
-        if self._tracker.session.mode.diagnostics.stopped and self._tracker.is_behind(scope):
+        if self._tracker.run.mode.diagnostics.stopped and self._tracker.is_behind(task):
             # A resume that cannot catch up changes nothing, not even on its way out.
             return sqlite3.Connection.rollback(connection)
-        return self._committing(scope, connection, run)
+        return self._committing(task, connection, run)
 
     def forget(self, connection: sqlite3.Connection) -> None:
         """Its transaction has been rolled back."""
         self._uncommitted.pop(id(connection), None)
         self._of_steps.end(connection)
 
-    def note_rollback(self, scope: Scope, connection: sqlite3.Connection) -> None:
-        self._of_steps.roll_back(scope, connection)
+    def note_rollback(self, task: TaskContext, connection: sqlite3.Connection) -> None:
+        self._of_steps.roll_back(task, connection)
         self.forget(connection)
 
     def _committing(
-        self, scope: Scope, connection: sqlite3.Connection, run: Callable[[], Any]
+        self, task: TaskContext, connection: sqlite3.Connection, run: Callable[[], Any]
     ) -> Any:
         tracker, path = self._tracker, path_of(connection)
-        with outside():
+        with unrecorded():
             stamp = stamp_before_commit(path)
-        intent = tracker.note(scope, "commit", path, stamp=stamp, line=call_sites.location())
-        tracker.sync(scope, path)
+        intent = tracker.note(task, "commit", path, stamp=stamp, line=call_sites.location())
+        tracker.sync(task, path)
         try:
             result = run()
         except sqlite3.Error:
-            tracker.void(scope, [intent])
+            tracker.void(task, [intent])
             raise
         if not connection.in_transaction:
             notes = self._uncommitted.pop(id(connection), []) + self._of_steps.end(connection)
-            tracker.note(scope, "committed", value=notes)
-        tracker.void(scope, [intent])
-        tracker.sync(scope, path)
+            tracker.note(task, "committed", value=notes)
+        tracker.void(task, [intent])
+        tracker.sync(task, path)
         return result
 
     def _end_transaction(self, statement: Statement) -> None:
@@ -181,16 +184,16 @@ class Databases:
             # The write that would have begun the transaction was skipped.
             _execute(statement.cursor, _SKIPPED)
         elif statement.kind is Kind.COMMIT:
-            self.commit(statement.scope, connection, statement.run)
+            self.commit(statement.task, connection, statement.run)
         else:
             statement.run()
-            self.note_rollback(statement.scope, connection)
+            self.note_rollback(statement.task, connection)
 
-    def _use(self, scope: Scope, path: str) -> None:
+    def _use(self, task: TaskContext, path: str) -> None:
         if path in self._used:
             return
         self._used.add(path)
-        with outside():
+        with unrecorded():
             stamp = database_stamp(path)
         if self._first_stamps.get(path) == stamp:
             self._unchanged.add(path)
@@ -199,13 +202,13 @@ class Databases:
             if is_empty and self._tracker.role is Role.RESUME:
                 self._vanished.add(path)
         elif self._tracker.takes_notes:
-            self._tracker.note(scope, "database", path, stamp=stamp)
+            self._tracker.note(task, "database", path, stamp=stamp)
 
     def _write(self, statement: Statement, path: str) -> None:
-        tracker, scope = self._tracker, statement.scope
+        tracker, task = self._tracker, statement.task
         if tracker.role is Role.REPLAY:
             return self._write_in_replay(statement, path)
-        is_lost_in_a_step = self._of_steps.redo(scope, statement.cursor.connection, path)
+        is_lost_in_a_step = self._of_steps.redo(task, statement.cursor.connection, path)
         if is_lost_in_a_step or (statement.kind is Kind.IDEMPOTENT and tracker.takes_notes):
             statement.run()
             return None
@@ -213,11 +216,11 @@ class Databases:
             statement.run()
             return None
         earlier = None
-        if tracker.claims and place_of(scope) is Place.OUTSIDE:
+        if tracker.claims and place_of(task) is Place.OUTSIDE:
             earlier = tracker.claim("statement", path, statement.key, statement.digest)
             earlier = earlier or tracker.claims.unnoted(path)
         if earlier is None:
-            is_due = not tracker.is_behind(scope)
+            is_due = not tracker.is_behind(task)
         else:
             assert tracker.earlier
             is_lost = tracker.earlier.is_lost(earlier) or path in self._vanished
@@ -225,49 +228,51 @@ class Databases:
         if not is_due:
             return self._skip(statement, earlier)
         if earlier and earlier.verb == "statement":
-            tracker.void(scope, [earlier.id])
+            tracker.void(task, [earlier.id])
         if not statement.cursor.connection.in_transaction:
             self.forget(statement.cursor.connection)
         run = partial(self._run_and_note, statement, path)
         if _commits_at_once(statement):
-            self._committing(scope, statement.cursor.connection, run)
+            self._committing(task, statement.cursor.connection, run)
         else:
             run()
         return None
 
     def _run_and_note(self, statement: Statement, path: str) -> None:
-        tracker, scope, cursor = self._tracker, statement.scope, statement.cursor
-        has_room = tracker.has_room(scope, "statement")
+        tracker, task, cursor = self._tracker, statement.task, statement.cursor
+        has_room = tracker.has_room(task, "statement")
         try:
             statement.run()
         except sqlite3.IntegrityError as error:
             # The agent may rely on it: to tell that it has seen a message before, say.
             if has_room:
                 failure = self._note(statement, path, {"error": str(error)})
-                tracker.note(scope, "committed", value=[failure])
+                tracker.note(task, "committed", value=[failure])
             raise
         uncommitted = self._uncommitted[id(cursor.connection)]
         if has_room:
             uncommitted.append(self._note_outcome(statement, path))
-        elif tracker.is_first(scope, f"unnoted {path}"):
-            uncommitted.append(tracker.note(scope, "unnoted", path, line=call_sites.location()))
+        elif tracker.is_first(task, f"unnoted {path}"):
+            uncommitted.append(tracker.note(task, "unnoted", path, line=call_sites.location()))
 
     def _note(self, statement: Statement, path: str, outcome: dict[str, Any]) -> int:
         fields = {"key": statement.key, "digest": statement.digest, "value": outcome}
-        return self._tracker.note(statement.scope, "statement", path, **fields)
+        return self._tracker.note(statement.task, "statement", path, **fields)
 
     def _note_outcome(self, statement: Statement, path: str) -> int:
         cursor = statement.cursor
         noted = self._note(statement, path, _outcome_of(cursor))
         if cursor.description and self._tracker.keeps_content:
-            note_row = partial(self._note_row, statement.scope, noted)
+            note_row = partial(self._note_row, statement.task, noted)
             cursor.row_factory = RowSpy(cursor.row_factory, note_row)
         return noted
 
-    def _note_row(self, scope: Scope, statement: int, cursor: sqlite3.Cursor, row: Any) -> None:
-        if self._tracker.has_room(scope, "row"):
+    def _note_row(
+        self, task: TaskContext, statement: int, cursor: sqlite3.Cursor, row: Any
+    ) -> None:
+        if self._tracker.has_room(task, "row"):
             columns = [column[0] for column in cursor.description]
-            self._tracker.note(scope, "row", size=statement, value=[columns, list(row)])
+            self._tracker.note(task, "row", size=statement, value=[columns, list(row)])
 
     def _skip(self, statement: Statement, earlier: Access | None) -> None:
         cursor = statement.cursor
@@ -289,8 +294,8 @@ class Databases:
 
     def _write_in_replay(self, statement: Statement, path: str) -> None:
         """It goes to the private copy, where it may clash with what the run itself wrote."""
-        tracker, scope, cursor = self._tracker, statement.scope, statement.cursor
-        if place_of(scope) is not Place.OUTSIDE:
+        tracker, task, cursor = self._tracker, statement.task, statement.cursor
+        if place_of(task) is not Place.OUTSIDE:
             statement.run()
             return
         earlier = tracker.claim("statement", path, statement.key)
@@ -307,7 +312,7 @@ class Databases:
             self._tell(cursor, earlier)
         elif earlier and (cursor.description or earlier.value != _outcome_of(cursor)):
             self._report_if_changed(path)
-        if tracker.session.is_written and tracker.has_room(scope, "statement"):
+        if tracker.run.recorder.is_writing and tracker.has_room(task, "statement"):
             # A fork's own replay has to be told the same.
             self._note_outcome(statement, path)
 
@@ -320,18 +325,18 @@ class Databases:
         if cursor.description and not self._tracker.keeps_content:
             return False
         has_shrunk = 0 < (cursor.lastrowid or 0) < (recorded["lastrowid"] or 0)
-        mode = self._tracker.session.mode
+        mode = self._tracker.run.mode
         is_on_course = isinstance(mode, ReplayMode) and mode.is_on_course
         return is_on_course and not has_shrunk and earlier.path not in self._unchanged
 
     def _query(self, statement: Statement, path: str) -> None:
-        tracker, scope = self._tracker, statement.scope
-        if place_of(scope) is not Place.OUTSIDE:
+        tracker, task = self._tracker, statement.task
+        if place_of(task) is not Place.OUTSIDE:
             statement.run()
             return
         earlier = tracker.claim("query", path, statement.key)
-        is_new = earlier is None and tracker.takes_notes and not tracker.is_behind(scope)
-        is_wanted = earlier is not None or (is_new and tracker.has_room(scope, "query"))
+        is_new = earlier is None and tracker.takes_notes and not tracker.is_behind(task)
+        is_wanted = earlier is not None or (is_new and tracker.has_room(task, "query"))
         rows = _peek(statement) if is_wanted else None
         is_as_before = earlier and rows is not None and _hash(rows) == earlier.digest
         if is_new and rows is not None and len(rows) <= _MAX_ROWS:
@@ -346,7 +351,7 @@ class Databases:
         is_figure = len(rows) == 1 and all(type(v) in (int, float, type(None)) for v in rows[0])
         value = list(rows[0]) if is_figure and self._tracker.keeps_content else None
         fields = {"key": statement.key, "size": len(rows), "digest": _hash(rows), "value": value}
-        self._tracker.note(statement.scope, "query", path, **fields)
+        self._tracker.note(statement.task, "query", path, **fields)
 
     def _serve(self, statement: Statement, earlier: Access, today: list[Any]) -> bool:
         """Gives the result of the first time, if that can be done."""
@@ -356,7 +361,7 @@ class Databases:
             columns = [column[0] for column in cursor.description]
             _execute(cursor, *sql.returning(columns, [earlier.value]))
             return True
-        if self._schema_reads.get(path) == self._tracker.session.mode.met:
+        if self._schema_reads.get(path) == self._tracker.run.mode.met:
             # Code that looks at the schema is setting the database up, and has to find it done.
             return False
         if _hash(today[: earlier.size]) == earlier.digest:
@@ -366,7 +371,7 @@ class Databases:
         return False
 
     def _report_if_changed(self, path: str) -> None:
-        with outside():
+        with unrecorded():
             stamp = database_stamp(path)
         if self._first_stamps.get(path, stamp) != stamp or path in self._tracker.written_unnoted:
             self._tracker.report_change(path)

@@ -17,9 +17,10 @@ from runback.capture.outside import contents
 from runback.capture.outside.appends import Appends
 from runback.capture.outside.tracker import Role, Tracker
 from runback.core.log.accesses import ABSENT, FILE_WRITES, Access
-from runback.runtime.base import call_sites
+from runback.runtime.base import call_sites, signals
+from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.resume.repeated_work import is_log_or_cache, stamp
-from runback.runtime.state.task import Scope, outside
+from runback.runtime.state.task import TaskContext, main_task
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay
@@ -63,7 +64,7 @@ class Files:
             and last.verb != "append"
             and stamp(last.path) == last.stamp
         ]
-        self._tracker.void(self._tracker.session.scope, unmade)
+        self._tracker.void(main_task(self._tracker.run), unmade)
 
     def _prepare(self, overlay: Overlay) -> None:
         """The agent is to find what it found the first time, and no file that it made later."""
@@ -86,12 +87,12 @@ class Files:
         try:
             saved = self._saved.get((read.path, read.digest))
             if saved is not None:
-                saved = self._tracker.session.redactor.restore_text(saved)
+                saved = self._tracker.run.values.redactor.restore_text(saved)
             return contents.restore(self._overlay, read, saved)
         except OSError:
             return False
 
-    def read(self, scope: Scope, path: str) -> bool:
+    def read(self, task: TaskContext, path: str) -> bool:
         """Before a file is read. Returns whether to read the private copy."""
         tracker = self._tracker
         earlier = tracker.claim("read", path)
@@ -106,17 +107,17 @@ class Files:
             return True
         if earlier:
             self._read[path] = earlier.stamp, earlier.digest
-        if tracker.is_behind(scope):
+        if tracker.is_behind(task):
             return True
-        if earlier is None and tracker.has_room(scope, "read"):
-            self._note_read(scope, path)
+        if earlier is None and tracker.has_room(task, "read"):
+            self._note_read(task, path)
         return False
 
-    def _note_read(self, scope: Scope, path: str) -> None:
+    def _note_read(self, task: TaskContext, path: str) -> None:
         found, size = stamp(path), contents.size_of(path)
         if path not in self._read or self._read[path][0] != found:
             self._read[path] = found, contents.fingerprint(path, size)
-        self._tracker.note(scope, "read", path, stamp=found, size=size, digest=self._read[path][1])
+        self._tracker.note(task, "read", path, stamp=found, size=size, digest=self._read[path][1])
 
     def _compare(self, path: str, earlier: Access | None) -> None:
         if path in self._replaced or (contents.is_settings(path) and path not in self._changed):
@@ -132,7 +133,7 @@ class Files:
         if has_changed:
             self._tracker.report_change(path)
 
-    def write(self, scope: Scope, verb: str, path: str, source: str | None) -> Access | bool:
+    def write(self, task: TaskContext, verb: str, path: str, source: str | None) -> Access | bool:
         """Before a change outside any step. Returns whether it goes to the private copy, or the
         note that says that the run has made it. A `rename` has a `source`."""
         tracker, overlay = self._tracker, self._overlay
@@ -143,17 +144,17 @@ class Files:
         if verb in ("write", "append", "update"):
             self.appends.open(path)
         earlier = tracker.claim(verb, path)
-        is_behind = tracker.is_behind(scope)
+        is_behind = tracker.is_behind(task)
         if overlay and verb == "mkdir" and (earlier or is_behind) and self._has_vanished(path):
             overlay.set_free(path)
         if overlay and overlay.is_free(path) and (earlier or is_behind):
             return False
         if earlier and not is_behind and self._may_be_cut_short(earlier):
-            tracker.void(scope, [earlier.id])
+            tracker.void(task, [earlier.id])
         elif earlier or is_behind:
             self._make_way(verb, path, earlier)
             return earlier or True
-        self._note_write(scope, verb, path, source)
+        self._note_write(task, verb, path, source)
         return False
 
     def _has_vanished(self, folder: str) -> bool:
@@ -182,42 +183,42 @@ class Files:
             with suppress(OSError), overlay.changing(path, keep_content=False):
                 pass
 
-    def _note_write(self, scope: Scope, verb: str, path: str, source: str | None) -> None:
+    def _note_write(self, task: TaskContext, verb: str, path: str, source: str | None) -> None:
         tracker, size = self._tracker, contents.size_of(path)
         is_in_vain = (verb == "mkdir" and size != ABSENT) or (verb == "remove" and size == ABSENT)
         if is_in_vain:
             return
-        if tracker.has_room(scope, "write"):
+        if tracker.has_room(task, "write"):
             if verb != "append":
-                self._save(scope, path)
+                self._save(task, path)
             if source:
-                self._save(scope, source)
-            session = tracker.session
-            is_leaving = bool(session.mode.diagnostics.stopped or session.handling())
+                self._save(task, source)
+            run = tracker.run
+            is_leaving = bool(run.mode.diagnostics.stopped or signals.handling(*run.control.began))
             fields = {"stamp": stamp(path), "size": size, "value": source, "is_leaving": is_leaving}
-            tracker.note(scope, verb, path, **fields)
-        elif tracker.is_first(scope, "unnoted write") and not is_log_or_cache(path):
-            noted = tracker.note(scope, "unnoted", path, line=call_sites.location())
-            tracker.note(scope, "committed", value=[noted])
-        tracker.sync(scope, path)
+            tracker.note(task, verb, path, **fields)
+        elif tracker.is_first(task, "unnoted write") and not is_log_or_cache(path):
+            noted = tracker.note(task, "unnoted", path, line=call_sites.location())
+            tracker.note(task, "committed", value=[noted])
+        tracker.sync(task, path)
 
     @property
     def has_read(self) -> bool:
         return bool(self._read)
 
-    def change_in_step(self, scope: Scope, verb: str, path: str) -> None:
+    def change_in_step(self, task: TaskContext, verb: str, path: str) -> None:
         """A live step is about to change a file, which code outside steps may have read."""
         if path not in self._read:
             return
-        has_noted = verb != "append" and self._save(scope, path)
+        has_noted = verb != "append" and self._save(task, path)
         if path not in self._changed:
             self._changed.add(path)
-            self._tracker.note(scope, "changed", path)
+            self._tracker.note(task, "changed", path)
             has_noted = True
         if has_noted:
-            self._tracker.sync(scope, path)
+            self._tracker.sync(task, path)
 
-    def _save(self, scope: Scope, path: str) -> bool:
+    def _save(self, task: TaskContext, path: str) -> bool:
         """Keeps the text that the agent has read, before it is lost."""
         if path not in self._read or not self._tracker.keeps_content or is_log_or_cache(path):
             return False
@@ -228,14 +229,14 @@ class Files:
         found = contents.small_text(path)
         if found is None or found[0] != digest:
             return False
-        self._tracker.note(scope, "saved", path, digest=digest, value=found[1])
+        self._tracker.note(task, "saved", path, digest=digest, value=found[1])
         return True
 
-    def make_temporary_folder(self, scope: Scope, make: Callable[[], str]) -> str:
+    def make_temporary_folder(self, task: TaskContext, make: Callable[[], str]) -> str:
         """The resumed agent gets the folder that it had, with whatever its tools put in there."""
         tracker = self._tracker
         earlier = tracker.claim("temporary", "")
-        with outside():
+        with unrecorded():
             if earlier and os.path.isdir(earlier.path):
                 return earlier.path
             if earlier and self._overlay and tracker.role is Role.RESUME:
@@ -244,6 +245,6 @@ class Files:
                     self._overlay.set_free(earlier.path)
                     return earlier.path
         folder = make()
-        if not tracker.is_behind(scope):
-            tracker.note(scope, "temporary", os.path.abspath(folder))
+        if not tracker.is_behind(task):
+            tracker.note(task, "temporary", os.path.abspath(folder))
         return folder

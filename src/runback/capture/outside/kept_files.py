@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from runback.capture.outside.open_files import OpenFile
 from runback.capture.outside.tracker import Tracker
 from runback.core.log.unfinished import IN_A_STEP
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.state.task import Scope
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import TaskContext
 
 
 @dataclass
 class _Kept:
     file: OpenFile
-    opener: Crossing | None
+    opener: StepState | None
     note: int | None = None
 
     def is_open(self) -> bool:
@@ -33,27 +33,29 @@ class KeptFiles:
         self._tracker = tracker
         self._files: dict[str, _Kept] = {}
 
-    def add(self, scope: Scope, path: str, file: OpenFile, opener: Crossing | None) -> None:
+    def add(self, task: TaskContext, path: str, file: OpenFile, opener: StepState | None) -> None:
         if earlier := self._files.get(path):
-            self._note_closed(scope, path, earlier, is_in_a_step=opener is not None)
+            self._note_closed(task, path, earlier, is_in_a_step=opener is not None)
         self._files[path] = _Kept(file, opener)
 
-    def look(self, scope: Scope, ending: Crossing | None) -> bool:
+    def look(self, task: TaskContext, ending: StepState | None) -> bool:
         """Called before each step, and as one is `ending`. Returns whether it has noted a file."""
         has_noted = False
         for path, kept in list(self._files.items()):
             opener = kept.opener
             if not kept.is_open():
                 self._files.pop(path, None)
-                self._note_closed(scope, path, kept, is_in_a_step=ending is not None)
+                self._note_closed(task, path, kept, is_in_a_step=ending is not None)
             elif kept.note is None and (opener is None or opener is ending or opener.is_over):
                 key = "append" if kept.file.is_appending else "write"
                 number = opener.number if opener else 0
-                kept.note = self._tracker.note(scope, "kept", path, key=key, size=number)
+                kept.note = self._tracker.note(task, "kept", path, key=key, size=number)
                 has_noted = True
         return has_noted
 
-    def _note_closed(self, scope: Scope, path: str, kept: _Kept, *, is_in_a_step: bool) -> None:
+    def _note_closed(
+        self, task: TaskContext, path: str, kept: _Kept, *, is_in_a_step: bool
+    ) -> None:
         if kept.note is not None:
             key = IN_A_STEP if is_in_a_step else ""
-            self._tracker.note(scope, "closed", path, key=key, value=kept.note)
+            self._tracker.note(task, "closed", path, key=key, value=kept.note)

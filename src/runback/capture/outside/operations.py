@@ -23,7 +23,8 @@ from runback.capture.outside.tracker import Place, Role, place_of
 from runback.core.log.accesses import Access
 from runback.core.log.diagnostics import Gap
 from runback.runtime.base import call_sites
-from runback.runtime.state.task import Scope, current_scope, outside
+from runback.runtime.base.context import unrecorded
+from runback.runtime.state.task import TaskContext, current_task
 
 Original = Callable[..., Any]
 
@@ -97,48 +98,48 @@ def resolved(path: Any, folder: int | None, *, follow: bool) -> str:
     return os.path.normpath(os.path.join(os.path.realpath(parent), last))
 
 
-def watch(scope: Scope, run: Run, operation: Operation) -> Access | bool | None:
+def watch(task: TaskContext, tracked: Run, operation: Operation) -> Access | bool | None:
     """Returns whether the operation goes to the private copy, or the note that says that the run
     has made it. None leaves that to the general rule."""
-    verb, given, place = operation.verb, operation.path, place_of(scope)
+    verb, given, place = operation.verb, operation.path, place_of(task)
     if place is Place.REPEATED_STEP or not isinstance(given, str | bytes | os.PathLike):
         return None
     is_opening_to_write = verb in ("write", "append", "update")
-    is_of_interest = is_opening_to_write or (verb != "read" and run.files.has_read)
+    is_of_interest = is_opening_to_write or (verb != "read" and tracked.files.has_read)
     if place is Place.LIVE_STEP and not is_of_interest:
         return None
     if contents.is_code(os.fsdecode(given)) and verb == "read":
         return None
-    with outside():
+    with unrecorded():
         try:
             is_open = is_opening_to_write or verb == "read"
             path = resolved(given, operation.folder, follow=is_open)
             source = operation.source and resolved(operation.source, None, follow=False)
         except (OSError, ValueError, TypeError):
             return None
-        if run.overlay:
-            path = run.overlay.original_of(path)
+        if tracked.overlay:
+            path = tracked.overlay.original_of(path)
         if is_open and (contents.is_special(path) or path.startswith("/proc/")):
             return None
         if place is Place.LIVE_STEP:
             for changed in filter(None, (path, source)):
-                run.files.change_in_step(scope, verb, changed)
-            if is_opening_to_write and run.tracker.takes_notes and not is_harmless_caller():
-                run.files.appends.open(path, enclosing_step(scope))
+                tracked.files.change_in_step(task, verb, changed)
+            if is_opening_to_write and tracked.tracker.takes_notes and not is_harmless_caller():
+                tracked.files.appends.open(path, enclosing_step(task))
             return None
         if is_harmless_caller():
-            return _scratch(run, verb, path)
+            return _scratch(tracked, verb, path)
         if operation.is_reading:
-            is_contained = run.files.read(scope, path)
+            is_contained = tracked.files.read(task, path)
             if verb == "read":
                 return is_contained
-        return run.files.write(scope, verb, path, source)
+        return tracked.files.write(task, verb, path, source)
 
 
-def _scratch(run: Run, verb: str, path: str) -> bool | None:
+def _scratch(tracked: Run, verb: str, path: str) -> bool | None:
     """A new temporary file is real from the start, since a live step may be handed its name."""
     is_new = verb in ("write", "mkdir") and not os.path.lexists(path)
-    if not (run.overlay and run.tracker.leaves_out and is_new and _is_made_by_tempfile()):
+    if not (tracked.overlay and tracked.tracker.leaves_out and is_new and _is_made_by_tempfile()):
         return None
     # `gettempdir` would wait for itself: its first call writes such a file, to try the folder out.
     folder = os.path.dirname(path)
@@ -147,8 +148,8 @@ def _scratch(run: Run, verb: str, path: str) -> bool | None:
     else:
         is_in_temporary_folder = next(call_sites.frames()).f_code.co_name == "_get_default_tempdir"
     is_possible = os.path.isdir(folder)
-    if is_in_temporary_folder or (run.tracker.role is Role.RESUME and is_possible):
-        run.overlay.set_free(path)
+    if is_in_temporary_folder or (tracked.tracker.role is Role.RESUME and is_possible):
+        tracked.overlay.set_free(path)
     return None
 
 
@@ -157,31 +158,31 @@ def _is_made_by_tempfile() -> bool:
 
 
 def make_temporary_folder(original: Original, *args: Any, **kwargs: Any) -> Any:
-    scope = current_scope()
-    run = runs.get(scope.session) if scope else None
+    task = current_task()
+    tracked = runs.get(task.run) if task else None
     make = functools.partial(original, *args, **kwargs)
-    if not (scope and run) or run.tracker.role is Role.REPLAY:
+    if not (task and tracked) or tracked.tracker.role is Role.REPLAY:
         return make()
     is_bytes = any(isinstance(given, bytes) for given in (*args, *kwargs.values()))
-    if is_bytes or place_of(scope) is not Place.OUTSIDE:
+    if is_bytes or place_of(task) is not Place.OUTSIDE:
         return make()
-    return run.files.make_temporary_folder(scope, make)
+    return tracked.files.make_temporary_folder(task, make)
 
 
 def open_dbm(original: Original, filename: Any, flag: str = "r", *args: Any) -> Any:
     """These databases, which `shelve` uses, are written in C, where nothing can be left out."""
-    scope = current_scope()
-    run = runs.get(scope.session) if scope else None
+    task = current_task()
+    tracked = runs.get(task.run) if task else None
     if (
-        scope
-        and run
-        and run.tracker.takes_notes
+        task
+        and tracked
+        and tracked.tracker.takes_notes
         and flag != "r"
-        and place_of(scope) is Place.OUTSIDE
+        and place_of(task) is Place.OUTSIDE
     ):
         path = os.path.abspath(os.fsdecode(filename))
-        run.tracker.note(scope, "unseen", path, line=call_sites.location())
-        run.tracker.sync(scope, path)
+        tracked.tracker.note(task, "unseen", path, line=call_sites.location())
+        tracked.tracker.sync(task, path)
     return original(filename, flag, *args)
 
 
@@ -199,23 +200,25 @@ def intercept() -> None:
 def _look(call: Original, /, path: Any, **options: Any) -> Any:
     """Notices that a replayed agent asks about a file which the recorded run changed. The answer
     may differ for that reason alone, and with it what the agent prints."""
-    scope = current_scope()
-    run = runs.get(scope.session) if scope else None
-    if not (scope and run and run.tracker.role is Role.REPLAY):
+    task = current_task()
+    tracked = runs.get(task.run) if task else None
+    if not (task and tracked and tracked.tracker.role is Role.REPLAY):
         return call(path, **options)
-    if run.written and call_sites.users_caller(_ASKING_ABOUT_FILES):
+    if tracked.written and call_sites.users_caller(_ASKING_ABOUT_FILES):
         with suppress(OSError, ValueError, TypeError):
-            _note_look(scope, run, os.path.abspath(os.fsdecode(path)))
+            _note_look(task, tracked, os.path.abspath(os.fsdecode(path)))
     return call(path, **options)
 
 
-def _note_look(scope: Scope, run: Run, path: str) -> None:
-    with outside():
+def _note_look(task: TaskContext, tracked: Run, path: str) -> None:
+    with unrecorded():
         path = resolved(path, None, follow=False)
-        if path not in run.written or (run.overlay and run.overlay.locate(path) != path):
+        if path not in tracked.written or (
+            tracked.overlay and tracked.overlay.locate(path) != path
+        ):
             return
     reason = f"a printed line differs, and the agent looked at {path}, which the run had changed"
-    gap, seen = Gap(None, None, reason, "file"), scope.session.mode.diagnostics.own_files_seen
+    gap, seen = Gap(None, None, reason, "file"), task.run.mode.diagnostics.own_files_seen
     if gap not in seen and len(seen) < _MAX_FILES_NAMED:
         seen.append(gap)
 
@@ -225,9 +228,9 @@ def _opening_a_file(file: Any, mode: str = "r", *_: Any, **__: Any) -> Operation
 
 
 def _route(describe: Callable[..., Operation], call: Original, /, *args: Any, **kwargs: Any) -> Any:
-    scope = current_scope()
-    run = runs.get(scope.session) if scope else None
-    if not (scope and run and run.overlay) or containment.decision.get() is not None:
+    task = current_task()
+    tracked = runs.get(task.run) if task else None
+    if not (task and tracked and tracked.overlay) or containment.decision.get() is not None:
         return call(*args, **kwargs)
     try:
         operation = describe(*args, **kwargs)
@@ -236,8 +239,8 @@ def _route(describe: Callable[..., Operation], call: Original, /, *args: Any, **
     if kwargs.get("opener"):
         # The opener decides which file it is, and calls `os.open`.
         return call(*args, **kwargs)
-    outcome = watch(scope, run, operation)
-    if outcome is None or run.tracker.role is Role.REPLAY:
+    outcome = watch(task, tracked, operation)
+    if outcome is None or tracked.tracker.role is Role.REPLAY:
         return call(*args, **kwargs)
     token = containment.decision.set(bool(outcome))
     try:
@@ -259,15 +262,15 @@ def _route(describe: Callable[..., Operation], call: Original, /, *args: Any, **
 def _remainder(path: str, data: Any) -> bytes | None:
     """The part of a write through an open file that is to be made for real. None if all of it
     goes where the general rule says."""
-    scope = current_scope()
-    run = runs.get(scope.session) if scope else None
-    if not (scope and run and run.overlay and run.tracker.leaves_out):
+    task = current_task()
+    tracked = runs.get(task.run) if task else None
+    if not (task and tracked and tracked.overlay and tracked.tracker.leaves_out):
         return None
-    place = place_of(scope)
-    if place is Place.LIVE_STEP or run.overlay.is_free(path):
+    place = place_of(task)
+    if place is Place.LIVE_STEP or tracked.overlay.is_free(path):
         return None
-    if run.tracker.is_behind(scope):
-        with outside():
-            run.files.spare_large(path)
+    if tracked.tracker.is_behind(task):
+        with unrecorded():
+            tracked.files.spare_large(path)
         return None
-    return run.files.appends.remainder(scope, path, bytes(data))
+    return tracked.files.appends.remainder(task, path, bytes(data))

@@ -10,8 +10,8 @@ from runback.capture.outside.files import Files
 from runback.capture.outside.tracker import Place, Role, Tracker, place_of
 from runback.capture.outside.transactions import Transactions
 from runback.core.log.accesses import FILE_WRITES
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext, main_task
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
 
 class Run:
-    def __init__(self, session: Session, role: Role, overlay: Overlay | None) -> None:
+    def __init__(self, run: RunContext, role: Role, overlay: Overlay | None) -> None:
         self.overlay = overlay
-        self.tracker = Tracker(session, role)
+        self.tracker = Tracker(run, role)
         self.files = Files(self.tracker, overlay)
         self.transactions = Transactions(self.tracker)
         # The check before a resume has dealt with the commits that were under way.
-        self.tracker.void(session.scope, [commit.id for commit in self.tracker.recorded("commit")])
+        self.tracker.void(main_task(run), [commit.id for commit in self.tracker.recorded("commit")])
 
     @functools.cached_property
     def databases(self) -> Databases:
@@ -38,16 +38,16 @@ class Run:
         """The files that the recorded run changed outside any step."""
         return {access.path for access in self.tracker.recorded(*FILE_WRITES)}
 
-    def contains(self, scope: Scope) -> bool:
+    def contains(self, task: TaskContext) -> bool:
         """Whether what a resumed agent does here goes to the private copy."""
-        place = place_of(scope)
+        place = place_of(task)
         if place is Place.LIVE_STEP:
             return False
-        if place is Place.REPEATED_STEP or self.tracker.is_behind(scope):
+        if place is Place.REPEATED_STEP or self.tracker.is_behind(task):
             return True
         assert self.tracker.claims
-        with scope.session.lock:
-            return self.tracker.claims.awaits_writes(scope.task)
+        with task.run.control.lock:
+            return self.tracker.claims.awaits_writes(task.label)
 
 
-runs: weakref.WeakKeyDictionary[Session, Run] = weakref.WeakKeyDictionary()
+runs: weakref.WeakKeyDictionary[RunContext, Run] = weakref.WeakKeyDictionary()

@@ -17,7 +17,9 @@ from runback.capture.outside.databases import Databases, RowSpy, Statement
 from runback.capture.outside.runs import runs
 from runback.capture.outside.transactions import outliving
 from runback.runtime.base import patching
-from runback.runtime.state.task import Scope, current_scope, entered, origin
+from runback.runtime.base.context import entered
+from runback.runtime.state.process_runs import originating_task
+from runback.runtime.state.task import TaskContext, current_task
 
 Original = Callable[..., Any]
 
@@ -41,15 +43,15 @@ def install() -> None:
     patching.when_imported("aiosqlite.core", _hook_aiosqlite)
 
 
-def _tracker(connection: Any = None, text: Any = None) -> tuple[Scope, Databases] | None:
+def _tracker(connection: Any = None, text: Any = None) -> tuple[TaskContext, Databases] | None:
     """With the `text` of a single statement, there is none if that statement cannot matter."""
-    scope = current_scope()
-    run = runs.get(scope.session) if scope else None
-    if scope is None or run is None or sys.is_finalizing():
+    task = current_task()
+    tracked = runs.get(task.run) if task else None
+    if task is None or tracked is None or sys.is_finalizing():
         return None
-    if isinstance(text, str) and run.databases.is_idle(scope, connection, text):
+    if isinstance(text, str) and tracked.databases.is_idle(task, connection, text):
         return None
-    return None if _is_the_stores() else (scope, run.databases)
+    return None if _is_the_stores() else (task, tracked.databases)
 
 
 def _is_the_stores() -> bool:
@@ -60,11 +62,11 @@ def _is_the_stores() -> bool:
 
 
 def _show_to_steps(connection: sqlite3.Connection, text: Any) -> None:
-    scope = current_scope()
-    if not (scope and isinstance(text, str) and step_writes.is_watching(scope, text)):
+    task = current_task()
+    if not (task and isinstance(text, str) and step_writes.is_watching(task, text)):
         return
     if not _is_the_stores() and (path := databases.path_of(connection)):
-        step_writes.note_statement(scope, path, text)
+        step_writes.note_statement(task, path, text)
 
 
 def _execute(name: str, original: Original, cursor: sqlite3.Cursor, text: Any, *args: Any) -> Any:
@@ -76,11 +78,11 @@ def _execute(name: str, original: Original, cursor: sqlite3.Cursor, text: Any, *
     tracker = _tracker(cursor.connection, None if name == "executescript" else text)
     if tracker is None or not isinstance(text, str):
         return original(cursor, text, *args)
-    scope, watched = tracker
-    run = partial(original, cursor, text, *args)
+    task, watched = tracker
+    tracked = partial(original, cursor, text, *args)
     is_many, is_script = name == "executemany", name == "executescript"
     watched.execute(
-        Statement(scope, cursor, text, args[0] if args else (), run, is_many, is_script)
+        Statement(task, cursor, text, args[0] if args else (), tracked, is_many, is_script)
     )
     return cursor
 
@@ -106,8 +108,8 @@ def _commit(original: Original, connection: sqlite3.Connection, *args: Any) -> A
     tracker = _tracker()
     if tracker is None:
         return original(connection, *args)
-    scope, watched = tracker
-    return watched.commit(scope, connection, partial(original, connection, *args))
+    task, watched = tracker
+    return watched.commit(task, connection, partial(original, connection, *args))
 
 
 def _exit(original: Original, connection: sqlite3.Connection, error: Any, *args: Any) -> Any:
@@ -120,8 +122,8 @@ def _roll_back(original: Original, connection: sqlite3.Connection, *args: Any) -
     result = original(connection, *args)
     outliving.discard(id(connection))
     if tracker := _tracker():
-        scope, watched = tracker
-        watched.note_rollback(scope, connection)
+        task, watched = tracker
+        watched.note_rollback(task, connection)
     return result
 
 
@@ -137,6 +139,6 @@ def _hook_aiosqlite(aiosqlite: Any) -> None:
     def execute(
         original: Original, connection: Any, function: Original, /, *args: Any, **kwargs: Any
     ) -> Any:
-        return original(connection, entered(origin())(partial(function, *args, **kwargs)))
+        return original(connection, entered(originating_task())(partial(function, *args, **kwargs)))
 
     patching.patch(aiosqlite.Connection, "_execute", execute)

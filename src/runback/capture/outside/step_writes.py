@@ -31,11 +31,15 @@ from runback.core.replay.modes.base import ReplayMode
 from runback.core.replay.modes.fork import ForkMode
 from runback.core.replay.modes.rollback import RollbackMode
 from runback.core.replay.sandbox import can_be_run_again
-from runback.runtime.base import call_sites, patching
+from runback.runtime.base import call_sites
+from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.resume.repeated_work import is_log_or_cache
-from runback.runtime.pipeline.begin import Crossing, on_step
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope, current_scope, outside
+from runback.runtime.extensions.workspace.observer import workspace_of
+from runback.runtime.pipeline.intents import keep_readings
+from runback.runtime.state.extension_points import StepObserver
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import TaskContext, current_task
 
 TOPIC = "step writes"
 _MAX_PER_STEP = 100
@@ -58,22 +62,22 @@ class _Recorder:
     def __init__(self) -> None:
         self.temporary: dict[str, bool] = {}
         """The paths that `tempfile` has made, and whether that was outside any step."""
-        self._changed: dict[Crossing, dict[tuple[str, str], None]] = {}
+        self._changed: dict[StepState, dict[tuple[str, str], None]] = {}
 
-    def add(self, step: Crossing, path: str, table: str) -> None:
+    def add(self, step: StepState, path: str, table: str) -> None:
         changed = self._changed.setdefault(step, {})
         if len(changed) < _MAX_PER_STEP:
             changed[path, table] = None
 
-    def take(self, step: Crossing) -> list[Write]:
+    def take(self, run: RunContext, step: StepState) -> list[Write]:
         """What the step has changed, now that it ends."""
-        overlay, writes = overlays.get(step.session), []
+        overlay, writes = overlays.get(run), []
         for path, table in self._changed.pop(step, ()):
             made = next(filter(self.temporary.__contains__, _with_parents(path)), None)
             if made and not self.temporary[made]:
                 # A step's own scratch file would get another name if the step ran again.
                 continue
-            with outside():
+            with unrecorded():
                 exists = os.path.lexists(overlay.locate(path) if overlay else path)
             writes.append(Write(path, table, not exists, made is not None))
         return writes
@@ -82,10 +86,10 @@ class _Recorder:
 class _Rerun:
     """Knows which of the recorded writes a replay or a fork lacks."""
 
-    def __init__(self, session: Session) -> None:
-        assert isinstance(session.mode, ReplayMode)
-        recording = session.mode.recording
-        self._history, self._overlay = session.mode.matcher, overlays[session]
+    def __init__(self, run: RunContext) -> None:
+        assert isinstance(run.mode, ReplayMode)
+        recording = run.mode.recording
+        self._history, self._overlay = run.mode.matcher, overlays[run]
         self._glance = recording.glance
         self.writes: dict[int, list[Write]] = defaultdict(list)
         for number, *write in recording.noted(TOPIC):
@@ -93,7 +97,7 @@ class _Rerun:
         for access in accesses_of(recording):
             # A write through a file that was open already shows only in the file's size.
             step = recording.step(access.after) if access.verb == "size after" else None
-            while step and _is_followed(session, access.path):
+            while step and _is_followed(run, access.path):
                 if step.kind == "tool":
                     self.writes[step.number].append(Write(access.path, WHOLE_FILE))
                 step = recording.step(step.parent)
@@ -124,7 +128,7 @@ class _Rerun:
         path, overlay = write.path, self._overlay
         if write.is_temporary:
             return True
-        with outside():
+        with unrecorded():
             if write.is_removal:
                 return overlay.is_private(path) and os.path.lexists(overlay.locate(path))
             if not os.path.lexists(path):
@@ -146,7 +150,7 @@ class _Rerun:
     def lacks_writes(self) -> bool:
         return bool(self._missing)
 
-    def use(self, session: Session, path: str, sql: str | None = None) -> None:
+    def use(self, run: RunContext, path: str, sql: str | None = None) -> None:
         """The agent reads this file, lists this folder, or runs `sql` on this database."""
         names = [path]
         if path.startswith(os.path.join(os.path.dirname(self._overlay.folder), "tmp", "")):
@@ -157,11 +161,11 @@ class _Rerun:
             for table, step in list(self._missing.get(name, {}).items()):
                 if sql is None or table == WHOLE_FILE or tables.is_mentioned(table, sql):
                     self._missing[name].pop(table, None)
-                    _report(session, step, name)
+                    _report(run, step, name)
 
 
-def _report(session: Session, step: StepRecord, path: str) -> None:
-    diagnostics = session.mode.diagnostics
+def _report(run: RunContext, step: StepRecord, path: str) -> None:
+    diagnostics = run.mode.diagnostics
     if diagnostics.mismatch or diagnostics.stopped:
         return
     reason = (
@@ -170,151 +174,159 @@ def _report(session: Session, step: StepRecord, path: str) -> None:
     )
     gap = Gap(step.number, call_sites.location(), reason, "file")
     # A replay that matches all the same has no gap.
-    gaps = diagnostics.gaps if isinstance(session.mode, ForkMode) else diagnostics.changed_reads
+    gaps = diagnostics.gaps if isinstance(run.mode, ForkMode) else diagnostics.changed_reads
     gaps.append(gap)
 
 
-_recorders: weakref.WeakKeyDictionary[Session, _Recorder] = weakref.WeakKeyDictionary()
-_reruns: weakref.WeakKeyDictionary[Session, _Rerun] = weakref.WeakKeyDictionary()
+_recorders: weakref.WeakKeyDictionary[RunContext, _Recorder] = weakref.WeakKeyDictionary()
+_reruns: weakref.WeakKeyDictionary[RunContext, _Rerun] = weakref.WeakKeyDictionary()
 
 
-def install() -> None:
-    patching.on_start.append(_start)
-    on_step.append(_before_step)
-    patching.after_body.append(_after_body)
-    patching.after_serving.append(_after_serving)
+def observe_run(run: RunContext) -> None:
+    if run.recorder.is_writing:
+        _recorders[run] = _Recorder()
+    if run in overlays and not (run.mode.is_live or isinstance(run.mode, RollbackMode)):
+        with unrecorded():
+            _reruns[run] = _Rerun(run)
+        run.extensions.add_observer(_ReplayedWritesObserver(run, _reruns[run]))
+    if run in _recorders or run in _reruns:
+        run.extensions.add_observer(_WritesObserver(run))
 
 
-def _start(session: Session) -> None:
-    if session.is_written:
-        _recorders[session] = _Recorder()
-    if session in overlays and not (session.is_live or isinstance(session.mode, RollbackMode)):
-        with outside():
-            _reruns[session] = _Rerun(session)
+class _WritesObserver(StepObserver):
+    """Notes what each step that runs has written."""
+
+    def __init__(self, run: RunContext) -> None:
+        self._run = run
+        self._recorder = _recorders.get(run)
+        self._rerun = _reruns.get(run)
+
+    def before_result(self, step: StepState) -> None:
+        run = self._run
+        writes = self._recorder.take(run, step) if self._recorder else []
+        if run.mode.is_live and not step.decision.is_new:
+            return
+        if self._rerun and step.recorded:
+            # Only a recording sees the writes through a file that was open already.
+            writes += self._rerun.writes.get(step.recorded.number, ())
+        for write in list(dict.fromkeys(writes))[:_MAX_PER_STEP]:
+            run.recorder.note(TOPIC, [step.number, *write])
+        if step.request.is_unlabelled:
+            tracked = runs.get(run)
+            if writes or (tracked and tracked.files.appends.has_files):
+                # If the tool runs again, it will read the clock and draw its random numbers again.
+                keep_readings(run, step)
 
 
-def _before_step(step: Crossing) -> None:
-    if rerun := _reruns.get(step.session):
-        with step.session.lock:
-            if rerun.must_run(step.call.name, step.call.input):
+class _ReplayedWritesObserver(StepObserver):
+    """Follows the writes that a replay or a fork skips."""
+
+    def __init__(self, run: RunContext, rerun: _Rerun) -> None:
+        self._run = run
+        self._rerun = rerun
+
+    def on_call(self, step: StepState) -> None:
+        with self._run.control.lock:
+            if self._rerun.must_run(step.call.name, step.call.input):
                 step.call.must_run = True
 
-
-def _after_body(step: Crossing) -> None:
-    session = step.session
-    recorder = _recorders.get(session)
-    writes = recorder.take(step) if recorder else []
-    if session.is_live and not step.is_new:
-        return
-    if (rerun := _reruns.get(session)) and step.recorded:
-        # Only a recording sees the writes through a file that was open already.
-        writes += rerun.writes.get(step.recorded.number, ())
-    for write in list(dict.fromkeys(writes))[:_MAX_PER_STEP]:
-        session.note(TOPIC, [step.number, *write])
-    run = runs.get(session)
-    may_have_written = writes or (run and run.files.appends.has_files)
-    if may_have_written and step.request.is_unlabelled:
-        # If it runs again, it will read the clock and draw its random numbers again.
-        while step.readings:
-            session.note("readings", step.readings.pop(0))
-
-
-def _after_serving(step: Crossing) -> None:
-    rerun = _reruns.get(step.session)
-    if rerun and step.recorded:
-        rerun.serve(step.recorded)
+    def after_replay(self, step: StepState) -> None:
+        recorded = step.decision.recorded
+        assert recorded
+        self._rerun.serve(recorded)
         # A fork has notes of its own, for its own replays and forks.
-        for write in rerun.writes.get(step.recorded.number, ()):
-            step.session.note(TOPIC, [step.number, *write])
+        for write in self._rerun.writes.get(recorded.number, ()):
+            self._run.recorder.note(TOPIC, [step.number, *write])
 
 
 def note_event(event: str, args: tuple[Any, ...]) -> None:
     """Called with each of the audit `EVENTS`."""
-    scope = current_scope()
-    if scope is None or scope.session.is_closed:
+    task = current_task()
+    if task is None or task.run.control.is_closed:
         return
-    rerun = _reruns.get(scope.session)
+    rerun = _reruns.get(task.run)
     if event.startswith("tempfile."):
-        recorder = _recorders.get(scope.session)
-        if recorder and (path := _path(scope, args[0])):
-            recorder.temporary[path] = not _open_steps(scope)
+        recorder = _recorders.get(task.run)
+        if recorder and (path := _path(task, args[0])):
+            recorder.temporary[path] = not _open_steps(task)
         return
     if event in _LISTINGS:
         operation = operations.Operation("read", args[0] or os.curdir, is_reading=True)
     else:
         operation = operations.EVENTS[event](*args)
     used = operation.path if operation.is_reading else operation.source
-    if rerun and rerun.lacks_writes and used and (path := _path(scope, used)):
-        rerun.use(scope.session, path)
-    if operation.verb != "read" and (rerun or scope.step) and not is_harmless_caller():
-        _change_file(scope, operation)
+    if rerun and rerun.lacks_writes and used and (path := _path(task, used)):
+        rerun.use(task.run, path)
+    if operation.verb != "read" and (rerun or task.step) and not is_harmless_caller():
+        _change_file(task, operation)
 
 
-def _change_file(scope: Scope, operation: operations.Operation) -> None:
+def _change_file(task: TaskContext, operation: operations.Operation) -> None:
     is_opening = operation.verb in ("write", "append", "update")
-    path = _path(scope, operation.path, operation.folder, follow=is_opening)
+    path = _path(task, operation.path, operation.folder, follow=is_opening)
     if path is None:
         return
-    with outside():
+    with unrecorded():
         if operation.verb in ("mkdir", "write", "append", "update") and contents.is_special(path):
             # It is a device, a pipe, or a folder that is there already.
             return
     keeps_content = operation.verb in ("append", "update", "mkdir")
-    _change(scope, path, WHOLE_FILE, resets=not keeps_content)
-    if operation.source and (source := _path(scope, operation.source, follow=False)):
-        _change(scope, source, WHOLE_FILE, resets=True)
+    _change(task, path, WHOLE_FILE, resets=not keeps_content)
+    if operation.source and (source := _path(task, operation.source, follow=False)):
+        _change(task, source, WHOLE_FILE, resets=True)
 
 
-def is_watching(scope: Scope, sql: str) -> bool:
+def is_watching(task: TaskContext, sql: str) -> bool:
     """Whether this statement may matter."""
-    return scope.session in _reruns or bool(scope.step and tables.changes_in(sql))
+    return task.run in _reruns or bool(task.step and tables.changes_in(sql))
 
 
-def note_statement(scope: Scope, database: str, sql: str) -> None:
+def note_statement(task: TaskContext, database: str, sql: str) -> None:
     """Called before a statement, or a script, runs on the database in this file."""
-    overlay, rerun = overlays.get(scope.session), _reruns.get(scope.session)
+    overlay, rerun = overlays.get(task.run), _reruns.get(task.run)
     path = overlay.original_of(database) if overlay else database
     changes = tables.changes_in(sql)
     if rerun and rerun.lacks_writes and (not changes or any(resets for _, resets in changes)):
-        rerun.use(scope.session, path, sql)
+        rerun.use(task.run, path, sql)
     for table, resets in changes:
-        _change(scope, path, table, resets=resets)
+        _change(task, path, table, resets=resets)
     if changes:
-        for step in _open_steps(scope):
+        for step in _open_steps(task):
             step.call.has_acted = True
-        if tool := unlabelled_tool(scope):
-            tool.noted["writes"] = True
+        if tool := unlabelled_tool(task):
+            tool.notes.facts["writes"] = True
 
 
-def _change(scope: Scope, path: str, table: str, *, resets: bool) -> None:
-    session = scope.session
-    if not _is_followed(session, path):
+def _change(task: TaskContext, path: str, table: str, *, resets: bool) -> None:
+    run = task.run
+    if not _is_followed(run, path):
         return
-    if resets and (rerun := _reruns.get(session)):
+    if resets and (rerun := _reruns.get(run)):
         rerun.reset.setdefault(path, set()).add(table)
-    if recorder := _recorders.get(session):
-        for step in _open_steps(scope):
+    if recorder := _recorders.get(run):
+        for step in _open_steps(task):
             recorder.add(step, path, table)
 
 
-def _is_followed(session: Session, path: str) -> bool:
+def _is_followed(run: RunContext, path: str) -> bool:
     """A workspace's files are brought forward by its snapshots."""
-    if session.files and path.startswith(session.files.root + os.sep):
+    workspace = workspace_of(run)
+    if workspace and path.startswith(workspace.root + os.sep):
         return False
     return not (is_system_path(path) or is_log_or_cache(path))
 
 
-def _open_steps(scope: Scope) -> list[Crossing]:
-    around = scope.step.lineage() if scope.step else ()
+def _open_steps(task: TaskContext) -> list[StepState]:
+    around = task.step.lineage() if task.step else ()
     return [step for step in around if step.call.kind != "agent" and not step.is_over]
 
 
 def _path(
-    scope: Scope, given: Any, folder: int | None = None, *, follow: bool = True
+    task: TaskContext, given: Any, folder: int | None = None, *, follow: bool = True
 ) -> str | None:
     """The real path that the agent's name for a file stands for."""
-    overlay = overlays.get(scope.session)
-    with outside(), suppress(OSError, ValueError, TypeError):
+    overlay = overlays.get(task.run)
+    with unrecorded(), suppress(OSError, ValueError, TypeError):
         path = operations.resolved(given, folder, follow=follow)
         return overlay.original_of(path) if overlay else path
     return None

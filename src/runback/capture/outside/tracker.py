@@ -17,9 +17,10 @@ from runback.core.replay.modes.base import ReplayMode
 from runback.core.replay.modes.resume import ResumeMode
 from runback.core.replay.modes.rollback import RollbackMode
 from runback.runtime.base import call_sites
+from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.resume.repeated_work import is_log_or_cache, reported_writes
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope, outside
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext, main_task
 
 # What one task may cost between two of its steps.
 _MAX_SYNCS = 40
@@ -39,18 +40,18 @@ class Place(enum.Enum):
     REPEATED_STEP = "in a finished step whose function runs again"
 
 
-def place_of(scope: Scope) -> Place:
-    step = enclosing_step(scope)
+def place_of(task: TaskContext) -> Place:
+    step = enclosing_step(task)
     if step is None:
         return Place.OUTSIDE
     return Place.REPEATED_STEP if step.recorded and not step.is_new else Place.LIVE_STEP
 
 
 class Tracker:
-    def __init__(self, session: Session, role: Role) -> None:
+    def __init__(self, run: RunContext, role: Role) -> None:
         self.role = role
-        self.session: Session = weakref.proxy(session)
-        self.keeps_content = not session.settings.limits_capture
+        self.run: RunContext = weakref.proxy(run)
+        self.keeps_content = not run.settings.limits_capture
         self._last_id = 0
         self._syncs: Counter[str] = Counter()
         self._notes: Counter[tuple[str, str]] = Counter()
@@ -59,14 +60,14 @@ class Tracker:
         self.claims: Claims | None = None
         self.written_unnoted: set[str] = set()
         """What a recording of an earlier version, which has no notes, may have changed."""
-        if isinstance(session.mode, ReplayMode):
-            with outside():
-                self.earlier = Earlier(session.mode.recording)
+        if isinstance(run.mode, ReplayMode):
+            with unrecorded():
+                self.earlier = Earlier(run.mode.recording)
                 if not self.earlier.all:
-                    for path, _ in reported_writes(session.mode.recording):
-                        self.written_unnoted.add(realpath(join(session.directory, path)))
-                self._last_id = len(session.mode.recording.noted(TOPIC))
-            self.claims = Claims(self.earlier, session.mode.matcher)
+                    for path, _ in reported_writes(run.mode.recording):
+                        self.written_unnoted.add(realpath(join(run.directory, path)))
+                self._last_id = len(run.mode.recording.noted(TOPIC))
+            self.claims = Claims(self.earlier, run.mode.matcher)
 
     @property
     def takes_notes(self) -> bool:
@@ -80,98 +81,96 @@ class Tracker:
         return self.earlier.of(*verbs) if self.earlier else []
 
     def claim(self, verb: str, path: str, key: str = "", digest: str = "") -> Access | None:
-        with self.session.lock:
+        with self.run.control.lock:
             return self.claims.claim(verb, path, key, digest) if self.claims else None
 
-    def is_behind(self, scope: Scope) -> bool:
+    def is_behind(self, task: TaskContext) -> bool:
         """Whether the run has been past this point, so that nothing done here is new."""
         if self.claims is None or self.role is not Role.RESUME:
             return self.role is not Role.RECORDING
-        if place_of(scope) is Place.REPEATED_STEP:
+        if place_of(task) is Place.REPEATED_STEP:
             return True
-        with self.session.lock:
-            diagnostics = self.session.mode.diagnostics
+        with self.run.control.lock:
+            diagnostics = self.run.mode.diagnostics
             has_failed = diagnostics.mismatch or (diagnostics.stopped and not diagnostics.is_held)
-            if self.session.awaited or (has_failed and not self.claims.has_gone_live):
+            if self.run.control.awaited_agent or (has_failed and not self.claims.has_gone_live):
                 return True
-            return self.claims.is_behind(scope.task)
+            return self.claims.is_behind(task.label)
 
-    def note(self, scope: Scope, verb: str, path: str = "", **fields: Any) -> int:
+    def note(self, task: TaskContext, verb: str, path: str = "", **fields: Any) -> int:
         """Returns the note's id. It goes to disk with the next commit."""
-        session = self.session
-        with session.lock:
+        run = self.run
+        with run.control.lock:
             self._last_id += 1
             access = Access(
-                verb, path, id=self._last_id, after=session.mode.met, task=scope.task, **fields
+                verb, path, id=self._last_id, after=run.mode.met, task=task.label, **fields
             )
-            session.note(TOPIC, list(astuple(access)))
+            run.recorder.note(TOPIC, list(astuple(access)))
             return access.id
 
-    def void(self, scope: Scope, ids: list[int]) -> None:
+    def void(self, task: TaskContext, ids: list[int]) -> None:
         if ids and self.takes_notes:
-            self.note(scope, "void", value=ids)
+            self.note(task, "void", value=ids)
             if self.claims:
                 self.claims.drop(ids)
 
-    def has_room(self, scope: Scope, kind: str) -> bool:
+    def has_room(self, task: TaskContext, kind: str) -> bool:
         """Whether one more note of this kind may be taken before the task's next step."""
-        self._notes[scope.task, kind] += 1
-        return self._notes[scope.task, kind] <= _MAX_NOTES
+        self._notes[task.label, kind] += 1
+        return self._notes[task.label, kind] <= _MAX_NOTES
 
-    def sync(self, scope: Scope, path: str) -> None:
+    def sync(self, task: TaskContext, path: str) -> None:
         """Puts the notes on disk, so that they outlive a kill. A task that writes a great deal
         between two steps says so once instead, and a resume from there needs consent."""
-        if self.session.is_closed:
+        if self.run.control.is_closed:
             return
-        if place_of(scope) is Place.OUTSIDE:
-            self._syncs[scope.task] += 1
-            if self._syncs[scope.task] > _MAX_SYNCS:
-                if is_log_or_cache(path) or not self.is_first(scope, "unsynced"):
+        if place_of(task) is Place.OUTSIDE:
+            self._syncs[task.label] += 1
+            if self._syncs[task.label] > _MAX_SYNCS:
+                if is_log_or_cache(path) or not self.is_first(task, "unsynced"):
                     return
-                self._unsynced.append(
-                    self.note(scope, "unsynced", path, line=call_sites.location())
-                )
-        self.session.commit()
+                self._unsynced.append(self.note(task, "unsynced", path, line=call_sites.location()))
+        self.run.recorder.commit()
 
-    def is_first(self, scope: Scope, kind: str) -> bool:
+    def is_first(self, task: TaskContext, kind: str) -> bool:
         """Whether this is asked for the first time since the task's last step."""
-        self._notes[scope.task, kind] += 1
-        return self._notes[scope.task, kind] == 1
+        self._notes[task.label, kind] += 1
+        return self._notes[task.label, kind] == 1
 
-    def go_live(self, scope: Scope) -> None:
+    def go_live(self, task: TaskContext) -> None:
         """The task takes a live step."""
         if self._syncs or self._notes:
-            self._syncs.pop(scope.task, None)
-            for key in [key for key in list(self._notes) if key[0] == scope.task]:
+            self._syncs.pop(task.label, None)
+            for key in [key for key in list(self._notes) if key[0] == task.label]:
                 del self._notes[key]
         if self.claims and self.role is Role.RESUME:
-            with self.session.lock:
-                self.void(scope, self.claims.go_live(scope.task))
+            with self.run.control.lock:
+                self.void(task, self.claims.go_live(task.label))
 
     def end_run(self) -> None:
         """The notes that were not synced are about to be."""
-        self.void(self.session.scope, self._unsynced)
+        self.void(main_task(self.run), self._unsynced)
 
     def report_change(self, path: str) -> None:
         """The agent has read something that is not as it was the first time."""
-        diagnostics = self.session.mode.diagnostics
+        diagnostics = self.run.mode.diagnostics
         if is_log_or_cache(path):
             return
         reason = f"{path} was read outside any step, and has changed since it was recorded"
         if self.role is Role.REPLAY and not (diagnostics.mismatch or diagnostics.stopped):
             if all(gap.reason != reason for gap in diagnostics.changed_reads):
                 diagnostics.changed_reads.append(Gap(None, call_sites.location(), reason, "file"))
-        elif isinstance(self.session.mode, ResumeMode) and not self.session.mode.has_consent:
+        elif isinstance(self.run.mode, ResumeMode) and not self.run.mode.has_consent:
             reason += " (resume with `yes=True` to continue with it as it is now)"
-            self.session.refuse(Gap(None, call_sites.location(), reason, "file"))
+            self.run.control.refuse(Gap(None, call_sites.location(), reason, "file"))
 
 
-def role_of(session: Session) -> Role | None:
+def role_of(run: RunContext) -> Role | None:
     """A fork has a replay's role, since it is one up to its position."""
-    if isinstance(session.mode, ResumeMode):
+    if isinstance(run.mode, ResumeMode):
         return Role.RESUME
-    if isinstance(session.mode, RollbackMode):
+    if isinstance(run.mode, RollbackMode):
         return Role.ROLLBACK
-    if session.is_live:
-        return Role.RECORDING if session.is_written else None
+    if run.mode.is_live:
+        return Role.RECORDING if run.recorder.is_writing else None
     return Role.REPLAY

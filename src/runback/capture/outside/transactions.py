@@ -17,10 +17,11 @@ from runback.capture.guard.scopes import enclosing_step
 from runback.capture.outside.tracker import Place, Tracker, place_of
 from runback.core.log.unfinished import PARTLY
 from runback.core.replay.modes.resume import ResumeMode
+from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.resume.lost_work import may_be_committed
 from runback.runtime.extensions.resume.repeated_work import database_stamp
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.state.task import Scope, outside
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import TaskContext, caller_of, main_task
 
 if TYPE_CHECKING:
     import sqlite3
@@ -45,24 +46,24 @@ class Transactions:
         self._notes: dict[int, dict[int, str]] = defaultdict(dict)
         """For each connection, the notes of the steps in its open transaction, with the path."""
         self._to_redo: dict[tuple[int, str], int] = {}
-        mode = tracker.session.mode
+        mode = tracker.run.mode
         if isinstance(mode, ResumeMode):
-            tracker.void(tracker.session.scope, mode.unfinished.stale)
+            tracker.void(main_task(tracker.run), mode.unfinished.stale)
             for write in mode.writes_to_redo:
                 if not may_be_committed(mode.unfinished, write):
                     self._to_redo[write.size, write.path] = write.id
 
-    def is_pending(self, scope: Scope, connection: sqlite3.Connection) -> bool:
+    def is_pending(self, task: TaskContext, connection: sqlite3.Connection) -> bool:
         """Whether the step here is known to have uncommitted writes on this connection."""
-        step = enclosing_step(scope)
+        step = enclosing_step(task)
         writes = self._steps.get(step.number) if step else None
         return writes is not None and id(connection) in writes.pending
 
     def note_write(
-        self, scope: Scope, connection: sqlite3.Connection, path: str, *, is_script: bool
+        self, task: TaskContext, connection: sqlite3.Connection, path: str, *, is_script: bool
     ) -> None:
         """A live step has run a statement that writes."""
-        step = enclosing_step(scope)
+        step = enclosing_step(task)
         if step is None:
             return
         writes = self._steps.setdefault(step.number, _StepWrites())
@@ -71,18 +72,22 @@ class Transactions:
         if is_script or not connection.in_transaction:
             writes.ended.add(path)
 
-    def end_step(self, step: Crossing) -> None:
+    def end_step(self, step: StepState) -> None:
         if writes := self._steps.pop(step.number, None):
             for connection, path in list(writes.pending.items()):
                 key = PARTLY if path in writes.ended else ""
                 note = self._tracker.note(
-                    step.outer, "uncommitted", path, key=key, size=step.number
+                    caller_of(self._tracker.run, step),
+                    "uncommitted",
+                    path,
+                    key=key,
+                    size=step.number,
                 )
                 self._notes[connection][note] = path
 
-    def redo(self, scope: Scope, connection: sqlite3.Connection, path: str) -> bool:
+    def redo(self, task: TaskContext, connection: sqlite3.Connection, path: str) -> bool:
         """Whether a write in a finished step that runs again was lost, and has to be made."""
-        step = enclosing_step(scope)
+        step = enclosing_step(task)
         note = self._to_redo.get((step.number, path)) if step else None
         if note is None:
             return False
@@ -101,18 +106,18 @@ class Transactions:
                 writes.ended.add(path)
         return list(self._notes.pop(id(connection), ()))
 
-    def roll_back(self, scope: Scope, connection: sqlite3.Connection) -> None:
+    def roll_back(self, task: TaskContext, connection: sqlite3.Connection) -> None:
         """Code outside steps rolls back again in a resume, if it meant to. A served step cannot."""
-        notes, step = self.end(connection), enclosing_step(scope)
-        if notes and step and place_of(scope) is Place.LIVE_STEP:
-            self._tracker.note(scope, "rolled back", size=step.number, value=notes)
+        notes, step = self.end(connection), enclosing_step(task)
+        if notes and step and place_of(task) is Place.LIVE_STEP:
+            self._tracker.note(task, "rolled back", size=step.number, value=notes)
 
     def end_run(self) -> None:
         """The program may yet commit, which only the database's state can show."""
         for connection, notes in list(self._notes.items()):
             outliving.add(connection)
             for path in set(notes.values()):
-                with outside():
+                with unrecorded():
                     stamp = database_stamp(path)
-                scope = self._tracker.session.scope
-                self._tracker.note(scope, "left open", path, stamp=stamp, value=list(notes))
+                task = main_task(self._tracker.run)
+                self._tracker.note(task, "left open", path, stamp=stamp, value=list(notes))

@@ -6,17 +6,13 @@ import os
 import subprocess
 from functools import partial
 
-from runback.capture.adapters import ADAPTERS
 from runback.capture.links import start_linked
 from runback.capture.processes import contained, handles, whole
 from runback.capture.stdlib import environment_changes
 from runback.runtime.base.patching import patch, when_imported
-from runback.runtime.extensions.approvals import child_processes
 
 
 def install() -> None:
-    adapted = [library for library, adapter in ADAPTERS if adapter.startswith("frameworks.")]
-    child_processes.install(adapted)
     contained.install()
     environment_changes.install()
     patch(subprocess, "run", whole.run)

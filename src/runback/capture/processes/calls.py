@@ -14,20 +14,20 @@ from runback.core.codec import Tree, decode, serialise
 from runback.core.credentials import scrub_text
 from runback.runtime.base import call_sites
 from runback.runtime.state.call import Call
-from runback.runtime.state.task import Scope, current_scope
+from runback.runtime.state.task import TaskContext, current_task
 
 _THROUGH = ("subprocess", "os", "asyncio.subprocess")
 
 
-def scope_for_process() -> Scope | None:
+def scope_for_process() -> TaskContext | None:
     """None inside a process step, which stands for everything that it does."""
-    scope = current_scope()
-    return None if scope and scope.step and isinstance(scope.step.call, ProcessCall) else scope
+    task = current_task()
+    return None if task and task.step and isinstance(task.step.call, ProcessCall) else task
 
 
-def users_scope() -> Scope | None:
-    scope = scope_for_process()
-    return scope if scope and call_sites.users_caller(_THROUGH) else None
+def users_scope() -> TaskContext | None:
+    task = scope_for_process()
+    return task if task and call_sites.users_caller(_THROUGH) else None
 
 
 def settled(command: Any) -> Any:
@@ -35,7 +35,9 @@ def settled(command: Any) -> Any:
     return list(command) if isinstance(command, Iterator) else command
 
 
-def described(scope: Scope, command: Any, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def described(
+    task: TaskContext, command: Any, options: dict[str, Any]
+) -> tuple[str, dict[str, Any]]:
     """A process's name and input. Of its environment, that has only what the agent set."""
     if isinstance(command, str | bytes | os.PathLike):
         command = _word(command)
@@ -46,7 +48,7 @@ def described(scope: Scope, command: Any, options: dict[str, Any]) -> tuple[str,
     given = {"command": command}
     if options.get("cwd") is not None:
         given["cwd"] = _word(options["cwd"])
-    given |= details.of_process(scope.session, command, options)
+    given |= details.of_process(task.run, command, options)
     is_text = any(map(options.get, ("text", "universal_newlines", "encoding", "errors")))
     given |= {key: True for key, on in (("shell", options.get("shell")), ("text", is_text)) if on}
     if options.get("input") is not None:

@@ -14,29 +14,28 @@ from typing import Any
 from runback.capture.guard.scopes import contained_step
 from runback.runtime.base import patching
 from runback.runtime.extensions.sandbox import ForkSandbox, sandbox_of
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import current_scope
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import current_task
 
 
 def install() -> None:
     patching.patch(subprocess.Popen, "_execute_child", _execute_child)
     patching.patch(os, "system", _system)
-    patching.on_finish.append(_end_commands)
 
 
 def _sandbox() -> ForkSandbox | None:
     """The sandbox, if the caller is inside a contained step and commands can run there."""
-    scope = current_scope()
-    sandbox = sandbox_of(scope.session) if scope and contained_step(scope) else None
+    task = current_task()
+    sandbox = sandbox_of(task.run) if task and contained_step(task) else None
     return sandbox if sandbox and not sandbox.obstacle_to_commands() else None
 
 
 def _execute_child(execute: Callable[..., None], process: Any, *args: Any) -> None:
-    sandbox, scope = _sandbox(), current_scope()
-    if not (sandbox and scope):
+    sandbox, task = _sandbox(), current_task()
+    if not (sandbox and task):
         return execute(process, *args)
     call = inspect.signature(execute).bind(process, *args)
-    folder, moved = call.arguments["cwd"], scope.session.path_mapping
+    folder, moved = call.arguments["cwd"], task.run.values.path_mapping
     if moved and folder is not None:
         # An agent's settings may name the workspace by its real path.
         call.arguments["cwd"] = moved.moved(os.fsdecode(folder))
@@ -52,6 +51,6 @@ def _system(system: Callable[..., int], command: Any) -> int:
     return code << 8 if code >= 0 else -code
 
 
-def _end_commands(session: Session) -> None:
-    if sandbox := sandbox_of(session):
+def end_commands(run: RunContext) -> None:
+    if sandbox := sandbox_of(run):
         sandbox.end_commands()

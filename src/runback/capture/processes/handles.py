@@ -28,8 +28,8 @@ from runback.core.log.diagnostics import Gap
 from runback.runtime.base import call_sites
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
 from runback.runtime.base.patching import patch, replace
-from runback.runtime.pipeline.executor import take, take_async
-from runback.runtime.state.task import Scope, current_scope
+from runback.runtime.pipeline.executor import call_step, call_step_async
+from runback.runtime.state.task import TaskContext, current_task
 
 _ACTS = ("communicate", *SIGNALS, *WRITES)
 _METHODS = ("wait", "poll", "communicate", *SIGNALS)
@@ -43,17 +43,17 @@ _NO_PID = 2**31 - 1
 def open_process(
     init: Callable[..., None], popen: Any, args: Any, *rest: Any, **options: Any
 ) -> None:
-    scope, args = users_scope(), settled(args)
-    if scope is None:
+    task, args = users_scope(), settled(args)
+    if task is None:
         return init(popen, args, *rest, **options)
 
     def start_in(process: Any) -> Any:
         init(process, args, *rest, **options)
         return process
 
-    handle = _Handle(scope, args, options, lambda: start_in(object.__new__(type(popen))))
+    handle = _Handle(task, args, options, lambda: start_in(object.__new__(type(popen))))
     call = handle.start_call(lambda: handle.started(start_in(popen)))
-    output = take(scope, call)
+    output = call_step(task, call)
     if not handle.is_live:
         vars(popen).update(args=args, pid=output["pid"], returncode=None, _sigint_wait_secs=0)
     return handle.attach(popen, call, output)
@@ -66,17 +66,17 @@ def hook_asyncio(asyncio: Any) -> None:
 
 
 async def _open_async(create: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    scope = users_scope()
-    if scope is None:
+    task = users_scope()
+    if task is None:
         return await create(*args, **options)
     command = args[0] if len(args) == 1 else args
-    handle = _Handle(scope, command, options, partial(create, *args, **options), is_async=True)
+    handle = _Handle(task, command, options, partial(create, *args, **options), is_async=True)
 
     async def start() -> dict[str, Any]:
         return handle.started(await create(*args, **options))
 
     call = handle.start_call(start)
-    output = await take_async(scope, call)
+    output = await call_step_async(task, call)
     process = handle.running
     if not handle.is_live:
         process = object.__new__(sys.modules["asyncio"].subprocess.Process)
@@ -89,15 +89,15 @@ async def _open_async(create: Callable[..., Any], *args: Any, **options: Any) ->
 class _Handle:
     def __init__(
         self,
-        scope: Scope,
+        task: TaskContext,
         command: Any,
         options: dict[str, Any],
         start_again: Callable[[], Any],
         *,
         is_async: bool = False,
     ) -> None:
-        self._name, self._given = described(scope, command, options)
-        settings = scope.session.settings
+        self._name, self._given = described(task, command, options)
+        settings = task.run.settings
         self._effect = settings.is_effect(self._name, True)
         self._is_async, self._is_text = is_async, "text" in self._given
         self._pipe_names = pipes_of(options)
@@ -146,17 +146,17 @@ class _Handle:
 
     def _do(self, pipe: str | None, name: str, /, *args: Any, **kwargs: Any) -> Any:
         operation = Operation(pipe, name, args, kwargs)
-        if (scope := scope_for_process()) is None:
+        if (task := scope_for_process()) is None:
             return self._call_live(operation)
         call = self._step(operation, lambda: run_sync(self._perform(operation, SYNC)))
-        return self._result(operation, call, take(scope, call))
+        return self._result(operation, call, call_step(task, call))
 
     async def _do_async(self, pipe: str | None, name: str, /, *args: Any, **kwargs: Any) -> Any:
         operation = Operation(pipe, name, args, kwargs)
-        if (scope := scope_for_process()) is None:
+        if (task := scope_for_process()) is None:
             return await self._call_live(operation)
         call = self._step(operation, partial(self._perform, operation, ASYNC))
-        return self._result(operation, call, await take_async(scope, call))
+        return self._result(operation, call, await call_step_async(task, call))
 
     def _step(self, operation: Operation, perform: Callable[[], Any]) -> ProcessCall:
         values = [readable(value) for value in (*operation.args, *operation.kwargs.values())]
@@ -189,10 +189,10 @@ class _Handle:
         return output
 
     async def _restart(self, operation: Operation, io: Concurrency) -> None:
-        scope = current_scope()
-        assert scope and scope.step
+        task = current_task()
+        assert task and task.step
         if not self._may_restart:
-            await self.lost.require_leave_to_restart(scope.step, io)
+            await self.lost.require_leave_to_restart(task.run, task.step, io)
             self._may_restart = True
         if operation.method in SIGNALS:
             # It is not started only to be ended.
@@ -262,10 +262,10 @@ class _Pipe:
             return self._handle.method(self._name, name)
         if name in ("readinto", "readinto1"):
             return partial(_fill, getattr(self, name.replace("into", "")))
-        if name == "fileno" and (scope := users_scope()) and not _is_piped_on():
+        if name == "fileno" and (task := users_scope()) and not _is_piped_on():
             reason = "what passes through the descriptor of a process's pipe cannot be seen"
             gap = Gap(None, call_sites.location(), reason, "process")
-            (scope.session.note_gap if self._live else scope.session.refuse)(gap)
+            (task.run.recorder.note_gap if self._live else task.run.control.refuse)(gap)
         if self._live:
             return getattr(self._live, name)
         if name in ("drain", "wait_closed"):

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from runback.core.log.diagnostics import Gap, Wait
 from runback.core.log.ledger import NOT_DONE
 from runback.runtime.base.concurrency import Concurrency
-from runback.runtime.pipeline import gates
-from runback.runtime.pipeline.begin import Crossing
+from runback.runtime.extensions.waiting import stop_and_wait
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
 
 WAS_LOST = "process_lost"
 """As a fact: the step waited for a person because its process was gone."""
@@ -69,12 +70,13 @@ class LostProcess:
             return unread.readlines() if operation.method == "readlines" else unread.readline()
         return unread.read(*operation.args)
 
-    async def require_leave_to_restart(self, step: Crossing, io: Concurrency) -> None:
+    async def require_leave_to_restart(
+        self, run: RunContext, step: StepState, io: Concurrency
+    ) -> None:
         """Returns only if the process may be started again. Otherwise it stops the run."""
-        session = step.session
-        if not session.is_live or step.request.is_part or self._has_unseen_input(step):
+        if not run.mode.is_live or step.request.is_part or self._has_unseen_input(run):
             reason = f"{self._program} was not started, as its start came from the recording"
-            session.refuse(Gap(None, None, reason, "process"))
+            run.control.refuse(Gap(None, None, reason, "process"))
         if self._is_repeatable:
             return
         facts = step.recorded.facts if step.recorded else {}
@@ -89,12 +91,12 @@ class LostProcess:
             f"needs the process {self._program}, which was lost when the run stopped and may or "
             f"may not have done its work (settling it as not done {again})"
         )
-        step.noted[WAS_LOST] = True
-        await gates.park(step, io, Wait(step.number, step.call.name, "settle", reason))
+        step.notes.facts[WAS_LOST] = True
+        await stop_and_wait(run, step, io, Wait(step.number, step.call.name, "settle", reason))
 
-    def _has_unseen_input(self, step: Crossing) -> bool:
+    def _has_unseen_input(self, run: RunContext) -> bool:
         """What was written to it inside a tool that has since been served is not in `earlier`."""
-        turns = step.session.turns
+        turns = run.replayer
         recorded = turns.mode.recording.records if turns else ()
         writes = [each for each in recorded if each.name.startswith(f"{self._program}.stdin.")]
         return any(each.effect and "key" not in each.facts for each in writes)

@@ -10,58 +10,58 @@ from typing import Any
 from runback.capture.processes.calls import ProcessCall, described, settled, users_scope
 from runback.capture.processes.lost import restarted
 from runback.capture.processes.results import Shape, pipes_of, with_streams
-from runback.runtime.pipeline.executor import take
-from runback.runtime.state.task import Scope
+from runback.runtime.pipeline.executor import call_step
+from runback.runtime.state.task import TaskContext
 
 
 def run(original: Callable[..., Any], *args: Any, check: bool = False, **options: Any) -> Any:
-    scope = users_scope()
+    task = users_scope()
     args, options = _settled(args, options)
     command = args[0] if args else options.get("args")
-    if scope is None or command is None:
+    if task is None or command is None:
         return original(*args, check=check, **options)
 
     def perform() -> dict[str, Any]:
         done = original(*args, **options)
         return {"returncode": done.returncode, "stdout": done.stdout, "stderr": done.stderr}
 
-    name, given = described(scope, command, options)
+    name, given = described(task, command, options)
     shape = with_streams({"returncode": 0}, pipes_of(options), is_text="text" in given)
-    done = subprocess.CompletedProcess(command, **_step(scope, name, given, perform, shape))
+    done = subprocess.CompletedProcess(command, **_step(task, name, given, perform, shape))
     if check:
         done.check_returncode()
     return done
 
 
 def status_of(original: Callable[..., int], *args: Any, **options: Any) -> Any:
-    scope = users_scope()
+    task = users_scope()
     args, options = _settled(args, options)
     command = args[0] if args else options.get("args", options.get("command"))
-    if scope is None or command is None:
+    if task is None or command is None:
         return original(*args, **options)
 
     def perform() -> dict[str, Any]:
         return {"returncode": original(*args, **options)}
 
-    name, given = described(scope, command, options)
-    return _step(scope, name, given, perform, Shape({"returncode": 0}))["returncode"]
+    name, given = described(task, command, options)
+    return _step(task, name, given, perform, Shape({"returncode": 0}))["returncode"]
 
 
 def about_other(original: Callable[..., Any], pid: Any, /, *args: Any) -> Any:
     """A signal to another process, or a question about one. In a replay its id is that of the
     recording, and may by now be a stranger's."""
-    scope = users_scope()
-    if scope is None or pid in (0, os.getpid()):
+    task = users_scope()
+    if task is None or pid in (0, os.getpid()):
         return original(pid, *args)
     name = f"os.{original.__name__}"
-    effect = scope.session.settings.is_effect(name, any(args))
+    effect = task.run.settings.is_effect(name, any(args))
     given = {"pid": pid, "arguments": list(args)}
 
     def perform() -> dict[str, Any]:
         return {"result": original(restarted.get(pid, pid), *args)}
 
     call = ProcessCall(name, given, perform, Shape({"result": None}), effect=effect)
-    return take(scope, call)["result"]
+    return call_step(task, call)["result"]
 
 
 def _settled(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
@@ -70,7 +70,7 @@ def _settled(args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def _step(
-    scope: Scope, name: str, given: dict[str, Any], perform: Callable[[], Any], shape: Shape
+    task: TaskContext, name: str, given: dict[str, Any], perform: Callable[[], Any], shape: Shape
 ) -> Any:
-    effect = scope.session.settings.is_effect(name, True)
-    return take(scope, ProcessCall(name, given, perform, shape, effect=effect))
+    effect = task.run.settings.is_effect(name, True)
+    return call_step(task, ProcessCall(name, given, perform, shape, effect=effect))

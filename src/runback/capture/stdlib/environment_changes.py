@@ -16,8 +16,8 @@ from weakref import WeakKeyDictionary
 from runback.capture.guard.scopes import enclosing_step
 from runback.runtime.base import call_sites
 from runback.runtime.base.patching import patch
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import current_scope
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import current_task
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Changes:
     """Where the agent was before it first went elsewhere."""
 
 
-_changes: WeakKeyDictionary[Session, Changes] = WeakKeyDictionary()
+_changes: WeakKeyDictionary[RunContext, Changes] = WeakKeyDictionary()
 _inherited: dict[str, str | None] = {}
 """What each variable held before any run in this process set it."""
 
@@ -38,15 +38,15 @@ def install() -> None:
     patch(os, "chdir", _change_folder)
 
 
-def changes_of(session: Session) -> Changes:
-    return _changes.setdefault(session, Changes())
+def changes_of(run: RunContext) -> Changes:
+    return _changes.setdefault(run, Changes())
 
 
 def _current_changes() -> Changes | None:
-    scope = current_scope()
-    if scope is None or scope.session.awaited or enclosing_step(scope):
+    task = current_task()
+    if task is None or task.run.control.awaited_agent or enclosing_step(task):
         return None
-    return changes_of(scope.session)
+    return changes_of(task.run)
 
 
 def _set_variable(original: Callable[..., None], environment: Any, name: Any, value: Any) -> None:

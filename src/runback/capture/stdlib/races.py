@@ -13,7 +13,7 @@ from typing import Any
 from runback.capture.stdlib.tasks import task_of
 from runback.capture.stdlib.time_and_random import recalled, remember
 from runback.runtime.base.patching import patch, when_imported
-from runback.runtime.state.task import current_scope
+from runback.runtime.state.task import current_task
 
 
 def install() -> None:
@@ -40,7 +40,7 @@ class _InOrder(set[Any]):
 
 async def _wait_async(wait: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     sets = await wait(*args, **kwargs)
-    return tuple(map(_InOrder, sets)) if current_scope() else sets
+    return tuple(map(_InOrder, sets)) if current_task() else sets
 
 
 def _is_over(look: Callable[[], bool], wait: Callable[[], object]) -> bool:
@@ -71,7 +71,7 @@ def _hook(futures: Any) -> None:
         else:
             result = original(jobs, *args, **kwargs)
         remember("finished", [task_of(job) for job in result.done], was_recalled=done is not None)
-        return result._make(map(_InOrder, result)) if current_scope() else result
+        return result._make(map(_InOrder, result)) if current_task() else result
 
     def done(original: Callable[[Any], bool], job: Any) -> bool:
         if task_of(job) is None:

@@ -20,7 +20,7 @@ from runback.core.replay.modes.live_replay import LiveReplayMode
 from runback.runtime.base import call_sites
 from runback.runtime.base.concurrency import is_on_loop
 from runback.runtime.base.patching import patch, replace, when_imported
-from runback.runtime.state.task import Scope, current_scope
+from runback.runtime.state.task import TaskContext, current_task
 
 
 def install() -> None:
@@ -30,58 +30,58 @@ def install() -> None:
 
 
 def _is_needless(seconds: object) -> bool:
-    scope = current_scope()
-    if scope is None or scope.session.turns is None:
+    task = current_task()
+    if task is None or task.run.replayer is None:
         return False
-    with scope.session.lock:
-        if scope.session.turns.mode.is_retry_due(scope.task, scope.is_alone):
+    with task.run.control.lock:
+        if task.run.replayer.mode.is_retry_due(task.label, task.is_alone):
             return True
-        return isinstance(seconds, int | float) and seconds > 0 and _skip(scope, seconds)
+        return isinstance(seconds, int | float) and seconds > 0 and _skip(task, seconds)
 
 
-def _skip(scope: Scope, seconds: float) -> bool:
-    session = scope.session
-    assert session.turns
-    mode = session.turns.mode
+def _skip(task: TaskContext, seconds: float) -> bool:
+    run = task.run
+    assert run.replayer
+    mode = run.replayer.mode
     # A live replay and a live step ask today's world, which a sleep may be waiting for.
     if (
         isinstance(mode, LiveReplayMode)
-        or place_of(scope) is Place.LIVE_STEP
+        or place_of(task) is Place.LIVE_STEP
         or not mode.is_on_course
     ):
         return False
-    if call_sites.users_caller(()) is None or _may_race(scope):
+    if call_sites.users_caller(()) is None or _may_race(task):
         return False
     # What a resumed run does after its history is new, however long ago it stopped.
     closing = mode.recording.closing
-    end = closing.ended if closing and not session.is_live else None
+    end = closing.ended if closing and not run.mode.is_live else None
     if not mode.order.skip(seconds, end):
         return False
-    session.readings.advance(seconds)
+    run.readings.advance(seconds)
     return True
 
 
-def _may_race(scope: Scope) -> bool:
+def _may_race(task: TaskContext) -> bool:
     """Whether another task, a thread, a timer or an unrecorded process may act during the sleep."""
-    session = scope.session
-    if not scope.is_alone or _has_reached_outside(scope):
+    run = task.run
+    if not task.is_alone or _has_reached_outside(task):
         return True
     if hasattr(signal, "getitimer") and signal.getitimer(signal.ITIMER_REAL)[0]:
         return True
     if not is_on_loop():
-        return bool(session.tasks)
+        return bool(run.control.in_flight.tasks)
     # The tasks that started this one are harmless only while they wait with no timeout.
     asyncio = sys.modules["asyncio"]
     loop = asyncio.get_running_loop()
-    if not set(session.tasks.values()) <= set(map(task_of, asyncio.all_tasks(loop))):
+    if not set(run.control.in_flight.tasks.values()) <= set(map(task_of, asyncio.all_tasks(loop))):
         return True
     if getattr(loop, "_ready", True):
         return True
     return any(not timer.cancelled() for timer in loop._scheduled)
 
 
-def _has_reached_outside(scope: Scope) -> bool:
-    gaps = scope.session.mode.diagnostics.uncaptured
+def _has_reached_outside(task: TaskContext) -> bool:
+    gaps = task.run.mode.diagnostics.uncaptured
     return any(gap.kind in ("network", "process") for gap in gaps)
 
 

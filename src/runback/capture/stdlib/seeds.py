@@ -17,14 +17,14 @@ from runback.core.log.nondeterministic import LIMIT, Site
 from runback.core.values.hashing import digest_of
 from runback.runtime.base import call_sites
 from runback.runtime.base.patching import patch
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope, current_scope
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext, current_task
 
 _NAME, _TOPIC = "random.seed", "seeds"
 _PROCESS_ID = "the process id"
 _ID_FUNCTIONS = frozenset(("getpid", "getppid", "get_ident", "get_native_id"))
 _DRAWS = ("random", "getrandbits", "gauss")
-_recorded: WeakKeyDictionary[Session, dict[int | str, None]] = WeakKeyDictionary()
+_recorded: WeakKeyDictionary[RunContext, dict[int | str, None]] = WeakKeyDictionary()
 
 
 def install() -> None:
@@ -33,16 +33,16 @@ def install() -> None:
 
 def _seed(original: Callable[..., None], a: Any = None, version: int = 2) -> None:
     original(a, version)
-    scope = current_scope()
+    task = current_task()
     caller = call_sites.users_caller(())
-    if scope is None or scope.session.awaited or caller is None:
+    if task is None or task.run.control.awaited_agent or caller is None:
         return
-    session = scope.session
+    run = task.run
     seed = _PROCESS_ID if _is_given_a_process_id(caller) else _as_stored(a)
-    with session.lock:
-        if session.readings.count(Site(_NAME, "", 0)) <= LIMIT:
-            session.note(_TOPIC, seed)
-            _compare(scope, seed)
+    with run.control.lock:
+        if run.readings.count(Site(_NAME, "", 0)) <= LIMIT:
+            run.recorder.note(_TOPIC, seed)
+            _compare(task, seed)
 
 
 def _is_given_a_process_id(caller: FrameType) -> bool:
@@ -76,21 +76,21 @@ def _as_stored(seed: Any) -> int | str:
     return "none" if seed is None else f"blake3:{digest_of(ascii(seed).encode())[1:9].hex()}"
 
 
-def _compare(scope: Scope, seed: int | str) -> None:
+def _compare(task: TaskContext, seed: int | str) -> None:
     """With all of the recorded seeds, since which worker of a pool gets which differs. A resumed
     run has to go on with the draws that it had, so there the seed does not matter."""
-    session = scope.session
-    if session.turns is None or session.is_live or scope.recorded_step is None:
+    run = task.run
+    if run.replayer is None or run.mode.is_live or task.recorded_step is None:
         return
-    mode = session.turns.mode
-    if session not in _recorded:
-        _recorded[session] = dict.fromkeys(mode.recording.noted(_TOPIC))
-    seeds = _recorded[session]
-    if not seeds or seed in seeds or Volatile(_NAME, session.settings.volatile)("seed", 0, 0):
+    mode = run.replayer.mode
+    if run not in _recorded:
+        _recorded[run] = dict.fromkeys(mode.recording.noted(_TOPIC))
+    seeds = _recorded[run]
+    if not seeds or seed in seeds or Volatile(_NAME, run.settings.volatile)("seed", 0, 0):
         return
-    if session.is_written:
+    if run.recorder.is_writing:
         # A fork is to show what the new seed does.
-        session.readings.forget(_DRAWS)
+        run.readings.forget(_DRAWS)
     elif mode.recording.is_complete:
         mode.drift(Mismatch(None, "seed", "seed", next(iter(seeds)), seed, _NAME))
-        session.stop()
+        run.control.stop()

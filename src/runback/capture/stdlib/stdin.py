@@ -11,9 +11,9 @@ from typing import Any
 
 from runback.runtime.base import call_sites
 from runback.runtime.base.patching import patch
-from runback.runtime.pipeline.executor import take
+from runback.runtime.pipeline.executor import call_step
 from runback.runtime.state.call import Call
-from runback.runtime.state.task import current_scope
+from runback.runtime.state.task import current_task
 
 _DEBUGGERS = ("pdb", "cmd", "bdb", "code")
 
@@ -40,10 +40,10 @@ class _Question(Call):
 
 
 def _ask(name: str, parameter: str, ask: Callable[..., Any], *args: Any) -> Any:
-    scope = current_scope()
-    if scope is None or (scope.step and scope.step.call.kind == "human"):
+    task = current_task()
+    if task is None or (task.step and task.step.call.kind == "human"):
         return ask(*args)
     if any(frame.f_globals.get("__name__") in _DEBUGGERS for frame in call_sites.frames()):
         return ask(*args)
     question = _Question(name, dict(zip([parameter], args, strict=False)), partial(ask, *args))
-    return take(scope, question)
+    return call_step(task, question)

@@ -14,8 +14,9 @@ from types import ModuleType
 from typing import Any
 
 from runback.core.errors import Stop
+from runback.runtime.base.context import CURRENT_TASK, entered
 from runback.runtime.base.patching import patch, when_imported
-from runback.runtime.state.task import SCOPE, Scope, current_scope, entered
+from runback.runtime.state.task import TaskContext, current_task, end_task
 
 _starting_workers = threading.local()
 
@@ -35,19 +36,19 @@ def _hook_asyncio(module: ModuleType) -> None:
 
 
 def _start_thread(start: Callable[..., None], thread: Any) -> None:
-    parent = current_scope()
+    parent = current_task()
     if parent is None or getattr(_starting_workers, "now", False) or thread.ident is not None:
         return start(thread)
     token, run = object(), thread.run
-    scope = parent.spawn(token, getattr(thread, "_target", None))
+    task = parent.spawn(token, getattr(thread, "_target", None))
 
     def run_in_scope() -> None:
         try:
-            with entered(scope), suppress(Stop):
+            with entered(task), suppress(Stop):
                 run()
         finally:
             vars(thread).pop("run", None)
-            scope.session.end_task(token)
+            end_task(task.run, token)
 
     thread.run = run_in_scope
     return start(thread)
@@ -56,20 +57,20 @@ def _start_thread(start: Callable[..., None], thread: Any) -> None:
 def _submit(
     submit: Callable[..., Any], pool: object, job: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    parent = current_scope()
+    parent = current_task()
     if parent is None:
         return submit(pool, job, *args, **kwargs)
     token = object()
-    scope = parent.spawn(token, _work_of(job))
+    task = parent.spawn(token, _work_of(job))
 
     def job_in_scope(*args: Any, **kwargs: Any) -> Any:
-        with entered(scope):
-            return _rescoped(job, scope)(*args, **kwargs)
+        with entered(task):
+            return _rescoped(job, task)(*args, **kwargs)
 
     # A worker serves many runs, so it must not take on the one that happened to start it.
     _starting_workers.now = True
     try:
-        return _track(scope, token, lambda: submit(pool, job_in_scope, *args, **kwargs))
+        return _track(task, token, lambda: submit(pool, job_in_scope, *args, **kwargs))
     finally:
         _starting_workers.now = False
 
@@ -81,50 +82,50 @@ def _work_of(job: Any) -> Any:
     return job
 
 
-def _rescoped(job: Any, scope: Scope) -> Any:
+def _rescoped(job: Any, task: TaskContext) -> Any:
     """A job that brings its own context, as `asyncio.to_thread`'s does, would hide its scope."""
     target = job.func if isinstance(job, functools.partial) else job
     context = getattr(target, "__self__", None)
     if isinstance(context, contextvars.Context):
         with suppress(RuntimeError):
-            context.run(SCOPE.set, scope)
+            context.run(CURRENT_TASK.set, task)
     return job
 
 
 def _create_task(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    parent = current_scope()
+    parent = current_task()
     if parent is None:
         # In a context of its own, the task would otherwise fall back to the process's run.
-        if (own := kwargs.get("context")) is not None and SCOPE not in own:
+        if (own := kwargs.get("context")) is not None and CURRENT_TASK not in own:
             with suppress(RuntimeError):
-                own.run(SCOPE.set, None)
+                own.run(CURRENT_TASK.set, None)
         return create(*args, **kwargs)
     token = object()
-    scope = parent.spawn(token, args[-1])
+    task = parent.spawn(token, args[-1])
     context = kwargs.get("context") or contextvars.copy_context()
     # This fails only for a context that is in use, and that one has a scope already.
     with suppress(RuntimeError):
-        context.run(SCOPE.set, scope)
-    return _track(scope, token, lambda: create(*args, **{**kwargs, "context": context}))
+        context.run(CURRENT_TASK.set, task)
+    return _track(task, token, lambda: create(*args, **{**kwargs, "context": context}))
 
 
 def task_of(future: object) -> str | None:
     return getattr(future, "_runback_task", None)
 
 
-def _track(scope: Scope, token: object, start: Callable[[], Any]) -> Any:
+def _track(task: TaskContext, token: object, start: Callable[[], Any]) -> Any:
     def done(future: Any) -> None:
-        scope.session.end_task(token)
+        end_task(task.run, token)
         # Looking at the exception keeps asyncio from logging a stop as one that nobody saw.
-        if scope.session.mode.diagnostics.stopped and not future.cancelled():
+        if task.run.mode.diagnostics.stopped and not future.cancelled():
             future.exception()
 
     try:
         future = start()
     except BaseException:
-        scope.session.end_task(token)
+        end_task(task.run, token)
         raise
     future.add_done_callback(done)
     with suppress(AttributeError):
-        future._runback_task = scope.task
+        future._runback_task = task.label
     return future

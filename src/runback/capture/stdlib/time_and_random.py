@@ -22,8 +22,9 @@ from runback.capture.stdlib import seeds
 from runback.core.log.diagnostics import Gap
 from runback.core.log.nondeterministic import LIMIT, Site
 from runback.runtime.base import call_sites
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch, replace, set_on_builtin_type
-from runback.runtime.state.task import Scope, current_scope, outside
+from runback.runtime.state.task import TaskContext, current_task
 
 _THROUGH = ("random", "secrets", "uuid", "pydantic.main")
 _CLOCKS = ("time", "monotonic", "perf_counter")
@@ -46,7 +47,7 @@ def install() -> None:
     # `gauss` draws only on every other call, so its own result is what is kept.
     for name in ("random", "getrandbits", "gauss"):
         original = getattr(shared, name)
-        reader = _Reader(name, outside()(original) if name == "gauss" else original)
+        reader = _Reader(name, unrecorded()(original) if name == "gauss" else original)
         setattr(shared, name, reader)
         replace(random, name, reader)
     replace(os, "urandom", _Reader("urandom", os.urandom))
@@ -56,28 +57,26 @@ def install() -> None:
     seeds.install()
 
 
-def _place(source: str) -> tuple[Scope, Site] | None:
-    scope = current_scope()
-    if scope is None:
+def _place(source: str) -> tuple[TaskContext, Site] | None:
+    task = current_task()
+    if task is None:
         return None
     frame = call_sites.users_caller(_THROUGH)
-    return (scope, Site(source, frame.f_code.co_qualname, scope.recorded_step)) if frame else None
+    return (task, Site(source, frame.f_code.co_qualname, task.recorded_step)) if frame else None
 
 
 def _read(source: str, live: Any, *, is_clock: bool = False) -> Any:
     if (place := _place(source)) is None:
         return live
-    scope, site = place
+    task, site = place
     value, is_recorded = live, False
     # A resumed run is back in the present. Only the clocks that count from anywhere run on.
-    runs_on = is_clock and not (scope.session.is_live and source in _DATES)
+    runs_on = is_clock and not (task.run.mode.is_live and source in _DATES)
     # A tool that runs live in a fork asks today's world, and needs today's date for that.
     if site.step is not None or source not in _DATES:
-        with scope.session.lock:
-            value, is_recorded = scope.session.readings.read(
-                site, scope.task, live, runs_on=runs_on
-            )
-    _note(scope, site, value, is_recorded)
+        with task.run.control.lock:
+            value, is_recorded = task.run.readings.read(site, task.label, live, runs_on=runs_on)
+    _note(task, site, value, is_recorded)
     return value
 
 
@@ -85,9 +84,9 @@ def recalled(source: str) -> Any:
     """For a reading that cannot be taken live beforehand: the recorded one, or None."""
     if (place := _place(source)) is None:
         return None
-    scope, site = place
-    with scope.session.lock:
-        return scope.session.readings.next(site, scope.task)
+    task, site = place
+    with task.run.control.lock:
+        return task.run.readings.next(site, task.label)
 
 
 def remember(source: str, value: Any, *, was_recalled: bool) -> None:
@@ -95,21 +94,21 @@ def remember(source: str, value: Any, *, was_recalled: bool) -> None:
         _note(*place, value, was_recalled)
 
 
-def _note(scope: Scope, site: Site, value: Any, is_recorded: bool) -> None:
-    session, step = scope.session, scope.step
-    if is_recorded and session.is_live:
+def _note(task: TaskContext, site: Site, value: Any, is_recorded: bool) -> None:
+    run, step = task.run, task.step
+    if is_recorded and run.mode.is_live:
         return
-    with session.lock:
-        if (count := session.readings.count(site)) <= LIMIT:
+    with run.control.lock:
+        if (count := run.readings.count(site)) <= LIMIT:
             inside = step.number if step else 0
-            reading = [*site[:2], inside, scope.task, value, session.mode.latest]
+            reading = [*site[:2], inside, task.label, value, run.mode.latest]
             if step and step.tool and step.is_effect:
-                step.readings.append(reading)
+                step.notes.readings.append(reading)
             else:
-                session.note("readings", reading)
+                run.recorder.note("readings", reading)
         elif count == LIMIT + 1:
             reason = f"only the first {LIMIT:,} readings of {site.source} were kept"
-            session.note_gap(Gap(None, call_sites.location(), reason))
+            run.recorder.note_gap(Gap(None, call_sites.location(), reason))
 
 
 class _Reader:
@@ -138,13 +137,13 @@ class _DefaultsToNow(_Reader):
         self._given, self._convert = given, convert
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == self._given and current_scope():
+        if len(args) == self._given and current_task():
             args = (*args, self._convert(_read("time", _time(), is_clock=True)))
         return self._original(*args, **kwargs)
 
 
 def _new_generator(init: Callable[..., None], generator: Any, x: Any = None) -> None:
-    if x is None and current_scope() and not isinstance(generator, random.SystemRandom):
+    if x is None and current_task() and not isinstance(generator, random.SystemRandom):
         x = int.from_bytes(_read("seed", os.urandom(32)))
     init(generator, x)
 
@@ -154,7 +153,7 @@ def _hook_datetime() -> None:
 
     def recorded_now(cls: type[dt.datetime], tz: dt.tzinfo | None = None) -> dt.datetime:
         live: dt.datetime = now(cls, tz)
-        if cls is not dt.datetime or not current_scope():
+        if cls is not dt.datetime or not current_task():
             return live
         if tz is None:
             # Kept as it was read, so that a replay in another time zone sees the same.
@@ -164,7 +163,7 @@ def _hook_datetime() -> None:
         return live if read is seconds else cls.fromtimestamp(read, tz)
 
     def recorded_utcnow(cls: type[dt.datetime]) -> dt.datetime:
-        live: dt.datetime = utcnow(cls) if not current_scope() else recorded_now(cls, dt.UTC)
+        live: dt.datetime = utcnow(cls) if not current_task() else recorded_now(cls, dt.UTC)
         return live.replace(tzinfo=None)
 
     _put_in(dt.datetime, "now", recorded_now)
@@ -176,7 +175,7 @@ def _hook_today() -> None:
     today = vars(dt.date)["today"]
 
     def recorded_today(cls: type[dt.date]) -> dt.date:
-        if current_scope():
+        if current_task():
             return cls.fromtimestamp(_read("time", _time(), is_clock=True))
         return today(cls)  # type: ignore[no-any-return]
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from runback.core.errors import Denied
 from runback.core.log.diagnostics import Wait
 from runback.core.log.entries import StepRecord, moment
 from runback.core.policy.rules import ALLOWED, ANSWER, APPROVAL, PolicyDecision
@@ -121,3 +122,8 @@ def approval_of(step: StepRecord) -> Approval | None:
         decided=moment(ruled) if ruled else None,
         is_edited=is_edited(step),
     )
+
+
+def rejection(tool: str, person: str, reason: str) -> Denied:
+    """The error that the agent gets when a person rejects its call."""
+    return Denied(f"{person} rejected {tool}: {reason or 'no reason was given'}")

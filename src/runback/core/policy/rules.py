@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Mapping
 from fnmatch import fnmatchcase
+from pathlib import PurePath
 from typing import NamedTuple
 
 from runback.core import expressions
@@ -52,7 +53,9 @@ class Policy:
         """`marked` holds the names of the marked functions' steps, with the others they go by."""
         self.version = settings.policy_version
         self._settings, self._marked = settings, {} if marked is None else marked
-        self._file = file or "runback.toml"
+        self.file = file
+        """The path of the settings file, if there is one."""
+        self._file = PurePath(file).name if file else "runback.toml"
         self._strict = [name for name, rule in settings.tools.items() if rule.has_policy]
         self.known_tools: set[str] = set()
         """The names of the steps so far, and of the tools that a model was offered."""

@@ -38,8 +38,8 @@ from runback.experiments.cluster.messages import (
 )
 from runback.experiments.worker_failures import TRIES, Outage, write_off
 from runback.isolation.temporary_folder import swept_folder
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.specs import Job, RunReport
-from runback.runtime.state.task import outside
 from runback.store import open_store
 from runback.store.addresses import is_url
 from runback.store.relay import RelayServer
@@ -168,7 +168,7 @@ def open_cluster(
         address = None
     if address and address != "auto":
         _require_reachable(address)
-    with outside(), ExitStack() as stack:
+    with unrecorded(), ExitStack() as stack:
         root = Path.cwd()
         folder = stack.enter_context(swept_folder())
         package = folder / "code.zip"

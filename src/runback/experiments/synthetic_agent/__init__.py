@@ -39,5 +39,5 @@ def run(job: Job, recording: Recording, functions: Mapping[str, Callable[..., An
     asks_a_model = turns[-1].step.number >= change.at and not (is_answered or change.policy)
     if asks_a_model and base_url(change) is None:
         raise Error(*NO_ENDPOINT)
-    session = start_again(job, recording, functions)
-    return call_agent(session, StandIn(session, turns).run)
+    run = start_again(job, recording, functions)
+    return call_agent(run, StandIn(run, turns).run)

@@ -12,6 +12,7 @@ from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
 from runback.core.log.timeline import ancestors, reopened
 from runback.core.log.usage import model_calls
+from runback.core.outcome import Outcome
 from runback.core.replay.modes.imported_fork import ImportedForkMode
 from runback.experiments.synthetic_agent.calls import Asked, inferred_tools, model_call
 from runback.experiments.synthetic_agent.turns import (
@@ -24,11 +25,13 @@ from runback.experiments.synthetic_agent.turns import (
 )
 from runback.providers.conversation import Message, ToolCall
 from runback.providers.recorded import reply_of
-from runback.runtime.base.concurrency import SYNC, Outcome, run_sync
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.executor import cross
+from runback.runtime.base.concurrency import SYNC, run_sync
+from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.executor import run_step
+from runback.runtime.pipeline.lifecycle import close_run
 from runback.runtime.state.call import Call
-from runback.runtime.state.run import Session
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import main_task
 
 _SPARE_CALLS = 20
 _NO_ANSWER = "has no answer in the recording"
@@ -36,10 +39,10 @@ _INFERRED = "the trace has no tool schemas, so the model got some that fit its r
 
 
 class StandIn:
-    def __init__(self, session: Session, turns: list[Turn]) -> None:
-        assert isinstance(session.mode, ImportedForkMode)
-        self._session, self._mode, self._turns = session, session.mode, turns
-        self._recording, self._change = session.mode.recording, session.mode.change
+    def __init__(self, run: RunContext, turns: list[Turn]) -> None:
+        assert isinstance(run.mode, ImportedForkMode)
+        self._run, self._mode, self._turns = run, run.mode, turns
+        self._recording, self._change = run.mode.recording, run.mode.change
         self._unanswered = [(at, each) for at, turn in enumerate(turns) for each in turn.calls]
         self._messages = messages_of(self._recording, turns[0].step)
         self._is_as_recorded, self._has_begun = True, False
@@ -51,9 +54,9 @@ class StandIn:
     def run(self) -> None:
         # What the steps around the position answered belongs to the recording, not to the fork.
         steps = self._recording.timeline.steps
-        with self._session.lock:
+        with self._run.control.lock:
             for around in ancestors(steps, steps[self._change.at]):
-                self._session.scribe.write(reopened(around))
+                self._run.recorder.write(reopened(around))
         at = 0
         for _ in range(2 * len(self._turns) + _SPARE_CALLS):
             if (following := self._take_turn(at)) is None:
@@ -95,7 +98,7 @@ class StandIn:
 
     def _take(self, call: Call, step: StepRecord | None, why_not: str = _NO_ANSWER) -> Outcome:
         self._mode.offered, self._mode.why_not = step, why_not
-        return run_sync(cross(Crossing(self._session.scope, call), SYNC))
+        return run_sync(run_step(self._run, begin_step(main_task(self._run), call), SYNC))
 
     def _ask(self, turn: Turn) -> Message | None:
         """None if the call fails as it did in the recording, which then tried again."""
@@ -108,14 +111,14 @@ class StandIn:
             body["model"] = name
         if inferred := "tools" not in body and self._inferred_tools():
             body["tools"] = inferred
-        call = model_call(self._session, self._change, {**body, "messages": self._messages[:]})
+        call = model_call(self._run, self._change, {**body, "messages": self._messages[:]})
         self._mode.offered = turn.step if self._is_as_recorded else None
-        crossing = Crossing(self._session.scope, call)
-        if inferred and not crossing.is_served and not self._mode.diagnostics.gaps:
+        step = begin_step(main_task(self._run), call)
+        if inferred and not step.is_replayed and not self._mode.diagnostics.gaps:
             self._mode.diagnostics.gaps.append(Gap(None, None, _INFERRED))
-        parts, error = run_sync(cross(crossing, SYNC))
-        self._is_as_recorded &= crossing.record.origin != "live"
-        if crossing.record.origin == "recorded" and turn.step.status != "ok":
+        parts, error = run_sync(run_step(self._run, step, SYNC))
+        self._is_as_recorded &= step.record.origin != "live"
+        if step.record.origin == "recorded" and turn.step.status != "ok":
             if turn is not self._turns[-1]:
                 return None
             self._give_up("the recording ends with a model call that failed")
@@ -160,7 +163,7 @@ class StandIn:
                 self._give_up(f"step {step.number} ({step.name}) {lack}")
             return _content(self._given(step)) if seen is None else seen
         known = (each.effect for each in self._recording.records if each.name == call.name)
-        acts = self._session.settings.is_effect(call.name, next(known, True))
+        acts = self._run.settings.is_effect(call.name, next(known, True))
         asked = Asked("tool", call.name, arguments_of(call), effect=acts)
         if seen is not None:
             # Some traces have no step for a tool, and only the next request shows its result.
@@ -207,13 +210,13 @@ class StandIn:
         is_same_answer = self._text in ("", last.reply.text) and "value" in self._recording.outcome
         if closing and is_same_answer:
             outcome["value"] = self._recording.value(closing.outcome)["value"]
-        self._session.close(outcome, "ok", {})
+        close_run(self._run, outcome, "ok", {})
 
     def _stop_at(self, kind: str, name: str, why_not: str) -> None:
         self._take(Asked(kind, name, {}, effect=False), None, why_not)
 
     def _give_up(self, reason: str) -> NoReturn:
-        self._session.refuse(Gap(None, None, reason))
+        self._run.control.refuse(Gap(None, None, reason))
 
 
 def _spoken(text: str, calls: list[ToolCall]) -> dict[str, Tree]:

@@ -15,9 +15,9 @@ from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
 from runback.core.replay.changes import Change
 from runback.providers.conversation import ToolCall
+from runback.runtime.base.context import unrecorded
 from runback.runtime.state.call import Call
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import outside
+from runback.runtime.state.run import RunContext
 
 NO_ENDPOINT = (
     "A fork of an imported run has to ask a model, and no endpoint is given.",
@@ -46,7 +46,7 @@ def base_url(change: Change) -> str | None:
     return os.environ.get("OPENAI_BASE_URL") or change.edit.endpoint
 
 
-def model_call(session: Session, change: Change, body: dict[str, Tree]) -> ModelCall:
+def model_call(run: RunContext, change: Change, body: dict[str, Tree]) -> ModelCall:
     base, headers = base_url(change), [("content-type", "application/json")]
     own_key = os.environ.get("OPENAI_BASE_URL") and os.environ.get("OPENAI_API_KEY")
     if key := own_key or os.environ.get("RUNBACK_MODEL_API_KEY"):
@@ -56,8 +56,8 @@ def model_call(session: Session, change: Change, body: dict[str, Tree]) -> Model
         import httpx
 
         if base is None:
-            session.fail(Error(*NO_ENDPOINT))
-        with outside(), httpx.Client(verify=_certificates(), timeout=_SECONDS) as client:
+            run.control.fail(Error(*NO_ENDPOINT))
+        with unrecorded(), httpx.Client(verify=_certificates(), timeout=_SECONDS) as client:
             got = client.post(request.url, headers=[*request.headers], content=request.body)
         kind = [("content-type", got.headers.get("content-type", "application/json"))]
         return [Head(got.status_code, kind, got.reason_phrase, is_decoded=True), got.content]

@@ -7,14 +7,15 @@ import sys
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
 import msgspec
 
-from runback.runtime.base import patching
 from runback.runtime.base.call_sites import is_users
-from runback.runtime.state.task import outside
+from runback.runtime.base.context import unrecorded
+from runback.runtime.state.run import RunContext
 
 DIRECTORY, ENVIRONMENT = "=directory", "=environment"
 """Facts on which an import can depend. The others are variables, whose names hold no `=`."""
@@ -64,10 +65,10 @@ def _is_module(module: object) -> bool:
     return issubclass(type(module), ModuleType)
 
 
-def scout(given: bytes) -> None:
+def scout(run: RunContext, given: bytes) -> None:
     finder = _Scout(*msgspec.json.decode(given))
     sys.meta_path.insert(0, finder)
-    patching.on_finish.append(finder.report)
+    run.extensions.at_agent_end(partial(finder.report, run))
 
 
 class _Scout:
@@ -97,7 +98,7 @@ class _Scout:
     def report(self, _: object) -> None:
         if os.getpid() == self._pid:
             # Without a plan, later runs merely start cold.
-            with suppress(Exception), outside():
+            with suppress(Exception), unrecorded():
                 Path(self._destination).write_bytes(msgspec.msgpack.encode(self._plan()))
 
     def _plan(self) -> Plan:

@@ -19,14 +19,15 @@ from typing import NoReturn
 
 import msgspec
 
+from runback.capture.guard import reruns
 from runback.isolation import network_namespace
 from runback.launch import child
 from runback.launch.warm import program
 from runback.launch.warm.loading import Loader
 from runback.launch.warm.scouting import Plan
 from runback.launch.warm.shelf import Shelf
-from runback.runtime.base import patching
-from runback.runtime.state.task import outside
+from runback.runtime.base.context import unrecorded
+from runback.sdk.bootstrap import install_hooks
 
 READY, REQUEST = b"ready", "request"
 
@@ -75,9 +76,8 @@ def _give_up(control: socket.socket, safe: int) -> NoReturn:
 
 
 def _load(setup: Setup, borrowed: list[str], give_up: Callable[[int], NoReturn]) -> Shelf:
-    patching.install()
-    for hook in patching.before_reruns:
-        hook()
+    install_hooks()
+    reruns.install()
     for name in setup.plan.base:
         with suppress(ImportError):
             importlib.import_module(name)
@@ -147,7 +147,7 @@ def _become(folder: str, shelf: Shelf, borrowed: list[str]) -> Callable[[], obje
         shelf.install()
         child.attach(folder, {})
         sys.path[:] = [place for place in sys.path if place not in borrowed]
-        with outside():
+        with unrecorded():
             return program.runner(named)
     except BaseException as problem:
         Path(folder, child.UNATTACHED).write_text(f"{sys.executable} ({problem!r})")

@@ -19,7 +19,7 @@ from typing import Any
 
 from runback.launch.warm.scouting import DIRECTORY, ENVIRONMENT
 from runback.runtime.base import patching
-from runback.runtime.state.task import outside
+from runback.runtime.base.context import unrecorded
 
 
 def fact(name: str) -> object:
@@ -64,7 +64,7 @@ class Batch:
         sys.modules.update(self.modules)
         for names, child, module in self._bound:
             names.setdefault(child, module)
-        with outside():
+        with unrecorded():
             for reseed in self.reseeds:
                 reseed()
         self.register_exits(hidden=True)

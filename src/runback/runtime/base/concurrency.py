@@ -12,28 +12,16 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from runback.core.errors import Stop
+from runback.core.outcome import Outcome
 from runback.runtime.base.workers import workers
 
 T = TypeVar("T")
 
 POLL_INTERVAL = 0.01
 """Seconds between two looks at what other tasks are doing, where that is rarely needed."""
-
-
-class Outcome(NamedTuple):
-    """What a body gave. An exception travels as a value, since a coroutine cannot let
-    `StopIteration` through."""
-
-    value: Any = None
-    error: BaseException | None = None
-
-    def unwrap(self) -> Any:
-        if self.error is not None:
-            raise self.error
-        return self.value
 
 
 def is_interruption(error: BaseException) -> bool:
@@ -50,7 +38,7 @@ def is_on_loop() -> bool:
 
 
 class Waiter(Protocol):
-    def ring(self) -> None:
+    def wake(self) -> None:
         """May be called from any thread."""
 
     async def wait(self, seconds: float | None) -> bool:
@@ -61,7 +49,7 @@ class _ThreadWaiter:
     def __init__(self) -> None:
         self._event = threading.Event()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         self._event.set()
 
     async def wait(self, seconds: float | None) -> bool:
@@ -73,7 +61,7 @@ class _LoopWaiter:
         self._loop = sys.modules["asyncio"].get_running_loop()
         self._future = self._loop.create_future()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._settle, True)
 
@@ -92,8 +80,10 @@ class _LoopWaiter:
 
 
 class Concurrency:
-    is_async = False
-    waiter: Callable[[], Waiter] = _ThreadWaiter
+    """How a step waits: by blocking its thread, or by awaiting."""
+
+    is_async: bool
+    waiter: Callable[[], Waiter]
 
     @property
     def blocks_loop(self) -> bool:
@@ -102,7 +92,7 @@ class Concurrency:
 
     @property
     def has_loop(self) -> bool:
-        """Whether other tasks can run while this waits."""
+        """Whether other asyncio tasks can run while this waits."""
         return self.is_async and is_on_loop()
 
     async def in_thread(self, work: Callable[[], T]) -> T:
@@ -116,7 +106,7 @@ class Concurrency:
                 answers.append(Outcome(work()))
             except BaseException as error:
                 answers.append(Outcome(error=error))
-            waiter.ring()
+            waiter.wake()
 
         workers.start(job)
         await waiter.wait(None)
@@ -143,6 +133,12 @@ class Concurrency:
         return await work
 
 
+class _SyncConcurrency(Concurrency):
+    is_async = False
+    has_loop = False
+    waiter = _ThreadWaiter
+
+
 class _AsyncConcurrency(Concurrency):
     is_async = True
     waiter = _LoopWaiter
@@ -164,7 +160,7 @@ class _AsyncConcurrency(Concurrency):
         return task.result()  # type: ignore[no-any-return]
 
 
-SYNC = Concurrency()
+SYNC = _SyncConcurrency()
 ASYNC = _AsyncConcurrency()
 
 

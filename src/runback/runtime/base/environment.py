@@ -17,7 +17,7 @@ from runback.core.credentials import is_secret_variable, scrub_text
 from runback.core.log.recording import BASE_URL_NAMES, Launch
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.call_sites import is_users
-from runback.runtime.state.task import outside
+from runback.runtime.base.context import unrecorded
 
 _MAX_DIRTY = 200
 _MAX_HASHED_BYTES = 4 << 20
@@ -96,7 +96,7 @@ def head(directory: str) -> str | None:
 
 
 def _git(root: Path, *arguments: str) -> str | None:
-    with suppress(OSError, subprocess.SubprocessError), outside():
+    with suppress(OSError, subprocess.SubprocessError), unrecorded():
         command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True

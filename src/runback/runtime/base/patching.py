@@ -1,4 +1,4 @@
-"""Installs Runback's hooks, once, when the first run starts. Outside a run they do nothing.
+"""Replaces functions and methods of other libraries, now or when the agent imports them.
 
 `wrapt` does this job too, but importing it takes longer than all of Runback.
 """
@@ -7,52 +7,22 @@ from __future__ import annotations
 
 import functools
 import gc
-import importlib
 import inspect
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
+from logging import DEBUG
 from types import ModuleType
 from typing import Any
 
+from runback.runtime.base import log
 from runback.runtime.base.call_sites import is_runbacks, is_users
 
-_waiting = ["runback.capture.stdlib.tasks", "runback.runtime.base.signals", "runback.capture"]
-"""The modules whose `install()` is still to be called. They are named, not imported, so that a
-process which starts no run does not load them."""
 due_on_import: dict[str, list[Callable[[Any], None]]] = {}
 _replaced: dict[int, tuple[object, object]] = {}
-_lock = threading.RLock()
-
-on_finish: list[Callable[[Any], None]] = []
-"""Called with each session as its agent finishes."""
-
-before_reruns: list[Callable[[], None]] = []
-"""Called in a process that loads libraries ahead for reruns, before it loads them."""
-
-on_start: list[Callable[[Any], None]] = []
-"""Called with each session before its agent runs."""
-
-before_body: list[Callable[[Any], None]] = []
-after_body: list[Callable[[Any], None]] = []
-after_serving: list[Callable[[Any], None]] = []
-"""Called with each step: before its function runs, before its result is written, or once its
-recorded result has been put to use."""
-
-on_rewind: list[Callable[[Any], None]] = []
-"""Called with the workspace of a resume whose agent has to see its files as they once were."""
-
-on_rerun: list[Callable[[Any, Any], None]] = []
-"""Called with the session and the job of each replay, fork, resume or rollback, before it runs."""
-
-
-def install() -> None:
-    with _lock:
-        while _waiting:
-            importlib.import_module(_waiting.pop(0)).install()
-        if _replaced:
-            _update_references()
+lock = threading.RLock()
+"""Held while hooks are being installed."""
 
 
 def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -74,6 +44,8 @@ def replace(owner: Any, name: str, new: object) -> None:
     if isinstance(owner, ModuleType):
         _replaced[id(original)] = original, new
     setattr(owner, name, new)
+    if log.logger.isEnabledFor(DEBUG):
+        log.debug("hook on %s.%s", getattr(owner, "__name__", type(owner).__name__), name)
 
 
 def patch_builtin_type(cls: type, name: str, around: Callable[..., Any]) -> None:
@@ -105,8 +77,10 @@ def set_on_builtin_type(cls: type, name: str, value: object) -> None:
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
 
 
-def _update_references() -> None:
+def update_references() -> None:
     """The user's modules may have done `from time import time` before the first run."""
+    if not _replaced:
+        return
     for module in list(sys.modules.values()):
         names = vars(module) if type(module) is ModuleType else {}
         file = names.get("__file__")

@@ -9,11 +9,13 @@ from __future__ import annotations
 import _thread
 import gc
 import os
+import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from queue import SimpleQueue
 
-from runback.runtime.state.task import SCOPE
+from runback.core.errors import Error
+from runback.runtime.base import log
+from runback.runtime.base.context import CURRENT_TASK
 
 _MOST = 8
 
@@ -28,20 +30,26 @@ class _Workers:
         self._threads = self._unfinished = 0
 
     def start(self, job: Callable[[], object]) -> None:
-        """A job that has something to tell, an error included, has to tell it itself."""
+        """Runs a job in the background. A job that has a result has to deliver it itself."""
         with self._lock:
             self._unfinished += 1
             is_short = self._threads < min(self._unfinished, _MOST)
-            self._threads += is_short
+            if is_short:
+                self._threads += 1
         self._jobs.put(job)
         if is_short:
             _thread.start_new_thread(self._serve, ())
 
     def _serve(self) -> None:
-        SCOPE.set(None)
+        CURRENT_TASK.set(None)
         while True:
-            with suppress(Exception):
+            try:
                 self._jobs.get()()
+            except Error as error:
+                # The run's next commit tries again, and stops the run if the store still fails.
+                log.warning("a background write failed with %s", type(error).__name__)
+            except Exception as error:
+                traceback.print_exception(error)
             with self._lock:
                 self._unfinished -= 1
 

@@ -8,61 +8,54 @@ each task, and apart for the user's code and everything else.
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 from runback.core.compare.printed_lines import STDOUT, first_lost_line
-from runback.runtime.base import call_sites, patching
-
-if TYPE_CHECKING:
-    from runback.runtime.state.run import Session
-    from runback.runtime.state.task import Scope
+from runback.runtime.base import call_sites
+from runback.runtime.state.run import RunContext, RunLocal
+from runback.runtime.state.task import TaskContext
 
 _TOPIC = "printed"
 _PRINTERS = ("pprint", "json", "click.utils", "click.termui", "typer._click.utils")
 """The modules that only pass on what they are given."""
 
-_pieces: WeakKeyDictionary[Session, dict[tuple[bool, str], list[str]]] = WeakKeyDictionary()
+_pieces: RunLocal[dict[tuple[bool, str], list[str]]] = RunLocal()
 
 
-def note(scope: Scope, text: str, *, is_served: bool) -> None:
+def note(task: TaskContext, text: str, *, is_served: bool) -> None:
     """Called from within the write, so that the stack tells who is printing."""
-    is_in_step = scope.step and any(step.call.kind != "agent" for step in scope.step.lineage())
+    is_in_step = task.step and any(step.call.kind != "agent" for step in task.step.lineage())
     is_own = not (is_served or is_in_step) and call_sites.users_caller(_PRINTERS) is not None
-    pieces = _pieces.setdefault(scope.session, defaultdict(list))
-    pieces[is_own, scope.task].append(text)
+    pieces = _pieces.setdefault(task.run, defaultdict(list))
+    pieces[is_own, task.label].append(text)
 
 
-def _lines(session: Session, *, only_own: bool) -> list[str]:
+def _lines(run: RunContext, *, only_own: bool) -> list[str]:
     lines = []
-    for (is_own, _), pieces in list(_pieces.get(session, {}).items()):
+    for (is_own, _), pieces in list((_pieces.get(run) or {}).items()):
         if only_own and not is_own:
             continue
         text = "".join(pieces)
-        if session.path_mapping:
-            text = session.path_mapping.to_original(text.encode(errors="replace")).decode()
-        for line in session.redactor.redact_text(text).split("\n"):
+        if run.values.path_mapping:
+            text = run.values.path_mapping.to_original(text.encode(errors="replace")).decode()
+        for line in run.values.redactor.redact_text(text).split("\n"):
             # What a carriage return lets be overwritten is a progress display.
             if last := line.rstrip().rpartition("\r")[2]:
                 lines.append(last)
     return lines
 
 
-def _finish(session: Session) -> None:
-    diagnostics = session.mode.diagnostics
+def finish(run: RunContext) -> None:
+    diagnostics = run.mode.diagnostics
     # An agent that starts from a checkpoint prints other lines than one that starts at the top.
     is_whole = diagnostics.started_from is None
-    if session.is_written:
-        is_kept = is_whole and session.settings.capture_level("agent") == "full"
-        lines = _lines(session, only_own=True) if is_kept else []
+    if run.recorder.is_writing:
+        is_kept = is_whole and run.settings.capture_level("agent") == "full"
+        lines = _lines(run, only_own=True) if is_kept else []
         # The last note counts, so a resumed run needs one even if it is empty.
-        if lines or session.turns:
-            session.note(_TOPIC, lines)
-    elif session.turns and session.stdout and is_whole and not diagnostics.stopped:
-        notes = session.turns.mode.recording.noted(_TOPIC)
+        if lines or run.replayer:
+            run.recorder.note(_TOPIC, lines)
+    elif run.replayer and run.output.echo is not None and is_whole and not diagnostics.stopped:
+        notes = run.replayer.recording.noted(_TOPIC)
         if notes:
-            printed, excused = _lines(session, only_own=False), session.settings.volatile
+            printed, excused = _lines(run, only_own=False), run.settings.volatile
             diagnostics.lost_line = first_lost_line(notes[-1], printed, excused.get(STDOUT, ()))
-
-
-patching.on_finish.append(_finish)

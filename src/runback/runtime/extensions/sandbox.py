@@ -10,31 +10,30 @@ from __future__ import annotations
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from runback.core.log.entries import StepRecord
 from runback.core.replay.divergence import FILES_PARTED
 from runback.core.replay.modes.fork import ForkMode
 from runback.core.replay.sandbox import CONTAINED, Sandbox
-from runback.runtime.state.task import outside
-
-if TYPE_CHECKING:
-    from runback.runtime.pipeline.begin import Crossing
-    from runback.runtime.state.run import Session
+from runback.runtime.base.context import unrecorded
+from runback.runtime.extensions.workspace.observer import workspace_of
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
 
 unwatched_clients: list[Callable[[], str | None]] = []
 """Each names a library in use whose connections the guard cannot see, if there is one."""
 
 
 class ForkSandbox(Sandbox):
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, run: RunContext) -> None:
+        self._run = run
         self._started: dict[int, subprocess.Popen[Any]] = {}
         self._has_parted = False
 
     @property
     def has_workspace(self) -> bool:  # type: ignore[override]
-        return self._session.files is not None
+        return workspace_of(self._run) is not None
 
     def obstacle_to_tools(self) -> str | None:
         for find in unwatched_clients:
@@ -55,7 +54,7 @@ class ForkSandbox(Sandbox):
         """Calls `begin` so that the process is contained. False if it could not be."""
         from runback.isolation import offline
 
-        if self.obstacle_to_commands() or not offline.start(outside()(begin)):
+        if self.obstacle_to_commands() or not offline.start(unrecorded()(begin)):
             return False
         self._started[process.pid] = process
         return True
@@ -65,26 +64,26 @@ class ForkSandbox(Sandbox):
 
     def end_commands(self) -> None:
         """The folder that they work in is about to be removed."""
-        with outside():
+        with unrecorded():
             for process in self._started.values():
                 if process.returncode is None:
                     with suppress(OSError):
                         subprocess.Popen.kill(process)
 
     def catch_up(self) -> None:
-        if files := self._session.files:
+        if files := workspace_of(self._run):
             files.catch_up()
 
     def files_that_differ(self, step: StepRecord, number: int) -> set[str]:
-        files = self._session.files
+        files = workspace_of(self._run)
         paths: set[str] = files.differing(step) if files else set()
         if paths and not self._has_parted:
             self._has_parted = True
-            self._session.note(FILES_PARTED, number)
+            self._run.recorder.note(FILES_PARTED, number)
         return paths
 
     def files_changed_by(self, step: StepRecord) -> set[str]:
-        files = self._session.files
+        files = workspace_of(self._run)
         return files.changed_by(step) if files else set()
 
 
@@ -92,21 +91,20 @@ def could_use(client: str) -> str:
     return f"could use {client}, whose connections Runback cannot see"
 
 
-def is_contained(step: Crossing) -> bool:
-    return CONTAINED in step.noted
+def is_contained(step: StepState) -> bool:
+    return CONTAINED in step.notes.facts
 
 
-def sandbox_of(session: Session) -> ForkSandbox | None:
-    mode = session.mode
+def sandbox_of(run: RunContext) -> ForkSandbox | None:
+    mode = run.mode
     if isinstance(mode, ForkMode) and isinstance(mode.sandbox, ForkSandbox):
         return mode.sandbox
     return None
 
 
-def withhold(step: Crossing, cause: str) -> NoReturn:
+def withhold(run: RunContext, step: StepState, cause: str) -> NoReturn:
     """Stops the fork, because this contained step is about to reach outside."""
-    session = step.session
-    assert isinstance(session.mode, ForkMode)
-    with session.lock:
-        session.mode.withhold_contained(step.number, cause)
-    session.stop()
+    assert isinstance(run.mode, ForkMode)
+    with run.control.lock:
+        run.mode.withhold_contained(step.number, cause)
+    run.control.stop()

@@ -12,9 +12,9 @@ from runback.core.codec import decode, encode
 from runback.core.codec.classes import name_of
 from runback.core.replay.changes import ModelEdit
 from runback.providers.conversation import with_system_message
+from runback.runtime.base.data_objects import only_reads_data, shallow_copy
 from runback.runtime.base.fingerprints import source_of
 from runback.runtime.base.type_schemas import schemas_of
-from runback.runtime.extensions.approvals.data_objects import only_reads_data, shallow_copy
 from runback.runtime.state.call import Call
 
 INJECTED: set[str] = set()

@@ -1,123 +1,180 @@
-"""Hands the agent a recorded answer, or the one that a person gave in its place."""
+"""Gives the agent a recorded result, or the result that a person gave in its place."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
-from msgspec.structs import replace
+from functools import partial
+from typing import Any, NoReturn
 
 from runback.core.codec import Tree, Undecodable, decode, join_path, parse, serialise
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
+from runback.core.log.diagnostics import Gap
+from runback.core.log.entries import StepRecord
+from runback.core.outcome import Outcome
+from runback.core.replay.decision import Source
 from runback.core.values.hashing import Ref
-from runback.runtime.base.concurrency import Outcome
+from runback.runtime.base.concurrency import Concurrency
+from runback.runtime.pipeline.results import close_step, end_step, write_final_record
 from runback.runtime.state.call import Call
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
 
-if TYPE_CHECKING:
-    from runback.runtime.pipeline.begin import Crossing
-    from runback.runtime.state.edits import Edits
+_COPIED_FIELDS = ("output", "error", "printed", "edits", "facts", "asked", "input")
+"""What a fork's own record of a replayed step takes from the recorded one."""
 
 
-def recorded_answer(crossing: Crossing) -> Outcome:
-    call, recorded, path_mapping = crossing.call, crossing.recorded, crossing.session.path_mapping
+async def wait_for_turn(run: RunContext, step: StepState, io: Concurrency) -> None:
+    """Waits until the step may end: by the recorded order, or else until the loop is idle."""
+    decision, recorded = step.decision, step.decision.recorded
+    if run.replayer is None or recorded is None:
+        if step.progress.has_waited and run.control.in_flight.tasks:
+            await run.control.sequencer.wait()
+        return
+    if recorded.status == "cancelled":
+        # A sub-agent may have been cancelled after its function, while its record was committed.
+        is_reentered = io.has_loop and not decision.is_new and "ending" not in recorded.facts
+        if decision.source is Source.RECORDED or is_reentered:
+            await run.replayer.wait_to_be_cancelled(recorded, io)
+    if decision.source in (Source.RECORDED, Source.OVERRIDE):
+        step.progress.has_waited = recorded.has_waited
+    await run.replayer.wait_for_turn(recorded, step.caller, io)
+
+
+def replayed_outcome(run: RunContext, step: StepState) -> Outcome:
+    decision = step.decision
+    if decision.source is Source.RECORDED:
+        return recorded_outcome(run, step)
+    assert decision.recorded and decision.result is not None
+    return outcome_from_json(run, step, parse(decision.result), decision.recorded.output)
+
+
+def recorded_outcome(run: RunContext, step: StepState) -> Outcome:
+    call, recorded = step.call, step.decision.recorded
     assert recorded
-    if recorded.facts.get("result_for_undo"):
-        recorded = replace(recorded, output=None)
+    # A result that a person gave only for the sake of an undo was never the agent's.
+    stored = None if recorded.facts.get("result_for_undo") else recorded.output
     if recorded.facts.get("settled") == "person" and recorded.status != "error":
-        return adopted(crossing, _read(crossing, "output", recorded.output, parse), None)
+        given = _read(run, step, "output", stored, parse) if stored else None
+        return outcome_from_json(run, step, given, None)
 
-    def revive(data: bytes) -> Any:
-        return call.revive_in(path_mapping, data) if path_mapping else call.revive(data)
+    output = None
+    if stored:
+        mapping = run.values.path_mapping
+        deserialize = partial(call.revive_in, mapping) if mapping else call.revive
+        output = _read(run, step, "output", stored, deserialize)
+        if stored.state and output is not None:
+            output = call.resized(output)
+    if "returns" in recorded.facts:
+        # The function returned one of its own arguments, and the agent may rely on the identity.
+        output = call.input.get(recorded.facts["returns"], output)
+    if step.edits:
+        step.edits.served = output
 
-    output = _read(crossing, "output", recorded.output, revive)
-    if recorded.output and recorded.output.state and output is not None:
-        output = call.resized(output)
-    output = call.input.get(recorded.facts.get("returns", ""), output)
-    if crossing.edits:
-        crossing.edits.served = output
-    error = _read(crossing, "error", recorded.error, decode)
+    error = _read(run, step, "error", recorded.error, decode) if recorded.error else None
     if error is not None:
-        crossing.session.errors.append((crossing.number, error))
+        run.control.recent_errors.append((step.number, error))
     return Outcome(output, error)
 
 
-def lacks_secrets(crossing: Crossing) -> bool:
-    """Whether it is a read that is to be served, and has to be asked for what was redacted."""
-    session, step = crossing.session, crossing.recorded
-    if not (session.is_live and session.turns and step and step.output and step.output.state):
-        return False
-    below = session.turns.mode.matcher.descendants(step)
-    if not crossing.request.is_of_the_world or any(s.effect for s in (step, *below)):
-        return False
-    is_own = step.origin == "live" and step.status == "ok" and not step.asked
-    return is_own and bool(
-        session.redactor.restore(session.turns.mode.recording.read(step.output))[1]
-    )
-
-
-def adopted(crossing: Crossing, result: Tree, like: Ref | None) -> Outcome:
-    """The answer that a person's JSON stands for, with the types of the one that it replaces."""
-    session, recorded = crossing.session, crossing.recorded
-    assert session.turns and recorded
-    recording = session.turns.mode.recording
-    if session.files and crossing.request.pid is not None:
-        # The process has run, as its start was served. Only its reported outcome changes.
-        with session.lock:
-            session.files.bring_forward(recorded)
+def outcome_from_json(run: RunContext, step: StepState, given: Tree, like: Ref | None) -> Outcome:
+    """Converts a person's JSON to a result, with the types of the result that it is `like`."""
+    assert run.replayer and step.recorded
+    recording, number = run.replayer.recording, step.recorded.number
     try:
-        return Outcome(crossing.call.adopt(result, recording.glance(like)))
+        return Outcome(step.call.adopt(given, recording.glance(like)))
     except Undecodable as problem:
         place = f" at {problem.path}" if problem.path else ""
-        session.fail(
+        run.control.fail(
             Error(
-                f"The result does not fit step {recorded.number}{place}: {problem.reason}.",
-                f"See its shape with: runback show {recording.id} {recorded.number}",
+                f"The result does not fit step {number}{place}: {problem.reason}.",
+                f"See its shape with: runback show {recording.id} {number}",
             )
         )
     except Error as error:
-        session.fail(error)
+        run.control.fail(error)
 
 
-def amended(crossing: Crossing) -> Call:
-    """The call with the arguments that a person approved in place of the agent's."""
-    recorded = crossing.recorded
-    assert recorded
-    asked, given = (_read(crossing, "input", r, parse) for r in (recorded.asked, recorded.input))
-    edits = {name: value for name, value in given.items() if first_difference(asked[name], value)}
-    revived = _read(crossing, "input", recorded.input, lambda _: decode(serialise(edits)))
-    return crossing.call.amended(revived)
-
-
-def repeat_traces(crossing: Crossing, edits: Edits | None) -> None:
-    """Does again what the step did besides answering: to its arguments, the terminal, the files."""
-    session, recorded = crossing.session, crossing.recorded
-    assert recorded
-    edited = _read(crossing, "edited", recorded.edits, edits.decode if edits else decode)
-    if name := edited and edits and edits.repeat(edited, recorded.facts.get("edited_from")):
-        crossing.cannot_tell(f"edited.{name}", "the step's edit to it cannot be repeated")
-    if (text := _read(crossing, "printed", recorded.printed, decode)) and session.stdout:
-        session.stdout.write(text)
-    if session.files:
-        with session.lock:
-            session.files.bring_forward(recorded)
-
-
-def _read(crossing: Crossing, part: str, ref: Ref | None, revive: Callable[[bytes], Any]) -> Any:
-    session = crossing.session
-    assert session.turns
+def call_as_approved(run: RunContext, step: StepState) -> Call:
+    """Returns the call with the arguments that a person approved in place of the agent's."""
+    recorded = step.recorded
+    assert recorded and recorded.asked
+    asked = _read(run, step, "input", recorded.asked, parse)
+    approved = _read(run, step, "input", recorded.input, parse)
+    edits = {
+        name: value for name, value in approved.items() if first_difference(asked[name], value)
+    }
     try:
-        with session.lock:
-            data = session.turns.mode.recording.read(ref) if ref else None
-        if data and ref and ref.state:
-            is_shown = part == "printed"
-            data = (
-                session.redactor.restore(data)[0]
-                if is_shown
-                else session.refilled(data, crossing.number, part)
-            )
-        return None if data is None else revive(data)
+        arguments = decode(serialise(edits))
     except Undecodable as problem:
-        crossing.cannot_tell(join_path(part, problem.path), problem.reason)
+        refuse(run, step, join_path("input", problem.path), problem.reason)
+    return step.call.amended(arguments)
+
+
+def finish_replay(run: RunContext, step: StepState, outcome: Outcome | None) -> None:
+    """Ends a replayed step. `outcome` is what the agent got, if it got anything."""
+    if step.is_over:
+        return
+    decision, recorded = step.decision, step.decision.recorded
+    if decision.source is Source.OVERRIDE and outcome is not None:
+        end_step(run, step, outcome)
+        return
+    assert recorded
+    if recorded.edits:
+        _repeat_edits(run, step, recorded, recorded.edits)
+    if recorded.printed:
+        text = _read(run, step, "printed", recorded.printed, decode)
+        if text and run.output.echo:
+            run.output.echo(text)
+    for observe in run.extensions.after_replay:
+        observe(step)
+
+    with run.control.lock:
+        fields = _copy_into_fork(run, step, recorded) if decision.is_new else {}
+        write_final_record(run, step, recorded.status, fields)
+    close_step(run, step)
+
+
+def _repeat_edits(run: RunContext, step: StepState, recorded: StepRecord, stored: Ref) -> None:
+    """Does again what the step's function did to its arguments and to other memory."""
+    edits = step.edits
+    edited = _read(run, step, "edited", stored, edits.decode if edits else decode)
+    if not (edits and edited):
+        return
+    if name := edits.repeat(edited, recorded.facts.get("edited_from")):
+        refuse(run, step, f"edited.{name}", "the step's edit to it cannot be repeated")
+
+
+def _copy_into_fork(run: RunContext, step: StepState, recorded: StepRecord) -> dict[str, Any]:
+    """Writes the steps inside the recorded one, and returns fields for the step's own record."""
+    assert run.replayer
+    for copy in run.replayer.mode.copies(recorded, run.control.tick):
+        run.recorder.write(copy)
+    fields = {name: getattr(recorded, name) for name in _COPIED_FIELDS}
+    if step.call.own_facts:
+        fields["facts"] = recorded.facts | step.call.own_facts
+    return fields
+
+
+def refuse(run: RunContext, step: StepState, path: str | None, reason: str) -> NoReturn:
+    """Stops the run, because the recording lacks what this step needs."""
+    run.control.refuse(Gap(step.number, path, reason))
+
+
+def _read(
+    run: RunContext, step: StepState, part: str, ref: Ref, deserialize: Callable[[bytes], Any]
+) -> Any:
+    assert run.replayer
+    try:
+        with run.control.lock:
+            data = run.replayer.recording.read(ref)
+        if data and ref.state and part == "printed":
+            # A placeholder does no harm in text that is only shown.
+            data = run.values.redactor.restore(data)[0]
+        elif data and ref.state:
+            data = run.values.restore_secrets(data, step.number, part)
+        return deserialize(data)
+    except Undecodable as problem:
+        refuse(run, step, join_path(part, problem.path), problem.reason)
     except Error as error:
-        session.fail(error)
+        run.control.fail(error)

@@ -4,31 +4,56 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from typing import Any, TypeAlias
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from runback.runtime.base.concurrency import ASYNC, SYNC, Outcome, run_sync
-from runback.runtime.pipeline.executor import End, Passage, StepStream, cross
+from runback.core.outcome import Outcome
+from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
+from runback.runtime.pipeline.executor import run_step
+from runback.runtime.pipeline.stream_base import End, Stream
+from runback.runtime.pipeline.streams import open_stream
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
 
-Begin: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Passage | None]
-"""Starts the step for a call with these arguments, or gives None outside a run."""
-BeginAsync: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Awaitable[Passage | None]]
-"""The same for an async function, where starting has to wait for the store."""
+
+class BegunCall(Protocol):
+    """A call that has begun: a step, or the outermost call of an `@agent`."""
+
+    def execute(self, io: Concurrency) -> Coroutine[Any, Any, Outcome]: ...
+
+    def stream(self, io: Concurrency) -> Stream: ...
+
+
+class BegunStep(NamedTuple):
+    run: RunContext
+    step: StepState
+
+    def execute(self, io: Concurrency) -> Coroutine[Any, Any, Outcome]:
+        return run_step(self.run, self.step, io)
+
+    def stream(self, io: Concurrency) -> Stream:
+        return open_stream(self.run, self.step, io)
+
+
+Begin: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], BegunCall | None]
+"""Begins the call with these arguments, or returns None outside a run."""
+BeginAsync: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Awaitable[BegunCall | None]]
+"""The same for an async function, where beginning has to wait for the store."""
 
 _MARK = "_runback_marked"
 
 
 def wrap(function: Callable[..., Any], begin: Begin, begin_async: BeginAsync | None = None) -> Any:
-    async def at_once(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Passage | None:
+    async def begin_at_once(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunCall | None:
         return begin(args, kwargs)
 
-    shape = function if inspect.isroutine(function) else _call_of(function)
+    shape = function if inspect.isroutine(function) else _call_method_of(function)
     if inspect.isasyncgenfunction(shape):
-        wrapper = _async_generator(function, begin_async or at_once)
+        wrapper = _async_generator(function, begin_async or begin_at_once)
     elif inspect.isgeneratorfunction(shape):
         wrapper = _generator(function, begin)
     elif inspect.iscoroutinefunction(shape):
-        wrapper = _coroutine(function, begin_async or at_once)
+        wrapper = _coroutine(function, begin_async or begin_at_once)
     else:
         wrapper = _plain(function, begin)
     return mark(functools.update_wrapper(wrapper, function))
@@ -40,78 +65,85 @@ def mark(function: Any) -> Any:
 
 
 def is_marked(function: object) -> bool:
-    """Whether this is one of our wrappers, or wraps one with `functools.wraps`."""
+    """Whether this is one of Runback's wrappers, or wraps one with `functools.wraps`."""
     return getattr(function, _MARK, False) is True
 
 
-def _call_of(function: Any) -> Any:
+def _call_method_of(function: Any) -> Any:
     return function if isinstance(function, functools.partial) else type(function).__call__
 
 
 def _plain(function: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        passage = begin(args, kwargs)
-        if passage is None:
+        begun = begin(args, kwargs)
+        if begun is None:
             return function(*args, **kwargs)
-        return run_sync(cross(passage, SYNC)).unwrap()
+        return run_sync(begun.execute(SYNC)).unwrap()
 
     return wrapper
 
 
 def _coroutine(function: Callable[..., Any], begin: BeginAsync) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        passage = await begin(args, kwargs)
-        if passage is None:
+        begun = await begin(args, kwargs)
+        if begun is None:
             return await function(*args, **kwargs)
-        return (await cross(passage, ASYNC)).unwrap()
+        outcome = await begun.execute(ASYNC)
+        return outcome.unwrap()
 
     return wrapper
 
 
 def _generator(function: Callable[..., Any], begin: Begin) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        passage = begin(args, kwargs)
-        if passage is None:
+        begun = begin(args, kwargs)
+        if begun is None:
             return (yield from function(*args, **kwargs))
-        flow, sent = StepStream.of(passage, SYNC), None
+        stream = begun.stream(SYNC)
+        sent = None
         try:
-            while not isinstance(answer := run_sync(flow.next(sent)), End):
-                part = answer.unwrap()
+            while True:
+                outcome = run_sync(stream.next(sent))
+                if isinstance(outcome, End):
+                    return outcome.value
+                chunk = outcome.unwrap()
                 try:
-                    sent = _sent((yield part))
+                    sent = _as_sent((yield chunk))
                 except Exception as error:
                     sent = Outcome(error=error)
-            return answer.value
         finally:
-            run_sync(flow.close())
+            run_sync(stream.close())
 
     return wrapper
 
 
 def _async_generator(function: Callable[..., Any], begin: BeginAsync) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        passage = await begin(args, kwargs)
-        flow = StepStream.of(passage, ASYNC) if passage else _Unrecorded(function(*args, **kwargs))
+        begun = await begin(args, kwargs)
+        stream = begun.stream(ASYNC) if begun else _UnrecordedStream(function(*args, **kwargs))
         sent = None
         try:
-            while not isinstance(answer := await flow.next(sent), End):
-                part = answer.unwrap()
+            while True:
+                outcome = await stream.next(sent)
+                if isinstance(outcome, End):
+                    return
+                chunk = outcome.unwrap()
                 try:
-                    sent = _sent((yield part))
+                    sent = _as_sent((yield chunk))
                 except Exception as error:
                     sent = Outcome(error=error)
         finally:
-            await flow.close()
+            await stream.close()
 
     return wrapper
 
 
-def _sent(value: Any) -> Outcome | None:
+def _as_sent(value: Any) -> Outcome | None:
     return None if value is None else Outcome(value)
 
 
-class _Unrecorded:
-    """Stands in for the `yield from` that async generators lack."""
+class _UnrecordedStream:
+    """Takes the place of the `yield from` that async generators lack."""
 
     def __init__(self, source: AsyncGenerator[Any, Any]) -> None:
         self._source = source
@@ -120,8 +152,8 @@ class _Unrecorded:
     async def next(self, sent: Outcome | None) -> Outcome:
         value, error = sent or Outcome()
         try:
-            return Outcome(
-                await (self._source.athrow(error) if error else self._source.asend(value))
-            )
+            if error:
+                return Outcome(await self._source.athrow(error))
+            return Outcome(await self._source.asend(value))
         except StopAsyncIteration:
             return End()

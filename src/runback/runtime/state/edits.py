@@ -26,10 +26,6 @@ class Edits:
         self.served: Any = None
         """The recorded result, once the step is served."""
 
-    @property
-    def values(self) -> dict[str, Any]:
-        return {name: value for name, value in self._latest.values.items() if name in self._names}
-
     def by_others(self) -> Arguments | None:
         """The arguments, if they were edited between the call and the start of its body."""
         return self._latest if not self._has_run and self._changed() else None
@@ -45,8 +41,11 @@ class Edits:
             self._names |= names
             self.before = self.before or fingerprint(earlier)
 
-    def finish(self, result: Any) -> None:
-        """The body is over."""
+    def finish(self, result: Any) -> dict[str, Any]:
+        """Returns what the step has to store of its edits, now that its function has ended."""
+        if not self._names:
+            return {}
+        return {name: value for name, value in self._latest.values.items() if name in self._names}
 
     def decode(self, data: bytes) -> dict[str, Any]:
         """The edits as they were stored."""

@@ -32,9 +32,10 @@ from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, decode
 from runback.core.log.diagnostics import Gap
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch
-from runback.runtime.pipeline.executor import mark
-from runback.runtime.state.task import Scope, current_scope, outside
+from runback.runtime.pipeline.executor import record_marker
+from runback.runtime.state.task import TaskContext, current_task
 
 
 def hook() -> None:
@@ -53,11 +54,11 @@ def hook() -> None:
 
 
 def _put_checkpoint(put: Callable[..., None], loop: Any, metadata: Any) -> None:
-    scope = current_scope()
-    if scope is None or not loop.checkpointer:
+    task = current_task()
+    if task is None or not loop.checkpointer:
         return put(loop, metadata)
-    threads = threads_of(scope, loop.checkpointer)
-    _require_own(scope, threads, loop.checkpoint_config)
+    threads = threads_of(task, loop.checkpointer)
+    _require_own(task, threads, loop.checkpoint_config)
     is_last = metadata is loop.checkpoint_metadata
     put(loop, metadata)
     if loop.checkpoint["id"] == loop.checkpoint_id_saved:
@@ -66,18 +67,18 @@ def _put_checkpoint(put: Callable[..., None], loop: Any, metadata: Any) -> None:
     if is_last or loop.durability != "exit":
         name = "exit" if is_last else metadata["source"]
         if name == "loop":
-            nodes = sorted({task.name.strip("_") for task in loop.tasks.values()})
+            nodes = sorted({graph_task.name.strip("_") for graph_task in loop.tasks.values()})
             name = f"after {', '.join(nodes)}"
-        if not scope.session.mode.diagnostics.stopped:
+        if not task.run.mode.diagnostics.stopped:
             threads.marked.add(loop.checkpoint["id"])
-        mark(scope, _Checkpoint(name, loop.checkpoint_config, loop.checkpoint, metadata))
+        record_marker(task, _Checkpoint(name, loop.checkpoint_config, loop.checkpoint, metadata))
     return None
 
 
-def _require_own(scope: Scope, threads: Threads, config: Any) -> None:
+def _require_own(task: TaskContext, threads: Threads, config: Any) -> None:
     thread = address(config)[0]
     if thread in threads.gone_on:
-        ownership.refuse(scope.session, thread)
+        ownership.refuse(task.run, thread)
 
 
 class _Checkpoint(ToolCall):
@@ -96,38 +97,38 @@ class _Use:
     """One call of a checkpointer's method."""
 
     def __init__(
-        self, scope: Scope, name: str, io: Concurrency, method: Callable[..., Any], *call: Any
+        self, task: TaskContext, name: str, io: Concurrency, method: Callable[..., Any], *call: Any
     ) -> None:
         saver, self._args, self._kwargs = call
-        self.scope, self.name, self._manner = scope, name, io
-        self.threads = threads_of(scope, saver)
+        self.task, self.name, self._io = task, name, io
+        self.threads = threads_of(task, saver)
         self.saver, self._method = saver, partial(method, saver)
 
     def argument(self, index: int, name: str) -> Any:
         return self._args[index] if index < len(self._args) else self._kwargs.get(name)
 
     async def on_saver(self) -> Any:
-        with outside():
-            answer = await self._manner.call(lambda: self._method(*self._args, **self._kwargs))
+        with unrecorded():
+            answer = await self._io.call(lambda: self._method(*self._args, **self._kwargs))
         return answer.unwrap()
 
     async def get(self, config: Any) -> Any:
         """The checkpoint that the real saver has at this address."""
-        get = self.saver.aget_tuple if self._manner.is_async else self.saver.get_tuple
-        with outside():
-            return (await self._manner.call(lambda: get(config))).unwrap()
+        get = self.saver.aget_tuple if self._io.is_async else self.saver.get_tuple
+        with unrecorded():
+            return (await self._io.call(lambda: get(config))).unwrap()
 
     async def save_journal(self) -> None:
-        await self.scope.session.scribe.save(self._manner)
+        await self.task.run.recorder.commit_async(self._io)
 
     async def on_own_state(self) -> Any:
         if self.threads.is_live:
             return await self.on_saver()
-        with outside():
+        with unrecorded():
             return getattr(self.threads.memory, self.name)(*self._args, **self._kwargs)
 
     async def as_step(self, cls: type[ToolCall], name: str, given: Any, *, effect: bool) -> Any:
-        is_async = self._manner.is_async
+        is_async = self._io.is_async
         perform = self.on_saver if is_async else lambda: run_sync(self.on_saver())
         call = cls(name, given, perform, kind="memory", effect=effect)
         return await call.take_async() if is_async else call.take()
@@ -143,10 +144,10 @@ def _on_saver(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    scope = current_scope()
-    if scope is None:
+    task = current_task()
+    if task is None:
         return method(saver, *args, **kwargs)
-    handling = handler(_Use(scope, name, io, method, saver, args, kwargs))
+    handling = handler(_Use(task, name, io, method, saver, args, kwargs))
     return handling if io.is_async else run_sync(handling)
 
 
@@ -164,7 +165,7 @@ async def _load(use: _Use) -> Any:
         return await use.on_own_state()
     asked = {**place(config), **({"checkpoint": checkpoint} if checkpoint else {})}
     saved = await use.as_step(_Load, "checkpointer.get", asked, effect=False)
-    if is_latest and threads.is_live and use.scope.session.turns:
+    if is_latest and threads.is_live and use.task.run.replayer:
         await _check_thread(use, config, saved)
     threads.remember(config, saved)
     return saved
@@ -172,10 +173,10 @@ async def _load(use: _Use) -> Any:
 
 async def _check_thread(use: _Use, config: Any, loaded: Any) -> None:
     """A thread that the run may only have read is not refused until the run writes to it."""
-    session, thread = use.scope.session, address(config)[0]
-    assert session.turns
-    with session.lock, outside():
-        own = use.threads.earlier or ownership.OwnCheckpoints(session.turns.mode.recording)
+    run, thread = use.task.run, address(config)[0]
+    assert run.replayer
+    with run.control.lock, unrecorded():
+        own = use.threads.earlier or ownership.OwnCheckpoints(run.replayer.recording)
         use.threads.earlier = own
     use.threads.gone_on.discard(thread)
     latest = await use.get(config)
@@ -183,38 +184,38 @@ async def _check_thread(use: _Use, config: Any, loaded: Any) -> None:
     if not (is_as_found or await own.lead_from(thread, loaded, latest, use.get)):
         use.threads.gone_on.add(thread)
     if own.has_written(thread):
-        _require_own(use.scope, use.threads, config)
+        _require_own(use.task, use.threads, config)
         use.threads.served[thread] = copy.deepcopy(loaded)
 
 
-def _is_catching_up(scope: Scope) -> bool:
-    session = scope.session
-    with session.lock:
-        return session.turns is not None and session.turns.mode.next_expected() is not None
+def _is_catching_up(task: TaskContext) -> bool:
+    run = task.run
+    with run.control.lock:
+        return run.replayer is not None and run.replayer.mode.next_expected() is not None
 
 
 async def _claim(use: _Use, thread: str, checkpoint: str) -> None:
     """Puts a checkpoint's id in the journal before the saver has it, so that a resume knows it."""
-    session = use.scope.session
-    with session.lock:
-        if session.is_closed or _is_catching_up(use.scope):
+    run = use.task.run
+    with run.control.lock:
+        if run.control.is_closed or _is_catching_up(use.task):
             return
         if checkpoint not in use.threads.marked:
-            session.note(ownership.TOPIC, [thread, checkpoint])
+            run.recorder.note(ownership.TOPIC, [thread, checkpoint])
     await use.save_journal()
 
 
 async def _put(use: _Use) -> Any:
     config, checkpoint, metadata = map(use.argument, range(3), ("config", "checkpoint", "metadata"))
-    _require_own(use.scope, use.threads, config)
+    _require_own(use.task, use.threads, config)
     # `update_state` saves without the loop, and in the foreground.
     if metadata.get("source") == "update":
         use.threads.marked.add(checkpoint["id"])
-        mark(use.scope, _Checkpoint("update", config, checkpoint, metadata))
+        record_marker(use.task, _Checkpoint("update", config, checkpoint, metadata))
     use.threads.own.add(checkpoint["id"])
     use.threads.advanced.add(address(config)[:2])
     if use.threads.is_live:
-        if use.scope.session.mode.diagnostics.mismatch:
+        if use.task.run.mode.diagnostics.mismatch:
             # A resume that has drifted leaves the thread alone as its graph winds up.
             return config
         await _claim(use, address(config)[0], checkpoint["id"])
@@ -222,17 +223,17 @@ async def _put(use: _Use) -> Any:
 
 
 async def _write(use: _Use) -> Any:
-    _require_own(use.scope, use.threads, use.argument(0, "config"))
+    _require_own(use.task, use.threads, use.argument(0, "config"))
     return await use.on_own_state()
 
 
 async def _delete(use: _Use) -> Any:
     thread = str(use.argument(0, "thread_id"))
-    if use.threads.is_live and _is_catching_up(use.scope):
+    if use.threads.is_live and _is_catching_up(use.task):
         # The run has deleted it before, so whatever is not the run's own came later.
         config = {"configurable": {"thread_id": use.argument(0, "thread_id")}}
         await _check_thread(use, config, None)
-        _require_own(use.scope, use.threads, config)
+        _require_own(use.task, use.threads, config)
     await use.on_own_state()
     use.threads.deleted.add(thread)
     use.threads.served.pop(thread, None)
@@ -246,7 +247,7 @@ async def _read_ancestors(use: _Use) -> Any:
     threads = use.threads
     if not threads.is_live and address(use.argument(0, "config"))[:2] in threads.older:
         reason = "a delta or transcript channel needs checkpoints from before the run"
-        use.scope.session.refuse(Gap(None, None, reason))
+        use.task.run.control.refuse(Gap(None, None, reason))
     return await use.on_own_state()
 
 
@@ -307,7 +308,7 @@ class _History(ToolCall):
         threads = self._threads
         if threads.is_live:
             return found
-        with outside():
+        with unrecorded():
             known = list(threads.memory.list(self._config, **self._options))
         own = [saved for saved in known if saved.checkpoint["id"] in threads.own]
         older = [saved for saved in found if address(saved.config)[0] not in threads.deleted]
@@ -316,11 +317,11 @@ class _History(ToolCall):
 
 def _list(method: Callable[..., Any], saver: Any, /, config: Any, **options: Any) -> Iterator[Any]:
     def perform() -> list[Any]:
-        with outside():
+        with unrecorded():
             return list(method(saver, config, **options))
 
-    if scope := current_scope():
-        call = _History(threads_of(scope, saver), perform, config, options)
+    if task := current_task():
+        call = _History(threads_of(task, saver), perform, config, options)
         yield from call.completed(call.take())
     else:
         yield from method(saver, config, **options)
@@ -328,13 +329,13 @@ def _list(method: Callable[..., Any], saver: Any, /, config: Any, **options: Any
 
 def _list_async(method: Callable[..., Any], saver: Any, /, config: Any, **options: Any) -> Any:
     async def perform() -> list[Any]:
-        with outside():
+        with unrecorded():
             return [saved async for saved in method(saver, config, **options)]
 
     async def listing(call: _History) -> AsyncIterator[Any]:
         for saved in call.completed(await call.take_async()):
             yield saved
 
-    if scope := current_scope():
-        return listing(_History(threads_of(scope, saver), perform, config, options))
+    if task := current_task():
+        return listing(_History(threads_of(task, saver), perform, config, options))
     return method(saver, config, **options)

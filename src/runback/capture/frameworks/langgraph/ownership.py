@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
-from runback.runtime.state.run import Session
+from runback.runtime.state.run import RunContext
 
 TOPIC = "checkpoint ids"
 """The thread and id of each checkpoint that was saved before its step, or without one."""
@@ -60,12 +60,12 @@ def is_filled_again(saver: Any, loaded: Any, latest: Any) -> bool:
     return bool(loaded.metadata.get("step") == latest.metadata.get("step"))
 
 
-def refuse(session: Session, thread: str) -> NoReturn:
-    session.fail(
+def refuse(run: RunContext, thread: str) -> NoReturn:
+    run.control.fail(
         Error(
-            f"The LangGraph thread {thread!r} has gone on since run {session.id} stopped. "
+            f"The LangGraph thread {thread!r} has gone on since run {run.id} stopped. "
             "Resuming the run would drop the later turns from the thread.",
-            f"See what the run has done with `runback show {session.id}`, and send what is left "
+            f"See what the run has done with `runback show {run.id}`, and send what is left "
             "as a new turn.",
         )
     )

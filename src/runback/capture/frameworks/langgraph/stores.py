@@ -14,11 +14,12 @@ from typing import Any
 from runback.capture.frameworks.langgraph.subclasses import patch_family
 from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, decode
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import current_scope, outside
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import current_task
 
-_scratch: weakref.WeakKeyDictionary[Any, weakref.ref[Session]] = weakref.WeakKeyDictionary()
+_scratch: weakref.WeakKeyDictionary[Any, weakref.ref[RunContext]] = weakref.WeakKeyDictionary()
 """The stores in memory that a replay or a fork made itself, and that nobody else can see."""
 
 
@@ -35,10 +36,10 @@ def _is_in_memory(store: Any) -> bool:
 
 def _make_store(make: Callable[..., None], store: Any, /, *args: Any, **kwargs: Any) -> None:
     make(store, *args, **kwargs)
-    scope = current_scope()
+    task = current_task()
     # One with an index would call an embedding model to make a write again.
-    if scope and scope.session.turns and _is_in_memory(store) and not store.index_config:
-        _scratch[store] = weakref.ref(scope.session)
+    if task and task.run.replayer and _is_in_memory(store) and not store.index_config:
+        _scratch[store] = weakref.ref(task.run)
 
 
 class _Memory(ToolCall):
@@ -47,7 +48,7 @@ class _Memory(ToolCall):
 
     def revive(self, data: bytes) -> Any:
         if self.repeat:
-            with outside():
+            with unrecorded():
                 self.repeat()
         return decode(data)
 
@@ -66,12 +67,12 @@ class _Memory(ToolCall):
 def _on_store(
     name: str, is_async: bool, method: Callable[..., Any], store: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    scope = current_scope()
-    is_nested = scope and scope.step and isinstance(scope.step.call, _Memory)
+    task = current_task()
+    is_nested = task and task.step and isinstance(task.step.call, _Memory)
     # A batching store's worker carries out calls that are steps already, in their own tasks.
     if is_async and (worker := getattr(store, "_task", None)) and worker is asyncio.current_task():
         return _unrecorded(partial(method, store, *args, **kwargs))
-    if scope is None or is_nested:
+    if task is None or is_nested:
         return method(store, *args, **kwargs)
 
     bound = inspect.signature(method).bind(store, *args, **kwargs)
@@ -83,11 +84,11 @@ def _on_store(
         writes = any(type(operation).__name__ == "PutOp" for operation in operations)
     perform = partial(method, store, *args, **kwargs)
     call = _Memory(f"store.{name}", given, perform, kind="memory", effect=writes)
-    if writes and _is_in_memory(store) and _scratch.get(store) == weakref.ref(scope.session):
+    if writes and _is_in_memory(store) and _scratch.get(store) == weakref.ref(task.run):
         call.repeat = partial(getattr(store, name), *args, **kwargs)
     return call.take_async() if is_async else call.take()
 
 
 async def _unrecorded(perform: Callable[[], Any]) -> Any:
-    with outside():
+    with unrecorded():
         return await perform()

@@ -10,8 +10,9 @@ from importlib import import_module
 from typing import Any
 
 from runback.capture.frameworks.langgraph.ownership import OwnCheckpoints
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import Scope, current_scope, outside
+from runback.runtime.base.context import unrecorded
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext, current_task
 
 ADDRESS = ("thread_id", "checkpoint_ns", "checkpoint_id")
 _TASK_ID = re.compile(r":[^|]*")
@@ -20,8 +21,8 @@ _TASK_ID = re.compile(r":[^|]*")
 class Threads:
     """What one run has done with one checkpointer. A place is a thread and a namespace in it."""
 
-    def __init__(self, session: Session, saver: Any) -> None:
-        self.is_live = session.is_live
+    def __init__(self, run: RunContext, saver: Any) -> None:
+        self.is_live = run.mode.is_live
         self.memory = import_module("langgraph.checkpoint.memory").InMemorySaver(serde=saver.serde)
         self.own: set[str] = set()
         """The ids of the checkpoints that this run made."""
@@ -68,31 +69,31 @@ class Threads:
             tasks: dict[str, list[Any]] = {}
             for task, *write in saved.pending_writes or ():
                 tasks.setdefault(task, []).append(write)
-            with outside():
+            with unrecorded():
                 at = self.memory.put(parent, saved.checkpoint, saved.metadata, versions)
                 for task, writes in tasks.items():
                     self.memory.put_writes(at, writes, task)
 
 
-_threads: weakref.WeakKeyDictionary[Session, dict[int, tuple[Any, Threads]]]
+_threads: weakref.WeakKeyDictionary[RunContext, dict[int, tuple[Any, Threads]]]
 _threads = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def threads_of(scope: Scope, saver: Any) -> Threads:
+def threads_of(task: TaskContext, saver: Any) -> Threads:
     with _lock:
-        known = _threads.setdefault(scope.session, {})
+        known = _threads.setdefault(task.run, {})
         if id(saver) not in known:
-            known[id(saver)] = saver, Threads(scope.session, saver)
+            known[id(saver)] = saver, Threads(task.run, saver)
         return known[id(saver)][1]
 
 
 def clone_saver(clone: Callable[..., Any], saver: Any, *args: Any, **kwargs: Any) -> Any:
     twin = clone(saver, *args, **kwargs)
-    if scope := current_scope():
-        threads = threads_of(scope, saver)
+    if task := current_task():
+        threads = threads_of(task, saver)
         threads.memory.serde = twin.serde
-        _threads[scope.session][id(twin)] = twin, threads
+        _threads[task.run][id(twin)] = twin, threads
     return twin
 
 

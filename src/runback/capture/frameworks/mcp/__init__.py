@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from runback.capture import adapters
 from runback.capture.frameworks.mcp import catalogue, sessions, transports
-from runback.runtime.base import patching
 
 
 def hook(library: Any) -> None:
     sessions.hook(library.ClientSession)
     transports.hook()
-    patching.on_finish.append(catalogue.hold_open_connections)
+    adapters.at_agent_end.append(catalogue.hold_open_connections)

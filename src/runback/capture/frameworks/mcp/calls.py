@@ -11,7 +11,7 @@ from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
 from runback.providers.loose import Object, as_dict, without
 from runback.runtime.state.call import Call
-from runback.runtime.state.run import Session
+from runback.runtime.state.run import RunContext
 
 SETTING_UP = ("initialize", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
 DESCRIBING = (
@@ -30,10 +30,10 @@ class _ServerCall(ToolCall):
     is_remote = True
     meta: Object
 
-    def _under(self, session: Session) -> Call:
-        if meta := details.of_meta(session, self.meta):
+    def _under(self, run: RunContext) -> Call:
+        if meta := details.of_meta(run, self.meta):
             self.input = self.input | {"_meta": meta}
-        return super()._under(session)
+        return super()._under(run)
 
     def through(self, function: Callable[..., Any]) -> Any:
         return function(**without(self.input, "_meta"))

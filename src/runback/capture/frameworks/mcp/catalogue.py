@@ -13,8 +13,8 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from runback.core.log.diagnostics import Gap
-from runback.runtime.base.concurrency import Outcome
-from runback.runtime.state.run import Session
+from runback.core.outcome import Outcome
+from runback.runtime.state.run import RunContext
 
 _TOPIC = "mcp"
 
@@ -41,7 +41,7 @@ class Catalogue:
         tools = (tool for page in pages for tool in page.get("tools", ()))
         return next((tool for tool in tools if tool.get("name") == name), None)
 
-    def learn(self, run: Session | None, question: str, answer: Outcome) -> None:
+    def learn(self, run: RunContext | None, question: str, answer: Outcome) -> None:
         if answer.error is None:
             if question == "tools/list":
                 for page in [asked for asked in self.answers if asked.startswith("tools/list ")]:
@@ -50,7 +50,7 @@ class Catalogue:
         if run:
             note(run, self.server, question, answer)
 
-    def hold_in(self, run: Session) -> None:
+    def hold_in(self, run: RunContext) -> None:
         """Gives the run what was learnt before it, or beside it."""
         for question, value in list(self.answers.items()):
             if (self.server, question) not in _holdings(run).noted:
@@ -62,23 +62,25 @@ def is_listed(tool: str) -> bool:
     return any(catalogue.tool(tool) for catalogue in list(_open))
 
 
-def hold_open_connections(run: Session) -> None:
+def hold_open_connections(run: RunContext) -> None:
     """A run may show a kept list to its model and never speak to the server."""
     for catalogue in list(_open):
         catalogue.hold_in(run)
 
 
 def note(
-    run: Session, server: str, question: str, answer: Outcome, *, is_inherited: bool = False
+    run: RunContext, server: str, question: str, answer: Outcome, *, is_inherited: bool = False
 ) -> None:
     _holdings(run).noted.add((server, question))
     outcome = {"error": answer.error} if answer.error else {"result": deepcopy(answer.value)}
-    run.note(_TOPIC, {"server": server, "question": question, "inherited": is_inherited, **outcome})
+    run.recorder.note(
+        _TOPIC, {"server": server, "question": question, "inherited": is_inherited, **outcome}
+    )
 
 
-def recorded(run: Session, server: str, question: str) -> Outcome | None:
+def recorded(run: RunContext, server: str, question: str) -> Outcome | None:
     """The recording's next answer to this question. The last one is given again and again."""
-    with run.lock:
+    with run.control.lock:
         answers = _holdings(run).about(server).get(question)
         if not answers:
             return None
@@ -86,19 +88,21 @@ def recorded(run: Session, server: str, question: str) -> Outcome | None:
     return Outcome(deepcopy(item.get("result")), item.get("error"))
 
 
-def require_world(run: Session, server: str, need: str) -> None:
+def require_world(run: RunContext, server: str, need: str) -> None:
     """Stops a run that may not reach the server."""
     if run.mode.is_frozen:
-        run.refuse(Gap(None, None, f"{need} of the MCP server {server} is not in the recording"))
+        run.control.refuse(
+            Gap(None, None, f"{need} of the MCP server {server} is not in the recording")
+        )
 
 
 class _Holdings:
-    def __init__(self, run: Session) -> None:
+    def __init__(self, run: RunContext) -> None:
         self.noted: set[tuple[str, str]] = set()
         self._unclaimed: dict[str, dict[str, list[Any]]] = {}
         self._claimed: dict[str, dict[str, list[Any]]] = {}
-        if run.turns:
-            recording = run.turns.mode.recording
+        if run.replayer:
+            recording = run.replayer.recording
             notes = (note for note in recording.timeline.notes if note.topic == _TOPIC)
             for item in (item for note in notes for item in recording.value(note.items)):
                 questions = self._unclaimed.setdefault(item["server"], {})
@@ -114,11 +118,11 @@ class _Holdings:
         return self._claimed[server]
 
 
-_by_run: WeakKeyDictionary[Session, _Holdings] = WeakKeyDictionary()
+_by_run: WeakKeyDictionary[RunContext, _Holdings] = WeakKeyDictionary()
 
 
-def _holdings(run: Session) -> _Holdings:
-    with run.lock:
+def _holdings(run: RunContext) -> _Holdings:
+    with run.control.lock:
         if run not in _by_run:
             _by_run[run] = _Holdings(run)
         return _by_run[run]

@@ -11,10 +11,13 @@ from typing import Any
 from runback.capture.frameworks.mcp import calls, catalogue
 from runback.capture.frameworks.mcp.calls import DESCRIBING, SETTING_UP, ServerTool, plain
 from runback.capture.frameworks.mcp.transports import server_behind
-from runback.runtime.base.concurrency import ASYNC, Outcome
+from runback.core.outcome import Outcome
+from runback.runtime.base.concurrency import ASYNC
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import current_scope, governing, outside
+from runback.runtime.state.process_runs import tasks_under_policy
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import current_task
 
 Send = Callable[[], Awaitable[Any]]
 
@@ -38,14 +41,14 @@ def hook(session: Any) -> None:
 async def _enter(enter: Callable[..., Any], session: Any) -> Any:
     _link(session)
     # What the server asks of the client is part of an answer, and so is not asked in a replay.
-    with outside():
+    with unrecorded():
         return await enter(session)
 
 
 async def _exit(leave: Callable[..., Any], session: Any, *problem: object) -> Any:
     link = _link(session)
-    if scope := current_scope():
-        link.catalogue.hold_in(scope.session)
+    if task := current_task():
+        link.catalogue.hold_in(task.run)
     link.catalogue.close()
     return await leave(session, *problem)
 
@@ -117,17 +120,17 @@ class _Link:
         self._has_spoken = False
 
     async def ask(self, method: str, params: dict[str, Any], send: Send) -> Any:
-        scope = current_scope()
-        run = scope.session if scope else None
+        task = current_task()
+        run = task.run if task else None
         live = partial(self._send, send)
         if method in SETTING_UP or method in DESCRIBING:
             return await self._look_up(run, method, params.get("cursor"), send)
-        if run is None and (method != "tools/call" or not governing()):
+        if run is None and (method != "tools/call" or not tasks_under_policy()):
             return await live()
         if run:
             self.catalogue.hold_in(run)
         if method == "ping":
-            return await live() if run and run.is_live else {}
+            return await live() if run and run.mode.is_live else {}
         if method == "subscriptions/listen":
             return await live()
         if method == "tools/call":
@@ -135,19 +138,19 @@ class _Link:
         return await calls.request(method, params, live).take_async()
 
     async def tell(self, send: Send) -> None:
-        scope = current_scope()
-        run = scope.session if scope else None
-        if run is None or run.is_live or (self._has_spoken and not run.mode.is_frozen):
-            with outside():
+        task = current_task()
+        run = task.run if task else None
+        if run is None or run.mode.is_live or (self._has_spoken and not run.mode.is_frozen):
+            with unrecorded():
                 await send()
         elif self._owed:
             self._owed.append(send)
 
-    async def _look_up(self, run: Session | None, method: str, cursor: Any, send: Send) -> Any:
+    async def _look_up(self, run: RunContext | None, method: str, cursor: Any, send: Send) -> Any:
         # An empty cursor is a cursor too.
         question = method if cursor is None else f"{method} {cursor}"
         server = self.catalogue.server
-        answer = catalogue.recorded(run, server, question) if run and not run.is_live else None
+        answer = catalogue.recorded(run, server, question) if run and not run.mode.is_live else None
         if answer is None:
             answer = await ASYNC.call(partial(self._send, send, f"the answer to {method}"))
         elif method in SETTING_UP and answer.error is None:
@@ -156,10 +159,10 @@ class _Link:
         return answer.unwrap()
 
     async def _send(self, send: Send, need: str = "a request") -> Any:
-        if scope := current_scope():
-            catalogue.require_world(scope.session, self.catalogue.server, need)
+        if task := current_task():
+            catalogue.require_world(task.run, self.catalogue.server, need)
         self._has_spoken = True
-        with outside():
+        with unrecorded():
             if self._owed:
                 async with self._catching_up:
                     while self._owed:

@@ -13,11 +13,13 @@ from urllib.parse import urlsplit
 
 from runback.capture.frameworks.mcp import catalogue
 from runback.capture.guard.processes import withhold_unless_fenced
+from runback.core.outcome import Outcome
 from runback.core.values.hashing import digest_of
-from runback.runtime.base.concurrency import ASYNC, Outcome
+from runback.runtime.base.concurrency import ASYNC
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import current_scope, outside
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import current_task
 
 _TRANSPORTS = {
     "mcp.client.stdio": "stdio_client",
@@ -71,10 +73,10 @@ async def _transport(
 ) -> AsyncIterator[Any]:
     target = args[0] if args else kwargs.get("server") or kwargs.get("url")
     server, is_process = _name(target), hasattr(target, "command")
-    scope = current_scope()
-    run = scope.session if scope else None
+    task = current_task()
+    run = task.run if task else None
     transport = partial(original, *args, **kwargs)
-    if run and not run.is_live:
+    if run and not run.mode.is_live:
         failure = (catalogue.recorded(run, server, "connect") or Outcome()).error
         transport = partial(_when_needed, run, server, transport, has_id, is_process, failure)
     async with AsyncExitStack() as stack:
@@ -94,17 +96,17 @@ class _Outside:
         self._manager = manager
 
     async def __aenter__(self) -> Any:
-        with outside():
+        with unrecorded():
             return await self._manager.__aenter__()
 
     async def __aexit__(self, *problem: object) -> Any:
-        with outside():
+        with unrecorded():
             return await self._manager.__aexit__(*problem)
 
 
 @asynccontextmanager
 async def _when_needed(
-    run: Session,
+    run: RunContext,
     server: str,
     transport: Callable[[], Any],
     has_id: bool,
@@ -130,7 +132,7 @@ async def _when_needed(
         if (first := await anext(from_client, None)) is None:
             return
         # A client may keep its connection for a later run, which then decides.
-        if not run.is_closed:
+        if not run.control.is_closed:
             catalogue.require_world(run, server, "a request")
             if is_process:
                 withhold_unless_fenced(run, f"the MCP server {server}")

@@ -22,9 +22,10 @@ from runback.core.codec import register
 from runback.core.credentials import scrub_text, scrub_url
 from runback.core.log.diagnostics import Gap
 from runback.runtime.base.concurrency import ASYNC
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch
-from runback.runtime.pipeline.executor import StepStream
-from runback.runtime.state.task import Scope, current_scope, outside
+from runback.runtime.pipeline.streams import StepStream
+from runback.runtime.state.task import TaskContext, current_task
 
 
 def hook(library: Any) -> None:
@@ -49,7 +50,7 @@ class _Adapter:
         self._spellings = {n.lower(): n for n in known if isinstance(n, self.multidict.istr)}
 
     async def request(self, send: Callable[..., Any], session: Any, *args: Any, **rest: Any) -> Any:
-        if current_scope():
+        if current_task():
 
             def option(name: str) -> Any:
                 return getattr(session, f"_{name}") if rest.get(name) is None else rest[name]
@@ -59,14 +60,14 @@ class _Adapter:
         return await send(session, *args, **rest)
 
     async def _take(self, decodes: bool, limit: int, request: Any, send: Callable[..., Any]) -> Any:
-        scope = scope_for(request.method, str(request.url), str(request.headers.get("user-agent")))
-        if scope is None:
-            with outside():
+        task = scope_for(request.method, str(request.url), str(request.headers.get("user-agent")))
+        if task is None:
+            with unrecorded():
                 return await send(request)
         if "upgrade" in request.headers:
             # A WebSocket is no step. It stays in the run's scope, where the guard sees it.
             return await send(request)
-        return await _Exchange(self, scope, request, send, decodes).run(limit)
+        return await _Exchange(self, task, request, send, decodes).run(limit)
 
     def headers(self, pairs: Any) -> Any:
         return self.multidict.CIMultiDictProxy(self.multidict.CIMultiDict(map(tuple, pairs)))
@@ -146,9 +147,14 @@ def _head(response: Any, is_decoded: bool = False) -> Head:
 
 class _Exchange:
     def __init__(
-        self, adapter: _Adapter, scope: Scope, request: Any, send: Callable[..., Any], decodes: bool
+        self,
+        adapter: _Adapter,
+        task: TaskContext,
+        request: Any,
+        send: Callable[..., Any],
+        decodes: bool,
     ) -> None:
-        self._adapter, self._scope, self._decodes = adapter, scope, decodes
+        self._adapter, self._task, self._decodes = adapter, task, decodes
         self._request, self._send = request, send
         self._response: Any = None
         self._live_content: Any = None
@@ -160,14 +166,14 @@ class _Exchange:
         request = self._request
         headers = [(str(name), value) for name, value in request.headers.items()]
         self._asked = Request(request.method, str(request.url), headers, await self._read_body())
-        flow = open_flow(self._scope, self._asked, self._live, ASYNC, piecemeal=True)
+        flow = open_flow(self._task, self._asked, self._live, ASYNC, is_streaming=True)
         try:
             head = (await flow.next()).unwrap()
         except BaseException:
             if self._response is not None:
                 self._response.close()
             raise
-        if flow.served:
+        if flow.replayed:
             self._response = self._live_content = None
         self._body = Body(flow, head, as_sent=not self._decodes)
         if is_empty(request.method, head):
@@ -182,8 +188,8 @@ class _Exchange:
             # aiohttp lets an agent cancel a read and try again, but the step has ended by then.
             gap = Gap(None, None, "a response was read on after a read of it had been cancelled")
             if self._live_content is None:
-                self._scope.session.refuse(gap)
-            self._scope.session.note_gap(gap)
+                self._task.run.control.refuse(gap)
+            self._task.run.recorder.note_gap(gap)
             chunk, self._on_its_way = self._on_its_way, b""
             return chunk or await self._live_content.readany() or None
         self._is_reading, self._on_its_way = True, b""

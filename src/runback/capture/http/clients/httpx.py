@@ -23,9 +23,11 @@ from runback.capture.http.wire import Head
 from runback.capture.links import header_in
 from runback.core.codec import register
 from runback.core.credentials import scrub_url
-from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, Outcome, run_sync
+from runback.core.outcome import Outcome
+from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch
-from runback.runtime.state.task import Scope, current_scope, outside
+from runback.runtime.state.task import TaskContext, current_task
 
 _HOOK = "_send_single_request"
 _IN_PROCESS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
@@ -60,8 +62,8 @@ def _is_in_process(client: Any, request: Any) -> bool:
     classes = type(client._transport_for_url(request.url)).__mro__
     if not any(cls.__name__ in _IN_PROCESS for cls in classes):
         return False
-    scope = current_scope()
-    return scope is None or details.are_recorded(scope.session)
+    task = current_task()
+    return task is None or details.are_recorded(task.run)
 
 
 def _headers(message: Any) -> list[tuple[str, str]]:
@@ -83,25 +85,25 @@ class _Adapter:
     def send(self, send: Callable[..., Any], client: Any, request: Any) -> Any:
         if _is_in_process(client, request):
             return send(client, request)
-        scope = scope_for(request.method, str(request.url), str(request.headers.get("user-agent")))
-        if scope is None:
-            with outside():
+        task = scope_for(request.method, str(request.url), str(request.headers.get("user-agent")))
+        if task is None:
+            with unrecorded():
                 return send(client, request)
         request.read()
         exchange = _Exchange(self, client, request, partial(send, client), SYNC)
-        return run_sync(exchange.run(scope, _is_streamed())).unwrap()
+        return run_sync(exchange.run(task, _is_streamed())).unwrap()
 
     async def send_async(self, send: Callable[..., Any], client: Any, request: Any) -> Any:
         if _is_in_process(client, request):
             return await send(client, request)
-        scope = scope_for(request.method, str(request.url), str(request.headers.get("user-agent")))
-        if scope is None:
-            with outside():
+        task = scope_for(request.method, str(request.url), str(request.headers.get("user-agent")))
+        if task is None:
+            with unrecorded():
                 return await send(client, request)
         is_streamed = _is_streamed()
         await request.aread()
         exchange = _Exchange(self, client, request, partial(send, client), ASYNC)
-        return (await exchange.run(scope, is_streamed)).unwrap()
+        return (await exchange.run(task, is_streamed)).unwrap()
 
 
 class _Exchange:
@@ -114,28 +116,28 @@ class _Exchange:
         io: Concurrency,
     ) -> None:
         self._adapter, self._client, self._request = adapter, client, request
-        self._send, self._manner = send, io
+        self._send, self._io = send, io
         self._asked = Request(request.method, str(request.url), _headers(request), request.content)
         self._response: Any = None
         self._stream: Any = None
 
-    async def run(self, scope: Scope, is_streamed: bool) -> Outcome:
-        send = self._live_async if self._manner.is_async else self._live
+    async def run(self, task: TaskContext, is_streamed: bool) -> Outcome:
+        send = self._live_async if self._io.is_async else self._live
         flow = open_flow(
-            scope, self._asked, send, self._manner, piecemeal=is_streamed, can_read_ahead=True
+            task, self._asked, send, self._io, is_streaming=is_streamed, can_read_ahead=True
         )
         head, error = await flow.next()
         if error:
             if isinstance(error, self._adapter.library.RequestError):
                 error.request = self._request
             return Outcome(error=error)
-        if flow.served:
+        if flow.replayed:
             # A live replay has asked today's world, but hands over the recorded answer.
             self._response = self._stream = None
         response = self._response or self._rebuild(head)
-        body = self._adapter.streams[self._manner](flow, head)
+        body = self._adapter.streams[self._io](flow, head)
         body.live = self._stream
-        if not flow.is_piecemeal or response.is_closed:
+        if not flow.is_streaming or response.is_closed:
             await body.prefetch()
         response.stream = body
         return Outcome(response)

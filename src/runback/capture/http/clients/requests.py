@@ -22,8 +22,9 @@ from runback.capture.links import header_in
 from runback.core.codec import register
 from runback.core.credentials import scrub_url
 from runback.runtime.base.concurrency import SYNC, run_sync
+from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch
-from runback.runtime.state.task import Scope, outside
+from runback.runtime.state.task import TaskContext
 
 _CHUNK = 1 << 16
 
@@ -32,13 +33,13 @@ def hook(library: Any) -> None:
     urllib3 = import_module("urllib3")
 
     def send(original: Callable[..., Any], adapter: Any, request: Any, *a: Any, **k: Any) -> Any:
-        scope = scope_for(request.method, request.url, str(request.headers.get("user-agent")))
-        if scope is None:
-            with outside():
+        task = scope_for(request.method, request.url, str(request.headers.get("user-agent")))
+        if task is None:
+            with unrecorded():
                 return original(adapter, request, *a, **k)
         exchange = _Exchange(urllib3, adapter, request, lambda r: original(adapter, r, *a, **k))
         try:
-            return exchange.run(scope, is_streamed=bool(a[0] if a else k.get("stream")))
+            return exchange.run(task, is_streamed=bool(a[0] if a else k.get("stream")))
         except library.RequestException as error:
             error.request = request
             raise
@@ -67,10 +68,10 @@ class _Exchange:
         self._asked = Request(request.method, request.url, headers, _bytes_of(request.body))
         self._response: Any = None
 
-    def run(self, scope: Scope, *, is_streamed: bool) -> Any:
-        flow = open_flow(scope, self._asked, self._live, SYNC, piecemeal=is_streamed)
+    def run(self, task: TaskContext, *, is_streamed: bool) -> Any:
+        flow = open_flow(task, self._asked, self._live, SYNC, is_streaming=is_streamed)
         head = run_sync(flow.next()).unwrap()
-        body, response = Body(flow, head), None if flow.served else self._response
+        body, response = Body(flow, head), None if flow.replayed else self._response
         if not is_streamed or is_empty(self._asked.method, head):
             run_sync(body.prefetch())
         raw = self._raw(head, body)

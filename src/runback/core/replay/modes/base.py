@@ -12,9 +12,7 @@ A mode only decides and remembers. The runtime carries decisions out, and calls 
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
@@ -25,9 +23,9 @@ from runback.core.log.diagnostics import Gap, Mismatch, RunDiagnostics
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
-from runback.core.policy.rules import ALLOWED, APPROVAL, DENIED, FALLBACK, Policy, PolicyDecision
-from runback.core.replay.changes import ModelEdit
+from runback.core.policy.rules import APPROVAL, Policy, PolicyDecision
 from runback.core.replay.checkpoint_skip import CheckpointSkip
+from runback.core.replay.decision import SOURCE_FOR_POLICY, STOP, Decision, Source, WaitFor
 from runback.core.replay.matcher import StepMatcher, StepRequest, is_same_call
 from runback.core.replay.order import GRACE, Event, ReplayOrder
 from runback.core.replay.sandbox import reaches_out
@@ -41,49 +39,6 @@ _NO_ANSWER = {
 }
 
 _LEFT_OUT = UnserializableField("", "it was not captured")
-
-
-class Action(enum.Enum):
-    RUN = "run the body"
-    SERVE = "hand over the recorded answer"
-    OVERRIDE = "hand over the user's answer"
-    REPLACE = "run the user's function instead"
-    SIMULATE = "run the effect's stand-in"
-    WITHHOLD = "note the effect and stop"
-    STOP = "stop"
-    DENY = "raise `Denied` in place of the body"
-    FALL_BACK = "run the policy's fallback in place of the body"
-    PROBE = "ask today's world, compare, and hand over the recorded answer"
-    REFILL = "ask today's world for the secrets that the recorded answer lacks, and hand that over"
-    ENTER = "run again the body of a step that was open around others"
-    QUEUE = "decide again once the history has been met"
-    SETTLE = "ask the effect's own function whether it took place, and run it if not"
-    WAIT = "wait for a person to say whether the effect took place"
-    HOLD = "note the step, and wait for a person to approve or answer it"
-    PAUSE = "stop before this step, to be resumed"
-    STAND_BY = "wait while the run's group is being rolled back"
-    ARRIVE = "carry out the rollback here"
-
-    __hash__ = object.__hash__
-
-
-class Decision(NamedTuple):
-    action: Action
-    number: int = 0
-    recorded: StepRecord | None = None
-    """The step that this stands for. If its body runs, its children are matched under it."""
-    is_new: bool = True
-    """Whether the run needs a receipt of its own for this step."""
-    edit: ModelEdit | None = None
-    result: bytes | None = None
-    retries: StepRecord | None = None
-    """The failed step of an earlier life that this one repeats."""
-    facts: dict[str, Any] | None = None
-    """What the receipt is to say of the policy and of approval."""
-
-
-STOP = Decision(Action.STOP)
-ACTIONS = {ALLOWED: Action.RUN, DENIED: Action.DENY, FALLBACK: Action.FALL_BACK}
 
 
 class Mode:
@@ -128,6 +83,10 @@ class Mode:
     def decide(self, request: StepRequest) -> Decision:
         return self._carry_out(self.evaluate(request), request, self.next_number())
 
+    def decide_anew(self, request: StepRequest) -> Decision:
+        """Decides about a request as a new step, whatever a recording holds."""
+        return Mode.decide(self, request)
+
     def use_approval(self, name: str) -> None:
         """It also answers for one effect in doubt."""
         del self.unresolved_effects.get(name, [])[:1]
@@ -146,10 +105,12 @@ class Mode:
 
     def _carry_out(self, ruling: PolicyDecision, request: StepRequest, number: int) -> Decision:
         if not ruling.needs_a_person:
-            return Decision(ACTIONS[ruling.decision], number, facts=approvals.facts_of(ruling))
+            return Decision(
+                SOURCE_FOR_POLICY[ruling.decision], number, facts=approvals.facts_of(ruling)
+            )
         term = self.policy.term(request.name) if ruling.decision == APPROVAL else None
         facts = approvals.requested(ruling, self.policy.version, request.time, term)
-        return Decision(Action.HOLD, number, facts=facts)
+        return Decision(Source.LIVE, number, wait=WaitFor.APPROVAL, facts=facts)
 
     def next_number(self) -> int:
         self._count += 1
@@ -270,6 +231,10 @@ class ReplayMode(Mode):
         if retry := self._retries.get(step.number):
             self._due_retries.append(retry)
 
+    def copies(self, served: StepRecord, tick: Callable[[], int]) -> Iterator[StepRecord]:
+        """The run's own records of the steps inside a replayed one. Only a fork has any."""
+        return iter(())
+
     def is_retry_due(self, task: str, alone: bool) -> bool:
         """Whether this task's next step, in the recording, repeats one that has just failed."""
         due = self._due_retries = [s for s in self._due_retries if not self.matcher.is_claimed(s)]
@@ -329,13 +294,15 @@ class ReplayMode(Mode):
         self._claim(step, enter=enter)
         if request.is_inferred and not step.is_replaced:
             # The agent's code has given the result again, and the model's request will show it.
-            return Decision(Action.SERVE, step.number, step, is_new=False)
+            return Decision(Source.RECORDED, step.number, step, is_new=False)
         self.diagnostics.gaps += gaps_of(step, with_answer=enter and not found_tools.is_found(step))
         if enter:
-            return Decision(Action.RUN, step.number, step, is_new=False, facts=approvals.kept(step))
+            return Decision(
+                Source.LIVE, step.number, step, is_new=False, facts=approvals.kept(step)
+            )
         if obstacle := obstacle_to_serving(step):
             return self.cannot_tell(obstacle)
-        return Decision(Action.SERVE, step.number, step, is_new=False)
+        return Decision(Source.RECORDED, step.number, step, is_new=False)
 
     def _claim(self, step: StepRecord, *, enter: bool) -> None:
         skipped = [] if enter else list(self.matcher.descendants(step))

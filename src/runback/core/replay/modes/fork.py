@@ -22,15 +22,10 @@ from runback.core.log.recording import Recording
 from runback.core.policy import approvals, withholding
 from runback.core.policy.rules import ALLOWED
 from runback.core.replay.changes import Change, ModelEdit
+from runback.core.replay.decision import SOURCE_FOR_POLICY, Decision, Source
 from runback.core.replay.fork_checks import answer_at_position, steps_around
 from runback.core.replay.matcher import StepRequest, is_same_call
-from runback.core.replay.modes.base import (
-    ACTIONS,
-    Action,
-    Decision,
-    ReplayMode,
-    obstacle_to_serving,
-)
+from runback.core.replay.modes.base import ReplayMode, obstacle_to_serving
 from runback.core.replay.order import Event
 from runback.core.replay.sandbox import CONTAINED, Sandbox, can_be_run_again, may_only_read
 from runback.core.settings import Settings
@@ -116,7 +111,7 @@ class ForkMode(ReplayMode):
     def _marked(self, decision: Decision, request: StepRequest) -> Decision:
         """Whatever the reason for running an effect's body, only `allow_effects` lets it act. Not
         even that lets a recorded call act again that is entered as a replay would enter it."""
-        if decision.action is not Action.RUN or not request.effect or request.kind == "undo":
+        if decision.source is not Source.LIVE or not request.effect or request.kind == "undo":
             return decision
         if request.is_inferred and request.is_remote:
             # An agent behind the proxy has carried it out, and may have used the network.
@@ -186,7 +181,7 @@ class ForkMode(ReplayMode):
         if request.kind == "undo":
             # What there is to undo depends on what the fork itself did, which only its code knows.
             self._pass_over(step)
-            return Decision(Action.SIMULATE if request.can_simulate else Action.RUN, number)
+            return Decision(Source.SIMULATION if request.can_simulate else Source.LIVE, number)
         if "policy" in self._own and (decision := self._judged_anew(request, step, number)):
             return decision
         if not step and self.policy.evaluate(request).refuses:
@@ -195,7 +190,7 @@ class ForkMode(ReplayMode):
         if f"tool {request.name}" in self._own and request.can_replace:
             self._pass_over(step)
             self._apply([f"tool {request.name}"], number)
-            return Decision(Action.REPLACE, number)
+            return Decision(Source.REPLACEMENT, number)
         labels = [label for label in _fitted(change.edit, request)[1] if label in self._own]
         labels += self._asks_again(request, step)
         if labels:
@@ -262,7 +257,7 @@ class ForkMode(ReplayMode):
         self._has_overridden = True
         if first_difference(self.recording.tree(step.output), parse(answer)):
             self._diverge()
-        return Decision(Action.RUN if enter else Action.OVERRIDE, number, step, result=answer)
+        return Decision(Source.LIVE if enter else Source.OVERRIDE, number, step, result=answer)
 
     def _inferred(self, step: StepRecord | None, request: StepRequest, number: int) -> Decision:
         """The agent's code has run again, so its result counts, unless a change had replaced it."""
@@ -272,7 +267,7 @@ class ForkMode(ReplayMode):
             return self._override(step, request, self.recording.read(step.output), number)
         else:
             self._claim(step, enter=True)
-        return Decision(Action.RUN, number, step)
+        return Decision(Source.LIVE, number, step)
 
     def _unchanged(self, request: StepRequest, step: StepRecord | None, number: int) -> Decision:
         if request.is_inferred:
@@ -288,7 +283,7 @@ class ForkMode(ReplayMode):
             return self._run_again(request, step, number)
         if step and not self._enters(step, request) and self._can_serve(step):
             self._claim(step, enter=False)
-            return Decision(Action.SERVE, number, step)
+            return Decision(Source.RECORDED, number, step)
         # A sub-agent that is asked something new may still make calls that the recording answers.
         alike = step or next(self.matcher.like(request), None)
         is_new_effect = request.effect and self.change.allow_effects
@@ -297,7 +292,9 @@ class ForkMode(ReplayMode):
             if not step:
                 self._diverge()
             self._claim(alike, enter=True)
-            return Decision(Action.RUN, number, alike, facts=approvals.kept(step) if step else None)
+            return Decision(
+                Source.LIVE, number, alike, facts=approvals.kept(step) if step else None
+            )
         self._pass_over(step)
         return self._live(request, number)
 
@@ -324,7 +321,7 @@ class ForkMode(ReplayMode):
         if self._can_contain(request) and self._may_run(request):
             self._diverge()
             self._claim(step, enter=True)
-            return Decision(Action.RUN, number, step)
+            return Decision(Source.LIVE, number, step)
         self._pass_over(step)
         return self._live(request, number)
 
@@ -346,15 +343,15 @@ class ForkMode(ReplayMode):
         facts, change = approvals.facts_of(ruling), self.change
         is_replaced = request.name in change.tools and request.can_replace and not ruling.refuses
         if is_replaced and change.is_in_force(f"tool {request.name}", number):
-            return Decision(Action.REPLACE, number)
+            return Decision(Source.REPLACEMENT, number)
         edit, _ = _fitted(change.edit_at(number), request)
         if ruling.refuses or self._may_run(request):
-            return Decision(ACTIONS[ruling.decision], number, edit=edit, facts=facts)
+            return Decision(SOURCE_FOR_POLICY[ruling.decision], number, edit=edit, facts=facts)
         if request.can_simulate and not may_act:
-            return Decision(Action.SIMULATE, number, facts=facts)
+            return Decision(Source.SIMULATION, number, facts=facts)
         if ruling.decision == ALLOWED and self._is_to_be_contained(request):
             self._explain_obstacle(request, number)
-            return Decision(Action.WITHHOLD, number, facts=facts)
+            return Decision(Source.WITHHELD, number, facts=facts)
         return self._withhold(request, number)._replace(edit=edit, facts=facts)
 
     def _is_to_be_contained(self, request: StepRequest) -> bool:
@@ -406,7 +403,7 @@ class ForkMode(ReplayMode):
         self.diagnostics.withheld.append(number)
         what = "the effect " * request.effect + request.name
         self.halt(f"{what} was withheld at step {number}")
-        return Decision(Action.WITHHOLD, number)
+        return Decision(Source.WITHHELD, number)
 
     def _is_position(self, request: StepRequest, step: StepRecord | None) -> bool:
         if step or self._has_branched:

@@ -11,8 +11,8 @@ from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.replay.changes import Change
+from runback.core.replay.decision import Decision, Source
 from runback.core.replay.matcher import StepRequest
-from runback.core.replay.modes.base import Action, Decision
 from runback.core.replay.modes.fork import ForkMode
 from runback.core.settings import Settings
 
@@ -49,5 +49,5 @@ class ImportedForkMode(ForkMode):
         if request.kind == "model" or ruling.refuses or is_replaced:
             return super()._live(request, number)
         if request.can_simulate and not ruling.needs_a_person:
-            return Decision(Action.SIMULATE, number)
+            return Decision(Source.SIMULATION, number)
         return self._withhold(request, number)._replace(facts={"reason": self.why_not})

@@ -14,8 +14,9 @@ from runback.core.log.diagnostics import Gap, Mismatch
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
+from runback.core.replay.decision import Decision, Source, WaitFor
 from runback.core.replay.matcher import StepRequest
-from runback.core.replay.modes.base import Action, Decision, ReplayMode
+from runback.core.replay.modes.base import ReplayMode
 from runback.core.settings import Settings
 
 
@@ -29,12 +30,12 @@ class LiveReplayMode(ReplayMode):
     def decide(self, request: StepRequest) -> Decision:
         if request.parent is None:
             if not (request.effect or self.policy.evaluate(request).reason):
-                return Decision(Action.RUN, is_new=False)
+                return Decision(Source.LIVE, is_new=False)
             reason = f"a read now calls {request.name}, which a live replay may not perform"
             return self.cannot_tell(Gap(None, None, reason))
         decision = super().decide(request)
         step = decision.recorded
-        if decision.action is not Action.SERVE or not step or not request.is_of_the_world:
+        if decision.source is not Source.RECORDED or not step or not request.is_of_the_world:
             return decision
         if step.effect or step.origin in ("override", "simulated") or step.status == "denied":
             return decision
@@ -47,7 +48,7 @@ class LiveReplayMode(ReplayMode):
         if why:
             self.diagnostics.gaps.append(Gap(step.number, None, f"not asked again, as it {why}"))
             return decision
-        return decision._replace(action=Action.PROBE)
+        return decision._replace(wait=WaitFor.LIVE_COMPARE)
 
     def compare(self, step: StepRecord, today: dict[str, Tree]) -> None:
         refs = {"output": step.output, "error": step.error}

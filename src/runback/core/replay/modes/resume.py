@@ -12,8 +12,9 @@ from runback.core.log.timeline import ancestors, reopened
 from runback.core.log.unfinished import Unfinished
 from runback.core.policy import approvals
 from runback.core.policy.rules import ALLOWED, APPROVAL, PolicyDecision
+from runback.core.replay.decision import SOURCE_FOR_POLICY, Decision, Source, WaitFor
 from runback.core.replay.matcher import StepRequest
-from runback.core.replay.modes.base import ACTIONS, Action, Decision, Mode, ReplayMode, gaps_of
+from runback.core.replay.modes.base import ReplayMode, gaps_of
 from runback.core.replay.resume_plan import open_steps, resume_plan_of
 from runback.core.settings import Settings
 
@@ -58,7 +59,7 @@ class ResumeMode(ReplayMode):
                 is_afresh and (request.is_part or not request.effect)
             )
             if not is_free and self.next_expected():
-                return Decision(Action.QUEUE)
+                return Decision(Source.NONE, wait=WaitFor.HISTORY)
             return self.decide_anew(request)
         is_fatal = step.number in self._fatal
         is_entered = self._enters(step, request) and not found_tools.has_finished(step)
@@ -82,9 +83,6 @@ class ResumeMode(ReplayMode):
         parent = steps.get(request.parent or 0)
         around = (parent, *ancestors(steps, parent)) if parent else ()
         return any(found_tools.has_finished(s) and s.number not in self._open for s in around)
-
-    def decide_anew(self, request: StepRequest) -> Decision:
-        return Mode.decide(self, request)
 
     def check(self, step: StepRecord, got: dict[str, object]) -> None:
         if step.number not in self._fatal:
@@ -113,26 +111,27 @@ class ResumeMode(ReplayMode):
             return self._take_up_request(step, request)._replace(recorded=step)
         kept = approvals.kept(step)
         if (refusal := PolicyDecision(kept.get("ruling", ALLOWED))).refuses:
-            return Decision(ACTIONS[refusal.decision], step.number, step, facts=kept)
+            return Decision(SOURCE_FOR_POLICY[refusal.decision], step.number, step, facts=kept)
         if was_held_inside or self._enters(step, request):
-            return Decision(Action.ENTER, step.number, step, facts=kept)
-        action, ruling = _remedy(step, request), self.policy.evaluate(request)
+            return Decision(Source.REENTER, step.number, step, facts=kept)
+        wait, ruling = _wait_before_retry(step, request), self.policy.evaluate(request)
         is_cleared = ruling.decision == ALLOWED or (
             ruling.needs_a_person and "approved_by" in step.facts
         )
         if not is_cleared and ledger.may_have_acted(step):
             # Today's policy would not let it be repeated, and must not hide that it may stand.
-            action = Action.WAIT
-        if action is Action.WAIT:
+            wait = WaitFor.OPERATOR
+        if wait is WaitFor.OPERATOR:
             self._drop(below)
+            return Decision(Source.NONE, step.number, step, wait=wait, facts=kept)
         else:
             # Half of an exchange is no use to a body that starts afresh.
             parts = [s for s in below if s.parent == step.number and _is_part(s)]
             self._drop(parts)
             self.voided += parts
             self._redone.add(step.number)
-        if is_cleared or action is Action.WAIT:
-            return Decision(action, step.number, step, facts=kept)
+        if is_cleared:
+            return Decision(Source.LIVE, step.number, step, wait=wait, facts=kept)
         return self._carry_out(ruling, request, step.number)._replace(recorded=step)
 
     def _take_up_request(self, step: StepRecord, request: StepRequest) -> Decision:
@@ -147,13 +146,15 @@ class ResumeMode(ReplayMode):
             return self._carry_out(ruling, request, step.number)
         if "approved_by" in step.facts:
             self.use_approval(step.name)
-            return Decision(Action.RUN, step.number, facts=kept)
-        return Decision(Action.HOLD, step.number, facts=kept | {"waits_for": kept["ruling"]})
+            return Decision(Source.LIVE, step.number, facts=kept)
+        facts = kept | {"waits_for": kept["ruling"]}
+        return Decision(Source.LIVE, step.number, wait=WaitFor.APPROVAL, facts=facts)
 
     def _may_retry(self, step: StepRecord, request: StepRequest) -> bool:
         """The error that ended the run may have been a passing one."""
         holds_effects = any(map(ledger.may_have_acted, self.matcher.descendants(step)))
-        return not holds_effects and _remedy(step, replace(request, can_settle=False)) is Action.RUN
+        wait = _wait_before_retry(step, replace(request, can_settle=False))
+        return not holds_effects and wait is None
 
     def _drop(self, steps: list[StepRecord]) -> None:
         for step in steps:
@@ -161,16 +162,18 @@ class ResumeMode(ReplayMode):
         self.order.skip_ordering(steps)
 
 
-def _remedy(step: StepRecord, request: StepRequest) -> Action:
-    """What is done about a step of which it is not known whether it took place."""
+def _wait_before_retry(step: StepRecord, request: StepRequest) -> WaitFor | None:
+    """What has to be waited for before a step with an unknown outcome may run again."""
     if not (step.effect or request.effect) or step.kind == "undo" or request.is_inferred:
-        return Action.RUN
+        return None
     if step.facts.get("settled") == ledger.NOT_DONE:
-        return Action.RUN
+        return None
     if request.can_settle:
-        return Action.SETTLE
+        return WaitFor.SETTLE_FUNCTION
     # The first attempt must have been made on the same terms.
-    return Action.RUN if request.is_idempotent and step.facts.get("idempotent") else Action.WAIT
+    if request.is_idempotent and step.facts.get("idempotent"):
+        return None
+    return WaitFor.OPERATOR
 
 
 def _follows(step: StepRecord, other: StepRecord) -> bool:

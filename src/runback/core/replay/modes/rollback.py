@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from runback.core.log.recording import Recording
+from runback.core.replay.decision import Decision, Source, WaitFor
 from runback.core.replay.matcher import StepRequest
-from runback.core.replay.modes.base import Action, Decision, ReplayMode, obstacle_to_serving
+from runback.core.replay.modes.base import ReplayMode, obstacle_to_serving
 from runback.core.settings import Settings
 
 
@@ -21,11 +22,13 @@ class RollbackMode(ReplayMode):
     def decide(self, request: StepRequest) -> Decision:
         step = self.matcher.find(request)
         if step is None:
-            return Decision(Action.ARRIVE, is_new=False)
+            return Decision(Source.NONE, is_new=False, wait=WaitFor.ROLLBACK_POINT)
         enter = self._enters(step, request)
         inside = () if enter else self.matcher.descendants(step)
         self.wanted -= {met.number for met in (step, *inside)}
         is_dead_end = step.status == "cancelled" or obstacle_to_serving(step) is not None
         if not self.wanted or (is_dead_end and not enter):
-            return Decision(Action.ARRIVE, step.number, step, is_new=False)
+            return Decision(
+                Source.NONE, step.number, step, is_new=False, wait=WaitFor.ROLLBACK_POINT
+            )
         return self._repeat(step, request)

@@ -9,47 +9,41 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 from collections import deque
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from typing import Any
 
 from runback.core.codec import encode, overwrite, parse
 from runback.core.codec.classes import attributes_of, set_attributes
 from runback.core.log.diagnostics import Gap
 from runback.core.values.nodes import tag_of
-from runback.runtime.base import patching
-from runback.runtime.extensions.approvals.data_objects import is_data_object, shallow_copy
-from runback.runtime.pipeline import begin
-
-if TYPE_CHECKING:
-    from runback.runtime.pipeline.begin import Crossing
-
-_in_use: WeakKeyDictionary[Crossing, _Copies] = WeakKeyDictionary()
+from runback.runtime.base.data_objects import is_data_object, shallow_copy
+from runback.runtime.state.extension_points import StepObserver
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
 
 
-@functools.cache
-def install() -> None:
-    begin.on_step.insert(0, _hand_out)
-    patching.after_body.append(_hand_back)
-    patching.after_serving.append(_hand_back)
+class ArgumentCopier(StepObserver):
+    def __init__(self, run: RunContext) -> None:
+        self._run = run
+        self._in_use: dict[StepState, _Copies] = {}
 
+    def on_call(self, step: StepState) -> None:
+        mode, call = self._run.mode, step.call
+        is_gated = mode.policy.version and mode.policy.may_hold(call.kind, call.name, call.scope)
+        if is_gated or mode.unresolved_effects.get(call.name):
+            copies = self._in_use[step] = _Copies()
+            call.copy_arguments(copies.of)
 
-def _hand_out(step: Crossing) -> None:
-    mode, call = step.session.mode, step.call
-    if mode.policy.may_hold(call.kind, call.name, call.scope) or mode.unresolved_effects.get(
-        call.name
-    ):
-        copies = _in_use[step] = _Copies()
-        call.copy_arguments(copies.of)
+    def before_result(self, step: StepState) -> None:
+        copies = self._in_use.pop(step, None)
+        if copies and not copies.pass_edits_on():
+            reason = (
+                "the step edited its own copy of it, and the caller's could not be made the same"
+            )
+            self._run.recorder.note_gap(Gap(step.number, "input", reason))
 
-
-def _hand_back(step: Crossing) -> None:
-    copies = _in_use.pop(step, None) if _in_use else None
-    if copies and not copies.pass_edits_on():
-        reason = "the step edited its own copy of it, and the caller's could not be made the same"
-        step.session.note_gap(Gap(step.number, "input", reason))
+    after_replay = before_result
 
 
 class _Copies:

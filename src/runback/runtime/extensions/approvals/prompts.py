@@ -8,15 +8,13 @@ import select
 import threading
 import warnings
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from runback.core.log.diagnostics import Wait
 from runback.core.policy.inbox import pending
 from runback.runtime.base.concurrency import Concurrency
-from runback.runtime.state.task import outside
-
-if TYPE_CHECKING:
-    from runback.runtime.state.run import Session
+from runback.runtime.base.context import unrecorded
+from runback.runtime.state.run import RunContext, RunLocal
 
 _INPUT, _ERRORS = 0, 2
 _BETWEEN_LOOKS = 0.05
@@ -29,15 +27,18 @@ class Reply(NamedTuple):
     text: str = ""
 
 
-def is_at_hand(session: Session) -> bool:
-    """A job in the background would be stopped by reading the terminal."""
+already_notified: RunLocal[list[Wait]] = RunLocal()
+"""The requests of which people were told before the run was resumed."""
+
+
+def has_terminal() -> bool:
+    """False for a job in the background, which reading the terminal would stop."""
     with suppress(OSError, AttributeError):
-        is_ours = os.isatty(_ERRORS) and os.tcgetpgrp(_INPUT) == os.getpgrp()
-        return is_ours and session.settings.authority.prompt and not session.is_a_servers
+        return os.isatty(_ERRORS) and os.tcgetpgrp(_INPUT) == os.getpgrp()
     return False
 
 
-def name() -> str:
+def user_name() -> str:
     import getpass
 
     with suppress(KeyError, OSError):
@@ -45,21 +46,21 @@ def name() -> str:
     return f"user {os.getuid()}"
 
 
-async def prompt(session: Session, wait: Wait, given: Any, io: Concurrency) -> Reply | None:
+async def prompt(run: RunContext, wait: Wait, given: Any, io: Concurrency) -> Reply | None:
     """None is for later. A prompt that blocks the event loop cannot wait for one that is on it."""
     while not _terminal.acquire(blocking=False):
         if io.blocks_loop:
             return None
         await io.waiter().wait(_BETWEEN_LOOKS)
     try:
-        _say(f"Run {session.id}, {wait}.", end="\n")
+        _say(f"Run {run.id}, {wait}.", end="\n")
         if wait.needs == "answer":
             question = given["question"]
             _say(question if isinstance(question, str) else json.dumps(question), end="\n")
-            line = await _read_line(session, "Your answer, or nothing for later: ", io)
+            line = await _read_line(run, "Your answer, or nothing for later: ", io)
             return Reply("answered", line) if line else None
         _say(json.dumps(given, ensure_ascii=False), end="\n")
-        while (line := await _read_line(session, _CHOICES, io)) is not None:
+        while (line := await _read_line(run, _CHOICES, io)) is not None:
             word, _, rest = line.partition(" ")
             if line.lower() in ("y", "yes"):
                 return Reply("approved")
@@ -78,11 +79,11 @@ def _say(text: str, end: str = "") -> None:
     os.write(_ERRORS, (safe + end).encode(errors="replace"))
 
 
-async def _read_line(session: Session, label: str, io: Concurrency) -> str | None:
+async def _read_line(run: RunContext, label: str, io: Concurrency) -> str | None:
     _say(label)
     line = b""
     while not line.endswith((b"\n", b"\r")):
-        session.require_going()
+        run.control.require_running()
         if not select.select([_INPUT], [], [], 0)[0]:
             await io.waiter().wait(_BETWEEN_LOOKS)
         elif byte := os.read(_INPUT, 1):
@@ -92,15 +93,15 @@ async def _read_line(session: Session, label: str, io: Concurrency) -> str | Non
     return line.decode(errors="replace").strip()
 
 
-async def notify(session: Session, wait: Wait, io: Concurrency) -> None:
+async def notify(run: RunContext, wait: Wait, io: Concurrency) -> None:
     """The request is on disk and in the inbox, so a hook that fails loses nothing."""
-    hook = session.settings.authority.notify
-    if hook is None or wait in session.announced:
+    hook = run.settings.authority.notify
+    if hook is None or wait in (already_notified.get(run) or ()):
         return
     try:
-        with outside():
-            request = pending(session.reread(), wait)
-            await io.call_user_function(lambda: session.function(hook)(request))
+        with unrecorded():
+            request = pending(run.recorder.reread(), wait)
+            await io.call_user_function(lambda: run.load_function(hook)(request))
     except Exception as problem:
         with suppress(Warning):
             warnings.warn(

@@ -1,40 +1,37 @@
-"""Names the approval rules that guarded nothing, when a run ends."""
+"""Names the approval rules that matched no tool, when a run with a policy ends."""
 
 from __future__ import annotations
 
-import functools
 import warnings
+from collections.abc import Container
 from contextlib import suppress
 
-from runback.capture.functions import instrument
 from runback.core.policy.rules import UNMATCHED, unmatched_rule
-from runback.runtime.base import patching
-from runback.runtime.pipeline import begin
-from runback.runtime.state.run import Session
+from runback.runtime.state.extension_points import StepObserver
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
 
 
-@functools.cache
-def install() -> None:
-    begin.on_step.append(_note_tool)
-    patching.on_finish.append(_report)
+class UnusedRulesObserver(StepObserver):
+    def __init__(self, run: RunContext, found_functions: Container[str | None]) -> None:
+        """`found_functions` holds those that the settings name and that have been found."""
+        self._run = run
+        self._found_functions = found_functions
 
+    def on_call(self, step: StepState) -> None:
+        self._run.mode.policy.known_tools.add(step.call.name)
 
-def _note_tool(step: begin.Crossing) -> None:
-    policy = step.session.mode.policy
-    if policy.version is not None:
-        policy.known_tools.add(step.call.name)
-
-
-def _report(session: Session) -> None:
-    mode = session.mode
-    if not session.is_live or mode.policy.version is None or mode.diagnostics.stopped:
-        return
-    if session.turns:
-        mode.policy.known_tools.update(s.name for s in session.turns.mode.recording.records)
-    for name, rule in session.settings.tools.items():
-        if rule.approval and not mode.policy.knows(name) and rule.function not in instrument.found:
-            session.note(UNMATCHED, name)
+    def on_agent_end(self) -> None:
+        run, policy = self._run, self._run.mode.policy
+        if not run.mode.is_live or run.mode.diagnostics.stopped:
+            return
+        if run.replayer:
+            policy.known_tools.update(step.name for step in run.replayer.recording.records)
+        for name, rule in run.settings.tools.items():
+            if not rule.approval or policy.knows(name) or rule.function in self._found_functions:
+                continue
+            run.recorder.note(UNMATCHED, name)
             # A whole process has no input, and the command that started it prints the note.
-            if session.opening.input is not None:
+            if run.opening.input is not None:
                 with suppress(Warning):
                     warnings.warn(f"RUNBACK: {unmatched_rule(name)}", stacklevel=1)

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from runback.core.errors import Error, Undone
 from runback.core.log.groups import WHOLE, Link, Token, lost_start
+from runback.core.replay.decision import WaitFor
+from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.groups import propagation
-from runback.runtime.state.task import Scope, current_scope, outside
+from runback.runtime.extensions.groups.gate import GroupRollbackGate
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext, current_task, inside
 from runback.store import Store, groups
 from runback.store.database import Conflict, Statement
 from runback.store.groups import GroupRow
 from runback.store.leases import is_held, taken_over
 from runback.store.reader import load
-
-if TYPE_CHECKING:
-    from runback.runtime.pipeline.begin import Crossing
-    from runback.runtime.state.run import Session
 
 T = TypeVar("T")
 
@@ -115,78 +115,69 @@ def under_way(group: GroupRow, run: str) -> Error:
     )
 
 
-def token_at(scope: Scope | None) -> str | None:
+def make_member(run: RunContext) -> None:
+    """From now on, the run waits while its group is being rolled back."""
+    if not is_member(run):
+        run.extensions.add_gate(GroupRollbackGate(run))
+
+
+def is_member(run: RunContext) -> bool:
+    """Whether the run is in a group. A replay or a fork never is."""
+    return WaitFor.GROUP_ROLLBACK in run.extensions.gates
+
+
+def token_at(task: TaskContext | None) -> str | None:
     """The token of the running step, if its run is a member. What an undo does is never undone."""
-    if not (scope and scope.session.is_member and (step := scope.step)):
+    if not (task and is_member(task.run) and (step := task.step)):
         return None
     if any(around.call.kind == "undo" for around in step.lineage()):
         return None
-    session = scope.session
+    run = task.run
     # A quick read is not on disk yet, and until it is, its number may go to another step.
-    with session.lock:
-        session.commit()
-    epoch = session.mode.epoch(step.number)
-    return str(Token.of(session.id, session.opening.started, step.number, epoch))
+    with run.control.lock:
+        run.recorder.commit()
+    epoch = run.mode.epoch(step.number)
+    return str(Token.of(run.id, run.opening.started, step.number, epoch))
 
 
 def give() -> str | None:
-    if (scope := current_scope()) is None:
+    if (task := current_task()) is None:
         return None
-    around = scope.step.lineage() if scope.step else ()
+    around = task.step.lineage() if task.step else ()
     if (effect := next((step for step in around if step.is_effect), None)) is None:
         raise Error(
             "A token stands for the effect that sends a message, and this is inside no effect.",
             "Call give() in the function that sends it, marked with @runback.effect.",
         )
-    return token_at(effect.scope)
+    return token_at(inside(task.run, effect))
 
 
 def take(text: str | None) -> None:
-    if (scope := current_scope()) is None or text is None:
+    if (task := current_task()) is None or text is None:
         return
-    session, step = scope.session, scope.step
+    run, step = task.run, task.step
     if (token := Token.parse(text)) is None:
         raise Error(f"{text!r:.60} is not a token.", "Pass what current().give() returned.")
-    if step is None and (
-        session.mode.diagnostics.matched if session.turns else session.mode.latest
-    ):
+    if step is None and (run.mode.diagnostics.matched if run.replayer else run.mode.latest):
         raise Error(
             "A token is taken by the step that receives it, and this is inside no step.",
             "Call take() in the function that receives the message, marked with @runback.step, "
             "or before the run's first step.",
         )
-    if not session.is_live:
-        if session.turns and str(token) in session.turns.mode.recording.noted("refused"):
+    if not run.mode.is_live:
+        if run.replayer and str(token) in run.replayer.recording.noted("refused"):
             raise _undone(token)
         return
-    with session.lock:
-        session.commit()
-    link = Link(token.run, token.step, session.id, step.number if step else WHOLE)
+    with run.control.lock:
+        run.recorder.commit()
+    link = Link(token.run, token.step, run.id, step.number if step else WHOLE)
     try:
-        with outside():
-            _link(session.store, session.id, token, [link], session.store.database.write)
+        with unrecorded():
+            _link(run.recorder.store, run.id, token, [link], run.recorder.store.database.write)
     except Undone:
-        session.note("refused", str(token))
+        run.recorder.note("refused", str(token))
         raise
-    session.is_member = True
-
-
-def holds_up(step: Crossing) -> bool:
-    """A step in flight is let finish, and a mark, which cannot be awaited, reaches nobody."""
-    can_wait = step.is_at_top and step.call.kind not in ("checkpoint", "claim")
-    return can_wait and hindrance(step.session) is not None
-
-
-def hindrance(session: Session) -> str | None:
-    """What keeps a member from its next step: a rollback that is `going`, or was `cut short`."""
-    try:
-        with outside():
-            group = groups.group_of(session.store, session.id)
-            if group and groups.coordinator_of(session.store, group):
-                return "going"
-    except Error as error:
-        session.fail(error)
-    return "cut short" if group and group.decision else None
+    make_member(run)
 
 
 def withdraw(store: Store, run: str) -> None:

@@ -24,7 +24,7 @@ from runback.runtime.base.incidental import without_incidentals
 from runback.runtime.extensions.memory import objects
 
 if TYPE_CHECKING:
-    from runback.runtime.state.run import Session
+    from runback.runtime.state.run import RunContext
 
 _MAX_DEPTH = 3
 _MAX_FIELDS = 40
@@ -63,13 +63,13 @@ def is_lasting(path: str, value: Any) -> bool:
     return isinstance(value, str) or path.endswith((".id", "_id"))
 
 
-def hashes_of(data: dict[str, Any], session: Session) -> dict[str, str]:
+def hashes_of(data: dict[str, Any], run: RunContext) -> dict[str, str]:
     """In the form of the fact `object`."""
     hashes = {}
     for path, value in data.items():
-        exact = session.redactor.redact_text(text_of(value)).encode(errors="backslashreplace")
-        if session.path_mapping:
-            exact = session.path_mapping.to_original(exact)
+        exact = run.values.redactor.redact_text(text_of(value)).encode(errors="backslashreplace")
+        if run.values.path_mapping:
+            exact = run.values.path_mapping.to_original(exact)
         text = exact.decode(errors="replace")
         forms = dict.fromkeys((text, _BY_CHANCE.sub("", without_incidentals(text))))
         hashes[path] = " ".join(digest_of(form.encode())[1:5].hex() for form in forms)

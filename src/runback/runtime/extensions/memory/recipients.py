@@ -19,8 +19,8 @@ from runback.runtime.base.interception import original_code
 from runback.runtime.extensions.memory import identity, objects
 from runback.runtime.extensions.memory.reach import Reach
 from runback.runtime.extensions.memory.usage import usage_of
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.state.run import Session
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
 
 _AMBIGUOUS_NAMES = ("key", "session_id")
 _SHORTEST_CREDENTIAL = 16
@@ -30,18 +30,18 @@ _at_first: dict[int, dict[str, str]] = {}
 """By the `id` of a living object: the hashes of its fields when an effect first met them."""
 
 
-def note_end(session: Session) -> None:
-    _runs_made_here.add(session.opening.run)
+def note_end(run: RunContext) -> None:
+    _runs_made_here.add(run.opening.run)
 
 
-def identify(step: Crossing, reach: Reach) -> None:
+def identify(run: RunContext, step: StepState, reach: Reach) -> None:
     """Adds to the step's fact `object`, and to what has to agree with the recorded one."""
-    session, code = step.session, original_code(reach.function)
+    code = original_code(reach.function)
     names = set(usage_of(code).names)
     data = dict(_closure(reach.function, code.co_freevars))
     for label, owner in reach.owners.items():
         data.update(_keys_and_addresses(label, owner, names))
-    noted = identity.hashes_of(data, session) | _hashes_of_arguments(step, names)
+    noted = identity.hashes_of(data, run) | _hashes_of_arguments(run, step, names)
     compared = dict(noted)
     for label, owner in reach.owners.items():
         if (known := _first_hashes_of(owner)) is None:
@@ -52,14 +52,14 @@ def identify(step: Crossing, reach: Reach) -> None:
             if path + AT_FIRST not in known and _is_text_or_queue(value)
         }
         # Only the first effect stores them, since a resume may start at a later checkpoint.
-        first = identity.hashes_of(fields, session)
+        first = identity.hashes_of(fields, run)
         known.update(first)
         noted.update(first)
         compared.update((path, known[path]) for path in known if path.endswith(AT_FIRST))
     if noted:
-        step.noted[OBJECT] = step.noted.get(OBJECT, {}) | noted
-    if isinstance(session.mode, ResumeMode) and session.opening.run not in _runs_made_here:
-        step.object_data = (step.object_data or {}) | compared
+        step.notes.facts[OBJECT] = step.notes.facts.get(OBJECT, {}) | noted
+    if isinstance(run.mode, ResumeMode) and run.opening.run not in _runs_made_here:
+        step.notes.object_data = (step.notes.object_data or {}) | compared
 
 
 def _closure(function: Any, names: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
@@ -69,7 +69,7 @@ def _closure(function: Any, names: tuple[str, ...]) -> Iterator[tuple[str, Any]]
             yield name, value
 
 
-def _hashes_of_arguments(step: Crossing, names: set[str]) -> dict[str, str]:
+def _hashes_of_arguments(run: RunContext, step: StepState, names: set[str]) -> dict[str, str]:
     """For the user's objects that the step's input cannot hold. A served step does not repeat its
     edits to those, so each field counts as it was at first."""
     hashes = {}
@@ -80,7 +80,7 @@ def _hashes_of_arguments(step: Crossing, names: set[str]) -> dict[str, str]:
             continue
         data = identity.plain_data({name: value}, names)
         lasting = {path: field for path, field in data.items() if identity.is_lasting(path, field)}
-        for path, digest in identity.hashes_of(lasting, step.session).items():
+        for path, digest in identity.hashes_of(lasting, run).items():
             hashes[path] = known.setdefault(path.removeprefix(name), digest)
     return hashes
 

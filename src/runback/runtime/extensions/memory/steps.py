@@ -25,16 +25,17 @@ from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
 from runback.core.replay.matcher import OBJECT
 from runback.core.replay.modes.resume import ResumeMode
-from runback.runtime.base import call_sites, patching
+from runback.runtime.base import call_sites
+from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.memory import changes, identity, recipients, survivors
 from runback.runtime.extensions.memory.changes import Changes, Entry
 from runback.runtime.extensions.memory.reach import Reach, reach_of
 from runback.runtime.extensions.memory.snapshot import Snapshot
 from runback.runtime.extensions.memory.usage import is_self_contained
-from runback.runtime.pipeline.begin import Crossing, on_step
 from runback.runtime.state.edits import Edits
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import outside
+from runback.runtime.state.extension_points import StepObserver
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import Phase, StepState
 
 _CHANGES = "*memory"
 """The key of the changes among a step's edits. No argument has such a name."""
@@ -42,40 +43,47 @@ _UNSTORED = "unstored_memory"
 """The fact that names a change which could not be stored."""
 _MAX_OWNERS = 10_000
 
-_left_overs: weakref.WeakKeyDictionary[Session, survivors.LeftOvers] = weakref.WeakKeyDictionary()
-_owners: OrderedDict[int, tuple[Callable[[], Any], weakref.ref[Session]]] = OrderedDict()
+_owners: OrderedDict[int, tuple[Callable[[], Any], weakref.ref[RunContext]]] = OrderedDict()
 """By `id`: each object that a step was called on, and the session that first used it."""
 
 
-def install() -> None:
-    on_step.append(_begin)
-    patching.after_body.append(_after_body)
-    patching.after_serving.append(_after_serving)
-    patching.on_start.append(_on_start)
-    patching.on_finish.append(_on_finish)
-    patching.on_finish.append(recipients.note_end)
+class MemoryObserver(StepObserver):
+    def __init__(self, run: RunContext) -> None:
+        self._run = run
+        recorded = run.replayer.recording.records if run.replayer else ()
+        is_resume = run.replayer is not None and run.mode.is_live
+        self._left_overs = survivors.LeftOvers(recorded, is_resume=is_resume)
 
+    def on_call(self, step: StepState) -> None:
+        if step.call.kind == "agent" or (reach := reach_of(step.call)) is None:
+            return
+        reach = _unwrapped(reach)
+        has_objects = reach.owners or reach.context or reach.counters or reach.state
+        if has_objects or not is_self_contained(reach.function):
+            memory = StepMemory(self._run, step, reach, self._left_overs)
+            step.notes.follow_memory = memory.follow
+        if step.call.effect:
+            recipients.identify(self._run, step, reach)
 
-def _on_start(session: Session) -> None:
-    if session.turns:
-        steps = session.turns.mode.recording.records
-        _left_overs[session] = survivors.LeftOvers(steps, is_resume=session.is_live)
+    def before_result(self, step: StepState) -> None:
+        if isinstance(step.edits, _StepEdits) and step.is_settled:
+            # The result is worth keeping, so the run only stops at its next step.
+            with suppress(Stop):
+                _check_settled(self._run, step)
 
+    def after_replay(self, step: StepState) -> None:
+        recorded = step.decision.recorded
+        assert recorded
+        if _UNSTORED in recorded.facts and not survivors.is_known(recorded):
+            cause = f"changed {recorded.facts[_UNSTORED]}, which cannot be stored"
+            _stop_resume(self._run, step, cause)
+        if "settled" in recorded.facts and isinstance(step.edits, _StepEdits):
+            _check_settled(self._run, step)
 
-def _on_finish(session: Session) -> None:
-    _left_overs.pop(session, None)
-    survivors.release_unused()
-
-
-def _begin(step: Crossing) -> None:
-    if step.call.kind == "agent" or (reach := reach_of(step.call)) is None:
-        return
-    reach = _unwrapped(reach)
-    has_objects = reach.owners or reach.context or reach.counters or reach.state
-    if has_objects or not is_self_contained(reach.function):
-        step.follow_memory = StepMemory(step, reach).follow
-    if step.call.effect:
-        recipients.identify(step, reach)
+    def on_agent_end(self) -> None:
+        self._left_overs = survivors.LeftOvers((), is_resume=False)
+        survivors.release_unused()
+        recipients.note_end(self._run)
 
 
 def _unwrapped(reach: Reach) -> Reach:
@@ -107,21 +115,24 @@ def _nothing() -> None:
 
 
 class StepMemory:
-    def __init__(self, step: Crossing, reach: Reach) -> None:
+    def __init__(
+        self, run: RunContext, step: StepState, reach: Reach, left_overs: survivors.LeftOvers
+    ) -> None:
+        self._run, self._left_overs = run, left_overs
         self._step, self._reach = step, reach
         self._snapshot: Snapshot | None = None
         self._has_started = False
         self._identity: ObjectIdentity | None = None
         if step.call.kind != "model" and (owners := reach.owners | reach.context):
             self._snapshot = self._take_snapshot()
-            self._identity = ObjectIdentity(step, owners, self._snapshot.names)
+            self._identity = ObjectIdentity(run, step, owners, self._snapshot.names)
 
     def follow(self, encoder: ArgumentEncoder, arguments: Arguments) -> Edits:
         return _StepEdits(self, encoder, arguments, self._step.call.may_edit_input)
 
     def _take_snapshot(self) -> Snapshot:
         reach = self._reach
-        with outside():
+        with unrecorded():
             return Snapshot(
                 reach.function,
                 {},
@@ -133,7 +144,7 @@ class StepMemory:
 
     def _current_snapshot(self) -> Snapshot:
         """Other tasks may have run since the call was made."""
-        if self._snapshot is None or self._step.session.tasks:
+        if self._snapshot is None or self._run.control.in_flight.tasks:
             self._snapshot = self._take_snapshot()
         return self._snapshot
 
@@ -148,13 +159,15 @@ class StepMemory:
         step, snapshot = self._step, self._snapshot
         if not (self._has_started and snapshot):
             return []
-        if (step.session.tasks or step.is_suspended) and not snapshot.may_write:
+        if (
+            self._run.control.in_flight.tasks or step.phase is Phase.SUSPENDED
+        ) and not snapshot.may_write:
             # Whatever changed meanwhile was another task's doing, or that of a generator's reader.
             return []
-        with outside():
+        with unrecorded():
             found = Changes(snapshot, result)
         if found.unstored:
-            step.noted[_UNSTORED] = found.unstored
+            step.notes.facts[_UNSTORED] = found.unstored
         if self._identity and (found.entries or found.unstored):
             self._identity.leave_out_changes()
         entries = found.without_connection_flags()
@@ -170,8 +183,7 @@ class StepMemory:
             # These include what the generator's reader did, which it is about to do again.
             self.doubt("is a generator that changed memory, and was not read to its end")
             return
-        left_overs = _left_overs.get(step.session) or survivors.LeftOvers((), is_resume=False)
-        due = [left_overs.still_due(recorded, entry, snapshot) for entry in entries]
+        due = [self._left_overs.still_due(recorded, entry, snapshot) for entry in entries]
         missing = changes.apply_each([entry for entry in due if entry], snapshot, result)
         if missing:
             self.doubt(f"changed {missing}, which is no longer there")
@@ -182,47 +194,50 @@ class StepMemory:
 
     def doubt(self, cause: str) -> None:
         if self._step.recorded and not survivors.is_known(self._step.recorded):
-            _stop_resume(self._step, cause)
+            _stop_resume(self._run, self._step, cause)
 
 
 class ObjectIdentity:
     """Gives a step the fact by which the object that it is called on is recognised."""
 
-    def __init__(self, step: Crossing, owners: dict[str, Any], names: set[str]) -> None:
+    def __init__(
+        self, run: RunContext, step: StepState, owners: dict[str, Any], names: set[str]
+    ) -> None:
+        self._run = run
         self._step, self._owners, self._names = step, owners, names
         data = identity.plain_data(owners, names)
         self._hashes = self._hashes_of(data)
         if self._hashes:
-            step.noted[OBJECT] = self._hashes
-        older = [label for label, owner in owners.items() if _has_survived(owner, step.session)]
+            step.notes.facts[OBJECT] = self._hashes
+        older = [label for label, owner in owners.items() if _has_survived(owner, run)]
         # The counters and flags of an object that has been through the run before have moved on.
-        step.object_data = {
+        step.notes.object_data = {
             path: digest
             for path, digest in self._hashes.items()
             if path.partition(".")[0] not in older or identity.is_lasting(path, data[path])
         }
 
     def _hashes_of(self, data: dict[str, Any]) -> dict[str, str]:
-        return identity.hashes_of(data, self._step.session)
+        return identity.hashes_of(data, self._run)
 
     def leave_out_changes(self) -> None:
         now = self._hashes_of(identity.plain_data(self._owners, self._names))
         kept = {path for path, digest in self._hashes.items() if now.get(path) == digest}
         if paths := self._hashes | now:
             fields = {path: now[path] if path in kept else None for path in paths}
-            self._step.noted[OBJECT] = self._step.noted.get(OBJECT, {}) | fields
+            self._step.notes.facts[OBJECT] = self._step.notes.facts.get(OBJECT, {}) | fields
 
 
-def _has_survived(owner: Any, session: Session) -> bool:
+def _has_survived(owner: Any, run: RunContext) -> bool:
     """Whether an earlier run or rerun in this process has used the same object."""
     held, first = _owners.get(id(owner), (None, None))
     if held and first and held() is owner:
-        return first() is not session
+        return first() is not run
     try:
         held = weakref.ref(owner)
     except TypeError:
         return False
-    _owners[id(owner)] = held, weakref.ref(session)
+    _owners[id(owner)] = held, weakref.ref(run)
     if len(_owners) > _MAX_OWNERS:
         _owners.popitem(last=False)
     return False
@@ -241,11 +256,6 @@ class _StepEdits(Edits):
         """`has_arguments` says whether the body is handed the very objects in the step's input."""
         super().__init__(encoder, arguments)
         self._memory, self._has_arguments = memory, has_arguments
-        self._entries: list[Entry] = []
-
-    @property
-    def values(self) -> dict[str, Any]:
-        return super().values | ({_CHANGES: self._entries} if self._entries else {})
 
     def resume(self) -> None:
         self._memory.start()
@@ -254,8 +264,11 @@ class _StepEdits(Edits):
     def _changed(self) -> set[str]:
         return super()._changed() if self._has_arguments else set()
 
-    def finish(self, result: Any) -> None:
-        self._entries = self._memory.finish(result)
+    def finish(self, result: Any) -> dict[str, Any]:
+        edited = super().finish(result)
+        if entries := self._memory.finish(result):
+            edited[_CHANGES] = entries
+        return edited
 
     def decode(self, data: bytes) -> dict[str, Any]:
         tree = parse(data)
@@ -278,30 +291,15 @@ class _StepEdits(Edits):
         return None
 
 
-def _after_body(step: Crossing) -> None:
-    if isinstance(step.edits, _StepEdits) and step.settled:
-        # The result is worth keeping, so the run only stops at its next step.
-        with suppress(Stop):
-            _check_settled(step)
-
-
-def _after_serving(step: Crossing) -> None:
-    recorded = step.recorded
-    if recorded is None:
-        return
-    if _UNSTORED in recorded.facts and not survivors.is_known(recorded):
-        _stop_resume(step, f"changed {recorded.facts[_UNSTORED]}, which cannot be stored")
-    if "settled" in recorded.facts and isinstance(step.edits, _StepEdits):
-        _check_settled(step)
-
-
-def _check_settled(step: Crossing) -> None:
+def _check_settled(run: RunContext, step: StepState) -> None:
     """An interrupted call that was settled as done has a result, but no changes to memory."""
-    if step.session.turns is None:
+    if run.replayer is None:
         return
-    for other in step.session.turns.mode.recording.records:
+    for other in run.replayer.recording.records:
         if other.name == step.call.name and _changes_memory(other):
-            _stop_resume(step, "changes the agent's memory, and this call was settled without that")
+            _stop_resume(
+                run, step, "changes the agent's memory, and this call was settled without that"
+            )
             return
 
 
@@ -310,13 +308,13 @@ def _changes_memory(step: StepRecord) -> bool:
     return bool(has_changes) and not survivors.is_known(step)
 
 
-def _stop_resume(step: Crossing, cause: str) -> None:
+def _stop_resume(run: RunContext, step: StepState, cause: str) -> None:
     """A replay goes on, since any request that the loss changes will show as drift."""
-    mode = step.session.mode
+    mode = run.mode
     if not isinstance(mode, ResumeMode):
         return
     reason = f"{step.call.name} {cause}, so the agent's memory may be wrong"
     if not mode.has_consent:
         reason += " (resume with --yes to accept that)"
-        step.session.refuse(Gap(step.number, None, reason, "memory"))
-    step.session.note_gap(Gap(step.number, None, reason, "memory"))
+        run.control.refuse(Gap(step.number, None, reason, "memory"))
+    run.recorder.note_gap(Gap(step.number, None, reason, "memory"))

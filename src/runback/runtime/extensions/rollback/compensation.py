@@ -20,7 +20,7 @@ from runback.runtime.pipeline.functions import effect_named
 from runback.runtime.state.call import Call
 
 if TYPE_CHECKING:
-    from runback.runtime.state.run import Session
+    from runback.runtime.state.run import RunContext
 
 
 class _Answer(enum.Enum):
@@ -56,19 +56,19 @@ class EffectHandlers(NamedTuple):
     settle: Callable[[EffectCall], Any] | None
 
 
-def is_undone_by_files(session: Session, step: StepRecord, call: Call | None) -> bool:
-    labels = session.settings.tool(program_of(step)).effect, step.facts.get("undo")
+def is_undone_by_files(run: RunContext, step: StepRecord, call: Call | None) -> bool:
+    labels = run.settings.tool(program_of(step)).effect, step.facts.get("undo")
     return WORKSPACE in (*labels, call and call.undo)
 
 
-def find(session: Session, step: StepRecord, call: Call | None) -> EffectHandlers:
+def find(run: RunContext, step: StepRecord, call: Call | None) -> EffectHandlers:
     """From the settings, else from the `call` that the agent has just made again, else from the
     definition of that name. Raises `Error` if a function that the settings name is not there."""
     if call is None and (definition := effect_named(step.name, step.facts.get("undo"))):
         call = definition.described(step.facts.get("keywords", ()))
-    rule = session.settings.tool(step.name)
-    undo = session.function(rule.undo) if rule.undo else call and call.undo
-    settle = session.function(rule.settle) if rule.settle else call and call.settle
+    rule = run.settings.tool(step.name)
+    undo = run.load_function(rule.undo) if rule.undo else call and call.undo
+    settle = run.load_function(rule.settle) if rule.settle else call and call.settle
     return EffectHandlers(
         call, undo if callable(undo) else None, settle if callable(settle) else None
     )

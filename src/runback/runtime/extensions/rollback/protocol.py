@@ -30,10 +30,13 @@ from runback.core.replay.failures import classify
 from runback.core.replay.modes.base import Mode
 from runback.core.settings import WORKSPACE, Settings
 from runback.runtime.base.concurrency import SYNC, Concurrency, run_sync
+from runback.runtime.base.context import entered, unrecorded
 from runback.runtime.extensions.rollback.undo import Item, Undoer, restore_files
+from runback.runtime.extensions.standard import add_standard_extensions
 from runback.runtime.state.call import Call
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import entered, outside
+from runback.runtime.state.recorder import Destination
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import main_task
 from runback.store.leases import Lease, taken_over
 from runback.store.objects import Objects
 from runback.store.reader import load
@@ -82,22 +85,23 @@ def staying(recording: Recording, at: int, settings: Settings) -> tuple[UndoResu
 @contextmanager
 def _writing(
     lease: Lease, settings: Settings, *, is_dry: bool = False
-) -> Iterator[tuple[Session, Recording]]:
-    with outside():
+) -> Iterator[tuple[RunContext, Recording]]:
+    with unrecorded():
         recording = load(lease.store, lease.run)
         # A process that was frozen would otherwise pick the journal up after its successor.
         if not is_dry and lease.store.lease(lease.run)[0] != lease.token:
             raise taken_over(lease.run)
         writer = Writer.reopen(lease.store, recording)
     mode = Mode(recording.id, max(recording.timeline.steps, default=0))
-    session = Session(recording.opening, mode, settings, writer, lease, recording)
+    run = RunContext(recording.opening, mode, settings, Destination(writer, lease), past=recording)
+    add_standard_extensions(run, past=recording)
     try:
-        with entered(session.scope):
-            yield session, recording
+        with entered(main_task(run)):
+            yield run, recording
     except Stop:
         raise Error(*mode.diagnostics.failure or (str(mode.diagnostics.stopped),)) from None
     finally:
-        session.disown()
+        run.disown()
 
 
 async def undo_effects(
@@ -110,12 +114,12 @@ async def undo_effects(
     is_blind: bool = False,
 ) -> Rollback:
     """The first part. `is_blind` says that a dry run could not get as far as the functions."""
-    with _writing(lease, settings, is_dry=wish.dry_run) as (session, recording):
-        undoer = Undoer(session.scope, recording, calls, io, wish.handed, is_blind=is_blind)
+    with _writing(lease, settings, is_dry=wish.dry_run) as (run, recording):
+        undoer = Undoer(main_task(run), recording, calls, io, wish.handed, is_blind=is_blind)
         steps = [step.number for step in _in_question(recording, wish)]
         items = undoer.plan(steps, has_files=recording.workspace is not None)
         items = [item for item in items if item.effect.number >= wish.floor]
-        files = _restorer(session, recording, wish.at, keeps=not wish.dry_run)
+        files = _restorer(run, recording, wish.at, keeps=not wish.dry_run)
         preview = files.preview() if files else None
         marks = (s for s in recording.records if name_of(s) and position_of(s) == wish.at)
         report = Rollback(
@@ -135,8 +139,8 @@ async def undo_effects(
         if wish.dry_run:
             return report
         if files:
-            files.save(session.scribe.commit_alone)
-        session.scribe.commit_alone(RollbackMarker(wish.at, session.tick()))
+            files.save(run.recorder.commit_alone)
+        run.recorder.commit_alone(RollbackMarker(wish.at, run.control.tick()))
         fates = await undoer.undo(items, may_stop=not wish.is_last_pass)
         return replace(report, status=UNDER_WAY, effects=(*wish.decided, *fates))
 
@@ -145,32 +149,34 @@ def conclude(report: Rollback, lease: Lease, settings: Settings) -> Rollback:
     """The second part."""
     if report.status != UNDER_WAY:
         return report
-    with _writing(lease, settings) as (session, recording):
+    with _writing(lease, settings) as (run, recording):
         fates, restored = sorted(report.effects, key=lambda fate: -fate.step), None
-        if files := _restorer(session, recording, report.at, keeps=True):
-            fates, restored = run_sync(restore_files(session.scope, files, fates, report.at, SYNC))
+        if files := _restorer(run, recording, report.at, keeps=True):
+            fates, restored = run_sync(restore_files(main_task(run), files, fates, report.at, SYNC))
         left = tuple(fate.step for fate in fates if fate.status != "undone")
-        end = RollbackMarker(report.at, session.tick(), left, bool(restored and restored.skipped))
+        end = RollbackMarker(
+            report.at, run.control.tick(), left, bool(restored and restored.skipped)
+        )
         status = "done" if end.is_clean else "incomplete"
         report = replace(report, status=status, effects=tuple(fates), files=restored)
-        session.note(REPORTS, report.to_json())
-        session.scribe.write_last(end, ())
-        session.commit()
+        run.recorder.note(REPORTS, report.to_json())
+        run.recorder.write_last(end, ())
+        run.recorder.commit()
     return report
 
 
-def _restorer(session: Session, recording: Recording, at: int, *, keeps: bool) -> Restorer | None:
+def _restorer(run: RunContext, recording: Recording, at: int, *, keeps: bool) -> Restorer | None:
     # A fork's files were a copy.
     if recording.workspace is None or recording.opening.branch:
         return None
     from runback.runtime.extensions.workspace.restoring import Restorer, snapshot_before
     from runback.runtime.extensions.workspace.tracking import open_workspace
 
-    objects, root = Objects(session.store, keeps=keeps), os.fsdecode(recording.workspace.root)
-    with outside():
-        workspace = open_workspace(root, objects, session.settings)
+    objects, root = Objects(run.recorder.store, keeps=keeps), os.fsdecode(recording.workspace.root)
+    with unrecorded():
+        workspace = open_workspace(root, objects, run.settings)
     target = snapshot_before(recording, at)
-    return Restorer(recording, session.settings, workspace, objects, target, at)
+    return Restorer(recording, run.settings, workspace, objects, target, at)
 
 
 def _is_obstacle(item: Item) -> bool:

@@ -21,12 +21,13 @@ from runback.core.settings import WORKSPACE
 from runback.core.stored_names import stored_as
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.concurrency import Concurrency, run_sync
+from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.rollback import compensation
 from runback.runtime.extensions.rollback.compensation import NOT_DONE, EffectHandlers
-from runback.runtime.pipeline.begin import Crossing
-from runback.runtime.pipeline.executor import cross
+from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.executor import run_step
 from runback.runtime.state.call import Call
-from runback.runtime.state.task import Scope, outside
+from runback.runtime.state.task import TaskContext
 from runback.store.reader import load
 
 if TYPE_CHECKING:
@@ -52,10 +53,10 @@ class UndoCall(Call):
         self, name: str, given: dict[str, Any], perform: Callable[[], Any], io: Concurrency
     ) -> None:
         """`perform` gives a coroutine in the given manner."""
-        self.name, self.input, self._perform, self._manner = name, given, perform, io
+        self.name, self.input, self._perform, self._io = name, given, perform, io
 
     def perform(self) -> Any:
-        return self._perform() if self._manner.is_async else run_sync(self._perform())
+        return self._perform() if self._io.is_async else run_sync(self._perform())
 
     def through(self, function: Callable[..., Any]) -> Any:
         return function()
@@ -69,7 +70,7 @@ class IrreversibleEffect(Error):
 class Undoer:
     def __init__(
         self,
-        scope: Scope,
+        task: TaskContext,
         recording: Recording,
         calls: Mapping[int, Call | None],
         io: Concurrency,
@@ -80,12 +81,12 @@ class Undoer:
         """`calls` holds the calls that the agent has made in this process, by step. A plan that
         `is_blind` takes the recording's word for which effects have an undo."""
         self._is_blind, self._handed = is_blind, handed or {}
-        self._scope, self._recording, self._calls, self._manner = scope, recording, calls, io
+        self._task, self._recording, self._calls, self._io = task, recording, calls, io
         self._confirmed: set[int] = set()
         """The effects in doubt of which a `settle` function has said that they took place."""
 
     def plan(self, among: Iterable[int], *, has_files: bool) -> list[Item]:
-        settings = self._scope.session.settings
+        settings = self._task.run.settings
 
         def item(debt: ledger.Debt) -> Item:
             remedy, plan = self._means(debt.effect, has_files)
@@ -101,17 +102,17 @@ class Undoer:
         ]
 
     def _means(self, step: StepRecord, has_files: bool) -> tuple[EffectHandlers, UndoResult]:
-        session, call = self._scope.session, self._calls.get(step.number)
+        run, call = self._task.run, self._calls.get(step.number)
         plan = UndoResult(step.number, step.name, "planned")
-        named = session.settings.tool(step.name).undo or step.facts.get("undo")
+        named = run.settings.tool(step.name).undo or step.facts.get("undo")
         if self._is_blind and named not in (None, WORKSPACE):
             return EffectHandlers(None, lambda _: None, None), replace(plan, by=named)
         try:
-            remedy = compensation.find(session, step, call)
+            remedy = compensation.find(run, step, call)
         except Error as error:
             reason = f"its undo is out of reach: {error.message}"
             return EffectHandlers(None, None, None), replace(plan, status="failed", reason=reason)
-        if step.number in session.acting:
+        if step.number in run.control.in_flight.effects:
             return remedy, replace(plan, status="unknown", reason="it is still running")
         what = "raised" if step.status == "error" else "has no outcome"
         if remedy.undo:
@@ -123,7 +124,7 @@ class Undoer:
             return remedy, plan
         if step.number in self._handed:
             return remedy, replace(plan, by=GROUP)
-        if compensation.is_undone_by_files(session, step, remedy.call):
+        if compensation.is_undone_by_files(run, step, remedy.call):
             reason = "it changed files, and the run has no workspace"
             lost = replace(plan, status="irreversible", reason=reason)
             return remedy, replace(plan, by=WORKSPACE) if has_files else lost
@@ -141,7 +142,7 @@ class Undoer:
         fates = [item.plan for item in items]
         for index, item in enumerate(items):
             is_async = inspect.iscoroutinefunction(item.remedy.undo)
-            if may_stop and index and is_async and self._manner.blocks_loop:
+            if may_stop and index and is_async and self._io.blocks_loop:
                 break
             if is_due(item.plan):
                 fates[index] = await self._undo(item)
@@ -149,15 +150,15 @@ class Undoer:
 
     async def _undo(self, item: Item) -> UndoResult:
         step = item.effect
-        call = UndoCall(step.name, {"step": step.number}, lambda: self._ask(item), self._manner)
+        call = UndoCall(step.name, {"step": step.number}, lambda: self._ask(item), self._io)
         call.undoes, call.functions = item.plan.covers, (item.remedy.undo,)
         call.key = digest_of(f"undo {step.facts['key']}".encode())[1:17].hex()
         if not self._recording.has_performed(step):
             # A fork that was only told of an effect must not undo the real one.
             call.simulate = lambda: None
         for pause in _PAUSES:
-            await self._manner.waiter().wait(pause)
-            error = (await cross(Crossing(self._scope, call), self._manner)).error
+            await self._io.waiter().wait(pause)
+            error = (await run_step(self._task.run, begin_step(self._task, call), self._io)).error
             if error is None:
                 return replace(item.plan, status="undone")
             if isinstance(error, IrreversibleEffect):
@@ -173,24 +174,24 @@ class Undoer:
         if item.plan.by == GROUP:
             return self._require_taken_back(self._handed[step.number])
         call = compensation.effect_call(
-            self._recording, step, item.remedy, self._scope.session.redactor
+            self._recording, step, item.remedy, self._task.run.values.redactor
         )
         if settle and is_in_doubt(step):
-            result = await self._manner.call_user_function(lambda: settle(call))
+            result = await self._io.call_user_function(lambda: settle(call))
             if result is NOT_DONE:
                 return "it had not taken place"
             self._confirmed.add(step.number)
             call = changed(call, result=result)
         if undo is None:
             raise IrreversibleEffect("it did take place, and has no undo")
-        answer = await self._manner.call_user_function(lambda: undo(call))
+        answer = await self._io.call_user_function(lambda: undo(call))
         # Nothing reads it, so one that cannot be stored is no gap.
         return None if encode_checked(answer).unserializable else answer
 
     def _require_taken_back(self, runs: tuple[str, ...]) -> None:
         for run in runs:
-            with outside():
-                other = load(self._scope.session.store, run)
+            with unrecorded():
+                other = load(self._task.run.recorder.store, run)
             has_leftovers = ledger.outstanding(other.timeline) or has_files_left(other)
             if other.pruning or other.timeline.is_rewinding or has_leftovers:
                 raise IrreversibleEffect(f"run {run}, which it started, was not wholly taken back")
@@ -201,19 +202,19 @@ def is_due(fate: UndoResult) -> bool:
 
 
 async def restore_files(
-    scope: Scope, files: Restorer, fates: list[UndoResult], at: int, io: Concurrency
+    task: TaskContext, files: Restorer, fates: list[UndoResult], at: int, io: Concurrency
 ) -> tuple[list[UndoResult], Restoring]:
     results = []
 
     async def restore() -> dict[str, Any]:
-        results.append(files.restore(scope.session.scribe.commit_alone))
+        results.append(files.restore(task.run.recorder.commit_alone))
         return results[0].to_json()
 
     call = _FilesCall(WORKSPACE, {"before": at}, restore, io)
     call.undoes = tuple(number for fate in fates if fate.by == WORKSPACE for number in fate.covers)
-    if error := (await cross(Crossing(scope, call), io)).error:
+    if error := (await run_step(task.run, begin_step(task, call), io)).error:
         other = Error(f"The files could not be restored: {error!r}.", "Run it again.")
-        scope.session.fail(error if isinstance(error, Error) else other)
+        task.run.control.fail(error if isinstance(error, Error) else other)
     restored = results[0] if results else files.preview()
     fields = {"status": "failed", "reason": "some files could not be put back"}
     fields = fields if restored.skipped else {"status": "undone"}

@@ -17,8 +17,8 @@ from runback.core.log.rollbacks import Restoring
 from runback.core.settings import Settings
 from runback.runtime.base import environment
 from runback.runtime.base.clock import now
+from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.workspace.authorship import Authorship
-from runback.runtime.state.task import outside
 from runback.store import Store
 from runback.store.objects import Objects
 from runback.workspace import RestorePlan, Workspace, changes
@@ -57,7 +57,7 @@ def lay_out(store: Store, recording: Recording) -> None:
         return
     root = os.fsdecode(recording.workspace.root)
     try:
-        with outside():
+        with unrecorded():
             if os.path.lexists(root) and (not os.path.isdir(root) or os.listdir(root)):
                 return
             latest = snapshots_of(recording, ("start", "end", "resumed", "restored"))[-1]
@@ -89,19 +89,19 @@ class Restorer:
         self._settings = settings
 
     def preview(self) -> Restoring:
-        with outside():
+        with unrecorded():
             plan, report = self._plan()
         return report(plan.skipped)
 
     def save(self, put_down: Callable[[Snapshot], None]) -> None:
         """Before undo functions run, so that what they change can be told from earlier changes."""
-        with outside():
+        with unrecorded():
             root = os.fsencode(self._workspace.root)
             put_down(Snapshot("saved", now(), root, self._workspace.snapshot()))
 
     def restore(self, put_down: Callable[[Snapshot], None]) -> Restoring:
         """`put_down` makes an entry durable. Nothing is replaced before it has been saved."""
-        with outside():
+        with unrecorded():
             (plan, report), root = self._plan(), os.fsencode(self._workspace.root)
             if plan.changes:
                 put_down(Snapshot("saved", now(), root, plan.found))

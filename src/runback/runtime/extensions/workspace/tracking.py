@@ -20,20 +20,19 @@ from runback.core.log.recording import Recording
 from runback.core.replay.modes.base import ReplayMode
 from runback.core.settings import Settings
 from runback.core.values.path_mapping import PathMapping
-from runback.isolation.temporary_folder import remove_tree
-from runback.runtime.base import call_sites, environment, patching
+from runback.runtime.base import call_sites, environment
 from runback.runtime.base.clock import now
 from runback.runtime.base.configuration import FILE
+from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.workspace import authorship
 from runback.runtime.extensions.workspace.restoring import Restorer, snapshots_of
-from runback.runtime.state.task import outside
 from runback.store import Store
 from runback.store.objects import Objects
 from runback.workspace import Workspace, changes, gaps
 from runback.workspace.applying import create
 
 if TYPE_CHECKING:
-    from runback.runtime.state.run import Session
+    from runback.runtime.state.run import RunContext
 
 F = TypeVar("F", bound=Callable[..., Any])
 CopyOf: TypeAlias = Callable[[str], AbstractContextManager[str | None]]
@@ -54,10 +53,10 @@ def _own_work(method: F) -> F:
     @functools.wraps(method)
     def guarded(self: Files, *args: Any) -> Any:
         try:
-            with outside():
+            with unrecorded():
                 return method(self, *args)
         except Error as error:
-            self.session.fail(error)
+            self.run.control.fail(error)
 
     return guarded  # type: ignore[return-value]
 
@@ -65,8 +64,8 @@ def _own_work(method: F) -> F:
 class Files:
     """For a run that is being recorded. The session's lock is held around all but `touch`."""
 
-    def __init__(self, session: Session, objects: Objects, workspace: Workspace) -> None:
-        self.session, self.objects, self.workspace = session, objects, workspace
+    def __init__(self, run: RunContext, objects: Objects, workspace: Workspace) -> None:
+        self.run, self.objects, self.workspace = run, objects, workspace
         self.root = workspace.root
         """As the run knows it."""
         self._latest = b""
@@ -76,12 +75,12 @@ class Files:
         """The paths that the run has begun to write since the last snapshot."""
 
     @classmethod
-    def start(cls, session: Session, store: Store, root: str) -> Files:
+    def start(cls, run: RunContext, store: Store, root: str) -> Files:
         objects = Objects(store)
-        with outside():
-            files = cls(session, objects, open_workspace(root, objects, session.settings))
+        with unrecorded():
+            files = cls(run, objects, open_workspace(root, objects, run.settings))
             files._put("start", files.look(), environment.head(files.root))
-            session.note(authorship.TOPIC, ["", 0, False])
+            run.recorder.note(authorship.TOPIC, ["", 0, False])
         return files
 
     @_own_work
@@ -92,8 +91,8 @@ class Files:
         if digest != self._latest:
             self._latest = digest
             for path, reason in gaps(self.objects, digest):
-                self.session.note_gap(Gap(None, _printable(path), reason, "workspace"))
-        policy = self.session.policy_file or os.path.join(self.session.directory, FILE)
+                self.run.recorder.note_gap(Gap(None, _printable(path), reason, "workspace"))
+        policy = self.run.mode.policy.file or os.path.join(self.run.directory, FILE)
         for file in (*environment.sources.paths(), policy):
             self._note("code", _within(file, self.root), 0)
         return digest
@@ -103,8 +102,8 @@ class Files:
 
     def restorer(self, recording: Recording, target: bytes, at: int) -> Restorer:
         # Nobody else works in a scratch copy.
-        since = None if self.session.path_mapping else at
-        settings = self.session.settings
+        since = None if self.run.values.path_mapping else at
+        settings = self.run.settings
         return Restorer(recording, settings, self.workspace, self.objects, target, since)
 
     def go_on(self) -> bytes:
@@ -148,7 +147,7 @@ class Files:
             if not step:
                 self._note("wrote", path, step)
             is_in_vain = verb == "made folder" and os.path.lexists(file)
-            if not (is_in_vain or self.session.path_mapping):
+            if not (is_in_vain or self.run.values.path_mapping):
                 self._note_write(path, file)
         return True
 
@@ -160,18 +159,18 @@ class Files:
         was_changed = False
         with suppress(OSError):
             was_changed = os.lstat(file).st_ctime_ns // 1000 > self._looked and os.path.isfile(file)
-        self.session.note(authorship.TOPIC, [path, now(), was_changed])
+        self.run.recorder.note(authorship.TOPIC, [path, now(), was_changed])
 
     def _note(self, verb: str, path: str | None, step: int) -> None:
         if path and (verb, path, step) not in self._noted and len(self._noted) < _MAX_NOTED:
             self._noted.add((verb, path, step))
-            self.session.note("files", [verb, path, step])
+            self.run.recorder.note("files", [verb, path, step])
 
     def _put(self, purpose: str, digest: bytes, commit: str | None = None) -> None:
-        self.session.scribe.write(self._entry(purpose, digest, commit))
+        self.run.recorder.write(self._entry(purpose, digest, commit))
 
     def _entry(self, purpose: str, digest: bytes, commit: str | None = None) -> Snapshot:
-        return Snapshot(purpose, self.session.tick(), os.fsencode(self.root), digest, commit)
+        return Snapshot(purpose, self.run.control.tick(), os.fsencode(self.root), digest, commit)
 
     def _paths(self, old: bytes, new: bytes) -> set[str]:
         return {change.path for change in changes(self.objects, old, new)}
@@ -188,12 +187,10 @@ class ScratchFiles(Files):
     Whatever else changed, by a step or from outside, is brought forward.
     """
 
-    def __init__(
-        self, session: Session, store: Store, mode: ReplayMode, moved: PathMapping
-    ) -> None:
-        objects = Objects(store, keeps=session.is_written)
-        copy = open_workspace(moved.copy, objects, session.settings, moved.root)
-        super().__init__(session, objects, copy)
+    def __init__(self, run: RunContext, store: Store, mode: ReplayMode, moved: PathMapping) -> None:
+        objects = Objects(store, keeps=run.recorder.is_writing)
+        copy = open_workspace(moved.copy, objects, run.settings, moved.root)
+        super().__init__(run, objects, copy)
         self.root, self._mode = moved.root, mode
         self._own, self._code = mode.recording.files("wrote"), mode.recording.files("code")
         self._synced = self.look()
@@ -242,7 +239,7 @@ class ScratchFiles(Files):
                 )
                 if step:
                     mode.drift(mode.diagnostics.mismatch)
-                    self.session.stop()
+                    self.run.control.stop()
                 return
 
     def _is_jumping(self) -> bool:
@@ -301,10 +298,10 @@ class ScratchFiles(Files):
         path = _within(file, self.root)
         if path and verb != "read":
             reason = f"writing {_printable(path)} in the original workspace was refused"
-            self.session.refuse(Gap(None, call_sites.location(), reason, "file"))
+            self.run.control.refuse(Gap(None, call_sites.location(), reason, "file"))
         if path and path not in self._code and os.path.isfile(file):
             reason = f"{_printable(path)} was read as it is today, from the original workspace"
-            self.session.note_gap(Gap(None, call_sites.location(), reason, "file"))
+            self.run.recorder.note_gap(Gap(None, call_sites.location(), reason, "file"))
         return path is not None
 
 
@@ -316,11 +313,11 @@ class ResumedFiles(Files):
     after each served step. The real files are left alone, and a kill on the way harms nothing.
     """
 
-    def __init__(self, session: Session, store: Store, mode: ReplayMode) -> None:
+    def __init__(self, run: RunContext, store: Store, mode: ReplayMode) -> None:
         objects, start = Objects(store), mode.recording.workspace
         assert start
-        workspace = open_workspace(os.fsdecode(start.root), objects, session.settings)
-        super().__init__(session, objects, workspace)
+        workspace = open_workspace(os.fsdecode(start.root), objects, run.settings)
+        super().__init__(run, objects, workspace)
         self._mode = mode
         self._shown: bytes | None = None
         """The snapshot that the agent is to see, until it has caught up."""
@@ -334,8 +331,6 @@ class ResumedFiles(Files):
             self._mend(last.digest)
         if self._own and mode.next_expected():
             self._shown = start.digest
-            for hook in patching.on_rewind:
-                hook(self)
 
     @_own_work
     def _mend(self, found: bytes) -> None:
@@ -347,15 +342,15 @@ class ResumedFiles(Files):
         self._replace(found, lambda path: self._is_own(path) and path not in edited)
 
     def _replace(self, target: bytes, select: Callable[[str], bool]) -> None:
-        self.session.scribe.commit_alone(self._entry("saved", self.workspace.snapshot()))
+        self.run.recorder.commit_alone(self._entry("saved", self.workspace.snapshot()))
         self._restore(target, select)
-        self.session.scribe.commit_alone(self._entry("restored", self.workspace.snapshot()))
+        self.run.recorder.commit_alone(self._entry("restored", self.workspace.snapshot()))
 
     @_own_work
     def bring_forward(self, step: StepRecord) -> None:
         if self._shown and step.files:
             self._shown = step.files[1]
-        if self._shown and self.session.is_live and not self._mode.next_expected():
+        if self._shown and self.run.mode.is_live and not self._mode.next_expected():
             shown, self._shown = self._shown, None
             if not accesses_of(self._mode.recording):
                 self._make_way_for_last_writes(shown)

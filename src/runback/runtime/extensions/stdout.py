@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from runback.runtime.base import call_sites
 from runback.runtime.extensions import printed_lines
-from runback.runtime.state.task import current_scope
+from runback.runtime.state.task import current_task
 
 _MARK = "_runback_tap"
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
@@ -34,8 +34,8 @@ class Echo:
             _recorded_text.reset(token)
 
 
-def tap() -> Echo | None:
-    """Starts to listen to standard output."""
+def listen() -> Callable[[str], None] | None:
+    """Starts to listen to standard output, and returns the way to print recorded text on it."""
     stream = sys.stdout
     with suppress(AttributeError, TypeError, ValueError):
         if isinstance(stream, io.TextIOWrapper):
@@ -45,7 +45,7 @@ def tap() -> Echo | None:
                 stream.reconfigure(write_through=True)
         else:
             _listen(stream, str)
-    return None if stream is None else Echo(stream)
+    return None if stream is None else Echo(stream).write
 
 
 def _listen(stream: Any, to_text: Callable[[Any], str]) -> bool:
@@ -56,12 +56,12 @@ def _listen(stream: Any, to_text: Callable[[Any], str]) -> bool:
     def write_and_note(data: Any) -> Any:
         written = write(data)
         # What a read prints when it is asked again is printed once more when it is served.
-        if (scope := current_scope()) and not (scope.step and scope.step.is_probing):
-            text, step = _recorded_text.get() or to_text(data), scope.step
-            scope.session.printed(text)
-            printed_lines.note(scope, text, is_served=call_sites.is_called_by_runback())
+        if (task := current_task()) and not (task.step and task.step.is_in_live_comparison):
+            text, step = _recorded_text.get() or to_text(data), task.step
+            task.run.output.keep(text)
+            printed_lines.note(task, text, is_served=call_sites.is_called_by_runback())
             while step:
-                step.printed.append(text)
+                step.notes.printed.append(text)
                 step = step.parent
         return written
 

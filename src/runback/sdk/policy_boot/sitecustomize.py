@@ -35,9 +35,9 @@ class _Trigger:
         borrowed = [place for place in self._grant["packages"] if place not in sys.path]
         sys.path.extend(borrowed)
         try:
-            from runback.runtime.extensions.approvals import child_processes
+            from runback.sdk import child_policy
 
-            child_processes.adopt(self._text)
+            child_policy.adopt(self._text)
         except Exception as problem:
             message = f"Runback cannot apply the policy in {sys.executable}: {problem!r}"
             if is_required:

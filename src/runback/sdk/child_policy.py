@@ -24,6 +24,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from runback.capture import installation
+from runback.capture.adapters import ADAPTERS
 from runback.capture.functions import instrument
 from runback.core.codec import encode
 from runback.core.log.entries import RunStarted
@@ -31,11 +33,13 @@ from runback.core.policy.rules import Policy
 from runback.core.replay.modes.base import Mode
 from runback.core.settings import DEFAULTS, Settings
 from runback.core.values.hashing import Value
-from runback.runtime.base import patching
+from runback.runtime.base import context, patching
+from runback.runtime.base.context import entered
 from runback.runtime.pipeline.functions import marked
-from runback.runtime.state import task
-from runback.runtime.state.run import Session
-from runback.runtime.state.task import GRANT, Scope, current_scope, entered, origin
+from runback.runtime.state import process_runs
+from runback.runtime.state.process_runs import GRANT_VARIABLE, originating_task
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.task import TaskContext, current_task, main_task
 
 _BOOT = Path(__file__).with_name("policy_boot")
 
@@ -53,12 +57,8 @@ class _Grant(msgspec.Struct):
     """Where it finds Runback, if its own environment has none."""
 
 
-_frameworks: set[str] = set()
-
-
-def install(adapted: list[str]) -> None:
-    """`adapted` names the modules whose tools an adapter can screen."""
-    _frameworks.update(module.partition(".")[0] for module in adapted)
+@functools.cache
+def install() -> None:
     patching.patch(subprocess.Popen, "_execute_child", _execute_child)
     if os.name == "posix":
         patching.patch(os, "system", _system)
@@ -67,27 +67,33 @@ def install(adapted: list[str]) -> None:
     patching.when_imported("concurrent.futures.process", _hook_executor)
 
 
+def _adapted_frameworks() -> list[str]:
+    """The packages whose tools an adapter can check against the policy."""
+    adapted = [library for library, adapter in ADAPTERS if adapter.startswith("frameworks.")]
+    return sorted({library.partition(".")[0] for library in adapted})
+
+
 def _grant_here(*, is_for_worker: bool = False) -> str | None:
-    here = origin()
-    if here is None or here.session.mode.policy.version is None:
+    here = originating_task()
+    if here is None or here.run.mode.policy.version is None:
         return None
     return _grant_of(here, is_for_worker=is_for_worker)
 
 
-def policy_variables(session: Session, python_path: str | None) -> dict[str, str]:
+def policy_variables(run: RunContext, python_path: str | None) -> dict[str, str]:
     """What brings the policy to the Pythons under a command that is run behind the proxy."""
-    if session.settings.policy_version is None:
+    if run.settings.policy_version is None:
         return {}
-    return {GRANT: _grant_of(session.scope), "PYTHONPATH": _path_with_boot(python_path)}
+    return {GRANT_VARIABLE: _grant_of(main_task(run)), "PYTHONPATH": _path_with_boot(python_path)}
 
 
-def _grant_of(here: Scope, *, is_for_worker: bool = False) -> str:
+def _grant_of(here: TaskContext, *, is_for_worker: bool = False) -> str:
     from runback.launch.launcher import lent_packages
 
-    session = here.session
-    tools = DEFAULTS.with_policy_of(session.settings).tools
+    run = here.run
+    tools = DEFAULTS.with_policy_of(run.settings).tools
     modules = set()
-    for name, rule in session.settings.tools.items():
+    for name, rule in run.settings.tools.items():
         if rule.function and rule.has_policy:
             tools[name] = replace(tools[name], function=rule.function)
             modules.add(rule.function.partition(":")[0].partition(".")[0])
@@ -98,38 +104,46 @@ def _grant_of(here: Scope, *, is_for_worker: bool = False) -> str:
 
     main = getattr(sys.modules.get("__main__"), "__file__", None)
     grant = _Grant(
-        run=session.id,
-        settings=Settings(tools=tools, authority=session.settings.authority),
-        known_tools=[name for name in tools if session.mode.policy.knows(name)],
+        run=run.id,
+        settings=Settings(tools=tools, authority=run.settings.authority),
+        known_tools=[name for name in tools if run.mode.policy.knows(name)],
         script=main if is_for_worker else None,
         modules=sorted(modules),
-        frameworks=sorted(_frameworks),
+        frameworks=_adapted_frameworks(),
         packages=lent_packages(),
     )
     return msgspec.json.encode(grant).decode()
 
 
 @functools.lru_cache(maxsize=16)
-def _scope_under(text: str) -> Scope:
+def _task_under(text: str) -> TaskContext:
     grant = msgspec.json.decode(text, type=_Grant)
+    install()
+    installation.install()
     nothing = Value.of(encode(None)).ref
     mode = Mode(grant.run)
     mode.policy = Policy(grant.settings, marked=marked)
     mode.policy.known_tools.update(grant.known_tools)
-    session = Session(RunStarted(grant.run, "", 0, nothing, nothing), mode, grant.settings)
-    session.is_closed = True
+    run = RunContext(RunStarted(grant.run, "", 0, nothing, nothing), mode, grant.settings)
+    run.control.is_closed = True
     instrument.watch_tools(grant.settings, grant.script)
-    return session.scope
+    return main_task(run)
 
 
 def adopt(text: str) -> None:
     """In the child: from now on, its tools are under this grant."""
-    task.inherited = _scope_under(text)
+    process_runs.inherited_task = _task_under(text)
+
+
+def adopt_from_environment() -> None:
+    """For a child that has loaded Runback by itself, before any framework made it do so."""
+    if process_runs.inherited_task is None and GRANT_VARIABLE in os.environ:
+        adopt(os.environ[GRANT_VARIABLE])
 
 
 def with_inherited_policy(settings: Settings) -> Settings:
     """For a run in a child. If it has no policy of its own, it has its parent's."""
-    text = os.environ.get(GRANT)
+    text = os.environ.get(GRANT_VARIABLE)
     if text is None or settings.policy_version is not None:
         return settings
     parents = msgspec.json.decode(text, type=_Grant).settings
@@ -150,7 +164,10 @@ def _execute_child(execute: Callable[..., None], *args: Any) -> None:
     call = inspect.signature(execute).bind(*args)
     given = os.environ if call.arguments["env"] is None else call.arguments["env"]
     environment = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
-    environment |= {GRANT: grant, "PYTHONPATH": _path_with_boot(environment.get("PYTHONPATH"))}
+    environment |= {
+        GRANT_VARIABLE: grant,
+        "PYTHONPATH": _path_with_boot(environment.get("PYTHONPATH")),
+    }
     call.arguments["env"] = environment
     return execute(*call.args)
 
@@ -159,7 +176,7 @@ def _system(system: Callable[..., int], command: Any) -> int:
     if (grant := _grant_here()) is None:
         return system(command)
     path = _path_with_boot(os.environ.get("PYTHONPATH"))
-    exports = f"export {GRANT}={shlex.quote(grant)} PYTHONPATH={shlex.quote(path)}"
+    exports = f"export {GRANT_VARIABLE}={shlex.quote(grant)} PYTHONPATH={shlex.quote(path)}"
     return system(f"{exports}; {os.fsdecode(command)}")
 
 
@@ -205,12 +222,12 @@ def _hook_executor(module: Any) -> None:
 def _under_the_policy(job: Callable[..., Any]) -> Callable[..., Any]:
     grant = _grant_here(is_for_worker=True)
     # Under `record`, no pool is older than the run, and its workers may not find Runback.
-    if grant is None or task.ambient is not None:
+    if grant is None or context.process_task is not None:
         return job
     return functools.partial(_run_job, grant, job)
 
 
 def _run_job(grant: str, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # A worker that was forked from a replay has to stay in it, or it would perform effects.
-    with entered(current_scope() or _scope_under(grant)):
+    with entered(current_task() or _task_under(grant)):
         return job(*args, **kwargs)

@@ -1,0 +1,84 @@
+"""Runs a step's function, or whatever the decision puts in its place."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any
+
+from runback.core.errors import Denied, Error
+from runback.core.outcome import Outcome
+from runback.core.replay.decision import Source
+from runback.runtime.base.concurrency import Concurrency
+from runback.runtime.base.context import entered
+from runback.runtime.state.run import RunContext
+from runback.runtime.state.step import StepState
+from runback.runtime.state.task import inside
+
+_OWN_FUNCTION = (Source.LIVE, Source.REENTER)
+
+
+@types.coroutine
+def invoke(
+    run: RunContext, step: StepState, io: Concurrency, function: Callable[[], Any] | None = None
+) -> Generator[Any, Any, Outcome]:
+    """Runs a function inside the step. By default that is the function which the decision names.
+
+    An async function is driven by hand, so that the step's edits to its arguments are told apart
+    from those that other tasks make while it is suspended.
+    """
+    running = io.call(function or partial(call_function, run, step))
+    edits, sent = step.edits, Outcome()
+    with entered(inside(run, step)):
+        while True:
+            if edits:
+                edits.resume()
+            try:
+                awaited = running.throw(sent.error) if sent.error else running.send(sent.value)
+            except StopIteration as done:
+                outcome: Outcome = done.value
+                return outcome
+            finally:
+                if edits:
+                    edits.pause()
+            step.progress.has_waited = True
+            try:
+                sent = Outcome((yield awaited))
+            except BaseException as error:
+                sent = Outcome(error=error)
+
+
+def call_function(run: RunContext, step: StepState) -> Any:
+    call, source, known = step.call, step.decision.source, step.decision.known_outcome
+    if source is Source.DENIED:
+        if known and known.error:
+            raise known.error
+        raise Denied(f"{call.name} {step.notes.facts['reason']}.")
+    if known:
+        return call.through(lambda *_, **__: known.value)
+    if source in (Source.REPLACEMENT, Source.FALLBACK):
+        return call.through(_substitute(run, call.name, source))
+    if source is Source.SIMULATION and call.simulate:
+        return call.through(call.simulate)
+    return call.perform()
+
+
+def _substitute(run: RunContext, tool: str, source: Source) -> Callable[..., Any]:
+    try:
+        if source is Source.REPLACEMENT:
+            return run.substitutes.replacement_for(tool)
+        assert run.substitutes.fallback_for
+        return run.substitutes.fallback_for(tool)
+    except Error as error:
+        run.control.fail(error)
+
+
+def expects_coroutine(step: StepState) -> bool:
+    """Whether the agent expects a coroutine from a plain function that is not going to run now."""
+    decision = step.decision
+    if decision.source in _OWN_FUNCTION and decision.wait is None:
+        return False
+    if step.is_replayed and decision.recorded and "settled" not in decision.recorded.facts:
+        return "awaited" in decision.recorded.facts
+    return step.call.wraps_coroutine
