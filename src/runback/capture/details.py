@@ -13,7 +13,6 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import islice
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from runback.capture.stdlib import environment_changes
 from runback.core.compare.difference import canonical
@@ -21,7 +20,7 @@ from runback.core.credentials import REDACTED, is_secret, is_secret_variable
 from runback.core.redaction import has_placeholder
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.incidental import without_incidentals
-from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunContext, RunLocal
 
 ALWAYS_KEPT = ("anthropic-beta", "openai-beta", "range")
 _READABLE = (
@@ -60,7 +59,7 @@ _VARYING = re.compile(
 _VARYING_VARIABLE = re.compile(r"RUNBACK_|PYTEST_|TRACE(?:PARENT|STATE)$|BAGGAGE$")
 _MAX_SEARCHED = 64
 
-_has_details: WeakKeyDictionary[RunContext, bool] = WeakKeyDictionary()
+_has_details: RunLocal[bool] = RunLocal()
 
 
 def are_recorded(run: RunContext) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 import sys
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from runback.capture.frameworks.memory import MemoryCall, memory_scope
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import for_each_subclass, patch
-from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunLocal
 from runback.runtime.state.task import TaskContext
 
 _MEMORY_READS = ("recall", "list_scopes", "list_records", "list_categories", "info", "tree")
@@ -34,7 +33,7 @@ class _Run:
         self.has_logged = False
 
 
-_runs: weakref.WeakKeyDictionary[RunContext, _Run] = weakref.WeakKeyDictionary()
+_runs: RunLocal[_Run] = RunLocal()
 
 
 def hook_memory(module: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +10,11 @@ from runback.runtime.base.context import unrecorded
 from runback.runtime.pipeline.begin import begin_step
 from runback.runtime.pipeline.executor import run_step
 from runback.runtime.state.call import Call
-from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunLocal
 from runback.runtime.state.step import StepState
 from runback.runtime.state.task import TaskContext, current_task
 
-_records_memory: weakref.WeakKeyDictionary[RunContext, bool] = weakref.WeakKeyDictionary()
+_records_memory: RunLocal[bool] = RunLocal()
 
 
 def memory_scope() -> TaskContext | None:

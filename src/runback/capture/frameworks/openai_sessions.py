@@ -25,7 +25,7 @@ from runback.core.replay.modes.rollback import RollbackMode
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import for_each_subclass, patch
 from runback.runtime.extensions.rollback.compensation import NOT_DONE, EffectCall
-from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunLocal
 from runback.runtime.state.task import TaskContext
 
 _METHODS = ("get_items", "add_items", "pop_item", "clear_session")
@@ -78,7 +78,7 @@ class _Run:
         self.conversations: dict[tuple[type, str, str], _Conversation] = {}
 
 
-_runs: weakref.WeakKeyDictionary[RunContext, _Run] = weakref.WeakKeyDictionary()
+_runs: RunLocal[_Run] = RunLocal()
 _covered: weakref.WeakSet[type] = weakref.WeakSet()
 _roots: list[type] = []
 

@@ -113,7 +113,7 @@ class Gates:
             return tool in self._in_frameworks
         if self._run.settings.tool(tool).function:
             return True
-        if any(tool == name or tool in aliases for name, aliases in list(marked.items())):
+        if any(tool == name or tool in aliases for name, aliases in marked.copy().items()):
             return True
         if tool not in self._in_frameworks:
             self._in_frameworks[tool] = belongs_to_a_framework(tool)

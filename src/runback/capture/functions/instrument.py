@@ -169,7 +169,7 @@ def _trace(frame: FrameType, event: str, _: object) -> Any:
 
 
 def _look_in_script(names: dict[str, Any]) -> None:
-    for reference, make in list(_in_script.items()):
+    for reference, make in _in_script.copy().items():
         if _divert(reference, names, make):
             del _in_script[reference]
 

@@ -230,7 +230,7 @@ def _library_functions(module_count: int) -> list[FunctionType]:
 
 
 def _namespaces(*, only_users: bool) -> list[dict[str, Any]]:
-    modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
+    modules = [each for each in sys.modules.copy().values() if type(each) is ModuleType]
     if only_users:
         modules = [each for each in modules if call_sites.is_users_module(each)]
     return list(map(vars, modules))
@@ -299,7 +299,7 @@ def _members_of(held: Any) -> Iterable[Any]:
     if type(held) in (dict, tuple, list) and len(held) > _SMALL:
         return ()
     if type(held) is dict:
-        return [member for key, member in list(held.items()) if not _is_special(key)]
+        return [member for key, member in held.copy().items() if not _is_special(key)]
     if type(held) in (tuple, list):
         return list(held)
     return () if isinstance(held, type) else _attributes(held).values()
@@ -310,7 +310,7 @@ def _methods_of(held: object) -> Iterator[tuple[FunctionType, int | None]]:
     is_class = issubclass(type(held), type)
     cls: Any = held if is_class else type(held)
     for base in cls.__mro__:
-        for name, member in list(vars(base).items()):
+        for name, member in vars(base).copy().items():
             if type(member) is FunctionType and not _is_special(name):
                 yield member, None if is_class else id(held)
 

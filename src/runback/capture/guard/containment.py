@@ -12,18 +12,16 @@ from typing import TYPE_CHECKING
 from runback.capture.guard.scopes import contained_step
 from runback.core.policy.containment import contains_writes
 from runback.runtime.base.context import unrecorded
-from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunLocal
 from runback.runtime.state.task import TaskContext, current_task
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay
 
-overlays: weakref.WeakKeyDictionary[RunContext, Overlay] = weakref.WeakKeyDictionary()
+overlays: RunLocal[Overlay] = RunLocal()
 """The private copy of each rerun."""
 
-rules: weakref.WeakKeyDictionary[RunContext, Callable[[TaskContext], bool]] = (
-    weakref.WeakKeyDictionary()
-)
+rules: RunLocal[Callable[[TaskContext], bool]] = RunLocal()
 """For each resume, what says whether the code in a scope is contained."""
 
 decision: ContextVar[bool | None] = ContextVar("runback.contained", default=None)

@@ -123,7 +123,7 @@ def replace(module: ModuleType, name: str, around: Original) -> None:
 def update_references() -> None:
     """Code that was loaded earlier may have done `from os import remove`. What is missed here is
     refused by the audit hook."""
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():
         if type(module) is not ModuleType:
             continue
         _update_attributes(module)
@@ -149,7 +149,7 @@ def _definitions(module: ModuleType) -> Iterator[Any]:
 
 
 def _update_attributes(owner: Any) -> None:
-    for name, value in list(vars(owner).items()):
+    for name, value in vars(owner).copy().items():
         function = value.__func__ if type(value) is staticmethod else value
         if id(function) in _replacements:
             setattr(owner, name, _replacements[id(function)])

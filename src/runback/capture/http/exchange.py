@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import parse_qs, urlsplit
-from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -32,7 +31,7 @@ from runback.runtime.pipeline.stream_base import End
 from runback.runtime.pipeline.streams import StepStream, open_stream
 from runback.runtime.state.call import Call
 from runback.runtime.state.process_runs import notice_call_outside_runs
-from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunLocal
 from runback.runtime.state.task import TaskContext, current_task
 
 _PORTABLE_HEADERS = (
@@ -40,7 +39,7 @@ _PORTABLE_HEADERS = (
     *("anthropic-version", *details.ALWAYS_KEPT),
 )
 _EDITABLE = frozenset(("model", "endpoint", "instructions", "set *"))
-_documents: WeakKeyDictionary[RunContext, Documents] = WeakKeyDictionary()
+_documents: RunLocal[Documents] = RunLocal()
 
 
 class Request(NamedTuple):

@@ -105,7 +105,7 @@ class Appends:
                 if not is_log_or_cache(path):
                     self._kept.add(task, path, file, opened[path])
         has_noted = self._kept.look(task, ending)
-        for path, buffers in list(self._held.items()):
+        for path, buffers in self._held.copy().items():
             for buffer in list(buffers):
                 with suppress(OSError, ValueError, RuntimeError):
                     buffer.flush()

@@ -41,7 +41,7 @@ class KeptFiles:
     def look(self, task: TaskContext, ending: StepState | None) -> bool:
         """Called before each step, and as one is `ending`. Returns whether it has noted a file."""
         has_noted = False
-        for path, kept in list(self._files.items()):
+        for path, kept in self._files.copy().items():
             opener = kept.opener
             if not kept.is_open():
                 self._files.pop(path, None)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from typing import TYPE_CHECKING
 
 from runback.capture.outside.files import Files
 from runback.capture.outside.tracker import Place, Role, Tracker, place_of
 from runback.capture.outside.transactions import Transactions
 from runback.core.log.accesses import FILE_WRITES
-from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunContext, RunLocal
 from runback.runtime.state.task import TaskContext, main_task
 
 if TYPE_CHECKING:
@@ -50,4 +49,4 @@ class Run:
             return self.tracker.claims.awaits_writes(task.label)
 
 
-runs: weakref.WeakKeyDictionary[RunContext, Run] = weakref.WeakKeyDictionary()
+runs: RunLocal[Run] = RunLocal()

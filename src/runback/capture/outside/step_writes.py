@@ -12,7 +12,6 @@ and is named in a gap if the agent goes on to use what it should have written.
 from __future__ import annotations
 
 import os
-import weakref
 from collections import defaultdict, deque
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -37,7 +36,7 @@ from runback.runtime.extensions.resume.repeated_work import is_log_or_cache
 from runback.runtime.extensions.workspace.observer import workspace_of
 from runback.runtime.pipeline.intents import keep_readings
 from runback.runtime.state.extension_points import StepObserver
-from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunContext, RunLocal
 from runback.runtime.state.step import StepState
 from runback.runtime.state.task import TaskContext, current_task
 
@@ -178,8 +177,8 @@ def _report(run: RunContext, step: StepRecord, path: str) -> None:
     gaps.append(gap)
 
 
-_recorders: weakref.WeakKeyDictionary[RunContext, _Recorder] = weakref.WeakKeyDictionary()
-_reruns: weakref.WeakKeyDictionary[RunContext, _Rerun] = weakref.WeakKeyDictionary()
+_recorders: RunLocal[_Recorder] = RunLocal()
+_reruns: RunLocal[_Rerun] = RunLocal()
 
 
 def observe_run(run: RunContext) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import weakref
 from collections import Counter
 from os.path import join, realpath
 from typing import Any
@@ -50,7 +49,7 @@ def place_of(task: TaskContext) -> Place:
 class Tracker:
     def __init__(self, run: RunContext, role: Role) -> None:
         self.role = role
-        self.run: RunContext = weakref.proxy(run)
+        self.run = run
         self.keeps_content = not run.settings.limits_capture
         self._last_id = 0
         self._syncs: Counter[str] = Counter()

@@ -74,7 +74,7 @@ class Transactions:
 
     def end_step(self, step: StepState) -> None:
         if writes := self._steps.pop(step.number, None):
-            for connection, path in list(writes.pending.items()):
+            for connection, path in writes.pending.copy().items():
                 key = PARTLY if path in writes.ended else ""
                 note = self._tracker.note(
                     caller_of(self._tracker.run, step),
@@ -114,7 +114,7 @@ class Transactions:
 
     def end_run(self) -> None:
         """The program may yet commit, which only the database's state can show."""
-        for connection, notes in list(self._notes.items()):
+        for connection, notes in self._notes.copy().items():
             outliving.add(connection)
             for path in set(notes.values()):
                 with unrecorded():

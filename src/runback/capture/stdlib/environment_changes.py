@@ -11,12 +11,11 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from runback.capture.guard.scopes import enclosing_step
 from runback.runtime.base import call_sites
 from runback.runtime.base.patching import patch
-from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunContext, RunLocal
 from runback.runtime.state.task import current_task
 
 
@@ -28,7 +27,7 @@ class Changes:
     """Where the agent was before it first went elsewhere."""
 
 
-_changes: WeakKeyDictionary[RunContext, Changes] = WeakKeyDictionary()
+_changes: RunLocal[Changes] = RunLocal()
 _inherited: dict[str, str | None] = {}
 """What each variable held before any run in this process set it."""
 

@@ -9,7 +9,6 @@ import random
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from runback.core.compare.volatile import Volatile
 from runback.core.log.diagnostics import Mismatch
@@ -17,14 +16,14 @@ from runback.core.log.nondeterministic import LIMIT, Site
 from runback.core.values.hashing import digest_of
 from runback.runtime.base import call_sites
 from runback.runtime.base.patching import patch
-from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunLocal
 from runback.runtime.state.task import TaskContext, current_task
 
 _NAME, _TOPIC = "random.seed", "seeds"
 _PROCESS_ID = "the process id"
 _ID_FUNCTIONS = frozenset(("getpid", "getppid", "get_ident", "get_native_id"))
 _DRAWS = ("random", "getrandbits", "gauss")
-_recorded: WeakKeyDictionary[RunContext, dict[int | str, None]] = WeakKeyDictionary()
+_recorded: RunLocal[dict[int | str, None]] = RunLocal()
 
 
 def install() -> None:

@@ -117,7 +117,7 @@ class _Scout:
         }
         imports = [
             Import(name, files[name], edited)
-            for name, edited in list(self._asked.items())
+            for name, edited in self._asked.copy().items()
             if name in loaded and name.partition(".")[0] not in own
         ]
         is_swapped = any(loaded.get(name) is not module for name, module in self._base.items())

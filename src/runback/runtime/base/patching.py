@@ -81,11 +81,11 @@ def update_references() -> None:
     """The user's modules may have done `from time import time` before the first run."""
     if not _replaced:
         return
-    for module in list(sys.modules.values()):
+    for module in sys.modules.copy().values():
         names = vars(module) if type(module) is ModuleType else {}
         file = names.get("__file__")
         if is_users(file) if isinstance(file, str) else names.get("__name__") == "__main__":
-            for name, value in list(names.items()):
+            for name, value in names.copy().items():
                 if id(value) in _replaced:
                     names[name] = _replaced[id(value)][1]
     _replaced.clear()

@@ -110,7 +110,7 @@ class Replayer:
             self._wake_those_due()
 
     def _wake_those_due(self) -> None:
-        for number, waiter in list(self._waiters.items()):
+        for number, waiter in self._waiters.copy().items():
             if not self.mode.order.holds(number):
                 waiter.wake()
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 import threading
-import weakref
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 from runback.capture.frameworks.langgraph.ownership import OwnCheckpoints
 from runback.runtime.base.context import unrecorded
-from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunContext, RunLocal
 from runback.runtime.state.task import TaskContext, current_task
 
 ADDRESS = ("thread_id", "checkpoint_ns", "checkpoint_id")
@@ -75,8 +74,7 @@ class Threads:
                     self.memory.put_writes(at, writes, task)
 
 
-_threads: weakref.WeakKeyDictionary[RunContext, dict[int, tuple[Any, Threads]]]
-_threads = weakref.WeakKeyDictionary()
+_threads: RunLocal[dict[int, tuple[Any, Threads]]] = RunLocal()
 _lock = threading.Lock()
 
 

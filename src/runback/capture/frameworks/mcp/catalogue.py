@@ -10,11 +10,11 @@ from __future__ import annotations
 import os
 from copy import deepcopy
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 from runback.core.log.diagnostics import Gap
 from runback.core.outcome import Outcome
-from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunContext, RunLocal
 
 _TOPIC = "mcp"
 
@@ -52,7 +52,7 @@ class Catalogue:
 
     def hold_in(self, run: RunContext) -> None:
         """Gives the run what was learnt before it, or beside it."""
-        for question, value in list(self.answers.items()):
+        for question, value in self.answers.copy().items():
             if (self.server, question) not in _holdings(run).noted:
                 note(run, self.server, question, Outcome(value), is_inherited=True)
 
@@ -118,7 +118,7 @@ class _Holdings:
         return self._claimed[server]
 
 
-_by_run: WeakKeyDictionary[RunContext, _Holdings] = WeakKeyDictionary()
+_by_run: RunLocal[_Holdings] = RunLocal()
 
 
 def _holdings(run: RunContext) -> _Holdings:

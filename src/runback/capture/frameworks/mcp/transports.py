@@ -50,7 +50,7 @@ def _is_dispatched() -> bool:
 
 def _rebind(name: str, original: object, patched: object) -> None:
     """Modules that were loaded before the first run have imported the function by name."""
-    for module in list(sys.modules.values()):
+    for module in sys.modules.copy().values():
         with suppress(AttributeError):
             # Past `__getattribute__`, which would wake a module that loads lazily.
             names = object.__getattribute__(module, "__dict__")

@@ -258,7 +258,7 @@ class Snapshot:
 
     def new_module(self) -> str | None:
         """One of the user's modules that has been loaded since, with data that nothing has seen."""
-        for name, module in list(sys.modules.items())[self._module_count :]:
+        for name, module in list(sys.modules.copy().items())[self._module_count :]:
             if type(module) is ModuleType and call_sites.is_users_module(module):
                 return f"the module {name}"
         return None
