@@ -13,7 +13,7 @@ from types import CodeType, ModuleType
 from runback.core.log.recording import Recording
 from runback.core.values.path_mapping import PathMapping
 from runback.runtime.base.call_sites import is_users
-from runback.runtime.state.task import outside
+from runback.runtime.base.context import unrecorded
 from runback.store import Store
 from runback.store.objects import Objects
 
@@ -44,13 +44,13 @@ def staged(store: Store, recording: Recording, directory: str) -> Iterator[PathM
         root = worker_paths.moved(root)
     # A step of another run may have started this rerun, and must not record the copy's sweeper.
     with ExitStack() as stack:
-        with outside():
+        with unrecorded():
             copy = make_scratch(Objects(store), start.digest, root, directory)
             scratch = stack.enter_context(copy)
         try:
             yield PathMapping(root, scratch.root, directory, scratch.directory, elsewhere)
         finally:
-            with outside():
+            with unrecorded():
                 stack.close()
 
 

@@ -20,6 +20,7 @@ from runback.core.log.recording import Recording
 from runback.core.replay.modes.base import ReplayMode
 from runback.core.settings import Settings
 from runback.core.values.path_mapping import PathMapping
+from runback.isolation.temporary_folder import remove_tree
 from runback.runtime.base import call_sites, environment
 from runback.runtime.base.clock import now
 from runback.runtime.base.configuration import FILE
