@@ -189,7 +189,7 @@ class AgentRun:
         self.run = run
         self.call = call
         self.task = main_task(run)
-        self.function: Callable[[], Any] = call.perform
+        self.function: Callable[[], Any] = call.invoke
         self._clean_up = clean_up
         self._is_taken_over = is_taken_over
         self._tracker: EffectTracker | None = None
@@ -307,7 +307,7 @@ class _AgentStream(Stream):
         with entered(self._agent.task):
             outcome = await self._io.call(partial(self._source.advance, sent))
         if outcome.error is None:
-            self._chunks.append(self._agent.call.keep(outcome.value))
+            self._chunks.append(self._agent.call.snapshot_chunk(outcome.value))
             return outcome
         self._set_over()
         end = end_of(outcome)

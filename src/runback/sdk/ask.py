@@ -18,7 +18,7 @@ class _Question(Call):
     def __init__(self, question: Any) -> None:
         self.input = {"question": question}
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function(**self.input)
 
 

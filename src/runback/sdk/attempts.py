@@ -164,7 +164,7 @@ def attempt(state: Any = None) -> Attempt:
 
 def attempted(call: FunctionCall) -> FunctionCall:
     """The call, made inside an attempt."""
-    perform, function = call.perform, call.function
+    perform, function = call.invoke, call.function
 
     def plain() -> Any:
         with Attempt():
@@ -177,5 +177,5 @@ def attempted(call: FunctionCall) -> FunctionCall:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         hint = "Put `with runback.attempt():` around the loop that reads it."
         raise Error(f"{call.name} is a generator, and as a sub-agent cannot roll back.", hint)
-    vars(call)["perform"] = awaited if inspect.iscoroutinefunction(function) else plain
+    vars(call)["invoke"] = awaited if inspect.iscoroutinefunction(function) else plain
     return call

@@ -63,14 +63,14 @@ class CheckpointCall(Call):
         self.name, self._facts = name, facts
         self.input = {} if state is None else {"state": state}
 
-    def perform(self) -> None:
+    def invoke(self) -> None:
         pass
 
     def facts(self, output: Any) -> dict[str, Any]:
         return {**self._facts, "has_state": True} if self.input else self._facts
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
-        return super().adopt(result, parse(encode_checked(self.input.get("state")).data))
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
+        return super().from_override(result, parse(encode_checked(self.input.get("state")).data))
 
 
 def storable(state: Any, what: str) -> bytes:

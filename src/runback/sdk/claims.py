@@ -21,7 +21,7 @@ class _Claim(Call):
     def __init__(self, text: str, evidence: object) -> None:
         self.input = {"text": text, **_pointer(evidence)}
 
-    def perform(self) -> None:
+    def invoke(self) -> None:
         pass
 
 

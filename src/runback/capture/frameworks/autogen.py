@@ -89,8 +89,8 @@ class _StreamCall(_Call):
 
         return wrap(self._perform, begin)()
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
-        return [super().adopt(result, recorded[-1] if recorded else None)]
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
+        return [super().from_override(result, recorded[-1] if recorded else None)]
 
-    async def through(self, function: Callable[..., Any]) -> AsyncIterator[Any]:
+    async def invoke_replacement(self, function: Callable[..., Any]) -> AsyncIterator[Any]:
         yield (await ASYNC.call(partial(function, **self.input))).unwrap()

@@ -138,11 +138,11 @@ class _Evaluation(ToolCall):
     def has_failed(self, output: Any) -> bool:
         return bool(output and output["error"])
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
         return _evaluated(result)
 
-    def through(self, function: Callable[..., Any]) -> Any:
-        return _evaluated(super().through(function))
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
+        return _evaluated(super().invoke_replacement(function))
 
 
 def _evaluated(value: Any) -> dict[str, Any]:

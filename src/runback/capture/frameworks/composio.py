@@ -76,11 +76,11 @@ class _Call(ToolCall):
     def has_failed(self, output: Any) -> bool:
         return isinstance(output, dict) and output.get("successful") is False
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
         return self._as_response(result)
 
-    def through(self, function: Callable[..., Any]) -> Any:
-        return self._as_response(super().through(function))
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
+        return self._as_response(super().invoke_replacement(function))
 
     def _as_response(self, value: Any) -> Any:
         """A response as `show` prints it, or else just its data."""
@@ -97,10 +97,10 @@ class _SessionCall(_Call):
     def has_failed(self, output: Any) -> bool:
         return bool(output and output.error)
 
-    def store(self, output: Any) -> Any:
+    def serialize(self, output: Any) -> Any:
         return output.model_dump(exclude_unset=True, warnings=False)
 
-    def revive(self, data: bytes) -> Any:
+    def deserialize(self, data: bytes) -> Any:
         return self.response.model_construct(**decode(data))
 
     def _as_response(self, value: Any) -> Any:

@@ -122,9 +122,9 @@ class _Call(ToolCall):
     count: Callable[[], None]
     _has_run = False
 
-    def perform(self) -> Any:
+    def invoke(self) -> Any:
         self._has_run = True
-        return super().perform()
+        return super().invoke()
 
     def has_failed(self, output: Any) -> bool:
         return type(output).__name__ == "ToolFailure"

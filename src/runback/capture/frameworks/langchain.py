@@ -154,15 +154,15 @@ class _Tool(ToolCall):
             self._perform_with = functools.partial(lambda call, edits: call(**edits), perform)
         return self
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         is_named = isinstance(self._given, dict)
         result = function(**self.input) if is_named else function(self._given)
         return self._paired_later(result) if inspect.isawaitable(result) else self._paired(result)
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
-        return self._addressed(self._paired(super().adopt(result, recorded)))
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
+        return self._addressed(self._paired(super().from_override(result, recorded)))
 
-    def store(self, output: Any) -> Any:
+    def serialize(self, output: Any) -> Any:
         """A handoff passes on the conversation, whose ids are new in each run: served with the
         recorded ones, every message would be there twice."""
         messages, earlier = _updated_messages(output), self._conversation()
@@ -171,7 +171,7 @@ class _Tool(ToolCall):
             return replace(output, update={**output.update, "messages": shortened})
         return output
 
-    def revive(self, data: bytes) -> Any:
+    def deserialize(self, data: bytes) -> Any:
         return self._addressed(decode(data))
 
     def _conversation(self) -> list[Any]:
@@ -229,22 +229,22 @@ def _document_class() -> Any:
 
 
 class _Retrieval(ToolCall):
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function(self.input["query"])
 
-    def store(self, output: Any) -> Any:
+    def serialize(self, output: Any) -> Any:
         document = _document_class()
         if isinstance(output, list) and all(isinstance(found, document) for found in output):
             return [_entry(found) for found in output]
         return {"returned": output}
 
-    def revive(self, data: bytes) -> Any:
+    def deserialize(self, data: bytes) -> Any:
         stored = decode(data)
         if isinstance(stored, dict):
             return stored["returned"]
         return [entry.get("document") or _document(entry) for entry in stored]
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
         try:
             return [
                 _document({"page_content": entry} if isinstance(entry, str) else entry)

@@ -36,7 +36,7 @@ class MemoryCall(Call):
     """One call of a store's method. A write is an effect, which a fork simulates."""
 
     kind = "memory"
-    can_stand_in = True
+    can_be_replaced = True
     step: StepState
 
     def __init__(
@@ -45,11 +45,11 @@ class MemoryCall(Call):
         self.name, self.input, self.effect, self._perform = name, given, effect, perform
         self.was_performed = False
 
-    def perform(self) -> Any:
+    def invoke(self) -> Any:
         self.was_performed = True
         return self._perform()
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function(**self.input)
 
     def take(self, task: TaskContext) -> Any:

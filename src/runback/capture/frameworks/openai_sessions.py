@@ -197,9 +197,9 @@ class _Use(MemoryCall):
         self._task, self._conversation, self._store = task, conversation, store
         self._context = context
 
-    async def perform(self) -> Any:
+    async def invoke(self) -> Any:
         await self._refill()
-        return await super().perform()
+        return await super().invoke()
 
     async def _stored(self, limit: int | None = None) -> Items:
         with unrecorded():
@@ -242,11 +242,11 @@ class _Read(_Use):
         self._conversation.see(list(items), self._limit)
         return items
 
-    async def perform(self) -> Any:
+    async def invoke(self) -> Any:
         conversation, limit = self._conversation, self._limit
         has_written = conversation.is_forked or conversation.has_served_writes
         if self._task.run.mode.is_live or not has_written:
-            return await super().perform()
+            return await super().invoke()
         items = conversation.items
         if not conversation.is_whole and (limit is None or limit > len(items)):
             reason = "the recording does not hold as much of this session as is now asked for"

@@ -32,7 +32,7 @@ def hook(library: Any) -> None:
 class _Tool(ToolCall):
     arguments: dict[str, Any]
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function(**self.arguments)
 
 

@@ -41,14 +41,15 @@ def editable(perform: Callable[[dict[str, Any]], Any], arguments: Any) -> Callab
 
 
 class ToolCall(Call):
-    """`perform` makes the framework's own call. Where that gives something other than the tool's
-    bare result, a subclass translates in `store`, `revive`, `adopt` and `through`.
+    """`invoke` makes the framework's own call. Where that gives something other than the tool's
+    bare result, a subclass translates in `serialize`, `deserialize`, `from_override` and
+    `invoke_replacement`.
 
     `function` is the user's function behind the tool, if known. When that is marked as a step
     itself, it speaks for the call, and the framework's layer takes no step of its own.
     """
 
-    can_stand_in = True
+    can_be_replaced = True
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class ToolCall(Call):
         self._function = function
         self._is_marked = is_marked(function)
 
-    def perform(self) -> Any:
+    def invoke(self) -> Any:
         return self._perform()
 
     def reach(self) -> Reach | None:
@@ -82,14 +83,14 @@ class ToolCall(Call):
             return None
         return Reach.of(self._function, {}, [self._context])
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function(**self.input)
 
     @property
     def can_be_amended(self) -> bool:  # type: ignore[override]
         return self._perform_with is not None
 
-    def amended(self, arguments: dict[str, Any]) -> Call:
+    def with_arguments(self, arguments: dict[str, Any]) -> Call:
         assert self._perform_with
         self.input, self._perform = self.input | arguments, partial(self._perform_with, arguments)
         return self
@@ -110,11 +111,11 @@ class ToolCall(Call):
 
     def take(self) -> Any:
         task = self._task_for_step()
-        return call_step(task, self) if task else self.perform()
+        return call_step(task, self) if task else self.invoke()
 
     async def take_async(self) -> Any:
         task = self._task_for_step()
-        return await call_step_async(task, self) if task else await self.perform()
+        return await call_step_async(task, self) if task else await self.invoke()
 
     def _under(self, run: RunContext) -> Call:
         self.effect = run.settings.is_effect(self.name, self.effect)

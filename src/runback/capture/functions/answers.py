@@ -46,7 +46,7 @@ class WatchedFlow:
         self._held: deque[Outcome] = deque()
         self._is_to_hold = self._has_to_hold(is_streamed)
         if self._is_to_hold:
-            question.step.call.own_facts = {HELD: True}
+            question.step.call.per_run_facts = {HELD: True}
         self.is_streaming = flow.is_streaming
         self.replayed: StepState | None = flow.replayed
         """Set if the response is not the provider's own, so that the client has to make one."""

@@ -110,7 +110,7 @@ class Conversations(StepObserver):
                 encode(each).data for each in (input_of(entry.call), step.call.input)
             )
             if first_difference(parse(approved), parse(given)) is None:
-                step.call.own_facts = {"approved_in": entry.approved_in}
+                step.call.per_run_facts = {"approved_in": entry.approved_in}
 
     def tell(self, task: TaskContext, request: Object) -> Object:
         """Closes the calls whose results are in this request. Returns the request to send, which

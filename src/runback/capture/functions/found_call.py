@@ -67,7 +67,7 @@ _MEMORY = "memory"
 
 class FoundCall(Call):
     kind = "tool"
-    is_unlabelled = can_stand_in = may_edit_input = True
+    is_unlabelled = can_be_replaced = may_edit_input = True
     step: StepState
 
     def __init__(
@@ -154,7 +154,7 @@ class FoundCall(Call):
         if self._run.control.in_flight.tasks or self.peers:
             self.snapshot = self._take_snapshot()
 
-    def perform(self) -> Any:
+    def invoke(self) -> Any:
         if inspect.iscoroutinefunction(self._invocation.function):
             return self._finish_async(self._start())
         try:
@@ -275,15 +275,15 @@ class FoundCall(Call):
             self._run.control.refuse(Gap(self.step.number, None, reason, "memory"))
         self._run.recorder.note_gap(Gap(self.step.number, None, reason, "memory"))
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function(**self.input)
 
-    def amended(self, arguments: dict[str, Any]) -> Call:
+    def with_arguments(self, arguments: dict[str, Any]) -> Call:
         self.input, self.model_input = self.input | arguments, None
         self._call_with(arguments)
         return self
 
-    def annotated(self) -> list[dict[str, Any]]:
+    def argument_schemas(self) -> list[dict[str, Any]]:
         # The invocation holds a copy of the function, which has no annotations.
         function = self.candidate.reference()
         return schemas_of(function, self.input) if function else []
@@ -326,13 +326,13 @@ class FoundCall(Call):
         used = self.snapshot.clients | self.snapshot.names
         return not used.isdisjoint(NATIVE_CLIENTS)
 
-    def revive(self, data: bytes) -> Any:
+    def deserialize(self, data: bytes) -> Any:
         self._refresh_snapshot()
         self._served = decode(data)
         label = self.step.recorded.facts.get("returns_object") if self.step.recorded else None
         return self.snapshot.objects.get(label or "", self._served)
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
         """The fork changes the result, and nothing else that the tool did."""
         step, turns = self.step.recorded, self._run.replayer
         assert step and turns
@@ -346,7 +346,7 @@ class FoundCall(Call):
             self.changes = Changes(self.snapshot, None)
         if type(result) is str:
             result, recorded = shaped_like_results(recording, step, result) or (result, recorded)
-        return super().adopt(result, recorded)
+        return super().from_override(result, recorded)
 
     def follow_edits(self, encoder: ArgumentEncoder, arguments: Arguments) -> Edits:
         return _MemoryEdits(self, encoder, arguments)

@@ -56,17 +56,17 @@ class Gate(Call):
     def __init__(self, entry: Entry) -> None:
         call = entry.call
         self.name, self.input, self.schema = call.name, input_of(call), call.schema
-        self.own_facts = entry.links
+        self.per_run_facts = entry.links
         self.can_be_amended = isinstance(call.arguments, dict)
 
-    def perform(self) -> Any:
+    def invoke(self) -> Any:
         return self.input
 
-    def amended(self, arguments: dict[str, Any]) -> Call:
+    def with_arguments(self, arguments: dict[str, Any]) -> Call:
         self.input = self.input | arguments
         return self
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
         raise Error(
             f"This step only asks whether {self.name} may be called. It has no result to change.",
             "Fork at the model's answer before it, or give another `policy=`.",

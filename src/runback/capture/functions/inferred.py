@@ -43,22 +43,22 @@ def _as_value(text: str) -> Any:
 
 class InferredCall(Call):
     kind = "tool"
-    is_inferred = is_unlabelled = can_stand_in = True
+    is_inferred = is_unlabelled = can_be_replaced = True
 
     def __init__(self, entry: Entry, result: ToolResult, *, effect: bool, is_remote: bool) -> None:
         call = entry.call
         self.name, self.input, self.schema = call.name, input_of(call), call.schema
         self.effect, self.is_remote = effect, is_remote
-        self.own_facts = entry.links
+        self.per_run_facts = entry.links
         if entry.approved_in:
-            self.own_facts["approved_in"] = entry.approved_in
+            self.per_run_facts["approved_in"] = entry.approved_in
         self.told = _as_value(result.text)
         self._is_error = result.is_error
 
-    def perform(self) -> Any:
+    def invoke(self) -> Any:
         return self.told
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return _as_value(show(run_sync(SYNC.call_user_function(lambda: function(**self.input)))))
 
     def facts(self, output: Any) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class InferredCall(Call):
     def has_failed(self, output: Any) -> bool:
         return self._is_error and output is self.told
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
         return _as_value(show(result))
 
 

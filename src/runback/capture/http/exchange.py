@@ -172,7 +172,7 @@ class HttpCall(Call):
         query = {name: values if values[1:] else values[0] for name, values in fields.items()}
         return {"method": self._request.method, "url": url, **({"query": query} if query else {})}
 
-    def perform(self) -> Any:
+    def invoke(self) -> Any:
         request, task = self._request, current_task()
         texts = (request.url, *(value for _, value in request.headers))
         if task and task.run.replayer and any(map(has_marker, texts)):
@@ -184,12 +184,12 @@ class HttpCall(Call):
             )
         return self._send(request)
 
-    def keep(self, part: Any) -> Any:
+    def snapshot_chunk(self, part: Any) -> Any:
         if isinstance(part, Head):
             return msgspec.structs.replace(part, headers=wire.scrub_headers(part.headers))
         return bytes(part)
 
-    def spooled(self, part: Any) -> Any:
+    def serialize_chunk(self, part: Any) -> Any:
         return {"status": part.status} if isinstance(part, Head) else wire.as_text(part)
 
     def facts(self, output: Any) -> dict[str, Any]:
@@ -198,22 +198,22 @@ class HttpCall(Call):
     def has_failed(self, output: Any) -> bool:
         return bool(output and output[0].status >= 400)
 
-    def store(self, output: Any) -> Any:
+    def serialize(self, output: Any) -> Any:
         return wire.stored_response(output) if output else None
 
-    def revive(self, data: bytes) -> Any:
+    def deserialize(self, data: bytes) -> Any:
         return None if data == b"null" else wire.revived_response(data)
 
-    def revive_in(self, moved: PathMapping, data: bytes) -> Any:
-        parts = self.revive(data)
+    def deserialize_relocated(self, moved: PathMapping, data: bytes) -> Any:
+        parts = self.deserialize(data)
         if not parts or not parts[0].is_decoded:
             return parts
         head, *chunks = parts
         if (relocated := list(map(moved.to_copy, chunks))) == chunks:
             return parts
-        return self.resized([head, *relocated])
+        return self.with_corrected_length([head, *relocated])
 
-    def resized(self, output: Any) -> Any:
+    def with_corrected_length(self, output: Any) -> Any:
         head, *chunks = output
         if not chunks:
             return output
@@ -224,7 +224,7 @@ class HttpCall(Call):
             headers = [(n, size if n.lower() == "content-length" else v) for n, v in head.headers]
         return [msgspec.structs.replace(head, headers=headers), *chunks]
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
         """A response in the shape in which `show` prints it, or else just its body."""
         status, body = 200, result
         if _is_response(result):
@@ -260,7 +260,7 @@ class ModelCall(HttpCall):
         # Where the model is served is a condition of the run, not part of what it was asked.
         return {"path": self._url._replace(scheme="", netloc="").geturl()}
 
-    def edited(self, edit: ModelEdit) -> Call:
+    def with_model_edit(self, edit: ModelEdit) -> Call:
         url, dialect, request = urlsplit(self._request.url), self.dialect, self._request
         path, document = url.path, self.document
         if edit.model:
@@ -291,10 +291,10 @@ class ModelCall(HttpCall):
             facts["whole"] = True
         return facts
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
         if _is_response(result):
             if result["status"] >= 400:
-                return super().adopt(result, recorded)
+                return super().from_override(result, recorded)
             result = result["body"]
         return self.saying(result)
 

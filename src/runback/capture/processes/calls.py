@@ -89,21 +89,21 @@ class ProcessCall(Call):
         self.is_made_up = False
         """Whether a person gave its output, and the recording had none."""
 
-    def perform(self) -> Any:
+    def invoke(self) -> Any:
         return self._perform()
 
     def has_failed(self, output: Any) -> bool:
         return bool(output and "result" not in output and output.get("returncode"))
 
-    def store(self, output: Any) -> Any:
+    def serialize(self, output: Any) -> Any:
         stored = {key: readable(value) for key, value in output.items()}
         binary = [key for key in output if type(stored[key]) is not type(output[key])]
         return {**stored, "bytes": binary} if binary else stored
 
-    def revive(self, data: bytes) -> Any:
+    def deserialize(self, data: bytes) -> Any:
         return _with_bytes(decode(data))
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
         self.is_made_up = not recorded
         output = decode(serialise(filled(self._shape, self.name, result, recorded)))
         if self.name.endswith(".readlines") and isinstance(output["result"], str):

@@ -35,7 +35,7 @@ class _Question(Call):
     def __init__(self, name: str, arguments: dict[str, Any], ask: Callable[[], Any]) -> None:
         self.name, self.input, self._ask = name, arguments, ask
 
-    def perform(self) -> Any:
+    def invoke(self) -> Any:
         return self._ask()
 
 

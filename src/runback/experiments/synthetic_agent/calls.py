@@ -32,12 +32,12 @@ _TYPES = {str: "string", bool: "boolean", int: "number", float: "number"}
 class Asked(Call):
     """A tool, or the user. Its body never runs: the mode sees to that."""
 
-    can_stand_in = True
+    can_be_replaced = True
 
     def __init__(self, kind: str, name: str, given: dict[str, Any], *, effect: bool) -> None:
         self.kind, self.name, self.input, self.effect = kind, name, given, effect
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function(**self.input)
 
 

@@ -74,16 +74,16 @@ async def _read_live(run: RunContext, call: Call, io: Concurrency) -> tuple[str,
     """Makes the call, and returns "output" or "error" with that value as it would be stored."""
 
     async def read_whole() -> Any:
-        result = await io.call_user_function(call.perform)
+        result = await io.call_user_function(call.invoke)
         if isinstance(result, AsyncIterator):
-            return [call.keep(chunk) async for chunk in result]
+            return [call.snapshot_chunk(chunk) async for chunk in result]
         if isinstance(result, Iterator):
-            return [call.keep(chunk) for chunk in result]
+            return [call.snapshot_chunk(chunk) for chunk in result]
         return result
 
     outcome = await io.call(read_whole if io.is_async else lambda: run_sync(read_whole()))
     if outcome.error is None:
-        part, encoded = "output", encode_checked(call.store(outcome.value))
+        part, encoded = "output", encode_checked(call.serialize(outcome.value))
     else:
         part, encoded = "error", encode_checked(outcome.error)
     with run.control.lock:

@@ -79,17 +79,17 @@ def _new_request(task: TaskContext, step: StepState, stored_input: Value) -> Ste
         parent=task.recorded_step if task.step else 0,
         can_simulate=call.simulate is not None,
         editable=call.editable,
-        can_replace=call.can_stand_in and not is_in_own_substitute,
+        can_replace=call.can_be_replaced and not is_in_own_substitute,
         is_part=tool is not None,
         is_idempotent=call.is_idempotent or rule.idempotent,
-        can_settle=call.can_stand_in and bool(call.settle or rule.settle),
+        can_settle=call.can_be_replaced and bool(call.settle or rule.settle),
         scope=rule.scope or call.scope,
         version=call.version,
         source=call.source,
         is_question=call.is_question,
         is_inferred=call.is_inferred,
         is_gate=call.is_gate,
-        is_approved="approved_in" in (call.own_facts or ()) and run.mode.is_live,
+        is_approved="approved_in" in (call.per_run_facts or ()) and run.mode.is_live,
         time=run.control.tick(),
         is_unlabelled=is_unlabelled,
         changes_only_files=WORKSPACE in (rule.effect, call.undo),
@@ -179,7 +179,7 @@ def _write_first_record(run: RunContext, step: StepState, *, must_poll: bool) ->
 def _change_call(run: RunContext, step: StepState) -> Value:
     """Applies a fork's edit, or a person's, to the call. Returns the input that is really sent."""
     if step.decision.edit:
-        step.call = step.call.edited(step.decision.edit)
+        step.call = step.call.with_model_edit(step.decision.edit)
     else:
         step.call = call_as_approved(run, step)
     arguments = run.values.arguments.encode(step.call.name, step.call.input)

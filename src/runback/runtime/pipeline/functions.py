@@ -182,16 +182,16 @@ class _Described(Call):
         self._definition, self._keywords = definition, keywords
         self.undo, self.settle = definition.undo, definition.settle
 
-    def passed(self, given: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def bind_arguments(self, given: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         named = {name: value for name, value in given.items() if name in self._keywords}
         rest = {name: value for name, value in given.items() if name not in named}
         # The object of a method is not recorded.
-        args, kwargs = self._definition.unbind(rest, (None,)).passed({})
+        args, kwargs = self._definition.unbind(rest, (None,)).bind_arguments({})
         return args, kwargs | named
 
 
 class FunctionCall(Call):
-    can_stand_in = may_edit_input = True
+    can_be_replaced = may_edit_input = True
     _own_receiver: Any = None
     """A gated method's copy of its object."""
 
@@ -218,12 +218,12 @@ class FunctionCall(Call):
     def function(self) -> Callable[..., Any]:
         return self._definition.function
 
-    def perform(self) -> Any:
+    def invoke(self) -> Any:
         if self._own_receiver is not None:
             return self.function(self._own_receiver, *self._args[1:], **self._kwargs)
         return self._definition.function(*self._args, **self._kwargs)
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         args = self._args
         if self._definition.receiver:
             # The stand-in for a method may or may not want the object.
@@ -233,7 +233,7 @@ class FunctionCall(Call):
                 args = args[1:]
         return function(*args, **self._kwargs)
 
-    def passed(self, given: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def bind_arguments(self, given: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         definition, args = self._definition, list(self._args)
         if "*" in given:
             args[bool(definition.receiver) :] = given["*"]
@@ -248,7 +248,7 @@ class FunctionCall(Call):
                 break
         return tuple(args), {name: given.get(name, value) for name, value in self._kwargs.items()}
 
-    def edited(self, edit: ModelEdit) -> Call:
+    def with_model_edit(self, edit: ModelEdit) -> Call:
         given = {**self.input, **{key: decode(value) for key, value in edit.settings.items()}}
         if edit.model:
             given["model"] = edit.model
@@ -257,20 +257,20 @@ class FunctionCall(Call):
             given[place] = with_system_message(given[place], text) if place == "messages" else text
         return self._definition.unbind(given, self._args)
 
-    def amended(self, arguments: dict[str, Any]) -> Call:
-        args, kwargs = self.passed(arguments)
+    def with_arguments(self, arguments: dict[str, Any]) -> Call:
+        args, kwargs = self.bind_arguments(arguments)
         bound = self._definition.signature.bind(*args, **kwargs).arguments
         defaulted = {name: arguments[name] for name in arguments.keys() - {*bound, *kwargs}}
         call = FunctionCall(self._definition, args, kwargs | defaulted)
         call._own_receiver = self._own_receiver
         return call
 
-    def annotated(self) -> list[dict[str, Any]]:
+    def argument_schemas(self) -> list[dict[str, Any]]:
         return schemas_of(self.function, self.input)
 
     def copy_arguments(self, copy: Callable[[Any], Any]) -> None:
         self.input = {name: copy(value) for name, value in self.input.items()}
-        self._args, self._kwargs = self.passed(self.input)
+        self._args, self._kwargs = self.bind_arguments(self.input)
         if self._args and only_reads_data(self.function, self._args[0]):
             self._own_receiver = shallow_copy(self._args[0])
 

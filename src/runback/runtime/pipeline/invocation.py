@@ -56,12 +56,12 @@ def call_function(run: RunContext, step: StepState) -> Any:
             raise known.error
         raise Denied(f"{call.name} {step.notes.facts['reason']}.")
     if known:
-        return call.through(lambda *_, **__: known.value)
+        return call.invoke_replacement(lambda *_, **__: known.value)
     if source in (Source.REPLACEMENT, Source.FALLBACK):
-        return call.through(_substitute(run, call.name, source))
+        return call.invoke_replacement(_substitute(run, call.name, source))
     if source is Source.SIMULATION and call.simulate:
-        return call.through(call.simulate)
-    return call.perform()
+        return call.invoke_replacement(call.simulate)
+    return call.invoke()
 
 
 def _substitute(run: RunContext, tool: str, source: Source) -> Callable[..., Any]:

@@ -61,10 +61,10 @@ def recorded_outcome(run: RunContext, step: StepState) -> Outcome:
     output = None
     if stored:
         mapping = run.values.path_mapping
-        deserialize = partial(call.revive_in, mapping) if mapping else call.revive
+        deserialize = partial(call.deserialize_relocated, mapping) if mapping else call.deserialize
         output = _read(run, step, "output", stored, deserialize)
         if stored.state and output is not None:
-            output = call.resized(output)
+            output = call.with_corrected_length(output)
     if "returns" in recorded.facts:
         # The function returned one of its own arguments, and the agent may rely on the identity.
         output = call.input.get(recorded.facts["returns"], output)
@@ -82,7 +82,7 @@ def outcome_from_json(run: RunContext, step: StepState, given: Tree, like: Ref |
     assert run.replayer and step.recorded
     recording, number = run.replayer.recording, step.recorded.number
     try:
-        return Outcome(step.call.adopt(given, recording.glance(like)))
+        return Outcome(step.call.from_override(given, recording.glance(like)))
     except Undecodable as problem:
         place = f" at {problem.path}" if problem.path else ""
         run.control.fail(
@@ -108,7 +108,7 @@ def call_as_approved(run: RunContext, step: StepState) -> Call:
         arguments = decode(serialise(edits))
     except Undecodable as problem:
         refuse(run, step, join_path("input", problem.path), problem.reason)
-    return step.call.amended(arguments)
+    return step.call.with_arguments(arguments)
 
 
 def finish_replay(run: RunContext, step: StepState, outcome: Outcome | None) -> None:
@@ -151,8 +151,8 @@ def _copy_into_fork(run: RunContext, step: StepState, recorded: StepRecord) -> d
     for copy in run.replayer.mode.copies(recorded, run.control.tick):
         run.recorder.write(copy)
     fields = {name: getattr(recorded, name) for name in _COPIED_FIELDS}
-    if step.call.own_facts:
-        fields["facts"] = recorded.facts | step.call.own_facts
+    if step.call.per_run_facts:
+        fields["facts"] = recorded.facts | step.call.per_run_facts
     return fields
 
 

@@ -87,14 +87,14 @@ def _note_facts(run: RunContext, step: StepState, begun: StepRecord | None) -> N
             facts[name] = value
     facts.update(tracing.current_span_ids())
     if step.decision.wait is WaitFor.APPROVAL:
-        if step.call.can_be_amended and (schemas := step.call.annotated()):
+        if step.call.can_be_amended and (schemas := step.call.argument_schemas()):
             facts["accepts"] = schemas
         facts["can_be_edited"] = step.call.can_be_amended
 
 
 def facts_of(step: StepState, output: Any) -> dict[str, Any]:
     """All facts for the step's record. `output` is None until the step has one."""
-    return step.call.facts(output) | (step.call.own_facts or {}) | step.notes.facts
+    return step.call.facts(output) | (step.call.per_run_facts or {}) | step.notes.facts
 
 
 def idempotency_key(run: RunContext, step: StepState) -> str:

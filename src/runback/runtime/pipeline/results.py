@@ -150,7 +150,7 @@ def _write_outcome(
     output, error = outcome
     parts: dict[str, Encoded] = {}
     if output is not None or status == "ok":
-        parts["output"] = encode_checked(step.call.store(output))
+        parts["output"] = encode_checked(step.call.serialize(output))
         if step.call.may_edit_input and not isinstance(output, _IMMUTABLE):
             step.progress.shared_output = output, parts["output"]
     if error is not None:
@@ -258,7 +258,7 @@ def _edited_output(run: RunContext, step: StepState) -> Value | None:
     if step.progress.shared_output is None:
         return None
     output, written = step.progress.shared_output
-    current = encode_checked(step.call.store(output))
+    current = encode_checked(step.call.serialize(output))
     if current.data == written.data:
         return None
     with run.control.lock:

@@ -87,9 +87,9 @@ class _LiveStream(StepStream):
 
     async def _keep_chunk(self, value: Any) -> None:
         run, step = self._run, self._step
-        chunk = step.call.keep(value)
+        chunk = step.call.snapshot_chunk(value)
         if self.is_streaming and step.is_new and run.recorder.keeps_in_full(step.record):
-            data = encode(step.call.spooled(chunk)).data
+            data = encode(step.call.serialize_chunk(chunk)).data
             with run.control.lock:
                 run.recorder.write_chunk(step.number, len(self._chunks) + 1, data)
             await run.recorder.commit_async(self._io)

@@ -33,14 +33,14 @@ class Call:
     version: str | None = None
     simulate: Callable[..., Any] | None = None
     editable: frozenset[str] = frozenset()
-    """What `edited` can change, for a model call."""
+    """What `with_model_edit` can change, for a model call."""
     scope: str | None = None
     source: str | None = None
     """A fingerprint of a read's code."""
     schema: Any = None
     """How the tool was described to the model."""
-    can_stand_in = False
-    """Whether `through` can hand it to a stand-in."""
+    can_be_replaced = False
+    """Whether `invoke_replacement` can hand it to a stand-in."""
     may_edit_input = False
     wraps_coroutine = False
     was_awaited = False
@@ -58,29 +58,29 @@ class Call:
     can_be_amended = False
     is_inferred = is_gate = False
     """See `Request`."""
-    own_facts: dict[str, Any] | None = None
+    per_run_facts: dict[str, Any] | None = None
     """Facts about its place in this run. A fork's copy of a served step gets them afresh."""
 
-    def perform(self) -> Any:
+    def invoke(self) -> Any:
         """Does the real thing. For a stream, returns an iterator."""
         raise NotImplementedError
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         """Calls a stand-in with this call's arguments."""
         raise NotImplementedError
 
-    def passed(self, given: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def bind_arguments(self, given: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Its positional and keyword arguments, with these values in place of its own."""
         return (), given
 
-    def edited(self, edit: ModelEdit) -> Call:
+    def with_model_edit(self, edit: ModelEdit) -> Call:
         raise NotImplementedError
 
-    def amended(self, arguments: dict[str, Any]) -> Call:
+    def with_arguments(self, arguments: dict[str, Any]) -> Call:
         """The call with a person's values for some of its arguments."""
         raise NotImplementedError
 
-    def annotated(self) -> list[dict[str, Any]]:
+    def argument_schemas(self) -> list[dict[str, Any]]:
         """What its function's annotations say of the arguments, as JSON schemas."""
         return []
 
@@ -99,31 +99,31 @@ class Call:
         """Whether an answer that was returned, not raised, still reports a failure."""
         return False
 
-    def store(self, output: Any) -> Any:
+    def serialize(self, output: Any) -> Any:
         """The output as it is to be stored."""
         return output
 
-    def revive(self, data: bytes) -> Any:
+    def deserialize(self, data: bytes) -> Any:
         """The output from what was stored."""
         return decode(data)
 
-    def revive_in(self, moved: PathMapping, data: bytes) -> Any:
+    def deserialize_relocated(self, moved: PathMapping, data: bytes) -> Any:
         """The output, for an agent that works in a copy of its workspace."""
-        return self.revive(moved.to_copy(data))
+        return self.deserialize(moved.to_copy(data))
 
-    def resized(self, output: Any) -> Any:
+    def with_corrected_length(self, output: Any) -> Any:
         """The output, which may not be as long as it was: it had a secret in it."""
         return output
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
         """The output that a user's `--result` stands for."""
         return decode(serialise(graft(result, recorded)))
 
-    def keep(self, part: Any) -> Any:
+    def snapshot_chunk(self, part: Any) -> Any:
         """What to remember of one part of a stream, whose output is the list of these. It is
         taken at once, because the receiver is free to change the part."""
         return encode_checked(part)
 
-    def spooled(self, part: Any) -> Any:
+    def serialize_chunk(self, part: Any) -> Any:
         """A kept part as it is stored until the stream has its receipt."""
         return part

@@ -82,7 +82,7 @@ def _require_own(task: TaskContext, threads: Threads, config: Any) -> None:
 
 
 class _Checkpoint(ToolCall):
-    can_stand_in = False
+    can_be_replaced = False
 
     def __init__(self, name: str, config: Any, checkpoint: Any, metadata: Any) -> None:
         position = {**place(config), "step": metadata.get("step")}
@@ -266,22 +266,22 @@ def _revived(fields: dict[str, Any]) -> Any:
 
 
 class _Load(ToolCall):
-    can_stand_in = False
+    can_be_replaced = False
 
-    def store(self, output: Any) -> Any:
+    def serialize(self, output: Any) -> Any:
         return output and _stored(output)
 
-    def revive(self, data: bytes) -> Any:
+    def deserialize(self, data: bytes) -> Any:
         return (fields := decode(data)) and _revived(fields)
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
-        return (fields := super().adopt(result, recorded)) and _revived(fields)
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
+        return (fields := super().from_override(result, recorded)) and _revived(fields)
 
 
 class _History(ToolCall):
     """Stores the checkpoints from before the run, and adds the run's own when it is served."""
 
-    can_stand_in = False
+    can_be_replaced = False
 
     def __init__(
         self, threads: Threads, perform: Callable[[], Any], config: Any, options: dict[str, Any]
@@ -294,15 +294,15 @@ class _History(ToolCall):
         super().__init__("checkpointer.list", asked, perform, kind="memory", effect=False)
         self._threads, self._config, self._options = threads, config, options
 
-    def store(self, output: Any) -> Any:
+    def serialize(self, output: Any) -> Any:
         own = self._threads.own
         return [_stored(saved) for saved in output if saved.checkpoint["id"] not in own]
 
-    def revive(self, data: bytes) -> Any:
+    def deserialize(self, data: bytes) -> Any:
         return [_revived(fields) for fields in decode(data)]
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
-        return [_revived(fields) for fields in super().adopt(result, recorded)]
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
+        return [_revived(fields) for fields in super().from_override(result, recorded)]
 
     def completed(self, found: list[Any]) -> list[Any]:
         threads = self._threads

@@ -46,17 +46,17 @@ class _Memory(ToolCall):
     repeat: Callable[[], object] | None = None
     """Makes a served write again, so that a fork which asks something new finds it."""
 
-    def revive(self, data: bytes) -> Any:
+    def deserialize(self, data: bytes) -> Any:
         if self.repeat:
             with unrecorded():
                 self.repeat()
         return decode(data)
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
         """For `get`, the user gives the value alone. For `search`, a value for each key."""
-        given, stores = super().adopt(result, None), import_module("langgraph.store.base")
+        given, stores = super().from_override(result, None), import_module("langgraph.store.base")
         if not isinstance(given, dict) or self.name not in ("store.get", "store.search"):
-            return super().adopt(result, recorded)
+            return super().from_override(result, recorded)
         times = dict.fromkeys(("created_at", "updated_at"), datetime.fromtimestamp(0, UTC))
         namespace = next(iter(self.input.values()))
         if self.name == "store.get":

@@ -35,7 +35,7 @@ class _ServerCall(ToolCall):
             self.input = self.input | {"_meta": meta}
         return super()._under(run)
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function(**without(self.input, "_meta"))
 
 
@@ -69,10 +69,10 @@ class ServerTool(_ServerCall):
     def has_failed(self, output: Any) -> bool:
         return bool(as_dict(output).get("isError"))
 
-    def adopt(self, result: Tree, recorded: Tree) -> Any:
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
         return self.as_result(result)
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return self.as_result(function(**self.arguments))
 
     def as_result(self, value: Any) -> Object:

@@ -172,5 +172,5 @@ class _Link:
 
 
 class _AsyncTool(ServerTool):
-    async def through(self, function: Callable[..., Any]) -> Any:
+    async def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return self.as_result((await ASYNC.call(partial(function, **self.arguments))).unwrap())

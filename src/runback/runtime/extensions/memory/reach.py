@@ -60,7 +60,7 @@ def _is_method(function: Any) -> bool:
 
 @reach_of.register
 def _of_function(call: FunctionCall) -> Reach:
-    args, kwargs = call.passed({})
+    args, kwargs = call.bind_arguments({})
     owners = {"self": args[0]} if args and _is_method(call.function) else {}
     return Reach.of(call.function, owners, (*args, *kwargs.values()))
 

@@ -106,7 +106,7 @@ def effect_call(
     for name, tree in recording.tree(step.input).items():
         with suppress(Undecodable):
             given[name] = _revived(tree, redactor, decode)
-    args, kwargs = remedy.call.passed(given) if remedy.call else ((), given)
+    args, kwargs = remedy.call.bind_arguments(given) if remedy.call else ((), given)
     result, error = (
         _revived(recording.tree(ref), redactor, decode_leniently)
         for ref in (step.output, step.error)

@@ -52,13 +52,13 @@ class UndoCall(Call):
     def __init__(
         self, name: str, given: dict[str, Any], perform: Callable[[], Any], io: Concurrency
     ) -> None:
-        """`perform` gives a coroutine in the given manner."""
+        """`invoke` gives a coroutine in the given manner."""
         self.name, self.input, self._perform, self._io = name, given, perform, io
 
-    def perform(self) -> Any:
+    def invoke(self) -> Any:
         return self._perform() if self._io.is_async else run_sync(self._perform())
 
-    def through(self, function: Callable[..., Any]) -> Any:
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function()
 
 
