@@ -11,7 +11,7 @@ def step_in(phase):
     call = Call()
     call.kind, call.name = "tool", "look"
     step = StepState(call, CallingTask(), None)
-    step.phase = phase
+    step.phase, step.is_over = phase, phase in (Phase.RECORDED, Phase.CLOSED)
     return step
 
 

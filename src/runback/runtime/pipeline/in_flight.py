@@ -10,9 +10,9 @@ from runback.runtime.state.step import StepState
 def add(run: RunContext, step: StepState) -> None:
     run.control.in_flight.steps.add(step)
     if step.request.effect and CONTAINED not in step.notes.facts:
-        run.control.in_flight.effects.add(step.decision.number)
+        run.control.in_flight.effects.add(step.number)
 
 
 def remove(run: RunContext, step: StepState) -> None:
     run.control.in_flight.steps.discard(step)
-    run.control.in_flight.effects.discard(step.decision.number)
+    run.control.in_flight.effects.discard(step.number)

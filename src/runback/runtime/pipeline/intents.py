@@ -19,6 +19,7 @@ from runback.runtime.state.step import StepState
 
 def write_intent(run: RunContext, step: StepState, values: tuple[Value | None, ...] = ()) -> None:
     decision, request = step.decision, step.request
+    was_deferred = step.progress.deferred_intent is not None
     step.progress.deferred_intent = None
     for get_fields in run.extensions.intent_fields:
         step.advance(step.phase, record=replace(step.record, **get_fields(step)))
@@ -36,7 +37,7 @@ def write_intent(run: RunContext, step: StepState, values: tuple[Value | None, .
         step.progress.needs_commit = True
     elif decision.source is not Source.WITHHELD and request.name not in run.recent.quick:
         run.recorder.commit_soon()
-    if decision.wait is not WaitFor.APPROVAL:
+    if decision.wait is not WaitFor.APPROVAL and not was_deferred:
         in_flight.add(run, step)
 
 

@@ -26,7 +26,7 @@ _COPIED_FIELDS = ("output", "error", "printed", "edits", "facts", "asked", "inpu
 
 async def wait_for_turn(run: RunContext, step: StepState, io: Concurrency) -> None:
     """Waits until the step may end: by the recorded order, or else until the loop is idle."""
-    decision, recorded = step.decision, step.decision.recorded
+    decision, recorded = step.decision, step.recorded
     if run.replayer is None or recorded is None:
         if step.progress.has_waited and run.control.in_flight.tasks:
             await run.control.sequencer.wait()
@@ -50,7 +50,7 @@ def replayed_outcome(run: RunContext, step: StepState) -> Outcome:
 
 
 def recorded_outcome(run: RunContext, step: StepState) -> Outcome:
-    call, recorded = step.call, step.decision.recorded
+    call, recorded = step.call, step.recorded
     assert recorded
     # A result that a person gave only for the sake of an undo was never the agent's.
     stored = None if recorded.facts.get("result_for_undo") else recorded.output
@@ -115,7 +115,7 @@ def finish_replay(run: RunContext, step: StepState, outcome: Outcome | None) -> 
     """Ends a replayed step. `outcome` is what the agent got, if it got anything."""
     if step.is_over:
         return
-    decision, recorded = step.decision, step.decision.recorded
+    decision, recorded = step.decision, step.recorded
     if decision.source is Source.OVERRIDE and outcome is not None:
         end_step(run, step, outcome)
         return

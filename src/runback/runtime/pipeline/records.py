@@ -39,7 +39,7 @@ def new_step_record(
     else:
         # If other events have come since the request, as they may at a gate, the step starts now.
         started = request.time if request.time == run.control.latest else run.control.tick()
-        if run.recent.schedule and decision.is_new and step.is_at_top:
+        if decision.is_new and step.is_at_top:
             checkpoint = run.recent.schedule.due(request, started)
 
     is_held = decision.wait is WaitFor.APPROVAL
@@ -103,7 +103,7 @@ def idempotency_key(run: RunContext, step: StepState) -> str:
         return idempotency_key(run, step.part_of)
     if known := step.call.key or step.progress.inherited_key:
         return known
-    number = step.decision.number
+    number = step.number
     identity = f"{run.mode.run_id(number)} {number} {step.call.name} "
     return digest_of(identity.encode() + step.request.input.ref.digest)[1:17].hex()
 

@@ -50,7 +50,7 @@ def write_result(
         # A signal handler has ended the step, so this is not the function's own result.
         interrupt_step(run, step, outcome.error, outcome.value)
         return
-    if io.has_loop and step.decision.is_new:
+    if io.has_loop and step.is_new:
         step.progress.has_waited = True
     has_raised = outcome.error is not None and ending != "returned"
     if step.decision.source in _REFUSED:
@@ -197,7 +197,7 @@ def write_final_record(
     at: int | None = None,
 ) -> None:
     """Ends the step, and stages its record if the run needs one. The run's lock is held."""
-    if step.phase in (Phase.RECORDED, Phase.CLOSED):
+    if step.is_over:
         return
     decision, record = step.decision, step.record
     if status != "ok":
@@ -214,7 +214,7 @@ def write_final_record(
         run.recent.quick.add(record.name)
     else:
         run.recent.quick.discard(record.name)
-    if run.recent.schedule:
+    if run.settings.checkpoints.slower_than is not None:
         run.recent.schedule.ended(record.name, elapsed)
     for get_fields in run.extensions.result_fields:
         fields |= get_fields(step)

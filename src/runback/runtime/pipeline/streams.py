@@ -121,6 +121,7 @@ class _LiveStream(StepStream):
 class _ReplayedStream(StepStream):
     _outcome: Outcome | None = None
     _position = 0
+    _was_abandoned = False
 
     async def _next(self, sent: Outcome | None) -> Outcome:
         run, step = self._run, self._step
@@ -136,13 +137,13 @@ class _ReplayedStream(StepStream):
 
         if self._position < len(chunks):
             self._position += 1
-            if self._position == len(chunks) and step.was_abandoned:
+            if self._position == len(chunks) and self._was_abandoned:
                 # The recorded agent read no further, so the step ends here.
                 await wait_for_turn(run, step, self._io)
                 finish_replay(run, step, outcome)
             return Outcome(chunks[self._position - 1])
 
-        if step.was_cut_off:
+        if self._was_abandoned and step.was_cut_off:
             refuse(run, step, None, "the agent reads further than the recording of this stream")
         await wait_for_turn(run, step, self._io)
         self.abandon()
@@ -153,6 +154,7 @@ class _ReplayedStream(StepStream):
     def _load(self) -> Outcome:
         run, step = self._run, self._step
         step.advance(Phase.REPLAYING)
+        self._was_abandoned = step.was_abandoned
         recorded = step.decision.recorded
         if recorded and "edited_from" in recorded.facts:
             refuse(run, step, "edited", "a generator's edits to its arguments cannot be repeated")

@@ -18,7 +18,7 @@ from runback.core.log.nondeterministic import Readings
 from runback.core.log.recording import Recording
 from runback.core.redaction import Redactor
 from runback.core.replay.modes.base import Mode, ReplayMode
-from runback.core.settings import DEFAULTS, Settings
+from runback.core.settings import Settings
 from runback.runtime.base.clock import now
 from runback.runtime.base.import_reference import load_function
 from runback.runtime.base.redacting import redactor_for
@@ -76,7 +76,7 @@ class RunContext:
             self.replayer = Replayer(mode, self.control)
             mode.matcher.reveal = redactor.revealed
         self.readings = Readings(self.replayer.recording.readings if self.replayer else ())
-        self.recent = RecentSteps(_checkpoint_schedule(settings, latest))
+        self.recent = RecentSteps(Schedule(settings.checkpoints, max(latest, now())))
         self.substitutes = Substitutes()
         self.output = RunOutput()
         self.extensions = Extensions()
@@ -95,12 +95,6 @@ class RunContext:
         self.control.lock = threading.RLock()
         self.control.is_closed = True
         self.recorder.writer = None
-
-
-def _checkpoint_schedule(settings: Settings, latest: int) -> Schedule | None:
-    if settings.checkpoints == DEFAULTS.checkpoints:
-        return None
-    return Schedule(settings.checkpoints, max(latest, now()))
 
 
 class RunLocal(Generic[T]):

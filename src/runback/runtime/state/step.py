@@ -112,6 +112,17 @@ class StepState:
     edits: Edits | None = None
     """Follows what the step's function does to its arguments and to other memory."""
 
+    # `advance` keeps these in line with the phase and the decision. They are read too often on
+    # every step to be properties.
+    number = 0
+    recorded: StepRecord | None = None
+    """The recorded step that this one stands for."""
+    is_new = True
+    """Whether the run needs a record of its own for this step."""
+    is_replayed = False
+    """Whether the result comes from the recording or from the user, and no function runs."""
+    is_over = False
+
     def __init__(self, call: Call, caller: CallingTask, parent: StepState | None) -> None:
         self.call = call
         self.caller = caller
@@ -133,11 +144,13 @@ class StepState:
         """Moves the step to a phase, with a new decision or record if one is given."""
         if decision is not None:
             self.decision = decision
+            self.number, self.recorded = decision.number, decision.recorded
+            self.is_new, self.is_replayed = decision.is_new, decision.source in _REPLAYED
         if record is not None:
             self.record = record
         if phase in NEXT_PHASES[self.phase]:
-            self.phase = phase
-        elif phase is not self.phase and self.phase not in _FINAL_PHASES:
+            self.phase, self.is_over = phase, phase in _FINAL_PHASES
+        elif phase is not self.phase and not self.is_over:
             # A final phase is exempt, because the run's end or the garbage collector can end a
             # stream while another thread is still at work on it.
             raise RuntimeError(f"A step cannot go from {self.phase.name} to {phase.name}.")
@@ -147,7 +160,7 @@ class StepState:
             self._log()
 
     def _log(self) -> None:
-        number, source, wait = self.decision.number, self.decision.source, self.decision.wait
+        number, source, wait = self.number, self.decision.source, self.decision.wait
         detail = ""
         if self.phase is Phase.DECIDED:
             detail = f" source={source.name}" + (f" wait={wait.name}" if wait else "")
@@ -159,27 +172,8 @@ class StepState:
         log.debug("step %d (%s %r): %s%s", number, call.kind, call.name, self.phase.name, detail)
 
     @property
-    def number(self) -> int:
-        return self.decision.number
-
-    @property
-    def recorded(self) -> StepRecord | None:
-        """The recorded step that this one stands for."""
-        return self.decision.recorded
-
-    @property
-    def is_new(self) -> bool:
-        """Whether the run needs a record of its own for this step."""
-        return self.decision.is_new
-
-    @property
     def is_effect(self) -> bool:
         return self.request.effect
-
-    @property
-    def is_replayed(self) -> bool:
-        """Whether the result comes from the recording or from the user, and no function runs."""
-        return self.decision.source in _REPLAYED
 
     @property
     def is_settled(self) -> bool:
@@ -192,10 +186,6 @@ class StepState:
         return self.decision.source not in (*_REPLAYED, Source.REENTER, Source.DENIED)
 
     @property
-    def is_over(self) -> bool:
-        return self.phase in _FINAL_PHASES
-
-    @property
     def tool(self) -> StepState | None:
         """This step, if the requests and processes inside it count as its parts.
 
@@ -203,7 +193,7 @@ class StepState:
         effect, which may read but must not act.
         """
         is_substitute = self.request.effect and self.decision.source in _SUBSTITUTED
-        if self.call.kind == "agent" or is_substitute or self.phase in _FINAL_PHASES:
+        if self.call.kind == "agent" or is_substitute or self.is_over:
             return None
         return self
 
