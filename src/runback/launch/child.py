@@ -78,7 +78,7 @@ def attach(folder: str, inherited: dict[str, str]) -> None:
     if run.replayer and (launch := run.replayer.recording.launch).each:
         agents.record_each(Job(store=job.store, each=launch.each), launch.file)
     if job.path_mapping and (files := workspace_of(run)):
-        TodaysCode(job.path_mapping, files.changed_by_the_run()).install()
+        TodaysCode(job.path_mapping, files.changed_by_recorded_run()).install()
     _Attachment(run, folder)
     if run.mode.diagnostics.stopped:
         os._exit(3)
@@ -94,11 +94,11 @@ def _adopt_entry_point() -> None:
     """An agent that is installed, and run with `-m` or as a console script, is still the user's."""
     _, script, module = read_arguments(sys.orig_argv[1:])
     if module:
-        call_sites.adopt(module)
+        call_sites.add_users_package(module)
     elif script and not script.endswith(".py"):
         with suppress(OSError, UnicodeError):
             if entry := re.search(r"^from (\S+) import", Path(script).read_text(), re.MULTILINE):
-                call_sites.adopt(entry[1])
+                call_sites.add_users_package(entry[1])
 
 
 def _attach_to_server(job: Job, folder: str, inherited: dict[str, str]) -> None:

@@ -35,8 +35,8 @@ from runback.recovery import cuts
 from runback.recovery.rollback import position, settings_for, undo
 from runback.runtime.base.clock import now
 from runback.runtime.base.specs import Job
-from runback.runtime.extensions.groups.membership import under_way
-from runback.runtime.extensions.rollback.protocol import conclude
+from runback.runtime.extensions.groups.membership import rollback_in_progress
+from runback.runtime.extensions.rollback.protocol import finish_rollback
 from runback.store import Store, groups, open_store
 from runback.store.database import Conflict
 from runback.store.groups import GroupRow
@@ -73,7 +73,7 @@ def rollback(
                 asked, RollbackRequest(position(find_run(store, run), to), dry_run, partial)
             )
     if asked is not None and (run, asked) != (decision.target, decision.asked):
-        raise under_way(group, run)
+        raise rollback_in_progress(group, run)
     coordinator = _Coordinator(job, agent, Lease(store, run, new_token()))
     if dry_run:
         return coordinator.preview(_Snapshot(store, group, decision), partial=True)
@@ -220,7 +220,7 @@ class _Coordinator:
             if owner := groups.coordinator_of(self._store, group):
                 raise _in_use(group, owner)
             if group.decision:
-                raise under_way(group, self._lease.run)
+                raise rollback_in_progress(group, self._lease.run)
             with suppress(Conflict):
                 groups.coordinate(self._store, group, self._lease.claim)
 
@@ -273,7 +273,7 @@ class _Coordinator:
                 report = self._undo(snapshot, leases[run], replace(request, floor=floor))
                 if not (floor or snapshot.obstacle(run)):
                     settings = settings_for(self._job_of(run), snapshot.recording(run))
-                    report = conclude(report, leases[run], settings)
+                    report = finish_rollback(report, leases[run], settings)
                 reports[run] = report
             groups.release(self._store, snapshot.group.name, self._lease.token)
         return _combined_report(snapshot, reports)

@@ -30,7 +30,11 @@ from runback.isolation import fence
 from runback.runtime.base.concurrency import SYNC, run_sync
 from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.specs import Job
-from runback.runtime.extensions.rollback.protocol import conclude, to_reach, undo_effects
+from runback.runtime.extensions.rollback.protocol import (
+    effects_to_reach,
+    finish_rollback,
+    undo_effects,
+)
 from runback.runtime.extensions.rollback.undo import is_due
 from runback.sdk.bootstrap import install_hooks
 from runback.store import open_store
@@ -57,7 +61,7 @@ def rollback(
             raise Error(f"Run {run} has just joined a group.", "Run the command again.")
         found = find_run(store, run)
         report = undo(job, RollbackRequest(position(found, to), dry_run, partial), agent, lease)
-        return conclude(report, lease, settings_for(job, found._recording))
+        return finish_rollback(report, lease, settings_for(job, found._recording))
 
 
 def settings_for(job: Job, recording: Recording) -> Settings:
@@ -73,7 +77,7 @@ def undo(
     while True:
         recording = load(lease.store, lease.run)
         settings = settings_for(job, recording)
-        if recording.launch.is_proxied or not to_reach(recording, request, settings):
+        if recording.launch.is_proxied or not effects_to_reach(recording, request, settings):
             last = replace(request, is_last_pass=True)
             install_hooks()
             report = run_sync(undo_effects(last, lease, settings, {}, SYNC))

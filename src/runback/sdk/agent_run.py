@@ -44,7 +44,7 @@ from runback.runtime.extensions.effect_tracking import close_tracker, new_tracke
 from runback.runtime.extensions.groups import membership, propagation
 from runback.runtime.extensions.resume.lost_work import require_no_losses
 from runback.runtime.extensions.resume.repeated_work import require_no_repeats
-from runback.runtime.extensions.rollback.protocol import conclude, undo_effects
+from runback.runtime.extensions.rollback.protocol import finish_rollback, undo_effects
 from runback.runtime.pipeline.functions import Definition
 from runback.runtime.pipeline.lifecycle import close_run_async, note_fatal_error
 from runback.runtime.pipeline.stream_base import ChunkSource, Stream, end_of
@@ -66,7 +66,7 @@ def begin(job: Job, definition: Definition, call: Call) -> AgentRun:
 async def begin_async(job: Job, definition: Definition, call: Call) -> AgentRun:
     # Only this thread can hook signals, and only its stack tells who is calling.
     install_hooks()
-    context, arguments = propagation.carried(), encode_checked(call.input)
+    context, arguments = propagation.context_for_thread(), encode_checked(call.input)
     begun: list[AgentRun] = []
 
     def work() -> None:
@@ -78,7 +78,7 @@ async def begin_async(job: Job, definition: Definition, call: Call) -> AgentRun:
         for root in begun:
             root.interrupt(cancellation)
         raise
-    begun[0].run.control.began = signals.beginning()
+    begun[0].run.control.began = signals.baseline()
     return begun[0]
 
 
@@ -102,7 +102,7 @@ def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) ->
         raise outcomes.id_taken(job.run, f"of {recording.opening.name}")
     redactor = redactor_of(recording)
     _require_same(recording, redactor.redact_value(arguments, "input"), redactor)
-    if outcomes.is_finished(recording) and membership.answer_again(store, job.run):
+    if outcomes.is_finished(recording) and membership.link_to_finished_run(store, job.run):
         # A rollback that was decided before that link did not see it.
         recording = load(store, job.run)
     if outcomes.is_finished(recording):
@@ -260,7 +260,7 @@ class AgentRun:
             report = await undo_effects(
                 RollbackRequest(1, is_last_pass=True), lease, settings, tracker.calls, io
             )
-            status = conclude(report, lease, settings).status
+            status = finish_rollback(report, lease, settings).status
         hint = f" See why with: runback rollback {run} --to 0 --dry-run"
         return f"The rollback of run {run} is {status}.{hint * (status != 'done')}"
 

@@ -134,7 +134,7 @@ def agent(
     )
 
     def make(definition: Definition) -> Any:
-        call_sites.adopt(definition.path.partition(":")[0])
+        call_sites.add_users_package(definition.path.partition(":")[0])
         wrapper = defined[definition.path] = _with(definition, options)
         return _Method(wrapper) if definition.receiver == "self" else wrapper
 

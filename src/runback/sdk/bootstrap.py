@@ -41,11 +41,11 @@ from runback.runtime.extensions.groups import membership
 from runback.runtime.extensions.live_reads import LiveCompareGate, SecretRefreshGate
 from runback.runtime.extensions.resume.gates import HistoryGate, OperatorGate, SettleGate
 from runback.runtime.extensions.rollback.gate import RollbackGate
-from runback.runtime.extensions.rollback.protocol import to_reach
+from runback.runtime.extensions.rollback.protocol import effects_to_reach
 from runback.runtime.extensions.sandbox import ForkSandbox
 from runback.runtime.extensions.standard import add_standard_extensions
 from runback.runtime.extensions.workspace.observer import observe_workspace
-from runback.runtime.pipeline.functions import marked
+from runback.runtime.pipeline.functions import decorated_names
 from runback.runtime.pipeline.wrappers import is_marked
 from runback.runtime.state.process_runs import note_unrecordable
 from runback.runtime.state.recorder import Destination
@@ -107,7 +107,7 @@ def _add_observers(run: RunContext) -> None:
 
 
 def _apply_policy(run: RunContext, file: str | None) -> None:
-    run.mode.policy = Policy(run.settings, file, marked)
+    run.mode.policy = Policy(run.settings, file, decorated_names)
     run.substitutes.fallback_for = partial(_fallback_for, run)
 
 
@@ -130,16 +130,16 @@ def check_workspace(root: str, store: str) -> None:
 
 def bring_workspace(store: Store, recording: Recording) -> None:
     if recording.workspace:
-        from runback.runtime.extensions.workspace.restoring import lay_out
+        from runback.runtime.extensions.workspace.restoring import recreate_if_missing
 
-        lay_out(store, recording)
+        recreate_if_missing(store, recording)
 
 
 def follow_workspace(run: RunContext, root: str) -> None:
-    from runback.runtime.extensions.workspace.tracking import Files
+    from runback.runtime.extensions.workspace.tracking import WorkspaceTracker
 
     with run.control.lock:
-        observe_workspace(run, Files.start(run, run.recorder.store, root))
+        observe_workspace(run, WorkspaceTracker.start(run, run.recorder.store, root))
         run.recorder.commit()
 
 
@@ -197,14 +197,15 @@ def start_again(
 
 
 def _follow_recorded_workspace(job: Job, run: RunContext) -> None:
-    from runback.runtime.extensions.workspace.tracking import ResumedFiles, ScratchFiles
+    from runback.runtime.extensions.workspace.resumed import ResumeTracker
+    from runback.runtime.extensions.workspace.scratch import ScratchTracker
 
     store, mode = open_store(job.store), run.mode
     assert isinstance(mode, ReplayMode)
     if job.path_mapping:
-        observe_workspace(run, ScratchFiles(run, store, mode, job.path_mapping))
+        observe_workspace(run, ScratchTracker(run, store, mode, job.path_mapping))
     elif run.recorder.is_writing:
-        files = ResumedFiles(run, store, mode)
+        files = ResumeTracker(run, store, mode)
         observe_workspace(run, files)
         outside.show_recorded_workspace(run, files)
 
@@ -252,7 +253,7 @@ def _resume(job: Job, recording: Recording, settings: Settings, lease: Lease) ->
 def _reach(
     recording: Recording, settings: Settings, wish: RollbackRequest, lease: Lease
 ) -> RunContext:
-    mode = RollbackMode(recording, settings, to_reach(recording, wish, settings))
+    mode = RollbackMode(recording, settings, effects_to_reach(recording, wish, settings))
     writer = None if wish.dry_run else Writer.reopen(lease.store, recording)
     destination = Destination(writer, is_tentative=True)
     run = RunContext(recording.opening, mode, settings, destination, past=recording)

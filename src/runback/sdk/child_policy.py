@@ -35,7 +35,7 @@ from runback.core.settings import DEFAULTS, Settings
 from runback.core.values.hashing import Value
 from runback.runtime.base import context, patching
 from runback.runtime.base.context import entered
-from runback.runtime.pipeline.functions import marked
+from runback.runtime.pipeline.functions import decorated_names
 from runback.runtime.state import process_runs
 from runback.runtime.state.process_runs import GRANT_VARIABLE, originating_task
 from runback.runtime.state.run import RunContext
@@ -122,7 +122,7 @@ def _task_under(text: str) -> TaskContext:
     installation.install()
     nothing = Value.of(encode(None)).ref
     mode = Mode(grant.run)
-    mode.policy = Policy(grant.settings, marked=marked)
+    mode.policy = Policy(grant.settings, marked=decorated_names)
     mode.policy.known_tools.update(grant.known_tools)
     run = RunContext(RunStarted(grant.run, "", 0, nothing, nothing), mode, grant.settings)
     run.control.is_closed = True

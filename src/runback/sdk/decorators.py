@@ -12,7 +12,7 @@ from runback.core.settings import WORKSPACE
 from runback.runtime.extensions.rollback.compensation import EffectCall
 from runback.runtime.pipeline.begin import begin_step
 from runback.runtime.pipeline.denials import check_policy_outside_run
-from runback.runtime.pipeline.functions import Definition, FunctionCall, remember
+from runback.runtime.pipeline.functions import Definition, FunctionCall, register_definition
 from runback.runtime.pipeline.wrappers import BegunStep, wrap
 from runback.runtime.state.process_runs import GRANT_VARIABLE, notice_call_outside_runs
 from runback.runtime.state.task import current_task
@@ -97,7 +97,7 @@ def _as_step(definition: Definition) -> Any:
             notice_call_outside_runs(f"the effect {definition.name}")
         return None
 
-    remember(definition)
+    register_definition(definition)
     return wrap(definition.function, begin)
 
 

@@ -13,7 +13,7 @@ import re
 from weakref import WeakKeyDictionary
 
 from runback.capture.functions.pairing import Entry
-from runback.runtime.pipeline.functions import marked
+from runback.runtime.pipeline.functions import decorated_names
 from runback.runtime.state.step import StepState
 from runback.runtime.state.task import TaskContext
 
@@ -100,7 +100,7 @@ class Accounting:
 
 def _goes_by(step: str, tool: str) -> bool:
     """Clients put a server's name before its tools', and a marked function has aliases."""
-    if step == tool or tool in marked.get(step, ()):
+    if step == tool or tool in decorated_names.get(step, ()):
         return True
     shorter, longer = sorted((_SEPARATOR.sub("_", name.lower()) for name in (step, tool)), key=len)
     return longer == shorter or longer.endswith(f"_{shorter}")

@@ -421,10 +421,10 @@ class _MemoryEdits(Edits):
         found = self._call.changes
         return {_MEMORY: found.entries} if found and found.entries else {}
 
-    def pause(self) -> None:
+    def stop_following(self) -> None:
         """The function's whole call is compared at once, when it ends."""
 
-    def resume(self) -> None:
+    def start_following(self) -> None:
         self._has_run = True
 
     def repeat(self, edited: dict[str, Any], before: str | None) -> str | None:

@@ -31,7 +31,7 @@ from runback.providers.conversation import ToolResult
 from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.pipeline.begin import begin_step
 from runback.runtime.pipeline.executor import run_step
-from runback.runtime.pipeline.functions import marked
+from runback.runtime.pipeline.functions import decorated_names
 from runback.runtime.state.call import Call
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext
@@ -113,7 +113,7 @@ class Gates:
             return tool in self._in_frameworks
         if self._run.settings.tool(tool).function:
             return True
-        if any(tool == name or tool in aliases for name, aliases in marked.copy().items()):
+        if any(tool == name or tool in aliases for name, aliases in decorated_names.copy().items()):
             return True
         if tool not in self._in_frameworks:
             self._in_frameworks[tool] = belongs_to_a_framework(tool)

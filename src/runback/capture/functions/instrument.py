@@ -145,7 +145,7 @@ def watch(reference: str, make: Wrap, script: str | None = None) -> None:
     module = reference.partition(":")[0]
     if reference not in _watched:
         _watched[reference] = make
-        call_sites.adopt(module)
+        call_sites.add_users_package(module)
         if module != "__main__":
             patching.when_imported(module, lambda loaded: _require(reference, vars(loaded), make))
         if _is_started(module, script):

@@ -32,7 +32,9 @@ def tell_workspace(task: TaskContext, event: str, args: tuple[Any, ...]) -> bool
     verb = "made folder" if event == "os.mkdir" else verb
     step = enclosing_step(task)
     paths = [args[index] for index in _PATHS[event] if not isinstance(args[index], int)]
-    inside = [files.touch(verb, os.fsdecode(path), step.number if step else 0) for path in paths]
+    inside = [
+        files.note_access(verb, os.fsdecode(path), step.number if step else 0) for path in paths
+    ]
     return bool(inside) and all(inside)
 
 

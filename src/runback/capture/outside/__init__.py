@@ -25,7 +25,7 @@ from runback.runtime.state.task import caller_of, current_task, main_task
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay
-    from runback.runtime.extensions.workspace.tracking import Files
+    from runback.runtime.extensions.workspace.tracking import WorkspaceTracker
 
 
 def install() -> None:
@@ -106,7 +106,7 @@ class _AccessObserver(StepObserver):
             self._transactions.end_run()
 
 
-def show_recorded_workspace(run: RunContext, workspace: Files) -> None:
+def show_recorded_workspace(run: RunContext, workspace: WorkspaceTracker) -> None:
     """Lets a resumed agent's own code see the workspace's files as they were at each step."""
     overlay = containment.overlays.get(run)
     if overlay is None:
@@ -117,7 +117,7 @@ def show_recorded_workspace(run: RunContext, workspace: Files) -> None:
 
 
 class _WorkspaceCopyObserver(StepObserver):
-    def __init__(self, run: RunContext, workspace: Files, overlay: Overlay) -> None:
+    def __init__(self, run: RunContext, workspace: WorkspaceTracker, overlay: Overlay) -> None:
         self._run = run
         self._workspace = workspace
         self._overlay = overlay
@@ -131,10 +131,10 @@ class _WorkspaceCopyObserver(StepObserver):
             _fill_private_copy(self._workspace, self._overlay)
 
 
-def _fill_private_copy(workspace: Files, overlay: Overlay) -> None:
+def _fill_private_copy(workspace: WorkspaceTracker, overlay: Overlay) -> None:
     def copy_of(path: str) -> AbstractContextManager[str | None]:
         if overlay.is_free(path):
             return nullcontext()
         return overlay.changing(path, keep_content=False)
 
-    workspace.fill(copy_of)
+    workspace.fill_private_copy(copy_of)

@@ -16,7 +16,7 @@ _NEVER_THE_USERS = {"runback", "pytest", "_pytest", "uvicorn", "gunicorn", "flas
 _users_packages: set[str] = set()
 
 
-def adopt(module: str) -> None:
+def add_users_package(module: str) -> None:
     """Counts the package of this module as the user's own, even though it is installed."""
     package = module.partition(".")[0]
     if package not in _NEVER_THE_USERS | _users_packages:

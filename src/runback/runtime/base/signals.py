@@ -31,11 +31,11 @@ def install() -> None:
                 signal.signal(number, handler)
 
 
-def came_since(started: float) -> bool:
+def received_since(started: float) -> bool:
     return bool(_latest) and _latest[0] > max(started, _clock() - _AFTERMATH)
 
 
-def beginning() -> tuple[BaseException | None, float]:
+def baseline() -> tuple[BaseException | None, float]:
     """What `handling` needs to know of the moment at which a run begins."""
     return sys.exception(), _clock()
 
@@ -47,7 +47,7 @@ def handling(ambient: BaseException | None, since: float) -> str | None:
     if error is None or error is ambient:
         return None
     is_abrupt = not isinstance(error, Exception)
-    is_signal = isinstance(error, KeyboardInterrupt) or (is_abrupt and came_since(since))
+    is_signal = isinstance(error, KeyboardInterrupt) or (is_abrupt and received_since(since))
     return "signal" if is_signal else "error"
 
 

@@ -76,7 +76,7 @@ class ForkSandbox(Sandbox):
 
     def files_that_differ(self, step: StepRecord, number: int) -> set[str]:
         files = workspace_of(self._run)
-        paths: set[str] = files.differing(step) if files else set()
+        paths: set[str] = files.paths_that_differ(step) if files else set()
         if paths and not self._has_parted:
             self._has_parted = True
             self._run.recorder.note(FILES_PARTED, number)

@@ -126,24 +126,26 @@ class Definition:
         return _Described(self, keywords)
 
 
-marked: dict[str, set[str]] = {}
+decorated_names: dict[str, set[str]] = {}
 """For each function that is marked as a step: its step's name, and the others that it goes by."""
 _effects: dict[str, dict[str, Definition]] = {}
 _bound: set[object] = set()
 
 
 def note_names(definition: Definition) -> None:
-    marked.setdefault(definition.name, set()).add(getattr(definition.function, "__name__", ""))
+    decorated_names.setdefault(definition.name, set()).add(
+        getattr(definition.function, "__name__", "")
+    )
 
 
 def note_alias(function: object, alias: str) -> None:
     """A framework offers a marked function under a name of its own."""
-    for names in list(marked.values()):
+    for names in list(decorated_names.values()):
         if getattr(function, "__name__", None) in names:
             names.add(alias)
 
 
-def remember(definition: Definition) -> None:
+def register_definition(definition: Definition) -> None:
     """Only what its name identifies. A closure may be one of many, each for another account, and
     so may a bound method that the same code is given more than once."""
     note_names(definition)

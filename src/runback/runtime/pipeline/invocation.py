@@ -33,7 +33,7 @@ def invoke(
     with entered(inside(run, step)):
         while True:
             if edits:
-                edits.resume()
+                edits.start_following()
             try:
                 awaited = running.throw(sent.error) if sent.error else running.send(sent.value)
             except StopIteration as done:
@@ -41,7 +41,7 @@ def invoke(
                 return outcome
             finally:
                 if edits:
-                    edits.pause()
+                    edits.stop_following()
             step.progress.has_waited = True
             try:
                 sent = Outcome((yield awaited))

@@ -37,7 +37,7 @@ async def prepare_to_run(run: RunContext, step: StepState, io: Concurrency) -> N
     if run.recent.model_interval and step.call.kind == "model":
         await _keep_model_interval(run, step, io)
     if io.has_loop and step.edits:
-        recheck_policy(run, step, step.edits.by_others())
+        recheck_policy(run, step, step.edits.edited_before_start())
 
 
 def _commit_intent(run: RunContext, step: StepState) -> None:

@@ -69,7 +69,7 @@ def recorded_outcome(run: RunContext, step: StepState) -> Outcome:
         # The function returned one of its own arguments, and the agent may rely on the identity.
         output = call.input.get(recorded.facts["returns"], output)
     if step.edits:
-        step.edits.served = output
+        step.edits.replayed_result = output
 
     error = _read(run, step, "error", recorded.error, decode) if recorded.error else None
     if error is not None:

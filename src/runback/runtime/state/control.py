@@ -50,7 +50,7 @@ class RunControl:
         self.is_closed = False
         self.in_flight = InFlight()
         self.sequencer = LoopSequencer()
-        self.began = signals.beginning()
+        self.began = signals.baseline()
         self.recent_errors: deque[tuple[int, BaseException]] = deque(maxlen=_MAX_ERRORS)
         """The numbers of the latest steps that failed, with what each raised."""
         self.awaited_agent: str | None = None
@@ -69,7 +69,7 @@ class RunControl:
 
     @property
     def was_signalled(self) -> bool:
-        return signals.came_since(self.began[1])
+        return signals.received_since(self.began[1])
 
     def require_running(self) -> None:
         if self._mode.diagnostics.stopped or self.is_closed or self.awaited_agent:

@@ -23,19 +23,19 @@ class Edits:
         self._names: set[str] = set()
         self.before: str | None = None
         """The fingerprint of the arguments just before the step first edited one."""
-        self.served: Any = None
+        self.replayed_result: Any = None
         """The recorded result, once the step is served."""
 
-    def by_others(self) -> Arguments | None:
+    def edited_before_start(self) -> Arguments | None:
         """The arguments, if they were edited between the call and the start of its body."""
         return self._latest if not self._has_run and self._changed() else None
 
-    def resume(self) -> None:
+    def start_following(self) -> None:
         if self._has_run:
             self._changed()
         self._has_run = True
 
-    def pause(self) -> None:
+    def stop_following(self) -> None:
         earlier = self._latest
         if names := self._changed():
             self._names |= names

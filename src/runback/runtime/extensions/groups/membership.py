@@ -42,7 +42,7 @@ def rejoin(store: Store, run: str) -> bool:
     if (group := groups.group_of(store, run)) is None:
         return False
     if group.decision:
-        raise under_way(group, run)
+        raise rollback_in_progress(group, run)
     if start := lost_start(run, groups.links_of(store, run)):
         raise Undone(
             f"Run {run} was started by {start.source}, which was rolled back.",
@@ -51,7 +51,7 @@ def rejoin(store: Store, run: str) -> bool:
     return True
 
 
-def answer_again(store: Store, run: str) -> bool:
+def link_to_finished_run(store: Store, run: str) -> bool:
     """For a finished run whose result is asked for. Says whether a member is asking."""
     if not ((caller := _caller(store)) and caller.is_waiting):
         return False
@@ -96,7 +96,7 @@ def _link(
                 raise _undone(token) from None
             for group in (own, theirs) if own and own.name != theirs.name else ():
                 if group.decision:
-                    raise under_way(group, group.decision.target) from None
+                    raise rollback_in_progress(group, group.decision.target) from None
     raise taken_over(run)
 
 
@@ -108,7 +108,7 @@ def _undone(token: Token) -> Undone:
     )
 
 
-def under_way(group: GroupRow, run: str) -> Error:
+def rollback_in_progress(group: GroupRow, run: str) -> Error:
     return Error(
         f"A rollback of the group {group.name} is under way.",
         f"Wait for it, or if it was cut short, finish it with: runback rollback {shlex.quote(run)}",
@@ -186,7 +186,7 @@ def withdraw(store: Store, run: str) -> None:
         given = [link for link in groups.links_of(store, run) if link.giver == run]
         takers = [link.taker for link in given if link.given != WHOLE and not link.is_undone]
         if group.decision:
-            raise under_way(group, run)
+            raise rollback_in_progress(group, run)
         if takers:
             raise Error(
                 f"Run {takers[0]} has taken from it, and has to go back too.",

@@ -42,7 +42,7 @@ _FOUND: ContextVar[str | None] = ContextVar("runback_found")
 """What was on the stack of the thread that a context was carried from."""
 
 
-def carried() -> Context:
+def context_for_thread() -> Context:
     """The context, for another thread in which `caller` is to give what it would here."""
     context = copy_context()
     context.run(_FOUND.set, _on_the_stack())

@@ -257,9 +257,9 @@ class _StepEdits(Edits):
         super().__init__(encoder, arguments)
         self._memory, self._has_arguments = memory, has_arguments
 
-    def resume(self) -> None:
+    def start_following(self) -> None:
         self._memory.start()
-        super().resume()
+        super().start_following()
 
     def _changed(self) -> set[str]:
         return super()._changed() if self._has_arguments else set()
@@ -287,7 +287,7 @@ class _StepEdits(Edits):
         if edited and (name := super().repeat(edited, before)):
             return name
         if entries:
-            self._memory.restore(entries, self.served)
+            self._memory.restore(entries, self.replayed_result)
         return None
 
 

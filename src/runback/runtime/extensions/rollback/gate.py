@@ -94,7 +94,7 @@ class RollbackGate(Gate, StepObserver):
         try:
             if files := workspace_of(run):
                 with suppress(Stop), run.control.lock:
-                    files.go_on()
+                    files.snapshot_before_live_step()
             was_refused_a_file = any(gap.kind == "file" for gap in diagnostics.gaps)
             with chdir(run.directory):
                 diagnostics.rollback = await undo_effects(

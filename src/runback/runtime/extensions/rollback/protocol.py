@@ -54,7 +54,7 @@ def _in_question(recording: Recording, wish: RollbackRequest) -> list[StepRecord
     return [s for s in steps.values() if recording.has_performed(s) and s.number not in decided]
 
 
-def to_reach(recording: Recording, wish: RollbackRequest, settings: Settings) -> list[int]:
+def effects_to_reach(recording: Recording, wish: RollbackRequest, settings: Settings) -> list[int]:
     """The effects for which the agent's code may have an undo."""
     undone = ledger.undone_by(recording.every_step)
     return [
@@ -145,7 +145,7 @@ async def undo_effects(
         return replace(report, status=UNDER_WAY, effects=(*wish.decided, *fates))
 
 
-def conclude(report: Rollback, lease: Lease, settings: Settings) -> Rollback:
+def finish_rollback(report: Rollback, lease: Lease, settings: Settings) -> Rollback:
     """The second part."""
     if report.status != UNDER_WAY:
         return report

@@ -16,13 +16,13 @@ from runback.runtime.state.step import StepState
 from runback.runtime.state.task import is_alone
 
 if TYPE_CHECKING:
-    from runback.runtime.extensions.workspace.tracking import Files
+    from runback.runtime.extensions.workspace.tracking import WorkspaceTracker
 
 _KINDS_THAT_WRITE_NO_FILES = ("model", "http", "checkpoint", "claim")
 
 
 class WorkspaceObserver(StepObserver):
-    def __init__(self, run: RunContext, files: Files) -> None:
+    def __init__(self, run: RunContext, files: WorkspaceTracker) -> None:
         self._run = run
         self._files = files
 
@@ -35,7 +35,11 @@ class WorkspaceObserver(StepObserver):
             return {}
         # A step that a resume continues keeps the snapshot from before its first try.
         before = step.record.files[0] if step.record.files else None
-        now = self._files.go_on() if step.does_new_work else before or self._files.look()
+        now = (
+            self._files.snapshot_before_live_step()
+            if step.does_new_work
+            else before or self._files.snapshot()
+        )
         return {"files": (before or now, now)}
 
     def before_result(self, step: StepState) -> None:
@@ -49,25 +53,25 @@ class WorkspaceObserver(StepObserver):
         if record.files and record.kind not in _KINDS_THAT_WRITE_NO_FILES:
             # The result matters more than the snapshot, whose failure stops the next step.
             with suppress(Stop):
-                return {"files": (record.files[0], self._files.look())}
+                return {"files": (record.files[0], self._files.snapshot())}
         return {}
 
     def after_replay(self, step: StepState) -> None:
         assert step.recorded
         with self._run.control.lock:
-            self._files.bring_forward(step.recorded)
+            self._files.apply_recorded_changes(step.recorded)
 
     def on_run_end(self) -> None:
         self._files.end()
 
 
-_workspaces: RunLocal[Files] = RunLocal()
+_workspaces: RunLocal[WorkspaceTracker] = RunLocal()
 
 
-def observe_workspace(run: RunContext, files: Files) -> None:
+def observe_workspace(run: RunContext, files: WorkspaceTracker) -> None:
     _workspaces[run] = files
     run.extensions.add_observer(WorkspaceObserver(run, files))
 
 
-def workspace_of(run: RunContext) -> Files | None:
+def workspace_of(run: RunContext) -> WorkspaceTracker | None:
     return _workspaces.get(run)

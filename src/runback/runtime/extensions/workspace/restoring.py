@@ -50,7 +50,7 @@ def snapshot_before(recording: Recording, at: int) -> bytes:
     return later[0][0] if later and kind != "checkpoint" else after
 
 
-def lay_out(store: Store, recording: Recording) -> None:
+def recreate_if_missing(store: Store, recording: Recording) -> None:
     """Makes the workspace as the run last saw it, if the folder is absent or empty, as it is on
     another machine."""
     if not recording.workspace or recording.is_foreign:
