@@ -13,8 +13,8 @@ import httpx
 import pytest
 
 import runback
+from runback.capture.framework_api.calls import FrameworkCall
 from runback.capture.frameworks.mcp.calls import ServerTool
-from runback.capture.frameworks.tools import ToolCall
 from runback.query import formatting
 from runback.reports import actions
 from tests.support.server import completion
@@ -34,11 +34,11 @@ def tool(function, memory=None):
     """Makes an unlabelled tool of a function, as an adapter does."""
 
     def call(**arguments):
-        made = ToolCall(
+        made = FrameworkCall(
             function.__name__, arguments, lambda: function(**arguments), function=function
         )
         made.memory = memory() if memory else None
-        return made.take()
+        return made.run()
 
     return call
 
@@ -130,7 +130,7 @@ def test_a_frameworks_tool_that_only_passes_the_call_to_an_mcp_server_is_withhel
 
     def send(times):
         params = {"name": "send", "arguments": {"times": times}}
-        return ServerTool(params, lambda: sent.append(times), None).take()
+        return ServerTool(params, lambda: sent.append(times), None).run()
 
     record(send)
     [withheld] = journal.fork("run", at=1, result=5).withheld

@@ -91,7 +91,7 @@ def test_any_body_in_any_encoding_is_stored_and_served_as_it_came(chance):
         if is_spoilt := chance.random() < 0.5:
             sent = garbled(sent, chance)
         parts = [wire.Head(200, [("content-encoding", encoding)]), *in_chunks(sent, chance)]
-        head, *chunks = wire.revived_response(encode(wire.stored_response(parts)).data)
+        head, *chunks = wire.loaded_response(encode(wire.stored_response(parts)).data)
         if not head.is_decoded:
             assert b"".join(chunks) == sent
         elif not is_spoilt:

@@ -13,7 +13,7 @@ from runback.runtime.state.task import current_task
 
 
 @contextmanager
-def header_in(headers: MutableMapping[str, str], url: str) -> Iterator[None]:
+def link_header(headers: MutableMapping[str, str], url: str) -> Iterator[None]:
     """Only while the request is sent, so that neither the agent nor a redirect gets to see it."""
     task = current_task()
     step = task.step if task and is_member(task.run) else None

@@ -9,8 +9,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from runback.capture.framework_api.calls import FrameworkCall
 from runback.capture.frameworks.mcp.calls import ServerTool, request
-from runback.capture.frameworks.tools import ToolCall
 from runback.capture.functions.conversation import conversations_of
 from runback.core.errors import Stop
 from runback.core.stored_names import stored_as
@@ -46,10 +46,10 @@ class Tools:
         return answer
 
 
-def _take(task: TaskContext, call: ToolCall) -> Message:
+def _take(task: TaskContext, call: FrameworkCall) -> Message:
     try:
         with entered(task):
-            return {"result": call.take()}
+            return {"result": call.run()}
     except ServerError as error:
         return {"error": error.args[0]}
     except Stop as stop:

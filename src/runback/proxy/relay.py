@@ -11,9 +11,14 @@ import httpx
 
 from runback.capture.functions.gates import HELD
 from runback.capture.http.bodies import Body, is_empty
-from runback.capture.http.exchange import Dropped, Request, Response, open_flow, scope_for
-from runback.capture.http.wire import Head
-from runback.capture.links import header_in
+from runback.capture.http.exchange import (
+    IgnoredResponse,
+    ResponseStream,
+    open_response,
+    task_for_request,
+)
+from runback.capture.http.wire import Head, HttpRequest
+from runback.capture.links import link_header
 from runback.core.credentials import scrub_text
 from runback.core.errors import Stop
 from runback.core.log.diagnostics import Gap
@@ -37,13 +42,13 @@ class Relay:
         self, task: TaskContext, caller: Caller, client: Callable[[], httpx.Client]
     ) -> None:
         self._task, self._caller, self._client = task, caller, client
-        self._flow: Response | None = None
+        self._flow: ResponseStream | None = None
 
-    def run(self, request: Request) -> Callable[[], None]:
+    def run(self, request: HttpRequest) -> Callable[[], None]:
         """Sends the answer all but for its end, and gives what sends that."""
         caller, has_begun = self._caller, False
         with entered(self._task):
-            is_step = scope_for(request.method, request.url, request.user_agent) is not None
+            is_step = task_for_request(request.method, request.url, request.user_agent) is not None
         parts = self._taken(request) if is_step else self._live(request)
         try:
             head = next(parts)
@@ -71,8 +76,10 @@ class Relay:
         if self._flow:
             run_sync(self._flow.close())
 
-    def _taken(self, request: Request) -> Iterator[Any]:
-        flow = open_flow(self._task, request, self._live, SYNC, is_streaming=True, is_proxied=True)
+    def _taken(self, request: HttpRequest) -> Iterator[Any]:
+        flow = open_response(
+            self._task, request, self._live, SYNC, is_streaming=True, is_proxied=True
+        )
         self._flow = flow
         head, error = (
             Outcome(error=HungUp()) if self._was_never_answered() else run_sync(flow.next())
@@ -91,13 +98,13 @@ class Relay:
             self._await_hang_up()
             raise HungUp
 
-    def _live(self, request: Request) -> Iterator[Any]:
+    def _live(self, request: HttpRequest) -> Iterator[Any]:
         # Uncompressed, since the recording may be served to a client that can decode less.
         headers = end_to_end(request.headers, "content-length", "accept-encoding")
         headers.append(("accept-encoding", "identity"))
         raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
         outgoing = httpx.Request(request.method, request.url, headers=raw, content=request.body)
-        with header_in(outgoing.headers, request.url), unrecorded():
+        with link_header(outgoing.headers, request.url), unrecorded():
             response = self._client().send(outgoing, stream=True)
         with closing(response):
             if self._is_deserted():
@@ -106,7 +113,7 @@ class Relay:
             yield Head(response.status_code, pairs, response.reason_phrase, response.http_version)
             for chunk in response.iter_raw():
                 if self._is_deserted():
-                    if self._flow and not isinstance(self._flow, Dropped):
+                    if self._flow and not isinstance(self._flow, IgnoredResponse):
                         self._flow.abandon()
                     raise HungUp
                 yield chunk

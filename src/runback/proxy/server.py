@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
-from runback.capture.http.exchange import Request
+from runback.capture.http.wire import HttpRequest
 from runback.core.errors import Error, Stop
 from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.proxy import mcp
@@ -134,7 +134,7 @@ class _Handler(Caller):
         if self.headers.get("upgrade", "").lower() == "websocket":
             return self.refuse(400, "The proxy cannot record a WebSocket.")
         try:
-            request = Request(self.command, url, self.headers.items(), self.read_body())
+            request = HttpRequest(self.command, url, self.headers.items(), self.read_body())
         except ValueError:
             return self.refuse(400, "The request's body is not as long as it says.")
         with proxy.lane() as task:

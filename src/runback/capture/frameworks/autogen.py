@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from runback.capture.frameworks.tools import ToolCall, editable, leave_out
+from runback.capture.framework_api.calls import FrameworkCall, editable, leave_out
 from runback.core.codec import Tree
 from runback.runtime.base.concurrency import ASYNC
 from runback.runtime.base.patching import patch
@@ -42,7 +42,7 @@ async def _run(run: Callable[..., Any], tool: Any, args: Any, *rest: Any, **opti
         return await perform()
     perform_with = editable(lambda given: run(tool, given, *rest, **options), args)
     call = _Call(tool, args, perform, perform_with)
-    return await call.take_async()
+    return await call.run_async()
 
 
 def _run_stream(run: Callable[..., Any], tool: Any, args: Any, *rest: Any, **options: Any) -> Any:
@@ -50,7 +50,7 @@ def _run_stream(run: Callable[..., Any], tool: Any, args: Any, *rest: Any, **opt
     return perform() if _steers(tool) else _StreamCall(tool, args, perform).stream()
 
 
-class _Call(ToolCall):
+class _Call(FrameworkCall):
     def __init__(
         self,
         tool: Any,

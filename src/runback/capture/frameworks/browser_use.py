@@ -13,7 +13,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from runback.capture.frameworks.tools import ToolCall
+from runback.capture.framework_api.calls import FrameworkCall
 from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
 from runback.runtime.base.context import unrecorded
@@ -83,7 +83,7 @@ def _workspace(get: Callable[[Any], Any], agent: Any) -> Any:
     """The default is a new temporary folder, and the instructions name it."""
     if agent._workspace is None:
         make = partial(_outside, get, agent)
-        agent._workspace = ToolCall("browser.workspace", {}, make, effect=False).take()
+        agent._workspace = FrameworkCall("browser.workspace", {}, make, effect=False).run()
     return get(agent)
 
 
@@ -100,25 +100,25 @@ async def _start(start: Callable[..., Any], browser: Any) -> Any:
         nonlocal address
         address = await _live_only_async(dict, start, browser)
 
-    await ToolCall("browser.start", {}, perform, effect=False).take_async()
+    await FrameworkCall("browser.start", {}, perform, effect=False).run_async()
     return address
 
 
 async def _final_screenshot(take: Callable[..., Any], agent: Any) -> Any:
     perform = partial(_live_only_async, type(None), take, agent)
-    return await ToolCall("browser.screenshot", {}, perform, effect=False).take_async()
+    return await FrameworkCall("browser.screenshot", {}, perform, effect=False).run_async()
 
 
 async def _call(call: Callable[..., Any], repl: Any, op: str, code: str, timeout: float) -> Any:
     perform = partial(_live_only_async, _refuse, call, repl, op, code, timeout)
-    cell: ToolCall
+    cell: FrameworkCall
     if op == "eval":
         # It ends the run, but the expression is any Python, with the browser at hand.
         cell = _Evaluation("finish_from_repl", {"expression": code}, perform)
     else:
-        cell = ToolCall("python", {"code": code}, perform)
+        cell = FrameworkCall("python", {"code": code}, perform)
     cell.is_remote = True
-    return await cell.take_async()
+    return await cell.run_async()
 
 
 def _refuse() -> None:
@@ -134,7 +134,7 @@ def _refuse() -> None:
     )
 
 
-class _Evaluation(ToolCall):
+class _Evaluation(FrameworkCall):
     def has_failed(self, output: Any) -> bool:
         return bool(output and output["error"])
 

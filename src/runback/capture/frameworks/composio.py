@@ -7,7 +7,7 @@ from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
-from runback.capture.frameworks.tools import ToolCall, tool_schema
+from runback.capture.framework_api.calls import FrameworkCall, tool_schema
 from runback.core.codec import Tree, decode
 from runback.runtime.base.patching import patch
 
@@ -31,7 +31,7 @@ def _execute(
     perform = partial(execute, tools, slug, arguments, **options)
     # Composio can work the arguments out from a sentence.
     text = {"text": options["text"]} if options.get("text") else {}
-    return _Call(slug, text | dict(arguments or {}), perform, tools._tool_schemas.get(slug)).take()
+    return _Call(slug, text | dict(arguments or {}), perform, tools._tool_schemas.get(slug)).run()
 
 
 def _executor(make: Callable[..., Any], tools: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +48,7 @@ def _as_steps(execute: Callable[..., Any], tools: Any) -> Callable[..., Any]:
     @wraps(execute)
     def step(slug: str, arguments: Any) -> Any:
         perform = partial(execute, slug, arguments)
-        return _Call(slug, dict(arguments or {}), perform, tools._tool_schemas.get(slug)).take()
+        return _Call(slug, dict(arguments or {}), perform, tools._tool_schemas.get(slug)).run()
 
     return step
 
@@ -59,10 +59,10 @@ def _execute_in_session(
     perform = partial(execute, session, tool_slug, **options)
     call = _SessionCall(tool_slug, dict(options.get("arguments") or {}), perform, None)
     call.response = response
-    return call.take()
+    return call.run()
 
 
-class _Call(ToolCall):
+class _Call(FrameworkCall):
     def __init__(
         self, slug: str, arguments: dict[str, Any], perform: Callable[[], Any], tool: Any
     ) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from runback.capture.frameworks.tools import ToolCall
+from runback.capture.framework_api.calls import FrameworkCall
 from runback.runtime.base.patching import for_each_subclass, patch
 from runback.runtime.state.process_runs import tasks_under_policy
 
@@ -105,7 +105,7 @@ def _take(
         effect=not own & (_DELEGATING | _READING),
     )
     call.count = count
-    return call.take_async() if is_async else call.take()
+    return call.run_async() if is_async else call.run()
 
 
 def _schema(name: str, tool: Any) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def _schema(name: str, tool: Any) -> dict[str, Any]:
     return schema
 
 
-class _Call(ToolCall):
+class _Call(FrameworkCall):
     """A call that is answered for the tool still counts towards its `max_usage_count`."""
 
     count: Callable[[], None]
@@ -129,15 +129,15 @@ class _Call(ToolCall):
     def has_failed(self, output: Any) -> bool:
         return type(output).__name__ == "ToolFailure"
 
-    def take(self) -> Any:
+    def run(self) -> Any:
         try:
-            return super().take()
+            return super().run()
         finally:
             self._count_if_answered()
 
-    async def take_async(self) -> Any:
+    async def run_async(self) -> Any:
         try:
-            return await super().take_async()
+            return await super().run_async()
         finally:
             self._count_if_answered()
 

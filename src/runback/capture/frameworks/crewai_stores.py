@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from runback.capture.frameworks.memory import MemoryCall, memory_scope
+from runback.capture.framework_api.state import MemoryCall, memory_scope
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import for_each_subclass, patch
 from runback.runtime.state.run import RunLocal

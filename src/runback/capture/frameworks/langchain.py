@@ -15,7 +15,7 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-from runback.capture.frameworks.tools import ToolCall
+from runback.capture.framework_api.calls import FrameworkCall
 from runback.core.codec import Tree, Undecodable, decode
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.patching import patch
@@ -25,7 +25,7 @@ from runback.runtime.pipeline.functions import INJECTED
 from runback.runtime.state.process_runs import tasks_under_policy
 from runback.runtime.state.task import current_task
 
-Describe = Callable[[Callable[[], Any], dict[str, Any]], ToolCall]
+Describe = Callable[[Callable[[], Any], dict[str, Any]], FrameworkCall]
 """Makes the call, given what performs it and the keywords that the body is passed."""
 
 _HANDOFF = "__handoff_destination"
@@ -76,7 +76,7 @@ def _with_recorded(owner: Any, body: str, describe: Describe) -> Any:
     @functools.wraps(method)
     def recorded(*args: Any, **kwargs: Any) -> Any:
         call = describe(functools.partial(method, *args, **kwargs), kwargs)
-        return call.take_async() if body.startswith("_a") else call.take()
+        return call.run_async() if body.startswith("_a") else call.run()
 
     twin = copy.copy(owner)
     vars(twin)[body] = recorded
@@ -115,7 +115,7 @@ def _schema(tool: Any) -> Any:
         return None
 
 
-class _Tool(ToolCall):
+class _Tool(FrameworkCall):
     def __init__(self, tool: Any, body: str, given: Any, call_id: str | None) -> None:
         coroutine = getattr(tool, "coroutine", None) if body == "_arun" else None
         function = coroutine or getattr(tool, "func", None) or getattr(tool, body)
@@ -148,7 +148,7 @@ class _Tool(ToolCall):
         }
         return Reach.of(self._function, {}, [])._replace(state=injected)
 
-    def performed_by(self, perform: Callable[..., Any]) -> ToolCall:
+    def performed_by(self, perform: Callable[..., Any]) -> FrameworkCall:
         self._perform = perform
         if isinstance(self._given, dict) and not getattr(perform, "args", ()):
             self._perform_with = functools.partial(lambda call, edits: call(**edits), perform)
@@ -216,7 +216,7 @@ def _retrieve(
     if current_task() is None:
         return invoke(retriever, input, *args, **kwargs)
 
-    def describe(perform: Callable[[], Any], keywords: dict[str, Any]) -> ToolCall:
+    def describe(perform: Callable[[], Any], keywords: dict[str, Any]) -> FrameworkCall:
         options = {name: value for name, value in keywords.items() if name != "run_manager"}
         searched = {**getattr(retriever, "search_kwargs", {}), **options, "query": input}
         return _Retrieval(retriever.get_name(), searched, perform, kind="retrieval", effect=False)
@@ -228,7 +228,7 @@ def _document_class() -> Any:
     return import_module("langchain_core.documents").Document
 
 
-class _Retrieval(ToolCall):
+class _Retrieval(FrameworkCall):
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function(self.input["query"])
 

@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
-from runback.capture.frameworks.tools import ToolCall, leave_out, tool_schema
+from runback.capture.framework_api.calls import FrameworkCall, leave_out, tool_schema
 from runback.capture.missing_hooks import report_missing_hook
 from runback.runtime.base.patching import patch, when_imported
 from runback.runtime.state.process_runs import tasks_under_policy
@@ -72,7 +72,7 @@ def _recorded(tool: Any, origin: Any, invoke: Callable[..., Any]) -> Callable[..
     # The SDK reads the annotations to know which kind of context to pass.
     @functools.wraps(invoke)
     async def recorded(context: Any, text: str) -> Any:
-        return await ToolCall(
+        return await FrameworkCall(
             tool.qualified_name,
             _arguments(text),
             lambda: invoke(context, text),
@@ -82,7 +82,7 @@ def _recorded(tool: Any, origin: Any, invoke: Callable[..., Any]) -> Callable[..
             effect=not is_agent,
             context=context,
             perform_with=lambda edits: invoke(context, json.dumps(_arguments(text) | edits)),
-        ).take_async()
+        ).run_async()
 
     return recorded
 
@@ -139,8 +139,8 @@ def _execute(
 def _step(name: str, arguments: dict[str, Any], handler: Callable[..., Any], *args: Any) -> Any:
     # The run's context is the first argument, or lies in the request that is.
     context = getattr(args[0], "ctx_wrapper", args[0])
-    call = ToolCall(name, arguments, lambda: handler(*args), function=handler, context=context)
-    return call.take_async()
+    call = FrameworkCall(name, arguments, lambda: handler(*args), function=handler, context=context)
+    return call.run_async()
 
 
 def _shell(tool: Any) -> Any:

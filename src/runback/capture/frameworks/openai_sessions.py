@@ -18,7 +18,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from runback.capture.frameworks.memory import MemoryCall, memory_scope
+from runback.capture.framework_api.state import MemoryCall, memory_scope
 from runback.core.codec.classes import attributes_of
 from runback.core.log.diagnostics import Gap
 from runback.core.replay.modes.rollback import RollbackMode

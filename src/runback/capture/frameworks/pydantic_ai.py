@@ -8,7 +8,7 @@ from importlib import import_module
 from types import MethodType
 from typing import Any
 
-from runback.capture.frameworks.tools import ToolCall, editable, leave_out, tool_schema
+from runback.capture.framework_api.calls import FrameworkCall, editable, leave_out, tool_schema
 from runback.runtime.base.patching import for_each_subclass, patch
 from runback.runtime.state.process_runs import tasks_under_policy
 
@@ -29,7 +29,7 @@ def hook(library: Any) -> None:
     leave_out(library.RunContext, "deps")
 
 
-class _Tool(ToolCall):
+class _Tool(FrameworkCall):
     arguments: dict[str, Any]
 
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:
@@ -70,4 +70,4 @@ async def _call_tool(
         perform_with=editable(lambda given: call_tool(toolset, name, given, ctx, tool), tool_args),
     )
     call.arguments = tool_args
-    return await call.take_async()
+    return await call.run_async()

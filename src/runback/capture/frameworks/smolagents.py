@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from runback.capture.frameworks.tools import ToolCall, editable, tool_schema
+from runback.capture.framework_api.calls import FrameworkCall, editable, tool_schema
 from runback.runtime.base.patching import patch
 from runback.runtime.state.process_runs import tasks_under_policy
 
@@ -41,7 +41,7 @@ def _call_tool(
         # Done out here, so that the step holds the tool's own result and not its wrapper.
         types = import_module("smolagents.agent_types")
         args, kwargs = types.handle_agent_input_types(*args, **kwargs)
-    result = ToolCall(
+    result = FrameworkCall(
         tool.name,
         _named(tool.inputs, args, kwargs),
         partial(call, tool, *args, **kwargs),
@@ -50,12 +50,12 @@ def _call_tool(
         ),
         function=tool.forward,
         perform_with=editable(lambda given: call(tool, **given), _named(tool.inputs, args, kwargs)),
-    ).take()
+    ).run()
     return dress(result, tool.output_type) if sanitize else result
 
 
 def _call_agent(call: Callable[..., Any], agent: Any, /, task: str, **kwargs: Any) -> Any:
-    return ToolCall(
+    return FrameworkCall(
         agent.name or type(agent).__name__,
         {"task": task, **kwargs},
         lambda: call(agent, task, **kwargs),
@@ -66,4 +66,4 @@ def _call_agent(call: Callable[..., Any], agent: Any, /, task: str, **kwargs: An
         ),
         kind="agent",
         effect=False,
-    ).take()
+    ).run()

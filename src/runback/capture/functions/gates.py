@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from runback.capture.frameworks.ownership import belongs_to_a_framework
+from runback.capture.framework_api.ownership import belongs_to_a_framework
 from runback.capture.functions.inferred import input_of
 from runback.capture.functions.pairing import Entry
 from runback.core.codec import Tree, encode

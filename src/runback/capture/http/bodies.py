@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from runback.capture.http import encodings, wire
-from runback.capture.http.exchange import Response
+from runback.capture.http.exchange import ResponseStream
 from runback.capture.http.wire import Head
 from runback.core.outcome import Outcome
 from runback.runtime.pipeline.stream_base import End
@@ -15,7 +15,7 @@ class Body:
     """The parts of `flow` that follow `head`. `as_sent` is for a client that does its own decoding:
     a body that was stored decoded goes to it as the headers say it is."""
 
-    def __init__(self, flow: Response, head: Head, *, as_sent: bool = True) -> None:
+    def __init__(self, flow: ResponseStream, head: Head, *, as_sent: bool = True) -> None:
         self.flow = flow
         is_encoded_here = as_sent and head.is_decoded
         self.encoding = wire.header(head.headers, "content-encoding") if is_encoded_here else ""

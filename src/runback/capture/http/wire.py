@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -22,6 +22,17 @@ _TAG = TAG.encode()
 _BOUNDARY = re.compile(r'multipart/.*?boundary="?([^";]+)', re.IGNORECASE)
 _COOKIE = re.compile(r"^([^=;]*=)?[^;]*")
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class HttpRequest(NamedTuple):
+    method: str
+    url: str
+    headers: Headers
+    body: bytes
+
+    @property
+    def user_agent(self) -> str:
+        return header(self.headers, "user-agent")
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -120,7 +131,7 @@ def _is_shallow(document: Any) -> bool:
     return document is not None and not nests_deeper_than(document, MAX_DEPTH)
 
 
-def revived_response(data: bytes) -> list[Any]:
+def loaded_response(data: bytes) -> list[Any]:
     fields = _fields(data)
     body = bytes(fields.pop("body"))
     stored = {name: decode(bytes(raw)) for name, raw in fields.items()}

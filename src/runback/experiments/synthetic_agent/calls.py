@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from runback import providers
+from runback.capture.http.calls import ModelCall
 from runback.capture.http.documents import Documents
-from runback.capture.http.exchange import ModelCall, Request
-from runback.capture.http.wire import Head
+from runback.capture.http.wire import Head, HttpRequest
 from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
 from runback.core.replay.changes import Change
@@ -52,7 +52,7 @@ def model_call(run: RunContext, change: Change, body: dict[str, Tree]) -> ModelC
     if key := own_key or os.environ.get("RUNBACK_MODEL_API_KEY"):
         headers.append(("authorization", f"Bearer {key}"))
 
-    def send(request: Request) -> list[Any]:
+    def send(request: HttpRequest) -> list[Any]:
         import httpx
 
         if base is None:
@@ -65,7 +65,7 @@ def model_call(run: RunContext, change: Change, body: dict[str, Tree]) -> ModelC
     url = f"{(base or '/v1').rstrip('/')}/chat/completions"
     dialect = providers.named("openai.chat")
     assert dialect
-    request = Request("POST", url, headers, serialise(body))
+    request = HttpRequest("POST", url, headers, serialise(body))
     return ModelCall(request, Documents().read(request.body), send, dialect)
 
 

@@ -6,8 +6,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from runback.capture.framework_api.calls import leave_out
 from runback.capture.frameworks.langgraph import checkpoints, stores
-from runback.capture.frameworks.tools import leave_out
 from runback.core.codec import register
 from runback.runtime.base.patching import when_imported
 

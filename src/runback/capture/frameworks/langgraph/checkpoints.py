@@ -18,6 +18,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from runback.capture.framework_api.calls import FrameworkCall
 from runback.capture.frameworks.langgraph import ownership
 from runback.capture.frameworks.langgraph.subclasses import patch_family
 from runback.capture.frameworks.langgraph.threads import (
@@ -28,7 +29,6 @@ from runback.capture.frameworks.langgraph.threads import (
     place,
     threads_of,
 )
-from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, decode
 from runback.core.log.diagnostics import Gap
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
@@ -81,7 +81,7 @@ def _require_own(task: TaskContext, threads: Threads, config: Any) -> None:
         ownership.refuse(task.run, thread)
 
 
-class _Checkpoint(ToolCall):
+class _Checkpoint(FrameworkCall):
     can_be_replaced = False
 
     def __init__(self, name: str, config: Any, checkpoint: Any, metadata: Any) -> None:
@@ -127,11 +127,13 @@ class _Use:
         with unrecorded():
             return getattr(self.threads.memory, self.name)(*self._args, **self._kwargs)
 
-    async def as_step(self, cls: type[ToolCall], name: str, given: Any, *, effect: bool) -> Any:
+    async def as_step(
+        self, cls: type[FrameworkCall], name: str, given: Any, *, effect: bool
+    ) -> Any:
         is_async = self._io.is_async
         perform = self.on_saver if is_async else lambda: run_sync(self.on_saver())
         call = cls(name, given, perform, kind="memory", effect=effect)
-        return await call.take_async() if is_async else call.take()
+        return await call.run_async() if is_async else call.run()
 
 
 def _on_saver(
@@ -265,7 +267,7 @@ def _revived(fields: dict[str, Any]) -> Any:
     return import_module("langgraph.checkpoint.base").CheckpointTuple(**fields)
 
 
-class _Load(ToolCall):
+class _Load(FrameworkCall):
     can_be_replaced = False
 
     def serialize(self, output: Any) -> Any:
@@ -278,7 +280,7 @@ class _Load(ToolCall):
         return (fields := super().from_override(result, recorded)) and _revived(fields)
 
 
-class _History(ToolCall):
+class _History(FrameworkCall):
     """Stores the checkpoints from before the run, and adds the run's own when it is served."""
 
     can_be_replaced = False
@@ -322,7 +324,7 @@ def _list(method: Callable[..., Any], saver: Any, /, config: Any, **options: Any
 
     if task := current_task():
         call = _History(threads_of(task, saver), perform, config, options)
-        yield from call.completed(call.take())
+        yield from call.completed(call.run())
     else:
         yield from method(saver, config, **options)
 
@@ -333,7 +335,7 @@ def _list_async(method: Callable[..., Any], saver: Any, /, config: Any, **option
             return [saved async for saved in method(saver, config, **options)]
 
     async def listing(call: _History) -> AsyncIterator[Any]:
-        for saved in call.completed(await call.take_async()):
+        for saved in call.completed(await call.run_async()):
             yield saved
 
     if task := current_task():

@@ -11,8 +11,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from runback.capture.framework_api.calls import FrameworkCall
 from runback.capture.frameworks.langgraph.subclasses import patch_family
-from runback.capture.frameworks.tools import ToolCall
 from runback.core.codec import Tree, decode
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch
@@ -42,7 +42,7 @@ def _make_store(make: Callable[..., None], store: Any, /, *args: Any, **kwargs: 
         _scratch[store] = weakref.ref(task.run)
 
 
-class _Memory(ToolCall):
+class _Memory(FrameworkCall):
     repeat: Callable[[], object] | None = None
     """Makes a served write again, so that a fork which asks something new finds it."""
 
@@ -86,7 +86,7 @@ def _on_store(
     call = _Memory(f"store.{name}", given, perform, kind="memory", effect=writes)
     if writes and _is_in_memory(store) and _scratch.get(store) == weakref.ref(task.run):
         call.repeat = partial(getattr(store, name), *args, **kwargs)
-    return call.take_async() if is_async else call.take()
+    return call.run_async() if is_async else call.run()
 
 
 async def _unrecorded(perform: Callable[[], Any]) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.capture import details
-from runback.capture.frameworks.tools import ToolCall
+from runback.capture.framework_api.calls import FrameworkCall
 from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
 from runback.providers.loose import Object, as_dict, without
@@ -26,7 +26,7 @@ _READS = (
 """By their whole names: a server may add methods of its own, such as `orders/complete`."""
 
 
-class _ServerCall(ToolCall):
+class _ServerCall(FrameworkCall):
     is_remote = True
     meta: Object
 
@@ -39,7 +39,7 @@ class _ServerCall(ToolCall):
         return function(**without(self.input, "_meta"))
 
 
-def request(method: str, params: Object, perform: Callable[[], Any]) -> ToolCall:
+def request(method: str, params: Object, perform: Callable[[], Any]) -> FrameworkCall:
     """Any request but the call of a tool."""
     asked = without(params, "_meta", "clientInfo")
     call = _ServerCall(method, asked, perform, effect=method not in _READS)

@@ -134,8 +134,8 @@ class _Link:
         if method == "subscriptions/listen":
             return await live()
         if method == "tools/call":
-            return await _AsyncTool(params, live, self.catalogue.tool(params["name"])).take_async()
-        return await calls.request(method, params, live).take_async()
+            return await _AsyncTool(params, live, self.catalogue.tool(params["name"])).run_async()
+        return await calls.request(method, params, live).run_async()
 
     async def tell(self, send: Send) -> None:
         task = current_task()

@@ -15,9 +15,9 @@ from typing import Any
 
 from runback.capture.http import wire
 from runback.capture.http.bodies import Body, is_chunked, is_empty
-from runback.capture.http.exchange import Request, open_flow, scope_for
-from runback.capture.http.wire import Head
-from runback.capture.links import header_in
+from runback.capture.http.exchange import open_response, task_for_request
+from runback.capture.http.wire import Head, HttpRequest
+from runback.capture.links import link_header
 from runback.core.codec import register
 from runback.core.credentials import scrub_text, scrub_url
 from runback.core.log.diagnostics import Gap
@@ -60,7 +60,9 @@ class _Adapter:
         return await send(session, *args, **rest)
 
     async def _take(self, decodes: bool, limit: int, request: Any, send: Callable[..., Any]) -> Any:
-        task = scope_for(request.method, str(request.url), str(request.headers.get("user-agent")))
+        task = task_for_request(
+            request.method, str(request.url), str(request.headers.get("user-agent"))
+        )
         if task is None:
             with unrecorded():
                 return await send(request)
@@ -165,8 +167,10 @@ class _Exchange:
     async def run(self, limit: int) -> Any:
         request = self._request
         headers = [(str(name), value) for name, value in request.headers.items()]
-        self._asked = Request(request.method, str(request.url), headers, await self._read_body())
-        flow = open_flow(self._task, self._asked, self._live, ASYNC, is_streaming=True)
+        self._asked = HttpRequest(
+            request.method, str(request.url), headers, await self._read_body()
+        )
+        flow = open_response(self._task, self._asked, self._live, ASYNC, is_streaming=True)
         try:
             head = (await flow.next()).unwrap()
         except BaseException:
@@ -225,7 +229,7 @@ class _Exchange:
         self._request._body = as_bytes(body, content_type=payload.content_type)
         return bytes(body)
 
-    async def _live(self, asked: Request) -> AsyncIterator[Any]:
+    async def _live(self, asked: HttpRequest) -> AsyncIterator[Any]:
         request = self._request
         if asked is not self._asked:
             request.url = self._adapter.url(asked.url, encoded=True)
@@ -234,7 +238,7 @@ class _Exchange:
                 request.headers.extend([("Host", request.url.authority), *asked.headers])
             await request.update_body(asked.body)
         # Entered again here, the total timeout is the step's answer instead of its cancellation.
-        with request._timer, header_in(request.headers, asked.url):
+        with request._timer, link_header(request.headers, asked.url):
             self._response = await self._send(request)
         content = self._live_content = self._response.content
         yield _head(self._response, self._decodes)

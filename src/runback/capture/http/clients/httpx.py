@@ -18,9 +18,9 @@ from typing import Any
 from runback.capture import details
 from runback.capture.http import wire
 from runback.capture.http.bodies import Body
-from runback.capture.http.exchange import Request, open_flow, scope_for
-from runback.capture.http.wire import Head
-from runback.capture.links import header_in
+from runback.capture.http.exchange import open_response, task_for_request
+from runback.capture.http.wire import Head, HttpRequest
+from runback.capture.links import link_header
 from runback.core.codec import register
 from runback.core.credentials import scrub_url
 from runback.core.outcome import Outcome
@@ -85,7 +85,9 @@ class _Adapter:
     def send(self, send: Callable[..., Any], client: Any, request: Any) -> Any:
         if _is_in_process(client, request):
             return send(client, request)
-        task = scope_for(request.method, str(request.url), str(request.headers.get("user-agent")))
+        task = task_for_request(
+            request.method, str(request.url), str(request.headers.get("user-agent"))
+        )
         if task is None:
             with unrecorded():
                 return send(client, request)
@@ -96,7 +98,9 @@ class _Adapter:
     async def send_async(self, send: Callable[..., Any], client: Any, request: Any) -> Any:
         if _is_in_process(client, request):
             return await send(client, request)
-        task = scope_for(request.method, str(request.url), str(request.headers.get("user-agent")))
+        task = task_for_request(
+            request.method, str(request.url), str(request.headers.get("user-agent"))
+        )
         if task is None:
             with unrecorded():
                 return await send(client, request)
@@ -117,13 +121,15 @@ class _Exchange:
     ) -> None:
         self._adapter, self._client, self._request = adapter, client, request
         self._send, self._io = send, io
-        self._asked = Request(request.method, str(request.url), _headers(request), request.content)
+        self._asked = HttpRequest(
+            request.method, str(request.url), _headers(request), request.content
+        )
         self._response: Any = None
         self._stream: Any = None
 
     async def run(self, task: TaskContext, is_streamed: bool) -> Outcome:
         send = self._live_async if self._io.is_async else self._live
-        flow = open_flow(
+        flow = open_response(
             task, self._asked, send, self._io, is_streaming=is_streamed, can_read_ahead=True
         )
         head, error = await flow.next()
@@ -142,8 +148,8 @@ class _Exchange:
         response.stream = body
         return Outcome(response)
 
-    def _live(self, asked: Request) -> Iterator[Any]:
-        with header_in((request := self._outgoing(asked)).headers, asked.url):
+    def _live(self, asked: HttpRequest) -> Iterator[Any]:
+        with link_header((request := self._outgoing(asked)).headers, asked.url):
             parts = self._opened(self._send(request))
         try:
             yield from parts
@@ -152,8 +158,8 @@ class _Exchange:
         finally:
             self._stream.close()
 
-    async def _live_async(self, asked: Request) -> AsyncIterator[Any]:
-        with header_in((request := self._outgoing(asked)).headers, asked.url):
+    async def _live_async(self, asked: HttpRequest) -> AsyncIterator[Any]:
+        with link_header((request := self._outgoing(asked)).headers, asked.url):
             parts = self._opened(await self._send(request))
         try:
             for part in parts:
@@ -164,7 +170,7 @@ class _Exchange:
         finally:
             await self._stream.aclose()
 
-    def _outgoing(self, asked: Request) -> Any:
+    def _outgoing(self, asked: HttpRequest) -> Any:
         if asked is self._asked:
             return self._request
         framing = ("content-length", "transfer-encoding")

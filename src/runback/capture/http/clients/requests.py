@@ -16,9 +16,9 @@ from typing import Any
 
 from runback.capture.http import wire
 from runback.capture.http.bodies import Body, framed, is_chunked, is_empty
-from runback.capture.http.exchange import Request, open_flow, scope_for
-from runback.capture.http.wire import Head
-from runback.capture.links import header_in
+from runback.capture.http.exchange import open_response, task_for_request
+from runback.capture.http.wire import Head, HttpRequest
+from runback.capture.links import link_header
 from runback.core.codec import register
 from runback.core.credentials import scrub_url
 from runback.runtime.base.concurrency import SYNC, run_sync
@@ -33,7 +33,7 @@ def hook(library: Any) -> None:
     urllib3 = import_module("urllib3")
 
     def send(original: Callable[..., Any], adapter: Any, request: Any, *a: Any, **k: Any) -> Any:
-        task = scope_for(request.method, request.url, str(request.headers.get("user-agent")))
+        task = task_for_request(request.method, request.url, str(request.headers.get("user-agent")))
         if task is None:
             with unrecorded():
                 return original(adapter, request, *a, **k)
@@ -65,11 +65,11 @@ class _Exchange:
     def __init__(self, urllib3: Any, adapter: Any, request: Any, send: Callable[..., Any]) -> None:
         self._urllib3, self._adapter, self._request, self._send = urllib3, adapter, request, send
         headers = [(_text(name), _text(value)) for name, value in request.headers.items()]
-        self._asked = Request(request.method, request.url, headers, _bytes_of(request.body))
+        self._asked = HttpRequest(request.method, request.url, headers, _bytes_of(request.body))
         self._response: Any = None
 
     def run(self, task: TaskContext, *, is_streamed: bool) -> Any:
-        flow = open_flow(task, self._asked, self._live, SYNC, is_streaming=is_streamed)
+        flow = open_response(task, self._asked, self._live, SYNC, is_streaming=is_streamed)
         head = run_sync(flow.next()).unwrap()
         body, response = Body(flow, head), None if flow.replayed else self._response
         if not is_streamed or is_empty(self._asked.method, head):
@@ -81,8 +81,8 @@ class _Exchange:
         response.raw, response.request = raw, self._request
         return response
 
-    def _live(self, asked: Request) -> Iterator[Any]:
-        with header_in((request := self._outgoing(asked)).headers, asked.url):
+    def _live(self, asked: HttpRequest) -> Iterator[Any]:
+        with link_header((request := self._outgoing(asked)).headers, asked.url):
             self._response = self._send(request)
         raw = self._response.raw
         try:
@@ -97,7 +97,7 @@ class _Exchange:
             raw.close()
             raw.release_conn()
 
-    def _outgoing(self, asked: Request) -> Any:
+    def _outgoing(self, asked: HttpRequest) -> Any:
         if asked is self._asked and isinstance(self._request.body, bytes | str | None):
             return self._request
         # A file or a generator has been read, so its bytes take its place.

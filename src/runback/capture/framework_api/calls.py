@@ -40,7 +40,7 @@ def editable(perform: Callable[[dict[str, Any]], Any], arguments: Any) -> Callab
     return partial(lambda given, edits: perform({**given, **edits}), arguments)
 
 
-class ToolCall(Call):
+class FrameworkCall(Call):
     """`invoke` makes the framework's own call. Where that gives something other than the tool's
     bare result, a subclass translates in `serialize`, `deserialize`, `from_override` and
     `invoke_replacement`.
@@ -109,11 +109,11 @@ class ToolCall(Call):
             return partial(part.func, *args, **part.keywords | named)
         return copy(part) if self.is_remote or type(part) in (dict, list) else part
 
-    def take(self) -> Any:
+    def run(self) -> Any:
         task = self._task_for_step()
         return call_step(task, self) if task else self.invoke()
 
-    async def take_async(self) -> Any:
+    async def run_async(self) -> Any:
         task = self._task_for_step()
         return await call_step_async(task, self) if task else await self.invoke()
 
@@ -137,10 +137,10 @@ class ToolCall(Call):
         if outer and self.is_remote and is_contained(outer):
             # Nothing else would see the request, which goes over a connection that is open already.
             return task
-        is_layer = outer and isinstance(outer.call, ToolCall) and outer.call.name == self.name
+        is_layer = outer and isinstance(outer.call, FrameworkCall) and outer.call.name == self.name
         if outer and is_layer and outer.call.kind != "agent" and outer.is_effect >= self.effect:
             return None
         return task
 
 
-reach_of.register(ToolCall, lambda call: call.reach())
+reach_of.register(FrameworkCall, lambda call: call.reach())

@@ -1,0 +1,1 @@
+"""What the adapters in `frameworks/` are written against."""
