@@ -79,10 +79,13 @@ def test_the_pages_that_the_code_names_exist():
     assert [page for page in named if not (ROOT / page).exists()] == []
 
 
-def test_the_paths_that_the_contributors_guide_names_exist():
+def test_the_paths_and_functions_that_the_contributors_guide_names_exist():
     text = (ROOT / "CONTRIBUTING.md").read_text()
     paths = re.findall(r"`((?:src|tests|docs|examples|\.ci)/[\w./-]*)`", text)
     assert [path for path in paths if not (ROOT / path).exists()] == []
+    source = "".join(file.read_text() for file in ROOT.glob("src/**/*.py"))
+    functions = re.findall(r"`(\w+)\(", text)
+    assert [name for name in functions if f"def {name}(" not in source] == []
 
 
 def test_every_guarantee_names_tests_that_exist():
