@@ -144,7 +144,7 @@ class Machine:
 
     def resume(self):
         run = self.some("waiting", "interrupted", "stopped", "rolled_back")
-        if run and not run._recording.timeline.is_rewinding:
+        if run and not run._recording.timeline.is_rolling_back:
             with self.maybe_crashing():
                 resumed = self.journal.resume(run, agent=self.shop.trip)
                 assert resumed.status in ("ok", "waiting")
@@ -187,7 +187,7 @@ class Machine:
             before = self.shop.state()
             verdict = self.journal.replay(run, agent=self.shop.trip).verdict
             assert self.shop.state() == before  # 2
-            if run._recording.timeline.rewind:
+            if run._recording.timeline.rollback:
                 assert verdict != "drift", summary(run)
             else:
                 is_complete = run.status == "ok" and is_whole(run)

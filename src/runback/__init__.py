@@ -14,9 +14,9 @@ if _TYPE_CHECKING:
     from runback.core.errors import Undone as Undone
     from runback.core.errors import Waiting as Waiting
     from runback.core.log.rollbacks import Rollback as Rollback
-    from runback.core.policy.inbox import Pending as Pending
     from runback.core.records import Run as Run
     from runback.core.records import Step as Step
+    from runback.core.replay.inbox import Pending as Pending
     from runback.core.replay.verdict import Replay as Replay
     from runback.experiments.blame import Blame as Blame
     from runback.experiments.cohort import Cohort as Cohort
@@ -51,7 +51,7 @@ else:
         "runback.core.codec": ["register"],
         "runback.core.errors": ["Denied", "Diverged", "Error", "Undone", "Waiting"],
         "runback.core.log.rollbacks": ["Rollback"],
-        "runback.core.policy.inbox": ["Pending"],
+        "runback.core.replay.inbox": ["Pending"],
         "runback.core.records": ["Run", "Step"],
         "runback.core.replay.verdict": ["Replay"],
         "runback.experiments.blame": ["Blame"],

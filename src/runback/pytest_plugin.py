@@ -17,7 +17,8 @@ import pytest
 from runback.cli.terminal import Terminal
 from runback.cli.verdicts import explain
 from runback.core.errors import Error
-from runback.core.log.diagnostics import Gap, Mismatch
+from runback.core.log.diagnostics import Gap
+from runback.core.mismatch import Mismatch
 from runback.core.replay.verdict import Replay
 from runback.experiments.fork import Fork
 from runback.journal import Journal

@@ -13,7 +13,7 @@ import pytest
 
 import runback
 from runback.core.codec import Undecodable, decode, decode_leniently, encode, parse, serialise
-from runback.core.log.entries import link_after, moment
+from runback.core.log.entries import link_after, to_datetime
 from runback.interop import bundles, documents
 from runback.store.importing import RunCopy
 from tests.fuzzing.capped import ROUNDS, capped
@@ -110,7 +110,7 @@ def test_no_forged_bundle_crashes_an_import_or_what_reads_it(chance):
 
 
 def test_a_forged_time_can_still_be_shown():
-    assert [moment(time).astimezone(dt.UTC).year for time in (-(2**62), 2**62)] == [1970, 2200]
+    assert [to_datetime(time).astimezone(dt.UTC).year for time in (-(2**62), 2**62)] == [1970, 2200]
 
 
 @capped

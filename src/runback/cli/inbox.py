@@ -9,7 +9,7 @@ import click
 from runback.cli import options
 from runback.cli.hints import hint, with_store
 from runback.cli.terminal import Terminal, text
-from runback.core.policy.inbox import Pending
+from runback.core.replay.inbox import Pending
 
 _SHOWN = 2000
 

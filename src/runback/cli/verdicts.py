@@ -8,7 +8,8 @@ from runback.cli.gaps import say_if_nothing_was_recorded, suggest_steps
 from runback.cli.hints import with_flags
 from runback.cli.terminal import Terminal, text, word
 from runback.core.codec import Tree
-from runback.core.log.diagnostics import ContainedWrite, Gap, Mismatch
+from runback.core.log.diagnostics import ContainedWrite, Gap
+from runback.core.mismatch import Mismatch
 from runback.core.policy import containment, guard_levels
 from runback.core.replay.verdict import Replay
 from runback.query import formatting

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from runback.core.stored_names import stored_as
 
 if TYPE_CHECKING:
-    from runback.core.log.diagnostics import Mismatch
+    from runback.core.mismatch import Mismatch
 
 
 @stored_as("runback.core.errors:Error")

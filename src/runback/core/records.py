@@ -15,13 +15,13 @@ from runback.core.errors import Error
 from runback.core.log import ledger
 from runback.core.log.checkpoints import Checkpoint, checkpoints
 from runback.core.log.diagnostics import Gap
-from runback.core.log.entries import StepRecord, moment
+from runback.core.log.entries import StepRecord, to_datetime
+from runback.core.log.gaps import gaps_of
 from runback.core.log.leftovers import latest_report
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import Rollback
 from runback.core.log.timeline import ancestors
 from runback.core.policy import approvals
-from runback.core.replay.modes.base import gaps_of
 from runback.core.values.hashing import UNCAPTURED, Ref
 
 PARTLY_ROLLED_BACK = "partly_rolled_back"
@@ -100,8 +100,8 @@ class Step:
             undone_by=undone_by,
             epoch=recording.timeline.epoch(record.number),
             is_lapsed=recording.timeline.is_lapsed(record.number),
-            started=moment(record.started),
-            ended=None if record.ended is None else moment(record.ended),
+            started=to_datetime(record.started),
+            ended=None if record.ended is None else to_datetime(record.ended),
             input_hash=record.input.hash,
             output_hash=record.output.hash if record.output else None,
             facts=MappingProxyType(record.facts),

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from runback.core.errors import Error
 from runback.core.log.diagnostics import ContainedWrite
-from runback.core.log.entries import moment
+from runback.core.log.entries import to_datetime
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
 from runback.core.policy.containment import merged
@@ -195,7 +195,7 @@ def report(store: Store, plan: Plan) -> Cohort:
     is_edited = any(row.is_code_edited for row in rows)
     return Cohort(
         id=plan.id,
-        started=moment(plan.started),
+        started=to_datetime(plan.started),
         at=plan.at,
         changed=tuple(plan.change.parts().values()),
         confounded=len(plan.change.parts()) > 1 or (is_edited and not plan.change.code),

@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from runback.core.codec import Tree
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
-from runback.core.log.diagnostics import ContainedWrite, Gap, Mismatch, RunDiagnostics
+from runback.core.log.diagnostics import ContainedWrite, Gap, RunDiagnostics
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls, usage_of
+from runback.core.mismatch import Mismatch
 from runback.core.policy.guard_levels import new_refusal
 from runback.core.replay.changes import Change
-from runback.core.replay.checkpoint_skip import jump_to
+from runback.core.replay.checkpoint_skip import plan_skip
 from runback.core.replay.divergence import original_world
 from runback.core.replay.fork_checks import check_change
 from runback.core.replay.sandbox import CONTAINED
@@ -109,7 +110,7 @@ def fork(
     assert job.change
     check_change(parent, job.change)
     if job.from_checkpoint:
-        jump_to(parent, job.change.at)
+        plan_skip(parent, job.change.at)
     change, lost = inherit(parent, job.change)
     diagnostics = run(replace(job, change=change), parent).diagnostics
     child = load(open_store(job.store), job.run)
@@ -130,8 +131,8 @@ def _refusals(child: Recording, at: int, diagnostics: RunDiagnostics) -> list[Ga
     refusals: dict[int | None, str | None] = {None: diagnostics.refusal}
     for step in child.records:
         if step.number >= at and step.origin == "live" and step.kind in ("tool", "process"):
-            result = [child.glance(step.output), child.glance(step.error)]
-            refusals[step.number] = new_refusal(child.glance(step.input), result)
+            result = [child.tree_or_none(step.output), child.tree_or_none(step.error)]
+            refusals[step.number] = new_refusal(child.tree_or_none(step.input), result)
     return [
         Gap(number, None, f"the kernel may have refused a write: {refusal}", "kernel")
         for number, refusal in refusals.items()
@@ -255,7 +256,7 @@ def _ran_contained(child: Recording, diagnostics: RunDiagnostics) -> list[dict[s
         for step in ran.values()
         if step.parent not in ran
         and step.number not in diagnostics.withheld
-        and (step.kind != "process" or "pid" not in (child.glance(step.input) or ()))
+        and (step.kind != "process" or "pid" not in (child.tree_or_none(step.input) or ()))
         and (step.ended is None or step.ended > child.opening.started)
     ]
 
@@ -337,7 +338,7 @@ def _call(run: Recording, step: StepRecord) -> dict[str, Tree]:
     return {
         "step": step.number,
         "name": step.name,
-        "input": run.glance(step.input),
+        "input": run.tree_or_none(step.input),
         "origin": step.origin,
         "status": step.status,
         "is_contained": CONTAINED in step.facts,

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct
 
-from runback.core.log.entries import moment
+from runback.core.log.entries import to_datetime
 from runback.providers.chat_format import ChatMessage
 
 
@@ -80,4 +80,6 @@ def microseconds(timestamp: Any) -> int | None:
         time = dt.datetime.fromisoformat(timestamp)
     except (TypeError, ValueError):
         return None
-    return (time.replace(tzinfo=time.tzinfo or dt.UTC) - moment(0)) // dt.timedelta(microseconds=1)
+    return (time.replace(tzinfo=time.tzinfo or dt.UTC) - to_datetime(0)) // dt.timedelta(
+        microseconds=1
+    )

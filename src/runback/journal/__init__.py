@@ -14,8 +14,8 @@ from runback.core.codec import Encoded, parse
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import Restoring, Rollback
-from runback.core.policy.inbox import Pending
 from runback.core.records import Run, Step
+from runback.core.replay.inbox import Pending
 from runback.core.replay.verdict import Replay
 from runback.experiments import checks, cohort, cohort_runner, rerun
 from runback.experiments.blame import MAX_SAMPLES, Blame

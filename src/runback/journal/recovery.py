@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.core.codec import Encoded
-from runback.core.policy.inbox import Pending
+from runback.core.replay.inbox import Pending
 from runback.experiments.changing import stored
 from runback.launch.supervision import Output
 from runback.recovery import leftovers, operator_actions

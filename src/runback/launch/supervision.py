@@ -79,7 +79,7 @@ def _close(job: Job, report: RunReport, *, was_cut: bool) -> None:
     try:
         recording = load(store, job.run)
         is_ours = store.lease(job.run)[0] == job.token
-        if recording.closing or not is_ours or len(recording.timeline.lives) == job.lives:
+        if recording.closing or not is_ours or len(recording.timeline.resumes) == job.resumes:
             return
         status = "interrupted" if was_cut else "failed" if report.outcome["exit_code"] else "ok"
         writer = Writer.reopen(store, recording)

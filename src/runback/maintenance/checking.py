@@ -194,7 +194,7 @@ def _check_listing(row: RunRow, recording: Recording) -> Iterator[Damage]:
     parent = opening.branch.run if opening.branch else None
     recorded = opening.name, opening.started, opening.tags, parent
     is_right = recorded == (row.name, row.started, row.tags, row.parent)
-    if closing and row.status != "running" and not recording.timeline.rewind:
+    if closing and row.status != "running" and not recording.timeline.rollback:
         is_right = is_right and (closing.status, closing.ended) == (row.status, row.ended)
     # A run that was pruned while it was being checked is no damage.
     if not is_right and row.stage == (recording.pruning.stage if recording.pruning else 0):

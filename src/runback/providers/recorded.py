@@ -24,7 +24,7 @@ def prompt_of(recording: Recording, step: StepRecord) -> Prompt | None:
 
 
 def reply_of(recording: Recording, step: StepRecord) -> Message | None:
-    output = recording.glance(step.output) if step.kind == "model" else None
+    output = recording.tree_or_none(step.output) if step.kind == "model" else None
     provider = _provider_of(step)
     if output is None or provider is None:
         return providers.read_message(output)
@@ -34,7 +34,7 @@ def reply_of(recording: Recording, step: StepRecord) -> Message | None:
 
 def result_text_for(recording: Recording, step: StepRecord) -> str | None:
     """Returns the text that a later model call was given as this tool step's result, if any."""
-    arguments = recording.glance(step.input)
+    arguments = recording.tree_or_none(step.input)
     later = (other for other in recording.records if other.started > (step.ended or step.started))
     for other in later:
         if _provider_of(other) is None or not recording.has(other.input):
@@ -67,7 +67,7 @@ def meaning_of(recording: Recording, step: StepRecord) -> Tree:
     if reply := reply_of(recording, step):
         calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
         return {"tool_calls": calls, "text": reply.text}
-    output = recording.glance(step.output)
+    output = recording.tree_or_none(step.output)
     if output and "http_status" in step.facts:
         return {"status": output["status"], "body": output["body"]}
     return output

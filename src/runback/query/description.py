@@ -9,7 +9,7 @@ import msgspec
 
 from runback.core.codec import parse
 from runback.core.log.checkpoints import name_of
-from runback.core.log.entries import moment
+from runback.core.log.entries import to_datetime
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls, usage_of
 from runback.core.records import Run, Step
@@ -55,11 +55,11 @@ def describe_run(run: Run, store: Store) -> dict[str, Any]:
         "command": None if launch.function or launch.imported else list(launch.command),
         "function": launch.function,
         "directory": launch.directory,
-        "input": recording.glance(recording.opening.input),
+        "input": recording.tree_or_none(recording.opening.input),
         "fork": _describe_fork(recording),
         "conditions": conditions_of(run),
         "usage": usage_of(recording.every_step),
-        "resumed": [_time(moment(life.started)) for life in recording.timeline.lives],
+        "resumed": [_time(to_datetime(life.started)) for life in recording.timeline.resumes],
         "next": next_commands_in_group(run, store),
         **describe_group(run, store),
         "rollback": run.rollback.to_json() if run.rollback else None,
@@ -125,15 +125,15 @@ def describe_step(step: Step, files: WorkspaceFiles) -> dict[str, Any]:
         "decision": step.decision,
         "reason": step.facts.get("reason"),
         "approval": msgspec.to_builtins(step.approval),
-        "asked": recording.glance(record.asked),
-        "input": recording.glance(record.input),
+        "asked": recording.tree_or_none(record.asked),
+        "input": recording.tree_or_none(record.input),
         "input_hash": step.input_hash,
-        "output": recording.glance(record.output),
+        "output": recording.tree_or_none(record.output),
         "output_hash": step.output_hash,
-        "error": recording.glance(record.error),
-        "schema": recording.glance(record.schema),
-        "printed": recording.glance(record.printed),
-        "edited": recording.glance(record.edits),
+        "error": recording.tree_or_none(record.error),
+        "schema": recording.tree_or_none(record.schema),
+        "printed": recording.tree_or_none(record.printed),
+        "edited": recording.tree_or_none(record.edits),
         "availability": step.availability,
         "gaps": msgspec.to_builtins(step.gaps),
     }
@@ -169,12 +169,12 @@ def conditions_of(run: Run) -> dict[str, Any]:
             item
             for note in recording.timeline.notes
             if note.topic == "mcp"
-            for item in recording.glance(note.items) or ()
+            for item in recording.tree_or_none(note.items) or ()
         ],
         **seen,
     }
 
 
-def _time(moment: dt.datetime | None) -> str | None:
+def _time(to_datetime: dt.datetime | None) -> str | None:
     """Formats a time as msgspec does, and so as every other report does."""
-    return msgspec.to_builtins(moment) if moment else None
+    return msgspec.to_builtins(to_datetime) if to_datetime else None

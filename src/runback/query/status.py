@@ -10,10 +10,10 @@ from runback.core.log.diagnostics import Wait
 from runback.core.log.groups import lost_start
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
-from runback.core.policy import approvals, inbox, rules
-from runback.core.policy.inbox import Pending
+from runback.core.policy import approvals, rules
 from runback.core.records import Run, Step
-from runback.core.replay import outcomes
+from runback.core.replay import inbox, outcomes
+from runback.core.replay.inbox import Pending
 from runback.store import Store, groups
 
 
@@ -41,11 +41,11 @@ def is_function_call(run: Run) -> bool:
 
 def is_rolling_back(run: Run) -> bool:
     """Returns true if a rollback of the run has begun and has not finished."""
-    return run._recording.timeline.is_rewinding
+    return run._recording.timeline.is_rolling_back
 
 
 def resume_count(run: Run) -> int:
-    return len(run._recording.timeline.lives)
+    return len(run._recording.timeline.resumes)
 
 
 def head_hash(run: Run) -> bytes:

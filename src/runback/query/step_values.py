@@ -33,7 +33,7 @@ def aspects_of(run: Recording, step: StepRecord) -> dict[str, Tree]:
     """Splits a model request into its model, settings, instructions, tools and messages."""
     prompt = prompt_of(run, step)
     if not prompt:
-        return _aspects_of_arguments(run.glance(step.input))
+        return _aspects_of_arguments(run.tree_or_none(step.input))
     messages = [
         {
             "role": message.role,

@@ -58,7 +58,7 @@ def agent_of(run: Run) -> str:
     if not launch.function:
         return shlex.join(launch.command) or run.name
     given = recording.opening.input
-    arguments = "…" if given and given.size > _MAX_SUMMARISED else recording.glance(given)
+    arguments = "…" if given and given.size > _MAX_SUMMARISED else recording.tree_or_none(given)
     return formatting.call(launch.function, arguments)
 
 
@@ -170,7 +170,7 @@ def summary_of(step: Step) -> tuple[str, str]:
     def small(part: str) -> Tree:
         ref = getattr(record, part)
         is_large = ref and ref.size > _MAX_SUMMARISED
-        return f"({ref.size:,} bytes)" if is_large else recording.glance(ref)
+        return f"({ref.size:,} bytes)" if is_large else recording.tree_or_none(ref)
 
     is_request = "endpoint" in step.facts or step.kind == "http"
     output, error = small("output"), small("error")

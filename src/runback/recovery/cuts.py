@@ -59,7 +59,7 @@ def gone(timeline: Timeline, at: int) -> set[int]:
 
 def _position(link: Link, consumer: Timeline) -> int | None:
     """Returns the position just before the consumer used the link, or None if it can stay."""
-    earlier = consumer.rewind
+    earlier = consumer.rollback
     if link.is_undone:
         # The consumer was already rolled back for this link, so only failed undos are retried.
         return earlier.at if earlier and ledger.outstanding(consumer) else None

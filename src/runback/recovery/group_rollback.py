@@ -24,7 +24,7 @@ from msgspec.structs import replace
 from runback.core.errors import Error
 from runback.core.log import ledger
 from runback.core.log.entries import RollbackMarker
-from runback.core.log.groups import WHOLE, Decision
+from runback.core.log.groups import WHOLE, GroupRollbackPlan
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import Rollback, RollbackRequest, UndoResult
 from runback.core.log.timeline import ancestors, beyond
@@ -113,7 +113,7 @@ def _about_other_run(run: str, error: Error) -> Error:
 class _Snapshot:
     """One reading of the group. Its version is read first, then its links, then the journals."""
 
-    def __init__(self, store: Store, group: GroupRow, decision: Decision) -> None:
+    def __init__(self, store: Store, group: GroupRow, decision: GroupRollbackPlan) -> None:
         self._store = store
         self.group = group
         self.decision = decision
@@ -122,12 +122,12 @@ class _Snapshot:
 
     @classmethod
     def take(cls, store: Store, run: str, asked: str | None, at: int) -> _Snapshot:
-        snapshot = cls(store, _group(store, run), Decision(run, asked, {}, {}, ()))
+        snapshot = cls(store, _group(store, run), GroupRollbackPlan(run, asked, {}, {}, ()))
         timelines = cache(lambda run: snapshot.recording(run).timeline)
         positions, causes = cuts.cut(run, at, snapshot.links, timelines)
         sources = {consumer: link.source for consumer, link in causes.items()}
         turns = cuts.turns(positions, snapshot.links, timelines)
-        snapshot.decision = Decision(run, asked, positions, sources, turns)
+        snapshot.decision = GroupRollbackPlan(run, asked, positions, sources, turns)
         return snapshot
 
     def obstacle(self, run: str) -> str | None:
@@ -170,7 +170,7 @@ def _operations_on_process(recording: Recording, start: int) -> list[int]:
     pids = {}
     for step in recording.every_step:
         if step.kind == "process" and step.number >= start:
-            value = recording.glance(step.output if step.number == start else step.input)
+            value = recording.tree_or_none(step.output if step.number == start else step.input)
             if isinstance(value, dict):
                 pids[step.number] = value.get("pid")
     pid = pids.pop(start, None)
@@ -224,7 +224,7 @@ class _Coordinator:
             with suppress(Conflict):
                 groups.coordinate(self._store, group, self._lease.claim)
 
-    def take_over(self, group: GroupRow, decision: Decision) -> None:
+    def take_over(self, group: GroupRow, decision: GroupRollbackPlan) -> None:
         try:
             groups.coordinate(self._store, group, self._lease.claim, decision.cut)
         except Conflict:
@@ -279,7 +279,7 @@ class _Coordinator:
         return _combined_report(snapshot, reports)
 
     @contextmanager
-    def _leases(self, decision: Decision) -> Iterator[dict[str, Lease]]:
+    def _leases(self, decision: GroupRollbackPlan) -> Iterator[dict[str, Lease]]:
         with ExitStack() as stack:
             leases = {run: self._lease_of(run).keep() for run in decision.cut}
             for lease in leases.values():
@@ -303,7 +303,11 @@ def _blocked_report(recording: Recording, request: RollbackRequest, reason: str)
     undone = ledger.undone_by(recording.every_step)
     effects = tuple(
         UndoResult(
-            step.number, step.name, "failed", reason=reason, input=recording.glance(step.input)
+            step.number,
+            step.name,
+            "failed",
+            reason=reason,
+            input=recording.tree_or_none(step.input),
         )
         for step in reversed(beyond(recording.records, request.at))
         if step.effect and step.kind != "undo" and step.number not in undone

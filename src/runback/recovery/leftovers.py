@@ -14,8 +14,8 @@ from runback.core.log.diagnostics import Wait
 from runback.core.log.entries import RollbackMarker, StepRecord
 from runback.core.log.leftovers import commands_for, covered_by, has_files_left, leftovers
 from runback.core.log.recording import Recording
-from runback.core.policy.inbox import Pending, pending
 from runback.core.records import PARTLY_ROLLED_BACK, Run
+from runback.core.replay.inbox import Pending, pending
 from runback.core.values.hashing import Value
 from runback.runtime.base.clock import now
 from runback.store import Store
@@ -80,7 +80,7 @@ def finish_if_clean(store: Store, run: str) -> None:
         return
     with Lease.held(store, run):
         recording = load(store, run)
-        marker = recording.timeline.rewind
+        marker = recording.timeline.rollback
         if marker is None or marker.left is None or has_files_left(recording):
             return
         if not any(step.number in marker.left for step in ledger.outstanding(recording.timeline)):

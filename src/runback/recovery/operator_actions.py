@@ -16,15 +16,15 @@ from runback.core.codec import Encoded, Tree, encode, serialise
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.core.log import ledger
-from runback.core.log.entries import StepRecord, moment
+from runback.core.log.entries import StepRecord, to_datetime
+from runback.core.log.gaps import obstacle_to_replay
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals, schemas
 from runback.core.policy.approvals import rejection
-from runback.core.policy.inbox import UNFINISHED, Pending, pending, waiting_in
 from runback.core.policy.rules import ANSWER, APPROVAL
 from runback.core.records import Run
 from runback.core.replay.changes import graft
-from runback.core.replay.modes.base import obstacle_to_serving
+from runback.core.replay.inbox import UNFINISHED, Pending, pending, waiting_in
 from runback.core.values.hashing import Value
 from runback.core.values.nodes import unserializable_fields
 from runback.runtime.base.clock import now
@@ -68,7 +68,7 @@ def settle(
 
     def is_open(found: StepRecord) -> bool:
         is_unknown = found.status in ("unknown", "cancelled", "error")
-        is_lost = found.status == "ok" and obstacle_to_serving(found) is not None
+        is_lost = found.status == "ok" and obstacle_to_replay(found) is not None
         can_be_replaced = found.facts.get("settled") == "person"
         if "process_lost" in found.facts:
             return is_unknown or can_be_replaced or found.status == "waiting"
@@ -104,7 +104,7 @@ def approve(store: Store, run: str, step: int | str, by: str, edits: Tree = None
         if deadline and now() > deadline:
             raise Error(
                 f"The request of step {found.number} ({found.name}) expired at "
-                f"{moment(deadline).astimezone():%Y-%m-%d %H:%M:%S}.",
+                f"{to_datetime(deadline).astimezone():%Y-%m-%d %H:%M:%S}.",
                 f"To make the request again: runback resume {shlex.quote(run)}",
             )
         found = replace(found, facts=approvals.decided(found.facts, "approved", by, now()))
@@ -129,7 +129,7 @@ def _edited(step: StepRecord, recording: Recording, edits: Tree) -> Value | None
         raise Error(f"Step {step.number} has no argument {min(unknown)!r}.", hint)
     given = asked | {name: graft(value, asked[name]) for name, value in edits.items()}
     described = [
-        schemas.parameters_of(recording.glance(step.schema)),
+        schemas.parameters_of(recording.tree_or_none(step.schema)),
         *step.facts.get("accepts", ()),
     ]
     for name in edits:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from runback.core.errors import Waiting
 from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.replay import outcomes
-from runback.core.replay.checkpoint_skip import jump_to, require_no_doubt
+from runback.core.replay.checkpoint_skip import plan_skip, require_known_outcomes
 from runback.core.replay.resume_plan import open_steps, resume_plan_of
 from runback.experiments import rerun
 from runback.launch.supervision import Output
@@ -44,13 +44,13 @@ def resume(
             require_no_losses(recording, skips_steps=bool(job.from_checkpoint))
         if job.from_checkpoint:
             resumed = recording.resumed(*resume_plan_of(recording)[:2])
-            require_no_doubt(resumed, jump_to(resumed, None), open_steps(resumed))
+            require_known_outcomes(resumed, plan_skip(resumed, None), open_steps(resumed))
         bring_workspace(store, recording)
-        lives = len(recording.timeline.lives)
+        lives = len(recording.timeline.resumes)
         job = replace(job.under(lease), source=job.run, lives=lives, has_consent=yes)
         report = rerun.rerun(job, recording, rerun.local_agent(job, recording, agent), stdout)
         after = load(store, job.run)
-    is_killed_later = report.died is not None and len(after.timeline.lives) > lives
+    is_killed_later = report.died is not None and len(after.timeline.resumes) > lives
     has_failed = after.closing is not None and after.closing.status == "failed"
     report.diagnostics.is_repetition = has_failed and after.records == recording.records
     if not report.diagnostics.stopped:

@@ -146,7 +146,7 @@ def position(run: Run, to: int | str | None) -> int:
     """Returns the first step to roll back, given the step or checkpoint that the user named."""
     recording = run._recording
     branch = recording.opening.branch
-    earlier = recording.timeline.rewind
+    earlier = recording.timeline.rollback
     if to is None and earlier:
         return earlier.at
     if to is None:

@@ -135,7 +135,7 @@ def may_have_acted(recording: Recording, step: StepRecord) -> bool:
     return ledger.may_have_acted(step) and recording.has_performed(step)
 
 
-def is_in_doubt(recording: Recording, step: StepRecord) -> bool:
+def has_unknown_outcome(recording: Recording, step: StepRecord) -> bool:
     return step.status in ("unknown", "cancelled") and may_have_acted(recording, step)
 
 
@@ -203,10 +203,10 @@ class Actions:
                 status=step.status,
                 origin=step.origin,
                 requested=self._requested(step),
-                input=self._recording.glance(step.input),
-                asked=self._recording.glance(step.asked),
-                output=self._recording.glance(step.output),
-                error=self._recording.glance(step.error),
+                input=self._recording.tree_or_none(step.input),
+                asked=self._recording.tree_or_none(step.asked),
+                output=self._recording.tree_or_none(step.output),
+                error=self._recording.tree_or_none(step.error),
                 availability={
                     "input": contents.availability(step.input),
                     "output": contents.result_availability(step),
@@ -240,7 +240,7 @@ class Actions:
     def _requested(self, step: StepRecord) -> Requested:
         contents = self._contents
         answered = (each for each in self._before(step, self._models) if each.status == "ok")
-        task = self._recording.glance(self._recording.opening.input) or None
+        task = self._recording.tree_or_none(self._recording.opening.input) or None
         launch = contents.launch
         if task is None and launch and not launch.function:
             task = shlex.join(launch.command) or None
@@ -328,7 +328,7 @@ class Actions:
         undo = self._undo_functions[number]
         if undo is None:
             return Reversal("by_hand", "by hand: it has no undo function")
-        if rewind := self._timeline.rewind:
+        if rewind := self._timeline.rollback:
             at = min(at, rewind.at)
         affected = {other: means for other, means in self._undo_functions.items() if other >= at}
         left = tuple(other for other, means in affected.items() if means is None)

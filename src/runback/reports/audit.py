@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterator
 
 from runback.core.log.diagnostics import Gap
+from runback.core.log.gaps import gaps_of, obstacle_to_replay
 from runback.core.replay.matcher import StepMatcher
-from runback.core.replay.modes.base import gaps_of, obstacle_to_serving
 from runback.core.reports import Reportable
 from runback.core.values.hashing import NOT_CAPTURED
 from runback.query.summaries import gaps_in_words, in_words
@@ -90,7 +90,9 @@ def _obstacles_to_replay(contents: Contents) -> Iterator[str]:
     for name, ref in needed.items():
         if ref and (ref.unserializable or not recording.has(ref)):
             yield f"not all of {name} can be read"
-    if recording.closing and NOT_CAPTURED in (recording.glance(recording.closing.outcome) or ()):
+    if recording.closing and NOT_CAPTURED in (
+        recording.tree_or_none(recording.closing.outcome) or ()
+    ):
         yield "the outcome was not captured"
     notes = (note for note in recording.timeline.notes if note.topic == "readings")
     if not all(recording.has(note.items) for note in notes):
@@ -114,6 +116,6 @@ def _step_gaps(contents: Contents) -> Iterator[Gap]:
             continue
         gap = next(iter(gaps_of(step)), None)
         if gap is None and not is_entered:
-            gap = obstacle_to_serving(step)
+            gap = obstacle_to_replay(step)
         if gap:
             yield gap

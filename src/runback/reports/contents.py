@@ -54,7 +54,7 @@ class Contents:
     def noted(self, topic: str) -> list[Any]:
         """Returns the items of all the run's notes on a topic."""
         notes = (note for note in self.recording.timeline.notes if note.topic == topic)
-        return [item for note in notes for item in self.recording.glance(note.items) or ()]
+        return [item for note in notes for item in self.recording.tree_or_none(note.items) or ()]
 
     @cached_property
     def _parent(self) -> Contents:
@@ -73,7 +73,7 @@ class Contents:
 
     @cached_property
     def launch(self) -> Launch | None:
-        if not self.recording.glance(self.recording.opening.launch):
+        if not self.recording.tree_or_none(self.recording.opening.launch):
             return None
         return self.recording.launch
 

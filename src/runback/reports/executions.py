@@ -95,5 +95,5 @@ def length(spans: Iterable[Span]) -> int:
 
 def is_resumed_between(recording: Recording, one: StepRecord, other: StepRecord) -> bool:
     return any(
-        one.started < execution.started <= other.started for execution in recording.timeline.lives
+        one.started < execution.started <= other.started for execution in recording.timeline.resumes
     )

@@ -92,7 +92,7 @@ def _unapproved(contents: Contents) -> Iterator[Flag]:
 
 def _in_doubt(recording: Recording) -> Iterator[Flag]:
     for step in actions.standing(recording):
-        if actions.is_in_doubt(recording, step):
+        if actions.has_unknown_outcome(recording, step):
             text = f"{step.name} started, but no result was recorded, so it may have happened"
             yield Flag("effect_in_doubt", (step.number,), text)
 

@@ -111,9 +111,9 @@ class _Aspects:
         self._recording = contents.recording
         self._steps = contents.steps
         self._models = model_calls(contents.steps)
-        resumes = self._recording.timeline.lives
+        resumes = self._recording.timeline.resumes
         refs = [self._started.conditions, *(each.conditions for each in resumes if each.conditions)]
-        self._conditions: list[Tree] = [self._recording.glance(ref) or {} for ref in refs]
+        self._conditions: list[Tree] = [self._recording.tree_or_none(ref) or {} for ref in refs]
 
     def _absent(self, what: str, ref: Ref | None = None) -> _Kept:
         if ref and not self._recording.has(ref):
@@ -152,7 +152,7 @@ class _Aspects:
     def code(self) -> _Kept:
         closing = self._recording.closing
         gaps = []
-        sources = self._recording.glance(closing.sources) if closing else None
+        sources = self._recording.tree_or_none(closing.sources) if closing else None
         commits = list(dict.fromkeys(each.get("commit") for each in self._conditions))
         dirty = sorted({name for each in self._conditions for name in each.get("dirty") or ()})
         kept = [f"commit {commit[:12]}" for commit in commits if commit]

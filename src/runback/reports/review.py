@@ -72,7 +72,7 @@ def review(run: Run, files: FilesOfStep, later: Iterable[Run]) -> Review:
         started=run.started,
         identity=run.identity,
         policy=contents.settings.policy_version if contents.settings else None,
-        outcome=recording.glance(recording.closing.outcome) if recording.closing else None,
+        outcome=recording.tree_or_none(recording.closing.outcome) if recording.closing else None,
         flags=tuple(flags_of(contents)),
         actions=tuple(Actions(contents, files)),
         gaps=tuple(contents.gaps),

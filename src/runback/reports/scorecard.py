@@ -235,7 +235,7 @@ def _lacks(contents: Contents, step: StepRecord) -> list[str]:
     )
     present = {
         "arguments": recording.has(step.input),
-        "outcome": has_outcome and not actions.is_in_doubt(recording, step),
+        "outcome": has_outcome and not actions.has_unknown_outcome(recording, step),
         "identity": recording.opening.identity,
         "authority": "ruling" in step.facts or actions.allowed_by(contents, step),
     }
@@ -252,7 +252,7 @@ def _has_ended_clean(recording: Recording, status: str) -> bool:
         standing = [step for step in standing if timeline.is_lapsed(step.number)]
     elif status == "ok":
         done = {actions.key_of(step) for step in standing if step.status == "ok"}
-        doubted = (step for step in standing if actions.is_in_doubt(recording, step))
+        doubted = (step for step in standing if actions.has_unknown_outcome(recording, step))
         standing = [step for step in doubted if actions.key_of(step) not in done]
     return not standing
 
@@ -263,7 +263,7 @@ def _is_decided(step: StepRecord) -> bool:
 
 
 def _open_requests(recording: Recording) -> int:
-    return 0 if recording.timeline.rewind else sum(map(approvals.is_open, recording.records))
+    return 0 if recording.timeline.rollback else sum(map(approvals.is_open, recording.records))
 
 
 def _count_retries(contents: Contents, tally: _Tally) -> None:
@@ -276,5 +276,5 @@ def _count_retries(contents: Contents, tally: _Tally) -> None:
         elif {failed.status, retry.status} <= {"error", "denied"}:
             if failed.error and not contents.recording.has(failed.error):
                 tally.counts["unjudged"] += 1
-            elif not is_transient(failed, contents.recording.glance(failed.error)):
+            elif not is_transient(failed, contents.recording.tree_or_none(failed.error)):
                 tally.counts["preventable"] += 1

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from runback.core.codec import encode, parse
 from runback.core.errors import Error
-from runback.core.log.entries import Note, moment
+from runback.core.log.entries import Note, to_datetime
 from runback.core.records import Run
 from runback.core.reports import Reportable
 from runback.reports import agent_config
@@ -116,7 +116,7 @@ def _append(store: Store, run: str, topic: str, form: type[R], fields: dict[str,
     with Lease.held(store, run):
         recording = load(store, run)
         value = redactor_of(recording).redact_value(
-            encode([{**fields, "time": moment(now()).isoformat()}])
+            encode([{**fields, "time": to_datetime(now()).isoformat()}])
         )
         writer = Writer.reopen(store, recording)
         writer.add(Note(topic, value.ref), [value])
@@ -153,7 +153,7 @@ def _config_of(run: Run) -> agent_config.AgentConfig | None:
 
 def _execution_starts(contents: Contents) -> list[int]:
     recording = contents.recording
-    return [recording.opening.started, *(each.started for each in recording.timeline.lives)]
+    return [recording.opening.started, *(each.started for each in recording.timeline.resumes)]
 
 
 def _judged(
@@ -161,7 +161,7 @@ def _judged(
 ) -> Signoff:
     def own_config(*, is_before: bool) -> agent_config.AgentConfig:
         def is_included(time: int) -> bool:
-            return (moment(time) <= signoff.time) == is_before
+            return (to_datetime(time) <= signoff.time) == is_before
 
         steps = (step for step in contents.steps if is_included(step.started))
         starts = filter(is_included, _execution_starts(contents))

@@ -31,7 +31,7 @@ from runback.core.log.rollbacks import RollbackRequest
 from runback.core.outcome import Outcome
 from runback.core.redaction import Redactor, describe_lost_secret
 from runback.core.replay import outcomes
-from runback.core.replay.modes.base import Mode
+from runback.core.replay.modes.record import RecordMode
 from runback.core.settings import DEFAULTS
 from runback.core.values.hashing import Value
 from runback.launch.launcher import with_private_folder
@@ -118,7 +118,7 @@ def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) ->
         require_no_repeats(recording)
         require_no_losses(recording)
         bring_workspace(store, recording)
-        again = msgspec.structs.replace(job, source=job.run, lives=len(recording.timeline.lives))
+        again = msgspec.structs.replace(job, source=job.run, lives=len(recording.timeline.resumes))
         again = private_folder.enter_context(with_private_folder(again))
         run = start_again(again, recording, lease=lease)
     except BaseException:
@@ -334,7 +334,7 @@ class _Finished(AgentRun):
     """A run that is over gives its result again, and none of it runs."""
 
     def __init__(self, recording: Recording, call: Call, redactor: Redactor) -> None:
-        super().__init__(RunContext(recording.opening, Mode(recording.id), DEFAULTS), call)
+        super().__init__(RunContext(recording.opening, RecordMode(recording.id), DEFAULTS), call)
         outcome = recording.outcome
         data, left = redactor.restore(serialise(outcome.get("value")))
         try:

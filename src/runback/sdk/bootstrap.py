@@ -21,11 +21,12 @@ from runback.core.log.recording import Launch, Recording
 from runback.core.log.rollbacks import RollbackRequest
 from runback.core.policy.rules import Policy
 from runback.core.redaction import Redactor, has_placeholder
-from runback.core.replay.checkpoint_skip import jump_to
-from runback.core.replay.modes.base import Mode, ReplayMode
+from runback.core.replay.checkpoint_skip import plan_skip
 from runback.core.replay.modes.fork import ForkMode
 from runback.core.replay.modes.imported_fork import ImportedForkMode
 from runback.core.replay.modes.live_replay import LiveReplayMode
+from runback.core.replay.modes.record import RecordMode
+from runback.core.replay.modes.replay import ReplayMode
 from runback.core.replay.modes.resume import ResumeMode
 from runback.core.replay.modes.rollback import RollbackMode
 from runback.core.settings import DEFAULTS, Settings
@@ -83,7 +84,7 @@ def start_recording(job: Job, launch: Launch, arguments: Encoded | None = None) 
     install_hooks()
     child_policy.adopt_from_environment()
     run = RunContext(
-        opening, Mode(job.run), settings, Destination(writer, lease), redactor=redactor
+        opening, RecordMode(job.run), settings, Destination(writer, lease), redactor=redactor
     )
     # A server's terminal is not the place to ask about one of its requests.
     add_standard_extensions(run, may_prompt=job.each is None)
@@ -164,7 +165,7 @@ def start_again(
     if job.change:
         settings = settings.with_reads(job.change.reads)
         run = _fork(job, recording, settings, functions or {})
-    elif job.lives is not None:
+    elif job.resumes is not None:
         instrument.require_guarded(settings, launch.file)
         run = _resume(job, recording, settings, lease or _lease(job))
     elif job.wish:
@@ -177,7 +178,7 @@ def start_again(
     _apply_policy(run, settings_file(directory, launch.policy))
     if job.from_checkpoint:
         position = job.change.at if job.change else None
-        run.mode.prepare(jump_to(run.mode.recording, position))
+        run.mode.prepare(plan_skip(run.mode.recording, position))
     for gap in recording.gaps:
         if gap.kind == "hook":
             note_unrecordable(run, gap.reason)

@@ -150,7 +150,7 @@ def restore() -> Saved | None:
         earlier = _restores_of(run).latest.get(place)
         since = Since(task.label, earlier.ordinal + 1 if earlier else 1, run.mode.met)
         _restores_of(run).latest[place] = since
-        jump = run.replayer.mode.jump if run.replayer else None
+        jump = run.replayer.mode.pending_skip if run.replayer else None
         if not jump or (jump.checkpoint.parent, *jump.since[:2]) != (
             task.recorded_step,
             *since[:2],
@@ -173,7 +173,7 @@ def _take(jump: CheckpointSkip, task: TaskContext) -> bytes:
     """Passes over the steps, and gives the state."""
     assert task.run.replayer
     mode, start = task.run.replayer.mode, jump.checkpoint
-    mode.take_jump()
+    mode.apply_skip()
     task.run.readings.drop(
         reading
         for reading in mode.recording.readings

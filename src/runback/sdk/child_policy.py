@@ -30,7 +30,7 @@ from runback.capture.functions import instrument
 from runback.core.codec import encode
 from runback.core.log.entries import RunStarted
 from runback.core.policy.rules import Policy
-from runback.core.replay.modes.base import Mode
+from runback.core.replay.modes.record import RecordMode
 from runback.core.settings import DEFAULTS, Settings
 from runback.core.values.hashing import Value
 from runback.runtime.base import context, patching
@@ -121,7 +121,7 @@ def _task_under(text: str) -> TaskContext:
     install()
     installation.install()
     nothing = Value.of(encode(None)).ref
-    mode = Mode(grant.run)
+    mode = RecordMode(grant.run)
     mode.policy = Policy(grant.settings, marked=decorated_names)
     mode.policy.known_tools.update(grant.known_tools)
     run = RunContext(RunStarted(grant.run, "", 0, nothing, nothing), mode, grant.settings)

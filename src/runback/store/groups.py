@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from runback.core.log.entries import RollbackMarker, link_after, pack_entry
-from runback.core.log.groups import WHOLE, Decision, Link, Token
+from runback.core.log.groups import WHOLE, GroupRollbackPlan, Link, Token
 from runback.core.log.recording import Recording
 from runback.store.database import Concurrent, Damaged, Statement
 from runback.store.leases import is_held
@@ -34,7 +34,7 @@ class GroupRow(NamedTuple):
     version: int
     coordinator: str
     """The lease token of the process that is or was rolling the group back, or empty."""
-    decision: Decision | None
+    decision: GroupRollbackPlan | None
     """The rollback that is under way."""
 
 
@@ -48,7 +48,9 @@ def group_of(store: Store, run: str) -> GroupRow | None:
         return None
     name, version, coordinator, packed = rows[0]
     try:
-        decision = None if packed is None else msgspec.msgpack.decode(packed, type=Decision)
+        decision = (
+            None if packed is None else msgspec.msgpack.decode(packed, type=GroupRollbackPlan)
+        )
     except (TypeError, msgspec.MsgspecError):
         raise Damaged(store.place, f"the rollback of group {name} cannot be read") from None
     return GroupRow(name, version, coordinator, decision)
@@ -155,7 +157,7 @@ def decide(
     store: Store,
     seen: GroupRow,
     claim: LeaseClaim,
-    decision: Decision,
+    decision: GroupRollbackPlan,
     markers: Sequence[tuple[Recording, RollbackMarker]],
     undone: Mapping[str, Collection[int]],
 ) -> None:

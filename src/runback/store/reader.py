@@ -20,7 +20,7 @@ from runback.core.log.entries import (
     RunEnded,
     RunStarted,
     link_after,
-    moment,
+    to_datetime,
     unpack_entry,
 )
 from runback.core.log.recording import Recording
@@ -93,8 +93,8 @@ def run_from_row(store: Store, row: RunRow) -> Run:
         id=row.id,
         name=row.name,
         status="interrupted" if row.status == "running" and not is_held(row) else row.status,
-        started=moment(row.started),
-        ended=None if row.ended is None else moment(row.ended),
+        started=to_datetime(row.started),
+        ended=None if row.ended is None else to_datetime(row.ended),
         tags=MappingProxyType(row.tags),
         parent=row.parent,
         step_count=row.steps,

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from runback.core.errors import Error
-from runback.core.policy.inbox import Pending
 from runback.core.records import Run, Step
 from runback.core.replay.changes import Change
+from runback.core.replay.inbox import Pending
 from runback.experiments.inheritance import inherit
 from runback.query import editing, formatting, status
 from runback.viewer.worker import ForkEdits

@@ -28,7 +28,7 @@ from runback.capture.functions.watches import RunTools, Watch, runs
 from runback.core.codec import encode
 from runback.core.log import found_tools
 from runback.core.log.found_tools import Rerun
-from runback.core.replay.matcher import StepRequest
+from runback.core.log.request import StepRequest
 from runback.core.values.hashing import Value
 from runback.runtime.base.concurrency import ASYNC, SYNC, run_sync
 from runback.runtime.base.interception import Invocation

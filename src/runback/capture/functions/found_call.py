@@ -30,11 +30,10 @@ from runback.core.codec import (
 from runback.core.compare.difference import first_difference
 from runback.core.log import found_tools
 from runback.core.log.diagnostics import Gap
-from runback.core.log.found_tools import Rerun
+from runback.core.log.found_tools import Rerun, reaches_out
 from runback.core.outcome import Outcome
 from runback.core.replay.modes.resume import ResumeMode
 from runback.core.replay.modes.rollback import RollbackMode
-from runback.core.replay.sandbox import reaches_out
 from runback.core.values.hashing import digest_of
 from runback.core.values.rope import Rope
 from runback.runtime.base.concurrency import is_interruption

@@ -21,10 +21,10 @@ from runback.capture.functions.pairing import Entry
 from runback.core.codec import Tree, encode
 from runback.core.errors import Error
 from runback.core.log.entries import StepRecord
+from runback.core.log.request import StepRequest
 from runback.core.outcome import Outcome
 from runback.core.policy.rules import ALLOWED
 from runback.core.replay.decision import Source
-from runback.core.replay.matcher import StepRequest
 from runback.core.replay.modes.fork import ForkMode
 from runback.core.values.hashing import Value
 from runback.providers.conversation import ToolResult

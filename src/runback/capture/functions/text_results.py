@@ -25,7 +25,7 @@ def shaped_like_results(
         if each.name == step.name and each.status == "ok" and "settled" not in each.facts
     )
     example = next(examples, None)
-    pattern: Tree = recording.glance(example.output) if example else None
+    pattern: Tree = recording.tree_or_none(example.output) if example else None
     fields = pattern["value"] if tag_of(pattern) else pattern
     if example is None or type(fields) is not dict:
         return None

@@ -144,7 +144,7 @@ class RunTools:
         if call.name not in self._recorded:
             return True
         steps = (step for step in turns.mode.matcher.unclaimed() if step.name == call.name)
-        same = (s for s in steps if turns.mode.recording.glance(s.input) == call.arguments)
+        same = (s for s in steps if turns.mode.recording.tree_or_none(s.input) == call.arguments)
         step = next(same, None)
         return step is not None and not found_tools.is_found(step)
 

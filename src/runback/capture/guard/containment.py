@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from runback.capture.guard.scopes import contained_step
-from runback.core.policy.containment import contains_writes
 from runback.runtime.base.context import unrecorded
 from runback.runtime.state.run import RunLocal
 from runback.runtime.state.task import TaskContext, current_task
@@ -49,7 +48,7 @@ def _is_contained(task: TaskContext) -> bool:
         return decided
     if rule := rules.get(task.run):
         return rule(task)
-    return contains_writes(task.run.mode) or contained_step(task) is not None
+    return task.run.mode.contains_writes() or contained_step(task) is not None
 
 
 def database_overlay() -> Overlay | None:

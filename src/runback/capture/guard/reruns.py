@@ -26,9 +26,9 @@ from runback.capture.guard.containment import (
 from runback.capture.guard.overlay import Overlay
 from runback.capture.guard.sqlite_copies import DatabaseName
 from runback.core.log.diagnostics import Gap
-from runback.core.policy.containment import contains_writes, is_system_path
-from runback.core.replay.modes.base import ReplayMode
+from runback.core.policy.containment import is_system_path
 from runback.core.replay.modes.fork import ForkMode
+from runback.core.replay.modes.replay import ReplayMode
 from runback.runtime.base import call_sites
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.specs import Job
@@ -54,8 +54,8 @@ _WATCHED = frozenset((*_CHANGES, "open", "sqlite3.connect", "mmap.__new__"))
 
 def contain(run: RunContext, job: Job) -> None:
     """From now on the session's writes go to the job's private folder, while its mode says so."""
-    is_resume = job.lives is not None
-    if job.private is None or not (is_resume or contains_writes(run.mode)):
+    is_resume = job.resumes is not None
+    if job.private is None or not (is_resume or run.mode.contains_writes()):
         return
     assert isinstance(run.mode, ReplayMode)
     with unrecorded():

@@ -28,7 +28,7 @@ from runback.capture.outside.sql import Kind
 from runback.capture.outside.tracker import Place, Role, Tracker, place_of
 from runback.capture.outside.transactions import Transactions, outliving
 from runback.core.log.accesses import Access
-from runback.core.replay.modes.base import ReplayMode
+from runback.core.replay.modes.replay import ReplayMode
 from runback.core.values.hashing import digest_of
 from runback.runtime.base import call_sites
 from runback.runtime.base.context import unrecorded

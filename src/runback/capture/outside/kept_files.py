@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from runback.capture.outside.open_files import OpenFile
 from runback.capture.outside.tracker import Tracker
-from runback.core.log.unfinished import IN_A_STEP
+from runback.core.replay.unfinished import IN_A_STEP
 from runback.runtime.state.step import StepState
 from runback.runtime.state.task import TaskContext
 

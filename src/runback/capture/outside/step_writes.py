@@ -26,8 +26,8 @@ from runback.core.log.accesses import accesses_of
 from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
 from runback.core.policy.containment import is_system_path
-from runback.core.replay.modes.base import ReplayMode
 from runback.core.replay.modes.fork import ForkMode
+from runback.core.replay.modes.replay import ReplayMode
 from runback.core.replay.modes.rollback import RollbackMode
 from runback.core.replay.sandbox import can_be_run_again
 from runback.runtime.base import call_sites
@@ -89,7 +89,7 @@ class _Rerun:
         assert isinstance(run.mode, ReplayMode)
         recording = run.mode.recording
         self._history, self._overlay = run.mode.matcher, overlays[run]
-        self._glance = recording.glance
+        self._glance = recording.tree_or_none
         self.writes: dict[int, list[Write]] = defaultdict(list)
         for number, *write in recording.noted(TOPIC):
             self.writes[number].append(Write(*write))

@@ -10,9 +10,10 @@ from typing import Any
 from msgspec.structs import astuple
 
 from runback.capture.guard.scopes import enclosing_step
-from runback.core.log.accesses import TOPIC, Access, Claims, Earlier
+from runback.core.log.accesses import TOPIC, Access
 from runback.core.log.diagnostics import Gap
-from runback.core.replay.modes.base import ReplayMode
+from runback.core.replay.access_matcher import AccessMatcher, RecordedAccesses
+from runback.core.replay.modes.replay import ReplayMode
 from runback.core.replay.modes.resume import ResumeMode
 from runback.core.replay.modes.rollback import RollbackMode
 from runback.runtime.base import call_sites
@@ -55,18 +56,18 @@ class Tracker:
         self._syncs: Counter[str] = Counter()
         self._notes: Counter[tuple[str, str]] = Counter()
         self._unsynced: list[int] = []
-        self.earlier: Earlier | None = None
-        self.claims: Claims | None = None
+        self.earlier: RecordedAccesses | None = None
+        self.claims: AccessMatcher | None = None
         self.written_unnoted: set[str] = set()
         """What a recording of an earlier version, which has no notes, may have changed."""
         if isinstance(run.mode, ReplayMode):
             with unrecorded():
-                self.earlier = Earlier(run.mode.recording)
+                self.earlier = RecordedAccesses(run.mode.recording)
                 if not self.earlier.all:
                     for path, _ in reported_writes(run.mode.recording):
                         self.written_unnoted.add(realpath(join(run.directory, path)))
                 self._last_id = len(run.mode.recording.noted(TOPIC))
-            self.claims = Claims(self.earlier, run.mode.matcher)
+            self.claims = AccessMatcher(self.earlier, run.mode.matcher)
 
     @property
     def takes_notes(self) -> bool:

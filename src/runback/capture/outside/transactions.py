@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 
 from runback.capture.guard.scopes import enclosing_step
 from runback.capture.outside.tracker import Place, Tracker, place_of
-from runback.core.log.unfinished import PARTLY
 from runback.core.replay.modes.resume import ResumeMode
+from runback.core.replay.unfinished import PARTLY
 from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.resume.lost_work import may_be_committed
 from runback.runtime.extensions.resume.repeated_work import database_stamp

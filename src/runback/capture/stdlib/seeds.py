@@ -11,8 +11,8 @@ from types import FrameType
 from typing import Any
 
 from runback.core.compare.volatile import Volatile
-from runback.core.log.diagnostics import Mismatch
 from runback.core.log.nondeterministic import LIMIT, Site
+from runback.core.mismatch import Mismatch
 from runback.core.values.hashing import digest_of
 from runback.runtime.base import call_sites
 from runback.runtime.base.patching import patch

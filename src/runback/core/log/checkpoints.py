@@ -14,8 +14,8 @@ import msgspec
 from runback.core.log import ledger
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
+from runback.core.log.request import StepRequest
 from runback.core.log.usage import usage_of
-from runback.core.replay.matcher import StepRequest
 from runback.core.settings import CheckpointRules
 
 

@@ -27,7 +27,7 @@ LAST_TIMESTAMP = 7_258_118_400_000_000
 """The start of the year 2200, in microseconds. A later time is forged or in the wrong unit."""
 
 
-def moment(microseconds: int) -> dt.datetime:
+def to_datetime(microseconds: int) -> dt.datetime:
     """Converts a timestamp to a datetime. It is clamped, because a bundle may state any time."""
     return _EPOCH + dt.timedelta(microseconds=min(max(microseconds, 0), LAST_TIMESTAMP))
 

@@ -10,7 +10,9 @@ from __future__ import annotations
 import enum
 
 from runback.core.log.entries import StepRecord
-from runback.core.replay.sandbox import reaches_out
+
+_REACHES_OUT = ("connects", "starts_process")
+"""The facts of an unlabelled tool that the guard saw do these, other than through a step."""
 
 
 class Rerun(enum.StrEnum):
@@ -46,6 +48,10 @@ def has_finished(step: StepRecord) -> bool:
 def has_other_memory(step: StepRecord, fingerprint: str | None) -> bool:
     recorded = step.facts.get("memory")
     return bool(recorded and fingerprint and recorded != fingerprint)
+
+
+def reaches_out(step: StepRecord) -> bool:
+    return not step.facts.keys().isdisjoint(_REACHES_OUT)
 
 
 def must_rerun(step: StepRecord) -> bool:

@@ -73,7 +73,7 @@ class Turn(NamedTuple):
     floor: int
 
 
-class Decision(msgspec.Struct, frozen=True):
+class GroupRollbackPlan(msgspec.Struct, frozen=True):
     """A group's rollback. It holds all that another process needs to finish it."""
 
     target: str

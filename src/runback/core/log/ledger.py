@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from runback.core.log.entries import StepRecord
 from runback.core.log.timeline import Timeline, ancestors
-from runback.core.policy.rules import PolicyDecision
 
 NOT_DONE = "not_done"
 """As the fact `settled`: the effect is known not to have taken place."""
@@ -21,12 +20,12 @@ def undone_by(steps: Iterable[StepRecord]) -> dict[int, int]:
 def may_have_acted(step: StepRecord) -> bool:
     """Only an effect with a key counts: a request or a process inside it is part of it."""
     never_began = step.status in ("denied", "withheld") or "waits_for" in step.facts
-    never_began |= PolicyDecision(step.facts.get("ruling", "")).refuses
+    never_began |= step.facts.get("ruling") in ("denied", "fallback")
     is_cleared = never_began or step.facts.get("settled") == NOT_DONE
     return step.effect and step.kind != "undo" and "key" in step.facts and not is_cleared
 
 
-class Debt(NamedTuple):
+class EffectToUndo(NamedTuple):
     """An effect that is to be taken back."""
 
     effect: StepRecord
@@ -34,9 +33,9 @@ class Debt(NamedTuple):
     """Its own number, and those of the effects inside it that its undo answers for."""
 
 
-def debts(
+def effects_to_undo(
     steps: Mapping[int, StepRecord], among: Iterable[int], has_undo: Callable[[StepRecord], bool]
-) -> list[Debt]:
+) -> list[EffectToUndo]:
     """Latest first. The undo of an effect that finished answers for everything inside it."""
     undone = undone_by(steps.values())
     covers: dict[int, list[int]] = {}
@@ -55,7 +54,7 @@ def debts(
             covers[whole[0].number].append(step.number)
         elif may_have_acted(step):
             covers[step.number] = [step.number]
-    return [Debt(steps[number], tuple(covers[number])) for number in reversed(covers)]
+    return [EffectToUndo(steps[number], tuple(covers[number])) for number in reversed(covers)]
 
 
 def outstanding(timeline: Timeline) -> list[StepRecord]:

@@ -24,7 +24,7 @@ REPORTS = "rollbacks"
 """The topic of the notes that hold the report of each finished rollback."""
 
 
-def is_in_doubt(step: StepRecord) -> bool:
+def has_unknown_outcome(step: StepRecord) -> bool:
     """Whether the effect raised or has no outcome, and no person has said that it took place."""
     return step.status != "ok" and step.facts.get("settled") != "person"
 
@@ -45,7 +45,7 @@ def failed_restores(recording: Recording) -> list[StepRecord]:
 def leftovers(recording: Recording) -> list[Wait]:
     """Those that wait for a person. Each needs `settle` if it is in doubt, and otherwise `undo`."""
     timeline = recording.timeline
-    if recording.pruning or recording.is_foreign or timeline.is_rewinding:
+    if recording.pruning or recording.is_foreign or timeline.is_rolling_back:
         return []
     restores = failed_restores(recording)
     # A restore stands for all the effects that it was to undo.
@@ -65,7 +65,7 @@ def leftovers(recording: Recording) -> list[Wait]:
 def commands_for(recording: Recording, wait: Wait) -> list[str]:
     if wait.needs == "settle":
         return wait.commands(recording.id)
-    run, rewind = shlex.quote(recording.id), recording.timeline.rewind
+    run, rewind = shlex.quote(recording.id), recording.timeline.rollback
     commands = []
     if rewind and wait.step >= rewind.at:
         step = recording.timeline.steps[wait.step]
@@ -103,7 +103,7 @@ def latest_report(recording: Recording) -> Rollback | None:
             return replace(fate, status="undone", reason=f"by hand, says {undo.facts['closed_by']}")
         if closing := closings.get(fate.step):
             return replace(fate, reason=f"{fate.reason}; {closing.facts.get('closed_by')} keeps it")
-        if fate.status == "unknown" and not is_in_doubt(step):
+        if fate.status == "unknown" and not has_unknown_outcome(step):
             return replace(fate, status="failed", reason="it took place, and is not undone yet")
         return fate
 
@@ -119,7 +119,7 @@ def has_files_left(recording: Recording) -> bool:
 
 def _wait_for(step: StepRecord, fate: UndoResult | None) -> Wait:
     status, reason = (fate.status, fate.reason) if fate else ("unknown", None)
-    if status == "unknown" and is_in_doubt(step):
+    if status == "unknown" and has_unknown_outcome(step):
         why = reason or "it is not known whether it took place"
         return Wait(step.number, step.name, "settle", f"was not taken back: {why}")
     if status == "unknown":

@@ -20,7 +20,7 @@ from runback.core.log.entries import (
     RunStarted,
     Snapshot,
     StepRecord,
-    moment,
+    to_datetime,
 )
 from runback.core.log.nondeterministic import Reading
 from runback.core.log.timeline import Timeline
@@ -149,7 +149,7 @@ class Recording(msgspec.Struct, frozen=True):
         return _settings(self.read(policy)) if policy else DEFAULTS
 
     def policy_at(self, time: int) -> Ref | None:
-        lives = [life for life in self.timeline.lives if life.started <= time]
+        lives = [life for life in self.timeline.resumes if life.started <= time]
         return lives[-1].policy if lives else self.opening.policy
 
     @property
@@ -172,7 +172,7 @@ class Recording(msgspec.Struct, frozen=True):
 
     @property
     def outcome(self) -> dict[str, Tree]:
-        return (self.glance(self.closing.outcome) if self.closing else None) or {}
+        return (self.tree_or_none(self.closing.outcome) if self.closing else None) or {}
 
     @property
     def sources(self) -> dict[str, Tree]:
@@ -216,7 +216,7 @@ class Recording(msgspec.Struct, frozen=True):
 
     def require_content(self) -> None:
         if self.pruning:
-            day = moment(self.pruning.time).date()
+            day = to_datetime(self.pruning.time).date()
             raise Unavailable(
                 f"The content of run {self.id} has expired: it was pruned on {day}.",
                 f"See what is left with: runback show {self.id}",
@@ -229,7 +229,7 @@ class Recording(msgspec.Struct, frozen=True):
     def tree(self, ref: Ref | None) -> Tree:
         return parse(self.read(ref)) if ref else None
 
-    def glance(self, ref: Ref | None) -> Tree:
+    def tree_or_none(self, ref: Ref | None) -> Tree:
         """For showing, never for comparing: a value that is not available reads as None."""
         return self.tree(ref) if self.has(ref) else None
 

@@ -49,7 +49,7 @@ class Timeline:
         self.steps = {step.number: step for step in inherited}
         """Every step, on the path or not."""
         self.closing: RunEnded | None = None
-        self.rewind: RollbackMarker | None = None
+        self.rollback: RollbackMarker | None = None
         """The rollback that has been begun or finished since the agent last ran."""
         self.left: set[int] = set()
         """The effects that a rollback could not undo."""
@@ -57,7 +57,7 @@ class Timeline:
         """The steps that an earlier life took on its way out."""
         self.notes: list[Note] = []
         self.snapshots: list[Snapshot] = []
-        self.lives: list[RunResumed] = []
+        self.resumes: list[RunResumed] = []
         self.cuts: list[tuple[int, int, frozenset[int]]] = []
         """For each epoch but the first: how many notes are older, the position that it went back
         to, and the finished steps that it kept."""
@@ -73,27 +73,27 @@ class Timeline:
         return tuple(step for step in steps if not step.is_void)
 
     @property
-    def is_rewinding(self) -> bool:
-        return self.rewind is not None and self.rewind.left is None
+    def is_rolling_back(self) -> bool:
+        return self.rollback is not None and self.rollback.left is None
 
     @property
     def latest(self) -> int:
         """The last moment of which it knows."""
         steps = (step.ended or step.started for step in self.steps.values())
-        return max((*steps, *(life.started for life in self.lives)), default=0)
+        return max((*steps, *(life.started for life in self.resumes)), default=0)
 
     def epoch(self, number: int) -> int:
         return sum(number > last for last in self._epochs)
 
     def is_lapsed(self, number: int) -> bool:
         """Whether the step is history only: no resumed agent will meet it again."""
-        is_cut = self.rewind and not self.is_rewinding and number >= self.rewind.at
+        is_cut = self.rollback and not self.is_rolling_back and number >= self.rollback.at
         return bool(is_cut) or number in self._aside or self.steps[number].is_void
 
     def _add(self, entry: Entry) -> None:
         if isinstance(entry, StepRecord):
             # The agent takes neither a rollback's steps nor a person's closing of a leftover.
-            if (self.rewind or "closes" in entry.facts) and entry.number not in self.steps:
+            if (self.rollback or "closes" in entry.facts) and entry.number not in self.steps:
                 self._aside.add(entry.number)
             self.steps[entry.number] = entry
         elif isinstance(entry, Note):
@@ -103,14 +103,14 @@ class Timeline:
         elif isinstance(entry, RunEnded):
             self.closing = entry
         elif isinstance(entry, RollbackMarker):
-            self.rewind = entry
+            self.rollback = entry
             self.left.update(entry.left or ())
         elif isinstance(entry, RunResumed):
-            if at := self.rewind.at if self.rewind else entry.at:
+            if at := self.rollback.at if self.rollback else entry.at:
                 self._cut(at)
             self.optional.update(entry.optional)
-            self.lives.append(entry)
-            self.closing = self.rewind = None
+            self.resumes.append(entry)
+            self.closing = self.rollback = None
 
     def _cut(self, at: int) -> None:
         gone = beyond(self.path, at)

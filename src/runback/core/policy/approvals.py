@@ -14,7 +14,7 @@ import msgspec
 
 from runback.core.errors import Denied
 from runback.core.log.diagnostics import Wait
-from runback.core.log.entries import StepRecord, moment
+from runback.core.log.entries import StepRecord, to_datetime
 from runback.core.policy.rules import ALLOWED, ANSWER, APPROVAL, PolicyDecision
 
 _KEPT = ("ruling", "reason", "request", "approved_by", "settlements")
@@ -58,7 +58,7 @@ def decided(facts: dict[str, Any], decision: str, by: str, time: int) -> dict[st
 
 def settled(facts: dict[str, Any], is_done: bool, by: str, time: int) -> dict[str, Any]:
     """A settlement that replaces another is listed after it."""
-    latest = {"by": by, "done": is_done, "at": f"{moment(time):%Y-%m-%dT%H:%M:%SZ}"}
+    latest = {"by": by, "done": is_done, "at": f"{to_datetime(time):%Y-%m-%dT%H:%M:%SZ}"}
     return {**facts, "settlements": [*facts.get("settlements", ()), latest]}
 
 
@@ -116,10 +116,10 @@ def approval_of(step: StepRecord) -> Approval | None:
     ends, ruled = deadline(step), request.get("decided")
     return Approval(
         policy=request["policy"],
-        requested=moment(request["at"]),
-        expires=moment(ends) if ends else None,
+        requested=to_datetime(request["at"]),
+        expires=to_datetime(ends) if ends else None,
         by=next((step.facts[role] for role in _DECIDERS if role in step.facts), None),
-        decided=moment(ruled) if ruled else None,
+        decided=to_datetime(ruled) if ruled else None,
         is_edited=is_edited(step),
     )
 

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
 from runback.core.log.diagnostics import ContainedWrite
-from runback.core.replay.modes.base import Mode
-from runback.core.replay.modes.fork import ForkMode
 
 MAX_COPY_BYTES = 1_000_000_000
 """The largest file, folder or database that is copied so that a rerun can change it."""
@@ -18,14 +16,6 @@ DATABASE_SIDE_FILES = ("-wal", "-shm", "-journal")
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 _SHARED_MEMORY = "/dev/shm/"
 _NAMED_IN_SUMMARY = 5
-
-
-def contains_writes(mode: Mode) -> bool:
-    """Whether the agent's writes go to a private copy just now. `--allow-effects` ends that when
-    the fork reaches its position."""
-    if isinstance(mode, ForkMode):
-        return not (mode.allows_effects and mode.latest >= mode.change.at)
-    return not mode.allows_effects
 
 
 def is_system_path(path: str) -> bool:

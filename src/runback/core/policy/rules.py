@@ -14,7 +14,7 @@ from typing import NamedTuple
 from runback.core import expressions
 from runback.core.codec import decode_leniently
 from runback.core.durations import microseconds
-from runback.core.replay.matcher import StepRequest
+from runback.core.log.request import StepRequest
 from runback.core.settings import DEFAULTS, Settings, ToolRule
 
 ALLOWED, DENIED, FALLBACK, APPROVAL, ANSWER = "allowed", "denied", "fallback", "approval", "answer"

@@ -41,7 +41,7 @@ def is_within(task: str, outer: str) -> bool:
     return not outer or f"{task}.".startswith(f"{outer}.")
 
 
-def jump_to(recording: Recording, at: int | None) -> CheckpointSkip:
+def plan_skip(recording: Recording, at: int | None) -> CheckpointSkip:
     """To the last checkpoint with state at or before a position, or the end."""
     for start in reversed(recording.records):
         since = Since(*start.facts.get("since", (start.task, 1, 0)))
@@ -72,7 +72,9 @@ def _jump(recording: Recording, start: StepRecord, since: Since) -> CheckpointSk
     return CheckpointSkip(start, since, skipped, pending, setup)
 
 
-def require_no_doubt(recording: Recording, jump: CheckpointSkip, open_steps: set[int]) -> None:
+def require_known_outcomes(
+    recording: Recording, jump: CheckpointSkip, open_steps: set[int]
+) -> None:
     for step in jump.skipped:
         if step.number in open_steps and ledger.may_have_acted(step):
             raise Error(

@@ -58,7 +58,7 @@ def _require_reachable(recording: Recording, step: StepRecord) -> None:
             f"{place} returns nothing to the agent, so --result cannot reach it.",
             f"Choose another step from: runback show {recording.id}",
         )
-    output = recording.glance(step.output) if step.kind == "process" else None
+    output = recording.tree_or_none(step.output) if step.kind == "process" else None
     if not (isinstance(output, dict) and "pipes" in output):
         return
     hint = "The agent never read from that process or waited for it. Choose another step."
@@ -73,7 +73,7 @@ def _gives_outcome(recording: Recording, step: StepRecord, pid: object) -> bool:
     method = step.name.rpartition(".")[2]
     if step.kind != "process" or not method.startswith(("communicate", "read", "wait", "poll")):
         return False
-    given = recording.glance(step.input)
+    given = recording.tree_or_none(step.input)
     return isinstance(given, dict) and given.get("pid") == pid
 
 

@@ -14,16 +14,15 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-import msgspec
-
 from runback.core.codec import parse
 from runback.core.compare.difference import Difference, first_difference
 from runback.core.compare.volatile import Volatile
 from runback.core.credentials import REDACTED
-from runback.core.log.diagnostics import Mismatch
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
-from runback.core.values.hashing import Ref, Value
+from runback.core.log.request import StepRequest, is_same_call
+from runback.core.mismatch import Mismatch
+from runback.core.values.hashing import Ref
 
 _MAX_COMPARED = 64
 _LARGE = 16_000
@@ -38,70 +37,6 @@ AT_FIRST = " (at first)"
 """Ends the path of a field in that fact, for the value that it had before any step changed it."""
 HASH = "hash "
 """Begins both sides of a difference between two objects."""
-
-
-class StepRequest(msgspec.Struct, frozen=True):
-    """A step that the agent is about to take."""
-
-    kind: str
-    name: str
-    input: Value
-    effect: bool
-    task: str
-    parent: int | None
-    """The recorded step inside which this is asked: 0 at the top, None inside a new step."""
-    can_simulate: bool = False
-    editable: frozenset[str] = frozenset()
-    """For a model call, what a fork can change: `model`, `endpoint`, `instructions`, and `set *`
-    or `set KEY`."""
-    can_replace: bool = False
-    """False also inside its own replacement, which may thus call the original."""
-    is_part: bool = False
-    """Whether it is a request or a process that belongs to the tool around it."""
-    is_idempotent: bool = False
-    can_settle: bool = False
-    scope: str | None = None
-    version: str | None = None
-    source: str | None = None
-    is_question: bool = False
-    time: int = 0
-    is_unlabelled: bool = False
-    """Whether it is an effect only because nobody said what it is. A fork may run it contained."""
-    changes_only_files: bool = False
-    """Whether the user has said that it changes nothing but the workspace."""
-    part_of: int = 0
-    """If `is_part`: the number of that tool's step."""
-    pid: int | None = None
-    """The process that it waits for, talks to or signals."""
-    is_remote: bool = False
-    """Whether another process carries it out, so that it cannot be contained."""
-    memory: str | None = None
-    """A fingerprint of the data in memory that the tool uses, besides its arguments."""
-    is_inferred: bool = False
-    """Whether it is read from the conversation, after the agent has carried it out."""
-    is_gate: bool = False
-    """Whether it asks if a tool may be called, while the model's answer is held."""
-    is_approved: bool = False
-    """Whether a person approved this very call in such a step."""
-    must_run: bool = False
-    """Whether a found tool has to run again in a replay or a fork, even if it could be served."""
-    model_input: Value | None = None
-    """The model's arguments, where the program has called the tool with others."""
-    object_data: dict[str, str] | None = None
-    """What has to agree with a recorded step's fact `object`."""
-
-    @property
-    def is_past_gate(self) -> bool:
-        return self.is_inferred or self.is_approved
-
-    @property
-    def is_of_the_world(self) -> bool:
-        """Whether it is a read that today's world could answer."""
-        return not self.effect and self.kind in ("tool", "http", "process", "memory", "retrieval")
-
-
-def is_same_call(one: StepRecord | StepRequest, other: StepRecord | StepRequest) -> bool:
-    return (one.parent, one.kind, one.name) == (other.parent, other.kind, other.name)
 
 
 class StepMatcher:
@@ -207,7 +142,7 @@ class StepMatcher:
         if isinstance(step, StepRequest) and step.input.ref.size <= _MAX_QUOTED:
             summary["input"] = parse(step.input.data)
         elif isinstance(step, StepRecord) and step.request.size <= _MAX_QUOTED:
-            summary["input"] = self._recording.glance(step.request)
+            summary["input"] = self._recording.tree_or_none(step.request)
         return summary
 
     def _queue(self, *key: object) -> Iterator[StepRecord]:

@@ -9,9 +9,10 @@ import msgspec
 
 from runback.core.compare.volatile import line_to_add
 from runback.core.errors import Diverged, Error, NeedsConsent, Waiting
-from runback.core.log.diagnostics import Mismatch, RunDiagnostics, Wait
+from runback.core.log.diagnostics import RunDiagnostics, Wait
 from runback.core.log.leftovers import commands_for, leftovers
 from runback.core.log.recording import Recording
+from runback.core.mismatch import Mismatch
 from runback.core.policy import approvals
 from runback.core.replay.matcher import HASH
 from runback.core.replay.resume_plan import acts, resume_plan_of
@@ -19,7 +20,7 @@ from runback.core.replay.resume_plan import acts, resume_plan_of
 
 def is_finished(recording: Recording) -> bool:
     closing = recording.closing
-    return closing is not None and closing.status == "ok" and recording.timeline.rewind is None
+    return closing is not None and closing.status == "ok" and recording.timeline.rollback is None
 
 
 def id_taken(run: str, detail: str) -> Error:
@@ -51,7 +52,7 @@ def require_resumable(recording: Recording) -> None:
             f"Run {recording.id} is a fork, and a fork is not resumed.",
             f"Fork {branch.run} again, with --allow-effects if it is to act.",
         )
-    if recording.timeline.is_rewinding:
+    if recording.timeline.is_rolling_back:
         raise Error(
             f"A rollback of run {recording.id} was cut short.",
             f"Finish it with: runback rollback {shlex.quote(recording.id)}",
@@ -70,7 +71,7 @@ def require_no_cleanup(recording: Recording) -> None:
 
 def waits_of(recording: Recording) -> list[Wait]:
     """Those that no person has answered yet."""
-    if recording.timeline.rewind or recording.pruning or recording.is_foreign:
+    if recording.timeline.rollback or recording.pruning or recording.is_foreign:
         return []
     steps = recording.timeline.steps
     unresolved_effects = [wait for wait in last_waits(recording) if wait.needs == "settle"]
@@ -90,11 +91,11 @@ def next_commands(recording: Recording, status: str) -> list[str]:
     is_over = status in ("ok", "running") or recording.pruning or recording.is_foreign
     if is_over or recording.opening.branch or recording.launch.imported:
         return []
-    if recording.timeline.is_rewinding:
+    if recording.timeline.is_rolling_back:
         return [f"runback rollback {run}"]
     if waits := waits_of(recording):
         return [command for wait in waits for command in wait.commands(recording.id)]
-    if recording.timeline.rewind and (left := leftovers(recording)):
+    if recording.timeline.rollback and (left := leftovers(recording)):
         commands = (command for wait in left for command in commands_for(recording, wait))
         return list(dict.fromkeys(commands))
     may_go_back = status in ("failed", "stopped", "interrupted")

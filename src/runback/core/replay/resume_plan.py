@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from runback.core.log import ledger
 from runback.core.log.entries import StepRecord
+from runback.core.log.gaps import obstacle_to_replay
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
-from runback.core.replay.modes.base import obstacle_to_serving
 
 
 class ResumePlan(NamedTuple):
@@ -23,7 +23,7 @@ class ResumePlan(NamedTuple):
 
 
 def resume_plan_of(recording: Recording) -> ResumePlan:
-    if recording.timeline.rewind:
+    if recording.timeline.rollback:
         return ResumePlan()
     if not (recording.closing and recording.closing.status == "failed"):
         return ResumePlan(cleanup=_trailing(recording, ("signal",)))
@@ -72,14 +72,14 @@ def _is_last_in_task(step: StepRecord, steps: list[StepRecord]) -> bool:
 def _is_all_answered(recording: Recording, at: int) -> bool:
     """Whether each effect from there on was undone, or will make its tool wait for a person."""
     later = [step.number for step in recording.records if step.number >= at]
-    next_expected = ledger.debts(recording.timeline.steps, later, lambda step: False)
+    next_expected = ledger.effects_to_undo(recording.timeline.steps, later, lambda step: False)
     held = {step.number for step in ledger.outstanding(recording.timeline)}
     return all(debt.effect.number in held for debt in next_expected)
 
 
 def open_steps(recording: Recording) -> set[int]:
     """Those that were begun and have no answer to serve."""
-    lives = [life.started for life in recording.timeline.lives]
+    lives = [life.started for life in recording.timeline.resumes]
     optional = recording.timeline.optional
     going = (step for step in recording.records if step.number not in optional)
     latest = {bisect_right(lives, step.started): step.started for step in going}
@@ -91,6 +91,6 @@ def open_steps(recording: Recording) -> set[int]:
         if step.status == "cancelled" or (ending == "abandoned" and "whole" not in step.facts):
             # Where the agent went on, it was the agent that gave the step up, and it will again.
             return ended >= latest.get(bisect_right(lives, ended), 0)
-        return not step.effect and step.kind != "agent" and obstacle_to_serving(step) is not None
+        return not step.effect and step.kind != "agent" and obstacle_to_replay(step) is not None
 
     return {step.number for step in recording.records if is_open(step)}

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from runback.core.log.entries import StepRecord
+from runback.core.log.found_tools import reaches_out
 
 CONTAINED = "contained"
 """As a fact: the step is an effect that ran in a fork's private copy, and so performed nothing."""
-
-_REACHES_OUT = ("connects", "starts_process")
-"""The facts of an unlabelled tool that the guard saw do these, other than through a step."""
 
 
 class Sandbox:
@@ -44,10 +42,6 @@ def can_be_run_again(step: StepRecord) -> bool:
     """Whether a recorded effect is worth running contained for the sake of the steps inside it: it
     is unlabelled, and had no connection or process that the recording cannot answer for."""
     return "unlabelled" in step.facts and not reaches_out(step)
-
-
-def reaches_out(step: StepRecord) -> bool:
-    return not step.facts.keys().isdisjoint(_REACHES_OUT)
 
 
 def may_only_read(step: StepRecord, inside: list[StepRecord]) -> bool:

@@ -11,8 +11,9 @@ from runback.core.compare.difference import Difference, first_difference
 from runback.core.compare.printed_lines import STDOUT, pattern_for
 from runback.core.compare.volatile import line_to_add
 from runback.core.errors import Diverged
-from runback.core.log.diagnostics import ContainedWrite, Gap, Mismatch, RunDiagnostics
+from runback.core.log.diagnostics import ContainedWrite, Gap, RunDiagnostics
 from runback.core.log.recording import Recording
+from runback.core.mismatch import Mismatch
 from runback.core.policy.guard_levels import new_refusal
 from runback.core.values.hashing import NOT_CAPTURED
 from runback.core.values.nodes import unserializable_fields

@@ -233,7 +233,7 @@ class Tracer:
             ]
             self._is_rerouted = called[0] != called[1]
             return
-        done = [run.glance(s.input) if s and _was_performed(s) else None for run, s in sides]
+        done = [run.tree_or_none(s.input) if s and _was_performed(s) else None for run, s in sides]
         if done[0] != done[1]:
             self._effect = cause
             self._effect_words.add(*done)

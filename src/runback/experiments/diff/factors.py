@@ -175,9 +175,11 @@ class Evidence:
             return None
         if one.kind == "checkpoint":
             return presence(state_at(self.left, one), state_at(self.right, other), "the state")
-        asked = self.left.glance(one.input)
+        asked = self.left.tree_or_none(one.input)
         key = label(asked.get("key", asked) if type(asked) is dict else asked)
-        return presence(self.left.glance(one.output), self.right.glance(other.output), key)
+        return presence(
+            self.left.tree_or_none(one.output), self.right.tree_or_none(other.output), key
+        )
 
     def prompted(self, pair: Comparison) -> Iterator[tuple[Reason, Tree, Tree]]:
         """Yields each aspect in which two model requests differ, with both of its values."""
@@ -203,7 +205,7 @@ def _program(run: Recording) -> tuple[str | None, Tree]:
     """Returns what was run and its arguments. Scripts are told apart by hash, not here."""
     launch = run.launch
     if launch.function or launch.imported:
-        return launch.function, run.glance(run.opening.input)
+        return launch.function, run.tree_or_none(run.opening.input)
     words = list(launch.command[1:])
     script = run.sources.get("__main__", {}).get("file")
     for place, word in enumerate(words):

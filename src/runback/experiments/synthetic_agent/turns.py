@@ -163,7 +163,7 @@ def _pair(recording: Recording, turn: Turn, between: list[StepRecord]) -> None:
 
         def likeness(step: StepRecord, call: ToolCall = call) -> tuple[bool, ...]:
             is_named = step.name == call.name
-            is_equal = is_named and recording.glance(step.input) == arguments_of(call)
+            is_equal = is_named and recording.tree_or_none(step.input) == arguments_of(call)
             return step.facts.get("call_id") == call.id, is_equal, is_named
 
         if (best := max(steps, key=likeness, default=None)) and any(likeness(best)):

@@ -50,7 +50,7 @@ class SecretRefreshGate(Gate):
         recorded = step.decision.recorded
         if step.decision.source is not Source.RECORDED or recorded is None:
             return False
-        if not (recorded.output and recorded.output.state and step.request.is_of_the_world):
+        if not (recorded.output and recorded.output.state and step.request.is_external_read):
             return False
         if recorded.origin != "live" or recorded.status != "ok" or recorded.asked:
             return False

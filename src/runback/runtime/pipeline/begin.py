@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from runback.core.codec import encode
 from runback.core.log.diagnostics import Gap
+from runback.core.log.request import StepRequest
 from runback.core.redaction import has_placeholder
 from runback.core.replay.decision import Decision, Source, WaitFor
-from runback.core.replay.matcher import StepRequest
 from runback.core.settings import WORKSPACE
 from runback.core.values.hashing import Value
 from runback.runtime.base import call_sites

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from runback.core.codec import Arguments, encode
 from runback.core.errors import Denied, Stop
 from runback.core.log.diagnostics import Gap
+from runback.core.log.request import StepRequest
 from runback.core.policy import approvals
 from runback.core.policy.rules import ALLOWED, DENIED, PolicyDecision
 from runback.core.replay.decision import Source
-from runback.core.replay.matcher import StepRequest
 from runback.core.values.hashing import Value
 from runback.runtime.state.call import Call
 from runback.runtime.state.process_runs import originating_task, tasks_under_policy

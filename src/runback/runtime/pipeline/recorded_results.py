@@ -82,7 +82,7 @@ def outcome_from_json(run: RunContext, step: StepState, given: Tree, like: Ref |
     assert run.replayer and step.recorded
     recording, number = run.replayer.recording, step.recorded.number
     try:
-        return Outcome(step.call.from_override(given, recording.glance(like)))
+        return Outcome(step.call.from_override(given, recording.tree_or_none(like)))
     except Undecodable as problem:
         place = f" at {problem.path}" if problem.path else ""
         run.control.fail(

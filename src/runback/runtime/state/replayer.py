@@ -9,9 +9,10 @@ from __future__ import annotations
 import threading
 from typing import NoReturn
 
-from runback.core.log.diagnostics import Gap, Mismatch
+from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
-from runback.core.replay.modes.base import ReplayMode
+from runback.core.mismatch import Mismatch
+from runback.core.replay.modes.replay import ReplayMode
 from runback.runtime.base.concurrency import Concurrency, Waiter
 from runback.runtime.state.control import RunControl
 from runback.runtime.state.step import CallingTask

@@ -17,7 +17,8 @@ from runback.core.log.entries import RunStarted
 from runback.core.log.nondeterministic import Readings
 from runback.core.log.recording import Recording
 from runback.core.redaction import Redactor
-from runback.core.replay.modes.base import Mode, ReplayMode
+from runback.core.replay.modes.base import Mode
+from runback.core.replay.modes.replay import ReplayMode
 from runback.core.settings import Settings
 from runback.runtime.base.clock import now
 from runback.runtime.base.import_reference import load_function

@@ -19,8 +19,8 @@ import msgspec
 
 from runback.core.codec import ArgumentEncoder, Arguments, Encoded
 from runback.core.log.entries import StepRecord
+from runback.core.log.request import StepRequest
 from runback.core.replay.decision import STOP, Decision, Source, WaitFor
-from runback.core.replay.matcher import StepRequest
 from runback.core.values.hashing import Value
 from runback.runtime.base import log
 from runback.runtime.state.call import Call

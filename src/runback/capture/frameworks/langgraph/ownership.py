@@ -30,7 +30,7 @@ class OwnCheckpoints:
             if "checkpoint_id" not in step.facts:
                 continue
             self._ids.add(step.facts["checkpoint_id"])
-            position = recording.glance(step.input) or {}
+            position = recording.tree_or_none(step.input) or {}
             if "thread" in position and "graph" not in position:
                 source = "loop" if step.name.startswith("after ") else step.name
                 self._positions[position["thread"]].add((position["step"], source))

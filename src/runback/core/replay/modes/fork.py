@@ -18,14 +18,15 @@ from runback.core.compare.difference import first_difference
 from runback.core.log import found_tools
 from runback.core.log.diagnostics import Withholding
 from runback.core.log.entries import StepRecord
+from runback.core.log.gaps import obstacle_to_replay
 from runback.core.log.recording import Recording
+from runback.core.log.request import StepRequest, is_same_call
 from runback.core.policy import approvals, withholding
 from runback.core.policy.rules import ALLOWED
 from runback.core.replay.changes import Change, ModelEdit
 from runback.core.replay.decision import SOURCE_FOR_POLICY, Decision, Source
 from runback.core.replay.fork_checks import answer_at_position, steps_around
-from runback.core.replay.matcher import StepRequest, is_same_call
-from runback.core.replay.modes.base import ReplayMode, obstacle_to_serving
+from runback.core.replay.modes.replay import ReplayMode
 from runback.core.replay.order import Event
 from runback.core.replay.sandbox import CONTAINED, Sandbox, can_be_run_again, may_only_read
 from runback.core.settings import Settings
@@ -71,6 +72,9 @@ class ForkMode(ReplayMode):
     @property
     def is_on_course(self) -> bool:
         return super().is_on_course and not self._has_branched
+
+    def contains_writes(self) -> bool:
+        return not (self.allows_effects and self.latest >= self.change.at)
 
     def run_id(self, number: int | None = None) -> str:
         is_own = number >= self.change.at if number else self._has_branched
@@ -237,7 +241,7 @@ class ForkMode(ReplayMode):
         ):
             return []
         # All of a sub-agent's steps are reached one by one.
-        is_leaf = request.is_of_the_world and not (step and self.matcher.is_sub_agent(step))
+        is_leaf = request.is_external_read and not (step and self.matcher.is_sub_agent(step))
         if is_unlabelled and step and self._can_contain(request):
             is_leaf = may_only_read(step, list(self.matcher.descendants(step)))
         names = [
@@ -434,7 +438,7 @@ class ForkMode(ReplayMode):
 
     @staticmethod
     def _can_serve(step: StepRecord) -> bool:
-        return step.status != "cancelled" and obstacle_to_serving(step) is None
+        return step.status != "cancelled" and obstacle_to_replay(step) is None
 
     def _pass_over(self, step: StepRecord | None) -> None:
         self._diverge()

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
+from runback.core.log.request import StepRequest
 from runback.core.log.timeline import ancestors
 from runback.core.replay.changes import Change
 from runback.core.replay.decision import Decision, Source
-from runback.core.replay.matcher import StepRequest
 from runback.core.replay.modes.fork import ForkMode
 from runback.core.settings import Settings
 

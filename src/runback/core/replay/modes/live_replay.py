@@ -10,13 +10,14 @@ from runback.core.codec import Tree
 from runback.core.compare.difference import first_difference
 from runback.core.compare.volatile import Volatile
 from runback.core.log import ledger
-from runback.core.log.diagnostics import Gap, Mismatch
+from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
+from runback.core.log.request import StepRequest
+from runback.core.mismatch import Mismatch
 from runback.core.policy import approvals
 from runback.core.replay.decision import Decision, Source, WaitFor
-from runback.core.replay.matcher import StepRequest
-from runback.core.replay.modes.base import ReplayMode
+from runback.core.replay.modes.replay import ReplayMode
 from runback.core.settings import Settings
 
 
@@ -35,7 +36,7 @@ class LiveReplayMode(ReplayMode):
             return self.cannot_tell(Gap(None, None, reason))
         decision = super().decide(request)
         step = decision.recorded
-        if decision.source is not Source.RECORDED or not step or not request.is_of_the_world:
+        if decision.source is not Source.RECORDED or not step or not request.is_external_read:
             return decision
         if step.effect or step.origin in ("override", "simulated") or step.status == "denied":
             return decision

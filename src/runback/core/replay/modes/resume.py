@@ -7,15 +7,16 @@ from msgspec.structs import replace
 from runback.core.log import found_tools, ledger
 from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
+from runback.core.log.gaps import gaps_of
 from runback.core.log.recording import Recording
+from runback.core.log.request import StepRequest
 from runback.core.log.timeline import ancestors, reopened
-from runback.core.log.unfinished import Unfinished
 from runback.core.policy import approvals
 from runback.core.policy.rules import ALLOWED, APPROVAL, PolicyDecision
 from runback.core.replay.decision import SOURCE_FOR_POLICY, Decision, Source, WaitFor
-from runback.core.replay.matcher import StepRequest
-from runback.core.replay.modes.base import ReplayMode, gaps_of
+from runback.core.replay.modes.replay import ReplayMode
 from runback.core.replay.resume_plan import open_steps, resume_plan_of
+from runback.core.replay.unfinished import Unfinished
 from runback.core.settings import Settings
 
 

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from runback.core.log.gaps import obstacle_to_replay
 from runback.core.log.recording import Recording
+from runback.core.log.request import StepRequest
 from runback.core.replay.decision import Decision, Source, WaitFor
-from runback.core.replay.matcher import StepRequest
-from runback.core.replay.modes.base import ReplayMode, obstacle_to_serving
+from runback.core.replay.modes.replay import ReplayMode
 from runback.core.settings import Settings
 
 
@@ -26,7 +27,7 @@ class RollbackMode(ReplayMode):
         enter = self._enters(step, request)
         inside = () if enter else self.matcher.descendants(step)
         self.wanted -= {met.number for met in (step, *inside)}
-        is_dead_end = step.status == "cancelled" or obstacle_to_serving(step) is not None
+        is_dead_end = step.status == "cancelled" or obstacle_to_replay(step) is not None
         if not self.wanted or (is_dead_end and not enter):
             return Decision(
                 Source.NONE, step.number, step, is_new=False, wait=WaitFor.ROLLBACK_POINT

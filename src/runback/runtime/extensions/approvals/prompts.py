@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from runback.core.log.diagnostics import Wait
-from runback.core.policy.inbox import pending
+from runback.core.replay.inbox import pending
 from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.base.context import unrecorded
 from runback.runtime.state.run import RunContext, RunLocal

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from runback.core.errors import NeedsConsent
 from runback.core.log.accesses import Access
 from runback.core.log.recording import Recording
-from runback.core.log.unfinished import Unfinished
 from runback.core.replay.resume_plan import resume_plan_of
+from runback.core.replay.unfinished import Unfinished
 from runback.runtime.extensions.resume.repeated_work import database_stamp, list_some
 
 _ARCHIVE_NAME = re.compile(

@@ -12,8 +12,9 @@ import shlex
 from collections.abc import Iterator
 
 from runback.core.errors import NeedsConsent
-from runback.core.log.accesses import Access, Earlier
+from runback.core.log.accesses import Access
 from runback.core.log.recording import Recording
+from runback.core.replay.access_matcher import RecordedAccesses
 from runback.core.replay.resume_plan import open_steps, resume_plan_of
 from runback.runtime.base.clock import now
 
@@ -83,7 +84,7 @@ def _repeats(recording: Recording) -> Iterator[str]:
             yield _at(gap.path, gap.reason.removesuffix(" outside any step"))
     resume_plan = resume_plan_of(recording)
     resumed = recording.resumed(resume_plan.at, resume_plan.cleanup)
-    earlier = Earlier(resumed)
+    earlier = RecordedAccesses(resumed)
     for access in earlier.of("commit"):
         if _is_in_doubt(access) and not is_log_or_cache(access.path):
             yield _at(access.line, f"a commit to {access.path} that may or may not have been made")

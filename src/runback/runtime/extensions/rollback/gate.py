@@ -10,8 +10,8 @@ from contextlib import chdir, suppress
 from typing import NoReturn
 
 from runback.core.errors import Error, Stop
-from runback.core.log.diagnostics import Mismatch
 from runback.core.log.rollbacks import RollbackRequest
+from runback.core.mismatch import Mismatch
 from runback.core.policy.guard_levels import refusal_in
 from runback.core.replay.decision import WaitFor
 from runback.core.replay.modes.rollback import RollbackMode

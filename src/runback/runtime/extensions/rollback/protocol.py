@@ -27,7 +27,7 @@ from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import UNDER_WAY, Rollback, RollbackRequest, UndoResult
 from runback.core.log.timeline import beyond
 from runback.core.replay.failures import classify
-from runback.core.replay.modes.base import Mode
+from runback.core.replay.modes.record import RecordMode
 from runback.core.settings import WORKSPACE, Settings
 from runback.runtime.base.concurrency import SYNC, Concurrency, run_sync
 from runback.runtime.base.context import entered, unrecorded
@@ -75,9 +75,15 @@ def staying(recording: Recording, at: int, settings: Settings) -> tuple[UndoResu
     numbers = {step.number for step in standing if recording.has_performed(step)} - going
     return tuple(
         UndoResult(
-            step.number, step.name, "staying", covers=covers, input=recording.glance(step.input)
+            step.number,
+            step.name,
+            "staying",
+            covers=covers,
+            input=recording.tree_or_none(step.input),
         )
-        for step, covers in ledger.debts(recording.timeline.steps, numbers, lambda step: True)
+        for step, covers in ledger.effects_to_undo(
+            recording.timeline.steps, numbers, lambda step: True
+        )
         if settings.is_effect(program_of(step), True)
     )
 
@@ -92,7 +98,7 @@ def _writing(
         if not is_dry and lease.store.lease(lease.run)[0] != lease.token:
             raise taken_over(lease.run)
         writer = Writer.reopen(lease.store, recording)
-    mode = Mode(recording.id, max(recording.timeline.steps, default=0))
+    mode = RecordMode(recording.id, max(recording.timeline.steps, default=0))
     run = RunContext(recording.opening, mode, settings, Destination(writer, lease), past=recording)
     add_standard_extensions(run, past=recording)
     try:
@@ -132,7 +138,7 @@ async def undo_effects(
             files=preview,
             staying=staying(recording, wish.at, settings),
         )
-        earlier = recording.timeline.rewind
+        earlier = recording.timeline.rollback
         is_agreed = wish.partial or (earlier is not None and earlier.at == wish.at)
         if not is_agreed and (any(map(_is_obstacle, items)) or (preview and preview.skipped)):
             return replace(report, status="refused")

@@ -14,7 +14,7 @@ from runback.core.codec.classes import name_of
 from runback.core.errors import Error, Unavailable
 from runback.core.log import ledger
 from runback.core.log.entries import StepRecord
-from runback.core.log.leftovers import has_files_left, is_in_doubt
+from runback.core.log.leftovers import has_files_left, has_unknown_outcome
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import GROUP, Restoring, UndoResult
 from runback.core.settings import WORKSPACE
@@ -88,15 +88,15 @@ class Undoer:
     def plan(self, among: Iterable[int], *, has_files: bool) -> list[Item]:
         settings = self._task.run.settings
 
-        def item(debt: ledger.Debt) -> Item:
+        def item(debt: ledger.EffectToUndo) -> Item:
             remedy, plan = self._means(debt.effect, has_files)
-            arguments = self._recording.glance(debt.effect.input)
+            arguments = self._recording.tree_or_none(debt.effect.input)
             return Item(debt.effect, remedy, replace(plan, covers=debt.covers, input=arguments))
 
         def has_undo(step: StepRecord) -> bool:
             return self._means(step, has_files)[0].undo is not None
 
-        debts = ledger.debts(self._recording.timeline.steps, among, has_undo)
+        debts = ledger.effects_to_undo(self._recording.timeline.steps, among, has_undo)
         return [
             item(debt) for debt in debts if settings.is_effect(ledger.program_of(debt.effect), True)
         ]
@@ -118,7 +118,7 @@ class Undoer:
         if remedy.undo:
             plan = replace(plan, by=name_of(remedy.undo))
             # To undo what never took place is an effect of its own, such as a refund.
-            if is_in_doubt(step) and not (remedy.settle or step.facts.get("idempotent")):
+            if has_unknown_outcome(step) and not (remedy.settle or step.facts.get("idempotent")):
                 reason = f"it {what}, so a person has to say whether it took place"
                 return remedy, replace(plan, status="unknown", reason=reason)
             return remedy, plan
@@ -131,7 +131,7 @@ class Undoer:
         if "undo" in step.facts:
             reason = f"its undo {step.facts['undo']} is out of reach of today's code"
             return remedy, replace(plan, status="failed", reason=reason)
-        if not is_in_doubt(step):
+        if not has_unknown_outcome(step):
             return remedy, replace(plan, status="irreversible", reason="it has no undo")
         unknown = replace(plan, status="unknown", reason=f"it {what}, and has no undo")
         return remedy, replace(plan, by=name_of(remedy.settle)) if remedy.settle else unknown
@@ -163,7 +163,7 @@ class Undoer:
                 return replace(item.plan, status="undone")
             if isinstance(error, IrreversibleEffect):
                 return replace(item.plan, status="irreversible", reason=error.message)
-        is_unknown = is_in_doubt(step) and step.number not in self._confirmed
+        is_unknown = has_unknown_outcome(step) and step.number not in self._confirmed
         status = "unknown" if is_unknown else "failed"
         if isinstance(error, Unavailable):
             return replace(item.plan, status=status, reason="its values were not captured")
@@ -176,7 +176,7 @@ class Undoer:
         call = compensation.effect_call(
             self._recording, step, item.remedy, self._task.run.values.redactor
         )
-        if settle and is_in_doubt(step):
+        if settle and has_unknown_outcome(step):
             result = await self._io.call_user_function(lambda: settle(call))
             if result is NOT_DONE:
                 return "it had not taken place"
@@ -193,7 +193,7 @@ class Undoer:
             with unrecorded():
                 other = load(self._task.run.recorder.store, run)
             has_leftovers = ledger.outstanding(other.timeline) or has_files_left(other)
-            if other.pruning or other.timeline.is_rewinding or has_leftovers:
+            if other.pruning or other.timeline.is_rolling_back or has_leftovers:
                 raise IrreversibleEffect(f"run {run}, which it started, was not wholly taken back")
 
 

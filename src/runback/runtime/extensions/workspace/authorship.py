@@ -182,7 +182,7 @@ class Authorship:
         return start, end
 
     def _end(self, step: StepRecord) -> int | None:
-        glance = self._recording.glance
+        glance = self._recording.tree_or_none
         started = glance(step.output) if step.kind == "process" else None
         if not (isinstance(started, dict) and "pipes" in started):
             return step.ended

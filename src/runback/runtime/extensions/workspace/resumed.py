@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from runback.core.log.accesses import accesses_of
 from runback.core.log.entries import StepRecord
-from runback.core.replay.modes.base import ReplayMode
+from runback.core.replay.modes.replay import ReplayMode
 from runback.isolation.temporary_folder import remove_tree
 from runback.runtime.extensions.workspace.restoring import snapshots_of
 from runback.runtime.extensions.workspace.tracking import (

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from runback.core.log.diagnostics import Gap, Mismatch
+from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import Snapshot, StepRecord
 from runback.core.log.overlaps import Overlaps
-from runback.core.replay.modes.base import ReplayMode
+from runback.core.mismatch import Mismatch
+from runback.core.replay.modes.replay import ReplayMode
 from runback.core.values.path_mapping import PathMapping
 from runback.runtime.base import call_sites
 from runback.runtime.extensions.workspace.restoring import snapshots_of
@@ -83,7 +84,7 @@ class ScratchTracker(WorkspaceTracker):
     @workspace_operation
     def _compare(self, recorded: bytes, step: StepRecord | None) -> None:
         mode = self._mode
-        if not mode.is_on_course or mode.jump or self._is_jumping():
+        if not mode.is_on_course or mode.pending_skip or self._is_jumping():
             return
         present = self.workspace.snapshot()
         self._own |= self._paths(self._synced, present)

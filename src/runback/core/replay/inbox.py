@@ -7,7 +7,7 @@ from typing import Any
 
 from runback.core.log import ledger
 from runback.core.log.diagnostics import Wait
-from runback.core.log.entries import StepRecord, moment
+from runback.core.log.entries import StepRecord, to_datetime
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.policy.approvals import approval_of
@@ -39,7 +39,7 @@ def waiting_in(recording: Recording, status: str) -> list[Wait]:
     """What the run has asked of people, and the effects at which a resume is going to wait."""
     waits = waits_of(recording)
     cannot_resume = recording.pruning or recording.is_foreign or recording.opening.branch
-    if status not in UNFINISHED or cannot_resume or recording.timeline.rewind:
+    if status not in UNFINISHED or cannot_resume or recording.timeline.rollback:
         return waits
     listed = {wait.step for wait in waits}
     for step in _in_doubt(recording):
@@ -81,7 +81,7 @@ def pending(recording: Recording, wait: Wait) -> Pending:
         reason=wait.reason,
         input=recording.tree(step.input),
         identity=recording.opening.identity,
-        since=moment(wait.since or step.started),
+        since=to_datetime(wait.since or step.started),
         expires=approval.expires if approval else None,
         commands=tuple(wait.commands(recording.id)),
     )

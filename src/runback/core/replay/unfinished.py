@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from runback.core.log import found_tools
 from runback.core.log.accesses import Access, accesses_of
 from runback.core.log.entries import StepRecord
+from runback.core.log.found_tools import reaches_out
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.replay.resume_plan import open_steps
-from runback.core.replay.sandbox import reaches_out
 
 PARTLY = "partly"
 """The key of an `uncommitted` note whose step also made other writes to that database."""
