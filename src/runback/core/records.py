@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 from runback.core.codec import decode_leniently
 from runback.core.errors import Error
@@ -104,7 +104,7 @@ class Step:
             ended=None if record.ended is None else to_datetime(record.ended),
             input_hash=record.input.hash,
             output_hash=record.output.hash if record.output else None,
-            facts=MappingProxyType(record.facts),
+            facts=MappingProxyType(cast("dict[str, Any]", record.facts)),
             _record=record,
             _recording=recording,
         )

@@ -75,7 +75,7 @@ def rerun(
     directory = os.getcwd() if agent else launcher.command_of(job, recording)[1]
     is_fork = recording.opening.branch is not None
     # An undo function has to reach the real files, by whatever path or handle it holds.
-    is_real = job.resumes is not None or (job.wish and not job.wish.dry_run and not is_fork)
+    is_real = job.lives is not None or (job.wish and not job.wish.dry_run and not is_fork)
     with nullcontext() if is_real else staged(open_store(job.store), recording, directory) as moved:
         job = replace(job, path_mapping=moved, directory=os.getcwd())
         if agent:
@@ -108,7 +108,8 @@ def replay(
     strict: bool,
 ) -> Replay:
     if recording.pruning:
-        reason = f"its content has expired, and was pruned on {to_datetime(recording.pruning.time).date()}"
+        day = to_datetime(recording.pruning.time).date()
+        reason = f"its content has expired, and was pruned on {day}"
         diagnostics = RunDiagnostics(
             gaps=[Gap(None, None, reason)], stopped=reason, guard="none", file_guard="none"
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import UNSET
 
+from runback.core.log.facts import Facts
 from runback.interop.traces import TraceStep
 
 REPLAYABLE = "replayable"
@@ -11,7 +12,7 @@ PARTIAL = "partial"
 METADATA_ONLY = "metadata_only"
 
 
-def fidelity_of(step: TraceStep) -> dict[str, str]:
+def fidelity_of(step: TraceStep) -> Facts:
     """Returns the fact `fidelity` and, unless the step is replayable, `fidelity_reason`."""
     if step.chat:
         input_name = "prompt"

@@ -16,6 +16,7 @@ from msgspec.structs import asdict
 from runback.core.codec import ArgumentEncoder, encode
 from runback.core.log.capture_levels import Capture, at_level, outcome_at_level
 from runback.core.log.entries import LAST_TIMESTAMP, Note, RunEnded, RunStarted, StepRecord
+from runback.core.log.facts import Facts
 from runback.core.log.recording import Launch
 from runback.core.settings import Settings
 from runback.core.values.hashing import UNCAPTURED, DeltaBases, Ref, Value
@@ -140,7 +141,7 @@ class _RunWriter:
         name = _label(self._redactor.redact_text(step.name)) or step.kind
         step_input = step.input
         step_output = step.output
-        facts: dict[str, Any] = fidelity_of(step)
+        facts: Facts = fidelity_of(step)
         if chat := step.chat:
             name = "openai.chat"
             step_input = _request(chat)
@@ -236,7 +237,7 @@ def _response(chat: Chat) -> Any:
     return {"status": 200, "headers": headers, "body": body, "line": "HTTP/1.1 OK"}
 
 
-def _model_facts(chat: Chat, is_counted_below: bool) -> dict[str, Any]:
+def _model_facts(chat: Chat, is_counted_below: bool) -> Facts:
     counts = {"input_tokens": chat.input_tokens, "output_tokens": chat.output_tokens}
     usage: dict[str, Any] = {k: n for k, n in counts.items() if n is not None and 0 <= n < 1 << 53}
     if is_counted_below:

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import UNSET, Struct
 
 from runback.core.log.entries import to_datetime
+from runback.core.log.vocabulary import RunStatus, StepKind, StepStatus
 from runback.providers.chat_format import ChatMessage
 
 
@@ -31,11 +32,11 @@ class Chat(Struct, kw_only=True):
 
 
 class TraceStep(Struct, kw_only=True):
-    kind: str
+    kind: StepKind
     name: str
     parent: int | None = None
     """The index of the enclosing step, which comes earlier in the trace."""
-    status: str = "ok"
+    status: StepStatus = "ok"
     """`ok`, `error`, `cancelled`, `denied` or `unknown`, as the source's own fields have it."""
     started: int | None = None
     """Microseconds since 1970."""
@@ -62,7 +63,7 @@ class Trace(Struct, kw_only=True):
     name: str
     steps: list[TraceStep]
     """The steps, in the order in which they started."""
-    status: str = "ok"
+    status: RunStatus = "ok"
     """`ok`, `failed` or `interrupted`."""
     input: Any = UNSET
     output: Any = UNSET

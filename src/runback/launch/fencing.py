@@ -37,7 +37,7 @@ class Guards(NamedTuple):
 def is_to_be_fenced(job: Job) -> bool:
     """The fence stays for good, so it cannot go around a rerun that has real writes to make: a
     resume, a rollback with its undo functions, or a fork that may perform effects."""
-    if not job.private or job.resumes is not None:
+    if not job.private or job.lives is not None:
         return False
     if job.change and job.change.allow_effects:
         return False

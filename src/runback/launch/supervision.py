@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from runback.core.errors import Error
 from runback.core.log.ending import Ending
+from runback.core.log.vocabulary import RunStatus
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for, settings_of
 from runback.runtime.base.specs import Job, RunReport
@@ -79,9 +80,11 @@ def _close(job: Job, report: RunReport, *, was_cut: bool) -> None:
     try:
         recording = load(store, job.run)
         is_ours = store.lease(job.run)[0] == job.token
-        if recording.closing or not is_ours or len(recording.timeline.resumes) == job.resumes:
+        if recording.closing or not is_ours or len(recording.timeline.resumes) == job.lives:
             return
-        status = "interrupted" if was_cut else "failed" if report.outcome["exit_code"] else "ok"
+        status: RunStatus = (
+            "interrupted" if was_cut else "failed" if report.outcome["exit_code"] else "ok"
+        )
         writer = Writer.reopen(store, recording)
         ending = Ending(report.diagnostics, report.outcome, status, report.sources, now())
         writer.add(*ending.entry(settings := settings_of(recording), redactor_for(settings)))

@@ -17,11 +17,11 @@ from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.core.log import ledger
 from runback.core.log.entries import StepRecord, to_datetime
+from runback.core.log.facts import ANSWER, APPROVAL
 from runback.core.log.gaps import obstacle_to_replay
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals, schemas
 from runback.core.policy.approvals import rejection
-from runback.core.policy.rules import ANSWER, APPROVAL
 from runback.core.records import Run
 from runback.core.replay.changes import graft
 from runback.core.replay.inbox import UNFINISHED, Pending, pending, waiting_in

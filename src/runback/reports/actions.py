@@ -15,13 +15,14 @@ import msgspec
 from runback.core.codec import Tree
 from runback.core.log import ledger
 from runback.core.log.entries import StepRecord
+from runback.core.log.facts import ANSWER
 from runback.core.log.ledger import program_of
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.log.usage import model_calls
 from runback.core.policy import approvals
 from runback.core.policy.approvals import Approval
-from runback.core.policy.rules import ANSWER, PolicyDecision, grants
+from runback.core.policy.rules import PolicyDecision, grants
 from runback.core.settings import WORKSPACE
 from runback.providers.conversation import Message
 from runback.query.step_values import first_differences, state_at

@@ -10,9 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from runback.core.log.entries import StepRecord
+from runback.core.log.facts import ANSWER
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
-from runback.core.policy.rules import ANSWER
 from runback.core.records import Run
 from runback.core.replay.failures import is_transient
 from runback.core.reports import Reportable

@@ -28,6 +28,7 @@ from runback.core.errors import Error, Stop
 from runback.core.log.diagnostics import Gap
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import RollbackRequest
+from runback.core.log.vocabulary import RunStatus
 from runback.core.outcome import Outcome
 from runback.core.redaction import Redactor, describe_lost_secret
 from runback.core.replay import outcomes
@@ -270,7 +271,7 @@ class AgentRun:
         if not isinstance(cause, KeyboardInterrupt) and (is_ours or self._is_taken_over):
             self._leave()
 
-    async def _close(self, parts: dict[str, Encoded], status: str, io: Concurrency) -> None:
+    async def _close(self, parts: dict[str, Encoded], status: RunStatus, io: Concurrency) -> None:
         run = self.run
         parts["stdout"] = encode("".join(run.output.printed))
         if moved := run.values.path_mapping:

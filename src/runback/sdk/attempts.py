@@ -16,6 +16,7 @@ import msgspec
 
 from runback.core.codec import decode, encode, overwrite
 from runback.core.errors import Error, Stop
+from runback.core.log.facts import Facts
 from runback.core.log.timeline import ancestors
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
 from runback.runtime.base.context import entered
@@ -55,7 +56,7 @@ class Attempt:
             self._tracker = new_tracker(self._task.run)
             trackers = (*self._task.trackers, self._tracker)
             watched = dataclasses.replace(self._task, trackers=trackers)
-            record_marker(watched, CheckpointCall("attempt", attempt=True))
+            record_marker(watched, CheckpointCall("attempt", facts={"attempt": True}))
             self._tracker.start = min(self._tracker.calls)
             self._leaving.enter_context(entered(watched))
         return self
@@ -75,7 +76,8 @@ class Attempt:
 
     async def _leave(self, error: BaseException | None, io: Concurrency) -> None:
         self._leaving.close()
-        task, self._cause = self._task, {} if error is None else {"handling": "error"}
+        task = self._task
+        self._cause: Facts = {} if error is None else {"handling": "error"}
         # A run that is stopped or interrupted may be resumed, and is then in the block again.
         is_halted = isinstance(error, Stop | KeyboardInterrupt | GeneratorExit)
         is_abrupt = error is not None and not isinstance(error, Exception)
@@ -134,9 +136,9 @@ class Attempt:
 
 class _GoingBack(UndoCall):
     start: int
-    cause: dict[str, str]
+    cause: Facts
 
-    def facts(self, output: Any) -> dict[str, Any]:
+    def facts(self, output: Any) -> Facts:
         left = [fate["step"] for fate in _standing(output or [])]
         return {"of": self.start, "left": left, **self.cause}
 

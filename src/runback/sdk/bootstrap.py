@@ -165,7 +165,7 @@ def start_again(
     if job.change:
         settings = settings.with_reads(job.change.reads)
         run = _fork(job, recording, settings, functions or {})
-    elif job.resumes is not None:
+    elif job.lives is not None:
         instrument.require_guarded(settings, launch.file)
         run = _resume(job, recording, settings, lease or _lease(job))
     elif job.wish:

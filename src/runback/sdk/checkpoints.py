@@ -19,6 +19,7 @@ from runback.core.codec import (
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.core.log.diagnostics import Gap
+from runback.core.log.facts import Facts
 from runback.core.replay.checkpoint_skip import CheckpointSkip, Since, is_within
 from runback.core.stored_names import stored_as
 from runback.runtime.pipeline.executor import record_marker
@@ -59,14 +60,15 @@ class CheckpointCall(Call):
     kind = "checkpoint"
     effect = False
 
-    def __init__(self, name: str, state: Any = None, **facts: Any) -> None:
-        self.name, self._facts = name, facts
+    def __init__(self, name: str, state: Any = None, facts: Facts | None = None) -> None:
+        self.name = name
+        self._facts = facts or {}
         self.input = {} if state is None else {"state": state}
 
     def invoke(self) -> None:
         pass
 
-    def facts(self, output: Any) -> dict[str, Any]:
+    def facts(self, output: Any) -> Facts:
         return {**self._facts, "has_state": True} if self.input else self._facts
 
     def from_override(self, result: Tree, recorded: Tree) -> Any:
@@ -104,7 +106,7 @@ def checkpoint(name: str, state: Any = None) -> Any:
     # A loop that begins with its checkpoint comes straight back to the one it was handed.
     if is_echo and _due_checkpoint(task) != name:
         return state
-    edited = record_marker(task, CheckpointCall(name, state, **_place(task)))
+    edited = record_marker(task, CheckpointCall(name, state, _place(task)))
     # In place where that can be done, for an agent that does not use what it is handed back.
     return state if edited is None or overwrite(state, edited) else edited
 
@@ -128,12 +130,12 @@ def _due_checkpoint(task: TaskContext) -> str | None:
     return following.name if following and following.kind == "checkpoint" else None
 
 
-def _place(task: TaskContext) -> dict[str, Any]:
+def _place(task: TaskContext) -> Facts:
     step = task.step.number if task.step else 0
     with task.run.control.lock:
         calls = [since for (at, _), since in _restores_of(task.run).latest.items() if at == step]
     around = [since for since in calls if is_within(task.label, since.task)]
-    facts = {
+    facts: Facts = {
         "since": list(max(around, key=lambda since: len(since.task), default=())),
         "in_attempt": max((tracker.start for tracker in task.trackers), default=0),
     }

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
 from runback.core.errors import Error
-from runback.core.log.entries import KINDS
+from runback.core.log.facts import Facts
+from runback.core.log.vocabulary import CALL_KINDS
 from runback.core.settings import WORKSPACE
 from runback.runtime.extensions.rollback.compensation import EffectCall
 from runback.runtime.pipeline.begin import begin_step
@@ -36,8 +37,8 @@ def step(
     scope: str | None = None,
 ) -> Any:
     """Marks a read: recorded, served in a replay, and safe to call again in a fork."""
-    if kind not in KINDS:
-        raise Error(f"{kind!r} is not a kind of step.", f"Use one of: {', '.join(KINDS)}.")
+    if kind not in CALL_KINDS:
+        raise Error(f"{kind!r} is not a kind of step.", f"Use one of: {', '.join(CALL_KINDS)}.")
     return decorate(function, _as_step, name, version, {"scope": scope}, kind=kind)
 
 
@@ -78,7 +79,7 @@ def effect(
     if simulate is not None and not callable(simulate):
         raise Error("`simulate` must be a function.", "It takes the same arguments as the effect.")
     options = {"simulate": simulate, "undo": undo, "settle": settle, "is_idempotent": idempotent}
-    declared = {"scope": scope}
+    declared: Facts = {"scope": scope}
     return decorate(
         function, _as_step, name, version, declared, kind="tool", effect=True, **options
     )
@@ -106,7 +107,7 @@ def decorate(
     make: Callable[[Definition], Any],
     name: str | None,
     version: str | None,
-    declared: dict[str, Any],
+    declared: Facts,
     **options: Any,
 ) -> Any:
     """Lets a decorator be used bare or with options, above or below `@staticmethod`."""

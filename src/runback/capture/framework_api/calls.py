@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from runback.core.codec import register
+from runback.core.log.vocabulary import StepKind
 from runback.runtime.base.fingerprints import source_of
 from runback.runtime.extensions.memory.reach import CONTEXTS, Reach, reach_of
 from runback.runtime.extensions.sandbox import is_contained
@@ -59,7 +60,7 @@ class FrameworkCall(Call):
         *,
         schema: Any = None,
         function: object = None,
-        kind: str = "tool",
+        kind: StepKind = "tool",
         effect: bool = True,
         perform_with: Callable[[dict[str, Any]], Any] | None = None,
         context: object = None,

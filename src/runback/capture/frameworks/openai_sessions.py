@@ -16,11 +16,12 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Final
 
 from runback.capture.framework_api.state import MemoryCall, memory_scope
 from runback.core.codec.classes import attributes_of
 from runback.core.log.diagnostics import Gap
+from runback.core.log.facts import Facts
 from runback.core.replay.modes.rollback import RollbackMode
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import for_each_subclass, patch
@@ -36,7 +37,7 @@ _UNRECORDED = {
     "OpenAIResponsesCompactionSession",
 }
 _CONTAINERS = (list, dict, deque)
-_IN_FORK = "in_fork"
+_IN_FORK: Final = "in_fork"
 """As a fact: a fork made this write itself, so no read of its parent holds from here on."""
 
 Items = list[Any]
@@ -287,8 +288,8 @@ class _Write(_Use):
             conversation.is_forked = True
         return result
 
-    def facts(self, output: Any) -> dict[str, Any]:
-        facts: dict[str, Any] = {} if self._task.run.mode.is_live else {_IN_FORK: True}
+    def facts(self, output: Any) -> Facts:
+        facts: Facts = {} if self._task.run.mode.is_live else {_IN_FORK: True}
         if self.undo:
             facts["undo"] = "session.pop_item" if self._items else "session.add_items"
         return facts

@@ -30,6 +30,7 @@ from runback.core.codec import (
 from runback.core.compare.difference import first_difference
 from runback.core.log import found_tools
 from runback.core.log.diagnostics import Gap
+from runback.core.log.facts import Facts
 from runback.core.log.found_tools import Rerun, reaches_out
 from runback.core.outcome import Outcome
 from runback.core.replay.modes.resume import ResumeMode
@@ -302,8 +303,8 @@ class FoundCall(Call):
         )
         self.snapshot = self._take_snapshot()
 
-    def facts(self, output: Any) -> dict[str, Any]:
-        facts: dict[str, Any] = {"function": self.candidate.name}
+    def facts(self, output: Any) -> Facts:
+        facts: Facts = {"function": self.candidate.name}
         if self.is_guess:
             facts["guessed"] = True
         if self.is_parallel:

@@ -13,7 +13,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, Final
 
 from runback.capture.framework_api.ownership import belongs_to_a_framework
 from runback.capture.functions.inferred import input_of
@@ -21,9 +21,9 @@ from runback.capture.functions.pairing import Entry
 from runback.core.codec import Tree, encode
 from runback.core.errors import Error
 from runback.core.log.entries import StepRecord
+from runback.core.log.facts import ALLOWED
 from runback.core.log.request import StepRequest
 from runback.core.outcome import Outcome
-from runback.core.policy.rules import ALLOWED
 from runback.core.replay.decision import Source
 from runback.core.replay.modes.fork import ForkMode
 from runback.core.values.hashing import Value
@@ -36,7 +36,7 @@ from runback.runtime.state.call import Call
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext
 
-HELD = "held"
+HELD: Final = "held"
 """As a fact of a model step: the agent saw nothing of the answer until all of it had come."""
 
 _REFUSAL = re.compile(

@@ -14,6 +14,7 @@ from typing import Any
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.pairing import Entry
 from runback.core.codec import Tree
+from runback.core.log.facts import Facts
 from runback.core.outcome import Outcome
 from runback.core.replay.decision import Source
 from runback.providers.conversation import ToolResult
@@ -61,7 +62,7 @@ class InferredCall(Call):
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return _as_value(show(run_sync(SYNC.call_user_function(lambda: function(**self.input)))))
 
-    def facts(self, output: Any) -> dict[str, Any]:
+    def facts(self, output: Any) -> Facts:
         return {"inferred": True}
 
     def has_failed(self, output: Any) -> bool:

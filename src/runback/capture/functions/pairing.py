@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runback.capture.functions.open_call import OpenCall
+from runback.core.log.facts import Facts
 from runback.providers.conversation import ToolResult
 from runback.providers.loose import Object, as_dict
 from runback.providers.results import results_in, turns_of, with_result
@@ -67,7 +68,7 @@ class Entry:
     has_passed_gate: bool = False
 
     @property
-    def links(self) -> dict[str, int]:
+    def links(self) -> Facts:
         """The facts by which a step refers to this call."""
         return {"asked_in": self.step.number, "call": self.place}
 

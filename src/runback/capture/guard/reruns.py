@@ -54,7 +54,7 @@ _WATCHED = frozenset((*_CHANGES, "open", "sqlite3.connect", "mmap.__new__"))
 
 def contain(run: RunContext, job: Job) -> None:
     """From now on the session's writes go to the job's private folder, while its mode says so."""
-    is_resume = job.resumes is not None
+    is_resume = job.lives is not None
     if job.private is None or not (is_resume or run.mode.contains_writes()):
         return
     assert isinstance(run.mode, ReplayMode)

@@ -18,6 +18,8 @@ from runback.capture.http.wire import Head, HttpRequest
 from runback.core.codec import Tree, parse, serialise
 from runback.core.credentials import scrub_url
 from runback.core.errors import Error
+from runback.core.log.facts import Facts
+from runback.core.log.vocabulary import StepKind
 from runback.core.redaction import has_marker
 from runback.core.replay.changes import ModelEdit
 from runback.core.values.path_mapping import PathMapping
@@ -35,7 +37,7 @@ Send = Callable[[HttpRequest], Any]
 
 
 class HttpCall(Call):
-    kind = "http"
+    kind: StepKind = "http"
     joins_tool = True
     is_of_one_piece = False
     """Whether a part of its answer is of no use without the rest."""
@@ -87,7 +89,7 @@ class HttpCall(Call):
     def serialize_chunk(self, part: Any) -> Any:
         return {"status": part.status} if isinstance(part, Head) else wire.as_text(part)
 
-    def facts(self, output: Any) -> dict[str, Any]:
+    def facts(self, output: Any) -> Facts:
         return {"http_status": output[0].status} if output else {}
 
     def has_failed(self, output: Any) -> bool:
@@ -170,17 +172,22 @@ class ModelCall(HttpCall):
         return ModelCall(moved, Documents().read(moved.body), self._send, dialect, headers)
 
     @cached_property
-    def _asked(self) -> dict[str, Any]:
+    def _asked(self) -> Facts:
         endpoint = f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}"
         return {"model": self.dialect.model(self._url.path, self.document), "endpoint": endpoint}
 
-    def facts(self, output: Any) -> dict[str, Any]:
+    def facts(self, output: Any) -> Facts:
         if not output:
             return self._asked
         body = b"".join(wire.plain_chunks(output) or ())
         reply = self.dialect.reply(body.decode(errors="replace"))
         usage = {k: v for k, v in msgspec.structs.asdict(reply.usage).items() if v is not None}
-        facts = {**self._asked, **super().facts(output), "answered_by": reply.model, "usage": usage}
+        facts: Facts = {
+            **self._asked,
+            **super().facts(output),
+            "answered_by": reply.model,
+            "usage": usage,
+        }
         if reply.is_whole and not self.is_of_one_piece:
             # SDKs stop reading at the last event, which would look like an interrupted answer.
             facts["whole"] = True

@@ -9,7 +9,7 @@ done, the process is started again, and is brought to where the agent had got wi
 from __future__ import annotations
 
 from io import BytesIO, IOBase, StringIO
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from runback.core.log.diagnostics import Gap, Wait
 from runback.core.log.ledger import NOT_DONE
@@ -18,7 +18,7 @@ from runback.runtime.extensions.waiting import stop_and_wait
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.step import StepState
 
-WAS_LOST = "process_lost"
+WAS_LOST: Final = "process_lost"
 """As a fact: the step waited for a person because its process was gone."""
 SIGNALS = ("send_signal", "terminate", "kill")
 WRITES = ("write", "writelines")

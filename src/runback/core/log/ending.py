@@ -10,6 +10,7 @@ from runback.core.codec import encode
 from runback.core.log.capture_levels import outcome_at_level
 from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.log.entries import RunEnded
+from runback.core.log.vocabulary import RunStatus
 from runback.core.redaction import Redactor
 from runback.core.settings import Settings
 from runback.core.values.hashing import Value
@@ -18,7 +19,7 @@ from runback.core.values.hashing import Value
 class Ending(NamedTuple):
     diagnostics: RunDiagnostics
     outcome: dict[str, Any]
-    status: str
+    status: RunStatus
     sources: dict[str, Any]
     time: int
 

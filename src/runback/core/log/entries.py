@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import datetime as dt
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import msgspec
 from blake3 import blake3
@@ -17,10 +17,13 @@ from msgspec.structs import astuple
 
 from runback.core.values.hashing import Ref
 
-KINDS = (
-    *("tool", "model", "agent", "http", "process", "memory", "retrieval"),
-    *("human", "permission", "checkpoint"),
-)
+if TYPE_CHECKING:
+    from runback.core.log.facts import Facts
+    from runback.core.log.vocabulary import Origin, RunStatus, StepKind, StepStatus
+else:
+    # msgspec enforces annotations, and an entry from another version may hold other strings.
+    Origin = RunStatus = StepKind = StepStatus = str
+    Facts = dict[str, Any]
 
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 LAST_TIMESTAMP = 7_258_118_400_000_000
@@ -67,9 +70,9 @@ class StepRecord(_Entry, frozen=True, tag=1):
     """A step as it stood when written. Of two receipts with one number, the later holds."""
 
     number: int
-    kind: str
+    kind: StepKind
     name: str
-    status: str
+    status: StepStatus
     started: int
     input: Ref
     elapsed: int | None = None
@@ -77,10 +80,10 @@ class StepRecord(_Entry, frozen=True, tag=1):
     effect: bool = False
     parent: int = 0
     task: str = ""
-    facts: dict[str, Any] = {}
+    facts: Facts = {}
     has_waited: bool = False
     """Whether it let other asyncio tasks run before it answered."""
-    origin: str = "live"
+    origin: Origin = "live"
     error: Ref | None = None
     """What it raised. A stream that was cut has an output too."""
     printed: Ref | None = None
@@ -125,7 +128,7 @@ class StepRecord(_Entry, frozen=True, tag=1):
 
 
 class RunEnded(_Entry, frozen=True, tag=2):
-    status: str
+    status: RunStatus
     ended: int
     outcome: Ref
     sources: Ref | None = None

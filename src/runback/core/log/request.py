@@ -5,13 +5,14 @@ from __future__ import annotations
 import msgspec
 
 from runback.core.log.entries import StepRecord
+from runback.core.log.vocabulary import StepKind
 from runback.core.values.hashing import Value
 
 
 class StepRequest(msgspec.Struct, frozen=True):
     """A step that the agent is about to take."""
 
-    kind: str
+    kind: StepKind
     name: str
     input: Value
     effect: bool

@@ -7,8 +7,6 @@ stages rewrite them, and the run's last entry then says which links the chain ha
 
 from __future__ import annotations
 
-from typing import Any
-
 from msgspec.structs import replace
 
 from runback.core import durations
@@ -23,6 +21,7 @@ from runback.core.log.entries import (
     StepRecord,
     with_refs,
 )
+from runback.core.log.facts import Facts
 from runback.core.log.recording import Recording
 from runback.core.settings import Retention
 from runback.core.values.hashing import NOT_CAPTURED, Ref
@@ -91,7 +90,7 @@ def _anonymous(entry: Entry) -> Entry:
         return replace(entry, name=STAGES[ERASED], tags={}, identity=None)
     if not isinstance(entry, StepRecord):
         return entry
-    facts: dict[str, Any] = {n: fact for n, fact in entry.facts.items() if n in _COUNTED_FACTS}
+    facts: Facts = {n: fact for n, fact in entry.facts.items() if n in _COUNTED_FACTS}
     if ledger.may_have_acted(entry):
         # Without these it would read as an effect that never took place.
         facts |= {name: entry.facts[name] for name in ("key", "settled") if name in entry.facts}

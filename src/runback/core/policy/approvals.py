@@ -8,18 +8,22 @@ and its arguments, and is used once, with no record of its own to keep in line.
 from __future__ import annotations
 
 import datetime as dt
-from typing import Any
 
 import msgspec
 
 from runback.core.errors import Denied
 from runback.core.log.diagnostics import Wait
 from runback.core.log.entries import StepRecord, to_datetime
-from runback.core.policy.rules import ALLOWED, ANSWER, APPROVAL, PolicyDecision
+from runback.core.log.facts import ALLOWED, ANSWER, APPROVAL, FactKey, Facts
+from runback.core.policy.rules import PolicyDecision
 
-_KEPT = ("ruling", "reason", "request", "approved_by", "settlements")
+_KEPT: tuple[FactKey, ...] = ("ruling", "reason", "request", "approved_by", "settlements")
 """The facts that a step keeps when it is taken up again."""
-_DECIDERS = {"approved_by": "approved", "rejected_by": "rejected", "answer_from": "answered"}
+_DECIDERS: dict[FactKey, str] = {
+    "approved_by": "approved",
+    "rejected_by": "rejected",
+    "answer_from": "answered",
+}
 
 
 class Approval(msgspec.Struct, frozen=True):
@@ -35,20 +39,18 @@ class Approval(msgspec.Struct, frozen=True):
     """Whether the person changed the arguments."""
 
 
-def facts_of(ruling: PolicyDecision) -> dict[str, Any]:
+def facts_of(ruling: PolicyDecision) -> Facts:
     return (
         {} if ruling.decision == ALLOWED else {"ruling": ruling.decision, "reason": ruling.reason}
     )
 
 
-def requested(
-    ruling: PolicyDecision, policy: str | None, time: int, term: int | None
-) -> dict[str, Any]:
+def requested(ruling: PolicyDecision, policy: str | None, time: int, term: int | None) -> Facts:
     request = {"policy": policy, "at": time, "term": term}
     return {**facts_of(ruling), "waits_for": ruling.decision, "request": request}
 
 
-def decided(facts: dict[str, Any], decision: str, by: str, time: int) -> dict[str, Any]:
+def decided(facts: Facts, decision: str, by: str, time: int) -> Facts:
     """Only an approval leaves the step waiting: to be run."""
     gone = ("approved_by",) if decision == "approved" else ("approved_by", "waits_for")
     role = next(role for role, word in _DECIDERS.items() if word == decision)
@@ -56,7 +58,7 @@ def decided(facts: dict[str, Any], decision: str, by: str, time: int) -> dict[st
     return {**kept, role: by, "request": {**facts["request"], "decided": time}}
 
 
-def settled(facts: dict[str, Any], is_done: bool, by: str, time: int) -> dict[str, Any]:
+def settled(facts: Facts, is_done: bool, by: str, time: int) -> Facts:
     """A settlement that replaces another is listed after it."""
     latest = {"by": by, "done": is_done, "at": f"{to_datetime(time):%Y-%m-%dT%H:%M:%SZ}"}
     return {**facts, "settlements": [*facts.get("settlements", ()), latest]}
@@ -70,7 +72,7 @@ def settlements_of(step: StepRecord) -> list[str]:
     ]
 
 
-def kept(step: StepRecord) -> dict[str, Any]:
+def kept(step: StepRecord) -> Facts:
     return {name: step.facts[name] for name in _KEPT if name in step.facts}
 
 

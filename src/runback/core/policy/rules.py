@@ -14,10 +14,10 @@ from typing import NamedTuple
 from runback.core import expressions
 from runback.core.codec import decode_leniently
 from runback.core.durations import microseconds
+from runback.core.log.facts import ALLOWED, ANSWER, APPROVAL, DENIED, FALLBACK
 from runback.core.log.request import StepRequest
 from runback.core.settings import DEFAULTS, Settings, ToolRule
 
-ALLOWED, DENIED, FALLBACK, APPROVAL, ANSWER = "allowed", "denied", "fallback", "approval", "answer"
 UNMATCHED = "unmatched_rules"
 """The topic of the notes that name approval rules which matched no tool."""
 _UNGOVERNED = ("undo", "checkpoint", "claim")

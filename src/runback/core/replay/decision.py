@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from runback.core.log.entries import StepRecord
+from runback.core.log.facts import ALLOWED, DENIED, FALLBACK, Facts
 from runback.core.outcome import Outcome
-from runback.core.policy.rules import ALLOWED, DENIED, FALLBACK
 from runback.core.replay.changes import ModelEdit
 
 
@@ -59,7 +59,7 @@ class Decision(NamedTuple):
     """The result that the user gave to a fork, as JSON."""
     retries: StepRecord | None = None
     """The step that failed before a resume, and that this one repeats."""
-    facts: dict[str, Any] | None = None
+    facts: Facts | None = None
     """What the step's record is to say about the policy and approval."""
     known_outcome: Outcome | None = None
     """The result that a gate has found out, so that the step's function need not run."""

@@ -12,7 +12,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
-from typing import Any
+from typing import Any, Final
 
 from runback.core.codec import parse
 from runback.core.compare.difference import Difference, first_difference
@@ -29,7 +29,7 @@ _LARGE = 16_000
 """A larger input is compared field by field only with the next step of each task."""
 _MAX_QUOTED = 2000
 
-OBJECT = "object"
+OBJECT: Final = "object"
 """The fact with a hash for each plain field of the object that a step was called on. A field that
 the step changed has None. A field with a temporary path or a process id in it has a second hash,
 after a space, of its value without those."""

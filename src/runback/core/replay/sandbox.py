@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 from runback.core.log.entries import StepRecord
 from runback.core.log.found_tools import reaches_out
 
-CONTAINED = "contained"
+CONTAINED: Final = "contained"
 """As a fact: the step is an effect that ran in a fork's private copy, and so performed nothing."""
 
 

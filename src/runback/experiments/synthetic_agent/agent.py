@@ -12,6 +12,7 @@ from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
 from runback.core.log.timeline import ancestors, reopened
 from runback.core.log.usage import model_calls
+from runback.core.log.vocabulary import StepKind
 from runback.core.outcome import Outcome
 from runback.core.replay.modes.imported_fork import ImportedForkMode
 from runback.experiments.synthetic_agent.calls import Asked, inferred_tools, model_call
@@ -212,7 +213,7 @@ class StandIn:
             outcome["value"] = self._recording.value(closing.outcome)["value"]
         close_run(self._run, outcome, "ok", {})
 
-    def _stop_at(self, kind: str, name: str, why_not: str) -> None:
+    def _stop_at(self, kind: StepKind, name: str, why_not: str) -> None:
         self._take(Asked(kind, name, {}, effect=False), None, why_not)
 
     def _give_up(self, reason: str) -> NoReturn:

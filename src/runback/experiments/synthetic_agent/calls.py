@@ -13,6 +13,7 @@ from runback.capture.http.documents import Documents
 from runback.capture.http.wire import Head, HttpRequest
 from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
+from runback.core.log.vocabulary import StepKind
 from runback.core.replay.changes import Change
 from runback.providers.conversation import ToolCall
 from runback.runtime.base.context import unrecorded
@@ -34,7 +35,7 @@ class Asked(Call):
 
     can_be_replaced = True
 
-    def __init__(self, kind: str, name: str, given: dict[str, Any], *, effect: bool) -> None:
+    def __init__(self, kind: StepKind, name: str, given: dict[str, Any], *, effect: bool) -> None:
         self.kind, self.name, self.input, self.effect = kind, name, given, effect
 
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:

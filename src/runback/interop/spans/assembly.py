@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from msgspec import UNSET
 from msgspec.json import encode
 from msgspec.structs import replace
 
 from runback.core.errors import Error
+from runback.core.log.vocabulary import RunStatus, StepKind
 from runback.interop.errors import shape_errors_reported
 from runback.interop.spans import conventions, tree
 from runback.interop.spans.calls import with_calls
@@ -170,10 +171,10 @@ def _unknown_convention_warnings(parsed_spans: list[ParsedSpan]) -> list[str]:
     ]
 
 
-def _status(enclosing: list[ParsedSpan]) -> str:
+def _status(enclosing: list[ParsedSpan]) -> RunStatus:
     for parsed in enclosing:
         if exported := parsed.text(native.RUN_STATUS):
-            return exported if exported in ("ok", "failed") else "interrupted"
+            return cast(RunStatus, exported) if exported in ("ok", "failed") else "interrupted"
     statuses = {parsed.status for parsed in enclosing}
     if "error" in statuses:
         return "failed"
@@ -225,7 +226,7 @@ def _tags(parsed_spans: list[ParsedSpan]) -> dict[str, str]:
 def _step(parsed: ParsedSpan, parent: int | None) -> TraceStep:
     span = parsed.span
     step = TraceStep(
-        kind=parsed.kind or "agent",
+        kind=cast(StepKind, parsed.kind or "agent"),
         name=parsed.name or span.name or "unnamed",
         parent=parent,
         status=parsed.status,

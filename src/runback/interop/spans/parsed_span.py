@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import UNSET
 
+from runback.core.log.vocabulary import StepStatus
 from runback.interop.spans import prompts
 from runback.interop.spans.prompts import MessageList
 from runback.interop.spans.span import Span
@@ -204,7 +205,7 @@ class ParsedSpan:
             self.taken.add(source)
 
 
-def _status_of(span: Span) -> str:
+def _status_of(span: Span) -> StepStatus:
     if span.has_failed:
         return "error"
     if span.started is not None and span.ended is None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import UNSET
 
+from runback.core.log.vocabulary import StepStatus
 from runback.interop.traces import Chat, Trace, TraceStep
 from runback.interop.trajectories.validation import MalformedFile
 from runback.providers.calls import declared_tools
@@ -133,7 +134,12 @@ class TraceBuilder:
         return step
 
     def add_result(
-        self, call_id: str | None, content: Any, *, name: str | None = None, status: str = "ok"
+        self,
+        call_id: str | None,
+        content: Any,
+        *,
+        name: str | None = None,
+        status: StepStatus = "ok",
     ) -> TraceStep:
         """Gives a result to the step of its call, and returns that step."""
         step = self._take_open_call(call_id, name)

@@ -6,7 +6,9 @@ from collections import Counter
 
 from msgspec import Struct
 
-STATUSES = {"failed": "error", "declined": "denied"}
+from runback.core.log.vocabulary import StepStatus
+
+STATUSES: dict[str, StepStatus] = {"failed": "error", "declined": "denied"}
 
 _MAX_NAMED = 10
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from runback.core.log.vocabulary import StepStatus
 from runback.interop.traces import Chat, Trace, TraceStep
 from runback.interop.trajectories.codex import STATUSES, Counts, warnings_of
 from runback.interop.trajectories.validation import (
@@ -21,7 +22,7 @@ from runback.interop.trajectories.validation import (
     without,
 )
 
-_STATUSES = {**STATUSES, "in_progress": "unknown"}
+_STATUSES: dict[str, StepStatus] = {**STATUSES, "in_progress": "unknown"}
 _OUTPUTS = ("aggregated_output", "exit_code", "result", "error")
 _KEPT_RAW = ("reasoning", "todo_list", "error")
 _NOT_TOOLS = ("agent_message", *_KEPT_RAW)

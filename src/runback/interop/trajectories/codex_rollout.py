@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from runback.core.log.vocabulary import StepStatus
 from runback.interop.traces import Chat, Trace, TraceStep, microseconds
 from runback.interop.trajectories.builder import (
     TraceBuilder,
@@ -116,7 +117,7 @@ class _Session:
         self._unknown: Counter[str] = Counter()
         self._uncounted: Chat | None = None
         self._info: _Info | None = None
-        self._statuses: dict[str, str] = {}
+        self._statuses: dict[str, StepStatus] = {}
         self._status = "ok"
         given = meta.get("base_instructions") or meta.get("instructions")
         text = given.get("text") if isinstance(given, dict) else given

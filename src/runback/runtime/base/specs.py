@@ -66,7 +66,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     def is_replay(self) -> bool:
         """Whether nothing is to be sent to the world."""
         return bool(self.source) and not (
-            self.change or self.wish or self.is_live or self.resumes is not None
+            self.change or self.wish or self.is_live or self.lives is not None
         )
 
     def under(self, lease: Lease) -> Job:

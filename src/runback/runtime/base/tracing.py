@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import sys
 
+from runback.core.log.facts import Facts
 
-def current_span_ids() -> dict[str, str]:
+
+def current_span_ids() -> Facts:
     """The ids of the current span, as facts. Nothing is imported for an agent that has none."""
     # The module has no functions yet while another thread is importing it.
     current = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from runback.core.codec import Arguments, encode
 from runback.core.errors import Denied, Stop
 from runback.core.log.diagnostics import Gap
+from runback.core.log.facts import ALLOWED, DENIED
 from runback.core.log.request import StepRequest
 from runback.core.policy import approvals
-from runback.core.policy.rules import ALLOWED, DENIED, PolicyDecision
+from runback.core.policy.rules import PolicyDecision
 from runback.core.replay.decision import Source
 from runback.core.values.hashing import Value
 from runback.runtime.state.call import Call

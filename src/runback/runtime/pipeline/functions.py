@@ -10,6 +10,8 @@ from typing import Any
 
 from runback.core.codec import decode, encode
 from runback.core.codec.classes import name_of
+from runback.core.log.facts import Facts
+from runback.core.log.vocabulary import StepKind
 from runback.core.replay.changes import ModelEdit
 from runback.providers.conversation import with_system_message
 from runback.runtime.base.data_objects import only_reads_data, shallow_copy
@@ -26,12 +28,12 @@ _Parameter = inspect.Parameter
 @dataclass(frozen=True)
 class Definition:
     function: Callable[..., Any]
-    kind: str
+    kind: StepKind
     name: str
     effect: bool = False
     version: str | None = None
     simulate: Callable[..., Any] | None = None
-    declared: dict[str, Any] = field(default_factory=dict)
+    declared: Facts = field(default_factory=dict)
     is_idempotent: bool = False
     undo: Callable[..., Any] | str | None = None
     settle: Callable[..., Any] | None = None
@@ -280,7 +282,7 @@ class FunctionCall(Call):
     def wraps_coroutine(self) -> bool:  # type: ignore[override]
         return inspect.iscoroutinefunction(inspect.unwrap(self._definition.function))
 
-    def facts(self, output: Any) -> dict[str, Any]:
+    def facts(self, output: Any) -> Facts:
         facts = dict(self._definition.declared)
         if self._has_model:
             facts["model"] = self.input["model"]

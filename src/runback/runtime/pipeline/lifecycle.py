@@ -9,6 +9,7 @@ from typing import Any
 from runback.core.errors import Stop
 from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.log.ending import Ending
+from runback.core.log.vocabulary import RunStatus
 from runback.runtime.base import log
 from runback.runtime.base.concurrency import SYNC, Concurrency, run_sync
 from runback.runtime.pipeline.intents import flush_intent
@@ -26,14 +27,18 @@ def finish_run(run: RunContext) -> RunDiagnostics:
 
 
 def close_run(
-    run: RunContext, outcome: dict[str, Any], status: str, sources: dict[str, Any]
+    run: RunContext, outcome: dict[str, Any], status: RunStatus, sources: dict[str, Any]
 ) -> None:
     """Takes no more steps, and closes the journal."""
     run_sync(close_run_async(run, outcome, status, sources, SYNC))
 
 
 async def close_run_async(
-    run: RunContext, outcome: dict[str, Any], status: str, sources: dict[str, Any], io: Concurrency
+    run: RunContext,
+    outcome: dict[str, Any],
+    status: RunStatus,
+    sources: dict[str, Any],
+    io: Concurrency,
 ) -> None:
     with run.control.lock:
         if not run.control.is_closed:
@@ -46,7 +51,11 @@ async def close_run_async(
 
 
 async def _write_end(
-    run: RunContext, outcome: dict[str, Any], status: str, sources: dict[str, Any], io: Concurrency
+    run: RunContext,
+    outcome: dict[str, Any],
+    status: RunStatus,
+    sources: dict[str, Any],
+    io: Concurrency,
 ) -> None:
     if run.recorder.is_writing and io.has_loop:
         # A function that only waits for its intent would have begun by now in an unrecorded run.

@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from runback.core.log.entries import StepRecord
+from runback.core.log.facts import Facts
+from runback.core.log.vocabulary import Origin
 from runback.core.replay.decision import Source, WaitFor
 from runback.core.values.hashing import Value, digest_of
 from runback.runtime.base import signals, tracing
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.step import StepState
 
-_ORIGINS = {
+_ORIGINS: dict[Source, Origin] = {
     Source.RECORDED: "recorded",
     Source.OVERRIDE: "override",
     Source.REPLACEMENT: "simulated",
@@ -75,7 +77,7 @@ def _note_facts(run: RunContext, step: StepState, begun: StepRecord | None) -> N
         if request.can_settle:
             facts["can_settle"] = True
     handling = begun.facts.get("handling") if begun else signals.handling(*run.control.began)
-    optional = {
+    optional: Facts = {
         "unlabelled": request.is_unlabelled,
         "memory": request.memory,
         "scope": request.scope,
@@ -92,7 +94,7 @@ def _note_facts(run: RunContext, step: StepState, begun: StepRecord | None) -> N
         facts["can_be_edited"] = step.call.can_be_amended
 
 
-def facts_of(step: StepState, output: Any) -> dict[str, Any]:
+def facts_of(step: StepState, output: Any) -> Facts:
     """All facts for the step's record. `output` is None until the step has one."""
     return step.call.facts(output) | (step.call.per_run_facts or {}) | step.notes.facts
 

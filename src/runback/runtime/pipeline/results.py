@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from runback.core.codec import Encoded, encode, encode_checked, parse
 from runback.core.errors import Stop
+from runback.core.log.vocabulary import StepStatus
 from runback.core.outcome import Outcome
 from runback.core.replay.decision import Source
 from runback.core.values.hashing import Value
@@ -53,6 +54,7 @@ def write_result(
     if io.has_loop and step.is_new:
         step.progress.has_waited = True
     has_raised = outcome.error is not None and ending != "returned"
+    status: StepStatus
     if step.decision.source in _REFUSED:
         status = "denied"
     elif has_raised or step.call.has_failed(outcome.value):
@@ -118,10 +120,13 @@ def revise_record(run: RunContext, step: StepState, *values: Value, **fields: An
         run.recorder.write(step.record, values)
 
 
-def _status_after(cause: BaseException, run: RunContext, step: StepState) -> tuple[str, str | None]:
+def _status_after(
+    cause: BaseException, run: RunContext, step: StepState
+) -> tuple[StepStatus, str | None]:
     """Returns the status and the ending of an interrupted step."""
     diagnostics = run.mode.diagnostics
     is_around_a_wait = step in run.control.in_flight.waiting_steps or step.call.kind == "agent"
+    status: StepStatus
     if isinstance(cause, Stop) and diagnostics.withheld:
         status = "withheld"
     elif diagnostics.is_held and is_around_a_wait:
@@ -136,7 +141,7 @@ def _status_after(cause: BaseException, run: RunContext, step: StepState) -> tup
 def _write_outcome(
     run: RunContext,
     step: StepState,
-    status: str,
+    status: StepStatus,
     outcome: Outcome,
     ending: str | None,
     at: int | None,
@@ -191,7 +196,7 @@ def _compare_with_recording(run: RunContext, step: StepState, values: dict[str, 
 def write_final_record(
     run: RunContext,
     step: StepState,
-    status: str,
+    status: StepStatus,
     fields: dict[str, Any],
     values: tuple[Value, ...] = (),
     at: int | None = None,

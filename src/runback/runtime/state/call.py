@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.core.codec import ArgumentEncoder, Arguments, Tree, decode, encode_checked, serialise
+from runback.core.log.facts import Facts
+from runback.core.log.vocabulary import StepKind
 from runback.core.replay.changes import ModelEdit, graft
 from runback.core.values.path_mapping import PathMapping
 from runback.runtime.state.edits import Edits
 
 
 class Call:
-    kind: str
+    kind: StepKind
     name: str
     input: dict[str, Any]
     effect: bool
@@ -58,7 +60,7 @@ class Call:
     can_be_amended = False
     is_inferred = is_gate = False
     """See `Request`."""
-    per_run_facts: dict[str, Any] | None = None
+    per_run_facts: Facts | None = None
     """Facts about its place in this run. A fork's copy of a served step gets them afresh."""
 
     def invoke(self) -> Any:
@@ -91,7 +93,7 @@ class Call:
         """What notes the call's changes to memory, and repeats them when it is served."""
         return Edits(encoder, arguments) if self.may_edit_input else None
 
-    def facts(self, output: Any) -> dict[str, Any]:
+    def facts(self, output: Any) -> Facts:
         """What its receipt should say about it. `output` is None until there is one."""
         return {}
 

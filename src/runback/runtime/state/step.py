@@ -19,6 +19,7 @@ import msgspec
 
 from runback.core.codec import ArgumentEncoder, Arguments, Encoded
 from runback.core.log.entries import StepRecord
+from runback.core.log.facts import Facts
 from runback.core.log.request import StepRequest
 from runback.core.replay.decision import STOP, Decision, Source, WaitFor
 from runback.core.values.hashing import Value
@@ -75,7 +76,7 @@ class CallingTask:
 class StepNotes(msgspec.Struct):
     """What gates, observers and hooks have found out about a step. Any of them may add to it."""
 
-    facts: dict[str, Any] = {}
+    facts: Facts = {}
     """Facts for the step's record, besides those that its call reports."""
     printed: list[str] = []
     readings: list[list[Any]] = []

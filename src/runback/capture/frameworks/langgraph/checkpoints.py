@@ -31,6 +31,7 @@ from runback.capture.frameworks.langgraph.threads import (
 )
 from runback.core.codec import Tree, decode
 from runback.core.log.diagnostics import Gap
+from runback.core.log.facts import Facts
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch
@@ -89,7 +90,7 @@ class _Checkpoint(FrameworkCall):
         super().__init__(name, position, lambda: None, kind="checkpoint", effect=False)
         self._id = checkpoint["id"]
 
-    def facts(self, output: Any) -> dict[str, Any]:
+    def facts(self, output: Any) -> Facts:
         return {"checkpoint_id": self._id}
 
 

@@ -14,9 +14,10 @@ from __future__ import annotations
 
 from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.core.log.entries import StepRecord
+from runback.core.log.facts import APPROVAL
 from runback.core.log.request import StepRequest
 from runback.core.policy import approvals
-from runback.core.policy.rules import APPROVAL, Policy, PolicyDecision
+from runback.core.policy.rules import Policy, PolicyDecision
 from runback.core.replay.decision import SOURCE_FOR_POLICY, STOP, Decision, Source, WaitFor
 
 

@@ -18,11 +18,11 @@ from runback.core.compare.difference import first_difference
 from runback.core.log import found_tools
 from runback.core.log.diagnostics import Withholding
 from runback.core.log.entries import StepRecord
+from runback.core.log.facts import ALLOWED
 from runback.core.log.gaps import obstacle_to_replay
 from runback.core.log.recording import Recording
 from runback.core.log.request import StepRequest, is_same_call
 from runback.core.policy import approvals, withholding
-from runback.core.policy.rules import ALLOWED
 from runback.core.replay.changes import Change, ModelEdit
 from runback.core.replay.decision import SOURCE_FOR_POLICY, Decision, Source
 from runback.core.replay.fork_checks import answer_at_position, steps_around

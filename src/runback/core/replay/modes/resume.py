@@ -7,12 +7,13 @@ from msgspec.structs import replace
 from runback.core.log import found_tools, ledger
 from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
+from runback.core.log.facts import ALLOWED, APPROVAL, Facts
 from runback.core.log.gaps import gaps_of
 from runback.core.log.recording import Recording
 from runback.core.log.request import StepRequest
 from runback.core.log.timeline import ancestors, reopened
 from runback.core.policy import approvals
-from runback.core.policy.rules import ALLOWED, APPROVAL, PolicyDecision
+from runback.core.policy.rules import PolicyDecision
 from runback.core.replay.decision import SOURCE_FOR_POLICY, Decision, Source, WaitFor
 from runback.core.replay.modes.replay import ReplayMode
 from runback.core.replay.resume_plan import open_steps, resume_plan_of
@@ -148,7 +149,7 @@ class ResumeMode(ReplayMode):
         if "approved_by" in step.facts:
             self.use_approval(step.name)
             return Decision(Source.LIVE, step.number, facts=kept)
-        facts = kept | {"waits_for": kept["ruling"]}
+        facts: Facts = {**kept, "waits_for": kept["ruling"]}
         return Decision(Source.LIVE, step.number, wait=WaitFor.APPROVAL, facts=facts)
 
     def _may_retry(self, step: StepRecord, request: StepRequest) -> bool:

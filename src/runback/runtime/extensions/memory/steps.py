@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, Final
 
 from runback.core.codec import ArgumentEncoder, Arguments, Undecodable, decode, parse, serialise
 from runback.core.errors import Stop
@@ -39,7 +39,7 @@ from runback.runtime.state.step import Phase, StepState
 
 _CHANGES = "*memory"
 """The key of the changes among a step's edits. No argument has such a name."""
-_UNSTORED = "unstored_memory"
+_UNSTORED: Final = "unstored_memory"
 """The fact that names a change which could not be stored."""
 _MAX_OWNERS = 10_000
 

@@ -14,6 +14,7 @@ from runback.core.codec.classes import name_of
 from runback.core.errors import Error, Unavailable
 from runback.core.log import ledger
 from runback.core.log.entries import StepRecord
+from runback.core.log.facts import Facts
 from runback.core.log.leftovers import has_files_left, has_unknown_outcome
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import GROUP, Restoring, UndoResult
@@ -222,7 +223,7 @@ async def restore_files(
 
 
 class _FilesCall(UndoCall):
-    def facts(self, output: Any) -> dict[str, Any]:
+    def facts(self, output: Any) -> Facts:
         return {"before": self.input["before"]}
 
     def has_failed(self, output: Any) -> bool:
