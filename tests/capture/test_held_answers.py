@@ -157,7 +157,7 @@ def test_a_call_that_gets_past_the_function_that_was_expected_stops_the_run(
 ):
     def expect(calls):
         for call in calls:
-            call.is_gate_certain = True
+            call.is_function_certain = True
 
     monkeypatch.setattr(discovery, "expect", expect)
     results = {"read_terms": "fine", "pay_back": told}

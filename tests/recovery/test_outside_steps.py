@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.capture.outside.tracker import Tracker
+from runback.capture.outside.tracker import AccessTracker
 from runback.core.errors import NeedsConsent
 
 CLERK = Path(__file__).parents[1] / "support" / "clerk.py"
@@ -229,7 +229,7 @@ def test_a_recording_without_notes_is_contained_until_it_has_caught_up(journal, 
         if failing:
             raise RuntimeError(failing.pop())
 
-    monkeypatch.setattr(Tracker, "note", lambda *_, **__: 0)  # As earlier versions recorded.
+    monkeypatch.setattr(AccessTracker, "note", lambda *_, **__: 0)  # As earlier versions recorded.
     with pytest.raises(KeyboardInterrupt):
         agent.with_options(id="run")()
     with pytest.raises(RuntimeError):

@@ -42,7 +42,7 @@ class Tools:
             tools = objects(as_dict(answer.get("result")).get("tools"))
             self._listed |= {(server, str(tool.get("name"))): tool for tool in tools}
             if run := conversations_of(task.run, is_proxied=True):
-                run.gates.note_listed(str(tool.get("name")) for tool in tools)
+                run.permissions.note_listed(str(tool.get("name")) for tool in tools)
         return answer
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from runback.capture.functions.gates import HELD
+from runback.capture.functions.permissions import HELD
 from runback.capture.http.bodies import Body, is_empty
 from runback.capture.http.exchange import (
     IgnoredResponse,

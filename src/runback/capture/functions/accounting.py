@@ -12,7 +12,7 @@ import itertools
 import re
 from weakref import WeakKeyDictionary
 
-from runback.capture.functions.pairing import Entry
+from runback.capture.functions.pairing import TrackedCall
 from runback.runtime.pipeline.functions import decorated_names
 from runback.runtime.state.step import StepState
 from runback.runtime.state.task import TaskContext
@@ -26,9 +26,9 @@ class Accounting:
 
     def __init__(self) -> None:
         self._clock = itertools.count(1)
-        self._waiting: dict[str, list[Entry]] = {}
+        self._waiting: dict[str, list[TrackedCall]] = {}
         """By name, the open calls for which no step has accounted."""
-        self._opened: dict[Entry, tuple[int, int]] = {}
+        self._opened: dict[TrackedCall, tuple[int, int]] = {}
         """When each call opened, and how many other steps there were by then."""
         self._others: list[tuple[int, int]] = []
         """When each step under another name began, and when the tool call around it did."""
@@ -37,51 +37,56 @@ class Accounting:
         self._began: WeakKeyDictionary[StepState, int] = WeakKeyDictionary()
         self._tools: WeakKeyDictionary[StepState, int] = WeakKeyDictionary()
 
-    def open(self, entry: Entry) -> None:
-        self._waiting.setdefault(entry.call.name, []).append(entry)
-        self._opened[entry] = next(self._clock), len(self._others)
+    def open(self, tracked: TrackedCall) -> None:
+        self._waiting.setdefault(tracked.call.name, []).append(tracked)
+        self._opened[tracked] = next(self._clock), len(self._others)
 
-    def note(self, step: StepState) -> Entry | None:
+    def note(self, step: StepState) -> TrackedCall | None:
         """Returns the call for which a step that is beginning accounts, if it goes by its name."""
         call = step.call
-        if not self._waiting or call.kind in _NO_TOOL_CALLS or call.is_inferred or call.is_gate:
+        if (
+            not self._waiting
+            or call.kind in _NO_TOOL_CALLS
+            or call.is_inferred
+            or call.is_permission
+        ):
             return None
         around = list(step.parent.lineage()) if step.parent else []
         inside = max((self._tools.get(outer, 0) for outer in around), default=0)
         candidates = [
-            entry
-            for name, entries in self._waiting.items()
+            tracked
+            for name, tracked_calls in self._waiting.items()
             if _goes_by(call.name, name)
-            for entry in entries
-            if self._opened[entry][0] > inside
+            for tracked in tracked_calls
+            if self._opened[tracked][0] > inside
         ]
         time = self._began[step] = next(self._clock)
         if not candidates:
             self._others.append((time, inside))
             return None
 
-        def likeness(entry: Entry) -> tuple[int, ...]:
-            asked = entry.call
+        def likeness(tracked: TrackedCall) -> tuple[int, ...]:
+            asked = tracked.call
             return (
                 asked.name == call.name,
                 _is_given(asked.arguments, call.input),
                 asked.task.label == step.caller.label,
-                entry.step.number,
+                tracked.step.number,
             )
 
-        entry = max(candidates, key=likeness)
-        entry.is_accounted_for = True
-        self._tools[step] = self._latest[entry.call.name] = time
-        self._stop_waiting(entry)
-        return entry
+        tracked = max(candidates, key=likeness)
+        tracked.is_accounted_for = True
+        self._tools[step] = self._latest[tracked.call.name] = time
+        self._stop_waiting(tracked)
+        return tracked
 
-    def close(self, entry: Entry, telling: TaskContext) -> bool:
+    def close(self, tracked: TrackedCall, telling: TaskContext) -> bool:
         """Returns whether a step under another name may have carried the call out."""
-        opened, first = self._opened.pop(entry)
-        if not entry.is_accounted_for:
-            self._stop_waiting(entry)
+        opened, first = self._opened.pop(tracked)
+        if not tracked.is_accounted_for:
+            self._stop_waiting(tracked)
             # Of equal calls in two conversations, a step may have been counted for the wrong one.
-            entry.is_accounted_for = self._latest.get(entry.call.name, 0) > opened
+            tracked.is_accounted_for = self._latest.get(tracked.call.name, 0) > opened
         # A step that is still open around the request only wraps the call to the model.
         around = telling.step.lineage() if telling.step else ()
         wrappers = {self._began.get(step) for step in around}
@@ -91,11 +96,11 @@ class Accounting:
             self._others.clear()
         return is_unsure
 
-    def _stop_waiting(self, entry: Entry) -> None:
-        entries = self._waiting[entry.call.name]
-        entries.remove(entry)
-        if not entries:
-            del self._waiting[entry.call.name]
+    def _stop_waiting(self, tracked: TrackedCall) -> None:
+        tracked_calls = self._waiting[tracked.call.name]
+        tracked_calls.remove(tracked)
+        if not tracked_calls:
+            del self._waiting[tracked.call.name]
 
 
 def _goes_by(step: str, tool: str) -> bool:

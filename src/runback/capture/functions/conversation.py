@@ -11,10 +11,10 @@ from functools import cached_property
 
 from runback.capture.functions import discovery
 from runback.capture.functions.accounting import Accounting
-from runback.capture.functions.gates import Gates
 from runback.capture.functions.inferred import InferredCall, input_of, take_inferred
 from runback.capture.functions.open_call import OpenCall
-from runback.capture.functions.pairing import Entry, Pairing, Position
+from runback.capture.functions.pairing import ConversationPoint, Pairing, TrackedCall
+from runback.capture.functions.permissions import Permissions
 from runback.core.codec import encode, parse
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
@@ -44,7 +44,7 @@ def conversations_of(run: RunContext, *, is_proxied: bool) -> Conversations | No
         return _runs[run]
 
 
-class Question:
+class ModelRequest:
     """One request to a model, until its answer has been read."""
 
     def __init__(
@@ -61,10 +61,10 @@ class Question:
     def offered(self) -> dict[str, Object]:
         return offered_tools(self.request)
 
-    def open_calls(self, calls: list[tuple[int, ToolCall]]) -> list[Entry]:
+    def open_calls(self, calls: list[tuple[int, ToolCall]]) -> list[TrackedCall]:
         if not calls:
             return []
-        position, entries = Position(self.request), []
+        position, tracked_calls = ConversationPoint(self.request), []
         for place, asked in calls:
             schema = self.offered.get(asked.name)
             call = OpenCall(
@@ -74,43 +74,43 @@ class Question:
                 schema,
                 caller_of(self.conversations.run, self.step),
             )
-            entries.append(Entry(call, self.step, place, position))
-        self.conversations.open(entries)
-        return entries
+            tracked_calls.append(TrackedCall(call, self.step, place, position))
+        self.conversations.open(tracked_calls)
+        return tracked_calls
 
 
 class Conversations(StepObserver):
     """The tool calls of one run. The agent's code is never called with the lock held."""
 
     def __init__(self, run: RunContext, *, is_proxied: bool) -> None:
-        self.gates = Gates(run, is_proxied=is_proxied)
+        self.permissions = Permissions(run, is_proxied=is_proxied)
         self.run, self._is_proxied = run, is_proxied
         self._pairing, self._accounting = Pairing(), Accounting()
 
-    def open(self, entries: list[Entry]) -> None:
+    def open(self, tracked_calls: list[TrackedCall]) -> None:
         with self.run.control.lock:
-            for entry in entries:
-                self._pairing.open(entry)
-                self._accounting.open(entry)
+            for tracked in tracked_calls:
+                self._pairing.open(tracked)
+                self._accounting.open(tracked)
         if not self._is_proxied:
-            discovery.expect([entry.call for entry in entries])
+            discovery.expect([tracked.call for tracked in tracked_calls])
 
-    def withdraw(self, entry: Entry) -> None:
+    def withdraw(self, tracked: TrackedCall) -> None:
         """Closes a call that was refused, and that the agent will never see."""
         with self.run.control.lock:
-            self._pairing.close(entry)
-            self._accounting.close(entry, entry.call.task)
-        self._conclude(entry, None)
+            self._pairing.close(tracked)
+            self._accounting.close(tracked, tracked.call.task)
+        self._conclude(tracked, None)
 
     def on_call(self, step: StepState) -> None:
         with self.run.control.lock:
-            entry = self._accounting.note(step)
-        if entry and entry.approved_in and step.call.name == entry.call.name:
+            tracked = self._accounting.note(step)
+        if tracked and tracked.approved_in and step.call.name == tracked.call.name:
             approved, given = (
-                encode(each).data for each in (input_of(entry.call), step.call.input)
+                encode(each).data for each in (input_of(tracked.call), step.call.input)
             )
             if first_difference(parse(approved), parse(given)) is None:
-                step.call.per_run_facts = {"approved_in": entry.approved_in}
+                step.call.per_run_facts = {"approved_in": tracked.approved_in}
 
     def tell(self, task: TaskContext, request: Object) -> Object:
         """Closes the calls whose results are in this request. Returns the request to send, which
@@ -118,18 +118,18 @@ class Conversations(StepObserver):
         lock, bypassed = self.run.control.lock, []
         with lock:
             answered = [
-                (entry, result, self._accounting.close(entry, task))
-                for entry, result in self._pairing.close_answered(request, task)
+                (tracked, result, self._accounting.close(tracked, task))
+                for tracked, result in self._pairing.close_answered(request, task)
             ]
-        for entry, result, is_unsure in answered:
-            self._conclude(entry, result.text)
-            has_step = entry.call.has_step or entry.is_accounted_for
-            is_bypassed = not has_step and self.gates.was_bypassed(entry, result)
+        for tracked, result, is_unsure in answered:
+            self._conclude(tracked, result.text)
+            has_step = tracked.call.has_step or tracked.is_accounted_for
+            is_bypassed = not has_step and self.permissions.was_bypassed(tracked, result)
             if is_bypassed:
-                bypassed.append(entry.call.name)
-            text = entry.call.replacement
-            if is_bypassed or (not has_step and self._is_inferred(entry, task, is_unsure)):
-                text = take_inferred(entry, result, task, is_proxied=self._is_proxied)
+                bypassed.append(tracked.call.name)
+            text = tracked.call.replacement
+            if is_bypassed or (not has_step and self._is_inferred(tracked, task, is_unsure)):
+                text = take_inferred(tracked, result, task, is_proxied=self._is_proxied)
             if text is not None:
                 with lock:
                     self._pairing.replace(request, result, text)
@@ -140,25 +140,29 @@ class Conversations(StepObserver):
             return self._pairing.with_replacements(request)
 
     def on_agent_end(self) -> None:
-        for entry in self._pairing.open_calls:
-            self._conclude(entry, None)
+        for tracked in self._pairing.open_calls:
+            self._conclude(tracked, None)
 
-    def _conclude(self, entry: Entry, told: str | None) -> None:
+    def _conclude(self, tracked: TrackedCall, told: str | None) -> None:
         if not self._is_proxied:
-            discovery.conclude(entry.call, told)
+            discovery.conclude(tracked.call, told)
 
-    def _is_inferred(self, entry: Entry, task: TaskContext, is_unsure: bool) -> bool:
+    def _is_inferred(self, tracked: TrackedCall, task: TaskContext, is_unsure: bool) -> bool:
         """A rerun follows its recording, in which other tasks may have run at other moments."""
-        if self.gates.recorded(entry, InferredCall.kind):
+        if self.permissions.recorded(tracked, InferredCall.kind):
             return True
-        if is_unsure or not self.gates.takes_new_steps or self.gates.is_in_history(task):
+        if (
+            is_unsure
+            or not self.permissions.takes_new_steps
+            or self.permissions.is_in_history(task)
+        ):
             return False
         # A replay skips the inside of an effect, and so would never see this call open.
         around = set(task.step.lineage()) if task.step else set()
-        asked = entry.step.parent
+        asked = tracked.step.parent
         if asked and any(step.is_effect and step not in around for step in asked.lineage()):
             return False
-        return not self.gates.will_be_a_step(entry.call.name)
+        return not self.permissions.will_be_a_step(tracked.call.name)
 
 
 def _unguarded(tool: str, conversations: str) -> Error:

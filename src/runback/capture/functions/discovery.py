@@ -20,8 +20,8 @@ from typing import Any
 from runback.capture import guard
 from runback.capture.adapters import ADAPTERS
 from runback.capture.functions import matching
-from runback.capture.functions.found_call import FoundCall
-from runback.capture.functions.listeners import LISTENERS, FoundToolObserver
+from runback.capture.functions.discovered_call import DiscoveredCall
+from runback.capture.functions.listeners import LISTENERS, DiscoveredToolObserver
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.search import Candidate
 from runback.capture.functions.watches import RunTools, Watch, runs
@@ -59,7 +59,7 @@ def expect(calls: list[OpenCall]) -> None:
 def _tools_of(run: RunContext) -> RunTools:
     if run not in runs:
         runs[run] = RunTools(run)
-        run.extensions.add_observer(FoundToolObserver(run))
+        run.extensions.add_observer(DiscoveredToolObserver(run))
     return runs[run]
 
 
@@ -82,7 +82,7 @@ def conclude(call: OpenCall, told: str | None) -> None:
             found.require_rerun(Rerun.TRACEBACK)
 
 
-def _judge_guess(run_tools: RunTools, found: FoundCall, told: str | None) -> None:
+def _judge_guess(run_tools: RunTools, found: DiscoveredCall, told: str | None) -> None:
     guess = found.name, found.candidate.name
     if found.asked.replacement is not None:
         found.become_inferred(found.asked.replacement)
@@ -96,7 +96,7 @@ def _judge_guess(run_tools: RunTools, found: FoundCall, told: str | None) -> Non
         found.become_inferred(told)
 
 
-def _is_told(found: FoundCall, told: str) -> bool:
+def _is_told(found: DiscoveredCall, told: str) -> bool:
     assert found.outcome
     result, error = found.outcome
     if error is not None:
@@ -115,7 +115,7 @@ def _on_call(function: FunctionType, invocation: Invocation) -> Any:
     task = current_task()
     run_tools = runs.get(task.run) if task else None
     if task is None:
-        _screen(function, invocation)
+        _check_policy_outside_run(function, invocation)
     if task is None or run_tools is None:
         return invocation.run()
     with task.run.control.lock:
@@ -128,13 +128,13 @@ def _on_call(function: FunctionType, invocation: Invocation) -> Any:
         return run_sync(run_step(task.run, found.step, SYNC)).unwrap()
 
 
-def _screen(function: FunctionType, invocation: Invocation) -> None:
+def _check_policy_outside_run(function: FunctionType, invocation: Invocation) -> None:
     """For a call from a thread that no run has started, where an approval was to wait for it."""
     for task in tasks_under_policy():
         run_tools = runs.get(task.run)
         for watch in list(run_tools.watches.values()) if run_tools else ():
             called = (c for c in watch.candidates if c.is_called_by(function, invocation))
-            if watch.call.is_gate_certain and any(map(watch.is_surely_the_tool, called)):
+            if watch.call.is_function_certain and any(map(watch.is_surely_the_tool, called)):
                 name, bound = watch.call.name, matching.bound_arguments(invocation)
                 given, asked = Value.of(encode(bound)), Value.of(encode(watch.call.arguments))
                 needed = task.run.settings.tool(name).scope
@@ -144,14 +144,14 @@ def _screen(function: FunctionType, invocation: Invocation) -> None:
                 require_allowed(task.run, request)
 
 
-async def _take_async(run_tools: RunTools, task: TaskContext, found: FoundCall) -> Any:
+async def _take_async(run_tools: RunTools, task: TaskContext, found: DiscoveredCall) -> Any:
     with _in_progress(run_tools, task, found):
         return (await run_step(task.run, found.step, ASYNC)).unwrap()
 
 
 def _claim(
     run_tools: RunTools, task: TaskContext, function: FunctionType, invocation: Invocation
-) -> FoundCall | None:
+) -> DiscoveredCall | None:
     """The step for this call, if it carries out an open tool call."""
     waiting = []
     for watch in run_tools.watches.values():
@@ -168,12 +168,12 @@ def _claim(
         match = matching.match(call.arguments, bound, by_position=candidate.is_named)
         is_guess = not (candidate.is_certain or (call.name, candidate.name) in run_tools.confirmed)
         if match and (not is_guess or _is_plausible(call, candidate, invocation, bound)):
-            found = FoundCall(task, call, candidate, invocation, match, is_guess=is_guess)
+            found = DiscoveredCall(task, call, candidate, invocation, match, is_guess=is_guess)
             watch.release()
             return _accepted(run_tools, watch, found)
     for watch, candidate in waiting:
         if watch.is_surely_the_tool(candidate):
-            found = FoundCall(task, watch.call, candidate, invocation, None, is_guess=False)
+            found = DiscoveredCall(task, watch.call, candidate, invocation, None, is_guess=False)
             if watch.steps:
                 watch.release()
             return _accepted(run_tools, watch, found)
@@ -197,7 +197,7 @@ def _is_plausible(
     return matching.is_result_used(caller)
 
 
-def _accepted(run_tools: RunTools, watch: Watch, found: FoundCall) -> FoundCall | None:
+def _accepted(run_tools: RunTools, watch: Watch, found: DiscoveredCall) -> DiscoveredCall | None:
     call = watch.call
     if found.snapshot.uses_runback and call.name not in call.task.run.settings.tools:
         # Its author has said where its steps are. One more around them would hide their undos.
@@ -212,7 +212,7 @@ def _accepted(run_tools: RunTools, watch: Watch, found: FoundCall) -> FoundCall 
 
 
 @contextmanager
-def _in_progress(run_tools: RunTools, task: TaskContext, found: FoundCall) -> Iterator[None]:
+def _in_progress(run_tools: RunTools, task: TaskContext, found: DiscoveredCall) -> Iterator[None]:
     run, own = task.run, run_tools.watches.get(found.asked)
     with run.control.lock:
         _learn_from(run_tools, found)
@@ -246,7 +246,7 @@ def _in_progress(run_tools: RunTools, task: TaskContext, found: FoundCall) -> It
                     watch.intercept()
 
 
-def _learn_from(run_tools: RunTools, found: FoundCall) -> None:
+def _learn_from(run_tools: RunTools, found: DiscoveredCall) -> None:
     recorded, guess = found.step.recorded, (found.name, found.candidate.name)
     if recorded and found_tools.is_inferred(recorded):
         run_tools.rejected.add(guess)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.capture.functions.open_call import OpenCall
-from runback.capture.functions.pairing import Entry
+from runback.capture.functions.pairing import TrackedCall
 from runback.core.codec import Tree
 from runback.core.log.facts import Facts
 from runback.core.outcome import Outcome
@@ -46,13 +46,15 @@ class InferredCall(Call):
     kind = "tool"
     is_inferred = is_unlabelled = can_be_replaced = True
 
-    def __init__(self, entry: Entry, result: ToolResult, *, effect: bool, is_remote: bool) -> None:
-        call = entry.call
+    def __init__(
+        self, tracked: TrackedCall, result: ToolResult, *, effect: bool, is_remote: bool
+    ) -> None:
+        call = tracked.call
         self.name, self.input, self.schema = call.name, input_of(call), call.schema
         self.effect, self.is_remote = effect, is_remote
-        self.per_run_facts = entry.links
-        if entry.approved_in:
-            self.per_run_facts["approved_in"] = entry.approved_in
+        self.per_run_facts = tracked.links
+        if tracked.approved_in:
+            self.per_run_facts["approved_in"] = tracked.approved_in
         self.told = _as_value(result.text)
         self._is_error = result.is_error
 
@@ -73,11 +75,11 @@ class InferredCall(Call):
 
 
 def take_inferred(
-    entry: Entry, result: ToolResult, task: TaskContext, *, is_proxied: bool
+    tracked: TrackedCall, result: ToolResult, task: TaskContext, *, is_proxied: bool
 ) -> str | None:
     """Records the step. Returns the text that the model is to be told instead, if there is one."""
-    effect = task.run.settings.is_effect(entry.call.name, True)
-    call = InferredCall(entry, result, effect=effect, is_remote=is_proxied)
+    effect = task.run.settings.is_effect(tracked.call.name, True)
+    call = InferredCall(tracked, result, effect=effect, is_remote=is_proxied)
     run, step = task.run, begin_step(task, call)
     has_waited = step.decision.wait is not None
     run_sync(pass_gates(run, step, SYNC))

@@ -170,12 +170,12 @@ def _trace(frame: FrameType, event: str, _: object) -> Any:
 
 def _look_in_script(names: dict[str, Any]) -> None:
     for reference, make in _in_script.copy().items():
-        if _divert(reference, names, make):
+        if _instrument(reference, names, make):
             del _in_script[reference]
 
 
 def _require(reference: str, names: dict[str, Any], make: Wrap) -> None:
-    if _divert(reference, names, make):
+    if _instrument(reference, names, make):
         return
     # `python -m` imports a package first, and then runs the script that lies in it.
     scripts = (Path(folder, "__main__.py") for folder in names.get("__path__", ()))
@@ -197,7 +197,7 @@ def _function(reference: str, names: dict[str, Any]) -> FunctionType | None:
     return function if isinstance(function, FunctionType) else None
 
 
-def _divert(reference: str, names: dict[str, Any], make: Wrap) -> bool:
+def _instrument(reference: str, names: dict[str, Any], make: Wrap) -> bool:
     if (function := _function(reference, names)) is None:
         return False
     found.add(reference)

@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from runback.capture.functions import search
-from runback.capture.functions.found_call import FoundCall
+from runback.capture.functions.discovered_call import DiscoveredCall
 from runback.capture.functions.watches import RunTools, Watch, forget, runs
 from runback.core.log.found_tools import Rerun
 from runback.runtime.base import call_sites
@@ -22,9 +22,9 @@ from runback.runtime.state.task import TaskContext, caller_of
 _WRITES = os.O_WRONLY | os.O_RDWR
 
 
-def _enclosing_tool(task: TaskContext) -> FoundCall | None:
+def _enclosing_tool(task: TaskContext) -> DiscoveredCall | None:
     for step in task.step.lineage() if task.step else ():
-        if isinstance(step.call, FoundCall) and not step.is_over:
+        if isinstance(step.call, DiscoveredCall) and not step.is_over:
             return step.call
     return None
 
@@ -49,12 +49,12 @@ def _on_process(task: TaskContext, *_: Any) -> None:
         tool.has_acted = True
 
 
-class FoundToolObserver(StepObserver):
+class DiscoveredToolObserver(StepObserver):
     def __init__(self, run: RunContext) -> None:
         self._run = run
 
     def on_call(self, step: StepState) -> None:
-        if isinstance(step.call, FoundCall):
+        if isinstance(step.call, DiscoveredCall):
             step.call.identify(step)
         if step.parent and step.call.effect:
             tool = _enclosing_tool(caller_of(self._run, step))

@@ -35,7 +35,7 @@ _AWAITING = {
 _TESTING = ("POP_TOP", "POP_JUMP", "TO_BOOL", "UNARY_NOT")
 
 
-class Match(NamedTuple):
+class ArgumentMatch(NamedTuple):
     """Where a Python call has the model's arguments."""
 
     parameters: frozenset[str]
@@ -54,20 +54,26 @@ def bound_arguments(invocation: Invocation) -> dict[str, Any]:
     return bound | invocation.kwargs
 
 
-def match(asked: dict[str, Any], bound: dict[str, Any], *, by_position: bool) -> Match | None:
+def match(
+    asked: dict[str, Any], bound: dict[str, Any], *, by_position: bool
+) -> ArgumentMatch | None:
     """`by_position` also accepts the model's values under other names."""
     if all(key in bound and is_same(value, bound[key]) for key, value in asked.items()):
-        return Match(frozenset(asked), is_by_name=True)
+        return ArgumentMatch(frozenset(asked), is_by_name=True)
     for name, value in bound.items():
         if name not in ("self", "cls") and is_same(asked, value):
-            return Match(frozenset([name]), is_by_name=False)
+            return ArgumentMatch(frozenset([name]), is_by_name=False)
     if not by_position:
         return None
     holders = [
         next((name for name, given in bound.items() if _holds(given, value)), None)
         for value in asked.values()
     ]
-    return None if None in holders else Match(frozenset(filter(None, holders)), is_by_name=False)
+    return (
+        None
+        if None in holders
+        else ArgumentMatch(frozenset(filter(None, holders)), is_by_name=False)
+    )
 
 
 def _holds(given: Any, asked: Any) -> bool:

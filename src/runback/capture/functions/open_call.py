@@ -21,7 +21,7 @@ class OpenCall:
     """Where the model was called."""
     has_step: bool = False
     """Whether a function that was found has taken the call as a step."""
-    is_gate_certain: bool = False
+    is_function_certain: bool = False
     """Whether the function is known for sure, so that an approval can wait until it is called."""
     replacement: str | None = None
 

@@ -26,7 +26,7 @@ _REMEMBERED = 64
 """How many closed calls are kept, to recognise a request that is sent again."""
 
 
-class Position:
+class ConversationPoint:
     """Enough of a request to recognise a later one that continues its conversation."""
 
     def __init__(self, request: Object) -> None:
@@ -51,7 +51,7 @@ def _opening(turns: list[Any]) -> Any:
 
 
 @dataclass(eq=False)
-class Entry:
+class TrackedCall:
     """What is known about a call, besides what the finder of functions is told."""
 
     call: OpenCall
@@ -59,13 +59,13 @@ class Entry:
     """The model step whose answer asks for it."""
     place: int
     """Its place among that answer's calls."""
-    position: Position
+    position: ConversationPoint
     is_open: bool = True
     is_accounted_for: bool = False
     """Whether a step that goes by the tool's name has begun since."""
     approved_in: int | None = None
     """The step in which a person approved it, while the answer was held."""
-    has_passed_gate: bool = False
+    has_permission: bool = False
 
     @property
     def links(self) -> Facts:
@@ -74,7 +74,7 @@ class Entry:
 
 
 @dataclass
-class _Replacement:
+class _ResultReplacement:
     """Another text for a result, which has to be found again in each later request."""
 
     text: str
@@ -88,44 +88,48 @@ class Pairing:
     """The open calls of one run. The caller holds the session's lock."""
 
     def __init__(self) -> None:
-        self._by_id: dict[str, list[Entry]] = {}
-        self._by_name: dict[str, list[Entry]] = {}
-        self._closed: deque[Entry] = deque(maxlen=_REMEMBERED)
+        self._by_id: dict[str, list[TrackedCall]] = {}
+        self._by_name: dict[str, list[TrackedCall]] = {}
+        self._closed: deque[TrackedCall] = deque(maxlen=_REMEMBERED)
         self._ids: set[str] = set()
         self._unreliable_ids = {""}
-        self._replacements: list[_Replacement] = []
+        self._replacements: list[_ResultReplacement] = []
 
     @property
-    def open_calls(self) -> list[Entry]:
-        return [entry for entries in self._by_name.values() for entry in entries]
+    def open_calls(self) -> list[TrackedCall]:
+        return [tracked for tracked_calls in self._by_name.values() for tracked in tracked_calls]
 
-    def open(self, entry: Entry) -> None:
-        call = entry.call
+    def open(self, tracked: TrackedCall) -> None:
+        call = tracked.call
         if call.id in self._ids:
             self._unreliable_ids.add(call.id)
         self._ids.add(call.id)
-        self._by_id.setdefault(call.id, []).append(entry)
-        self._by_name.setdefault(call.name, []).append(entry)
+        self._by_id.setdefault(call.id, []).append(tracked)
+        self._by_name.setdefault(call.name, []).append(tracked)
 
-    def close_answered(self, request: Object, task: TaskContext) -> list[tuple[Entry, ToolResult]]:
+    def close_answered(
+        self, request: Object, task: TaskContext
+    ) -> list[tuple[TrackedCall, ToolResult]]:
         """Closes the calls whose results are in this request, and returns them in its order."""
         if not self._by_name:
             return []
         turns = turns_of(request)
-        answered: list[tuple[Entry, ToolResult]] = []
+        answered: list[tuple[TrackedCall, ToolResult]] = []
         for result in results_in(request, reach=_REACH):
-            entry = self._call_of(result, turns, task)
-            if entry and answered and entry.step is not answered[-1][0].step:
+            tracked = self._call_of(result, turns, task)
+            if tracked and answered and tracked.step is not answered[-1][0].step:
                 # An older result may only look like that of another conversation's open call.
-                is_sure = entry.call.id == result.id and result.id not in self._unreliable_ids
-                entry = entry if is_sure else None
-            if entry is None:
+                is_sure = tracked.call.id == result.id and result.id not in self._unreliable_ids
+                tracked = tracked if is_sure else None
+            if tracked is None:
                 break
-            self.close(entry)
-            answered.append((entry, result))
+            self.close(tracked)
+            answered.append((tracked, result))
         return answered[::-1]
 
-    def _call_of(self, result: ToolResult, turns: list[Any], task: TaskContext) -> Entry | None:
+    def _call_of(
+        self, result: ToolResult, turns: list[Any], task: TaskContext
+    ) -> TrackedCall | None:
         """The open call that this result answers, if any."""
         if result.id in self._ids and result.id not in self._unreliable_ids:
             return next(iter(self._by_id.get(result.id, ())), None)
@@ -138,27 +142,27 @@ class Pairing:
             return None
         name = candidates[0].call.name
 
-        def likeness(entry: Entry) -> tuple[object, ...]:
+        def likeness(tracked: TrackedCall) -> tuple[object, ...]:
             return (
-                result.call is not None and result.call.arguments == entry.call.arguments,
-                result.id == entry.call.id,
-                entry.position.began_like(turns),
-                entry.position.is_continued_by(turns),
-                entry.is_open,
-                entry.call.task.label == task.label,
-                entry.step.record.started,
-                entry.place,
+                result.call is not None and result.call.arguments == tracked.call.arguments,
+                result.id == tracked.call.id,
+                tracked.position.began_like(turns),
+                tracked.position.is_continued_by(turns),
+                tracked.is_open,
+                tracked.call.task.label == task.label,
+                tracked.step.record.started,
+                tracked.place,
             )
 
-        closed = [entry for entry in self._closed if entry.call.name == name]
+        closed = [tracked for tracked in self._closed if tracked.call.name == name]
         best = max([*candidates, *closed], key=likeness)
         return best if best.is_open else None
 
-    def close(self, entry: Entry) -> None:
-        entry.is_open = False
-        self._closed.append(entry)
-        for index, key in ((self._by_id, entry.call.id), (self._by_name, entry.call.name)):
-            index[key].remove(entry)
+    def close(self, tracked: TrackedCall) -> None:
+        tracked.is_open = False
+        self._closed.append(tracked)
+        for index, key in ((self._by_id, tracked.call.id), (self._by_name, tracked.call.name)):
+            index[key].remove(tracked)
             if not index[key]:
                 del index[key]
 
@@ -168,7 +172,9 @@ class Pairing:
             _is_same_call(other, result) and other.place < result.place
             for other in results_in(request)
         )
-        self._replacements.append(_Replacement(text, result, _opening(turns_of(request)), earlier))
+        self._replacements.append(
+            _ResultReplacement(text, result, _opening(turns_of(request)), earlier)
+        )
 
     def with_replacements(self, request: Object) -> Object:
         """The same object, if it holds no result that was replaced."""

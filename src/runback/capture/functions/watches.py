@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 from typing import TypeAlias
 
 from runback.capture.functions import search
-from runback.capture.functions.found_call import FoundCall
+from runback.capture.functions.discovered_call import DiscoveredCall
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.search import Candidate
 from runback.core.log import found_tools
@@ -36,7 +36,7 @@ class Watch:
     handler: Handler
     candidates: list[Candidate] = field(default_factory=list)
     intercepted: list[tuple[FunctionType, CodeType]] = field(default_factory=list)
-    steps: list[FoundCall] = field(default_factory=list)
+    steps: list[DiscoveredCall] = field(default_factory=list)
     """There is more than one if the agent tries the tool again."""
     misses: int = 0
     """How often a candidate was called with other arguments."""
@@ -88,8 +88,8 @@ class RunTools:
         self.confirmed: set[tuple[str, str]] = set()
         self.rejected: set[tuple[str, str]] = set()
         """The guesses, as a tool's name and a function's, that have proved right or wrong."""
-        self.in_progress: list[FoundCall] = []
-        self.writers: dict[str, FoundCall] = {}
+        self.in_progress: list[DiscoveredCall] = []
+        self.writers: dict[str, DiscoveredCall] = {}
         """For each file, the found tool that last wrote it."""
         self._candidates: dict[Key, list[Candidate]] = {}
         self._missed: set[str] = set()
@@ -111,7 +111,7 @@ class RunTools:
             self._missed.add(watch.call.name)
         watch.candidates = self._candidates_for(watch)
         if watch.is_governed and not search_again:
-            watch.call.is_gate_certain = self._will_be_called(watch)
+            watch.call.is_function_certain = self._will_be_called(watch)
         watch.intercept()
 
     def _will_be_called(self, watch: Watch) -> bool:
@@ -138,13 +138,13 @@ class RunTools:
 
     def _was_inferred(self, call: OpenCall) -> bool:
         """Whether the recording found no function for this call, and so a replay must not."""
-        turns = call.task.run.replayer
-        if turns is None or call.name not in self._inferred:
+        replayer = call.task.run.replayer
+        if replayer is None or call.name not in self._inferred:
             return False
         if call.name not in self._recorded:
             return True
-        steps = (step for step in turns.mode.matcher.unclaimed() if step.name == call.name)
-        same = (s for s in steps if turns.mode.recording.tree_or_none(s.input) == call.arguments)
+        steps = (step for step in replayer.mode.matcher.unclaimed() if step.name == call.name)
+        same = (s for s in steps if replayer.mode.recording.tree_or_none(s.input) == call.arguments)
         step = next(same, None)
         return step is not None and not found_tools.is_found(step)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.capture.guard import files, network, processes, unlabelled
-from runback.capture.guard.scopes import is_outside_live_step, is_watched
+from runback.capture.guard.step_context import is_outside_live_step, is_watched
 from runback.core.replay.modes.fork import ForkMode
 from runback.runtime.extensions.workspace.observer import workspace_of
 from runback.runtime.state.run import RunContext

@@ -9,7 +9,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from runback.capture.guard.scopes import contained_step
+from runback.capture.guard.step_context import contained_step
 from runback.runtime.base.context import unrecorded
 from runback.runtime.state.run import RunLocal
 from runback.runtime.state.task import TaskContext, current_task

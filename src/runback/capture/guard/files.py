@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from runback.capture.guard.containment import current_overlay
-from runback.capture.guard.scopes import enclosing_step, is_harmless_caller
+from runback.capture.guard.step_context import enclosing_step, is_harmless_caller
 from runback.core.log.diagnostics import Gap
 from runback.runtime.base import call_sites
 from runback.runtime.extensions.workspace.observer import workspace_of

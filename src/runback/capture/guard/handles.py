@@ -33,7 +33,7 @@ _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
 _OUTERMOST_FIRST = (io.TextIOWrapper, *_BUFFERS, io.FileIO)
 
 
-class _OpenFile:
+class _RoutedFile:
     """A descriptor that is open for writing, with its counterparts on the other side."""
 
     def __init__(self, descriptor: int, home: Overlay | None, path: str, flags: int) -> None:
@@ -87,19 +87,19 @@ class _OpenFile:
 
     def _open(self, location: str) -> io.FileIO:
         descriptor = os.open(location, self._flags & _KEPT_FLAGS | os.O_CREAT, 0o666)
-        file = _Counterpart(descriptor, "r+" if self._flags & os.O_RDWR else "w")
+        file = _CounterpartFile(descriptor, "r+" if self._flags & os.O_RDWR else "w")
         offset = os.lseek(self._descriptor, 0, os.SEEK_CUR)
         file.seek(min(offset, os.fstat(descriptor).st_size))
         return file
 
 
-class _Counterpart(io.FileIO):
+class _CounterpartFile(io.FileIO):
     def __del__(self) -> None:
         """Closes without a warning, since the agent does not know of this file."""
         self.close()
 
 
-_open_files: dict[int, _OpenFile] = {}
+_open_files: dict[int, _RoutedFile] = {}
 """By descriptor. A file object takes its entry out of here, and keeps it itself."""
 
 remainder: Callable[[str, Any], bytes | None] | None = None
@@ -133,7 +133,7 @@ def is_named(descriptor: int) -> bool:
     return is_on_disk and status.st_nlink > 0
 
 
-def _real_file(descriptor: int, overlay: Overlay, file: io.FileIO | None) -> _OpenFile | None:
+def _real_file(descriptor: int, overlay: Overlay, file: io.FileIO | None) -> _RoutedFile | None:
     """Describes a descriptor if it can write to a real file. Standard output and error are the
     user's to direct, so they do not count."""
     try:
@@ -152,7 +152,7 @@ def _real_file(descriptor: int, overlay: Overlay, file: io.FileIO | None) -> _Op
         return None
     if overlay.is_free(path) or not flags & (os.O_WRONLY | os.O_RDWR):
         return None
-    return _OpenFile(descriptor, None, path, flags)
+    return _RoutedFile(descriptor, None, path, flags)
 
 
 def is_real_and_writable(descriptor: int, overlay: Overlay) -> bool:
@@ -162,7 +162,7 @@ def is_real_and_writable(descriptor: int, overlay: Overlay) -> bool:
 
 def note_opened(descriptor: int, overlay: Overlay, path: str, flags: int) -> None:
     """The agent has opened the private copy of `path` for writing."""
-    _open_files[descriptor] = _OpenFile(descriptor, overlay, path, flags)
+    _open_files[descriptor] = _RoutedFile(descriptor, overlay, path, flags)
 
 
 def forget(descriptor: int) -> None:
@@ -252,7 +252,7 @@ def _layers(file: Any) -> list[Any]:
     return layers
 
 
-def _route(layers: list[Any], known: _OpenFile) -> None:
+def _route(layers: list[Any], known: _RoutedFile) -> None:
     """Each layer looks up the methods of the next by name, so attributes of the instance override
     them. They refer to it weakly, so that it is still closed as soon as it is dropped."""
     for layer in layers:
@@ -277,7 +277,7 @@ def _write_through(reference: Callable[[], Any], lock: threading.RLock, data: An
 
 
 def _call_raw(
-    method: Callable[..., Any], reference: Callable[[], Any], known: _OpenFile, *args: Any
+    method: Callable[..., Any], reference: Callable[[], Any], known: _RoutedFile, *args: Any
 ) -> Any:
     raw = reference()
     if raw.closed:

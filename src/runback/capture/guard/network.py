@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
-from runback.capture.guard.scopes import contained_step, is_watched, note_or_refuse
+from runback.capture.guard.step_context import contained_step, is_watched, note_or_refuse
 from runback.core.log.diagnostics import Gap
 from runback.runtime.base import call_sites, patching
 from runback.runtime.state.run import RunContext
@@ -80,12 +80,12 @@ def _hook_psycopg(psycopg: Any) -> None:
     `_get_connection_params`, and every use of one goes through `wait`."""
 
     def connect(original: Callable[..., Any], conninfo: str, **options: Any) -> Any:
-        if task := _watched_scope():
+        if task := _watched_task():
             _reach_postgres(task, psycopg.conninfo.conninfo_to_dict(conninfo, **options))
         return original(conninfo, **options)
 
     def wait(original: Callable[..., Any], connection: Any, *args: Any, **kwargs: Any) -> Any:
-        if not connection.closed and (task := _watched_scope()):
+        if not connection.closed and (task := _watched_task()):
             _reach_postgres(task, {"host": connection.info.host, "port": connection.info.port})
         return original(connection, *args, **kwargs)
 
@@ -99,14 +99,14 @@ def _hook_psycopg2(psycopg2: Any) -> None:
     """Its connections are written in C, so only the opening of one can be seen."""
 
     def connect(original: Callable[..., Any], dsn: str, *args: Any, **kwargs: Any) -> Any:
-        if task := _watched_scope():
+        if task := _watched_task():
             _reach_postgres(task, psycopg2.extensions.parse_dsn(dsn))
         return original(dsn, *args, **kwargs)
 
     patching.patch(psycopg2, "_connect", connect)
 
 
-def _watched_scope() -> TaskContext | None:
+def _watched_task() -> TaskContext | None:
     task = current_task()
     return task if task and is_watched(task) else None
 

@@ -107,7 +107,7 @@ def listdir(overlay: Overlay, original: Original, path: Any = None) -> list[Any]
 def scandir(overlay: Overlay, original: Original, path: Any = None) -> _Listing:
     given = os.curdir if path is None else path
     folder = resolve(overlay, given)
-    entries = [_Entry(given, folder, entry) for entry in overlay.entries(folder)]
+    entries = [_DirEntry(given, folder, entry) for entry in overlay.entries(folder)]
     return _Listing(iter(entries))
 
 
@@ -121,13 +121,13 @@ def _spelled_like(given: Any, name: str) -> Any:
 class _Listing:
     """What `os.scandir` returns."""
 
-    def __init__(self, entries: Iterator[_Entry]) -> None:
+    def __init__(self, entries: Iterator[_DirEntry]) -> None:
         self._entries = entries
 
     def __iter__(self) -> _Listing:
         return self
 
-    def __next__(self) -> _Entry:
+    def __next__(self) -> _DirEntry:
         return next(self._entries)
 
     def __enter__(self) -> _Listing:
@@ -140,7 +140,7 @@ class _Listing:
         self._entries = iter(())
 
 
-class _Entry:
+class _DirEntry:
     """An `os.DirEntry` under the agent's name for it. Its methods run in the agent's scope, where
     `os.stat` follows links through the overlay."""
 

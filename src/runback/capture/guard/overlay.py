@@ -134,8 +134,8 @@ class Overlay:
         return path
 
     def _copy_of(self, path: str) -> str:
-        run_sync, rest = os.path.splitdrive(path)
-        return os.path.join(self.folder, run_sync.strip(":\\"), rest.lstrip(os.sep))
+        drive, rest = os.path.splitdrive(path)
+        return os.path.join(self.folder, drive.strip(":\\"), rest.lstrip(os.sep))
 
     def resolve(self, path: str, *, follow: bool = True, to_change: bool = False) -> str:
         """The absolute path without links. `follow` says whether its last name may be a link that
@@ -356,11 +356,11 @@ class Overlay:
 
 def _split(path: str) -> tuple[str, list[str]]:
     """The root of an absolute path, and its names with the last one first."""
-    run_sync, rest = os.path.splitdrive(path)
+    drive, rest = os.path.splitdrive(path)
     if os.altsep:
         rest = rest.replace(os.altsep, os.sep)
     names = [name for name in rest.split(os.sep) if name not in ("", os.curdir)]
-    return run_sync + os.sep, names[::-1]
+    return drive + os.sep, names[::-1]
 
 
 def _scan(folder: str) -> list[os.DirEntry[str]]:

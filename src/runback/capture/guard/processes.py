@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from runback.capture.guard.scopes import (
+from runback.capture.guard.step_context import (
     contained_step,
     is_harmless_caller,
     is_outside_live_step,

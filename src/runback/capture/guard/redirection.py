@@ -58,11 +58,11 @@ _KEEPERS = ("glob", "pathlib", "shutil", "tempfile")
 _DATABASE_OBJECTS = (sqlite3.Connection, sqlite3.Cursor)
 _DBM_ENDINGS = ("", ".db", ".dir", ".pag")
 
-_replacements: dict[int, _Replacement] = {}
+_replacements: dict[int, _RedirectedFunction] = {}
 """By the id of the original."""
 
 
-class _Replacement:
+class _RedirectedFunction:
     """Stands in for a built-in function. Like one, it does not become a method in a class."""
 
     def __init__(self, original: Original, around: Original) -> None:
@@ -103,7 +103,7 @@ def install() -> None:
 def intercept(module: ModuleType, name: str, outer: Original) -> None:
     """Has calls of a replaced function go to `outer(call, ...)` first."""
     replacement = getattr(module, name, None)
-    if isinstance(replacement, _Replacement):
+    if isinstance(replacement, _RedirectedFunction):
         call = functools.partial(replacement._around, replacement._original)
         replacement._around = lambda _, /, *args, **kwargs: outer(call, *args, **kwargs)
 
@@ -112,7 +112,7 @@ def replace(module: ModuleType, name: str, around: Original) -> None:
     original = getattr(module, name, None)
     if original is None:
         return
-    replacement = _replacements[id(original)] = _Replacement(original, around)
+    replacement = _replacements[id(original)] = _RedirectedFunction(original, around)
     setattr(module, name, replacement)
     for feature in _FEATURE_SETS:
         functions = getattr(os, f"supports_{feature}")
@@ -181,10 +181,10 @@ def _run(
     kwargs: dict[str, Any],
 ) -> Any:
     """Only the original's call is made in the agent's scope, where the audit hook checks it."""
-    agents_scope = originating_task()
+    agents_task = originating_task()
 
     def call_original(*located: Any, **options: Any) -> Any:
-        with entered(agents_scope):
+        with entered(agents_task):
             return original(*located, **options)
 
     try:

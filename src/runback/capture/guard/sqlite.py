@@ -108,7 +108,7 @@ class _Route:
             name = self.locate(overlay, self.name) if overlay else self.name
             options: dict[str, Any] = {
                 "check_same_thread": False,
-                "factory": _Counterpart,
+                "factory": _CounterpartConnection,
                 "uri": True,
             }
             opened: Connection = sqlite3.connect(name, **(self.options | options))
@@ -133,7 +133,7 @@ class _Route:
         return [*self.copies.values(), *filter(None, [self.real])]
 
 
-class _Counterpart(Connection):
+class _CounterpartConnection(Connection):
     """It is on the right side already, so nothing is routed from it."""
 
     def __del__(self) -> None:
@@ -195,7 +195,7 @@ def _files_of(connection: Connection) -> dict[str, str]:
     return {os.fsdecode(schema): os.fsdecode(file) for _, schema, file in rows}
 
 
-def _adopt(connection: Connection, overlay: Overlay) -> _Route:
+def _route_existing(connection: Connection, overlay: Overlay) -> _Route:
     """Makes the route of a connection that was opened outside any rerun."""
     files = _files_of(connection)
     # Python does not tell `detect_types`. It follows the header and two pointers in the object.
@@ -235,9 +235,9 @@ def _scalar_functions(connection: Connection) -> set[tuple[str, int]]:
 def _choose(connection: Connection, overlay: Overlay | None) -> Connection:
     route = _routes.get(id(connection))
     if route is None:
-        if overlay is None or type(connection) is _Counterpart:
+        if overlay is None or type(connection) is _CounterpartConnection:
             return connection
-        route = _adopt(connection, overlay)
+        route = _route_existing(connection, overlay)
     return route.choose(connection, overlay)
 
 
@@ -251,7 +251,7 @@ def _run_on_a_new_cursor(original: Original, connection: Connection, *args: Any)
 def _run_statement(original: Original, cursor: sqlite3.Cursor, sql: Any, *args: Any) -> Any:
     overlay = database_overlay()
     own = cursor.connection
-    if type(own) is _Counterpart:
+    if type(own) is _CounterpartConnection:
         own = _moved_cursors.get(cursor, own)
     elif overlay is None and id(own) not in _routes:
         return original(cursor, sql, *args)

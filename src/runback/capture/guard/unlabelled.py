@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.capture.guard.network import NATIVE_CLIENTS
-from runback.capture.guard.scopes import contained_step, is_harmless_caller, unlabelled_tool
+from runback.capture.guard.step_context import contained_step, is_harmless_caller, unlabelled_tool
 from runback.runtime.base import patching
 from runback.runtime.extensions import sandbox
 from runback.runtime.state.task import TaskContext, current_task

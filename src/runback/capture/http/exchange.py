@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from runback import providers
 from runback.capture import details
-from runback.capture.functions.answers import WatchedFlow
-from runback.capture.functions.conversation import Question, conversations_of
+from runback.capture.functions.conversation import ModelRequest, conversations_of
+from runback.capture.functions.responses import ToolCallStream
 from runback.capture.http.calls import HttpCall, ModelCall, Send, made_response
 from runback.capture.http.documents import Document, Documents
 from runback.capture.http.wire import HttpRequest
@@ -68,9 +68,9 @@ def open_response(
     step = begin_step(task, call)
     flow = open_stream(task.run, step, io, is_streaming=is_streaming)
     if conversations and isinstance(call, ModelCall):
-        question = Question(conversations, step, call.dialect, call.document)
+        question = ModelRequest(conversations, step, call.dialect, call.document)
         is_streamed = not call.is_of_one_piece
-        return WatchedFlow(flow, question, io, call.saying, is_streamed=is_streamed)
+        return ToolCallStream(flow, question, io, call.saying, is_streamed=is_streamed)
     return flow
 
 
@@ -94,7 +94,7 @@ class IgnoredResponse:
         self.is_over = True
 
 
-ResponseStream: TypeAlias = StepStream | WatchedFlow | IgnoredResponse
+ResponseStream: TypeAlias = StepStream | ToolCallStream | IgnoredResponse
 
 
 def _call_for(

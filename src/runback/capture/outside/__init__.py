@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from runback.capture.guard import containment
 from runback.capture.outside import operations, step_writes
-from runback.capture.outside.runs import Run, runs
+from runback.capture.outside.tracked_run import TrackedRun, tracked_runs
 from runback.capture.outside.tracker import Role, role_of
 from runback.runtime.base import patching
 from runback.runtime.base.context import unrecorded
@@ -47,7 +47,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         step_writes.note_event(event, args)
     if event in operations.EVENTS:
         task = current_task()
-        tracked = runs.get(task.run) if task else None
+        tracked = tracked_runs.get(task.run) if task else None
         if task and tracked and tracked.tracker.role is Role.RECORDING:
             operations.watch(task, tracked, operations.EVENTS[event](*args))
     elif event == "sqlite3.connect/handle" and not sys.is_finalizing():
@@ -66,7 +66,7 @@ def observe_run(run: RunContext) -> None:
 
 
 def _start_tracking(run: RunContext, role: Role, overlay: Overlay | None) -> None:
-    tracked = runs[run] = Run(run, role, overlay)
+    tracked = tracked_runs[run] = TrackedRun(run, role, overlay)
     run.extensions.add_observer(_AccessObserver(run, tracked))
     if overlay:
         operations.intercept()
@@ -77,7 +77,7 @@ def _start_tracking(run: RunContext, role: Role, overlay: Overlay | None) -> Non
 
 
 class _AccessObserver(StepObserver):
-    def __init__(self, run: RunContext, tracked: Run) -> None:
+    def __init__(self, run: RunContext, tracked: TrackedRun) -> None:
         self._run = run
         self._tracker = tracked.tracker
         self._appends = tracked.files.appends
@@ -112,7 +112,7 @@ def show_recorded_workspace(run: RunContext, workspace: WorkspaceTracker) -> Non
     if overlay is None:
         return
     _fill_private_copy(workspace, overlay)
-    if run in runs and not run.values.path_mapping:
+    if run in tracked_runs and not run.values.path_mapping:
         run.extensions.add_observer(_WorkspaceCopyObserver(run, workspace, overlay))
 
 

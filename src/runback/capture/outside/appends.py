@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from runback.capture.outside import open_files
 from runback.capture.outside.kept_files import KeptFiles
-from runback.capture.outside.tracker import Role, Tracker
+from runback.capture.outside.tracker import AccessTracker, Role
 from runback.core.log.accesses import FILE_WRITES, Access
 from runback.runtime.extensions.resume.repeated_work import is_log_or_cache
 from runback.runtime.state.step import StepState
@@ -29,7 +29,7 @@ _TIMES = re.compile(rb"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d([.,]\d+)?|\b1\d{9}\.\d+")
 
 
 class Appends:
-    def __init__(self, tracker: Tracker, overlay: Overlay | None) -> None:
+    def __init__(self, tracker: AccessTracker, overlay: Overlay | None) -> None:
         self._tracker, self._overlay = tracker, overlay
         inherited = open_files.find() if tracker.takes_notes else []
         self._opened: dict[str, StepState | None] = {

@@ -24,8 +24,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from runback.capture.outside import sql
-from runback.capture.outside.sql import Kind
-from runback.capture.outside.tracker import Place, Role, Tracker, place_of
+from runback.capture.outside.sql import StatementKind
+from runback.capture.outside.tracker import AccessTracker, CodeRegion, Role, region_of
 from runback.capture.outside.transactions import Transactions, outliving
 from runback.core.log.accesses import Access
 from runback.core.replay.modes.replay import ReplayMode
@@ -43,7 +43,9 @@ _SKIPPED = ""
 
 _execute = sqlite3.Cursor.execute
 
-told: weakref.WeakKeyDictionary[sqlite3.Cursor, dict[str, Any]] = weakref.WeakKeyDictionary()
+skipped_outcomes: weakref.WeakKeyDictionary[sqlite3.Cursor, dict[str, Any]] = (
+    weakref.WeakKeyDictionary()
+)
 """The `lastrowid` and `rowcount` of each cursor whose last statement was skipped."""
 unrepeatable_functions = {"random", "randomblob", "changes", "last_insert_rowid", "total_changes"}
 """A query that calls one of these is not run a second time. The agent's own are added."""
@@ -52,7 +54,7 @@ _paths: dict[int, str] = {}
 
 
 @dataclass
-class Statement:
+class SqlCall:
     task: TaskContext
     cursor: sqlite3.Cursor
     text: str
@@ -63,7 +65,7 @@ class Statement:
     is_script: bool = False
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> StatementKind:
         return sql.kind_of_script(self.text) if self.is_script else sql.kind_of(self.text)
 
     @property
@@ -76,9 +78,11 @@ class Statement:
         return "" if self.is_many else _hash(self.parameters)
 
 
-class Databases:
-    def __init__(self, tracker: Tracker, overlay: Overlay | None, of_steps: Transactions) -> None:
-        self._tracker, self._overlay, self._of_steps = tracker, overlay, of_steps
+class DatabaseAccesses:
+    def __init__(
+        self, tracker: AccessTracker, overlay: Overlay | None, transactions: Transactions
+    ) -> None:
+        self._tracker, self._overlay, self._transactions = tracker, overlay, transactions
         self._uncommitted: dict[int, list[int]] = defaultdict(list)
         """For each connection, the notes of the writes in its open transaction."""
         self._has_temporary_tables = False
@@ -95,54 +99,56 @@ class Databases:
 
     def is_idle(self, task: TaskContext, connection: sqlite3.Connection, text: str) -> bool:
         """Whether a single statement cannot matter: a live step reads, or goes on writing."""
-        if not (self._tracker.takes_notes and place_of(task) is Place.LIVE_STEP):
+        if not (self._tracker.takes_notes and region_of(task) is CodeRegion.LIVE_STEP):
             return False
         kind = sql.kind_of(text)
-        if kind is Kind.WRITE:
-            return self._of_steps.is_pending(task, connection)
-        return kind is Kind.QUERY
+        if kind is StatementKind.WRITE:
+            return self._transactions.is_pending(task, connection)
+        return kind is StatementKind.QUERY
 
-    def execute(self, statement: Statement) -> None:
+    def execute(self, statement: SqlCall) -> None:
         task, connection = statement.task, statement.cursor.connection
-        place, kind = place_of(task), statement.kind
+        region, kind = region_of(task), statement.kind
         if statement.is_script and connection.in_transaction:
             self.commit(task, connection, partial(sqlite3.Connection.commit, connection))
-        if kind in (Kind.COMMIT, Kind.ROLLBACK):
+        if kind in (StatementKind.COMMIT, StatementKind.ROLLBACK):
             self._end_transaction(statement)
-        elif kind is Kind.OTHER or (place is Place.LIVE_STEP and self._tracker.takes_notes):
+        elif kind is StatementKind.OTHER or (
+            region is CodeRegion.LIVE_STEP and self._tracker.takes_notes
+        ):
             self._has_temporary_tables |= "temp" in statement.text.lower()
             statement.run()
-            if kind in (Kind.WRITE, Kind.IDEMPOTENT):
+            if kind in (StatementKind.WRITE, StatementKind.IDEMPOTENT):
                 self._note_in_step(statement)
         elif path := path_of(connection):
             path = self._overlay.original_of(path) if self._overlay else path
             self._use(task, path)
-            if kind is Kind.SCHEMA:
+            if kind is StatementKind.SCHEMA:
                 self._schema_reads[path] = self._tracker.run.mode.met
                 statement.run()
-            elif kind is Kind.QUERY:
+            elif kind is StatementKind.QUERY:
                 self._query(statement, path)
             else:
                 self._write(statement, path)
         else:
             statement.run()
 
-    def _note_in_step(self, statement: Statement) -> None:
+    def _note_in_step(self, statement: SqlCall) -> None:
         connection = statement.cursor.connection
-        is_harmless = statement.kind is Kind.IDEMPOTENT and not connection.in_transaction
+        is_harmless = statement.kind is StatementKind.IDEMPOTENT and not connection.in_transaction
         if not is_harmless and (path := path_of(connection)):
             task, is_script = statement.task, statement.is_script
-            self._of_steps.note_write(task, connection, path, is_script=is_script)
+            self._transactions.note_write(task, connection, path, is_script=is_script)
 
     def commit(
         self, task: TaskContext, connection: sqlite3.Connection, run: Callable[[], Any]
     ) -> Any:
         if not connection.in_transaction:
             self.forget(connection)
-        if not (self._uncommitted.get(id(connection)) or self._of_steps.notes_of(connection)):
+        if not (self._uncommitted.get(id(connection)) or self._transactions.notes_of(connection)):
             result = run()
             if not connection.in_transaction:
-                self._of_steps.end(connection)
+                self._transactions.end(connection)
             return result
         if self._tracker.run.mode.diagnostics.stopped and self._tracker.is_behind(task):
             # A resume that cannot catch up changes nothing, not even on its way out.
@@ -152,10 +158,10 @@ class Databases:
     def forget(self, connection: sqlite3.Connection) -> None:
         """Its transaction has been rolled back."""
         self._uncommitted.pop(id(connection), None)
-        self._of_steps.end(connection)
+        self._transactions.end(connection)
 
     def note_rollback(self, task: TaskContext, connection: sqlite3.Connection) -> None:
-        self._of_steps.roll_back(task, connection)
+        self._transactions.roll_back(task, connection)
         self.forget(connection)
 
     def _committing(
@@ -172,18 +178,18 @@ class Databases:
             tracker.void(task, [intent])
             raise
         if not connection.in_transaction:
-            notes = self._uncommitted.pop(id(connection), []) + self._of_steps.end(connection)
+            notes = self._uncommitted.pop(id(connection), []) + self._transactions.end(connection)
             tracker.note(task, "committed", value=notes)
         tracker.void(task, [intent])
         tracker.sync(task, path)
         return result
 
-    def _end_transaction(self, statement: Statement) -> None:
+    def _end_transaction(self, statement: SqlCall) -> None:
         connection = statement.cursor.connection
         if self._tracker.leaves_out and not connection.in_transaction:
             # The write that would have begun the transaction was skipped.
             _execute(statement.cursor, _SKIPPED)
-        elif statement.kind is Kind.COMMIT:
+        elif statement.kind is StatementKind.COMMIT:
             self.commit(statement.task, connection, statement.run)
         else:
             statement.run()
@@ -204,19 +210,21 @@ class Databases:
         elif self._tracker.takes_notes:
             self._tracker.note(task, "database", path, stamp=stamp)
 
-    def _write(self, statement: Statement, path: str) -> None:
+    def _write(self, statement: SqlCall, path: str) -> None:
         tracker, task = self._tracker, statement.task
         if tracker.role is Role.REPLAY:
             return self._write_in_replay(statement, path)
-        is_lost_in_a_step = self._of_steps.redo(task, statement.cursor.connection, path)
-        if is_lost_in_a_step or (statement.kind is Kind.IDEMPOTENT and tracker.takes_notes):
+        is_lost_in_a_step = self._transactions.redo(task, statement.cursor.connection, path)
+        if is_lost_in_a_step or (
+            statement.kind is StatementKind.IDEMPOTENT and tracker.takes_notes
+        ):
             statement.run()
             return None
         if self._has_temporary_tables and _writes_only_temporary_tables(statement):
             statement.run()
             return None
         earlier = None
-        if tracker.claims and place_of(task) is Place.OUTSIDE:
+        if tracker.claims and region_of(task) is CodeRegion.OUTSIDE:
             earlier = tracker.claim("statement", path, statement.key, statement.digest)
             earlier = earlier or tracker.claims.unnoted(path)
         if earlier is None:
@@ -238,7 +246,7 @@ class Databases:
             run()
         return None
 
-    def _run_and_note(self, statement: Statement, path: str) -> None:
+    def _run_and_note(self, statement: SqlCall, path: str) -> None:
         tracker, task, cursor = self._tracker, statement.task, statement.cursor
         has_room = tracker.has_room(task, "statement")
         try:
@@ -255,16 +263,16 @@ class Databases:
         elif tracker.is_first(task, f"unnoted {path}"):
             uncommitted.append(tracker.note(task, "unnoted", path, line=call_sites.location()))
 
-    def _note(self, statement: Statement, path: str, outcome: dict[str, Any]) -> int:
+    def _note(self, statement: SqlCall, path: str, outcome: dict[str, Any]) -> int:
         fields = {"key": statement.key, "digest": statement.digest, "value": outcome}
         return self._tracker.note(statement.task, "statement", path, **fields)
 
-    def _note_outcome(self, statement: Statement, path: str) -> int:
+    def _note_outcome(self, statement: SqlCall, path: str) -> int:
         cursor = statement.cursor
         noted = self._note(statement, path, _outcome_of(cursor))
         if cursor.description and self._tracker.keeps_content:
             note_row = partial(self._note_row, statement.task, noted)
-            cursor.row_factory = RowSpy(cursor.row_factory, note_row)
+            cursor.row_factory = RowObserver(cursor.row_factory, note_row)
         return noted
 
     def _note_row(
@@ -274,28 +282,28 @@ class Databases:
             columns = [column[0] for column in cursor.description]
             self._tracker.note(task, "row", size=statement, value=[columns, list(row)])
 
-    def _skip(self, statement: Statement, earlier: Access | None) -> None:
+    def _skip(self, statement: SqlCall, earlier: Access | None) -> None:
         cursor = statement.cursor
         if statement.is_many:
             deque(statement.parameters, maxlen=0)
         outcome = (earlier.value if earlier else None) or {}
         if "error" in outcome:
             raise sqlite3.IntegrityError(outcome["error"])
-        self._tell(cursor, earlier)
+        self._restore_outcome(cursor, earlier)
 
-    def _tell(self, cursor: sqlite3.Cursor, earlier: Access | None) -> None:
+    def _restore_outcome(self, cursor: sqlite3.Cursor, earlier: Access | None) -> None:
         """Gives the cursor the rows, row id and count that the write had the first time."""
         outcome = (earlier.value if earlier else None) or {}
         if rows := self._rows.get(earlier.id if earlier else 0):
             _execute(cursor, *sql.returning(rows[0].value[0], [row.value[1] for row in rows]))
         else:
             _execute(cursor, _SKIPPED)
-        told[cursor] = {"rowcount": 1, **outcome}
+        skipped_outcomes[cursor] = {"rowcount": 1, **outcome}
 
-    def _write_in_replay(self, statement: Statement, path: str) -> None:
+    def _write_in_replay(self, statement: SqlCall, path: str) -> None:
         """It goes to the private copy, where it may clash with what the run itself wrote."""
         tracker, task, cursor = self._tracker, statement.task, statement.cursor
-        if place_of(task) is not Place.OUTSIDE:
+        if region_of(task) is not CodeRegion.OUTSIDE:
             statement.run()
             return
         earlier = tracker.claim("statement", path, statement.key)
@@ -305,18 +313,18 @@ class Databases:
             if earlier and "error" not in earlier.value:
                 self._report_if_changed(path)
             raise
-        if earlier and self._can_tell_again(statement, earlier):
+        if earlier and self._can_restore_outcome(statement, earlier):
             if cursor.description:
                 # The statement is not over until its rows have been fetched.
                 cursor.fetchall()
-            self._tell(cursor, earlier)
+            self._restore_outcome(cursor, earlier)
         elif earlier and (cursor.description or earlier.value != _outcome_of(cursor)):
             self._report_if_changed(path)
         if tracker.run.recorder.is_writing and tracker.has_room(task, "statement"):
             # A fork's own replay has to be told the same.
             self._note_outcome(statement, path)
 
-    def _can_tell_again(self, statement: Statement, earlier: Access) -> bool:
+    def _can_restore_outcome(self, statement: SqlCall, earlier: Access) -> bool:
         """Whether the write's outcome can differ only because the database has moved on since.
         A row id that today's table has not reached would name no row."""
         cursor, recorded = statement.cursor, earlier.value
@@ -329,9 +337,9 @@ class Databases:
         is_on_course = isinstance(mode, ReplayMode) and mode.is_on_course
         return is_on_course and not has_shrunk and earlier.path not in self._unchanged
 
-    def _query(self, statement: Statement, path: str) -> None:
+    def _query(self, statement: SqlCall, path: str) -> None:
         tracker, task = self._tracker, statement.task
-        if place_of(task) is not Place.OUTSIDE:
+        if region_of(task) is not CodeRegion.OUTSIDE:
             statement.run()
             return
         earlier = tracker.claim("query", path, statement.key)
@@ -343,17 +351,23 @@ class Databases:
             self._note_query(statement, path, rows)
         elif tracker.role is Role.REPLAY and not is_as_before:
             self._report_if_changed(path)
-        elif earlier and not is_as_before and self._serve(statement, earlier, rows or []):
+        elif (
+            earlier
+            and not is_as_before
+            and self._return_recorded_rows(statement, earlier, rows or [])
+        ):
             return
         statement.run()
 
-    def _note_query(self, statement: Statement, path: str, rows: list[Any]) -> None:
+    def _note_query(self, statement: SqlCall, path: str, rows: list[Any]) -> None:
         is_figure = len(rows) == 1 and all(type(v) in (int, float, type(None)) for v in rows[0])
         value = list(rows[0]) if is_figure and self._tracker.keeps_content else None
         fields = {"key": statement.key, "size": len(rows), "digest": _hash(rows), "value": value}
         self._tracker.note(statement.task, "query", path, **fields)
 
-    def _serve(self, statement: Statement, earlier: Access, today: list[Any]) -> bool:
+    def _return_recorded_rows(
+        self, statement: SqlCall, earlier: Access, current: list[Any]
+    ) -> bool:
         """Gives the result of the first time, if that can be done."""
         cursor, path = statement.cursor, earlier.path
         if earlier.value is not None:
@@ -364,7 +378,7 @@ class Databases:
         if self._schema_reads.get(path) == self._tracker.run.mode.met:
             # Code that looks at the schema is setting the database up, and has to find it done.
             return False
-        if _hash(today[: earlier.size]) == earlier.digest:
+        if _hash(current[: earlier.size]) == earlier.digest:
             _execute(cursor, sql.first_rows(statement.text, earlier.size), statement.parameters)
             return True
         self._tracker.report_change(path)
@@ -377,7 +391,7 @@ class Databases:
             self._tracker.report_change(path)
 
 
-class RowSpy:
+class RowObserver:
     """A row factory that shows each row of a `RETURNING` clause to someone first."""
 
     def __init__(self, factory: Any, show: Callable[[sqlite3.Cursor, Any], None]) -> None:
@@ -396,7 +410,7 @@ def _hash(value: object) -> str:
     return digest_of(ascii(value).encode())[1:9].hex()
 
 
-def _ask(connection: sqlite3.Connection, query: str, parameters: Any = ()) -> list[Any]:
+def _fetch(connection: sqlite3.Connection, query: str, parameters: Any = ()) -> list[Any]:
     """Some plain rows, from a cursor of our own."""
     cursor = sqlite3.Cursor(connection)
     try:
@@ -414,31 +428,31 @@ def forget_path(connection: object) -> None:
 def path_of(connection: sqlite3.Connection) -> str:
     if id(connection) not in _paths:
         try:
-            _paths[id(connection)] = os.fsdecode(_ask(connection, "PRAGMA database_list")[0][2])
+            _paths[id(connection)] = os.fsdecode(_fetch(connection, "PRAGMA database_list")[0][2])
         except sqlite3.Error:
             return ""
     return _paths[id(connection)]
 
 
-def _peek(statement: Statement) -> list[Any] | None:
+def _peek(statement: SqlCall) -> list[Any] | None:
     """The first rows that a query is about to give."""
     if not statement.is_many and not sql.functions_in(statement.text) & unrepeatable_functions:
         with suppress(sqlite3.Error, TypeError, ValueError, OverflowError):
-            return _ask(statement.cursor.connection, statement.text, statement.parameters)
+            return _fetch(statement.cursor.connection, statement.text, statement.parameters)
     return None
 
 
-def _writes_only_temporary_tables(statement: Statement) -> bool:
+def _writes_only_temporary_tables(statement: SqlCall) -> bool:
     """Those belong to the connection, so a resume has to fill them again."""
     if statement.is_script:
         return False
     with suppress(sqlite3.Error):
-        tables = _ask(statement.cursor.connection, "SELECT lower(name) FROM sqlite_temp_master")
+        tables = _fetch(statement.cursor.connection, "SELECT lower(name) FROM sqlite_temp_master")
         return (sql.table_written(statement.text),) in tables
     return False
 
 
-def _commits_at_once(statement: Statement) -> bool:
+def _commits_at_once(statement: SqlCall) -> bool:
     connection = statement.cursor.connection
     if connection.in_transaction:
         return False

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from runback.capture.outside import contents
 from runback.capture.outside.appends import Appends
-from runback.capture.outside.tracker import Role, Tracker
+from runback.capture.outside.tracker import AccessTracker, Role
 from runback.core.log.accesses import ABSENT, FILE_WRITES, Access
 from runback.runtime.base import call_sites, signals
 from runback.runtime.base.context import unrecorded
@@ -28,10 +28,10 @@ if TYPE_CHECKING:
 _MAX_APPENDED_COPY = 8_000_000
 
 
-class Files:
+class FileAccesses:
     """The methods for reads and writes use the real files, so callers are under `outside()`."""
 
-    def __init__(self, tracker: Tracker, overlay: Overlay | None) -> None:
+    def __init__(self, tracker: AccessTracker, overlay: Overlay | None) -> None:
         self._tracker, self._overlay = tracker, overlay
         self._read: dict[str, tuple[str, str]] = {}
         """The stamp and fingerprint of each file at its last noted read."""

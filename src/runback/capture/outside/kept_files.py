@@ -9,7 +9,7 @@ import os
 from dataclasses import dataclass
 
 from runback.capture.outside.open_files import OpenFile
-from runback.capture.outside.tracker import Tracker
+from runback.capture.outside.tracker import AccessTracker
 from runback.core.replay.unfinished import IN_A_STEP
 from runback.runtime.state.step import StepState
 from runback.runtime.state.task import TaskContext
@@ -29,7 +29,7 @@ class _Kept:
 
 
 class KeptFiles:
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: AccessTracker) -> None:
         self._tracker = tracker
         self._files: dict[str, _Kept] = {}
 

@@ -15,11 +15,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from runback.capture.guard import containment
-from runback.capture.guard.scopes import enclosing_step, is_harmless_caller
+from runback.capture.guard.step_context import enclosing_step, is_harmless_caller
 from runback.capture.outside import contents
 from runback.capture.outside.open_files import path_of
-from runback.capture.outside.runs import Run, runs
-from runback.capture.outside.tracker import Place, Role, place_of
+from runback.capture.outside.tracked_run import TrackedRun, tracked_runs
+from runback.capture.outside.tracker import CodeRegion, Role, region_of
 from runback.core.log.accesses import Access
 from runback.core.log.diagnostics import Gap
 from runback.runtime.base import call_sites
@@ -33,7 +33,7 @@ _MAX_FILES_NAMED = 5
 _ONLY_FOR_WHAT_EXISTS = (FileExistsError, FileNotFoundError)
 
 
-class Operation(NamedTuple):
+class FileOperation(NamedTuple):
     verb: str
     path: Any
     folder: int | None = None
@@ -42,13 +42,13 @@ class Operation(NamedTuple):
     is_reading: bool = False
 
 
-def _opening(path: Any, flags: int, folder: int | None = None) -> Operation:
+def _opening(path: Any, flags: int, folder: int | None = None) -> FileOperation:
     if not flags & (os.O_WRONLY | os.O_RDWR):
-        return Operation("read", path, folder, is_reading=True)
+        return FileOperation("read", path, folder, is_reading=True)
     if flags & (os.O_TRUNC | os.O_EXCL):
-        return Operation("write", path, folder)
+        return FileOperation("write", path, folder)
     verb = "append" if flags & os.O_APPEND else "update"
-    return Operation(verb, path, folder, is_reading=bool(flags & os.O_RDWR))
+    return FileOperation(verb, path, folder, is_reading=bool(flags & os.O_RDWR))
 
 
 def _flags_of(mode: str) -> int:
@@ -59,31 +59,32 @@ def _flags_of(mode: str) -> int:
     return creating | os.O_WRONLY if creating else os.O_RDONLY
 
 
-EVENTS: dict[str, Callable[..., Operation]] = {
+EVENTS: dict[str, Callable[..., FileOperation]] = {
     "open": lambda path, mode, flags: _opening(path, flags),
-    "os.remove": lambda path, folder: Operation("remove", path, folder),
-    "os.rmdir": lambda path, folder: Operation("remove", path, folder),
-    "os.mkdir": lambda path, mode, folder: Operation("mkdir", path, folder),
-    "os.rename": lambda source, path, _, folder: Operation("rename", path, folder, source),
-    "os.truncate": lambda path, length: Operation("change", path),
-    "os.symlink": lambda source, path, folder: Operation("change", path, folder),
-    "os.link": lambda source, path, _, folder: Operation("change", path, folder),
+    "os.remove": lambda path, folder: FileOperation("remove", path, folder),
+    "os.rmdir": lambda path, folder: FileOperation("remove", path, folder),
+    "os.mkdir": lambda path, mode, folder: FileOperation("mkdir", path, folder),
+    "os.rename": lambda source, path, _, folder: FileOperation("rename", path, folder, source),
+    "os.truncate": lambda path, length: FileOperation("change", path),
+    "os.symlink": lambda source, path, folder: FileOperation("change", path, folder),
+    "os.link": lambda source, path, _, folder: FileOperation("change", path, folder),
 }
 """The operation that each audit event announces."""
 
-_FUNCTIONS: dict[str, Callable[..., Operation]] = {
+_FUNCTIONS: dict[str, Callable[..., FileOperation]] = {
     "open": lambda path, flags, *_, dir_fd=None, **__: _opening(path, flags, dir_fd),
     **dict.fromkeys(
-        ("remove", "unlink", "rmdir"), lambda path, dir_fd=None: Operation("remove", path, dir_fd)
+        ("remove", "unlink", "rmdir"),
+        lambda path, dir_fd=None: FileOperation("remove", path, dir_fd),
     ),
-    "mkdir": lambda path, *_, dir_fd=None, **__: Operation("mkdir", path, dir_fd),
+    "mkdir": lambda path, *_, dir_fd=None, **__: FileOperation("mkdir", path, dir_fd),
     **dict.fromkeys(
         ("rename", "replace"),
-        lambda src, dst, dst_dir_fd=None, **_: Operation("rename", dst, dst_dir_fd, src),
+        lambda src, dst, dst_dir_fd=None, **_: FileOperation("rename", dst, dst_dir_fd, src),
     ),
-    "truncate": lambda path, length: Operation("change", path),
-    "symlink": lambda src, dst, *_, dir_fd=None, **__: Operation("change", dst, dir_fd),
-    "link": lambda src, dst, dst_dir_fd=None, **_: Operation("change", dst, dst_dir_fd),
+    "truncate": lambda path, length: FileOperation("change", path),
+    "symlink": lambda src, dst, *_, dir_fd=None, **__: FileOperation("change", dst, dir_fd),
+    "link": lambda src, dst, dst_dir_fd=None, **_: FileOperation("change", dst, dst_dir_fd),
 }
 """The same for the functions of `os`."""
 
@@ -98,15 +99,15 @@ def resolved(path: Any, folder: int | None, *, follow: bool) -> str:
     return os.path.normpath(os.path.join(os.path.realpath(parent), last))
 
 
-def watch(task: TaskContext, tracked: Run, operation: Operation) -> Access | bool | None:
+def watch(task: TaskContext, tracked: TrackedRun, operation: FileOperation) -> Access | bool | None:
     """Returns whether the operation goes to the private copy, or the note that says that the run
     has made it. None leaves that to the general rule."""
-    verb, given, place = operation.verb, operation.path, place_of(task)
-    if place is Place.REPEATED_STEP or not isinstance(given, str | bytes | os.PathLike):
+    verb, given, region = operation.verb, operation.path, region_of(task)
+    if region is CodeRegion.REPEATED_STEP or not isinstance(given, str | bytes | os.PathLike):
         return None
     is_opening_to_write = verb in ("write", "append", "update")
     is_of_interest = is_opening_to_write or (verb != "read" and tracked.files.has_read)
-    if place is Place.LIVE_STEP and not is_of_interest:
+    if region is CodeRegion.LIVE_STEP and not is_of_interest:
         return None
     if contents.is_code(os.fsdecode(given)) and verb == "read":
         return None
@@ -121,7 +122,7 @@ def watch(task: TaskContext, tracked: Run, operation: Operation) -> Access | boo
             path = tracked.overlay.original_of(path)
         if is_open and (contents.is_special(path) or path.startswith("/proc/")):
             return None
-        if place is Place.LIVE_STEP:
+        if region is CodeRegion.LIVE_STEP:
             for changed in filter(None, (path, source)):
                 tracked.files.change_in_step(task, verb, changed)
             if is_opening_to_write and tracked.tracker.takes_notes and not is_harmless_caller():
@@ -136,7 +137,7 @@ def watch(task: TaskContext, tracked: Run, operation: Operation) -> Access | boo
         return tracked.files.write(task, verb, path, source)
 
 
-def _scratch(tracked: Run, verb: str, path: str) -> bool | None:
+def _scratch(tracked: TrackedRun, verb: str, path: str) -> bool | None:
     """A new temporary file is real from the start, since a live step may be handed its name."""
     is_new = verb in ("write", "mkdir") and not os.path.lexists(path)
     if not (tracked.overlay and tracked.tracker.leaves_out and is_new and _is_made_by_tempfile()):
@@ -159,12 +160,12 @@ def _is_made_by_tempfile() -> bool:
 
 def make_temporary_folder(original: Original, *args: Any, **kwargs: Any) -> Any:
     task = current_task()
-    tracked = runs.get(task.run) if task else None
+    tracked = tracked_runs.get(task.run) if task else None
     make = functools.partial(original, *args, **kwargs)
     if not (task and tracked) or tracked.tracker.role is Role.REPLAY:
         return make()
     is_bytes = any(isinstance(given, bytes) for given in (*args, *kwargs.values()))
-    if is_bytes or place_of(task) is not Place.OUTSIDE:
+    if is_bytes or region_of(task) is not CodeRegion.OUTSIDE:
         return make()
     return tracked.files.make_temporary_folder(task, make)
 
@@ -172,13 +173,13 @@ def make_temporary_folder(original: Original, *args: Any, **kwargs: Any) -> Any:
 def open_dbm(original: Original, filename: Any, flag: str = "r", *args: Any) -> Any:
     """These databases, which `shelve` uses, are written in C, where nothing can be left out."""
     task = current_task()
-    tracked = runs.get(task.run) if task else None
+    tracked = tracked_runs.get(task.run) if task else None
     if (
         task
         and tracked
         and tracked.tracker.takes_notes
         and flag != "r"
-        and place_of(task) is Place.OUTSIDE
+        and region_of(task) is CodeRegion.OUTSIDE
     ):
         path = os.path.abspath(os.fsdecode(filename))
         tracked.tracker.note(task, "unseen", path, line=call_sites.location())
@@ -201,7 +202,7 @@ def _look(call: Original, /, path: Any, **options: Any) -> Any:
     """Notices that a replayed agent asks about a file which the recorded run changed. The answer
     may differ for that reason alone, and with it what the agent prints."""
     task = current_task()
-    tracked = runs.get(task.run) if task else None
+    tracked = tracked_runs.get(task.run) if task else None
     if not (task and tracked and tracked.tracker.role is Role.REPLAY):
         return call(path, **options)
     if tracked.written and call_sites.users_caller(_ASKING_ABOUT_FILES):
@@ -210,7 +211,7 @@ def _look(call: Original, /, path: Any, **options: Any) -> Any:
     return call(path, **options)
 
 
-def _note_look(task: TaskContext, tracked: Run, path: str) -> None:
+def _note_look(task: TaskContext, tracked: TrackedRun, path: str) -> None:
     with unrecorded():
         path = resolved(path, None, follow=False)
         if path not in tracked.written or (
@@ -223,13 +224,15 @@ def _note_look(task: TaskContext, tracked: Run, path: str) -> None:
         seen.append(gap)
 
 
-def _opening_a_file(file: Any, mode: str = "r", *_: Any, **__: Any) -> Operation:
+def _opening_a_file(file: Any, mode: str = "r", *_: Any, **__: Any) -> FileOperation:
     return _opening(file, _flags_of(mode))
 
 
-def _route(describe: Callable[..., Operation], call: Original, /, *args: Any, **kwargs: Any) -> Any:
+def _route(
+    describe: Callable[..., FileOperation], call: Original, /, *args: Any, **kwargs: Any
+) -> Any:
     task = current_task()
-    tracked = runs.get(task.run) if task else None
+    tracked = tracked_runs.get(task.run) if task else None
     if not (task and tracked and tracked.overlay) or containment.decision.get() is not None:
         return call(*args, **kwargs)
     try:
@@ -263,11 +266,11 @@ def _remainder(path: str, data: Any) -> bytes | None:
     """The part of a write through an open file that is to be made for real. None if all of it
     goes where the general rule says."""
     task = current_task()
-    tracked = runs.get(task.run) if task else None
+    tracked = tracked_runs.get(task.run) if task else None
     if not (task and tracked and tracked.overlay and tracked.tracker.leaves_out):
         return None
-    place = place_of(task)
-    if place is Place.LIVE_STEP or tracked.overlay.is_free(path):
+    region = region_of(task)
+    if region is CodeRegion.LIVE_STEP or tracked.overlay.is_free(path):
         return None
     if tracked.tracker.is_behind(task):
         with unrecorded():

@@ -22,7 +22,7 @@ _TABLE_WRITTEN = re.compile(
 _DML = ("insert", "update", "delete", "replace")
 
 
-class Kind(enum.Enum):
+class StatementKind(enum.Enum):
     QUERY = "reads rows"
     SCHEMA = "reads the schema"
     WRITE = "changes the database"
@@ -37,35 +37,35 @@ def words_of(sql: str) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def kind_of(sql: str) -> Kind:
+def kind_of(sql: str) -> StatementKind:
     words = words_of(sql).strip("; ")
     first = re.split(r"\W", words, maxsplit=1)[0]
     if first in _DML or (first == "with" and _CHANGES_ROWS.search(words)):
-        return Kind.WRITE
+        return StatementKind.WRITE
     if _IS_TEMPORARY.match(words):
-        return Kind.OTHER
+        return StatementKind.OTHER
     if _IS_IDEMPOTENT.match(words):
-        return Kind.IDEMPOTENT
+        return StatementKind.IDEMPOTENT
     if first in ("create", "drop", "alter", "vacuum", "reindex", "analyze"):
-        return Kind.WRITE
+        return StatementKind.WRITE
     if _SETS_VERSION.match(words):
-        return Kind.WRITE
+        return StatementKind.WRITE
     if _READS_SCHEMA.search(words):
-        return Kind.SCHEMA
+        return StatementKind.SCHEMA
     if first in ("select", "with"):
-        return Kind.QUERY
+        return StatementKind.QUERY
     if first in ("commit", "end", "release"):
-        return Kind.COMMIT
+        return StatementKind.COMMIT
     if first == "rollback" and " to " not in words:
-        return Kind.ROLLBACK
-    return Kind.OTHER
+        return StatementKind.ROLLBACK
+    return StatementKind.OTHER
 
 
-def kind_of_script(script: str) -> Kind:
+def kind_of_script(script: str) -> StatementKind:
     kinds = {kind_of(statement) for statement in words_of(script).split(";")}
-    if Kind.WRITE in kinds:
-        return Kind.WRITE
-    return Kind.IDEMPOTENT if Kind.IDEMPOTENT in kinds else Kind.OTHER
+    if StatementKind.WRITE in kinds:
+        return StatementKind.WRITE
+    return StatementKind.IDEMPOTENT if StatementKind.IDEMPOTENT in kinds else StatementKind.OTHER
 
 
 @functools.lru_cache(maxsize=1024)

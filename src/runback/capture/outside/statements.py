@@ -13,8 +13,8 @@ from types import FrameType
 from typing import Any
 
 from runback.capture.outside import databases, step_writes
-from runback.capture.outside.databases import Databases, RowSpy, Statement
-from runback.capture.outside.runs import runs
+from runback.capture.outside.databases import DatabaseAccesses, RowObserver, SqlCall
+from runback.capture.outside.tracked_run import tracked_runs
 from runback.capture.outside.transactions import outliving
 from runback.runtime.base import patching
 from runback.runtime.base.context import entered
@@ -43,10 +43,12 @@ def install() -> None:
     patching.when_imported("aiosqlite.core", _hook_aiosqlite)
 
 
-def _tracker(connection: Any = None, text: Any = None) -> tuple[TaskContext, Databases] | None:
+def _tracker(
+    connection: Any = None, text: Any = None
+) -> tuple[TaskContext, DatabaseAccesses] | None:
     """With the `text` of a single statement, there is none if that statement cannot matter."""
     task = current_task()
-    tracked = runs.get(task.run) if task else None
+    tracked = tracked_runs.get(task.run) if task else None
     if task is None or tracked is None or sys.is_finalizing():
         return None
     if isinstance(text, str) and tracked.databases.is_idle(task, connection, text):
@@ -70,9 +72,9 @@ def _show_to_steps(connection: sqlite3.Connection, text: Any) -> None:
 
 
 def _execute(name: str, original: Original, cursor: sqlite3.Cursor, text: Any, *args: Any) -> Any:
-    if databases.told:
-        databases.told.pop(cursor, None)
-    if type(cursor.row_factory) is RowSpy:
+    if databases.skipped_outcomes:
+        databases.skipped_outcomes.pop(cursor, None)
+    if type(cursor.row_factory) is RowObserver:
         cursor.row_factory = cursor.row_factory.factory
     _show_to_steps(cursor.connection, text)
     tracker = _tracker(cursor.connection, None if name == "executescript" else text)
@@ -82,7 +84,7 @@ def _execute(name: str, original: Original, cursor: sqlite3.Cursor, text: Any, *
     tracked = partial(original, cursor, text, *args)
     is_many, is_script = name == "executemany", name == "executescript"
     watched.execute(
-        Statement(task, cursor, text, args[0] if args else (), tracked, is_many, is_script)
+        SqlCall(task, cursor, text, args[0] if args else (), tracked, is_many, is_script)
     )
     return cursor
 
@@ -98,8 +100,8 @@ def _execute_on_a_new_cursor(
 
 
 def _attribute(name: str, original: Original, cursor: sqlite3.Cursor) -> Any:
-    if databases.told and name in databases.told.get(cursor, ()):
-        return databases.told[cursor][name]
+    if databases.skipped_outcomes and name in databases.skipped_outcomes.get(cursor, ()):
+        return databases.skipped_outcomes[cursor][name]
     return original(cursor)
 
 

@@ -17,10 +17,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from runback.capture.guard.containment import overlays
-from runback.capture.guard.scopes import is_harmless_caller, unlabelled_tool
+from runback.capture.guard.step_context import is_harmless_caller, unlabelled_tool
 from runback.capture.outside import contents, operations, tables
-from runback.capture.outside.runs import runs
 from runback.capture.outside.tables import WHOLE_FILE
+from runback.capture.outside.tracked_run import tracked_runs
 from runback.core.log import found_tools
 from runback.core.log.accesses import accesses_of
 from runback.core.log.diagnostics import Gap
@@ -46,7 +46,7 @@ _LISTINGS = ("os.listdir", "os.scandir")
 EVENTS = frozenset((*operations.EVENTS, *_LISTINGS, "tempfile.mkdtemp", "tempfile.mkstemp"))
 
 
-class Write(NamedTuple):
+class StepWrite(NamedTuple):
     path: str
     table: str
     """In a database, the table's name. Otherwise, and where that is unknown, `WHOLE_FILE`."""
@@ -55,7 +55,7 @@ class Write(NamedTuple):
     """Whether the path is one that `tempfile` chose, so that a rerun will have another."""
 
 
-class _Recorder:
+class _WriteCollector:
     """Notes what the steps of one run change."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class _Recorder:
         if len(changed) < _MAX_PER_STEP:
             changed[path, table] = None
 
-    def take(self, run: RunContext, step: StepState) -> list[Write]:
+    def take(self, run: RunContext, step: StepState) -> list[StepWrite]:
         """What the step has changed, now that it ends."""
         overlay, writes = overlays.get(run), []
         for path, table in self._changed.pop(step, ()):
@@ -78,32 +78,32 @@ class _Recorder:
                 continue
             with unrecorded():
                 exists = os.path.lexists(overlay.locate(path) if overlay else path)
-            writes.append(Write(path, table, not exists, made is not None))
+            writes.append(StepWrite(path, table, not exists, made is not None))
         return writes
 
 
-class _Rerun:
+class _MissingWrites:
     """Knows which of the recorded writes a replay or a fork lacks."""
 
     def __init__(self, run: RunContext) -> None:
         assert isinstance(run.mode, ReplayMode)
         recording = run.mode.recording
-        self._history, self._overlay = run.mode.matcher, overlays[run]
-        self._glance = recording.tree_or_none
-        self.writes: dict[int, list[Write]] = defaultdict(list)
+        self._matcher, self._overlay = run.mode.matcher, overlays[run]
+        self._tree_or_none = recording.tree_or_none
+        self.writes: dict[int, list[StepWrite]] = defaultdict(list)
         for number, *write in recording.noted(TOPIC):
-            self.writes[number].append(Write(*write))
+            self.writes[number].append(StepWrite(*write))
         for access in accesses_of(recording):
             # A write through a file that was open already shows only in the file's size.
             step = recording.step(access.after) if access.verb == "size after" else None
             while step and _is_followed(run, access.path):
                 if step.kind == "tool":
-                    self.writes[step.number].append(Write(access.path, WHOLE_FILE))
+                    self.writes[step.number].append(StepWrite(access.path, WHOLE_FILE))
                 step = recording.step(step.parent)
-        self._found: dict[str, deque[StepRecord]] = defaultdict(deque)
+        self._discovered: dict[str, deque[StepRecord]] = defaultdict(deque)
         for step in recording.records if self.writes else ():
             if found_tools.is_found(step):
-                self._found[step.name].append(step)
+                self._discovered[step.name].append(step)
         self.reset: dict[str, set[str]] = {}
         """For each path, the tables whose earlier content the rerun has thrown away."""
         self._missing: dict[str, dict[str, StepRecord]] = {}
@@ -111,18 +111,20 @@ class _Rerun:
 
     def must_run(self, name: str, arguments: dict[str, Any]) -> bool:
         """Whether this is a call of a found tool that has to run again for its writes."""
-        steps = self._found.get(name)
-        while steps and self._history.is_claimed(steps[0]):
+        steps = self._discovered.get(name)
+        while steps and self._matcher.is_claimed(steps[0]):
             steps.popleft()
         if not steps:
             return False
-        waiting = (step for step in steps if not self._history.is_claimed(step))
-        step = next((each for each in waiting if self._glance(each.input) == arguments), steps[0])
+        waiting = (step for step in steps if not self._matcher.is_claimed(step))
+        step = next(
+            (each for each in waiting if self._tree_or_none(each.input) == arguments), steps[0]
+        )
         if "native" in step.facts or not can_be_run_again(step):
             return False
         return any(map(self._is_lost, self.writes.get(step.number, ())))
 
-    def _is_lost(self, write: Write) -> bool:
+    def _is_lost(self, write: StepWrite) -> bool:
         """Whether today's real file cannot stand for this write."""
         path, overlay = write.path, self._overlay
         if write.is_temporary:
@@ -138,7 +140,7 @@ class _Rerun:
             return True
         return any(WHOLE_FILE in self.reset.get(each, ()) for each in _with_parents(path))
 
-    def serve(self, step: StepRecord) -> None:
+    def note_replayed(self, step: StepRecord) -> None:
         for write in filter(self._is_lost, self.writes.get(step.number, ())):
             self._missing.setdefault(write.path, {}).setdefault(write.table, step)
             if write.is_temporary:
@@ -177,18 +179,18 @@ def _report(run: RunContext, step: StepRecord, path: str) -> None:
     gaps.append(gap)
 
 
-_recorders: RunLocal[_Recorder] = RunLocal()
-_reruns: RunLocal[_Rerun] = RunLocal()
+_collectors: RunLocal[_WriteCollector] = RunLocal()
+_reruns: RunLocal[_MissingWrites] = RunLocal()
 
 
 def observe_run(run: RunContext) -> None:
     if run.recorder.is_writing:
-        _recorders[run] = _Recorder()
+        _collectors[run] = _WriteCollector()
     if run in overlays and not (run.mode.is_live or isinstance(run.mode, RollbackMode)):
         with unrecorded():
-            _reruns[run] = _Rerun(run)
+            _reruns[run] = _MissingWrites(run)
         run.extensions.add_observer(_ReplayedWritesObserver(run, _reruns[run]))
-    if run in _recorders or run in _reruns:
+    if run in _collectors or run in _reruns:
         run.extensions.add_observer(_WritesObserver(run))
 
 
@@ -197,7 +199,7 @@ class _WritesObserver(StepObserver):
 
     def __init__(self, run: RunContext) -> None:
         self._run = run
-        self._recorder = _recorders.get(run)
+        self._recorder = _collectors.get(run)
         self._rerun = _reruns.get(run)
 
     def before_result(self, step: StepState) -> None:
@@ -211,7 +213,7 @@ class _WritesObserver(StepObserver):
         for write in list(dict.fromkeys(writes))[:_MAX_PER_STEP]:
             run.recorder.note(TOPIC, [step.number, *write])
         if step.request.is_unlabelled:
-            tracked = runs.get(run)
+            tracked = tracked_runs.get(run)
             if writes or (tracked and tracked.files.appends.has_files):
                 # If the tool runs again, it will read the clock and draw its random numbers again.
                 keep_readings(run, step)
@@ -220,7 +222,7 @@ class _WritesObserver(StepObserver):
 class _ReplayedWritesObserver(StepObserver):
     """Follows the writes that a replay or a fork skips."""
 
-    def __init__(self, run: RunContext, rerun: _Rerun) -> None:
+    def __init__(self, run: RunContext, rerun: _MissingWrites) -> None:
         self._run = run
         self._rerun = rerun
 
@@ -232,7 +234,7 @@ class _ReplayedWritesObserver(StepObserver):
     def after_replay(self, step: StepState) -> None:
         recorded = step.decision.recorded
         assert recorded
-        self._rerun.serve(recorded)
+        self._rerun.note_replayed(recorded)
         # A fork has notes of its own, for its own replays and forks.
         for write in self._rerun.writes.get(recorded.number, ()):
             self._run.recorder.note(TOPIC, [step.number, *write])
@@ -245,12 +247,12 @@ def note_event(event: str, args: tuple[Any, ...]) -> None:
         return
     rerun = _reruns.get(task.run)
     if event.startswith("tempfile."):
-        recorder = _recorders.get(task.run)
+        recorder = _collectors.get(task.run)
         if recorder and (path := _path(task, args[0])):
             recorder.temporary[path] = not _open_steps(task)
         return
     if event in _LISTINGS:
-        operation = operations.Operation("read", args[0] or os.curdir, is_reading=True)
+        operation = operations.FileOperation("read", args[0] or os.curdir, is_reading=True)
     else:
         operation = operations.EVENTS[event](*args)
     used = operation.path if operation.is_reading else operation.source
@@ -260,7 +262,7 @@ def note_event(event: str, args: tuple[Any, ...]) -> None:
         _change_file(task, operation)
 
 
-def _change_file(task: TaskContext, operation: operations.Operation) -> None:
+def _change_file(task: TaskContext, operation: operations.FileOperation) -> None:
     is_opening = operation.verb in ("write", "append", "update")
     path = _path(task, operation.path, operation.folder, follow=is_opening)
     if path is None:
@@ -302,7 +304,7 @@ def _change(task: TaskContext, path: str, table: str, *, resets: bool) -> None:
         return
     if resets and (rerun := _reruns.get(run)):
         rerun.reset.setdefault(path, set()).add(table)
-    if recorder := _recorders.get(run):
+    if recorder := _collectors.get(run):
         for step in _open_steps(task):
             recorder.add(step, path, table)
 

@@ -6,7 +6,7 @@ import functools
 import re
 
 from runback.capture.outside import sql
-from runback.capture.outside.sql import Kind
+from runback.capture.outside.sql import StatementKind
 
 WHOLE_FILE = ""
 """In place of a table's name: any part of the file."""
@@ -24,7 +24,7 @@ def changes_in(script: str) -> tuple[tuple[str, bool], ...]:
     changes = []
     for statement in sql.words_of(script).split(";"):
         statement = statement.strip()
-        if sql.kind_of(statement) is Kind.WRITE and (table := _TABLE.search(statement)):
+        if sql.kind_of(statement) is StatementKind.WRITE and (table := _TABLE.search(statement)):
             may_replace = "replace " in statement or "do update" in statement
             changes.append((table[1], may_replace or not statement.startswith(_ONLY_ADDS)))
     return tuple(dict.fromkeys(changes))

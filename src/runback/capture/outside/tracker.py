@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from runback.capture.guard.scopes import enclosing_step
+from runback.capture.guard.step_context import enclosing_step
 from runback.core.log.accesses import TOPIC, Access
 from runback.core.log.diagnostics import Gap
 from runback.core.replay.access_matcher import AccessMatcher, RecordedAccesses
@@ -34,20 +34,20 @@ class Role(enum.Enum):
     REPLAY = "looks for what has changed since"
 
 
-class Place(enum.Enum):
+class CodeRegion(enum.Enum):
     OUTSIDE = "outside any step"
     LIVE_STEP = "in a step that really runs"
     REPEATED_STEP = "in a finished step whose function runs again"
 
 
-def place_of(task: TaskContext) -> Place:
+def region_of(task: TaskContext) -> CodeRegion:
     step = enclosing_step(task)
     if step is None:
-        return Place.OUTSIDE
-    return Place.REPEATED_STEP if step.recorded and not step.is_new else Place.LIVE_STEP
+        return CodeRegion.OUTSIDE
+    return CodeRegion.REPEATED_STEP if step.recorded and not step.is_new else CodeRegion.LIVE_STEP
 
 
-class Tracker:
+class AccessTracker:
     def __init__(self, run: RunContext, role: Role) -> None:
         self.role = role
         self.run = run
@@ -88,7 +88,7 @@ class Tracker:
         """Whether the run has been past this point, so that nothing done here is new."""
         if self.claims is None or self.role is not Role.RESUME:
             return self.role is not Role.RECORDING
-        if place_of(task) is Place.REPEATED_STEP:
+        if region_of(task) is CodeRegion.REPEATED_STEP:
             return True
         with self.run.control.lock:
             diagnostics = self.run.mode.diagnostics
@@ -124,7 +124,7 @@ class Tracker:
         between two steps says so once instead, and a resume from there needs consent."""
         if self.run.control.is_closed:
             return
-        if place_of(task) is Place.OUTSIDE:
+        if region_of(task) is CodeRegion.OUTSIDE:
             self._syncs[task.label] += 1
             if self._syncs[task.label] > _MAX_SYNCS:
                 if is_log_or_cache(path) or not self.is_first(task, "unsynced"):

@@ -13,8 +13,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from runback.capture.guard.scopes import enclosing_step
-from runback.capture.outside.tracker import Place, Tracker, place_of
+from runback.capture.guard.step_context import enclosing_step
+from runback.capture.outside.tracker import AccessTracker, CodeRegion, region_of
 from runback.core.replay.modes.resume import ResumeMode
 from runback.core.replay.unfinished import PARTLY
 from runback.runtime.base.context import unrecorded
@@ -39,7 +39,7 @@ class _StepWrites:
 
 
 class Transactions:
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: AccessTracker) -> None:
         self._tracker = tracker
         self._steps: dict[int, _StepWrites] = {}
         """Those in progress that have written."""
@@ -109,7 +109,7 @@ class Transactions:
     def roll_back(self, task: TaskContext, connection: sqlite3.Connection) -> None:
         """Code outside steps rolls back again in a resume, if it meant to. A served step cannot."""
         notes, step = self.end(connection), enclosing_step(task)
-        if notes and step and place_of(task) is Place.LIVE_STEP:
+        if notes and step and region_of(task) is CodeRegion.LIVE_STEP:
             self._tracker.note(task, "rolled back", size=step.number, value=notes)
 
     def end_run(self) -> None:

@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Callable
 from typing import Any
 
-from runback.capture.guard.scopes import contained_step
+from runback.capture.guard.step_context import contained_step
 from runback.runtime.base import patching
 from runback.runtime.extensions.sandbox import ForkSandbox, sandbox_of
 from runback.runtime.state.run import RunContext

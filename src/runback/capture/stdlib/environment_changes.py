@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from runback.capture.guard.scopes import enclosing_step
+from runback.capture.guard.step_context import enclosing_step
 from runback.runtime.base import call_sites
 from runback.runtime.base.patching import patch
 from runback.runtime.state.run import RunContext, RunLocal

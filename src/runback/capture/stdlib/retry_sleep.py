@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from runback.capture.outside.tracker import Place, place_of
+from runback.capture.outside.tracker import CodeRegion, region_of
 from runback.capture.stdlib.tasks import task_of
 from runback.core.replay.modes.live_replay import LiveReplayMode
 from runback.runtime.base import call_sites
@@ -46,7 +46,7 @@ def _skip(task: TaskContext, seconds: float) -> bool:
     # A live replay and a live step ask today's world, which a sleep may be waiting for.
     if (
         isinstance(mode, LiveReplayMode)
-        or place_of(task) is Place.LIVE_STEP
+        or region_of(task) is CodeRegion.LIVE_STEP
         or not mode.is_on_course
     ):
         return False

@@ -48,7 +48,7 @@ class StepRequest(msgspec.Struct, frozen=True):
     """A fingerprint of the data in memory that the tool uses, besides its arguments."""
     is_inferred: bool = False
     """Whether it is read from the conversation, after the agent has carried it out."""
-    is_gate: bool = False
+    is_permission: bool = False
     """Whether it asks if a tool may be called, while the model's answer is held."""
     is_approved: bool = False
     """Whether a person approved this very call in such a step."""
@@ -60,7 +60,7 @@ class StepRequest(msgspec.Struct, frozen=True):
     """What has to agree with a recorded step's fact `object`."""
 
     @property
-    def is_past_gate(self) -> bool:
+    def is_past_permission(self) -> bool:
         return self.is_inferred or self.is_approved
 
     @property

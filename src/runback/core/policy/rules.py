@@ -83,7 +83,7 @@ class Policy:
     def evaluate(self, request: StepRequest) -> PolicyDecision:
         if request.is_question:
             return PolicyDecision(ANSWER, "asks a person")
-        if self.version is None or request.kind in _UNGOVERNED or request.is_past_gate:
+        if self.version is None or request.kind in _UNGOVERNED or request.is_past_permission:
             return _GO_AHEAD
         rule = self._settings.tool(request.name)
         if not grants(self._settings.authority.scopes, request.scope):
@@ -119,7 +119,7 @@ class Policy:
 
     def _on_spelling(self, request: StepRequest) -> PolicyDecision:
         """Tools are not known in advance, so a rule under the wrong name shows only now."""
-        is_tool = request.kind == "tool" or request.is_gate
+        is_tool = request.kind == "tool" or request.is_permission
         if not is_tool or (rule := self._near_miss(request.name)) is None:
             return _GO_AHEAD
         return PolicyDecision(

@@ -88,7 +88,7 @@ def _new_request(task: TaskContext, step: StepState, stored_input: Value) -> Ste
         source=call.source,
         is_question=call.is_question,
         is_inferred=call.is_inferred,
-        is_gate=call.is_gate,
+        is_permission=call.is_permission,
         is_approved="approved_in" in (call.per_run_facts or ()) and run.mode.is_live,
         time=run.control.tick(),
         is_unlabelled=is_unlabelled,

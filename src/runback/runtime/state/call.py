@@ -58,7 +58,7 @@ class Call:
     is_question = False
     """Whether only a person can answer it."""
     can_be_amended = False
-    is_inferred = is_gate = False
+    is_inferred = is_permission = False
     """See `Request`."""
     per_run_facts: Facts | None = None
     """Facts about its place in this run. A fork's copy of a served step gets them afresh."""

@@ -79,7 +79,7 @@ class Mode:
             self.policy.evaluate(request),
             self.unresolved_effects.get(request.name),
         )
-        may_act = (request.effect or request.is_gate) and not request.is_past_gate
+        may_act = (request.effect or request.is_permission) and not request.is_past_permission
         may_repeat = may_act and not (request.is_part or request.kind == "undo")
         if unresolved_effects and may_repeat and not ruling.refuses:
             doubt = f"may repeat step {unresolved_effects[0]}, which could not be undone"

@@ -276,7 +276,7 @@ class ForkMode(ReplayMode):
     def _unchanged(self, request: StepRequest, step: StepRecord | None, number: int) -> Decision:
         if request.is_inferred:
             return self._inferred(step, request, number)
-        if request.is_gate and self.change.allow_effects and step and step.status == "ok":
+        if request.is_permission and self.change.allow_effects and step and step.status == "ok":
             # The code behind it would really act, on an approval from another run.
             self._pass_over(step)
             return self._live(request, number)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from runback.capture.outside.files import Files
-from runback.capture.outside.tracker import Place, Role, Tracker, place_of
+from runback.capture.outside.files import FileAccesses
+from runback.capture.outside.tracker import AccessTracker, CodeRegion, Role, region_of
 from runback.capture.outside.transactions import Transactions
 from runback.core.log.accesses import FILE_WRITES
 from runback.runtime.state.run import RunContext, RunLocal
@@ -14,23 +14,23 @@ from runback.runtime.state.task import TaskContext, main_task
 
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay
-    from runback.capture.outside.databases import Databases
+    from runback.capture.outside.databases import DatabaseAccesses
 
 
-class Run:
+class TrackedRun:
     def __init__(self, run: RunContext, role: Role, overlay: Overlay | None) -> None:
         self.overlay = overlay
-        self.tracker = Tracker(run, role)
-        self.files = Files(self.tracker, overlay)
+        self.tracker = AccessTracker(run, role)
+        self.files = FileAccesses(self.tracker, overlay)
         self.transactions = Transactions(self.tracker)
         # The check before a resume has dealt with the commits that were under way.
         self.tracker.void(main_task(run), [commit.id for commit in self.tracker.recorded("commit")])
 
     @functools.cached_property
-    def databases(self) -> Databases:
-        from runback.capture.outside.databases import Databases
+    def databases(self) -> DatabaseAccesses:
+        from runback.capture.outside.databases import DatabaseAccesses
 
-        return Databases(self.tracker, self.overlay, self.transactions)
+        return DatabaseAccesses(self.tracker, self.overlay, self.transactions)
 
     @functools.cached_property
     def written(self) -> set[str]:
@@ -39,14 +39,14 @@ class Run:
 
     def contains(self, task: TaskContext) -> bool:
         """Whether what a resumed agent does here goes to the private copy."""
-        place = place_of(task)
-        if place is Place.LIVE_STEP:
+        region = region_of(task)
+        if region is CodeRegion.LIVE_STEP:
             return False
-        if place is Place.REPEATED_STEP or self.tracker.is_behind(task):
+        if region is CodeRegion.REPEATED_STEP or self.tracker.is_behind(task):
             return True
         assert self.tracker.claims
         with task.run.control.lock:
             return self.tracker.claims.awaits_writes(task.label)
 
 
-runs: RunLocal[Run] = RunLocal()
+tracked_runs: RunLocal[TrackedRun] = RunLocal()

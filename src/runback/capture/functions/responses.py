@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from runback.capture.functions.conversation import Question
-from runback.capture.functions.gates import HELD
+from runback.capture.functions.conversation import ModelRequest
 from runback.capture.functions.inferred import input_of
-from runback.capture.functions.pairing import Entry
+from runback.capture.functions.pairing import TrackedCall
+from runback.capture.functions.permissions import HELD
 from runback.capture.http import encodings, wire
 from runback.capture.http.wire import Head
 from runback.core.errors import Error
@@ -29,18 +29,18 @@ Render = Callable[[dict[str, Any]], list[Any]]
 """Gives the parts of a response that says this, in the form in which the agent asked for it."""
 
 
-class WatchedFlow:
+class ToolCallStream:
     def __init__(
         self,
         flow: StepStream,
-        question: Question,
+        question: ModelRequest,
         io: Concurrency,
         render: Render,
         *,
         is_streamed: bool,
     ) -> None:
         self._flow, self._question, self._io, self._render = flow, question, io, render
-        self._gates = question.conversations.gates
+        self._permissions = question.conversations.permissions
         self._reader = CallReader(question.dialect)
         self._decode: Callable[[bytes], bytes] | None = None
         self._held: deque[Outcome] = deque()
@@ -62,9 +62,9 @@ class WatchedFlow:
         if self._held:
             return self._held.popleft()
         part, entries = await self._read()
-        for entry in entries:
-            if self._gates.is_needed(entry):
-                self._question.conversations.run.control.fail(_not_offered(entry.call.name))
+        for tracked in entries:
+            if self._permissions.is_needed(tracked):
+                self._question.conversations.run.control.fail(_not_offered(tracked.call.name))
         return part
 
     async def close(self) -> None:
@@ -75,21 +75,21 @@ class WatchedFlow:
         self._flow.abandon()
 
     def _has_to_hold(self, is_streamed: bool) -> bool:
-        if self._gates.has_rules:
-            self._gates.note_offered(self._question.offered)
+        if self._permissions.has_rules:
+            self._permissions.note_offered(self._question.offered)
         served = self._flow.replayed
         if served and served.was_cut_off:
             return False
-        if served and served.recorded and self._gates.was_held(served.recorded):
+        if served and served.recorded and self._permissions.was_held(served.recorded):
             return True
-        if not self._gates.has_rules or not self._gates.takes_new_steps:
+        if not self._permissions.has_rules or not self._permissions.takes_new_steps:
             return False
         question = self._question
         # Where the provider stores the prompt, it knows of tools that the request does not show.
         has_unseen_tools = question.dialect.can_write(question.request) and not question.offered
-        return not is_streamed or has_unseen_tools or self._gates.may_hold(question.offered)
+        return not is_streamed or has_unseen_tools or self._permissions.may_hold(question.offered)
 
-    async def _read(self) -> tuple[Outcome, list[Entry]]:
+    async def _read(self) -> tuple[Outcome, list[TrackedCall]]:
         """The next part, and the calls that it opens."""
         part, calls = await self._flow.next(), []
         if isinstance(part, End):
@@ -103,38 +103,42 @@ class WatchedFlow:
 
     async def _hold(self) -> deque[Outcome]:
         parts: deque[Outcome] = deque()
-        entries: list[Entry] = []
+        entries: list[TrackedCall] = []
         while not self._flow.is_over:
             part, opened = await self._read()
             parts.append(part)
             entries += opened
-        needed = [entry for entry in entries if self._gates.is_needed(entry)]
+        needed = [tracked for tracked in entries if self._permissions.is_needed(tracked)]
         if parts[-1].error is not None:
             return self._cut_off(parts, entries) if needed else parts
         refusals, is_edited = {}, False
-        for entry in needed:
-            arguments, refusal = await self._gates.take(entry, self._io)
+        for tracked in needed:
+            arguments, refusal = await self._permissions.take(tracked, self._io)
             if refusal:
-                refusals[entry] = str(refusal)
-                self._question.conversations.withdraw(entry)
-            elif arguments != input_of(entry.call):
-                entry.call.arguments, is_edited = arguments, True
+                refusals[tracked] = str(refusal)
+                self._question.conversations.withdraw(tracked)
+            elif arguments != input_of(tracked.call):
+                tracked.call.arguments, is_edited = arguments, True
         if not refusals and not is_edited:
             return parts
-        return self._rewritten([entry for entry in entries if entry not in refusals], refusals)
+        return self._rewritten(
+            [tracked for tracked in entries if tracked not in refusals], refusals
+        )
 
-    def _cut_off(self, parts: deque[Outcome], entries: list[Entry]) -> deque[Outcome]:
+    def _cut_off(self, parts: deque[Outcome], entries: list[TrackedCall]) -> deque[Outcome]:
         """An answer that broke off is not worth a person's time. The agent gets only the error."""
-        for entry in entries:
-            self._question.conversations.withdraw(entry)
+        for tracked in entries:
+            self._question.conversations.withdraw(tracked)
         return deque([parts[0], parts[-1]])
 
-    def _rewritten(self, entries: list[Entry], refusals: dict[Entry, str]) -> deque[Outcome]:
+    def _rewritten(
+        self, entries: list[TrackedCall], refusals: dict[TrackedCall, str]
+    ) -> deque[Outcome]:
         message = self._question.dialect.reply(self._reader.text).message
         lines = [message.text if message else "", *refusals.values()]
         calls = [
-            {"id": entry.call.id, "name": entry.call.name, "arguments": entry.call.arguments}
-            for entry in entries
+            {"id": tracked.call.id, "name": tracked.call.name, "arguments": tracked.call.arguments}
+            for tracked in entries
         ]
         self.replayed = self._question.step
         parts = self._render({"text": "\n".join(filter(None, lines)), "tool_calls": calls})

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from runback.capture.functions import matching
-from runback.capture.functions.matching import Match
+from runback.capture.functions.matching import ArgumentMatch
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.search import Candidate
 from runback.capture.functions.text_results import shaped_like_results
@@ -65,7 +65,7 @@ _MEMORY = "memory"
 """The key under which the changes are stored among a step's edits."""
 
 
-class FoundCall(Call):
+class DiscoveredCall(Call):
     kind = "tool"
     is_unlabelled = can_be_replaced = may_edit_input = True
     step: StepState
@@ -76,7 +76,7 @@ class FoundCall(Call):
         asked: OpenCall,
         candidate: Candidate,
         invocation: Invocation,
-        match: Match | None,
+        match: ArgumentMatch | None,
         *,
         is_guess: bool,
     ) -> None:
@@ -92,11 +92,11 @@ class FoundCall(Call):
         self.rerun: Rerun | None = None
         self.has_acted = False
         """Whether it wrote a file or started a process."""
-        self.peers: list[FoundCall] = []
+        self.peers: list[DiscoveredCall] = []
         """The other found tools that were in progress at the same time."""
         self.is_parallel = False
         """Whether other calls may come before or after this one, by chance."""
-        self._running_beside: set[FoundCall] = set()
+        self._running_beside: set[DiscoveredCall] = set()
         self._is_running = False
         self._served: Any = None
         self._identity: ObjectIdentity | None = None
@@ -209,7 +209,7 @@ class FoundCall(Call):
         elif self.step.recorded and "rerun" in self.step.recorded.facts:
             self.rerun = Rerun(self.step.recorded.facts["rerun"])
 
-    def shares_memory_with(self, other: FoundCall) -> bool:
+    def shares_memory_with(self, other: DiscoveredCall) -> bool:
         """Whether this call changed something that the other one uses."""
         return bool(self.changes and not self.changes.changed.isdisjoint(other.snapshot.labels))
 
@@ -413,7 +413,9 @@ class FoundCall(Call):
 class _MemoryEdits(Edits):
     """Stores and repeats all changes to memory, of which edits to arguments are one part."""
 
-    def __init__(self, call: FoundCall, encoder: ArgumentEncoder, arguments: Arguments) -> None:
+    def __init__(
+        self, call: DiscoveredCall, encoder: ArgumentEncoder, arguments: Arguments
+    ) -> None:
         super().__init__(encoder, arguments)
         self._call = call
 

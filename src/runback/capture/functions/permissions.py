@@ -17,7 +17,7 @@ from typing import Any, Final
 
 from runback.capture.framework_api.ownership import belongs_to_a_framework
 from runback.capture.functions.inferred import input_of
-from runback.capture.functions.pairing import Entry
+from runback.capture.functions.pairing import TrackedCall
 from runback.core.codec import Tree, encode
 from runback.core.errors import Error
 from runback.core.log.entries import StepRecord
@@ -46,17 +46,17 @@ _REFUSAL = re.compile(
 _START = 200
 
 
-class Gate(Call):
+class PermissionCall(Call):
     """Its output is the arguments with which the call may go on."""
 
     kind = "permission"
     effect = False
-    is_gate = True
+    is_permission = True
 
-    def __init__(self, entry: Entry) -> None:
-        call = entry.call
+    def __init__(self, tracked: TrackedCall) -> None:
+        call = tracked.call
         self.name, self.input, self.schema = call.name, input_of(call), call.schema
-        self.per_run_facts = entry.links
+        self.per_run_facts = tracked.links
         self.can_be_amended = isinstance(call.arguments, dict)
 
     def invoke(self) -> Any:
@@ -73,7 +73,7 @@ class Gate(Call):
         )
 
 
-class Gates:
+class Permissions:
     """The gates of one run, and what its recording says about each call."""
 
     def __init__(self, run: RunContext, *, is_proxied: bool) -> None:
@@ -128,75 +128,78 @@ class Gates:
             for tool in tools
         )
 
-    def recorded(self, entry: Entry, kind: str) -> list[StepRecord]:
+    def recorded(self, tracked: TrackedCall, kind: str) -> list[StepRecord]:
         """The call's gates or its inferred step, in the recording that its answer came from."""
-        step = entry.step
+        step = tracked.step
         if step.decision.source is not Source.RECORDED or not step.recorded:
             return []
         return [
             each
             for each in self._by_answer.get(step.recorded.number, ())
-            if (each.kind, each.name, each.facts["call"]) == (kind, entry.call.name, entry.place)
+            if (each.kind, each.name, each.facts["call"])
+            == (kind, tracked.call.name, tracked.place)
         ]
 
     def was_held(self, answer: StepRecord) -> bool:
         later = self._by_answer.get(answer.number, ())
-        return HELD in answer.facts or any(step.kind == Gate.kind for step in later)
+        return HELD in answer.facts or any(step.kind == PermissionCall.kind for step in later)
 
-    def is_needed(self, entry: Entry) -> bool:
-        if self.recorded(entry, Gate.kind):
+    def is_needed(self, tracked: TrackedCall) -> bool:
+        if self.recorded(tracked, PermissionCall.kind):
             return True
-        call = entry.call
-        if not self.has_rules or call.is_gate_certain or not self.takes_new_steps:
+        call = tracked.call
+        if not self.has_rules or call.is_function_certain or not self.takes_new_steps:
             return False
-        if self._allows(call.name, input_of(call)) or self._was_carried_out(entry):
+        if self._allows(call.name, input_of(call)) or self._was_carried_out(tracked):
             return False
         return not self.will_be_a_step(call.name)
 
-    async def take(self, entry: Entry, io: Concurrency) -> Outcome:
+    async def take(self, tracked: TrackedCall, io: Concurrency) -> Outcome:
         """The arguments with which the call may go on, or the error that refuses it."""
-        recorded = self.recorded(entry, Gate.kind)
+        recorded = self.recorded(tracked, PermissionCall.kind)
         count = max(len(recorded), 1)
         if recorded and self._run.mode.is_live and recorded[-1].number in self._used_up:
             count += 1
         for _ in range(count):
-            step = begin_step(entry.call.task, Gate(entry))
+            step = begin_step(tracked.call.task, PermissionCall(tracked))
             answer = await run_step(self._run, step, io)
             if answer.error:
                 return answer
             facts = step.recorded.facts if step.is_replayed and step.recorded else step.notes.facts
-            entry.approved_in = step.number if "approved_by" in facts else None
-        entry.has_passed_gate = True
+            tracked.approved_in = step.number if "approved_by" in facts else None
+        tracked.has_permission = True
         return answer
 
-    def was_bypassed(self, entry: Entry, result: ToolResult) -> bool:
+    def was_bypassed(self, tracked: TrackedCall, result: ToolResult) -> bool:
         """For a call of which no step has taken account: whether it ran against a rule."""
-        call = entry.call
-        if entry.has_passed_gate or not self.has_rules or not self.takes_new_steps:
+        call = tracked.call
+        if tracked.has_permission or not self.has_rules or not self.takes_new_steps:
             return False
         request = self._request(call.name, input_of(call))
         if self._run.mode.policy.evaluate(request).decision == ALLOWED:
             return False
         is_refusal = result.is_error or _REFUSAL.search(result.text[:_START])
-        return not is_refusal and not self._was_carried_out(entry)
+        return not is_refusal and not self._was_carried_out(tracked)
 
     def _allows(self, tool: str, arguments: dict[str, Any]) -> bool:
         return self._run.mode.evaluate(self._request(tool, arguments)).decision == ALLOWED
 
     def _request(self, tool: str, arguments: dict[str, Any]) -> StepRequest:
         scope, given = self._run.settings.tool(tool).scope, Value.of(encode(arguments))
-        return StepRequest(Gate.kind, tool, given, False, "", None, scope=scope, is_gate=True)
+        return StepRequest(
+            PermissionCall.kind, tool, given, False, "", None, scope=scope, is_permission=True
+        )
 
-    def _was_carried_out(self, entry: Entry) -> bool:
+    def _was_carried_out(self, tracked: TrackedCall) -> bool:
         """Whether the call belongs to the history that is being repeated. Today's rules do not
         reach back to that, unless a fork tries other rules or may act."""
-        turns, asked = self._run.replayer, entry.step.recorded
-        if not (turns and asked and entry.step.decision.source is Source.RECORDED):
+        turns, asked = self._run.replayer, tracked.step.recorded
+        if not (turns and asked and tracked.step.decision.source is Source.RECORDED):
             return False
         mode = turns.mode
         with self._run.control.lock:
             later = (step for step in mode.matcher.unclaimed() if step.number > asked.number)
-            step = next((step for step in later if step.name == entry.call.name), None)
+            step = next((step for step in later if step.name == tracked.call.name), None)
         if step and isinstance(mode, ForkMode) and step.number >= mode.change.at:
             return not (mode.change.policy or mode.change.allow_effects)
         return step is not None
