@@ -19,7 +19,7 @@ from runback.demo import stand_in
 from runback.launch import launcher
 from runback.launch.supervision import Output
 from runback.launch.warm import Warm
-from runback.runtime.base.specs import Job, RunReport, new_id
+from runback.runtime.base.specs import ForkSpec, RunReport, new_id
 from runback.store import open_store
 from runback.store.reader import load
 
@@ -47,14 +47,14 @@ CHANGE = Change(at=4, result=b'{"orders":["O-2"]}')
 
 
 def fork_all(
-    run_again: Callable[[Job, Recording, Output], RunReport],
+    run_again: Callable[[ForkSpec, Recording, Output], RunReport],
     store: str,
     recordings: list[Recording],
     jobs: int,
 ) -> None:
     def fork(parent: Recording) -> None:
-        job = Job(store=store, run=new_id(), source=parent.id, change=CHANGE)
-        report = run_again(job, parent, subprocess.DEVNULL)
+        spec = ForkSpec(store=store, run=new_id(), source=parent.id, change=CHANGE)
+        report = run_again(spec, parent, subprocess.DEVNULL)
         assert report.outcome["exit_code"] == 0 and report.diagnostics.applied, report
 
     with ThreadPoolExecutor(jobs) as pool:

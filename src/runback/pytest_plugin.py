@@ -212,7 +212,7 @@ def _replay(journal: Journal, run: str, **options: Any) -> Replay:
     with pytest.MonkeyPatch.context() as patch:
         if options.get("agent") and not options.get("live"):
             absent = recorded_environment(
-                status.recording_of(journal.show(run)).launch, is_frozen=True
+                status.recording_of(journal.show(run)).launch, is_offline=True
             )
             for name in absent.keys() - {"PYTHONHASHSEED"}:
                 patch.setenv(name, absent[name])

@@ -150,7 +150,7 @@ def test_nothing_opens_in_a_run_that_was_recorded_without_finding_tools(
     server.answer = model_that(inline.refunds_if_allowed)
     agent = runback.agent(lambda: inline.chat(server.url, inline.RESULTS, False))
     with monkeypatch.context() as released:
-        launch = environment.launch
+        launch = environment.describe_launch
         released.setattr(environment, "launch", lambda *a: replace(launch(*a), finds_tools=False))
         released.setattr(exchange, "conversations_of", lambda *_, **__: None)
         agent()

@@ -13,7 +13,7 @@ import runback
 from runback.experiments.changing import change_of
 from runback.experiments.cluster import executor, shipping
 from runback.experiments.cluster.messages import Result, WorkerConfig
-from runback.runtime.base.specs import Job
+from runback.runtime.base.specs import ForkSpec
 from runback.store import locate
 
 WORKER = """
@@ -111,12 +111,12 @@ def test_a_worker_needs_neither_the_folder_nor_the_python_of_the_recording(
     app.rename(tmp_path / "away")
 
     change = msgspec.structs.replace(change_of(tool={"due": "fixes:due"})[0], at=1)
-    jobs = [
-        Job(store=journal.url, run=f"of-{run}", source=run, change=change)
+    specs = [
+        ForkSpec(store=journal.url, run=f"of-{run}", source=run, change=change)
         for run in ("function", "command", "files")
     ]
     told = WorkerConfig(version("runback"), journal.url, None, None, str(app), ("src",), None)
-    words = [msgspec.json.encode(each) for each in (told, *jobs)]
+    words = [msgspec.json.encode(each) for each in (told, *specs)]
     begun, *answers = subprocess.check_output(
         [sys.executable, "-c", WORKER, *words], cwd=node
     ).splitlines()
@@ -127,4 +127,4 @@ def test_a_worker_needs_neither_the_folder_nor_the_python_of_the_recording(
     assert journal.show("of-files").outcome["stdout"] == f"{script} [5, 'today']\n"
 
     (tmp_path / "away").rename(app)
-    assert [journal.replay(job.run).verdict for job in jobs] == ["match"] * 3
+    assert [journal.replay(spec.run).verdict for spec in specs] == ["match"] * 3

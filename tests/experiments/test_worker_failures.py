@@ -21,13 +21,13 @@ class Unreliable(SingleForkExecutor):
         super().__init__(None, None, {})
         self.mishaps = []
 
-    def run(self, job, recording):
+    def run(self, spec, recording):
         def work():
-            return SingleForkExecutor.run(self, job, recording)
+            return SingleForkExecutor.run(self, spec, recording)
 
         if not self.mishaps:
             return work()
-        raise self.mishaps.pop(0)(work, lambda: write_off(job, recording))
+        raise self.mishaps.pop(0)(work, lambda: write_off(spec, recording))
 
 
 def before_it_begins(work, lose):

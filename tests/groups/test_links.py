@@ -252,13 +252,13 @@ def test_a_member_outside_the_cut_takes_no_step_meanwhile(journal, monkeypatch, 
 def test_a_coordinator_that_was_superseded_between_turns_cannot_act(journal, monkeypatch):
     team, undo = Team().run(a="+m", b="-m b1"), group_rollback.undo
 
-    def frozen(job, wish, agent, lease):
-        if lease.run == "a" and not wish.dry_run:
+    def frozen(target, request, agent, lease):
+        if lease.run == "a" and not request.dry_run:
             monkeypatch.setattr(group_rollback, "undo", undo)
             journal._store.extend([(run, lease.token) for run in "ab"], 0)
             journal.rollback("b")
             journal.resume("a")
-        return undo(job, wish, agent, lease)
+        return undo(target, request, agent, lease)
 
     monkeypatch.setattr(group_rollback, "undo", frozen)
     with pytest.raises(runback.Error, match="taken over"):
@@ -317,10 +317,10 @@ def test_a_rollback_that_was_cut_short_is_finished_though_its_target_is_erased(j
 def test_a_member_whose_code_is_out_of_reach_is_named(journal, monkeypatch):
     team, undo = Team().run(a="+m", b="-m b1"), group_rollback.undo
 
-    def without_b(job, wish, agent, lease):
+    def without_b(target, request, agent, lease):
         if lease.run == "b":
             raise runback.Error("There is no file b.py.", "Check the command.")
-        return undo(job, wish, agent, lease)
+        return undo(target, request, agent, lease)
 
     monkeypatch.setattr(group_rollback, "undo", without_b)
     with pytest.raises(runback.Error, match=r"(?s)Run b has to be rolled back too.*runback show b"):

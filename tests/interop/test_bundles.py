@@ -153,7 +153,7 @@ def test_a_bundles_settings_and_addresses_are_not_trusted(journal, other, write,
     for store, is_trusted in ((journal, True), (other, False)):
         recording = store.show("r")._recording
         assert bool(recording.settings.tools) == is_trusted
-        environment = recorded_environment(recording.launch, is_frozen=False)
+        environment = recorded_environment(recording.launch, is_offline=False)
         assert ("OPENAI_BASE_URL" in environment) == is_trusted
 
 

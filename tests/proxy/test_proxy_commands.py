@@ -204,7 +204,7 @@ def test_a_provider_that_is_down_is_a_502_both_times(server, journal, agent):
 
 
 def test_an_agent_that_ignores_a_stop_is_ended(journal, agent, monkeypatch):
-    monkeypatch.setattr("runback.proxy.command._TIME_TO_LEAVE", 0.1)
+    monkeypatch.setattr("runback.proxy.command._SECONDS_TO_EXIT", 0.1)
     journal.record(["true"])
     agent("\n    while True: ask('a').read()")
     replay = journal.replay("last", yes=True, command=[sys.executable, "agent.py"])

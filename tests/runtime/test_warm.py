@@ -12,9 +12,9 @@ import pytest
 
 from runback.core.replay.changes import Change
 from runback.launch import launcher
-from runback.launch.scratch_workspace import staged
+from runback.launch.scratch_workspace import scratch_copy
 from runback.launch.warm import Warm, pool
-from runback.runtime.base.specs import Job, new_id
+from runback.runtime.base.specs import ForkSpec, ReplaySpec, new_id
 from runback.store import open_store
 from runback.store.reader import load
 
@@ -49,8 +49,9 @@ def warm():
 
 
 def again(runner, recording, **options):
-    job = Job(store=os.environ["RUNBACK_STORE"], source=recording.id, **options)
-    return runner.run_again(job, recording, QUIET)
+    kind = ForkSpec if "change" in options else ReplaySpec
+    spec = kind(store=os.environ["RUNBACK_STORE"], source=recording.id, **options)
+    return runner.run_again(spec, recording, QUIET)
 
 
 def printed(runner, recording, **options):
@@ -155,7 +156,7 @@ def test_each_run_works_in_its_own_scratch_copy(write, record, warm, tmp_path, m
     monkeypatch.chdir("work")
     run = record("agent.py", workspace=".")
     for _ in range(3):
-        with staged(open_store(), run, os.getcwd()) as moved:
+        with scratch_copy(open_store(), run, os.getcwd()) as moved:
             pid, loader, *rest = printed(warm, run, relocation=moved)
         assert rest == ["x", str(tmp_path / "work/agent.py")]
     assert pid != loader
@@ -279,16 +280,16 @@ def test_stores_have_their_own_hash_seeds():
 
 CALLER = """
 import os, subprocess, sys, threading, time
-from runback.runtime.base.specs import Job
+from runback.runtime.base.specs import ReplaySpec
 from runback.launch.warm import Warm
 from runback.store import open_store
 from runback.store.reader import load
 
 run = load(open_store(), sys.argv[1])
-job = Job(store=os.environ["RUNBACK_STORE"], source=run.id)
+spec = ReplaySpec(store=os.environ["RUNBACK_STORE"], source=run.id)
 with Warm() as warm:
-    warm.run_again(job, run, subprocess.DEVNULL)
-    threading.Thread(target=warm.run_again, args=(job, run, subprocess.DEVNULL)).start()
+    warm.run_again(spec, run, subprocess.DEVNULL)
+    threading.Thread(target=warm.run_again, args=(spec, run, subprocess.DEVNULL)).start()
     time.sleep(60)
 """
 

@@ -12,7 +12,7 @@ from runback.capture.processes import contained
 from runback.capture.stdlib import races, retry_sleep, stdin, tasks, time_and_random
 from runback.runtime.base import log, patching, signals
 from runback.runtime.base.context import unrecorded
-from runback.runtime.base.specs import Job
+from runback.runtime.base.specs import RerunSpec
 from runback.runtime.state.run import RunContext
 
 _to_install = [
@@ -50,12 +50,12 @@ def _hook_library(adapter: str, library: Any) -> None:
         log.debug("adapter %s hooked %s", adapter, library.__name__)
 
 
-def contain_rerun(run: RunContext, job: Job) -> None:
+def contain_rerun(run: RunContext, spec: RerunSpec) -> None:
     """Sends a rerun's writes to its private copy. Call this before the workspace is opened."""
     with unrecorded():
         # A process that only records has no use for this module.
         from runback.capture.guard import reruns
-    reruns.contain(run, job)
+    reruns.contain(run, spec)
 
 
 def observe_run(run: RunContext) -> None:

@@ -14,7 +14,7 @@ from runback.cli.verdicts import report
 from runback.core.errors import Error
 from runback.query import formatting, status
 from runback.runtime.base.commands import find_program
-from runback.runtime.base.specs import Job, checked_tags, new_id
+from runback.runtime.base.specs import RecordSpec, ReplaySpec, checked_tags, new_id
 
 _SHIM = "runback proxy --mcp -- SERVER COMMAND..."
 
@@ -70,18 +70,20 @@ def command(
 
 
 def _serve(port: int, run_id: str | None, tags: dict[str, str], source: str | None) -> int:
-    from runback.proxy.standing import stand
+    from runback.proxy.standalone import run_proxy
 
     journal = options.journal()
     if source is not None:
         recording = status.recording_of(journal.show(source))
-        replay = stand(Job(store=journal.url, source=recording.id), recording, port, _wait)
+        replay = run_proxy(
+            ReplaySpec(store=journal.url, source=recording.id), recording, port, _wait
+        )
         assert replay
         return report(replay)
-    job = Job(store=journal.url, run=new_id(run_id), name="proxy", tags=checked_tags(tags))
-    stand(job, None, port, _wait)
-    steps = formatting.count(len(journal.show(job.run).steps), "step")
-    Terminal(stderr=True).line(text("Recorded run ", "dim"), text(job.run, "bold"), f": {steps}")
+    spec = RecordSpec(store=journal.url, run=new_id(run_id), name="proxy", tags=checked_tags(tags))
+    run_proxy(spec, None, port, _wait)
+    steps = formatting.count(len(journal.show(spec.run).steps), "step")
+    Terminal(stderr=True).line(text("Recorded run ", "dim"), text(spec.run, "bold"), f": {steps}")
     return 0
 
 

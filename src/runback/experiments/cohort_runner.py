@@ -16,12 +16,11 @@ from runback.experiments.checks import Check
 from runback.experiments.cohort import Cohort, Plan, Row
 from runback.experiments.executors import open_executor
 from runback.experiments.plans import keep_plan, keep_row
-from runback.experiments.runner import ExperimentRunner
+from runback.experiments.runner import ExperimentRunner, ForkOptions
 from runback.experiments.worker_failures import Outage
 from runback.query.cost import Budget, total
 from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.redacting import redactor_for
-from runback.runtime.base.specs import Job
 from runback.store import Store, experiments
 from runback.store.reader import load
 
@@ -81,19 +80,24 @@ def run_cohort(
     budget.require_known(total(expected.values()))
     if options.get("dry_run"):
         return so_far
-    job = Job(store=store.place, command=plan.command, from_checkpoint=plan.from_checkpoint)
-    _require_consent(store, job, runs, yes=options.get("yes", False))
+    _require_consent(store, plan.command, runs, yes=options.get("yes", False))
     engine = options.get("engine", "local")
     agent = options.get("agent")
     jobs = options.get("jobs")
     seconds = options.get("fork_timeout")
     address = options.get("ray_address")
     with open_executor(
-        engine, jobs, agent, functions, seconds, store=job.store, address=address
+        engine, jobs, agent, functions, seconds, store=store.place, address=address
     ) as executor:
-        job = replace(job, tags={"experiment": plan.id}, pace=_pace(options, executor.width))
+        fork_options = ForkOptions(
+            store.place,
+            plan.command,
+            tags={"experiment": plan.id},
+            from_checkpoint=plan.from_checkpoint,
+            model_interval=_pace(options, executor.width),
+        )
         runner = ExperimentRunner(
-            job, executor, check, options.get("check_timeout", checks.SECONDS)
+            fork_options, executor, check, options.get("check_timeout", checks.SECONDS)
         )
         if confirm := options.get("confirm"):
             confirm(so_far)
@@ -150,7 +154,7 @@ def _require_resumable(plan: Plan, check: Check | None, functions: Functions) ->
         raise Error(f"Experiment {plan.id} was started in {plan.directory}.", hint)
 
 
-def _require_consent(store: Store, job: Job, runs: list[str], *, yes: bool) -> None:
+def _require_consent(store: Store, command: tuple[str, ...], runs: list[str], *, yes: bool) -> None:
     if yes:
         return
     for run in runs:
@@ -160,7 +164,7 @@ def _require_consent(store: Store, job: Job, runs: list[str], *, yes: bool) -> N
         except Error:
             continue
         if is_proxied:
-            rerun.require_consent(job, recording, yes=yes)
+            rerun.require_consent(command, recording, yes=yes)
 
 
 def _pace(options: Options, width: int) -> float:

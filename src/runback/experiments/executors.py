@@ -15,14 +15,14 @@ from runback.experiments import rerun
 from runback.experiments.changing import Functions
 from runback.launch.supervision import Output
 from runback.launch.warm import Warm
-from runback.runtime.base.specs import Job, RunReport
+from runback.runtime.base.specs import ExperimentSpec, RunReport
 
 
 class Executor(Protocol):
     width: int
     """How many jobs can run at once."""
 
-    def run(self, job: Job, recording: Recording) -> RunReport:
+    def run(self, spec: ExperimentSpec, recording: Recording) -> RunReport:
         """Runs a replay or a fork, and returns once it is stored. Several threads call this.
 
         Raises `Lost` if the worker was lost, and `Outage` if no more jobs can be run.
@@ -41,9 +41,9 @@ class SingleForkExecutor:
         self._stdout = stdout
         self._functions = functions
 
-    def run(self, job: Job, recording: Recording) -> RunReport:
-        agent = rerun.local_agent(job, recording, self._agent)
-        return rerun.rerun(job, recording, agent, self._stdout, self._functions)
+    def run(self, spec: ExperimentSpec, recording: Recording) -> RunReport:
+        agent = rerun.local_agent(spec, recording, self._agent)
+        return rerun.rerun(spec, recording, agent, self._stdout, self._functions)
 
 
 class _LocalExecutor:
@@ -56,12 +56,12 @@ class _LocalExecutor:
         self._functions = functions
         self._in_scratch = threading.Lock()
 
-    def run(self, job: Job, recording: Recording) -> RunReport:
-        agent = rerun.local_agent(job, recording, self._agent)
+    def run(self, spec: ExperimentSpec, recording: Recording) -> RunReport:
+        agent = rerun.local_agent(spec, recording, self._agent)
         # A fork in this process changes the working directory, so such forks run one at a time.
         with self._in_scratch if agent and recording.workspace else nullcontext():
             launch = self._warm.run_again
-            return rerun.rerun(job, recording, agent, subprocess.DEVNULL, self._functions, launch)
+            return rerun.rerun(spec, recording, agent, subprocess.DEVNULL, self._functions, launch)
 
 
 @contextmanager

@@ -28,7 +28,7 @@ from runback.experiments.diff.comparison import changed_files
 from runback.experiments.diff.steps import compare_outcomes, outcome_is_known
 from runback.experiments.inheritance import Part, inherit
 from runback.providers.recorded import meaning_of, reply_of
-from runback.runtime.base.specs import Job, RunReport
+from runback.runtime.base.specs import ForkSpec, RunReport
 from runback.store import open_store
 from runback.store.reader import load
 
@@ -101,19 +101,18 @@ class Fork(Reportable, frozen=True):
 
 
 def fork(
-    job: Job,
+    spec: ForkSpec,
     parent: Recording,
-    run: Callable[[Job, Recording], RunReport],
+    run: Callable[[ForkSpec, Recording], RunReport],
     *,
     must_apply: bool = True,
 ) -> Fork:
-    assert job.change
-    check_change(parent, job.change)
-    if job.from_checkpoint:
-        plan_skip(parent, job.change.at)
-    change, lost = inherit(parent, job.change)
-    diagnostics = run(replace(job, change=change), parent).diagnostics
-    child = load(open_store(job.store), job.run)
+    check_change(parent, spec.change)
+    if spec.from_checkpoint:
+        plan_skip(parent, spec.change.at)
+    change, lost = inherit(parent, spec.change)
+    diagnostics = run(replace(spec, change=change), parent).diagnostics
+    child = load(open_store(spec.store), spec.run)
     mismatch = diagnostics.mismatch
     has_failed = child.closing and child.closing.status == "failed" and not diagnostics.applied
     if has_failed or (mismatch and mismatch.reason == "missing" and mismatch.got is None):

@@ -1,95 +1,108 @@
-"""Chooses where a recorded agent runs again: in this process if it is defined here."""
+"""Runs a recorded agent again: in this process if it is defined here, and otherwise in its own.
+
+What runs an agent is imported inside the functions, because it loads all of the capture code. A
+program that only reads runs also imports this module, by way of `Journal`.
+"""
 
 from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable, Mapping
-from contextlib import chdir, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, chdir, nullcontext
 from typing import Any
 
 from msgspec.structs import replace
 
-from runback import proxy
 from runback.core.errors import Error, NeedsConsent
 from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.core.log.entries import to_datetime
 from runback.core.log.recording import Recording
 from runback.core.replay.verdict import Replay, judge
+from runback.core.values.path_mapping import PathMapping
 from runback.launch import launcher
-from runback.launch.inprocess import call_agent
-from runback.launch.scratch_workspace import staged
+from runback.launch.scratch_workspace import scratch_copy
 from runback.launch.supervision import Output
+from runback.runtime.base.private_folder import with_private_folder
 from runback.runtime.base.redacting import in_recorded_terms
-from runback.runtime.base.specs import Job, RunReport
-from runback.sdk import agents
-from runback.sdk.bootstrap import start_again
+from runback.runtime.base.specs import (
+    ForkSpec,
+    ReplaySpec,
+    RerunSpec,
+    ResumeSpec,
+    RollbackSpec,
+    RunReport,
+)
 from runback.store import open_store
 
 
-def require_consent(job: Job, recording: Recording, *, yes: bool) -> None:
-    if recording.launch.is_proxied and not yes:
-        command, _ = launcher.command_of(job, recording)
-        raise NeedsConsent(
-            f"Run {recording.id} was recorded through the proxy, so the agent's own tools are out "
-            f"of Runback's reach: running `{shlex.join(command)}` again runs them for real. Only "
-            "their writes to files are refused, and only on Linux, in a replay or a fork.",
-            "If that is safe, pass `yes=True`.",
-        )
+def require_consent(command: Sequence[str], recording: Recording, *, yes: bool) -> None:
+    """Raises `NeedsConsent` if running the agent again would run its tools for real."""
+    if yes or not recording.launch.is_proxied:
+        return
+    recording.require_content()
+    command = command or launcher.recorded_command(recording, may_send=True)
+    raise NeedsConsent(
+        f"Run {recording.id} was recorded through the proxy, so the agent's own tools were not "
+        f"recorded: running `{shlex.join(command)}` again runs them for real. Only their writes "
+        "to files are refused, and only on Linux, in a replay or a fork.",
+        "If that is safe, pass `yes=True`.",
+    )
 
 
 def local_agent(
-    job: Job, recording: Recording, agent: Callable[..., Any] | None
+    spec: RerunSpec, recording: Recording, agent: Callable[..., Any] | None
 ) -> Callable[..., Any] | None:
+    """Returns the function to call in this process, or None if the rerun needs its own process."""
+    from runback.sdk import agents
+
     function = recording.launch.function
-    if agent and (job.command or not function):
-        raise Error(
-            f"Run {recording.id} cannot take `agent=`: it is run by a command.",
-            "Leave `agent=` out, and give `command=` if the command has changed.",
-        )
-    if job.command or not function:
+    if spec.command or not function:
+        if agent:
+            raise Error(
+                f"Run {recording.id} cannot take `agent=`: it is run by a command.",
+                "Leave `agent=` out, and give `command=` if the command has changed.",
+            )
         return None
-    return agent or (None if recording.is_foreign else agents.defined.get(function))
+    if agent or recording.is_foreign:
+        return agent
+    return agents.defined.get(function)
 
 
 def rerun(
-    job: Job,
+    spec: RerunSpec,
     recording: Recording,
     agent: Callable[..., Any] | None,
     stdout: Output,
     functions: Mapping[str, Callable[..., Any]] | None = None,
-    launch: Callable[[Job, Recording, Output], RunReport] = launcher.run_again,
+    launch: Callable[[RerunSpec, Recording, Output], RunReport] = launcher.run_again,
 ) -> RunReport:
+    """Calls `agent`, or without one, has `launch` start the agent's process.
+
+    `functions` holds the tools that a fork replaces, where the user gave them as objects.
+    """
     recording.require_content()
     if recording.launch.imported:
         from runback.experiments import synthetic_agent
 
-        with launcher.with_private_folder(job) as job:
-            return synthetic_agent.run(job, recording, functions or {})
-    tools = job.change.tools if job.change else {}
-    if not agent and (inner := [name for name in functions or () if "<" in tools.get(name, "")]):
-        raise Error(
-            f"The agent runs in a process of its own, which cannot import the new {inner[0]}.",
-            "Define that function at the top level of a module.",
-        )
-    directory = os.getcwd() if agent else launcher.command_of(job, recording)[1]
-    is_fork = recording.opening.branch is not None
-    # An undo function has to reach the real files, by whatever path or handle it holds.
-    is_real = job.lives is not None or (job.wish and not job.wish.dry_run and not is_fork)
-    with nullcontext() if is_real else staged(open_store(job.store), recording, directory) as moved:
-        job = replace(job, path_mapping=moved, directory=os.getcwd())
+        with with_private_folder(spec) as spec:
+            return synthetic_agent.run(spec, recording, functions or {})
+    if agent:
+        directory = os.getcwd()
+    else:
+        _require_importable(spec, functions or {})
+        _, directory = launcher.command_of(spec, recording)
+    with _workspace_for(spec, recording, directory) as mapping:
+        spec = replace(spec, path_mapping=mapping, directory=os.getcwd())
         if agent:
-            with launcher.with_private_folder(job) as job:
-                run = start_again(job, recording, functions)
-                # Today's version of an agent may go by another name.
-                run.control.awaited_agent = agents.path_of(agent) or run.control.awaited_agent
-                with chdir(moved.moved_directory) if moved else nullcontext():
-                    report = call_agent(run, agent)
+            report = _run_in_this_process(spec, recording, agent, functions)
         elif recording.launch.is_proxied:
-            with launcher.with_private_folder(job) as job:
-                report = proxy.run(job, recording, stdout)
+            from runback.proxy import command
+
+            with with_private_folder(spec) as spec:
+                report = command.run_again(spec, recording, stdout)
         else:
-            report = launch(job, recording, stdout)
+            report = launch(spec, recording, stdout)
     if report.diagnostics.failure and not report.diagnostics.rollback:
         raise Error(*report.diagnostics.failure)
     if report.died is not None:
@@ -99,21 +112,65 @@ def rerun(
     return report
 
 
+def _require_importable(spec: RerunSpec, functions: Mapping[str, Callable[..., Any]]) -> None:
+    if not isinstance(spec, ForkSpec):
+        return
+    for tool in functions:
+        # The name of a lambda or a nested function has a part in angle brackets.
+        if "<" in spec.change.tools.get(tool, ""):
+            raise Error(
+                f"The agent runs in a process of its own, which cannot import the new {tool}.",
+                "Define that function at the top level of a module.",
+            )
+
+
+def _workspace_for(
+    spec: RerunSpec, recording: Recording, directory: str
+) -> AbstractContextManager[PathMapping | None]:
+    """Makes a scratch copy of the workspace, unless the rerun has to change the real files."""
+    if isinstance(spec, ResumeSpec):
+        return nullcontext()
+    is_fork = recording.opening.branch is not None
+    if isinstance(spec, RollbackSpec) and not spec.request.dry_run and not is_fork:
+        # An undo function has to reach the real files, by whatever path or handle it holds.
+        return nullcontext()
+    return scratch_copy(open_store(spec.store), recording, directory)
+
+
+def _run_in_this_process(
+    spec: RerunSpec,
+    recording: Recording,
+    agent: Callable[..., Any],
+    functions: Mapping[str, Callable[..., Any]] | None,
+) -> RunReport:
+    from runback.launch.inprocess import call_agent
+    from runback.sdk import agents
+    from runback.sdk.bootstrap import start_again
+
+    with with_private_folder(spec) as spec:
+        run = start_again(spec, recording, functions)
+        # The agent may have been renamed since it was recorded.
+        run.control.awaited_agent = agents.path_of(agent) or run.control.awaited_agent
+        with chdir(spec.path_mapping.moved_directory) if spec.path_mapping else nullcontext():
+            return call_agent(run, agent)
+
+
 def replay(
-    job: Job,
+    spec: ReplaySpec,
     recording: Recording,
     agent: Callable[..., Any] | None,
     stdout: Output,
     *,
     strict: bool,
 ) -> Replay:
+    """Replays a run, and returns the verdict."""
     if recording.pruning:
-        day = to_datetime(recording.pruning.time).date()
-        reason = f"its content has expired, and was pruned on {day}"
+        date = to_datetime(recording.pruning.time).date()
+        reason = f"its content has expired, and was pruned on {date}"
         diagnostics = RunDiagnostics(
             gaps=[Gap(None, None, reason)], stopped=reason, guard="none", file_guard="none"
         )
         return judge(recording, diagnostics, {}, strict=strict)
-    report = rerun(job, recording, local_agent(job, recording, agent), stdout)
+    report = rerun(spec, recording, local_agent(spec, recording, agent), stdout)
     outcome = in_recorded_terms(recording, report.outcome)
     return judge(recording, report.diagnostics, outcome, strict=strict)

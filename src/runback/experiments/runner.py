@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from msgspec.structs import replace
+import msgspec
+from msgspec.structs import asdict, replace
 
 from runback.core.errors import Error
 from runback.core.log.diagnostics import ContainedWrite
@@ -23,7 +24,7 @@ from runback.experiments.worker_failures import TRIES, Lost, Outage
 from runback.query.description import describe_run
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.redacting import in_recorded_terms
-from runback.runtime.base.specs import Job, new_id
+from runback.runtime.base.specs import ForkSpec, ReplaySpec, new_id
 from runback.store import open_store
 from runback.store.reader import find_run, load
 
@@ -50,15 +51,29 @@ class Trial(NamedTuple):
     """Earlier tries, whose workers were lost. They count for nothing but their cost."""
 
 
+class ForkOptions(msgspec.Struct, frozen=True):
+    """What all the forks of an experiment have in common. The fields are those of `ForkSpec`."""
+
+    store: str
+    command: tuple[str, ...] = ()
+    tags: dict[str, str] = {}
+    from_checkpoint: bool = False
+    model_interval: float = 0.0
+
+
 class ExperimentRunner:
     def __init__(
-        self, job: Job, executor: Executor, check: Check | None, seconds: float = checks.SECONDS
+        self,
+        options: ForkOptions,
+        executor: Executor,
+        check: Check | None,
+        seconds: float = checks.SECONDS,
     ) -> None:
-        """`job` holds what all the forks have in common. `seconds` is what a check may take."""
+        """`seconds` is how long a check may take."""
         if check is not None:
             checks.require_check(check)
-        self.store = open_store(job.store)
-        self.job = job
+        self.store = open_store(options.store)
+        self._options = options
         self.executor = executor
         self.check = check
         self._seconds = seconds
@@ -81,8 +96,10 @@ class ExperimentRunner:
         return checks.judge(self.check, cut, self._seconds, self.is_stopped)
 
     def replay(self, recording: Recording) -> Replay:
-        job = replace(self.job, source=recording.id, from_checkpoint=False)
-        report = self.executor.run(job, recording)
+        spec = ReplaySpec(
+            store=self._options.store, source=recording.id, command=self._options.command
+        )
+        report = self.executor.run(spec, recording)
         outcome = in_recorded_terms(recording, report.outcome)
         return judge(recording, report.diagnostics, outcome, strict=False)
 
@@ -95,8 +112,8 @@ class ExperimentRunner:
         return not change.code or self.replay(parent).verdict != "drift"
 
     def fork(self, parent: Recording, change: Change, run: str, *, must_apply: bool = True) -> Fork:
-        job = replace(self.job, run=run, source=parent.id, change=change)
-        return fork(job, parent, self.executor.run, must_apply=must_apply)
+        spec = ForkSpec(run=run, source=parent.id, change=change, **asdict(self._options))
+        return fork(spec, parent, self.executor.run, must_apply=must_apply)
 
     def trial(self, parent: Recording, change: Change, *, must_apply: bool = True) -> Trial:
         """Makes and judges one fork. An error becomes its verdict, and affects no other fork."""

@@ -17,7 +17,7 @@ from runback.core.log.recording import Recording
 from runback.core.stored_names import stored_as
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for, settings_of
-from runback.runtime.base.specs import Job
+from runback.runtime.base.specs import ExperimentSpec, ForkSpec
 from runback.store import Store, open_store
 from runback.store.reader import load
 from runback.store.sql import LeaseClaim
@@ -45,10 +45,10 @@ def has_acted(fork: Recording) -> bool:
     return any(step.effect and fork.has_performed(step) for step in fork.records)
 
 
-def write_off(job: Job, parent: Recording) -> Lost:
+def write_off(spec: ExperimentSpec, parent: Recording) -> Lost:
     """Fences off the job's worker, and returns an error that says whether to try again."""
     what = "the fork's worker was lost"
-    fork = _left_by(job, parent)
+    fork = _left_by(spec, parent) if isinstance(spec, ForkSpec) else None
     if fork and has_acted(fork):
         return Lost(f"{what} after it started an effect, which is not repeated", may_repeat=False)
     if parent.launch.is_proxied:
@@ -56,17 +56,17 @@ def write_off(job: Job, parent: Recording) -> Lost:
     return Lost(f"{what}, {TRIES} times in a row", may_repeat=True)
 
 
-def _left_by(job: Job, parent: Recording) -> Recording | None:
+def _left_by(spec: ForkSpec, parent: Recording) -> Recording | None:
     """Returns the fork's journal, if there is one, once nothing can be added to it."""
-    store = open_store(job.store)
-    if not (job.change and (job.change.allow_effects or store.run(job.run))):
+    store = open_store(spec.store)
+    if not (spec.change.allow_effects or store.run(spec.run)):
         return None
     try:
-        _take_id(store, job, parent)
+        _take_id(store, spec, parent)
     except Error:
-        if not store.run(job.run):
+        if not store.run(spec.run):
             raise
-    return fence(store, job.run)
+    return fence(store, spec.run)
 
 
 def fence(store: Store, run: str) -> Recording:
@@ -81,12 +81,11 @@ def fence(store: Store, run: str) -> Recording:
     return fork
 
 
-def _take_id(store: Store, job: Job, parent: Recording) -> None:
+def _take_id(store: Store, spec: ForkSpec, parent: Recording) -> None:
     """Creates the fork, so that a worker which has not started it yet finds its id in use."""
-    assert job.change
-    branch = ForkPoint(parent.id, job.change.at, parent.length, parent.link)
-    tags = parent.opening.tags | job.tags
-    opening = replace(parent.opening, run=job.run, started=now(), branch=branch, tags=tags)
+    branch = ForkPoint(parent.id, spec.change.at, parent.length, parent.link)
+    tags = parent.opening.tags | spec.tags
+    opening = replace(parent.opening, run=spec.run, started=now(), branch=branch, tags=tags)
     Writer.create(store, opening, (), claim=LeaseClaim("", "", 0), parent=parent)
 
 

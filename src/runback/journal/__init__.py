@@ -26,6 +26,7 @@ from runback.experiments.diff import comparison
 from runback.experiments.diff.steps import Diff
 from runback.experiments.fork import Fork
 from runback.experiments.plans import with_secrets
+from runback.experiments.runner import ForkOptions
 from runback.journal import experiments, recording, recovery, retention, transfer
 from runback.journal.recording import Batch, Command, words_of
 from runback.launch.supervision import Output
@@ -34,7 +35,7 @@ from runback.query.files import WorkspaceFiles
 from runback.query.selection import RunFilter, Time
 from runback.recovery import group_rollback, operator_actions
 from runback.recovery.restore import restore
-from runback.recovery.rollback import rollback
+from runback.recovery.rollback import RollbackTarget, rollback
 from runback.reports import signoffs
 from runback.reports.audit import Audit, audit
 from runback.reports.contents import Contents
@@ -43,7 +44,15 @@ from runback.reports.scorecard import Scorecard, scorecard
 from runback.reports.signoffs import Correction, Signoff
 from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.redacting import redactor_for
-from runback.runtime.base.specs import Job, checked_tags
+from runback.runtime.base.specs import ExperimentSpec as ExperimentSpec
+from runback.runtime.base.specs import ForkSpec as ForkSpec
+from runback.runtime.base.specs import RecordSpec as RecordSpec
+from runback.runtime.base.specs import ReplaySpec, ResumeSpec, checked_tags
+from runback.runtime.base.specs import RerunSpec as RerunSpec
+from runback.runtime.base.specs import RollbackSpec as RollbackSpec
+from runback.runtime.base.specs import RunSpec as RunSpec
+from runback.runtime.base.specs import is_offline_replay as is_offline_replay
+from runback.runtime.base.specs import with_lease as with_lease
 from runback.store import Store, maintenance, open_store, reader
 from runback.store.experiments import plans
 from runback.store.groups import group_of
@@ -118,15 +127,15 @@ class Journal:
             Error: The command cannot be started, or the id belongs to another command.
             Diverged: The run was resumed, and the agent did not do what was recorded.
         """
-        job = recording.new_job(self._store, command, tags, identity, group, policy, workspace)
-        job = recording.with_id(job, id)
+        spec = recording.new_spec(self._store, command, tags, identity, group, policy, workspace)
+        spec = recording.with_id(spec, id)
         if id and self._store.run(id):
             run = self._find(id)
-            recording.require_same_command(run, job)
+            recording.require_same_command(run, spec)
             is_proxied = run._recording.launch.is_proxied
             return self.resume(run, command=command, stdout=stdout, yes=is_proxied)
-        recording.record(job, stdout)
-        return self._find(job.run)
+        recording.record(spec, stdout)
+        return self._find(spec.run)
 
     def record_each(
         self,
@@ -153,8 +162,8 @@ class Journal:
         Raises:
             Error: The command cannot be started, or the function cannot be found.
         """
-        job = recording.new_job(self._store, command, tags, identity, group, policy, workspace)
-        return recording.record_each(self._store, job, function, stdout)
+        spec = recording.new_spec(self._store, command, tags, identity, group, policy, workspace)
+        return recording.record_each(self._store, spec, function, stdout)
 
     def runs(
         self,
@@ -253,9 +262,11 @@ class Journal:
             Error: The agent cannot be started, or needs `yes=True`.
         """
         source = self._find(run)._recording
-        job = Job(store=self.url, source=source.id, command=words_of(command), is_live=live)
-        rerun.require_consent(job, source, yes=yes)
-        return rerun.replay(job, source, agent, stdout, strict=strict)
+        spec = ReplaySpec(
+            store=self.url, source=source.id, command=words_of(command), compare_live=live
+        )
+        rerun.require_consent(spec.command, source, yes=yes)
+        return rerun.replay(spec, source, agent, stdout, strict=strict)
 
     def fork(
         self,
@@ -316,7 +327,7 @@ class Journal:
             fork_timeout=fork_timeout,
             jobs=jobs,
             reads=reads,
-            job=Job(store=self.url, command=words_of(command), from_checkpoint=from_checkpoint),
+            options=ForkOptions(self.url, words_of(command), from_checkpoint=from_checkpoint),
             yes=yes,
             agent=agent,
             stdout=stdout,
@@ -535,10 +546,10 @@ class Journal:
             Error: The run cannot be resumed, for example because it is running or is a fork.
         """
         id = self._find(run).id
-        job = Job(
-            store=self.url, run=id, command=words_of(command), from_checkpoint=from_checkpoint
+        spec = ResumeSpec(
+            store=self.url, source=id, command=words_of(command), from_checkpoint=from_checkpoint
         )
-        recovery.resume_run(job, agent, stdout, yes=yes)
+        recovery.resume_run(spec, agent, stdout, yes=yes)
         return self._find(id)
 
     def rollback(
@@ -570,9 +581,9 @@ class Journal:
             Error: The run is running or has no code, or the rollback was interrupted.
         """
         id = self._find(run).id
-        job = Job(store=self.url, source=id, command=words_of(command))
+        target = RollbackTarget(self.url, id, words_of(command))
         roll_back = group_rollback.rollback if group_of(self._store, id) else rollback
-        return roll_back(job, to, agent, dry_run=dry_run, partial=partial)
+        return roll_back(target, to, agent, dry_run=dry_run, partial=partial)
 
     def restore(self, run: Run | str, snapshot: str, *, dry_run: bool = False) -> Restoring:
         """Restores the workspace's files from a snapshot, and undoes no effect.

@@ -21,13 +21,13 @@ from runback.experiments.cohort import Cohort
 from runback.experiments.cohort_runner import CohortOptions
 from runback.experiments.executors import SingleForkExecutor, open_executor
 from runback.experiments.fork import Fork
-from runback.experiments.runner import ExperimentRunner
+from runback.experiments.runner import ExperimentRunner, ForkOptions
 from runback.experiments.samples import sample
 from runback.launch.supervision import Output
 from runback.query.selection import RunFilter, select
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for
-from runback.runtime.base.specs import Job, new_id
+from runback.runtime.base.specs import ReplaySpec, new_id
 from runback.store import Store
 
 AgentFunction = Callable[..., Any]
@@ -44,7 +44,7 @@ def fork(
     fork_timeout: float | None,
     jobs: int | None,
     reads: Sequence[str],
-    job: Job,
+    options: ForkOptions,
     yes: bool,
     agent: AgentFunction | None,
     stdout: Output,
@@ -57,15 +57,17 @@ def fork(
     parent = run._recording
     names = (reads,) if isinstance(reads, str) else tuple(reads)
     change = replace(change, at=run._step_on_path(at).number, reads=names)
-    rerun.require_consent(job, parent, yes=yes)
+    rerun.require_consent(options.command, parent, yes=yes)
     check_change(parent, change)
     if samples is None:
         runner = ExperimentRunner(
-            job, SingleForkExecutor(agent, stdout, functions), check, check_timeout
+            options, SingleForkExecutor(agent, stdout, functions), check, check_timeout
         )
         return runner.checked(runner.fork(parent, change, new_id()))
-    with open_executor("local", jobs, agent, functions, fork_timeout, store=job.store) as executor:
-        runner = ExperimentRunner(job, executor, check, check_timeout)
+    with open_executor(
+        "local", jobs, agent, functions, fork_timeout, store=options.store
+    ) as executor:
+        runner = ExperimentRunner(options, executor, check, check_timeout)
         return sample(runner, parent, change, samples)
 
 
@@ -119,12 +121,12 @@ def find_blame(
     checks.require_check(check)
     recording = failed._recording
     against = passing._recording if passing else None
-    job = Job(store=store.place, command=command, tags={"blame": failed.id})
-    rerun.require_consent(job, recording, yes=yes)
+    options = ForkOptions(store.place, command, tags={"blame": failed.id})
+    rerun.require_consent(options.command, recording, yes=yes)
     with open_executor(
-        engine, jobs, agent, {}, fork_timeout, store=job.store, address=ray_address
+        engine, jobs, agent, {}, fork_timeout, store=options.store, address=ray_address
     ) as executor:
-        runner = ExperimentRunner(job, executor, check, check_timeout)
+        runner = ExperimentRunner(options, executor, check, check_timeout)
         found = blame(
             runner, recording, against, max_samples, progress, allow_effects=allow_effects
         )
@@ -143,7 +145,7 @@ def replay_live(
 ) -> RunDiagnostics:
     """Replays a run with its reads run for real, for the check of its claims."""
     recording = run._recording
-    job = Job(store=store.place, source=run.id, command=command, is_live=True)
-    rerun.require_consent(job, recording, yes=yes)
-    local_agent = rerun.local_agent(job, recording, agent)
-    return rerun.rerun(job, recording, local_agent, stdout).diagnostics
+    spec = ReplaySpec(store=store.place, source=run.id, command=command, compare_live=True)
+    rerun.require_consent(command, recording, yes=yes)
+    local_agent = rerun.local_agent(spec, recording, agent)
+    return rerun.rerun(spec, recording, local_agent, stdout).diagnostics

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from runback import proxy
 from runback.core.errors import Error
 from runback.core.records import Run
 from runback.core.replay.outcomes import id_taken
@@ -20,8 +19,14 @@ from runback.runtime.base import environment
 from runback.runtime.base.commands import is_python, main_file
 from runback.runtime.base.configuration import project_settings
 from runback.runtime.base.import_reference import check_reference
-from runback.runtime.base.specs import Job, checked_group, checked_identity, checked_tags, new_id
-from runback.sdk.bootstrap import check_workspace
+from runback.runtime.base.specs import (
+    RecordSpec,
+    checked_group,
+    checked_identity,
+    checked_tags,
+    new_id,
+)
+from runback.sdk.workspaces import check_workspace
 from runback.store import Store, reader
 from runback.store.leases import new_token
 
@@ -45,7 +50,7 @@ def words_of(command: Command) -> tuple[str, ...]:
     return tuple(os.fspath(word) for word in command)
 
 
-def new_job(
+def new_spec(
     store: Store,
     command: Command,
     tags: Mapping[str, str] | None,
@@ -53,14 +58,14 @@ def new_job(
     group: str | None,
     policy: str | os.PathLike[str] | None,
     workspace: str | os.PathLike[str] | None,
-) -> Job:
+) -> RecordSpec:
     """Checks the options of a recording, and returns them as the launcher takes them."""
     words = words_of(command)
     if workspace is not None:
         check_workspace(os.path.abspath(workspace), store.place)
     if policy is None:
         policy = project_settings(main_file(words))
-    return Job(
+    return RecordSpec(
         store=store.place,
         name=_agent_name(words),
         tags=checked_tags(tags),
@@ -72,34 +77,37 @@ def new_job(
     )
 
 
-def with_id(job: Job, id: str | None) -> Job:
-    return replace(job, run=new_id(id))
+def with_id(spec: RecordSpec, id: str | None) -> RecordSpec:
+    return replace(spec, run=new_id(id))
 
 
-def record(job: Job, stdout: Output) -> None:
-    if is_python(job.command, os.getcwd()):
-        report = launcher.record(job, stdout)
+def record(spec: RecordSpec, stdout: Output) -> None:
+    if is_python(spec.command, os.getcwd()):
+        report = launcher.record(spec, stdout)
     else:
-        report = proxy.run(job, None, stdout)
+        # The proxy loads all of the capture code, which a reader of runs does not need.
+        from runback.proxy import command
+
+        report = command.record(spec, stdout)
     if failure := report.diagnostics.failure:
         raise Error(*failure)
 
 
-def record_each(store: Store, job: Job, function: str, stdout: Output) -> Batch:
-    job = replace(job, each=check_reference(function), token=new_token())
+def record_each(store: Store, spec: RecordSpec, function: str, stdout: Output) -> Batch:
+    spec = replace(spec, each=check_reference(function), token=new_token())
     # An empty write creates the store, or fails, before the server starts.
     store.database.write([])
-    report = launcher.record(job, stdout)
+    report = launcher.record(spec, stdout)
     if failure := report.diagnostics.failure:
         raise Error(*failure)
-    return Batch(report.outcome["exit_code"], tuple(reader.runs_under(store, job.token)))
+    return Batch(report.outcome["exit_code"], tuple(reader.runs_under(store, spec.token)))
 
 
-def require_same_command(run: Run, job: Job) -> None:
+def require_same_command(run: Run, spec: RecordSpec) -> None:
     """Compares the arguments but not the program's path, which differs between environments."""
     launch = run._recording.launch
-    given = environment.launch(job.command).command
-    if launch.function or run.parent or launch.command[1:] != given[1:] or run.name != job.name:
+    given = environment.describe_launch(spec.command).command
+    if launch.function or run.parent or launch.command[1:] != given[1:] or run.name != spec.name:
         raise id_taken(run.id, "of another command")
 
 

@@ -12,7 +12,7 @@ from runback.experiments.changing import stored
 from runback.launch.supervision import Output
 from runback.recovery import leftovers, operator_actions
 from runback.recovery.resume import resume
-from runback.runtime.base.specs import Job
+from runback.runtime.base.specs import ResumeSpec
 from runback.runtime.extensions.approvals import prompts
 from runback.runtime.extensions.rollback.compensation import NOT_DONE
 from runback.store import Store
@@ -24,12 +24,14 @@ _NEVER_RESTORED = "The agent did not call runback.restore(), so it ran from the 
 _CALLER_OF_JOURNAL = 3
 
 
-def resume_run(job: Job, agent: Callable[..., Any] | None, stdout: Output, *, yes: bool) -> None:
+def resume_run(
+    spec: ResumeSpec, agent: Callable[..., Any] | None, stdout: Output, *, yes: bool
+) -> None:
     """Resumes a run, and warns if that did less than the caller probably expects."""
-    diagnostics = resume(job, agent, stdout, yes=yes)
+    diagnostics = resume(spec, agent, stdout, yes=yes)
     if diagnostics.is_repetition:
         warnings.warn(_FAILED_AGAIN, stacklevel=_CALLER_OF_JOURNAL)
-    if job.from_checkpoint and diagnostics.matched and diagnostics.started_from is None:
+    if spec.from_checkpoint and diagnostics.matched and diagnostics.started_from is None:
         warnings.warn(_NEVER_RESTORED, stacklevel=_CALLER_OF_JOURNAL)
 
 

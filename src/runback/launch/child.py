@@ -26,45 +26,42 @@ from runback.core.errors import Error, Stop
 from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.core.policy.guard_levels import refusal_in
 from runback.isolation import network_namespace
-from runback.launch import fencing
+from runback.launch import fencing, handoff
 from runback.launch.inprocess import call_agent, report_of
 from runback.launch.scratch_workspace import TodaysCode
-from runback.runtime.base import call_sites, context, environment
+from runback.runtime.base import call_sites, context, environment, private_folder
 from runback.runtime.base.commands import read_arguments
 from runback.runtime.base.concurrency import is_interruption
 from runback.runtime.base.configuration import find_settings
-from runback.runtime.base.specs import Job, RunReport
+from runback.runtime.base.specs import RecordSpec, RunReport, RunSpec
 from runback.runtime.extensions.workspace.observer import workspace_of
 from runback.runtime.pipeline.lifecycle import finish_run, note_fatal_error
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import main_task
 from runback.sdk import agents, child_policy
-from runback.sdk.bootstrap import check_workspace, install_hooks, start_again, start_recording
+from runback.sdk.bootstrap import install_hooks, start_again, start_recording
+from runback.sdk.workspaces import check_workspace
 from runback.store import use_relay
-
-# The files in a job's folder. `boot/sitecustomize.py` has to spell the last two itself.
-JOB, REPORT, FOUND, SCOUT = "job", "report", "found", "scout"
-STDOUT, UNATTACHED = "stdout", "unattached"
 
 _SECONDS_TO_UNWIND = 3
 _exit = os._exit
 
 
 def attach(folder: str, inherited: dict[str, str]) -> None:
-    job = msgspec.msgpack.decode(Path(folder, JOB).read_bytes(), type=Job)
-    if job.relay:
-        use_relay(job.store, job.relay)
+    spec = msgspec.msgpack.decode(Path(folder, handoff.SPEC).read_bytes(), type=RunSpec)
+    if spec.relay:
+        use_relay(spec.store, spec.relay)
     _adopt_entry_point()
-    if job.each:
-        _attach_to_server(job, folder, inherited)
+    if isinstance(spec, RecordSpec) and spec.each:
+        _attach_to_server(spec, folder, inherited)
         return
-    guards = fencing.contain_this_process(job, folder)
+    guards = fencing.contain_this_process(spec, folder)
     network_namespace.die_with_parent()
     try:
-        if job.source:
-            run = start_again(job)
+        if isinstance(spec, RecordSpec):
+            run = start_recording(spec, environment.describe_launch(spec.command))
         else:
-            run = start_recording(job, environment.launch(job.command))
+            run = start_again(spec)
     except Error as error:
         _write(folder, RunReport(RunDiagnostics(failure=(error.message, error.hint))))
         _exit(2)
@@ -72,17 +69,17 @@ def attach(folder: str, inherited: dict[str, str]) -> None:
         guards.network,
         guards.files,
     )
-    fencing.redirect_children()
+    private_folder.redirect_children()
     if guards.has_namespace:
         run.extensions.at_agent_end(partial(_notice_attempts, run))
     if run.replayer and (launch := run.replayer.recording.launch).each:
-        agents.record_each(Job(store=job.store, each=launch.each), launch.file)
-    if job.path_mapping and (files := workspace_of(run)):
-        TodaysCode(job.path_mapping, files.changed_by_recorded_run()).install()
+        agents.record_each(RecordSpec(store=spec.store, each=launch.each), launch.file)
+    if not isinstance(spec, RecordSpec) and spec.path_mapping and (files := workspace_of(run)):
+        TodaysCode(spec.path_mapping, files.changed_by_recorded_run()).install()
     _Attachment(run, folder)
     if run.mode.diagnostics.stopped:
         os._exit(3)
-    if (orders := Path(folder, SCOUT)).exists():
+    if (orders := Path(folder, handoff.SCOUT)).exists():
         from runback.launch.warm.scouting import scout
 
         scout(run, orders.read_bytes())
@@ -101,7 +98,7 @@ def _adopt_entry_point() -> None:
                 call_sites.add_users_package(entry[1])
 
 
-def _attach_to_server(job: Job, folder: str, inherited: dict[str, str]) -> None:
+def _attach_to_server(spec: RecordSpec, folder: str, inherited: dict[str, str]) -> None:
     """A server may start workers, so the job stays in its environment until it makes a run."""
     own = {name: os.environ.get(name) for name in inherited}
     os.environ.update(inherited)
@@ -112,14 +109,14 @@ def _attach_to_server(job: Job, folder: str, inherited: dict[str, str]) -> None:
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
 
-    Path(folder, STDOUT).touch()
+    Path(folder, handoff.STDOUT).touch()
     # Before the server takes references to the clock, or makes its clients.
     install_hooks()
     child_policy.adopt_from_environment()
-    if job.workspace:
-        check_workspace(job.workspace, job.store)
-    instrument.watch_tools(find_settings(os.getcwd(), job.policy), None)
-    agents.record_each(job, on_found=Path(folder, FOUND).touch, on_call=withdraw)
+    if spec.workspace:
+        check_workspace(spec.workspace, spec.store)
+    instrument.watch_tools(find_settings(os.getcwd(), spec.policy), None)
+    agents.record_each(spec, on_found=Path(folder, handoff.FOUND).touch, on_call=withdraw)
 
 
 def _notice_attempts(run: RunContext) -> None:
@@ -132,7 +129,7 @@ def _notice_attempts(run: RunContext) -> None:
 
 def _write(folder: str, report: RunReport) -> None:
     with context.unrecorded():
-        Path(folder, REPORT).write_bytes(msgspec.json.encode(report))
+        Path(folder, handoff.REPORT).write_bytes(msgspec.json.encode(report))
 
 
 class _Attachment:
@@ -142,7 +139,7 @@ class _Attachment:
         self._has_reported = False
         self._excepthook = sys.excepthook
         # Unbuffered, so that what was printed outlives a kill.
-        self._stdout = Path(folder, STDOUT).open("a+b", buffering=0)  # noqa: SIM115
+        self._stdout = Path(folder, handoff.STDOUT).open("a+b", buffering=0)  # noqa: SIM115
         if not self._is_function:
             run.output.keep = self._printed
         run.control.on_stop = lambda: _thread.start_new_thread(self._see_out, ())
@@ -230,7 +227,7 @@ def _uncaught_refusal() -> str | None:
     return refusal_in("".join(line for each in chain for line in format_exception_only(each)))
 
 
-def reach() -> None:
+def call_recorded_agent() -> None:
     """Loads the file that defines the awaited agent, without its `__main__` block, and calls the
     agent. Loading ends early at the first step, or at the first call of the agent."""
     run: RunContext = context.process_task.run

@@ -1,4 +1,9 @@
-"""Runs a job in a Python process of its own."""
+"""Runs an agent in a Python process of its own.
+
+The launcher writes the `RunSpec` to a temporary folder (`handoff.py`), and starts the command with
+`boot/` on its PYTHONPATH. Python imports the `sitecustomize.py` there before any of the agent's
+code, and that attaches Runback (`child.py`). The process leaves its report in the same folder.
+"""
 
 from __future__ import annotations
 
@@ -8,88 +13,116 @@ import platform
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from functools import cache, partial
-from importlib.util import find_spec
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from runback.core.credentials import REDACTED
 from runback.core.errors import Error
 from runback.core.log.recording import Launch, Recording
 from runback.core.redaction import variable_placeholder
 from runback.core.values.hashing import digest_of
+from runback.core.values.path_mapping import PathMapping
 from runback.isolation.temporary_folder import swept_folder
-from runback.launch import child
-from runback.launch.scratch_workspace import moved_command
-from runback.launch.supervision import Output, Process, leased, start, supervise
+from runback.launch import handoff
+from runback.launch.scratch_workspace import command_in_copy
+from runback.launch.supervision import Output, Process, leased, start_process, supervise
 from runback.runtime.base.commands import check_command, is_interpreter
 from runback.runtime.base.configuration import find_settings
-from runback.runtime.base.context import unrecorded
+from runback.runtime.base.environment import runback_import_paths
+from runback.runtime.base.private_folder import with_private_folder_in
 from runback.runtime.base.redacting import redactor_of
-from runback.runtime.base.specs import Job, RunReport
+from runback.runtime.base.specs import RecordSpec, RerunSpec, RunReport, RunSpec, is_offline_replay
 from runback.store import locate, open_store
 from runback.store.addresses import is_url
 
 BOOT = str(Path(__file__).with_name("boot"))
-_REACH = "from runback.launch.child import reach; reach()"
+_CALL_RECORDED_AGENT = "from runback.launch.child import call_recorded_agent as call; call()"
 
 
-class Start(NamedTuple):
+class Invocation(NamedTuple):
+    """How to start the agent's process."""
+
     command: Sequence[str]
     directory: str
     environment: dict[str, str]
-    """What is added to this process's."""
+    """The variables to add to this process's environment."""
 
 
-Begin: TypeAlias = Callable[[Start, Path], Process]
-"""Starts the process of the job that lies in a folder."""
+ProcessStarter: TypeAlias = Callable[[Invocation, Path], Process]
+"""Starts the agent's process, given the handoff folder."""
 
 
-def record(job: Job, stdout: Output) -> RunReport:
-    find_settings(os.getcwd(), job.policy)
+def record(spec: RecordSpec, stdout: Output) -> RunReport:
+    # A mistake in the settings is reported before any process starts.
+    find_settings(os.getcwd(), spec.policy)
     seed = os.environ.get("PYTHONHASHSEED", "")
-    environment = {"PYTHONHASHSEED": seed if seed.isdecimal() else _seed_of(job.store)}
-    return run(job, Start(job.command, os.getcwd(), environment), partial(start_cold, stdout))
+    if not seed.isdecimal():
+        seed = _seed_of(spec.store)
+    invocation = Invocation(spec.command, os.getcwd(), {"PYTHONHASHSEED": seed})
+    return run(spec, invocation, partial(start_cold, stdout))
 
 
 def _seed_of(store: str) -> str:
-    """Runs with one seed can share a warm process. One seed for everybody would let an outsider
-    choose keys that collide."""
+    """Returns a hash seed that is fixed for this store on this machine.
+
+    Runs with one seed can share a preloaded process. One seed for everybody would let an outsider
+    choose keys that collide.
+    """
     machine = platform.node().encode()
     with suppress(OSError):
         machine += Path("/etc/machine-id").read_bytes()
     return str(int.from_bytes(digest_of(machine + os.fsencode(store))[-3:]) + 1)
 
 
-def run_again(job: Job, recording: Recording, stdout: Output) -> RunReport:
-    return run(job, start_of(job, recording), partial(start_cold, stdout))
+def run_again(spec: RerunSpec, recording: Recording, stdout: Output) -> RunReport:
+    return run(spec, invocation_of(spec, recording), partial(start_cold, stdout))
 
 
-def start_of(job: Job, recording: Recording) -> Start:
+def invocation_of(spec: RerunSpec, recording: Recording) -> Invocation:
     launch = recording.launch
-    command, directory = command_of(job, recording)
-    if launch.function and not job.command:
-        command = (command[0] if os.path.exists(command[0]) else sys.executable, "-c", _REACH)
-    return Start(command, directory, recorded_environment(launch, is_frozen=job.is_replay))
+    command, directory = command_of(spec, recording)
+    if launch.function and not spec.command:
+        python = command[0] if os.path.exists(command[0]) else sys.executable
+        command = (python, "-c", _CALL_RECORDED_AGENT)
+    environment = recorded_environment(launch, is_offline=is_offline_replay(spec))
+    return Invocation(command, directory, environment)
 
 
-def command_of(job: Job, recording: Recording | None) -> tuple[Sequence[str], str]:
-    """What is to run, and where."""
-    if recording:
-        recording.require_content()
-    if job.command or recording is None:
-        return _on_this_machine(job, job.command, os.getcwd())
-    launch, hint = recording.launch, "Give the command that runs the agent, after --."
+def command_of(spec: RerunSpec, recording: Recording) -> tuple[Sequence[str], str]:
+    """Returns the command of a rerun, and the directory in which to run it."""
+    recording.require_content()
+    if spec.command:
+        command: Sequence[str] = spec.command
+        directory = os.getcwd()
+    else:
+        may_send = not is_offline_replay(spec) or recording.launch.is_proxied
+        command = recorded_command(recording, may_send=may_send)
+        directory = recording.launch.directory
+    if spec.worker_paths:
+        command = (_program_on_worker(command[0], directory, spec.worker_paths), *command[1:])
+    return command, directory
+
+
+def recorded_command(recording: Recording, *, may_send: bool) -> Sequence[str]:
+    """Returns the recorded command, or raises `Error` if it cannot or must not be run again.
+
+    A rerun that `may_send` requests must not be started with a placeholder for a credential.
+    """
+    launch = recording.launch
+    hint = "Give the command that runs the agent with `command=`."
     if launch.is_foreign:
         raise Error(f"Run {recording.id} came in a bundle, whose command is never run.", hint)
     if not launch.command:
-        standing = f"{hint} Or serve it: runback proxy --replay {recording.id}"
-        raise Error("The run was recorded by a standing proxy, so it has no command.", standing)
-    may_send = not job.is_replay or launch.is_proxied
+        raise Error(
+            f"Run {recording.id} was recorded by `runback proxy`, so it has no command.",
+            f"{hint} Or start the proxy again: runback proxy --replay {recording.id}",
+        )
     command = launch.command
     if any(REDACTED in word for word in command):
         command = tuple(map(redactor_of(recording).restore_text, command))
@@ -97,131 +130,126 @@ def command_of(job: Job, recording: Recording | None) -> tuple[Sequence[str], st
         raise Error("The recorded command held a credential, which was not stored.", hint)
     if not os.path.isdir(launch.directory):
         raise Error(f"The run was recorded in {launch.directory}, which is gone.", hint)
-    return _on_this_machine(job, command, launch.directory)
+    return command
 
 
-def _on_this_machine(job: Job, command: Sequence[str], directory: str) -> tuple[Sequence[str], str]:
-    """A virtual environment is not shipped to a worker, whose own then has to do."""
-    if not (job.worker_paths and command):
-        return command, directory
-    places = command[0], job.worker_paths.back.moved(os.path.join(directory, command[0]))
-    found = (p for p in places if shutil.which(os.path.join(directory, p) if os.sep in p else p))
-    own = sys.executable if is_interpreter(command[0]) else os.path.basename(command[0])
-    return (next(found, own), *command[1:]), directory
+def _program_on_worker(program: str, directory: str, worker_paths: PathMapping) -> str:
+    """Finds a program on a cluster's worker, to which no virtual environment is shipped."""
+    original = worker_paths.back.moved(os.path.join(directory, program))
+    for candidate in (program, original):
+        path = os.path.join(directory, candidate) if os.sep in candidate else candidate
+        if shutil.which(path):
+            return candidate
+    return sys.executable if is_interpreter(program) else os.path.basename(program)
 
 
-def recorded_environment(launch: Launch, *, is_frozen: bool) -> dict[str, str]:
-    """What the recording had and today's environment lacks. An SDK refuses to start without a
-    key, so a frozen replay, which sends nothing, gets a placeholder."""
-    absent = dict.fromkeys(launch.credentials if is_frozen else (), REDACTED)
-    absent |= {name: variable_placeholder(name) for name in launch.redacted if is_frozen}
-    # Today's key is not sent to an address that a bundle names.
-    usable = {n: u for n, u in launch.base_urls.items() if not (launch.is_foreign or REDACTED in u)}
-    absent |= launch.base_urls if is_frozen else usable
-    environment = {name: value for name, value in absent.items() if name not in os.environ}
-    return environment | ({"PYTHONHASHSEED": launch.hash_seed} if launch.hash_seed else {})
+def recorded_environment(launch: Launch, *, is_offline: bool) -> dict[str, str]:
+    """Returns the variables that the recording had and the current environment lacks."""
+    if is_offline:
+        # An SDK refuses to start without a key. A placeholder will do, since nothing is sent.
+        recorded = dict.fromkeys(launch.credentials, REDACTED)
+        recorded |= {name: variable_placeholder(name) for name in launch.redacted}
+        recorded |= launch.base_urls
+    elif launch.is_foreign:
+        # The user's key must not be sent to an address that a bundle names.
+        recorded = {}
+    else:
+        recorded = {name: url for name, url in launch.base_urls.items() if REDACTED not in url}
+    environment = {name: value for name, value in recorded.items() if name not in os.environ}
+    if launch.hash_seed:
+        environment["PYTHONHASHSEED"] = launch.hash_seed
+    return environment
 
 
-def run(job: Job, how: Start, begin: Begin, within: Path | None = None) -> RunReport:
-    check_command(how.command, how.directory)
-    if moved := job.path_mapping:
-        how = Start(moved_command(how.command, moved), moved.moved_directory, how.environment)
-    with leased(job) as job, _job_folder(job, within) as name, ExitStack() as relaying:
+def run(
+    spec: RunSpec, invocation: Invocation, start: ProcessStarter, within: Path | None = None
+) -> RunReport:
+    """Runs the agent to its end. `within` is a swept folder in which to make the handoff folder."""
+    check_command(invocation.command, invocation.directory)
+    if not isinstance(spec, RecordSpec) and spec.path_mapping:
+        command = command_in_copy(invocation.command, spec.path_mapping)
+        invocation = Invocation(command, spec.path_mapping.moved_directory, invocation.environment)
+    with leased(spec) as spec, _handoff_folder(spec, within) as name, ExitStack() as relay:
         folder = Path(name)
-        if job.source:
-            job = _with_folder_in(job, folder)
-        place = locate(job.store)
-        _prepare(folder, msgspec.structs.replace(job, store=place, relay=_relay(place, relaying)))
+        if not isinstance(spec, RecordSpec):
+            spec = with_private_folder_in(spec, folder)
+        store = locate(spec.store)
+        _write_handoff(folder, replace(spec, store=store, relay=_start_relay(store, relay)))
 
         def collect(code: int) -> RunReport:
-            # The closing has to follow whatever a killed agent was writing.
-            relaying.close()
-            return _collect(job, folder, how.command, code)
+            # The run's last entry has to follow whatever a killed agent was writing.
+            relay.close()
+            return _read_report(spec, folder, invocation.command, code)
 
-        return supervise(job, begin(how, folder), collect)
+        return supervise(spec, start(invocation, folder), collect)
 
 
-def _job_folder(job: Job, within: Path | None) -> AbstractContextManager[str | Path]:
-    """`within` is a swept folder already."""
-    if job.source and within is None:
+def _handoff_folder(spec: RunSpec, within: Path | None) -> AbstractContextManager[str | Path]:
+    if within is None and not isinstance(spec, RecordSpec):
+        # A rerun's private files must be removed even if this process is killed.
         return swept_folder()
     return tempfile.TemporaryDirectory(prefix="runback-", dir=within)
 
 
-@contextmanager
-def with_private_folder(job: Job) -> Iterator[Job]:
-    """The job with its private folder, for a rerun that `run` does not start."""
-    with ExitStack() as stack:
-        with unrecorded():
-            job = _with_folder_in(job, stack.enter_context(swept_folder()))
-        try:
-            yield job
-        finally:
-            with unrecorded():
-                stack.close()
-
-
-def _with_folder_in(job: Job, parent: Path) -> Job:
-    private = parent / "private"
-    private.mkdir()
-    return msgspec.structs.replace(job, private=str(private))
-
-
-def _relay(place: str, stack: ExitStack) -> str | None:
-    if not (is_url(place) and os.name == "posix"):
+def _start_relay(store: str, stack: ExitStack) -> str | None:
+    """Shares this process's connections to a database server, and returns the socket's path."""
+    if not (is_url(store) and os.name == "posix"):
         return None
     from runback.store.relay import RelayServer
 
-    return stack.enter_context(closing(RelayServer(open_store(place).database))).path
+    return stack.enter_context(closing(RelayServer(open_store(store).database))).path
 
 
-def start_cold(stdout: Output, how: Start, folder: Path) -> Process:
-    path = os.pathsep.join(filter(None, (BOOT, os.environ.get("PYTHONPATH"))))
-    environment = {**os.environ, **how.environment, "RUNBACK_JOB": str(folder), "PYTHONPATH": path}
-    return start(how.command, how.directory, environment, stdout)
-
-
-@cache
-def lent_packages() -> list[str]:
-    """The folders that are lent to an agent whose own environment has no Runback."""
-    needed = ("runback", "msgspec", "zstandard", "blake3", "pathspec")
-    files = (spec.origin for spec in map(find_spec, needed) if spec)
-    return list({str(Path(file).parents[1]) for file in files if file})
-
-
-def _prepare(folder: Path, job: Job) -> None:
-    path = os.environ.get("PYTHONPATH")
-    boot = {
-        "environment": {} if path is None else {"PYTHONPATH": path},
-        "packages": lent_packages(),
+def start_cold(stdout: Output, invocation: Invocation, folder: Path) -> Process:
+    """Starts a new interpreter for the agent."""
+    python_path = BOOT
+    if inherited := os.environ.get("PYTHONPATH"):
+        python_path += os.pathsep + inherited
+    environment = {
+        **os.environ,
+        **invocation.environment,
+        "RUNBACK_JOB": str(folder),
+        "PYTHONPATH": python_path,
     }
-    (folder / "boot.json").write_text(json.dumps(boot))
+    return start_process(invocation.command, invocation.directory, environment, stdout)
+
+
+def _write_handoff(folder: Path, spec: RunSpec) -> None:
+    python_path = os.environ.get("PYTHONPATH")
+    boot = {
+        "environment": {} if python_path is None else {"PYTHONPATH": python_path},
+        "packages": runback_import_paths(),
+    }
+    (folder / handoff.BOOT).write_text(json.dumps(boot))
     try:
-        (folder / child.JOB).write_bytes(msgspec.msgpack.encode(job))
+        (folder / handoff.SPEC).write_bytes(msgspec.msgpack.encode(spec))
     except UnicodeEncodeError as problem:
         raise Error(f"{problem.object!r} is not valid text.", "Rename it.") from None
 
 
-def _collect(job: Job, folder: Path, command: Sequence[str], code: int) -> RunReport:
-    if (note := folder / child.UNATTACHED).exists():
+def _read_report(spec: RunSpec, folder: Path, command: Sequence[str], code: int) -> RunReport:
+    unattached = folder / handoff.UNATTACHED
+    if unattached.exists():
         raise Error(
-            f"Runback could not be loaded into {note.read_text()}.",
+            f"Runback could not be loaded into {unattached.read_text()}.",
             "Install Runback in the agent's environment, which needs Python 3.11 or newer.",
         )
-    printed, written = folder / child.STDOUT, folder / child.REPORT
-    report = RunReport()
     try:
-        report = msgspec.json.decode(written.read_bytes(), type=RunReport)
+        report = msgspec.json.decode((folder / handoff.REPORT).read_bytes(), type=RunReport)
     except (OSError, msgspec.MsgspecError):
-        report.died = code
+        report = RunReport(died=code)
+    printed = folder / handoff.STDOUT
     if not printed.exists():
+        if report.diagnostics.failure:
+            raise Error(*report.diagnostics.failure)
         raise Error(
-            *report.diagnostics.failure
-            or (f"{command[0]} ended before Runback could attach to it.", "Nothing was recorded.")
+            f"{command[0]} ended before Runback could attach to it.", "Nothing was recorded."
         )
-    if job.each and not (folder / child.FOUND).exists():
-        hint = "Name a function that the command loads, as module:function, and that is no step."
-        raise Error(f"{job.each} was never found.", hint)
+    if isinstance(spec, RecordSpec) and spec.each and not (folder / handoff.FOUND).exists():
+        raise Error(
+            f"The function {spec.each} was never found.",
+            "Name a function that the command loads, as module:function. It must not be a step.",
+        )
     if "stdout" not in report.outcome:
         stdout = printed.read_bytes().decode(errors="replace")
         report.outcome = {"exit_code": code, "stdout": stdout, **report.outcome}

@@ -19,7 +19,9 @@ from runback.store.objects import Objects
 
 
 @contextmanager
-def staged(store: Store, recording: Recording, directory: str) -> Iterator[PathMapping | None]:
+def scratch_copy(
+    store: Store, recording: Recording, directory: str
+) -> Iterator[PathMapping | None]:
     if (start := recording.workspace) is None:
         yield None
         return
@@ -54,7 +56,7 @@ def staged(store: Store, recording: Recording, directory: str) -> Iterator[PathM
                 stack.close()
 
 
-def moved_command(command: Sequence[str], moved: PathMapping) -> list[str]:
+def command_in_copy(command: Sequence[str], moved: PathMapping) -> list[str]:
     """The command with its paths in the copy, to which today's script is brought."""
     program, *words = command
     if os.sep in program:

@@ -1,4 +1,4 @@
-"""Watches over an agent's process, and writes down how it ended."""
+"""Waits for an agent's process, and records how it ended."""
 
 from __future__ import annotations
 
@@ -17,7 +17,14 @@ from runback.core.log.ending import Ending
 from runback.core.log.vocabulary import RunStatus
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for, settings_of
-from runback.runtime.base.specs import Job, RunReport
+from runback.runtime.base.specs import (
+    ForkSpec,
+    RecordSpec,
+    ResumeSpec,
+    RunReport,
+    RunSpec,
+    with_lease,
+)
 from runback.store import open_store
 from runback.store.leases import Lease, new_token
 from runback.store.reader import load
@@ -26,13 +33,18 @@ from runback.store.writer import Writer
 Output: TypeAlias = IO[Any] | int | None
 """Where the agent's standard output goes, as for `subprocess`."""
 
+_WritingSpec: TypeAlias = RecordSpec | ForkSpec | ResumeSpec
+"""The kinds of run whose journal the launcher closes."""
+
+_SECONDS_BEFORE_INTERRUPT = 0.5
+
 
 class Process(Protocol):
     def wait(self) -> int: ...
     def send_signal(self, number: int, /) -> None: ...
 
 
-def start(
+def start_process(
     command: Sequence[str],
     directory: str,
     environment: Mapping[str, str],
@@ -48,64 +60,78 @@ def start(
 
 
 @contextmanager
-def leased(job: Job) -> Iterator[Job]:
-    """This process keeps the lease of a run that it launches, since it writes the closing."""
-    job = replace(job, directory=os.getcwd())
-    if job.owner or not job.run:
-        yield job
+def leased(spec: RunSpec) -> Iterator[RunSpec]:
+    """Holds the run's lease in this process, which writes the run's last entry."""
+    if not isinstance(spec, RecordSpec):
+        spec = replace(spec, directory=os.getcwd())
+    if not isinstance(spec, _WritingSpec) or spec.owner or not spec.run:
+        yield spec
         return
-    lease = Lease(open_store(job.store), job.run, new_token()).keep()
+    lease = Lease(open_store(spec.store), spec.run, new_token()).keep()
     try:
-        yield job.under(lease)
+        yield with_lease(spec, lease)
     finally:
         lease.forget()
 
 
-def supervise(job: Job, process: Process, collect: Callable[[int], RunReport]) -> RunReport:
-    """Waits for the process, has `collect` make a report of its exit status, and closes the run."""
-    with _passing_signals(process) as received:
+def supervise(spec: RunSpec, process: Process, collect: Callable[[int], RunReport]) -> RunReport:
+    """Waits for the process, has `collect` make a report from its exit code, and closes the run."""
+    with _forwarding_signals(process) as received:
         code = process.wait()
-        report = collect(128 - code if code < 0 else code)
-        if moved := job.path_mapping or job.worker_paths:
-            report.outcome = moved.recorded(report.outcome)
-        if job.run:
-            _close(job, report, was_cut=code < 0 or bool(received))
-    if signal.SIGINT in received and job.source:
+        was_killed = code < 0
+        report = collect(128 - code if was_killed else code)
+        if not isinstance(spec, RecordSpec):
+            mapping = spec.path_mapping or spec.worker_paths
+            if mapping:
+                report.outcome = mapping.recorded(report.outcome)
+        if isinstance(spec, _WritingSpec) and spec.run:
+            _close(spec, report, was_interrupted=was_killed or bool(received))
+    if signal.SIGINT in received and not isinstance(spec, RecordSpec):
         raise KeyboardInterrupt
     return report
 
 
-def _close(job: Job, report: RunReport, *, was_cut: bool) -> None:
-    store = open_store(job.store)
+def _close(spec: _WritingSpec, report: RunReport, *, was_interrupted: bool) -> None:
+    store = open_store(spec.store)
     try:
-        recording = load(store, job.run)
-        is_ours = store.lease(job.run)[0] == job.token
-        if recording.closing or not is_ours or len(recording.timeline.resumes) == job.lives:
+        recording = load(store, spec.run)
+        holds_lease = store.lease(spec.run)[0] == spec.token
+        if recording.closing or not holds_lease:
             return
-        status: RunStatus = (
-            "interrupted" if was_cut else "failed" if report.outcome["exit_code"] else "ok"
-        )
+        if isinstance(spec, ResumeSpec) and len(recording.timeline.resumes) == spec.resume_count:
+            # The resume stopped before its first live step, so the journal must stay as it was.
+            return
+        status: RunStatus
+        if was_interrupted:
+            status = "interrupted"
+        elif report.outcome["exit_code"]:
+            status = "failed"
+        else:
+            status = "ok"
         writer = Writer.reopen(store, recording)
         ending = Ending(report.diagnostics, report.outcome, status, report.sources, now())
-        writer.add(*ending.entry(settings := settings_of(recording), redactor_for(settings)))
+        settings = settings_of(recording)
+        writer.add(*ending.entry(settings, redactor_for(settings)))
         writer.commit()
     except Error:
+        # The agent's process may have failed to create the run, and its error says why.
         if not report.diagnostics.failure:
             raise
 
 
 @contextmanager
-def _passing_signals(process: Process) -> Iterator[set[int]]:
-    """The agent decides how to end. This process stays to write down that it did."""
+def _forwarding_signals(process: Process) -> Iterator[set[int]]:
+    """Leaves it to the agent how to end, and keeps this process alive to record the end."""
     received: set[int] = set()
 
-    def pass_on(number: int, frame: object) -> None:
+    def forward(number: int, frame: object) -> None:
         received.add(number)
         if number != signal.SIGINT:
             process.send_signal(number)
         elif not _is_in_foreground():
-            # It may have gone to the whole process group, and a second would cut clean-up short.
-            timer = threading.Timer(0.5, process.send_signal, [number])
+            # The signal may have gone to the whole process group. A second one at once would
+            # interrupt the agent's clean-up.
+            timer = threading.Timer(_SECONDS_BEFORE_INTERRUPT, process.send_signal, [number])
             timer.daemon = True
             timer.start()
 
@@ -114,7 +140,7 @@ def _passing_signals(process: Process) -> Iterator[set[int]]:
         for name in ("SIGINT", "SIGTERM", "SIGHUP"):
             number = getattr(signal, name, None)
             if number and signal.getsignal(number) is not signal.SIG_IGN:
-                previous[number] = signal.signal(number, pass_on)
+                previous[number] = signal.signal(number, forward)
     try:
         yield received
     finally:

@@ -1,5 +1,1 @@
-"""Takes steps for an agent in another language or process, which calls us instead of its model."""
-
-from runback.proxy.command import run
-
-__all__ = ["run"]
+"""Records an agent in any language, by passing its model and MCP calls through a local server."""

@@ -1,11 +1,11 @@
-"""Records, replays or forks a command that is not Python, with a proxy around it."""
+"""Records, replays or forks a command that is not Python, by pointing it at a proxy."""
 
 from __future__ import annotations
 
 import os
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import IO, Any
@@ -19,124 +19,149 @@ from runback.core.values.path_mapping import PathMapping
 from runback.isolation import fence
 from runback.isolation.caches import PrivateFolders
 from runback.launch import fencing
-from runback.launch.launcher import command_of, recorded_environment
-from runback.launch.scratch_workspace import moved_command
-from runback.launch.supervision import Output, leased, start, supervise
-from runback.runtime.base import environment as conditions
+from runback.launch.launcher import Invocation, command_of, recorded_environment
+from runback.launch.scratch_workspace import command_in_copy
+from runback.launch.supervision import Output, leased, start_process, supervise
+from runback.proxy.server import Proxy
 from runback.runtime.base.commands import find_program
 from runback.runtime.base.context import unrecorded
-from runback.runtime.base.specs import Job, RunReport
+from runback.runtime.base.environment import describe_launch
+from runback.runtime.base.specs import RecordSpec, RerunSpec, RunReport, RunSpec, is_offline_replay
 from runback.runtime.pipeline.lifecycle import close_run
 from runback.runtime.state.run import RunContext
 from runback.sdk import child_policy
 from runback.sdk.bootstrap import start_again, start_recording
 
-_TIME_TO_LEAVE = 10.0
+_SECONDS_TO_EXIT = 10.0
+"""How long an agent may continue after its run has stopped."""
+
+_STDOUT, _STDERR = 1, 2
+_CANNOT_EXECUTE = 126
 
 
-def run(job: Job, recording: Recording | None, stdout: Output) -> RunReport:
-    """Records if there is no `recording`."""
-    # Imported here, as it brings httpx and http.server, which no other command needs.
-    from runback.proxy.server import Proxy
+def record(spec: RecordSpec, stdout: Output) -> RunReport:
+    find_program(spec.command, os.getcwd())
+    return _run(spec, None, Invocation(spec.command, os.getcwd(), {}), os.environ, stdout)
 
-    command, directory = command_of(job, recording)
+
+def run_again(spec: RerunSpec, recording: Recording, stdout: Output) -> RunReport:
+    command, directory = command_of(spec, recording)
     find_program(command, directory)
-    environment = dict(os.environ)
-    if recording:
-        environment |= recorded_environment(recording.launch, is_frozen=job.is_replay)
+    if spec.path_mapping:
+        command = command_in_copy(command, spec.path_mapping)
+        directory = spec.path_mapping.moved_directory
+    is_offline = is_offline_replay(spec)
+    added = recorded_environment(recording.launch, is_offline=is_offline)
     # A replay sends nothing, and has to name the addresses as the recording did.
-    bases = recording.launch.base_urls if recording and job.is_replay else environment
-    if job.path_mapping:
-        command, directory = (
-            moved_command(command, job.path_mapping),
-            job.path_mapping.moved_directory,
-        )
-    with unrecorded(), leased(job) as job, Proxy(bases) as proxy:
-        run = open_session(job, recording)
+    base_urls = recording.launch.base_urls if is_offline else os.environ | added
+    return _run(spec, recording, Invocation(command, directory, added), base_urls, stdout)
+
+
+def start_run(spec: RunSpec, recording: Recording | None) -> RunContext:
+    if isinstance(spec, RecordSpec):
+        return start_recording(spec, replace(describe_launch(spec.command), is_proxied=True))
+    return start_again(spec, recording)
+
+
+def _run(
+    spec: RunSpec,
+    recording: Recording | None,
+    invocation: Invocation,
+    base_urls: Mapping[str, str],
+    stdout: Output,
+) -> RunReport:
+    environment = os.environ | invocation.environment
+    with unrecorded(), leased(spec) as spec, Proxy(base_urls) as proxy:
+        run = start_run(spec, recording)
         proxy.begin(run)
-        environment |= proxy.variables | _no_proxy(environment)
+        environment |= proxy.variables | _no_proxy_variables(environment)
         environment |= child_policy.policy_variables(run, environment.get("PYTHONPATH"))
         try:
-            process = _start(job, run, command, directory, environment)
+            process = _start(spec, run, invocation.command, invocation.directory, environment)
         except Error:
-            close_run(run, {"exit_code": 126, "stdout": ""}, "failed", {})
+            close_run(run, {"exit_code": _CANNOT_EXECUTE, "stdout": ""}, "failed", {})
             raise
-        run.control.on_stop = partial(_see_out, process)
-        tee = _Tee(process.stdout, 1 if stdout is None else stdout)
-        errors = _Tee(process.stderr, 2) if process.stderr else None
+        run.control.on_stop = partial(_terminate_later, process)
+        output = _Tee(process.stdout, _STDOUT if stdout is None else stdout)
+        errors = _Tee(process.stderr, _STDERR) if process.stderr else None
 
         def collect(code: int) -> RunReport:
-            outcome = {"exit_code": code, "stdout": run.values.redactor.redact_text(tee.text())}
+            redactor = run.values.redactor
+            outcome = {"exit_code": code, "stdout": redactor.redact_text(output.text())}
             if run.values.path_mapping:
                 outcome = run.values.path_mapping.recorded(outcome)
             diagnostics = proxy.end()
             if errors and code:
-                diagnostics.refusal = refusal_in(run.values.redactor.redact_text(errors.text()))
-            # The closing comes from another writer, which a late request must not collide with.
+                diagnostics.refusal = refusal_in(redactor.redact_text(errors.text()))
+            # Another writer adds the run's last entry, and a late request must not collide with it.
             run.disown()
             return RunReport(diagnostics, outcome)
 
-        return supervise(job, process, collect)
+        return supervise(spec, process, collect)
 
 
 def _start(
-    job: Job, run: RunContext, command: Sequence[str], directory: str, environment: dict[str, str]
+    spec: RunSpec,
+    run: RunContext,
+    command: Sequence[str],
+    directory: str,
+    environment: dict[str, str],
 ) -> subprocess.Popen[bytes]:
-    """Behind the fence if it can be. Its standard error is then read for signs of a refusal."""
+    """Starts the agent. If it is fenced, its standard error is piped, to look for refusals."""
     pipe = subprocess.PIPE
-    if job.private and fencing.is_to_be_fenced(job):
-        folders = PrivateFolders(job.private)
+    if not isinstance(spec, RecordSpec) and fencing.should_fence(spec):
+        assert spec.private_folder
+        folders = PrivateFolders(spec.private_folder)
         folders.fill()
         # The agent sees the private folders, and must not drift by naming one in a request.
-        unmoved = PathMapping(directory, directory, directory, directory)
-        run.values.path_mapping = replace(
-            run.values.path_mapping or unmoved, aliases=folders.aliases
-        )
-        begin = partial(start, command, directory, environment | folders.variables, pipe, pipe)
-        if process := fence.start_enclosed(
-            fencing.writable_paths(job, folders), unrecorded()(begin)
-        ):
+        mapping = run.values.path_mapping or PathMapping(directory, directory, directory, directory)
+        run.values.path_mapping = replace(mapping, aliases=folders.aliases)
+        variables = environment | folders.variables
+        start = partial(start_process, command, directory, variables, pipe, pipe)
+        process = fence.start_enclosed(fencing.writable_paths(spec, folders), unrecorded()(start))
+        if process:
             run.mode.diagnostics.file_guard = "kernel"
             return process
-    return start(command, directory, environment, pipe)
+    return start_process(command, directory, environment, pipe)
 
 
-def open_session(job: Job, recording: Recording | None) -> RunContext:
-    if recording:
-        return start_again(job, recording)
-    return start_recording(job, replace(conditions.launch(job.command), is_proxied=True))
-
-
-def _see_out(process: subprocess.Popen[bytes]) -> None:
-    """An agent that retries every error would outlast its stopped run for ever."""
-    timer = threading.Timer(_TIME_TO_LEAVE, process.terminate)
+def _terminate_later(process: subprocess.Popen[bytes]) -> None:
+    """Ends the agent of a stopped run, which might otherwise retry its failing calls for ever."""
+    timer = threading.Timer(_SECONDS_TO_EXIT, process.terminate)
     timer.daemon = True
     with unrecorded():
         timer.start()
 
 
-def _no_proxy(environment: dict[str, str]) -> dict[str, str]:
-    """Keeps the agent's calls to us from going to the network's own proxy."""
+def _no_proxy_variables(environment: dict[str, str]) -> dict[str, str]:
+    """Keeps the agent's calls to Runback's proxy from going through the network's own proxy."""
     if not any(name.lower() in ("http_proxy", "all_proxy") for name in environment):
         return {}
     hosts = environment.get("no_proxy") or environment.get("NO_PROXY")
-    hosts = hosts if hosts == "*" else ",".join(filter(None, (hosts, "127.0.0.1")))
-    return dict.fromkeys(("no_proxy", "NO_PROXY"), hosts)
+    if not hosts:
+        hosts = "127.0.0.1"
+    elif hosts != "*":
+        hosts += ",127.0.0.1"
+    return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
 class _Tee:
-    """Passes the process's output on as it comes, and keeps it."""
+    """Passes a process's output on as it comes, and keeps a copy."""
 
     def __init__(self, pipe: IO[bytes] | None, target: IO[Any] | int) -> None:
-        self._pipe, self._target = pipe, target
+        self._pipe = pipe
+        self._target = target
         self._blocks: list[bytes] = []
         self._is_writing = False
         self._thread = threading.Thread(target=self._pump, daemon=True)
         self._thread.start()
 
     def text(self) -> str:
-        """Once the process has ended. One that it left running may hold the pipe for ever, so the
-        wait goes on only while a slow reader of ours is the cause."""
+        """Returns all of the output of a process that has ended.
+
+        A child that the process left running may hold the pipe for ever. So this waits longer than
+        a second only while the target is slow to read.
+        """
         self._thread.join(1)
         while self._is_writing:
             self._thread.join(1)
@@ -148,7 +173,7 @@ class _Tee:
             while block := os.read(self._pipe.fileno(), 1 << 16):
                 self._blocks.append(block)
                 self._is_writing = True
-                # This fails for DEVNULL, and for a reader that has left. The run goes on.
+                # This fails for DEVNULL, and for a reader that has left. The run continues.
                 with suppress(OSError, ValueError):
                     target = self._target
                     descriptor = target if isinstance(target, int) else target.fileno()

@@ -32,9 +32,8 @@ from runback.core.policy.guard_levels import weakest
 from runback.core.replay.failures import classify
 from runback.core.replay.outcomes import require_code
 from runback.recovery import cuts
-from runback.recovery.rollback import position, settings_for, undo
+from runback.recovery.rollback import RollbackTarget, position, settings_for, undo
 from runback.runtime.base.clock import now
-from runback.runtime.base.specs import Job
 from runback.runtime.extensions.groups.membership import rollback_in_progress
 from runback.runtime.extensions.rollback.protocol import finish_rollback
 from runback.store import Store, groups, open_store
@@ -50,7 +49,7 @@ _WORST_FIRST = ("refused", "incomplete", "planned", "done")
 
 
 def rollback(
-    job: Job,
+    target: RollbackTarget,
     to: int | str | None,
     agent: Callable[..., Any] | None,
     *,
@@ -58,8 +57,8 @@ def rollback(
     partial: bool,
 ) -> Rollback:
     """The command and `agent` apply only to the named run, not to the rest of its group."""
-    store = open_store(job.store)
-    run = str(job.source)
+    store = open_store(target.store)
+    run = target.run
     asked = None if to is None else str(to).strip()
     group = _group(store, run)
     if owner := groups.coordinator_of(store, group):
@@ -68,13 +67,13 @@ def rollback(
     if decision is None:
         require_code(load(store, run), "rolled back")
         with Lease.held(store, run) as lease:
-            coordinator = _Coordinator(job, agent, lease)
+            coordinator = _Coordinator(target, agent, lease)
             return coordinator.begin(
                 asked, RollbackRequest(position(find_run(store, run), to), dry_run, partial)
             )
     if asked is not None and (run, asked) != (decision.target, decision.asked):
         raise rollback_in_progress(group, run)
-    coordinator = _Coordinator(job, agent, Lease(store, run, new_token()))
+    coordinator = _Coordinator(target, agent, Lease(store, run, new_token()))
     if dry_run:
         return coordinator.preview(_Snapshot(store, group, decision), partial=True)
     coordinator.take_over(group, decision)
@@ -178,8 +177,10 @@ def _operations_on_process(recording: Recording, start: int) -> list[int]:
 
 
 class _Coordinator:
-    def __init__(self, job: Job, agent: Callable[..., Any] | None, lease: Lease) -> None:
-        self._job = job
+    def __init__(
+        self, target: RollbackTarget, agent: Callable[..., Any] | None, lease: Lease
+    ) -> None:
+        self._target = target
         self._agent = agent
         self._lease = lease
         self._store = lease.store
@@ -256,7 +257,7 @@ class _Coordinator:
             try:
                 reports[run] = self._undo(snapshot, self._lease_of(run), request)
             except Error as error:
-                if run == self._job.source:
+                if run == self._target.run:
                     raise
                 raise _about_other_run(run, error) from None
         return _combined_report(snapshot, reports)
@@ -272,7 +273,7 @@ class _Coordinator:
                 )
                 report = self._undo(snapshot, leases[run], replace(request, floor=floor))
                 if not (floor or snapshot.obstacle(run)):
-                    settings = settings_for(self._job_of(run), snapshot.recording(run))
+                    settings = settings_for(self._target_of(run), snapshot.recording(run))
                     report = finish_rollback(report, leases[run], settings)
                 reports[run] = report
             groups.release(self._store, snapshot.group.name, self._lease.token)
@@ -289,14 +290,14 @@ class _Coordinator:
     def _lease_of(self, run: str) -> Lease:
         return Lease(self._store, run, self._lease.token)
 
-    def _job_of(self, run: str) -> Job:
-        return self._job if run == self._job.source else Job(store=self._job.store, source=run)
+    def _target_of(self, run: str) -> RollbackTarget:
+        return self._target if run == self._target.run else RollbackTarget(self._target.store, run)
 
     def _undo(self, snapshot: _Snapshot, lease: Lease, request: RollbackRequest) -> Rollback:
         if reason := snapshot.obstacle(lease.run):
             return _blocked_report(snapshot.recording(lease.run), request, reason)
-        agent = self._agent if lease.run == self._job.source else None
-        return undo(self._job_of(lease.run), request, agent, lease)
+        agent = self._agent if lease.run == self._target.run else None
+        return undo(self._target_of(lease.run), request, agent, lease)
 
 
 def _blocked_report(recording: Recording, request: RollbackRequest, reason: str) -> Rollback:

@@ -14,48 +14,48 @@ from runback.core.replay.checkpoint_skip import plan_skip, require_known_outcome
 from runback.core.replay.resume_plan import open_steps, resume_plan_of
 from runback.experiments import rerun
 from runback.launch.supervision import Output
-from runback.runtime.base.specs import Job
+from runback.runtime.base.specs import ResumeSpec, with_lease
 from runback.runtime.extensions.resume.lost_work import require_no_losses
 from runback.runtime.extensions.resume.repeated_work import require_no_repeats
-from runback.sdk.bootstrap import bring_workspace
+from runback.sdk.workspaces import bring_workspace
 from runback.store import open_store
 from runback.store.leases import Lease
 from runback.store.reader import load
 
 
 def resume(
-    job: Job, agent: Callable[..., Any] | None, stdout: Output, *, yes: bool
+    spec: ResumeSpec, agent: Callable[..., Any] | None, stdout: Output, *, yes: bool
 ) -> RunDiagnostics:
     """Raises `Diverged` if the agent no longer does what its history says."""
-    store = open_store(job.store)
-    recording = load(store, job.run)
+    store = open_store(spec.store)
+    recording = load(store, spec.run)
     outcomes.require_code(recording, "resumed")
     if outcomes.is_finished(recording):
         return RunDiagnostics()
-    with Lease.held(store, job.run) as lease:
-        recording = load(store, job.run)
+    with Lease.held(store, spec.run) as lease:
+        recording = load(store, spec.run)
         if outcomes.is_finished(recording):
             return RunDiagnostics()
         outcomes.require_resumable(recording)
-        rerun.require_consent(job, recording, yes=yes)
+        rerun.require_consent(spec.command, recording, yes=yes)
         if not yes:
             outcomes.require_no_cleanup(recording)
             require_no_repeats(recording)
-            require_no_losses(recording, skips_steps=bool(job.from_checkpoint))
-        if job.from_checkpoint:
+            require_no_losses(recording, skips_steps=bool(spec.from_checkpoint))
+        if spec.from_checkpoint:
             resumed = recording.resumed(*resume_plan_of(recording)[:2])
             require_known_outcomes(resumed, plan_skip(resumed, None), open_steps(resumed))
         bring_workspace(store, recording)
-        lives = len(recording.timeline.resumes)
-        job = replace(job.under(lease), source=job.run, lives=lives, has_consent=yes)
-        report = rerun.rerun(job, recording, rerun.local_agent(job, recording, agent), stdout)
-        after = load(store, job.run)
-    is_killed_later = report.died is not None and len(after.timeline.resumes) > lives
+        resume_count = len(recording.timeline.resumes)
+        spec = replace(with_lease(spec, lease), resume_count=resume_count, has_consent=yes)
+        report = rerun.rerun(spec, recording, rerun.local_agent(spec, recording, agent), stdout)
+        after = load(store, spec.run)
+    is_killed_later = report.died is not None and len(after.timeline.resumes) > resume_count
     has_failed = after.closing is not None and after.closing.status == "failed"
     report.diagnostics.is_repetition = has_failed and after.records == recording.records
     if not report.diagnostics.stopped:
         outcomes.note_exit(report.diagnostics, report.outcome)
-    error = outcomes.error_for(job.run, report.diagnostics)
+    error = outcomes.error_for(spec.run, report.diagnostics)
     if error and not (is_killed_later or isinstance(error, Waiting)):
         raise error
     return report.diagnostics

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import subprocess
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -29,30 +29,37 @@ from runback.experiments import rerun
 from runback.isolation import fence
 from runback.runtime.base.concurrency import SYNC, run_sync
 from runback.runtime.base.configuration import find_settings
-from runback.runtime.base.specs import Job
+from runback.runtime.base.specs import RollbackSpec, with_lease
 from runback.runtime.extensions.rollback.protocol import (
     effects_to_reach,
     finish_rollback,
     undo_effects,
 )
 from runback.runtime.extensions.rollback.undo import is_due
-from runback.sdk.bootstrap import install_hooks
 from runback.store import open_store
 from runback.store.groups import group_of
 from runback.store.leases import Lease
 from runback.store.reader import find_run, load
 
 
+class RollbackTarget(NamedTuple):
+    """The run to roll back, and the command that starts its agent if the user gave one."""
+
+    store: str
+    run: str
+    command: tuple[str, ...] = ()
+
+
 def rollback(
-    job: Job,
+    target: RollbackTarget,
     to: int | str | None,
     agent: Callable[..., Any] | None,
     *,
     dry_run: bool,
     partial: bool,
 ) -> Rollback:
-    store = open_store(job.store)
-    run = str(job.source)
+    store = open_store(target.store)
+    run = target.run
     require_code(load(store, run), "rolled back")
     with Lease.held(store, run) as lease:
         # A run that fetches this run's result adds its link first and checks the lease second.
@@ -60,29 +67,35 @@ def rollback(
         if group_of(store, run):
             raise Error(f"Run {run} has just joined a group.", "Run the command again.")
         found = find_run(store, run)
-        report = undo(job, RollbackRequest(position(found, to), dry_run, partial), agent, lease)
-        return finish_rollback(report, lease, settings_for(job, found._recording))
+        report = undo(target, RollbackRequest(position(found, to), dry_run, partial), agent, lease)
+        return finish_rollback(report, lease, settings_for(target, found._recording))
 
 
-def settings_for(job: Job, recording: Recording) -> Settings:
+def settings_for(target: RollbackTarget, recording: Recording) -> Settings:
     launch = recording.launch
-    directory = os.getcwd() if job.command else launch.directory
+    directory = os.getcwd() if target.command else launch.directory
     return find_settings(directory, launch.policy, recording.settings)
 
 
 def undo(
-    job: Job, request: RollbackRequest, agent: Callable[..., Any] | None, lease: Lease
+    target: RollbackTarget, request: RollbackRequest, agent: Callable[..., Any] | None, lease: Lease
 ) -> Rollback:
     """Undoes the effects. The caller concludes the rollback."""
     while True:
         recording = load(lease.store, lease.run)
-        settings = settings_for(job, recording)
+        settings = settings_for(target, recording)
         if recording.launch.is_proxied or not effects_to_reach(recording, request, settings):
+            # This loads all of the capture code, which a reader of runs does not need.
+            from runback.sdk.bootstrap import install_hooks
+
             last = replace(request, is_last_pass=True)
             install_hooks()
             report = run_sync(undo_effects(last, lease, settings, {}, SYNC))
         else:
-            report = _undo_in_agent(replace(job.under(lease), wish=request), agent)
+            spec = RollbackSpec(
+                store=target.store, source=target.run, command=target.command, request=request
+            )
+            report = _undo_in_agent(with_lease(spec, lease), agent)
         # A pass ends early where an async undo needs the event loop that it is blocking.
         decided = tuple(result for result in report.effects if not is_due(result))
         if report.status != UNDER_WAY or len(decided) == len(report.effects):
@@ -95,27 +108,27 @@ class CutShort(Error):
     """The process that was undoing the effects died."""
 
 
-def _undo_in_agent(job: Job, agent: Callable[..., Any] | None) -> Rollback:
-    recording = load(open_store(job.store), str(job.source))
-    local = rerun.local_agent(job, recording, agent)
+def _undo_in_agent(spec: RollbackSpec, agent: Callable[..., Any] | None) -> Rollback:
+    recording = load(open_store(spec.store), spec.source)
+    local = rerun.local_agent(spec, recording, agent)
     if local is None:
-        _require_no_native_write(job, recording)
-    diagnostics = _replay_to_undo(job, recording, local)
+        _require_no_native_write(spec, recording)
+    diagnostics = _replay_to_undo(spec, recording, local)
     if diagnostics.rollback:
         return replace(
             diagnostics.rollback, guard=diagnostics.guard, file_guard=diagnostics.file_guard
         )
     raise CutShort(
-        f"The rollback of run {job.source} was interrupted: the agent's process ended.",
+        f"The rollback of run {spec.source} was interrupted: the agent's process ended.",
         "Run the same command again to continue.",
     )
 
 
 def _replay_to_undo(
-    job: Job, recording: Recording, agent: Callable[..., Any] | None
+    spec: RollbackSpec, recording: Recording, agent: Callable[..., Any] | None
 ) -> RunDiagnostics:
     """Replays the agent up to its undo functions. Raises `Error` if the agent fails earlier."""
-    report = rerun.rerun(job, recording, agent, subprocess.DEVNULL)
+    report = rerun.rerun(spec, recording, agent, subprocess.DEVNULL)
     diagnostics = report.diagnostics
     missing = report.diagnostics.mismatch
     has_begun = diagnostics.rollback is not None and diagnostics.rollback.status == UNDER_WAY
@@ -126,17 +139,17 @@ def _replay_to_undo(
     return diagnostics
 
 
-def _require_no_native_write(job: Job, recording: Recording) -> None:
+def _require_no_native_write(spec: RollbackSpec, recording: Recording) -> None:
     """The replay that runs the undo functions cannot be sandboxed, so a sandboxed dry run first
     checks that it repeats no write."""
-    request = job.wish
-    if request is None or request.dry_run or request.decided or not fence.is_available():
+    request = spec.request
+    if request.dry_run or request.decided or not fence.is_available():
         return
-    trial = replace(job, wish=replace(request, dry_run=True))
+    trial = replace(spec, request=replace(request, dry_run=True))
     refusal = _replay_to_undo(trial, recording, None).refusal
     if refusal:
         raise Error(
-            f"The rollback has to replay run {job.source}, which would repeat a write of native "
+            f"The rollback has to replay run {spec.source}, which would repeat a write of native "
             f"code outside any step: {refusal}",
             "Nothing was undone. If that write is safe to repeat, set RUNBACK_GUARD=python.",
         )

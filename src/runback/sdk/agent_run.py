@@ -10,8 +10,6 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from runback.core.codec import (
     Encoded,
     Undecodable,
@@ -35,12 +33,12 @@ from runback.core.replay import outcomes
 from runback.core.replay.modes.record import RecordMode
 from runback.core.settings import DEFAULTS
 from runback.core.values.hashing import Value
-from runback.launch.launcher import with_private_folder
 from runback.runtime.base import environment, signals
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
 from runback.runtime.base.context import entered, unrecorded
+from runback.runtime.base.private_folder import with_private_folder
 from runback.runtime.base.redacting import redactor_of
-from runback.runtime.base.specs import Job
+from runback.runtime.base.specs import RecordSpec, ResumeSpec
 from runback.runtime.extensions.effect_tracking import close_tracker, new_tracker
 from runback.runtime.extensions.groups import membership, propagation
 from runback.runtime.extensions.resume.lost_work import require_no_losses
@@ -53,25 +51,26 @@ from runback.runtime.state.call import Call
 from runback.runtime.state.effect_tracker import EffectTracker
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import main_task
-from runback.sdk.bootstrap import bring_workspace, install_hooks, start_again, start_recording
+from runback.sdk.bootstrap import install_hooks, start_again, start_recording
+from runback.sdk.workspaces import bring_workspace
 from runback.store import open_store
 from runback.store.leases import Lease
 from runback.store.reader import load
 
 
-def begin(job: Job, definition: Definition, call: Call) -> AgentRun:
+def begin(spec: RecordSpec, definition: Definition, call: Call) -> AgentRun:
     """Starts the run, or if its id exists, goes on with it."""
-    return _begin(job, definition, call, encode_checked(call.input))
+    return _begin(spec, definition, call, encode_checked(call.input))
 
 
-async def begin_async(job: Job, definition: Definition, call: Call) -> AgentRun:
+async def begin_async(spec: RecordSpec, definition: Definition, call: Call) -> AgentRun:
     # Only this thread can hook signals, and only its stack tells who is calling.
     install_hooks()
     context, arguments = propagation.context_for_thread(), encode_checked(call.input)
     begun: list[AgentRun] = []
 
     def work() -> None:
-        begun.append(context.run(_begin, job, definition, call, arguments))
+        begun.append(context.run(_begin, spec, definition, call, arguments))
 
     try:
         await ASYNC.shielded(ASYNC.in_thread(work))
@@ -83,34 +82,34 @@ async def begin_async(job: Job, definition: Definition, call: Call) -> AgentRun:
     return begun[0]
 
 
-def _begin(job: Job, definition: Definition, call: Call, arguments: Encoded) -> AgentRun:
-    if open_store(job.store).run(job.run):
-        return _rejoin(job, definition, call, arguments)
+def _begin(spec: RecordSpec, definition: Definition, call: Call, arguments: Encoded) -> AgentRun:
+    if open_store(spec.store).run(spec.run):
+        return _rejoin(spec, definition, call, arguments)
     code = getattr(inspect.unwrap(definition.function), "__code__", None)
     file = getattr(code, "co_filename", None)
     main = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None)
     module = ["-m", main] if main and definition.path.startswith("__main__:") else []
     command = [sys.executable, *module]
-    launch = environment.launch(command, definition.path, file and os.path.abspath(file))
-    return AgentRun(start_recording(job, launch, arguments), call)
+    launch = environment.describe_launch(command, definition.path, file and os.path.abspath(file))
+    return AgentRun(start_recording(spec, launch, arguments), call)
 
 
-def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) -> AgentRun:
-    store = open_store(job.store)
-    recording = load(store, job.run)
+def _rejoin(spec: RecordSpec, definition: Definition, call: Call, arguments: Encoded) -> AgentRun:
+    store = open_store(spec.store)
+    recording = load(store, spec.run)
     recording.require_content()
     if recording.opening.name != definition.name or not recording.launch.function:
-        raise outcomes.id_taken(job.run, f"of {recording.opening.name}")
+        raise outcomes.id_taken(spec.run, f"of {recording.opening.name}")
     redactor = redactor_of(recording)
     _require_same(recording, redactor.redact_value(arguments, "input"), redactor)
-    if outcomes.is_finished(recording) and membership.link_to_finished_run(store, job.run):
+    if outcomes.is_finished(recording) and membership.link_to_finished_run(store, spec.run):
         # A rollback that was decided before that link did not see it.
-        recording = load(store, job.run)
+        recording = load(store, spec.run)
     if outcomes.is_finished(recording):
         return _Finished(recording, call, redactor)
-    lease, private_folder = Lease.take(store, job.run), ExitStack()
+    lease, private_folder = Lease.take(store, spec.run), ExitStack()
     try:
-        recording = load(store, job.run)
+        recording = load(store, spec.run)
         if outcomes.is_finished(recording):
             lease.release()
             return _Finished(recording, call, redactor)
@@ -119,7 +118,9 @@ def _rejoin(job: Job, definition: Definition, call: Call, arguments: Encoded) ->
         require_no_repeats(recording)
         require_no_losses(recording)
         bring_workspace(store, recording)
-        again = msgspec.structs.replace(job, source=job.run, lives=len(recording.timeline.resumes))
+        again = ResumeSpec(
+            store=spec.store, source=spec.run, resume_count=len(recording.timeline.resumes)
+        )
         again = private_folder.enter_context(with_private_folder(again))
         run = start_again(again, recording, lease=lease)
     except BaseException:

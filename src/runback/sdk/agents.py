@@ -14,7 +14,13 @@ import msgspec
 from runback.core.codec.classes import name_of
 from runback.core.errors import Error
 from runback.runtime.base import call_sites
-from runback.runtime.base.specs import Job, checked_group, checked_identity, checked_tags, new_id
+from runback.runtime.base.specs import (
+    RecordSpec,
+    checked_group,
+    checked_identity,
+    checked_tags,
+    new_id,
+)
 from runback.runtime.extensions.groups import propagation
 from runback.runtime.extensions.workspace.observer import workspace_of
 from runback.runtime.pipeline.begin import begin_step
@@ -63,7 +69,7 @@ class _Options:
     store: str | os.PathLike[str] | None = None
     workspace: str | os.PathLike[str] | None = None
     rollback: bool = False
-    job: Job = Job(store="")  # noqa: RUF009
+    spec: RecordSpec = RecordSpec(store="")  # noqa: RUF009
     """What `record --each` was asked."""
     on_call: Callable[[], object] = bool
 
@@ -142,22 +148,22 @@ def agent(
 
 
 def record_each(
-    job: Job,
+    spec: RecordSpec,
     script: str | None = None,
     on_found: Callable[[], object] = bool,
     on_call: Callable[[], object] = bool,
 ) -> None:
-    """Makes an agent of the function that `job.each` names."""
+    """Makes an agent of the function that `spec.each` names."""
     from runback.capture.functions import instrument
 
-    assert job.each
+    assert spec.each
     options = _Options(
-        tags=job.tags,
-        identity=job.identity,
-        group=job.group,
-        store=job.store,
-        workspace=job.workspace,
-        job=job,
+        tags=spec.tags,
+        identity=spec.identity,
+        group=spec.group,
+        store=spec.store,
+        workspace=spec.workspace,
+        spec=spec,
         on_call=on_call,
     )
 
@@ -168,7 +174,7 @@ def record_each(
         return wrapper
 
     propagation.install()
-    instrument.watch(job.each, make, script)
+    instrument.watch(spec.each, make, script)
 
 
 def path_of(function: Callable[..., Any]) -> str | None:
@@ -188,7 +194,7 @@ def _with(definition: Definition, options: _Options) -> Any:
             return ready(agent_run.take_over(definition, task.run, args, kwargs))
         options.on_call()
         call = FunctionCall(definition, args, kwargs)
-        return ready(agent_run.begin(_job(definition, options), definition, call))
+        return ready(agent_run.begin(_spec(definition, options), definition, call))
 
     async def begin_async(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunCall:
         from runback.sdk import agent_run
@@ -197,7 +203,7 @@ def _with(definition: Definition, options: _Options) -> Any:
             return begin(args, kwargs)
         options.on_call()
         call = FunctionCall(definition, args, kwargs)
-        return ready(await agent_run.begin_async(_job(definition, options), definition, call))
+        return ready(await agent_run.begin_async(_spec(definition, options), definition, call))
 
     def ready(root: AgentRun) -> BegunCall:
         if options.rollback:
@@ -210,9 +216,9 @@ def _with(definition: Definition, options: _Options) -> Any:
     return wrapper
 
 
-def _job(definition: Definition, options: _Options) -> Job:
+def _spec(definition: Definition, options: _Options) -> RecordSpec:
     return msgspec.structs.replace(
-        options.job,
+        options.spec,
         store=locate(options.store),
         run=options.id or new_id(),
         name=definition.name,
@@ -225,7 +231,7 @@ def _job(definition: Definition, options: _Options) -> Job:
 
 def _sub_agent(task: TaskContext, options: _Options, call: FunctionCall) -> BegunStep:
     from runback.sdk.attempts import attempted
-    from runback.sdk.bootstrap import follow_workspace
+    from runback.sdk.workspaces import follow_workspace
 
     run = task.run
     if options.workspace and workspace_of(run) is None and run.replayer is None:

@@ -1,4 +1,7 @@
-"""Puts a run together: its mode, its journal, and its gates and observers, in a fixed order."""
+"""Puts a run together: its mode, its journal, and its gates and observers.
+
+Gates and observers are called in the order in which they are added here, so that order matters.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,6 @@ from runback.core.errors import Error, Stop
 from runback.core.log.capture_levels import at_level
 from runback.core.log.entries import ForkPoint, RunResumed, RunStarted
 from runback.core.log.recording import Launch, Recording
-from runback.core.log.rollbacks import RollbackRequest
 from runback.core.policy.rules import Policy
 from runback.core.redaction import Redactor, has_placeholder
 from runback.core.replay.checkpoint_skip import plan_skip
@@ -35,7 +37,14 @@ from runback.runtime.base import environment, log, patching
 from runback.runtime.base.clock import now
 from runback.runtime.base.configuration import find_settings, project_settings, settings_file
 from runback.runtime.base.redacting import redactor_for
-from runback.runtime.base.specs import Job
+from runback.runtime.base.specs import (
+    ForkSpec,
+    RecordSpec,
+    ReplaySpec,
+    RerunSpec,
+    ResumeSpec,
+    RollbackSpec,
+)
 from runback.runtime.extensions import printed_lines
 from runback.runtime.extensions.approvals.unused_rules import UnusedRulesObserver
 from runback.runtime.extensions.groups import membership
@@ -52,7 +61,8 @@ from runback.runtime.state.process_runs import note_unrecordable
 from runback.runtime.state.recorder import Destination
 from runback.runtime.state.run import RunContext
 from runback.sdk import child_policy, decorators
-from runback.store import Store, open_store
+from runback.sdk.workspaces import check_workspace, follow_workspace
+from runback.store import open_store
 from runback.store.database import Statement
 from runback.store.leases import Lease, new_token
 from runback.store.reader import load
@@ -66,37 +76,199 @@ def install_hooks() -> None:
         installation.install()
 
 
-def start_recording(job: Job, launch: Launch, arguments: Encoded | None = None) -> RunContext:
-    if launch.function and not job.each:
-        job = replace(job, policy=job.policy or project_settings(launch.file))
-    settings = child_policy.with_inherited_policy(find_settings(launch.directory, job.policy))
+def start_recording(
+    spec: RecordSpec, launch: Launch, arguments: Encoded | None = None
+) -> RunContext:
+    """Creates a run in the store.
+
+    Args:
+        spec: What to record.
+        launch: How the agent was started.
+        arguments: The arguments of an `@agent`. A command has none.
+
+    Returns:
+        The run, ready for its first step.
+
+    Raises:
+        Error: If the id is taken, or the settings, the workspace or the store cannot be used.
+    """
+    if launch.function and not spec.each:
+        spec = replace(spec, policy=spec.policy or project_settings(launch.file))
+    settings = child_policy.with_inherited_policy(find_settings(launch.directory, spec.policy))
     instrument.require_guarded(settings, launch.file)
-    launch = replace(launch, policy=job.policy, each=job.each)
-    if job.workspace:
-        check_workspace(job.workspace, job.store)
-    lease = _lease(job)
+    launch = replace(launch, policy=spec.policy, each=spec.each)
+    if spec.workspace:
+        check_workspace(spec.workspace, spec.store)
+    lease = _lease(spec, spec.run)
     redactor = redactor_for(settings)
-    create = partial(_create, job, lease, launch, settings, redactor, arguments, None)
-    group = redactor.redact_labels({"": job.group})[""] or (
-        job.run if settings.has_link_rules else None
-    )
-    (opening, writer), is_member = membership.join(lease.store, job.run, group, create)
+    create = partial(_create_journal, spec, lease, launch, settings, redactor, arguments, None)
+    group = redactor.redact_labels({"": spec.group})[""]
+    if not group:
+        # A run that may link to others starts a group of its own.
+        group = spec.run if settings.has_link_rules else None
+    (opening, writer), is_member = membership.join(lease.store, spec.run, group, create)
     install_hooks()
     child_policy.adopt_from_environment()
-    run = RunContext(
-        opening, RecordMode(job.run), settings, Destination(writer, lease), redactor=redactor
-    )
+    destination = Destination(writer, lease)
+    run = RunContext(opening, RecordMode(spec.run), settings, destination, redactor=redactor)
     # A server's terminal is not the place to ask about one of its requests.
-    add_standard_extensions(run, may_prompt=job.each is None)
+    add_standard_extensions(run, may_prompt=spec.each is None)
     if is_member:
         membership.make_member(run)
-    _apply_policy(run, settings_file(launch.directory, job.policy))
+    _apply_policy(run, settings_file(launch.directory, spec.policy))
     instrument.watch_tools(settings, launch.file)
     with _stop_as_error(run):
-        if job.workspace:
-            follow_workspace(run, job.workspace)
+        if spec.workspace:
+            follow_workspace(run, spec.workspace)
         _add_observers(run)
     return run
+
+
+def start_again(
+    spec: RerunSpec,
+    recording: Recording | None = None,
+    functions: Mapping[str, Callable[..., Any]] | None = None,
+    lease: Lease | None = None,
+) -> RunContext:
+    """Starts a replay, a fork, a resume, or the replay that leads to a rollback.
+
+    Args:
+        spec: Which of those to start.
+        recording: The recorded run, if the caller has loaded it.
+        functions: For a fork, the replacement tools that the user gave as objects.
+        lease: For a resume, the run's lease, if this process holds it.
+
+    Returns:
+        The run, ready for its first step.
+
+    Raises:
+        Error: If the recording has no content, or the settings or the store cannot be used.
+    """
+    recording = recording or load(open_store(spec.store), spec.source)
+    recording.require_content()
+    recording = replace(recording, worker_paths=spec.worker_paths)
+    launch = recording.launch
+    directory = launch.directory
+    if spec.command or launch.imported or launch.is_foreign:
+        directory = os.path.abspath(spec.directory)
+    settings = find_settings(directory, launch.policy, recording.settings)
+    if isinstance(spec, ForkSpec) and spec.change.policy:
+        settings = settings.with_policy_of(find_settings(directory, spec.change.policy))
+    install_hooks()
+    match spec:
+        case ReplaySpec():
+            run = _start_replay(spec, recording, settings)
+        case ForkSpec():
+            run = _start_fork(spec, recording, settings, functions or {})
+        case ResumeSpec():
+            run = _start_resume(spec, recording, settings, lease)
+        case RollbackSpec():
+            run = _start_rollback(spec, recording, settings)
+    run.directory = directory
+    run.values.path_mapping = spec.path_mapping or spec.worker_paths
+    _apply_policy(run, settings_file(directory, launch.policy))
+    _skip_to_checkpoint_if_asked(spec, run)
+    for gap in recording.gaps:
+        if gap.kind == "hook":
+            note_unrecordable(run, gap.reason)
+    if not spec.command:
+        command = run.values.redactor.restore_text(" ".join(launch.command))
+        if has_placeholder(os.fsencode(command)):
+            run.mode.diagnostics.placeholders.append(0)
+    run.control.awaited_agent = launch.function
+    instrument.watch_tools(run.settings, launch.file)
+    # These have to see the files as they are, before a workspace is restored to its start.
+    installation.contain_rerun(run, spec)
+    with _stop_as_error(run):
+        _add_observers(run)
+        if recording.workspace:
+            _follow_recorded_workspace(spec, run)
+    return run
+
+
+def _start_replay(spec: ReplaySpec, recording: Recording, settings: Settings) -> RunContext:
+    mode_class = LiveReplayMode if spec.compare_live else ReplayMode
+    mode = mode_class(recording, settings)
+    run = RunContext(recording.opening, mode, settings)
+    add_standard_extensions(run)
+    if isinstance(mode, LiveReplayMode):
+        run.extensions.add_gate(LiveCompareGate(run, mode))
+    return run
+
+
+def _start_fork(
+    spec: ForkSpec,
+    parent: Recording,
+    settings: Settings,
+    functions: Mapping[str, Callable[..., Any]],
+) -> RunContext:
+    settings = settings.with_reads(spec.change.reads)
+    lease = _lease(spec, spec.run)
+    launch = replace(parent.launch, change=serialise(spec.change.parts()).decode())
+    if spec.command:
+        command = environment.describe_launch(spec.command).command
+        launch = replace(launch, command=command, directory=os.path.abspath(spec.directory))
+    if spec.worker_paths:
+        # The worker's copy is gone by the time that anybody runs this fork again.
+        launch = launch.moved(spec.worker_paths.back)
+    redactor = redactor_for(settings)
+    opening, writer = _create_journal(spec, lease, launch, settings, redactor, None, parent)
+    mode_class = ImportedForkMode if launch.imported else ForkMode
+    mode = mode_class(spec.run, parent, settings, spec.change)
+    run = RunContext(opening, mode, settings, Destination(writer, lease), redactor=redactor)
+    add_standard_extensions(run)
+    if not launch.imported:
+        mode.sandbox = ForkSandbox(run)
+    for tool, reference in spec.change.tools.items():
+        run.substitutes.replacements[tool] = functions.get(tool, (reference, spec.directory))
+    run.recent.model_interval = spec.model_interval
+    return run
+
+
+def _start_resume(
+    spec: ResumeSpec, recording: Recording, settings: Settings, lease: Lease | None
+) -> RunContext:
+    instrument.require_guarded(settings, recording.launch.file)
+    lease = lease or _lease(spec, spec.source)
+    writer = Writer.reopen(lease.store, recording)
+    is_member = membership.rejoin(lease.store, recording.id)
+    mode = ResumeMode(recording, settings, has_consent=spec.has_consent)
+    destination = Destination(writer, lease, is_tentative=True)
+    run = RunContext(recording.opening, mode, settings, destination, past=recording)
+    add_standard_extensions(run, past=recording)
+    run.extensions.add_gate(HistoryGate(run, mode))
+    run.extensions.add_gate(SettleGate(run, mode))
+    run.extensions.add_gate(OperatorGate(run))
+    run.extensions.add_gate(SecretRefreshGate(run, mode))
+    if is_member:
+        membership.make_member(run)
+    conditions = _stored_conditions(os.getcwd())
+    policy = _stored_settings(settings)
+    resumed = RunResumed(
+        run.control.tick(), conditions.ref, policy.ref if policy else None, *mode.resume_plan[:2]
+    )
+    run.recorder.write(resumed, (conditions, policy))
+    return run
+
+
+def _start_rollback(spec: RollbackSpec, recording: Recording, settings: Settings) -> RunContext:
+    lease = _lease(spec, spec.source)
+    mode = RollbackMode(recording, settings, effects_to_reach(recording, spec.request, settings))
+    writer = None if spec.request.dry_run else Writer.reopen(lease.store, recording)
+    destination = Destination(writer, is_tentative=True)
+    run = RunContext(recording.opening, mode, settings, destination, past=recording)
+    add_standard_extensions(run, past=recording)
+    gate = RollbackGate(run, mode, spec.request, lease)
+    run.extensions.add_gate(gate)
+    run.extensions.add_observer(gate)
+    return run
+
+
+def _skip_to_checkpoint_if_asked(spec: RerunSpec, run: RunContext) -> None:
+    assert isinstance(run.mode, ReplayMode)
+    if isinstance(spec, ForkSpec | ResumeSpec) and spec.from_checkpoint:
+        position = spec.change.at if isinstance(spec, ForkSpec) else None
+        run.mode.prepare(plan_skip(run.mode.recording, position))
 
 
 def _add_observers(run: RunContext) -> None:
@@ -113,7 +285,7 @@ def _apply_policy(run: RunContext, file: str | None) -> None:
 
 
 def _fallback_for(run: RunContext, tool: str) -> Callable[..., Any]:
-    """A fallback is a step of its own, so that a fork does not perform what it does."""
+    """Returns a tool's fallback as a step of its own, so that a fork does not perform it."""
     function = run.load_function(str(run.settings.tool(tool).fallback))
     if is_marked(function):
         return function
@@ -122,98 +294,23 @@ def _fallback_for(run: RunContext, tool: str) -> Callable[..., Any]:
     return decorators.step(function)
 
 
-def check_workspace(root: str, store: str) -> None:
-    from runback.store.objects import Objects
-    from runback.workspace import Workspace
-
-    Workspace(root, Objects(open_store(store)))
-
-
-def bring_workspace(store: Store, recording: Recording) -> None:
-    if recording.workspace:
-        from runback.runtime.extensions.workspace.restoring import recreate_if_missing
-
-        recreate_if_missing(store, recording)
-
-
-def follow_workspace(run: RunContext, root: str) -> None:
-    from runback.runtime.extensions.workspace.tracking import WorkspaceTracker
-
-    with run.control.lock:
-        observe_workspace(run, WorkspaceTracker.start(run, run.recorder.store, root))
-        run.recorder.commit()
-
-
-def start_again(
-    job: Job,
-    recording: Recording | None = None,
-    functions: Mapping[str, Callable[..., Any]] | None = None,
-    lease: Lease | None = None,
-) -> RunContext:
-    """Opens a replay, a fork, a resumed run, or the replay that leads to a rollback."""
-    assert job.source
-    recording = recording or load(open_store(job.store), job.source)
-    recording.require_content()
-    recording = replace(recording, worker_paths=job.worker_paths)
-    launch = recording.launch
-    is_here = job.command or launch.imported or launch.is_foreign
-    directory = os.path.abspath(job.directory) if is_here else launch.directory
-    settings = find_settings(directory, launch.policy, recording.settings)
-    if job.change and job.change.policy:
-        settings = settings.with_policy_of(find_settings(directory, job.change.policy))
-    install_hooks()
-    if job.change:
-        settings = settings.with_reads(job.change.reads)
-        run = _fork(job, recording, settings, functions or {})
-    elif job.lives is not None:
-        instrument.require_guarded(settings, launch.file)
-        run = _resume(job, recording, settings, lease or _lease(job))
-    elif job.wish:
-        run = _reach(recording, settings, job.wish, _lease(job))
-    else:
-        run = _replay(recording, settings, compare_live=job.is_live)
-    assert isinstance(run.mode, ReplayMode)
-    run.directory, run.values.path_mapping = directory, job.path_mapping or job.worker_paths
-    run.recent.model_interval = job.pace
-    _apply_policy(run, settings_file(directory, launch.policy))
-    if job.from_checkpoint:
-        position = job.change.at if job.change else None
-        run.mode.prepare(plan_skip(run.mode.recording, position))
-    for gap in recording.gaps:
-        if gap.kind == "hook":
-            note_unrecordable(run, gap.reason)
-    if not job.command and has_placeholder(
-        os.fsencode(run.values.redactor.restore_text(" ".join(launch.command)))
-    ):
-        run.mode.diagnostics.placeholders.append(0)
-    run.control.awaited_agent = launch.function
-    instrument.watch_tools(settings, launch.file)
-    # These have to see the files as they are, before a workspace is taken back to its start.
-    installation.contain_rerun(run, job)
-    with _stop_as_error(run):
-        _add_observers(run)
-        if recording.workspace:
-            _follow_recorded_workspace(job, run)
-    return run
-
-
-def _follow_recorded_workspace(job: Job, run: RunContext) -> None:
+def _follow_recorded_workspace(spec: RerunSpec, run: RunContext) -> None:
     from runback.runtime.extensions.workspace.resumed import ResumeTracker
     from runback.runtime.extensions.workspace.scratch import ScratchTracker
 
-    store, mode = open_store(job.store), run.mode
-    assert isinstance(mode, ReplayMode)
-    if job.path_mapping:
-        observe_workspace(run, ScratchTracker(run, store, mode, job.path_mapping))
+    assert isinstance(run.mode, ReplayMode)
+    store = open_store(spec.store)
+    if spec.path_mapping:
+        observe_workspace(run, ScratchTracker(run, store, run.mode, spec.path_mapping))
     elif run.recorder.is_writing:
-        files = ResumeTracker(run, store, mode)
-        observe_workspace(run, files)
-        outside.show_recorded_workspace(run, files)
+        tracker = ResumeTracker(run, store, run.mode)
+        observe_workspace(run, tracker)
+        outside.show_recorded_workspace(run, tracker)
 
 
 @contextmanager
 def _stop_as_error(run: RunContext) -> Iterator[None]:
-    """There is no agent to unwind yet, so the caller gets an ordinary error."""
+    """Turns a `Stop` into an ordinary error, because there is no agent to unwind yet."""
     try:
         yield
     except Stop:
@@ -221,104 +318,36 @@ def _stop_as_error(run: RunContext) -> Iterator[None]:
         raise Error(message, hint) from None
 
 
-def _replay(recording: Recording, settings: Settings, *, compare_live: bool) -> RunContext:
-    mode = (LiveReplayMode if compare_live else ReplayMode)(recording, settings)
-    run = RunContext(recording.opening, mode, settings)
-    add_standard_extensions(run)
-    if isinstance(mode, LiveReplayMode):
-        run.extensions.add_gate(LiveCompareGate(run, mode))
-    return run
+def _lease(spec: RecordSpec | ForkSpec | ResumeSpec | RollbackSpec, run: str) -> Lease:
+    store = open_store(spec.store)
+    if spec.owner:
+        return Lease(store, run, spec.token, spec.owner)
+    return Lease(store, run, new_token(spec.token)).keep()
 
 
-def _resume(job: Job, recording: Recording, settings: Settings, lease: Lease) -> RunContext:
-    writer = Writer.reopen(lease.store, recording)
-    is_member = membership.rejoin(lease.store, recording.id)
-    mode = ResumeMode(recording, settings, has_consent=job.has_consent)
-    destination = Destination(writer, lease, is_tentative=True)
-    run = RunContext(recording.opening, mode, settings, destination, past=recording)
-    add_standard_extensions(run, past=recording)
-    run.extensions.add_gate(HistoryGate(run, mode))
-    run.extensions.add_gate(SettleGate(run, mode))
-    run.extensions.add_gate(OperatorGate(run))
-    run.extensions.add_gate(SecretRefreshGate(run, mode))
-    if is_member:
-        membership.make_member(run)
-    setting, policy = _conditions(os.getcwd()), _policy(settings)
-    life = RunResumed(
-        run.control.tick(), setting.ref, policy.ref if policy else None, *mode.resume_plan[:2]
-    )
-    run.recorder.write(life, (setting, policy))
-    return run
-
-
-def _reach(
-    recording: Recording, settings: Settings, wish: RollbackRequest, lease: Lease
-) -> RunContext:
-    mode = RollbackMode(recording, settings, effects_to_reach(recording, wish, settings))
-    writer = None if wish.dry_run else Writer.reopen(lease.store, recording)
-    destination = Destination(writer, is_tentative=True)
-    run = RunContext(recording.opening, mode, settings, destination, past=recording)
-    add_standard_extensions(run, past=recording)
-    gate = RollbackGate(run, mode, wish, lease)
-    run.extensions.add_gate(gate)
-    run.extensions.add_observer(gate)
-    return run
-
-
-def _fork(
-    job: Job, parent: Recording, settings: Settings, functions: Mapping[str, Callable[..., Any]]
-) -> RunContext:
-    assert job.change
-    launch, lease = parent.launch, _lease(job)
-    if job.command:
-        typed = environment.launch(job.command).command
-        launch = replace(launch, command=typed, directory=os.path.abspath(job.directory))
-    launch = replace(launch, change=serialise(job.change.parts()).decode())
-    # The worker's copy is gone by the time that anybody runs this fork again.
-    launch = launch.moved(job.worker_paths.back) if job.worker_paths else launch
-    redactor = redactor_for(settings)
-    opening, writer = _create(job, lease, launch, settings, redactor, None, parent)
-    mode = (ImportedForkMode if launch.imported else ForkMode)(
-        job.run, parent, settings, job.change
-    )
-    run = RunContext(opening, mode, settings, Destination(writer, lease), redactor=redactor)
-    add_standard_extensions(run)
-    if not launch.imported:
-        mode.sandbox = ForkSandbox(run)
-    for tool, reference in job.change.tools.items():
-        run.substitutes.replacements[tool] = functions.get(tool, (reference, job.directory))
-    return run
-
-
-def _lease(job: Job) -> Lease:
-    store, run = open_store(job.store), job.run or str(job.source)
-    if job.owner:
-        return Lease(store, run, job.token, job.owner)
-    return Lease(store, run, new_token(job.token)).keep()
-
-
-def _conditions(directory: str) -> Value:
+def _stored_conditions(directory: str) -> Value:
     return Value.of(encode(environment.conditions(directory)), is_common=True)
 
 
-def _policy(settings: Settings) -> Value | None:
+def _stored_settings(settings: Settings) -> Value | None:
     if settings.storable == DEFAULTS:
         return None
     return Value.of(encode(parse(msgspec.json.encode(settings.storable))))
 
 
-def _without_secrets(launch: Launch, redactor: Redactor) -> Launch:
-    return replace(
+def _stored_launch(launch: Launch, redactor: Redactor) -> Value:
+    redacted = replace(
         launch,
         command=tuple(map(redactor.redact_text, launch.command)),
         base_urls={name: redactor.redact_text(url) for name, url in launch.base_urls.items()},
         change=launch.change and redactor.redact_data(launch.change.encode()).decode(),
         redacted=tuple(sorted({*launch.redacted, *redactor.variables})),
     )
+    return Value.of(encode(asdict(redacted)))
 
 
-def _create(
-    job: Job,
+def _create_journal(
+    spec: RecordSpec | ForkSpec,
     lease: Lease,
     launch: Launch,
     settings: Settings,
@@ -327,25 +356,42 @@ def _create(
     parent: Recording | None,
     also: Sequence[Statement] = (),
 ) -> tuple[RunStarted, Writer]:
+    """Writes a run's first entry, in one transaction with the statements in `also`."""
     arguments = redactor.redact_value(given, "input") if given else None
-    how, policy = Value.of(encode(asdict(_without_secrets(launch, redactor)))), _policy(settings)
-    setting = _conditions(job.path_mapping.directory if job.path_mapping else os.getcwd())
+    stored_launch = _stored_launch(launch, redactor)
+    policy = _stored_settings(settings)
+    directory = os.getcwd()
+    if isinstance(spec, ForkSpec) and spec.path_mapping:
+        directory = spec.path_mapping.directory
+    conditions = _stored_conditions(directory)
     opening = RunStarted(
-        run=job.run,
-        name=redactor.redact_text(job.name),
+        run=spec.run,
+        name="",
         started=now(),
-        launch=how.ref,
-        conditions=setting.ref,
-        input=at_level(arguments.ref, settings.capture_level("agent")) if arguments else None,
-        tags=redactor.redact_labels(job.tags),
-        identity=job.identity or settings.authority.identity,
+        launch=stored_launch.ref,
+        conditions=conditions.ref,
+        tags=redactor.redact_labels(spec.tags),
         policy=policy.ref if policy else None,
     )
-    if parent and job.change:
-        branch = ForkPoint(parent.id, job.change.at, parent.length, parent.link)
-        inherited = ("name", "input", "identity")
-        kept = {field: getattr(parent.opening, field) for field in inherited}
-        opening = replace(opening, branch=branch, tags=parent.opening.tags | opening.tags, **kept)
-    values = how, setting, arguments, policy
-    store, claim = lease.store, lease.claim
-    return opening, Writer.create(store, opening, values, claim=claim, parent=parent, also=also)
+    if isinstance(spec, RecordSpec):
+        opening = replace(
+            opening,
+            name=redactor.redact_text(spec.name),
+            input=at_level(arguments.ref, settings.capture_level("agent")) if arguments else None,
+            identity=spec.identity or settings.authority.identity,
+        )
+    else:
+        assert parent
+        opening = replace(
+            opening,
+            name=parent.opening.name,
+            input=parent.opening.input,
+            identity=parent.opening.identity,
+            tags=parent.opening.tags | opening.tags,
+            branch=ForkPoint(parent.id, spec.change.at, parent.length, parent.link),
+        )
+    values = stored_launch, conditions, arguments, policy
+    writer = Writer.create(
+        lease.store, opening, values, claim=lease.claim, parent=parent, also=also
+    )
+    return opening, writer

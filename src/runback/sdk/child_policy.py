@@ -35,6 +35,7 @@ from runback.core.settings import DEFAULTS, Settings
 from runback.core.values.hashing import Value
 from runback.runtime.base import context, patching
 from runback.runtime.base.context import entered
+from runback.runtime.base.environment import runback_import_paths
 from runback.runtime.pipeline.functions import decorated_names
 from runback.runtime.state import process_runs
 from runback.runtime.state.process_runs import GRANT_VARIABLE, originating_task
@@ -88,8 +89,6 @@ def policy_variables(run: RunContext, python_path: str | None) -> dict[str, str]
 
 
 def _grant_of(here: TaskContext, *, is_for_worker: bool = False) -> str:
-    from runback.launch.launcher import lent_packages
-
     run = here.run
     tools = DEFAULTS.with_policy_of(run.settings).tools
     modules = set()
@@ -110,7 +109,7 @@ def _grant_of(here: TaskContext, *, is_for_worker: bool = False) -> str:
         script=main if is_for_worker else None,
         modules=sorted(modules),
         frameworks=_adapted_frameworks(),
-        packages=lent_packages(),
+        packages=runback_import_paths(),
     )
     return msgspec.json.encode(grant).decode()
 

@@ -19,8 +19,7 @@ from runback.capture.guard.step_context import (
 )
 from runback.core.log.diagnostics import Gap
 from runback.isolation import fence
-from runback.launch import fencing
-from runback.runtime.base import call_sites, patching
+from runback.runtime.base import call_sites, patching, private_folder
 from runback.runtime.extensions.sandbox import sandbox_of
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext, current_task
@@ -35,7 +34,7 @@ def require_fence(task: TaskContext, program: Any = "Python", *_: Any) -> None:
     if task.run.mode.allows_effects or is_outside_live_step(task) or contained_step(task):
         return
     if not is_harmless_caller():
-        fencing.prepare_for_a_child()
+        private_folder.prepare_for_a_child()
         withhold_unless_fenced(task.run, f"the process {_name_of(program)}")
 
 

@@ -31,7 +31,7 @@ from runback.core.replay.modes.fork import ForkMode
 from runback.core.replay.modes.replay import ReplayMode
 from runback.runtime.base import call_sites
 from runback.runtime.base.context import unrecorded
-from runback.runtime.base.specs import Job
+from runback.runtime.base.specs import ForkSpec, RerunSpec, ResumeSpec, RollbackSpec
 from runback.runtime.state.run import RunContext
 from runback.store.sqlite import FILES
 
@@ -52,27 +52,29 @@ _ON_A_NAME = ("os.remove", "os.rmdir", "os.mkdir", "os.rename", "os.symlink")
 _WATCHED = frozenset((*_CHANGES, "open", "sqlite3.connect", "mmap.__new__"))
 
 
-def contain(run: RunContext, job: Job) -> None:
-    """From now on the session's writes go to the job's private folder, while its mode says so."""
-    is_resume = job.lives is not None
-    if job.private is None or not (is_resume or run.mode.contains_writes()):
+def contain(run: RunContext, spec: RerunSpec) -> None:
+    """From now on the run's writes go to its private folder, while its mode says so."""
+    is_resume = isinstance(spec, ResumeSpec)
+    if spec.private_folder is None or not (is_resume or run.mode.contains_writes()):
         return
     assert isinstance(run.mode, ReplayMode)
     with unrecorded():
         install()
-        free = [job.private]
-        free += [os.path.join(job.store, name) for name in FILES]
-        moved = job.path_mapping
+        free = [spec.private_folder]
+        free += [os.path.join(spec.store, name) for name in FILES]
+        moved = spec.path_mapping
         if moved and moved.moved_directory != moved.directory:
             free.append(moved.moved_directory)
-        os.makedirs(os.path.join(job.private, "tmp"), exist_ok=True)
+        os.makedirs(os.path.join(spec.private_folder, "tmp"), exist_ok=True)
         refuse = functools.partial(_refuse, weakref.ref(run))
-        overlay = Overlay(os.path.join(job.private, "files"), free, refuse)
-        overlay.can_be_lifted = is_resume or bool(
-            job.wish or (job.change and job.change.allow_effects)
-        )
+        overlay = Overlay(os.path.join(spec.private_folder, "files"), free, refuse)
+        is_rollback = isinstance(spec, RollbackSpec)
+        allows_effects = isinstance(spec, ForkSpec) and spec.change.allow_effects
+        overlay.can_be_lifted = is_resume or is_rollback or allows_effects
         overlay.holds_databases = not is_resume
-        overlay.is_taken_over = is_resume or bool(job.wish and not job.wish.dry_run)
+        overlay.is_taken_over = is_resume or (
+            isinstance(spec, RollbackSpec) and not spec.request.dry_run
+        )
         if moved:
             recording = run.mode.recording
             written = recording.files("wrote") - recording.files("code")

@@ -39,7 +39,7 @@ from runback.experiments.cluster.messages import (
 from runback.experiments.worker_failures import TRIES, Outage, write_off
 from runback.isolation.temporary_folder import swept_folder
 from runback.runtime.base.context import unrecorded
-from runback.runtime.base.specs import Job, RunReport
+from runback.runtime.base.specs import ExperimentSpec, ForkSpec, RunReport
 from runback.store import open_store
 from runback.store.addresses import is_url
 from runback.store.relay import RelayServer
@@ -73,26 +73,26 @@ class Cluster:
         self._send(config)
         self.width = self._ready.result()
 
-    def run(self, job: Job, recording: Recording) -> RunReport:
+    def run(self, spec: ExperimentSpec, recording: Recording) -> RunReport:
         """A replay writes nothing, so it is retried here. A fork needs a new id to be retried."""
-        for tries_left in reversed(range(1 if job.run else TRIES)):
-            if result := self._submit(job):
+        for tries_left in reversed(range(1 if isinstance(spec, ForkSpec) else TRIES)):
+            if result := self._submit(spec):
                 return _report_in(result)
-            lost = write_off(job, recording)
+            lost = write_off(spec, recording)
             if self._fatal_error:
                 raise Outage(*self._fatal_error)
             if not (tries_left and lost.may_repeat):
                 break
         raise lost
 
-    def _submit(self, job: Job) -> Result | None:
+    def _submit(self, spec: ExperimentSpec) -> Result | None:
         awaited: Future[Result | None] = Future()
         with self._lock:
             if self._fatal_error:
                 raise Outage(*self._fatal_error)
             number = next(self._numbers)
             self._awaited[number] = awaited
-        self._send(JobRequest(number, job))
+        self._send(JobRequest(number, spec))
         return awaited.result()
 
     def _send(self, message: DriverConfig | JobRequest) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from runback.runtime.base.specs import Job, RunReport
+from runback.runtime.base.specs import ExperimentSpec, RunReport
 
 JOBS_PER_WORKER = 2
 """The jobs that one worker runs at once, on one core: a fork mostly waits for a model."""
@@ -62,7 +62,7 @@ class DriverConfig(msgspec.Struct, frozen=True):
 
 class JobRequest(msgspec.Struct, frozen=True):
     number: int
-    job: Job
+    spec: ExperimentSpec
 
 
 class Result(msgspec.Struct, frozen=True):

@@ -20,7 +20,7 @@ from runback.experiments import rerun
 from runback.experiments.cluster.messages import PROJECT, ErrorMessage, Result, WorkerConfig
 from runback.launch.warm import Warm
 from runback.runtime.base.redacting import redactor_for
-from runback.runtime.base.specs import Job, RunReport
+from runback.runtime.base.specs import ExperimentSpec, ForkSpec, RunReport
 from runback.store import open_store, use_relay
 from runback.store.reader import load
 
@@ -43,10 +43,10 @@ class Worker:
             error = ErrorMessage(f"The worker on {machine} cannot start: {message}", hint)
         return msgspec.json.encode(error)
 
-    def run(self, job: bytes) -> bytes:
+    def run(self, spec: bytes) -> bytes:
         """Returns a `Result` as JSON."""
         try:
-            result = Result(self._run(msgspec.json.decode(job, type=Job)))
+            result = Result(self._run(msgspec.json.decode(spec, type=ExperimentSpec)))
         except Exception as problem:
             result = Result(error=_error_message(problem))
         return msgspec.json.encode(replace(result, printed=self._errors.take()))
@@ -80,19 +80,17 @@ class Worker:
             raise Error(problem.message, hint) from None
         self._warm = self._stack.enter_context(Warm(config.seconds))
 
-    def _run(self, job: Job) -> RunReport:
-        assert job.source
+    def _run(self, spec: ExperimentSpec) -> RunReport:
         worker_paths = self._paths
         move = self._paths.moved
-        recording = replace(load(open_store(job.store), job.source), worker_paths=worker_paths)
-        if change := job.change:
+        recording = replace(load(open_store(spec.store), spec.source), worker_paths=worker_paths)
+        if isinstance(spec, ForkSpec):
+            change = spec.change
             tools = {name: move(tool) for name, tool in change.tools.items()}
             policy = move(change.policy) if change.policy else None
-            change = replace(change, tools=tools, policy=policy)
-        job = replace(
-            job, worker_paths=worker_paths, change=change, command=tuple(map(move, job.command))
-        )
-        return rerun.rerun(job, recording, None, subprocess.DEVNULL, None, self._warm.run_again)
+            spec = replace(spec, change=replace(change, tools=tools, policy=policy))
+        spec = replace(spec, worker_paths=worker_paths, command=tuple(map(move, spec.command)))
+        return rerun.rerun(spec, recording, None, subprocess.DEVNULL, None, self._warm.run_again)
 
 
 def _inherited_paths(copy: str) -> list[str]:

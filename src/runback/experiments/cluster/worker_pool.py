@@ -138,7 +138,7 @@ class WorkerPool:
 
 def _run_on(actor: Any, request: JobRequest) -> Result | None:
     with suppress(RayError):
-        response = ray.get(actor.run.remote(msgspec.json.encode(request.job)))
+        response = ray.get(actor.run.remote(msgspec.json.encode(request.spec)))
         result = msgspec.json.decode(response, type=Result)
         if result.report and result.report.died is None:
             return result

@@ -12,18 +12,29 @@ from runback.experiments.synthetic_agent.agent import StandIn
 from runback.experiments.synthetic_agent.calls import NO_ENDPOINT, base_url
 from runback.experiments.synthetic_agent.turns import turns_from
 from runback.launch.inprocess import call_agent
-from runback.runtime.base.specs import Job, RunReport
+from runback.runtime.base.specs import ExperimentSpec as ExperimentSpec
+from runback.runtime.base.specs import ForkSpec, RerunSpec, RunReport
+from runback.runtime.base.specs import RecordSpec as RecordSpec
+from runback.runtime.base.specs import ReplaySpec as ReplaySpec
+from runback.runtime.base.specs import ResumeSpec as ResumeSpec
+from runback.runtime.base.specs import RollbackSpec as RollbackSpec
+from runback.runtime.base.specs import RunSpec as RunSpec
+from runback.runtime.base.specs import is_offline_replay as is_offline_replay
+from runback.runtime.base.specs import with_lease as with_lease
 from runback.sdk.bootstrap import start_again
 
 
-def run(job: Job, recording: Recording, functions: Mapping[str, Callable[..., Any]]) -> RunReport:
+def run(
+    spec: RerunSpec, recording: Recording, functions: Mapping[str, Callable[..., Any]]
+) -> RunReport:
     """A fork, or the report of a replay that cannot take place. Nothing recorded is executed."""
-    if (change := job.change) is None:
+    if not isinstance(spec, ForkSpec):
         reason = "the run was imported, so there is no code to run against it. It can be forked"
         gaps = [Gap(None, None, reason)]
         return RunReport(RunDiagnostics(gaps=gaps, stopped=reason, guard="none", file_guard="none"))
+    change = spec.change
     needing_code = {
-        "a command": job.command,
+        "a command": spec.command,
         "`refresh=`": change.refresh,
         "`code=True`": change.code,
         "`allow_effects=True`": change.allow_effects,
@@ -39,5 +50,5 @@ def run(job: Job, recording: Recording, functions: Mapping[str, Callable[..., An
     asks_a_model = turns[-1].step.number >= change.at and not (is_answered or change.policy)
     if asks_a_model and base_url(change) is None:
         raise Error(*NO_ENDPOINT)
-    run = start_again(job, recording, functions)
+    run = start_again(spec, recording, functions)
     return call_agent(run, StandIn(run, turns).run)

@@ -20,15 +20,15 @@ import msgspec
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
 from runback.isolation.temporary_folder import swept_folder
-from runback.launch import child, launcher
-from runback.launch.launcher import Start
+from runback.launch import handoff, launcher
+from runback.launch.launcher import Invocation
 from runback.launch.supervision import Output, Process
 from runback.launch.warm import program, scouting
 from runback.launch.warm.process import WarmProcess
 from runback.launch.warm.scouting import Plan
 from runback.launch.warm.server import Setup
 from runback.runtime.base.commands import is_interpreter
-from runback.runtime.base.specs import Job, RunReport
+from runback.runtime.base.specs import RerunSpec, RunReport, is_offline_replay
 
 _MAX_PROCESSES = 4
 _MAX_KINDS = 64
@@ -39,7 +39,7 @@ _SECONDS_TO_FINISH = 3
 class _Kind:
     """Runs that start alike, but for their arguments."""
 
-    how: Start
+    how: Invocation
     plan: Plan | None = None
     is_scouted: bool = False
     process: WarmProcess | None = None
@@ -48,7 +48,7 @@ class _Kind:
 
 @dataclass(eq=False)
 class _Run:
-    job: Job
+    spec: RerunSpec
     root: Path
     kind: _Kind | None
     process: Process | None = None
@@ -96,16 +96,16 @@ class Warm:
                         kind.process.close()
                 self._changed.wait_for(lambda: not self._runs)
 
-    def run_again(self, job: Job, recording: Recording, stdout: Output) -> RunReport:
-        how = launcher.start_of(job, recording)
-        key = _key(job, recording, how) if stdout == subprocess.DEVNULL else None
+    def run_again(self, spec: RerunSpec, recording: Recording, stdout: Output) -> RunReport:
+        how = launcher.invocation_of(spec, recording)
+        key = _key(spec, recording, how) if stdout == subprocess.DEVNULL else None
         with self._changed:
             self._check_open()
             self._root = self._root or self._stack.enter_context(swept_folder())
-            run = _Run(job, self._root, self._kind(key, how) if key else None)
+            run = _Run(spec, self._root, self._kind(key, how) if key else None)
             self._runs.add(run)
         try:
-            report = launcher.run(job, how, partial(self._begin, run, stdout), run.root)
+            report = launcher.run(spec, how, partial(self._begin, run, stdout), run.root)
             if not (run.is_overdue and report.died):
                 return report
         except Error:
@@ -126,7 +126,7 @@ class Warm:
         if self._is_closed:
             raise Error("The experiment has ended, so the run was not started.")
 
-    def _kind(self, key: Hashable, how: Start) -> _Kind:
+    def _kind(self, key: Hashable, how: Invocation) -> _Kind:
         kind = self._kinds[key] = self._kinds.pop(key, _Kind(how))
         kind.users += 1
         idle = [key for key, old in self._kinds.items() if not (old.users or old.process)]
@@ -134,7 +134,7 @@ class Warm:
             del self._kinds[idle[0]]
         return kind
 
-    def _begin(self, run: _Run, stdout: Output, how: Start, folder: Path) -> Process:
+    def _begin(self, run: _Run, stdout: Output, how: Invocation, folder: Path) -> Process:
         process: Process | None = None
         if (kind := run.kind) and (warm := self._warm(run, kind)) and kind.plan:
             process = warm.fork(folder, how.directory, _words(how, kind.plan))
@@ -147,7 +147,7 @@ class Warm:
                     # The agent may write only in its job's folder, and the plan outlives that.
                     run.plan_file.touch()
                     (plan := folder / "plan").hardlink_to(run.plan_file)
-                    (folder / child.SCOUT).write_bytes(scouting.orders(plan, environment))
+                    (folder / handoff.SCOUT).write_bytes(scouting.orders(plan, environment))
                 process = launcher.start_cold(stdout, how, folder)
             run.process = process
         if self._seconds:
@@ -161,7 +161,9 @@ class Warm:
             self._check_open()
             named = kind.plan and program.parse(kind.plan.words[1:])
             if kind.plan and named and not kind.process and self._make_room():
-                setup = Setup(kind.plan, run.job.is_replay, run.job.path_mapping is not None)
+                setup = Setup(
+                    kind.plan, is_offline_replay(run.spec), run.spec.path_mapping is not None
+                )
                 kind.process = WarmProcess(setup, named.options, kind.how, run.root)
             return kind.process
 
@@ -185,13 +187,13 @@ def _learn(kind: _Kind, file: Path | None) -> None:
         file.unlink(missing_ok=True)
 
 
-def _program(how: Start) -> program.Program | None:
+def _program(how: Invocation) -> program.Program | None:
     if is_interpreter(how.command[0]):
         return program.parse(how.command[1:])
     return program.Program((), "", how.command[0], tuple(how.command[1:]))
 
 
-def _words(how: Start, plan: Plan) -> list[str]:
+def _words(how: Invocation, plan: Plan) -> list[str]:
     """What Python's own command line would be."""
     if is_interpreter(how.command[0]):
         return [plan.words[0], *how.command[1:]]
@@ -200,11 +202,11 @@ def _words(how: Start, plan: Plan) -> list[str]:
     return [*plan.words[: len(plan.words) - len(named.arguments)], *how.command[1:]]
 
 
-def _key(job: Job, recording: Recording, how: Start) -> Hashable:
+def _key(spec: RerunSpec, recording: Recording, how: Invocation) -> Hashable:
     """What the runs of a kind have in common. None for a run that has to start cold."""
     named, launch = how.command and _program(how), recording.launch
     environment = os.environ | how.environment
-    if sys.platform != "linux" or not named or job.each:
+    if sys.platform != "linux" or not named:
         return None
     if not named.switch:
         script = os.path.join(how.directory, named.target)
@@ -213,10 +215,10 @@ def _key(job: Job, recording: Recording, how: Start) -> Hashable:
             return None
     # Python settles these at its start, from the folder in which it starts.
     places = environment.get("PYTHONPATH", os.sep).split(os.pathsep)
-    if job.path_mapping and not all(map(os.path.isabs, places)):
+    if spec.path_mapping and not all(map(os.path.isabs, places)):
         return None
     return (
         (how.command[0], *named[:-1], how.directory, frozenset(environment.items())),
         (launch.function, launch.file, launch.each, launch.policy),
-        (job.is_replay, job.path_mapping is not None),
+        (is_offline_replay(spec), spec.path_mapping is not None),
     )

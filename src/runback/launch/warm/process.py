@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from runback.launch import launcher
 from runback.launch.warm.server import READY, REQUEST, Setup
+from runback.runtime.base.environment import runback_import_paths
 
 _PROGRAM = os.path.join(launcher.BOOT, "runback_warm.py")
 _SECONDS_TO_WARM = 120
@@ -57,7 +58,7 @@ class Fork:
 
 
 class WarmProcess:
-    def __init__(self, setup: Setup, options: Sequence[str], how: launcher.Start, root: Path):
+    def __init__(self, setup: Setup, options: Sequence[str], how: launcher.Invocation, root: Path):
         self._setup, self._options, self._how, self._root = setup, options, how, root
         self._control: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
@@ -130,7 +131,7 @@ class WarmProcess:
             # What an import prints is caught, so that it is known and not shown twice.
             output = stack.enter_context(tempfile.TemporaryFile(dir=self._root))
             stack.callback(os.close, errors := os.dup(2))
-            words = (json.dumps(launcher.lent_packages()), str(control), str(errors), file)
+            words = (json.dumps(runback_import_paths()), str(control), str(errors), file)
             return subprocess.Popen(
                 [setup.plan.executable, *self._options, _PROGRAM, *words],
                 cwd=self._how.directory,

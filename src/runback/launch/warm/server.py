@@ -21,7 +21,7 @@ import msgspec
 
 from runback.capture.guard import reruns
 from runback.isolation import network_namespace
-from runback.launch import child
+from runback.launch import child, handoff
 from runback.launch.warm import program
 from runback.launch.warm.loading import Loader
 from runback.launch.warm.scouting import Plan
@@ -150,5 +150,5 @@ def _become(folder: str, shelf: Shelf, borrowed: list[str]) -> Callable[[], obje
         with unrecorded():
             return program.runner(named)
     except BaseException as problem:
-        Path(folder, child.UNATTACHED).write_text(f"{sys.executable} ({problem!r})")
+        Path(folder, handoff.UNATTACHED).write_text(f"{sys.executable} ({problem!r})")
         os._exit(2)

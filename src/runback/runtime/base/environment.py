@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ _MAX_DIRTY = 200
 _MAX_HASHED_BYTES = 4 << 20
 
 
-def launch(command: Sequence[str], function: str | None = None, file: str | None = None) -> Launch:
+def describe_launch(
+    command: Sequence[str], function: str | None = None, file: str | None = None
+) -> Launch:
     environment = os.environ
     return Launch(
         directory=os.getcwd(),
@@ -55,6 +58,17 @@ def conditions(directory: str) -> dict[str, Any]:
         "packages": _packages(),
         **_code(directory),
     }
+
+
+@functools.cache
+def runback_import_paths() -> list[str]:
+    """Returns the folders from which a Python that lacks Runback can import it."""
+    folders = set()
+    for package in ("runback", "msgspec", "zstandard", "blake3", "pathspec"):
+        spec = find_spec(package)
+        if spec and spec.origin:
+            folders.add(str(Path(spec.origin).parents[1]))
+    return list(folders)
 
 
 def _packages() -> dict[str, str]:

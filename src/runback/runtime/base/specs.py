@@ -1,10 +1,13 @@
-"""What to do with an agent, as data that can be handed to the process in which it runs."""
+"""Says what to do with an agent, as data that can be sent to the process in which the agent runs.
+
+There is one struct for each kind of run. A rerun is any kind that follows an existing recording.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -17,64 +20,108 @@ from runback.core.replay.changes import Change
 from runback.core.values.path_mapping import PathMapping
 from runback.store.leases import Lease
 
-_MAX_ID = 200
+_MAX_NAME_LENGTH = 200
 
 
-class Job(msgspec.Struct, frozen=True, kw_only=True):
-    """Records, unless it has a `source`. Then it replays that run; or forks it, with a `change`;
-    or resumes it, with `lives`; or rolls it back, with a `wish`."""
-
+class _Spec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     store: str
-    """Its place, which holds no password."""
+    """The store's path or URL, without a password."""
     relay: str | None = None
-    """The socket at which the launcher lends its connections to that store."""
+    """The socket at which the launcher shares its connections to the store."""
+    command: tuple[str, ...] = ()
+    """The command that the user gave. A rerun without one uses the recorded command."""
+
+
+class RecordSpec(_Spec, frozen=True, kw_only=True, tag="record"):
     run: str = ""
-    """The id of the run to write. A replay writes none."""
+    """The id of the new run. It is empty for a server, which makes a run for each request."""
     name: str = ""
     tags: dict[str, str] = {}
     identity: str | None = None
     group: str | None = None
-    source: str | None = None
-    change: Change | None = None
-    lives: int | None = None
+    workspace: str | None = None
+    policy: str | None = None
+    """The settings file, if it is not the nearest `runback.toml`."""
+    each: str | None = None
+    """A `module:function`. Each call of that function is a run, instead of the whole process."""
+    owner: str | None = None
+    """The process that renews the run's lease, if that is not the agent's process."""
+    token: str = ""
+    """The token of the owner's lease. Without an owner, the prefix of the new leases' tokens."""
+
+
+class _RerunSpec(_Spec, frozen=True, kw_only=True):
+    source: str
+    """The id of the recorded run."""
+    directory: str = "."
+    """The user's working directory, from which the modules that they name are imported."""
+    private_folder: str | None = None
+    """A temporary folder that receives the rerun's writes."""
+    path_mapping: PathMapping | None = None
+    """The workspace and its scratch copy, if the rerun works in a copy."""
+    worker_paths: PathMapping | None = None
+    """On a cluster's worker: the user's folder and the worker's copy of it."""
+
+
+class _LeasedRerunSpec(_RerunSpec, frozen=True, kw_only=True):
+    owner: str | None = None
+    """The process that renews the run's lease, if that is not the agent's process."""
+    token: str = ""
+    """The token of the owner's lease."""
+
+
+class ReplaySpec(_RerunSpec, frozen=True, kw_only=True, tag="replay"):
+    compare_live: bool = False
+    """Whether each read also runs for real, to be compared with its recorded result."""
+
+
+class ForkSpec(_LeasedRerunSpec, frozen=True, kw_only=True, tag="fork"):
+    run: str
+    """The id of the fork."""
+    change: Change
+    tags: dict[str, str] = {}
+    from_checkpoint: bool = False
+    model_interval: float = 0.0
+    """The least number of seconds between two live model calls."""
+
+
+class ResumeSpec(_LeasedRerunSpec, frozen=True, kw_only=True, tag="resume"):
+    resume_count: int = 0
     """How often the run has been resumed before."""
     has_consent: bool = False
-    """Whether it is resumed with `--yes`."""
-    wish: RollbackRequest | None = None
+    """Whether the user has passed `yes=True`."""
     from_checkpoint: bool = False
-    is_live: bool = False
-    """For a replay: whether reads are also asked of today's world."""
-    pace: float = 0.0
-    workspace: str | None = None
-    path_mapping: PathMapping | None = None
-    private: str | None = None
-    """For a rerun: a folder of its own, for what it writes. It is removed afterwards."""
-    worker_paths: PathMapping | None = None
-    """On a cluster's worker: the user's folder, and the copy of it that stands in here."""
-    command: tuple[str, ...] = ()
-    directory: str = "."
-    """Where the user stands, and so where the modules that they name are looked for."""
-    owner: str | None = None
-    """The process that keeps the lease up, if it is not the agent's."""
-    token: str = ""
-    """That lease's token. Otherwise, how the tokens of the job's runs start."""
-    policy: str | None = None
-    each: str | None = None
-    """The `module:function` of which each call is a run, instead of the whole process."""
 
     @property
-    def is_replay(self) -> bool:
-        """Whether nothing is to be sent to the world."""
-        return bool(self.source) and not (
-            self.change or self.wish or self.is_live or self.lives is not None
-        )
+    def run(self) -> str:
+        """The id of the run to write, which is the recorded run itself."""
+        return self.source
 
-    def under(self, lease: Lease) -> Job:
-        return replace(self, owner=lease.claim.owner, token=lease.token)
+
+class RollbackSpec(_LeasedRerunSpec, frozen=True, kw_only=True, tag="rollback"):
+    request: RollbackRequest
+
+
+RerunSpec: TypeAlias = ReplaySpec | ForkSpec | ResumeSpec | RollbackSpec
+RunSpec: TypeAlias = RecordSpec | RerunSpec
+ExperimentSpec: TypeAlias = ReplaySpec | ForkSpec
+"""What an experiment's executor can run."""
+
+LeasedSpec = TypeVar("LeasedSpec", bound=RecordSpec | ForkSpec | ResumeSpec | RollbackSpec)
+
+
+def with_lease(spec: LeasedSpec, lease: Lease) -> LeasedSpec:
+    """Returns the spec for an agent whose lease this process holds and renews."""
+    return replace(spec, owner=lease.claim.owner, token=lease.token)
+
+
+def is_offline_replay(spec: RunSpec) -> bool:
+    """Whether the run must not reach the network."""
+    return isinstance(spec, ReplaySpec) and not spec.compare_live
 
 
 class RunReport(msgspec.Struct):
-    """What came of a job."""
+    """How one execution of an agent ended."""
 
     diagnostics: RunDiagnostics = msgspec.field(default_factory=RunDiagnostics)
     outcome: dict[str, Tree] = {}
@@ -84,27 +131,33 @@ class RunReport(msgspec.Struct):
 
 
 def new_id(given: str | None = None) -> str:
+    """Returns a random run id, or the given id if it is valid."""
     if given is None:
         return os.urandom(6).hex()
-    is_text = isinstance(given, str) and given.isprintable() and 0 < len(given) <= _MAX_ID
+    is_text = isinstance(given, str) and given.isprintable() and 0 < len(given) <= _MAX_NAME_LENGTH
     if not is_text or given != given.strip() or given.startswith("-") or given.lower() == "last":
         raise Error(
             f"{given!r} cannot be a run's id.",
-            f"Use up to {_MAX_ID} printable characters, not starting with '-', and not 'last'.",
+            f"Use up to {_MAX_NAME_LENGTH} printable characters, not starting with '-', "
+            "and not 'last'.",
         )
     return given
 
 
 def checked_identity(identity: str | None) -> str | None:
     if identity is not None and not (isinstance(identity, str) and identity.isprintable()):
-        raise Error(f"`identity` must be a line of text, not {identity!r}.")
+        raise Error(f"`identity=` must be a line of text, not {identity!r}.")
     return identity
 
 
 def checked_group(group: str | None) -> str | None:
-    is_text = isinstance(group, str) and group.isprintable() and 0 < len(group.strip()) <= _MAX_ID
-    if group is not None and not is_text:
-        raise Error(f"{group!r} cannot be a group's name.", f"Use up to {_MAX_ID} characters.")
+    if group is None:
+        return None
+    is_text = isinstance(group, str) and group.isprintable()
+    if not (is_text and 0 < len(group.strip()) <= _MAX_NAME_LENGTH):
+        raise Error(
+            f"{group!r} cannot be a group's name.", f"Use up to {_MAX_NAME_LENGTH} characters."
+        )
     return group
 
 
