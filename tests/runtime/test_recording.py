@@ -177,3 +177,22 @@ def test_importing_runback_loads_no_cli_web_or_framework_code():
     heavy = "click", "rich", "httpx", "httpx2", "asyncio", "pydantic", "runback.cli", "pickle"
     code = f"import runback, sys; print([m for m in {heavy} if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_runbacks_own_work_does_not_take_a_thread_out_from_under_a_policy(write):
+    write("runback.toml", "[tools.pay]\napproval = true\n")
+    pay, may_go, outcomes = runback.effect(name="pay")(lambda: "paid"), threading.Event(), []
+
+    def work():
+        with unrecorded():
+            pass
+        may_go.wait(60)
+        try:
+            outcomes.append(pay())
+        except runback.Denied:
+            outcomes.append("denied")
+
+    older = threading.Thread(target=work)
+    older.start()
+    runback.agent(lambda: (may_go.set(), older.join()) and None)()
+    assert outcomes == ["denied"]

@@ -17,10 +17,11 @@ process_task: Any = None
 """Set when the whole process is one run. It holds in threads that Runback did not see start."""
 
 
-class unrecorded(ContextDecorator):
-    """Leaves the run for a block or a function: for Runback's own work, and for ignored traffic."""
+class entered(ContextDecorator):
+    """Runs a block or a function in the given task's context."""
 
-    _task: object = None
+    def __init__(self, task: object) -> None:
+        self._task = task
 
     def __enter__(self) -> None:
         self._outer = CURRENT_TASK.get(process_task)
@@ -36,8 +37,25 @@ class unrecorded(ContextDecorator):
         return entered(self._task)
 
 
-class entered(unrecorded):
-    """Runs a block or a function in the given task's context."""
+class unrecorded(ContextDecorator):
+    """Leaves the run for a block or a function: for Runback's own work, and for ignored traffic.
 
-    def __init__(self, task: object) -> None:
-        self._task = task
+    A variable that was unset is unset again afterwards. A thread that no run has started must stay
+    recognisable as such, because the policy of the open runs, or of a parent process, holds there.
+    """
+
+    def __enter__(self) -> None:
+        self._outer = CURRENT_TASK.get(process_task)
+        self._token = CURRENT_TASK.set(None)
+
+    def __exit__(self, *_: object) -> None:
+        if CURRENT_TASK.get(process_task) is not None:
+            return
+        try:
+            CURRENT_TASK.reset(self._token)
+        except ValueError:
+            # The block ends in another context than it began in, as a coroutine's block can.
+            CURRENT_TASK.set(self._outer)
+
+    def _recreate_cm(self) -> unrecorded:
+        return unrecorded()

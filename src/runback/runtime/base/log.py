@@ -21,8 +21,9 @@ logger = logging.getLogger("runback")
 
 def debug(message: str, *args: object) -> None:
     """Logs without letting the handlers' own writes and clock reads become part of a run."""
-    with unrecorded():
-        logger.debug(message, *args)
+    if logger.isEnabledFor(logging.DEBUG):
+        with unrecorded():
+            logger.debug(message, *args)
 
 
 def warning(message: str, *args: object) -> None:
