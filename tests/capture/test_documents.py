@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runback.capture.http import documents
-from runback.capture.http.documents import Documents
+from runback.capture.http.documents import BodyParser
 from runback.core.codec import Encoded, serialise
 
 PADDING = "x" * 5000
@@ -29,15 +29,15 @@ def places(tree):
 )
 def test_a_body_reads_the_same_whatever_came_before(fields, added, data):
     tree = {"pad": [PADDING], **fields}
-    reader = Documents()
+    reader = BodyParser()
     reader.read(serialise(tree))
     data.draw(st.sampled_from(list(places(tree)))).extend(added)
     body = data.draw(st.sampled_from([serialise(tree), json.dumps(tree).encode()]))
-    assert repr(reader.read(body)) == repr(Documents().read(body))
+    assert repr(reader.read(body)) == repr(BodyParser().read(body))
 
 
 def test_a_conversation_that_grew_is_not_parsed_again(monkeypatch):
-    reader, parsed, parse = Documents(), [], documents.as_json
+    reader, parsed, parse = BodyParser(), [], documents.as_json
     reader.read(serialise({"messages": [PADDING], "model": "m"}))
     monkeypatch.setattr(documents, "as_json", lambda body: parsed.append(len(body)) or parse(body))
     tree = {"messages": [PADDING, {"role": "user"}], "model": "m"}
@@ -46,6 +46,6 @@ def test_a_conversation_that_grew_is_not_parsed_again(monkeypatch):
 
 
 def test_a_body_that_only_looks_as_if_it_grew_is_no_json():
-    reader = Documents()
+    reader = BodyParser()
     reader.read(serialise({"pad": PADDING, "messages": []}))
     assert reader.read(b'{"pad":"%b","messages":[,1]}' % PADDING.encode()).tree is None

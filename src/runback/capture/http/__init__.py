@@ -1,1 +1,1 @@
-"""Makes steps of HTTP requests, whichever client sends them."""
+"""Makes steps of HTTP requests. The adapters in `clients/` are written against `client_api.py`."""

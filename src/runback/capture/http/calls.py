@@ -1,4 +1,7 @@
-"""An HTTP request as a step, whichever library sends it."""
+"""The calls for HTTP requests: `ModelCall` for a request to a model, and `HttpCall` for any other.
+
+The output of both is a list of chunks: a `Head`, followed by the bytes of the body.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ import msgspec
 from runback import providers
 from runback.capture import details
 from runback.capture.http import wire
-from runback.capture.http.documents import Document, Documents
+from runback.capture.http.documents import BodyParser, ParsedBody
 from runback.capture.http.wire import Head, HttpRequest
 from runback.core.codec import Tree, parse, serialise
 from runback.core.credentials import scrub_url
@@ -27,67 +30,78 @@ from runback.providers import editing
 from runback.runtime.state.call import Call
 from runback.runtime.state.task import current_task
 
+Send = Callable[[HttpRequest], Any]
+"""Sends a request. Returns an iterator, sync or async, over the chunks of the response."""
+
 _PORTABLE_HEADERS = (
     *("accept", "accept-encoding", "content-type", "content-length", "user-agent"),
     *("anthropic-version", *details.ALWAYS_KEPT),
 )
+"""The headers that hold no credential, and so may follow a request to another host."""
+_KEY_HEADERS = ("x-api-key", "x-goog-api-key")
 _EDITABLE = frozenset(("model", "endpoint", "instructions", "set *"))
-Send = Callable[[HttpRequest], Any]
-"""Gives an iterator, sync or async, over the parts of the response: a `Head`, then chunks."""
 
 
 class HttpCall(Call):
     kind: StepKind = "http"
     joins_tool = True
-    is_of_one_piece = False
-    """Whether a part of its answer is of no use without the rest."""
-    _scrub = staticmethod(wire.stored_url)
+    _scrub_url = staticmethod(wire.stored_url)
 
     def __init__(
-        self, request: HttpRequest, document: Document, send: Send, headers: dict[str, str] | None
+        self, request: HttpRequest, body: ParsedBody, send: Send, headers: dict[str, str] | None
     ) -> None:
-        """`headers` are those that are compared, as they are stored."""
-        self._request, self.document, self._send = request, document.tree, send
-        self._url = urlsplit(self._scrub(request.url))
-        method = request.method
-        self.name = f"{method} {self._url.hostname}"
-        self.effect = method not in ("GET", "HEAD") and not (
-            method == "POST" and providers.only_reads(self._url.path, document.tree)
-        )
+        """`headers` are the request's headers that a replay compares, in their stored form."""
+        self._request = request
+        self._send = send
+        self._url = urlsplit(self._scrub_url(request.url))
+        self.document = body.tree
+        self.name = f"{request.method} {self._url.hostname}"
+        if request.method == "POST":
+            self.effect = not providers.only_reads(self._url.path, body.tree)
+        else:
+            self.effect = request.method not in ("GET", "HEAD")
+
         self.input = self._address()
         if headers:
             self.input["headers"] = headers
-        if document.tree is not None:
-            self.input["body"] = document.stored
+        if body.tree is not None:
+            self.input["body"] = body.stored
         elif request.body:
             content_type = wire.header(request.headers, "content-type")
             self.input["body"] = wire.stored_request_body(request.body, content_type)
 
     def _address(self) -> dict[str, Any]:
         url = self._url._replace(query="", fragment="").geturl()
+        address: dict[str, Any] = {"method": self._request.method, "url": url}
         fields = parse_qs(self._url.query, keep_blank_values=True, errors="backslashreplace")
-        query = {name: values if values[1:] else values[0] for name, values in fields.items()}
-        return {"method": self._request.method, "url": url, **({"query": query} if query else {})}
+        if fields:
+            address["query"] = wire.without_single_lists(fields)
+        return address
+
+    def set_effect(self, effect: bool) -> None:
+        """Applies a rule of the settings, which also holds inside a tool."""
+        self.effect = effect
+        self.joins_tool = False
 
     def invoke(self) -> Any:
-        request, task = self._request, current_task()
-        texts = (request.url, *(value for _, value in request.headers))
-        if task and task.run.replayer and any(map(has_marker, texts)):
+        task = current_task()
+        if task and task.run.replayer and _holds_placeholder(self._request):
             task.run.control.fail(
                 Error(
                     f"A request to {self._url.hostname} needs a credential that was not stored.",
-                    "Fork at, or roll back to, an earlier step, where the agent obtains it anew.",
+                    "Fork at an earlier step, or roll back to one, so that the agent fetches the "
+                    "credential again.",
                 )
             )
-        return self._send(request)
+        return self._send(self._request)
 
-    def snapshot_chunk(self, part: Any) -> Any:
-        if isinstance(part, Head):
-            return msgspec.structs.replace(part, headers=wire.scrub_headers(part.headers))
-        return bytes(part)
+    def snapshot_chunk(self, chunk: Any) -> Any:
+        if isinstance(chunk, Head):
+            return msgspec.structs.replace(chunk, headers=wire.scrub_headers(chunk.headers))
+        return bytes(chunk)
 
-    def serialize_chunk(self, part: Any) -> Any:
-        return {"status": part.status} if isinstance(part, Head) else wire.as_text(part)
+    def serialize_chunk(self, chunk: Any) -> Any:
+        return {"status": chunk.status} if isinstance(chunk, Head) else wire.as_text(chunk)
 
     def facts(self, output: Any) -> Facts:
         return {"http_status": output[0].status} if output else {}
@@ -101,133 +115,148 @@ class HttpCall(Call):
     def deserialize(self, data: bytes) -> Any:
         return None if data == b"null" else wire.loaded_response(data)
 
-    def deserialize_relocated(self, moved: PathMapping, data: bytes) -> Any:
-        parts = self.deserialize(data)
-        if not parts or not parts[0].is_decoded:
-            return parts
-        head, *chunks = parts
-        if (relocated := list(map(moved.to_copy, chunks))) == chunks:
-            return parts
+    def deserialize_relocated(self, mapping: PathMapping, data: bytes) -> Any:
+        output = self.deserialize(data)
+        if not output or not output[0].is_decoded:
+            return output
+        head, *chunks = output
+        relocated = [mapping.to_copy(chunk) for chunk in chunks]
+        if relocated == chunks:
+            return output
         return self.with_corrected_length([head, *relocated])
 
     def with_corrected_length(self, output: Any) -> Any:
         head, *chunks = output
         if not chunks:
             return output
-        size = str(sum(map(len, chunks)))
-        if wire.header(head.headers, "content-encoding"):
-            headers = [pair for pair in head.headers if pair[0].lower() != "content-length"]
-        else:
-            headers = [(n, size if n.lower() == "content-length" else v) for n, v in head.headers]
+        # The length of a body that is going to be compressed again is not known yet.
+        is_length_known = not wire.header(head.headers, "content-encoding")
+        headers = []
+        for name, value in head.headers:
+            if name.lower() != "content-length":
+                headers.append((name, value))
+            elif is_length_known:
+                headers.append((name, str(sum(map(len, chunks)))))
         return [msgspec.structs.replace(head, headers=headers), *chunks]
 
     def from_override(self, result: Tree, recorded: Tree) -> Any:
-        """A response in the shape in which `show` prints it, or else just its body."""
+        """Accepts a response in the shape that `runback show` prints, or just its body."""
         status, body = 200, result
-        if _is_response(result):
+        if _is_whole_response(result):
             status, body = result["status"], result["body"]
-        if not isinstance(body, str):
-            return made_response(status, "application/json", serialise(body))
-        return made_response(status, "text/plain; charset=utf-8", body.encode())
+        if isinstance(body, str):
+            return synthetic_response(status, "text/plain; charset=utf-8", body.encode())
+        return synthetic_response(status, "application/json", serialise(body))
 
 
 class ModelCall(HttpCall):
     kind = "model"
     joins_tool = False
-    _scrub = staticmethod(scrub_url)
+    _scrub_url = staticmethod(scrub_url)
 
     def __init__(
         self,
         request: HttpRequest,
-        document: Document,
+        body: ParsedBody,
         send: Send,
-        dialect: providers.Provider,
+        provider: providers.Provider,
         headers: dict[str, str] | None = None,
-    ):
-        super().__init__(request, document, send, headers)
-        self.dialect = dialect
-        self.name = dialect.name
-        asked = document.tree
-        self.effect = dialect.can_write(asked)
-        self.is_of_one_piece = not dialect.is_streamed(self._url.path, asked)
-        is_bare = "prompt" in asked and not {"messages", "input"} & asked.keys()
-        self.editable = _EDITABLE - {"instructions"} if is_bare else _EDITABLE
+    ) -> None:
+        super().__init__(request, body, send, headers)
+        document = body.tree
+        self.provider = provider
+        self.name = provider.name
+        self.effect = provider.can_write(document)
+        self.is_streamed = provider.is_streamed(self._url.path, document)
+        """Whether the model sends events. If not, no chunk is of use without the rest."""
+        is_plain_prompt = "prompt" in document and not {"messages", "input"} & document.keys()
+        self.editable = _EDITABLE - {"instructions"} if is_plain_prompt else _EDITABLE
 
     def _address(self) -> dict[str, Any]:
-        # Where the model is served is a condition of the run, not part of what it was asked.
+        # The host is left out, so that a replay still matches after the model has moved.
         return {"path": self._url._replace(scheme="", netloc="").geturl()}
 
     def with_model_edit(self, edit: ModelEdit) -> Call:
-        url, dialect, request = urlsplit(self._request.url), self.dialect, self._request
-        path, document = url.path, self.document
+        provider = self.provider
+        url = urlsplit(self._request.url)
+        path = url.path
+        document = self.document
         if edit.model:
-            path, document = dialect.with_model(path, document, edit.model)
+            path, document = provider.with_model(path, document, edit.model)
         for key, value in edit.settings.items():
-            document = editing.with_setting(dialect.name, document, key, parse(value))
+            document = editing.with_setting(provider.name, document, key, parse(value))
         if edit.instructions is not None:
-            document = editing.with_instructions(dialect.name, document, edit.instructions)
-        request = request._replace(url=url._replace(path=path).geturl(), body=serialise(document))
-        moved = _elsewhere(request, edit.endpoint) if edit.endpoint else request
-        headers = self.input.get("headers")
-        return ModelCall(moved, Documents().read(moved.body), self._send, dialect, headers)
+            document = editing.with_instructions(provider.name, document, edit.instructions)
+        new_url = url._replace(path=path).geturl()
+        request = self._request._replace(url=new_url, body=serialise(document))
+        if edit.endpoint:
+            request = _sent_to(edit.endpoint, request)
+        body = BodyParser().read(request.body)
+        return ModelCall(request, body, self._send, provider, self.input.get("headers"))
 
     @cached_property
-    def _asked(self) -> Facts:
+    def _request_facts(self) -> Facts:
         endpoint = f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}"
-        return {"model": self.dialect.model(self._url.path, self.document), "endpoint": endpoint}
+        return {"model": self.provider.model(self._url.path, self.document), "endpoint": endpoint}
 
     def facts(self, output: Any) -> Facts:
         if not output:
-            return self._asked
-        body = b"".join(wire.plain_chunks(output) or ())
-        reply = self.dialect.reply(body.decode(errors="replace"))
-        usage = {k: v for k, v in msgspec.structs.asdict(reply.usage).items() if v is not None}
-        facts: Facts = {
-            **self._asked,
-            **super().facts(output),
-            "answered_by": reply.model,
-            "usage": usage,
-        }
-        if reply.is_whole and not self.is_of_one_piece:
-            # SDKs stop reading at the last event, which would look like an interrupted answer.
+            return self._request_facts
+        body = b"".join(wire.decoded_chunks(output) or ())
+        reply = self.provider.reply(body.decode(errors="replace"))
+        counts = msgspec.structs.asdict(reply.usage)
+        facts = self._request_facts | super().facts(output)
+        facts["answered_by"] = reply.model
+        facts["usage"] = {name: count for name, count in counts.items() if count is not None}
+        if reply.is_whole and self.is_streamed:
+            # SDKs stop reading at the last event, which would look like an interrupted response.
             facts["whole"] = True
         return facts
 
     def from_override(self, result: Tree, recorded: Tree) -> Any:
-        if _is_response(result):
+        if _is_whole_response(result):
             if result["status"] >= 400:
                 return super().from_override(result, recorded)
             result = result["body"]
-        return self.saying(result)
+        return self.render_reply(result)
 
-    def saying(self, answer: Tree) -> list[Any]:
-        """The parts of the response with which the provider would give this answer."""
+    def render_reply(self, reply: Tree) -> list[Any]:
+        """Returns the chunks of the response in which the provider would send this reply."""
         url = self._url
-        content_type, text = self.dialect.render(url.path, url.query, self.document, answer)
-        return made_response(200, content_type, text.encode())
+        content_type, text = self.provider.render(url.path, url.query, self.document, reply)
+        return synthetic_response(200, content_type, text.encode())
 
 
-def _elsewhere(request: HttpRequest, endpoint: str) -> HttpRequest:
-    """The agent's credentials stay with the host that they were meant for."""
+def synthetic_response(status: int, content_type: str, body: bytes) -> list[Any]:
+    """Returns the chunks of a response that no server sent."""
+    headers = [("content-type", content_type), ("content-length", str(len(body)))]
+    return [Head(status, headers, is_decoded=True), body]
+
+
+def _holds_placeholder(request: HttpRequest) -> bool:
+    return has_marker(request.url) or any(has_marker(value) for _, value in request.headers)
+
+
+def _is_whole_response(result: Tree) -> bool:
+    return isinstance(result, dict) and type(result.get("status")) is int and "body" in result
+
+
+def _sent_to(endpoint: str, request: HttpRequest) -> HttpRequest:
+    """Redirects a request. The agent's credentials never go to a host they were not meant for."""
     url = editing.at_endpoint(request.url, endpoint)
     key = os.environ.get("RUNBACK_MODEL_API_KEY")
     is_same_host = urlsplit(url)[:2] == urlsplit(request.url)[:2]
     if is_same_host and not key:
         return request._replace(url=url)
-    headers = [(n, v) for n, v in request.headers if n.lower() in _PORTABLE_HEADERS]
+    headers = [pair for pair in request.headers if pair[0].lower() in _PORTABLE_HEADERS]
     if key:
-        own = (
-            name for name in ("x-api-key", "x-goog-api-key") if wire.header(request.headers, name)
-        )
-        name = next(own, None)
-        headers.append((name, key) if name else ("authorization", f"Bearer {key}"))
+        headers.append(_key_header(request, key))
     return request._replace(url=url, headers=headers)
 
 
-def _is_response(result: Tree) -> bool:
-    return isinstance(result, dict) and type(result.get("status")) is int and "body" in result
-
-
-def made_response(status: int, content_type: str, body: bytes) -> list[Any]:
-    headers = [("content-type", content_type), ("content-length", str(len(body)))]
-    return [Head(status, headers, is_decoded=True), body]
+def _key_header(request: HttpRequest, key: str) -> tuple[str, str]:
+    """Puts the key in the header in which the request had its own."""
+    for name in _KEY_HEADERS:
+        if wire.header(request.headers, name):
+            return name, key
+    return "authorization", f"Bearer {key}"

@@ -1,6 +1,8 @@
-"""Reads the JSON in requests, in time that follows what is new in them.
+"""Parses the JSON bodies of requests, in time that depends on what is new in them.
 
-An SDK sends the whole conversation again, as the last body with more items in one of its lists.
+An SDK sends the whole conversation with each request, so a body is usually the previous body with
+more items in one of its lists. Only those items are parsed. Otherwise a long run would take
+quadratic time.
 """
 
 from __future__ import annotations
@@ -12,43 +14,63 @@ from runback.core.codec import TAG, Encoded, serialise
 from runback.core.values.delta import common_length
 
 _TAG = TAG.encode()
-_WORTH_KEEPING = 4096
+_MIN_BYTES_TO_REMEMBER = 4096
+_OPENING = b'{"":['
 
 
-class Document(NamedTuple):
+class ParsedBody(NamedTuple):
     tree: Any
-    """None if the body is not JSON. Its parts may be another document's too, and are not edited."""
+    """None if the body is not JSON. Other bodies may share its parts, so it must not be changed."""
     stored: Any
+    """The value for the step's input."""
 
 
-class Documents:
+NOT_JSON = ParsedBody(None, None)
+
+
+class BodyParser:
     def __init__(self) -> None:
-        self._last: tuple[bytes, dict[str, Any]] = b"", {}
-        """Only a body that is spelt as it is stored."""
+        self._previous: tuple[bytes, dict[str, Any]] = b"", {}
+        """The last large body whose bytes are exactly those that are stored, with its tree."""
 
-    def read(self, body: bytes) -> Document:
-        if (tree := _grown(*self._last, body)) is None:
-            if (tree := as_json(body)) is None or _TAG in body:
-                return Document(tree, tree)
-            # Encoding it here skips the walk that looks for types which JSON cannot have.
-            if (data := serialise(tree)) != body:
-                return Document(tree, Encoded(data))
-        if type(tree) is dict and len(body) > _WORTH_KEEPING:
-            self._last = body, tree
-        return Document(tree, Encoded(body))
+    def read(self, body: bytes) -> ParsedBody:
+        tree = _parse_extension(*self._previous, body)
+        if tree is None:
+            tree = as_json(body)
+            if tree is None or _TAG in body:
+                return ParsedBody(tree, tree)
+            # Encoding the tree here saves the codec's search for types that JSON cannot have.
+            data = serialise(tree)
+            if data != body:
+                return ParsedBody(tree, Encoded(data))
+        if type(tree) is dict and len(body) > _MIN_BYTES_TO_REMEMBER:
+            self._previous = body, tree
+        return ParsedBody(tree, Encoded(body))
 
 
-def _grown(last: bytes, tree: dict[str, Any], body: bytes) -> dict[str, Any] | None:
-    """The body's tree, if it is the last one with items added to a list at its top."""
-    at = common_length(last, body)
-    ending, rest = last[at:], body[at:]
-    if not (ending[:1] == b"]" and rest[:1] == b"," and rest.endswith(ending)) or _TAG in rest:
+def _parse_extension(previous: bytes, tree: dict[str, Any], body: bytes) -> dict[str, Any] | None:
+    """Returns the body's tree, if the body is the previous one with more items in a top-level list.
+
+    `tree` is that of the previous body. Returns None for any other body.
+    """
+    shared = common_length(previous, body)
+    old_ending, new_ending = previous[shared:], body[shared:]
+    if old_ending[:1] != b"]" or new_ending[:1] != b",":
         return None
-    # Only what closes a list at the top, and then the object, can be read after this opening.
-    old, new = as_json(b'{"":[' + ending), as_json(spelt := b'{"":[' + rest[1:])
-    if not (old and new and new[""] and "" not in tree and len(old) <= len(tree)):
+    if not new_ending.endswith(old_ending) or _TAG in new_ending:
         return None
-    if serialise(new) != spelt or {**new, "": []} != old:
+
+    # After this opening, an ending parses only if it closes a top-level list and then the object.
+    # The key "" then holds the added items, and the other keys are those that follow the list.
+    new_text = _OPENING + new_ending[1:]
+    old, new = as_json(_OPENING + old_ending), as_json(new_text)
+    if not old or not new or not new[""]:
+        return None
+    if "" in tree or len(old) > len(tree):
+        return None
+    if serialise(new) != new_text or {**new, "": []} != old:
         return None
     key = list(tree)[-len(old)]
-    return {**tree, key: tree[key] + new[""]} if tree[key] else None
+    if not tree[key]:
+        return None
+    return {**tree, key: tree[key] + new[""]}

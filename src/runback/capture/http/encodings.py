@@ -1,5 +1,8 @@
-"""HTTP content encodings. Bodies are stored decoded, and encoded again when they are served, so
-that the agent sees the headers that it saw."""
+"""HTTP content encodings.
+
+A body is stored decoded, so that it can be read and redacted. A replay encodes it again, so that
+the body agrees with its recorded headers.
+"""
 
 from __future__ import annotations
 
@@ -13,23 +16,28 @@ import zstandard
 
 _WBITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
 _MAX_BYTES = 128 << 20
-_SIP = 512
-"""A few bytes can stand for a hundred thousand."""
+_INPUT_BYTES = 512
+"""How much is decompressed at a time. A few bytes can expand to a hundred thousand."""
 
 
 def decoded(encoding: str, chunks: Sequence[bytes]) -> list[bytes] | None:
-    """None if the chunks are not what the encoding says, it is one that we do not know, or they
-    unpack to more than an agent would read."""
-    encoding, plain, size = encoding.strip().lower(), [], 0
+    """Returns the decoded chunks, without the empty ones.
+
+    Returns None if the encoding is unknown, the data is invalid, or the result is too large.
+    """
+    encoding = encoding.strip().lower()
     if encoding in ("", "identity"):
         return list(filter(None, chunks))
+    plain = []
+    size = 0
     try:
         decode = _decoder(encoding)
         for chunk in chunks:
             pieces = []
-            for start in range(0, len(chunk), _SIP):
-                pieces.append(decode(chunk[start : start + _SIP]))
-                if (size := size + len(pieces[-1])) > _MAX_BYTES:
+            for start in range(0, len(chunk), _INPUT_BYTES):
+                pieces.append(decode(chunk[start : start + _INPUT_BYTES]))
+                size += len(pieces[-1])
+                if size > _MAX_BYTES:
                     return None
             plain.append(b"".join(pieces))
     except Exception:
@@ -38,11 +46,11 @@ def decoded(encoding: str, chunks: Sequence[bytes]) -> list[bytes] | None:
 
 
 class Decoder:
-    """Decodes chunk by chunk. What cannot be decoded, and all that follows it, reads as empty."""
+    """Decodes chunk by chunk. From the first invalid byte on, every chunk decodes to nothing."""
 
     def __init__(self, encoding: str) -> None:
         encoding = encoding.strip().lower()
-        self._room = _MAX_BYTES
+        self._bytes_left = _MAX_BYTES
         self._is_plain = encoding in ("", "identity")
         self._decode: Callable[[bytes], bytes] | None = None
         with suppress(KeyError):
@@ -53,11 +61,11 @@ class Decoder:
             return chunk
         pieces = []
         try:
-            for start in range(0, len(chunk), _SIP):
-                if self._decode is None or self._room < 0:
+            for start in range(0, len(chunk), _INPUT_BYTES):
+                if self._decode is None or self._bytes_left < 0:
                     break
-                pieces.append(self._decode(chunk[start : start + _SIP]))
-                self._room -= len(pieces[-1])
+                pieces.append(self._decode(chunk[start : start + _INPUT_BYTES]))
+                self._bytes_left -= len(pieces[-1])
         except Exception:
             self._decode = None
         return b"".join(pieces)
@@ -77,7 +85,7 @@ class Encoder:
         return self._encode(chunk)
 
     def finish(self) -> bytes | None:
-        """The trailer, once, if the encoding has one."""
+        """Returns the encoding's trailer the first time, and None after that."""
         finish, self._finish = self._finish, None
         return finish() if finish else None
 
@@ -96,9 +104,11 @@ def _encoder(encoding: str) -> tuple[Callable[[bytes], bytes], Callable[[], byte
         stream = _brotli().Compressor(quality=1)
         return lambda chunk: stream.process(chunk) + stream.flush(), stream.finish
     if encoding == "zstd":
-        stream, mode = zstandard.ZstdCompressor(1).compressobj(), zstandard.COMPRESSOBJ_FLUSH_BLOCK
+        stream = zstandard.ZstdCompressor(1).compressobj()
+        mode = zstandard.COMPRESSOBJ_FLUSH_BLOCK
     else:
-        stream, mode = zlib.compressobj(1, wbits=_WBITS[encoding]), zlib.Z_SYNC_FLUSH
+        stream = zlib.compressobj(1, wbits=_WBITS[encoding])
+        mode = zlib.Z_SYNC_FLUSH
     return lambda chunk: stream.compress(chunk) + stream.flush(mode), stream.flush
 
 

@@ -1,4 +1,7 @@
-"""An HTTP request as a step, whichever library sends it."""
+"""Begins the step for an HTTP request, for the client adapters and for the proxy.
+
+A response is a stream step. Its first chunk is a `Head`, and the others are bytes of the body.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,9 @@ from runback import providers
 from runback.capture import details
 from runback.capture.functions.conversation import ModelRequest, conversations_of
 from runback.capture.functions.responses import ToolCallStream
-from runback.capture.http.calls import HttpCall, ModelCall, Send, made_response
-from runback.capture.http.documents import Document, Documents
+from runback.capture.http import wire
+from runback.capture.http.calls import HttpCall, ModelCall, Send, synthetic_response
+from runback.capture.http.documents import NOT_JSON, BodyParser
 from runback.capture.http.wire import HttpRequest
 from runback.core.codec import serialise
 from runback.core.outcome import Outcome
@@ -22,20 +26,50 @@ from runback.runtime.state.process_runs import notice_call_outside_runs
 from runback.runtime.state.run import RunLocal
 from runback.runtime.state.task import TaskContext, current_task
 
-_documents: RunLocal[Documents] = RunLocal()
+_parsers: RunLocal[BodyParser] = RunLocal()
+
+
+class IgnoredResponse:
+    """What a replay or a fork returns for an ignored request, such as a telemetry upload."""
+
+    replayed = None
+    is_streaming = False
+
+    def __init__(self, request: HttpRequest) -> None:
+        status = 404 if request.method == "GET" else 200
+        self._chunks = synthetic_response(status, "application/json", b"{}")
+        self.is_over = False
+
+    async def next(self) -> Outcome:
+        self.is_over = not self._chunks
+        return End() if self.is_over else Outcome(self._chunks.pop(0))
+
+    async def close(self) -> None:
+        self.abandon()
+
+    def abandon(self) -> None:
+        self.is_over = True
+
+
+ResponseStream: TypeAlias = StepStream | ToolCallStream | IgnoredResponse
 
 
 def task_for_request(method: str, url: str, user_agent: str) -> TaskContext | None:
-    """Where a request is to be taken as a step. None lets it through, within `outside()`: there
-    is no run, or a client above this one has taken it already, or it is telemetry."""
+    """Returns the task in which the request is a step.
+
+    None means that the caller should send the request within `unrecorded()`: there is no run, a
+    client that is built on this one has made the step already, or the settings ignore the request.
+    """
     task = current_task()
     if task is None:
         notice_call_outside_runs(f"a request to {urlsplit(url).hostname}")
-    if task is None or (task.step and isinstance(task.step.call, HttpCall)):
+        return None
+    if task.step and isinstance(task.step.call, HttpCall):
         return None
     run = task.run
-    is_ignored = run.mode.is_live and run.settings.http_rule(url, method, user_agent).ignore
-    return None if is_ignored else task
+    if run.mode.is_live and run.settings.http_rule(url, method, user_agent).ignore:
+        return None
+    return task
 
 
 def open_response(
@@ -48,62 +82,48 @@ def open_response(
     can_read_ahead: bool = False,
     is_proxied: bool = False,
 ) -> ResponseStream:
-    """The parts of the response, live or served. The head of a served one says `is_decoded`. A
-    client that can read ahead does so unless the flow `is_streaming`, which saves commits."""
-    rule = task.run.settings.http_rule(request.url, request.method, request.user_agent)
+    """Begins the request's step, and returns its response, live or recorded.
+
+    With `can_read_ahead`, a model's unstreamed response is stored in one commit even if the agent
+    asked to stream it. The caller must then prefetch the body, unless the result `is_streaming`.
+    """
+    run = task.run
+    user_agent = wire.header(request.headers, "user-agent")
+    rule = run.settings.http_rule(request.url, request.method, user_agent)
     if rule.ignore:
         return IgnoredResponse(request)
-    headers = details.of_headers(task.run, request.headers)
-    documents = _documents.get(task.run) or _documents.setdefault(task.run, Documents())
-    call = _call_for(request, documents.read(request.body), send, headers)
-    conversations = None
-    if isinstance(call, ModelCall):
-        conversations = conversations_of(task.run, is_proxied=is_proxied)
-        if conversations and (told := conversations.tell(task, call.document)) is not call.document:
+
+    headers = details.of_headers(run, request.headers)
+    body = NOT_JSON
+    if request.body:
+        parser = _parsers.get(run) or _parsers.setdefault(run, BodyParser())
+        body = parser.read(request.body)
+    provider = None
+    if request.method == "POST":
+        provider = providers.detect(urlsplit(request.url).path, body.tree)
+
+    if provider is None:
+        call = HttpCall(request, body, send, headers)
+        if rule.effect is not None:
+            call.set_effect(rule.effect)
+        return open_stream(run, begin_step(task, call), io, is_streaming=is_streaming)
+
+    conversations = conversations_of(run, is_proxied=is_proxied)
+    if conversations:
+        told = conversations.tell(task, body.tree)
+        if told is not body.tree:
             request = request._replace(body=serialise(told))
-            call = ModelCall(request, Documents().read(request.body), send, call.dialect, headers)
+            body = BodyParser().read(request.body)
+    call = ModelCall(request, body, send, provider, headers)
     if rule.effect is not None:
-        call.effect, call.joins_tool = rule.effect, False
-    is_streaming = is_streaming and not (can_read_ahead and call.is_of_one_piece)
+        call.set_effect(rule.effect)
+    if can_read_ahead and not call.is_streamed:
+        is_streaming = False
     step = begin_step(task, call)
-    flow = open_stream(task.run, step, io, is_streaming=is_streaming)
-    if conversations and isinstance(call, ModelCall):
-        question = ModelRequest(conversations, step, call.dialect, call.document)
-        is_streamed = not call.is_of_one_piece
-        return ToolCallStream(flow, question, io, call.saying, is_streamed=is_streamed)
-    return flow
-
-
-class IgnoredResponse:
-    """Answers in a replay for a request that is no step."""
-
-    replayed = None
-    is_streaming = False
-
-    def __init__(self, request: HttpRequest) -> None:
-        self._parts = made_response(
-            404 if request.method == "GET" else 200, "application/json", b"{}"
-        )
-        self.is_over = False
-
-    async def next(self) -> Outcome:
-        self.is_over = not self._parts
-        return End() if self.is_over else Outcome(self._parts.pop(0))
-
-    async def close(self) -> None:
-        self.is_over = True
-
-
-ResponseStream: TypeAlias = StepStream | ToolCallStream | IgnoredResponse
-
-
-def _call_for(
-    request: HttpRequest, document: Document, send: Send, headers: dict[str, str]
-) -> HttpCall:
-    path = urlsplit(request.url).path
-    dialect = providers.detect(path, document.tree) if request.method == "POST" else None
-    return (
-        ModelCall(request, document, send, dialect, headers)
-        if dialect
-        else HttpCall(request, document, send, headers)
+    stream = open_stream(run, step, io, is_streaming=is_streaming)
+    if not conversations:
+        return stream
+    model_request = ModelRequest(conversations, step, provider, call.document)
+    return ToolCallStream(
+        stream, model_request, io, call.render_reply, is_streamed=call.is_streamed
     )

@@ -1,11 +1,11 @@
-"""Requests and responses as they are stored: readable, and without credentials or noise."""
+"""Requests and responses, and their stored form, which is readable and holds no credentials."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -21,7 +21,7 @@ Headers: TypeAlias = Sequence[tuple[str, str]]
 _TAG = TAG.encode()
 _BOUNDARY = re.compile(r'multipart/.*?boundary="?([^";]+)', re.IGNORECASE)
 _COOKIE = re.compile(r"^([^=;]*=)?[^;]*")
-_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class HttpRequest(NamedTuple):
@@ -36,18 +36,23 @@ class HttpRequest(NamedTuple):
 
 
 class Head(msgspec.Struct, frozen=True):
-    """The first part of a response. The others are chunks of its body, as bytes."""
+    """The first chunk of a response. The other chunks are the bytes of its body."""
 
     status: int
     headers: Headers
     reason: str = ""
     version: str = "HTTP/1.1"
     is_decoded: bool = False
-    """Whether the client library has undone the content encoding already."""
+    """Whether the content encoding has been undone in the chunks that follow."""
 
 
 def header(headers: Headers, name: str) -> str:
-    return ", ".join(value for key, value in headers if key.lower() == name)
+    """Returns all values of a header, joined, or "" if there is none. `name` is in lower case."""
+    values = []
+    for key, value in headers:
+        if key.lower() == name:
+            values.append(value)
+    return ", ".join(values)
 
 
 def stored_url(url: str) -> str:
@@ -67,7 +72,7 @@ def _scrub_header(name: str, value: str) -> str:
 
 
 def as_json(body: bytes) -> Any:
-    """The object or array in a body, or None."""
+    """Returns the JSON object or array in a body, or None."""
     if not body[:64].lstrip().startswith((b"{", b"[")):
         return None
     try:
@@ -77,76 +82,103 @@ def as_json(body: bytes) -> Any:
 
 
 def as_text(body: bytes) -> str | bytes:
+    """Returns the body as text if it is UTF-8, and otherwise unchanged."""
     try:
         return body.decode()
     except UnicodeDecodeError:
         return body
 
 
+def without_single_lists(fields: dict[str, list[str]]) -> dict[str, Any]:
+    """Keeps a list only for a header or parameter that has several values."""
+    return {name: values if len(values) > 1 else values[0] for name, values in fields.items()}
+
+
 def stored_request_body(body: bytes, content_type: str) -> Any:
-    """For one that is not JSON."""
-    if found := _BOUNDARY.match(content_type):
-        body = body.replace(b"--" + found[1].encode(), b"--boundary")
+    """Returns the stored form of a request's body that is not JSON."""
+    if boundary := _BOUNDARY.match(content_type):
+        # Clients draw the boundary at random.
+        body = body.replace(b"--" + boundary[1].encode(), b"--boundary")
     elif content_type.lower().startswith("application/x-www-form-urlencoded"):
         return stored_url("?" + body.decode("latin-1"))[1:]
     return as_text(body)
 
 
-def plain_chunks(parts: Sequence[Any]) -> list[bytes] | None:
-    head, *chunks = parts
+def decoded_chunks(response: Sequence[Any]) -> list[bytes] | None:
+    """Returns the body's chunks without their content encoding, or None if that fails."""
+    head, *chunks = response
     encoding = "" if head.is_decoded else header(head.headers, "content-encoding")
     return encodings.decoded(encoding, chunks)
 
 
-def stored_response(parts: Sequence[Any]) -> dict[str, Any]:
-    head, plain = parts[0], plain_chunks(parts)
-    chunks = parts[1:] if plain is None else plain
-    body = b"".join(chunks)
-    headers: dict[str, Any] = {}
+def stored_response(response: Sequence[Any]) -> dict[str, Any]:
+    """Returns the stored form of a response, which is given as its head and its chunks."""
+    head = response[0]
+    decoded = decoded_chunks(response)
+    chunks = response[1:] if decoded is None else decoded
+    headers: dict[str, list[str]] = {}
     for name, value in head.headers:
         headers.setdefault(name, []).append(value)
     stored = {
         "status": head.status,
-        "headers": {name: all if len(all) > 1 else all[0] for name, all in headers.items()},
-        **_stored_body(body),
+        "headers": without_single_lists(headers),
+        **_stored_body(b"".join(chunks)),
         "line": f"{head.version} {head.reason}",
     }
     if len(chunks) > 1:
         stored["chunks"] = [len(chunk) for chunk in chunks]
-    if plain is None:
+    if decoded is None:
         stored["undecoded"] = True
     return stored
 
 
 def _stored_body(body: bytes) -> dict[str, Any]:
-    """JSON is kept as JSON, to be read and compared by field, but byte for byte as it came."""
-    core = body.rstrip(b" \t\r\n")
-    if core[:1] not in (b"{", b"[") or _TAG in core or not _is_shallow(as_json(core)):
+    """Stores JSON as JSON, so that it can be compared by field, but byte for byte as it came."""
+    stripped = body.rstrip(b" \t\r\n")
+    if not _can_be_stored_as_json(stripped):
         return {"body": as_text(body)}
-    return {"body": Encoded(core), **({"tail": body[len(core) :].decode()} if core != body else {})}
+    stored: dict[str, Any] = {"body": Encoded(stripped)}
+    if stripped != body:
+        stored["tail"] = body[len(stripped) :].decode()
+    return stored
 
 
-def _is_shallow(document: Any) -> bool:
-    """Whether the document is JSON that can be walked within Python's stack."""
+def _can_be_stored_as_json(body: bytes) -> bool:
+    if body[:1] not in (b"{", b"[") or _TAG in body:
+        return False
+    document = as_json(body)
+    # A deeper document could not be walked within Python's stack.
     return document is not None and not nests_deeper_than(document, MAX_DEPTH)
 
 
 def loaded_response(data: bytes) -> list[Any]:
-    fields = _fields(data)
+    """Returns the head and the chunks of a response that `stored_response` has stored."""
+    fields = _split_fields(data)
+    # A JSON body is used as it is stored, without being parsed.
     body = bytes(fields.pop("body"))
-    stored = {name: decode(bytes(raw)) for name, raw in fields.items()}
+    stored = {}
+    for name, raw in fields.items():
+        stored[name] = decode(bytes(raw))
     if body.startswith((b'"', b'{"' + _TAG)):
         text = decode(body)
         body = text.encode() if isinstance(text, str) else text
     body += stored.get("tail", "").encode()
-    headers = [
-        (name, value)
-        for name, values in stored["headers"].items()
-        for value in (values if isinstance(values, list) else [values])
-    ]
+
+    headers = []
+    for name, values in stored["headers"].items():
+        for value in values if isinstance(values, list) else [values]:
+            headers.append((name, value))
     version, _, reason = stored["line"].partition(" ")
+    response: list[Any] = [
+        Head(stored["status"], headers, reason, version, is_decoded=not stored.get("undecoded"))
+    ]
+
     # Redaction may have made the body longer or shorter than its chunks were.
-    cuts = (cut for cut in accumulate(stored.get("chunks", [])[:-1]) if cut < len(body))
-    ends = [0, *cuts, len(body)] if body else []
-    head = Head(stored["status"], headers, reason, version, not stored.get("undecoded"))
-    return [head, *(body[start:end] for start, end in pairwise(ends))]
+    start = 0
+    for end in accumulate(stored.get("chunks", [])[:-1]):
+        if end < len(body):
+            response.append(body[start:end])
+            start = end
+    if body:
+        response.append(body[start:])
+    return response

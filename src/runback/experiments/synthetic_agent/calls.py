@@ -9,7 +9,7 @@ from typing import Any
 
 from runback import providers
 from runback.capture.http.calls import ModelCall
-from runback.capture.http.documents import Documents
+from runback.capture.http.documents import BodyParser
 from runback.capture.http.wire import Head, HttpRequest
 from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
@@ -67,7 +67,7 @@ def model_call(run: RunContext, change: Change, body: dict[str, Tree]) -> ModelC
     dialect = providers.named("openai.chat")
     assert dialect
     request = HttpRequest("POST", url, headers, serialise(body))
-    return ModelCall(request, Documents().read(request.body), send, dialect)
+    return ModelCall(request, BodyParser().read(request.body), send, dialect)
 
 
 @functools.cache

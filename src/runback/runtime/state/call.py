@@ -1,4 +1,8 @@
-"""What a boundary tells the runtime about one call: a decorated function's, or a request's."""
+"""`Call` describes one call to the runtime: a decorated function's, a request's or a tool's.
+
+A subclass needs only `kind`, `name`, `input`, `effect` and `invoke`. That is enough to record,
+replay and resume the call. Every other member has a default, and serves one optional feature.
+"""
 
 from __future__ import annotations
 
@@ -14,118 +18,157 @@ from runback.runtime.state.edits import Edits
 
 
 class Call:
+    # Required: what every call needs.
+
     kind: StepKind
+    """The kind of step, such as "tool", "model" or "http"."""
     name: str
     input: dict[str, Any]
+    """The arguments. They are stored, and a replay compares them with the recorded ones."""
     effect: bool
-    is_unlabelled = False
-    """Whether `effect` is only a precaution, as nothing in the code says what the tool does."""
-    is_remote = False
-    """Whether another process carries it out, over a connection that is open already."""
-    pid: int | None = None
-    """The process that it waits for, talks to or signals."""
-    memory: str | None = None
-    """A fingerprint of the data in memory that the tool uses, besides its arguments."""
-    has_acted = False
-    """Whether it was seen to write a file or a database, or to start a process."""
-    must_run = False
-    """Whether a found tool has to run again in a replay or a fork, even if it could be served."""
-    model_input: dict[str, Any] | None = None
-    """The model's arguments, where the program has called the tool with others."""
-    version: str | None = None
-    simulate: Callable[..., Any] | None = None
-    editable: frozenset[str] = frozenset()
-    """What `with_model_edit` can change, for a model call."""
-    scope: str | None = None
-    source: str | None = None
-    """A fingerprint of a read's code."""
-    schema: Any = None
-    """How the tool was described to the model."""
-    can_be_replaced = False
-    """Whether `invoke_replacement` can hand it to a stand-in."""
-    may_edit_input = False
-    wraps_coroutine = False
-    was_awaited = False
-    """For a plain function: whether it seems to return a coroutine, and whether it did."""
-    joins_tool = False
-    """Whether, inside a tool, it is a read or an effect as that tool is."""
-    is_idempotent = False
-    undo: Callable[..., Any] | str | None = None
-    settle: Callable[..., Any] | None = None
-    key: str | None = None
-    """Its idempotency key, if that does not follow from its place in the run."""
-    undoes: tuple[int, ...] = ()
-    is_question = False
-    """Whether only a person can answer it."""
-    can_be_amended = False
-    is_inferred = is_permission = False
-    """See `Request`."""
-    per_run_facts: Facts | None = None
-    """Facts about its place in this run. A fork's copy of a served step gets them afresh."""
+    """Whether the call changes the outside world. If not, it is a read and is safe to repeat."""
 
     def invoke(self) -> Any:
-        """Does the real thing. For a stream, returns an iterator."""
+        """Makes the real call. For a stream, returns an iterator over its chunks."""
         raise NotImplementedError
+
+    # Optional: how the result is stored. By default the codec stores it as it is.
+
+    def serialize(self, output: Any) -> Any:
+        """Returns the value to store for this output."""
+        return output
+
+    def deserialize(self, data: bytes) -> Any:
+        """Returns the output that the stored bytes stand for."""
+        return decode(data)
+
+    def deserialize_relocated(self, mapping: PathMapping, data: bytes) -> Any:
+        """Like `deserialize`, for an agent that works in a private copy of its workspace."""
+        return self.deserialize(mapping.to_copy(data))
+
+    def with_corrected_length(self, output: Any) -> Any:
+        """Corrects any length that the output states, since redaction may have changed it."""
+        return output
+
+    def snapshot_chunk(self, chunk: Any) -> Any:
+        """Copies one chunk of a stream, before the agent gets the chunk and can change it.
+
+        The stream's output is the list of these copies.
+        """
+        return encode_checked(chunk)
+
+    def serialize_chunk(self, chunk: Any) -> Any:
+        """Returns the value to store for a copied chunk while its stream is still open."""
+        return chunk
+
+    # Optional: what else the step's record says.
+
+    version: str | None = None
+    schema: Any = None
+    """How the tool was described to the model."""
+    source: str | None = None
+    """A fingerprint of a read's code."""
+    memory: str | None = None
+    """A fingerprint of the data in memory that the tool uses, besides its arguments."""
+    model_input: dict[str, Any] | None = None
+    """The model's arguments, if the program has called the tool with different ones."""
+    per_run_facts: Facts | None = None
+    """Facts that hold only in this run. A fork's copy of a replayed step gets its own."""
+
+    def facts(self, output: Any) -> Facts:
+        """Returns the step's metadata. `output` is None until the call has returned."""
+        return {}
+
+    def has_failed(self, output: Any) -> bool:
+        """Whether an output reports a failure, although nothing was raised."""
+        return False
+
+    # Optional: how a fork can change the call.
+
+    can_be_replaced = False
+    """Whether `invoke_replacement` is implemented."""
+    simulate: Callable[..., Any] | None = None
+    """The function that a fork calls in place of the effect."""
+    editable: frozenset[str] = frozenset()
+    """The parts of a model call that `with_model_edit` can change."""
+
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
+        """Returns the output for a result that the user gave in place of the recorded one."""
+        return decode(serialise(graft(result, recorded)))
 
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:
-        """Calls a stand-in with this call's arguments."""
+        """Calls a replacement or a simulation with this call's arguments."""
         raise NotImplementedError
-
-    def bind_arguments(self, given: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Its positional and keyword arguments, with these values in place of its own."""
-        return (), given
 
     def with_model_edit(self, edit: ModelEdit) -> Call:
         raise NotImplementedError
 
+    # Optional: permissions and approval.
+
+    scope: str | None = None
+    """The permission that the call needs."""
+    is_question = False
+    """Whether only a person can give the result."""
+    can_be_amended = False
+    """Whether `with_arguments` is implemented."""
+
     def with_arguments(self, arguments: dict[str, Any]) -> Call:
-        """The call with a person's values for some of its arguments."""
+        """Returns the call with an approver's values for some of its arguments."""
         raise NotImplementedError
 
     def argument_schemas(self) -> list[dict[str, Any]]:
-        """What its function's annotations say of the arguments, as JSON schemas."""
+        """Returns JSON schemas that an approver's values must fit."""
         return []
 
     def copy_arguments(self, copy: Callable[[Any], Any]) -> None:
-        """From now on it uses `copy(value)` in place of each argument that its input stands for."""
+        """Replaces each argument with `copy(argument)`, so that it stays as it was approved."""
+
+    # Optional: resuming and rolling back an effect.
+
+    is_idempotent = False
+    key: str | None = None
+    """The idempotency key, if it does not follow from the step's place in the run."""
+    undo: Callable[..., Any] | str | None = None
+    settle: Callable[..., Any] | None = None
+    """Finds out whether the effect happened, if its outcome is unknown."""
+    undoes: tuple[int, ...] = ()
+    """For an undo: the numbers of the steps that it undoes."""
+
+    def bind_arguments(self, given: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Returns the positional and keyword arguments, with `given` in place of the call's own."""
+        return (), given
+
+    # Optional: calls that are nested, or that reach another process.
+
+    joins_tool = False
+    """Whether the call, when it is made inside a tool, is a read or an effect as that tool is."""
+    is_remote = False
+    """Whether another process does the work, over a connection that is already open."""
+    pid: int | None = None
+    """The process that the call waits for, talks to or signals."""
+
+    # Optional: tools that no decorator describes.
+
+    is_unlabelled = False
+    """Whether `effect` is only a precaution, because nothing says what the tool does."""
+    has_acted = False
+    """Whether the tool was seen to write a file or a database, or to start a process."""
+    must_run = False
+    """Whether a discovered tool has to run again in a replay or a fork."""
+    is_inferred = False
+    """Whether the call was read from the conversation, after the agent had made it."""
+    is_permission = False
+    """Whether the step only asks if a tool may be called, while the model's response is held."""
+
+    # Optional: Python functions.
+
+    wraps_coroutine = False
+    """Whether a plain function is expected to return a coroutine."""
+    was_awaited = False
+    """Whether a plain function did return a coroutine."""
+    may_edit_input = False
+    """Whether the function may change its arguments in place."""
 
     def follow_edits(self, encoder: ArgumentEncoder, arguments: Arguments) -> Edits | None:
-        """What notes the call's changes to memory, and repeats them when it is served."""
+        """Returns the object that records the call's changes to memory, and replays them."""
         return Edits(encoder, arguments) if self.may_edit_input else None
-
-    def facts(self, output: Any) -> Facts:
-        """What its receipt should say about it. `output` is None until there is one."""
-        return {}
-
-    def has_failed(self, output: Any) -> bool:
-        """Whether an answer that was returned, not raised, still reports a failure."""
-        return False
-
-    def serialize(self, output: Any) -> Any:
-        """The output as it is to be stored."""
-        return output
-
-    def deserialize(self, data: bytes) -> Any:
-        """The output from what was stored."""
-        return decode(data)
-
-    def deserialize_relocated(self, moved: PathMapping, data: bytes) -> Any:
-        """The output, for an agent that works in a copy of its workspace."""
-        return self.deserialize(moved.to_copy(data))
-
-    def with_corrected_length(self, output: Any) -> Any:
-        """The output, which may not be as long as it was: it had a secret in it."""
-        return output
-
-    def from_override(self, result: Tree, recorded: Tree) -> Any:
-        """The output that a user's `--result` stands for."""
-        return decode(serialise(graft(result, recorded)))
-
-    def snapshot_chunk(self, part: Any) -> Any:
-        """What to remember of one part of a stream, whose output is the list of these. It is
-        taken at once, because the receiver is free to change the part."""
-        return encode_checked(part)
-
-    def serialize_chunk(self, part: Any) -> Any:
-        """A kept part as it is stored until the stream has its receipt."""
-        return part

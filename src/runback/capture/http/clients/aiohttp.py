@@ -1,31 +1,34 @@
-"""Hooks aiohttp, which async calls of the Gemini SDK and of LiteLLM go through.
+"""Hooks aiohttp, which the async calls of the Gemini SDK and of LiteLLM use.
 
-The hook adds an innermost client middleware to each request. That sees every redirect and retry,
-and leaves cookies, history and `raise_for_status` to aiohttp in a replay too.
+The hook adds an innermost client middleware to each request. The middleware sees every redirect and
+retry, and leaves cookies, history and `raise_for_status` to aiohttp, in a replay too.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from runback.capture.http import wire
-from runback.capture.http.bodies import Body, is_chunked, is_empty
-from runback.capture.http.exchange import open_response, task_for_request
-from runback.capture.http.wire import Head, HttpRequest
-from runback.capture.links import link_header
-from runback.core.codec import register
-from runback.core.credentials import scrub_text, scrub_url
-from runback.core.log.diagnostics import Gap
-from runback.runtime.base.concurrency import ASYNC
-from runback.runtime.base.context import unrecorded
-from runback.runtime.base.patching import patch
-from runback.runtime.pipeline.streams import StepStream
-from runback.runtime.state.task import TaskContext, current_task
+from runback.capture.http.client_api import (
+    Body,
+    Exchange,
+    Head,
+    HttpRequest,
+    LiveResponse,
+    decode_headers,
+    encode_headers,
+    is_chunked,
+    is_in_run,
+    patch,
+    register,
+    scrub_headers,
+    scrub_text,
+    scrub_url,
+)
 
 
 def hook(library: Any) -> None:
@@ -41,46 +44,41 @@ def hook(library: Any) -> None:
 class _Adapter:
     def __init__(self, library: Any) -> None:
         self.library = library
-        self.url = import_module("yarl").URL
+        self.url_class = import_module("yarl").URL
         self.multidict = import_module("multidict")
-        self.reader = type("StreamReader", (_Reader, library.StreamReader), {})
-        # The parser that is written in C spells well-known header names its own way.
-        is_native = library.http_parser.HttpResponseParser.__module__.endswith("._http_parser")
-        known = vars(library.hdrs).values() if is_native else ()
-        self._spellings = {n.lower(): n for n in known if isinstance(n, self.multidict.istr)}
+        self.reader_class = type("StreamReader", (_Reader, library.StreamReader), {})
+        # The parser that is written in C has its own spelling of well-known header names.
+        self._spellings = {}
+        if library.http_parser.HttpResponseParser.__module__.endswith("._http_parser"):
+            for name in vars(library.hdrs).values():
+                if isinstance(name, self.multidict.istr):
+                    self._spellings[name.lower()] = name
 
-    async def request(self, send: Callable[..., Any], session: Any, *args: Any, **rest: Any) -> Any:
-        if current_task():
+    async def request(
+        self, original: Callable[..., Any], session: Any, *args: Any, **options: Any
+    ) -> Any:
+        def option(name: str) -> Any:
+            return getattr(session, f"_{name}") if options.get(name) is None else options[name]
 
-            def option(name: str) -> Any:
-                return getattr(session, f"_{name}") if rest.get(name) is None else rest[name]
+        if is_in_run():
+            own = partial(self._middleware, option("auto_decompress"), option("read_bufsize"))
+            options["middlewares"] = (*(option("middlewares") or ()), own)
+        return await original(session, *args, **options)
 
-            take = partial(self._take, option("auto_decompress"), option("read_bufsize"))
-            rest["middlewares"] = (*(option("middlewares") or ()), take)
-        return await send(session, *args, **rest)
-
-    async def _take(self, decodes: bool, limit: int, request: Any, send: Callable[..., Any]) -> Any:
-        task = task_for_request(
-            request.method, str(request.url), str(request.headers.get("user-agent"))
-        )
-        if task is None:
-            with unrecorded():
-                return await send(request)
-        if "upgrade" in request.headers:
-            # A WebSocket is no step. It stays in the run's scope, where the guard sees it.
-            return await send(request)
-        return await _Exchange(self, task, request, send, decodes).run(limit)
+    async def _middleware(
+        self, decompresses: bool, buffer_size: int, request: Any, send: Callable[..., Any]
+    ) -> Any:
+        return await _Exchange(self, request, send, decompresses, buffer_size).run_async()
 
     def headers(self, pairs: Any) -> Any:
         return self.multidict.CIMultiDictProxy(self.multidict.CIMultiDict(map(tuple, pairs)))
 
-    def apply(self, response: Any, head: Head) -> None:
+    def set_head(self, response: Any, head: Head) -> None:
         major, _, minor = head.version.removeprefix("HTTP/").partition(".")
         response.version = self.library.HttpVersion(int(major), int(minor or 0))
-        response.status, response.reason = head.status, head.reason
-        response._raw_headers = tuple(
-            (name.encode("latin-1"), value.encode("latin-1")) for name, value in head.headers
-        )
+        response.status = head.status
+        response.reason = head.reason
+        response._raw_headers = tuple(encode_headers(head.headers))
         response._headers = self.headers(
             (self._spellings.get(name.lower(), name), value.decode(errors="surrogateescape"))
             for (name, _), (_, value) in zip(head.headers, response._raw_headers, strict=True)
@@ -88,12 +86,12 @@ class _Adapter:
         response._raw_cookie_headers = tuple(response._headers.getall("set-cookie", ())) or None
 
     def register_types(self) -> None:
-        """Errors hold the request, the response or the connection, and handlers read them."""
+        """Lets the codec store the requests, responses and connections that errors hold."""
         library = self.library
         register(
-            self.url,
+            self.url_class,
             encode=lambda url: scrub_url(str(url)),
-            decode=partial(self.url, encoded=True),
+            decode=partial(self.url_class, encoded=True),
         )
         register(
             self.multidict.CIMultiDictProxy,
@@ -106,32 +104,38 @@ class _Adapter:
             decode=lambda packed: library.RequestInfo(*packed),
         )
         register(library.ClientResponse, encode=_pack_response, decode=self._unpack_response)
-        key = library.client_reqrep.ConnectionKey
-        register(
-            key,
-            # The TLS context is kept as the text that an error's message shows of it.
-            encode=lambda k: [*k[:3], k.ssl if isinstance(k.ssl, bool) else str(k.ssl), k.proxy],
-            decode=lambda packed: key(*packed, *[None] * (len(key._fields) - len(packed))),
-        )
+        register(library.client_reqrep.ConnectionKey, encode=_pack_key, decode=self._unpack_key)
         message = library.http_parser.RawResponseMessage
         register(message, encode=lambda head: scrub_text(str(head)), decode=str)
 
+    def _unpack_key(self, packed: list[Any]) -> Any:
+        cls = self.library.client_reqrep.ConnectionKey
+        missing = len(cls._fields) - len(packed)
+        return cls(*packed, *[None] * missing)
+
     def _unpack_response(self, packed: dict[str, Any]) -> Any:
-        response, info = object.__new__(self.library.ClientResponse), packed["request"]
+        info = packed["request"]
+        response = object.__new__(self.library.ClientResponse)
         vars(response).update(
             _cache={}, _traces=[], _loop=None, _request_info=info, _body=packed["body"]
         )
         response.method, response._url, response._real_url = info.method, info.url, info.real_url
-        self.apply(response, Head(*packed["head"]))
+        self.set_head(response, Head(*packed["head"]))
         return response
 
 
 def _scrubbed(headers: Any) -> list[list[str]]:
-    return [list(pair) for pair in wire.scrub_headers(headers)]
+    return [list(pair) for pair in scrub_headers(headers)]
+
+
+def _pack_key(key: Any) -> list[Any]:
+    # A TLS context is stored as the text that an error's message shows of it.
+    tls = key.ssl if isinstance(key.ssl, bool) else str(key.ssl)
+    return [*key[:3], tls, key.proxy]
 
 
 def _pack_response(response: Any) -> dict[str, Any]:
-    head = _head(response)
+    head = _head_of(response)
     return {
         "head": [head.status, _scrubbed(head.headers), head.reason, head.version],
         "request": response.request_info,
@@ -139,85 +143,50 @@ def _pack_response(response: Any) -> dict[str, Any]:
     }
 
 
-def _head(response: Any, is_decoded: bool = False) -> Head:
-    headers = [
-        (key.decode("latin-1"), text.decode("latin-1")) for key, text in response.raw_headers
-    ]
+def _head_of(response: Any, *, is_decoded: bool = False) -> Head:
+    headers = decode_headers(response.raw_headers)
     version = "HTTP/{}.{}".format(*response.version)
     return Head(response.status, headers, response.reason or "", version, is_decoded)
 
 
-class _Exchange:
+class _Exchange(Exchange):
     def __init__(
         self,
         adapter: _Adapter,
-        task: TaskContext,
         request: Any,
         send: Callable[..., Any],
-        decodes: bool,
+        decompresses: bool,
+        buffer_size: int,
     ) -> None:
-        self._adapter, self._task, self._decodes = adapter, task, decodes
-        self._request, self._send = request, send
+        super().__init__(request, send)
+        # A WebSocket is no step.
+        self.can_be_step = "upgrade" not in request.headers
+        # aiohttp decompresses below the middleware, so a `Body` reaches the agent as it is.
+        self.decodes_body = not decompresses
+        self._adapter = adapter
+        self._buffer_size = buffer_size
         self._response: Any = None
-        self._live_content: Any = None
-        self._is_reading = self._was_cancelled = False
-        self._on_its_way = b""
-        """What the latest read took from the connection. If it was cancelled, the next gets it."""
+        self._connection: _Connection | None = None
 
-    async def run(self, limit: int) -> Any:
-        request = self._request
-        headers = [(str(name), value) for name, value in request.headers.items()]
-        self._asked = HttpRequest(
-            request.method, str(request.url), headers, await self._read_body()
-        )
-        flow = open_response(self._task, self._asked, self._live, ASYNC, is_streaming=True)
+    async def run_async(self) -> Any:
         try:
-            head = (await flow.next()).unwrap()
+            return await super().run_async()
         except BaseException:
             if self._response is not None:
                 self._response.close()
             raise
-        if flow.replayed:
-            self._response = self._live_content = None
-        self._body = Body(flow, head, as_sent=not self._decodes)
-        if is_empty(request.method, head):
-            await self._body.prefetch()
-        response = self._response or self._rebuild(head)
-        response.content = self._adapter.reader(_Unconnected(), limit, loop=request.loop)
-        response.content.read_from(self, is_chunked=is_chunked(head))
-        return response
 
-    async def next_chunk(self) -> bytes | None:
-        if self._was_cancelled:
-            # aiohttp lets an agent cancel a read and try again, but the step has ended by then.
-            gap = Gap(None, None, "a response was read on after a read of it had been cancelled")
-            if self._live_content is None:
-                self._task.run.control.refuse(gap)
-            self._task.run.recorder.note_gap(gap)
-            chunk, self._on_its_way = self._on_its_way, b""
-            return chunk or await self._live_content.readany() or None
-        self._is_reading, self._on_its_way = True, b""
-        try:
-            return await self._body.chunk()
-        except BaseException as cause:
-            self._was_cancelled = not isinstance(cause, Exception)
-            raise
-        finally:
-            self._is_reading = False
-
-    def drop(self, error: BaseException) -> None:
-        """The response was closed. A read that is under way ends the step, with this error."""
-        if self._live_content is not None and not self._live_content.is_eof():
-            self._live_content.set_exception(error)
-        if not self._is_reading and isinstance(self._body.flow, StepStream):
-            self._body.flow.abandon()
+    async def read_request(self) -> HttpRequest:
+        request = self.request
+        headers = [(str(name), value) for name, value in request.headers.items()]
+        return HttpRequest(request.method, str(request.url), headers, await self._read_body())
 
     async def _read_body(self) -> bytes:
-        """A file or a generator can be read only once, so its bytes take its place."""
-        payload, as_bytes = self._request.body, self._adapter.library.BytesPayload
+        payload = self.request.body
+        bytes_payload = self._adapter.library.BytesPayload
         if isinstance(payload, bytes):
             return payload
-        if isinstance(payload, as_bytes):
+        if isinstance(payload, bytes_payload):
             return bytes(await payload.as_bytes())
         body = bytearray()
 
@@ -226,30 +195,44 @@ class _Exchange:
 
         await payload.write(SimpleNamespace(write=write))
         await payload.close()
-        self._request._body = as_bytes(body, content_type=payload.content_type)
+        # A file or a generator can be read only once, so its bytes take its place.
+        self.request._body = bytes_payload(body, content_type=payload.content_type)
         return bytes(body)
 
-    async def _live(self, asked: HttpRequest) -> AsyncIterator[Any]:
-        request = self._request
-        if asked is not self._asked:
-            request.url = self._adapter.url(asked.url, encoded=True)
-            if asked.headers is not self._asked.headers:
-                request.headers.clear()
-                request.headers.extend([("Host", request.url.authority), *asked.headers])
-            await request.update_body(asked.body)
-        # Entered again here, the total timeout is the step's answer instead of its cancellation.
-        with request._timer, link_header(request.headers, asked.url):
-            self._response = await self._send(request)
-        content = self._live_content = self._response.content
-        yield _head(self._response, self._decodes)
-        while not content.at_eof():
-            chunk, _ = await content.readchunk()
-            if chunk:
-                self._on_its_way = chunk
-                yield chunk
+    async def build_request(self, request: HttpRequest) -> Any:
+        outgoing = self.request
+        if request is not self.original:
+            outgoing.url = self._adapter.url_class(request.url, encoded=True)
+            if request.headers is not self.original.headers:
+                outgoing.headers.clear()
+                outgoing.headers.extend([("Host", outgoing.url.authority), *request.headers])
+            await outgoing.update_body(request.body)
+        return outgoing
 
-    def _rebuild(self, head: Head) -> Any:
-        request = self._request
+    async def send_in_step(self, request: Any) -> Any:
+        # With the timer entered again here, a total timeout becomes the step's error. Otherwise it
+        # would reach the step as a cancellation.
+        with request._timer:
+            self._response = await super().send_in_step(request)
+        return self._response
+
+    def read_response(self, response: Any) -> LiveResponse:
+        self._connection = _Connection(response.content)
+        return LiveResponse(_head_of(response, is_decoded=not self.decodes_body), self._connection)
+
+    def build_response(self, head: Head, body: Body, live: Any) -> Any:
+        if live is None:
+            self._response = self._connection = None
+        response = self._new_response(head) if live is None else live
+        reader = self._adapter.reader_class(
+            _NoFlowControl(), self._buffer_size, loop=self.request.loop
+        )
+        reader.read_from(_Source(self, body, self._connection), is_chunked=is_chunked(head))
+        response.content = reader
+        return response
+
+    def _new_response(self, head: Head) -> Any:
+        request = self.request
         options = {
             "writer": None,
             "continue100": None,
@@ -260,14 +243,75 @@ class _Exchange:
             "session": request.session,
         }
         if "stream_writer" in self._adapter.library.ClientResponse.__init__.__code__.co_varnames:
-            options["stream_writer"] = SimpleNamespace(output_size=len(self._asked.body))
+            options["stream_writer"] = SimpleNamespace(output_size=len(self.original.body))
         response = request.response_class(request.method, request.original_url, **options)
-        self._adapter.apply(response, head)
+        self._adapter.set_head(response, head)
         return response
 
 
-class _Unconnected:
-    """Stands for the protocol behind a reader that needs no flow control."""
+class _Connection:
+    """Iterates over the chunks of a live response."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+        self.undelivered = b""
+        """The chunk that the latest read took. If that read is cancelled, the next one gets it."""
+
+    def __aiter__(self) -> _Connection:
+        return self
+
+    async def __anext__(self) -> bytes:
+        while not self.content.at_eof():
+            chunk: bytes = (await self.content.readchunk())[0]
+            if chunk:
+                self.undelivered = chunk
+                return chunk
+        raise StopAsyncIteration
+
+
+class _Source:
+    """Gives a `_Reader` the step's chunks. `connection` is None for a recorded response."""
+
+    def __init__(self, exchange: Exchange, body: Body, connection: _Connection | None) -> None:
+        self._exchange = exchange
+        self._body = body
+        self._connection = connection
+        self._is_reading = False
+        self._was_cancelled = False
+
+    async def next_chunk(self) -> bytes | None:
+        if self._was_cancelled:
+            return await self._read_after_cancellation()
+        self._is_reading = True
+        if self._connection:
+            self._connection.undelivered = b""
+        try:
+            return await self._body.chunk()
+        except BaseException as cause:
+            self._was_cancelled = not isinstance(cause, Exception)
+            raise
+        finally:
+            self._is_reading = False
+
+    async def _read_after_cancellation(self) -> bytes | None:
+        """aiohttp lets an agent cancel a read and try again, but the step has ended by then."""
+        connection = self._connection
+        reason = "the agent kept reading a response after a read of it had been cancelled"
+        self._exchange.report_gap(reason, can_continue=connection is not None)
+        assert connection
+        chunk, connection.undelivered = connection.undelivered, b""
+        return chunk or await connection.content.readany() or None
+
+    def close(self, error: BaseException) -> None:
+        """Ends the step. If a read is in progress, that read ends it, with this error."""
+        if self._connection and not self._connection.content.is_eof():
+            self._connection.content.set_exception(error)
+        if not self._is_reading:
+            self._body.abandon()
+
+
+class _NoFlowControl:
+    """Takes the place of the protocol behind a reader that has no connection to pause."""
 
     def pause_reading(self, **_: Any) -> None:
         pass
@@ -276,19 +320,20 @@ class _Unconnected:
 
 
 class _Reader:
-    """Mixed into aiohttp's `StreamReader`: where that would wait for data, this fetches it."""
+    """A mixin for aiohttp's `StreamReader`, which fetches data where that would wait for it."""
 
     @property
     def _base(self) -> Any:
         return super()
 
-    def read_from(self, exchange: _Exchange, *, is_chunked: bool) -> None:
-        self._exchange, self._is_chunked = exchange, is_chunked
+    def read_from(self, source: _Source, *, is_chunked: bool) -> None:
+        self._source = source
+        self._is_chunked = is_chunked
 
     async def _wait(self, func_name: str) -> None:
         base = self._base
         try:
-            chunk = await self._exchange.next_chunk()
+            chunk = await self._source.next_chunk()
         except Exception as error:
             base.set_exception(error)
             raise
@@ -306,5 +351,6 @@ class _Reader:
             await self._wait("wait_eof")
 
     def set_exception(self, error: BaseException, *cause: BaseException) -> None:
+        """aiohttp calls this when the response is closed."""
         self._base.set_exception(error, *cause)
-        self._exchange.drop(error)
+        self._source.close(error)
