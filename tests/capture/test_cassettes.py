@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import runback
+from runback.capture.functions import search
 from runback.capture.http.wire import scrub_headers
 from tests.support.cassettes import exchanges, needs_cassettes
 from tests.support.clients import CLIENTS
@@ -16,6 +17,12 @@ FRAMING = ("host", "connection", "content-length", "transfer-encoding")
 
 def _unframed(headers):
     return {name: value for name, value in headers.items() if name not in FRAMING}
+
+
+@pytest.fixture(autouse=True)
+def no_heap_search(monkeypatch):
+    """The cassettes' tools do not exist here, and a test process has a very large heap."""
+    monkeypatch.setattr(search, "find_candidates", lambda *_: [])
 
 
 @needs_cassettes

@@ -46,6 +46,13 @@ _sleep = time.sleep
 """The original function, taken before a run patches it."""
 
 
+class StoreConnection(sqlite3.Connection):
+    """Keeps the original `execute`, taken before a run patches the base class to follow the
+    agent's statements."""
+
+    execute = sqlite3.Connection.execute
+
+
 class SQLite:
     types: Mapping[str, str] = {
         "serial": "INTEGER PRIMARY KEY",
@@ -210,7 +217,9 @@ class SQLite:
         self._require_content()
         # Without a log to read, SQLite would want to create one.
         mode = "mode=ro" if self._log.exists() or self._journal.exists() else "immutable=1"
-        connection = sqlite3.connect(f"{self._file.as_uri()}?{mode}", uri=True)
+        connection = sqlite3.connect(
+            f"{self._file.as_uri()}?{mode}", uri=True, factory=StoreConnection
+        )
         if upgrade(self.place, self._version(connection), self.types):
             raise Error(
                 f"The store at {self.place} is read-only and needs an upgrade.",
@@ -227,7 +236,11 @@ class SQLite:
         self._create_files()
         self._require_content()
         connection = sqlite3.connect(
-            self._file, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            self._file,
+            timeout=_BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+            factory=StoreConnection,
         )
         try:
             connection.execute("PRAGMA synchronous = FULL")

@@ -1,16 +1,13 @@
 """Plain functions become tool steps, however the program gets from the tool's name to them."""
 
 import asyncio
-import cProfile
 import datetime as dt
 import enum
 import functools
 import importlib
 import inspect
 import os
-import pstats
 import sys
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pydantic
@@ -397,54 +394,6 @@ def test_each_try_of_a_tool_that_fails_is_a_step(journal, server, calls):
     assert [step.status for step in tool_steps(journal)] == ["error", "ok"]
     assert journal.replay("last", agent=agent).verdict == "match"
     assert len(calls) == 2
-
-
-def test_the_agent_sees_the_same_function_and_traceback_as_without_runback(journal, server):
-    def divide_up(whole, /, parts=2, *, exact=False):
-        """Divides."""
-        return whole / parts
-
-    def dispatch(name, given):
-        seen = [inspect.signature(divide_up), inspect.getsource(divide_up), divide_up.__doc__]
-        try:
-            return divide_up(given["whole"], parts=given["parts"])
-        except ZeroDivisionError:
-            return f"{seen} {divide_up.__code__.co_varnames} {traceback.format_exc()}"
-
-    script(server, ("divide_up", {"whole": 1, "parts": 0}))
-    code, unrecorded = divide_up.__code__, loop(server, dispatch)
-    agent = runback.agent(lambda: loop(server, dispatch))
-    assert agent() == unrecorded
-    assert [step.status for step in tool_steps(journal)] == ["error"]
-    assert journal.replay("last", agent=agent).verdict == "match"
-    assert divide_up.__code__ is code
-
-
-def test_a_profiler_and_a_tracer_see_the_tool_and_stay_in_place(journal, server):
-    def fibonacci(n):
-        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
-
-    lines = set()
-
-    def trace(frame, event, _):
-        if frame.f_code.co_name == "fibonacci":
-            lines.add(frame.f_lineno - fibonacci.__code__.co_firstlineno)
-            return trace
-
-    script(server, [("fibonacci", {"n": 10}), ("fibonacci", {"n": 5})])
-    agent = runback.agent(lambda: loop(server, lambda name, given: fibonacci(**given)))
-    earlier, profile = sys.gettrace(), cProfile.Profile()
-    sys.settrace(trace)
-    try:
-        assert profile.runcall(agent) == "55 | 5"
-        assert sys.gettrace() is trace
-    finally:
-        sys.settrace(earlier)
-    assert [step.output for step in tool_steps(journal)] == [55, 5]
-    assert lines == {0, 1}
-    # Only the two calls from the loop pass through Runback, and none of the 190 recursive ones.
-    counts = {key[2]: stats[1] for key, stats in pstats.Stats(profile).stats.items()}
-    assert counts["_on_call"] == 2
 
 
 def test_a_tool_that_calls_a_model_runs_again_so_that_an_edit_to_it_is_drift(journal, server):

@@ -38,6 +38,11 @@ _SMALL = 64
 _FROZEN_AT_START = 2000
 """Some versions of Python freeze a few hundred objects of their own."""
 
+_Definition = tuple[FunctionType, CodeType]
+"""A function, and the code that it has when it is not intercepted."""
+
+_was_frozen = False
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -75,7 +80,7 @@ def find_at_top_level(tool: str, keys: frozenset[str]) -> list[Candidate]:
     """The usual case, which takes milliseconds: a function or method of one of the user's modules
     is certain. Otherwise this gives nothing."""
     functions, tables = _functions_and_tables(_near(_namespaces(only_users=True)), tool)
-    found = _named_candidates(list(_definitions(functions, tool)), tables, tool, keys)
+    found = _named_candidates(_users_functions(functions), tables, tool, keys)
     if any(each.is_local or not each.is_certain for each in found):
         return []
     return [each for each in found if takes_by_name(each.code, keys)]
@@ -84,7 +89,7 @@ def find_at_top_level(tool: str, keys: frozenset[str]) -> list[Candidate]:
 def find_candidates(tool: str, keys: frozenset[str]) -> list[Candidate]:
     """Searches the whole heap. `keys` are the names of the arguments in the model's call."""
     functions, tables = _functions_and_tables(_heap(), tool)
-    own = list(_definitions(functions, tool))
+    own = _users_functions(functions)
     if named := _named_candidates(own, tables, tool, keys):
         return named
     if held := [each for holder in _holders(tool) for each in _held_by(holder, keys)]:
@@ -93,15 +98,20 @@ def find_candidates(tool: str, keys: frozenset[str]) -> list[Candidate]:
     spellings = _spellings(tool)
     installed = (_candidate(each) for each in functions if each.__name__ in spellings)
     guesses = [each for each in installed if each and takes_by_name(each.code, keys)]
-    if keys:
-        guesses += [e for e in own if takes_by_name(e.code, keys) or _looks_up(e.code, keys)]
+    if not keys:
+        return guesses
+    for function, code in own:
+        fits = takes_by_name(code, keys) or _looks_up(code, keys)
+        if fits and (candidate := _candidate(function, code)):
+            guesses.append(candidate)
     return guesses
 
 
 def is_called_by_name(candidate: Candidate) -> bool:
     """Whether any of the user's code mentions this function, other than to define it."""
-    functions = (each for each in _heap() if type(each) is FunctionType)
-    codes = {*map(original_code, functions), *(frame.f_code for frame in call_sites.frames())}
+    functions = [each for each in _heap() if type(each) is FunctionType]
+    codes = [code for _, code in _users_functions(functions)]
+    codes += [frame.f_code for frame in call_sites.frames()]
     name = candidate.code.co_name
     return any(
         instruction.argval == name and instruction.opname.startswith(_LOADS)
@@ -128,15 +138,16 @@ def takes_by_name(code: CodeType, keys: frozenset[str]) -> bool:
 
 
 def _looks_up(code: CodeType, keys: frozenset[str]) -> bool:
-    texts = {constant for constant in code.co_consts if type(constant) is str}
-    return bool(parameters_of(code)) and keys <= texts
+    """Whether the function takes an argument, and has each of the keys as a string constant."""
+    texts = [constant for constant in code.co_consts if type(constant) is str]
+    return keys.issubset(texts) and bool(parameters_of(code))
 
 
 def _named_candidates(
-    own: list[Candidate], tables: list[dict[Any, Any]], tool: str, keys: frozenset[str]
+    own: list[_Definition], tables: list[dict[Any, Any]], tool: str, keys: frozenset[str]
 ) -> list[Candidate]:
     """A program may have several functions for one name: the tool, its check, its undo."""
-    named = [replace(each, is_named=True) for each in own if _has_name(each.code, tool)]
+    named = [replace(each, is_named=True) for each in _with_tools_name(own, tool)]
     listed = [each for table in tables for each in _held_by(table.get(tool), keys)]
     named_codes = {each.code for each in named}
     found = [each for each in listed if each.code in named_codes] or [*named, *listed]
@@ -179,15 +190,25 @@ def _candidate(function: FunctionType, code: CodeType | None = None) -> Candidat
     return Candidate(weakref.ref(function), code, f"{module}:{code.co_qualname}")
 
 
-def _definitions(functions: list[FunctionType], tool: str) -> Iterator[Candidate]:
-    """The user's functions, and those with the tool's name that they will define when called."""
-    for function in functions:
-        if not call_sites.is_users(function.__code__.co_filename):
-            continue
-        if candidate := _candidate(function):
-            yield candidate
-        for code in nested_code(original_code(function)):
-            if _has_name(code, tool) and (candidate := _candidate(function, code)):
+def _users_functions(functions: list[FunctionType]) -> list[_Definition]:
+    """Picks out the user's own functions, which are a small part of those in a process."""
+    # Each read of `__code__` runs every audit hook. The collector gives all the code in one call.
+    codes = [each for each in gc.get_referents(*functions) if type(each) is CodeType]
+    if len(codes) != len(functions):
+        codes = [function.__code__ for function in functions]
+    return [
+        (function, original_code(function))
+        for function, code in zip(functions, codes, strict=True)
+        if call_sites.is_users(code.co_filename)
+    ]
+
+
+def _with_tools_name(own: list[_Definition], tool: str) -> Iterator[Candidate]:
+    """Yields the functions with the tool's name, including those that a call will define."""
+    spellings = _spellings(tool)
+    for function, outer in own:
+        for code in (outer, *nested_code(outer)):
+            if code.co_name in spellings and (candidate := _candidate(function, code)):
                 yield candidate
 
 
@@ -195,10 +216,8 @@ def _functions_and_tables(
     found: list[Any], tool: str
 ) -> tuple[list[FunctionType], list[dict[Any, Any]]]:
     """Every function, and every dict but a namespace that has the tool's name as a key."""
-    wanted = FunctionType, dict
-    objects = [each for each in found if type(each) in wanted]
-    functions = list({each: None for each in objects if type(each) is FunctionType})
-    tables = [each for each in objects if type(each) is dict and tool in each]
+    functions = list(dict.fromkeys([each for each in found if type(each) is FunctionType]))
+    tables = [each for each in found if type(each) is dict and tool in each]
     return functions, [table for table in tables if not _is_own_entry(table, tool)]
 
 
@@ -213,9 +232,12 @@ def _is_own_entry(table: dict[Any, Any], tool: str) -> bool:
 
 
 def _heap() -> list[Any]:
-    """It may list an object more than once."""
+    """Lists the functions and dicts of this process, some of them more than once."""
+    global _was_frozen
     objects = heap.instances_of(FunctionType, dict)
-    if gc.get_freeze_count() < _FROZEN_AT_START:
+    # Counting the frozen objects visits every one of them, so a yes is remembered.
+    _was_frozen = _was_frozen or gc.get_freeze_count() >= _FROZEN_AT_START
+    if not _was_frozen:
         return objects
     # The collector does not list what a server froze before it forked. Modules still lead there.
     return [*objects, *_near(_namespaces(only_users=True)), *_library_functions(len(sys.modules))]

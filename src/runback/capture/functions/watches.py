@@ -24,6 +24,10 @@ _PROCESS_POOLS = (
     *("celery", "rq", "dramatiq", "ray", "distributed"),
 )
 
+_MAX_IDENTICAL_SEARCHES = 3
+"""A tool is taken to have no Python function once this many searches in a row have found the same
+guesses, none of which was called. A remote tool would otherwise cost a heap search at each call."""
+
 Key: TypeAlias = tuple[str, frozenset[str]]
 """A tool's name, and the names of the arguments in a call of it."""
 
@@ -82,7 +86,17 @@ class Watch:
         return here is there
 
 
+@dataclass
+class _SearchResult:
+    candidates: list[Candidate]
+    repeats: int = 1
+    """How many searches in a row have given these same guesses."""
+    is_outdated: bool = False
+
+
 class RunTools:
+    """One run's open watches, and what the run has learnt about each tool's function."""
+
     def __init__(self, run: RunContext) -> None:
         self.watches: dict[OpenCall, Watch] = {}
         self.confirmed: set[tuple[str, str]] = set()
@@ -91,7 +105,7 @@ class RunTools:
         self.in_progress: list[DiscoveredCall] = []
         self.writers: dict[str, DiscoveredCall] = {}
         """For each file, the found tool that last wrote it."""
-        self._candidates: dict[Key, list[Candidate]] = {}
+        self._searches: dict[Key, _SearchResult] = {}
         self._missed: set[str] = set()
         """The tools that were once called without any candidate being called."""
         recorded = run.replayer.recording.records if run.replayer else ()
@@ -107,7 +121,7 @@ class RunTools:
     def begin(self, watch: Watch, *, search_again: bool = False) -> None:
         self.watches[watch.call] = watch
         if search_again:
-            self._candidates.pop(watch.key, None)
+            self._searches.pop(watch.key, None)
             self._missed.add(watch.call.name)
         watch.candidates = self._candidates_for(watch)
         if watch.is_governed and not search_again:
@@ -130,10 +144,14 @@ class RunTools:
         if watch is None:
             return None
         watch.release()
+        last = self._searches.get(watch.key)
+        if last and watch.steps:
+            last.repeats = 1
         if watch.candidates and not (watch.steps or watch.misses or watch.is_taken_inside_step):
-            # None of the candidates was called, so there may be a newer one, or a better.
-            self._candidates.pop(watch.key, None)
+            # None of the candidates was called, so there may be a newer or a better one.
             self._missed.add(call.name)
+            if last:
+                last.is_outdated = True
         return watch
 
     def _was_inferred(self, call: OpenCall) -> bool:
@@ -157,15 +175,26 @@ class RunTools:
                     return quick
             return search.find_candidates(*watch.key)
 
+    def _is_reusable(self, last: _SearchResult, tool: str) -> bool:
+        if not all(each.reference() for each in last.candidates):
+            return False
+        if last.repeats >= _MAX_IDENTICAL_SEARCHES:
+            return True
+        may_be_recreated = tool in self._missed and any(each.is_local for each in last.candidates)
+        return not (last.is_outdated or may_be_recreated)
+
     def _candidates_for(self, watch: Watch) -> list[Candidate]:
         tool = watch.call.name
         if self._was_inferred(watch.call):
             return []
-        known = self._candidates.get(watch.key)
-        is_stale = known is None or not all(each.reference() for each in known)
-        is_recreated = tool in self._missed and any(each.is_local for each in known or ())
-        if known is None or is_stale or is_recreated:
-            known = self._candidates[watch.key] = self._search(watch)
+        last = self._searches.get(watch.key)
+        if last and self._is_reusable(last, tool):
+            known = last.candidates
+        else:
+            known = self._search(watch)
+            result = self._searches[watch.key] = _SearchResult(known)
+            if last and last.candidates == known and not any(each.is_named for each in known):
+                result.repeats = last.repeats + 1
         # The run keeps the function that it found, unless that has been renamed since.
         known = [each for each in known if each.name in self._recorded.get(tool, ())] or known
         return [each for each in known if (tool, each.name) not in self.rejected]

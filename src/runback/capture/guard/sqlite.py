@@ -27,6 +27,7 @@ from runback.capture.guard.overlay import Overlay
 from runback.capture.guard.sqlite_copies import DatabaseName, private_name
 from runback.runtime.base import patching
 from runback.runtime.base.context import unrecorded
+from runback.store.sqlite import StoreConnection
 
 Original = Callable[..., Any]
 Connection = sqlite3.Connection
@@ -154,6 +155,8 @@ def install() -> None:
     for name in ("execute", "executemany", "executescript"):
         patching.patch_builtin_type(sqlite3.Cursor, name, _run_statement)
         patching.patch_builtin_type(Connection, name, _run_on_a_new_cursor)
+    # The agent may open some other Runback store, and its writes there are contained too.
+    patching.patch_builtin_type(StoreConnection, "execute", _run_on_a_new_cursor)
     for name in _ROUTED:
         patching.patch_builtin_type(Connection, name, _call_routed)
     for name in _SETTING_UP:

@@ -67,7 +67,8 @@ def observe_run(run: RunContext) -> None:
 
 def _start_tracking(run: RunContext, role: Role, overlay: Overlay | None) -> None:
     tracked = tracked_runs[run] = TrackedRun(run, role, overlay)
-    run.extensions.add_observer(_AccessObserver(run, tracked))
+    if tracked.tracker.takes_notes:
+        run.extensions.add_observer(_AccessObserver(run, tracked))
     if overlay:
         operations.intercept()
     if role is Role.RESUME:
@@ -77,6 +78,11 @@ def _start_tracking(run: RunContext, role: Role, overlay: Overlay | None) -> Non
 
 
 class _AccessObserver(StepObserver):
+    """Notes the state of open files and transactions around each step of a recording or a resume.
+
+    Most runs have neither, so each method first checks plain attributes and returns at once.
+    """
+
     def __init__(self, run: RunContext, tracked: TrackedRun) -> None:
         self._run = run
         self._tracker = tracked.tracker
@@ -84,26 +90,28 @@ class _AccessObserver(StepObserver):
         self._transactions = tracked.transactions
 
     def on_call(self, step: StepState) -> None:
-        if self._appends.has_files and self._tracker.takes_notes:
+        if self._appends.held or self._appends.opened:
             with unrecorded():
                 self._appends.note_sizes(caller_of(self._run, step), "size before")
 
     def before_function(self, step: StepState) -> None:
-        if self._tracker.takes_notes and step.is_new and step.call.kind != "agent":
+        if self._tracker.claims is None and not self._tracker.counts:
+            return
+        if step.is_new and step.call.kind != "agent":
             self._tracker.go_live(caller_of(self._run, step))
 
     def before_result(self, step: StepState) -> None:
-        if not (self._tracker.takes_notes and step.is_new):
+        if not step.decision.is_new:
             return
-        self._transactions.end_step(step)
-        if self._appends.has_files:
+        if self._transactions.writing_steps:
+            self._transactions.end_step(step)
+        if self._appends.held or self._appends.opened:
             with unrecorded():
                 self._appends.note_sizes(caller_of(self._run, step), "size after", ending=step)
 
     def on_agent_end(self) -> None:
         self._tracker.end_run()
-        if self._tracker.takes_notes:
-            self._transactions.end_run()
+        self._transactions.end_run()
 
 
 def show_recorded_workspace(run: RunContext, workspace: WorkspaceTracker) -> None:

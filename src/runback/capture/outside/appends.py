@@ -32,13 +32,13 @@ class Appends:
     def __init__(self, tracker: AccessTracker, overlay: Overlay | None) -> None:
         self._tracker, self._overlay = tracker, overlay
         inherited = open_files.find() if tracker.takes_notes else []
-        self._opened: dict[str, StepState | None] = {
+        self.opened: dict[str, StepState | None] = {
             file.path: None for file in inherited if not is_log_or_cache(file.path)
         }
         """The files that may be open, each with the step that opened it. At first these are the
         ones that were opened before the run."""
         self._kept = KeptFiles(tracker)
-        self._held: dict[str, Iterable[Any]] = {}
+        self.held: dict[str, Iterable[Any]] = {}
         """The files that were open at a step, with their buffers."""
         self._sizes: dict[str, int] = {}
         self._replaced: dict[str, Access] = {}
@@ -82,30 +82,26 @@ class Appends:
                 starts[path] = 0
         return starts
 
-    @property
-    def has_files(self) -> bool:
-        return bool(self._held or self._opened)
-
     def open(self, path: str, step: StepState | None = None) -> None:
         """The agent opens a file for writing, and may still hold it at its next step."""
-        self._opened[path] = step
+        self.opened[path] = step
         open_files.forget(path)
 
     def note_sizes(self, task: TaskContext, verb: str, ending: StepState | None = None) -> bool:
         """Flushes the files that are held open. Returns whether it has noted the size of one."""
         if self._tracker.is_behind(task):
             return False
-        opened, self._opened = self._opened, {}
+        opened, self.opened = self.opened, {}
         for file in open_files.find() if opened else ():
             path = self._overlay.original_of(file.path) if self._overlay else file.path
             if path in opened:
                 # Logs flush themselves, and so do the files that write to a private copy.
                 is_buffered = path == file.path and not is_log_or_cache(path)
-                self._held[path] = open_files.buffers_of(file) if is_buffered else ()
+                self.held[path] = open_files.buffers_of(file) if is_buffered else ()
                 if not is_log_or_cache(path):
                     self._kept.add(task, path, file, opened[path])
         has_noted = self._kept.look(task, ending)
-        for path, buffers in self._held.copy().items():
+        for path, buffers in self.held.copy().items():
             for buffer in list(buffers):
                 with suppress(OSError, ValueError, RuntimeError):
                     buffer.flush()

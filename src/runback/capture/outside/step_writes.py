@@ -61,17 +61,17 @@ class _WriteCollector:
     def __init__(self) -> None:
         self.temporary: dict[str, bool] = {}
         """The paths that `tempfile` has made, and whether that was outside any step."""
-        self._changed: dict[StepState, dict[tuple[str, str], None]] = {}
+        self.changed: dict[StepState, dict[tuple[str, str], None]] = {}
 
     def add(self, step: StepState, path: str, table: str) -> None:
-        changed = self._changed.setdefault(step, {})
+        changed = self.changed.setdefault(step, {})
         if len(changed) < _MAX_PER_STEP:
             changed[path, table] = None
 
     def take(self, run: RunContext, step: StepState) -> list[StepWrite]:
         """What the step has changed, now that it ends."""
         overlay, writes = overlays.get(run), []
-        for path, table in self._changed.pop(step, ()):
+        for path, table in self.changed.pop(step, ()):
             made = next(filter(self.temporary.__contains__, _with_parents(path)), None)
             if made and not self.temporary[made]:
                 # A step's own scratch file would get another name if the step ran again.
@@ -189,7 +189,8 @@ def observe_run(run: RunContext) -> None:
     if run in overlays and not (run.mode.is_live or isinstance(run.mode, RollbackMode)):
         with unrecorded():
             _reruns[run] = _MissingWrites(run)
-        run.extensions.add_observer(_ReplayedWritesObserver(run, _reruns[run]))
+        if _reruns[run].writes:
+            run.extensions.add_observer(_ReplayedWritesObserver(run, _reruns[run]))
     if run in _collectors or run in _reruns:
         run.extensions.add_observer(_WritesObserver(run))
 
@@ -199,12 +200,16 @@ class _WritesObserver(StepObserver):
 
     def __init__(self, run: RunContext) -> None:
         self._run = run
-        self._recorder = _collectors.get(run)
+        self._collector = _collectors.get(run)
         self._rerun = _reruns.get(run)
 
     def before_result(self, step: StepState) -> None:
         run = self._run
-        writes = self._recorder.take(run, step) if self._recorder else []
+        writes: list[StepWrite] = []
+        if self._collector and step in self._collector.changed:
+            writes = self._collector.take(run, step)
+        elif self._rerun is None and not step.request.is_unlabelled:
+            return
         if run.mode.is_live and not step.decision.is_new:
             return
         if self._rerun and step.recorded:
@@ -214,7 +219,8 @@ class _WritesObserver(StepObserver):
             run.recorder.note(TOPIC, [step.number, *write])
         if step.request.is_unlabelled:
             tracked = tracked_runs.get(run)
-            if writes or (tracked and tracked.files.appends.has_files):
+            appends = tracked.files.appends if tracked else None
+            if writes or (appends and (appends.held or appends.opened)):
                 # If the tool runs again, it will read the clock and draw its random numbers again.
                 keep_readings(run, step)
 
@@ -247,9 +253,9 @@ def note_event(event: str, args: tuple[Any, ...]) -> None:
         return
     rerun = _reruns.get(task.run)
     if event.startswith("tempfile."):
-        recorder = _collectors.get(task.run)
-        if recorder and (path := _path(task, args[0])):
-            recorder.temporary[path] = not _open_steps(task)
+        collector = _collectors.get(task.run)
+        if collector and (path := _path(task, args[0])):
+            collector.temporary[path] = not _open_steps(task)
         return
     if event in _LISTINGS:
         operation = operations.FileOperation("read", args[0] or os.curdir, is_reading=True)
@@ -304,9 +310,9 @@ def _change(task: TaskContext, path: str, table: str, *, resets: bool) -> None:
         return
     if resets and (rerun := _reruns.get(run)):
         rerun.reset.setdefault(path, set()).add(table)
-    if recorder := _collectors.get(run):
+    if collector := _collectors.get(run):
         for step in _open_steps(task):
-            recorder.add(step, path, table)
+            collector.add(step, path, table)
 
 
 def _is_followed(run: RunContext, path: str) -> bool:

@@ -51,10 +51,13 @@ class AccessTracker:
     def __init__(self, run: RunContext, role: Role) -> None:
         self.role = role
         self.run = run
+        self.takes_notes = role in (Role.RECORDING, Role.RESUME)
+        self.leaves_out = role in (Role.RESUME, Role.ROLLBACK)
+        """Whether the writes that the recording has are skipped."""
         self.keeps_content = not run.settings.limits_capture
         self._last_id = 0
-        self._syncs: Counter[str] = Counter()
-        self._notes: Counter[tuple[str, str]] = Counter()
+        self.counts: Counter[tuple[str, str]] = Counter()
+        """By task label and kind, how many notes or syncs were asked for since the task's step."""
         self._unsynced: list[int] = []
         self.earlier: RecordedAccesses | None = None
         self.claims: AccessMatcher | None = None
@@ -68,14 +71,6 @@ class AccessTracker:
                         self.written_unnoted.add(realpath(join(run.directory, path)))
                 self._last_id = len(run.mode.recording.noted(TOPIC))
             self.claims = AccessMatcher(self.earlier, run.mode.matcher)
-
-    @property
-    def takes_notes(self) -> bool:
-        return self.role in (Role.RECORDING, Role.RESUME)
-
-    @property
-    def leaves_out(self) -> bool:
-        return self.role in (Role.RESUME, Role.ROLLBACK)
 
     def recorded(self, *verbs: str) -> list[Access]:
         return self.earlier.of(*verbs) if self.earlier else []
@@ -116,33 +111,32 @@ class AccessTracker:
 
     def has_room(self, task: TaskContext, kind: str) -> bool:
         """Whether one more note of this kind may be taken before the task's next step."""
-        self._notes[task.label, kind] += 1
-        return self._notes[task.label, kind] <= _MAX_NOTES
+        return self._count(task, kind) <= _MAX_NOTES
+
+    def _count(self, task: TaskContext, kind: str) -> int:
+        self.counts[task.label, kind] += 1
+        return self.counts[task.label, kind]
 
     def sync(self, task: TaskContext, path: str) -> None:
         """Puts the notes on disk, so that they outlive a kill. A task that writes a great deal
         between two steps says so once instead, and a resume from there needs consent."""
         if self.run.control.is_closed:
             return
-        if region_of(task) is CodeRegion.OUTSIDE:
-            self._syncs[task.label] += 1
-            if self._syncs[task.label] > _MAX_SYNCS:
-                if is_log_or_cache(path) or not self.is_first(task, "unsynced"):
-                    return
-                self._unsynced.append(self.note(task, "unsynced", path, line=call_sites.location()))
+        if region_of(task) is CodeRegion.OUTSIDE and self._count(task, "sync") > _MAX_SYNCS:
+            if is_log_or_cache(path) or not self.is_first(task, "unsynced"):
+                return
+            self._unsynced.append(self.note(task, "unsynced", path, line=call_sites.location()))
         self.run.recorder.commit()
 
     def is_first(self, task: TaskContext, kind: str) -> bool:
         """Whether this is asked for the first time since the task's last step."""
-        self._notes[task.label, kind] += 1
-        return self._notes[task.label, kind] == 1
+        return self._count(task, kind) == 1
 
     def go_live(self, task: TaskContext) -> None:
-        """The task takes a live step."""
-        if self._syncs or self._notes:
-            self._syncs.pop(task.label, None)
-            for key in [key for key in list(self._notes) if key[0] == task.label]:
-                del self._notes[key]
+        """Resets the task's limits as it starts a live step, and voids the writes it skipped."""
+        for key in list(self.counts):
+            if key[0] == task.label:
+                del self.counts[key]
         if self.claims and self.role is Role.RESUME:
             with self.run.control.lock:
                 self.void(task, self.claims.go_live(task.label))

@@ -41,7 +41,7 @@ class _StepWrites:
 class Transactions:
     def __init__(self, tracker: AccessTracker) -> None:
         self._tracker = tracker
-        self._steps: dict[int, _StepWrites] = {}
+        self.writing_steps: dict[int, _StepWrites] = {}
         """Those in progress that have written."""
         self._notes: dict[int, dict[int, str]] = defaultdict(dict)
         """For each connection, the notes of the steps in its open transaction, with the path."""
@@ -56,7 +56,7 @@ class Transactions:
     def is_pending(self, task: TaskContext, connection: sqlite3.Connection) -> bool:
         """Whether the step here is known to have uncommitted writes on this connection."""
         step = enclosing_step(task)
-        writes = self._steps.get(step.number) if step else None
+        writes = self.writing_steps.get(step.number) if step else None
         return writes is not None and id(connection) in writes.pending
 
     def note_write(
@@ -66,14 +66,14 @@ class Transactions:
         step = enclosing_step(task)
         if step is None:
             return
-        writes = self._steps.setdefault(step.number, _StepWrites())
+        writes = self.writing_steps.setdefault(step.number, _StepWrites())
         if connection.in_transaction:
             writes.pending[id(connection)] = path
         if is_script or not connection.in_transaction:
             writes.ended.add(path)
 
     def end_step(self, step: StepState) -> None:
-        if writes := self._steps.pop(step.number, None):
+        if writes := self.writing_steps.pop(step.number, None):
             for connection, path in writes.pending.copy().items():
                 key = PARTLY if path in writes.ended else ""
                 note = self._tracker.note(
@@ -101,7 +101,7 @@ class Transactions:
 
     def end(self, connection: sqlite3.Connection) -> list[int]:
         """The connection's transaction is over. Returns the notes of the finished steps in it."""
-        for writes in list(self._steps.values()):
+        for writes in list(self.writing_steps.values()):
             if path := writes.pending.pop(id(connection), None):
                 writes.ended.add(path)
         return list(self._notes.pop(id(connection), ()))
