@@ -22,18 +22,19 @@ _SEPARATOR = re.compile(r"[\W_]+")
 
 
 class Accounting:
-    """The caller holds the session's lock."""
+    """Pairs the steps that begin with the open tool calls. The caller holds the run's lock."""
 
     def __init__(self) -> None:
         self._clock = itertools.count(1)
         self._waiting: dict[str, list[TrackedCall]] = {}
-        """By name, the open calls for which no step has accounted."""
+        """The open calls for which no step has accounted, by the tool's name."""
         self._opened: dict[TrackedCall, tuple[int, int]] = {}
         """When each call opened, and how many other steps there were by then."""
         self._others: list[tuple[int, int]] = []
-        """When each step under another name began, and when the tool call around it did."""
+        """For each step under another name: when it began, and when the tool call around it
+        began."""
         self._latest: dict[str, int] = {}
-        """For each tool, when the latest step began that went by its name."""
+        """For each tool, when the latest step with the tool's name began."""
         self._began: WeakKeyDictionary[StepState, int] = WeakKeyDictionary()
         self._tools: WeakKeyDictionary[StepState, int] = WeakKeyDictionary()
 
@@ -42,7 +43,8 @@ class Accounting:
         self._opened[tracked] = next(self._clock), len(self._others)
 
     def note(self, step: StepState) -> TrackedCall | None:
-        """Returns the call for which a step that is beginning accounts, if it goes by its name."""
+        """Notes a step that is beginning. Returns the open call that it carries out by name, if
+        any."""
         call = step.call
         if (
             not self._waiting
@@ -81,7 +83,8 @@ class Accounting:
         return tracked
 
     def close(self, tracked: TrackedCall, telling: TaskContext) -> bool:
-        """Returns whether a step under another name may have carried the call out."""
+        """Forgets a call. Returns whether a step under another name may have carried the call
+        out."""
         opened, first = self._opened.pop(tracked)
         if not tracked.is_accounted_for:
             self._stop_waiting(tracked)
@@ -104,7 +107,10 @@ class Accounting:
 
 
 def _goes_by(step: str, tool: str) -> bool:
-    """Clients put a server's name before its tools', and a marked function has aliases."""
+    """Whether a step's name refers to a tool.
+
+    An MCP client may put the server's name before the tool's, and a decorated function has aliases.
+    """
     if step == tool or tool in decorated_names.get(step, ()):
         return True
     shorter, longer = sorted((_SEPARATOR.sub("_", name.lower()) for name in (step, tool)), key=len)

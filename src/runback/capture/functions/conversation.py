@@ -1,8 +1,9 @@
 """Keeps track of each run's open tool calls.
 
-A call opens when a model's answer asks for it, and closes when a later request tells the model its
-result. In between, a step may carry it out: a marked function, a framework's tool, or a function
-that is found. If none has by the time that it closes, a step is inferred from the conversation.
+A call opens when a model's response asks for it, and closes when a later request tells the model
+its result. In between, a step may carry the call out: a decorated function, a framework's tool, or
+a discovered tool. If no step has done so when the call closes, one is inferred from the
+conversation.
 """
 
 from __future__ import annotations
@@ -31,7 +32,10 @@ _runs: RunLocal[Conversations | None] = RunLocal()
 
 
 def conversations_of(run: RunContext, *, is_proxied: bool) -> Conversations | None:
-    """None for a run that was recorded without finding tools, and for one that is over."""
+    """Returns the run's open tool calls.
+
+    Returns None if the run is over, or if its recording was made without tool discovery.
+    """
     with run.control.lock:
         if run.control.is_closed:
             return None
@@ -45,26 +49,27 @@ def conversations_of(run: RunContext, *, is_proxied: bool) -> Conversations | No
 
 
 class ModelRequest:
-    """One request to a model, until its answer has been read."""
+    """One request to a model, kept until its response has been read."""
 
     def __init__(
         self, conversations: Conversations, step: StepState, dialect: Provider, request: Object
-    ):
-        self.conversations, self.step, self.dialect, self.request = (
-            conversations,
-            step,
-            dialect,
-            request,
-        )
+    ) -> None:
+        self.conversations = conversations
+        self.step = step
+        self.dialect = dialect
+        self.request = request
 
     @cached_property
     def offered(self) -> dict[str, Object]:
+        """The schemas of the tools that the request lists, by name."""
         return offered_tools(self.request)
 
     def open_calls(self, calls: list[tuple[int, ToolCall]]) -> list[TrackedCall]:
+        """Opens the tool calls that were just read, each given with its index in the response."""
         if not calls:
             return []
-        position, tracked_calls = ConversationPoint(self.request), []
+        position = ConversationPoint(self.request)
+        tracked_calls = []
         for place, asked in calls:
             schema = self.offered.get(asked.name)
             call = OpenCall(
@@ -84,8 +89,10 @@ class Conversations(StepObserver):
 
     def __init__(self, run: RunContext, *, is_proxied: bool) -> None:
         self.permissions = Permissions(run, is_proxied=is_proxied)
-        self.run, self._is_proxied = run, is_proxied
-        self._pairing, self._accounting = Pairing(), Accounting()
+        self.run = run
+        self._is_proxied = is_proxied
+        self._pairing = Pairing()
+        self._accounting = Accounting()
 
     def open(self, tracked_calls: list[TrackedCall]) -> None:
         with self.run.control.lock:
@@ -106,16 +113,16 @@ class Conversations(StepObserver):
         with self.run.control.lock:
             tracked = self._accounting.note(step)
         if tracked and tracked.approved_in and step.call.name == tracked.call.name:
-            approved, given = (
-                encode(each).data for each in (input_of(tracked.call), step.call.input)
-            )
+            approved = encode(input_of(tracked.call)).data
+            given = encode(step.call.input).data
             if first_difference(parse(approved), parse(given)) is None:
                 step.call.per_run_facts = {"approved_in": tracked.approved_in}
 
     def tell(self, task: TaskContext, request: Object) -> Object:
         """Closes the calls whose results are in this request. Returns the request to send, which
         is the same object unless a fork has changed a result."""
-        lock, bypassed = self.run.control.lock, []
+        lock = self.run.control.lock
+        bypassed = []
         with lock:
             answered = [
                 (tracked, result, self._accounting.close(tracked, task))
@@ -148,7 +155,10 @@ class Conversations(StepObserver):
             discovery.conclude(tracked.call, told)
 
     def _is_inferred(self, tracked: TrackedCall, task: TaskContext, is_unsure: bool) -> bool:
-        """A rerun follows its recording, in which other tasks may have run at other moments."""
+        """Whether to record an inferred step for a call that no step has carried out.
+
+        A rerun follows its recording, in which the tasks may have run in another order.
+        """
         if self.permissions.recorded(tracked, InferredCall.kind):
             return True
         if (
@@ -165,10 +175,10 @@ class Conversations(StepObserver):
         return not self.permissions.will_be_a_step(tracked.call.name)
 
 
-def _unguarded(tool: str, conversations: str) -> Error:
+def _unguarded(tool: str, run_id: str) -> Error:
     return Error(
-        f"The agent carried out {tool} without the check that its rule asks for: the call did not "
+        f"The agent ran {tool} without the check that its rule requires, because the call did not "
         "go through the function that was expected to make it. The run was stopped.",
-        f"See what it did with: runback show {conversations} {tool}\n"
+        f"See what it did with: runback show {run_id} {tool}\n"
         f'Then name the function that does the work, in [tools.{tool}]: function = "module:name"',
     )

@@ -1,8 +1,8 @@
-"""One call of a function that was found to be a tool, as a step.
+"""One call of a discovered tool, as a step.
 
-Serving the step skips the function, so the step also stores what the function did to the agent's
-memory. Where that cannot be stored, the step gets the fact `rerun`. A replay then runs the function
-again, contained and with its inner steps served.
+A replay returns the recorded result and skips the function, so the step also stores what the
+function did to the agent's memory. Where that cannot be stored, the step gets the fact `rerun`. A
+replay then runs the function again, contained, and replays the steps inside it.
 """
 
 from __future__ import annotations
@@ -82,29 +82,35 @@ class DiscoveredCall(Call):
     ) -> None:
         """Without a `match`, the program gave the tool other values than the model did, and those
         are the step's input."""
-        self.asked, self.candidate, self.is_guess = asked, candidate, is_guess
-        self.name, self.schema = asked.name, asked.schema
+        self.asked = asked
+        self.candidate = candidate
+        self.is_guess = is_guess
+        self.name = asked.name
+        self.schema = asked.schema
         self.effect = task.run.settings.is_effect(self.name, True)
         self.source = source_of(invocation.function)
         self.outcome: Outcome | None = None
-        """What the function gave, if it ran."""
+        """What the function returned or raised, if it ran."""
         self.changes: Changes | None = None
         self.rerun: Rerun | None = None
         self.has_acted = False
-        """Whether it wrote a file or started a process."""
+        """Whether the function wrote a file, started a process or performed an effect."""
         self.peers: list[DiscoveredCall] = []
-        """The other found tools that were in progress at the same time."""
+        """The other discovered tools that were in progress at the same time."""
         self.is_parallel = False
-        """Whether other calls may come before or after this one, by chance."""
+        """Whether the order of this call and other calls is a matter of timing."""
         self._running_beside: set[DiscoveredCall] = set()
         self._is_running = False
-        self._served: Any = None
+        self._replayed_result: Any = None
         self._identity: ObjectIdentity | None = None
-        self.caller, self._run, self._invocation = task, task.run, invocation
+        self.caller = task
+        self._run = task.run
+        self._invocation = invocation
 
         bound = matching.bound_arguments(invocation)
         if match:
-            self._parameters, self.input = match.parameters, dict(asked.arguments)
+            self._parameters = match.parameters
+            self.input = dict(asked.arguments)
         else:
             self._parameters = frozenset(_described(asked)).intersection(bound)
             self.input = {name: bound[name] for name in bound if name in self._parameters}
@@ -114,7 +120,10 @@ class DiscoveredCall(Call):
         self.memory = self._fingerprint()
 
     def identify(self, step: StepState) -> None:
-        """The tool's object may also be bound to it by a partial, or lie in its closure."""
+        """Notes the objects that the tool works on, so that a resume can match the step by them.
+
+        Such an object may be `self`, be bound by a partial, or lie in the function's closure.
+        """
         function = self._invocation.function
         bound = matching.bound_arguments(self._invocation)
         used = usage_of(function.__code__).variables.difference(self._parameters)
@@ -143,6 +152,7 @@ class DiscoveredCall(Call):
             return Snapshot(function, context, asked)
 
     def _fingerprint(self) -> str:
+        """Returns a short hash of the data in memory that the tool uses."""
         text = self._run.values.redactor.redact_text(self.snapshot.contents)
         contents = text.encode(errors="backslashreplace")
         if moved := self._run.values.path_mapping:
@@ -150,7 +160,7 @@ class DiscoveredCall(Call):
         return digest_of(contents)[1:7].hex()
 
     def _refresh_snapshot(self) -> None:
-        """Other tasks may have run since the call was made."""
+        """Takes the snapshot again if other tasks may have run since the call was made."""
         if self._run.control.in_flight.tasks or self.peers:
             self.snapshot = self._take_snapshot()
 
@@ -163,11 +173,9 @@ class DiscoveredCall(Call):
             if is_interruption(error):
                 raise
             return self._finish(Outcome(error=error))
-        return (
-            self._finish_async(value)
-            if inspect.iscoroutine(value)
-            else self._finish(Outcome(value))
-        )
+        if inspect.iscoroutine(value):
+            return self._finish_async(value)
+        return self._finish(Outcome(value))
 
     def _start(self) -> Any:
         self._refresh_snapshot()
@@ -214,9 +222,10 @@ class DiscoveredCall(Call):
         return bool(self.changes and not self.changes.changed.isdisjoint(other.snapshot.labels))
 
     def _override(self, own: Outcome) -> Outcome:
-        """A fork's `--result`, for a function that had to run all the same."""
+        """Applies a fork's `result=` to a function that had to run all the same."""
         assert self.step.decision.result is not None and self.step.recorded
-        recorded, result = self.step.recorded, parse(self.step.decision.result)
+        recorded = self.step.recorded
+        result = parse(self.step.decision.result)
         if found_tools.is_inferred(recorded):
             self.asked.tell_instead(
                 result if type(result) is str else self.step.decision.result.decode()
@@ -225,9 +234,14 @@ class DiscoveredCall(Call):
         return outcome_from_json(self._run, self.step, result, recorded.output)
 
     def _agree_with_recording(self, own: Outcome) -> Outcome:
-        """The function ran again only for its memory, and met today's files. If it gave another
-        result for that, the agent still gets the recorded one."""
-        recorded, run = self.step.recorded, self._run
+        """Returns the outcome for the agent, when the function ran again only for its memory
+        changes.
+
+        The function saw the current files. If they made it give another result, the agent still
+        gets the recorded one.
+        """
+        recorded = self.step.recorded
+        run = self._run
         assert recorded and run.replayer
         recording = run.replayer.recording
         if found_tools.is_inferred(recorded):
@@ -247,8 +261,8 @@ class DiscoveredCall(Call):
             return own
         data = encode_checked(own.value if own.error is None else own.error).data
         with run.control.lock:
-            today = run.values.to_stored(Rope([data]), (), "error" if own.error else "output")
-        if not first_difference(recording.tree(ref), parse(today.data)):
+            current = run.values.to_stored(Rope([data]), (), "error" if own.error else "output")
+        if not first_difference(recording.tree(ref), parse(current.data)):
             return own
 
         has_memory = recorded.edits or recorded.facts.get("rerun") == Rerun.MEMORY
@@ -257,13 +271,18 @@ class DiscoveredCall(Call):
         return own if ref.unserializable else recorded_outcome(self._run, self.step)
 
     def check_settled(self) -> None:
-        """An interrupted call that was settled as done has a result, but no changes to memory."""
-        recorded, turns = self.step.recorded, self._run.replayer
-        if not (recorded and turns) or self.outcome:
+        """Reports an interrupted call that was settled as done, if the tool is known to change
+        memory.
+
+        Such a call has a result, but its changes to memory were never made.
+        """
+        recorded = self.step.recorded
+        replayer = self._run.replayer
+        if not (recorded and replayer) or self.outcome:
             return
         if not self.step.is_settled and "settled" not in recorded.facts:
             return
-        others = (step for step in turns.mode.recording.records if step.name == self.name)
+        others = (step for step in replayer.mode.recording.records if step.name == self.name)
         if any(step.edits or step.facts.get("rerun") == Rerun.MEMORY for step in others):
             self._doubt_memory("changes the agent's memory, and this call was settled without that")
 
@@ -279,7 +298,8 @@ class DiscoveredCall(Call):
         return function(**self.input)
 
     def with_arguments(self, arguments: dict[str, Any]) -> Call:
-        self.input, self.model_input = self.input | arguments, None
+        self.input = self.input | arguments
+        self.model_input = None
         self._call_with(arguments)
         return self
 
@@ -322,25 +342,26 @@ class DiscoveredCall(Call):
 
     @property
     def may_act_unseen(self) -> bool:
-        """Python cannot refuse a native client's connections, which running again would repeat."""
+        """Whether the tool uses a native client, whose connections Python cannot refuse."""
         used = self.snapshot.clients | self.snapshot.names
         return not used.isdisjoint(NATIVE_CLIENTS)
 
     def deserialize(self, data: bytes) -> Any:
         self._refresh_snapshot()
-        self._served = decode(data)
+        self._replayed_result = decode(data)
         label = self.step.recorded.facts.get("returns_object") if self.step.recorded else None
-        return self.snapshot.objects.get(label or "", self._served)
+        return self.snapshot.objects.get(label or "", self._replayed_result)
 
     def from_override(self, result: Tree, recorded: Tree) -> Any:
-        """The fork changes the result, and nothing else that the tool did."""
-        step, turns = self.step.recorded, self._run.replayer
-        assert step and turns
-        recording = turns.mode.recording
+        """Builds a fork's replacement result, and repeats the tool's recorded changes to memory."""
+        step = self.step.recorded
+        replayer = self._run.replayer
+        assert step and replayer
+        recording = replayer.mode.recording
         if not self.outcome and step.edits and recording.has(step.edits):
             self._refresh_snapshot()
             if recording.has(step.output) and step.output and not step.output.unserializable:
-                self._served = recording.value(step.output)
+                self._replayed_result = recording.value(step.output)
             if label := self.restore(recording.value(step.edits)):
                 raise Undecodable((), f"its change to {label} cannot be repeated")
             self.changes = Changes(self.snapshot, None)
@@ -352,15 +373,16 @@ class DiscoveredCall(Call):
         return _MemoryEdits(self, encoder, arguments)
 
     def restore(self, edits: dict[str, Any]) -> str | None:
-        """Makes the recorded changes to memory, or names the object that is no longer there."""
+        """Repeats the recorded changes to memory. Returns the label of a missing object, if any."""
         try:
-            changes.apply(edits[_MEMORY], self.snapshot, self._served)
+            changes.apply(edits[_MEMORY], self.snapshot, self._replayed_result)
         except Unrepeatable as problem:
             return str(problem)
         return None
 
     def leave(self) -> None:
-        """The step is over, but a peer may have changed what its receipt has to say."""
+        """Ends the call. If it shared memory with a concurrent tool, both must run again in a
+        replay."""
         self._is_running = False
         for peer in self.peers:
             is_shared = self.shares_memory_with(peer) or peer.shares_memory_with(self)
@@ -372,13 +394,15 @@ class DiscoveredCall(Call):
             self._prepare_rerun()
 
     def require_rerun(self, reason: Rerun) -> None:
+        """Revises the step's record so that a replay runs the function again."""
         if self.outcome and self.rerun not in (reason, Rerun.MEMORY):
             self.rerun = reason
             self.revise(facts=self.step.record.facts | {"rerun": reason.value})
             self._prepare_rerun()
 
     def _prepare_rerun(self) -> None:
-        """The function will read the clock again, and draw its random numbers again."""
+        """Keeps the clock and random values that the function read, since it will read them
+        again."""
         keep_readings(self._run, self.step)
         if self.rerun is Rerun.MEMORY and (reaches_out(self.step.record) or self.may_act_unseen):
             label = self.changes and self.changes.unrepeatable
@@ -394,7 +418,8 @@ class DiscoveredCall(Call):
         self.revise(facts=facts)
 
     def become_inferred(self, told: str) -> None:
-        """The function was not the tool. The step stays, and says what the model was told."""
+        """Turns the step of a wrong guess into an inferred step, whose output is the text
+        `told`."""
         with self._run.control.lock:
             output = self._run.values.to_stored(Rope([encode(told).data]), (), "output")
         facts = self.step.record.facts | {"inferred": True, "rerun": Rerun.NOT_THE_TOOL.value}
@@ -404,7 +429,8 @@ class DiscoveredCall(Call):
         self._prepare_rerun()
 
     def revise(self, *values: Any, **fields: Any) -> None:
-        """Writes the receipt again, with what has come to light since. The later one holds."""
+        """Writes the step's record again with these fields. The later record replaces the
+        earlier."""
         with self._run.control.lock:
             if self.step.is_new and self.step.is_over:
                 revise_record(self._run, self.step, *values, **fields)
@@ -434,7 +460,7 @@ class _MemoryEdits(Edits):
 
 
 def _described(asked: OpenCall) -> set[str]:
-    """The names of the tool's arguments."""
+    """Returns the names of the tool's arguments, from the call and from the tool's schema."""
     parameters = (asked.schema or {}).get("parameters")
     properties = parameters.get("properties") if isinstance(parameters, dict) else None
     return {*asked.arguments, *(properties if isinstance(properties, dict) else ())}

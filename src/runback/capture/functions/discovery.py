@@ -1,12 +1,12 @@
-"""Finds the Python function that carries out a tool call, and makes its call a step.
+"""Discovers the Python function that carries out a tool call, and makes its call a step.
 
-When a model's answer asks for a tool, `search` lists the functions that may be that tool, and they
-are intercepted. The first call of one with the model's arguments becomes the step. When the model
-is told the result, the functions are released.
+When a model's response asks for a tool, `search` lists the functions that may be that tool, and
+they are intercepted. The first call of such a function with the model's arguments becomes the step.
+When the model is told the result, the functions are released.
 
-A function that only looks like the tool is a guess. It is confirmed if the model is then told its
-result. Otherwise its step becomes an inferred one, and the function runs again in every replay, so
-a wrong guess skips no code.
+A function that only looks like the tool is a guess. The guess is confirmed if the model is then
+told the function's result. Otherwise its step becomes an inferred step, and the function runs again
+in every replay, so a wrong guess skips no code.
 """
 
 from __future__ import annotations
@@ -41,13 +41,13 @@ from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext, current_task
 
 _MAX_MISSES = 100
-"""A guess that is called this often with other arguments is a helper, and is left to run freely."""
+"""A guess that is called this often with other arguments is a helper, and is released."""
 _TRACEBACK = "Traceback (most recent call last)"
 _ADAPTED = frozenset(library.partition(".")[0] for library, _ in ADAPTERS)
 
 
 def expect(calls: list[OpenCall]) -> None:
-    """The model has asked for these calls, and the agent is about to see them."""
+    """Starts to watch for the functions behind these calls, which the agent is about to see."""
     guard.listen(LISTENERS)
     for call in calls:
         run = call.task.run
@@ -64,7 +64,10 @@ def _tools_of(run: RunContext) -> RunTools:
 
 
 def conclude(call: OpenCall, told: str | None) -> None:
-    """The model is about to be told the call's result. `told` is None if the run ends first."""
+    """Stops watching for a call's function, and confirms or rejects a guess.
+
+    `told` is the result that the model is about to be told, or None if the run ends first.
+    """
     run = call.task.run
     with run.control.lock:
         run_tools = runs.get(run)
@@ -97,6 +100,7 @@ def _judge_guess(run_tools: RunTools, found: DiscoveredCall, told: str | None) -
 
 
 def _is_told(found: DiscoveredCall, told: str) -> bool:
+    """Whether the text that the model is told came from this function's call."""
     assert found.outcome
     result, error = found.outcome
     if error is not None:
@@ -112,11 +116,13 @@ def _is_told(found: DiscoveredCall, told: str) -> bool:
 
 
 def _on_call(function: FunctionType, invocation: Invocation) -> Any:
+    """Runs in place of every intercepted function."""
     task = current_task()
-    run_tools = runs.get(task.run) if task else None
     if task is None:
         _check_policy_outside_run(function, invocation)
-    if task is None or run_tools is None:
+        return invocation.run()
+    run_tools = runs.get(task.run)
+    if run_tools is None:
         return invocation.run()
     with task.run.control.lock:
         found = _claim(run_tools, task, function, invocation)
@@ -129,14 +135,19 @@ def _on_call(function: FunctionType, invocation: Invocation) -> Any:
 
 
 def _check_policy_outside_run(function: FunctionType, invocation: Invocation) -> None:
-    """For a call from a thread that no run has started, where an approval was to wait for it."""
+    """Denies a tool call from a thread outside the run, unless the policy allows it outright.
+
+    The model's response was not held, because the approval was to wait for this function's call.
+    """
     for task in tasks_under_policy():
         run_tools = runs.get(task.run)
         for watch in list(run_tools.watches.values()) if run_tools else ():
             called = (c for c in watch.candidates if c.is_called_by(function, invocation))
             if watch.call.is_function_certain and any(map(watch.is_surely_the_tool, called)):
-                name, bound = watch.call.name, matching.bound_arguments(invocation)
-                given, asked = Value.of(encode(bound)), Value.of(encode(watch.call.arguments))
+                name = watch.call.name
+                bound = matching.bound_arguments(invocation)
+                given = Value.of(encode(bound))
+                asked = Value.of(encode(watch.call.arguments))
                 needed = task.run.settings.tool(name).scope
                 request = StepRequest(
                     "tool", name, given, True, "", None, scope=needed, model_input=asked
@@ -152,7 +163,7 @@ async def _take_async(run_tools: RunTools, task: TaskContext, found: DiscoveredC
 def _claim(
     run_tools: RunTools, task: TaskContext, function: FunctionType, invocation: Invocation
 ) -> DiscoveredCall | None:
-    """The step for this call, if it carries out an open tool call."""
+    """Begins and returns the step for this Python call, if it carries out an open tool call."""
     waiting = []
     for watch in run_tools.watches.values():
         called = [each for each in watch.candidates if each.is_called_by(function, invocation)]
@@ -160,7 +171,7 @@ def _claim(
             waiting.append((watch, called[0]))
         elif called:
             watch.is_taken_inside_step = True
-    # A call that has no step yet comes before one that would be tried again.
+    # A call that has no step yet comes before a call that would be retried.
     waiting.sort(key=lambda pair: bool(pair[0].steps))
     bound = matching.bound_arguments(invocation) if waiting else {}
     for watch, candidate in waiting:
@@ -200,7 +211,7 @@ def _is_plausible(
 def _accepted(run_tools: RunTools, watch: Watch, found: DiscoveredCall) -> DiscoveredCall | None:
     call = watch.call
     if found.snapshot.uses_runback and call.name not in call.task.run.settings.tools:
-        # Its author has said where its steps are. One more around them would hide their undos.
+        # The function has steps of its own. A further step around them would hide their undos.
         watch.release()
         watch.is_taken_inside_step = True
         return None
@@ -213,7 +224,9 @@ def _accepted(run_tools: RunTools, watch: Watch, found: DiscoveredCall) -> Disco
 
 @contextmanager
 def _in_progress(run_tools: RunTools, task: TaskContext, found: DiscoveredCall) -> Iterator[None]:
-    run, own = task.run, run_tools.watches.get(found.asked)
+    """Tracks a discovered tool while it runs, along with the tools that run at the same time."""
+    run = task.run
+    own = run_tools.watches.get(found.asked)
     with run.control.lock:
         _learn_from(run_tools, found)
         around = set(found.step.lineage())
@@ -221,12 +234,10 @@ def _in_progress(run_tools: RunTools, task: TaskContext, found: DiscoveredCall) 
         for peer in found.peers:
             peer.peers.append(found)
         run_tools.in_progress.append(found)
-        # With no other task to start a tool, this one's own calls can run at full speed.
-        paused = [
-            w
-            for w in run_tools.watches.values()
-            if w.intercepted and not run.control.in_flight.tasks
-        ]
+        # With no other task to start a tool, this tool's own calls can run at full speed.
+        paused = []
+        if not run.control.in_flight.tasks:
+            paused = [watch for watch in run_tools.watches.values() if watch.intercepted]
         for watch in paused:
             watch.release()
     has_failed = True
@@ -247,6 +258,7 @@ def _in_progress(run_tools: RunTools, task: TaskContext, found: DiscoveredCall) 
 
 
 def _learn_from(run_tools: RunTools, found: DiscoveredCall) -> None:
+    """Confirms or rejects a guess early, where the search or the recording already knows."""
     recorded, guess = found.step.recorded, (found.name, found.candidate.name)
     if recorded and found_tools.is_inferred(recorded):
         run_tools.rejected.add(guess)

@@ -1,9 +1,9 @@
-"""A tool step that is read from the conversation, where no function took the call.
+"""A tool step that is read from the conversation, where no function was seen to take the call.
 
-The agent has carried the call out by the time that its result turns up in a request. So the step
-has no body: it cannot be held, withheld or skipped, and its code runs again in every rerun. What
-that code says then goes to the model unchanged, and if it differs, the model's request no longer
-matches. Only a fork's change puts another text in its place, and a replay of that fork does again.
+The agent has carried the call out by the time that its result appears in a request. So the step has
+no function: it cannot be held, withheld or skipped, and the tool's code runs again in every rerun.
+That code's result goes to the model unchanged, and if it differs, the model's request no longer
+matches. Only a fork's change, and a replay of that fork, puts another text in its place.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def input_of(call: OpenCall) -> dict[str, Any]:
 
 
 def _as_value(text: str) -> Any:
-    """JSON objects and arrays are kept as such, to be read and compared by field."""
+    """Parses a JSON object or array, so that it can be read and compared by field."""
     return parse(text, default=text) if text.lstrip().startswith(("{", "[")) else text
 
 
@@ -50,8 +50,11 @@ class InferredCall(Call):
         self, tracked: TrackedCall, result: ToolResult, *, effect: bool, is_remote: bool
     ) -> None:
         call = tracked.call
-        self.name, self.input, self.schema = call.name, input_of(call), call.schema
-        self.effect, self.is_remote = effect, is_remote
+        self.name = call.name
+        self.input = input_of(call)
+        self.schema = call.schema
+        self.effect = effect
+        self.is_remote = is_remote
         self.per_run_facts = tracked.links
         if tracked.approved_in:
             self.per_run_facts["approved_in"] = tracked.approved_in
@@ -80,7 +83,8 @@ def take_inferred(
     """Records the step. Returns the text that the model is to be told instead, if there is one."""
     effect = task.run.settings.is_effect(tracked.call.name, True)
     call = InferredCall(tracked, result, effect=effect, is_remote=is_proxied)
-    run, step = task.run, begin_step(task, call)
+    run = task.run
+    step = begin_step(task, call)
     has_waited = step.decision.wait is not None
     run_sync(pass_gates(run, step, SYNC))
     outcome = Outcome(call.told)
@@ -100,7 +104,10 @@ def take_inferred(
 
 
 def _from_replacement(run: RunContext, step: StepState) -> Any:
-    """The agent's code is past the call, so an error can only be told to the model."""
+    """Calls a fork's replacement for the tool.
+
+    The agent's code is already past the call, so an error is returned as text for the model.
+    """
     try:
         with entered(inside(run, step)):
             return call_function(run, step)

@@ -1,7 +1,8 @@
-"""Records a function that the user named, in `runback.toml` or with `--each`, without an edit.
+"""Records a function that the user named in `runback.toml` or with `record --each`.
 
-The function object itself is diverted. Replacing the module's attribute would miss every reference
-that exists by then: a table of tools, a web framework's route, a `from shop import refund`.
+The function object itself gets new code, which forwards to a wrapper. Replacing the module's
+attribute would miss every reference that exists by then: a table of tools, a web framework's route,
+a `from shop import refund`.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ _NO_SUCH_FUNCTION = "{} is to be recorded, but there is no such Python function"
 _watched: dict[str, Wrap] = {}
 _in_script: dict[str, Wrap] = {}
 found: set[str] = set()
-"""The references that have been diverted."""
+"""The references whose functions have been instrumented."""
 
 
 def watch_tools(settings: Settings, script: str | None) -> None:
@@ -52,7 +53,10 @@ def watch_tools(settings: Settings, script: str | None) -> None:
 
 
 def require_guarded(settings: Settings, script: str | None) -> None:
-    """A function that is not found is no step, and so would run whatever its rule says."""
+    """Raises `Error` if a tool has a policy, but the function that it names cannot be found.
+
+    Such a function would not become a step, and so would run whatever its rule says.
+    """
     scripts = [Path(w) for w in (*sys.orig_argv[1:], script or "") if w.endswith(".py")]
     for name, rule in settings.tools.items():
         is_due = rule.function and rule.has_policy and rule.function not in found
@@ -61,7 +65,7 @@ def require_guarded(settings: Settings, script: str | None) -> None:
 
 
 def _may_turn_up(reference: str, scripts: list[Path]) -> bool:
-    """As far as can be told without running any of the user's code."""
+    """Whether the function may exist, as far as can be told without running the user's code."""
     module = reference.partition(":")[0]
     if own := [script for script in scripts if _goes_by(module, script)]:
         return any(_mentions(script, reference) for script in own)
@@ -77,7 +81,7 @@ def _may_turn_up(reference: str, scripts: list[Path]) -> bool:
 
 
 def _goes_by(module: str, script: Path) -> bool:
-    """Whether the user may mean this script, which Python only knows as `__main__`."""
+    """Whether this module name may mean the script, which Python knows only as `__main__`."""
     *folders, stem = *Path(os.path.abspath(script)).parent.parts, script.stem
     paths = [[*folders, stem], folders] if stem == "__main__" else [[*folders, stem]]
     parts = module.split(".")
@@ -85,7 +89,10 @@ def _goes_by(module: str, script: Path) -> bool:
 
 
 def _is_started(module: str, script: str | None) -> bool:
-    """Any word may be the script, since the command may be a profiler's or a server's."""
+    """Whether the module is the script that this process runs.
+
+    Any word of the command may be the script, since the command may start a profiler or a server.
+    """
     words = [*sys.orig_argv[1:], script or ""]
     if main := read_arguments(sys.orig_argv[1:]).module:
         words += [main, f"{main}.__main__"]
@@ -103,13 +110,16 @@ def _unguarded(name: str, reference: str) -> Error:
     return Error(
         f"`function` in [tools.{name}] names {reference}, and no such Python function is found, "
         "so the rule would guard nothing.",
-        "Mend the name in runback.toml, put the module's folder on PYTHONPATH, or mark the "
+        "Fix the name in runback.toml, put the module's folder on PYTHONPATH, or decorate the "
         "function with @runback.effect.",
     )
 
 
 def report_lost_functions(run: RunContext) -> None:
-    """A module that is misspelt is never imported, so only the end of the run can tell."""
+    """Reports the named functions that were never found.
+
+    A misspelt module is never imported, so this is known only at the end of the run.
+    """
     for rule in run.settings.tools.values():
         if rule.function and rule.function not in found and not _may_be_unused(rule.function):
             note_unrecordable(run, _NO_SUCH_FUNCTION.format(rule.function))
@@ -141,7 +151,7 @@ def _as_tool(name: str, function: Callable[..., Any]) -> Any:
 
 
 def watch(reference: str, make: Wrap, script: str | None = None) -> None:
-    """Diverts `module:function` through `make`, now or as soon as it is defined."""
+    """Wraps `module:function` with `make`, now or as soon as the function is defined."""
     module = reference.partition(":")[0]
     if reference not in _watched:
         _watched[reference] = make
@@ -156,8 +166,7 @@ def watch(reference: str, make: Wrap, script: str | None = None) -> None:
 
 
 def _trace(frame: FrameType, event: str, _: object) -> Any:
-    """A script is never done being imported, so it is followed line by line until its function
-    is there."""
+    """Follows a script line by line until it defines the function. No import hook sees a script."""
     names = frame.f_globals
     if frame.f_code.co_name != "<module>" or names.get("__name__") not in _SCRIPT_NAMES:
         return None
@@ -198,6 +207,7 @@ def _function(reference: str, names: dict[str, Any]) -> FunctionType | None:
 
 
 def _instrument(reference: str, names: dict[str, Any], make: Wrap) -> bool:
+    """Makes the function forward to its wrapper. Returns whether the function exists."""
     if (function := _function(reference, names)) is None:
         return False
     found.add(reference)
@@ -217,17 +227,23 @@ def _instrument(reference: str, names: dict[str, Any], make: Wrap) -> bool:
 
 
 def _forwarder(function: FunctionType) -> Any:
-    """Code of the function's own shape that passes its arguments on. To fit the function, it must
-    also close over as many variables."""
+    """Returns code of the same kind as the function's, which passes its arguments to the wrapper.
+
+    Python accepts the code only if it closes over as many variables as the function does.
+    """
     call = "_runback(*args, **kwargs)"
     if inspect.isasyncgenfunction(function):
-        prefix, body = "async ", f"async for part in {call}: yield part"
+        prefix = "async "
+        body = f"async for part in {call}: yield part"
     elif inspect.iscoroutinefunction(function):
-        prefix, body = "async ", f"return await {call}"
+        prefix = "async "
+        body = f"return await {call}"
     elif inspect.isgeneratorfunction(function):
-        prefix, body = "", f"return (yield from {call})"
+        prefix = ""
+        body = f"return (yield from {call})"
     else:
-        prefix, body = "", f"return {call}"
+        prefix = ""
+        body = f"return {call}"
     cells = ", ".join(f"cell{index}" for index in range(len(function.__code__.co_freevars)))
     source = (
         f"def outer({cells}):\n"

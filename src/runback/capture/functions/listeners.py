@@ -1,4 +1,4 @@
-"""What discovery learns from Python's audit events."""
+"""Follows what discovered tools do, and when new functions are defined, through audit events."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _enclosing_tool(task: TaskContext) -> DiscoveredCall | None:
 
 
 def _on_open(task: TaskContext, path: Any, mode: object, flags: int) -> None:
-    """A file that a tool writes for the agent's own code to read is memory too."""
+    """Has a tool run again in replays if the agent's own code reads a file that the tool wrote."""
     run_tools = runs.get(task.run)
     if run_tools is None or isinstance(path, int):
         return
@@ -66,14 +66,11 @@ class DiscoveredToolObserver(StepObserver):
 
 
 def _on_exec(task: TaskContext, code: Any) -> None:
-    """A tool may be imported, or made by `exec`, only once the model has asked for it."""
+    """Searches again after code that may define a tool which the model has already asked for."""
     run_tools = runs.get(task.run)
-    if not (
-        run_tools
-        and run_tools.watches
-        and type(code) is CodeType
-        and call_sites.is_users(code.co_filename)
-    ):
+    if run_tools is None or not run_tools.watches:
+        return
+    if type(code) is not CodeType or not call_sites.is_users(code.co_filename):
         return
     waiting = [
         watch
@@ -92,8 +89,10 @@ def _search_again(task: TaskContext, run_tools: RunTools, watches: list[Watch]) 
 
 
 def _after(code: CodeType, then: Callable[[], None]) -> None:
-    """Only a profile or trace function hears of the end of code that is about to run. This takes
-    whichever of the two is free, and gives it back."""
+    """Calls `then` when `code`, which is about to run, has finished.
+
+    Only a profile or trace function is told of that. This borrows whichever of the two is free.
+    """
     if sys.getprofile() and sys.gettrace():
         return
     set_hook = sys.settrace if sys.getprofile() else sys.setprofile

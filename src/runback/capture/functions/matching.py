@@ -11,7 +11,7 @@ import functools
 import inspect
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import PurePath
@@ -39,13 +39,13 @@ class ArgumentMatch(NamedTuple):
     """Where a Python call has the model's arguments."""
 
     parameters: frozenset[str]
-    """The parameters that hold them."""
+    """The parameters that hold the model's arguments."""
     is_by_name: bool
-    """Whether each is a parameter or keyword of its own, under the model's name for it."""
+    """Whether each argument is a parameter or keyword of its own, under the model's name."""
 
 
 def bound_arguments(invocation: Invocation) -> dict[str, Any]:
-    """The arguments by name, with those of `**kwargs` spread out."""
+    """Returns the call's arguments by name, with those of `**kwargs` spread out."""
     code = invocation.function.__code__
     bound = dict(zip(code.co_varnames[: code.co_argcount], invocation.args, strict=False))
     if code.co_flags & inspect.CO_VARARGS:
@@ -57,7 +57,10 @@ def bound_arguments(invocation: Invocation) -> dict[str, Any]:
 def match(
     asked: dict[str, Any], bound: dict[str, Any], *, by_position: bool
 ) -> ArgumentMatch | None:
-    """`by_position` also accepts the model's values under other names."""
+    """Finds the model's arguments among a Python call's. Returns None if any is missing.
+
+    `by_position` also accepts the model's values under other names.
+    """
     if all(key in bound and is_same(value, bound[key]) for key, value in asked.items()):
         return ArgumentMatch(frozenset(asked), is_by_name=True)
     for name, value in bound.items():
@@ -129,7 +132,7 @@ def _fields_of(value: Any) -> dict[Any, Any] | None:
 
 
 def mentions_tool(bound: dict[str, Any], tool: str) -> bool:
-    """A function that is told the tool's name is a dispatcher or a logger, not the tool."""
+    """Whether an argument is the tool's name, as in a call of a dispatcher or a logger."""
     values = list(bound.values())
     for value in bound.values():
         if type(value) is dict:
@@ -138,7 +141,7 @@ def mentions_tool(bound: dict[str, Any], tool: str) -> bool:
 
 
 def is_result_used(caller: FrameType | None) -> bool:
-    """A call whose result is dropped, or only tested, logs or checks something."""
+    """Whether the caller keeps the result. A logger's is dropped, and a check's is only tested."""
     return caller is None or _is_used(caller.f_code, caller.f_lasti)
 
 
@@ -157,18 +160,17 @@ def is_rendering(told: str, result: Any) -> bool:
         if told.strip() in (str(result).strip(), repr(result)):
             return True
     parsed = _parsed(told)
-    if (
-        type(parsed) is dict
-        and len(parsed) == 1
-        and _plain(next(iter(parsed.values())), 0) == plain
-    ):
-        return True
+    if type(parsed) is dict and len(parsed) == 1:
+        (only_field,) = parsed.values()
+        if _plain(only_field, 0) == plain:
+            return True
     return bool(_plain(parsed, 0) == plain)
 
 
 def is_quoted(told: str, result: Any) -> bool:
     """Whether what the model was told holds every text and number in this result."""
-    texts = [text for leaf in _leaves(_plain(result, 0)) if (text := str(leaf).strip())]
+    stripped = (str(leaf).strip() for leaf in _leaves(_plain(result, 0)))
+    texts = [text for text in stripped if text]
     return bool(texts) and all(_is_in(text, told) for text in texts)
 
 
@@ -179,14 +181,17 @@ def _is_in(text: str, told: str) -> bool:
 
 
 def _parsed(text: str) -> Any:
-    for parse in (json.loads, ast.literal_eval) if len(text) < _MAX_PARSED else (json.loads,):
+    parsers: list[Callable[[str], Any]] = [json.loads]
+    if len(text) < _MAX_PARSED:
+        parsers.append(ast.literal_eval)
+    for parse in parsers:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text.strip())
     return text
 
 
 def _plain(value: Any, depth: int) -> Any:
-    """The value roughly as JSON would have it."""
+    """Converts a value roughly as JSON would."""
     if value is None or isinstance(value, str | int | float) or depth > _MAX_DEPTH:
         return value
     if isinstance(value, enum.Enum):

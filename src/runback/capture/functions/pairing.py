@@ -32,7 +32,9 @@ class ConversationPoint:
     def __init__(self, request: Object) -> None:
         # With a previous response, the provider holds the earlier turns and they are not repeated.
         turns = [] if request.get("previous_response_id") else turns_of(request)
-        self._length, self._last, self._opening = len(turns), turns[-1:], _opening(turns)
+        self._length = len(turns)
+        self._last = turns[-1:]
+        self._opening = _opening(turns)
 
     def is_continued_by(self, turns: list[Any]) -> bool:
         return bool(self._last) and turns[self._length - 1 : self._length] == self._last
@@ -45,26 +47,26 @@ class ConversationPoint:
 
 
 def _opening(turns: list[Any]) -> Any:
-    """The first turn after the instructions, which may hold the time of day."""
+    """Returns the first turn after the instructions, since those may hold the time of day."""
     spoken = (turn for turn in turns if as_dict(turn).get("role") not in ("system", "developer"))
     return next(spoken, None)
 
 
 @dataclass(eq=False)
 class TrackedCall:
-    """What is known about a call, besides what the finder of functions is told."""
+    """An open call, with what is needed to pair it with a result and with a step."""
 
     call: OpenCall
     step: StepState
-    """The model step whose answer asks for it."""
+    """The model step whose response asks for the call."""
     place: int
-    """Its place among that answer's calls."""
+    """The call's index among that response's calls."""
     position: ConversationPoint
     is_open: bool = True
     is_accounted_for: bool = False
-    """Whether a step that goes by the tool's name has begun since."""
+    """Whether a step with the tool's name has begun since the call opened."""
     approved_in: int | None = None
-    """The step in which a person approved it, while the answer was held."""
+    """The permission step in which a person approved the call."""
     has_permission: bool = False
 
     @property
@@ -75,17 +77,17 @@ class TrackedCall:
 
 @dataclass
 class _ResultReplacement:
-    """Another text for a result, which has to be found again in each later request."""
+    """A text that replaces a result, which has to be found again in each later request."""
 
     text: str
     result: ToolResult
     opening: Any
     earlier: int
-    """How many results of equal calls came before it."""
+    """How many results of equal calls came before this result."""
 
 
 class Pairing:
-    """The open calls of one run. The caller holds the session's lock."""
+    """The open calls of one run. The caller holds the run's lock."""
 
     def __init__(self) -> None:
         self._by_id: dict[str, list[TrackedCall]] = {}
@@ -130,7 +132,7 @@ class Pairing:
     def _call_of(
         self, result: ToolResult, turns: list[Any], task: TaskContext
     ) -> TrackedCall | None:
-        """The open call that this result answers, if any."""
+        """Returns the open call to which this result belongs, if any."""
         if result.id in self._ids and result.id not in self._unreliable_ids:
             return next(iter(self._by_id.get(result.id, ())), None)
         if result.name:
@@ -167,7 +169,7 @@ class Pairing:
                 del index[key]
 
     def replace(self, request: Object, result: ToolResult, text: str) -> None:
-        """Has this result of the request read `text`, in it and in every later one."""
+        """Replaces this result with `text`, in this request and in every later one."""
         earlier = sum(
             _is_same_call(other, result) and other.place < result.place
             for other in results_in(request)
@@ -177,10 +179,11 @@ class Pairing:
         )
 
     def with_replacements(self, request: Object) -> Object:
-        """The same object, if it holds no result that was replaced."""
+        """Returns the request with its results replaced, or the same object if none is."""
         if not self._replacements:
             return request
-        opening, results = _opening(turns_of(request)), list(results_in(request))[::-1]
+        opening = _opening(turns_of(request))
+        results = list(results_in(request))[::-1]
         for replacement in self._replacements:
             old = replacement.result
             if old.id not in self._unreliable_ids:

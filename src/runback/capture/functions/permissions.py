@@ -1,11 +1,11 @@
 """Applies the policy to a tool call that may never become a step of its own.
 
 A rule is normally enforced when the tool's step begins. If no function is known to carry the call
-out, the last moment to stop it is before the agent sees the model's answer. So the answer is held,
-and the call gets a `permission` step, its gate, which waits for a person or is denied like any
-other. Should a step with that name and those arguments follow after all, it uses this approval.
+out, the last chance to stop the call is before the agent sees the model's response. So the response
+is held, and the call gets a `permission` step, which waits for a person or is denied like any other
+step. If a step with that name and those arguments follows after all, it uses this approval.
 
-A rerun takes the gates that its recording has, whatever is known about the tool this time.
+A rerun takes the permission steps that its recording has, whatever is known about the tool now.
 """
 
 from __future__ import annotations
@@ -37,17 +37,18 @@ from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext
 
 HELD: Final = "held"
-"""As a fact of a model step: the agent saw nothing of the answer until all of it had come."""
+"""A fact of a model step: the agent saw nothing of the response until all of it had arrived."""
 
 _REFUSAL = re.compile(
     r"error|exception|invalid|unknown|fail|denied|reject|refus|declin|cancel|\bnot\b", re.IGNORECASE
 )
 """How agents and frameworks tell a model that they did not carry its call out."""
-_START = 200
+_REFUSAL_WITHIN = 200
+"""How many characters at the start of a result are searched for a refusal."""
 
 
 class PermissionCall(Call):
-    """Its output is the arguments with which the call may go on."""
+    """Asks whether a tool may be called. Its output is the arguments that are allowed."""
 
     kind = "permission"
     effect = False
@@ -55,7 +56,9 @@ class PermissionCall(Call):
 
     def __init__(self, tracked: TrackedCall) -> None:
         call = tracked.call
-        self.name, self.input, self.schema = call.name, input_of(call), call.schema
+        self.name = call.name
+        self.input = input_of(call)
+        self.schema = call.schema
         self.per_run_facts = tracked.links
         self.can_be_amended = isinstance(call.arguments, dict)
 
@@ -69,15 +72,16 @@ class PermissionCall(Call):
     def from_override(self, result: Tree, recorded: Tree) -> Any:
         raise Error(
             f"This step only asks whether {self.name} may be called. It has no result to change.",
-            "Fork at the model's answer before it, or give another `policy=`.",
+            "Fork at the model step before it, or give another `policy=`.",
         )
 
 
 class Permissions:
-    """The gates of one run, and what its recording says about each call."""
+    """Decides which of a run's tool calls need a permission step, and takes those steps."""
 
     def __init__(self, run: RunContext, *, is_proxied: bool) -> None:
-        self._run, self._is_proxied = run, is_proxied
+        self._run = run
+        self._is_proxied = is_proxied
         self._in_frameworks: dict[str, bool] = {}
 
     @property
@@ -92,19 +96,20 @@ class Permissions:
 
     def is_in_history(self, task: TaskContext) -> bool:
         """Whether a resumed run has recorded steps of this task still to repeat."""
-        turns = self._run.replayer
-        if not (turns and self._run.mode.is_live):
+        replayer = self._run.replayer
+        if not (replayer and self._run.mode.is_live):
             return False
         with self._run.control.lock:
-            return any(step.task == task.label for step in turns.mode.matcher.unclaimed())
+            return any(step.task == task.label for step in replayer.mode.matcher.unclaimed())
 
     def note_listed(self, tools: Iterable[str]) -> None:
-        """For the tools of an MCP server behind the proxy, whose calls the shim makes steps."""
+        """Notes the tools of an MCP server behind the proxy, whose calls the shim makes into
+        steps."""
         self._in_frameworks.update(dict.fromkeys(tools, True))
         self.note_offered(tools)
 
     def note_offered(self, tools: Iterable[str]) -> None:
-        """A rule with the name of one of these is no misspelling of another tool's."""
+        """Tells the policy that these tools exist, so that their rules are not taken for typos."""
         self._run.mode.policy.known_tools.update(tools)
 
     def will_be_a_step(self, tool: str) -> bool:
@@ -120,7 +125,7 @@ class Permissions:
         return self._in_frameworks[tool]
 
     def may_hold(self, tools: Iterable[str]) -> bool:
-        """Whether a call of one of these could need a gate."""
+        """Whether a call of one of these tools could need a permission step."""
         settings = self._run.settings
         return any(
             (settings.tool(tool).has_policy or not self._allows(tool, {}))
@@ -129,22 +134,24 @@ class Permissions:
         )
 
     def recorded(self, tracked: TrackedCall, kind: str) -> list[StepRecord]:
-        """The call's gates or its inferred step, in the recording that its answer came from."""
+        """Returns the call's recorded steps of this kind: its permission steps or its inferred
+        step."""
         step = tracked.step
         if step.decision.source is not Source.RECORDED or not step.recorded:
             return []
         return [
             each
-            for each in self._by_answer.get(step.recorded.number, ())
+            for each in self._by_response.get(step.recorded.number, ())
             if (each.kind, each.name, each.facts["call"])
             == (kind, tracked.call.name, tracked.place)
         ]
 
-    def was_held(self, answer: StepRecord) -> bool:
-        later = self._by_answer.get(answer.number, ())
-        return HELD in answer.facts or any(step.kind == PermissionCall.kind for step in later)
+    def was_held(self, response: StepRecord) -> bool:
+        later = self._by_response.get(response.number, ())
+        return HELD in response.facts or any(step.kind == PermissionCall.kind for step in later)
 
     def is_needed(self, tracked: TrackedCall) -> bool:
+        """Whether the call needs a permission step before the agent may see it."""
         if self.recorded(tracked, PermissionCall.kind):
             return True
         call = tracked.call
@@ -155,48 +162,53 @@ class Permissions:
         return not self.will_be_a_step(call.name)
 
     async def take(self, tracked: TrackedCall, io: Concurrency) -> Outcome:
-        """The arguments with which the call may go on, or the error that refuses it."""
+        """Takes the call's permission steps. Returns the allowed arguments, or the refusal."""
         recorded = self.recorded(tracked, PermissionCall.kind)
         count = max(len(recorded), 1)
         if recorded and self._run.mode.is_live and recorded[-1].number in self._used_up:
             count += 1
         for _ in range(count):
             step = begin_step(tracked.call.task, PermissionCall(tracked))
-            answer = await run_step(self._run, step, io)
-            if answer.error:
-                return answer
+            outcome = await run_step(self._run, step, io)
+            if outcome.error:
+                return outcome
             facts = step.recorded.facts if step.is_replayed and step.recorded else step.notes.facts
             tracked.approved_in = step.number if "approved_by" in facts else None
         tracked.has_permission = True
-        return answer
+        return outcome
 
     def was_bypassed(self, tracked: TrackedCall, result: ToolResult) -> bool:
-        """For a call of which no step has taken account: whether it ran against a rule."""
+        """Whether a call for which no step has accounted was carried out against a rule."""
         call = tracked.call
         if tracked.has_permission or not self.has_rules or not self.takes_new_steps:
             return False
         request = self._request(call.name, input_of(call))
         if self._run.mode.policy.evaluate(request).decision == ALLOWED:
             return False
-        is_refusal = result.is_error or _REFUSAL.search(result.text[:_START])
+        is_refusal = result.is_error or _REFUSAL.search(result.text[:_REFUSAL_WITHIN])
         return not is_refusal and not self._was_carried_out(tracked)
 
     def _allows(self, tool: str, arguments: dict[str, Any]) -> bool:
         return self._run.mode.evaluate(self._request(tool, arguments)).decision == ALLOWED
 
     def _request(self, tool: str, arguments: dict[str, Any]) -> StepRequest:
-        scope, given = self._run.settings.tool(tool).scope, Value.of(encode(arguments))
+        scope = self._run.settings.tool(tool).scope
+        given = Value.of(encode(arguments))
         return StepRequest(
             PermissionCall.kind, tool, given, False, "", None, scope=scope, is_permission=True
         )
 
     def _was_carried_out(self, tracked: TrackedCall) -> bool:
-        """Whether the call belongs to the history that is being repeated. Today's rules do not
-        reach back to that, unless a fork tries other rules or may act."""
-        turns, asked = self._run.replayer, tracked.step.recorded
-        if not (turns and asked and tracked.step.decision.source is Source.RECORDED):
+        """Whether the call belongs to the recorded history that is being repeated.
+
+        The current rules do not apply to that history, unless a fork tries another policy or may
+        perform effects.
+        """
+        replayer = self._run.replayer
+        asked = tracked.step.recorded
+        if not (replayer and asked and tracked.step.decision.source is Source.RECORDED):
             return False
-        mode = turns.mode
+        mode = replayer.mode
         with self._run.control.lock:
             later = (step for step in mode.matcher.unclaimed() if step.number > asked.number)
             step = next((step for step in later if step.name == tracked.call.name), None)
@@ -205,17 +217,20 @@ class Permissions:
         return step is not None
 
     @cached_property
-    def _by_answer(self) -> dict[int, list[StepRecord]]:
-        turns = self._run.replayer
+    def _by_response(self) -> dict[int, list[StepRecord]]:
+        """The recorded permission steps and inferred steps, by the model step that asked for
+        them."""
+        replayer = self._run.replayer
         found: dict[int, list[StepRecord]] = {}
-        for step in turns.mode.recording.records if turns else ():
+        for step in replayer.mode.recording.records if replayer else ():
             if "asked_in" in step.facts:
                 found.setdefault(step.facts["asked_in"], []).append(step)
         return found
 
     @cached_property
     def _used_up(self) -> set[int]:
-        """The gates whose approval was used by a step that has been rolled back since."""
+        """The permission steps whose approval was used by a step that has since been rolled
+        back."""
         assert self._run.replayer
         recording = self._run.replayer.recording
         lapsed = (

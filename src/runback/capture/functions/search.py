@@ -52,9 +52,9 @@ class Candidate:
     name: str
     """`module:qualified.name`."""
     is_named: bool = False
-    """Whether anything ties it to the tool's name."""
+    """Whether anything ties the function to the tool's name."""
     is_listed: bool = False
-    """Whether a table or a tool object holds it."""
+    """Whether a table or a tool object holds the function."""
     is_certain: bool = False
     receiver: int | None = None
     """For a method that several tools share, the `id` of this tool's object."""
@@ -66,7 +66,7 @@ class Candidate:
 
     @property
     def is_defined(self) -> bool:
-        """False if it is only the code of a function that another may define."""
+        """False if the candidate is only code, from which an outer function may define it later."""
         function = self.reference()
         return function is not None and original_code(function) is self.code
 
@@ -77,8 +77,10 @@ class Candidate:
 
 
 def find_at_top_level(tool: str, keys: frozenset[str]) -> list[Candidate]:
-    """The usual case, which takes milliseconds: a function or method of one of the user's modules
-    is certain. Otherwise this gives nothing."""
+    """Searches only the top level of the user's modules, which takes milliseconds.
+
+    Returns nothing unless the result is certain.
+    """
     functions, tables = _functions_and_tables(_near(_namespaces(only_users=True)), tool)
     found = _named_candidates(_users_functions(functions), tables, tool, keys)
     if any(each.is_local or not each.is_certain for each in found):
@@ -146,7 +148,10 @@ def _looks_up(code: CodeType, keys: frozenset[str]) -> bool:
 def _named_candidates(
     own: list[_Definition], tables: list[dict[Any, Any]], tool: str, keys: frozenset[str]
 ) -> list[Candidate]:
-    """A program may have several functions for one name: the tool, its check, its undo."""
+    """Returns the functions that have the tool's name, or that a table lists under it.
+
+    A program may have several functions for one name: the tool, its check, its undo.
+    """
     named = [replace(each, is_named=True) for each in _with_tools_name(own, tool)]
     listed = [each for table in tables for each in _held_by(table.get(tool), keys)]
     named_codes = {each.code for each in named}
@@ -155,6 +160,8 @@ def _named_candidates(
 
 
 def _judged(found: list[Candidate], tool: str, keys: frozenset[str]) -> list[Candidate]:
+    """Prefers the candidates that take the arguments, and marks one as certain if it has no
+    rival."""
     fitting = [each for each in found if takes_by_name(each.code, keys)]
     found = list(dict.fromkeys(fitting or found))
     is_alone = len({each.code for each in found}) == 1
@@ -163,7 +170,7 @@ def _judged(found: list[Candidate], tool: str, keys: frozenset[str]) -> list[Can
 
 @functools.lru_cache(maxsize=1024)
 def _spellings(tool: str) -> frozenset[str]:
-    """`shop.getOrder` and `get-order` may both be `get_order`."""
+    """Returns a tool's possible function names: `shop.getOrder` may be `get_order`."""
     last = re.split(r"[.:/]", tool)[-1]
     snake = re.sub(r"(?<=[a-z0-9])([A-Z])", r"_\1", last).lower().replace("-", "_")
     return frozenset((tool, last, snake))
@@ -215,20 +222,20 @@ def _with_tools_name(own: list[_Definition], tool: str) -> Iterator[Candidate]:
 def _functions_and_tables(
     found: list[Any], tool: str
 ) -> tuple[list[FunctionType], list[dict[Any, Any]]]:
-    """Every function, and every dict but a namespace that has the tool's name as a key."""
+    """Returns every function, and every dict with the tool's name as a key, except namespaces."""
     functions = list(dict.fromkeys([each for each in found if type(each) is FunctionType]))
     tables = [each for each in found if type(each) is dict and tool in each]
     return functions, [table for table in tables if not _is_own_entry(table, tool)]
 
 
 def _is_own_entry(table: dict[Any, Any], tool: str) -> bool:
-    """A module or class lists each function under its own name, which is no further evidence."""
+    """Whether the table is a module or a class that only lists a member under its own name."""
     if "__builtins__" not in table and "__module__" not in table:
         return False
     member = table.get(tool)
-    return type(member) not in (FunctionType, functools.partial) or (
-        type(member) is FunctionType and member.__name__ == tool
-    )
+    if type(member) is FunctionType:
+        return member.__name__ == tool
+    return type(member) is not functools.partial
 
 
 def _heap() -> list[Any]:
@@ -245,7 +252,7 @@ def _heap() -> list[Any]:
 
 @functools.lru_cache(maxsize=1)
 def _library_functions(module_count: int) -> list[FunctionType]:
-    """They stay the same until another module is loaded."""
+    """Returns the functions of installed packages, cached until another module is loaded."""
     near = _near(_namespaces(only_users=False))
     functions = {each: None for each in near if type(each) is FunctionType}
     return [each for each in functions if call_sites.package_of(each.__code__.co_filename)]
@@ -259,7 +266,7 @@ def _namespaces(*, only_users: bool) -> list[dict[str, Any]]:
 
 
 def _near(namespaces: list[dict[str, Any]]) -> list[Any]:
-    """These namespaces, what they hold, and what that holds: a class's methods, or a table."""
+    """Lists these namespaces, their members, and what those hold: a class's methods, or a table."""
     members = gc.get_referents(*namespaces)
     classes = [each for each in members if issubclass(type(each), type)]
     methods = [method for cls in classes for method in list(vars(cls).values())]
@@ -268,7 +275,10 @@ def _near(namespaces: list[dict[str, Any]]) -> list[Any]:
 
 
 def _holders(tool: str) -> Iterator[object]:
-    """The objects, classes and dicts whose `name` is the tool's. Python interns such a literal."""
+    """Yields the objects, classes and dicts whose `name` is the tool's.
+
+    Python interns a literal such as that name, so they all refer to one string.
+    """
     name = sys.intern(tool)
     for holder in heap.referrers_of(name):
         if type(holder) is dict:
@@ -285,8 +295,10 @@ def _attributes(instance: object) -> dict[str, Any]:
 
 
 def _held_by(holder: object, keys: frozenset[str]) -> list[Candidate]:
-    """The user's functions in a table's entry or a tool object. Those that take the arguments by
-    name are the tool; otherwise one that takes them in some other way may be."""
+    """Returns the user's functions in a table's entry or a tool object.
+
+    Those that take the arguments by name are preferred to the others.
+    """
     found = []
     for function, receiver in _functions_in(holder, _HOLDER_DEPTH):
         candidate = _candidate(function)
@@ -297,7 +309,7 @@ def _held_by(holder: object, keys: frozenset[str]) -> list[Candidate]:
 
 
 def _functions_in(held: Any, depth: int) -> Iterator[tuple[FunctionType, int | None]]:
-    """Each function, with the `id` of the object of which it is a method."""
+    """Yields each function that an object holds, with the `id` of a method's instance."""
     cls = type(held)
     if cls is FunctionType:
         wrapped = vars(held).get("__wrapped__")
@@ -328,7 +340,7 @@ def _members_of(held: Any) -> Iterable[Any]:
 
 
 def _methods_of(held: object) -> Iterator[tuple[FunctionType, int | None]]:
-    """A table may hold a tool's class, and make the object only to call it."""
+    """Yields the methods of an object or of a class. A table may hold only a tool's class."""
     is_class = issubclass(type(held), type)
     cls: Any = held if is_class else type(held)
     for base in cls.__mro__:

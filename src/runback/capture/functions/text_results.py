@@ -1,7 +1,7 @@
 """Fits a person's text to a tool whose result the agent formats before it tells the model.
 
-A shell tool may return `{"output": ..., "returncode": 0}`, and the agent put those fields into a
-template. Text from `--result` or `settle --done` would break that code if it were returned as is.
+A shell tool may return `{"output": ..., "returncode": 0}`, and the agent may put those fields into
+a template. Plain text from a fork's `result=` or from `runback settle` would break that code.
 """
 
 from __future__ import annotations
@@ -17,8 +17,11 @@ from runback.providers import recorded
 def shaped_like_results(
     recording: Recording, step: StepRecord, text: str
 ) -> tuple[Tree, Tree] | None:
-    """The tool's usual fields with the text in place of the longest text among them, and the result
-    that served as the pattern. None if the model is simply told whatever the tool returns."""
+    """Puts the text into a recorded result of the tool, in place of its longest text field.
+
+    Returns the new result and the recorded one. Returns None if the agent tells the model whatever
+    the tool returns.
+    """
     examples = (
         each
         for each in (step, *recording.records)

@@ -1,4 +1,4 @@
-"""What a run knows about its tools' functions. The session's lock guards all of it."""
+"""What a run knows about its tools' functions. The run's lock guards all of it."""
 
 from __future__ import annotations
 
@@ -34,14 +34,14 @@ Key: TypeAlias = tuple[str, frozenset[str]]
 
 @dataclass(eq=False)
 class Watch:
-    """The wait for the function that carries out one open call."""
+    """The functions that are intercepted for one open call, and what has called them so far."""
 
     call: OpenCall
     handler: Handler
     candidates: list[Candidate] = field(default_factory=list)
     intercepted: list[tuple[FunctionType, CodeType]] = field(default_factory=list)
     steps: list[DiscoveredCall] = field(default_factory=list)
-    """There is more than one if the agent tries the tool again."""
+    """The steps that carried the call out. There are several if the agent retries the tool."""
     misses: int = 0
     """How often a candidate was called with other arguments."""
     is_taken_inside_step: bool = False
@@ -75,12 +75,16 @@ class Watch:
         )
 
     def is_beside(self, task: TaskContext) -> bool:
-        """Whether code in this scope runs where the model was called, and not inside a step that
-        began since: that of a framework's adapter, say, or of another tool."""
-        here, there = task.step, self.call.task.step
+        """Whether this task runs in the step in which the model was called.
+
+        It does not if it is inside a step that began later, such as a framework adapter's or
+        another tool's.
+        """
+        here = task.step
+        there = self.call.task.step
         while here and here.is_over:
             here = here.parent
-        # A replay enters a read that calls a model, and sees the answer. It enters no effect.
+        # A replay enters a read that calls a model, and sees the response. It enters no effect.
         while there and there.is_over and not there.is_effect:
             there = there.parent
         return here is there
@@ -104,7 +108,7 @@ class RunTools:
         """The guesses, as a tool's name and a function's, that have proved right or wrong."""
         self.in_progress: list[DiscoveredCall] = []
         self.writers: dict[str, DiscoveredCall] = {}
-        """For each file, the found tool that last wrote it."""
+        """For each file, the discovered tool that last wrote it."""
         self._searches: dict[Key, _SearchResult] = {}
         self._missed: set[str] = set()
         """The tools that were once called without any candidate being called."""
@@ -119,6 +123,7 @@ class RunTools:
                 self._inferred.add(step.name)
 
     def begin(self, watch: Watch, *, search_again: bool = False) -> None:
+        """Intercepts the candidates for an open call."""
         self.watches[watch.call] = watch
         if search_again:
             self._searches.pop(watch.key, None)
@@ -129,8 +134,10 @@ class RunTools:
         watch.intercept()
 
     def _will_be_called(self, watch: Watch) -> bool:
-        """Whether an approval can wait for the function's call. If not, the model's answer is held.
-        A function may have the tool's name and never be used, or be sent to another process."""
+        """Whether an approval can wait for the function's call. If not, the response is held.
+
+        A function may have the tool's name and never be used, or be sent to another process.
+        """
         if not sys.modules.keys().isdisjoint(_PROCESS_POOLS):
             return False
         for each in watch.candidates:
@@ -140,6 +147,7 @@ class RunTools:
         return False
 
     def end(self, call: OpenCall) -> Watch | None:
+        """Releases the candidates of a call that has closed, and returns its watch."""
         watch = self.watches.pop(call, None)
         if watch is None:
             return None
@@ -155,7 +163,7 @@ class RunTools:
         return watch
 
     def _was_inferred(self, call: OpenCall) -> bool:
-        """Whether the recording found no function for this call, and so a replay must not."""
+        """Whether the recording discovered no function for this call, so that a replay must not."""
         replayer = call.task.run.replayer
         if replayer is None or call.name not in self._inferred:
             return False
@@ -204,6 +212,6 @@ runs: dict[RunContext, RunTools] = {}
 
 
 def forget(run: RunContext) -> None:
-    """A run that still has open calls is forgotten when the last of them is concluded."""
+    """Drops a finished run's state. A run with open calls is dropped when the last one closes."""
     if run in runs and not runs[run].watches:
         del runs[run]

@@ -1,8 +1,8 @@
 """Watches what the agent does outside any step, below every HTTP library.
 
-While recording, that is noted as a gap of the run. In a replay, and in a fork wherever no live step
-answers for it, the network and processes are refused. One audit hook hands each event to the module
-for its kind: `network`, `processes` or `files`. `reruns` contains a rerun's writes.
+A recording notes such an access as a gap. A replay refuses connections and processes, and so does a
+fork outside its live steps. One audit hook passes each event to the module for its kind: `network`,
+`processes` or `files`. `reruns` sends a rerun's writes to a private copy.
 """
 
 from __future__ import annotations
@@ -28,8 +28,10 @@ _listeners: dict[str, tuple[Callable[..., None], ...]] = {}
 
 
 def listen(listeners: dict[str, Callable[..., None]]) -> None:
-    """Has each function told of its audit event, inside steps too. It is given the scope and the
-    event's arguments. One hook serves all, because each hook slows every audited call."""
+    """Calls each function at its audit event, inside steps too, with the task and the arguments.
+
+    All listeners share one audit hook, because each hook slows every audited call.
+    """
     for event, listener in listeners.items():
         if listener not in _listeners.get(event, ()):
             _listeners[event] = (*_listeners.get(event, ()), listener)
@@ -50,7 +52,7 @@ def report(run: RunContext) -> None:
 
 
 def _note_levels(run: RunContext) -> None:
-    """A fork's report is not stored, so its run keeps the levels for the viewer."""
+    """Stores a fork's guard levels in its run for the viewer, since its report is not stored."""
     if isinstance(run.mode, ForkMode):
         run.recorder.note("guards", [run.mode.diagnostics.guard, run.mode.diagnostics.file_guard])
 

@@ -1,4 +1,4 @@
-"""Says, at each operation, whether a write is contained or real."""
+"""Decides, at each file operation, whether a write goes to the private copy or to the real file."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ overlays: RunLocal[Overlay] = RunLocal()
 """The private copy of each rerun."""
 
 rules: RunLocal[Callable[[TaskContext], bool]] = RunLocal()
-"""For each resume, what says whether the code in a scope is contained."""
+"""For each resume, the function that says whether a task's writes are contained."""
 
 decision: ContextVar[bool | None] = ContextVar("runback.contained", default=None)
-"""Set during one operation, for which it has been decided whether it is contained."""
+"""Overrides the general rule during one operation: True means that it is contained."""
 
 holding_the_directory: weakref.WeakSet[Overlay] = weakref.WeakSet()
 """The overlays into which the agent has changed the working directory."""
 
 
 def current_overlay() -> Overlay | None:
-    """The private copy that takes the running code's writes, or None if they are real."""
+    """Returns the private copy that takes the running code's writes, or None if they are real."""
     task = current_task()
     if task is None:
         return None

@@ -1,4 +1,4 @@
-"""Files that the agent changes outside any step."""
+"""Reports the files that the agent changes outside any step, and tells the workspace of its own."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
 
 def tell_workspace(task: TaskContext, event: str, args: tuple[Any, ...]) -> bool:
-    """Tells the workspace of a file that is used, and says whether it lies there."""
+    """Tells the workspace that a file is used. Returns whether the file is in the workspace."""
     files = workspace_of(task.run)
     if files is None or event not in _PATHS or task.run.control.is_closed or is_harmless_caller():
         return False
@@ -27,15 +27,23 @@ def tell_workspace(task: TaskContext, event: str, args: tuple[Any, ...]) -> bool
     if is_redirected and current_overlay():
         # Another event follows, with the path that is really used.
         return False
-    verb = "read" if event == "open" and not args[2] & _WRITES else "wrote"
-    verb = "opened" if event == "sqlite3.connect" else verb
-    verb = "made folder" if event == "os.mkdir" else verb
+    verb = _verb_of(event, args)
     step = enclosing_step(task)
     paths = [args[index] for index in _PATHS[event] if not isinstance(args[index], int)]
     inside = [
         files.note_access(verb, os.fsdecode(path), step.number if step else 0) for path in paths
     ]
     return bool(inside) and all(inside)
+
+
+def _verb_of(event: str, args: tuple[Any, ...]) -> str:
+    if event == "open" and not args[2] & _WRITES:
+        return "read"
+    if event == "sqlite3.connect":
+        return "opened"
+    if event == "os.mkdir":
+        return "made folder"
+    return "wrote"
 
 
 def _open(task: TaskContext, path: Any, mode: object, flags: int) -> None:

@@ -37,7 +37,9 @@ class _RoutedFile:
     """A descriptor that is open for writing, with its counterparts on the other side."""
 
     def __init__(self, descriptor: int, home: Overlay | None, path: str, flags: int) -> None:
-        self._descriptor, self._path, self._flags = descriptor, path, flags
+        self._descriptor = descriptor
+        self._path = path
+        self._flags = flags
         self._home = weakref.ref(home) if home else None
         self._identity = _identity(descriptor)
         self._real: io.FileIO | None = None
@@ -45,11 +47,14 @@ class _RoutedFile:
 
     @property
     def is_current(self) -> bool:
-        """False once the descriptor's number has gone to another file."""
+        """Whether the descriptor still refers to this file, and has not been reused."""
         return _identity(self._descriptor) == self._identity
 
     def counterpart(self, overlay: Overlay | None) -> io.FileIO | None:
-        """The file to use in an overlay, or with None for real. None if it is this one."""
+        """Returns the file to use in an overlay, or outside containment if `overlay` is None.
+
+        Returns None if the original descriptor is already on that side.
+        """
         if overlay is None:
             if self._home and self._real is None:
                 self._real = self._open_real()
@@ -68,7 +73,7 @@ class _RoutedFile:
             file = self._open(self._path)
         home = self._home() if self._home else None
         if home is None or home.is_taken_over:
-            # The run has written this file before, and so may the steps that were served.
+            # The run has written this file before, and so may the steps that were replayed.
             if os.lseek(self._descriptor, 0, os.SEEK_CUR) >= os.fstat(self._descriptor).st_size:
                 file.seek(0, os.SEEK_END)
         elif self._flags & os.O_TRUNC and not self._flags & os.O_APPEND:
@@ -76,7 +81,10 @@ class _RoutedFile:
         return file
 
     def finish_write(self, data: Any) -> bool:
-        """Makes the part of a write that a resumed run had not made. Returns whether it applied."""
+        """Writes the part of `data` that a resumed run had not written before it stopped.
+
+        Returns False if the write is not of that kind, and so still has to be routed.
+        """
         rest = remainder(self._path, data) if remainder else None
         if rest:
             real = self.counterpart(None)
@@ -100,10 +108,10 @@ class _CounterpartFile(io.FileIO):
 
 
 _open_files: dict[int, _RoutedFile] = {}
-"""By descriptor. A file object takes its entry out of here, and keeps it itself."""
+"""The routed files, by descriptor. A file object removes its entry and keeps it itself."""
 
 remainder: Callable[[str, Any], bytes | None] | None = None
-"""Gives the part of a write to a path that is due for real, or None if the usual rule holds."""
+"""Returns the part of a write that must go to the real file, or None for the general rule."""
 
 _routed: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -117,25 +125,27 @@ def _identity(descriptor: int) -> tuple[int, int] | None:
 
 
 def path_of(descriptor: int) -> str:
-    """Where an open file or folder is on disk."""
+    """Returns the path of an open file or folder."""
     if sys.platform == "darwin":
         import fcntl
 
         return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
-    os.fstat(descriptor)  # For the system's own error, if it is not open.
+    os.fstat(descriptor)  # Raises the system's own error if it is not open.
     return os.readlink(f"{_DESCRIPTORS}/{descriptor}")
 
 
 def is_named(descriptor: int) -> bool:
-    """Whether it is a file or folder that has a path: no pipe, device or temporary file."""
+    """Whether the descriptor has a path, unlike a pipe, a device or an unnamed temporary file."""
     status = os.fstat(descriptor)
     is_on_disk = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
     return is_on_disk and status.st_nlink > 0
 
 
 def _real_file(descriptor: int, overlay: Overlay, file: io.FileIO | None) -> _RoutedFile | None:
-    """Describes a descriptor if it can write to a real file. Standard output and error are the
-    user's to direct, so they do not count."""
+    """Describes a descriptor that can write to a real file, or returns None.
+
+    Standard output and error are left out, because the user has chosen where they go.
+    """
     try:
         if not is_named(descriptor) or _identity(descriptor) in (_identity(1), _identity(2)):
             return None
@@ -147,7 +157,8 @@ def _real_file(descriptor: int, overlay: Overlay, file: io.FileIO | None) -> _Ro
         else:
             import fcntl
 
-            path, flags = path_of(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            path = path_of(descriptor)
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     except OSError:
         return None
     if overlay.is_free(path) or not flags & (os.O_WRONLY | os.O_RDWR):
@@ -161,7 +172,7 @@ def is_real_and_writable(descriptor: int, overlay: Overlay) -> bool:
 
 
 def note_opened(descriptor: int, overlay: Overlay, path: str, flags: int) -> None:
-    """The agent has opened the private copy of `path` for writing."""
+    """Notes that the agent has opened the private copy of `path` for writing."""
     _open_files[descriptor] = _RoutedFile(descriptor, overlay, path, flags)
 
 
@@ -175,7 +186,7 @@ def finish_write(descriptor: int, data: Any) -> bool:
 
 
 def descriptor_in(overlay: Overlay | None, descriptor: int) -> int:
-    """The descriptor to write to in an overlay, or with None for real."""
+    """Returns the descriptor to write to in an overlay, or outside containment for None."""
     known = _open_files.get(descriptor)
     if known and not known.is_current:
         forget(descriptor)
@@ -190,8 +201,8 @@ def descriptor_in(overlay: Overlay | None, descriptor: int) -> int:
 
 
 def take_over(file: Any, *, may_cross: bool) -> None:
-    """Called with each new file object. One on a private copy is routed if it may later be written
-    from outside the containment."""
+    """Routes a new file object on a private copy, if it may later be written outside
+    containment."""
     layers = _layers(file)
     known = _open_files.pop(layers[-1].fileno(), None)
     if known and may_cross and known.is_current:
@@ -199,7 +210,7 @@ def take_over(file: Any, *, may_cross: bool) -> None:
 
 
 def route_open_files(overlay: Overlay) -> None:
-    """Finds the file objects that were opened before a rerun in this process."""
+    """Routes the file objects that were opened in this process before the rerun."""
     flush_routed_files()
     if not _may_have_open_files(overlay):
         return
@@ -220,14 +231,17 @@ def _file_objects() -> list[Any]:
 
 @cache
 def _frozen_files() -> weakref.WeakSet[Any]:
-    """Those that `gc.freeze()` hides. Servers call it once they are loaded. Freezing again would
-    hide all that has been made since, and the agent's tools with it."""
+    """Returns the file objects that `gc.freeze()` hid, which a server may call after loading.
+
+    The heap is left unfrozen. Freezing it again would hide every newer object, including the
+    agent's tools.
+    """
     gc.unfreeze()
     return weakref.WeakSet(_file_objects())
 
 
 def _may_have_open_files(overlay: Overlay) -> bool:
-    """Looking through all objects is slow, and most processes have no such file."""
+    """Checks the descriptors for a real, writable file, which is faster than a heap search."""
     try:
         descriptors = {int(name) for name in os.listdir(_DESCRIPTORS)}
     except OSError:
@@ -244,7 +258,7 @@ def flush_routed_files() -> None:
 
 
 def _layers(file: Any) -> list[Any]:
-    """A file object and those under it, down to the unbuffered one."""
+    """Returns a file object and those under it, down to the unbuffered one."""
     layers = [file]
     for inner in ("buffer", "raw"):
         if hasattr(layers[-1], inner):
@@ -253,8 +267,11 @@ def _layers(file: Any) -> list[Any]:
 
 
 def _route(layers: list[Any], known: _RoutedFile) -> None:
-    """Each layer looks up the methods of the next by name, so attributes of the instance override
-    them. They refer to it weakly, so that it is still closed as soon as it is dropped."""
+    """Overrides the methods of a file object's layers.
+
+    Each layer looks up the next layer's methods by name, so an attribute of the instance takes
+    effect. The overrides refer to the layer weakly, so that a dropped file is still closed at once.
+    """
     for layer in layers:
         reference = weakref.ref(layer)
         if isinstance(layer, io.TextIOWrapper):

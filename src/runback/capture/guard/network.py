@@ -1,4 +1,4 @@
-"""Connections that the agent opens or uses outside any step."""
+"""Notes or refuses the connections that the agent opens or uses outside any step."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def install() -> None:
 
 
 def _is_the_stores() -> bool:
-    """Whether it is Runback on the way to its own database."""
+    """Whether the caller is Runback itself, connecting to its store."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not call_sites.is_users(frame.f_code.co_filename):
         if f"{frame.f_globals.get('__name__')}".startswith(_OWN_CONNECTIONS):
@@ -76,8 +76,10 @@ def _send(send: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
 
 
 def _hook_psycopg(psycopg: Any) -> None:
-    """Its sockets belong to libpq and raise no audit event. Every connection begins with
-    `_get_connection_params`, and every use of one goes through `wait`."""
+    """Watches psycopg, whose sockets belong to libpq and raise no audit event.
+
+    Every connection begins with `_get_connection_params`, and every use goes through `wait`.
+    """
 
     def connect(original: Callable[..., Any], conninfo: str, **options: Any) -> Any:
         if task := _watched_task():
@@ -85,7 +87,8 @@ def _hook_psycopg(psycopg: Any) -> None:
         return original(conninfo, **options)
 
     def wait(original: Callable[..., Any], connection: Any, *args: Any, **kwargs: Any) -> Any:
-        if not connection.closed and (task := _watched_task()):
+        task = _watched_task()
+        if task and not connection.closed:
             _reach_postgres(task, {"host": connection.info.host, "port": connection.info.port})
         return original(connection, *args, **kwargs)
 
@@ -96,7 +99,7 @@ def _hook_psycopg(psycopg: Any) -> None:
 
 
 def _hook_psycopg2(psycopg2: Any) -> None:
-    """Its connections are written in C, so only the opening of one can be seen."""
+    """Watches psycopg2 open its connections. They are written in C, so their use is unseen."""
 
     def connect(original: Callable[..., Any], dsn: str, *args: Any, **kwargs: Any) -> Any:
         if task := _watched_task():
@@ -113,7 +116,8 @@ def _watched_task() -> TaskContext | None:
 
 def _reach_postgres(task: TaskContext, parameters: Mapping[str, Any]) -> None:
     if not _is_the_stores():
-        host, port = parameters.get("host") or "localhost", parameters.get("port") or 5432
+        host = parameters.get("host") or "localhost"
+        port = parameters.get("port") or 5432
         note_or_refuse(task, "network", f"a connection to PostgreSQL at {host}:{port}")
 
 

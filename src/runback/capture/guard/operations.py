@@ -1,8 +1,8 @@
 """The functions of `os` and `io` that take a path, as they work in an overlay.
 
-Each gets the overlay and the original function, and then the original's own arguments. It works out
-where the overlay keeps the path, and calls the original there. `redirection` runs them all under
-`outside()`, so the other functions that they call are the real ones.
+Each function gets the overlay and the original function, and then the original's own arguments. It
+works out where the overlay keeps the path, and calls the original there. `redirection` runs them
+all under `unrecorded()`, so the other file functions that they call are the real ones.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _UNNAMED_FILE = getattr(os, "O_TMPFILE", None)
 
 
 def resolve(overlay: Overlay, path: Any, dir_fd: int | None = None, **options: bool) -> str:
-    """The overlay's name for a path as the agent gave it, or for an open descriptor."""
+    """Returns the overlay's name for a path as the agent gave it, or for an open descriptor."""
     if isinstance(path, int):
         return overlay.original_of(handles.path_of(path))
     name = os.fsdecode(path)
@@ -41,7 +41,7 @@ def resolve(overlay: Overlay, path: Any, dir_fd: int | None = None, **options: b
 
 
 def _mode_of(overlay: Overlay, path: str) -> int:
-    """The type and mode of a resolved path, or 0 if there is nothing there."""
+    """Returns the type and mode of a resolved path, or 0 if there is nothing there."""
     try:
         return os.lstat(overlay.locate(path)).st_mode
     except FileNotFoundError:
@@ -49,13 +49,13 @@ def _mode_of(overlay: Overlay, path: str) -> int:
 
 
 def _require_permission(overlay: Overlay, path: str) -> None:
-    """The agent owns every copy, so the real file's permissions have to be asked."""
+    """Raises as the real file would. The agent owns every copy, so it could write to any."""
     if not os.access(overlay.locate(path), os.W_OK):
         raise os_error(errno.EACCES)
 
 
 def _resolve_name(overlay: Overlay, path: Any, dir_fd: int | None) -> str:
-    """For an operation on a name in a folder, which does not follow a link of that name."""
+    """Resolves a path that is about to change, without following a link at its end."""
     return resolve(overlay, os.fspath(path), dir_fd, follow=False, to_change=True)
 
 
@@ -68,7 +68,7 @@ def _resolve_new(overlay: Overlay, path: Any, dir_fd: int | None) -> str:
 
 
 def _resolve_existing(overlay: Overlay, path: Any, dir_fd: int | None) -> tuple[str, bool]:
-    """The resolved name of something to remove or rename, and whether it is a folder."""
+    """Resolves something to remove or rename. Also returns whether it is a folder."""
     resolved = _resolve_name(overlay, path, dir_fd)
     mode = os.lstat(overlay.locate(resolved)).st_mode
     _require_permission(overlay, os.path.dirname(resolved))
@@ -79,7 +79,7 @@ def _resolve_existing(overlay: Overlay, path: Any, dir_fd: int | None) -> tuple[
 
 
 def read(overlay: Overlay, original: Original, path: Any, *args: Any, **options: Any) -> Any:
-    """For `stat`, `access` and the like."""
+    """Replaces `stat`, `statvfs` and the other functions that only read."""
     if isinstance(path, int):
         return original(path, *args, **options)
     follow = options.get("follow_symlinks", True)
@@ -88,7 +88,7 @@ def read(overlay: Overlay, original: Original, path: Any, *args: Any, **options:
 
 
 def read_link(overlay: Overlay, original: Original, path: Any, *, dir_fd: int | None = None) -> Any:
-    """For `lstat` and `readlink`."""
+    """Replaces `lstat` and `readlink`."""
     location = overlay.locate(resolve(overlay, os.fspath(path), dir_fd, follow=False))
     return original(_spelled_like(path, location))
 
@@ -112,7 +112,7 @@ def scandir(overlay: Overlay, original: Original, path: Any = None) -> _Listing:
 
 
 def _spelled_like(given: Any, name: str) -> Any:
-    """A path in bytes gets its answer in bytes."""
+    """Returns the name in bytes if the agent gave its path in bytes."""
     if not isinstance(given, int) and isinstance(os.fspath(given), bytes):
         return os.fsencode(name)
     return name
@@ -141,8 +141,10 @@ class _Listing:
 
 
 class _DirEntry:
-    """An `os.DirEntry` under the agent's name for it. Its methods run in the agent's scope, where
-    `os.stat` follows links through the overlay."""
+    """An `os.DirEntry` under the agent's name for it.
+
+    Its methods run as the agent's own code, where `os.stat` follows links through the overlay.
+    """
 
     def __init__(self, given: Any, folder: str, entry: os.DirEntry[str]) -> None:
         self.name = _spelled_like(given, entry.name)
@@ -241,7 +243,7 @@ def truncate(overlay: Overlay, original: Original, path: Any, length: int) -> No
 
 
 def create(overlay: Overlay, original: Original, path: Any, *args: Any, **options: Any) -> None:
-    """For `mkdir`, `mkfifo` and `mknod`."""
+    """Replaces `mkdir`, `mkfifo` and `mknod`."""
     resolved = _resolve_new(overlay, path, options.pop("dir_fd", None))
     with overlay.changing(resolved, keep_content=False) as location:
         original(location, *args, **options)
@@ -331,7 +333,7 @@ def rename(
 def change_metadata(
     overlay: Overlay, original: Original, path: Any, *args: Any, **options: Any
 ) -> None:
-    """For `chmod`, `chown`, `utime` and the like."""
+    """Replaces `chmod`, `chown`, `utime` and the like."""
     if isinstance(path, int) and not handles.is_named(path):
         original(path, *args, **options)
         return
@@ -342,7 +344,7 @@ def change_metadata(
 
 
 def by_way_of(name: str, **fixed: bool) -> Callable[..., None]:
-    """For `fchmod`, `lchown` and the like, which `chmod` and `chown` can stand in for."""
+    """Builds the replacement for `fchmod`, `lchown` and the like from `chmod` or `chown`."""
 
     def change(overlay: Overlay, original: Original, *args: Any, **options: Any) -> None:
         target = args[0] if args else options.pop("fd" if "fd" in options else "path")

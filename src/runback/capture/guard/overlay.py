@@ -6,7 +6,7 @@ it is looked up there, so a private path with no copy is one that was removed. A
 real while files in it change, and its listing is merged with theirs.
 
 Paths are resolved here, a name at a time, because a symbolic link may exist in one view only.
-The methods use the real file system, so callers run them under `outside()`.
+The methods use the real file system, so callers run them under `unrecorded()`.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def os_error(number: int) -> OSError:
 
 
 def signature_of(path: str) -> Signature | None:
-    """Something that changes when the file's content does. None if there is no such file."""
+    """Returns a value that changes with the file's content, or None if there is no such file."""
     try:
         status = os.lstat(path)
     except OSError:
@@ -45,7 +45,7 @@ def signature_of(path: str) -> Signature | None:
 
 
 def copy_content(path: str, copy: str) -> None:
-    """`shutil.copyfile` needs the built-in `open`, which is gone while the interpreter exits."""
+    """Copies a file without the built-in `open`, which is gone while the interpreter exits."""
     with io.FileIO(path) as source, io.BufferedWriter(io.FileIO(copy, "w")) as target:
         shutil.copyfileobj(source, target, _BLOCK)
 
@@ -67,12 +67,12 @@ class Overlay:
         self.folder = os.path.realpath(folder)
         self.refuse = refuse
         self.can_be_lifted = False
-        """Whether the rerun that uses it may go on to write for real."""
+        """Whether the rerun that uses this overlay may later write to real files."""
         self._lock = threading.RLock()
         self.holds_databases = True
         """False in a resume, which uses the real databases and leaves single statements out."""
         self.is_taken_over = False
-        """Whether the run's own live steps or undos go on with the agent's files."""
+        """Whether the run's own live steps or undos continue with the agent's files."""
         self._free = {self.folder, *map(os.path.realpath, free)}
         self._private: set[str] = set()
         self._private_names: dict[str, set[str]] = {}
@@ -97,7 +97,7 @@ class Overlay:
         return not (self._private or self._changed_metadata or self._in_scratch)
 
     def set_free(self, path: str) -> None:
-        """From now on, this file or folder is changed for real."""
+        """Lets this file or folder be changed for real from now on."""
         self._free.add(path)
 
     def discard(self, folder: str) -> None:
@@ -119,13 +119,13 @@ class Overlay:
         return is_within(path, self._private) and not self.is_free(path)
 
     def locate(self, path: str) -> str:
-        """Where this view's version of a resolved path is on disk."""
+        """Returns where this view's version of a resolved path is on disk."""
         if self.is_private(path) or path in self._changed_metadata:
             return self._copy_of(path)
         return path
 
     def original_of(self, location: str) -> str:
-        """The path that a place on disk stands for: the reverse of `locate`."""
+        """Returns the path that a location on disk stands for: the reverse of `locate`."""
         if not location.startswith(self.folder + os.sep):
             return location
         path = location.removeprefix(self.folder)
@@ -138,8 +138,11 @@ class Overlay:
         return os.path.join(self.folder, drive.strip(":\\"), rest.lstrip(os.sep))
 
     def resolve(self, path: str, *, follow: bool = True, to_change: bool = False) -> str:
-        """The absolute path without links. `follow` says whether its last name may be a link that
-        is followed. Raises as the system would if a folder on the way is missing."""
+        """Returns the absolute path without links.
+
+        `follow` says whether a link at the end is followed. Raises as the system would if a folder
+        on the way is missing.
+        """
         resolved = self._follow_links(self.original_of(path), follow)
         if self._workspace is None or self.is_free(resolved):
             return resolved
@@ -162,7 +165,8 @@ class Overlay:
             if name == os.pardir:
                 resolved = os.path.dirname(resolved)
                 continue
-            parent, resolved = resolved, os.path.join(resolved, name)
+            parent = resolved
+            resolved = os.path.join(resolved, name)
             if containment.is_system_path(resolved) and resolved != "/dev/shm":
                 return os.path.join(resolved, *reversed(names))
             if not (names or follow):
@@ -185,7 +189,7 @@ class Overlay:
         return resolved
 
     def entries(self, folder: str) -> list[os.DirEntry[str]]:
-        """What a resolved folder holds. Each entry's `path` is its place on disk."""
+        """Lists a resolved folder. Each entry's `path` is its location on disk."""
         if self.is_private(folder):
             return _scan(self._copy_of(folder))
         private = self._private_names.get(folder, set())
@@ -264,7 +268,8 @@ class Overlay:
         """Whether a real file or folder is over the limit for a copy."""
         if self.is_private(path) or self.is_free(path):
             return False
-        size, waiting = 0, [path]
+        size = 0
+        waiting = [path]
         while waiting and size <= containment.MAX_COPY_BYTES:
             with suppress(OSError):
                 status = os.lstat(current := waiting.pop())
@@ -332,7 +337,7 @@ class Overlay:
             os.remove(copy)
 
     def changes(self) -> list[ContainedWrite]:
-        """How this view differs from the real one, in the order of the first changes."""
+        """Lists how this view differs from the real one, in the order of the first changes."""
         found = [(path, self._change_of(path)) for path in list(self._changed)]
         return [
             ContainedWrite(os.fsencode(path).decode(errors="backslashreplace"), change)
@@ -342,7 +347,8 @@ class Overlay:
 
     def _change_of(self, path: str) -> str | None:
         copy = self._copy_of(path)
-        now, is_real = signature_of(copy), os.path.lexists(path)
+        now = signature_of(copy)
+        is_real = os.path.lexists(path)
         if now is None:
             return "removed" if is_real else None
         if not is_real:
@@ -355,7 +361,7 @@ class Overlay:
 
 
 def _split(path: str) -> tuple[str, list[str]]:
-    """The root of an absolute path, and its names with the last one first."""
+    """Returns the root of an absolute path, and its names with the last one first."""
     drive, rest = os.path.splitdrive(path)
     if os.altsep:
         rest = rest.replace(os.altsep, os.sep)

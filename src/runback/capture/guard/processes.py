@@ -30,7 +30,10 @@ def install() -> None:
 
 
 def require_fence(task: TaskContext, program: Any = "Python", *_: Any) -> None:
-    """For a process that a live step of a rerun starts. Any other is left to `_start`."""
+    """Withholds a process that a live step of a rerun starts, unless the kernel contains it.
+
+    `_start` deals with the processes that are started anywhere else.
+    """
     if task.run.mode.allows_effects or is_outside_live_step(task) or contained_step(task):
         return
     if not is_harmless_caller():

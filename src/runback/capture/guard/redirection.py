@@ -59,15 +59,16 @@ _DATABASE_OBJECTS = (sqlite3.Connection, sqlite3.Cursor)
 _DBM_ENDINGS = ("", ".db", ".dir", ".pag")
 
 _replacements: dict[int, _RedirectedFunction] = {}
-"""By the id of the original."""
+"""Each replacement, by the id of the original function."""
 
 
 class _RedirectedFunction:
-    """Stands in for a built-in function. Like one, it does not become a method in a class."""
+    """Replaces a built-in function. Like one, it does not become a method in a class."""
 
     def __init__(self, original: Original, around: Original) -> None:
         functools.update_wrapper(self, original)
-        self._original, self._around = original, around
+        self._original = original
+        self._around = around
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -121,16 +122,17 @@ def replace(module: ModuleType, name: str, around: Original) -> None:
 
 
 def update_references() -> None:
-    """Code that was loaded earlier may have done `from os import remove`. What is missed here is
-    refused by the audit hook."""
+    """Replaces the references in code that has already done `from os import remove`.
+
+    The audit hook in `reruns` refuses a change through any reference that is missed here.
+    """
     for name, module in sys.modules.copy().items():
         if type(module) is not ModuleType:
             continue
         _update_attributes(module)
         file = vars(module).get("__file__")
-        if name.partition(".")[0] in _KEEPERS or (
-            isinstance(file, str) and call_sites.is_users(file)
-        ):
+        is_users = isinstance(file, str) and call_sites.is_users(file)
+        if is_users or name.partition(".")[0] in _KEEPERS:
             for member in _definitions(module):
                 _update_attributes(member)
     # A `FileHandler` keeps `open`, to have it while the interpreter shuts down.
@@ -140,7 +142,7 @@ def update_references() -> None:
 
 
 def _definitions(module: ModuleType) -> Iterator[Any]:
-    """The functions, classes and methods that a module defines."""
+    """Yields the functions, classes and methods that a module defines."""
     for member in list(vars(module).values()):
         is_class = issubclass(type(member), type)
         if (is_class or type(member) is FunctionType) and member.__module__ == module.__name__:
@@ -180,7 +182,8 @@ def _run(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Only the original's call is made in the agent's scope, where the audit hook checks it."""
+    """Runs an operation unrecorded. Only the original runs as the agent's, for the audit hook to
+    see."""
     agents_task = originating_task()
 
     def call_original(*located: Any, **options: Any) -> Any:
@@ -205,7 +208,8 @@ def _open(original: Original, /, file: Any, mode: str = "r", *args: Any, **kwarg
     if overlay is None:
         return original(file, mode, *args, **kwargs)
     # With an opener, the file object keeps the agent's name for the file.
-    positional, users_opener = args[:5], args[5] if len(args) > 5 else kwargs.get("opener")
+    positional = args[:5]
+    users_opener = args[5] if len(args) > 5 else kwargs.get("opener")
 
     def opener(path: Any, flags: int) -> int:
         return users_opener(path, flags) if users_opener else os.open(path, flags, 0o666)
@@ -240,7 +244,10 @@ def _close(original: Original, /, fd: int) -> Any:
 
 
 def _choose_temporary_folder(original: Original, prefix: Any, suffix: Any, folder: Any) -> Any:
-    """A temporary file has to be where its name says, for native code and child processes."""
+    """Puts a rerun's temporary files in a real folder inside its private folder.
+
+    Native code and child processes have to find such a file where its name says.
+    """
     overlay = current_overlay()
     # A live step or an undo may need it later, when the private folder is gone.
     if overlay is None or folder is not None or overlay.is_taken_over:
@@ -252,13 +259,13 @@ def _choose_temporary_folder(original: Original, prefix: Any, suffix: Any, folde
 
 
 def _write_bytecode(original: Original, *args: Any, **kwargs: Any) -> None:
-    """Bytecode in the private copy would be thrown away."""
+    """Skips the bytecode cache in a rerun, since the private copy is thrown away."""
     if current_overlay() is None:
         original(*args, **kwargs)
 
 
 def _open_dbm(original: Original, filename: Any, flag: str = "r", *args: Any) -> Any:
-    """These databases, which `shelve` uses, open their files in C."""
+    """Opens the private copy of a `dbm` database, as `shelve` uses. Its files are opened in C."""
     overlay = database_overlay()
     if overlay is None:
         return original(filename, flag, *args)

@@ -53,7 +53,7 @@ _WATCHED = frozenset((*_CHANGES, "open", "sqlite3.connect", "mmap.__new__"))
 
 
 def contain(run: RunContext, spec: RerunSpec) -> None:
-    """From now on the run's writes go to its private folder, while its mode says so."""
+    """Sends the run's writes to its private folder from now on, for as long as its mode says so."""
     is_resume = isinstance(spec, ResumeSpec)
     if spec.private_folder is None or not (is_resume or run.mode.contains_writes()):
         return
@@ -98,6 +98,7 @@ def _refuse(reference: weakref.ref[RunContext], reason: str) -> NoReturn:
 
 
 def report_writes(run: RunContext) -> None:
+    """Lists the rerun's contained writes in its diagnostics."""
     overlay = overlays.get(run)
     if overlay is None:
         return
@@ -120,7 +121,10 @@ def report_writes(run: RunContext) -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event not in _WATCHED or (overlay := current_overlay()) is None:
+    if event not in _WATCHED:
+        return
+    overlay = current_overlay()
+    if overlay is None:
         return
     if event == "open" and redirection.is_redirected_open(sys._getframe().f_back):
         return
@@ -157,7 +161,7 @@ def _real_path_changed(overlay: Overlay, event: str, args: tuple[Any, ...]) -> s
 
 
 def _real_path(overlay: Overlay, given: Any, folder: int = -1, follow: bool = True) -> str | None:
-    """The file that the system would change, unless the rerun may change it."""
+    """Returns the real file that the system would change, or None if the rerun may change it."""
     if isinstance(given, int):
         if not handles.is_named(given):
             return None
@@ -165,7 +169,7 @@ def _real_path(overlay: Overlay, given: Any, folder: int = -1, follow: bool = Tr
     name = os.fsdecode(given)
     if folder >= 0:
         name = os.path.join(handles.path_of(folder), name)
-    # A link in the private copy leads to the real world only for calls that were not redirected.
+    # A link in the private copy leads to a real file only for calls that were not redirected.
     if is_system_path(name) or name.startswith(overlay.folder + os.sep):
         return None
     parent, last = os.path.split(name)

@@ -69,7 +69,8 @@ class _Route:
     def __init__(self, name: str, options: dict[str, Any], home: Overlay | None) -> None:
         """`name` is the real database's, and empty where there is nothing to contain. `home` is the
         overlay in which the connection was opened."""
-        self.name, self.options = name, options
+        self.name = name
+        self.options = options
         self.home = weakref.ref(home) if home else None
         self.too_large: str | None = None
         self.set_up: list[Callable[[Connection], object]] = []
@@ -93,7 +94,8 @@ class _Route:
         _routes[id(connection)] = self
 
     def choose(self, own: Connection, overlay: Overlay | None) -> Connection:
-        """The connection to use in an overlay, or with None for real."""
+        """Returns the connection to use in an overlay, or outside containment if `overlay` is
+        None."""
         if not self.name or self.home == (weakref.ref(overlay) if overlay else None):
             return own
         chosen = self.copies.get(overlay) if overlay else self.real
@@ -117,7 +119,7 @@ class _Route:
                 _query(opened, f"PRAGMA {pragma} = {_query(own, f'PRAGMA {pragma}')[0][0]}")
             for schema, file in _files_of(own).items():
                 if schema not in ("main", "temp"):
-                    home = self.home and self.home()
+                    home = self.home() if self.home else None
                     path = home.original_of(file) if home else file
                     path = self.locate(overlay, path) if overlay else path
                     _query(opened, "ATTACH ? AS ?", path, schema)
@@ -131,11 +133,14 @@ class _Route:
         return opened
 
     def counterparts(self) -> list[Connection]:
-        return [*self.copies.values(), *filter(None, [self.real])]
+        opened = list(self.copies.values())
+        if self.real is not None:
+            opened.append(self.real)
+        return opened
 
 
 class _CounterpartConnection(Connection):
-    """It is on the right side already, so nothing is routed from it."""
+    """A connection that Runback opened on the other side. Nothing is routed from it."""
 
     def __del__(self) -> None:
         """Closes without a warning, since the agent does not know of this connection."""
@@ -144,7 +149,7 @@ class _CounterpartConnection(Connection):
 
 
 _routes: weakref.WeakValueDictionary[int, _Route] = weakref.WeakValueDictionary()
-"""By the id of the agent's connection, to which no weak reference can be made."""
+"""Each route, by the id of the agent's connection, which allows no weak reference."""
 
 _moved_cursors: weakref.WeakKeyDictionary[sqlite3.Cursor, Connection] = weakref.WeakKeyDictionary()
 """The cursors that are on a counterpart, and the connection that each was made from."""
@@ -181,8 +186,10 @@ def _connect(original: Original, database: Any, *args: Any, **kwargs: Any) -> An
     route = _Route("", options, overlay)
     with unrecorded():
         located = route.locate(overlay, os.fsdecode(database))
-        if given.path and not overlay.is_free(path := operations.resolve(overlay, given.path)):
-            route.name = given.at(path)
+        if given.path:
+            path = operations.resolve(overlay, given.path)
+            if not overlay.is_free(path):
+                route.name = given.at(path)
     connection = original(located, **(options | {"uri": True}))
     route.belongs_to(connection)
     return connection
@@ -214,8 +221,11 @@ def _route_existing(connection: Connection, overlay: Overlay) -> _Route:
 
 
 def _borrowed_functions(connection: Connection) -> list[Callable[[Connection], object]]:
-    """SQLite does not hand back the functions that were registered on a connection, so a
-    counterpart asks the connection itself for their results."""
+    """Returns callbacks that give a counterpart the SQL functions of this connection.
+
+    SQLite does not return a registered function, so the counterpart asks the connection itself for
+    each result.
+    """
 
     def call(name: str, *values: Any) -> Any:
         marks = ", ".join("?" * len(values))
@@ -230,7 +240,7 @@ def _borrowed_functions(connection: Connection) -> list[Callable[[Connection], o
 
 
 def _scalar_functions(connection: Connection) -> set[tuple[str, int]]:
-    """The name of each, and how many arguments it takes."""
+    """Returns the name and the number of arguments of each scalar function."""
     rows = _query(connection, "PRAGMA function_list")
     return {(os.fsdecode(row[0]), row[4]) for row in rows if os.fsdecode(row[2]) == "s"}
 
@@ -245,7 +255,7 @@ def _choose(connection: Connection, overlay: Overlay | None) -> Connection:
 
 
 def _run_on_a_new_cursor(original: Original, connection: Connection, *args: Any) -> Any:
-    """The original would not go through the cursor's replaced method."""
+    """Runs `Connection.execute` through the cursor's patched method, which the original skips."""
     if database_overlay() is None and id(connection) not in _routes:
         return original(connection, *args)
     return getattr(Connection.cursor(connection), original.__name__)(*args)
@@ -260,9 +270,11 @@ def _run_statement(original: Original, cursor: sqlite3.Cursor, sql: Any, *args: 
         return original(cursor, sql, *args)
     chosen = _choose(own, overlay)
     if chosen is not cursor.connection:
-        row_factory, arraysize = cursor.row_factory, cursor.arraysize
+        row_factory = cursor.row_factory
+        arraysize = cursor.arraysize
         sqlite3.Cursor.__init__(cursor, chosen)
-        cursor.row_factory, cursor.arraysize = row_factory, arraysize
+        cursor.row_factory = row_factory
+        cursor.arraysize = arraysize
         _moved_cursors[cursor] = own
     if overlay is None:
         return original(cursor, sql, *args)
@@ -278,7 +290,8 @@ def _run_statement(original: Original, cursor: sqlite3.Cursor, sql: Any, *args: 
 
 
 def _with_located_file(found: re.Match[str]) -> str:
-    head, file = found["head"] or found["vacuum"], found["file"] or found["into"]
+    head = found["head"] or found["vacuum"]
+    file = found["file"] or found["into"]
     before = found.string[: found.start()]
     is_statement = head and re.sub(_QUOTED, "", before, flags=re.DOTALL).rstrip()[-1:] in ("", ";")
     if not is_statement:

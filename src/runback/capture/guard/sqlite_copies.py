@@ -32,15 +32,18 @@ class DatabaseName:
         self.path = None if is_in_memory or path in ("", ":memory:") else path
 
     def at(self, path: str, **options: str) -> str:
-        """The name of the database at another path, with the same options and these."""
+        """Returns the name of the database at another path, with these options added to its own."""
         if not (self._is_uri or options):
             return path
         return f"{Path(path).as_uri()}?{urlencode(self._options | options)}"
 
 
 def private_name(overlay: Overlay, name: str) -> tuple[str, str | None]:
-    """The name under which to open a database in the overlay. One that is too large to copy is
-    opened read-only, and then its path comes second."""
+    """Returns the name under which to open a database in the overlay.
+
+    A database that is too large to copy is opened read-only, and its path is then the second
+    result.
+    """
     database = DatabaseName(name)
     if database.path is None:
         return name, None
@@ -58,15 +61,19 @@ def private_name(overlay: Overlay, name: str) -> tuple[str, str | None]:
 
 
 def _reading_options(path: str) -> dict[str, str]:
-    """Even a read-only connection to a database in WAL mode creates two files beside it, and
-    writes to one of them. With no log, all of the data is in the main file."""
+    """Returns the URI options that read a database without creating files beside it.
+
+    Even a read-only connection in WAL mode creates two files, and writes to one of them. With no
+    log, all of the data is in the main file.
+    """
     if any(os.path.exists(path + ending) for ending in _LOGS):
         return {"mode": "ro", "readonly_shm": "1"}
     return {"mode": "ro", "immutable": "1"}
 
 
 def _copy(overlay: Overlay, path: str, copy: str) -> None:
-    before, options = signature_of(path), _reading_options(path)
+    before = signature_of(path)
+    options = _reading_options(path)
     try:
         _back_up(path, copy, options)
         has_changed = signature_of(path) != before or _reading_options(path) != options

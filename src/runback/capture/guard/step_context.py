@@ -1,4 +1,4 @@
-"""What the parts of the guard ask about the code that is running, and how they report it."""
+"""Tells the guard which step the running code is in, and notes or refuses what that code does."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _HARMLESS = ("importlib.", "platform", "ctypes.util", "uuid", "tempfile", "langs
 
 
 def enclosing_step(task: TaskContext) -> StepState | None:
-    """The innermost step that is still running, leaving out sub-agents."""
+    """Returns the innermost step that is still running, leaving out sub-agents."""
     step = task.step
     while step and (step.call.kind == "agent" or step.is_over):
         step = step.parent
@@ -25,20 +25,20 @@ def enclosing_step(task: TaskContext) -> StepState | None:
 
 
 def is_outside_live_step(task: TaskContext) -> bool:
-    """Whether no live step answers for what is done here."""
+    """Whether the task is outside every live step, so that what it does is not recorded."""
     run = task.run
     return run.mode.is_frozen or run.control.is_closed or enclosing_step(task) is None
 
 
 def repeated_step(task: TaskContext) -> StepState | None:
-    """The finished step whose function a resume runs again here, if there is one."""
+    """Returns the finished step whose function a resume is running again here, if any."""
     step = enclosing_step(task)
     is_repeated = step and step.recorded and not step.is_new and task.run.mode.is_live
     return step if is_repeated else None
 
 
 def contained_step(task: TaskContext) -> StepState | None:
-    """The effect that a fork is running contained here, if there is one."""
+    """Returns the effect that a fork is running contained here, if any."""
     step = enclosing_step(task)
     return step if step and sandbox.is_contained(step) else None
 
@@ -49,15 +49,17 @@ def unlabelled_tool(task: TaskContext) -> StepState | None:
 
 
 def is_watched(task: TaskContext) -> bool:
-    """Whether a connection or a process here is the guard's business: no live step answers for it,
-    or one does that may not reach outside, or one of which nobody has said what it does."""
+    """Whether the guard checks this task's connections and processes.
+
+    It does outside live steps, in a contained or repeated step, and in an unlabelled tool.
+    """
     if is_outside_live_step(task):
         return True
     return bool(contained_step(task) or unlabelled_tool(task) or repeated_step(task))
 
 
 def is_harmless_caller() -> bool:
-    """Whether a library on the list above, and not the user's code, is the caller."""
+    """Whether the caller is one of the `_HARMLESS` libraries, and not the user's code."""
     for frame in call_sites.frames():
         if call_sites.is_users(frame.f_code.co_filename):
             return False
@@ -69,20 +71,19 @@ def is_harmless_caller() -> bool:
 def note_or_refuse(task: TaskContext, kind: str, what: str) -> None:
     """Notes a connection or process, or refuses it where effects are barred."""
     run = task.run
-    if not run.control.is_closed and (step := contained_step(task)):
+    step = contained_step(task)
+    if step and not run.control.is_closed:
         sandbox.withhold(run, step, _cause(task, kind, what))
-    if (
-        isinstance(run.mode, ResumeMode)
-        and not run.mode.has_consent
-        and (step := repeated_step(task))
-    ):
+    step = repeated_step(task)
+    if step and isinstance(run.mode, ResumeMode) and not run.mode.has_consent:
         reason = f"{what} would be repeated (resume with `yes=True` to allow that)"
         run.control.refuse(Gap(step.number, call_sites.location(), reason, kind))
     if not is_outside_live_step(task):
         if step := unlabelled_tool(task):
             step.notes.facts["connects" if kind == "network" else "starts_process"] = True
         return
-    place, function = call_sites.location(), _users_function()
+    place = call_sites.location()
+    function = _users_function()
     if run.mode.allows_effects:
         noted = len(run.mode.diagnostics.uncaptured)
         run.recorder.note_gap(Gap(None, place, f"{what} outside any step", kind, function))
@@ -103,7 +104,7 @@ def _cause(task: TaskContext, kind: str, what: str) -> str:
 
 
 def _users_function() -> str | None:
-    """The innermost of the user's functions here that runback.toml can name."""
+    """Returns the innermost of the user's functions on the stack that runback.toml can name."""
     for frame in call_sites.frames():
         code = frame.f_code
         if not call_sites.is_users(code.co_filename) or "<" in code.co_qualname:

@@ -1,4 +1,4 @@
-"""What the guard watches in unlabelled tools, besides their connections and processes.
+"""Watches unlabelled tools for file writes and for native network clients.
 
 A library that opens its sockets in native code raises no audit event, so a fork could not withhold
 a tool at its first connection. While such a library is in use, no tool is run contained.
@@ -65,7 +65,7 @@ def _use(task: TaskContext, client: str) -> None:
 
 
 def note_write(task: TaskContext, event: str, args: tuple[Any, ...]) -> None:
-    """Blame does not run a tool again that was seen to change a file."""
+    """Notes that an unlabelled tool changes a file, so that blame does not run it again."""
     step = unlabelled_tool(task)
     if step is None or "writes" in step.notes.facts or event == "sqlite3.connect":
         return

@@ -1,8 +1,8 @@
 """Follows what a run does to files and SQLite databases outside any step.
 
-A recording notes it, and a resume leaves out what the run has done already. The replay inside a
-rollback leaves out all of it, and a plain replay finds out what has changed since. The notes, and
-the rules for pairing them, are in `core/accesses.py`.
+A recording notes each access, and a resume skips the writes that the run has already made. The
+replay inside a rollback skips every write, and a plain replay finds out what has changed since. The
+notes are defined in `core/log/accesses.py`, and `core/replay/access_matcher.py` pairs them up.
 """
 
 from __future__ import annotations
@@ -58,7 +58,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 
 def observe_run(run: RunContext) -> None:
-    role, overlay = role_of(run), containment.overlays.get(run)
+    role = role_of(run)
+    overlay = containment.overlays.get(run)
     if role is Role.RECORDING or (role and overlay):
         with unrecorded():
             _start_tracking(run, role, overlay)
@@ -131,7 +132,8 @@ class _WorkspaceCopyObserver(StepObserver):
         self._overlay = overlay
 
     def after_replay(self, step: StepState) -> None:
-        """The snapshot from after the step is truer than private copies that lack its work."""
+        """Replaces the private copies, which lack the step's work, with the snapshot after the
+        step."""
         if self._overlay in containment.holding_the_directory:
             containment.leave_directory(self._overlay)
         with self._run.control.lock, unrecorded():

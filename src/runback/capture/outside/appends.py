@@ -1,4 +1,4 @@
-"""Files that are held open or appended to, whose single writes are too many to note.
+"""Follows the files that are held open or appended to, whose single writes are too many to note.
 
 A recording flushes such a file around each step, and notes its size. Whatever the file holds beyond
 the last noted size was written after the last step. A resume that has caught up compares the
@@ -30,7 +30,8 @@ _TIMES = re.compile(rb"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d([.,]\d+)?|\b1\d{9}\.\d+")
 
 class Appends:
     def __init__(self, tracker: AccessTracker, overlay: Overlay | None) -> None:
-        self._tracker, self._overlay = tracker, overlay
+        self._tracker = tracker
+        self._overlay = overlay
         inherited = open_files.find() if tracker.takes_notes else []
         self.opened: dict[str, StepState | None] = {
             file.path: None for file in inherited if not is_log_or_cache(file.path)
@@ -60,13 +61,15 @@ class Appends:
                 self._written[path] = file.read(_MAX_COMPARED)
 
     def _starts(self) -> dict[str, int]:
-        """For each file that may be added to, its size before the writes that no step followed."""
+        """Returns, for each file that may grow, its size before the writes that no step
+        followed."""
         earlier = self._tracker.earlier
         assert earlier
         starts: dict[str, int] = {}
         settled: set[str] = set()
         for access in earlier.of(*FILE_WRITES, "size before", "size after"):
-            path, is_trailing = access.path, earlier.is_trailing(access)
+            path = access.path
+            is_trailing = earlier.is_trailing(access)
             if access.verb in ("append", "size after", "size before"):
                 # The size before a step that the history lacks has those writes in it.
                 if path not in settled and not (access.verb == "size before" and is_trailing):
@@ -74,7 +77,9 @@ class Appends:
                 if access.verb == "append" and is_trailing:
                     settled.add(path)
                 continue
-            for changed in filter(None, (path, access.value)):
+            for changed in (path, access.value):
+                if not changed:
+                    continue
                 self._replaced[changed] = access
                 starts.pop(changed, None)
                 settled.discard(changed)
@@ -83,7 +88,7 @@ class Appends:
         return starts
 
     def open(self, path: str, step: StepState | None = None) -> None:
-        """The agent opens a file for writing, and may still hold it at its next step."""
+        """Notes that the agent opens a file for writing, and may still hold it at its next step."""
         self.opened[path] = step
         open_files.forget(path)
 
@@ -91,7 +96,8 @@ class Appends:
         """Flushes the files that are held open. Returns whether it has noted the size of one."""
         if self._tracker.is_behind(task):
             return False
-        opened, self.opened = self.opened, {}
+        opened = self.opened
+        self.opened = {}
         for file in open_files.find() if opened else ():
             path = self._overlay.original_of(file.path) if self._overlay else file.path
             if path in opened:
@@ -113,8 +119,9 @@ class Appends:
         return has_noted
 
     def remainder(self, task: TaskContext, path: str, data: bytes) -> bytes:
-        """The part of a write, after the last recorded step, that has yet to be made."""
-        earlier, claims = self._tracker.earlier, self._tracker.claims
+        """Returns the part of a write, after the last recorded step, that has yet to be made."""
+        earlier = self._tracker.earlier
+        claims = self._tracker.claims
         assert earlier and claims
         if claims.is_live(task.label):
             return data
@@ -135,8 +142,11 @@ def _real_size(path: str) -> int:
 
 
 def _subtract(data: bytes, written: bytes) -> tuple[bytes, bytes]:
-    """What is left of each, once what they have in common is taken out. Lines are compared without
-    their times, and need not follow each other, since other programs may write to the file too."""
+    """Removes what `data` and `written` have in common, and returns the rest of each.
+
+    Lines are compared without their timestamps. They need not be adjacent, since other programs may
+    write to the file too.
+    """
     if written.startswith(data):
         return b"", written[len(data) :]
     if data.startswith(written):

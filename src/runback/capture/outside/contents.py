@@ -1,4 +1,4 @@
-"""What a file held when the agent read it, and how a resume gets that back.
+"""Fingerprints a file that the agent reads, and restores its content for a resume.
 
 Files are opened through `Path`, because the built-in `open` is gone while the interpreter exits.
 """
@@ -29,7 +29,7 @@ _LIBRARY = (os.path.dirname(os.__file__) + os.sep, os.path.join(sys.base_prefix,
 
 
 def is_code(path: str) -> bool:
-    """Whether it belongs to the program, an installed package or the system."""
+    """Whether the file belongs to the program, an installed package or the system."""
     return path.startswith(_LIBRARY) or _CODE.search(path) is not None
 
 
@@ -45,7 +45,7 @@ def size_of(path: str) -> int:
 
 
 def is_special(path: str) -> bool:
-    """Whether it exists and is no regular file."""
+    """Whether the path exists and is not a regular file."""
     try:
         return not stat.S_ISREG(os.stat(path).st_mode)
     except (OSError, ValueError):
@@ -53,7 +53,7 @@ def is_special(path: str) -> bool:
 
 
 def fingerprint(path: str, size: int) -> str:
-    """A hash of the file's first `size` bytes, of which a large file gives only both ends."""
+    """Hashes the file's first `size` bytes. Of a large file, only both ends are read."""
     if size == ABSENT:
         return ""
     try:
@@ -77,7 +77,7 @@ def holds(path: str, read: Access) -> bool:
 
 
 def small_text(path: str) -> tuple[str, str] | None:
-    """The fingerprint and the text of a file that is small enough to keep."""
+    """Returns the fingerprint and the text of a file, if it is small enough to keep."""
     if 0 <= size_of(path) <= _MAX_SAVED:
         with suppress(OSError, UnicodeError), Path(path).open("rb") as file:
             data = file.read()
@@ -86,8 +86,10 @@ def small_text(path: str) -> tuple[str, str] | None:
 
 
 def restore(overlay: Overlay, read: Access, saved: str | None) -> bool:
-    """Makes the private copy of a file as it was at a read: absent, the text that was `saved`, or
-    the start of a real file that has only grown. Returns whether that could be done."""
+    """Makes the private copy of a file what it was at a read. Returns whether that was possible.
+
+    The copy is removed, or gets the `saved` text, or the start of a real file that has only grown.
+    """
     path = read.path
     if holds(overlay.locate(path), read):
         return True

@@ -55,12 +55,14 @@ _paths: dict[int, str] = {}
 
 @dataclass
 class SqlCall:
+    """One call of `execute`, `executemany` or `executescript`."""
+
     task: TaskContext
     cursor: sqlite3.Cursor
     text: str
     parameters: Any
     run: Callable[[], Any]
-    """Runs it as the agent asked."""
+    """Runs the statement as the agent asked."""
     is_many: bool = False
     is_script: bool = False
 
@@ -74,23 +76,27 @@ class SqlCall:
 
     @property
     def digest(self) -> str:
-        """A hash of its values, unless those come from an iterator."""
+        """A hash of the statement's parameters, unless those come from an iterator."""
         return "" if self.is_many else _hash(self.parameters)
 
 
 class DatabaseAccesses:
+    """Notes, skips or compares one run's SQLite statements, as the run's role requires."""
+
     def __init__(
         self, tracker: AccessTracker, overlay: Overlay | None, transactions: Transactions
     ) -> None:
-        self._tracker, self._overlay, self._transactions = tracker, overlay, transactions
+        self._tracker = tracker
+        self._overlay = overlay
+        self._transactions = transactions
         self._uncommitted: dict[int, list[int]] = defaultdict(list)
         """For each connection, the notes of the writes in its open transaction."""
         self._has_temporary_tables = False
         self._used: set[str] = set()
         self._unchanged: set[str] = set()
-        """Those that are still as the recording found them."""
+        """The databases that are still as the recording found them."""
         self._vanished: set[str] = set()
-        """Those that were gone when the resume came to them, and are built again."""
+        """The databases that were gone when the resume reached them, and are built again."""
         self._schema_reads: dict[str, int] = {}
         self._first_stamps = {a.path: a.stamp for a in reversed(tracker.recorded("database"))}
         self._rows: dict[int, list[Access]] = defaultdict(list)
@@ -98,7 +104,8 @@ class DatabaseAccesses:
             self._rows[row.size].append(row)
 
     def is_idle(self, task: TaskContext, connection: sqlite3.Connection, text: str) -> bool:
-        """Whether a single statement cannot matter: a live step reads, or goes on writing."""
+        """Whether a single statement needs no tracking: a live step reads, or continues to
+        write."""
         if not (self._tracker.takes_notes and region_of(task) is CodeRegion.LIVE_STEP):
             return False
         kind = sql.kind_of(text)
@@ -107,8 +114,10 @@ class DatabaseAccesses:
         return kind is StatementKind.QUERY
 
     def execute(self, statement: SqlCall) -> None:
-        task, connection = statement.task, statement.cursor.connection
-        region, kind = region_of(task), statement.kind
+        task = statement.task
+        connection = statement.cursor.connection
+        region = region_of(task)
+        kind = statement.kind
         if statement.is_script and connection.in_transaction:
             self.commit(task, connection, partial(sqlite3.Connection.commit, connection))
         if kind in (StatementKind.COMMIT, StatementKind.ROLLBACK):
@@ -137,7 +146,8 @@ class DatabaseAccesses:
         connection = statement.cursor.connection
         is_harmless = statement.kind is StatementKind.IDEMPOTENT and not connection.in_transaction
         if not is_harmless and (path := path_of(connection)):
-            task, is_script = statement.task, statement.is_script
+            task = statement.task
+            is_script = statement.is_script
             self._transactions.note_write(task, connection, path, is_script=is_script)
 
     def commit(
@@ -156,7 +166,7 @@ class DatabaseAccesses:
         return self._committing(task, connection, run)
 
     def forget(self, connection: sqlite3.Connection) -> None:
-        """Its transaction has been rolled back."""
+        """Forgets the writes of a transaction that has been rolled back."""
         self._uncommitted.pop(id(connection), None)
         self._transactions.end(connection)
 
@@ -167,7 +177,9 @@ class DatabaseAccesses:
     def _committing(
         self, task: TaskContext, connection: sqlite3.Connection, run: Callable[[], Any]
     ) -> Any:
-        tracker, path = self._tracker, path_of(connection)
+        """Commits between two notes, so that a resume can tell whether the commit happened."""
+        tracker = self._tracker
+        path = path_of(connection)
         with unrecorded():
             stamp = stamp_before_commit(path)
         intent = tracker.note(task, "commit", path, stamp=stamp, line=call_sites.location())
@@ -211,18 +223,21 @@ class DatabaseAccesses:
             self._tracker.note(task, "database", path, stamp=stamp)
 
     def _write(self, statement: SqlCall, path: str) -> None:
-        tracker, task = self._tracker, statement.task
+        """Runs a statement that writes, or skips it if the run has already made that write."""
+        tracker = self._tracker
+        task = statement.task
         if tracker.role is Role.REPLAY:
-            return self._write_in_replay(statement, path)
+            self._write_in_replay(statement, path)
+            return
         is_lost_in_a_step = self._transactions.redo(task, statement.cursor.connection, path)
         if is_lost_in_a_step or (
             statement.kind is StatementKind.IDEMPOTENT and tracker.takes_notes
         ):
             statement.run()
-            return None
+            return
         if self._has_temporary_tables and _writes_only_temporary_tables(statement):
             statement.run()
-            return None
+            return
         earlier = None
         if tracker.claims and region_of(task) is CodeRegion.OUTSIDE:
             earlier = tracker.claim("statement", path, statement.key, statement.digest)
@@ -234,7 +249,8 @@ class DatabaseAccesses:
             is_lost = tracker.earlier.is_lost(earlier) or path in self._vanished
             is_due = is_lost and tracker.role is Role.RESUME
         if not is_due:
-            return self._skip(statement, earlier)
+            self._skip(statement, earlier)
+            return
         if earlier and earlier.verb == "statement":
             tracker.void(task, [earlier.id])
         if not statement.cursor.connection.in_transaction:
@@ -244,10 +260,11 @@ class DatabaseAccesses:
             self._committing(task, statement.cursor.connection, run)
         else:
             run()
-        return None
 
     def _run_and_note(self, statement: SqlCall, path: str) -> None:
-        tracker, task, cursor = self._tracker, statement.task, statement.cursor
+        tracker = self._tracker
+        task = statement.task
+        cursor = statement.cursor
         has_room = tracker.has_room(task, "statement")
         try:
             statement.run()
@@ -286,23 +303,27 @@ class DatabaseAccesses:
         cursor = statement.cursor
         if statement.is_many:
             deque(statement.parameters, maxlen=0)
-        outcome = (earlier.value if earlier else None) or {}
+        outcome = earlier.value if earlier and earlier.value else {}
         if "error" in outcome:
             raise sqlite3.IntegrityError(outcome["error"])
         self._restore_outcome(cursor, earlier)
 
     def _restore_outcome(self, cursor: sqlite3.Cursor, earlier: Access | None) -> None:
         """Gives the cursor the rows, row id and count that the write had the first time."""
-        outcome = (earlier.value if earlier else None) or {}
-        if rows := self._rows.get(earlier.id if earlier else 0):
+        outcome = earlier.value if earlier and earlier.value else {}
+        rows = self._rows.get(earlier.id) if earlier else None
+        if rows:
             _execute(cursor, *sql.returning(rows[0].value[0], [row.value[1] for row in rows]))
         else:
             _execute(cursor, _SKIPPED)
         skipped_outcomes[cursor] = {"rowcount": 1, **outcome}
 
     def _write_in_replay(self, statement: SqlCall, path: str) -> None:
-        """It goes to the private copy, where it may clash with what the run itself wrote."""
-        tracker, task, cursor = self._tracker, statement.task, statement.cursor
+        """Writes to the private copy, where the write may clash with what the recorded run
+        wrote."""
+        tracker = self._tracker
+        task = statement.task
+        cursor = statement.cursor
         if region_of(task) is not CodeRegion.OUTSIDE:
             statement.run()
             return
@@ -325,9 +346,12 @@ class DatabaseAccesses:
             self._note_outcome(statement, path)
 
     def _can_restore_outcome(self, statement: SqlCall, earlier: Access) -> bool:
-        """Whether the write's outcome can differ only because the database has moved on since.
-        A row id that today's table has not reached would name no row."""
-        cursor, recorded = statement.cursor, earlier.value
+        """Whether the write's outcome can differ only because the database has grown since.
+
+        A recorded row id that the current table has not reached would name no row.
+        """
+        cursor = statement.cursor
+        recorded = earlier.value
         if "error" in recorded or statement.digest != earlier.digest:
             return False
         if cursor.description and not self._tracker.keeps_content:
@@ -338,7 +362,8 @@ class DatabaseAccesses:
         return is_on_course and not has_shrunk and earlier.path not in self._unchanged
 
     def _query(self, statement: SqlCall, path: str) -> None:
-        tracker, task = self._tracker, statement.task
+        tracker = self._tracker
+        task = statement.task
         if region_of(task) is not CodeRegion.OUTSIDE:
             statement.run()
             return
@@ -368,8 +393,9 @@ class DatabaseAccesses:
     def _return_recorded_rows(
         self, statement: SqlCall, earlier: Access, current: list[Any]
     ) -> bool:
-        """Gives the result of the first time, if that can be done."""
-        cursor, path = statement.cursor, earlier.path
+        """Gives the cursor the rows that the query had when recorded. Returns whether it could."""
+        cursor = statement.cursor
+        path = earlier.path
         if earlier.value is not None:
             statement.run()
             columns = [column[0] for column in cursor.description]
@@ -392,10 +418,11 @@ class DatabaseAccesses:
 
 
 class RowObserver:
-    """A row factory that shows each row of a `RETURNING` clause to someone first."""
+    """A row factory that first passes each row of a `RETURNING` clause to a callback."""
 
     def __init__(self, factory: Any, show: Callable[[sqlite3.Cursor, Any], None]) -> None:
-        self.factory, self._show = factory, show
+        self.factory = factory
+        self._show = show
 
     def __call__(self, cursor: sqlite3.Cursor, row: Any) -> Any:
         self._show(cursor, row)
@@ -411,7 +438,7 @@ def _hash(value: object) -> str:
 
 
 def _fetch(connection: sqlite3.Connection, query: str, parameters: Any = ()) -> list[Any]:
-    """Some plain rows, from a cursor of our own."""
+    """Returns a query's first rows as tuples, without disturbing the agent's cursor."""
     cursor = sqlite3.Cursor(connection)
     try:
         return _execute(cursor, query, parameters).fetchmany(_MAX_ROWS + 1)
@@ -420,7 +447,7 @@ def _fetch(connection: sqlite3.Connection, query: str, parameters: Any = ()) -> 
 
 
 def forget_path(connection: object) -> None:
-    """A new connection may have the id of an earlier one."""
+    """Forgets a connection id, which a new connection has just reused."""
     _paths.pop(id(connection), None)
     outliving.discard(id(connection))
 
@@ -435,7 +462,7 @@ def path_of(connection: sqlite3.Connection) -> str:
 
 
 def _peek(statement: SqlCall) -> list[Any] | None:
-    """The first rows that a query is about to give."""
+    """Returns the first rows that a query is about to give, or None if it cannot run twice."""
     if not statement.is_many and not sql.functions_in(statement.text) & unrepeatable_functions:
         with suppress(sqlite3.Error, TypeError, ValueError, OverflowError):
             return _fetch(statement.cursor.connection, statement.text, statement.parameters)
@@ -443,7 +470,7 @@ def _peek(statement: SqlCall) -> list[Any] | None:
 
 
 def _writes_only_temporary_tables(statement: SqlCall) -> bool:
-    """Those belong to the connection, so a resume has to fill them again."""
+    """Whether the statement writes to a temporary table, which a resume has to fill again."""
     if statement.is_script:
         return False
     with suppress(sqlite3.Error):

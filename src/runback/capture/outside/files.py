@@ -1,7 +1,7 @@
-"""Files outside any step: noted while recording, and written to a private copy in a resume.
+"""Notes the files that are used outside any step, and sends a resume's repeated writes to a copy.
 
-A write is noted on disk before it is made, with the state of its file just then. So only the last
-write of a task can be in doubt after a kill, and the file tells whether it took place.
+A write is noted on disk before it is made, with the state of its file at that time. So after a
+kill, only a task's last write has an unknown outcome, and the file shows whether it took place.
 """
 
 from __future__ import annotations
@@ -29,10 +29,11 @@ _MAX_APPENDED_COPY = 8_000_000
 
 
 class FileAccesses:
-    """The methods for reads and writes use the real files, so callers are under `outside()`."""
+    """One run's file accesses. The methods use real files, so call them under `unrecorded()`."""
 
     def __init__(self, tracker: AccessTracker, overlay: Overlay | None) -> None:
-        self._tracker, self._overlay = tracker, overlay
+        self._tracker = tracker
+        self._overlay = overlay
         self._read: dict[str, tuple[str, str]] = {}
         """The stamp and fingerprint of each file at its last noted read."""
         self._has_saved: set[tuple[str, str]] = set()
@@ -67,7 +68,8 @@ class FileAccesses:
         self._tracker.void(main_task(self._tracker.run), unmade)
 
     def _prepare(self, overlay: Overlay) -> None:
-        """The agent is to find what it found the first time, and no file that it made later."""
+        """Sets the private copy up as the agent first found the files, without those it made
+        later."""
         assert self._tracker.earlier
         if self._tracker.role is Role.RESUME:
             # What the run cleared away as it was stopped has to be made again, for real.
@@ -93,7 +95,8 @@ class FileAccesses:
             return False
 
     def read(self, task: TaskContext, path: str) -> bool:
-        """Before a file is read. Returns whether to read the private copy."""
+        """Notes or compares a file that is about to be read. Returns whether to read the private
+        copy."""
         tracker = self._tracker
         earlier = tracker.claim("read", path)
         if tracker.role is Role.REPLAY:
@@ -114,7 +117,8 @@ class FileAccesses:
         return False
 
     def _note_read(self, task: TaskContext, path: str) -> None:
-        found, size = stamp(path), contents.size_of(path)
+        found = stamp(path)
+        size = contents.size_of(path)
         if path not in self._read or self._read[path][0] != found:
             self._read[path] = found, contents.fingerprint(path, size)
         self._tracker.note(task, "read", path, stamp=found, size=size, digest=self._read[path][1])
@@ -126,7 +130,7 @@ class FileAccesses:
             location = self._overlay.locate(path) if self._overlay else path
             has_changed = not contents.holds(location, earlier)
         elif first := self._first.get(path):
-            is_as_before = contents.holds(path, first) if first.verb == "read" else False
+            is_as_before = first.verb == "read" and contents.holds(path, first)
             has_changed = not (is_as_before or first.stamp == stamp(path))
         else:
             has_changed = path in self._tracker.written_unnoted
@@ -134,9 +138,13 @@ class FileAccesses:
             self._tracker.report_change(path)
 
     def write(self, task: TaskContext, verb: str, path: str, source: str | None) -> Access | bool:
-        """Before a change outside any step. Returns whether it goes to the private copy, or the
-        note that says that the run has made it. A `rename` has a `source`."""
-        tracker, overlay = self._tracker, self._overlay
+        """Notes a change that is about to be made outside any step. A `rename` has a `source`.
+
+        Returns whether the change goes to the private copy. If the run has made the change before,
+        returns that note instead.
+        """
+        tracker = self._tracker
+        overlay = self._overlay
         if tracker.role is Role.REPLAY:
             if verb == "write" or source in self._replaced:
                 self._replaced.add(path)
@@ -158,13 +166,16 @@ class FileAccesses:
         return False
 
     def _has_vanished(self, folder: str) -> bool:
-        """Whether it is gone although the run left it there, as on another machine. The live part
-        will need it, so it is made again for real, with what the agent puts in it."""
+        """Whether a folder that the run left behind is gone, as it is on another machine.
+
+        The live part of the resume will need the folder, so it is made again for real.
+        """
         is_missing = not os.path.lexists(folder) and os.path.isdir(os.path.dirname(folder))
         return self._tracker.role is Role.RESUME and is_missing and folder not in self._removed
 
     def _may_be_cut_short(self, write: Access) -> bool:
-        """Writing a whole file again does no harm, and mends one that the kill left half done."""
+        """Whether the kill may have interrupted this write of a whole file, which is safe to
+        redo."""
         assert self._tracker.earlier
         is_last = write is self._last_changes.get(write.path)
         is_whole_file = write.verb == "write" and os.path.isfile(write.path)
@@ -177,14 +188,16 @@ class FileAccesses:
             self._restore(replace(earlier, digest=""))
 
     def spare_large(self, path: str) -> None:
-        """A long log is not copied just to throw a few lines away."""
+        """Gives a large file an empty private copy, so that a long log is not copied for a few
+        lines."""
         overlay = self._overlay
         if overlay and not overlay.is_private(path) and contents.size_of(path) > _MAX_APPENDED_COPY:
             with suppress(OSError), overlay.changing(path, keep_content=False):
                 pass
 
     def _note_write(self, task: TaskContext, verb: str, path: str, source: str | None) -> None:
-        tracker, size = self._tracker, contents.size_of(path)
+        tracker = self._tracker
+        size = contents.size_of(path)
         is_in_vain = (verb == "mkdir" and size != ABSENT) or (verb == "remove" and size == ABSENT)
         if is_in_vain:
             return
@@ -207,7 +220,7 @@ class FileAccesses:
         return bool(self._read)
 
     def change_in_step(self, task: TaskContext, verb: str, path: str) -> None:
-        """A live step is about to change a file, which code outside steps may have read."""
+        """Notes that a live step is about to change a file that code outside steps has read."""
         if path not in self._read:
             return
         has_noted = verb != "append" and self._save(task, path)
@@ -233,7 +246,8 @@ class FileAccesses:
         return True
 
     def make_temporary_folder(self, task: TaskContext, make: Callable[[], str]) -> str:
-        """The resumed agent gets the folder that it had, with whatever its tools put in there."""
+        """Runs `mkdtemp`. A resumed agent gets its earlier folder, with what its tools put
+        there."""
         tracker = self._tracker
         earlier = tracker.claim("temporary", "")
         with unrecorded():

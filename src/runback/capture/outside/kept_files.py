@@ -1,6 +1,6 @@
 """Notes which files stay open for writing from one step to the next, and who opened them.
 
-`core/unfinished.py` tells from these notes whether a resume can go on writing them.
+`core/replay/unfinished.py` tells from these notes whether a resume can continue to write them.
 """
 
 from __future__ import annotations
@@ -39,7 +39,8 @@ class KeptFiles:
         self._files[path] = _Kept(file, opener)
 
     def look(self, task: TaskContext, ending: StepState | None) -> bool:
-        """Called before each step, and as one is `ending`. Returns whether it has noted a file."""
+        """Checks the files before a step, or as one is `ending`. Returns whether it noted a
+        file."""
         has_noted = False
         for path, kept in self._files.copy().items():
             opener = kept.opener

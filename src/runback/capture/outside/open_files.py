@@ -30,7 +30,7 @@ _buffers: dict[OpenFile, weakref.WeakSet[Any]] = {}
 
 
 def find() -> list[OpenFile]:
-    """Without standard output and error, and without databases. Empty on Windows."""
+    """Lists the open files, except databases and standard output and error. Empty on Windows."""
     found = list(_open_files())
     for gone in _buffers.keys() - found:
         _buffers.pop(gone, None)
@@ -64,13 +64,14 @@ def path_of(descriptor: int) -> str:
 
 
 def forget(path: str) -> None:
-    """The file has been opened anew, perhaps under the descriptor that it had before."""
+    """Forgets the buffers of a file that has been opened again, perhaps with the same
+    descriptor."""
     for file in [file for file in list(_buffers) if file.path == path]:
         _buffers.pop(file, None)
 
 
 def buffers_of(file: OpenFile) -> weakref.WeakSet[Any]:
-    """Looking through all objects is slow, so it is done once for each open file."""
+    """Returns the objects that buffer a file. The heap is searched only once for each open file."""
     known = _buffers.get(file)
     if known is None:
         known = _buffers[file] = weakref.WeakSet()

@@ -1,7 +1,7 @@
-"""Shows each file operation of a run to `files`.
+"""Passes each file operation of a run to its `FileAccesses`.
 
-A recording only watches, so the audit hook is enough. In a rerun the operation has to be sent one
-way or the other, and is caught on its way into the overlay.
+A recording only watches, so the audit hook is enough. A rerun has to choose between the real file
+and the private copy, so it intercepts the operation on its way into the overlay.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ Original = Callable[..., Any]
 
 _ASKING_ABOUT_FILES = ("genericpath", "pathlib", "pathlib._abc", "pathlib._local")
 _MAX_FILES_NAMED = 5
-_ONLY_FOR_WHAT_EXISTS = (FileExistsError, FileNotFoundError)
+_NOT_REPEATABLE = ("mkdir", "remove", "rename", "change")
 
 
 class FileOperation(NamedTuple):
@@ -86,7 +86,7 @@ _FUNCTIONS: dict[str, Callable[..., FileOperation]] = {
     "symlink": lambda src, dst, *_, dir_fd=None, **__: FileOperation("change", dst, dir_fd),
     "link": lambda src, dst, dst_dir_fd=None, **_: FileOperation("change", dst, dst_dir_fd),
 }
-"""The same for the functions of `os`."""
+"""The operation that each function of `os` performs."""
 
 
 def resolved(path: Any, folder: int | None, *, follow: bool) -> str:
@@ -100,9 +100,14 @@ def resolved(path: Any, folder: int | None, *, follow: bool) -> str:
 
 
 def watch(task: TaskContext, tracked: TrackedRun, operation: FileOperation) -> Access | bool | None:
-    """Returns whether the operation goes to the private copy, or the note that says that the run
-    has made it. None leaves that to the general rule."""
-    verb, given, region = operation.verb, operation.path, region_of(task)
+    """Passes on one operation, and returns whether it goes to the private copy.
+
+    If the run has made the change before, returns that note instead. None means that the general
+    rule applies.
+    """
+    verb = operation.verb
+    given = operation.path
+    region = region_of(task)
     if region is CodeRegion.REPEATED_STEP or not isinstance(given, str | bytes | os.PathLike):
         return None
     is_opening_to_write = verb in ("write", "append", "update")
@@ -115,7 +120,7 @@ def watch(task: TaskContext, tracked: TrackedRun, operation: FileOperation) -> A
         try:
             is_open = is_opening_to_write or verb == "read"
             path = resolved(given, operation.folder, follow=is_open)
-            source = operation.source and resolved(operation.source, None, follow=False)
+            source = resolved(operation.source, None, follow=False) if operation.source else None
         except (OSError, ValueError, TypeError):
             return None
         if tracked.overlay:
@@ -123,13 +128,15 @@ def watch(task: TaskContext, tracked: TrackedRun, operation: FileOperation) -> A
         if is_open and (contents.is_special(path) or path.startswith("/proc/")):
             return None
         if region is CodeRegion.LIVE_STEP:
-            for changed in filter(None, (path, source)):
-                tracked.files.change_in_step(task, verb, changed)
+            tracked.files.change_in_step(task, verb, path)
+            if source:
+                tracked.files.change_in_step(task, verb, source)
             if is_opening_to_write and tracked.tracker.takes_notes and not is_harmless_caller():
                 tracked.files.appends.open(path, enclosing_step(task))
             return None
         if is_harmless_caller():
-            return _scratch(tracked, verb, path)
+            _scratch(tracked, verb, path)
+            return None
         if operation.is_reading:
             is_contained = tracked.files.read(task, path)
             if verb == "read":
@@ -137,11 +144,11 @@ def watch(task: TaskContext, tracked: TrackedRun, operation: FileOperation) -> A
         return tracked.files.write(task, verb, path, source)
 
 
-def _scratch(tracked: TrackedRun, verb: str, path: str) -> bool | None:
-    """A new temporary file is real from the start, since a live step may be handed its name."""
+def _scratch(tracked: TrackedRun, verb: str, path: str) -> None:
+    """Makes a new temporary file real from the start, since a live step may be given its name."""
     is_new = verb in ("write", "mkdir") and not os.path.lexists(path)
     if not (tracked.overlay and tracked.tracker.leaves_out and is_new and _is_made_by_tempfile()):
-        return None
+        return
     # `gettempdir` would wait for itself: its first call writes such a file, to try the folder out.
     folder = os.path.dirname(path)
     if tempfile.tempdir:
@@ -151,7 +158,6 @@ def _scratch(tracked: TrackedRun, verb: str, path: str) -> bool | None:
     is_possible = os.path.isdir(folder)
     if is_in_temporary_folder or (tracked.tracker.role is Role.RESUME and is_possible):
         tracked.overlay.set_free(path)
-    return None
 
 
 def _is_made_by_tempfile() -> bool:
@@ -171,16 +177,13 @@ def make_temporary_folder(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def open_dbm(original: Original, filename: Any, flag: str = "r", *args: Any) -> Any:
-    """These databases, which `shelve` uses, are written in C, where nothing can be left out."""
+    """Notes that a `dbm` database is opened for writing. It is written in C, so no write is
+    seen."""
     task = current_task()
     tracked = tracked_runs.get(task.run) if task else None
-    if (
-        task
-        and tracked
-        and tracked.tracker.takes_notes
-        and flag != "r"
-        and region_of(task) is CodeRegion.OUTSIDE
-    ):
+    if task is None or tracked is None:
+        return original(filename, flag, *args)
+    if tracked.tracker.takes_notes and flag != "r" and region_of(task) is CodeRegion.OUTSIDE:
         path = os.path.abspath(os.fsdecode(filename))
         tracked.tracker.note(task, "unseen", path, line=call_sites.location())
         tracked.tracker.sync(task, path)
@@ -199,8 +202,10 @@ def intercept() -> None:
 
 
 def _look(call: Original, /, path: Any, **options: Any) -> Any:
-    """Notices that a replayed agent asks about a file which the recorded run changed. The answer
-    may differ for that reason alone, and with it what the agent prints."""
+    """Notices that a replayed agent asks about a file which the recorded run changed.
+
+    The result may differ for that reason alone, and so may what the agent prints.
+    """
     task = current_task()
     tracked = tracked_runs.get(task.run) if task else None
     if not (task and tracked and tracked.tracker.role is Role.REPLAY):
@@ -214,12 +219,12 @@ def _look(call: Original, /, path: Any, **options: Any) -> Any:
 def _note_look(task: TaskContext, tracked: TrackedRun, path: str) -> None:
     with unrecorded():
         path = resolved(path, None, follow=False)
-        if path not in tracked.written or (
-            tracked.overlay and tracked.overlay.locate(path) != path
-        ):
+        is_private = tracked.overlay is not None and tracked.overlay.locate(path) != path
+        if is_private or path not in tracked.written:
             return
     reason = f"a printed line differs, and the agent looked at {path}, which the run had changed"
-    gap, seen = Gap(None, None, reason, "file"), task.run.mode.diagnostics.own_files_seen
+    gap = Gap(None, None, reason, "file")
+    seen = task.run.mode.diagnostics.own_files_seen
     if gap not in seen and len(seen) < _MAX_FILES_NAMED:
         seen.append(gap)
 
@@ -248,14 +253,9 @@ def _route(
     token = containment.decision.set(bool(outcome))
     try:
         return call(*args, **kwargs)
-    except _ONLY_FOR_WHAT_EXISTS:
+    except (FileExistsError, FileNotFoundError):
         # It fails only because the run has done it already.
-        if isinstance(outcome, Access) and operation.verb in (
-            "mkdir",
-            "remove",
-            "rename",
-            "change",
-        ):
+        if isinstance(outcome, Access) and operation.verb in _NOT_REPEATABLE:
             return None
         raise
     finally:
@@ -263,8 +263,8 @@ def _route(
 
 
 def _remainder(path: str, data: Any) -> bytes | None:
-    """The part of a write through an open file that is to be made for real. None if all of it
-    goes where the general rule says."""
+    """Returns the part of a write to an open file that must be real, or None for the general
+    rule."""
     task = current_task()
     tracked = tracked_runs.get(task.run) if task else None
     if not (task and tracked and tracked.overlay and tracked.tracker.leaves_out):

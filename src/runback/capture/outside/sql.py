@@ -70,7 +70,7 @@ def kind_of_script(script: str) -> StatementKind:
 
 @functools.lru_cache(maxsize=1024)
 def opens_transaction(sql: str) -> bool:
-    """Whether Python's module begins a transaction before it, unless it is told not to."""
+    """Whether `sqlite3` by default begins a transaction before this statement."""
     return words_of(sql).startswith(_DML)
 
 
@@ -84,7 +84,7 @@ def first_rows(sql: str, count: int) -> str:
 
 
 def returning(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> tuple[str, list[Any]]:
-    """A query, and its parameters, that gives these rows under these names."""
+    """Returns a query, and its parameters, that gives these rows under these column names."""
     quoted = ('"' + name.replace('"', '""') + '"' for name in columns)
     names = ", ".join(f"column{n} AS {name}" for n, name in enumerate(quoted, 1))
     given = rows or [[None] * len(columns)]

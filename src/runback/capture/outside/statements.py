@@ -1,4 +1,4 @@
-"""Shows each SQLite statement of a run to `databases`.
+"""Passes each SQLite statement of a run to its `DatabaseAccesses`, and to `step_writes`.
 
 The methods of the C types themselves are replaced, which covers connections from before the run.
 """
@@ -46,7 +46,7 @@ def install() -> None:
 def _tracker(
     connection: Any = None, text: Any = None
 ) -> tuple[TaskContext, DatabaseAccesses] | None:
-    """With the `text` of a single statement, there is none if that statement cannot matter."""
+    """Returns the current task and its run's databases, or None if the call needs no tracking."""
     task = current_task()
     tracked = tracked_runs.get(task.run) if task else None
     if task is None or tracked is None or sys.is_finalizing():
@@ -81,11 +81,10 @@ def _execute(name: str, original: Original, cursor: sqlite3.Cursor, text: Any, *
     if tracker is None or not isinstance(text, str):
         return original(cursor, text, *args)
     task, watched = tracker
-    tracked = partial(original, cursor, text, *args)
-    is_many, is_script = name == "executemany", name == "executescript"
-    watched.execute(
-        SqlCall(task, cursor, text, args[0] if args else (), tracked, is_many, is_script)
-    )
+    run = partial(original, cursor, text, *args)
+    is_many = name == "executemany"
+    is_script = name == "executescript"
+    watched.execute(SqlCall(task, cursor, text, args[0] if args else (), run, is_many, is_script))
     return cursor
 
 
@@ -136,7 +135,7 @@ def _create_function(original: Original, connection: Any, *args: Any, **kwargs: 
 
 
 def _hook_aiosqlite(aiosqlite: Any) -> None:
-    """Its thread serves whoever uses the connection, so each call takes its own scope along."""
+    """Carries the caller's task over to aiosqlite's thread, which all callers share."""
 
     def execute(
         original: Original, connection: Any, function: Original, /, *args: Any, **kwargs: Any

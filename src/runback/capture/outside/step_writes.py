@@ -1,12 +1,12 @@
-"""Keeps a replay or a fork from missing the writes of the steps that it serves.
+"""Keeps a replay or a fork from missing the writes of the steps that it replays.
 
-A served step writes nothing. Mostly that is right, since today's real file still holds what the
-step wrote. It does not if the file is gone, lay in a temporary folder, or has been reset in the
-private copy, as by an agent that drops its tables at start-up.
+A replayed step writes nothing. That is usually right, since the real file still holds what the step
+wrote. It is wrong if the file is gone, was in a temporary folder, or has been reset in the private
+copy, as by an agent that drops its tables at start-up.
 
-So a recording notes which files and tables each step changed, and a rerun follows which ones it has
-reset. A found tool whose writes would be missing runs again, contained. Any other step is served,
-and is named in a gap if the agent goes on to use what it should have written.
+So a recording notes which files and tables each step changed, and a rerun follows which of them it
+has reset. A discovered tool whose writes would be missing runs again, contained. Any other step is
+replayed, and is named in a gap if the agent later uses what that step should have written.
 """
 
 from __future__ import annotations
@@ -69,8 +69,9 @@ class _WriteCollector:
             changed[path, table] = None
 
     def take(self, run: RunContext, step: StepState) -> list[StepWrite]:
-        """What the step has changed, now that it ends."""
-        overlay, writes = overlays.get(run), []
+        """Returns what a step has changed, now that it ends, and forgets the step."""
+        overlay = overlays.get(run)
+        writes = []
         for path, table in self.changed.pop(step, ()):
             made = next(filter(self.temporary.__contains__, _with_parents(path)), None)
             if made and not self.temporary[made]:
@@ -88,7 +89,8 @@ class _MissingWrites:
     def __init__(self, run: RunContext) -> None:
         assert isinstance(run.mode, ReplayMode)
         recording = run.mode.recording
-        self._matcher, self._overlay = run.mode.matcher, overlays[run]
+        self._matcher = run.mode.matcher
+        self._overlay = overlays[run]
         self._tree_or_none = recording.tree_or_none
         self.writes: dict[int, list[StepWrite]] = defaultdict(list)
         for number, *write in recording.noted(TOPIC):
@@ -107,10 +109,10 @@ class _MissingWrites:
         self.reset: dict[str, set[str]] = {}
         """For each path, the tables whose earlier content the rerun has thrown away."""
         self._missing: dict[str, dict[str, StepRecord]] = {}
-        """For each path and table, the first served step whose write to it is missing."""
+        """For each path and table, the first replayed step whose write to it is missing."""
 
     def must_run(self, name: str, arguments: dict[str, Any]) -> bool:
-        """Whether this is a call of a found tool that has to run again for its writes."""
+        """Whether this is a call of a discovered tool that has to run again for its writes."""
         steps = self._discovered.get(name)
         while steps and self._matcher.is_claimed(steps[0]):
             steps.popleft()
@@ -125,8 +127,9 @@ class _MissingWrites:
         return any(map(self._is_lost, self.writes.get(step.number, ())))
 
     def _is_lost(self, write: StepWrite) -> bool:
-        """Whether today's real file cannot stand for this write."""
-        path, overlay = write.path, self._overlay
+        """Whether the rerun's files lack this write."""
+        path = write.path
+        overlay = self._overlay
         if write.is_temporary:
             return True
         with unrecorded():
@@ -152,7 +155,8 @@ class _MissingWrites:
         return bool(self._missing)
 
     def use(self, run: RunContext, path: str, sql: str | None = None) -> None:
-        """The agent reads this file, lists this folder, or runs `sql` on this database."""
+        """Reports missing writes as the agent reads a file, lists a folder or runs `sql` on a
+        database."""
         names = [path]
         if path.startswith(os.path.join(os.path.dirname(self._overlay.folder), "tmp", "")):
             # This rerun's temporary folder has another name than the recording's.
@@ -170,7 +174,7 @@ def _report(run: RunContext, step: StepRecord, path: str) -> None:
     if diagnostics.mismatch or diagnostics.stopped:
         return
     reason = (
-        f"{step.name} was served and cannot run again, so what it wrote to {path} is missing "
+        f"{step.name} was replayed and cannot run again, so what it wrote to {path} is missing "
         "from the files that the agent then used"
     )
     gap = Gap(step.number, call_sites.location(), reason, "file")
@@ -247,7 +251,7 @@ class _ReplayedWritesObserver(StepObserver):
 
 
 def note_event(event: str, args: tuple[Any, ...]) -> None:
-    """Called with each of the audit `EVENTS`."""
+    """Follows one of the audit `EVENTS`."""
     task = current_task()
     if task is None or task.run.control.is_closed:
         return
@@ -262,8 +266,10 @@ def note_event(event: str, args: tuple[Any, ...]) -> None:
     else:
         operation = operations.EVENTS[event](*args)
     used = operation.path if operation.is_reading else operation.source
-    if rerun and rerun.lacks_writes and used and (path := _path(task, used)):
-        rerun.use(task.run, path)
+    if rerun and rerun.lacks_writes and used:
+        path = _path(task, used)
+        if path:
+            rerun.use(task.run, path)
     if operation.verb != "read" and (rerun or task.step) and not is_harmless_caller():
         _change_file(task, operation)
 
@@ -284,13 +290,14 @@ def _change_file(task: TaskContext, operation: operations.FileOperation) -> None
 
 
 def is_watching(task: TaskContext, sql: str) -> bool:
-    """Whether this statement may matter."""
+    """Whether `note_statement` has to be told of this statement."""
     return task.run in _reruns or bool(task.step and tables.changes_in(sql))
 
 
 def note_statement(task: TaskContext, database: str, sql: str) -> None:
-    """Called before a statement, or a script, runs on the database in this file."""
-    overlay, rerun = overlays.get(task.run), _reruns.get(task.run)
+    """Follows a statement or a script that is about to run on the database in this file."""
+    overlay = overlays.get(task.run)
+    rerun = _reruns.get(task.run)
     path = overlay.original_of(database) if overlay else database
     changes = tables.changes_in(sql)
     if rerun and rerun.lacks_writes and (not changes or any(resets for _, resets in changes)):
@@ -316,7 +323,7 @@ def _change(task: TaskContext, path: str, table: str, *, resets: bool) -> None:
 
 
 def _is_followed(run: RunContext, path: str) -> bool:
-    """A workspace's files are brought forward by its snapshots."""
+    """Whether writes to a path are followed. A workspace's snapshots cover its own files."""
     workspace = workspace_of(run)
     if workspace and path.startswith(workspace.root + os.sep):
         return False
@@ -331,7 +338,7 @@ def _open_steps(task: TaskContext) -> list[StepState]:
 def _path(
     task: TaskContext, given: Any, folder: int | None = None, *, follow: bool = True
 ) -> str | None:
-    """The real path that the agent's name for a file stands for."""
+    """Returns the real path that the agent's name for a file stands for."""
     overlay = overlays.get(task.run)
     with unrecorded(), suppress(OSError, ValueError, TypeError):
         path = operations.resolved(given, folder, follow=follow)

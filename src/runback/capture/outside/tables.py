@@ -9,7 +9,7 @@ from runback.capture.outside import sql
 from runback.capture.outside.sql import StatementKind
 
 WHOLE_FILE = ""
-"""In place of a table's name: any part of the file."""
+"""Stands in place of a table's name, and means any part of the file."""
 
 _TABLE = re.compile(
     r"\b(?:into|update(?: or \w+)?|delete from|table(?: if exists)?) (?:\W?main\W?\.)?\W?(\w+)"
@@ -19,8 +19,10 @@ _ONLY_ADDS = ("insert ", "create ")
 
 @functools.lru_cache(maxsize=1024)
 def changes_in(script: str) -> tuple[tuple[str, bool], ...]:
-    """For each statement that writes: its table, and whether it may throw earlier rows away.
-    Indexes, triggers and upkeep change no rows, and are left out."""
+    """Returns the table that each statement writes to, and whether it may discard earlier rows.
+
+    Statements about indexes, triggers and maintenance change no rows, and are left out.
+    """
     changes = []
     for statement in sql.words_of(script).split(";"):
         statement = statement.strip()

@@ -1,4 +1,4 @@
-"""What is kept for each run whose accesses outside steps are followed."""
+"""Holds together the objects that follow one run's accesses outside steps."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class TrackedRun:
         return {access.path for access in self.tracker.recorded(*FILE_WRITES)}
 
     def contains(self, task: TaskContext) -> bool:
-        """Whether what a resumed agent does here goes to the private copy."""
+        """Whether this task's writes in a resume go to the private copy."""
         region = region_of(task)
         if region is CodeRegion.LIVE_STEP:
             return False

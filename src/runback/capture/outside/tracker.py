@@ -1,4 +1,4 @@
-"""Keeps one run's accesses: it notes new ones, and claims those of the recording."""
+"""Notes one run's new accesses, and matches its repeated accesses with those of the recording."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _MAX_NOTES = 1000
 
 
 class Role(enum.Enum):
+    """What a run does about the accesses outside steps."""
+
     RECORDING = "notes what is done"
     RESUME = "leaves out what was done, and notes the rest"
     ROLLBACK = "leaves everything out"
@@ -35,6 +37,8 @@ class Role(enum.Enum):
 
 
 class CodeRegion(enum.Enum):
+    """Where a task is running, relative to the steps."""
+
     OUTSIDE = "outside any step"
     LIVE_STEP = "in a step that really runs"
     REPEATED_STEP = "in a finished step whose function runs again"
@@ -93,7 +97,7 @@ class AccessTracker:
             return self.claims.is_behind(task.label)
 
     def note(self, task: TaskContext, verb: str, path: str = "", **fields: Any) -> int:
-        """Returns the note's id. It goes to disk with the next commit."""
+        """Notes an access, which goes to disk with the next commit. Returns the note's id."""
         run = self.run
         with run.control.lock:
             self._last_id += 1
@@ -104,6 +108,7 @@ class AccessTracker:
             return access.id
 
     def void(self, task: TaskContext, ids: list[int]) -> None:
+        """Notes that these earlier notes no longer count."""
         if ids and self.takes_notes:
             self.note(task, "void", value=ids)
             if self.claims:
@@ -118,8 +123,11 @@ class AccessTracker:
         return self.counts[task.label, kind]
 
     def sync(self, task: TaskContext, path: str) -> None:
-        """Puts the notes on disk, so that they outlive a kill. A task that writes a great deal
-        between two steps says so once instead, and a resume from there needs consent."""
+        """Puts the notes on disk, so that they survive a kill.
+
+        A task that writes a great deal between two steps is noted once as unsynced instead, and a
+        resume from there needs consent.
+        """
         if self.run.control.is_closed:
             return
         if region_of(task) is CodeRegion.OUTSIDE and self._count(task, "sync") > _MAX_SYNCS:
@@ -142,11 +150,11 @@ class AccessTracker:
                 self.void(task, self.claims.go_live(task.label))
 
     def end_run(self) -> None:
-        """The notes that were not synced are about to be."""
+        """Voids the warnings about unsynced notes, since the run's end commits them all."""
         self.void(main_task(self.run), self._unsynced)
 
     def report_change(self, path: str) -> None:
-        """The agent has read something that is not as it was the first time."""
+        """Reports that the agent has read something that differs from the recording."""
         diagnostics = self.run.mode.diagnostics
         if is_log_or_cache(path):
             return
@@ -160,7 +168,7 @@ class AccessTracker:
 
 
 def role_of(run: RunContext) -> Role | None:
-    """A fork has a replay's role, since it is one up to its position."""
+    """Returns a run's role. A fork has a replay's role, since it is a replay up to its position."""
     if isinstance(run.mode, ResumeMode):
         return Role.RESUME
     if isinstance(run.mode, RollbackMode):

@@ -1,10 +1,10 @@
-"""SQLite writes that a step leaves for later code to commit.
+"""Follows the SQLite writes that a step leaves for later code to commit.
 
-They are lost if the run stops before that commit, although the step has finished. So the step's end
-is noted with the database, and the commit settles that note. A resume runs a found tool with an
-unsettled note again, and lets its writes to that database through.
+Such writes are lost if the run stops before that commit, although the step has finished. So the
+step's end is noted with the database, and the commit settles that note. A resume runs a discovered
+tool with an unsettled note again, and lets its writes to that database through.
 
-Connections are known by their ids only, since a reference would keep a dropped one's locks.
+Connections are known only by their ids, since a reference would keep a dropped connection's locks.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class Transactions:
     def __init__(self, tracker: AccessTracker) -> None:
         self._tracker = tracker
         self.writing_steps: dict[int, _StepWrites] = {}
-        """Those in progress that have written."""
+        """The steps in progress that have written to a database, by number."""
         self._notes: dict[int, dict[int, str]] = defaultdict(dict)
         """For each connection, the notes of the steps in its open transaction, with the path."""
         self._to_redo: dict[tuple[int, str], int] = {}
@@ -62,7 +62,7 @@ class Transactions:
     def note_write(
         self, task: TaskContext, connection: sqlite3.Connection, path: str, *, is_script: bool
     ) -> None:
-        """A live step has run a statement that writes."""
+        """Notes that a live step has run a statement that writes."""
         step = enclosing_step(task)
         if step is None:
             return
@@ -73,6 +73,7 @@ class Transactions:
             writes.ended.add(path)
 
     def end_step(self, step: StepState) -> None:
+        """Notes each transaction that a finishing step leaves open."""
         if writes := self.writing_steps.pop(step.number, None):
             for connection, path in writes.pending.copy().items():
                 key = PARTLY if path in writes.ended else ""
@@ -100,20 +101,22 @@ class Transactions:
         return list(self._notes.get(id(connection), ()))
 
     def end(self, connection: sqlite3.Connection) -> list[int]:
-        """The connection's transaction is over. Returns the notes of the finished steps in it."""
+        """Forgets a transaction that is over. Returns the notes of the finished steps in it."""
         for writes in list(self.writing_steps.values()):
             if path := writes.pending.pop(id(connection), None):
                 writes.ended.add(path)
         return list(self._notes.pop(id(connection), ()))
 
     def roll_back(self, task: TaskContext, connection: sqlite3.Connection) -> None:
-        """Code outside steps rolls back again in a resume, if it meant to. A served step cannot."""
-        notes, step = self.end(connection), enclosing_step(task)
+        """Notes a live step's rollback of earlier steps' writes, which a replayed step cannot
+        repeat."""
+        notes = self.end(connection)
+        step = enclosing_step(task)
         if notes and step and region_of(task) is CodeRegion.LIVE_STEP:
             self._tracker.note(task, "rolled back", size=step.number, value=notes)
 
     def end_run(self) -> None:
-        """The program may yet commit, which only the database's state can show."""
+        """Notes the state of each database with an open transaction, which may yet be committed."""
         for connection, notes in self._notes.copy().items():
             outliving.add(connection)
             for path in set(notes.values()):
