@@ -119,7 +119,7 @@ def test_a_step_that_follows_after_all_uses_the_approval_once(journal, server):
     try:
         run = journal.resume("run", agent=agent)
     finally:
-        runback.runtime.pipeline.functions.marked.pop("pay_back", None)
+        runback.runtime.pipeline.functions.decorated_names.pop("pay_back", None)
     assert steps(run) == [("permission", "approved"), ("tool", "allowed"), ("tool", "undecided")]
 
 
@@ -163,7 +163,7 @@ def test_a_call_that_gets_past_the_function_that_was_expected_stops_the_run(
     results = {"read_terms": "fine", "pay_back": told}
     agent = runback.agent(lambda: inline.chat(server.url, results, False))
     if stops:
-        with pytest.raises(runback.Error, match="carried out pay_back without the check"):
+        with pytest.raises(runback.Error, match="ran pay_back without the check"):
             agent()
     else:
         agent()

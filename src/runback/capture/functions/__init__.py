@@ -1,1 +1,1 @@
-"""Makes steps of the tool calls that a model asks for, where nobody has marked the tools."""
+"""Makes steps of the tool calls that a model asks for, where the tools are not decorated."""

@@ -45,14 +45,10 @@ from runback.runtime.base.type_schemas import schemas_of
 from runback.runtime.extensions.memory import changes
 from runback.runtime.extensions.memory.changes import Changes, Unrepeatable
 from runback.runtime.extensions.memory.objects import (
-    CONTENTS,
     has_identity,
-    is_users_object,
-    read_attributes,
 )
 from runback.runtime.extensions.memory.snapshot import Snapshot
 from runback.runtime.extensions.memory.steps import ObjectIdentity
-from runback.runtime.extensions.memory.usage import usage_of
 from runback.runtime.pipeline.intents import keep_readings
 from runback.runtime.pipeline.recorded_results import outcome_from_json, recorded_outcome
 from runback.runtime.pipeline.results import revise_record
@@ -112,7 +108,7 @@ class DiscoveredCall(Call):
             self._parameters = match.parameters
             self.input = dict(asked.arguments)
         else:
-            self._parameters = frozenset(_described(asked)).intersection(bound)
+            self._parameters = frozenset(asked.parameter_names).intersection(bound)
             self.input = {name: bound[name] for name in bound if name in self._parameters}
             self.model_input = asked.arguments
         self.can_be_amended = match is None or match.is_by_name
@@ -120,25 +116,8 @@ class DiscoveredCall(Call):
         self.memory = self._fingerprint()
 
     def identify(self, step: StepState) -> None:
-        """Notes the objects that the tool works on, so that a resume can match the step by them.
-
-        Such an object may be `self`, be bound by a partial, or lie in the function's closure.
-        """
-        function = self._invocation.function
-        bound = matching.bound_arguments(self._invocation)
-        used = usage_of(function.__code__).variables.difference(self._parameters)
-        # Plain values among the other arguments are often ids of the call, made by a framework.
-        owners = {
-            name: value
-            for name, value in bound.items()
-            if name in used and (name == "self" or is_users_object(value))
-        }
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            value = read_attributes(cell).get(CONTENTS)
-            if type(value) is str or is_users_object(value):
-                owners[name] = value
+        """Notes the objects that the tool works on, so that a resume can match the step by them."""
+        owners = matching.objects_used(self._invocation, self._parameters)
         self._identity = ObjectIdentity(self._run, step, owners, self.snapshot.names)
         if not self._run.mode.is_live:
             # A replay or a fork runs the tool again instead, if its memory differs.
@@ -314,13 +293,7 @@ class DiscoveredCall(Call):
         self._call_with({name: copy(bound[name]) for name in self._parameters})
 
     def _call_with(self, arguments: dict[str, Any]) -> None:
-        function, args, kwargs, _ = self._invocation
-        places = function.__code__.co_varnames[: function.__code__.co_argcount]
-        values = [arguments.get(name, value) for name, value in zip(places, args, strict=False)]
-        named = {name: value for name, value in arguments.items() if name not in places}
-        self._invocation = self._invocation._replace(
-            args=(*values, *args[len(places) :]), kwargs=kwargs | named
-        )
+        self._invocation = matching.with_arguments(self._invocation, arguments)
         self.snapshot = self._take_snapshot()
 
     def facts(self, output: Any) -> Facts:
@@ -450,17 +423,10 @@ class _MemoryEdits(Edits):
         return {_MEMORY: found.entries} if found and found.entries else {}
 
     def stop_following(self) -> None:
-        """The function's whole call is compared at once, when it ends."""
+        """Does nothing, because memory is compared only once, when the function ends."""
 
     def start_following(self) -> None:
         self._has_run = True
 
     def repeat(self, edited: dict[str, Any], before: str | None) -> str | None:
         return self._call.restore(edited)
-
-
-def _described(asked: OpenCall) -> set[str]:
-    """Returns the names of the tool's arguments, from the call and from the tool's schema."""
-    parameters = (asked.schema or {}).get("parameters")
-    properties = parameters.get("properties") if isinstance(parameters, dict) else None
-    return {*asked.arguments, *(properties if isinstance(properties, dict) else ())}

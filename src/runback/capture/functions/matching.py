@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 from runback.capture.functions.search import parameters_of
 from runback.core.codec.classes import attributes_of
 from runback.runtime.base.interception import Invocation
+from runback.runtime.extensions.memory.objects import CONTENTS, is_users_object, read_attributes
+from runback.runtime.extensions.memory.usage import usage_of
 
 _MAX_DEPTH = 20
 _MAX_PARSED = 1_000_000
@@ -52,6 +54,36 @@ def bound_arguments(invocation: Invocation) -> dict[str, Any]:
         rest = code.co_varnames[len(parameters_of(code))]
         bound[rest] = invocation.args[code.co_argcount :]
     return bound | invocation.kwargs
+
+
+def with_arguments(invocation: Invocation, arguments: dict[str, Any]) -> Invocation:
+    """Returns the same call with these arguments replaced, by position or by keyword."""
+    function, args, kwargs, _ = invocation
+    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+    values = [arguments.get(name, value) for name, value in zip(positional, args, strict=False)]
+    named = {name: value for name, value in arguments.items() if name not in positional}
+    return invocation._replace(args=(*values, *args[len(positional) :]), kwargs=kwargs | named)
+
+
+def objects_used(invocation: Invocation, from_model: frozenset[str]) -> dict[str, Any]:
+    """Returns the objects that a tool works on, apart from the arguments that the model gave.
+
+    Such an object may be `self`, be bound by a partial, or lie in the function's closure.
+    """
+    function = invocation.function
+    code = function.__code__
+    used = usage_of(code).variables.difference(from_model)
+    # Plain values among the other arguments are often ids of the call, made by a framework.
+    objects = {
+        name: value
+        for name, value in bound_arguments(invocation).items()
+        if name in used and (name == "self" or is_users_object(value))
+    }
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        value = read_attributes(cell).get(CONTENTS)
+        if type(value) is str or is_users_object(value):
+            objects[name] = value
+    return objects
 
 
 def match(

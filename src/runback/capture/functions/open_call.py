@@ -25,6 +25,15 @@ class OpenCall:
     """Whether the function is known for sure, so that an approval can wait until it is called."""
     replacement: str | None = None
 
+    @property
+    def parameter_names(self) -> set[str]:
+        """The names of the tool's arguments, from the call and from the tool's schema."""
+        names = set(self.arguments)
+        parameters = (self.schema or {}).get("parameters")
+        if isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict):
+            names.update(parameters["properties"])
+        return names
+
     def tell_instead(self, text: str) -> None:
         """Sends the model this text as the call's result, in every request that holds the result.
 

@@ -1,4 +1,4 @@
-"""Pairs the results in a request with the calls that they answer.
+"""Pairs the results in a request with the tool calls that they belong to.
 
 Only the end of a request is read, so the cost does not grow with the conversation. A result is
 paired with its call by id. Some providers give no ids, some repeat them, and some frameworks make

@@ -52,9 +52,9 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
             operations.watch(task, tracked, operations.EVENTS[event](*args))
     elif event == "sqlite3.connect/handle" and not sys.is_finalizing():
         # Nothing can be imported while the interpreter exits, and by then the run is over.
-        from runback.capture.outside import databases
+        from runback.capture.outside import connections
 
-        databases.forget_path(args[0])
+        connections.forget_path(args[0])
 
 
 def observe_run(run: RunContext) -> None:

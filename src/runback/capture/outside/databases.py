@@ -13,23 +13,31 @@ enough to give the first result again for a count, and for a table that has only
 
 from __future__ import annotations
 
-import os
 import sqlite3
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from runback.capture.outside import sql
+from runback.capture.outside.connections import (
+    MAX_ROWS,
+    RowObserver,
+    SqlCall,
+    commits_at_once,
+    original_execute,
+    outcome_of,
+    path_of,
+    peek,
+    short_hash,
+    skipped_outcomes,
+    writes_only_temporary_tables,
+)
 from runback.capture.outside.sql import StatementKind
 from runback.capture.outside.tracker import AccessTracker, CodeRegion, Role, region_of
-from runback.capture.outside.transactions import Transactions, outliving
+from runback.capture.outside.transactions import Transactions
 from runback.core.log.accesses import Access
 from runback.core.replay.modes.replay import ReplayMode
-from runback.core.values.hashing import digest_of
 from runback.runtime.base import call_sites
 from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.resume.repeated_work import database_stamp, stamp_before_commit
@@ -38,46 +46,8 @@ from runback.runtime.state.task import TaskContext
 if TYPE_CHECKING:
     from runback.capture.guard.overlay import Overlay
 
-_MAX_ROWS = 200
 _SKIPPED = ""
-
-_execute = sqlite3.Cursor.execute
-
-skipped_outcomes: weakref.WeakKeyDictionary[sqlite3.Cursor, dict[str, Any]] = (
-    weakref.WeakKeyDictionary()
-)
-"""The `lastrowid` and `rowcount` of each cursor whose last statement was skipped."""
-unrepeatable_functions = {"random", "randomblob", "changes", "last_insert_rowid", "total_changes"}
-"""A query that calls one of these is not run a second time. The agent's own are added."""
-_paths: dict[int, str] = {}
-"""The file of each connection, by the connection's id. It is empty for a database in memory."""
-
-
-@dataclass
-class SqlCall:
-    """One call of `execute`, `executemany` or `executescript`."""
-
-    task: TaskContext
-    cursor: sqlite3.Cursor
-    text: str
-    parameters: Any
-    run: Callable[[], Any]
-    """Runs the statement as the agent asked."""
-    is_many: bool = False
-    is_script: bool = False
-
-    @property
-    def kind(self) -> StatementKind:
-        return sql.kind_of_script(self.text) if self.is_script else sql.kind_of(self.text)
-
-    @property
-    def key(self) -> str:
-        return _hash(self.text)
-
-    @property
-    def digest(self) -> str:
-        """A hash of the statement's parameters, unless those come from an iterator."""
-        return "" if self.is_many else _hash(self.parameters)
+"""An empty statement, which leaves a cursor with no rows."""
 
 
 class DatabaseAccesses:
@@ -200,7 +170,7 @@ class DatabaseAccesses:
         connection = statement.cursor.connection
         if self._tracker.leaves_out and not connection.in_transaction:
             # The write that would have begun the transaction was skipped.
-            _execute(statement.cursor, _SKIPPED)
+            original_execute(statement.cursor, _SKIPPED)
         elif statement.kind is StatementKind.COMMIT:
             self.commit(statement.task, connection, statement.run)
         else:
@@ -235,7 +205,7 @@ class DatabaseAccesses:
         ):
             statement.run()
             return
-        if self._has_temporary_tables and _writes_only_temporary_tables(statement):
+        if self._has_temporary_tables and writes_only_temporary_tables(statement):
             statement.run()
             return
         earlier = None
@@ -256,7 +226,7 @@ class DatabaseAccesses:
         if not statement.cursor.connection.in_transaction:
             self.forget(statement.cursor.connection)
         run = partial(self._run_and_note, statement, path)
-        if _commits_at_once(statement):
+        if commits_at_once(statement):
             self._committing(task, statement.cursor.connection, run)
         else:
             run()
@@ -286,7 +256,7 @@ class DatabaseAccesses:
 
     def _note_outcome(self, statement: SqlCall, path: str) -> int:
         cursor = statement.cursor
-        noted = self._note(statement, path, _outcome_of(cursor))
+        noted = self._note(statement, path, outcome_of(cursor))
         if cursor.description and self._tracker.keeps_content:
             note_row = partial(self._note_row, statement.task, noted)
             cursor.row_factory = RowObserver(cursor.row_factory, note_row)
@@ -313,9 +283,11 @@ class DatabaseAccesses:
         outcome = earlier.value if earlier and earlier.value else {}
         rows = self._rows.get(earlier.id) if earlier else None
         if rows:
-            _execute(cursor, *sql.returning(rows[0].value[0], [row.value[1] for row in rows]))
+            original_execute(
+                cursor, *sql.returning(rows[0].value[0], [row.value[1] for row in rows])
+            )
         else:
-            _execute(cursor, _SKIPPED)
+            original_execute(cursor, _SKIPPED)
         skipped_outcomes[cursor] = {"rowcount": 1, **outcome}
 
     def _write_in_replay(self, statement: SqlCall, path: str) -> None:
@@ -339,7 +311,7 @@ class DatabaseAccesses:
                 # The statement is not over until its rows have been fetched.
                 cursor.fetchall()
             self._restore_outcome(cursor, earlier)
-        elif earlier and (cursor.description or earlier.value != _outcome_of(cursor)):
+        elif earlier and (cursor.description or earlier.value != outcome_of(cursor)):
             self._report_if_changed(path)
         if tracker.run.recorder.is_writing and tracker.has_room(task, "statement"):
             # A fork's own replay has to be told the same.
@@ -370,9 +342,9 @@ class DatabaseAccesses:
         earlier = tracker.claim("query", path, statement.key)
         is_new = earlier is None and tracker.takes_notes and not tracker.is_behind(task)
         is_wanted = earlier is not None or (is_new and tracker.has_room(task, "query"))
-        rows = _peek(statement) if is_wanted else None
-        is_as_before = earlier and rows is not None and _hash(rows) == earlier.digest
-        if is_new and rows is not None and len(rows) <= _MAX_ROWS:
+        rows = peek(statement) if is_wanted else None
+        is_as_before = earlier and rows is not None and short_hash(rows) == earlier.digest
+        if is_new and rows is not None and len(rows) <= MAX_ROWS:
             self._note_query(statement, path, rows)
         elif tracker.role is Role.REPLAY and not is_as_before:
             self._report_if_changed(path)
@@ -387,7 +359,12 @@ class DatabaseAccesses:
     def _note_query(self, statement: SqlCall, path: str, rows: list[Any]) -> None:
         is_figure = len(rows) == 1 and all(type(v) in (int, float, type(None)) for v in rows[0])
         value = list(rows[0]) if is_figure and self._tracker.keeps_content else None
-        fields = {"key": statement.key, "size": len(rows), "digest": _hash(rows), "value": value}
+        fields = {
+            "key": statement.key,
+            "size": len(rows),
+            "digest": short_hash(rows),
+            "value": value,
+        }
         self._tracker.note(statement.task, "query", path, **fields)
 
     def _return_recorded_rows(
@@ -399,13 +376,15 @@ class DatabaseAccesses:
         if earlier.value is not None:
             statement.run()
             columns = [column[0] for column in cursor.description]
-            _execute(cursor, *sql.returning(columns, [earlier.value]))
+            original_execute(cursor, *sql.returning(columns, [earlier.value]))
             return True
         if self._schema_reads.get(path) == self._tracker.run.mode.met:
             # Code that looks at the schema is setting the database up, and has to find it done.
             return False
-        if _hash(current[: earlier.size]) == earlier.digest:
-            _execute(cursor, sql.first_rows(statement.text, earlier.size), statement.parameters)
+        if short_hash(current[: earlier.size]) == earlier.digest:
+            original_execute(
+                cursor, sql.first_rows(statement.text, earlier.size), statement.parameters
+            )
             return True
         self._tracker.report_change(path)
         return False
@@ -415,75 +394,3 @@ class DatabaseAccesses:
             stamp = database_stamp(path)
         if self._first_stamps.get(path, stamp) != stamp or path in self._tracker.written_unnoted:
             self._tracker.report_change(path)
-
-
-class RowObserver:
-    """A row factory that first passes each row of a `RETURNING` clause to a callback."""
-
-    def __init__(self, factory: Any, show: Callable[[sqlite3.Cursor, Any], None]) -> None:
-        self.factory = factory
-        self._show = show
-
-    def __call__(self, cursor: sqlite3.Cursor, row: Any) -> Any:
-        self._show(cursor, row)
-        return self.factory(cursor, row) if self.factory else row
-
-
-def _outcome_of(cursor: sqlite3.Cursor) -> dict[str, Any]:
-    return {"lastrowid": cursor.lastrowid, "rowcount": cursor.rowcount}
-
-
-def _hash(value: object) -> str:
-    return digest_of(ascii(value).encode())[1:9].hex()
-
-
-def _fetch(connection: sqlite3.Connection, query: str, parameters: Any = ()) -> list[Any]:
-    """Returns a query's first rows as tuples, without disturbing the agent's cursor."""
-    cursor = sqlite3.Cursor(connection)
-    try:
-        return _execute(cursor, query, parameters).fetchmany(_MAX_ROWS + 1)
-    finally:
-        cursor.close()
-
-
-def forget_path(connection: object) -> None:
-    """Forgets a connection id, which a new connection has just reused."""
-    _paths.pop(id(connection), None)
-    outliving.discard(id(connection))
-
-
-def path_of(connection: sqlite3.Connection) -> str:
-    if id(connection) not in _paths:
-        try:
-            _paths[id(connection)] = os.fsdecode(_fetch(connection, "PRAGMA database_list")[0][2])
-        except sqlite3.Error:
-            return ""
-    return _paths[id(connection)]
-
-
-def _peek(statement: SqlCall) -> list[Any] | None:
-    """Returns the first rows that a query is about to give, or None if it cannot run twice."""
-    if not statement.is_many and not sql.functions_in(statement.text) & unrepeatable_functions:
-        with suppress(sqlite3.Error, TypeError, ValueError, OverflowError):
-            return _fetch(statement.cursor.connection, statement.text, statement.parameters)
-    return None
-
-
-def _writes_only_temporary_tables(statement: SqlCall) -> bool:
-    """Whether the statement writes to a temporary table, which a resume has to fill again."""
-    if statement.is_script:
-        return False
-    with suppress(sqlite3.Error):
-        tables = _fetch(statement.cursor.connection, "SELECT lower(name) FROM sqlite_temp_master")
-        return (sql.table_written(statement.text),) in tables
-    return False
-
-
-def _commits_at_once(statement: SqlCall) -> bool:
-    connection = statement.cursor.connection
-    if connection.in_transaction:
-        return False
-    is_automatic = (
-        connection.isolation_level is None or getattr(connection, "autocommit", 0) is True
-    )
-    return is_automatic or statement.is_script or not sql.opens_transaction(statement.text)

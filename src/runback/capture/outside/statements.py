@@ -12,8 +12,9 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from runback.capture.outside import databases, step_writes
-from runback.capture.outside.databases import DatabaseAccesses, RowObserver, SqlCall
+from runback.capture.outside import connections, step_writes
+from runback.capture.outside.connections import RowObserver, SqlCall
+from runback.capture.outside.databases import DatabaseAccesses
 from runback.capture.outside.tracked_run import tracked_runs
 from runback.capture.outside.transactions import outliving
 from runback.runtime.base import patching
@@ -67,13 +68,13 @@ def _show_to_steps(connection: sqlite3.Connection, text: Any) -> None:
     task = current_task()
     if not (task and isinstance(text, str) and step_writes.is_watching(task, text)):
         return
-    if not _is_the_stores() and (path := databases.path_of(connection)):
+    if not _is_the_stores() and (path := connections.path_of(connection)):
         step_writes.note_statement(task, path, text)
 
 
 def _execute(name: str, original: Original, cursor: sqlite3.Cursor, text: Any, *args: Any) -> Any:
-    if databases.skipped_outcomes:
-        databases.skipped_outcomes.pop(cursor, None)
+    if connections.skipped_outcomes:
+        connections.skipped_outcomes.pop(cursor, None)
     if type(cursor.row_factory) is RowObserver:
         cursor.row_factory = cursor.row_factory.factory
     _show_to_steps(cursor.connection, text)
@@ -99,8 +100,8 @@ def _execute_on_a_new_cursor(
 
 
 def _attribute(name: str, original: Original, cursor: sqlite3.Cursor) -> Any:
-    if databases.skipped_outcomes and name in databases.skipped_outcomes.get(cursor, ()):
-        return databases.skipped_outcomes[cursor][name]
+    if connections.skipped_outcomes and name in connections.skipped_outcomes.get(cursor, ()):
+        return connections.skipped_outcomes[cursor][name]
     return original(cursor)
 
 
@@ -130,7 +131,7 @@ def _roll_back(original: Original, connection: sqlite3.Connection, *args: Any) -
 
 def _create_function(original: Original, connection: Any, *args: Any, **kwargs: Any) -> Any:
     name = args[0] if args else kwargs.get("name")
-    databases.unrepeatable_functions.add(f"{name}".lower())
+    connections.unrepeatable_functions.add(f"{name}".lower())
     return original(connection, *args, **kwargs)
 
 
