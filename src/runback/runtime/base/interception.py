@@ -90,8 +90,8 @@ def original_code(function: FunctionType) -> CodeType:
     if swap := _swaps.get(function):
         return swap.original
     code = function.__code__
-    if code.co_consts and any(type(constant) is _Interception for constant in code.co_consts):
-        # It was defined while the function around it was intercepted.
+    if _Interception in map(type, code.co_consts):
+        # The function was defined while the function around it was intercepted.
         return next(each.code for each in code.co_consts if type(each) is _Interception)
     return code
 

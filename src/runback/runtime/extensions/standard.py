@@ -1,14 +1,15 @@
-"""The gates and observers that every run has. `sdk/bootstrap.py` adds those that depend on it."""
+"""The gates and observers that every run has. `sdk/bootstrap.py` adds those of each mode."""
 
 from __future__ import annotations
 
 from runback.core.log.recording import Recording
+from runback.core.replay.modes.resume import ResumeMode
 from runback.core.replay.outcomes import last_waits
 from runback.runtime.extensions import stdout
 from runback.runtime.extensions.approvals import prompts
 from runback.runtime.extensions.approvals.argument_copies import ArgumentCopier
 from runback.runtime.extensions.approvals.gate import ApprovalGate
-from runback.runtime.extensions.memory.steps import MemoryObserver
+from runback.runtime.extensions.memory.steps import LostMemoryObserver, MemoryObserver
 from runback.runtime.extensions.waiting import PauseGate
 from runback.runtime.state import process_runs
 from runback.runtime.state.run import RunContext
@@ -26,4 +27,6 @@ def add_standard_extensions(
     # The copier comes first, so that every other observer sees the arguments that will be used.
     run.extensions.add_observer(ArgumentCopier(run))
     run.extensions.add_observer(MemoryObserver(run))
+    if isinstance(run.mode, ResumeMode):
+        run.extensions.add_observer(LostMemoryObserver(run, run.mode))
     process_runs.register(run)

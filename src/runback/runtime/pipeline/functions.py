@@ -1,4 +1,4 @@
-"""A decorated function, and one call of it."""
+"""A decorated function, one call of it, and the process's tables of decorated functions."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
+from inspect import Parameter
 from typing import Any
 
 from runback.core.codec import decode, encode
@@ -22,11 +23,17 @@ from runback.runtime.state.call import Call
 INJECTED: set[str] = set()
 """Names of types that a framework passes to a tool besides the model's arguments."""
 
-_Parameter = inspect.Parameter
+_UNNAMED = "*"
+"""The key, in a step's input, of positional arguments that do not fit the signature."""
+_INSTRUCTION_PARAMETERS = ("instructions", "system", "messages")
+"""Where a model function may take its instructions, in order of preference."""
+_RECEIVER_NAMES = ("self", "cls")
 
 
 @dataclass(frozen=True)
 class Definition:
+    """A function and its decorator's options. What follows from those is worked out only once."""
+
     function: Callable[..., Any]
     kind: StepKind
     name: str
@@ -34,6 +41,7 @@ class Definition:
     version: str | None = None
     simulate: Callable[..., Any] | None = None
     declared: Facts = field(default_factory=dict)
+    """Facts that every call of the function has."""
     is_idempotent: bool = False
     undo: Callable[..., Any] | str | None = None
     settle: Callable[..., Any] | None = None
@@ -44,11 +52,10 @@ class Definition:
 
     @cached_property
     def source(self) -> str | None:
-        return None if self.effect or self.kind in ("agent", "model") else source_of(self.function)
-
-    @property
-    def takes_any(self) -> bool:
-        return bool(self._keywords)
+        """A fingerprint of the code, if the function is a read."""
+        if self.effect or self.kind in ("agent", "model"):
+            return None
+        return source_of(self.function)
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -61,116 +68,141 @@ class Definition:
     def receiver(self) -> str | None:
         """The parameter that holds the object of a method. It is no part of the step's input."""
         first = next(iter(self.signature.parameters), None)
-        return first if first in ("self", "cls") else None
+        return first if first in _RECEIVER_NAMES else None
 
     @cached_property
-    def _defaults(self) -> dict[str, Any]:
-        parameters = self.signature.parameters.values()
+    def receiver_count(self) -> int:
+        """How many positional arguments come before the step's input."""
+        return 1 if self.receiver else 0
+
+    @cached_property
+    def is_unbound_method(self) -> bool:
+        """Whether the code beneath any other decorators takes `self` or `cls` from the caller."""
+        if inspect.ismethod(self.function):
+            return False
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        return bool(code and code.co_argcount and code.co_varnames[0] in _RECEIVER_NAMES)
+
+    @cached_property
+    def var_keyword(self) -> str | None:
+        """The name of the `**` parameter."""
+        for parameter in self.signature.parameters.values():
+            if parameter.kind is Parameter.VAR_KEYWORD:
+                return parameter.name
+        return None
+
+    @cached_property
+    def _storable_defaults(self) -> dict[str, Any]:
         return {
-            p.name: p.default
-            for p in parameters
-            if _is_constant(p.default) and not encode(p.default).unserializable
+            name: parameter.default
+            for name, parameter in self.signature.parameters.items()
+            if _is_immutable(parameter.default) and not encode(parameter.default).unserializable
         }
 
     @cached_property
-    def _positional(self) -> tuple[str, ...] | None:
-        parameters = self.signature.parameters.values()
-        is_simple = all(p.kind is _Parameter.POSITIONAL_OR_KEYWORD for p in parameters)
-        return tuple(p.name for p in parameters) if is_simple else None
+    def _simple_parameters(self) -> tuple[str, ...] | None:
+        """The parameters' names, if each can be passed both by position and by keyword."""
+        parameters = self.signature.parameters
+        if all(each.kind is Parameter.POSITIONAL_OR_KEYWORD for each in parameters.values()):
+            return tuple(parameters)
+        return None
 
     @cached_property
-    def _keywords(self) -> str:
-        parameters = self.signature.parameters.values()
-        return next((p.name for p in parameters if p.kind is _Parameter.VAR_KEYWORD), "")
-
-    @cached_property
-    def _left_out(self) -> list[str]:
-        return [
-            name
-            for name, parameter in self.signature.parameters.items()
-            if name == self.receiver
-            or (self.kind != "agent" and any(cls in str(parameter.annotation) for cls in INJECTED))
-        ]
+    def _unrecorded_parameters(self) -> list[str]:
+        """The receiver, and the parameters that a framework fills in."""
+        names = []
+        for name, parameter in self.signature.parameters.items():
+            is_injected = self.kind != "agent" and any(
+                type_name in str(parameter.annotation) for type_name in INJECTED
+            )
+            if is_injected or name == self.receiver:
+                names.append(name)
+        return names
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The arguments by name, so that `f(1)` and `f(x=1)` are the same call."""
-        names = self._positional
+        """Returns the arguments by name, so that `f(1)` and `f(x=1)` are the same call."""
+        names = self._simple_parameters
         if names is not None and not kwargs and len(args) == len(names):
             bound = dict(zip(names, args, strict=True))
         else:
             try:
-                given = self._defaults | self.signature.bind(*args, **kwargs).arguments
+                given = self._storable_defaults | self.signature.bind(*args, **kwargs).arguments
             except TypeError:
                 # Either the call is wrong, and the function will say so itself, or a decorator
-                # beneath ours supplies some of the arguments.
-                return {"*": list(args[bool(self.receiver) :]), **kwargs}
+                # beneath Runback's supplies some of the arguments.
+                return {_UNNAMED: list(args[self.receiver_count :]), **kwargs}
             bound = {name: given[name] for name in self.signature.parameters if name in given}
-            if self._keywords in bound and bound.keys().isdisjoint(bound[self._keywords]):
-                bound |= bound.pop(self._keywords)
-        for name in self._left_out:
+            extra = self.var_keyword
+            if extra and extra in bound and bound.keys().isdisjoint(bound[extra]):
+                bound |= bound.pop(extra)
+        for name in self._unrecorded_parameters:
             bound.pop(name, None)
         return bound
 
     def unbind(self, bound: dict[str, Any], args: tuple[Any, ...]) -> FunctionCall:
-        """The call with these named arguments. The object of a method is taken from `args`."""
-        parameters = self.signature.parameters
-        if "*" in bound:
-            named = {name: value for name, value in bound.items() if name != "*"}
-            return FunctionCall(self, (*args[: bool(self.receiver)], *bound["*"]), named)
+        """Returns the call with these named arguments. A method's object is taken from `args`."""
+        if _UNNAMED in bound:
+            named = {name: value for name, value in bound.items() if name != _UNNAMED}
+            return FunctionCall(self, (*args[: self.receiver_count], *bound[_UNNAMED]), named)
         if self.receiver and args:
             bound = {self.receiver: args[0], **bound}
         arguments = inspect.BoundArguments(self.signature, bound)
-        unknown = {name: value for name, value in bound.items() if name not in parameters}
-        return FunctionCall(self, arguments.args, arguments.kwargs | unknown)
-
-    def described(self, keywords: Collection[str]) -> Call:
-        """Stands for a recorded call that the agent did not make again."""
-        return _Described(self, keywords)
+        parameters = self.signature.parameters
+        extra = {name: value for name, value in bound.items() if name not in parameters}
+        return FunctionCall(self, arguments.args, arguments.kwargs | extra)
 
 
 decorated_names: dict[str, set[str]] = {}
-"""For each function that is marked as a step: its step's name, and the others that it goes by."""
+"""For the step name of each decorated function: the other names that the function goes by."""
+
 _effects: dict[str, dict[str, Definition]] = {}
-_bound: set[object] = set()
+"""The effects that have an undo or a settle function, by step name and then by import path."""
+_code_with_bound_handlers: set[object] = set()
+"""The code of each effect whose undo or settle function carries state of its own."""
 
 
 def note_names(definition: Definition) -> None:
-    decorated_names.setdefault(definition.name, set()).add(
-        getattr(definition.function, "__name__", "")
-    )
+    function_name = getattr(definition.function, "__name__", "")
+    decorated_names.setdefault(definition.name, set()).add(function_name)
 
 
 def note_alias(function: object, alias: str) -> None:
-    """A framework offers a marked function under a name of its own."""
+    """Notes that a framework offers a decorated function to the model under another name."""
     for names in list(decorated_names.values()):
         if getattr(function, "__name__", None) in names:
             names.add(alias)
 
 
 def register_definition(definition: Definition) -> None:
-    """Only what its name identifies. A closure may be one of many, each for another account, and
-    so may a bound method that the same code is given more than once."""
+    """Notes a definition's names, and lets a rollback find its undo by the step's name.
+
+    An undo is registered only if the name identifies it. A closure may be one of many, each for
+    another account, and so may a bound method if the same code is decorated more than once.
+    """
     note_names(definition)
-    remedies = list(filter(callable, (definition.undo, definition.settle)))
-    if remedies and not all(map(_is_plain, remedies)):
+    handlers = [handler for handler in (definition.undo, definition.settle) if callable(handler)]
+    if not handlers:
+        return
+    if not all(map(_is_stateless, handlers)):
         code = getattr(definition.function, "__code__", None)
-        is_unique = code and "<locals>" not in definition.path and code not in _bound
-        _bound.add(code)
-        if not (is_unique and all(_is_plain(getattr(r, "__func__", r)) for r in remedies)):
+        is_top_level = code is not None and "<locals>" not in definition.path
+        is_unique = is_top_level and code not in _code_with_bound_handlers
+        _code_with_bound_handlers.add(code)
+        functions = [getattr(handler, "__func__", handler) for handler in handlers]
+        if not (is_unique and all(map(_is_stateless, functions))):
             _effects.get(definition.name, {}).pop(definition.path, None)
             return
-    if remedies:
-        _effects.setdefault(definition.name, {})[definition.path] = definition
+    _effects.setdefault(definition.name, {})[definition.path] = definition
 
 
-def _is_plain(function: object) -> bool:
-    return inspect.isfunction(function) and not (
-        function.__closure__ or function.__defaults__ or function.__kwdefaults__
-    )
+def _is_stateless(function: object) -> bool:
+    if not inspect.isfunction(function):
+        return False
+    return not (function.__closure__ or function.__defaults__ or function.__kwdefaults__)
 
 
 def effect_named(name: str, undo: str | None) -> Definition | None:
-    """The effect of that name. Of several, only the one whose undo is the recorded one will do."""
+    """Finds a registered effect. If several have the name, the recorded `undo` has to decide."""
     found = list(_effects.get(name, {}).values())
     if len(found) > 1:
         found = [definition for definition in found if undo_name(definition.undo) == undo]
@@ -181,92 +213,117 @@ def undo_name(undo: Callable[..., Any] | str | None) -> str | None:
     return name_of(undo) if callable(undo) else undo
 
 
-class _Described(Call):
+class UnrepeatedCall(Call):
+    """Stands for a recorded effect that the agent did not call again, so that it can be undone."""
+
     def __init__(self, definition: Definition, keywords: Collection[str]) -> None:
-        self._definition, self._keywords = definition, keywords
-        self.undo, self.settle = definition.undo, definition.settle
+        """`keywords` names the arguments that the recorded call passed by keyword."""
+        self._definition = definition
+        self._keywords = keywords
+        self.undo = definition.undo
+        self.settle = definition.settle
 
     def bind_arguments(self, given: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         named = {name: value for name, value in given.items() if name in self._keywords}
         rest = {name: value for name, value in given.items() if name not in named}
-        # The object of a method is not recorded.
-        args, kwargs = self._definition.unbind(rest, (None,)).bind_arguments({})
-        return args, kwargs | named
+        # The object of a method is not recorded, so None takes its place.
+        call = self._definition.unbind(rest, (None,))
+        return call.args, call.kwargs | named
 
 
 class FunctionCall(Call):
-    can_be_replaced = may_edit_input = True
-    _own_receiver: Any = None
-    """A gated method's copy of its object."""
+    """One call of a decorated function."""
+
+    can_be_replaced = True
+    may_edit_input = True
+    _receiver_copy: Any = None
+    """For a method that the policy judges: its own copy of its object."""
+    _has_model_name = False
 
     def __init__(
         self, definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        self._definition, self._args, self._kwargs = definition, args, kwargs
-        self.kind, self.name, self.effect = definition.kind, definition.name, definition.effect
-        self.version, self.simulate = definition.version, definition.simulate
+        self.definition = definition
+        self.function = definition.function
+        self.args = args
+        self.kwargs = kwargs
+        self.kind = definition.kind
+        self.name = definition.name
+        self.effect = definition.effect
+        self.version = definition.version
+        self.simulate = definition.simulate
+        self.scope = definition.declared.get("scope")
+        self.source = definition.source
         if definition.effect:
             self.is_idempotent = definition.is_idempotent
-            self.undo, self.settle = definition.undo, definition.settle
+            self.undo = definition.undo
+            self.settle = definition.settle
         self.input = definition.bind(args, kwargs)
-        self.can_be_amended = "*" not in self.input
-        self.scope, self.source = definition.declared.get("scope"), definition.source
-        self._has_model = self.kind == "model" and type(self.input.get("model")) is str
+        self.can_be_amended = _UNNAMED not in self.input
         if self.kind == "model":
-            places = {"instructions", "system", "messages"} & self.input.keys()
-            keys = ["*"] if definition.takes_any else definition.signature.parameters
-            able = [*["model"] * self._has_model, *["instructions"] * bool(places)]
-            self.editable = frozenset((*able, *(f"set {key}" for key in keys)))
+            self._has_model_name = type(self.input.get("model")) is str
+            self.editable = self._editable_parts()
 
-    @property
-    def function(self) -> Callable[..., Any]:
-        return self._definition.function
+    def _editable_parts(self) -> frozenset[str]:
+        """What a fork can change in a call of a model function."""
+        if self.definition.var_keyword:
+            parts = {"set *"}
+        else:
+            parts = {f"set {name}" for name in self.definition.signature.parameters}
+        if self._has_model_name:
+            parts.add("model")
+        if not self.input.keys().isdisjoint(_INSTRUCTION_PARAMETERS):
+            parts.add("instructions")
+        return frozenset(parts)
 
     def invoke(self) -> Any:
-        if self._own_receiver is not None:
-            return self.function(self._own_receiver, *self._args[1:], **self._kwargs)
-        return self._definition.function(*self._args, **self._kwargs)
+        if self._receiver_copy is not None:
+            return self.function(self._receiver_copy, *self.args[1:], **self.kwargs)
+        return self.function(*self.args, **self.kwargs)
 
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:
-        args = self._args
-        if self._definition.receiver:
-            # The stand-in for a method may or may not want the object.
+        args = self.args
+        if self.definition.receiver:
+            # The replacement for a method may or may not take the object.
             try:
-                inspect.signature(function).bind(*args, **self._kwargs)
+                inspect.signature(function).bind(*args, **self.kwargs)
             except TypeError:
                 args = args[1:]
-        return function(*args, **self._kwargs)
+        return function(*args, **self.kwargs)
 
     def bind_arguments(self, given: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        definition, args = self._definition, list(self._args)
-        if "*" in given:
-            args[bool(definition.receiver) :] = given["*"]
-        for place, parameter in enumerate(
-            () if "*" in self.input else definition.signature.parameters.values()
-        ):
-            if place < len(args) and parameter.name in given:
-                is_rest = parameter.kind is _Parameter.VAR_POSITIONAL
-                value = given[parameter.name]
-                args[place : None if is_rest else place + 1] = value if is_rest else [value]
-            if parameter.kind is _Parameter.VAR_POSITIONAL:
-                break
-        return tuple(args), {name: given.get(name, value) for name, value in self._kwargs.items()}
+        args = list(self.args)
+        if _UNNAMED in given:
+            args[self.definition.receiver_count :] = given[_UNNAMED]
+        if _UNNAMED not in self.input:
+            for index, parameter in enumerate(self.definition.signature.parameters.values()):
+                is_given = index < len(args) and parameter.name in given
+                if parameter.kind is Parameter.VAR_POSITIONAL:
+                    if is_given:
+                        args[index:] = given[parameter.name]
+                    break
+                if is_given:
+                    args[index] = given[parameter.name]
+        return tuple(args), {name: given.get(name, value) for name, value in self.kwargs.items()}
 
     def with_model_edit(self, edit: ModelEdit) -> Call:
-        given = {**self.input, **{key: decode(value) for key, value in edit.settings.items()}}
+        given = self.input | {key: decode(value) for key, value in edit.settings.items()}
         if edit.model:
             given["model"] = edit.model
-        if (text := edit.instructions) is not None:
-            place = next(name for name in ("instructions", "system", "messages") if name in given)
-            given[place] = with_system_message(given[place], text) if place == "messages" else text
-        return self._definition.unbind(given, self._args)
+        if edit.instructions is not None:
+            parameter = next(name for name in _INSTRUCTION_PARAMETERS if name in given)
+            if parameter == "messages":
+                given[parameter] = with_system_message(given[parameter], edit.instructions)
+            else:
+                given[parameter] = edit.instructions
+        return self.definition.unbind(given, self.args)
 
     def with_arguments(self, arguments: dict[str, Any]) -> Call:
         args, kwargs = self.bind_arguments(arguments)
-        bound = self._definition.signature.bind(*args, **kwargs).arguments
+        bound = self.definition.signature.bind(*args, **kwargs).arguments
         defaulted = {name: arguments[name] for name in arguments.keys() - {*bound, *kwargs}}
-        call = FunctionCall(self._definition, args, kwargs | defaulted)
-        call._own_receiver = self._own_receiver
+        call = FunctionCall(self.definition, args, kwargs | defaulted)
+        call._receiver_copy = self._receiver_copy
         return call
 
     def argument_schemas(self) -> list[dict[str, Any]]:
@@ -274,28 +331,29 @@ class FunctionCall(Call):
 
     def copy_arguments(self, copy: Callable[[Any], Any]) -> None:
         self.input = {name: copy(value) for name, value in self.input.items()}
-        self._args, self._kwargs = self.bind_arguments(self.input)
-        if self._args and only_reads_data(self.function, self._args[0]):
-            self._own_receiver = shallow_copy(self._args[0])
+        self.args, self.kwargs = self.bind_arguments(self.input)
+        if self.args and only_reads_data(self.function, self.args[0]):
+            self._receiver_copy = shallow_copy(self.args[0])
 
     @property
     def wraps_coroutine(self) -> bool:  # type: ignore[override]
-        return inspect.iscoroutinefunction(inspect.unwrap(self._definition.function))
+        return inspect.iscoroutinefunction(inspect.unwrap(self.function))
 
     def facts(self, output: Any) -> Facts:
-        facts = dict(self._definition.declared)
-        if self._has_model:
+        facts = dict(self.definition.declared)
+        if self._has_model_name:
             facts["model"] = self.input["model"]
         if self.undo:
             facts["undo"] = undo_name(self.undo)
-        if self._kwargs and (self.undo or self.settle):
-            facts["keywords"] = list(self._kwargs)
+        if self.kwargs and (self.undo or self.settle):
+            facts["keywords"] = list(self.kwargs)
         if self.was_awaited:
             facts["awaited"] = True
-        if not _is_constant(output):
-            facts.update(("returns", name) for name, value in self.input.items() if value is output)
+        for name, value in self.input.items():
+            if value is output and not _is_immutable(output):
+                facts["returns"] = name
         return facts
 
 
-def _is_constant(value: object) -> bool:
-    return type(value).__hash__ not in (None, object.__hash__) or value is None
+def _is_immutable(value: object) -> bool:
+    return value is None or type(value).__hash__ not in (None, object.__hash__)

@@ -85,7 +85,7 @@ class StepNotes(msgspec.Struct):
     """Counters of the tasks that were started inside the step."""
     object_data: dict[str, str] | None = None
     """Hashes of the object that the step is called on, for matching."""
-    follow_memory: Callable[[ArgumentEncoder, Arguments], Edits] | None = None
+    follow_memory: Callable[[ArgumentEncoder, Arguments], Edits | None] | None = None
     """Replaces the call's own `follow_edits`, for a step that can change more than arguments."""
 
 

@@ -1,8 +1,8 @@
 """Gives a call that the policy has to judge its own copy of its arguments.
 
-Otherwise another task or thread could edit them after the ruling, while the body is running. Only
-data is copied: a client, a lock or a framework's context is shared as before. What the body does to
-its copy is passed on to the caller's object when the step ends.
+Otherwise another task or thread could edit them after the policy's decision, while the step's
+function is running. Only data is copied: a client, a lock or a framework's context stays shared.
+What the function does to its copy is done to the caller's object when the step ends.
 """
 
 from __future__ import annotations
@@ -26,51 +26,65 @@ from runback.runtime.state.step import StepState
 class ArgumentCopier(StepObserver):
     def __init__(self, run: RunContext) -> None:
         self._run = run
-        self._in_use: dict[StepState, _Copies] = {}
+        self._forwarder: _EditForwarder | None = None
 
     def on_call(self, step: StepState) -> None:
         mode, call = self._run.mode, step.call
         is_gated = mode.policy.version and mode.policy.may_hold(call.kind, call.name, call.scope)
-        if is_gated or mode.unresolved_effects.get(call.name):
-            copies = self._in_use[step] = _Copies()
-            call.copy_arguments(copies.of)
+        if not (is_gated or mode.unresolved_effects.get(call.name)):
+            return
+        with self._run.control.lock:
+            # Most runs copy no arguments, and so never need the second observer.
+            if self._forwarder is None:
+                self._forwarder = _EditForwarder(self._run)
+                self._run.extensions.add_observer(self._forwarder)
+        copies = self._forwarder.copies[step] = _Copies()
+        call.copy_arguments(copies.copy_argument)
+
+
+class _EditForwarder(StepObserver):
+    """Applies a step's edits to its copies to the caller's objects, when the step ends."""
+
+    def __init__(self, run: RunContext) -> None:
+        self._run = run
+        self.copies: dict[StepState, _Copies] = {}
 
     def before_result(self, step: StepState) -> None:
-        copies = self._in_use.pop(step, None)
-        if copies and not copies.pass_edits_on():
-            reason = (
-                "the step edited its own copy of it, and the caller's could not be made the same"
-            )
+        copies = self.copies.pop(step, None)
+        if copies and not copies.forward_edits():
+            reason = "the step's edit to its copy of an argument could not be made to the original"
             self._run.recorder.note_gap(Gap(step.number, "input", reason))
 
     after_replay = before_result
 
 
 class _Copies:
+    """The copies of one call's arguments. An object that occurs twice is copied once."""
+
     def __init__(self) -> None:
         self._made: dict[int, tuple[Any, Any]] = {}
         self._arguments: list[tuple[Any, Any, bytes]] = []
-        """Each with its copy, and what both held at first."""
+        """Each argument, its copy, and the encoding that both had at first."""
         self._objects: list[tuple[Any, Any, bytes]] = []
         """The same for data objects at any depth, which are compared by their attributes."""
 
-    def of(self, argument: Any) -> Any:
+    def copy_argument(self, argument: Any) -> Any:
         is_new = id(argument) not in self._made
-        twin = self._copy(argument)
-        if is_new and twin is not argument and not is_data_object(argument):
-            self._arguments.append((argument, twin, encode(twin).data))
-        return twin
+        duplicate = self._copy(argument)
+        if is_new and duplicate is not argument and not is_data_object(argument):
+            self._arguments.append((argument, duplicate, encode(duplicate).data))
+        return duplicate
 
-    def pass_edits_on(self) -> bool:
-        """False if an edit had to be left out, because somebody else has edited that object too."""
+    def forward_edits(self) -> bool:
+        """Returns False if an edit was left out, because other code has edited the original too."""
         is_complete = True
-        for original, twin, at_first in self._arguments:
-            is_complete &= _pass_edit_on(original, twin, at_first)
-        for original, twin, at_first in reversed(self._objects):
-            edited = attributes_of(twin)
-            if encode(edited).data != at_first:
+        for original, duplicate, initial in self._arguments:
+            is_complete &= _forward_edit(original, duplicate, initial)
+        for original, duplicate, initial in reversed(self._objects):
+            edited = attributes_of(duplicate)
+            if encode(edited).data != initial:
                 attributes = attributes_of(original)
-                is_complete &= _pass_edit_on(attributes, edited, at_first)
+                is_complete &= _forward_edit(attributes, edited, initial)
                 set_attributes(original, attributes)
         return is_complete
 
@@ -84,32 +98,34 @@ class _Copies:
         if not _is_mutable_data(value):
             return self._copy_object(value) if is_data_object(value) else value
 
-        twin = copy.copy(value)
-        self._made[id(value)] = value, twin
-        if isinstance(twin, dict):
-            for key, item in list(twin.items()):
-                twin[key] = self._copy(item)
-        elif isinstance(twin, list | deque):
-            items = [self._copy(item) for item in twin]
-            twin.clear()
-            twin.extend(items)
-        elif _is_record(twin):
-            fields = attributes_of(twin)
-            set_attributes(twin, {name: self._copy(item) for name, item in fields.items()})
-        return twin
+        duplicate = copy.copy(value)
+        self._made[id(value)] = value, duplicate
+        if isinstance(duplicate, dict):
+            for key, item in list(duplicate.items()):
+                duplicate[key] = self._copy(item)
+        elif isinstance(duplicate, list | deque):
+            items = [self._copy(item) for item in duplicate]
+            duplicate.clear()
+            duplicate.extend(items)
+        elif _is_record(duplicate):
+            fields = attributes_of(duplicate)
+            set_attributes(duplicate, {name: self._copy(item) for name, item in fields.items()})
+        return duplicate
 
     def _copy_object(self, value: Any) -> Any:
-        twin = shallow_copy(value)
-        self._made[id(value)] = value, twin
-        attributes = {name: self._copy(item) for name, item in attributes_of(twin).items()}
-        set_attributes(twin, attributes)
-        self._objects.append((value, twin, encode(attributes).data))
-        return twin
+        duplicate = shallow_copy(value)
+        self._made[id(value)] = value, duplicate
+        attributes = {name: self._copy(item) for name, item in attributes_of(duplicate).items()}
+        set_attributes(duplicate, attributes)
+        self._objects.append((value, duplicate, encode(attributes).data))
+        return duplicate
 
 
-def _pass_edit_on(original: Any, twin: Any, at_first: bytes) -> bool:
-    theirs, ours = encode(original).data, encode(twin).data
-    return ours in (at_first, theirs) or (theirs == at_first and overwrite(original, twin))
+def _forward_edit(original: Any, duplicate: Any, initial: bytes) -> bool:
+    current, edited = encode(original).data, encode(duplicate).data
+    if edited in (initial, current):
+        return True
+    return current == initial and overwrite(original, duplicate)
 
 
 def _is_record(value: Any) -> bool:

@@ -1,8 +1,8 @@
 """Tells apart the objects on which a step is called, by hashes of their plain data.
 
-The result for `alice.pay(5)` must not be served for `bob.pay(5)`. But an object also holds much
-that rightly differs from one process to the next. So only small, plain attributes count, and only
-those that the step's code mentions. Connections, caches, credentials and times never do.
+The recorded result of `alice.pay(5)` must not be returned for `bob.pay(5)`. But an object also
+holds much that rightly differs from one process to the next. So only small, plain attributes count,
+and only if the step's code mentions them. Connections, caches, credentials and times never count.
 """
 
 from __future__ import annotations
@@ -16,15 +16,13 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runback.core.credentials import is_secret
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.incidental import without_incidentals
 from runback.runtime.extensions.memory import objects
-
-if TYPE_CHECKING:
-    from runback.runtime.state.run import RunContext
+from runback.runtime.state.run import RunContext
 
 _MAX_DEPTH = 3
 _MAX_FIELDS = 40
@@ -34,50 +32,55 @@ _CACHE_OR_CONNECTION = re.compile(
     r"cache|(^|_)(memo(i[sz]ed)?s|memoi[sz]ed|conn|connection|connected|pool|sock|socket)($|_)"
     r"|^_+memo$|^__"
 )
-_OF_THIS_PROCESS = re.compile(
+_PROCESS_SPECIFIC = re.compile(
     r"(^|_)(pid|fd|port|timeout|deadline|expires|expiry|timestamp|started|created|t0)($|_)"
     r"|(^|_)(start_time|last_(call|request|time|used|seen))($|_)"
 )
-_BY_CHANCE = re.compile(r"(?<=[/\\])tmp\w{8}\b|(?<=127\.0\.0\.1:)\d+|(?<=localhost:)\d+")
+_RANDOM_PARTS = re.compile(r"(?<=[/\\])tmp\w{8}\b|(?<=127\.0\.0\.1:)\d+|(?<=localhost:)\d+")
 """The name of a temporary folder, and the port of a local server."""
 _READS_EVERY_FIELD = {"asdict", "astuple", "model_dump", "model_dump_json", "vars", "__dict__"}
 
 
 def plain_data(owners: dict[str, Any], names: set[str]) -> dict[str, Any]:
-    """The data that identifies these objects, by paths such as `self.account.id`. `names` are the
-    attributes that the step's code mentions."""
+    """Returns the data that identifies these objects, by paths such as `self.account.id`.
+
+    `names` are the attributes that the step's code mentions.
+    """
     found: dict[str, Any] = {}
     reads_all = not names.isdisjoint(_READS_EVERY_FIELD)
     for label, owner in owners.items():
         fields = dict(_fields(label, owner, lambda name: reads_all or name in names, 0))
         if not fields:
-            # The code hands the object on, or only uses its client. Its texts say whose it is.
-            every = _fields(label, owner, lambda name: not name.startswith("_"), _MAX_DEPTH - 1)
-            fields = {path: value for path, value in every if isinstance(value, str)}
+            # The code passes the object on, or only uses its client. Its public strings then count.
+            public = _fields(label, owner, lambda name: not name.startswith("_"), _MAX_DEPTH - 1)
+            fields = {path: value for path, value in public if isinstance(value, str)}
         found |= fields
     return dict(sorted(found.items())[:_MAX_FIELDS])
 
 
 def is_lasting(path: str, value: Any) -> bool:
-    """Whether it is a text or an id, as opposed to a counter or a flag."""
+    """Whether a field is a string or an id, as opposed to a counter or a flag."""
     return isinstance(value, str) or path.endswith((".id", "_id"))
 
 
 def hashes_of(data: dict[str, Any], run: RunContext) -> dict[str, str]:
-    """In the form of the fact `object`."""
+    """Returns the data as the fact `object` holds it.
+
+    A field whose text has random parts gets a second hash, without those parts.
+    """
     hashes = {}
     for path, value in data.items():
         exact = run.values.redactor.redact_text(text_of(value)).encode(errors="backslashreplace")
         if run.values.path_mapping:
             exact = run.values.path_mapping.to_original(exact)
         text = exact.decode(errors="replace")
-        forms = dict.fromkeys((text, _BY_CHANCE.sub("", without_incidentals(text))))
+        forms = dict.fromkeys((text, _RANDOM_PARTS.sub("", without_incidentals(text))))
         hashes[path] = " ".join(digest_of(form.encode())[1:5].hex() for form in forms)
     return hashes
 
 
 def text_of(value: Any) -> str:
-    """The same for equal data in any process."""
+    """Returns a text that is the same for equal data in any process."""
     if isinstance(value, set | frozenset):
         return str(sorted(map(text_of, value)))
     if isinstance(value, list | tuple):
@@ -116,19 +119,21 @@ def _members(
         return []
     if issubclass(cls, tuple):
         return list(zip(getattr(cls, "_fields", ()), value, strict=False))
-    attributes: dict[str, Any] = {}
+    of_class: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
-        attributes |= {name: each for name, each in vars(base).items() if is_read(name)}
-    cached = {name for name, each in attributes.items() if type(each) is functools.cached_property}
-    attributes = {name: each for name, each in attributes.items() if _is_plain(each)}
+        of_class |= {name: member for name, member in vars(base).items() if is_read(name)}
+    attributes = {name: member for name, member in of_class.items() if _is_plain(member)}
     attributes |= objects.read_attributes(value)
     return [
-        (name, each) for name, each in attributes.items() if is_read(name) and name not in cached
+        (name, member)
+        for name, member in attributes.items()
+        if is_read(name) and type(of_class.get(name)) is not functools.cached_property
     ]
 
 
 @functools.lru_cache(maxsize=4096)
 def identifies(name: str) -> bool:
+    """Whether an attribute or a variable of this name may say which object this is."""
     lowered = name.lower()
-    is_incidental = _CACHE_OR_CONNECTION.search(lowered) or _OF_THIS_PROCESS.search(lowered)
+    is_incidental = _CACHE_OR_CONNECTION.search(lowered) or _PROCESS_SPECIFIC.search(lowered)
     return not (is_incidental or is_secret(name))

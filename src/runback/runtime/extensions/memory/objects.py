@@ -1,4 +1,4 @@
-"""How each kind of object that a tool reaches is read and written."""
+"""Reads and writes each kind of object that a tool can reach, without running its own code."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import PurePath
-from types import CellType, ModuleType
+from types import CellType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from blake3 import blake3
@@ -47,7 +47,7 @@ def package_of(cls: type) -> str:
 
 @_cached_by_class
 def file_of(cls: type) -> str | None:
-    """None for a class that is written in C. A class made by `exec` has no module of its own."""
+    """Returns None for a class written in C, and "<string>" for a class made by `exec`."""
     if native_base(cls) is cls:
         return None
     module = sys.modules.get(cls.__module__)
@@ -58,8 +58,10 @@ def file_of(cls: type) -> str | None:
 
 @_cached_by_class
 def is_resource(cls: type) -> bool:
-    """A connection, client, file or lock of a library's. What changes inside one is not the agent's
-    memory, and comes back by itself when it is used again."""
+    """Whether this is a library's class of connections, clients, files or locks.
+
+    What changes inside a resource is not the agent's memory, and is rebuilt on its next use.
+    """
     file = file_of(cls)
     if file and call_sites.is_users(file):
         return False
@@ -71,8 +73,8 @@ def is_resource(cls: type) -> bool:
 
 @_cached_by_class
 def is_iterator(cls: type) -> bool:
-    steps = any("__next__" in vars(base) or "__anext__" in vars(base) for base in cls.__mro__)
-    return steps and not issubclass(cls, io.IOBase) and "Cursor" not in cls.__name__
+    has_next = any("__next__" in vars(base) or "__anext__" in vars(base) for base in cls.__mro__)
+    return has_next and not issubclass(cls, io.IOBase) and "Cursor" not in cls.__name__
 
 
 @_cached_by_class
@@ -94,8 +96,40 @@ def has_identity(cls: Any) -> bool:
     return cls.__hash__ in (None, object.__hash__)
 
 
+def parts_of_callable(value: Any) -> list[tuple[str, Any]]:
+    """Returns the objects that a bound method, a partial or a descriptor leads to, by name."""
+    cls = type(value)
+    names: tuple[str, ...] = ()
+    if cls is MethodType:
+        names = ("__func__", "__self__")
+    elif cls is functools.partial:
+        names = ("func", "args", "keywords")
+    elif cls in (staticmethod, classmethod):
+        names = ("__func__",)
+    elif cls is property:
+        names = ("fget", "fset")
+    elif cls is functools.cached_property:
+        names = ("func",)
+    elif cls.__name__ in ("builtin_function_or_method", "method-wrapper"):
+        # `add = cart.append` leads to the cart.
+        names = ("__self__",)
+    return [(name, getattr(value, name)) for name in names]
+
+
+def text_without_address(value: Any) -> str:
+    """Describes a value without its address, which would differ from one process to the next."""
+    if type(value) in (tuple, frozenset):
+        return str([text_without_address(item) for item in value])
+    if is_constant(type(value)):
+        with suppress(Exception):
+            text = repr(value)
+            if type(value) is str or " at 0x" not in text:
+                return text
+    return type(value).__name__
+
+
 def state_reader(value: Any) -> Callable[[], object] | None:
-    """A function that gives the state of an object whose changes cannot be repeated."""
+    """For an object whose changes cannot be repeated, returns a function that reads its state."""
     cls = type(value)
     if issubclass(cls, io.StringIO | io.BytesIO):
         return lambda: value.closed or (value.getvalue(), value.tell())
@@ -131,19 +165,19 @@ def state_of_frame(frame: Any) -> object:
 
 
 def position_of_counter(value: Any) -> int | None:
-    """The next number of an `itertools.count` that goes up by one. Only its `repr` tells."""
-    found = (
-        re.fullmatch(r"count\((-?\d+)\)", repr(value)) if type(value) is itertools.count else None
-    )
+    """Returns the next number of an `itertools.count` with a step of 1, read from its `repr`."""
+    if type(value) is not itertools.count:
+        return None
+    found = re.fullmatch(r"count\((-?\d+)\)", repr(value))
     return int(found[1]) if found else None
 
 
 def advance_counter(counter: Any, position: int) -> bool:
-    """One that has gone further, in the process that recorded the run, is left there."""
-    now = position_of_counter(counter)
-    if now is None:
+    """A counter that is already further on, as in the recording process, is left as it is."""
+    current = position_of_counter(counter)
+    if current is None:
         return False
-    deque(itertools.islice(counter, max(position - now, 0)), maxlen=0)
+    deque(itertools.islice(counter, max(position - current, 0)), maxlen=0)
     return True
 
 
@@ -163,12 +197,12 @@ def _database_state(connection: Any) -> object:
 
 
 def _query(connection: Any, statement: str) -> Any:
-    """With a cursor of its own, to which the connection's `row_factory` does not apply."""
+    """Uses a cursor of its own, to which the connection's `row_factory` does not apply."""
     return sys.modules["sqlite3"].Cursor(connection).execute(statement).fetchone()
 
 
 def read_items(target: Any) -> dict[Any, Any] | list[Any] | set[Any] | None:
-    """A shallow copy of a container, made without running a subclass's code."""
+    """Returns a shallow copy of a container, or None for any other object."""
     base = native_base(type(target))
     if issubclass(base, dict):
         return dict(base.items(target))
@@ -198,7 +232,7 @@ def write_entries(target: Any, removed: list[Any], entries: dict[Any, Any]) -> N
 
 
 def read_attributes(target: Any) -> dict[str, Any]:
-    """A function's globals count as the attributes of their dict."""
+    """Returns a copy of the attributes. A dict stands for a module's globals, and is copied."""
     cls = type(target)
     if cls is CellType:
         with suppress(ValueError):
@@ -221,8 +255,9 @@ def write_attributes(target: Any, removed: list[str], attributes: dict[str, Any]
     elif cls is dict:
         write_entries(target, removed, attributes)
     elif issubclass(cls, type):
-        for name in filter(vars(target).__contains__, removed):
-            type.__delattr__(target, name)
+        for name in removed:
+            if name in vars(target):
+                type.__delattr__(target, name)
         for name, value in attributes.items():
             type.__setattr__(target, name, value)
     else:

@@ -1,9 +1,10 @@
-"""What a function's code mentions, read from its bytecode."""
+"""Reads from a function's bytecode which names it mentions, and whether it can write."""
 
 from __future__ import annotations
 
 import dis
 import functools
+from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -23,9 +24,11 @@ _WRITING_NAMES = frozenset(
 )
 _STORES = ("ATTR", "SUBSCR", "SLICE", "GLOBAL", "DEREF")
 _REACHES_ANYTHING = frozenset(("globals", "environ", "chdir", "putenv"))
+_OPERATORS = ("item__", "attr__", "call__", "iter__", "contains__", "add__", "or__")
+"""The endings of special methods that code can call without naming them."""
 
 
-class Usage(NamedTuple):
+class CodeUsage(NamedTuple):
     """The names in a function's code."""
 
     globals: frozenset[str]
@@ -34,20 +37,20 @@ class Usage(NamedTuple):
     imports: frozenset[str]
     assigns_globals: bool
     may_write: bool
-    """Whether it assigns to anything but a local variable, or calls a method such as `append`."""
+    """Whether the code assigns to anything but a local, or calls a method such as `append`."""
 
 
 @functools.lru_cache(maxsize=4096)
-def usage_of(code: CodeType) -> Usage:
+def usage_of(code: CodeType) -> CodeUsage:
     used_globals: set[str] = set()
     variables: set[str] = set()
     names: set[str] = set()
     imports: set[str] = set()
     stores: set[str] = set()
     has_in_place_operator = False
-    for each in (code, *nested_code(code)):
-        names.update(each.co_names)
-        for instruction in dis.get_instructions(each):
+    for block in (code, *nested_code(code)):
+        names.update(block.co_names)
+        for instruction in dis.get_instructions(block):
             operation, value = instruction.opname, instruction.argval
             if operation.startswith(("STORE_", "DELETE_")):
                 stores.add(operation.partition("_")[2])
@@ -58,9 +61,10 @@ def usage_of(code: CodeType) -> Usage:
             elif operation.endswith(("_GLOBAL", "_NAME")):
                 used_globals.add(value)
             elif "FAST" in operation or "DEREF" in operation:
+                # Since Python 3.13, one instruction may name two variables.
                 variables.update(value if type(value) is tuple else [value])
     assigns = has_in_place_operator or not stores.isdisjoint(_STORES)
-    return Usage(
+    return CodeUsage(
         frozenset(used_globals),
         frozenset(variables),
         frozenset(names),
@@ -77,12 +81,41 @@ def is_self_contained(function: FunctionType) -> bool:
         return False
     if function.__closure__:
         return False
-    used = [function.__globals__.get(name) for name in usage.globals]
-    return all(map(_holds_no_memory, [*used, *(function.__defaults__ or ())]))
+    for value in (*map(function.__globals__.get, usage.globals), *(function.__defaults__ or ())):
+        if type(value) in objects.SCALARS:
+            continue
+        if type(value) is not ModuleType or call_sites.is_users_module(value):
+            return False
+    return True
 
 
-def _holds_no_memory(value: Any) -> bool:
-    cls = type(value)
-    if cls is ModuleType:
-        return not call_sites.is_users_module(value)
-    return cls in objects.SCALARS
+class LibraryNames:
+    """The attributes that a tool can reach through the methods of libraries' classes.
+
+    A library's code is not followed. Only the names in the methods that the tool can call matter.
+    """
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = set(names)
+        self.unread_members: dict[type, dict[str, Any]] = {}
+        """For each library class: the members whose code has not been read yet."""
+
+    def add_class(self, cls: type) -> None:
+        self.unread_members[cls] = dict(vars(cls))
+
+    def expand(self) -> None:
+        """Adds the names in every method that the names so far lead to."""
+        count = -1
+        while count != len(self.names):
+            count = len(self.names)
+            for members in self.unread_members.values():
+                for name in list(members):
+                    is_operator = name.startswith("__") and name.endswith(_OPERATORS)
+                    if name in self.names or is_operator:
+                        self._read_member(members.pop(name))
+
+    def _read_member(self, member: Any) -> None:
+        parts = [part for _, part in objects.parts_of_callable(member)]
+        for function in (member, *parts):
+            if type(function) is FunctionType:
+                self.names.update(usage_of(original_code(function)).names)

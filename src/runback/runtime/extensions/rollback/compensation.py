@@ -16,7 +16,7 @@ from runback.core.log.recording import Recording
 from runback.core.redaction import Redactor, has_placeholder
 from runback.core.settings import WORKSPACE
 from runback.core.stored_names import stored_as
-from runback.runtime.pipeline.functions import effect_named
+from runback.runtime.pipeline.functions import UnrepeatedCall, effect_named
 from runback.runtime.state.call import Call
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def find(run: RunContext, step: StepRecord, call: Call | None) -> EffectHandlers
     """From the settings, else from the `call` that the agent has just made again, else from the
     definition of that name. Raises `Error` if a function that the settings name is not there."""
     if call is None and (definition := effect_named(step.name, step.facts.get("undo"))):
-        call = definition.described(step.facts.get("keywords", ()))
+        call = UnrepeatedCall(definition, step.facts.get("keywords", ()))
     rule = run.settings.tool(step.name)
     undo = run.load_function(rule.undo) if rule.undo else call and call.undo
     settle = run.load_function(rule.settle) if rule.settle else call and call.settle
