@@ -378,7 +378,7 @@ class DiscoveredCall(Call):
         again."""
         keep_readings(self._run, self.step)
         if self.rerun is Rerun.MEMORY and (reaches_out(self.step.record) or self.may_act_unseen):
-            label = self.changes and self.changes.unrepeatable
+            label = self.changes.unrepeatable if self.changes else None
             reason = (
                 f"what {self.name} does to {label or 'memory that other tools use'} cannot be "
                 "stored, and it cannot run again offline, so a resume will stop here"

@@ -190,7 +190,8 @@ def _require(reference: str, names: dict[str, Any], make: Wrap) -> None:
     scripts = (Path(folder, "__main__.py") for folder in names.get("__path__", ()))
     if reference in _in_script and any(_mentions(script, reference) for script in scripts):
         return
-    if (task := current_task()) and task.run.mode.is_live:
+    task = current_task()
+    if task and task.run.mode.is_live:
         for name, rule in task.run.settings.tools.items():
             if rule.function == reference and rule.has_policy:
                 task.run.control.fail(_unguarded(name, reference))

@@ -100,15 +100,13 @@ def match(
             return ArgumentMatch(frozenset([name]), is_by_name=False)
     if not by_position:
         return None
-    holders = [
-        next((name for name, given in bound.items() if _holds(given, value)), None)
-        for value in asked.values()
-    ]
-    return (
-        None
-        if None in holders
-        else ArgumentMatch(frozenset(filter(None, holders)), is_by_name=False)
-    )
+    holders = set()
+    for value in asked.values():
+        holder = next((name for name, given in bound.items() if _holds(given, value)), None)
+        if holder is None:
+            return None
+        holders.add(holder)
+    return ArgumentMatch(frozenset(holders), is_by_name=False)
 
 
 def _holds(given: Any, asked: Any) -> bool:

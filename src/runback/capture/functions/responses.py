@@ -154,13 +154,15 @@ class ToolCallStream:
         self, tracked_calls: list[TrackedCall], refusals: dict[TrackedCall, str]
     ) -> deque[Outcome]:
         message = self._model_request.dialect.reply(self._reader.text).message
-        lines = [message.text if message else "", *refusals.values()]
+        lines = list(refusals.values())
+        if message and message.text:
+            lines.insert(0, message.text)
         calls = [
             {"id": tracked.call.id, "name": tracked.call.name, "arguments": tracked.call.arguments}
             for tracked in tracked_calls
         ]
         self.replayed = self._model_request.step
-        chunks = self._render({"text": "\n".join(filter(None, lines)), "tool_calls": calls})
+        chunks = self._render({"text": "\n".join(lines), "tool_calls": calls})
         return deque([*map(Outcome, chunks), End()])
 
 

@@ -220,7 +220,8 @@ def route_open_files(overlay: Overlay) -> None:
             layers = _layers(file)
             raw = layers[-1]
             is_new = type(raw) is io.FileIO and raw not in _routed
-            if is_new and (known := _real_file(raw.fileno(), overlay, raw)):
+            known = _real_file(raw.fileno(), overlay, raw) if is_new else None
+            if known:
                 file.flush()
                 _route(layers, known)
 

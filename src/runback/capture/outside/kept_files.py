@@ -16,7 +16,7 @@ from runback.runtime.state.task import TaskContext
 
 
 @dataclass
-class _Kept:
+class _KeptFile:
     file: OpenFile
     opener: StepState | None
     note: int | None = None
@@ -31,12 +31,12 @@ class _Kept:
 class KeptFiles:
     def __init__(self, tracker: AccessTracker) -> None:
         self._tracker = tracker
-        self._files: dict[str, _Kept] = {}
+        self._files: dict[str, _KeptFile] = {}
 
     def add(self, task: TaskContext, path: str, file: OpenFile, opener: StepState | None) -> None:
         if earlier := self._files.get(path):
             self._note_closed(task, path, earlier, is_in_a_step=opener is not None)
-        self._files[path] = _Kept(file, opener)
+        self._files[path] = _KeptFile(file, opener)
 
     def look(self, task: TaskContext, ending: StepState | None) -> bool:
         """Checks the files before a step, or as one is `ending`. Returns whether it noted a
@@ -55,7 +55,7 @@ class KeptFiles:
         return has_noted
 
     def _note_closed(
-        self, task: TaskContext, path: str, kept: _Kept, *, is_in_a_step: bool
+        self, task: TaskContext, path: str, kept: _KeptFile, *, is_in_a_step: bool
     ) -> None:
         if kept.note is not None:
             key = IN_A_STEP if is_in_a_step else ""

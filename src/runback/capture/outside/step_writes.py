@@ -285,7 +285,8 @@ def _change_file(task: TaskContext, operation: operations.FileOperation) -> None
             return
     keeps_content = operation.verb in ("append", "update", "mkdir")
     _change(task, path, WHOLE_FILE, resets=not keeps_content)
-    if operation.source and (source := _path(task, operation.source, follow=False)):
+    source = _path(task, operation.source, follow=False) if operation.source else None
+    if source:
         _change(task, source, WHOLE_FILE, resets=True)
 
 
@@ -315,7 +316,8 @@ def _change(task: TaskContext, path: str, table: str, *, resets: bool) -> None:
     run = task.run
     if not _is_followed(run, path):
         return
-    if resets and (rerun := _reruns.get(run)):
+    rerun = _reruns.get(run)
+    if resets and rerun:
         rerun.reset.setdefault(path, set()).add(table)
     if collector := _collectors.get(run):
         for step in _open_steps(task):

@@ -26,7 +26,8 @@ def changes_in(script: str) -> tuple[tuple[str, bool], ...]:
     changes = []
     for statement in sql.words_of(script).split(";"):
         statement = statement.strip()
-        if sql.kind_of(statement) is StatementKind.WRITE and (table := _TABLE.search(statement)):
+        table = _TABLE.search(statement)
+        if table and sql.kind_of(statement) is StatementKind.WRITE:
             may_replace = "replace " in statement or "do update" in statement
             changes.append((table[1], may_replace or not statement.startswith(_ONLY_ADDS)))
     return tuple(dict.fromkeys(changes))
