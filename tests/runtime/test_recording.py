@@ -194,5 +194,5 @@ def test_runbacks_own_work_does_not_take_a_thread_out_from_under_a_policy(write)
 
     older = threading.Thread(target=work)
     older.start()
-    runback.agent(lambda: (may_go.set(), older.join()) and None)()
+    runback.agent(lambda: [may_go.set(), older.join()])()
     assert outcomes == ["denied"]
