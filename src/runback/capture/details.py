@@ -158,7 +158,7 @@ def _recorded_process(run: RunContext, command: Any) -> Mapping[str, Any] | None
     if run.values.path_mapping:
         command = run.values.path_mapping.recorded(command)
     with run.control.lock:
-        for step in islice(mode.matcher.unclaimed(), _MAX_SEARCHED):
+        for step in islice(mode.matcher.unmatched(), _MAX_SEARCHED):
             given = mode.recording.tree_or_none(step.request) if step.kind == "process" else None
             if isinstance(given, dict) and given.get("command") == command:
                 return given

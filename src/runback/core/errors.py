@@ -1,18 +1,19 @@
-"""What Runback raises."""
+"""The exceptions that Runback raises."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from runback.core.mismatch import Mismatch
 from runback.core.stored_names import stored_as
-
-if TYPE_CHECKING:
-    from runback.core.mismatch import Mismatch
 
 
 @stored_as("runback.core.errors:Error")
 class Error(Exception):
-    """Something the user can put right: `message` names the cause and `hint` the next step."""
+    """The base of Runback's errors. Each is a problem that the user can fix.
+
+    Attributes:
+        message: What went wrong, and why.
+        hint: What to do next. It may be empty.
+    """
 
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message, hint)
@@ -25,7 +26,11 @@ class Error(Exception):
 
 @stored_as("runback.core.errors:Diverged")
 class Diverged(Error):
-    """The agent did not do what its recording says, or the recording cannot show that it did."""
+    """The agent did not do what its recording says, or the recording cannot show that it did.
+
+    Attributes:
+        mismatch: The first difference, or None if the run is only unverifiable.
+    """
 
     def __init__(self, message: str, hint: str = "", mismatch: Mismatch | None = None) -> None:
         super().__init__(message, hint)
@@ -34,7 +39,13 @@ class Diverged(Error):
 
 @stored_as("runback.core.errors:Waiting")
 class Waiting(Error):
-    """The run waits for a person, or was paused. Resume it, or call the agent with the same id."""
+    """The run is waiting for a person, or was paused.
+
+    To continue the run, resume it, or call the agent again with the same run id.
+
+    Attributes:
+        run: The run's id.
+    """
 
     def __init__(self, message: str, hint: str = "", run: str = "") -> None:
         super().__init__(message, hint)
@@ -43,17 +54,17 @@ class Waiting(Error):
 
 @stored_as("runback.core.errors:NeedsConsent")
 class NeedsConsent(Error):
-    """Running the agent again may do harm, and nobody has agreed to that."""
+    """Running the agent again could do harm, so the caller has to confirm it first."""
 
 
 @stored_as("runback.core.errors:Unavailable")
 class Unavailable(Error):
-    """A value is needed that has expired, or was never captured."""
+    """A recorded value is needed, but it has expired or was never captured."""
 
 
 @stored_as("runback.core.errors:Denied")
 class Denied(Error):
-    """What the agent gets in place of an answer when the policy or a person refuses its call."""
+    """Raised in the agent when the policy or a person refuses its call."""
 
 
 @stored_as("runback.core.errors:Undone")
@@ -63,8 +74,8 @@ class Undone(Error):
 
 @stored_as("runback.core.errors:Stop")
 class Stop(BaseException):
-    """Unwinds an agent whose run may not go on.
+    """Unwinds an agent whose run may not continue.
 
-    It is no `Exception`, because frameworks swallow those and SDKs retry on them. The run also
-    remembers that it stopped, so catching this only leads to another at the next step.
+    This is not an `Exception`, because frameworks swallow those and SDKs retry on them. The run
+    remembers that it has stopped, so an agent that catches `Stop` gets it again at its next step.
     """

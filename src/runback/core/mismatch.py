@@ -1,4 +1,4 @@
-"""The first place where an agent differs from its recording."""
+"""A difference between what an agent does and what its recording says."""
 
 from __future__ import annotations
 
@@ -8,12 +8,21 @@ import msgspec
 
 
 class Mismatch(msgspec.Struct, frozen=True):
-    """The first place where the agent left its recording."""
+    """A place where the agent differs from its recording.
+
+    Attributes:
+        step: The recorded step's number, or None if the difference is not in a step.
+        reason: How it differs. A step is `changed`, `extra`, `missing` or `reordered`. Otherwise
+            the workspace's `files` differ, or a read's live result (`world`), the random `seed`,
+            or the run's `outcome`.
+        path: The field or file that differs, if there is a single one.
+        expected: What the recording has there.
+        got: What the agent produced.
+        name: The step's name.
+    """
 
     step: int | None
-    """None when what differs is no step."""
     reason: str
-    """`changed`, `extra`, `missing`, `reordered`, `files`, `world`, `seed` or `outcome`."""
     path: str | None
     expected: Any
     got: Any
@@ -29,7 +38,7 @@ class Mismatch(msgspec.Struct, frozen=True):
             "missing": f"{step} is missing: the agent did not make this call",
             "reordered": f"{step} came in another order",
             "files": f"the file {self.path} differs {when}",
-            "world": f"{step} gets another answer today{field}",
+            "world": f"{step} now gives another result{field}",
             "seed": "random.seed was given another seed",
             "outcome": f"the outcome changed{field}",
         }[self.reason]

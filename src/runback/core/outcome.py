@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Outcome(NamedTuple):
-    """An exception travels as a value, because a coroutine cannot let `StopIteration` through."""
+    """Holds an exception as a value, because a coroutine cannot raise `StopIteration`."""
 
     value: Any = None
     error: BaseException | None = None

@@ -20,7 +20,8 @@ from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.core.log.diagnostics import Gap
 from runback.core.log.facts import Facts
-from runback.core.replay.checkpoint_skip import CheckpointSkip, Since, is_within
+from runback.core.log.timeline import is_within
+from runback.core.replay.checkpoint_skip import CheckpointSkip, RestoreCall
 from runback.core.stored_names import stored_as
 from runback.runtime.pipeline.executor import record_marker
 from runback.runtime.state.call import Call
@@ -41,7 +42,7 @@ class Saved:
 class _Restores:
     """What a run remembers of its calls of `restore()`."""
 
-    latest: dict[tuple[int, str], Since] = field(default_factory=dict)
+    latest: dict[tuple[int, str], RestoreCall] = field(default_factory=dict)
     """For each step and task, its latest call."""
     returned: tuple[str, bytes, int] | None = None
     """The name and state that `restore()` has just returned, and how many steps had matched."""
@@ -125,7 +126,7 @@ def _due_checkpoint(task: TaskContext) -> str | None:
     if task.run.replayer is None:
         return None
     with task.run.control.lock:
-        unmet = task.run.replayer.mode.matcher.unclaimed()
+        unmet = task.run.replayer.mode.matcher.unmatched()
         following = next((step for step in unmet if step.task == task.label), None)
     return following.name if following and following.kind == "checkpoint" else None
 
@@ -150,7 +151,7 @@ def restore() -> Saved | None:
     run, place = task.run, (task.step.number if task.step else 0, task.label)
     with run.control.lock:
         earlier = _restores_of(run).latest.get(place)
-        since = Since(task.label, earlier.ordinal + 1 if earlier else 1, run.mode.met)
+        since = RestoreCall(task.label, earlier.ordinal + 1 if earlier else 1, run.mode.met)
         _restores_of(run).latest[place] = since
         jump = run.replayer.mode.pending_skip if run.replayer else None
         if not jump or (jump.checkpoint.parent, *jump.since[:2]) != (

@@ -100,7 +100,7 @@ class Permissions:
         if not (replayer and self._run.mode.is_live):
             return False
         with self._run.control.lock:
-            return any(step.task == task.label for step in replayer.mode.matcher.unclaimed())
+            return any(step.task == task.label for step in replayer.mode.matcher.unmatched())
 
     def note_listed(self, tools: Iterable[str]) -> None:
         """Notes the tools of an MCP server behind the proxy, whose calls the shim makes into
@@ -210,7 +210,7 @@ class Permissions:
             return False
         mode = replayer.mode
         with self._run.control.lock:
-            later = (step for step in mode.matcher.unclaimed() if step.number > asked.number)
+            later = (step for step in mode.matcher.unmatched() if step.number > asked.number)
             step = next((step for step in later if step.name == tracked.call.name), None)
         if step and isinstance(mode, ForkMode) and step.number >= mode.change.at:
             return not (mode.change.policy or mode.change.allow_effects)

@@ -169,7 +169,7 @@ class RunTools:
             return False
         if call.name not in self._recorded:
             return True
-        steps = (step for step in replayer.mode.matcher.unclaimed() if step.name == call.name)
+        steps = (step for step in replayer.mode.matcher.unmatched() if step.name == call.name)
         same = (s for s in steps if replayer.mode.recording.tree_or_none(s.input) == call.arguments)
         step = next(same, None)
         return step is not None and not found_tools.is_found(step)

@@ -114,11 +114,11 @@ class _MissingWrites:
     def must_run(self, name: str, arguments: dict[str, Any]) -> bool:
         """Whether this is a call of a discovered tool that has to run again for its writes."""
         steps = self._discovered.get(name)
-        while steps and self._matcher.is_claimed(steps[0]):
+        while steps and self._matcher.is_matched(steps[0]):
             steps.popleft()
         if not steps:
             return False
-        waiting = (step for step in steps if not self._matcher.is_claimed(step))
+        waiting = (step for step in steps if not self._matcher.is_matched(step))
         step = next(
             (each for each in waiting if self._tree_or_none(each.input) == arguments), steps[0]
         )

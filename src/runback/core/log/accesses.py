@@ -1,11 +1,7 @@
-"""What a run did to files and SQLite databases outside any step, and what a resume makes of it.
+"""The notes of what a run did to files and SQLite databases outside any step.
 
-Code outside steps runs again in a resume. So a recording notes each such access, and the resumed
-agent's accesses are paired with those notes much as its steps are paired with the history. A write
-that finds its note has been made already, and is left out. One that finds none is new.
-
-A note can be claimed only between the two steps of its task that it lay between. That keeps an
-access which the agent does not make again, such as a migration, from standing in for a later one.
+Code outside steps runs again in a resume. So a recording notes each such access, and
+`replay.access_matcher` pairs the resumed agent's accesses with those notes.
 """
 
 from __future__ import annotations
@@ -25,7 +21,7 @@ WRITES = (*FILE_WRITES, "statement")
 
 
 class Access(msgspec.Struct, frozen=True, array_like=True):
-    """One note. Besides the writes, `verb` is one of:
+    """One access. Besides those in `WRITES`, `verb` is one of:
 
     - `read`, `query`: what a file held, or what a query returned.
     - `database`: the state of a database when the run first used it.
@@ -48,9 +44,9 @@ class Access(msgspec.Struct, frozen=True, array_like=True):
     verb: str
     path: str = ""
     key: str = ""
-    """What tells it from other accesses to this path: the hash of a statement, say."""
+    """Distinguishes accesses to one path. For a statement it is a hash of the SQL."""
     stamp: str = ""
-    """The file's identity, size and time just before."""
+    """The file's identity, size and modification time just before the access."""
     size: int = ABSENT
     digest: str = ""
     value: Any = None
@@ -64,21 +60,16 @@ class Access(msgspec.Struct, frozen=True, array_like=True):
 
 
 def accesses_of(recording: Recording) -> list[Access]:
-    """Without those that were voided, or lie beyond the position of a later rollback."""
+    """Returns the run's accesses, without those that are void or were rolled back."""
     found: list[Access] = []
     timeline = recording.timeline
     for index, note in enumerate(timeline.notes):
         if note.topic != TOPIC or recording.pruning:
             continue
-        positions = [at for older_notes, at, _ in timeline.cuts if index < older_notes]
+        positions = [cut.at for cut in timeline.cuts if index < cut.older_notes]
         for access in msgspec.convert(recording.value(note.items), list[Access]):
             is_cut = any(access.after >= at for at in positions)
             if not is_cut or access.verb in ("committed", "left open", "void"):
                 found.append(access)
     void = {id for access in found if access.verb == "void" for id in access.value}
     return [access for access in found if access.id not in void]
-
-
-def is_within(task: str, other: str) -> bool:
-    """Whether a task is the other one, or was started by it."""
-    return not other or task == other or task.startswith(f"{other}.")

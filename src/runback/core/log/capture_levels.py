@@ -1,4 +1,4 @@
-"""Capture levels: how much of a step is taken down."""
+"""Capture levels: whether a value is stored in full, as a hash only, or not at all."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from runback.core.log.entries import StepRecord, with_refs
 from runback.core.settings import LEVELS, Settings
 from runback.core.values.hashing import NOT_CAPTURED, UNCAPTURED, Ref
 
-_TOLD_BY_THE_AGENT = ("value", "error", "stdout")
+_CONTENT_OF_OUTCOME = ("value", "error", "stdout")
 
 
 def at_level(ref: Ref, level: str) -> Ref:
@@ -20,23 +20,25 @@ def at_level(ref: Ref, level: str) -> Ref:
 def outcome_at_level(outcome: dict[str, Any], level: str) -> dict[str, Any]:
     if level == "full":
         return outcome
-    kept = {part: told for part, told in outcome.items() if part not in _TOLD_BY_THE_AGENT}
+    kept = {part: value for part, value in outcome.items() if part not in _CONTENT_OF_OUTCOME}
     return {**kept, "stdout": "", NOT_CAPTURED: True}
 
 
 class Capture:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._within: dict[int, str] = {}
+        self._limits: dict[int, str] = {}
+        """The level of each step that limits the steps inside it."""
 
     def level(self, step: StepRecord) -> str:
-        """What a tool does beneath it says as much as its own answer, and is kept no more fully."""
+        """A step inside a tool reveals as much as the tool's result, so it inherits its limit."""
         own = self._settings.capture_level(step.kind, step.name)
-        level = max(own, self._within.get(step.parent, "full"), key=LEVELS.index)
+        level = max(own, self._limits.get(step.parent, "full"), key=LEVELS.index)
         if level != "full" and step.kind != "agent":
-            self._within[step.number] = level
+            self._limits[step.number] = level
         return level
 
     def limited(self, step: StepRecord) -> StepRecord:
+        """Returns the record without what its capture level leaves out."""
         level = self.level(step)
         return step if level == "full" else with_refs(step, lambda ref: at_level(ref, level))

@@ -1,7 +1,8 @@
-"""What running an agent against a recording can find."""
+"""What Runback finds out while an agent runs: drift, gaps, and why the run stopped."""
 
 from __future__ import annotations
 
+import enum
 import shlex
 from typing import Any
 
@@ -13,20 +14,31 @@ from runback.core.mismatch import Mismatch
 
 
 class Gap(msgspec.Struct, frozen=True):
-    """Evidence that is missing."""
+    """Something that was not recorded.
+
+    Attributes:
+        step: The step that it concerns, if any.
+        path: The field or file that it concerns, if any.
+        reason: What is missing, in words.
+        kind: `value` for a value that could not be stored. `network`, `process`, `file` or `native`
+            for an access outside any step. `hook` for a library that could not be hooked, and
+            `tools` for tools that the agent ran unrecorded.
+        function: For a connection or a process, the user's function that made it, as `module:name`.
+    """
 
     step: int | None
     path: str | None
     reason: str
     kind: str = "value"
-    """`value`, or what crossed the boundary outside any step: `network`, `process`, `file`,
-    `native`. `hook` is a library that could not be hooked, and `tools` an agent's own tools."""
     function: str | None = None
-    """For a connection or a process: the user's function around it, as `module:name`."""
 
     def __str__(self) -> str:
-        place = ", ".join(filter(None, (f"step {self.step}" if self.step else None, self.path)))
-        return f"{place}: {self.reason}" if place else self.reason
+        place = []
+        if self.step:
+            place.append(f"step {self.step}")
+        if self.path:
+            place.append(self.path)
+        return f"{', '.join(place)}: {self.reason}" if place else self.reason
 
 
 class ContainedWrite(msgspec.Struct, frozen=True):
@@ -41,12 +53,12 @@ class ContainedWrite(msgspec.Struct, frozen=True):
 
 
 class Wait(msgspec.Struct, frozen=True):
-    """A step that cannot go on without a person."""
+    """A step that is waiting for a person."""
 
     step: int
     name: str
     needs: str
-    """`settle`, `approve` or `answer`."""
+    """What the person has to do: `settle`, `approve`, `answer` or `undo`."""
     reason: str
     since: int | None = None
 
@@ -54,6 +66,7 @@ class Wait(msgspec.Struct, frozen=True):
         return f"step {self.step} ({self.name}) {self.reason}"
 
     def commands(self, run: str) -> list[str]:
+        """Returns the commands with which a person can end the wait."""
         place = f"{shlex.quote(run)} {self.step}"
         if self.needs == "settle":
             return [f"runback settle {place} --done JSON", f"runback settle {place} --not-done"]
@@ -70,11 +83,24 @@ class Withholding(msgspec.Struct, frozen=True):
     setting: str | None = None
     """For an unlabelled tool: the line of settings that marks it as a read."""
     place: str | None = None
-    """Where that line goes."""
+    """Where in the settings file that line goes."""
+
+
+class StopReason(enum.StrEnum):
+    """Why a mode stopped its run."""
+
+    DRIFT = "drift"
+    """The agent did something that differs from its recording."""
+    GAP = "gap"
+    """The recording lacks something that the run needs."""
+    WITHHELD = "withheld"
+    """A fork reached a step that it may not run."""
+    REQUESTED = "requested"
+    """The runtime asked for the stop: for a wait, a pause, a failure or a finished rollback."""
 
 
 class RunDiagnostics(msgspec.Struct):
-    """Gathered while the agent runs. It is plain data, so it can cross a process boundary."""
+    """What is found while the agent runs. It is plain data, so that a child process can send it."""
 
     mismatch: Mismatch | None = None
     gaps: list[Gap] = []
@@ -83,38 +109,41 @@ class RunDiagnostics(msgspec.Struct):
     guard: str = "python"
     """What kept the agent off the network: `kernel`, `kernel-tcp`, `python`, or `none`."""
     file_guard: str = "python"
-    """What kept it from changing real files: `kernel`, `python`, or `none`."""
+    """What kept the agent from changing real files: `kernel`, `python`, or `none`."""
     contained: list[ContainedWrite] = []
     """What the agent changed in its private copy of the files."""
     changed_reads: list[Gap] = []
     """The files and databases that a replay read outside any step, and that have changed since."""
     refusal: str | None = None
-    """An error that the agent did not catch, and that sounds as if the kernel had refused it."""
+    """An uncaught error whose text suggests that the kernel refused an access."""
     matched: int = 0
+    """How many recorded steps the agent has matched."""
     applied: dict[str, list[int]] = {}
-    """For each change of a fork, the steps it took hold of."""
+    """For each label of a fork's change, the steps that it applied to."""
     withheld: list[int] = []
     why_withheld: dict[int, Withholding] = {}
     placeholders: list[int] = []
-    """The steps that were served with a placeholder for a secret. 0 is the agent's own input."""
+    """The steps that were replayed with a placeholder for a secret. 0 is the agent's own input."""
     probed: list[int] = []
+    """The reads that a live replay ran live."""
     drifts: list[Mismatch] = []
-    """In a live replay: the reads that were asked again, and those that answered otherwise."""
+    """The differences between those reads and the recording."""
     today: dict[int, dict[str, Any]] = {}
-    """The whole `output` or `error` of each read that answered otherwise."""
+    """The whole live `output` or `error` of each read that differs."""
     failure: tuple[str, str] | None = None
-    """The message and hint of an error that is not the agent's: the store's, or a change's."""
+    """The message and hint of an error in the store or in a fork's change, not in the agent."""
     stopped: str | None = None
-    """Why the run was not allowed to go on."""
+    """Why the run was not allowed to continue, in words."""
+    stop_reason: StopReason | None = None
     waits: list[Wait] = []
     is_paused: bool = False
     started_from: int | None = None
-    """The checkpoint that `restore()` handed over."""
+    """The checkpoint that `restore()` returned."""
     is_repetition: bool = False
-    """Whether a resumed run only failed again on what it was served."""
+    """Whether a resumed run only failed again, on the same recorded results."""
     rollback: Rollback | None = None
     agent_error: str | None = None
-    """The agent's own error that ended it, as the last line of a traceback gives it."""
+    """The error that ended the agent, as the last line of a traceback gives it."""
     lost_line: Difference | None = None
     """The first line that the user's code printed in the recording, and now does not."""
     own_files_seen: list[Gap] = []
@@ -123,5 +152,6 @@ class RunDiagnostics(msgspec.Struct):
     @property
     def is_held(self) -> bool:
         """Whether the run is only waiting, with nothing wrong."""
-        is_wrong = self.mismatch or self.failure or self.stopped in [*map(str, self.gaps)]
-        return bool(self.waits or self.is_paused) and not is_wrong
+        if self.mismatch or self.failure or self.stop_reason is StopReason.GAP:
+            return False
+        return bool(self.waits) or self.is_paused

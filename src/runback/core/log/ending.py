@@ -1,4 +1,4 @@
-"""How a run ended, as the entry that closes it."""
+"""Turns the way a run ended into its `RunEnded` entry."""
 
 from __future__ import annotations
 
@@ -24,16 +24,22 @@ class Ending(NamedTuple):
     time: int
 
     def entry(self, settings: Settings, redactor: Redactor) -> tuple[RunEnded, list[Value]]:
-        diagnostics, outcome, status = self[:3]
-        if reason := diagnostics.stopped or diagnostics.mismatch:
-            kept = {"stdout": outcome["stdout"]}
-            nothing = "exit_code" if "exit_code" in outcome else "value"
-            status, outcome = "stopped", {nothing: None, **kept, "stopped": str(reason)}
-            if diagnostics.is_held:
-                status = "waiting" if diagnostics.waits else "paused"
-                outcome["waits"] = msgspec.to_builtins(diagnostics.waits)
-        told = redactor.redact_value(
-            encode(outcome_at_level(outcome, settings.capture_level("agent")))
-        )
+        """Returns the run's last entry, and the values that the entry refers to."""
+        status, outcome = self._status_and_outcome()
+        outcome = outcome_at_level(outcome, settings.capture_level("agent"))
+        stored = redactor.redact_value(encode(outcome))
         sources = Value.of(encode(self.sources), is_common=True)
-        return RunEnded(status, self.time, told.ref, sources.ref), [told, sources]
+        return RunEnded(status, self.time, stored.ref, sources.ref), [stored, sources]
+
+    def _status_and_outcome(self) -> tuple[RunStatus, dict[str, Any]]:
+        """If Runback stopped the agent, the agent's own exit status or result means nothing."""
+        diagnostics = self.diagnostics
+        reason = diagnostics.stopped or diagnostics.mismatch
+        if not reason:
+            return self.status, self.outcome
+        result_key = "exit_code" if "exit_code" in self.outcome else "value"
+        outcome = {result_key: None, "stdout": self.outcome["stdout"], "stopped": str(reason)}
+        if not diagnostics.is_held:
+            return "stopped", outcome
+        outcome["waits"] = msgspec.to_builtins(diagnostics.waits)
+        return ("waiting" if diagnostics.waits else "paused"), outcome

@@ -1,8 +1,8 @@
-"""What a run's journal is made of: an opening, receipts, a closing and more, in one hash chain.
+"""The entries of a run's journal: its start, its steps, its end and a few more, in one hash chain.
 
-Entries hold no content, only `Ref`s, so content can be removed and the chain still verifies. They
-are stored as arrays: a field may be added at the end, with a default, and none may move.
-Times are microseconds since 1970, and no two moments in a run are equal.
+Entries hold no content, only `Ref`s to it. So content can be removed, and the chain still verifies.
+Entries are stored as arrays: a field with a default may be added at the end, but no field may move.
+Times are microseconds since 1970, and no two times in a run are equal.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import msgspec
 from blake3 import blake3
 from msgspec.structs import astuple
 
+from runback.core.log.vocabulary import REPLACED_ORIGINS
 from runback.core.values.hashing import Ref
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ else:
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 LAST_TIMESTAMP = 7_258_118_400_000_000
 """The start of the year 2200, in microseconds. A later time is forged or in the wrong unit."""
+END_OF_TIME = 1 << 62
+"""Larger than any timestamp or step number."""
 
 
 def to_datetime(microseconds: int) -> dt.datetime:
@@ -37,6 +40,7 @@ def to_datetime(microseconds: int) -> dt.datetime:
 
 class _Entry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     def refs(self) -> tuple[Ref | None, ...]:
+        """Returns the stored values that the entry refers to."""
         return ()
 
 
@@ -60,14 +64,14 @@ class RunStarted(_Entry, frozen=True, tag=0):
     identity: str | None = None
     branch: ForkPoint | None = None
     policy: Ref | None = None
-    """The settings, where there was a file of them."""
+    """The run's settings, if they came from a file."""
 
     def refs(self) -> tuple[Ref | None, ...]:
         return self.launch, self.conditions, self.input, self.policy
 
 
 class StepRecord(_Entry, frozen=True, tag=1):
-    """A step as it stood when written. Of two receipts with one number, the later holds."""
+    """A step as it was when written. A later record with the same number replaces it."""
 
     number: int
     kind: StepKind
@@ -79,28 +83,31 @@ class StepRecord(_Entry, frozen=True, tag=1):
     output: Ref | None = None
     effect: bool = False
     parent: int = 0
+    """The step that this step is inside, or 0."""
     task: str = ""
+    """The label of the thread or asyncio task that took the step. The main task's is empty."""
     facts: Facts = {}
     has_waited: bool = False
-    """Whether it let other asyncio tasks run before it answered."""
+    """Whether the step let other asyncio tasks run before it returned."""
     origin: Origin = "live"
     error: Ref | None = None
-    """What it raised. A stream that was cut has an output too."""
+    """What the step raised. A stream that failed halfway has an output too."""
     printed: Ref | None = None
     edits: Ref | None = None
-    """The arguments that it changed in place, as it left them."""
+    """The arguments that the step changed in place, as it left them."""
     asked: Ref | None = None
-    """The agent's own request, where a fork sent another or a person edited it."""
+    """The agent's own input, if a fork or a person changed it before it was sent."""
     version: str | None = None
     retry_of: int | None = None
     schema: Ref | None = None
     files: tuple[bytes, bytes] | None = None
-    """The workspace's snapshots from just before and just after it."""
+    """The workspace's snapshots from just before and just after the step."""
     checkpoint: str | None = None
-    """The name of the checkpoint that a rule took just before it."""
+    """The name of the checkpoint that a rule took just before the step."""
     undoes: tuple[int, ...] = ()
+    """For an `undo` step: the effects that it undoes."""
     is_void: bool = False
-    """Whether a resumed run did this over, so that it matches nothing any more."""
+    """Whether a resumed run replaced this step with a new one, so that it no longer matches."""
 
     @property
     def ended(self) -> int | None:
@@ -108,12 +115,19 @@ class StepRecord(_Entry, frozen=True, tag=1):
 
     @property
     def request(self) -> Ref:
+        """The input as the agent gave it, which is what a replay has to match."""
         return self.asked or self.input
+
+    @property
+    def result_refs(self) -> dict[str, Ref]:
+        """The step's `output` and `error`, whichever it has."""
+        refs = {"output": self.output, "error": self.error}
+        return {name: ref for name, ref in refs.items() if ref}
 
     @property
     def is_replaced(self) -> bool:
         """Whether its result came from a fork's change or a person, and not from its own code."""
-        return self.origin in ("override", "simulated")
+        return self.origin in REPLACED_ORIGINS
 
     def refs(self) -> tuple[Ref | None, ...]:
         return (
@@ -139,7 +153,7 @@ class RunEnded(_Entry, frozen=True, tag=2):
 
 
 class Note(_Entry, frozen=True, tag=3):
-    """What is no step: a list of `readings`, `gaps` or `files`, or of what `mcp` servers listed."""
+    """A list of items that are not steps, under a topic such as `readings`, `gaps` or `files`."""
 
     topic: str
     items: Ref
@@ -149,15 +163,15 @@ class Note(_Entry, frozen=True, tag=3):
 
 
 class RunResumed(_Entry, frozen=True, tag=4):
-    """The run goes on. An earlier closing no longer holds, and a rollback takes effect."""
+    """The run continues. An earlier `RunEnded` no longer holds, and a rollback takes effect."""
 
     started: int
     conditions: Ref | None = None
     policy: Ref | None = None
     at: int | None = None
-    """The start of an attempt that is made afresh, as if the run had been rolled back to there."""
+    """The first step of an attempt that starts again, as if the run had been rolled back there."""
     optional: tuple[int, ...] = ()
-    """The steps that the last life took on its way out."""
+    """The cleanup steps at the end of the previous execution. The agent need not repeat them."""
 
     def refs(self) -> tuple[Ref | None, ...]:
         return self.conditions, self.policy
@@ -169,9 +183,9 @@ class RollbackMarker(_Entry, frozen=True, tag=5):
     at: int
     time: int
     left: tuple[int, ...] | None = None
-    """At its end: the effects that still stand."""
+    """The effects that could not be undone. It is None while the rollback is in progress."""
     has_files_left: bool = False
-    """At its end: whether some files could not be put back."""
+    """Whether some files could not be restored."""
 
     @property
     def is_clean(self) -> bool:
@@ -179,9 +193,11 @@ class RollbackMarker(_Entry, frozen=True, tag=5):
 
 
 class Snapshot(_Entry, frozen=True, tag=6):
-    """The workspace at a moment that is no step's: when the run came to its `start` or `end` or
-    was `resumed`, as it was `saved` before a restore and `restored` by it, or as it was `found`
-    before an agent caught up."""
+    """A snapshot of the workspace that does not belong to a step.
+
+    Its `purpose` says when it was taken: at the run's `start` or `end`, when the run was `resumed`,
+    before a restore (`saved`), after one (`restored`), or before a resumed agent ran (`found`).
+    """
 
     purpose: str
     time: int
@@ -191,16 +207,16 @@ class Snapshot(_Entry, frozen=True, tag=6):
 
 
 class ContentPruned(_Entry, frozen=True, tag=7):
-    """The run's content was removed. Nothing but another of these follows one."""
+    """The run's content was removed. Only further entries of this type can follow."""
 
     time: int
     stage: int
-    """Its place in `retention.STAGES`."""
+    """An index into `retention.STAGES`."""
     values: tuple[Ref, ...] = ()
     snapshots: tuple[bytes, ...] = ()
-    """All that it still holds: what never expires, and what its forks need."""
+    """`values` and `snapshots` are what the run keeps: what never expires, and what forks need."""
     former: tuple[tuple[int, bytes], ...] = ()
-    """If the entries were rewritten: a length and its link as they were, for each fork and for the
+    """If the entries were rewritten: the chain's former length and link at each fork and at the
     end."""
 
     def refs(self) -> tuple[Ref | None, ...]:
@@ -220,29 +236,38 @@ Entry: TypeAlias = (
 
 unpack_entry = msgspec.msgpack.Decoder(Entry).decode
 _pack = msgspec.msgpack.Encoder().encode
-_SELDOM = StepRecord.__struct_fields__.index("origin")
-_USUAL = StepRecord.__struct_defaults__[_SELDOM - len(StepRecord.__struct_fields__) :]
+_STEP_TAG = StepRecord.__struct_config__.tag
+_FIRST_RARE = StepRecord.__struct_fields__.index("origin")
+"""From this field on, most step records have only default values."""
+_RARE_DEFAULTS = StepRecord.__struct_defaults__[_FIRST_RARE - len(StepRecord.__struct_fields__) :]
+_COMMON_REFS = tuple(map(StepRecord.__struct_fields__.index, ("input", "output")))
 
 
 def pack_entry(entry: Entry) -> bytes:
-    """Most receipts need none of their later fields, and are stored without them."""
-    if type(entry) is StepRecord and (fields := astuple(entry))[_SELDOM:] == _USUAL:
-        usual = [_short(field) if type(field) is Ref else field for field in fields[:_SELDOM]]
-        return _pack((StepRecord.__struct_config__.tag, *usual))
-    return _pack(entry)
-
-
-def _short(ref: Ref) -> object:
-    return ref if ref.unserializable or ref.state else (ref.digest, ref.size)
+    """Encodes an entry. A usual step record and its `Ref`s are stored without trailing defaults."""
+    if type(entry) is not StepRecord:
+        return _pack(entry)
+    fields = astuple(entry)
+    if fields[_FIRST_RARE:] != _RARE_DEFAULTS:
+        return _pack(entry)
+    common = list(fields[:_FIRST_RARE])
+    for index in _COMMON_REFS:
+        ref = common[index]
+        if ref and not ref.unserializable and not ref.state:
+            common[index] = ref.digest, ref.size
+    return _pack((_STEP_TAG, *common))
 
 
 E = TypeVar("E", bound=_Entry)
 
 
 def with_refs(entry: E, change: Callable[[Ref], Ref]) -> E:
-    fields = msgspec.structs.asdict(entry).items()
-    return msgspec.structs.replace(entry, **{n: change(f) for n, f in fields if type(f) is Ref})
+    """Returns the entry with `change` applied to each field that is a `Ref`."""
+    fields = msgspec.structs.asdict(entry)
+    changed = {name: change(value) for name, value in fields.items() if type(value) is Ref}
+    return msgspec.structs.replace(entry, **changed)
 
 
 def link_after(previous: bytes, packed: bytes) -> bytes:
+    """Returns the hash chain's next link."""
     return blake3(previous + packed).digest()

@@ -1,4 +1,4 @@
-"""Runs that work together: what one took from another, and what was decided about them."""
+"""Groups of runs: the links between producers and consumers, and the plan of a joint rollback."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from runback.core.credentials import GROUP_TOKEN
 from runback.core.values.hashing import digest_of
 
 WHOLE = 0
-"""In place of a step: a giver's answer, or what a taker was started with."""
+"""In place of a step's number: a producer's final result, or a consumer's own input."""
 
 
 class Link(NamedTuple):
-    """Step `taken` of the taker consumed what step `given` of the giver sent."""
+    """Step `taken` of the run `taker` consumed what step `given` of the run `giver` produced."""
 
     giver: str
     given: int
     taker: str
     taken: int
     is_undone: bool = False
-    """Whether a rollback has taken either step back."""
+    """Whether either step has been rolled back."""
 
     @property
     def source(self) -> str:
@@ -32,10 +32,14 @@ class Link(NamedTuple):
 
 
 def lost_start(run: str, links: Iterable[Link]) -> Link | None:
-    """What the run was started by, if that has been rolled back and nothing has asked for it since.
-    To resume it would be to act on undone work."""
+    """Returns the link that started the run, if it was rolled back and not made again.
+
+    Resuming such a run would act on work that has been undone.
+    """
     starts = [link for link in links if (link.taker, link.taken) == (run, WHOLE)]
-    return starts[-1] if starts and all(link.is_undone for link in starts) else None
+    if starts and all(link.is_undone for link in starts):
+        return starts[-1]
+    return None
 
 
 class Token(NamedTuple):
@@ -45,7 +49,7 @@ class Token(NamedTuple):
     step: int
     epoch: int
     seal: str
-    """Tells it from the token of a run with the same id in another store."""
+    """A hash that distinguishes the run from one with the same id in another store."""
 
     @classmethod
     def of(cls, run: str, started: int, step: int, epoch: int) -> Token:
@@ -55,11 +59,15 @@ class Token(NamedTuple):
     @classmethod
     def parse(cls, text: object) -> Token | None:
         found = GROUP_TOKEN.fullmatch(text.strip()) if isinstance(text, str) else None
-        if found is None or not (run := unquote(found[4])).isprintable():
+        if found is None:
+            return None
+        run = unquote(found[4])
+        if not run.isprintable():
             return None
         return cls(run, int(found[1]), int(found[2]), found[3])
 
     def is_of(self, started: int) -> bool:
+        """Whether the token belongs to the run with its id that started at this time."""
         return self == Token.of(self.run, started, self.step, self.epoch)
 
     def __str__(self) -> str:
@@ -67,7 +75,7 @@ class Token(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """The run undoes its effects from the latest down to step `floor`."""
+    """One stage of a group's rollback: this run undoes its effects back to step `floor`."""
 
     run: str
     floor: int
@@ -78,9 +86,9 @@ class GroupRollbackPlan(msgspec.Struct, frozen=True):
 
     target: str
     asked: str | None
-    """The `--to` that was given."""
+    """The position that the caller asked for."""
     cut: dict[str, int]
-    """For each run that goes back, the first step to take back."""
+    """For each run that is rolled back, the first step to undo."""
     causes: dict[str, str]
-    """For each but the target, the undone work that it took."""
+    """For each run except the target, the undone work that it had consumed."""
     turns: tuple[Turn, ...]

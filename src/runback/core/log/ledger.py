@@ -1,4 +1,8 @@
-"""What a run has done to the world, and what taking it back requires. The ledger never rewinds."""
+"""Which effects a run has made, and which of them still have to be undone.
+
+These functions look at every step that was ever recorded, because a rollback removes steps from the
+run's path but not their effects from the world.
+"""
 
 from __future__ import annotations
 
@@ -6,91 +10,113 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from runback.core.log.entries import StepRecord
+from runback.core.log.facts import REFUSING_RULINGS
 from runback.core.log.timeline import Timeline, ancestors
+from runback.core.log.vocabulary import REFUSED_STATUSES
 
 NOT_DONE = "not_done"
-"""As the fact `settled`: the effect is known not to have taken place."""
+"""The value of the fact `settled` for an effect that is known not to have happened."""
 
 
 def undone_by(steps: Iterable[StepRecord]) -> dict[int, int]:
-    """For each effect that was taken back, the `undo` step that did it."""
-    return {n: step.number for step in steps if step.status == "ok" for n in step.undoes}
+    """Maps each effect that was undone to the `undo` step that undid it."""
+    return {effect: step.number for step in steps if step.status == "ok" for effect in step.undoes}
 
 
 def may_have_acted(step: StepRecord) -> bool:
-    """Only an effect with a key counts: a request or a process inside it is part of it."""
-    never_began = step.status in ("denied", "withheld") or "waits_for" in step.facts
-    never_began |= step.facts.get("ruling") in ("denied", "fallback")
-    is_cleared = never_began or step.facts.get("settled") == NOT_DONE
-    return step.effect and step.kind != "undo" and "key" in step.facts and not is_cleared
+    """Whether the step is an effect that happened, or may have.
+
+    A request or a process inside an effect has no key. It counts as a part of that effect.
+    """
+    facts = step.facts
+    if not step.effect or step.kind == "undo" or "key" not in facts:
+        return False
+    was_refused = step.status in REFUSED_STATUSES or facts.get("ruling") in REFUSING_RULINGS
+    return not (was_refused or "waits_for" in facts or facts.get("settled") == NOT_DONE)
 
 
 class EffectToUndo(NamedTuple):
-    """An effect that is to be taken back."""
-
     effect: StepRecord
     covers: tuple[int, ...]
-    """Its own number, and those of the effects inside it that its undo answers for."""
+    """The effect's own number, and those of the inner effects that its undo also undoes."""
 
 
 def effects_to_undo(
     steps: Mapping[int, StepRecord], among: Iterable[int], has_undo: Callable[[StepRecord], bool]
 ) -> list[EffectToUndo]:
-    """Latest first. The undo of an effect that finished answers for everything inside it."""
+    """Returns the effects among these steps that still have to be undone, latest first.
+
+    If an effect finished and has an undo function, that function covers every effect inside it.
+    """
     undone = undone_by(steps.values())
     covers: dict[int, list[int]] = {}
-    for step in (steps[number] for number in sorted(among) if number not in undone):
-        around = list(ancestors(steps, step))
-        if not step.effect or any(above.kind == "undo" for above in around):
+    for number in sorted(among):
+        if number in undone:
             continue
-        next_expected = [above for above in around if above.number in covers]
+        step = steps[number]
+        around = list(ancestors(steps, step))
+        if not step.effect or any(outer.kind == "undo" for outer in around):
+            continue
         is_part = "key" not in step.facts
-        whole = [
-            above
-            for above in next_expected
-            if is_part or (above.status == "ok" and has_undo(above))
+        covering = [
+            outer
+            for outer in around
+            if outer.number in covers and (is_part or (outer.status == "ok" and has_undo(outer)))
         ]
-        if whole:
-            covers[whole[0].number].append(step.number)
+        if covering:
+            covers[covering[0].number].append(number)
         elif may_have_acted(step):
-            covers[step.number] = [step.number]
+            covers[number] = [number]
     return [EffectToUndo(steps[number], tuple(covers[number])) for number in reversed(covers)]
 
 
 def outstanding(timeline: Timeline) -> list[StepRecord]:
-    """The effects that still stand although the run went back to before them."""
+    """Returns the effects that were not undone, although the run was rolled back past them."""
     steps = timeline.steps
-    left = timeline.left.union(*(step.facts.get("left", ()) for step in steps.values()))
+    left = set(timeline.left)
+    for step in steps.values():
+        left.update(step.facts.get("left", ()))
     numbers = sorted((left & steps.keys()) - undone_by(steps.values()).keys())
     return [steps[number] for number in numbers if may_have_acted(steps[number])]
 
 
 def unresolved_effects(timeline: Timeline) -> dict[str, list[int]]:
-    """For each tool, the effects that its next calls might repeat. An approval answers for one."""
-    found: dict[str, list[int]] = {}
+    """Maps each tool to the outstanding effects that its next calls might repeat.
+
+    Each later call of the tool that a person approved resolves one of them.
+    """
+    by_tool: dict[str, list[int]] = {}
     for step in outstanding(timeline):
-        found.setdefault(step.name, []).append(step.number)
+        by_tool.setdefault(step.name, []).append(step.number)
     for step in timeline.path:
-        standing = found.get(step.name, [])
-        is_used = "approved_by" in step.facts and "waits_for" not in step.facts
-        if is_used and standing and standing[0] < step.number:
-            del standing[0]
-    return found
+        unresolved = by_tool.get(step.name)
+        used_approval = "approved_by" in step.facts and "waits_for" not in step.facts
+        if used_approval and unresolved and unresolved[0] < step.number:
+            del unresolved[0]
+    return by_tool
 
 
 def attempt_around(steps: Iterable[StepRecord], at: int) -> int:
-    """The position, or the start of the attempt that it lies in, if that was taken back. From in
-    between, a resumed agent would be served effects that have been undone."""
-    for step in sorted(steps, key=lambda step: -step.facts.get("of", 0)):
-        if step.kind == "undo" and step.facts.get("of", at) < at <= step.number:
-            at = step.facts["of"]
+    """Moves a position that lies inside a rolled-back attempt to the start of that attempt.
+
+    From a position inside it, a resumed agent would get the results of effects that were undone.
+    """
+    undos = [step for step in steps if step.kind == "undo" and "of" in step.facts]
+    for undo in sorted(undos, key=lambda step: -step.facts["of"]):
+        if undo.facts["of"] < at <= undo.number:
+            at = undo.facts["of"]
     return at
 
 
 def program_of(step: StepRecord) -> str:
-    """Returns the name under which the settings list the step. An operation on a child process,
-    such as writing to its standard input, is listed under the name of the process."""
+    """Returns the name under which the settings list the step.
+
+    An operation on a child process, such as writing to its standard input, is listed under the name
+    of the process.
+    """
+    if step.kind != "process" or step.name.startswith("os."):
+        return step.name
     for operation in (".stdin.", ".communicate", ".send_signal", ".terminate", ".kill"):
-        if step.kind == "process" and operation in step.name and not step.name.startswith("os."):
+        if operation in step.name:
             return step.name.rpartition(operation)[0]
     return step.name

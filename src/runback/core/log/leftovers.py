@@ -1,8 +1,8 @@
-"""What a rollback or an attempt could not take back, and what a person has decided about it.
+"""What a rollback or an attempt could not undo, and what a person has decided about it.
 
-A leftover is an effect that still stands although the run went back to before it, or a restore
-that left files behind. It waits in the inbox until it is undone, until it is settled as not done,
-or until a person decides to keep it. A person's decision is an `undo` step off the run's path.
+A leftover is an effect that was rolled back past but not undone, or a restore that could not put
+back every file. It stays in the inbox until it is undone, is settled as not done, or a person
+decides to keep it. A person's decision is recorded as an `undo` step that is off the run's path.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def has_unknown_outcome(step: StepRecord) -> bool:
 
 
 def failed_restores(recording: Recording) -> list[StepRecord]:
-    """The restores that left files behind, unless they were closed or made again since."""
+    """Returns the restores that skipped files, unless they were closed or repeated since."""
     undone = ledger.undone_by(recording.every_step)
     failed: dict[int, StepRecord] = {}
     for step in recording.every_step:
@@ -43,7 +43,7 @@ def failed_restores(recording: Recording) -> list[StepRecord]:
 
 
 def leftovers(recording: Recording) -> list[Wait]:
-    """Those that wait for a person. Each needs `settle` if it is in doubt, and otherwise `undo`."""
+    """Returns the open leftovers. Each needs `settle` if its outcome is unknown, or else `undo`."""
     timeline = recording.timeline
     if recording.pruning or recording.is_foreign or timeline.is_rolling_back:
         return []
@@ -51,23 +51,27 @@ def leftovers(recording: Recording) -> list[Wait]:
     # A restore stands for all the effects that it was to undo.
     in_restores = {number for step in restores for number in step.undoes}
     effects = [step for step in ledger.outstanding(timeline) if step.number not in in_restores]
-    fates = _latest_fates(recording) if effects else {}
+    results = _latest_undo_results(recording) if effects else {}
     waits = [
-        _wait_for(step, fates.get(step.number)) for step in effects if recording.has_performed(step)
+        _wait_for(step, results.get(step.number))
+        for step in effects
+        if recording.has_performed(step)
     ]
-    for step in restores:
-        if recording.parent is None:
+    if recording.parent is None:
+        for step in restores:
             waits.append(Wait(step.number, step.name, "undo", _files_left_by(recording, step)))
-    closed = _closings(recording)
+    closed = _closing_steps(recording)
     return [wait for wait in waits if wait.step not in closed]
 
 
 def commands_for(recording: Recording, wait: Wait) -> list[str]:
+    """Returns the commands with which a person can close this leftover."""
     if wait.needs == "settle":
         return wait.commands(recording.id)
-    run, rewind = shlex.quote(recording.id), recording.timeline.rollback
+    run = shlex.quote(recording.id)
+    rollback = recording.timeline.rollback
     commands = []
-    if rewind and wait.step >= rewind.at:
+    if rollback and wait.step >= rollback.at:
         step = recording.timeline.steps[wait.step]
         if step.kind == "undo" or "undo" in step.facts or recording.settings.tool(step.name).undo:
             commands.append(f"runback rollback {run}")
@@ -77,38 +81,43 @@ def commands_for(recording: Recording, wait: Wait) -> list[str]:
 
 
 def covered_by(recording: Recording, step: StepRecord) -> tuple[int, ...]:
-    """The steps that are taken back once this leftover is."""
+    """Returns the steps that count as undone once this leftover is undone."""
     if step.kind == "undo":
         return step.number, *step.undoes
-    fate = _latest_fates(recording).get(step.number)
-    return fate.covers if fate and fate.covers else (step.number,)
+    result = _latest_undo_results(recording).get(step.number)
+    return result.covers if result and result.covers else (step.number,)
 
 
 def latest_report(recording: Recording) -> Rollback | None:
-    """The report of the run's last finished rollback, with what people have decided since."""
+    """Returns the last finished rollback's report, with what people have decided since."""
     reports = _reports(recording)
     if not reports:
         return None
-    report, closings = reports[-1], _closings(recording)
+    report = reports[-1]
+    closings = _closing_steps(recording)
     undone = ledger.undone_by(recording.every_step)
 
-    def today(fate: UndoResult) -> UndoResult:
-        step = recording.step(fate.step)
-        if fate.status == "undone" or step is None:
-            return fate
+    def updated(result: UndoResult) -> UndoResult:
+        step = recording.step(result.step)
+        if result.status == "undone" or step is None:
+            return result
         if not ledger.may_have_acted(step):
-            return replace(fate, status="undone", reason="it had not taken place")
-        undo = recording.step(undone.get(fate.step))
+            return replace(result, status="undone", reason="it had not taken place")
+        undo = recording.step(undone.get(result.step))
         if undo and "closed_by" in undo.facts:
-            return replace(fate, status="undone", reason=f"by hand, says {undo.facts['closed_by']}")
-        if closing := closings.get(fate.step):
-            return replace(fate, reason=f"{fate.reason}; {closing.facts.get('closed_by')} keeps it")
-        if fate.status == "unknown" and not has_unknown_outcome(step):
-            return replace(fate, status="failed", reason="it took place, and is not undone yet")
-        return fate
+            person = undo.facts["closed_by"]
+            return replace(result, status="undone", reason=f"by hand, says {person}")
+        if closing := closings.get(result.step):
+            person = closing.facts.get("closed_by")
+            return replace(result, reason=f"{result.reason}; {person} keeps it")
+        if result.status == "unknown" and not has_unknown_outcome(step):
+            return replace(result, status="failed", reason="it took place, and is not undone yet")
+        return result
 
-    effects = tuple(map(today, report.effects))
-    is_clean = all(fate.status == "undone" for fate in effects) and not has_files_left(recording)
+    effects = tuple(map(updated, report.effects))
+    is_clean = all(result.status == "undone" for result in effects) and not has_files_left(
+        recording
+    )
     return replace(report, effects=effects, status="done" if is_clean else "incomplete")
 
 
@@ -117,14 +126,14 @@ def has_files_left(recording: Recording) -> bool:
     return any(not step.parent for step in failed_restores(recording))
 
 
-def _wait_for(step: StepRecord, fate: UndoResult | None) -> Wait:
-    status, reason = (fate.status, fate.reason) if fate else ("unknown", None)
+def _wait_for(step: StepRecord, result: UndoResult | None) -> Wait:
+    status, reason = (result.status, result.reason) if result else ("unknown", None)
     if status == "unknown" and has_unknown_outcome(step):
         why = reason or "it is not known whether it took place"
-        return Wait(step.number, step.name, "settle", f"was not taken back: {why}")
+        return Wait(step.number, step.name, "settle", f"was not undone: {why}")
     if status == "unknown":
         return Wait(step.number, step.name, "undo", "took place, and is not undone yet")
-    return Wait(step.number, step.name, "undo", f"was not taken back: {reason}")
+    return Wait(step.number, step.name, "undo", f"was not undone: {reason}")
 
 
 def _files_left_by(recording: Recording, restore: StepRecord) -> str:
@@ -132,7 +141,7 @@ def _files_left_by(recording: Recording, restore: StepRecord) -> str:
     paths = [str(each["path"]) for each in output.get("skipped", ())]
     if len(paths) > 10:
         paths[10:] = [f"and {len(paths) - 10:,} more"]
-    return f"could not put every file back: {', '.join(paths) or 'see the step'}"
+    return f"could not restore every file: {', '.join(paths) or 'see the step'}"
 
 
 def _output_of(recording: Recording, step: StepRecord) -> Any:
@@ -141,7 +150,7 @@ def _output_of(recording: Recording, step: StepRecord) -> Any:
     return None
 
 
-def _closings(recording: Recording) -> dict[int, StepRecord]:
+def _closing_steps(recording: Recording) -> dict[int, StepRecord]:
     return {step.facts["closes"]: step for step in recording.every_step if "closes" in step.facts}
 
 
@@ -152,12 +161,12 @@ def _reports(recording: Recording) -> list[Rollback]:
     return []
 
 
-def _latest_fates(recording: Recording) -> dict[int, UndoResult]:
-    fates: list[UndoResult] = []
+def _latest_undo_results(recording: Recording) -> dict[int, UndoResult]:
+    results: list[UndoResult] = []
     for step in recording.every_step:
         if step.kind == "undo" and step.facts.get("left"):
             with suppress(msgspec.ValidationError):
-                fates += msgspec.convert(_output_of(recording, step), list[UndoResult])
+                results += msgspec.convert(_output_of(recording, step), list[UndoResult])
     for report in _reports(recording):
-        fates += report.effects
-    return {fate.step: fate for fate in fates}
+        results += report.effects
+    return {result.step: result for result in results}

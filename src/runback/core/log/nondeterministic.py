@@ -1,7 +1,7 @@
-"""What the user's code read from the clock and from chance, handed out again in a replay.
+"""The clock and random values that the user's code read, which a replay returns again.
 
-Readings take no step numbers. Each function has its own series for each source, so that adding or
-removing a logger that draws ids leaves the agent's own ids as they were.
+These readings are not steps. Each calling function has its own series for each source, so adding
+or removing a logger that generates ids does not change the ids that the agent itself gets.
 """
 
 from __future__ import annotations
@@ -12,14 +12,16 @@ from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 LIMIT = 100_000
-"""Readings kept for one function and source. A simulation may draw millions."""
+"""The most readings that are kept for one function and source. A simulation may draw millions."""
 
 
 class Site(NamedTuple):
+    """Where a value is read."""
+
     source: str
     function: str
     step: int | None
-    """The step inside which it was read: 0 at the top, None in one that the recording lacks."""
+    """The enclosing step: 0 at the top, or None inside a step that the recording lacks."""
 
 
 class Reading(NamedTuple):
@@ -39,26 +41,34 @@ class Readings:
             self._series[Site(source, function, step)].setdefault(task, deque()).append(value)
         self._taken: dict[tuple[Site, str], deque[Any]] = {}
         self._offsets: dict[str, Any] = {}
+        """For each clock, how far its last recorded value was from the live one."""
         self._counts: Counter[tuple[str, str]] = Counter()
 
     def read(self, site: Site, task: str, live: Any, *, runs_on: bool) -> tuple[Any, bool]:
-        """The value, and whether it is a recorded one. Past the last of those it is live, unless
-        this is a clock that `runs_on` from there."""
-        if type(value := self.next(site, task)) is type(live):
+        """Returns the value for the agent, and whether it is a recorded value.
+
+        Once the recorded values are used up, the live value is returned. A clock that `runs_on` is
+        shifted so that it continues from its last recorded value.
+        """
+        value = self.next(site, task)
+        if type(value) is type(live):
             if runs_on:
                 self._offsets[site.source] = value - live
             return value, True
-        return live + self._offsets[site.source] if site.source in self._offsets else live, False
+        if site.source in self._offsets:
+            return live + self._offsets[site.source], False
+        return live, False
 
     def next(self, site: Site, task: str) -> Any:
         series = self._series_of(site, task)
         return series.popleft() if series else None
 
     def drop(self, readings: Iterable[Reading]) -> None:
-        """For those that the agent is not going to take again. Each leads its series."""
+        """Discards readings that the agent will skip. Each must be the first of its series."""
         for source, function, step, task, _, _ in readings:
             site = Site(source, function, step)
-            if series := self._taken.get((site, task)) or self._series[site].get(task):
+            series = self._taken.get((site, task)) or self._series[site].get(task)
+            if series:
                 series.popleft()
 
     def forget(self, sources: Container[str]) -> None:
@@ -71,7 +81,7 @@ class Readings:
         }
 
     def advance(self, seconds: float) -> None:
-        """Moves on the clocks that run on from a recorded reading, for a sleep that was skipped."""
+        """Advances the shifted clocks by the length of a sleep that was skipped."""
         for source, offset in self._offsets.items():
             if isinstance(offset, dt.timedelta):
                 self._offsets[source] = offset + dt.timedelta(seconds=seconds)
@@ -81,11 +91,15 @@ class Readings:
                 self._offsets[source] = offset + seconds
 
     def count(self, site: Site) -> int:
-        self._counts[site[:2]] += 1
-        return self._counts[site[:2]]
+        """Counts a reading, and returns how many this function has taken from this source."""
+        key = site.source, site.function
+        self._counts[key] += 1
+        return self._counts[key]
 
     def _series_of(self, site: Site, task: str) -> deque[Any] | None:
         """A task that the recording knows by another name takes the first series not yet taken."""
-        if (site, task) not in self._taken and (untaken := self._series.get(site)):
-            self._taken[site, task] = untaken.pop(task if task in untaken else next(iter(untaken)))
+        untaken = self._series.get(site)
+        if untaken and (site, task) not in self._taken:
+            label = task if task in untaken else next(iter(untaken))
+            self._taken[site, task] = untaken.pop(label)
         return self._taken.get((site, task))

@@ -1,4 +1,4 @@
-"""How the steps of a run with a workspace lie in time, which tells whose work a changed file is."""
+"""Which steps ran at the same time, and so may have made each other's changes to the workspace."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from runback.core.log.entries import StepRecord
 class Overlaps:
     def __init__(self, steps: Iterable[StepRecord]) -> None:
         self.running_beside: dict[int, list[StepRecord]] = {}
-        """For each step, those that were running when it began, except the steps around it."""
+        """For each step, the steps that were running when it began, except its ancestors."""
         self.snapshot_after: dict[int, bytes] = {}
-        """For a step that left no other running: the snapshot from which the next step began."""
+        """For each step after which no step was running: the snapshot at the next step's start."""
         running: list[StepRecord] = []
         around: dict[int, set[int]] = {}
         for step in sorted(steps, key=lambda step: step.started):

@@ -1,4 +1,4 @@
-"""One run's journal, read back: what replay, fork and every report work from."""
+"""One run's journal, read back. Replays, forks and reports all work from a `Recording`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from runback.core.credentials import is_secret_variable
 from runback.core.errors import Unavailable
 from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import (
+    END_OF_TIME,
     ContentPruned,
     Entry,
     RunEnded,
@@ -43,31 +44,31 @@ class Launch(msgspec.Struct, frozen=True, omit_defaults=True):
     credentials: tuple[str, ...] = ()
     """The names, never the values, of the environment variables that held credentials."""
     redacted: tuple[str, ...] = ()
-    """Those of them, and any others, whose values were taken out wherever they turned up."""
+    """The names of all variables whose values were redacted wherever they appeared."""
     policy: str | None = None
     """The settings file, if it was not the nearest `runback.toml`."""
     each: str | None = None
-    """The function as `record --each` named it, if it is no `@agent` by itself."""
+    """The function as `record --each` named it, if it is not decorated with `@agent`."""
     is_proxied: bool = False
     """Whether the command is not Python, and was recorded through the proxy."""
     change: str | None = None
     """What a fork changed, as JSON."""
     imported: str | None = None
-    """The format of the trace that the run, or the one that it is a fork of, was made from. Such a
-    run has no code."""
+    """The format of the trace that the run, or the run that it was forked from, was imported from.
+    Such a run has no code."""
     is_foreign: bool = False
-    """Whether the run, or the one that it is a fork of, came in a bundle: anybody can write one."""
+    """Whether the run or its parent came from a bundle, which anybody can have written."""
     finds_tools: bool = False
-    """Whether the tool calls that a model asks for become steps by themselves. A run that was
-    recorded without that replays, forks and resumes without it."""
+    """Whether tools are discovered from the calls that a model asks for. A replay, fork or resume
+    does as the recording did."""
     has_details: bool = False
-    """Whether its steps hold headers, `_meta` and the variables set for a process, and a request to
-    an app in the same process is no step. Other runs are compared without these."""
+    """Whether steps hold headers, `_meta` and the variables set for a process, and requests to an
+    app in the same process are left out. Runs without this flag are compared without those."""
     records_memory: bool = False
-    """Whether the OpenAI Agents SDK's sessions and CrewAI's stores are steps in it."""
+    """Whether the OpenAI Agents SDK's sessions and CrewAI's stores are recorded as steps."""
 
     def moved(self, path_mapping: PathMapping) -> Launch:
-        """With its paths in the copy."""
+        """Returns the launch with its paths mapped into a copy of the code."""
         move = path_mapping.moved
         return msgspec.structs.replace(
             self,
@@ -79,12 +80,14 @@ class Launch(msgspec.Struct, frozen=True, omit_defaults=True):
         )
 
     def distrusted(self) -> Launch:
-        """Without what would let a bundle choose a file to load, or a variable to set."""
+        """Removes whatever would let a bundle choose a file to load or a variable to set."""
         return msgspec.structs.replace(
             self,
             is_foreign=True,
             policy=None,
-            base_urls={n: url for n, url in self.base_urls.items() if n.endswith(BASE_URL_NAMES)},
+            base_urls={
+                name: url for name, url in self.base_urls.items() if name.endswith(BASE_URL_NAMES)
+            },
             credentials=tuple(filter(is_secret_variable, self.credentials)),
             redacted=tuple(filter(is_secret_variable, self.redacted)),
         )
@@ -100,23 +103,23 @@ class Recording(msgspec.Struct, frozen=True):
     entries: tuple[Entry, ...]
     timeline: Timeline
     records: tuple[StepRecord, ...]
-    """The steps on the run's path, by number. A fork's begin with those that it shares."""
+    """The steps that still count, in order. A fork's begin with those shared with its parent."""
     read: Callable[[Ref], bytes]
     spooled: Callable[[int], list[bytes]]
-    """What a stream that never got its receipt had delivered."""
+    """Returns the chunks that a stream had delivered, if its end was never recorded."""
     stored: Container[bytes]
-    """The digests that `read` can serve."""
+    """The digests that `read` can return."""
     length: int
     link: bytes
     parent: Recording | None = None
     pruning: ContentPruned | None = None
     lasting: frozenset[bytes] = frozenset()
-    """Once it is pruned: the digests of the values that have not expired."""
+    """If the run was pruned: the digests of the values that have not expired."""
     is_foreign: bool = False
     has_files: bool = True
-    """False if its snapshots were left out of its bundle."""
+    """False if the run's snapshots were left out of its bundle."""
     worker_paths: PathMapping | None = None
-    """On a cluster's worker: the copy of the agent's code, to which `launch` then leads."""
+    """On a cluster's worker: maps the paths in `launch` to its copy of the agent's code."""
 
     @property
     def id(self) -> str:
@@ -128,18 +131,19 @@ class Recording(msgspec.Struct, frozen=True):
 
     @property
     def every_step(self) -> list[StepRecord]:
-        """With those that a rollback took off the path, and its own."""
+        """All steps, including those that were rolled back and the undo steps of rollbacks."""
         return [self.timeline.steps[number] for number in sorted(self.timeline.steps)]
 
     @property
     def workspace(self) -> Snapshot | None:
         """The workspace as it was at the start."""
-        is_held = self.has_files and not self.pruning
-        return next(iter(self.timeline.snapshots), None) if is_held else None
+        if self.pruning or not self.has_files or not self.timeline.snapshots:
+            return None
+        return self.timeline.snapshots[0]
 
     def resumed(self, at: int | None = None, optional: tuple[int, ...] = ()) -> Recording:
-        """The recording as it will read once the run is resumed."""
-        timeline = Timeline((*self.entries, RunResumed(1 << 62, at=at, optional=optional)))
+        """Returns the recording as it will be once the run is resumed."""
+        timeline = Timeline((*self.entries, RunResumed(END_OF_TIME, at=at, optional=optional)))
         return msgspec.structs.replace(self, timeline=timeline, records=timeline.path)
 
     def settings_at(self, time: int) -> Settings:
@@ -149,8 +153,8 @@ class Recording(msgspec.Struct, frozen=True):
         return _settings(self.read(policy)) if policy else DEFAULTS
 
     def policy_at(self, time: int) -> Ref | None:
-        lives = [life for life in self.timeline.resumes if life.started <= time]
-        return lives[-1].policy if lives else self.opening.policy
+        resumes = [resume for resume in self.timeline.resumes if resume.started <= time]
+        return resumes[-1].policy if resumes else self.opening.policy
 
     @property
     def is_complete(self) -> bool:
@@ -161,22 +165,27 @@ class Recording(msgspec.Struct, frozen=True):
         if self.pruning:
             return Launch("")
         launch = msgspec.convert(self.value(self.opening.launch), Launch)
-        launch = launch.moved(self.worker_paths) if self.worker_paths else launch
+        if self.worker_paths:
+            launch = launch.moved(self.worker_paths)
         return launch.distrusted() if self.is_foreign else launch
 
     @property
     def settings(self) -> Settings:
-        """Those to run it under again, where there is no file of today's."""
-        settings = self.settings_at(1 << 61)
+        """The run's latest settings, which a rerun uses if there is no current settings file."""
+        settings = self.settings_at(END_OF_TIME - 1)
         return settings.distrusted if self.is_foreign else settings
 
     @property
     def outcome(self) -> dict[str, Tree]:
-        return (self.tree_or_none(self.closing.outcome) if self.closing else None) or {}
+        if self.closing is None:
+            return {}
+        return self.tree_or_none(self.closing.outcome) or {}
 
     @property
     def sources(self) -> dict[str, Tree]:
-        return (self.tree(self.closing.sources) if self.closing else None) or {}
+        if self.closing is None:
+            return {}
+        return self.tree(self.closing.sources) or {}
 
     @property
     def gaps(self) -> list[Gap]:
@@ -185,31 +194,35 @@ class Recording(msgspec.Struct, frozen=True):
 
     @property
     def readings(self) -> list[Reading]:
-        """Without those that were taken beyond the position of a later rollback."""
-        return [
-            reading
-            for index, note in enumerate(self.timeline.notes)
-            if note.topic == "readings" and not self.pruning
-            for reading in map(Reading._make, self.value(note.items))
-            if all(
-                index >= notes or reading.after < at - 1 or reading.step in kept
-                for notes, at, kept in self.timeline.cuts
-            )
-        ]
+        """The recorded clock and random values, without those that a rollback discarded."""
+        readings = []
+        for index, note in enumerate(self.timeline.notes):
+            if note.topic != "readings" or self.pruning:
+                continue
+            later_cuts = [cut for cut in self.timeline.cuts if index < cut.older_notes]
+            for reading in map(Reading._make, self.value(note.items)):
+                if all(
+                    reading.after < cut.at - 1 or reading.step in cut.kept for cut in later_cuts
+                ):
+                    readings.append(reading)
+        return readings
 
     def files(self, verb: str) -> set[str]:
-        """The paths in the workspace that the agent `read` or `wrote`, or that are its `code`."""
+        """Returns the workspace paths that the agent `read` or `wrote`, or that are its `code`."""
         return {path for noted, path, _ in self.noted("files") if noted == verb}
 
     def noted(self, topic: str) -> list[Any]:
-        notes = (note for note in self.timeline.notes if note.topic == topic and not self.pruning)
+        """Returns the items of all notes with this topic."""
+        if self.pruning:
+            return []
+        notes = (note for note in self.timeline.notes if note.topic == topic)
         return [item for note in notes for item in self.value(note.items)]
 
     def step(self, number: int | None) -> StepRecord | None:
         return self.timeline.steps.get(number or 0)
 
     def availability(self, ref: Ref) -> str:
-        """`present`, `redacted`, `capture_failed`, `not_captured` or `expired`."""
+        """Returns `present`, `redacted`, `capture_failed`, `not_captured` or `expired`."""
         if self.pruning and ref.state != NOT_CAPTURED and ref.digest not in self.lasting:
             return EXPIRED
         return ref.availability
@@ -224,27 +237,29 @@ class Recording(msgspec.Struct, frozen=True):
 
     def has(self, ref: Ref | None) -> bool:
         """Whether the value can be read. Otherwise reading raises `Unavailable`."""
-        return ref is not None and self.availability(ref) not in (NOT_CAPTURED, EXPIRED)
+        if ref is None or ref.state in (NOT_CAPTURED, EXPIRED):
+            return False
+        return self.pruning is None or ref.digest in self.lasting
 
     def tree(self, ref: Ref | None) -> Tree:
         return parse(self.read(ref)) if ref else None
 
     def tree_or_none(self, ref: Ref | None) -> Tree:
-        """For showing, never for comparing: a value that is not available reads as None."""
+        """Returns None for a value that is not available. Use it to show, never to compare."""
         return self.tree(ref) if self.has(ref) else None
 
     def value(self, ref: Ref) -> Any:
         return decode(self.read(ref))
 
     def has_performed(self, step: StepRecord) -> bool:
-        """False for what a fork shares, was served, only simulated, or ran contained."""
+        """Whether this run really ran the step: not shared, replayed, simulated or contained."""
         if "contained" in step.facts:
             return False
         is_real = step.origin == "live" or (step.origin == "override" and "settled" in step.facts)
         return is_real and self.owner_of(step.number) == self.id
 
     def owner_of(self, number: int) -> str:
-        """The run in which this step first took place: this one, or the one it was forked from."""
+        """Returns the id of the run that first took this step: this run, or an ancestor."""
         branch = self.opening.branch
         if self.parent and branch and number < branch.at:
             return self.parent.owner_of(number)

@@ -1,8 +1,8 @@
-"""What is left of a run, and when.
+"""Retention: how much of a run is kept, and for how long.
 
-A run keeps its `content`, then only its `hashes`, then only its `metadata`; or it is `erased`,
-which also takes its tags and names. Dropping content leaves the entries as they are. The later
-stages rewrite them, and the run's last entry then says which links the chain had before.
+A run first keeps its `content`, then only its `hashes`, then only its `metadata`. An `erased` run
+also loses its tags and names. Dropping content leaves the entries as they are. The later stages
+rewrite them, and the run's last entry then lists the links that the hash chain had before.
 """
 
 from __future__ import annotations
@@ -21,43 +21,60 @@ from runback.core.log.entries import (
     StepRecord,
     with_refs,
 )
-from runback.core.log.facts import Facts
+from runback.core.log.facts import FactKey
 from runback.core.log.recording import Recording
+from runback.core.log.vocabulary import REFUSED_STATUSES, TRANSPORT_KINDS
 from runback.core.settings import Retention
 from runback.core.values.hashing import NOT_CAPTURED, Ref
 
 STAGES = ("content", "hashes", "metadata", "erased")
 CONTENT, HASHES, METADATA, ERASED = range(len(STAGES))
 
-_FOREVER = float("inf")
-_HASHED_FACTS = ("key", "edited_from")
-_COUNTED_FACTS = ("model", "answered_by", "usage", "http_status", "fidelity", "unmeasured")
+_HASHED_FACTS: tuple[FactKey, ...] = ("key", "edited_from")
+"""These facts are hashes of content, and are emptied along with the other hashes."""
+_ANONYMOUS_FACTS: tuple[FactKey, ...] = (
+    "model",
+    "answered_by",
+    "usage",
+    "http_status",
+    "fidelity",
+    "unmeasured",
+)
+"""These facts say nothing about a person, and survive erasure."""
+_EFFECT_FACTS: tuple[FactKey, ...] = ("key", "settled")
+"""Without these facts an effect would look as if it had never happened."""
 
 
 def stage_due(rules: Retention, age: int, *, has_acted: bool) -> int:
-    special = rules.effects if has_acted else rules
-    content, hashes = _period(special.content, rules.content), _period(special.hashes, rules.hashes)
-    content = hashes if content is None else content
-    if content is None or age < content:
+    """Returns the stage that a run of this age should be in."""
+    own = rules.effects if has_acted else rules
+    keep_hashes = _period(own.hashes, rules.hashes)
+    keep_content = _period(own.content, rules.content)
+    if keep_content is None:
+        keep_content = keep_hashes
+    if keep_content is None or age < keep_content:
         return CONTENT
-    return HASHES if age < (_FOREVER if hashes is None else hashes) else METADATA
+    if keep_hashes is None or age < keep_hashes:
+        return HASHES
+    return METADATA
 
 
-def _period(*spans: str | float | None) -> float | None:
-    return next((durations.period(span) for span in spans if span is not None), None)
+def _period(own: str | float | None, default: str | float | None) -> float | None:
+    span = default if own is None else own
+    return None if span is None else durations.period(span)
 
 
 def has_acted(recording: Recording) -> bool:
     def acted(step: StepRecord) -> bool:
         if step.origin == "imported":
-            return step.effect and step.status not in ("denied", "withheld")
+            return step.effect and step.status not in REFUSED_STATUSES
         return ledger.may_have_acted(step) and recording.has_performed(step)
 
     return any(map(acted, recording.every_step))
 
 
 def lasting(entry: Entry) -> list[Ref]:
-    """What a run was made with, which says nothing of whom it served, and never expires."""
+    """Returns the values that never expire: they describe the run's code, not its users' data."""
     refs: tuple[Ref | None, ...] = ()
     if isinstance(entry, RunStarted | RunResumed):
         refs = entry.conditions, entry.policy
@@ -67,6 +84,7 @@ def lasting(entry: Entry) -> list[Ref]:
 
 
 def reduced(entry: Entry, stage: int) -> Entry:
+    """Returns the entry with only what this stage keeps."""
     if stage < METADATA:
         return entry
     kept = lasting(entry)
@@ -76,7 +94,7 @@ def reduced(entry: Entry, stage: int) -> Entry:
     if isinstance(entry, Snapshot):
         return replace(entry, digest=b"", root=b"")
     if isinstance(entry, StepRecord):
-        facts = {name: "" if name in _HASHED_FACTS else f for name, f in entry.facts.items()}
+        facts = {key: "" if key in _HASHED_FACTS else value for key, value in entry.facts.items()}
         entry = replace(entry, files=None, facts=facts)
     return _anonymous(entry) if stage == ERASED else entry
 
@@ -90,10 +108,9 @@ def _anonymous(entry: Entry) -> Entry:
         return replace(entry, name=STAGES[ERASED], tags={}, identity=None)
     if not isinstance(entry, StepRecord):
         return entry
-    facts: Facts = {n: fact for n, fact in entry.facts.items() if n in _COUNTED_FACTS}
+    facts = {key: entry.facts[key] for key in entry.facts if key in _ANONYMOUS_FACTS}
     if ledger.may_have_acted(entry):
-        # Without these it would read as an effect that never took place.
-        facts |= {name: entry.facts[name] for name in ("key", "settled") if name in entry.facts}
-    # These names are made of what the agent was working on, not of its code.
-    name = entry.kind if entry.kind in ("http", "process", "checkpoint") else entry.name
+        facts |= {key: entry.facts[key] for key in _EFFECT_FACTS if key in entry.facts}
+    # The names of these kinds come from the data that the agent worked on, not from its code.
+    name = entry.kind if entry.kind in (*TRANSPORT_KINDS, "checkpoint") else entry.name
     return replace(entry, name=name, facts=facts, task="", checkpoint=None)

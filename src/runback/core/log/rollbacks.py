@@ -1,4 +1,4 @@
-"""A rollback: what is asked, and what came of it."""
+"""The request for a rollback, and the report of one."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ GROUP = "group"
 
 
 class Failure(msgspec.Struct, frozen=True):
+    """How a run went wrong."""
+
     kind: str
     """`crash`, `transient`, `model`, `tool`, `denied`, `agent`, `stopped`, or `none`."""
     step: int | None
@@ -39,11 +41,11 @@ class UndoResult(msgspec.Struct, frozen=True):
 
 class RollbackRequest(msgspec.Struct, frozen=True):
     at: int
-    """The first step to take back."""
+    """The first step to undo."""
     dry_run: bool = False
     partial: bool = False
     decided: tuple[UndoResult, ...] = ()
-    """What an earlier pass through the agent has dealt with."""
+    """The effects that an earlier replay of the agent has already dealt with."""
     is_last_pass: bool = False
     floor: int = 0
     """In a group, the effects before this step have to wait for other runs' undos."""
@@ -56,11 +58,11 @@ class Restoring(Reportable, frozen=True):
 
     root: str
     changes: tuple[dict[str, Any], ...]
-    """`path`, `change`, and whether it `is_foreign`: changed while the run was not going."""
+    """`path`, `change`, and `is_foreign`, which means that it changed while the run was stopped."""
     skipped: tuple[dict[str, str], ...]
-    """`path` and `reason` of what could not be put back."""
+    """`path` and `reason` of each file that could not be restored."""
     kept: tuple[str, ...]
-    """What stays as it is today: the agent's own code and settings, and the changes of others."""
+    """The files that are left alone: the agent's own code and settings, and others' changes."""
     saved: str
     """The snapshot of what was replaced."""
     commits: tuple[str | None, str | None]
@@ -68,26 +70,37 @@ class Restoring(Reportable, frozen=True):
 
 
 class Rollback(Reportable, frozen=True):
-    """The report of a rollback."""
+    """The report of a rollback.
+
+    Attributes:
+        run: The run's id.
+        status: `done`, `incomplete` or `refused`, or `planned` for a dry run that would go ahead.
+            In a group it is the worst status of any member.
+        failure: How the run had gone wrong.
+        at: The first step that is rolled back.
+        checkpoint: The name of the checkpoint at that position, if there is one.
+        effects: Each effect to undo, with the result of its undo.
+        files: What was restored in the workspace, if the run has one.
+        group: The group that the run belongs to, if any.
+        cause: The undone work of another run that this run had consumed.
+        others: The reports of the other members that are rolled back.
+        order: In a group, the run and step of every effect, in the order of their undos.
+        guard: What kept the agent off the network, if it was replayed to reach its undo functions.
+        file_guard: What kept the agent from changing real files in that replay.
+        staying: The effects from before the position, which this rollback leaves in place.
+    """
 
     run: str
     status: str
-    """`done`, `incomplete`, `refused`, or for a dry run that would go ahead, `planned`."""
     failure: Failure
     at: int
-    """The first step that is taken back."""
     checkpoint: str | None
     effects: tuple[UndoResult, ...]
     files: Restoring | None
     group: str | None = None
     cause: str | None = None
-    """The undone work that this run took from another."""
     others: tuple[Rollback, ...] = ()
-    """The other members that go back. `status` is the worst of all."""
     order: tuple[tuple[str, int], ...] = ()
-    """In a group: the run and step of every effect, in the order of their undos."""
     guard: str | None = None
     file_guard: str | None = None
-    """The levels at which the replay that reached the undo functions was contained, if one ran."""
     staying: tuple[UndoResult, ...] = ()
-    """The effects from before the position, which this rollback leaves in place."""

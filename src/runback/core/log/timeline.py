@@ -1,13 +1,14 @@
-"""Reads a run's entries as what holds now.
+"""Folds a run's entries into its current state.
 
-A run may have several lives, each begun by a resumption, and several epochs, each begun by the
-first resumption after a rollback. Until that resumption the run's path is still the one that went
-wrong, so it can be replayed and forked.
+A run has one execution, and one more for each resume. The first resume after a rollback also begins
+a new epoch. The run's *path* is the steps that an agent takes when it runs from the top. A rollback
+shortens the path only at that resume, so until then the failed run can be replayed and forked.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -22,26 +23,48 @@ from runback.core.log.entries import (
 )
 
 
+class Cut(NamedTuple):
+    """The beginning of an epoch, where the run's path was cut back."""
+
+    older_notes: int
+    """How many notes had been written before."""
+    at: int
+    """The first step that was removed."""
+    kept: frozenset[int]
+    """The finished steps that stayed on the path."""
+
+
+def is_within(task: str, outer: str) -> bool:
+    """Whether the task is `outer` itself, or was started by it. The arguments are task labels."""
+    return not outer or task == outer or task.startswith(f"{outer}.")
+
+
 def ancestors(steps: Mapping[int, StepRecord], step: StepRecord) -> Iterator[StepRecord]:
-    while above := steps.get(step.parent):
-        yield (step := above)
+    """Yields the steps that this step is inside, innermost first."""
+    parent = steps.get(step.parent)
+    while parent:
+        yield parent
+        parent = steps.get(parent.parent)
 
 
 def beyond(steps: Iterable[StepRecord], at: int) -> list[StepRecord]:
-    """The steps that going back to just before step `at` takes away. An effect that had begun by
-    then stays whole."""
+    """Returns the steps that a rollback to just before step `at` removes.
+
+    An effect that had begun before `at` keeps all the steps inside it.
+    """
     known = {step.number: step for step in steps}
-    return [
-        step
-        for step in known.values()
-        if step.number >= at and not any(s.effect and s.number < at for s in ancestors(known, step))
-    ]
+
+    def is_in_earlier_effect(step: StepRecord) -> bool:
+        return any(outer.effect and outer.number < at for outer in ancestors(known, step))
+
+    return [step for step in known.values() if step.number >= at and not is_in_earlier_effect(step)]
 
 
 def reopened(step: StepRecord) -> StepRecord:
-    """The step as it stood while it was running."""
-    nothing = dict.fromkeys(("elapsed", "output", "error", "printed", "edits"))
-    return replace(step, status="unknown", **nothing)
+    """Returns the step as it was while it was running."""
+    return replace(
+        step, status="unknown", elapsed=None, output=None, error=None, printed=None, edits=None
+    )
 
 
 class Timeline:
@@ -54,22 +77,21 @@ class Timeline:
         self.left: set[int] = set()
         """The effects that a rollback could not undo."""
         self.optional: set[int] = set()
-        """The steps that an earlier life took on its way out."""
+        """The cleanup steps of earlier executions, which the agent need not repeat."""
         self.notes: list[Note] = []
         self.snapshots: list[Snapshot] = []
         self.resumes: list[RunResumed] = []
-        self.cuts: list[tuple[int, int, frozenset[int]]] = []
-        """For each epoch but the first: how many notes are older, the position that it went back
-        to, and the finished steps that it kept."""
-        self._epochs: list[int] = []
-        self._aside: set[int] = set()
+        self.cuts: list[Cut] = []
+        self._epoch_ends: list[int] = []
+        """The last step of each epoch that is over."""
+        self._off_path: set[int] = set()
         for entry in entries:
             self._add(entry)
 
     @property
     def path(self) -> tuple[StepRecord, ...]:
         """The steps that the agent takes when it runs from the top."""
-        steps = (self.steps[number] for number in sorted(self.steps.keys() - self._aside))
+        steps = (self.steps[number] for number in sorted(self.steps.keys() - self._off_path))
         return tuple(step for step in steps if not step.is_void)
 
     @property
@@ -78,23 +100,26 @@ class Timeline:
 
     @property
     def latest(self) -> int:
-        """The last moment of which it knows."""
+        """The latest time of any step or resume."""
         steps = (step.ended or step.started for step in self.steps.values())
-        return max((*steps, *(life.started for life in self.resumes)), default=0)
+        return max((*steps, *(resume.started for resume in self.resumes)), default=0)
 
     def epoch(self, number: int) -> int:
-        return sum(number > last for last in self._epochs)
+        return sum(number > last for last in self._epoch_ends)
 
     def is_lapsed(self, number: int) -> bool:
-        """Whether the step is history only: no resumed agent will meet it again."""
-        is_cut = self.rollback and not self.is_rolling_back and number >= self.rollback.at
-        return bool(is_cut) or number in self._aside or self.steps[number].is_void
+        """Whether the step was rolled back or replaced, so that no resumed agent repeats it."""
+        if self.rollback and not self.is_rolling_back and number >= self.rollback.at:
+            return True
+        return number in self._off_path or self.steps[number].is_void
 
     def _add(self, entry: Entry) -> None:
         if isinstance(entry, StepRecord):
-            # The agent takes neither a rollback's steps nor a person's closing of a leftover.
-            if (self.rollback or "closes" in entry.facts) and entry.number not in self.steps:
-                self._aside.add(entry.number)
+            # The steps of a rollback, and those in which a person closes a leftover, are not the
+            # agent's.
+            is_by_operator = self.rollback or "closes" in entry.facts
+            if is_by_operator and entry.number not in self.steps:
+                self._off_path.add(entry.number)
             self.steps[entry.number] = entry
         elif isinstance(entry, Note):
             self.notes.append(entry)
@@ -106,18 +131,21 @@ class Timeline:
             self.rollback = entry
             self.left.update(entry.left or ())
         elif isinstance(entry, RunResumed):
-            if at := self.rollback.at if self.rollback else entry.at:
+            at = self.rollback.at if self.rollback else entry.at
+            if at:
                 self._cut(at)
             self.optional.update(entry.optional)
             self.resumes.append(entry)
-            self.closing = self.rollback = None
+            self.closing = None
+            self.rollback = None
 
     def _cut(self, at: int) -> None:
         gone = beyond(self.path, at)
-        self._aside.update(step.number for step in gone)
-        for number in {above.number for step in gone for above in ancestors(self.steps, step)}:
+        self._off_path.update(step.number for step in gone)
+        around = {outer.number for step in gone for outer in ancestors(self.steps, step)}
+        for number in around:
             if number < at:
                 self.steps[number] = reopened(self.steps[number])
         finished = frozenset(step.number for step in self.path if step.ended is not None)
-        self.cuts.append((len(self.notes), at, finished))
-        self._epochs.append(max(self.steps, default=0))
+        self.cuts.append(Cut(len(self.notes), at, finished))
+        self._epoch_ends.append(max(self.steps, default=0))

@@ -9,14 +9,14 @@ from runback.core.log.entries import StepRecord
 
 
 def model_calls(steps: Iterable[StepRecord]) -> list[StepRecord]:
-    """Leaves out a function marked as a model step when the request beneath it is one too."""
+    """Returns the model steps, without those that only wrap another model step."""
     calls = [step for step in steps if step.kind == "model"]
     wrappers = {step.parent for step in calls}
     return [step for step in calls if step.number not in wrappers]
 
 
 def usage_of(steps: Iterable[StepRecord]) -> dict[str, Any]:
-    """Token totals. A total is None, not 0, when no call gave a count."""
+    """Returns the token totals. A total is None, not 0, when no call gave a count."""
     usages = [step.facts.get("usage", {}) for step in model_calls(steps)]
     totals: dict[str, Any] = {"model_calls": len(usages)}
     for side in ("input_tokens", "output_tokens"):

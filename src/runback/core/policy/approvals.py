@@ -1,8 +1,8 @@
-"""What a step's receipt says about who let it run.
+"""Reads and writes the facts that say who allowed a step to run.
 
-A request to a person is the step's own receipt, with the status `waiting`. A decision is a later
-receipt for the same step, and the step's intent replaces that. So an approval is bound to that step
-and its arguments, and is used once, with no record of its own to keep in line.
+A request to a person is the step's own record, with the status `waiting`. The person's decision is
+a later record of the same step, and the write-ahead record replaces that when the step runs. So an
+approval is bound to one step and its arguments, is used once, and needs no table of its own.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from runback.core.log.facts import ALLOWED, ANSWER, APPROVAL, FactKey, Facts
 from runback.core.policy.rules import PolicyDecision
 
 _KEPT: tuple[FactKey, ...] = ("ruling", "reason", "request", "approved_by", "settlements")
-"""The facts that a step keeps when it is taken up again."""
+"""The facts that a step keeps when it runs again."""
 _DECIDERS: dict[FactKey, str] = {
     "approved_by": "approved",
     "rejected_by": "rejected",
@@ -30,7 +30,7 @@ class Approval(msgspec.Struct, frozen=True):
     """A request to a person, and what came of it."""
 
     policy: str | None
-    """The version under which it was made."""
+    """The version of the policy under which the request was made."""
     requested: dt.datetime
     expires: dt.datetime | None
     by: str | None
@@ -40,32 +40,39 @@ class Approval(msgspec.Struct, frozen=True):
 
 
 def facts_of(ruling: PolicyDecision) -> Facts:
-    return (
-        {} if ruling.decision == ALLOWED else {"ruling": ruling.decision, "reason": ruling.reason}
-    )
+    """Returns the facts that record the policy's decision."""
+    if ruling.decision == ALLOWED:
+        return {}
+    return {"ruling": ruling.decision, "reason": ruling.reason}
 
 
 def requested(ruling: PolicyDecision, policy: str | None, time: int, term: int | None) -> Facts:
+    """Returns the facts of a step that starts to wait for a person, for at most `term`."""
     request = {"policy": policy, "at": time, "term": term}
     return {**facts_of(ruling), "waits_for": ruling.decision, "request": request}
 
 
 def decided(facts: Facts, decision: str, by: str, time: int) -> Facts:
-    """Only an approval leaves the step waiting: to be run."""
-    gone = ("approved_by",) if decision == "approved" else ("approved_by", "waits_for")
-    role = next(role for role, word in _DECIDERS.items() if word == decision)
-    kept = {name: value for name, value in facts.items() if name not in gone}
-    return {**kept, role: by, "request": {**facts["request"], "decided": time}}
+    """Returns the facts after a person has `approved`, `rejected` or `answered` the step."""
+    updated = dict(facts)
+    updated.pop("approved_by", None)
+    if decision != "approved":
+        # An approved step keeps waiting until a resume runs it.
+        updated.pop("waits_for", None)
+    decider = next(key for key, word in _DECIDERS.items() if word == decision)
+    updated[decider] = by
+    updated["request"] = {**facts["request"], "decided": time}
+    return updated
 
 
 def settled(facts: Facts, is_done: bool, by: str, time: int) -> Facts:
-    """A settlement that replaces another is listed after it."""
+    """Returns the facts with one more settlement. Earlier settlements stay in the list."""
     latest = {"by": by, "done": is_done, "at": f"{to_datetime(time):%Y-%m-%dT%H:%M:%SZ}"}
     return {**facts, "settlements": [*facts.get("settlements", ()), latest]}
 
 
 def settlements_of(step: StepRecord) -> list[str]:
-    """In words, oldest first."""
+    """Describes each settlement of the step, oldest first."""
     return [
         f"{'done' if each['done'] else 'not done'}, by {each['by']} at {each['at']}"
         for each in step.facts.get("settlements", ())
@@ -73,31 +80,40 @@ def settlements_of(step: StepRecord) -> list[str]:
 
 
 def kept(step: StepRecord) -> Facts:
-    return {name: step.facts[name] for name in _KEPT if name in step.facts}
+    """Returns the facts about policy and approval that the step keeps when it runs again."""
+    return {key: step.facts[key] for key in _KEPT if key in step.facts}
 
 
 def deadline(step: StepRecord) -> int | None:
+    """Returns when the request expires, or its approval if it has one."""
     request = step.facts["request"]
-    return request.get("decided", request["at"]) + request["term"] if request["term"] else None
+    if not request["term"]:
+        return None
+    expiry: int = request.get("decided", request["at"]) + request["term"]
+    return expiry
 
 
 def lapse(step: StepRecord, policy: str | None, time: int) -> str | None:
-    """Why a request, or its approval, no longer holds."""
-    what = "approval" if "approved_by" in step.facts else "request"
+    """Returns why a request, or its approval, no longer holds. Returns None if it still does."""
     if step.facts["ruling"] == ANSWER:
         return None
+    what = "approval" if "approved_by" in step.facts else "request"
     if step.facts["request"]["policy"] != policy:
         return f"the policy has changed since the last {what}"
-    return f"the last {what} has expired" if time > (deadline(step) or time) else None
+    expiry = deadline(step)
+    if expiry and time > expiry:
+        return f"the last {what} has expired"
+    return None
 
 
 def is_open(step: StepRecord) -> bool:
-    return (
-        step.status == "waiting" and "waits_for" in step.facts and "approved_by" not in step.facts
-    )
+    """Whether the step is waiting for a decision that nobody has made yet."""
+    is_requested = step.status == "waiting" and "waits_for" in step.facts
+    return is_requested and "approved_by" not in step.facts
 
 
 def is_edited(step: StepRecord) -> bool:
+    """Whether the person who approved the step changed its arguments."""
     return "approved_by" in step.facts and step.asked is not None
 
 
@@ -107,25 +123,32 @@ def wait_for(step: StepRecord) -> Wait:
 
 
 def decision_of(step: StepRecord) -> str:
+    """Returns the policy's decision, or the person's if the policy asked for one."""
     ruling = PolicyDecision(step.facts.get("ruling", ALLOWED))
-    made = (word for role, word in _DECIDERS.items() if role in step.facts)
-    return next(made, "undecided") if ruling.needs_a_person else ruling.decision
+    if not ruling.needs_a_person:
+        return ruling.decision
+    for key, word in _DECIDERS.items():
+        if key in step.facts:
+            return word
+    return "undecided"
 
 
 def approval_of(step: StepRecord) -> Approval | None:
-    if (request := step.facts.get("request")) is None:
+    request = step.facts.get("request")
+    if request is None:
         return None
-    ends, ruled = deadline(step), request.get("decided")
+    expiry = deadline(step)
+    decided_at = request.get("decided")
     return Approval(
         policy=request["policy"],
         requested=to_datetime(request["at"]),
-        expires=to_datetime(ends) if ends else None,
-        by=next((step.facts[role] for role in _DECIDERS if role in step.facts), None),
-        decided=to_datetime(ruled) if ruled else None,
+        expires=to_datetime(expiry) if expiry else None,
+        by=next((step.facts[key] for key in _DECIDERS if key in step.facts), None),
+        decided=to_datetime(decided_at) if decided_at else None,
         is_edited=is_edited(step),
     )
 
 
 def rejection(tool: str, person: str, reason: str) -> Denied:
-    """The error that the agent gets when a person rejects its call."""
+    """Returns the error that the agent gets when a person rejects its call."""
     return Denied(f"{person} rejected {tool}: {reason or 'no reason was given'}")

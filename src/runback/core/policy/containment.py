@@ -1,4 +1,4 @@
-"""The rules for a rerun's writes: when they are contained, and what a report says of them."""
+"""Which of a rerun's writes go to its private copy of the files, and how they are reported."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ def is_worth_reporting(path: str) -> bool:
 
 
 def merged(reports: Iterable[Iterable[ContainedWrite]]) -> tuple[ContainedWrite, ...]:
-    """What several forks wrote, with each change once."""
+    """Returns what several forks wrote, with each change listed once."""
     return tuple(dict.fromkeys(write for writes in reports for write in writes))
 
 
 def in_words(writes: Sequence[ContainedWrite]) -> str:
-    """Names the first few, and counts the rest."""
+    """Names the first few writes, and counts the rest."""
     named = ", ".join(map(str, writes[:_NAMED_IN_SUMMARY]))
     if len(writes) > _NAMED_IN_SUMMARY:
         named += f" and {len(writes) - _NAMED_IN_SUMMARY} more"

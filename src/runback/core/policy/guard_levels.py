@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 _WEAKEST_FIRST = ("none", "python", "kernel-tcp", "kernel")
-# The kernel tells only the caller that it refused. These are the words in which the system, Python,
-# Node and SQLite pass that on.
+# The kernel reports a refusal only to the code that made the call. These are the words in which the
+# system, Python, Node and SQLite pass it on.
 _REFUSAL = re.compile(
     r"permission denied|PermissionError|\bEACCES\b|readonly database|unable to open database",
     re.IGNORECASE,
@@ -26,12 +26,13 @@ _FILES = {
 
 
 def weakest(levels: Iterable[str | None]) -> str | None:
-    """The level that held for all of several reruns. None if there were none."""
-    return min(filter(None, levels), key=_WEAKEST_FIRST.index, default=None)
+    """Returns the level that held for all of several reruns, or None if there were none."""
+    known = [level for level in levels if level]
+    return min(known, key=_WEAKEST_FIRST.index, default=None)
 
 
 def in_words(guard: str | None, file_guard: str | None) -> list[str]:
-    """One sentence for each level that is known."""
+    """Returns one sentence for each level that is known."""
     lines = []
     if guard in _NETWORK:
         lines.append(f"Network guard: {_NETWORK[guard]}.")
@@ -41,7 +42,7 @@ def in_words(guard: str | None, file_guard: str | None) -> list[str]:
 
 
 def refusal_in(text: str) -> str | None:
-    """The last line of the text that tells of a refusal, cut down to the words around it."""
+    """Returns the last line that reports a refusal, shortened to the words around it."""
     for line in reversed(text.splitlines()):
         if found := _REFUSAL.search(line):
             return line[max(found.start() - 100, 0) : found.end() + 200].strip()
@@ -49,20 +50,21 @@ def refusal_in(text: str) -> str | None:
 
 
 def new_refusal(recorded: object, now: object) -> str | None:
-    """A refusal that the texts in `now` tell of, if they tell of more than those recorded."""
-    before, after = "\n".join(_texts(recorded)), "\n".join(_texts(now))
+    """Returns the last refusal in `now`, if its strings report more refusals than `recorded`."""
+    before = "\n".join(_strings_in(recorded))
+    after = "\n".join(_strings_in(now))
     if len(_REFUSAL.findall(after)) > len(_REFUSAL.findall(before)):
         return refusal_in(after)
     return None
 
 
-def _texts(tree: object) -> Iterator[str]:
-    waiting = [tree]
-    while waiting:
-        item = waiting.pop()
+def _strings_in(tree: object) -> Iterator[str]:
+    stack = [tree]
+    while stack:
+        item = stack.pop()
         if isinstance(item, str):
             yield item
         elif isinstance(item, dict):
-            waiting += item.values()
+            stack += item.values()
         elif isinstance(item, list | tuple):
-            waiting += item
+            stack += item

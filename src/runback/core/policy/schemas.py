@@ -2,8 +2,8 @@
 
 A tool describes its arguments in JSON Schema, or in annotations from which a schema was made. Where
 it says nothing about a value, the edit must have the type that the agent gave. Only the keywords
-that tool schemas use are read. Unlike in JSON Schema, 1.0 is no integer, since Python would hand
-the tool a float.
+that tool schemas use are read. Unlike in JSON Schema, 1.0 is not an integer, since Python would
+pass the tool a float.
 """
 
 from __future__ import annotations
@@ -32,12 +32,13 @@ _BOUNDS = (
     ("exclusiveMinimum", operator.gt, "more than"),
     ("exclusiveMaximum", operator.lt, "less than"),
 )
-_DECIDING = {"type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+_LENGTH_BOUNDS = (("min", operator.ge, "at least"), ("max", operator.le, "at most"))
+_CONSTRAINING_KEYWORDS = {"type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 _MAX_DEPTH = 50
 
 
 def parameters_of(tool: Tree) -> dict[str, Any]:
-    """The schema of the arguments, out of a tool's description in any provider's shape."""
+    """Returns the schema of the arguments from a tool's description in any provider's format."""
     for key in ("parameters", "input_schema", "inputSchema"):
         if isinstance(tool, dict) and isinstance(tool.get(key), dict):
             return dict(tool[key])
@@ -45,11 +46,13 @@ def parameters_of(tool: Tree) -> dict[str, Any]:
 
 
 def misfit(name: str, value: Tree, asked: Tree, schemas: list[dict[str, Any]]) -> str | None:
-    """Why the argument cannot have this value. Each of `schemas` describes all of the arguments,
-    and `asked` is the value that the agent gave."""
-    describing = [each for each in schemas if _says_something(_property(each, name))]
+    """Returns why the argument cannot have this value, or None if it can.
+
+    Each of `schemas` describes all of the arguments. `asked` is the value that the agent gave.
+    """
+    describing = [each for each in schemas if _constrains(_property(each, name))]
     for root in describing or [{}]:
-        problems = _Check(root).problems(value, asked, _property(root, name), (name,))
+        problems = _Validator(root).problems(value, asked, _property(root, name), (name,))
         if problem := next(problems, None):
             return problem
     return None
@@ -62,17 +65,17 @@ def _property(schema: dict[str, Any], name: str) -> Any:
     return schema.get("additionalProperties")
 
 
-def _says_something(schema: Any) -> bool:
-    return isinstance(schema, dict) and not _DECIDING.isdisjoint(schema)
+def _constrains(schema: Any) -> bool:
+    return isinstance(schema, dict) and not _CONSTRAINING_KEYWORDS.isdisjoint(schema)
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]
 
 
-def _plain(tree: Tree) -> Any:
+def _untagged(tree: Tree) -> Any:
     return tree.get("value") if tag_of(tree) else tree
 
 
@@ -80,7 +83,7 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-class _Check:
+class _Validator:
     def __init__(self, root: dict[str, Any]) -> None:
         self._root = root
 
@@ -90,16 +93,18 @@ class _Check:
         # An enum's member is stored by its name, which a schema does not list.
         if depth > _MAX_DEPTH or tag_of(tree) == "enum":
             return
-        value, place = _plain(tree), format_path(path)
-        if not _says_something(schema):
-            known = schema if isinstance(schema, dict) else {}
-            schema = known if asked is None else known | {"type": _NAMES[type(_plain(asked))]}
+        value = _untagged(tree)
+        place = format_path(path)
+        if not _constrains(schema):
+            schema = dict(schema) if isinstance(schema, dict) else {}
+            if asked is not None:
+                schema["type"] = _NAMES[type(_untagged(asked))]
         if value is None and schema.get("nullable") is True:
             return
 
-        for part in [*self._referred_to(schema), *_listed(schema.get("allOf"))]:
+        for part in [*self._referred_to(schema), *_as_list(schema.get("allOf"))]:
             yield from self.problems(tree, asked, part, path, depth + 1)
-        if options := _listed(schema.get("anyOf") or schema.get("oneOf")):
+        if options := _as_list(schema.get("anyOf") or schema.get("oneOf")):
             found = [
                 next(self.problems(tree, asked, each, path, depth + 1), None) for each in options
             ]
@@ -109,9 +114,9 @@ class _Check:
         yield from _wrong_type(value, schema, place)
         yield from _out_of_range(value, schema, place)
         if isinstance(value, dict):
-            yield from self._in_object(value, _plain(asked), schema, path, depth + 1)
+            yield from self._in_object(value, _untagged(asked), schema, path, depth + 1)
         elif isinstance(value, list):
-            yield from self._in_list(value, _plain(asked), schema, path, depth + 1)
+            yield from self._in_list(value, _untagged(asked), schema, path, depth + 1)
 
     def _referred_to(self, schema: dict[str, Any]) -> list[Any]:
         if not str(schema.get("$ref")).startswith("#/"):
@@ -124,7 +129,7 @@ class _Check:
     def _in_object(
         self, value: dict[str, Any], asked: Any, schema: dict[str, Any], path: Path, depth: int
     ) -> Iterator[str]:
-        for name in _listed(schema.get("required")):
+        for name in _as_list(schema.get("required")):
             if isinstance(name, str) and name not in value:
                 yield f"{format_path((*path, name))} is required"
         if "type" not in schema:
@@ -143,7 +148,7 @@ class _Check:
     ) -> Iterator[str]:
         if "type" not in schema:
             return
-        leading = _listed(schema.get("prefixItems"))
+        leading = _as_list(schema.get("prefixItems"))
         earlier = asked if isinstance(asked, list) and asked else [None]
         for index, item in enumerate(value):
             described = leading[index] if index < len(leading) else schema.get("items")
@@ -153,14 +158,14 @@ class _Check:
 
 def _wrong_type(value: Any, schema: dict[str, Any], place: str) -> Iterator[str]:
     # Gemini writes the names of types in capitals.
-    allowed = [str(name).lower() for name in _listed(schema.get("type"))]
+    allowed = [str(name).lower() for name in _as_list(schema.get("type"))]
     given = _NAMES[type(value)]
     fits = given in allowed or (given == "integer" and "number" in allowed)
     if allowed and not fits and all(name in _TYPES for name in allowed):
         expected = " or ".join(_TYPES[name][1] for name in allowed)
         found = repr(value) if given == "number" else _TYPES[given][1]
         yield f"{place} is {expected}, and the edit is {found}"
-    choices = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+    choices = [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
     if choices and not any(value == each and type(value) is type(each) for each in choices):
         yield f"{place} must be one of: {', '.join(map(repr, choices))}"
 
@@ -172,11 +177,12 @@ def _out_of_range(value: Any, schema: dict[str, Any], place: str) -> Iterator[st
             yield f"{place} must be {words} {bound}"
     if isinstance(value, str | list):
         unit = "Length" if isinstance(value, str) else "Items"
-        for keyword, holds, words in _BOUNDS[:2]:
-            bound = schema.get(keyword[:3] + unit)
+        for prefix, holds, words in _LENGTH_BOUNDS:
+            bound = schema.get(prefix + unit)
             if _is_number(bound) and not holds(len(value), bound):
                 yield f"{place} must have a length of {words} {bound}"
-    if isinstance(value, str) and isinstance(pattern := schema.get("pattern"), str):
+    pattern = schema.get("pattern")
+    if isinstance(value, str) and isinstance(pattern, str):
         with suppress(re.error):
             if not re.search(pattern, value):
                 yield f"{place} must match {pattern}"

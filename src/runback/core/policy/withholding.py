@@ -10,13 +10,16 @@ from runback.core.settings import Settings
 
 
 def table_of(tool: str) -> str:
-    """The name of a tool's table in runback.toml."""
+    """Returns the name of a tool's table in runback.toml."""
     is_bare = re.fullmatch(r"[A-Za-z0-9_-]+", tool)
     return f"tools.{tool if is_bare else json.dumps(tool, ensure_ascii=False)}"
 
 
 def of_unlabelled(tool: str, cause: str, settings: Settings) -> Withholding:
-    """TOML allows a table to be begun only once, and a dotted key only above the other tables."""
+    """Returns the line that labels the tool as a read, and where in the file it has to go.
+
+    TOML allows each table's header only once, and a dotted key only above all the tables.
+    """
     table = table_of(tool)
     if tool in settings.tools:
         return Withholding(cause, "effect = false", f"under [{table}] in runback.toml")

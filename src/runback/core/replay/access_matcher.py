@@ -1,27 +1,35 @@
-"""Pairs accesses."""
+"""Pairs a resumed agent's accesses to files and databases with the recorded accesses.
+
+A write that matches a recorded write has already been made, and is left out. A write that matches
+none is new.
+
+A recorded access can match only between the two steps of its task that it originally lay between.
+So an access that the agent does not repeat, such as a migration, is not mistaken for a later one.
+"""
 
 from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict, deque
 
-from runback.core.log.accesses import FILE_WRITES, WRITES, Access, accesses_of, is_within
+from runback.core.log.accesses import FILE_WRITES, WRITES, Access, accesses_of
 from runback.core.log.entries import RunEnded, RunResumed, StepRecord
 from runback.core.log.recording import Recording
+from runback.core.log.timeline import is_within
 from runback.core.replay.matcher import StepMatcher
 
-_CLAIMABLE = (*WRITES, "read", "query", "temporary")
+_MATCHABLE = (*WRITES, "read", "query", "temporary")
 
 
 class RecordedAccesses:
-    """The accesses of the run so far, placed among its steps."""
+    """The accesses of the run so far, and where they lie among its steps."""
 
     def __init__(self, recording: Recording) -> None:
         self.all = accesses_of(recording)
-        closings = [
+        boundaries = [
             entry for entry in recording.entries if isinstance(entry, RunEnded | RunResumed)
         ]
-        last = closings[-1] if closings else None
+        last = boundaries[-1] if boundaries else None
         self.was_killed = not isinstance(last, RunEnded) or last.status == "interrupted"
         self._committed = {id for a in self.all if a.verb == "committed" for id in a.value}
         self._steps: dict[str, list[StepRecord]] = defaultdict(list)
@@ -36,7 +44,7 @@ class RecordedAccesses:
         return task in self._steps
 
     def neighbours(self, access: Access) -> tuple[StepRecord | None, StepRecord | None]:
-        """The steps of its task just before and just after it."""
+        """Returns the steps of the access's task that lie just before and just after it."""
         steps = self._steps.get(access.task, [])
         index = bisect_right(steps, access.after, key=lambda step: step.number)
         before = steps[index - 1] if index else None
@@ -44,35 +52,35 @@ class RecordedAccesses:
         return before, following
 
     def is_trailing(self, access: Access) -> bool:
-        """Whether its task took no step after it."""
+        """Whether the task took no step after this access."""
         return self.neighbours(access)[1] is None
 
     def is_lost(self, access: Access) -> bool:
-        """Whether it was part of a transaction that was never committed."""
+        """Whether the access was part of a transaction that was never committed."""
         return access.verb in ("statement", "unnoted") and access.id not in self._committed
 
 
 class AccessMatcher:
-    """Pairs the accesses of an agent that runs again with the earlier ones."""
-
-    def __init__(self, earlier: RecordedAccesses, history: StepMatcher) -> None:
-        self._earlier, self._history = earlier, history
+    def __init__(self, earlier: RecordedAccesses, matcher: StepMatcher) -> None:
+        self._earlier = earlier
+        self._matcher = matcher
         self.has_gone_live = False
         self._live_tasks: set[str] = set()
         self._queues: dict[tuple[str, str, str], deque[Access]] = defaultdict(deque)
         self._trailing: dict[int, Access] = {}
-        """The unclaimed accesses that no step of their task followed."""
+        """The unmatched accesses that no step of their task followed."""
         self._unnoted = earlier.of("unnoted")
         self._of_workers: dict[tuple[str, str, str], list[Access]] = defaultdict(list)
-        """Statements of threads that take no steps. Such a thread may lag behind the agent, or
-        work for its live steps, so after the first of those only the same values are a match."""
-        for access in sorted(earlier.of(*_CLAIMABLE), key=lambda access: access.after):
+        """The statements of threads that take no steps. Such a thread may lag behind the agent, or
+        work for its live steps. So once the agent is live, only equal values are a match."""
+        for access in sorted(earlier.of(*_MATCHABLE), key=lambda access: access.after):
             path = "" if access.verb == "temporary" else access.path
             self._queues[access.verb, path, access.key].append(access)
             if earlier.is_trailing(access):
                 self._trailing[access.id] = access
 
     def claim(self, verb: str, path: str, key: str = "", digest: str = "") -> Access | None:
+        """Returns the recorded access that this access repeats, and marks it as matched."""
         queue = self._queues.get((verb, path, key))
         while queue and self._has_passed(queue[0]):
             queue.popleft()
@@ -84,18 +92,18 @@ class AccessMatcher:
         return None
 
     def unnoted(self, path: str) -> Access | None:
-        """The note that stands for statements on this database which were too many to note."""
+        """Returns the note that stands for this database's statements, if there were too many."""
         for access in self._unnoted:
             if access.path == path and self._is_due(access) and not self._has_passed(access):
                 return access
         return None
 
     def is_behind(self, task: str) -> bool:
-        """Whether the run is known to have come further than this task now is."""
-        unclaimed = self._history.unclaimed()
+        """Whether the run is known to have got further than this task has now."""
+        unmatched = self._matcher.unmatched()
         if self._earlier.all and self._earlier.has_steps(task):
-            return any(is_within(step.task, task) for step in unclaimed)
-        return next(unclaimed, None) is not None
+            return any(is_within(step.task, task) for step in unmatched)
+        return next(unmatched, None) is not None
 
     def awaits_writes(self, task: str) -> bool:
         """Whether the task has yet to repeat a write to a file that it made after its last step."""
@@ -105,7 +113,7 @@ class AccessMatcher:
         return access.id in self._trailing
 
     def is_live(self, task: str) -> bool:
-        """Whether it has taken a live step, has started a task that has, or is new since then."""
+        """Whether the task or one that it started has taken a live step, or the task is new."""
         if self.has_gone_live and not self._earlier.has_steps(task):
             return True
         return any(is_within(live, task) for live in self._live_tasks)
@@ -115,8 +123,10 @@ class AccessMatcher:
             self._trailing.pop(id, None)
 
     def go_live(self, task: str) -> list[int]:
-        """The task takes a live step, so whatever it does from now on is new. Returns the ids of
-        the notes that it has left unclaimed."""
+        """Notes that the task takes a live step, so that all of its later accesses are new.
+
+        Returns the ids of the recorded accesses that the task has left unmatched.
+        """
         self.has_gone_live = True
         if task in self._live_tasks:
             return []
@@ -135,10 +145,10 @@ class AccessMatcher:
 
     def _is_due(self, access: Access) -> bool:
         before, _ = self._earlier.neighbours(access)
-        return before is None or self._history.is_claimed(before)
+        return before is None or self._matcher.is_matched(before)
 
     def _has_passed(self, access: Access) -> bool:
         _, following = self._earlier.neighbours(access)
         if following:
-            return self._history.is_claimed(following)
+            return self._matcher.is_matched(following)
         return access.verb != "unnoted" and access.id not in self._trailing

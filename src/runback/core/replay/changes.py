@@ -1,4 +1,4 @@
-"""What a fork changes."""
+"""What a fork changes, and how an edit is applied to a recorded result or a checkpoint's state."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _WRITTEN_AS_TEXT = ("decimal", "uuid", "path", "date", "time", "datetime")
 
 
 class ModelEdit(msgspec.Struct, frozen=True):
-    """How model calls are to be asked."""
+    """How a fork changes the requests to a model."""
 
     model: str | None = None
     endpoint: str | None = None
@@ -28,28 +28,29 @@ class ModelEdit(msgspec.Struct, frozen=True):
 
 class Change(msgspec.Struct, frozen=True):
     at: int
+    """The position: the first step that the change can affect."""
     result: bytes | None = None
-    """The encoded answer for the step at the position."""
+    """The encoded result for the step at the position."""
     state: dict[str, bytes] = {}
     """Paths in the state of the checkpoint at the position, each with its encoded value."""
     edit: ModelEdit = ModelEdit()
     resample: bool = False
     refresh: tuple[str, ...] = ()
-    """Names of reads, or `*` for all but a person's answers."""
+    """The names of reads to run live, or `*` for all of them except a person's answers."""
     tools: dict[str, str] = {}
     """Tool names, each with the `module:function` that replaces it."""
     policy: str | None = None
     code: bool = False
     swaps: dict[int, bytes] = {}
-    """Recorded steps, each with the encoded answer that takes the place of its own."""
+    """Recorded steps, each with the encoded result that takes the place of its own."""
     only: tuple[int, ...] | None = None
-    """If given, `resample` and `refresh` reach these recorded steps and no others."""
+    """If given, `resample` and `refresh` apply to these recorded steps only."""
     is_sampled: bool = False
-    """Whether `resample` is part of the method, and not what is being tried."""
+    """Whether `resample` only serves to draw samples, and is not the change being tested."""
     allow_effects: bool = False
     kept: dict[str, int] = {}
     """The labels of the parts that an earlier fork changed, each with that fork's position. They
-    shape what has to be asked live, and cause nothing to be."""
+    apply to steps that run live anyway, and never make a step run live."""
     reads: tuple[str, ...] = ()
     """Tools that count as reads in this fork, as if the settings said so."""
 
@@ -57,42 +58,62 @@ class Change(msgspec.Struct, frozen=True):
         return number >= self.kept.get(label, 0)
 
     def edit_at(self, number: int) -> ModelEdit:
+        """Returns the parts of the model edit that are in force at this step."""
         edit = self.edit
-        model = (edit.model, edit.endpoint) if self.is_in_force("model", number) else (None, None)
-        settings = {k: v for k, v in edit.settings.items() if self.is_in_force(f"set {k}", number)}
-        instructions = edit.instructions if self.is_in_force("instructions", number) else None
-        return ModelEdit(*model, settings, instructions)
+        has_model = self.is_in_force("model", number)
+        return ModelEdit(
+            model=edit.model if has_model else None,
+            endpoint=edit.endpoint if has_model else None,
+            settings={
+                key: value
+                for key, value in edit.settings.items()
+                if self.is_in_force(f"set {key}", number)
+            },
+            instructions=edit.instructions if self.is_in_force("instructions", number) else None,
+        )
 
     def parts(self) -> dict[str, dict[str, Any]]:
-        """Each thing that is changed, under the label by which findings refer to it."""
+        """Describes each part that this fork itself changes, under its label."""
         return {label: part for label, part in self.all_parts().items() if label not in self.kept}
 
     def all_parts(self) -> dict[str, dict[str, Any]]:
+        """Describes each part under its label, including those inherited from earlier forks."""
         edit = self.edit
-        singles: dict[str, Any] = {
-            "result": self.result is not None and {"to": parse(self.result)},
-            "model": edit.model and {"to": edit.model, "endpoint": edit.endpoint},
-            "instructions": edit.instructions is not None and {"to": edit.instructions},
-            "resample": self.resample and {"to": None},
-            "policy": self.policy and {"to": self.policy},
-            "code": self.code and {"to": None},
-            "swap": self.swaps and {"to": None},
-        }
-        named: dict[str, dict[str, Any]] = {
-            "state": {path: parse(value) for path, value in self.state.items()},
-            "set": {key: parse(value) for key, value in edit.settings.items()},
-            "refresh": dict.fromkeys(self.refresh),
-            "tool": self.tools,
-        }
-        parts = {kind: {"change": kind, **part} for kind, part in singles.items() if part}
-        for kind, values in named.items():
-            for name, value in values.items():
-                parts[f"{kind} {name}"] = {"change": kind, "name": name, "to": value}
+        parts: dict[str, dict[str, Any]] = {}
+
+        def add(kind: str, to: Any = None, **details: Any) -> None:
+            parts[kind] = {"change": kind, "to": to, **details}
+
+        def add_named(kind: str, name: str, to: Any = None) -> None:
+            parts[f"{kind} {name}"] = {"change": kind, "name": name, "to": to}
+
+        if self.result is not None:
+            add("result", parse(self.result))
+        if edit.model:
+            add("model", edit.model, endpoint=edit.endpoint)
+        if edit.instructions is not None:
+            add("instructions", edit.instructions)
+        if self.resample:
+            add("resample")
+        if self.policy:
+            add("policy", self.policy)
+        if self.code:
+            add("code")
+        if self.swaps:
+            add("swap")
+        for path, value in self.state.items():
+            add_named("state", path, parse(value))
+        for key, value in edit.settings.items():
+            add_named("set", key, parse(value))
+        for name in self.refresh:
+            add_named("refresh", name)
+        for name, replacement in self.tools.items():
+            add_named("tool", name, replacement)
         return parts
 
 
 def split_path(text: str) -> list[str | int]:
-    """`messages[0].content`, as `show` and mismatches spell it."""
+    """Splits a path such as `messages[0].content`, as `show` and mismatches write it."""
     parts: list[str | int] = []
     rest = text
     while found := _PART.match(rest):
@@ -106,30 +127,38 @@ def split_path(text: str) -> list[str | int]:
 def edited_state(state: Tree, edits: dict[str, bytes]) -> Tree:
     for text, value in edits.items():
         path = split_path(text)
-        # A mismatch spells the path from the checkpoint's input on.
+        # A mismatch gives the path from the checkpoint's input, so it starts with "state".
         is_prefixed = path[0] == "state" and not (type(state) is dict and "state" in state)
-        state = _set(state, path[is_prefixed:], parse(value), text)
+        if is_prefixed:
+            path = path[1:]
+        state = _set(state, path, parse(value), text)
     return state
 
 
 def _set(tree: Tree, path: list[str | int], value: Tree, text: str) -> Tree:
     if not path:
         return graft(value, tree)
-    key, form = path[0], tag_of(tree)
-    if form and type(tree["value"]) in (dict, list) and form != "dict":
-        is_fixed = type(tree["value"]) is dict and form in ("dataclass", "pydantic")
-        if not is_fixed or key in tree["value"]:
+    key = path[0]
+    tag = tag_of(tree)
+    if tag and type(tree["value"]) in (dict, list) and tag != "dict":
+        has_fixed_fields = type(tree["value"]) is dict and tag in ("dataclass", "pydantic")
+        if not has_fixed_fields or key in tree["value"]:
             return {**tree, "value": _set(tree["value"], path, value, text)}
         tree = tree["value"]
     elif type(tree) is list and type(key) is int and -len(tree) <= key < len(tree):
         key %= len(tree)
         return [*tree[:key], _set(tree[key], path[1:], value, text), *tree[key + 1 :]]
-    elif type(tree) is dict and not form and type(key) is str:
-        is_new = not path[1:] and not difflib.get_close_matches(key, tree, cutoff=0.8)
+    elif type(tree) is dict and not tag and type(key) is str:
+        # A new key may be added at the end of the path, unless it looks like a typo.
+        is_new = len(path) == 1 and not difflib.get_close_matches(key, tree, cutoff=0.8)
         if key in tree or is_new:
             return {**tree, key: _set(tree.get(key), path[1:], value, text)}
-    has = f"the keys {', '.join(tree)}" if type(tree) is dict else "no such part"
-    has = f"{len(tree)} items" if type(tree) is list else has
+    if type(tree) is dict:
+        has = f"the keys {', '.join(tree)}"
+    elif type(tree) is list:
+        has = f"{len(tree)} items"
+    else:
+        has = "no such part"
     raise Error(
         f"The state has nothing at {text}: where {key!r} would be, it has {has}.",
         "See it with: runback show RUN STEP",
@@ -137,23 +166,26 @@ def _set(tree: Tree, path: list[str | int], value: Tree, text: str) -> Tree:
 
 
 def graft(plain: Tree, recorded: Tree) -> Tree:
-    """Gives plain JSON the types of the recorded answer that it replaces, where the shapes agree:
-    an agent that was handed a dataclass expects one again."""
-    form = tag_of(recorded)
+    """Gives plain JSON the types of the recorded value that it replaces, where the shapes agree.
+
+    An agent that got a dataclass in the recording expects a dataclass again.
+    """
+    tag = tag_of(recorded)
     if tag_of(plain):
         return plain
-    if form in ("dataclass", "pydantic") and type(plain) is dict:
+    if tag in ("dataclass", "pydantic") and type(plain) is dict:
         if unknown := [name for name in plain if name not in recorded["value"]]:
-            cls, fields = recorded["class"].rpartition(":")[2], ", ".join(recorded["value"])
+            cls = recorded["class"].rpartition(":")[2]
+            fields = ", ".join(recorded["value"])
             raise Error(f"{cls} has no field {unknown[0]!r}.", f"Its fields are: {fields}.")
         return {**recorded, "value": {**recorded["value"], **graft(plain, recorded["value"])}}
-    if form in _SEQUENCES and type(plain) is type(recorded["value"]):
+    if tag in _SEQUENCES and type(plain) is type(recorded["value"]):
         return {**recorded, "value": graft(plain, recorded["value"])}
-    if form == "enum" and type(plain) in (str, int):
+    if tag == "enum" and type(plain) in (str, int):
         return {**recorded, "value": plain}
-    if form in _WRITTEN_AS_TEXT and type(plain) in (str, int, float):
-        return {TAG: form, "value": str(plain)}
-    if form is None and type(plain) is dict and type(recorded) is dict:
+    if tag in _WRITTEN_AS_TEXT and type(plain) in (str, int, float):
+        return {TAG: tag, "value": str(plain)}
+    if tag is None and type(plain) is dict and type(recorded) is dict:
         return {key: graft(item, recorded.get(key)) for key, item in plain.items()}
     if type(plain) is list and type(recorded) is list and recorded:
         return [graft(item, recorded[min(i, len(recorded) - 1)]) for i, item in enumerate(plain)]

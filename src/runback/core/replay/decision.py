@@ -49,7 +49,7 @@ class Decision(NamedTuple):
     source: Source
     number: int = 0
     recorded: StepRecord | None = None
-    """The recorded step that this one stands for. Steps inside it are matched under that step."""
+    """The recorded step that the request matched. Steps inside it are matched under that step."""
     is_new: bool = True
     """Whether the run needs a record of its own for this step."""
     wait: WaitFor | None = None
@@ -58,7 +58,7 @@ class Decision(NamedTuple):
     result: bytes | None = None
     """The result that the user gave to a fork, as JSON."""
     retries: StepRecord | None = None
-    """The step that failed before a resume, and that this one repeats."""
+    """The step that failed before a resume, and that this step retries."""
     facts: Facts | None = None
     """What the step's record is to say about the policy and approval."""
     known_outcome: Outcome | None = None

@@ -1,4 +1,4 @@
-"""Says how a run went wrong, and where a rollback should take it."""
+"""Classifies how a run went wrong, and chooses the checkpoint that a rollback goes back to."""
 
 from __future__ import annotations
 
@@ -9,70 +9,94 @@ from runback.core.log.checkpoints import name_of, position_of
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import Failure
+from runback.core.log.vocabulary import OPEN_STATUSES, RunStatus
 
-_PASSING_ERROR = re.compile("Timeout|Connect|RateLimit|Overloaded|Unavailable")
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504, 529)
+_TRANSIENT_ERROR = re.compile("Timeout|Connect|RateLimit|Overloaded|Unavailable")
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 529)
 
 
 def classify(recording: Recording) -> Failure:
-    """From statuses, error classes and HTTP codes, never from a message."""
-    status = recording.closing.status if recording.closing else "interrupted"
+    """Uses statuses, error classes and HTTP status codes, and never the text of a message."""
+    status = _status_of(recording)
     if status == "ok":
         return Failure("none", None, "the run finished")
     steps = [step for step in recording.records if step.kind not in ("agent", "undo")]
     if status != "failed":
-        cut = [step for step in steps if step.status in ("unknown", "waiting")]
+        first_open = next((step.number for step in steps if step.status in OPEN_STATUSES), None)
         kind = "crash" if status == "interrupted" else "stopped"
-        reason = recording.outcome.get("stopped", "the run was cut short")
-        return Failure(kind, cut[0].number if cut else None, reason)
+        return Failure(
+            kind, first_open, recording.outcome.get("stopped", "the run was interrupted")
+        )
     last = max(steps, key=lambda step: step.ended or 0, default=None)
-    if last is None or last.status not in ("error", "denied"):
-        raised = _class_of(recording.outcome.get("error"))
-        return Failure("agent", None, f"its own code {f'raised {raised}' if raised else 'failed'}")
-    raised, code = _class_of(recording.tree(last.error)), last.facts.get("http_status")
-    kind = "denied" if last.status == "denied" else "model" if last.kind == "model" else "tool"
-    if is_transient(last, recording.tree(last.error)):
+    if last and last.status in ("error", "denied"):
+        return _failure_of_step(last, recording.tree(last.error))
+    raised = _class_of(recording.outcome.get("error"))
+    what = f"raised {raised}" if raised else "failed"
+    return Failure("agent", None, f"its own code {what}")
+
+
+def _failure_of_step(step: StepRecord, error: Tree) -> Failure:
+    if is_transient(step, error):
         kind = "transient"
-    what = f"raised {raised}" if raised else f"answered {code}" if code else "failed"
-    return Failure(kind, last.number, f"{last.name} {what}")
+    elif step.status == "denied":
+        kind = "denied"
+    elif step.kind == "model":
+        kind = "model"
+    else:
+        kind = "tool"
+
+    if raised := _class_of(error):
+        what = f"raised {raised}"
+    elif code := step.facts.get("http_status"):
+        what = f"answered {code}"
+    else:
+        what = "failed"
+    return Failure(kind, step.number, f"{step.name} {what}")
 
 
 def is_transient(step: StepRecord, error: Tree) -> bool:
-    """Whether the failure is of a kind that may pass, so that asking again makes sense."""
-    is_passing_status = step.facts.get("http_status") in _PASSING_STATUSES
-    return is_passing_status or bool(_PASSING_ERROR.search(_class_of(error)))
+    """Whether the failure may go away by itself, so that a retry makes sense."""
+    if step.facts.get("http_status") in _TRANSIENT_STATUSES:
+        return True
+    return bool(_TRANSIENT_ERROR.search(_class_of(error)))
+
+
+def latest_viable(recording: Recording, failure: Failure) -> StepRecord | None:
+    """Returns the checkpoint to roll back to, or None for the start of the run.
+
+    The checkpoint lies before the failure, and outside any effect. If the agent takes checkpoints
+    of its own, the effects between two of them belong together, so a rule's checkpoints are not
+    used. Nor are they used if nothing failed, since none of them is then better than another.
+    """
+    effects = {step.number for step in recording.records if step.effect}
+    candidates = [
+        step
+        for step in recording.records
+        if name_of(step) and step.parent not in effects and "attempt" not in step.facts
+    ]
+    own = [step for step in candidates if step.kind == "checkpoint"]
+    if not own and not _has_failed(recording):
+        return None
+    limit = failure.step or max((step.number for step in recording.records), default=0)
+    if failure.kind != "none" and failure.step is None:
+        # The failure came after the last step, so that step may itself be the checkpoint. In a run
+        # that finished, a checkpoint there would leave nothing to roll back.
+        limit += 1
+    return next((step for step in reversed(own or candidates) if position_of(step) <= limit), None)
+
+
+def _has_failed(recording: Recording) -> bool:
+    """A run that was paused, or waits for an approval or an answer, has not failed."""
+    status = _status_of(recording)
+    if status in ("waiting", "paused"):
+        return any(wait["needs"] == "settle" for wait in recording.outcome.get("waits", ()))
+    return status != "ok"
+
+
+def _status_of(recording: Recording) -> RunStatus:
+    return recording.closing.status if recording.closing else "interrupted"
 
 
 def _class_of(error: Tree) -> str:
     name = error.get("class") if isinstance(error, dict) else error
     return str(name or "").rpartition(":")[2]
-
-
-def latest_viable(recording: Recording, failure: Failure) -> StepRecord | None:
-    """The checkpoint to go back to. None stands for the start.
-
-    It lies before the failure, and outside any effect. Where the agent sets checkpoints of its own,
-    the effects between two of them belong together, so those that a rule took are passed over.
-    They are also passed over if nothing failed, since none is then a better place than another.
-    """
-    effects = {step.number for step in recording.records if step.effect}
-    marks = [
-        step
-        for step in recording.records
-        if name_of(step) and step.parent not in effects and "attempt" not in step.facts
-    ]
-    own = [step for step in marks if step.kind == "checkpoint"]
-    if not own and not _has_failed(recording):
-        return None
-    last = failure.step or max((step.number for step in recording.records), default=0)
-    # A run that finished with a checkpoint has nothing to take back after it.
-    last += failure.kind != "none" and failure.step is None
-    return next((step for step in reversed(own or marks) if position_of(step) <= last), None)
-
-
-def _has_failed(recording: Recording) -> bool:
-    """A run that was paused, or waits for an approval or an answer, has not failed."""
-    status = recording.closing.status if recording.closing else "interrupted"
-    if status in ("waiting", "paused"):
-        return any(wait["needs"] == "settle" for wait in recording.outcome.get("waits", ()))
-    return status != "ok"

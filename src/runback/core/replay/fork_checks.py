@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
+
 from runback.core.codec import serialise
 from runback.core.errors import Error
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
+from runback.core.log.vocabulary import MARKER_KINDS
 from runback.core.replay.changes import Change, edited_state
 
 
@@ -18,44 +21,45 @@ def require_change(change: Change) -> None:
     if not change.parts():
         raise Error(
             "A fork needs a change.",
-            "Give --result, --state, --model, --set, --instructions, --resample, --refresh, "
-            "--tool, --policy or --code.",
+            "Give `result=`, `state=`, `model=`, `set=`, `instructions=`, `resample=True`, "
+            "`refresh=`, `tool=`, `policy=` or `code=True`.",
         )
     if change.state and change.result is not None:
-        raise Error("--result and --state both give that step its answer.", "Leave one out.")
+        raise Error("`result=` and `state=` both give that step its result.", "Leave one out.")
 
 
 def check_change(recording: Recording, change: Change) -> None:
     require_change(change)
     recording.require_content()
-    answer_at_position(recording, change)
+    result_at_position(recording, change)
     if change.result is not None:
         _require_reachable(recording, recording.timeline.steps[change.at])
     for name in change.refresh:
         steps = [step for step in recording.records if step.name == name]
-        if steps and all(map(_is_marked_effect, steps)):
-            hint = (
-                f"If it only reads, say so in runback.toml, and use: --tool {name}=module:function"
+        if steps and all(map(_is_labelled_effect, steps)):
+            replacement = json.dumps({name: "module:function"}, ensure_ascii=False)
+            raise Error(
+                f"{name} is an effect, and `refresh=` runs only reads again.",
+                f"If it only reads, say so in runback.toml, and use: `tool={replacement}`",
             )
-            raise Error(f"{name} is an effect, and --refresh asks only reads again.", hint)
     for around in steps_around(recording, change.at):
-        if _is_marked_effect(around) and not (change.allow_effects or recording.launch.imported):
+        if _is_labelled_effect(around) and not (change.allow_effects or recording.launch.imported):
             raise Error(
                 f"Step {change.at} lies inside the effect {around.name}, which would run again.",
-                f"Fork at step {around.number} instead, or pass --allow-effects.",
+                f"Fork at step {around.number} instead, or pass `allow_effects=True`.",
             )
 
 
-def _is_marked_effect(step: StepRecord) -> bool:
+def _is_labelled_effect(step: StepRecord) -> bool:
     return step.effect and "unlabelled" not in step.facts
 
 
 def _require_reachable(recording: Recording, step: StepRecord) -> None:
-    """Some steps return nothing to the agent that a result could take the place of."""
+    """Raises an error if the step returns nothing to the agent that a result could replace."""
     place = f"Step {step.number} ({step.name})"
-    if step.kind in ("claim", "checkpoint") and "has_state" not in step.facts:
+    if step.kind in MARKER_KINDS and "has_state" not in step.facts:
         raise Error(
-            f"{place} returns nothing to the agent, so --result cannot reach it.",
+            f"{place} returns nothing to the agent, so `result=` cannot reach it.",
             f"Choose another step from: runback show {recording.id}",
         )
     output = recording.tree_or_none(step.output) if step.kind == "process" else None
@@ -64,12 +68,13 @@ def _require_reachable(recording: Recording, step: StepRecord) -> None:
     hint = "The agent never read from that process or waited for it. Choose another step."
     for later in recording.records:
         if later.number > step.number and _gives_outcome(recording, later, output.get("pid")):
-            hint = f"Fork where the agent gets its outcome: --at {later.number} ({later.name})."
+            hint = f"Fork where the agent gets its outcome: `at={later.number}` ({later.name})."
             break
-    raise Error(f"{place} only starts a process, so --result cannot reach the agent.", hint)
+    raise Error(f"{place} only starts a process, so `result=` cannot reach the agent.", hint)
 
 
 def _gives_outcome(recording: Recording, step: StepRecord, pid: object) -> bool:
+    """Whether the step reads from or waits for the process with this id."""
     method = step.name.rpartition(".")[2]
     if step.kind != "process" or not method.startswith(("communicate", "read", "wait", "poll")):
         return False
@@ -77,15 +82,16 @@ def _gives_outcome(recording: Recording, step: StepRecord, pid: object) -> bool:
     return isinstance(given, dict) and given.get("pid") == pid
 
 
-def answer_at_position(recording: Recording, change: Change) -> bytes | None:
+def result_at_position(recording: Recording, change: Change) -> bytes | None:
+    """Returns the encoded result that the change gives to the step at its position, if any."""
     if not change.state:
         return change.result
     step = recording.timeline.steps[change.at]
     if "has_state" not in step.facts:
         raise Error(
-            f"Step {step.number} ({step.name}) is no checkpoint with a state to edit.",
+            f"Step {step.number} ({step.name}) is not a checkpoint with a state to edit.",
             f"List the checkpoints with: runback show {recording.id}",
         )
-    # In a fork of a fork, the state that went on may be an edited one.
+    # In a fork of a fork, the agent may have continued with an edited state.
     state = recording.tree(step.output) or recording.tree(step.input)["state"]
     return serialise(edited_state(state, change.state))

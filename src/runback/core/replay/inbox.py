@@ -1,4 +1,4 @@
-"""What waits for a person."""
+"""The inbox: the steps of a run that are waiting for a person."""
 
 from __future__ import annotations
 
@@ -10,25 +10,40 @@ from runback.core.log.diagnostics import Wait
 from runback.core.log.entries import StepRecord, to_datetime
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
+from runback.core.log.vocabulary import RunStatus
 from runback.core.policy.approvals import approval_of
 from runback.core.replay.outcomes import waits_of
 from runback.core.replay.resume_plan import open_steps
 from runback.core.reports import Reportable
 
-UNFINISHED = ("waiting", "interrupted", "failed", "stopped", "paused")
-"""The statuses of a run whose process has left before the run's end."""
+UNFINISHED: tuple[RunStatus, ...] = ("waiting", "interrupted", "failed", "stopped", "paused")
+"""The statuses of a run whose process has exited before the run finished."""
 NO_OUTCOME = "was begun and has no outcome, so it may or may not have taken place"
 
 
 class Pending(Reportable, frozen=True):
+    """A step that is waiting for a person.
+
+    Attributes:
+        run: The run's id.
+        step: The step's number.
+        name: The step's name.
+        needs: What the person has to do: `approve`, `answer` or `settle` the step, or `undo` what a
+            rollback or an attempt has left.
+        reason: Why the step is waiting.
+        input: The call's arguments, or the question, as `runback show --json` prints them.
+        identity: On whose behalf the run acts, if that was given.
+        since: When the step began to wait.
+        expires: When the request lapses, if it ever does.
+        commands: The commands with which a person can end the wait.
+    """
+
     run: str
     step: int
     name: str
     needs: str
-    """`approve`, `answer`, `settle`, or `undo` for what a rollback or an attempt has left."""
     reason: str
     input: Any
-    """The call's arguments, or the question, as `show --json` prints them."""
     identity: str | None
     since: dt.datetime
     expires: dt.datetime | None
@@ -36,37 +51,39 @@ class Pending(Reportable, frozen=True):
 
 
 def waiting_in(recording: Recording, status: str) -> list[Wait]:
-    """What the run has asked of people, and the effects at which a resume is going to wait."""
+    """Returns the run's open requests, and the effects at which a resume would have to wait."""
     waits = waits_of(recording)
     cannot_resume = recording.pruning or recording.is_foreign or recording.opening.branch
     if status not in UNFINISHED or cannot_resume or recording.timeline.rollback:
         return waits
     listed = {wait.step for wait in waits}
-    for step in _in_doubt(recording):
+    for step in _effects_to_settle(recording):
         if step.number not in listed:
             waits.append(Wait(step.number, step.name, "settle", NO_OUTCOME))
     return waits
 
 
-def _in_doubt(recording: Recording) -> list[StepRecord]:
-    unanswered, steps = open_steps(recording), recording.timeline.steps
+def _effects_to_settle(recording: Recording) -> list[StepRecord]:
+    """Returns the interrupted effects whose outcome only a person can find out."""
+    unfinished = open_steps(recording)
+    steps = recording.timeline.steps
     undone = ledger.undone_by(steps.values())
 
     def needs_a_person(step: StepRecord) -> bool:
         if step.status == "waiting" or "settled" in step.facts or "inferred" in step.facts:
             return False
-        has_remedy = "idempotent" in step.facts or "can_settle" in step.facts
-        return ledger.may_have_acted(step) and not has_remedy and step.number not in undone
+        can_recover = "idempotent" in step.facts or "can_settle" in step.facts
+        return ledger.may_have_acted(step) and not can_recover and step.number not in undone
 
-    def answers_for_inner_steps(step: StepRecord) -> bool:
-        return step.effect and (step.number not in unanswered or needs_a_person(step))
+    def covers_inner_steps(step: StepRecord) -> bool:
+        return step.effect and (step.number not in unfinished or needs_a_person(step))
 
     return [
         step
         for step in recording.records
-        if step.number in unanswered
+        if step.number in unfinished
         and needs_a_person(step)
-        and not any(map(answers_for_inner_steps, ancestors(steps, step)))
+        and not any(map(covers_inner_steps, ancestors(steps, step)))
     ]
 
 

@@ -1,7 +1,7 @@
-"""Releases answers in their recorded order, so that a race has the same winner.
+"""Returns results in their recorded order, so that a race between tasks has the same winner.
 
-A run is a series of events: each step's beginning and its end. An answer may be handed over once
-every event before its own end has happened again.
+A run is a series of events: the beginning and the end of each step. A step's result may be returned
+once every event that was recorded before the step's end has happened again.
 """
 
 from __future__ import annotations
@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from runback.core.log.entries import StepRecord
+from runback.core.log.timeline import is_within
 
 GRACE = 2.0
-"""Seconds allowed for an event beyond what the recording suggests it needs."""
+"""The seconds allowed for an event, beyond the time that the recording suggests it needs."""
 
 
 class Event(NamedTuple):
@@ -23,73 +24,91 @@ class Event(NamedTuple):
 
 class ReplayOrder:
     def __init__(self, steps: Iterable[StepRecord], starts: Iterable[int]) -> None:
-        """`starts` are the times at which the run began, and was resumed."""
+        """`starts` holds the times at which the run began and was resumed."""
         self._starts = list(starts)
         self._events: list[Event] = []
         for step in steps:
             self._events.append(Event(step.started, False, step))
             if step.ended is not None:
                 self._events.append(Event(step.ended, True, step))
-        self._events.sort(key=lambda event: event[:2])
-        self._ends = {e.step.number: at for at, e in enumerate(self._events) if e.is_end}
+        self._events.sort(key=lambda event: (event.time, event.is_end))
+        self._end_indexes = {
+            event.step.number: index for index, event in enumerate(self._events) if event.is_end
+        }
         self._happened: set[tuple[int, bool]] = set()
         self.progress = 0
-        """How many of the first events have happened."""
-        self._skipped = 0, 0.0
-        """The progress at which sleeps were last skipped, and their seconds."""
+        """The index of the first event that has not happened again."""
+        self._skipped_at = 0
+        self._skipped_seconds = 0.0
+        """The length of the sleeps that were skipped while `progress` was `_skipped_at`."""
 
     @property
     def due(self) -> Event | None:
+        """The next event that has to happen."""
         return self._events[self.progress] if self.progress < len(self._events) else None
 
     def begin(self, step: StepRecord) -> None:
-        self._mark((step.number, False))
+        self._mark(step.number, is_end=False)
 
     def end(self, step: StepRecord) -> None:
-        self._mark((step.number, True))
+        self._mark(step.number, is_end=True)
 
     def skip_ordering(self, steps: Iterable[StepRecord]) -> None:
-        """Lets nothing wait for these steps, and them for nothing."""
+        """Takes the steps out of the order: they wait for nothing, and nothing waits for them."""
         for step in steps:
-            self._ends.pop(step.number, None)
+            self._end_indexes.pop(step.number, None)
             self.begin(step)
             self.end(step)
 
     def blocker(self, step: StepRecord) -> Event | None:
-        """The event that has to happen before this step's answer is released, if any."""
-        return self.due if self.holds(step.number) else None
+        """Returns the next event that has to happen before this step's result is returned."""
+        if self._end_indexes.get(step.number, 0) > self.progress:
+            return self._events[self.progress]
+        return None
 
     def holds(self, number: int) -> bool:
-        return self._ends.get(number, 0) > self.progress
+        """Whether this step's result still has to wait for other events."""
+        return self._end_indexes.get(number, 0) > self.progress
 
-    def patience(self, event: Event) -> float:
-        """Seconds to wait for an event. Between steps the agent computes and sleeps for real, so
-        this follows how long its task, or one that started that task, had been silent."""
-        task = event.step.task
-        # The steps that a fork shares with its parent are older than the fork.
-        latest = max((at for at in self._starts if at < event.time), default=self._events[0].time)
+    def timeout_for(self, event: Event) -> float:
+        """Returns how many seconds to wait for an event.
+
+        Between steps the agent computes and sleeps for real. So the timeout grows with the time
+        since the last event of the same task, or of a task that started it.
+        """
+        # The steps that a fork shares with its parent are older than the fork's own start.
+        earlier_starts = [start for start in self._starts if start < event.time]
+        latest = max(earlier_starts, default=self._events[0].time)
         for earlier in self._events:
             if earlier.time >= event.time:
                 break
-            if not earlier.step.task or f"{task}.".startswith(f"{earlier.step.task}."):
+            if is_within(event.step.task, earlier.step.task):
                 latest = max(latest, earlier.time)
         return GRACE + 2 * (event.time - latest) / 1e6
 
     def skip(self, seconds: float, end: int | None) -> bool:
-        """Whether the recording let this much more time pass before its next event, or before its
-        `end` if none is left. If so, that time is used up."""
+        """Whether a sleep can be skipped, because the recording had time for it at this point.
+
+        That is the time between the last event and the next, or the run's `end` if no event is
+        left. Each skipped sleep uses up its share of that time.
+        """
         until = self.due.time if self.due else end
         if until is None:
             return False
         since = self._events[self.progress - 1].time if self.progress else self._starts[0]
-        progress, skipped = self._skipped
-        total = seconds + (skipped if progress == self.progress else 0)
+        total = seconds
+        if self._skipped_at == self.progress:
+            total += self._skipped_seconds
         if total > (until - since) / 1e6:
             return False
-        self._skipped = self.progress, total
+        self._skipped_at = self.progress
+        self._skipped_seconds = total
         return True
 
-    def _mark(self, event: tuple[int, bool]) -> None:
-        self._happened.add(event)
-        while (due := self.due) and (due.step.number, due.is_end) in self._happened:
+    def _mark(self, number: int, *, is_end: bool) -> None:
+        self._happened.add((number, is_end))
+        while self.progress < len(self._events):
+            due = self._events[self.progress]
+            if (due.step.number, due.is_end) not in self._happened:
+                break
             self.progress += 1

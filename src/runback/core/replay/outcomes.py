@@ -1,4 +1,4 @@
-"""Where a run stands once its process has left, and what moves it on."""
+"""Where a run stands after its process has exited, and what the user can do next."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from runback.core.log.recording import Recording
 from runback.core.mismatch import Mismatch
 from runback.core.policy import approvals
 from runback.core.replay.matcher import HASH
-from runback.core.replay.resume_plan import acts, resume_plan_of
+from runback.core.replay.resume_plan import effects_among, resume_plan_of
 
 
 def is_finished(recording: Recording) -> bool:
@@ -31,6 +31,7 @@ def id_taken(run: str, detail: str) -> Error:
 
 
 def require_code(recording: Recording, done: str) -> None:
+    """Raises an error unless the run's code is here. `done` is a word such as "resumed"."""
     recording.require_content()
     if recording.is_foreign and not recording.launch.imported:
         raise Error(
@@ -50,43 +51,45 @@ def require_resumable(recording: Recording) -> None:
     if branch := recording.opening.branch:
         raise Error(
             f"Run {recording.id} is a fork, and a fork is not resumed.",
-            f"Fork {branch.run} again, with --allow-effects if it is to act.",
+            f"Fork {branch.run} again, with `allow_effects=True` if its effects should be real.",
         )
     if recording.timeline.is_rolling_back:
         raise Error(
-            f"A rollback of run {recording.id} was cut short.",
+            f"A rollback of run {recording.id} was interrupted.",
             f"Finish it with: runback rollback {shlex.quote(recording.id)}",
         )
 
 
 def require_no_cleanup(recording: Recording) -> None:
-    """What an agent does on its way out may be to take its earlier work back."""
-    if effects := acts(recording, resume_plan_of(recording).cleanup):
+    """Asks for consent if the agent made effects while exiting, which may have undone its work."""
+    effects = effects_among(recording, resume_plan_of(recording).cleanup)
+    if effects:
         raise NeedsConsent(
             f"On its way out, run {recording.id} took step {effects[0].number} "
-            f"({effects[0].name}). A resumed agent goes on as if its earlier steps still stand.",
-            "If they do, run `runback resume` with --yes. Otherwise roll the run back.",
+            f"({effects[0].name}). A resumed agent assumes that its earlier steps were not undone.",
+            "If that is so, resume with `yes=True`. Otherwise roll the run back.",
         )
 
 
 def waits_of(recording: Recording) -> list[Wait]:
-    """Those that no person has answered yet."""
+    """Returns the waits that no person has dealt with yet."""
     if recording.timeline.rollback or recording.pruning or recording.is_foreign:
         return []
     steps = recording.timeline.steps
-    unresolved_effects = [wait for wait in last_waits(recording) if wait.needs == "settle"]
+    to_settle = [wait for wait in last_waits(recording) if wait.needs == "settle"]
     return [
-        *(wait for wait in unresolved_effects if "settled" not in steps[wait.step].facts),
+        *(wait for wait in to_settle if "settled" not in steps[wait.step].facts),
         *map(approvals.wait_for, filter(approvals.is_open, recording.records)),
     ]
 
 
 def last_waits(recording: Recording) -> list[Wait]:
-    """What the run was waiting for when its process left."""
+    """Returns what the run was waiting for when its process exited."""
     return msgspec.convert(recording.outcome.get("waits", ()), list[Wait])
 
 
 def next_commands(recording: Recording, status: str) -> list[str]:
+    """Returns the commands that would move the run on."""
     run = shlex.quote(recording.id)
     is_over = status in ("ok", "running") or recording.pruning or recording.is_foreign
     if is_over or recording.opening.branch or recording.launch.imported:
@@ -95,11 +98,13 @@ def next_commands(recording: Recording, status: str) -> list[str]:
         return [f"runback rollback {run}"]
     if waits := waits_of(recording):
         return [command for wait in waits for command in wait.commands(recording.id)]
-    if recording.timeline.rollback and (left := leftovers(recording)):
+    left = leftovers(recording) if recording.timeline.rollback else []
+    if left:
         commands = (command for wait in left for command in commands_for(recording, wait))
         return list(dict.fromkeys(commands))
-    may_go_back = status in ("failed", "stopped", "interrupted")
-    return [f"runback resume {run}", *[f"runback rollback {run}"] * may_go_back]
+    if status in ("failed", "stopped", "interrupted"):
+        return [f"runback resume {run}", f"runback rollback {run}"]
+    return [f"runback resume {run}"]
 
 
 def note_exit(diagnostics: RunDiagnostics, outcome: dict[str, Any]) -> None:
@@ -110,7 +115,7 @@ def note_exit(diagnostics: RunDiagnostics, outcome: dict[str, Any]) -> None:
 
 
 def failed_early(run: str, done: str, missing: Mismatch, error: str) -> Error:
-    """For an agent that ended on an error of its own before it had got through its history."""
+    """Returns the error for an agent that failed before it had repeated its recorded steps."""
     return Error(
         f"Run {run} cannot be {done}: the agent failed before step {missing.step} "
         f"({missing.name}): {error}",
@@ -119,41 +124,46 @@ def failed_early(run: str, done: str, missing: Mismatch, error: str) -> Error:
     )
 
 
-def _line_for_other_object(found: Mismatch) -> str | None:
-    if found.reason == "changed" and found.name and found.path and str(found.got).startswith(HASH):
-        return line_to_add(found.name, found.path)
-    return None
-
-
 def error_for(run: str, diagnostics: RunDiagnostics) -> Error | None:
-    """Why a live run did not get to its end, for the code that started it."""
-    name = shlex.quote(run)
+    """Returns the error that tells the caller why a live run did not finish, if it did not."""
+    mismatch = diagnostics.mismatch
     if diagnostics.failure:
         return Error(*diagnostics.failure)
     if diagnostics.is_held:
-        commands = [command for wait in diagnostics.waits for command in wait.commands(run)]
-        why = f"waits for a person: {diagnostics.waits[0]}" if diagnostics.waits else "was paused"
-        hint = " or ".join(commands) or f"runback resume {name}"
-        return Waiting(f"Run {run} {why}.", f"Go on with: {hint}", run)
-    if (
-        diagnostics.agent_error
-        and diagnostics.mismatch
-        and diagnostics.mismatch.reason == "missing"
-    ):
-        return failed_early(run, "resumed", diagnostics.mismatch, diagnostics.agent_error)
-    if why_not := diagnostics.mismatch or diagnostics.stopped:
-        found = diagnostics.mismatch or next(reversed(diagnostics.gaps), None)
-        hint = (
-            f"Go back to before it with: runback rollback {name} --to {(found and found.step) or 0}"
-        )
-        if diagnostics.mismatch and (line := _line_for_other_object(diagnostics.mismatch)):
-            hint = (
-                f"The recorded call was made with another {diagnostics.mismatch.path}. If that "
-                f"differs on every run, add this to runback.toml:\n{line}\nOr: {hint}"
-            )
-        elif diagnostics.mismatch:
-            code = "Put the code back as it was, or start later with --from-checkpoint"
-            order = " (a loop over a set needs a fixed PYTHONHASHSEED)"
-            hint = f"{code}{order * (diagnostics.mismatch.reason == 'reordered')}.\nOr: {hint}"
-        return Diverged(f"Run {run} cannot be resumed: {why_not}.", hint, diagnostics.mismatch)
+        return _waiting_error(run, diagnostics.waits)
+    if mismatch and mismatch.reason == "missing" and diagnostics.agent_error:
+        return failed_early(run, "resumed", mismatch, diagnostics.agent_error)
+    if mismatch:
+        message = f"Run {run} cannot be resumed: {mismatch}."
+        hint = f"{_advice_for(mismatch)}\nOr: {_rollback_hint(run, mismatch.step)}"
+        return Diverged(message, hint, mismatch)
+    if diagnostics.stopped:
+        step = diagnostics.gaps[-1].step if diagnostics.gaps else None
+        message = f"Run {run} cannot be resumed: {diagnostics.stopped}."
+        return Diverged(message, _rollback_hint(run, step))
     return None
+
+
+def _waiting_error(run: str, waits: list[Wait]) -> Waiting:
+    if not waits:
+        hint = f"Continue with: runback resume {shlex.quote(run)}"
+        return Waiting(f"Run {run} was paused.", hint, run)
+    commands = " or ".join(command for wait in waits for command in wait.commands(run))
+    return Waiting(f"Run {run} waits for a person: {waits[0]}.", f"Continue with: {commands}", run)
+
+
+def _rollback_hint(run: str, step: int | None) -> str:
+    return f"Roll back to before that step: runback rollback {shlex.quote(run)} --to {step or 0}"
+
+
+def _advice_for(mismatch: Mismatch) -> str:
+    is_other_object = mismatch.reason == "changed" and str(mismatch.got).startswith(HASH)
+    if is_other_object and mismatch.name and mismatch.path:
+        return (
+            f"The recorded call was made with another {mismatch.path}. If that differs on every "
+            f"run, add this to runback.toml:\n{line_to_add(mismatch.name, mismatch.path)}"
+        )
+    advice = "Put the code back as it was, or start later with `from_checkpoint=True`"
+    if mismatch.reason == "reordered":
+        advice += " (a loop over a set needs a fixed PYTHONHASHSEED)"
+    return f"{advice}."

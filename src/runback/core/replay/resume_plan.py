@@ -1,4 +1,4 @@
-"""Reads how a run's last life ended, to tell what a resumed agent has to take up again."""
+"""Reads how a run's last execution ended, to tell which steps a resume has to run again."""
 
 from __future__ import annotations
 
@@ -10,87 +10,102 @@ from runback.core.log.entries import StepRecord
 from runback.core.log.gaps import obstacle_to_replay
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
+from runback.core.log.vocabulary import OPEN_STATUSES
 
 
 class ResumePlan(NamedTuple):
     at: int | None = None
-    """The start of the attempt that took the run down with it. All of that was undone, so it is
-    made afresh, as after a rollback."""
+    """The first step of an attempt whose failure ended the run. The attempt was undone, so it
+    starts again, as it would after a rollback."""
     cleanup: tuple[int, ...] = ()
-    """The steps taken on the way out. An agent that goes on need not take them."""
+    """The steps that the agent took while exiting. A resumed agent need not repeat them."""
     fatal: frozenset[int] = frozenset()
-    """The errors that the run failed on, which may have been passing ones."""
+    """The steps whose errors ended the run. They are retried, in case the errors were transient."""
 
 
 def resume_plan_of(recording: Recording) -> ResumePlan:
     if recording.timeline.rollback:
         return ResumePlan()
     if not (recording.closing and recording.closing.status == "failed"):
-        return ResumePlan(cleanup=_trailing(recording, ("signal",)))
-    cleanup = _trailing(recording, ("signal", "error"))
+        return ResumePlan(cleanup=_cleanup_steps(recording, ("signal",)))
+
+    cleanup = _cleanup_steps(recording, ("signal", "error"))
     steps = recording.timeline.steps
-    if starts := [steps[n].facts["of"] for n in cleanup if "of" in steps[n].facts]:
-        return (
-            ResumePlan(at=min(starts)) if _is_all_answered(recording, min(starts)) else ResumePlan()
-        )
-    # What the agent did about the error may have been to take its earlier work back.
-    if acts(recording, cleanup):
+    attempts = [steps[number].facts["of"] for number in cleanup if "of" in steps[number].facts]
+    if attempts:
+        at = min(attempts)
+        return ResumePlan(at=at) if _is_safe_to_repeat(recording, at) else ResumePlan()
+    if effects_among(recording, cleanup):
+        # The agent may have reacted to the error by undoing its earlier work.
         return ResumePlan()
-    going = [step for step in recording.records if step.number not in cleanup]
-    begun = max((step.started for step in going), default=0)
-    raised = set(recording.noted("fatal"))
-    failed = (step for step in recording.records if step.status == "error")
-    fatal = {
-        step.number
-        for step in failed
-        if (step.ended or 0) >= begun or (step.number in raised and _is_last_in_task(step, going))
-    }
-    return ResumePlan(cleanup=cleanup, fatal=frozenset(fatal))
+    return ResumePlan(cleanup=cleanup, fatal=_fatal_steps(recording, cleanup))
 
 
-def acts(recording: Recording, numbers: tuple[int, ...]) -> list[StepRecord]:
-    return [step for n in numbers if ledger.may_have_acted(step := recording.timeline.steps[n])]
+def effects_among(recording: Recording, numbers: tuple[int, ...]) -> list[StepRecord]:
+    steps = (recording.timeline.steps[number] for number in numbers)
+    return [step for step in steps if ledger.may_have_acted(step)]
 
 
-def _trailing(recording: Recording, causes: tuple[str, ...]) -> tuple[int, ...]:
-    """The steps taken while handling one of these, after which their task took no other."""
-    found, went_on = [], set()
-    steps, optional = recording.timeline.steps, recording.timeline.optional
-    for step in reversed([step for step in recording.records if step.number not in optional]):
-        lineage = [s for s in (step, *ancestors(steps, step)) if s.facts.get("handling") in causes]
-        if not lineage:
-            went_on.add(step.task)
-        elif lineage[-1].task not in went_on:
-            found.append(step.number)
-    return tuple(reversed(found))
+def open_steps(recording: Recording) -> set[int]:
+    """Returns the steps that had begun, and have no result to replay."""
+    resumes = [resume.started for resume in recording.timeline.resumes]
+    # For each execution: when its last step began, not counting cleanup steps.
+    last_start: dict[int, int] = {}
+    for step in recording.records:
+        if step.number not in recording.timeline.optional:
+            last_start[bisect_right(resumes, step.started)] = step.started
+
+    def is_open(step: StepRecord) -> bool:
+        ending = step.facts.get("ending")
+        if step.status in OPEN_STATUSES or ending == "interrupted":
+            return True
+        if step.status == "cancelled" or (ending == "abandoned" and "whole" not in step.facts):
+            # If the agent took later steps, it gave this step up by itself, and will do so again.
+            ended = step.ended or 0
+            return ended >= last_start.get(bisect_right(resumes, ended), 0)
+        return not step.effect and step.kind != "agent" and obstacle_to_replay(step) is not None
+
+    return {step.number for step in recording.records if is_open(step)}
+
+
+def _cleanup_steps(recording: Recording, causes: tuple[str, ...]) -> tuple[int, ...]:
+    """Returns the steps taken while handling one of the causes, if their task then did no more."""
+    cleanup = []
+    continued: set[str] = set()
+    for step in reversed(recording.records):
+        if step.number in recording.timeline.optional:
+            continue
+        lineage = (step, *ancestors(recording.timeline.steps, step))
+        handling = [each for each in lineage if each.facts.get("handling") in causes]
+        if not handling:
+            continued.add(step.task)
+        elif handling[-1].task not in continued:
+            cleanup.append(step.number)
+    return tuple(reversed(cleanup))
+
+
+def _fatal_steps(recording: Recording, cleanup: tuple[int, ...]) -> frozenset[int]:
+    """Returns the failed steps that no step followed, or whose very exception ended the run."""
+    regular = [step for step in recording.records if step.number not in cleanup]
+    last_start = max((step.started for step in regular), default=0)
+    uncaught = set(recording.noted("fatal"))
+    fatal = set()
+    for step in recording.records:
+        if step.status != "error":
+            continue
+        is_last = (step.ended or 0) >= last_start
+        if is_last or (step.number in uncaught and _is_last_in_task(step, regular)):
+            fatal.add(step.number)
+    return frozenset(fatal)
 
 
 def _is_last_in_task(step: StepRecord, steps: list[StepRecord]) -> bool:
     return all(other.task != step.task or other.started < (step.ended or 0) for other in steps)
 
 
-def _is_all_answered(recording: Recording, at: int) -> bool:
-    """Whether each effect from there on was undone, or will make its tool wait for a person."""
+def _is_safe_to_repeat(recording: Recording, at: int) -> bool:
+    """Whether each effect from step `at` on was undone, or will make its tool need approval."""
     later = [step.number for step in recording.records if step.number >= at]
-    next_expected = ledger.effects_to_undo(recording.timeline.steps, later, lambda step: False)
-    held = {step.number for step in ledger.outstanding(recording.timeline)}
-    return all(debt.effect.number in held for debt in next_expected)
-
-
-def open_steps(recording: Recording) -> set[int]:
-    """Those that were begun and have no answer to serve."""
-    lives = [life.started for life in recording.timeline.resumes]
-    optional = recording.timeline.optional
-    going = (step for step in recording.records if step.number not in optional)
-    latest = {bisect_right(lives, step.started): step.started for step in going}
-
-    def is_open(step: StepRecord) -> bool:
-        ending, ended = step.facts.get("ending"), step.ended or 0
-        if step.status in ("unknown", "waiting") or ending == "interrupted":
-            return True
-        if step.status == "cancelled" or (ending == "abandoned" and "whole" not in step.facts):
-            # Where the agent went on, it was the agent that gave the step up, and it will again.
-            return ended >= latest.get(bisect_right(lives, ended), 0)
-        return not step.effect and step.kind != "agent" and obstacle_to_replay(step) is not None
-
-    return {step.number for step in recording.records if is_open(step)}
+    to_undo = ledger.effects_to_undo(recording.timeline.steps, later, lambda step: False)
+    outstanding = {step.number for step in ledger.outstanding(recording.timeline)}
+    return all(each.effect.number in outstanding for each in to_undo)

@@ -1,4 +1,4 @@
-"""What a fork's mode asks about the place where it runs. The runtime gives the answers."""
+"""What a fork's mode needs to know about its private copy. The runtime implements it."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from runback.core.log.entries import StepRecord
 from runback.core.log.found_tools import reaches_out
 
 CONTAINED: Final = "contained"
-"""As a fact: the step is an effect that ran in a fork's private copy, and so performed nothing."""
+"""The fact of an effect that ran in a fork's private copy, and so changed nothing real."""
 
 
 class Sandbox:
-    """This one contains nothing, so a fork that has no other withholds every new effect."""
+    """The default can contain nothing, so a fork that keeps it withholds every new effect."""
 
     has_workspace = False
 
     def obstacle_to_tools(self) -> str | None:
-        """Why a tool's Python code cannot be contained just now. None if it can."""
+        """Returns why a tool's Python code cannot be contained now, or None if it can."""
         return "cannot be contained here"
 
     def obstacle_to_commands(self) -> str | None:
-        """Why a child process cannot be contained. None if it can."""
+        """Returns why a child process cannot be contained, or None if it can."""
         return "no process can be contained here"
 
     def has_started(self, pid: int) -> bool:
@@ -29,11 +29,13 @@ class Sandbox:
         return False
 
     def catch_up(self) -> None:
-        """Brings in what changed in the recorded workspace after the steps served so far."""
+        """Applies the recorded workspace's changes up to the last replayed step."""
 
     def files_that_differ(self, step: StepRecord, number: int) -> set[str]:
-        """The paths that are not as they were when this recorded step began. `number` is the
-        fork's own step, from which on its files count as having parted if there are any."""
+        """Returns the paths that are not as they were when this recorded step began.
+
+        If there are any, the fork's files count as different from its own step `number` onwards.
+        """
         return set()
 
     def files_changed_by(self, step: StepRecord) -> set[str]:
@@ -41,8 +43,10 @@ class Sandbox:
 
 
 def can_be_run_again(step: StepRecord) -> bool:
-    """Whether a recorded effect is worth running contained for the sake of the steps inside it: it
-    is unlabelled, and had no connection or process that the recording cannot answer for."""
+    """Whether a recorded effect can run again, contained, to reach the steps inside it.
+
+    The effect must be unlabelled, and must have made no connection or process outside a step.
+    """
     return "unlabelled" in step.facts and not reaches_out(step)
 
 
@@ -50,4 +54,4 @@ def may_only_read(step: StepRecord, inside: list[StepRecord]) -> bool:
     """Whether a recorded call of an unlabelled tool was seen to do nothing but compute and read."""
     if step.kind != "tool" or not can_be_run_again(step) or "writes" in step.facts:
         return False
-    return not any(below.effect or below.kind == "model" for below in inside)
+    return not any(inner.effect or inner.kind == "model" for inner in inside)

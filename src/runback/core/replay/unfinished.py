@@ -1,7 +1,7 @@
 """What finished steps left unfinished when the run stopped.
 
-Serving a step assumes that what it did still stands. That is not so for rows in a transaction that
-was never committed, nor for a file that only the dead process knew how to go on writing.
+Replaying a step assumes that what it did is still in place. That is not true of rows in a
+transaction that was never committed, or of a file that the dead process still held open.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ IN_A_STEP = "in a step"
 class Unfinished:
     def __init__(self, recording: Recording, fatal: frozenset[int]) -> None:
         """`fatal` holds the steps whose errors ended the run."""
-        self._recording, self._accesses = recording, accesses_of(recording)
+        self._recording = recording
+        self._accesses = accesses_of(recording)
         self._open = open_steps(recording) if self._accesses else set()
         self._finished = {s.number: s for s in recording.records if s.number not in self._open}
         self._retried = {s.number for s in recording.records if s.number in fatal and not s.effect}
@@ -38,7 +39,7 @@ class Unfinished:
         self.lost_writes = [note for note in unsettled if note.size in self._finished]
         """One note for each finished step and database whose rows were not seen to be committed."""
         self.stale = [note.id for note in unsettled if note.size in self._open]
-        """Such notes of interrupted steps, which are going to run anew."""
+        """The ids of such notes for interrupted steps, which are going to run again."""
         self.left_open = {id: note for note in self._of("left open") for id in note.value}
         """For the writes whose transaction outlived the run, the database's state at that time."""
 
@@ -59,7 +60,7 @@ class Unfinished:
         return not reaches_out(step) and "native" not in step.facts and self._is_reached(step)
 
     def _is_reached(self, step: StepRecord) -> bool:
-        """Whether a resume comes to this step, instead of serving one around it."""
+        """Whether a resume reaches this step, instead of replaying a step around it."""
         for around in ancestors(self._recording.timeline.steps, step):
             is_sub_agent = around.kind == "agent" and not around.effect
             if not (is_sub_agent or around.number in self._open or found_tools.must_rerun(around)):
@@ -72,7 +73,7 @@ class Unfinished:
         return is_redone or (found_tools.must_rerun(step) and self._is_reached(step))
 
     def files_opened_again(self) -> Iterator[Access]:
-        """The files that the resumed agent will open again, and go on writing or close late."""
+        """Yields the files that the resumed agent will open again and keep open across steps."""
         closings = {note.value: note for note in self._of("closed")}
         for file in self._of("kept"):
             closing = closings.get(file.id)
@@ -82,9 +83,9 @@ class Unfinished:
                     yield file
 
     def files_without_a_handle(self) -> Iterator[Access]:
-        """The files that were still open, and were opened by a step that is going to be served."""
+        """Yields the files that were still open, and were opened by a step that is replayed."""
         closed = {note.value for note in self._of("closed")}
         for file in self._of("kept"):
-            is_served = file.size in self._finished and not self._runs_again(file.size)
-            if is_served and file.id not in closed:
+            is_replayed = file.size in self._finished and not self._runs_again(file.size)
+            if is_replayed and file.id not in closed:
                 yield file

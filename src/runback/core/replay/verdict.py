@@ -1,4 +1,8 @@
-"""Judges a frozen replay. Missing evidence is never a match."""
+"""Gives a replay its verdict: match, drift or unverifiable.
+
+A replay with any gap is never a match. A mismatch is drift, unless something that the replay could
+not reproduce may have caused it. Then the verdict is unverifiable too.
+"""
 
 from __future__ import annotations
 
@@ -20,47 +24,60 @@ from runback.core.values.nodes import unserializable_fields
 
 
 class Replay(msgspec.Struct, frozen=True):
-    """The report of a replay."""
+    """The report of a replay.
+
+    Attributes:
+        run: The id of the run that was replayed.
+        verdict: `match`, `drift` or `unverifiable`.
+        first_mismatch: The first place where the agent differed from its recording, if any.
+        gaps: What the recording lacks.
+        steps: How many steps the recording has.
+        matched: How many of those steps the agent took again.
+        outcome: The replay's return value or exit code, its error and its standard output.
+        stdout: The first line of standard output that differs, whether or not it counted as drift.
+        guard: What kept the agent off the network: `kernel`, `kernel-tcp`, `python` or `none`.
+        uncaptured: What the agent did outside any step, and so did again. The verdict does not
+            cover these accesses.
+        asked: The reads that a live replay also ran live.
+        drifts: The differences between those reads and the recording.
+        file_guard: What kept the agent from changing real files: `kernel`, `python` or `none`.
+        contained: What the agent changed in its private copy. The real files are unchanged.
+    """
 
     run: str
     verdict: str
-    """`match`, `drift` or `unverifiable`."""
     first_mismatch: Mismatch | None
     gaps: tuple[Gap, ...]
     steps: int
     matched: int
     outcome: dict[str, Tree]
     stdout: Difference | None
-    """The first line of standard output that differs, whether or not that counted as drift."""
     guard: str
-    """What kept the agent off the network: `kernel`, `kernel-tcp`, `python`, or `none`."""
     uncaptured: tuple[Gap, ...]
-    """What the agent did outside any step, and so did again. The verdict does not cover it."""
     asked: tuple[int, ...] = ()
     drifts: tuple[Mismatch, ...] = ()
-    """In a live replay: the reads that were asked of today's world, and those that have drifted."""
     file_guard: str = "python"
-    """What kept the agent from changing real files: `kernel`, `python`, or `none`."""
     contained: tuple[ContainedWrite, ...] = ()
-    """What the agent changed in its private copy of the files. The real ones are as they were."""
 
     @property
     def volatile_line(self) -> str | None:
-        """The line for `runback.toml` that would excuse the first mismatch, if one could."""
+        """The line for `runback.toml` that would make replays ignore the first mismatch, if any."""
         found = self.first_mismatch
-        if self.verdict != "drift":
+        if self.verdict != "drift" or found is None:
             return None
-        if found and (found.reason, found.path) == ("outcome", STDOUT):
+        if (found.reason, found.path) == ("outcome", STDOUT):
             return line_to_add(STDOUT, pattern_for(found.expected, found.got))
-        if found is None or found.reason not in ("changed", "seed"):
+        if found.reason not in ("changed", "seed") or not found.path or not found.name:
             return None
-        if not found.path or not found.name:
-            return None
-        is_answer = found.path.startswith(("output", "error", "status"))
-        return None if is_answer else line_to_add(found.name, found.path)
+        is_in_result = found.path.startswith(("output", "error", "status"))
+        return None if is_in_result else line_to_add(found.name, found.path)
 
     def require_match(self) -> None:
-        """Raises `Diverged` unless the verdict is `match`."""
+        """Checks that the verdict is `match`.
+
+        Raises:
+            Diverged: The run drifted, or is unverifiable.
+        """
         if mismatch := self.first_mismatch:
             sides = f"expected {mismatch.expected!r:.500}, got {mismatch.got!r:.500}"
             hint = f"See the recording with: runback show {self.run} {mismatch.step or ''}"
@@ -69,57 +86,62 @@ class Replay(msgspec.Struct, frozen=True):
             raise Diverged(f"Run {self.run} is unverifiable: {self.gaps[0]}.")
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the report as plain data, with the keys that the command line prints as JSON."""
         return {**msgspec.to_builtins(self), "volatile_line": self.volatile_line}
 
 
 def judge(
     recording: Recording, diagnostics: RunDiagnostics, outcome: dict[str, Tree], *, strict: bool
 ) -> Replay:
-    expected, mismatch, gaps, stdout = (
-        recording.outcome,
-        diagnostics.mismatch,
-        diagnostics.gaps,
-        None,
-    )
-    if not diagnostics.stopped and not recording.is_complete:
-        gaps = [*gaps, Gap(None, None, "the recorded run did not finish, so it has no outcome")]
-    elif not diagnostics.stopped and (NOT_CAPTURED in expected or not expected):
-        gaps = [*gaps, Gap(None, "outcome", "it was not captured")]
-    elif not diagnostics.stopped:
-        gaps = [
-            *gaps,
-            *(Gap(None, f"outcome.{h.path}", h.reason) for h in unserializable_fields(expected)),
-        ]
-        stdout = _first_line_difference(expected.get("stdout", ""), outcome.get("stdout", ""))
-        found = outcome_difference(expected, outcome) or (stdout if strict else None)
-        if found and not mismatch:
-            mismatch = Mismatch(None, "outcome", found.path, found.expected, found.got)
-    if recording.timeline.snapshots and not recording.has_files:
-        gaps = [*gaps, Gap(None, None, "the files of its workspace were left out of its bundle")]
-    # Where evidence is missing, that may be why the agent prints something else.
-    if (lost := diagnostics.lost_line) and not (mismatch or gaps or diagnostics.stopped):
-        if diagnostics.own_files_seen:
-            gaps = diagnostics.own_files_seen
+    """Returns the report of a replay. With `strict`, any change in standard output is drift."""
+    expected = recording.outcome
+    mismatch = diagnostics.mismatch
+    gaps = list(diagnostics.gaps)
+    stdout = None
+
+    # 1. Compare the outcome, if the agent got to its end.
+    if not diagnostics.stopped:
+        if not recording.is_complete:
+            gaps.append(Gap(None, None, "the recorded run did not finish, so it has no outcome"))
+        elif NOT_CAPTURED in expected or not expected:
+            gaps.append(Gap(None, "outcome", "it was not captured"))
         else:
-            mismatch = Mismatch(None, "outcome", lost.path, lost.expected, lost.got)
+            for field in unserializable_fields(expected):
+                gaps.append(Gap(None, f"outcome.{field.path}", field.reason))
+            stdout = _first_line_difference(expected.get("stdout", ""), outcome.get("stdout", ""))
+            difference = outcome_difference(expected, outcome)
+            if strict and not difference:
+                difference = stdout
+            if difference and not mismatch:
+                mismatch = _outcome_mismatch(difference)
+    if recording.timeline.snapshots and not recording.has_files:
+        gaps.append(Gap(None, None, "the files of its workspace were left out of its bundle"))
+
+    # 2. A printed line that is missing counts only if nothing else could explain it.
+    if diagnostics.lost_line and not (mismatch or gaps or diagnostics.stopped):
+        if diagnostics.own_files_seen:
+            gaps += diagnostics.own_files_seen
+        else:
+            mismatch = _outcome_mismatch(diagnostics.lost_line)
+
+    # 3. In a live replay, a read that has drifted comes before a difference in the outcome.
     drifts = sorted(diagnostics.drifts, key=lambda drift: drift.step or 0)
-    mismatch = next(iter(drifts), mismatch) if not mismatch or mismatch.step is None else mismatch
-    is_excusable = bool(mismatch and not drifts and diagnostics.placeholders)
-    if is_excusable:
-        reason = (
-            "a placeholder was served for a secret, which may be why the agent went another way"
-        )
-        gaps = [*gaps, Gap(diagnostics.placeholders[0] or None, None, reason)]
-    if mismatch and not drifts and diagnostics.changed_reads:
-        is_excusable = True
-        gaps = [*gaps, *diagnostics.changed_reads]
-    if mismatch and (refusal := _refusal(diagnostics, mismatch, expected, outcome)):
-        is_excusable = True
-        reason = "the kernel keeps a replay from real files and the network, and it "
-        gaps = [*gaps, Gap(None, None, f"{reason}went another way after: {refusal}", "kernel")]
+    if drifts and (mismatch is None or mismatch.step is None):
+        mismatch = drifts[0]
+
+    # 4. A mismatch that the replay itself may have caused is not drift.
+    excuses = _excuses(diagnostics, mismatch, expected, outcome) if mismatch else []
+    gaps += excuses
+    if mismatch and not excuses:
+        verdict = "drift"
+    elif gaps:
+        verdict = "unverifiable"
+    else:
+        verdict = "match"
+
     return Replay(
         run=recording.id,
-        verdict="drift" if mismatch and not is_excusable else "unverifiable" if gaps else "match",
+        verdict=verdict,
         first_mismatch=mismatch,
         gaps=tuple(dict.fromkeys(gaps)),
         steps=len(recording.records),
@@ -135,17 +157,46 @@ def judge(
     )
 
 
+def _outcome_mismatch(difference: Difference) -> Mismatch:
+    return Mismatch(None, "outcome", difference.path, difference.expected, difference.got)
+
+
+def _excuses(
+    diagnostics: RunDiagnostics,
+    mismatch: Mismatch,
+    expected: dict[str, Tree],
+    outcome: dict[str, Tree],
+) -> list[Gap]:
+    """Returns whatever the replay could not reproduce, and may have caused the mismatch."""
+    excuses = []
+    if not diagnostics.drifts:
+        if diagnostics.placeholders:
+            reason = (
+                "the agent got a placeholder for a secret, which may be why it went another way"
+            )
+            excuses.append(Gap(diagnostics.placeholders[0] or None, None, reason))
+        excuses += diagnostics.changed_reads
+    refusal = _refusal(diagnostics, mismatch, expected, outcome)
+    if refusal:
+        reason = (
+            "the kernel keeps a replay from real files and the network, and it went another way "
+            f"after: {refusal}"
+        )
+        excuses.append(Gap(None, None, reason, "kernel"))
+    return excuses
+
+
 def _refusal(
     diagnostics: RunDiagnostics,
     mismatch: Mismatch,
     expected: dict[str, Tree],
     outcome: dict[str, Tree],
 ) -> str | None:
-    """A sign that the kernel refused something which it allowed in the recording."""
+    """Returns text which suggests that the kernel refused something that the recording could do."""
     if diagnostics.file_guard != "kernel":
         return None
     if diagnostics.drifts:
-        # One read that has drifted for another reason is drift, whatever the others met.
+        # If any read has drifted for another reason, the verdict is drift.
         refusals = [new_refusal(drift.expected, drift.got) for drift in diagnostics.drifts]
         return refusals[0] if all(refusals) else None
     if diagnostics.refusal and mismatch.reason in ("missing", "outcome"):
@@ -154,7 +205,7 @@ def _refusal(
 
 
 def outcome_difference(one: dict[str, Tree], other: dict[str, Tree]) -> Difference | None:
-    """How two outcomes differ in exit status, return value or exception."""
+    """Returns how two outcomes differ in exit status, return value or exception."""
     for part in ("stopped", "exit_code", "error", "value"):
         if found := first_difference(one.get(part), other.get(part), (part,)):
             return found
@@ -163,4 +214,6 @@ def outcome_difference(one: dict[str, Tree], other: dict[str, Tree]) -> Differen
 
 def _first_line_difference(expected: str, got: str) -> Difference | None:
     lines = first_difference(expected.splitlines(keepends=True), got.splitlines(keepends=True))
-    return lines and msgspec.structs.replace(lines, path=f"stdout{lines.path}")
+    if lines is None:
+        return None
+    return msgspec.structs.replace(lines, path=f"stdout{lines.path}")

@@ -103,7 +103,7 @@ class StandIn:
 
     def _ask(self, turn: Turn) -> Message | None:
         """None if the call fails as it did in the recording, which then tried again."""
-        self._is_as_recorded &= not (self._has_news or self._mode.matcher.is_claimed(turn.step))
+        self._is_as_recorded &= not (self._has_news or self._mode.matcher.is_matched(turn.step))
         if self._is_as_recorded and not shortfall(self._recording, turn.step):
             self._messages = messages_of(self._recording, turn.step)
         body = {k: v for k, v in turn.settings.items() if k not in ("stream", "stream_options")}

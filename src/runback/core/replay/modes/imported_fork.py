@@ -1,8 +1,8 @@
-"""The mode of a fork of an imported run, in which a stand-in takes the agent's place.
+"""The mode of a fork of an imported run, in which a synthetic agent takes the agent's place.
 
-The stand-in starts at the position, so nothing before it is matched. It has the recording's
-conversation in hand, and says which recorded step each of its requests stands for. It has no
-tools: what the recording cannot answer is withheld, even a read.
+The synthetic agent starts at the position, so nothing before the position is matched. It holds the
+recorded conversation, and tells the mode which recorded step each of its requests stands for. It
+has no tools: a call that the recording has no result for is withheld, even if it is a read.
 """
 
 from __future__ import annotations
@@ -23,31 +23,38 @@ class ImportedForkMode(ForkMode):
         self.offered: StepRecord | None = None
         """The recorded step that the next request stands for."""
         self.why_not = ""
-        """What to say of the next request if it is withheld."""
-        self.around = self._shared_around(self._position)
+        """The reason to record for the next request if it is withheld."""
+        self.around = self._shared_parent(self._position)
         self.order.skip_ordering(recording.records)
         for step in recording.records:
             if step.number < change.at:
-                self.matcher.claim(step)
+                self.matcher.mark_matched(step)
 
     def _find(self, request: StepRequest) -> StepRecord | None:
-        step, self.offered = self.offered, None
-        self.around = self._shared_around(step) if step else self.around
+        step = self.offered
+        self.offered = None
+        if step:
+            self.around = self._shared_parent(step)
         return step
 
-    def _shared_around(self, step: StepRecord) -> int:
-        """The stand-in opens no steps of its own, so it stays inside those before the position."""
-        around = ancestors(self.recording.timeline.steps, step)
-        return next((each.number for each in around if each.number < self.change.at), 0)
+    def _shared_parent(self, step: StepRecord) -> int:
+        """Returns the innermost step around this step that began before the position, or 0.
+
+        The synthetic agent opens no steps of its own, so all of its steps lie directly in those.
+        """
+        for ancestor in ancestors(self.recording.timeline.steps, step):
+            if ancestor.number < self.change.at:
+                return ancestor.number
+        return 0
 
     def _enters(self, step: StepRecord, request: StepRequest) -> bool:
         return False
 
-    def _live(self, request: StepRequest, number: int) -> Decision:
+    def _decide_live(self, request: StepRequest, number: int) -> Decision:
         ruling = self.policy.evaluate(request)
         is_replaced = request.name in self.change.tools and request.can_replace
         if request.kind == "model" or ruling.refuses or is_replaced:
-            return super()._live(request, number)
+            return super()._decide_live(request, number)
         if request.can_simulate and not ruling.needs_a_person:
             return Decision(Source.SIMULATION, number)
         return self._withhold(request, number)._replace(facts={"reason": self.why_not})

@@ -1,13 +1,13 @@
-"""The mode of a live replay: each recorded read is also asked of today's world.
+"""The mode of a live replay: each recorded read also runs live, and the results are compared.
 
-The agent is still handed the recorded answer. So it stays on its course, and every read that has
-drifted is found, not only the first.
+The agent still gets the recorded result. So it keeps to its recorded course, and the replay finds
+every read that has drifted, not only the first.
 """
 
 from __future__ import annotations
 
 from runback.core.codec import Tree
-from runback.core.compare.difference import first_difference
+from runback.core.compare.difference import Difference, first_difference
 from runback.core.compare.volatile import Volatile
 from runback.core.log import ledger
 from runback.core.log.diagnostics import Gap
@@ -30,48 +30,61 @@ class LiveReplayMode(ReplayMode):
 
     def decide(self, request: StepRequest) -> Decision:
         if request.parent is None:
-            if not (request.effect or self.policy.evaluate(request).reason):
-                return Decision(Source.LIVE, is_new=False)
-            reason = f"a read now calls {request.name}, which a live replay may not perform"
-            return self.cannot_tell(Gap(None, None, reason))
+            return self._decide_inside_live_read(request)
         decision = super().decide(request)
         step = decision.recorded
         if decision.source is not Source.RECORDED or not step or not request.is_external_read:
             return decision
-        if step.effect or step.origin in ("override", "simulated") or step.status == "denied":
+        if step.effect or step.is_replaced or step.status == "denied":
             return decision
-        is_whole = step.status != "cancelled" and step.facts.get("ending") != "abandoned"
-        why = self.policy.evaluate(request).reason
-        if approvals.is_edited(step):
-            why = "was edited by a person"
-        if not is_whole or any(map(ledger.may_have_acted, self.matcher.descendants(step))):
-            why = "holds an effect" if is_whole else "has no whole answer to compare"
-        if why:
-            self.diagnostics.gaps.append(Gap(step.number, None, f"not asked again, as it {why}"))
+        obstacle = self._obstacle_to_comparing(step, request)
+        if obstacle:
+            reason = f"not run live, because it {obstacle}"
+            self.diagnostics.gaps.append(Gap(step.number, None, reason))
             return decision
         return decision._replace(wait=WaitFor.LIVE_COMPARE)
 
-    def compare(self, step: StepRecord, today: dict[str, Tree]) -> None:
-        refs = {"output": step.output, "error": step.error}
-        then = {name: self.recording.tree(ref) for name, ref in refs.items() if ref}
+    def _decide_inside_live_read(self, request: StepRequest) -> Decision:
+        if request.effect or self.policy.evaluate(request).reason:
+            reason = f"a read now calls {request.name}, which a live replay may not perform"
+            return self.cannot_tell(Gap(None, None, reason))
+        return Decision(Source.LIVE, is_new=False)
+
+    def _obstacle_to_comparing(self, step: StepRecord, request: StepRequest) -> str:
+        """Returns why the read must not run live, in words that follow "it", or an empty string."""
+        if step.status == "cancelled" or step.facts.get("ending") == "abandoned":
+            return "has no complete result to compare"
+        if any(map(ledger.may_have_acted, self.matcher.descendants(step))):
+            return "holds an effect"
+        if approvals.is_edited(step):
+            return "was edited by a person"
+        return self.policy.evaluate(request).reason
+
+    def compare(self, step: StepRecord, live: dict[str, Tree]) -> None:
+        """Compares a read's live `output` or `error` with the recorded one."""
+        recorded = {name: self.recording.tree(ref) for name, ref in step.result_refs.items()}
         if "http_status" in step.facts:
-            then, today = _without_framing(then), _without_framing(today)
+            recorded = _without_headers(recorded)
+            live = _without_headers(live)
         self.diagnostics.probed.append(step.number)
-        if ("error" in then) != ("error" in today):
-            was, now = (side.get("error", side.get("output")) for side in (then, today))
-            self.diagnostics.drifts.append(
-                Mismatch(step.number, "world", "output", was, now, step.name)
-            )
-        elif found := first_difference(then, today, (), Volatile(step.name, self._volatile)):
+        found: Difference | None
+        if ("error" in recorded) != ("error" in live):
+            found = Difference("output", _error_or_output(recorded), _error_or_output(live))
+        else:
+            found = first_difference(recorded, live, (), Volatile(step.name, self._volatile))
+        if found:
             drift = Mismatch(step.number, "world", found.path, found.expected, found.got, step.name)
             self.diagnostics.drifts.append(drift)
-        else:
-            return
-        self.diagnostics.today[step.number] = today
+            self.diagnostics.today[step.number] = live
 
 
-def _without_framing(answer: dict[str, Tree]) -> dict[str, Tree]:
-    """Headers hold dates and request ids."""
-    response = answer.get("output")
-    kept = response and {key: response.get(key) for key in ("status", "body")}
-    return {**answer, "output": kept}
+def _error_or_output(result: dict[str, Tree]) -> Tree:
+    return result.get("error", result.get("output"))
+
+
+def _without_headers(result: dict[str, Tree]) -> dict[str, Tree]:
+    """Headers hold dates and request ids, which differ every time."""
+    response = result.get("output")
+    if response:
+        response = {key: response.get(key) for key in ("status", "body")}
+    return {**result, "output": response}

@@ -44,7 +44,7 @@ class HistoryGate(Gate):
                     return
                 if expected is not awaited:
                     awaited = expected
-                    timeout = mode.order.patience(Event(expected.started, False, expected))
+                    timeout = mode.order.timeout_for(Event(expected.started, False, expected))
                 is_only_task = not step.caller.label and is_alone(self._run, step.caller)
                 if timeout < 0 or is_only_task or io.blocks_loop:
                     mode.drift(mode.matcher.explain(step.request))
@@ -55,7 +55,7 @@ class HistoryGate(Gate):
     def _next_expected(self, step: StepState, io: Concurrency) -> StepRecord | None:
         if io.blocks_loop:
             # The other tasks cannot run while this one waits, so only its own steps count.
-            unmatched = self._mode.matcher.unclaimed()
+            unmatched = self._mode.matcher.unmatched()
             if all(recorded.task != step.caller.label for recorded in unmatched):
                 return None
         return self._mode.next_expected()
