@@ -4,8 +4,8 @@ A key is absent unless it applies, so a flag is either True or missing. The keys
 journals and bundles, and must never be renamed. Keys that are not listed here may still be read
 from a journal of another version, and are kept as they are.
 
-`Facts` is a dictionary with `Literal` keys, and not a `TypedDict`, because most code asks
-`"key" in facts` or calls `facts.get("key")`. For a `TypedDict`, mypy accepts any string there.
+`Facts` is a dictionary with `Literal` keys, and not a `TypedDict`, because mypy lets `get()` on a
+`TypedDict` take any string. mypy does not check `"key" in facts` for either type, so a test does.
 """
 
 from __future__ import annotations
