@@ -128,8 +128,8 @@ def test_mistakes_with_tokens_are_named(tmp_path):
     team = Team().run(a="+m")
     token, take = team.queue["m"], lambda token: runback.current().take(token)
     mistakes = {
-        "inside no effect": lambda: runback.current().give(),
-        "inside no step": lambda: [team.world.read("look")(), take(token)],
+        "outside an effect": lambda: runback.current().give(),
+        "outside a step": lambda: [team.world.read("look")(), take(token)],
         "is not a token": lambda: take("hello"),
     }
     for message, mistake in mistakes.items():
@@ -277,7 +277,9 @@ def test_a_failed_member_takes_itself_back_only_if_nobody_took_from_it(journal):
                 team.member.with_options(id="b")(f"-{name}")
         raise ValueError
 
-    with pytest.raises(ValueError, match=r"Run b has taken from it"):
+    with pytest.raises(
+        ValueError, match=r"Run b depends on run \w+, and has to be rolled back too"
+    ):
         failing("taken", True)
     with pytest.raises(ValueError, match="is done"):
         failing("untaken", False)

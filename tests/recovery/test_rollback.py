@@ -267,7 +267,10 @@ def test_code_that_no_longer_gets_there_uses_the_definitions_seen_by_then(cli, w
     write("a.py", SCRIPT.replace("FIRST", "'a'"))
     cli("record", "python", "a.py")
     write("a.py", SCRIPT.replace("FIRST", "'changed'"))
-    assert "out of reach" in cli("rollback", "last", "--to", "1", "--yes", code=1).stdout
+    assert (
+        "cannot be found in the current code"
+        in cli("rollback", "last", "--to", "1", "--yes", code=1).stdout
+    )
     assert "--yes" in cli("rollback", "last", "--to", "1", "--partial", code=2).stderr
     report = cli("rollback", "last", "--to", "1", "--yes", "--partial", "--json", code=1).stdout
     assert [each["status"] for each in json.loads(report)["effects"]] == ["failed", "undone"]

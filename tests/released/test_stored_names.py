@@ -30,6 +30,7 @@ STORED_NAMES = {
     "runback.recovery.rollback:CutShort",
     "runback.runtime.checkpoints:Saved",
     "runback.runtime.remedies:EffectCall",
+    "runback.runtime.remedies:_Answer",
     "runback.runtime.scope:Current",
     "runback.runtime.undoing:_Stands",
     "runback.store.database:Conflict",

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType, ModuleType
 
-_OWN = str(Path(__file__).parents[2]) + os.sep
-_STDLIB = os.path.dirname(os.__file__) + os.sep
-_INSTALLED = ("site-packages", "dist-packages")
+_RUNBACK_FOLDER = str(Path(__file__).parents[2]) + os.sep
+_STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _NEVER_THE_USERS = {"runback", "pytest", "_pytest", "uvicorn", "gunicorn", "flask", "streamlit"}
 _users_packages: set[str] = set()
 
@@ -26,9 +26,10 @@ def add_users_package(module: str) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
+    """Whether a source file is the user's own, and not a library's or Python's."""
     if package := package_of(file):
         return package in _users_packages
-    return not file.startswith((_OWN, _STDLIB, "<frozen "))
+    return not file.startswith((_RUNBACK_FOLDER, _STDLIB_FOLDER, "<frozen "))
 
 
 def is_users_module(module: ModuleType) -> bool:
@@ -38,37 +39,40 @@ def is_users_module(module: ModuleType) -> bool:
 
 
 def is_runbacks(file: str) -> bool:
-    return file.startswith(_OWN)
+    return file.startswith(_RUNBACK_FOLDER)
 
 
 @functools.lru_cache(maxsize=4096)
 def package_of(file: str) -> str | None:
     """The installed package in which this file lies, unless that is Runback."""
     parts = file.split(os.sep)
-    for folder in _INSTALLED:
+    for folder in _PACKAGE_FOLDERS:
         if folder in parts[:-1] and not is_runbacks(file):
             return parts[parts.index(folder) + 1].removesuffix(".py")
     return None
 
 
 def is_called_by_runback() -> bool:
-    """Whether the hook that asks was reached straight from Runback's own code."""
+    """Whether the function that calls this was itself called by Runback's own code."""
     caller = sys._getframe(1).f_back
-    return caller is not None and caller.f_code.co_filename.startswith(_OWN)
+    return caller is not None and caller.f_code.co_filename.startswith(_RUNBACK_FOLDER)
 
 
 def frames() -> Iterator[FrameType]:
-    """The callers, innermost first, without Runback's own."""
+    """Yields the callers' frames, innermost first, without Runback's own."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if not frame.f_code.co_filename.startswith(_OWN):
+        if not frame.f_code.co_filename.startswith(_RUNBACK_FOLDER):
             yield frame
         frame = frame.f_back
 
 
 def users_caller(through: tuple[str, ...]) -> FrameType | None:
-    """The user's frame that made this call, perhaps by way of the modules in `through`, or of a
-    constructor that fills in defaults. None if it is a library's call."""
+    """Returns the user's frame that made the current call, or None if a library made it.
+
+    The frames of the modules in `through` are skipped, and so is a dataclass's generated
+    constructor, which calls default factories on its caller's behalf.
+    """
     for frame in frames():
         code, module = frame.f_code, frame.f_globals.get("__name__")
         is_generated = code.co_filename == "<string>" and code.co_name == "__init__"
@@ -78,8 +82,15 @@ def users_caller(through: tuple[str, ...]) -> FrameType | None:
 
 
 def location() -> str | None:
-    """The user's innermost line, or failing that the innermost line outside Python's library."""
+    """Returns the innermost `file:line` of the user's code, else of a library, else of Python."""
     stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames()]
-    users = [place for place in stack if is_users(place[0])]
-    installed = [place for place in stack if any(folder in place[0] for folder in _INSTALLED)]
-    return next((f"{file}:{line}" for file, line in [*users, *installed, *stack]), None)
+    for file, line in stack:
+        if is_users(file):
+            return f"{file}:{line}"
+    for file, line in stack:
+        if any(folder in file for folder in _PACKAGE_FOLDERS):
+            return f"{file}:{line}"
+    if not stack:
+        return None
+    file, line = stack[0]
+    return f"{file}:{line}"

@@ -1,4 +1,7 @@
-"""Tells objects that only hold data, which a gated call may copy, from clients and connections."""
+"""Tells objects that only hold data from clients and connections.
+
+A call that the policy judges gets its own copy of such data, so that no other task can change it.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ _MAX_DEPTH = 8
 
 
 def is_data_object(value: Any) -> bool:
-    """Whether it is of a registered class or an ordinary one of the user's, and holds only data."""
+    """Whether the value's class is registered or the user's own, and the value holds only data."""
     return not dataclasses.is_dataclass(value) and _has_only_data(value, set(), 0)
 
 
@@ -53,16 +56,16 @@ def _is_data(value: Any, seen: set[int], depth: int) -> bool:
 
 
 def shallow_copy(value: Any) -> Any:
-    """Runs none of the class's own code."""
-    twin = object.__new__(type(value))
-    set_attributes(twin, attributes_of(value))
-    return twin
+    """Copies an object without running any of its class's code."""
+    duplicate = object.__new__(type(value))
+    set_attributes(duplicate, attributes_of(value))
+    return duplicate
 
 
 def only_reads_data(method: Callable[..., Any], receiver: Any) -> bool:
     """Whether the method does nothing with `self` but read the attributes of a data object.
 
-    A shallow copy can then take the object's place, and no edit has to be passed back.
+    A shallow copy can then take the object's place, and no edit has to be applied to the original.
     """
     code = getattr(method, "__code__", None)
     if code is None or code.co_varnames[:1] != ("self",) or "self" in code.co_cellvars:

@@ -1,4 +1,4 @@
-"""Finds objects that nothing of ours refers to, among all those that the garbage collector knows.
+"""Searches all the objects that the garbage collector tracks, safely while other threads run.
 
 The collector's lists include tuples that another thread is still building, and that thread fails if
 anything else refers to its tuple. So each list is made, filtered and dropped within one call into
@@ -21,19 +21,19 @@ _lock = threading.RLock()
 
 
 def instances_of(*classes: type) -> list[Any]:
-    """Those of exactly these classes, and not of their subclasses."""
+    """Returns the instances of exactly these classes, and not of their subclasses."""
     return _filtered(gc.get_objects, frozenset(map(_address_of, classes)).__contains__)
 
 
 def referrers_of(target: object) -> list[Any]:
-    """Without the tuples."""
+    """Returns the objects that refer to the target, except for tuples."""
     return _filtered(partial(gc.get_referrers, target), _address_of(tuple).__ne__)
 
 
 def _filtered(find: Callable[[], list[Any]], is_wanted: Callable[[int], bool]) -> list[Any]:
     found: list[Any] = []
     wanted: list[Any] = []
-    # These iterators do nothing until their steps are called.
+    # These iterators are lazy. The `steps` consume them, all within one call of `list`.
     everything = itertools.chain.from_iterable(map(operator.call, [find]))
     choices = map(is_wanted, map(_address_of, map(type, found)))
     steps: list[Any] = [

@@ -1,4 +1,4 @@
-"""Takes out of a text what rightly differs between two processes of an unchanged agent."""
+"""Masks the parts of a text that rightly differ between two processes of an unchanged agent."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ _LEAST_DISTINCTIVE_ID = 1000
 
 
 def without_incidentals(text: str) -> str:
-    """With `*` for the random part of a temporary path, and for the id of this process or its
-    parent. A small id, as in a container, is replaced only where the text calls it one.
+    """Puts `*` for the random part of a temporary path, and for this process's or its parent's id.
 
-    A larger amount may equal an id by chance. So take two texts for the same if they are equal
-    either as they are or after this."""
-    own = {str(number) for number in (os.getpid(), os.getppid())}
-    distinctive = {number for number in own if int(number) >= _LEAST_DISTINCTIVE_ID}
+    A small id, as in a container, is replaced only where the text calls it a process id. A large
+    amount may equal an id by coincidence, so treat two texts as the same if they are equal either
+    before or after this function.
+    """
+    pids = {str(os.getpid()), str(os.getppid())}
+    large_pids = {pid for pid in pids if int(pid) >= _LEAST_DISTINCTIVE_ID}
     text = without_temporary_paths(text)
-    text = _NAMED_ID.sub(lambda found: f"{found[1]}*" if found[2] in own else found[0], text)
-    return _WHOLE_NUMBER.sub(lambda found: "*" if found[0] in distinctive else found[0], text)
+    text = _NAMED_ID.sub(lambda found: f"{found[1]}*" if found[2] in pids else found[0], text)
+    return _WHOLE_NUMBER.sub(lambda found: "*" if found[0] in large_pids else found[0], text)

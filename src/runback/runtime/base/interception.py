@@ -1,10 +1,10 @@
-"""Sends the calls of a Python function to a handler, for a while, whoever holds the function.
+"""Temporarily sends all calls of a Python function to a handler, whoever holds the function.
 
 The function's code is swapped for a forwarder, because tables, partials and tool objects already
 refer to the function object. The forwarder has the same parameters, free variables and first line,
-so `inspect` sees no difference. Its own name keeps a debugger's breakpoint from stopping in it.
-No trace or profile function is involved: all other code runs
-at full speed, and debuggers, profilers and coverage keep working.
+so `inspect` sees no difference. It has a name of its own, so that a debugger's breakpoint on the
+function does not stop in it. No trace or profile function is involved: all other code runs at full
+speed, and debuggers, profilers and coverage keep working.
 
 A function that does not exist yet, because another function defines it each time it runs, is
 reached by swapping its code among that other function's constants.
@@ -42,8 +42,7 @@ class Invocation(NamedTuple):
 
 
 Handler: TypeAlias = Callable[[FunctionType, Invocation], Any]
-"""Is given the function that was intercepted, and returns what the call would: for an async
-function, something to await."""
+"""Takes the intercepted function and its call, and returns the call's result or an awaitable."""
 
 
 class _Interception:
@@ -51,19 +50,19 @@ class _Interception:
 
     def __init__(self, owner: FunctionType, code: CodeType, handler: Handler) -> None:
         self.code = code
-        self._owner, self._handler = owner, handler
+        self._owner = owner
+        self._handler = handler
 
     def forward(self, probe: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`probe` is a lambda of the forwarder's, which shares its globals and its closure."""
         cells = dict(zip(probe.__code__.co_freevars, probe.__closure__ or (), strict=True))
         closure = tuple(cells[name] for name in self.code.co_freevars)
         function = FunctionType(self.code, probe.__globals__, None, None, closure)
-        return self._handler(
-            self._owner, Invocation(function, args, kwargs, sys._getframe(1).f_back)
-        )
+        caller = sys._getframe(1).f_back
+        return self._handler(self._owner, Invocation(function, args, kwargs, caller))
 
     def trim_traceback(self) -> None:
-        """Agents show tracebacks to their models, so these must read as they do unrecorded."""
+        """Removes Runback's frames, because agents show tracebacks to their models."""
         error = sys.exception()
         trace = error.__traceback__ if error else None
         if error is None or trace is None:
@@ -79,7 +78,7 @@ class _Swap:
 
     def __init__(self, original: CodeType) -> None:
         self.original = original
-        self.wanted: list[CodeType] = []
+        self.intercepted: list[CodeType] = []
         """The intercepted code, once for each `intercept` that has not been released."""
 
 
@@ -87,6 +86,7 @@ _swaps: dict[FunctionType, _Swap] = {}
 
 
 def original_code(function: FunctionType) -> CodeType:
+    """Returns the function's own code, even while a forwarder has taken its place."""
     if swap := _swaps.get(function):
         return swap.original
     code = function.__code__
@@ -97,7 +97,7 @@ def original_code(function: FunctionType) -> CodeType:
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """The code of the functions, classes and comprehensions inside, at any depth."""
+    """Yields the code of the functions, classes and comprehensions inside, at any depth."""
     for constant in code.co_consts:
         if type(constant) is CodeType:
             yield constant
@@ -105,27 +105,27 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def intercept(function: FunctionType, code: CodeType, handler: Handler) -> None:
-    """`code` is the function's own, or that of a function defined inside it."""
+    """Intercepts `code`, which is the function's own or that of a function defined inside it."""
     with _lock:
         swap = _swaps.setdefault(function, _Swap(original_code(function)))
-        swap.wanted.append(code)
+        swap.intercepted.append(code)
         _apply(function, swap, handler)
 
 
 def release(function: FunctionType, code: CodeType, handler: Handler) -> None:
     with _lock:
         swap = _swaps[function]
-        swap.wanted.remove(code)
+        swap.intercepted.remove(code)
         _apply(function, swap, handler)
-        if not swap.wanted:
+        if not swap.intercepted:
             del _swaps[function]
 
 
 def _apply(function: FunctionType, swap: _Swap, handler: Handler) -> None:
     def rewritten(code: CodeType) -> CodeType:
-        if any(code is wanted for wanted in swap.wanted):
+        if any(code is target for target in swap.intercepted):
             return _forwarder(code, _Interception(function, code, handler))
-        if not any(inner in swap.wanted for inner in nested_code(code)):
+        if not any(inner in swap.intercepted for inner in nested_code(code)):
             return code
         constants = [rewritten(c) if type(c) is CodeType else c for c in code.co_consts]
         return code.replace(co_consts=tuple(constants))
@@ -146,22 +146,24 @@ def _source_of_forwarder(code: CodeType) -> str:
     names = iter(code.co_varnames)
     positional = [next(names) for _ in range(code.co_argcount)]
     keyword_only = [next(names) for _ in range(code.co_kwonlyargcount)]
-    rest = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
-    more = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+    var_positional = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
+    var_keyword = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
 
     parameters = list(positional)
     if code.co_posonlyargcount:
         parameters.insert(code.co_posonlyargcount, "/")
-    if keyword_only and not rest:
+    if keyword_only and not var_positional:
         parameters.append("*")
-    parameters += [*rest, *keyword_only, *more]
-    args = "".join(f"{name}, " for name in (*positional, *rest))
-    kwargs = ", ".join([*(f"{name!r}: {name}" for name in keyword_only), *more])
+    parameters += [*var_positional, *keyword_only, *var_keyword]
+    args = "".join(f"{name}, " for name in (*positional, *var_positional))
+    keyword_items = [f"{name!r}: {name}" for name in keyword_only]
+    kwargs = ", ".join([*keyword_items, *var_keyword])
     cells = ", ".join(code.co_freevars)
     call = f"{_TARGET!r}.forward(lambda: [{cells}], ({args}), {{{kwargs}}})"
     prefix = ""
     if code.co_flags & inspect.CO_COROUTINE:
-        prefix, call = "async ", f"await {call}"
+        prefix = "async "
+        call = f"await {call}"
     return (
         f"def outer({cells}):\n"
         f" {prefix}def forwarder({', '.join(parameters)}):\n"
@@ -174,7 +176,7 @@ def _source_of_forwarder(code: CodeType) -> str:
 def _template(source: str) -> CodeType:
     import ast
 
-    # All of it lies on the line of the `def`, so a tracer is told of no line of the real body.
+    # Every node goes on the line of the `def`, so a tracer reports no line of the real function.
     tree = ast.parse(source)
     for node in ast.walk(tree):
         if hasattr(node, "lineno"):

@@ -1,9 +1,9 @@
-"""Lets the agent finish reacting to one answer before it is given the next.
+"""Lets an async agent finish reacting to one result before it gets the next.
 
-Two answers that land in the same pass of an event loop race through the agent's own code, in a way
-that no replay could repeat. So an answer that had to be waited for is handed over only when the
+Two results that arrive in the same iteration of an event loop race through the agent's own code, in
+a way that no replay could repeat. So a result that had to be waited for is returned only when the
 loop has nothing else to do, both while recording and in a replay. That takes microseconds, and to
-the agent it is as if the network had taken them.
+the agent it looks like network latency.
 """
 
 from __future__ import annotations
@@ -15,29 +15,34 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-_MAX_PASSES = 32
+_MAX_ITERATIONS = 32
 
 
 class LoopSequencer:
     def __init__(self) -> None:
-        self._queues: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self._queues: WeakKeyDictionary[Any, dict[str, AbstractAsyncContextManager[None]]] = (
+            WeakKeyDictionary()
+        )
 
     def queue(self, name: str) -> AbstractAsyncContextManager[None]:
-        """Lets the tasks of this event loop through one at a time, in the order of their coming."""
+        """Returns a lock that lets the tasks of the running loop through in order of arrival."""
         asyncio = sys.modules["asyncio"]
         queues = self._queues.setdefault(asyncio.get_running_loop(), {})
-        return queues.get(name) or queues.setdefault(name, asyncio.Lock())  # type: ignore[no-any-return]
+        if name not in queues:
+            queues[name] = asyncio.Lock()
+        return queues[name]
 
     async def wait(self) -> None:
+        """Waits until the loop is idle, but only for a limited number of iterations."""
         loop = sys.modules["asyncio"].get_running_loop()
         async with self.queue("idle"):
-            for _ in range(_MAX_PASSES):
-                # A loop that does not show what it has ready, as uvloop, gets every pass.
+            for _ in range(_MAX_ITERATIONS):
+                # A loop that hides its ready callbacks, as uvloop does, gets every iteration.
                 if not getattr(loop, "_ready", True):
                     break
-                await _pass()
+                await _next_iteration()
 
 
 @types.coroutine
-def _pass() -> Generator[None, None, None]:
+def _next_iteration() -> Generator[None, None, None]:
     yield

@@ -1,11 +1,13 @@
 """Notices SIGINT and SIGTERM on their way to the agent's own handlers.
 
-A handler ends a step with whatever it likes: asyncio's cancels it, and others exit. Only knowing of
-the signal tells that from something that the agent would do again.
+A signal handler can end a step with any exception: asyncio's handler cancels the step, and others
+exit. Only the knowledge that a signal came tells this from an exception that the agent would raise
+again in a resume.
 """
 
 from __future__ import annotations
 
+import math
 import signal
 import sys
 import threading
@@ -15,59 +17,68 @@ from typing import Any
 
 from runback.runtime.base.patching import patch
 
-_NUMBERS = (signal.SIGINT, signal.SIGTERM)
-_AFTERMATH = 30.0
-"""Seconds. An agent that is still going after this has shrugged the signal off."""
+_WATCHED = (signal.SIGINT, signal.SIGTERM)
+_SHUTDOWN_SECONDS = 30.0
+"""An agent that still runs this long after a signal is taken to have ignored the signal."""
+
 _clock = time.monotonic
-_latest: list[float] = []
+_received_at = -math.inf
 
 
 def install() -> None:
-    patch(signal, "signal", _set)
-    patch(signal, "getsignal", lambda get, number: _plain(get(number)))
+    patch(signal, "signal", _set_handler)
+    patch(signal, "getsignal", lambda getsignal, number: _unwrapped(getsignal(number)))
     if threading.current_thread() is threading.main_thread():
-        for number in _NUMBERS:
-            if _is_the_agents(handler := signal.getsignal(number)):
+        for number in _WATCHED:
+            handler = signal.getsignal(number)
+            if _is_custom(handler):
+                # Setting the handler again, now through the patch, wraps it.
                 signal.signal(number, handler)
 
 
 def received_since(started: float) -> bool:
-    return bool(_latest) and _latest[0] > max(started, _clock() - _AFTERMATH)
+    return _received_at > started and _received_at > _clock() - _SHUTDOWN_SECONDS
 
 
 def baseline() -> tuple[BaseException | None, float]:
-    """What `handling` needs to know of the moment at which a run begins."""
+    """Returns the arguments for `handling`. It is called when a run begins."""
     return sys.exception(), _clock()
 
 
-def handling(ambient: BaseException | None, since: float) -> str | None:
-    """What the calling code is cleaning up after: a `signal`, an `error`, or nothing. `ambient` is
-    what was being handled when the run began."""
+def handling(earlier_error: BaseException | None, since: float) -> str | None:
+    """Returns what the calling code is cleaning up after: "signal", "error", or None.
+
+    `earlier_error` was already being handled when the run began, and so does not count.
+    """
     error = sys.exception()
-    if error is None or error is ambient:
+    if error is None or error is earlier_error:
         return None
-    is_abrupt = not isinstance(error, Exception)
-    is_signal = isinstance(error, KeyboardInterrupt) or (is_abrupt and received_since(since))
-    return "signal" if is_signal else "error"
+    if isinstance(error, KeyboardInterrupt):
+        return "signal"
+    if not isinstance(error, Exception) and received_since(since):
+        return "signal"
+    return "error"
 
 
-class _Noticing:
+class _WrappedHandler:
     def __init__(self, handler: Callable[..., Any]) -> None:
         self.handler = handler
 
     def __call__(self, number: int, frame: object) -> Any:
-        _latest[:] = [_clock()]
+        global _received_at
+        _received_at = _clock()
         return self.handler(number, frame)
 
 
-def _is_the_agents(handler: object) -> bool:
+def _is_custom(handler: object) -> bool:
     return callable(handler) and handler is not signal.default_int_handler
 
 
-def _set(original: Callable[..., Any], number: int, handler: Any) -> Any:
-    is_watched = number in _NUMBERS and _is_the_agents(handler)
-    return _plain(original(number, _Noticing(handler) if is_watched else handler))
+def _set_handler(original: Callable[..., Any], number: int, handler: Any) -> Any:
+    if number in _WATCHED and _is_custom(handler):
+        handler = _WrappedHandler(handler)
+    return _unwrapped(original(number, handler))
 
 
-def _plain(handler: Any) -> Any:
-    return handler.handler if isinstance(handler, _Noticing) else handler
+def _unwrapped(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, _WrappedHandler) else handler

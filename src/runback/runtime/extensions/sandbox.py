@@ -1,8 +1,8 @@
-"""Where a fork runs the effects that it can contain: unlabelled tools, and commands.
+"""Lets a fork run the effects that it can contain: unlabelled tools, and commands.
 
-Their writes go to the fork's private copy or scratch workspace, like all of a fork's. What is left
-to do here is to keep them from the network. The guard withholds a contained tool at its first
-connection, and a command is started without the means to make one.
+Like all of a fork's writes, theirs go to its private copy or its scratch workspace. So this module
+only has to keep them off the network. The guard withholds a contained tool at its first connection,
+and a command is started in a way that lets it make no connection.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ from runback.runtime.state.run import RunContext
 from runback.runtime.state.step import StepState
 
 unwatched_clients: list[Callable[[], str | None]] = []
-"""Each names a library in use whose connections the guard cannot see, if there is one."""
+"""Each function returns the name of a library in use whose connections the guard cannot see."""
 
 
 class ForkSandbox(Sandbox):
     def __init__(self, run: RunContext) -> None:
         self._run = run
-        self._started: dict[int, subprocess.Popen[Any]] = {}
-        self._has_parted = False
+        self._processes: dict[int, subprocess.Popen[Any]] = {}
+        self._files_have_diverged = False
 
     @property
     def has_workspace(self) -> bool:  # type: ignore[override]
@@ -45,46 +45,48 @@ class ForkSandbox(Sandbox):
         from runback.isolation import offline
 
         if not self.has_workspace:
-            return "a fork runs commands only in a run that was recorded with --workspace"
+            return "a fork runs commands only in a run that was recorded with a workspace"
         if not offline.is_available():
             return "the kernel cannot contain a process here"
         return None
 
     def start(self, process: subprocess.Popen[Any], begin: Callable[[], object]) -> bool:
-        """Calls `begin` so that the process is contained. False if it could not be."""
+        """Calls `begin` to start the process without a network. Returns False if that fails."""
         from runback.isolation import offline
 
         if self.obstacle_to_commands() or not offline.start(unrecorded()(begin)):
             return False
-        self._started[process.pid] = process
+        self._processes[process.pid] = process
         return True
 
     def has_started(self, pid: int) -> bool:
-        return pid in self._started
+        return pid in self._processes
 
     def end_commands(self) -> None:
-        """The folder that they work in is about to be removed."""
+        """Kills the commands that still run, because their folder is about to be removed."""
         with unrecorded():
-            for process in self._started.values():
+            for process in self._processes.values():
                 if process.returncode is None:
                     with suppress(OSError):
                         subprocess.Popen.kill(process)
 
     def catch_up(self) -> None:
-        if files := workspace_of(self._run):
-            files.catch_up()
+        if workspace := workspace_of(self._run):
+            workspace.catch_up()
 
     def files_that_differ(self, step: StepRecord, number: int) -> set[str]:
-        files = workspace_of(self._run)
-        paths: set[str] = files.paths_that_differ(step) if files else set()
-        if paths and not self._has_parted:
-            self._has_parted = True
+        workspace = workspace_of(self._run)
+        if workspace is None:
+            return set()
+        paths = workspace.paths_that_differ(step)
+        if paths and not self._files_have_diverged:
+            self._files_have_diverged = True
             self._run.recorder.note(FILES_PARTED, number)
         return paths
 
     def files_changed_by(self, step: StepRecord) -> set[str]:
-        files = workspace_of(self._run)
-        return files.changed_by(step) if files else set()
+        workspace = workspace_of(self._run)
+        return workspace.changed_by(step) if workspace else set()
 
 
 def could_use(client: str) -> str:
@@ -103,7 +105,7 @@ def sandbox_of(run: RunContext) -> ForkSandbox | None:
 
 
 def withhold(run: RunContext, step: StepState, cause: str) -> NoReturn:
-    """Stops the fork, because this contained step is about to reach outside."""
+    """Stops the fork, because this contained step is about to act outside the sandbox."""
     assert isinstance(run.mode, ForkMode)
     with run.control.lock:
         run.mode.withhold_contained(step.number, cause)

@@ -1,4 +1,8 @@
-"""Notes what the agent prints. `sys.stdout` stays the same object, so a terminal stays one."""
+"""Records what the agent prints.
+
+The stream's `write` method is replaced, and `sys.stdout` stays the same object. So the agent still
+sees a terminal as a terminal, and references to the stream that it took earlier still count.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +18,19 @@ from runback.runtime.base import call_sites
 from runback.runtime.extensions import printed_lines
 from runback.runtime.state.task import current_task
 
-_MARK = "_runback_tap"
-_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
+_HOOKED = "_runback_tap"
+_CONTROL_CHARACTERS = re.compile(
+    "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)"
+)
 _recorded_text: ContextVar[str | None] = ContextVar("runback_recorded_text", default=None)
 
 
-class Echo:
-    """Prints what a served step printed. Recorded text must not steer the terminal, so its control
-    characters are spelt out. It is still noted, and compared, as it was recorded."""
+class _Echo:
+    """Prints again what a replayed step printed.
+
+    Control characters are escaped, so that recorded text cannot control the terminal. The hook on
+    the stream still records the text in its original form.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -29,42 +38,47 @@ class Echo:
     def write(self, text: str) -> None:
         token = _recorded_text.set(text)
         try:
-            self._stream.write(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], text))
+            escaped = _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
+            self._stream.write(escaped)
         finally:
             _recorded_text.reset(token)
 
 
 def listen() -> Callable[[str], None] | None:
-    """Starts to listen to standard output, and returns the way to print recorded text on it."""
+    """Hooks standard output, and returns a function that prints recorded text on it."""
     stream = sys.stdout
     with suppress(AttributeError, TypeError, ValueError):
         if isinstance(stream, io.TextIOWrapper):
             encoding = stream.encoding
-            if _listen(stream.buffer, lambda data: bytes(data).decode(encoding, "replace")):
-                # Text then reaches the buffer at once, while we can still tell who printed it.
+            if _hook_write(stream.buffer, lambda data: bytes(data).decode(encoding, "replace")):
+                # Text then reaches the buffer at once, while the stack still shows who printed it.
                 stream.reconfigure(write_through=True)
         else:
-            _listen(stream, str)
-    return None if stream is None else Echo(stream).write
+            _hook_write(stream, str)
+    return None if stream is None else _Echo(stream).write
 
 
-def _listen(stream: Any, to_text: Callable[[Any], str]) -> bool:
-    if _MARK in vars(stream):
+def _hook_write(stream: Any, to_text: Callable[[Any], str]) -> bool:
+    """Returns False if the stream was hooked already."""
+    if _HOOKED in vars(stream):
         return False
     write = stream.write
 
     def write_and_note(data: Any) -> Any:
         written = write(data)
-        # What a read prints when it is asked again is printed once more when it is served.
-        if (task := current_task()) and not (task.step and task.step.is_in_live_comparison):
-            text, step = _recorded_text.get() or to_text(data), task.step
-            task.run.output.keep(text)
-            printed_lines.note(task, text, is_served=call_sites.is_called_by_runback())
-            while step:
-                step.notes.printed.append(text)
-                step = step.parent
+        task = current_task()
+        # What a read prints during a live comparison is printed again when the read is replayed.
+        if task is None or (task.step and task.step.is_in_live_comparison):
+            return written
+        text = _recorded_text.get() or to_text(data)
+        task.run.output.keep(text)
+        printed_lines.note(task, text, is_replayed=call_sites.is_called_by_runback())
+        step = task.step
+        while step:
+            step.notes.printed.append(text)
+            step = step.parent
         return written
 
     stream.write = write_and_note
-    setattr(stream, _MARK, True)
+    setattr(stream, _HOOKED, True)
     return True

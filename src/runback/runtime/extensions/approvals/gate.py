@@ -33,12 +33,12 @@ class ApprovalGate(Gate):
                     return self._decision_for(step, reply)
         await stop_and_wait(run, step, io, wait)
 
-    def _has_expired(self, step: StepState, reply: prompts.Reply) -> bool:
+    def _has_expired(self, step: StepState, reply: prompts.TerminalReply) -> bool:
         """A person may approve so late that the request is no longer valid."""
         policy, time = self._run.mode.policy.version, self._run.control.tick()
         return reply.decision == "approved" and bool(approvals.lapse(step.record, policy, time))
 
-    def _decision_for(self, step: StepState, reply: prompts.Reply) -> Decision:
+    def _decision_for(self, step: StepState, reply: prompts.TerminalReply) -> Decision:
         run, name, person = self._run, step.call.name, prompts.user_name()
         run.control.require_running()
         notes = step.notes

@@ -1,4 +1,4 @@
-"""Reaches a person: on the terminal if there is one, and through the user's own hook."""
+"""Asks a person about a waiting step on the terminal, or calls the user's `notify` hook."""
 
 from __future__ import annotations
 
@@ -16,25 +16,25 @@ from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.base.context import unrecorded
 from runback.runtime.state.run import RunContext, RunLocal
 
-_INPUT, _ERRORS = 0, 2
-_BETWEEN_LOOKS = 0.05
+_STDIN, _STDERR = 0, 2
+_POLL_SECONDS = 0.05
 _CHOICES = "Approve it? y = yes, n [REASON] = no, l = later: "
-_terminal = threading.Lock()
+_terminal_lock = threading.Lock()
 
 
-class Reply(NamedTuple):
+class TerminalReply(NamedTuple):
     decision: str
     text: str = ""
 
 
 already_notified: RunLocal[list[Wait]] = RunLocal()
-"""The requests of which people were told before the run was resumed."""
+"""The requests for which the hook was called before the run was resumed."""
 
 
 def has_terminal() -> bool:
-    """False for a job in the background, which reading the terminal would stop."""
+    """False for a background process, which the shell would suspend if it read the terminal."""
     with suppress(OSError, AttributeError):
-        return os.isatty(_ERRORS) and os.tcgetpgrp(_INPUT) == os.getpgrp()
+        return os.isatty(_STDERR) and os.tcgetpgrp(_STDIN) == os.getpgrp()
     return False
 
 
@@ -46,47 +46,60 @@ def user_name() -> str:
     return f"user {os.getuid()}"
 
 
-async def prompt(run: RunContext, wait: Wait, given: Any, io: Concurrency) -> Reply | None:
-    """None is for later. A prompt that blocks the event loop cannot wait for one that is on it."""
-    while not _terminal.acquire(blocking=False):
+async def prompt(
+    run: RunContext, wait: Wait, arguments: Any, io: Concurrency
+) -> TerminalReply | None:
+    """Asks on the terminal, one step at a time. Returns None if the decision is left for later."""
+    while not _terminal_lock.acquire(blocking=False):
         if io.blocks_loop:
+            # The prompt that has the terminal may need the event loop in order to finish.
             return None
-        await io.waiter().wait(_BETWEEN_LOOKS)
+        await io.waiter().wait(_POLL_SECONDS)
     try:
-        _say(f"Run {run.id}, {wait}.", end="\n")
+        _print(f"Run {run.id}, {wait}.", end="\n")
         if wait.needs == "answer":
-            question = given["question"]
-            _say(question if isinstance(question, str) else json.dumps(question), end="\n")
-            line = await _read_line(run, "Your answer, or nothing for later: ", io)
-            return Reply("answered", line) if line else None
-        _say(json.dumps(given, ensure_ascii=False), end="\n")
-        while (line := await _read_line(run, _CHOICES, io)) is not None:
-            word, _, rest = line.partition(" ")
-            if line.lower() in ("y", "yes"):
-                return Reply("approved")
-            if word.lower() in ("n", "no"):
-                return Reply("rejected", rest)
-            if word.lower() in ("l", "later"):
-                break
-        return None
+            return await _ask_question(run, arguments["question"], io)
+        return await _ask_approval(run, arguments, io)
     finally:
-        _terminal.release()
+        _terminal_lock.release()
 
 
-def _say(text: str, end: str = "") -> None:
-    """What the agent wrote must not steer the terminal of the person who judges it."""
+async def _ask_question(run: RunContext, question: Any, io: Concurrency) -> TerminalReply | None:
+    _print(question if isinstance(question, str) else json.dumps(question), end="\n")
+    line = await _read_line(run, "Your answer, or nothing for later: ", io)
+    return TerminalReply("answered", line) if line else None
+
+
+async def _ask_approval(run: RunContext, arguments: Any, io: Concurrency) -> TerminalReply | None:
+    _print(json.dumps(arguments, ensure_ascii=False), end="\n")
+    while True:
+        line = await _read_line(run, _CHOICES, io)
+        if line is None:
+            return None
+        word, _, rest = line.partition(" ")
+        if line.lower() in ("y", "yes"):
+            return TerminalReply("approved")
+        if word.lower() in ("n", "no"):
+            return TerminalReply("rejected", rest)
+        if word.lower() in ("l", "later"):
+            return None
+
+
+def _print(text: str, end: str = "") -> None:
+    """Escapes control characters, so that the agent's text cannot control the terminal."""
     safe = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    os.write(_ERRORS, (safe + end).encode(errors="replace"))
+    os.write(_STDERR, (safe + end).encode(errors="replace"))
 
 
 async def _read_line(run: RunContext, label: str, io: Concurrency) -> str | None:
-    _say(label)
+    """Returns None at the end of input. It polls, so that the run can be stopped meanwhile."""
+    _print(label)
     line = b""
     while not line.endswith((b"\n", b"\r")):
         run.control.require_running()
-        if not select.select([_INPUT], [], [], 0)[0]:
-            await io.waiter().wait(_BETWEEN_LOOKS)
-        elif byte := os.read(_INPUT, 1):
+        if not select.select([_STDIN], [], [], 0)[0]:
+            await io.waiter().wait(_POLL_SECONDS)
+        elif byte := os.read(_STDIN, 1):
             line += byte
         else:
             return None
@@ -94,7 +107,7 @@ async def _read_line(run: RunContext, label: str, io: Concurrency) -> str | None
 
 
 async def notify(run: RunContext, wait: Wait, io: Concurrency) -> None:
-    """The request is on disk and in the inbox, so a hook that fails loses nothing."""
+    """Calls the `notify` hook. A failure only warns, since the request is already in the inbox."""
     hook = run.settings.authority.notify
     if hook is None or wait in (already_notified.get(run) or ()):
         return
@@ -104,6 +117,5 @@ async def notify(run: RunContext, wait: Wait, io: Concurrency) -> None:
             await io.call_user_function(lambda: run.load_function(hook)(request))
     except Exception as problem:
         with suppress(Warning):
-            warnings.warn(
-                f"RUNBACK: nobody was notified, as {hook} failed: {problem!r}", stacklevel=1
-            )
+            message = f"RUNBACK: nobody was notified, because {hook} failed: {problem!r}"
+            warnings.warn(message, stacklevel=1)

@@ -14,7 +14,7 @@ from runback.runtime.state.step import StepState
 
 class UnusedRulesObserver(StepObserver):
     def __init__(self, run: RunContext, found_functions: Container[str | None]) -> None:
-        """`found_functions` holds those that the settings name and that have been found."""
+        """`found_functions` holds the functions that the settings name and that were found."""
         self._run = run
         self._found_functions = found_functions
 

@@ -1,7 +1,8 @@
-"""Finds the token of the run that asked for the one now starting.
+"""Finds the token of the step whose request or child process starts a new run.
 
-A request's headers are looked for up the stack, which works under any server and needs no hook.
-Only where an ASGI application hands its work to another thread or task does a hook carry them.
+The token comes in an HTTP header or an environment variable. The request's headers are searched for
+up the call stack, which works under any server and needs no hook. An ASGI application may do its
+work in another thread or task, so for those a hook keeps the token in a context variable.
 """
 
 from __future__ import annotations
@@ -23,110 +24,133 @@ HEADER = "runback-link"
 VARIABLE = "RUNBACK_LINK"
 
 
-class Caller(NamedTuple):
+_HEADER_HOLDERS = {"handle_one_request": "self", "_handle_request": "request"}
+"""The request handlers of `http.server` and aiohttp, each with the local that has the headers."""
+
+
+class Requester(NamedTuple):
+    """The step of another run that has caused this run to start."""
+
     token: Token
-    is_waiting: bool
-    """False for work that starts once the response has gone, and so has no part in it."""
+    awaits_result: bool
+    """False for work that starts after the response has been sent, and so is no part of it."""
 
 
 @dataclass
-class _Request:
-    text: str
-    is_answered: bool = False
+class _AsgiRequest:
+    token_text: str
+    has_responded: bool = False
     is_over: bool = False
     has_started_run: bool = False
 
 
-_REQUEST: ContextVar[_Request | None] = ContextVar("runback_request", default=None)
-_FOUND: ContextVar[str | None] = ContextVar("runback_found")
-"""What was on the stack of the thread that a context was carried from."""
+_current_request: ContextVar[_AsgiRequest | None] = ContextVar("runback_request", default=None)
+_inherited_token: ContextVar[str | None] = ContextVar("runback_found", default=None)
+"""The token that was on the stack of the thread from which this context was copied."""
 
 
 def context_for_thread() -> Context:
-    """The context, for another thread in which `caller` is to give what it would here."""
+    """Copies the context, so that `find_requester` finds the same token in another thread."""
     context = copy_context()
-    context.run(_FOUND.set, _on_the_stack())
+    context.run(_inherited_token.set, _token_on_stack())
     return context
 
 
-def caller() -> Caller | None:
-    request = _REQUEST.get()
+def find_requester() -> Requester | None:
+    request = _current_request.get()
     # A task that a request leaves behind may be a worker, whose later runs are not that request's.
     if request and not (request.is_over and request.has_started_run):
         request.has_started_run = True
-        text, is_waiting = request.text, not request.is_answered
+        text = request.token_text
+        awaits_result = not request.has_responded
     else:
-        text = _FOUND.get(None) or _on_the_stack() or os.environ.get(VARIABLE, "")
-        is_waiting = True
+        text = _inherited_token.get() or _token_on_stack() or os.environ.get(VARIABLE, "")
+        awaits_result = True
     token = Token.parse(text) if text else None
-    return Caller(token, is_waiting) if token else None
+    return Requester(token, awaits_result) if token else None
 
 
-def _on_the_stack() -> str | None:
-    frame: FrameType | None = sys._getframe()
-    while frame := frame and frame.f_back:
+def _token_on_stack() -> str | None:
+    """Reads the header from the innermost frame that handles an HTTP request."""
+    frame = sys._getframe().f_back
+    while frame is not None:
         name, variables = frame.f_code.co_name, frame.f_code.co_varnames
-        if not ("environ" in variables or "receive" in variables or name in _HOLDERS):
-            continue
-        # Any function may have variables of these names.
-        with suppress(Exception):
-            if "environ" in variables and "wsgi.version" in (environ := frame.f_locals["environ"]):
-                return str(environ.get("HTTP_RUNBACK_LINK", ""))
-            if "receive" in variables and "scope" in variables:
-                return _in_scope(frame.f_locals["scope"])
-            if holder := _HOLDERS.get(name):
-                return str(frame.f_locals[holder].headers.get(HEADER, ""))
+        if "environ" in variables or "receive" in variables or name in _HEADER_HOLDERS:
+            # Any function may have variables with these names, and they may hold anything.
+            with suppress(Exception):
+                text = _token_in_frame(frame)
+                if text is not None:
+                    return text
+        frame = frame.f_back
     return None
 
 
-_HOLDERS = {"handle_one_request": "self", "_handle_request": "request"}
-"""The function of `http.server` and of aiohttp that serves a request, and what has its headers."""
+def _token_in_frame(frame: FrameType) -> str | None:
+    """Returns "" for a request without the header, and None if the frame handles no request."""
+    variables = frame.f_code.co_varnames
+    if "environ" in variables:
+        environ = frame.f_locals["environ"]
+        if "wsgi.version" in environ:
+            return str(environ.get("HTTP_RUNBACK_LINK", ""))
+    if "receive" in variables and "scope" in variables:
+        return _token_in_asgi_scope(frame.f_locals["scope"])
+    if holder := _HEADER_HOLDERS.get(frame.f_code.co_name):
+        return str(frame.f_locals[holder].headers.get(HEADER, ""))
+    return None
 
 
-def _in_scope(scope: Any) -> str:
-    headers = scope["headers"] if scope["type"] == "http" else ()
-    return next((text.decode("latin-1") for name, text in headers if name == HEADER.encode()), "")
+def _token_in_asgi_scope(scope: Any) -> str:
+    if scope["type"] == "http":
+        for name, value in scope["headers"]:
+            if name == HEADER.encode():
+                return str(value.decode("latin-1"))
+    return ""
 
 
-async def _serve(app: Callable[..., Awaitable[Any]], scope: Any, receive: Any, send: Any) -> Any:
+async def _call_asgi_app(
+    app: Callable[..., Awaitable[Any]], scope: Any, receive: Any, send: Any
+) -> Any:
     text = ""
     with suppress(LookupError, TypeError, ValueError):
-        text = _in_scope(scope)
-    # Also without one: a connection's next request can inherit the context of its last.
-    _REQUEST.set(request := _Request(text) if text else None)
+        text = _token_in_asgi_scope(scope)
+    request = _AsgiRequest(text) if text else None
+    # This is set even without a token, since a request can inherit the context of the one before.
+    _current_request.set(request)
     if request is None:
         return await app(scope, receive, send)
 
-    async def watched(message: Any) -> None:
+    async def send_and_note(message: Any) -> None:
         await send(message)
         if message["type"] == "http.response.body" and not message.get("more_body"):
-            request.is_answered = True
+            request.has_responded = True
 
     try:
-        return await app(scope, receive, watched)
+        return await app(scope, receive, send_and_note)
     finally:
-        request.is_answered = request.is_over = True
+        request.has_responded = True
+        request.is_over = True
 
 
 def _hook_server(module: Any) -> None:
     def around(run: Callable[..., Any], cycle: Any, app: Any) -> Any:
-        return run(cycle, partial(_serve, app))
+        return run(cycle, partial(_call_asgi_app, app))
 
     with suppress(AttributeError):
         patching.patch(module.RequestResponseCycle, "run_asgi", around)
 
 
 def _hook_application(name: str, module: Any) -> None:
-    if (cls := getattr(module, name, None)) is None:
+    cls = getattr(module, name, None)
+    if cls is None:
         return
     call = cls.__call__
 
-    # With these very parameters: a server tells an application from a factory by calling it.
+    # The parameters must be exact: a server tells an application from a factory by calling it.
     @wraps(call)
-    async def serve(self: Any, scope: Any, receive: Any, send: Any) -> Any:
-        return await _serve(partial(call, self), scope, receive, send)
+    async def call_with_token(self: Any, scope: Any, receive: Any, send: Any) -> Any:
+        return await _call_asgi_app(partial(call, self), scope, receive, send)
 
-    cls.__call__ = serve
+    cls.__call__ = call_with_token
 
 
 _APPLICATIONS = {
@@ -138,7 +162,7 @@ _APPLICATIONS = {
 
 @cache
 def install() -> None:
-    """When an agent is defined: by its first run, the request is already under way."""
+    """Is called when an agent is defined, because by its first run the request has begun."""
     for parser in ("h11", "httptools"):
         patching.when_imported(f"uvicorn.protocols.http.{parser}_impl", _hook_server)
     for module, name in _APPLICATIONS.items():

@@ -107,7 +107,7 @@ class Snapshot:
         """The names that the code mentions."""
         self._module_count = len(sys.modules)
 
-        walk = _Walk(self, function, whole or {})
+        walk = _MemoryWalk(self, function, whole or {})
         walk.add_roots(context, bound or {}, arguments or {})
         walk.run()
         self.contents = "\n".join(walk.plain_data)
@@ -141,7 +141,7 @@ class Snapshot:
         return None
 
 
-class _Walk:
+class _MemoryWalk:
     """A breadth-first walk that fills a snapshot."""
 
     def __init__(self, snapshot: Snapshot, function: FunctionType, whole: dict[str, Any]) -> None:

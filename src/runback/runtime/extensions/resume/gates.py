@@ -99,7 +99,7 @@ class SettleGate(Gate):
 
 
 class OperatorGate(Gate):
-    """Stops at an interrupted effect of which only a person can say whether it took place."""
+    """Stops at an interrupted effect, until a person says whether the effect took place."""
 
     reason = WaitFor.OPERATOR
 

@@ -1,4 +1,8 @@
-"""Finds what a resume would lose or damage, before the agent starts."""
+"""Finds what a resume would lose or damage, before the agent starts.
+
+A step's result may be recorded while its work is still only in memory: in an open transaction, or
+in a file that stays open. A resume replays that step, so the work would not be done again.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +23,17 @@ _ARCHIVE_NAME = re.compile(
 _ARCHIVE_START = re.compile(
     rb"\x1f\x8b|PK\x03\x04|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|PAR1|.{257}ustar", re.DOTALL
 )
-_HEADER = 512
+_HEADER_BYTES = 512
 
 
 def require_no_losses(recording: Recording, *, skips_steps: bool = False) -> None:
-    """`skips_steps` says that the resume starts from a checkpoint."""
+    """Raises `NeedsConsent` if a resume may lose data.
+
+    `skips_steps` says that the resume starts from a checkpoint.
+    """
     resume_plan = resume_plan_of(recording)
-    unfinished = Unfinished(
-        recording.resumed(resume_plan.at, resume_plan.cleanup), resume_plan.fatal
-    )
+    resumed = recording.resumed(resume_plan.at, resume_plan.cleanup)
+    unfinished = Unfinished(resumed, resume_plan.fatal)
     losses = [*_lost_rows(unfinished, skips_steps), *_damaged_files(unfinished)]
     if losses:
         run = shlex.quote(recording.id)
@@ -49,7 +55,7 @@ def _lost_rows(unfinished: Unfinished, skips_steps: bool) -> Iterator[str]:
 
 
 def may_be_committed(unfinished: Unfinished, write: Access) -> bool:
-    """Whether its transaction outlived the run, and the database has changed since."""
+    """Whether the write's transaction outlived the run, and the database has changed since."""
     at_the_end = unfinished.left_open.get(write.id)
     return at_the_end is not None and at_the_end.stamp != database_stamp(write.path)
 
@@ -65,11 +71,11 @@ def _damaged_files(unfinished: Unfinished) -> Iterator[str]:
 
 
 def _is_archive(path: str) -> bool:
-    """Whether its writer keeps an index, a checksum or a compressor's state in memory."""
+    """Whether the file's writer keeps an index, a checksum or a compressor's state in memory."""
     if _ARCHIVE_NAME.search(path):
         return True
     try:
         with open(path, "rb") as file:
-            return _ARCHIVE_START.match(file.read(_HEADER)) is not None
+            return _ARCHIVE_START.match(file.read(_HEADER_BYTES)) is not None
     except OSError:
         return False

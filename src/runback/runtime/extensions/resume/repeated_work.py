@@ -1,7 +1,8 @@
 """Finds what a resume would do a second time, before the agent starts.
 
-Writes to files and to SQLite are left out of a resume where the run is known to have made them.
-That leaves connections and processes outside any step, and writes of which it is not known.
+A resume runs the agent's code between steps again. It skips the writes to files and to SQLite that
+the run is known to have made. So the risks are connections and processes outside any step, and
+writes that may or may not have been made.
 """
 
 from __future__ import annotations
@@ -18,10 +19,10 @@ from runback.core.replay.access_matcher import RecordedAccesses
 from runback.core.replay.resume_plan import open_steps, resume_plan_of
 from runback.runtime.base.clock import now
 
-_UNSURE = "?"
+_UNRELIABLE_STAMP = "?"
 _CLOCK_TICK_NS = 10_000_000
 _MAX_NAMED = 3
-_JOURNAL_HEADER = 28
+_JOURNAL_HEADER_BYTES = 28
 _LOG_OR_CACHE = re.compile(
     r"\.log(\.\d+)?$|[/\\](\.?caches?|__pycache__|logs?)[/\\]", re.IGNORECASE
 )
@@ -31,7 +32,7 @@ _WRITE_GAP = re.compile(
 
 
 def stamp(path: str) -> str:
-    """Changes whenever the file does. It is empty for a file that does not exist."""
+    """Returns a text that changes whenever the file does, and is empty if there is no file."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -40,7 +41,10 @@ def stamp(path: str) -> str:
 
 
 def database_stamp(path: str) -> str:
-    """A database's file is never opened, since closing it would drop the process's locks on it."""
+    """Like `stamp`, but it also covers SQLite's write-ahead log.
+
+    The database's file is never opened, because closing it would drop the process's locks on it.
+    """
     log = stamp(f"{path}-wal")
     is_log_empty = not log or log.split()[1] == "0"
     return stamp(path) if is_log_empty else f"{stamp(path)} {log}"
@@ -49,8 +53,11 @@ def database_stamp(path: str) -> str:
 def stamp_before_commit(path: str) -> str:
     """File times are coarse, so a commit may not show in a database that has only just changed."""
     found = database_stamp(path)
-    is_recent = found and now() * 1000 - int(found.split()[-1]) < _CLOCK_TICK_NS
-    return _UNSURE if is_recent else found
+    if found:
+        modified_ns = int(found.split()[-1])
+        if now() * 1000 - modified_ns < _CLOCK_TICK_NS:
+            return _UNRELIABLE_STAMP
+    return found
 
 
 def is_log_or_cache(path: str) -> bool:
@@ -58,6 +65,7 @@ def is_log_or_cache(path: str) -> bool:
 
 
 def require_no_repeats(recording: Recording) -> None:
+    """Raises `NeedsConsent` if a resume may repeat something that the run did outside a step."""
     if recording.launch.is_proxied:
         return
     repeats = list(_repeats(recording))
@@ -81,52 +89,59 @@ def list_some(problems: list[str]) -> str:
 def _repeats(recording: Recording) -> Iterator[str]:
     for gap in recording.gaps:
         if gap.kind in ("network", "process"):
-            yield _at(gap.path, gap.reason.removesuffix(" outside any step"))
+            yield _with_line(gap.path, gap.reason.removesuffix(" outside any step"))
     resume_plan = resume_plan_of(recording)
     resumed = recording.resumed(resume_plan.at, resume_plan.cleanup)
-    earlier = RecordedAccesses(resumed)
-    for access in earlier.of("commit"):
-        if _is_in_doubt(access) and not is_log_or_cache(access.path):
-            yield _at(access.line, f"a commit to {access.path} that may or may not have been made")
-    for access in earlier.of("unsynced", "unnoted"):
-        is_unknown = earlier.is_trailing(access) and not earlier.is_lost(access)
+    accesses = RecordedAccesses(resumed)
+    for access in accesses.of("commit"):
+        if _has_unknown_outcome(access) and not is_log_or_cache(access.path):
+            yield _with_line(
+                access.line, f"a commit to {access.path} that may or may not have been made"
+            )
+    for access in accesses.of("unsynced", "unnoted"):
+        is_unknown = accesses.is_trailing(access) and not accesses.is_lost(access)
         if is_unknown and not is_log_or_cache(access.path):
-            yield _at(access.line, f"more writes to {access.path} than can be followed")
-    for access in earlier.of("unseen"):
+            yield _with_line(access.line, f"more writes to {access.path} than can be followed")
+    for access in accesses.of("unseen"):
         if not is_log_or_cache(access.path):
-            yield _at(access.line, f"its writes to {access.path}")
+            yield _with_line(access.line, f"its writes to {access.path}")
     ends_in_a_step = open_steps(resumed) or resume_plan.fatal
-    if not earlier.all and not ends_in_a_step:
-        yield from _unplaced_writes(recording)
+    if not accesses.all and not ends_in_a_step:
+        yield from _writes_without_position(recording)
 
 
-def _is_in_doubt(commit: Access) -> bool:
-    """A commit that returned has voided its note. This one was under way when the run died."""
+def _has_unknown_outcome(commit: Access) -> bool:
+    """A commit that returned has cancelled its note, so this commit was interrupted."""
     return commit.stamp != database_stamp(commit.path) and not _has_hot_journal(commit.path)
 
 
 def _has_hot_journal(database: str) -> bool:
-    """Whether SQLite is going to roll the last transaction back. Ending a commit removes the
-    journal, empties it, or clears its header."""
+    """Whether SQLite is going to roll the last transaction back.
+
+    A finished commit removes SQLite's rollback journal, empties it, or clears its header.
+    """
     try:
         with open(f"{database}-journal", "rb") as journal:
-            return any(journal.read(_JOURNAL_HEADER))
+            return any(journal.read(_JOURNAL_HEADER_BYTES))
     except OSError:
         return False
 
 
-def _unplaced_writes(recording: Recording) -> Iterator[str]:
+def _writes_without_position(recording: Recording) -> Iterator[str]:
     for path, line in reported_writes(recording):
         if not is_log_or_cache(path):
-            yield _at(line, f"any write to {path} that followed its last step")
+            yield _with_line(line, f"any write to {path} that followed its last step")
 
 
 def reported_writes(recording: Recording) -> Iterator[tuple[str, str | None]]:
-    """The path and line of each. Recordings of earlier versions say no more, and not when."""
+    """Yields the path and the source line of each write that a gap reports.
+
+    That is all that a recording of an earlier version says about a write.
+    """
     for gap in recording.gaps:
         if found := _WRITE_GAP.fullmatch(gap.reason):
             yield found[1], gap.path
 
 
-def _at(line: str | None, what: str) -> str:
+def _with_line(line: str | None, what: str) -> str:
     return f"{what} ({line})" if line else what

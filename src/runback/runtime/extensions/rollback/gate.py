@@ -80,7 +80,7 @@ class RollbackGate(Gate, StepObserver):
             await io.waiter().wait(POLL_INTERVAL)
 
     def _first_unreached(self) -> Mismatch | None:
-        """The step that the agent did not get to, if a later effect's undo is only in its code."""
+        """The step that the agent did not reach, if a later effect's undo is only in its code."""
         mode, settings = self._mode, self._run.settings
         unreached = (step for step in mode.recording.records if step.number in mode.wanted)
         expected = mode.next_expected()
@@ -92,9 +92,9 @@ class RollbackGate(Gate, StepObserver):
         run, diagnostics = self._run, self._mode.diagnostics
         run.control.in_flight.is_rolling_back = True
         try:
-            if files := workspace_of(run):
+            if workspace := workspace_of(run):
                 with suppress(Stop), run.control.lock:
-                    files.snapshot_before_live_step()
+                    workspace.snapshot_before_live_step()
             was_refused_a_file = any(gap.kind == "file" for gap in diagnostics.gaps)
             with chdir(run.directory):
                 diagnostics.rollback = await undo_effects(
@@ -103,7 +103,7 @@ class RollbackGate(Gate, StepObserver):
                     run.settings,
                     self._tracker.calls,
                     io,
-                    is_blind=was_refused_a_file and self._request.dry_run,
+                    trusts_recording=was_refused_a_file and self._request.dry_run,
                 )
         except Error as error:
             diagnostics.failure = error.message, error.hint

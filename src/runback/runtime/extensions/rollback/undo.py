@@ -1,10 +1,14 @@
-"""Takes effects back, latest first, each as an `undo` step. Rollbacks and attempts share this."""
+"""Undoes effects, latest first, each in an `undo` step. Rollbacks and attempts both use this.
+
+`Undoer.plan` works out, without running anything, how each effect can be undone. `Undoer.undo` then
+runs the undo functions, and `restore_files` undoes the effects that only changed the workspace.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace as changed
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
@@ -35,26 +39,32 @@ if TYPE_CHECKING:
     from runback.runtime.extensions.workspace.restoring import Restorer
 
 _PAUSES = (0.0, 0.1, 0.5)
-"""Seconds before each try of an undo."""
+"""The seconds to wait before each try of an undo."""
 
 
-class Item(NamedTuple):
+class PlannedUndo(NamedTuple):
     effect: StepRecord
-    remedy: EffectHandlers
+    handlers: EffectHandlers
     plan: UndoResult
+    """Its status is `planned`, or else says why the effect cannot be undone."""
 
 
 class UndoCall(Call):
+    """The call behind an `undo` step."""
+
     kind = "undo"
     effect = True
     functions: tuple[Any, ...] = ()
-    """The user's undos, whose changes to memory are stored as those of their effects were."""
+    """The user's undo functions, whose changes to memory are stored as their effects' were."""
 
     def __init__(
         self, name: str, given: dict[str, Any], perform: Callable[[], Any], io: Concurrency
     ) -> None:
-        """`invoke` gives a coroutine in the given manner."""
-        self.name, self.input, self._perform, self._io = name, given, perform, io
+        """`given` is the step's input. `perform` returns a coroutine that waits only with `io`."""
+        self.name = name
+        self.input = given
+        self._perform = perform
+        self._io = io
 
     def invoke(self) -> Any:
         return self._perform() if self._io.is_async else run_sync(self._perform())
@@ -65,7 +75,7 @@ class UndoCall(Call):
 
 @stored_as("runback.runtime.undoing:_Stands")
 class IrreversibleEffect(Error):
-    """The effect took place, and nothing can take it back."""
+    """The effect took place, and nothing can undo it."""
 
 
 class Undoer:
@@ -75,154 +85,211 @@ class Undoer:
         recording: Recording,
         calls: Mapping[int, Call | None],
         io: Concurrency,
-        handed: Mapping[int, tuple[str, ...]] | None = None,
+        started_runs: Mapping[int, tuple[str, ...]] | None = None,
         *,
-        is_blind: bool = False,
+        trusts_recording: bool = False,
     ) -> None:
-        """`calls` holds the calls that the agent has made in this process, by step. A plan that
-        `is_blind` takes the recording's word for which effects have an undo."""
-        self._is_blind, self._handed = is_blind, handed or {}
-        self._task, self._recording, self._calls, self._io = task, recording, calls, io
+        """Prepares to undo effects of one run.
+
+        Args:
+            task: The task in which the `undo` steps are taken.
+            recording: The run so far.
+            calls: The calls that the agent has made in this process, by step number.
+            io: How to wait, and how to call the user's functions.
+            started_runs: By step number, the runs of the group that an effect started. Such an
+                effect counts as undone once those runs are rolled back.
+            trusts_recording: Plan with the undo functions that the recording names, without
+                checking that they still exist.
+        """
+        self._task = task
+        self._recording = recording
+        self._calls = calls
+        self._io = io
+        self._started_runs = started_runs or {}
+        self._trusts_recording = trusts_recording
         self._confirmed: set[int] = set()
-        """The effects in doubt of which a `settle` function has said that they took place."""
+        """The effects with an unknown outcome that a `settle` function says took place."""
 
-    def plan(self, among: Iterable[int], *, has_files: bool) -> list[Item]:
-        settings = self._task.run.settings
+    def plan(self, among: Iterable[int], *, has_files: bool) -> list[PlannedUndo]:
+        """Plans the undo of the effects among these steps, latest first.
 
-        def item(debt: ledger.EffectToUndo) -> Item:
-            remedy, plan = self._means(debt.effect, has_files)
-            arguments = self._recording.tree_or_none(debt.effect.input)
-            return Item(debt.effect, remedy, replace(plan, covers=debt.covers, input=arguments))
+        `has_files` says whether a workspace is going to be restored as well.
+        """
+        recording, settings = self._recording, self._task.run.settings
 
         def has_undo(step: StepRecord) -> bool:
-            return self._means(step, has_files)[0].undo is not None
+            return self._plan_effect(step, has_files).handlers.undo is not None
 
-        debts = ledger.effects_to_undo(self._recording.timeline.steps, among, has_undo)
-        return [
-            item(debt) for debt in debts if settings.is_effect(ledger.program_of(debt.effect), True)
-        ]
+        undos = []
+        for effect, covers in ledger.effects_to_undo(recording.timeline.steps, among, has_undo):
+            if settings.is_effect(ledger.program_of(effect), True):
+                _, handlers, plan = self._plan_effect(effect, has_files)
+                plan = replace(plan, covers=covers, input=recording.tree_or_none(effect.input))
+                undos.append(PlannedUndo(effect, handlers, plan))
+        return undos
 
-    def _means(self, step: StepRecord, has_files: bool) -> tuple[EffectHandlers, UndoResult]:
-        run, call = self._task.run, self._calls.get(step.number)
+    def _plan_effect(self, step: StepRecord, has_files: bool) -> PlannedUndo:
+        run = self._task.run
         plan = UndoResult(step.number, step.name, "planned")
-        named = run.settings.tool(step.name).undo or step.facts.get("undo")
-        if self._is_blind and named not in (None, WORKSPACE):
-            return EffectHandlers(None, lambda _: None, None), replace(plan, by=named)
+        undo_name = run.settings.tool(step.name).undo or step.facts.get("undo")
+        if self._trusts_recording and undo_name not in (None, WORKSPACE):
+            handlers = EffectHandlers(undo=lambda _: None)
+            return PlannedUndo(step, handlers, replace(plan, by=undo_name))
         try:
-            remedy = compensation.find(run, step, call)
+            handlers = compensation.find(run, step, self._calls.get(step.number))
         except Error as error:
-            reason = f"its undo is out of reach: {error.message}"
-            return EffectHandlers(None, None, None), replace(plan, status="failed", reason=reason)
+            reason = f"its undo cannot be imported: {error.message}"
+            plan = replace(plan, status="failed", reason=reason)
+            return PlannedUndo(step, EffectHandlers(), plan)
+
         if step.number in run.control.in_flight.effects:
-            return remedy, replace(plan, status="unknown", reason="it is still running")
-        what = "raised" if step.status == "error" else "has no outcome"
-        if remedy.undo:
-            plan = replace(plan, by=name_of(remedy.undo))
-            # To undo what never took place is an effect of its own, such as a refund.
-            if has_unknown_outcome(step) and not (remedy.settle or step.facts.get("idempotent")):
-                reason = f"it {what}, so a person has to say whether it took place"
-                return remedy, replace(plan, status="unknown", reason=reason)
-            return remedy, plan
-        if step.number in self._handed:
-            return remedy, replace(plan, by=GROUP)
-        if compensation.is_undone_by_files(run, step, remedy.call):
+            plan = replace(plan, status="unknown", reason="it is still running")
+        elif handlers.undo:
+            plan = _plan_with_undo_function(plan, step, handlers)
+        elif step.number in self._started_runs:
+            plan = replace(plan, by=GROUP)
+        elif not compensation.is_undone_by_files(run, step, handlers.call):
+            plan = _plan_without_undo(plan, step, handlers)
+        elif has_files:
+            plan = replace(plan, by=WORKSPACE)
+        else:
             reason = "it changed files, and the run has no workspace"
-            lost = replace(plan, status="irreversible", reason=reason)
-            return remedy, replace(plan, by=WORKSPACE) if has_files else lost
-        if "undo" in step.facts:
-            reason = f"its undo {step.facts['undo']} is out of reach of today's code"
-            return remedy, replace(plan, status="failed", reason=reason)
-        if not has_unknown_outcome(step):
-            return remedy, replace(plan, status="irreversible", reason="it has no undo")
-        unknown = replace(plan, status="unknown", reason=f"it {what}, and has no undo")
-        return remedy, replace(plan, by=name_of(remedy.settle)) if remedy.settle else unknown
+            plan = replace(plan, status="irreversible", reason=reason)
+        return PlannedUndo(step, handlers, plan)
 
-    async def undo(self, items: list[Item], *, may_stop: bool = False) -> list[UndoResult]:
-        """Those that restoring the files undoes stay `planned`. So do all from the first that needs
-        the event loop which this is blocking, if it `may_stop` for another pass."""
-        fates = [item.plan for item in items]
-        for index, item in enumerate(items):
-            is_async = inspect.iscoroutinefunction(item.remedy.undo)
-            if may_stop and index and is_async and self._io.blocks_loop:
+    async def undo(self, undos: list[PlannedUndo], *, may_stop: bool = False) -> list[UndoResult]:
+        """Runs the undo functions. An effect that `restore_files` is to undo stays `planned`.
+
+        With `may_stop`, the caller will make another pass. This pass then ends at an async undo
+        function that needs the event loop which the caller is blocking, unless that is the first.
+        """
+        results = [undo.plan for undo in undos]
+        for index, undo in enumerate(undos):
+            is_async = inspect.iscoroutinefunction(undo.handlers.undo)
+            if may_stop and index > 0 and is_async and self._io.blocks_loop:
                 break
-            if is_due(item.plan):
-                fates[index] = await self._undo(item)
-        return fates
+            if is_due(undo.plan):
+                results[index] = await self._undo_with_retries(undo)
+        return results
 
-    async def _undo(self, item: Item) -> UndoResult:
-        step = item.effect
-        call = UndoCall(step.name, {"step": step.number}, lambda: self._ask(item), self._io)
-        call.undoes, call.functions = item.plan.covers, (item.remedy.undo,)
+    async def _undo_with_retries(self, undo: PlannedUndo) -> UndoResult:
+        step, handlers, plan = undo
+        task, io = self._task, self._io
+        call = UndoCall(step.name, {"step": step.number}, lambda: self._call_handlers(undo), io)
+        call.undoes = plan.covers
+        call.functions = (handlers.undo,)
         call.key = digest_of(f"undo {step.facts['key']}".encode())[1:17].hex()
         if not self._recording.has_performed(step):
-            # A fork that was only told of an effect must not undo the real one.
+            # A fork that only replayed an effect must not undo the real one.
             call.simulate = lambda: None
         for pause in _PAUSES:
-            await self._io.waiter().wait(pause)
-            error = (await run_step(self._task.run, begin_step(self._task, call), self._io)).error
-            if error is None:
-                return replace(item.plan, status="undone")
-            if isinstance(error, IrreversibleEffect):
-                return replace(item.plan, status="irreversible", reason=error.message)
+            await io.waiter().wait(pause)
+            outcome = await run_step(task.run, begin_step(task, call), io)
+            if outcome.error is None:
+                return replace(plan, status="undone")
+            if isinstance(outcome.error, IrreversibleEffect):
+                return replace(plan, status="irreversible", reason=outcome.error.message)
         is_unknown = has_unknown_outcome(step) and step.number not in self._confirmed
         status = "unknown" if is_unknown else "failed"
-        if isinstance(error, Unavailable):
-            return replace(item.plan, status=status, reason="its values were not captured")
-        return replace(item.plan, status=status, reason=f"its undo raised {error!r}")
+        if isinstance(outcome.error, Unavailable):
+            return replace(plan, status=status, reason="its values were not captured")
+        return replace(plan, status=status, reason=f"its undo raised {outcome.error!r}")
 
-    async def _ask(self, item: Item) -> Any:
-        step, (_, undo, settle) = item.effect, item.remedy
-        if item.plan.by == GROUP:
-            return self._require_taken_back(self._handed[step.number])
-        call = compensation.effect_call(
-            self._recording, step, item.remedy, self._task.run.values.redactor
-        )
+    async def _call_handlers(self, planned: PlannedUndo) -> Any:
+        """The function of an `undo` step: settles the effect if need be, and then undoes it."""
+        step, handlers, plan = planned
+        if plan.by == GROUP:
+            self._require_rolled_back(self._started_runs[step.number])
+            return None
+        undo, settle = handlers.undo, handlers.settle
+        redactor = self._task.run.values.redactor
+        call = compensation.effect_call(self._recording, step, handlers, redactor)
         if settle and has_unknown_outcome(step):
-            result = await self._io.call_user_function(lambda: settle(call))
-            if result is NOT_DONE:
+            effect_result = await self._io.call_user_function(lambda: settle(call))
+            if effect_result is NOT_DONE:
                 return "it had not taken place"
             self._confirmed.add(step.number)
-            call = changed(call, result=result)
+            call = dataclasses.replace(call, result=effect_result)
         if undo is None:
             raise IrreversibleEffect("it did take place, and has no undo")
-        answer = await self._io.call_user_function(lambda: undo(call))
-        # Nothing reads it, so one that cannot be stored is no gap.
-        return None if encode_checked(answer).unserializable else answer
+        result = await self._io.call_user_function(lambda: undo(call))
+        # Nothing reads an undo's result, so a result that cannot be stored should cause no gap.
+        return None if encode_checked(result).unserializable else result
 
-    def _require_taken_back(self, runs: tuple[str, ...]) -> None:
-        for run in runs:
+    def _require_rolled_back(self, run_ids: tuple[str, ...]) -> None:
+        for run_id in run_ids:
             with unrecorded():
-                other = load(self._task.run.recorder.store, run)
+                other = load(self._task.run.recorder.store, run_id)
             has_leftovers = ledger.outstanding(other.timeline) or has_files_left(other)
             if other.pruning or other.timeline.is_rolling_back or has_leftovers:
-                raise IrreversibleEffect(f"run {run}, which it started, was not wholly taken back")
+                reason = f"run {run_id}, which it started, was not completely rolled back"
+                raise IrreversibleEffect(reason)
 
 
-def is_due(fate: UndoResult) -> bool:
-    return fate.status == "planned" and fate.by != WORKSPACE
+def _plan_with_undo_function(
+    plan: UndoResult, step: StepRecord, handlers: EffectHandlers
+) -> UndoResult:
+    plan = replace(plan, by=name_of(handlers.undo))
+    # Undoing what never took place is an effect of its own, such as a refund of no payment.
+    if has_unknown_outcome(step) and not (handlers.settle or step.facts.get("idempotent")):
+        reason = f"it {_why_unknown(step)}, so a person has to say whether it took place"
+        return replace(plan, status="unknown", reason=reason)
+    return plan
+
+
+def _plan_without_undo(plan: UndoResult, step: StepRecord, handlers: EffectHandlers) -> UndoResult:
+    if "undo" in step.facts:
+        reason = f"its undo {step.facts['undo']} cannot be found in the current code"
+        return replace(plan, status="failed", reason=reason)
+    if not has_unknown_outcome(step):
+        # The command line looks for these words, to explain how an effect gets an undo.
+        return replace(plan, status="irreversible", reason="it has no undo")
+    if handlers.settle:
+        # The settle function may yet say that there is nothing to undo.
+        return replace(plan, by=name_of(handlers.settle))
+    return replace(plan, status="unknown", reason=f"it {_why_unknown(step)}, and has no undo")
+
+
+def _why_unknown(step: StepRecord) -> str:
+    return "raised" if step.status == "error" else "has no outcome"
+
+
+def is_due(result: UndoResult) -> bool:
+    """Whether `Undoer.undo` still has to deal with this effect."""
+    return result.status == "planned" and result.by != WORKSPACE
 
 
 async def restore_files(
-    task: TaskContext, files: Restorer, fates: list[UndoResult], at: int, io: Concurrency
+    task: TaskContext, restorer: Restorer, results: list[UndoResult], at: int, io: Concurrency
 ) -> tuple[list[UndoResult], Restoring]:
-    results = []
+    """Restores the workspace in one `undo` step, and updates the results that depend on that."""
+    report: Restoring | None = None
 
     async def restore() -> dict[str, Any]:
-        results.append(files.restore(task.run.recorder.commit_alone))
-        return results[0].to_json()
+        nonlocal report
+        report = restorer.restore(task.run.recorder.commit_alone)
+        return report.to_json()
 
-    call = _FilesCall(WORKSPACE, {"before": at}, restore, io)
-    call.undoes = tuple(number for fate in fates if fate.by == WORKSPACE for number in fate.covers)
-    if error := (await run_step(task.run, begin_step(task, call), io)).error:
-        other = Error(f"The files could not be restored: {error!r}.", "Run it again.")
-        task.run.control.fail(error if isinstance(error, Error) else other)
-    restored = results[0] if results else files.preview()
-    fields = {"status": "failed", "reason": "some files could not be put back"}
-    fields = fields if restored.skipped else {"status": "undone"}
-    return [replace(f, **fields) if f.by == WORKSPACE else f for f in fates], restored
+    call = _RestoreCall(WORKSPACE, {"before": at}, restore, io)
+    of_files = [result for result in results if result.by == WORKSPACE]
+    call.undoes = tuple(number for result in of_files for number in result.covers)
+    outcome = await run_step(task.run, begin_step(task, call), io)
+    if isinstance(outcome.error, Error):
+        task.run.control.fail(outcome.error)
+    if outcome.error is not None:
+        message = f"The workspace's files could not be restored: {outcome.error!r}."
+        task.run.control.fail(Error(message, "Fix the cause, and try again."))
+    if report is None:
+        # The step was replayed, so its function did not run.
+        report = restorer.preview()
+    fields = {"status": "undone"}
+    if report.skipped:
+        fields = {"status": "failed", "reason": "some files could not be restored"}
+    updated = [replace(each, **fields) if each.by == WORKSPACE else each for each in results]
+    return updated, report
 
 
-class _FilesCall(UndoCall):
+class _RestoreCall(UndoCall):
     def facts(self, output: Any) -> Facts:
         return {"before": self.input["before"]}
 

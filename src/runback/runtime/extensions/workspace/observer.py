@@ -22,25 +22,24 @@ _KINDS_THAT_WRITE_NO_FILES = ("model", "http", "checkpoint", "claim")
 
 
 class WorkspaceObserver(StepObserver):
-    def __init__(self, run: RunContext, files: WorkspaceTracker) -> None:
+    def __init__(self, run: RunContext, tracker: WorkspaceTracker) -> None:
         self._run = run
-        self._files = files
+        self._tracker = tracker
 
     def after_decision(self, step: StepState) -> None:
         if step.recorded and is_alone(self._run, step.caller):
-            self._files.compare(step.recorded)
+            self._tracker.compare(step.recorded)
 
     def intent_fields(self, step: StepState) -> dict[str, Any]:
         if step.request.is_part:
             return {}
         # A step that a resume continues keeps the snapshot from before its first try.
         before = step.record.files[0] if step.record.files else None
-        now = (
-            self._files.snapshot_before_live_step()
-            if step.does_new_work
-            else before or self._files.snapshot()
-        )
-        return {"files": (before or now, now)}
+        if step.does_new_work:
+            current = self._tracker.snapshot_before_live_step()
+        else:
+            current = before or self._tracker.snapshot()
+        return {"files": (before or current, current)}
 
     def before_result(self, step: StepState) -> None:
         is_overridden = step.decision.source is Source.OVERRIDE
@@ -53,24 +52,24 @@ class WorkspaceObserver(StepObserver):
         if record.files and record.kind not in _KINDS_THAT_WRITE_NO_FILES:
             # The result matters more than the snapshot, whose failure stops the next step.
             with suppress(Stop):
-                return {"files": (record.files[0], self._files.snapshot())}
+                return {"files": (record.files[0], self._tracker.snapshot())}
         return {}
 
     def after_replay(self, step: StepState) -> None:
         assert step.recorded
         with self._run.control.lock:
-            self._files.apply_recorded_changes(step.recorded)
+            self._tracker.apply_recorded_changes(step.recorded)
 
     def on_run_end(self) -> None:
-        self._files.end()
+        self._tracker.end()
 
 
 _workspaces: RunLocal[WorkspaceTracker] = RunLocal()
 
 
-def observe_workspace(run: RunContext, files: WorkspaceTracker) -> None:
-    _workspaces[run] = files
-    run.extensions.add_observer(WorkspaceObserver(run, files))
+def observe_workspace(run: RunContext, tracker: WorkspaceTracker) -> None:
+    _workspaces[run] = tracker
+    run.extensions.add_observer(WorkspaceObserver(run, tracker))
 
 
 def workspace_of(run: RunContext) -> WorkspaceTracker | None:

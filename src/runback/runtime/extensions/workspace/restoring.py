@@ -1,4 +1,8 @@
-"""Puts a run's workspace back to one of its snapshots."""
+"""Restores a run's workspace to one of its snapshots.
+
+The files as they are now are saved first, so a restore can itself be undone. A rollback restores
+only what the run changed. It keeps other people's edits, and the agent's current code.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from modulefinder import ModuleFinder
+from operator import itemgetter
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from runback.core.errors import Error
 from runback.core.log.checkpoints import snapshot_id
@@ -25,34 +31,42 @@ from runback.workspace import RestorePlan, Workspace, changes
 from runback.workspace.credentials import names_credentials
 from runback.workspace.unsaved import harm_to, holds_name, unsaved
 
-_BOTH = "both the run and something else have changed it"
+_CONTESTED = "both the run and something else have changed it"
+_NEW_CREDENTIALS = "the run made it, and credentials cannot be saved before they are removed"
 
 
 def snapshots_of(
     recording: Recording, purposes: tuple[str, ...] = ("start", "end", "saved")
 ) -> list[bytes]:
-    """In the order in which the run saw them."""
-    seen = [(s.time, s.digest) for s in recording.timeline.snapshots if s.purpose in purposes]
+    """Returns the snapshots with these purposes, and those of all steps, in order of time."""
+    timed = [
+        (entry.time, entry.digest)
+        for entry in recording.timeline.snapshots
+        if entry.purpose in purposes
+    ]
     for step in recording.every_step:
         if step.files:
-            seen += [(step.started, step.files[0]), (step.ended or step.started, step.files[1])]
-    return [digest for _, digest in sorted(seen, key=lambda sight: sight[0])]
+            timed.append((step.started, step.files[0]))
+            timed.append((step.ended or step.started, step.files[1]))
+    return [digest for _, digest in sorted(timed, key=itemgetter(0))]
 
 
 def snapshot_before(recording: Recording, at: int) -> bytes:
-    """The files as they were at a position. After a checkpoint, those are the checkpoint's."""
+    """Returns the files as they were at a position. A checkpoint just before it has precedence."""
     assert recording.workspace
-    earlier = [(s.kind, s.files) for s in recording.records if s.number < at and s.files]
-    later = [s.files for s in recording.records if s.number >= at and s.files]
+    steps = recording.records
+    earlier = [(step.kind, step.files[1]) for step in steps if step.files and step.number < at]
+    later = [step.files[0] for step in steps if step.files and step.number >= at]
     if not earlier:
         return recording.workspace.digest
-    kind, (_, after) = earlier[-1]
-    return later[0][0] if later and kind != "checkpoint" else after
+    previous_kind, after_previous = earlier[-1]
+    if later and previous_kind != "checkpoint":
+        return later[0]
+    return after_previous
 
 
 def recreate_if_missing(store: Store, recording: Recording) -> None:
-    """Makes the workspace as the run last saw it, if the folder is absent or empty, as it is on
-    another machine."""
+    """Writes the run's last snapshot into a folder that is absent or empty, as on a new machine."""
     if not recording.workspace or recording.is_foreign:
         return
     root = os.fsdecode(recording.workspace.root)
@@ -66,9 +80,21 @@ def recreate_if_missing(store: Store, recording: Recording) -> None:
             workspace.apply(workspace.plan(latest))
     except OSError as problem:
         raise Error(
-            f"The workspace {root} cannot be made here: {problem.strerror}.",
+            f"The workspace {root} cannot be created on this machine: {problem.strerror}.",
             "Make an empty folder at that path.",
         ) from None
+
+
+class _Restore(NamedTuple):
+    """A planned restore, with what its report has to say about the files that it leaves alone."""
+
+    plan: RestorePlan
+    foreign: set[str]
+    """The paths that changed while the run was not running."""
+    kept: set[str]
+    """The paths that are left alone on purpose."""
+    obstacles: dict[str, str]
+    """The paths that ought to be restored and cannot be, each with the reason."""
 
 
 class Restorer:
@@ -81,119 +107,128 @@ class Restorer:
         target: bytes,
         at: int | None = None,
     ) -> None:
-        """With `at`, it takes back the run's own work from that step on, and leaves the work of
-        others alone. Without, it puts back the whole folder."""
-        self._at = at
-        self._recording, self._workspace, self._objects = recording, workspace, objects
-        self._target = target
+        """Restores the whole folder or, with `at`, only the run's own changes from that step on."""
+        self._recording = recording
         self._settings = settings
+        self._workspace = workspace
+        self._objects = objects
+        self._target = target
+        self._at = at
 
     def preview(self) -> Restoring:
         with unrecorded():
-            plan, report = self._plan()
-        return report(plan.skipped)
+            restore = self._plan()
+        return self._report(restore, restore.plan.skipped)
 
-    def save(self, put_down: Callable[[Snapshot], None]) -> None:
-        """Before undo functions run, so that what they change can be told from earlier changes."""
+    def save(self, commit: Callable[[Snapshot], None]) -> None:
+        """Takes a snapshot before undo functions run, so that their changes can be told apart."""
         with unrecorded():
             root = os.fsencode(self._workspace.root)
-            put_down(Snapshot("saved", now(), root, self._workspace.snapshot()))
+            commit(Snapshot("saved", now(), root, self._workspace.snapshot()))
 
-    def restore(self, put_down: Callable[[Snapshot], None]) -> Restoring:
-        """`put_down` makes an entry durable. Nothing is replaced before it has been saved."""
+    def restore(self, commit: Callable[[Snapshot], None]) -> Restoring:
+        """`commit` puts an entry on disk. No file is replaced before it has been saved."""
         with unrecorded():
-            (plan, report), root = self._plan(), os.fsencode(self._workspace.root)
-            if plan.changes:
-                put_down(Snapshot("saved", now(), root, plan.found))
-            skipped = self._workspace.apply(plan)
-            if plan.changes:
-                put_down(Snapshot("restored", now(), root, self._workspace.snapshot()))
-            return report(skipped)
+            restore = self._plan()
+            root = os.fsencode(self._workspace.root)
+            if restore.plan.changes:
+                commit(Snapshot("saved", now(), root, restore.plan.found))
+            skipped = self._workspace.apply(restore.plan)
+            if restore.plan.changes:
+                commit(Snapshot("restored", now(), root, self._workspace.snapshot()))
+            return self._report(restore, skipped)
 
-    def _plan(self) -> tuple[RestorePlan, Callable[[list[tuple[str, str]]], Restoring]]:
-        start, found = self._recording.workspace, self._workspace.snapshot()
-        assert start
-        foreign = self._foreign(found)
-        # A fix made since the run failed must outlive the rollback.
-        changed = self._paths(self._target, found) - self._changed_by_steps()
-        kept = changed & self._todays_code() if changed else set()
+    def _plan(self) -> _Restore:
+        current = self._workspace.snapshot()
+        changed = self._changed_paths(self._target, current)
+        # A fix to the agent's code that was made since the run failed must outlive the rollback.
+        kept = changed - self._changed_by_steps()
+        if kept:
+            kept &= self._current_code()
         contested: set[str] = set()
-        lost: list[tuple[str, str]] = []
+        obstacles: dict[str, str] = {}
         if self._at is not None:
-            authorship = Authorship(self._recording, self._settings, self._target, found)
-            own, others = authorship.divide(self._paths)
-            others &= self._paths(self._target, found)
-            contested = (others & own) - kept
-            kept |= others - own
-            lost = list(self._losses(authorship, found, self._at))
+            authorship = Authorship(self._recording, self._settings, self._target, current)
+            by_run, by_others = authorship.divide(self._changed_paths)
+            by_others &= changed
+            contested = (by_others & by_run) - kept
+            kept |= by_others - by_run
+            obstacles.update(self._losses(authorship, current, self._at))
+            obstacles.update(dict.fromkeys(contested, _CONTESTED))
         spared = kept | contested
-        # A folder that another has removed is not made again unless the run's files need it.
-        folders = {str(folder) for path in spared for folder in PurePosixPath(path).parents}
-        spared |= {f for f in folders if not os.path.lexists(f"{self._workspace.root}/{f}")}
+        spared |= self._missing_folders_above(spared)
         plan = self._workspace.plan(self._target, lambda path: path not in spared)
-        obstacles = {**dict(lost), **dict.fromkeys(contested, _BOTH)}
+        return _Restore(plan, self._foreign_paths(current), kept, obstacles)
 
-        def report(skipped: list[tuple[str, str]]) -> Restoring:
-            skipped = sorted({**obstacles, **dict(skipped)}.items())
-            return Restoring(
-                root=self._workspace.root,
-                changes=tuple(
-                    {"path": c.path, "change": c.change, "is_foreign": c.path in foreign}
-                    for c in plan.changes
-                ),
-                skipped=tuple({"path": path, "reason": reason} for path, reason in skipped),
-                kept=tuple(sorted(kept)),
-                saved=snapshot_id(plan.found),
-                commits=(start.commit, environment.head(self._workspace.root)),
-            )
+    def _missing_folders_above(self, paths: set[str]) -> set[str]:
+        """A folder that someone else removed is not made again, unless the run's files need it."""
+        folders = {str(folder) for path in paths for folder in PurePosixPath(path).parents}
+        root = self._workspace.root
+        return {folder for folder in folders if not os.path.lexists(f"{root}/{folder}")}
 
-        return plan, report
+    def _report(self, restore: _Restore, skipped: list[tuple[str, str]]) -> Restoring:
+        start = self._recording.workspace
+        assert start
+        foreign = restore.foreign
+        reasons = restore.obstacles | dict(skipped)
+        return Restoring(
+            root=self._workspace.root,
+            changes=tuple(
+                {"path": each.path, "change": each.change, "is_foreign": each.path in foreign}
+                for each in restore.plan.changes
+            ),
+            skipped=tuple({"path": path, "reason": reasons[path]} for path in sorted(reasons)),
+            kept=tuple(sorted(restore.kept)),
+            saved=snapshot_id(restore.plan.found),
+            commits=(start.commit, environment.head(self._workspace.root)),
+        )
 
-    def _losses(self, authorship: Authorship, found: bytes, at: int) -> Iterator[tuple[str, str]]:
-        """What the run has done to files that no snapshot holds."""
-        is_during = authorship.during_workspace_effects(at)
-        earlier = set(unsaved(self._objects, self._target))
-        for path in set(unsaved(self._objects, found)) - earlier:
+    def _losses(self, authorship: Authorship, current: bytes, at: int) -> Iterator[tuple[str, str]]:
+        """Yields each file that the run has changed and that no snapshot holds, with a reason."""
+        root = self._workspace.root
+        is_during_effect = authorship.during_workspace_effects(at)
+        unsaved_before = set(unsaved(self._objects, self._target))
+        for path in set(unsaved(self._objects, current)) - unsaved_before:
             is_secret = names_credentials(os.path.basename(path), is_folder=False)
-            if is_secret and harm_to(os.path.join(self._workspace.root, path), is_during):
-                yield (
-                    path,
-                    "the run made it, and credentials cannot be saved before they are removed",
-                )
-        for path in earlier:
-            place = os.path.join(self._workspace.root, path)
+            if is_secret and harm_to(os.path.join(root, path), is_during_effect):
+                yield path, _NEW_CREDENTIALS
+        for path in unsaved_before:
+            file = os.path.join(root, path)
             harm = None
-            if os.path.lexists(place):
-                harm = harm_to(place, is_during)
+            if os.path.lexists(file):
+                harm = harm_to(file, is_during_effect)
             elif authorship.has_removed(path, partial(holds_name, self._objects, path=path)):
                 harm = "it was removed"
             if harm:
                 yield path, f"{harm}, and snapshots leave it out, so there is no copy"
 
-    def _foreign(self, found: bytes) -> set[str]:
-        """What changed while the run was not going."""
-        seen, paths = found, set()
+    def _foreign_paths(self, current: bytes) -> set[str]:
+        previous = current
+        paths: set[str] = set()
         for entry in self._recording.entries:
             if isinstance(entry, StepRecord) and entry.files:
-                seen = entry.files[1]
+                previous = entry.files[1]
             elif isinstance(entry, Snapshot) and entry.purpose != "found":
                 if entry.purpose in ("resumed", "saved"):
-                    paths |= self._paths(seen, entry.digest)
-                seen = entry.digest
-        return paths | self._paths(seen, found)
+                    paths |= self._changed_paths(previous, entry.digest)
+                previous = entry.digest
+        return paths | self._changed_paths(previous, current)
 
-    def _todays_code(self) -> set[str]:
+    def _current_code(self) -> set[str]:
         """The agent's files, the modules that its settings name, and whatever those now import."""
-        root, recorded = self._workspace.root, self._recording.files("code")
+        root = self._workspace.root
+        recorded = self._recording.files("code")
         scripts = [os.path.join(root, path) for path in recorded if path.endswith(".py")]
         folders = {self._recording.launch.directory, *map(os.path.dirname, scripts)}
-        rules = self._settings.tools.values()
-        named = {name for rule in rules for name in (rule.function, rule.undo, rule.settle) if name}
-        finder, files = ModuleFinder(sorted(folders)), set()
-        for source in (*scripts, *named):
-            # Whatever cannot be read or found is no code that could run.
+        references: set[str] = set()
+        for rule in self._settings.tools.values():
+            references.update(name for name in (rule.function, rule.undo, rule.settle) if name)
+        finder = ModuleFinder(sorted(folders))
+        files = set()
+        for source in (*scripts, *references):
+            # A module that cannot be found or read is no code that the agent could run.
             with suppress(Exception):
-                if source in named:
+                if source in references:
                     finder.import_hook(source.partition(":")[0])
                 else:
                     finder.load_file(source)
@@ -201,8 +236,11 @@ class Restorer:
         return recorded | {os.path.relpath(file, root) for file in files if file}
 
     def _changed_by_steps(self) -> set[str]:
-        steps = (step for step in self._recording.every_step if step.kind not in ("agent", "undo"))
-        return set().union(*(self._paths(*step.files) for step in steps if step.files))
+        paths: set[str] = set()
+        for step in self._recording.every_step:
+            if step.files and step.kind not in ("agent", "undo"):
+                paths |= self._changed_paths(*step.files)
+        return paths
 
-    def _paths(self, old: bytes, new: bytes) -> set[str]:
+    def _changed_paths(self, old: bytes, new: bytes) -> set[str]:
         return {change.path for change in changes(self._objects, old, new)}
