@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import runback
 from runback.core.codec import decode, encode
 from runback.runtime.extensions.memory import changes
-from runback.runtime.extensions.memory.snapshot import Snapshot
+from runback.runtime.extensions.memory.snapshot import MemorySnapshot
 from tests.support.tool_loop import async_loop, fail_once_at, loop, script, tool_steps
 
 STORED = {
@@ -408,10 +408,10 @@ def test_stored_changes_give_the_same_data_with_the_same_sharing(start, edits):
                 target.insert(other % (len(target) + 1), member)
 
     recorded, replayed = decode(encode(start).data), decode(encode(start).data)
-    before = Snapshot(containers, {}, {"root": recorded})
+    before = MemorySnapshot(containers, {}, {"root": recorded})
     tool(recorded)
-    found = changes.Changes(before, None)
+    found = changes.MemoryChanges(before, None)
     assert found.unrepeatable is None
     stored = decode(encode(found.entries).data)
-    changes.apply(stored, Snapshot(containers, {}, {"root": replayed}), None)
+    changes.apply(stored, MemorySnapshot(containers, {}, {"root": replayed}), None)
     assert shape(replayed) == shape(recorded)

@@ -43,11 +43,11 @@ from runback.runtime.base.fingerprints import source_of
 from runback.runtime.base.interception import Invocation
 from runback.runtime.base.type_schemas import schemas_of
 from runback.runtime.extensions.memory import changes
-from runback.runtime.extensions.memory.changes import Changes, Unrepeatable
+from runback.runtime.extensions.memory.changes import MemoryChanges, Unrepeatable
 from runback.runtime.extensions.memory.objects import (
     has_identity,
 )
-from runback.runtime.extensions.memory.snapshot import Snapshot
+from runback.runtime.extensions.memory.snapshot import MemorySnapshot
 from runback.runtime.extensions.memory.steps import ObjectIdentity
 from runback.runtime.pipeline.intents import keep_readings
 from runback.runtime.pipeline.recorded_results import outcome_from_json, recorded_outcome
@@ -87,7 +87,7 @@ class DiscoveredCall(Call):
         self.source = source_of(invocation.function)
         self.outcome: Outcome | None = None
         """What the function returned or raised, if it ran."""
-        self.changes: Changes | None = None
+        self.changes: MemoryChanges | None = None
         self.rerun: Rerun | None = None
         self.has_acted = False
         """Whether the function wrote a file, started a process or performed an effect."""
@@ -123,12 +123,12 @@ class DiscoveredCall(Call):
             # A replay or a fork runs the tool again instead, if its memory differs.
             step.notes.object_data = None
 
-    def _take_snapshot(self) -> Snapshot:
+    def _take_snapshot(self) -> MemorySnapshot:
         context = matching.bound_arguments(self._invocation)
         asked = {name: context.pop(name) for name in sorted(self._parameters)}
         function: Any = self._invocation.function
         with unrecorded():
-            return Snapshot(function, context, asked)
+            return MemorySnapshot(function, context, asked)
 
     def _fingerprint(self) -> str:
         """Returns a short hash of the data in memory that the tool uses."""
@@ -186,7 +186,7 @@ class DiscoveredCall(Call):
 
     def _note_changes(self, result: Any) -> None:
         with unrecorded():
-            found = self.changes = Changes(self.snapshot, result)
+            found = self.changes = MemoryChanges(self.snapshot, result)
         if self._identity and found.changed:
             self._identity.leave_out_changes()
         if found.unrepeatable or any(map(self.shares_memory_with, self._running_beside)):
@@ -337,7 +337,7 @@ class DiscoveredCall(Call):
                 self._replayed_result = recording.value(step.output)
             if label := self.restore(recording.value(step.edits)):
                 raise Undecodable((), f"its change to {label} cannot be repeated")
-            self.changes = Changes(self.snapshot, None)
+            self.changes = MemoryChanges(self.snapshot, None)
         if type(result) is str:
             result, recorded = shaped_like_results(recording, step, result) or (result, recorded)
         return super().from_override(result, recorded)

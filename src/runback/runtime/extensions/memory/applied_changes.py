@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from runback.core.log.entries import StepRecord
 from runback.runtime.extensions.memory import objects
 from runback.runtime.extensions.memory.changes import Entry
-from runback.runtime.extensions.memory.snapshot import Snapshot
+from runback.runtime.extensions.memory.snapshot import MemorySnapshot
 
 _MAX_STEPS = 50_000
 _MAX_OBJECTS = 2_000
@@ -45,7 +45,7 @@ def is_known(step: StepRecord) -> bool:
     return (step.name, step.started) in _places_by_step
 
 
-def note(step: StepRecord, entries: list[Entry], snapshot: Snapshot) -> None:
+def note(step: StepRecord, entries: list[Entry], snapshot: MemorySnapshot) -> None:
     """Notes that the step's changes have been made to the memory in this snapshot."""
     places = list(_places(entries, snapshot))
     containers = {place.object_id for place, _, _ in places if place.part != "attributes"}
@@ -113,7 +113,9 @@ class PendingChanges:
                 held = contents.get(place.key)
                 self._callers_objects[id(held)] = held
 
-    def pending_part(self, step: StepRecord, entry: Entry, snapshot: Snapshot) -> Entry | None:
+    def pending_part(
+        self, step: StepRecord, entry: Entry, snapshot: MemorySnapshot
+    ) -> Entry | None:
         """Returns the entry without the changes that must not be made again."""
         skipped_keys = []
         for place, outline, _ in _places([entry], snapshot):
@@ -151,7 +153,7 @@ def _keyed_part(entry: Entry) -> str | None:
     return None
 
 
-def _places(entries: list[Entry], snapshot: Snapshot) -> Iterator[tuple[_Place, int, Any]]:
+def _places(entries: list[Entry], snapshot: MemorySnapshot) -> Iterator[tuple[_Place, int, Any]]:
     """Yields each place that the entries change, its outline in the snapshot, and its object."""
     for entry in entries:
         part = _keyed_part(entry)

@@ -21,7 +21,7 @@ from runback.core.codec import encode_checked
 from runback.core.codec.classes import find_class, has_finaliser, name_of, native_base
 from runback.core.credentials import is_secret
 from runback.runtime.extensions.memory import objects
-from runback.runtime.extensions.memory.snapshot import MAX_OBJECTS, SavedMembers, Snapshot
+from runback.runtime.extensions.memory.snapshot import MAX_OBJECTS, MemorySnapshot, SavedMembers
 
 Entry = dict[str, Any]
 
@@ -49,10 +49,10 @@ class _ObjectEdit(NamedTuple):
     """The members that are new or have changed."""
 
 
-class Changes:
+class MemoryChanges:
     """Compares memory with a snapshot. `result` is what the tool returned."""
 
-    def __init__(self, snapshot: Snapshot, result: Any) -> None:
+    def __init__(self, snapshot: MemorySnapshot, result: Any) -> None:
         self.entries: list[Entry] = []
         self.changed: set[int] = set()
         """The `id` of each object that changed."""
@@ -279,7 +279,7 @@ def _by_value(value: Any) -> Any:
     return value
 
 
-def parts_of_result(result: Any, snapshot: Snapshot) -> Iterator[tuple[str, Any]]:
+def parts_of_result(result: Any, snapshot: MemorySnapshot) -> Iterator[tuple[str, Any]]:
     """Yields the result and its mutable parts, with their labels.
 
     A tool often keeps what it returns. The replayed result then has to be that same object.
@@ -295,12 +295,12 @@ def parts_of_result(result: Any, snapshot: Snapshot) -> Iterator[tuple[str, Any]
         queue.extend((label + suffix, member) for suffix, member in _members(value))
 
 
-def apply(entries: list[Entry], snapshot: Snapshot, result: Any) -> None:
+def apply(entries: list[Entry], snapshot: MemorySnapshot, result: Any) -> None:
     """Makes the recorded changes to the memory in this snapshot and to a replayed `result`."""
     _apply(entries, dict(parts_of_result(result, snapshot)) | snapshot.objects)
 
 
-def apply_each(entries: list[Entry], snapshot: Snapshot, result: Any) -> str | None:
+def apply_each(entries: list[Entry], snapshot: MemorySnapshot, result: Any) -> str | None:
     """Like `apply`, but skips a change that fails. Returns the label of the last such change."""
     known = dict(parts_of_result(result, snapshot)) | snapshot.objects
     missing = None

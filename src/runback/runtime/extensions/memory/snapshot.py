@@ -64,7 +64,7 @@ class SavedMembers(NamedTuple):
         return f"{self.label}{attribute}" if is_module else f"{self.label}.{attribute}"
 
 
-class Snapshot:
+class MemorySnapshot:
     """The memory that one call can reach, as it was before the call."""
 
     def __init__(
@@ -144,7 +144,9 @@ class Snapshot:
 class _MemoryWalk:
     """A breadth-first walk that fills a snapshot."""
 
-    def __init__(self, snapshot: Snapshot, function: FunctionType, whole: dict[str, Any]) -> None:
+    def __init__(
+        self, snapshot: MemorySnapshot, function: FunctionType, whole: dict[str, Any]
+    ) -> None:
         self.plain_data: list[str] = []
         self._snapshot = snapshot
         self._function = function

@@ -30,10 +30,10 @@ from runback.runtime.base import call_sites
 from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.memory import applied_changes, changes, identity, recipients
 from runback.runtime.extensions.memory.applied_changes import PendingChanges
-from runback.runtime.extensions.memory.changes import Changes, Entry
+from runback.runtime.extensions.memory.changes import Entry, MemoryChanges
 from runback.runtime.extensions.memory.objects import SCALARS
 from runback.runtime.extensions.memory.reach import Reach, reach_of
-from runback.runtime.extensions.memory.snapshot import Snapshot
+from runback.runtime.extensions.memory.snapshot import MemorySnapshot
 from runback.runtime.extensions.memory.usage import is_self_contained
 from runback.runtime.state.edits import Edits
 from runback.runtime.state.extension_points import StepObserver
@@ -164,7 +164,7 @@ class _StepMemory:
         self._step = step
         self._reach = reach
         self._pending = pending
-        self._snapshot: Snapshot | None = None
+        self._snapshot: MemorySnapshot | None = None
         self._has_started = False
         self._identity: ObjectIdentity | None = None
         owners = reach.owners | reach.context
@@ -175,10 +175,10 @@ class _StepMemory:
     def follow(self, encoder: ArgumentEncoder, arguments: Arguments) -> Edits:
         return _StepEdits(self, encoder, arguments, may_edit_input=self._step.call.may_edit_input)
 
-    def _take_snapshot(self) -> Snapshot:
+    def _take_snapshot(self) -> MemorySnapshot:
         reach = self._reach
         with unrecorded():
-            return Snapshot(
+            return MemorySnapshot(
                 reach.function,
                 {},
                 {},
@@ -187,7 +187,7 @@ class _StepMemory:
                 arguments=self._step.call.input,
             )
 
-    def _current_snapshot(self) -> Snapshot:
+    def _current_snapshot(self) -> MemorySnapshot:
         """Takes a new snapshot if other tasks may have run since the call was made."""
         if self._snapshot is None or self._run.control.in_flight.tasks:
             self._snapshot = self._take_snapshot()
@@ -209,7 +209,7 @@ class _StepMemory:
             # Whatever changed was changed by another task, or by the reader of a generator.
             return []
         with unrecorded():
-            found = Changes(snapshot, result)
+            found = MemoryChanges(snapshot, result)
         if found.unstored:
             step.notes.facts[_UNSTORED] = found.unstored
         if self._identity and (found.entries or found.unstored):
