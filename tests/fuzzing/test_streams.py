@@ -3,7 +3,6 @@
 import io
 import json
 from contextlib import suppress
-from http.client import HTTPMessage
 
 import msgspec
 
@@ -15,9 +14,9 @@ from runback.core.redaction import Redactor
 from runback.core.redaction.streams import joined_chunks
 from runback.core.settings import Redaction
 from runback.providers.streams import read_events, write_events
-from runback.proxy.caller import Caller
 from runback.proxy.channel import Channel
-from runback.proxy.mcp import Tools
+from runback.proxy.connection import AgentConnection, MalformedRequest
+from runback.proxy.mcp import McpSteps
 from runback.runtime.state.task import current_task
 from tests.fuzzing.capped import ROUNDS, capped
 from tests.fuzzing.damage import DEPTHS, garbled, in_chunks, mutated, nested
@@ -102,12 +101,12 @@ def test_any_body_in_any_encoding_is_stored_and_served_as_it_came(chance):
 
 
 def body_of(request, **headers):
-    caller = Caller.__new__(Caller)
-    caller.rfile, caller.headers = io.BufferedReader(io.BytesIO(request)), HTTPMessage()
-    for name, value in headers.items():
-        caller.headers[name.replace("_", "-")] = value
-    with suppress(ValueError):
-        return caller.read_body()
+    fields = "".join(f"{name.replace('_', '-')}: {value}\r\n" for name, value in headers.items())
+    head = f"POST / HTTP/1.1\r\nHost: localhost\r\n{fields}\r\n".encode()
+    connection = AgentConnection(None, io.BytesIO(head + request), io.BytesIO())
+    with suppress(MalformedRequest):
+        connection.read_head()
+        return connection.read_body()
 
 
 @capped
@@ -147,7 +146,7 @@ def test_any_line_of_mcp_is_answered_or_passed_over(chance):
         data = lines(mutated(message, chance) for message in chance.choice(EXCHANGES))
         inputs.append(garbled(data, chance) if chance.random() < 0.5 else data)
         inputs.append(garbled(lines(chance.choice(EXCHANGES)), chance))
-    tools = Tools()
+    tools = McpSteps()
 
     @runback.agent
     def proxy(start):

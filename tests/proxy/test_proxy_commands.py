@@ -97,7 +97,7 @@ def test_running_it_again_needs_consent(cli, server, journal, agent):
     journal.record(agent("\n    ask('a').read(); open('ran', 'a').write('x')"))
     for words in (["replay", "last"], ["fork", "last", "--at", "1", "--result", '"no"']):
         refused = cli(*words, code=2, stdin=subprocess.DEVNULL).stderr
-        assert "own tools are out of Runback's reach" in refused
+        assert "own tools were not recorded" in refused
         assert "--yes" in refused
     with pytest.raises(runback.Error, match="yes=True"):
         journal.replay("last")

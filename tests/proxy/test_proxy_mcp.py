@@ -125,7 +125,7 @@ def test_a_batch_is_taken_apart_and_a_servers_own_method_is_an_effect(journal, w
 
 
 def test_a_server_that_outstays_its_input_is_terminated_before_it_is_killed(monkeypatch):
-    monkeypatch.setattr(shim, "_PATIENCE", 0.05)
+    monkeypatch.setattr(shim, "_TIMEOUT", 0.05)
     server = shim._Server(["sleep", "60"], client=None)
     server._start()
     server.close()

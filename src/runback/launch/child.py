@@ -1,4 +1,8 @@
-"""The launcher's counterpart, inside the agent's process."""
+"""Attaches Runback inside the agent's process, and reports to the launcher when the process ends.
+
+`attach` runs before any of the agent's code. It reads the `RunSpec` from the handoff folder, starts
+the run, and makes that run the current one for the whole process.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,6 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib.machinery import SourceFileLoader
@@ -28,12 +31,12 @@ from runback.core.policy.guard_levels import refusal_in
 from runback.isolation import network_namespace
 from runback.launch import fencing, handoff
 from runback.launch.inprocess import call_agent, report_of
-from runback.launch.scratch_workspace import TodaysCode
+from runback.launch.scratch_workspace import CurrentCodeFinder
 from runback.runtime.base import call_sites, context, environment, private_folder
 from runback.runtime.base.commands import read_arguments
 from runback.runtime.base.concurrency import is_interruption
 from runback.runtime.base.configuration import find_settings
-from runback.runtime.base.specs import RecordSpec, RunReport, RunSpec
+from runback.runtime.base.specs import RecordSpec, RerunSpec, RunReport, RunSpec
 from runback.runtime.extensions.workspace.observer import workspace_of
 from runback.runtime.pipeline.lifecycle import finish_run, note_fatal_error
 from runback.runtime.state.run import RunContext
@@ -48,122 +51,150 @@ _exit = os._exit
 
 
 def attach(folder: str, inherited: dict[str, str]) -> None:
+    """Starts the run. `inherited` has the variables that make a Python process attach."""
     spec = msgspec.msgpack.decode(Path(folder, handoff.SPEC).read_bytes(), type=RunSpec)
     if spec.relay:
         use_relay(spec.store, spec.relay)
-    _adopt_entry_point()
+    _add_entry_point_to_users_code()
     if isinstance(spec, RecordSpec) and spec.each:
         _attach_to_server(spec, folder, inherited)
         return
     guards = fencing.contain_this_process(spec, folder)
     network_namespace.die_with_parent()
-    try:
-        if isinstance(spec, RecordSpec):
-            run = start_recording(spec, environment.describe_launch(spec.command))
-        else:
-            run = start_again(spec)
-    except Error as error:
-        _write(folder, RunReport(RunDiagnostics(failure=(error.message, error.hint))))
-        _exit(2)
-    run.mode.diagnostics.guard, run.mode.diagnostics.file_guard = (
-        guards.network,
-        guards.files,
-    )
+    run = _start_or_exit(spec, folder)
+    run.mode.diagnostics.guard = guards.network
+    run.mode.diagnostics.file_guard = guards.files
     private_folder.redirect_children()
     if guards.has_namespace:
-        run.extensions.at_agent_end(partial(_notice_attempts, run))
-    if run.replayer and (launch := run.replayer.recording.launch).each:
-        agents.record_each(RecordSpec(store=spec.store, each=launch.each), launch.file)
-    if not isinstance(spec, RecordSpec) and spec.path_mapping and (files := workspace_of(run)):
-        TodaysCode(spec.path_mapping, files.changed_by_recorded_run()).install()
-    _Attachment(run, folder)
+        run.extensions.at_agent_end(partial(_report_network_attempts, run))
+    if not isinstance(spec, RecordSpec):
+        _prepare_imports(spec, run)
+    _ProcessHooks(run, folder).install()
     if run.mode.diagnostics.stopped:
+        # This is the hooked `_exit`, which writes the report first.
         os._exit(3)
-    if (orders := Path(folder, handoff.SCOUT)).exists():
+    scout_file = Path(folder, handoff.SCOUT)
+    if scout_file.exists():
         from runback.launch.warm.scouting import scout
 
-        scout(run, orders.read_bytes())
+        scout(run, scout_file.read_bytes())
     context.process_task = main_task(run)
     context.CURRENT_TASK.set(main_task(run))
 
 
-def _adopt_entry_point() -> None:
+def _start_or_exit(spec: RunSpec, folder: str) -> RunContext:
+    try:
+        if isinstance(spec, RecordSpec):
+            return start_recording(spec, environment.describe_launch(spec.command))
+        return start_again(spec)
+    except Error as error:
+        _write_report_file(folder, RunReport(RunDiagnostics(failure=(error.message, error.hint))))
+        _exit(2)
+
+
+def _prepare_imports(spec: RerunSpec, run: RunContext) -> None:
+    assert run.replayer
+    launch = run.replayer.recording.launch
+    if launch.each:
+        agents.record_each(RecordSpec(store=spec.store, each=launch.each), launch.file)
+    workspace = workspace_of(run)
+    if spec.path_mapping and workspace:
+        CurrentCodeFinder(spec.path_mapping, workspace.changed_by_recorded_run()).install()
+
+
+def _add_entry_point_to_users_code() -> None:
     """An agent that is installed, and run with `-m` or as a console script, is still the user's."""
-    _, script, module = read_arguments(sys.orig_argv[1:])
-    if module:
-        call_sites.add_users_package(module)
-    elif script and not script.endswith(".py"):
+    python = read_arguments(sys.orig_argv[1:])
+    if python.module:
+        call_sites.add_users_package(python.module)
+    elif python.script and not python.script.endswith(".py"):
         with suppress(OSError, UnicodeError):
-            if entry := re.search(r"^from (\S+) import", Path(script).read_text(), re.MULTILINE):
+            source = Path(python.script).read_text()
+            if entry := re.search(r"^from (\S+) import", source, re.MULTILINE):
                 call_sites.add_users_package(entry[1])
 
 
 def _attach_to_server(spec: RecordSpec, folder: str, inherited: dict[str, str]) -> None:
-    """A server may start workers, so the job stays in its environment until it makes a run."""
+    """Has each call of one function recorded as a run.
+
+    A server may start workers, which have to attach too. So the variables that make a process
+    attach stay in the server's environment until its first run.
+    """
     own = {name: os.environ.get(name) for name in inherited}
     os.environ.update(inherited)
 
-    def withdraw() -> None:
+    def restore_environment() -> None:
         while own:
             name, value = own.popitem()
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
     Path(folder, handoff.STDOUT).touch()
-    # Before the server takes references to the clock, or makes its clients.
+    # The hooks must be in place before the server takes references to the clock or makes clients.
     install_hooks()
     child_policy.adopt_from_environment()
     if spec.workspace:
         check_workspace(spec.workspace, spec.store)
     instrument.watch_tools(find_settings(os.getcwd(), spec.policy), None)
-    agents.record_each(spec, on_found=Path(folder, handoff.FOUND).touch, on_call=withdraw)
+    agents.record_each(
+        spec, on_found=Path(folder, handoff.FOUND).touch, on_call=restore_environment
+    )
 
 
-def _notice_attempts(run: RunContext) -> None:
+def _report_network_attempts(run: RunContext) -> None:
     if network_namespace.attempts() and not run.mode.diagnostics.gaps:
         reason = "a native client or a child process tried to reach the network, and could not"
-        # Whatever the agent did next follows from that, and is no drift of its own.
+        # Whatever the agent did next follows from the failed attempt, so it is not drift.
         run.mode.diagnostics.mismatch = None
         run.mode.cannot_tell(Gap(None, None, reason, "network"))
 
 
-def _write(folder: str, report: RunReport) -> None:
+def _write_report_file(folder: str, report: RunReport) -> None:
     with context.unrecorded():
         Path(folder, handoff.REPORT).write_bytes(msgspec.json.encode(report))
 
 
-class _Attachment:
+class _ProcessHooks:
+    """Saves what the agent prints, and writes the report however the process ends."""
+
     def __init__(self, run: RunContext, folder: str) -> None:
-        self._run, self._folder, self._pid = run, folder, os.getpid()
+        self._run = run
+        self._folder = folder
+        self._pid = os.getpid()
         self._is_function = run.control.awaited_agent is not None
+        """Whether the run is one call of an `@agent`, and not the whole process."""
         self._has_reported = False
         self._excepthook = sys.excepthook
-        # Unbuffered, so that what was printed outlives a kill.
+        # The file is unbuffered, so that what was printed survives a kill.
         self._stdout = Path(folder, handoff.STDOUT).open("a+b", buffering=0)  # noqa: SIM115
+
+    def install(self) -> None:
         if not self._is_function:
-            run.output.keep = self._printed
-        run.control.on_stop = lambda: _thread.start_new_thread(self._see_out, ())
-        sys.excepthook = self._uncaught
-        os._exit = self._leave
-        # Registered before any of the agent's, so run after them.
+            self._run.output.keep = self._save_printed
+        self._run.control.on_stop = lambda: _thread.start_new_thread(self._exit_after_stop, ())
+        sys.excepthook = self._show_uncaught
+        os._exit = self._report_and_exit
+        # This is registered before any of the agent's exit handlers, so it runs after them.
         atexit.register(self._report)
 
-    def _printed(self, text: str) -> None:
-        # The launcher, which stores it, does not know the secrets that have turned up here.
+    def _save_printed(self, text: str) -> None:
+        # The launcher stores the text, but does not know the secrets that were found here.
         text = self._run.values.redactor.redact_text(text)
         with suppress(OSError, ValueError):
             self._stdout.write(text.encode(errors="replace"))
 
     def _redact_printed(self) -> None:
-        """Once more, as a whole: an agent may print a model's answer a few letters at a time."""
+        """Redacts the output again as a whole, since a secret may have been printed in pieces."""
         with suppress(OSError, ValueError):
             self._stdout.seek(0)
             text = self._stdout.readall().decode(errors="replace")
             if self._run.values.redactor.redact_text(text) != text:
                 self._stdout.truncate(0)
-                self._printed(text)
+                self._save_printed(text)
 
-    def _uncaught(
+    def _show_uncaught(
         self, cls: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         if not (is_interruption(error) and self._is_stopping()):
@@ -172,8 +203,8 @@ class _Attachment:
     def _is_stopping(self) -> bool:
         return bool(self._run.mode.diagnostics.stopped) or self._is_function
 
-    def _see_out(self) -> None:
-        """An agent may ignore a stop, or wait for ever on the thread that met it."""
+    def _exit_after_stop(self) -> None:
+        """Ends the process, since an agent may catch the stop or wait for a stopped thread."""
         context.CURRENT_TASK.set(None)
         time.sleep(_SECONDS_TO_UNWIND)
         in_flight = self._run.control.in_flight
@@ -181,18 +212,19 @@ class _Attachment:
             if self._run.mode.diagnostics.failure:
                 break
             time.sleep(0.05)
-        self._leave(1)
+        self._report_and_exit(1)
 
-    def _leave(self, status: int) -> NoReturn:
+    def _report_and_exit(self, status: int) -> NoReturn:
         self._report()
         _exit(status)
 
     def _report(self) -> None:
-        if os.getpid() == self._pid:
-            with self._run.control.lock:
-                if not self._has_reported:
-                    self._has_reported = True
-                    self._write_report()
+        if os.getpid() != self._pid:
+            return
+        with self._run.control.lock:
+            if not self._has_reported:
+                self._has_reported = True
+                self._write_report()
 
     def _write_report(self) -> None:
         if self._is_function:
@@ -204,7 +236,7 @@ class _Attachment:
             if refusal := _uncaught_refusal():
                 report.diagnostics.refusal = self._run.values.redactor.redact_text(refusal)
         with suppress(OSError):
-            _write(self._folder, report)
+            _write_report_file(self._folder, report)
         with suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()
 
@@ -213,12 +245,12 @@ def _uncaught_error() -> dict[str, object]:
     error = getattr(sys, "last_value", None)
     if error is None or is_interruption(error):
         return {}
-    # Only the class: messages hold addresses and ports, which differ from run to run.
+    # The message is left out, because it may hold an address or a port that differs in each run.
     return {"error": name_of(type(error))}
 
 
 def _uncaught_refusal() -> str | None:
-    """The outcome has only the class of an uncaught error, which may not tell that it was one."""
+    """Returns the line of the uncaught error's message that shows a refusal by the kernel."""
     error = getattr(sys, "last_value", None)
     chain: list[BaseException] = []
     while error is not None and error not in chain:
@@ -228,15 +260,18 @@ def _uncaught_refusal() -> str | None:
 
 
 def call_recorded_agent() -> None:
-    """Loads the file that defines the awaited agent, without its `__main__` block, and calls the
-    agent. Loading ends early at the first step, or at the first call of the agent."""
+    """Is the main program of a process that runs an `@agent` again.
+
+    It loads the agent's file without the `__main__` block, and calls the agent. Loading ends early
+    if the file makes a step, or calls the agent itself.
+    """
     run: RunContext = context.process_task.run
     assert run.replayer
     launch = run.replayer.recording.launch
     assert launch.function
     try:
         with suppress(Stop):
-            _loader(launch.function.partition(":")[0], launch.file, launch.command, run)()
+            _load_module(launch.function.partition(":")[0], launch.file, launch.command, run)
     except (Exception, SystemExit) as problem:
         # A script may well end by exiting, once it has defined the agent.
         is_harmless = isinstance(problem, SystemExit) and (
@@ -245,27 +280,31 @@ def call_recorded_agent() -> None:
         if not is_harmless:
             note_fatal_error(run, problem)
             error = run.values.redactor.redact_text(repr(problem))
-            hint = "Mend it, or give the command that calls the agent, after --."
+            hint = "Fix that error, or give the command that calls the agent with `command=`."
             run.control.fail(Error(f"{launch.function} cannot be loaded: {error}.", hint))
-    if run.control.awaited_agent and (agent := agents.defined.get(launch.function)):
+    agent = agents.defined.get(launch.function)
+    if run.control.awaited_agent and agent:
         call_agent(run, agent)
 
 
-def _loader(
-    module: str, file: str | None, command: tuple[str, ...], run: RunContext
-) -> Callable[[], object]:
-    named = command[2] if command[1:2] == ("-m",) else module
+def _load_module(module: str, file: str | None, command: tuple[str, ...], run: RunContext) -> None:
+    """Imports the agent's module, or executes its script under another name than `__main__`."""
+    import_name = command[2] if command[1:2] == ("-m",) else module
     if file and os.path.isfile(file):
-        depth = named.count(".") + (os.path.basename(file) == "__init__.py")
-        sys.path.insert(0, str(Path(file).parents[min(depth, len(Path(file).parents) - 1)]))
+        depth = import_name.count(".")
+        if os.path.basename(file) == "__init__.py":
+            depth += 1
+        parents = Path(file).parents
+        sys.path.insert(0, str(parents[min(depth, len(parents) - 1)]))
     if module != "__main__":
-        return lambda: importlib.import_module(module)
+        importlib.import_module(module)
+        return
     script = ModuleType(SCRIPT_MODULE)
-    script.__file__ = (
-        run.values.path_mapping.moved(file) if run.values.path_mapping and file else file
-    )
-    script.__package__ = named.rpartition(".")[0]
+    script.__file__ = file
+    if file and run.values.path_mapping:
+        script.__file__ = run.values.path_mapping.moved(file)
+    script.__package__ = import_name.rpartition(".")[0]
     script.__loader__ = SourceFileLoader("__main__", str(file))
     sys.modules["__main__"] = sys.modules[SCRIPT_MODULE] = script
     sys.argv[0] = str(file)
-    return lambda: exec(compile(Path(str(file)).read_bytes(), str(file), "exec"), vars(script))
+    exec(compile(Path(str(file)).read_bytes(), str(file), "exec"), vars(script))

@@ -1,4 +1,4 @@
-"""Replays or forks an `@agent` that is defined in this process."""
+"""Calls an `@agent` that is defined in this process, for a rerun that has been started."""
 
 from __future__ import annotations
 
@@ -18,40 +18,46 @@ from runback.runtime.state.task import main_task
 
 
 def call_agent(run: RunContext, agent: Callable[[], Any]) -> RunReport:
-    """`agent` is the `@agent` itself, or any function that calls it."""
+    """Calls `agent`, which is the `@agent` itself or any function that calls it, and reports."""
     try:
         with entered(main_task(run)):
             _exhaust(agent())
-    except BaseException as signal:
-        is_ours = is_interruption(signal) and not isinstance(signal, KeyboardInterrupt)
-        if not is_ours:
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) or not is_interruption(error):
             finish_run(run)
             raise
     return report_of(run)
 
 
 def report_of(run: RunContext) -> RunReport:
+    """Finishes the rerun of an `@agent`, and returns its report."""
     diagnostics = run.mode.diagnostics
     if run.control.awaited_agent and not diagnostics.stopped:
-        error = Error(
-            f"The agent {run.control.awaited_agent} was not reached.",
-            "Was it renamed? "
-            "Give the command that calls it with `command=`, or in Python, pass `agent=`.",
-        )
-        if run.control.early_step:
-            error = Error(
-                f"The agent {run.control.awaited_agent} was not reached: "
-                f"{run.control.early_step} comes first, and is no part of the run.",
-                "Make that call only when it is needed, or below `if __name__ == '__main__':`.",
-            )
-        diagnostics.failure, diagnostics.stopped = (error.message, error.hint), error.message
+        error = _not_reached(run.control.awaited_agent, run.control.early_step)
+        diagnostics.failure = (error.message, error.hint)
+        diagnostics.stopped = error.message
     if run.output.outcome is None and diagnostics.stopped:
         with suppress(Stop):
             close_run(run, {"stdout": "".join(run.output.printed)}, "stopped", {})
     return RunReport(finish_run(run), run.output.outcome or {}, environment.sources())
 
 
+def _not_reached(agent: str, early_step: str | None) -> Error:
+    if early_step:
+        return Error(
+            f"The agent {agent} was not reached: {early_step} comes first, and is not part of the "
+            "run.",
+            "Make that call only when it is needed, or below `if __name__ == '__main__':`.",
+        )
+    return Error(
+        f"The agent {agent} was not reached.",
+        "Was it renamed? "
+        "Give the command that calls it with `command=`, or in Python, pass `agent=`.",
+    )
+
+
 def _exhaust(result: Any) -> None:
+    """Runs a generator or a coroutine to its end."""
     if inspect.isgenerator(result):
         for _ in result:
             pass

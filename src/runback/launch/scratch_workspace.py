@@ -1,4 +1,8 @@
-"""Sets up the scratch copy in which a recorded agent runs again."""
+"""Sets up the scratch copy of a workspace, in which a recorded agent runs again.
+
+The copy has the files as they were when the run started, but the rerun has to test the current
+code. So the current script is put into the copy, and modules are imported from the original.
+"""
 
 from __future__ import annotations
 
@@ -22,67 +26,95 @@ from runback.store.objects import Objects
 def scratch_copy(
     store: Store, recording: Recording, directory: str
 ) -> Iterator[PathMapping | None]:
-    if (start := recording.workspace) is None:
+    """Yields the paths of a new copy, or None if the run has no workspace.
+
+    `directory` is where the agent would run if there were no copy.
+    """
+    start = recording.workspace
+    if start is None:
         yield None
         return
     from runback.workspace import make_scratch
 
-    root, directory = os.fsdecode(start.root), os.path.realpath(directory)
-    stood = recording.launch.directory
-    inner = os.path.relpath(root, stood)
-    is_inside, today = not inner.startswith(".."), os.path.normpath(os.path.join(directory, inner))
-    is_gone = not (recording.worker_paths or os.path.isdir(stood) or os.path.isdir(root))
-    has_moved = is_gone and (is_inside or os.path.isdir(today))
-    elsewhere = (root, stood) if recording.is_foreign or has_moved else None
-    if elsewhere:
-        # The user chooses the workspace of a bundle, or of a project that moved, by standing in it.
-        # Only a bundle is not trusted to lead out of there.
-        root = directory if recording.is_foreign and not is_inside else today
-    if worker_paths := recording.worker_paths:
-        elsewhere = (
-            os.fsdecode(start.root),
-            worker_paths.back.moved(stood if elsewhere else directory),
-        )
-        root = worker_paths.moved(root)
+    directory = os.path.realpath(directory)
+    root, recorded_paths = _locate_workspace(recording, os.fsdecode(start.root), directory)
     # A step of another run may have started this rerun, and must not record the copy's sweeper.
     with ExitStack() as stack:
         with unrecorded():
             copy = make_scratch(Objects(store), start.digest, root, directory)
             scratch = stack.enter_context(copy)
         try:
-            yield PathMapping(root, scratch.root, directory, scratch.directory, elsewhere)
+            yield PathMapping(root, scratch.root, directory, scratch.directory, recorded_paths)
         finally:
             with unrecorded():
                 stack.close()
 
 
-def command_in_copy(command: Sequence[str], moved: PathMapping) -> list[str]:
-    """The command with its paths in the copy, to which today's script is brought."""
+def _locate_workspace(
+    recording: Recording, recorded_root: str, directory: str
+) -> tuple[str, tuple[str, str] | None]:
+    """Returns where the workspace is now, and if it has moved, the recorded root and directory."""
+    recorded_directory = recording.launch.directory
+    relative_root = os.path.relpath(recorded_root, recorded_directory)
+    is_inside = not relative_root.startswith("..")
+    current_root = os.path.normpath(os.path.join(directory, relative_root))
+    still_exists = (
+        recording.worker_paths or os.path.isdir(recorded_directory) or os.path.isdir(recorded_root)
+    )
+    has_moved = not still_exists and (is_inside or os.path.isdir(current_root))
+
+    # The working directory chooses the workspace of a bundle, or of a project that has moved.
+    if recording.is_foreign and not is_inside:
+        # A bundle is not trusted to lead out of the working directory.
+        root = directory
+    elif recording.is_foreign or has_moved:
+        root = current_root
+    else:
+        root = recorded_root
+
+    is_elsewhere = recording.is_foreign or has_moved
+    if worker_paths := recording.worker_paths:
+        users_directory = worker_paths.back.moved(recorded_directory if is_elsewhere else directory)
+        return worker_paths.moved(root), (recorded_root, users_directory)
+    if is_elsewhere:
+        return root, (recorded_root, recorded_directory)
+    return root, None
+
+
+def command_in_copy(command: Sequence[str], mapping: PathMapping) -> list[str]:
+    """Returns the command with its paths in the copy, and puts the current script there."""
     program, *words = command
     if os.sep in program:
-        program = os.path.join(moved.directory, program)
+        program = os.path.join(mapping.directory, program)
     script = next((word for word in words if not word.startswith("-")), "")
-    today = os.path.realpath(os.path.join(moved.directory, script))
-    if today.startswith(moved.root + os.sep) and os.path.isfile(today):
-        copy = moved.copy + today.removeprefix(moved.root)
+    original = os.path.realpath(os.path.join(mapping.directory, script))
+    if original.startswith(mapping.root + os.sep) and os.path.isfile(original):
+        copy = mapping.copy + original.removeprefix(mapping.root)
         os.makedirs(os.path.dirname(copy), exist_ok=True)
-        # A folder that was only lent leads back to the original.
-        if os.path.realpath(copy).startswith(moved.copy + os.sep):
-            shutil.copy(today, copy)
-    return [program, *(moved.moved(word) if _may_move(word, moved) else word for word in words)]
+        # A folder that was linked instead of copied leads back to the original.
+        if os.path.realpath(copy).startswith(mapping.copy + os.sep):
+            shutil.copy(original, copy)
+    return [program, *(_word_in_copy(word, mapping) for word in words)]
 
 
-def _may_move(word: str, moved: PathMapping) -> bool:
-    return moved.root in word or os.path.lexists(moved.moved(word))
+def _word_in_copy(word: str, mapping: PathMapping) -> str:
+    moved = mapping.moved(word)
+    if mapping.root in word or os.path.lexists(moved):
+        return moved
+    return word
 
 
-class TodaysCode:
-    """Imports the agent's modules as they are today, but lets them think that they lie in the copy,
-    so that a path made from `__file__` leads there. A module that the run itself `changed` is data,
-    and comes from the copy."""
+class CurrentCodeFinder:
+    """Imports the current version of the agent's modules, but gives them a `__file__` in the copy.
 
-    def __init__(self, moved: PathMapping, changed: set[str]) -> None:
-        self._moved, self._changed = moved, changed
+    A path that the agent derives from `__file__` then leads into the copy. A module that the run
+    itself `changed` counts as data, and is imported from the copy.
+    """
+
+    def __init__(self, mapping: PathMapping, changed: set[str]) -> None:
+        self._root = mapping.root + os.sep
+        self._copy = mapping.copy + os.sep
+        self._changed = changed
 
     def install(self) -> None:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
@@ -90,26 +122,35 @@ class TodaysCode:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        root, copy = self._moved.root + os.sep, self._moved.copy + os.sep
-        places = [os.path.abspath(place) + os.sep for place in (path or sys.path)]
-        originals = [root + p.removeprefix(copy) if p.startswith(copy) else p for p in places]
-        if not any(place.startswith(root) and is_users(place) for place in originals):
+        folders = [self._original_folder(folder) for folder in path or sys.path]
+        if not any(map(self._is_in_workspace, folders)):
             return None
-        spec = PathFinder.find_spec(name, [os.path.normpath(place) for place in originals])
-        today = spec.origin if spec and isinstance(spec.loader, SourceFileLoader) else None
-        if not (spec and today and today.startswith(root) and is_users(today)):
+        spec = PathFinder.find_spec(name, [os.path.normpath(folder) for folder in folders])
+        if not (spec and spec.origin and isinstance(spec.loader, SourceFileLoader)):
             return None
-        if today.removeprefix(root) in self._changed:
+        original = spec.origin
+        relative = original.removeprefix(self._root)
+        if not self._is_in_workspace(original) or relative in self._changed:
             return None
-        spec.origin = copy + today.removeprefix(root)
-        spec.loader = _Loader(name, today)
+        spec.origin = self._copy + relative
+        spec.loader = _UncachedLoader(name, original)
         if spec.submodule_search_locations:
             spec.submodule_search_locations = [os.path.dirname(spec.origin)]
         return spec
 
+    def _original_folder(self, folder: str) -> str:
+        folder = os.path.abspath(folder) + os.sep
+        if folder.startswith(self._copy):
+            return self._root + folder.removeprefix(self._copy)
+        return folder
 
-class _Loader(SourceFileLoader):
-    """Leaves no bytecode, in the copy or in the original."""
+    def _is_in_workspace(self, path: str) -> bool:
+        """Whether the path is the user's own code there, and not an installed package's."""
+        return path.startswith(self._root) and is_users(path)
+
+
+class _UncachedLoader(SourceFileLoader):
+    """Writes no bytecode, in the copy or in the original."""
 
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(self.get_data(self.path), self.path)

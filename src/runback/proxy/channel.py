@@ -1,4 +1,4 @@
-"""JSON, one message a line: what MCP speaks over stdio, and the shim with the proxy."""
+"""Carries one JSON message on each line, as MCP does over stdio and the shim does to the proxy."""
 
 from __future__ import annotations
 
@@ -15,26 +15,37 @@ Message: TypeAlias = dict[str, Any]
 
 class Channel:
     def __init__(self, reader: Any, writer: Any) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
         self._lock = threading.Lock()
         self._received: deque[Message] = deque()
 
     def send(self, message: Message) -> None:
-        """That the other side is gone shows when nothing more is received from it."""
+        """Ignores a failure to write. `receive` is what shows that the other side has gone."""
         with self._lock, suppress(OSError, ValueError):
             self._writer.write(json.dumps(message).encode() + b"\n")
             self._writer.flush()
 
     def receive(self) -> Message | None:
-        """None at the end. A line that is no message, such as a server's log, is passed over.
-        A batch, which MCP 2025-03-26 allows, is taken one message at a time."""
+        """Returns the next message, or None once the other side has gone."""
         with suppress(OSError, ValueError):
-            while not self._received and (line := self._reader.readline()):
-                with suppress(ValueError, RecursionError):
-                    read = json.loads(line)
-                    batch = [each for each in objects(read) if "jsonrpc" in each]
-                    self._received += [read] if isinstance(read, dict) else batch
+            while not self._received:
+                line = self._reader.readline()
+                if not line:
+                    break
+                self._received += _messages_in(line)
         return self._received.popleft() if self._received else None
+
+
+def _messages_in(line: bytes) -> list[Message]:
+    """A line may hold a batch, which MCP 2025-03-26 allows, or no message, as a log line does."""
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError):
+        return []
+    if isinstance(value, dict):
+        return [value]
+    return [message for message in objects(value) if "jsonrpc" in message]
 
 
 def failure(reason: str) -> Message:

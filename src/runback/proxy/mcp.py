@@ -1,7 +1,8 @@
 """The proxy's side of the MCP shim: each request to a server is a step.
 
-The shim describes the request, and is given its answer or told to perform it. So only the shim
-ever starts a server, and nothing that reaches the proxy's port can make it run a command.
+The shim sends the request, and is either given the result or told to perform the request. So only
+the shim ever starts a server, and nothing that reaches the proxy's port can make the proxy run a
+command.
 """
 
 from __future__ import annotations
@@ -20,33 +21,39 @@ from runback.runtime.base.context import entered
 from runback.runtime.state.task import TaskContext
 
 PATH = "/mcp"
+PROTOCOL = "runback-mcp"
+"""What the shim asks to upgrade its HTTP connection to."""
 
 
 @stored_as("runback.capture.proxy.mcp:ServerError")
 class ServerError(Exception):
-    """Its argument is the JSON-RPC error."""
+    """The server answered with a JSON-RPC error, which is the exception's argument."""
 
 
-class Tools:
+class McpSteps:
+    """Makes a step of each request, and remembers how each server has described its tools."""
+
     def __init__(self) -> None:
         self._listed: dict[tuple[str, str], Message] = {}
 
-    def answer(self, task: TaskContext, asked: Message, shim: Channel) -> Message:
-        server, method = str(asked.get("server")), str(asked.get("method"))
-        params, perform = as_dict(asked.get("params")), partial(_perform, shim)
+    def answer(self, task: TaskContext, message: Message, shim: Channel) -> Message:
+        server = str(message.get("server"))
+        method = str(message.get("method"))
+        params = as_dict(message.get("params"))
+        perform = partial(_perform, shim)
         if method == "tools/call":
             listed = self._listed.get((server, str(params.get("name"))))
-            return _take(task, ServerTool(params, perform, listed))
-        answer = _take(task, request(method, {"server": server, **params}, perform))
+            return _run_step(task, ServerTool(params, perform, listed))
+        answer = _run_step(task, request(method, {"server": server, **params}, perform))
         if method == "tools/list":
             tools = objects(as_dict(answer.get("result")).get("tools"))
             self._listed |= {(server, str(tool.get("name"))): tool for tool in tools}
-            if run := conversations_of(task.run, is_proxied=True):
-                run.permissions.note_listed(str(tool.get("name")) for tool in tools)
+            if conversations := conversations_of(task.run, is_proxied=True):
+                conversations.permissions.note_listed(str(tool.get("name")) for tool in tools)
         return answer
 
 
-def _take(task: TaskContext, call: FrameworkCall) -> Message:
+def _run_step(task: TaskContext, call: FrameworkCall) -> Message:
     try:
         with entered(task):
             return {"result": call.run()}
@@ -55,14 +62,14 @@ def _take(task: TaskContext, call: FrameworkCall) -> Message:
     except Stop as stop:
         return failure(f"The run has stopped: {stop}.")
     except Exception as problem:
-        return failure(f"The stand-in for {call.name} raised {problem!r}.")
+        return failure(f"The replacement for {call.name} raised {problem!r}.")
 
 
 def _perform(shim: Channel) -> Any:
     shim.send({"perform": True})
     answer = shim.receive()
     if answer is None:
-        # The server may or may not have acted, so this is an interruption and no answer.
+        # The server may or may not have acted, so this is an interruption and not a result.
         raise Stop("the call was given up")
     if "error" in answer:
         raise ServerError(answer["error"])

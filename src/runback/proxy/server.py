@@ -1,4 +1,4 @@
-"""The proxy's socket: who may call, and where each request goes."""
+"""The proxy's server, which checks who is calling and routes each request."""
 
 from __future__ import annotations
 
@@ -11,20 +11,22 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
-from runback.capture.http.wire import HttpRequest
+from runback.capture.http.wire import HttpRequest, header
 from runback.core.errors import Error, Stop
 from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.proxy import mcp
-from runback.proxy.caller import Caller
-from runback.proxy.relay import Relay
-from runback.proxy.upstreams import HOST, LOOPBACK, PROVIDERS, PROXY_VARIABLE, Upstreams
+from runback.proxy.connection import AgentConnection, MalformedRequest, RequestHead
+from runback.proxy.forwarding import ProxiedRequest
+from runback.proxy.upstreams import HOST, LOOPBACK, PROXY_VARIABLE, UPSTREAMS, Upstreams
 from runback.runtime.base.context import unrecorded
 from runback.runtime.pipeline.lifecycle import finish_run
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext
 
-_LAST_CALL = 1.0
-"""Seconds for the requests that are under way at the end to reach theirs."""
+_SECONDS_TO_FINISH = 1.0
+"""How long the end of a run waits for the requests that are in progress."""
+
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 _OWN_TOOLS = Gap(
     None,
@@ -35,7 +37,7 @@ _OWN_TOOLS = Gap(
 
 
 class Proxy(socketserver.ThreadingTCPServer):
-    """Listens from the moment it is made, so that a port in use leaves no run behind."""
+    """Binds its port before the run is created, so that a port in use leaves no run behind."""
 
     allow_reuse_address = os.name == "posix"
     daemon_threads = True
@@ -43,9 +45,9 @@ class Proxy(socketserver.ThreadingTCPServer):
     run: RunContext
 
     def __init__(self, environment: Mapping[str, str], port: int = 0) -> None:
-        self.tools = mcp.Tools()
+        self.mcp_steps = mcp.McpSteps()
         self._client: httpx.Client | None = None
-        self._lanes: set[int] = set()
+        self._slots: set[int] = set()
         self._changed = threading.Condition()
         self._is_serving = False
         try:
@@ -62,13 +64,13 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     @property
     def variables(self) -> dict[str, str]:
-        """What points an agent at this proxy."""
+        """The environment variables that point an agent at this proxy."""
         url = f"http://{HOST}:{self.port}"
-        return {**{each.variable: url + each.prefix for each in PROVIDERS}, PROXY_VARIABLE: url}
+        return {**{each.variable: url + each.prefix for each in UPSTREAMS}, PROXY_VARIABLE: url}
 
     def begin(self, run: RunContext) -> None:
         self.run = run
-        # The agent's tasks cannot be seen from here, so none may be taken for the only one.
+        # The agent's tasks cannot be seen from here, so no request may count as the only task.
         run.control.in_flight.tasks[self] = "proxy"
         run.mode.diagnostics.guard = run.mode.diagnostics.file_guard = "none"
         run.recorder.note_gap(_OWN_TOOLS)
@@ -81,7 +83,7 @@ class Proxy(socketserver.ThreadingTCPServer):
     def end(self) -> RunDiagnostics:
         self._stop_serving()
         with self._changed:
-            self._changed.wait_for(lambda: not self._lanes, _LAST_CALL)
+            self._changed.wait_for(lambda: not self._slots, _SECONDS_TO_FINISH)
         return finish_run(self.run)
 
     def server_close(self) -> None:
@@ -91,7 +93,7 @@ class Proxy(socketserver.ThreadingTCPServer):
             self._client.close()
 
     def client(self) -> httpx.Client:
-        """Made on first use: loading certificates takes time, and a replay needs none."""
+        """Makes the client on first use: loading certificates is slow, and a replay needs none."""
         with self._changed:
             self._client = self._client or httpx.Client(
                 timeout=httpx.Timeout(None, connect=30), limits=httpx.Limits(max_connections=None)
@@ -99,17 +101,19 @@ class Proxy(socketserver.ThreadingTCPServer):
             return self._client
 
     @contextmanager
-    def lane(self) -> Iterator[TaskContext]:
-        """Requests that overlap count as different tasks, and those that do not as one. So a lane
-        is left before the answer is complete, and the agent can send what follows from it."""
+    def request_task(self) -> Iterator[TaskContext]:
+        """Yields a task for one request, labelled with the lowest number that is not in use.
+
+        So requests that overlap are different tasks, and those that follow each other are one.
+        """
         with self._changed:
-            number = next(n for n in itertools.count() if n not in self._lanes)
-            self._lanes.add(number)
+            number = next(n for n in itertools.count() if n not in self._slots)
+            self._slots.add(number)
         try:
             yield TaskContext(self.run, label=str(number or ""))
         finally:
             with self._changed:
-                self._lanes.discard(number)
+                self._slots.discard(number)
                 self._changed.notify_all()
 
     def _stop_serving(self) -> None:
@@ -118,40 +122,53 @@ class Proxy(socketserver.ThreadingTCPServer):
             self.shutdown()
 
 
-class _Handler(Caller):
+class _Handler(socketserver.StreamRequestHandler):
     server: Proxy
+    disable_nagle_algorithm = True
 
-    def _answer(self) -> None:
-        proxy = self.server
-        if not self._is_local():
-            return self.refuse(403, "The proxy answers only programs on this machine, no browsers.")
-        if self.path == mcp.PATH and self.command == "GET":
-            return self._answer_shim()
-        url = proxy.upstreams.url_for(self.path)
-        if url is None:
-            prefixes = ", ".join(provider.prefix for provider in PROVIDERS)
-            return self.refuse(404, f"The proxy forwards only what is under {prefixes}.")
-        if self.headers.get("upgrade", "").lower() == "websocket":
-            return self.refuse(400, "The proxy cannot record a WebSocket.")
-        try:
-            request = HttpRequest(self.command, url, self.headers.items(), self.read_body())
-        except ValueError:
-            return self.refuse(400, "The request's body is not as long as it says.")
-        with proxy.lane() as task:
-            last_word = Relay(task, self, proxy.client).run(request)
-        return last_word()
+    def handle(self) -> None:
+        agent = AgentConnection(self.connection, self.rfile, self.wfile)
+        # An OSError means that the agent has gone.
+        with suppress(OSError):
+            try:
+                while head := agent.read_head():
+                    self._route(agent, head)
+            except MalformedRequest:
+                agent.refuse(400, "The request is not valid HTTP, or its body is incomplete.")
 
-    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = _answer
+    def _route(self, agent: AgentConnection, head: RequestHead) -> None:
+        upgrade = (header(head.headers, "upgrade") or "").lower()
+        url = self.server.upstreams.url_for(head.target)
+        if head.method not in _METHODS:
+            agent.refuse(501, f"The proxy does not forward {head.method} requests.")
+        elif not _is_from_local_program(head):
+            agent.refuse(403, "The proxy answers only programs on this machine, no browsers.")
+        elif (head.method, head.target, upgrade) == ("GET", mcp.PATH, mcp.PROTOCOL):
+            self._answer_shim(agent)
+        elif url is None:
+            prefixes = ", ".join(upstream.prefix for upstream in UPSTREAMS)
+            agent.refuse(404, f"The proxy forwards only what is under {prefixes}.")
+        elif upgrade == "websocket":
+            agent.refuse(400, "The proxy cannot record a WebSocket.")
+        else:
+            self._forward(agent, HttpRequest(head.method, url, head.headers, agent.read_body()))
 
-    def _answer_shim(self) -> None:
-        shim = self.switch_protocols()
-        if asked := shim.receive():
-            with self.server.lane() as task:
-                answer = self.server.tools.answer(task, asked, shim)
-            shim.send(answer)
+    def _forward(self, agent: AgentConnection, request: HttpRequest) -> None:
+        with self.server.request_task() as task:
+            end_response = ProxiedRequest(task, agent, self.server.client).respond(request)
+        # The task is free before the agent can send its next request, which then reuses the task.
+        end_response()
 
-    def _is_local(self) -> bool:
-        """A web page can reach loopback: from its own origin, or by a name that it rebinds."""
-        headers = self.headers
-        is_browser = "origin" in headers or "sec-fetch-site" in headers
-        return not is_browser and headers.get("host", "").lower().partition(":")[0] in LOOPBACK
+    def _answer_shim(self, agent: AgentConnection) -> None:
+        shim = agent.switch_to_messages(mcp.PROTOCOL)
+        if request := shim.receive():
+            with self.server.request_task() as task:
+                response = self.server.mcp_steps.answer(task, request, shim)
+            shim.send(response)
+
+
+def _is_from_local_program(head: RequestHead) -> bool:
+    """A web page can reach loopback too: from its own origin, or by a name that it rebinds."""
+    is_browser = any(name.lower() in ("origin", "sec-fetch-site") for name, _ in head.headers)
+    host = (header(head.headers, "host") or "").lower().partition(":")[0]
+    return host in LOOPBACK and not is_browser

@@ -1,4 +1,4 @@
-"""The only places to which the proxy forwards, and the path under which each is reached."""
+"""Lists the only APIs to which the proxy forwards, and the path under which it offers each."""
 
 from __future__ import annotations
 
@@ -13,28 +13,33 @@ LOOPBACK = (HOST, "localhost")
 PROXY_VARIABLE = "RUNBACK_PROXY"
 
 
-class Provider(NamedTuple):
+class Upstream(NamedTuple):
     variable: str
+    """The environment variable from which the provider's SDK takes its base URL."""
     prefix: str
+    """The path of this API on the proxy."""
     default: str
+    """The base URL if the variable is not set."""
 
 
-PROVIDERS = (
-    Provider("OPENAI_BASE_URL", "/openai/v1", "https://api.openai.com/v1"),
-    Provider("ANTHROPIC_BASE_URL", "/anthropic", "https://api.anthropic.com"),
-    Provider("GOOGLE_GEMINI_BASE_URL", "/gemini", "https://generativelanguage.googleapis.com"),
+UPSTREAMS = (
+    Upstream("OPENAI_BASE_URL", "/openai/v1", "https://api.openai.com/v1"),
+    Upstream("ANTHROPIC_BASE_URL", "/anthropic", "https://api.anthropic.com"),
+    Upstream("GOOGLE_GEMINI_BASE_URL", "/gemini", "https://generativelanguage.googleapis.com"),
 )
 
 
 class Upstreams:
     def __init__(self, environment: Mapping[str, str], own_port: int) -> None:
         self._bases = {
-            provider.prefix: _checked(provider, environment.get(provider.variable), own_port)
-            for provider in PROVIDERS
+            upstream.prefix: _checked_base_url(
+                upstream, environment.get(upstream.variable), own_port
+            )
+            for upstream in UPSTREAMS
         }
 
     def url_for(self, target: str) -> str | None:
-        """None for any request target that is not a path under one of the base URLs."""
+        """Returns where to forward a request, or None unless that is under one of the base URLs."""
         segments = unquote(target.partition("?")[0]).replace("\\", "/").split("/")
         if ".." in segments or not (target.isascii() and target.isprintable()):
             return None
@@ -44,9 +49,9 @@ class Upstreams:
         return None
 
 
-def _checked(provider: Provider, given: str | None, own_port: int) -> str:
-    base = (given or provider.default).strip().rstrip("/")
-    hint = f"Set it to the provider's address, such as {provider.default}, or unset it."
+def _checked_base_url(upstream: Upstream, given: str | None, own_port: int) -> str:
+    base = (given or upstream.default).strip().rstrip("/")
+    hint = f"Set it to the provider's address, such as {upstream.default}, or unset it."
     try:
         url = urlsplit(base)
         is_own = url.port == own_port and url.hostname in LOOPBACK
@@ -54,7 +59,7 @@ def _checked(provider: Provider, given: str | None, own_port: int) -> str:
     except ValueError:
         is_own = is_base = False
     if not is_base:
-        raise Error(f"{provider.variable} is not an HTTP base URL.", hint)
+        raise Error(f"{upstream.variable} is not an HTTP base URL.", hint)
     if is_own:
-        raise Error(f"{provider.variable} points at the proxy itself.", hint)
+        raise Error(f"{upstream.variable} points at the proxy itself.", hint)
     return base

@@ -1,12 +1,10 @@
-"""The outermost call of an `@agent`: a new run, an existing one, or one that is run again."""
+"""Executes the outermost call of an `@agent`, and closes its run."""
 
 from __future__ import annotations
 
 import inspect
-import os
-import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,10 +18,7 @@ from runback.core.codec import (
     parse,
     serialise,
 )
-from runback.core.codec.classes import name_of
-from runback.core.compare.difference import first_difference
 from runback.core.errors import Error, Stop
-from runback.core.log.diagnostics import Gap
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import RollbackRequest
 from runback.core.log.vocabulary import RunStatus
@@ -32,152 +27,30 @@ from runback.core.redaction import Redactor, describe_lost_secret
 from runback.core.replay import outcomes
 from runback.core.replay.modes.record import RecordMode
 from runback.core.settings import DEFAULTS
-from runback.core.values.hashing import Value
-from runback.runtime.base import environment, signals
+from runback.runtime.base import environment
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
 from runback.runtime.base.context import entered, unrecorded
-from runback.runtime.base.private_folder import with_private_folder
-from runback.runtime.base.redacting import redactor_of
-from runback.runtime.base.specs import RecordSpec, ResumeSpec
 from runback.runtime.extensions.effect_tracking import close_tracker, new_tracker
-from runback.runtime.extensions.groups import membership, propagation
-from runback.runtime.extensions.resume.lost_work import require_no_losses
-from runback.runtime.extensions.resume.repeated_work import require_no_repeats
+from runback.runtime.extensions.groups import membership
 from runback.runtime.extensions.rollback.protocol import finish_rollback, undo_effects
-from runback.runtime.pipeline.functions import Definition
 from runback.runtime.pipeline.lifecycle import close_run_async, note_fatal_error
 from runback.runtime.pipeline.stream_base import ChunkSource, Stream, end_of
 from runback.runtime.state.call import Call
 from runback.runtime.state.effect_tracker import EffectTracker
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import main_task
-from runback.sdk.bootstrap import install_hooks, start_again, start_recording
-from runback.sdk.workspaces import bring_workspace
-from runback.store import open_store
 from runback.store.leases import Lease
-from runback.store.reader import load
-
-
-def begin(spec: RecordSpec, definition: Definition, call: Call) -> AgentRun:
-    """Starts the run, or if its id exists, goes on with it."""
-    return _begin(spec, definition, call, encode_checked(call.input))
-
-
-async def begin_async(spec: RecordSpec, definition: Definition, call: Call) -> AgentRun:
-    # Only this thread can hook signals, and only its stack tells who is calling.
-    install_hooks()
-    context, arguments = propagation.context_for_thread(), encode_checked(call.input)
-    begun: list[AgentRun] = []
-
-    def work() -> None:
-        begun.append(context.run(_begin, spec, definition, call, arguments))
-
-    try:
-        await ASYNC.shielded(ASYNC.in_thread(work))
-    except BaseException as cancellation:
-        for root in begun:
-            root.interrupt(cancellation)
-        raise
-    begun[0].run.control.began = signals.baseline()
-    return begun[0]
-
-
-def _begin(spec: RecordSpec, definition: Definition, call: Call, arguments: Encoded) -> AgentRun:
-    if open_store(spec.store).run(spec.run):
-        return _rejoin(spec, definition, call, arguments)
-    code = getattr(inspect.unwrap(definition.function), "__code__", None)
-    file = getattr(code, "co_filename", None)
-    main = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None)
-    module = ["-m", main] if main and definition.path.startswith("__main__:") else []
-    command = [sys.executable, *module]
-    launch = environment.describe_launch(command, definition.path, file and os.path.abspath(file))
-    return AgentRun(start_recording(spec, launch, arguments), call)
-
-
-def _rejoin(spec: RecordSpec, definition: Definition, call: Call, arguments: Encoded) -> AgentRun:
-    store = open_store(spec.store)
-    recording = load(store, spec.run)
-    recording.require_content()
-    if recording.opening.name != definition.name or not recording.launch.function:
-        raise outcomes.id_taken(spec.run, f"of {recording.opening.name}")
-    redactor = redactor_of(recording)
-    _require_same(recording, redactor.redact_value(arguments, "input"), redactor)
-    if outcomes.is_finished(recording) and membership.link_to_finished_run(store, spec.run):
-        # A rollback that was decided before that link did not see it.
-        recording = load(store, spec.run)
-    if outcomes.is_finished(recording):
-        return _Finished(recording, call, redactor)
-    lease, private_folder = Lease.take(store, spec.run), ExitStack()
-    try:
-        recording = load(store, spec.run)
-        if outcomes.is_finished(recording):
-            lease.release()
-            return _Finished(recording, call, redactor)
-        outcomes.require_resumable(recording)
-        outcomes.require_no_cleanup(recording)
-        require_no_repeats(recording)
-        require_no_losses(recording)
-        bring_workspace(store, recording)
-        again = ResumeSpec(
-            store=spec.store, source=spec.run, resume_count=len(recording.timeline.resumes)
-        )
-        again = private_folder.enter_context(with_private_folder(again))
-        run = start_again(again, recording, lease=lease)
-    except BaseException:
-        private_folder.close()
-        lease.release()
-        raise
-    run.control.awaited_agent = None
-    # The caller has handed over again whatever secrets were among the arguments.
-    run.values.redactor.redact_value(arguments, "input")
-    return AgentRun(run, call, clean_up=private_folder.close)
-
-
-def _require_same(recording: Recording, arguments: Value, redactor: Redactor) -> None:
-    recorded = recording.opening.input
-    if recorded and recorded.digest == arguments.ref.digest:
-        return
-    sides = recording.tree(recorded), parse(arguments.data)
-    found = first_difference(*sides)
-    if found and first_difference(redactor.revealed(sides[0]), redactor.revealed(sides[1])):
-        raise outcomes.id_taken(recording.id, f"with another {found.path}")
-
-
-def take_over(
-    definition: Definition, run: RunContext, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> AgentRun:
-    """Takes over this call for a session that awaits it, and gives it the recorded arguments. One
-    that could not be stored is taken from this call instead."""
-    assert run.replayer
-    recording = run.replayer.recording
-    given = definition.bind(args, kwargs) if args or kwargs else {}
-    hint = "Give the command that calls it, after --, or pass `agent=` from Python."
-    if definition.receiver and not args:
-        run.control.fail(
-            Error(f"{definition.path} is a method, and its object is not recorded.", hint)
-        )
-    if not recording.has(recording.opening.input):
-        run.control.refuse(Gap(None, "input", "it was not captured"))
-    arguments = {}
-    for name, tree in recording.tree(recording.opening.input).items():
-        data = run.values.restore_secrets(serialise(tree), 0, f"input.{name}")
-        try:
-            arguments[name] = decode(
-                run.values.path_mapping.to_copy(data) if run.values.path_mapping else data
-            )
-        except Undecodable as problem:
-            path = join_path(f"input.{name}", problem.path)
-            run.mode.diagnostics.gaps.append(Gap(None, path, problem.reason))
-            if name not in given:
-                run.mode.halt(f"the argument {name} of {name_of(definition.function)} is lost")
-                run.control.stop()
-            arguments[name] = given[name]
-    run.control.awaited_agent = None
-    return AgentRun(run, definition.unbind(arguments, args), is_taken_over=True)
 
 
 class AgentRun:
-    """The outermost call of an `@agent`. It is no step: its result is the outcome of the run."""
+    """The outermost call of an `@agent`. The call is not a step: its result is the run's outcome.
+
+    Args:
+        run: The run that the call belongs to.
+        call: The call of the agent.
+        is_taken_over: Whether the call was made for a rerun, so that no caller wants its result.
+        clean_up: Is called once the run is closed.
+    """
 
     def __init__(
         self,
@@ -187,7 +60,6 @@ class AgentRun:
         is_taken_over: bool = False,
         clean_up: Callable[[], object] | None = None,
     ) -> None:
-        """A call `is_taken_over` if it was made for a replay or a fork, and not for its result."""
         self.run = run
         self.call = call
         self.task = main_task(run)
@@ -195,14 +67,28 @@ class AgentRun:
         self._clean_up = clean_up
         self._is_taken_over = is_taken_over
         self._tracker: EffectTracker | None = None
+        # The files are hashed now, since they may be edited while the agent runs.
         environment.sources()
 
     def roll_back_on_failure(self) -> None:
+        """Has the run's effects undone if the agent raises. A replay or a fork ignores this."""
         if self.run.mode.is_live:
             self._tracker = new_tracker(self.run)
             self.task.trackers = (self._tracker,)
 
     async def execute(self, io: Concurrency) -> Outcome:
+        """Calls the agent, and closes the run.
+
+        Args:
+            io: Whether the caller is sync or async.
+
+        Returns:
+            What the agent returned or raised.
+
+        Raises:
+            Error: If the run stopped early, for example because it waits for an approval.
+            Stop: If the call was taken over.
+        """
         try:
             with entered(self.task):
                 outcome = await io.call(self.function)
@@ -210,7 +96,7 @@ class AgentRun:
             self.interrupt(cause)
             raise
         if not io.is_async and inspect.iscoroutine(outcome.value):
-            # A plain function has returned a coroutine, so the run ends when that does.
+            # A plain function has returned a coroutine, so the run ends when the coroutine does.
             self.function = lambda: outcome.value
             return Outcome(self._execute_when_awaited())
         await self.finish(outcome, io)
@@ -221,64 +107,92 @@ class AgentRun:
         return outcome.unwrap()
 
     def stream(self, io: Concurrency) -> Stream:
+        """Calls an agent that is a generator.
+
+        Args:
+            io: Whether the caller is sync or async.
+
+        Returns:
+            The agent's chunks. The run closes when they end.
+        """
         return _AgentStream(self, io)
 
     async def finish(self, outcome: Outcome, io: Concurrency) -> None:
-        if outcome.error is not None:
-            await self._fail(outcome.error, io)
-        else:
-            await self._close({"value": encode_checked(outcome.value)}, "ok", io)
-            self._leave()
+        """Closes the run of an agent that has ended, and rolls it back if that was asked for.
 
-    async def _fail(self, error: BaseException, io: Concurrency) -> None:
-        run, tracker = self.run, self._tracker
-        if isinstance(error, SystemExit) and run.control.was_signalled:
-            return self.interrupt(error)
-        if tracker:
-            await io.shielded(self._take_back(error, tracker, io))
+        Args:
+            outcome: What the agent returned or raised.
+            io: Whether the caller is sync or async.
+
+        Raises:
+            Error: If the run stopped early.
+            Stop: If the call was taken over.
+        """
+        error = outcome.error
+        if isinstance(error, SystemExit) and self.run.control.was_signalled:
+            self.interrupt(error)
+            return
+        if error is None:
+            await self._close({"value": encode_checked(outcome.value)}, "ok", io)
+        elif self._tracker:
+            await io.shielded(self._close_and_roll_back(error, self._tracker, io))
         else:
             await self._close_failed(error, io)
-        return self._leave()
+        self._raise_if_stopped()
+
+    def interrupt(self, cause: BaseException) -> None:
+        """Closes the run as interrupted, so that it can be resumed.
+
+        Args:
+            cause: What interrupted the agent. If this method returns, the caller raises it.
+
+        Raises:
+            Error: If Runback stopped the run.
+            Stop: If the call was taken over.
+        """
+        run_sync(self._close({}, "interrupted", SYNC))
+        if isinstance(cause, KeyboardInterrupt):
+            return
+        if isinstance(cause, Stop) or self.run.mode.diagnostics.stopped or self._is_taken_over:
+            self._raise_if_stopped()
 
     async def _close_failed(self, error: BaseException, io: Concurrency) -> None:
         note_fatal_error(self.run, error)
         await self._close({"error": encode_checked(error)}, "failed", io)
 
-    async def _take_back(
+    async def _close_and_roll_back(
         self, error: BaseException, tracker: EffectTracker, io: Concurrency
     ) -> None:
         await close_tracker(self.run, tracker, io)
         await self._close_failed(error, io)
-        if not (self.run.mode.diagnostics.stopped or self.run.mode.diagnostics.mismatch):
-            try:
-                error.add_note(await self._roll_back(tracker, io))
-            except Error as problem:
-                error.add_note(f"Runback could not roll the run back: {problem}")
+        if self.run.mode.diagnostics.stopped or self.run.mode.diagnostics.mismatch:
+            return
+        try:
+            error.add_note(await self._roll_back(tracker, io))
+        except Error as problem:
+            error.add_note(f"Runback could not roll the run back: {problem}")
 
     async def _roll_back(self, tracker: EffectTracker, io: Concurrency) -> str:
-        run, settings = self.run.id, self.run.settings
-        with unrecorded(), Lease.held(self.run.recorder.store, run) as lease:
-            membership.withdraw(lease.store, run)
-            report = await undo_effects(
-                RollbackRequest(1, is_last_pass=True), lease, settings, tracker.calls, io
-            )
+        """Undoes all of the run's effects, and returns a note for the agent's exception."""
+        run_id = self.run.id
+        settings = self.run.settings
+        with unrecorded(), Lease.held(self.run.recorder.store, run_id) as lease:
+            membership.withdraw(lease.store, run_id)
+            request = RollbackRequest(1, is_last_pass=True)
+            report = await undo_effects(request, lease, settings, tracker.calls, io)
             status = finish_rollback(report, lease, settings).status
-        hint = f" See why with: runback rollback {run} --to 0 --dry-run"
-        return f"The rollback of run {run} is {status}.{hint * (status != 'done')}"
-
-    def interrupt(self, cause: BaseException) -> None:
-        run_sync(self._close({}, "interrupted", SYNC))
-        is_ours = isinstance(cause, Stop) or self.run.mode.diagnostics.stopped
-        if not isinstance(cause, KeyboardInterrupt) and (is_ours or self._is_taken_over):
-            self._leave()
+        note = f"The rollback of run {run_id} is {status}."
+        if status != "done":
+            note += f" See why with: runback rollback {run_id} --to 0 --dry-run"
+        return note
 
     async def _close(self, parts: dict[str, Encoded], status: RunStatus, io: Concurrency) -> None:
         run = self.run
         parts["stdout"] = encode("".join(run.output.printed))
-        if moved := run.values.path_mapping:
+        if mapping := run.values.path_mapping:
             parts = {
-                name: Encoded(moved.to_original(p.data), p.unserializable)
-                for name, p in parts.items()
+                name: Encoded(mapping.to_original(part.data), part.unserializable)
+                for name, part in parts.items()
             }
         with suppress(Stop):
             await close_run_async(run, dict(parts), status, environment.sources(), io)
@@ -287,10 +201,10 @@ class AgentRun:
         if self._is_taken_over:
             run.output.outcome = parse(run.values.redactor.redact_data(encode(parts).data))
 
-    def _leave(self) -> None:
-        """Out here, a stop becomes an ordinary exception, which a web server can handle."""
+    def _raise_if_stopped(self) -> None:
+        """Outside the agent, a stop becomes an ordinary exception, which a server can handle."""
         if self._is_taken_over:
-            # Whatever called the agent is no part of the run, so it must not go on.
+            # The code that called the agent is not part of the run, so it must not continue.
             raise Stop
         if error := outcomes.error_for(self.run.id, self.run.mode.diagnostics):
             raise error from None
@@ -332,19 +246,22 @@ class _AgentStream(Stream):
         run_sync(self._agent.finish(Outcome(self._chunks), SYNC))
 
 
-class _Finished(AgentRun):
-    """A run that is over gives its result again, and none of it runs."""
+class FinishedRun(AgentRun):
+    """A call under the id of a finished run. It returns the recorded result, and runs no code.
+
+    Args:
+        recording: The finished run.
+        call: The call of the agent.
+        redactor: Puts the secrets back into the result.
+
+    Raises:
+        Error: If the result cannot be rebuilt from the recording.
+    """
 
     def __init__(self, recording: Recording, call: Call, redactor: Redactor) -> None:
         super().__init__(RunContext(recording.opening, RecordMode(recording.id), DEFAULTS), call)
-        outcome = recording.outcome
-        data, left = redactor.restore(serialise(outcome.get("value")))
         try:
-            if left or "value" not in outcome:
-                raise Undecodable(
-                    (), describe_lost_secret(left[0]) if left else "it was not captured"
-                )
-            value = decode(data)
+            value = _recorded_result(recording, redactor)
         except Undecodable as problem:
             raise Error(
                 f"Run {recording.id} has finished, but its result cannot be rebuilt at "
@@ -354,4 +271,14 @@ class _Finished(AgentRun):
         self.function = lambda: value
 
     def roll_back_on_failure(self) -> None:
-        pass
+        """Does nothing, because a finished run cannot fail."""
+
+
+def _recorded_result(recording: Recording, redactor: Redactor) -> Any:
+    outcome = recording.outcome
+    if "value" not in outcome:
+        raise Undecodable((), "it was not captured")
+    data, lost_secrets = redactor.restore(serialise(outcome["value"]))
+    if lost_secrets:
+        raise Undecodable((), describe_lost_secret(lost_secrets[0]))
+    return decode(data)

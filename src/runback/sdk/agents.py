@@ -1,4 +1,7 @@
-"""`@agent`: each call is a run, or inside a run, a sub-agent."""
+"""The `@agent` decorator. Each call of an agent is a run, or inside a run, a sub-agent.
+
+The code that starts a run is imported on the first call, so that decorating a function stays cheap.
+"""
 
 from __future__ import annotations
 
@@ -42,6 +45,8 @@ defined: dict[str, Callable[..., Any]] = {}
 
 
 class Agent(Protocol[P, R_co]):
+    """A function that `@agent` has decorated."""
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
     def __get__(self, instance: object, owner: type | None = None) -> Agent[..., R_co]: ...
@@ -57,7 +62,24 @@ class Agent(Protocol[P, R_co]):
         workspace: str | os.PathLike[str] | None = None,
         rollback: bool | None = None,
     ) -> Agent[P, R_co]:
-        """The same agent, with these settings for the runs that it starts."""
+        """Makes a copy of the agent that starts its runs with other options.
+
+        Args:
+            id: The run's id. If a run has this id already, the call returns that run's result, or
+                resumes the run if it is unfinished.
+            tags: Are added to the agent's own tags.
+            identity: As for `agent`.
+            group: As for `agent`.
+            store: As for `agent`.
+            workspace: As for `agent`.
+            rollback: As for `agent`.
+
+        Returns:
+            The copy. An option that is not given keeps its value.
+
+        Raises:
+            Error: If an option is not valid.
+        """
 
 
 @dataclass(frozen=True)
@@ -70,8 +92,9 @@ class _Options:
     workspace: str | os.PathLike[str] | None = None
     rollback: bool = False
     spec: RecordSpec = RecordSpec(store="")  # noqa: RUF009
-    """What `record --each` was asked."""
-    on_call: Callable[[], object] = bool
+    """What each run's spec is derived from. `record --each` gives its own."""
+    on_call: Callable[[], object] | None = None
+    """Is called just before a run starts."""
 
     def updated(
         self,
@@ -85,7 +108,7 @@ class _Options:
         rollback: bool | None = None,
     ) -> _Options:
         if not isinstance(rollback, bool | None):
-            raise Error(f"`rollback` must be True or False, not {rollback!r}.")
+            raise Error(f"`rollback=` must be True or False, not {rollback!r}.")
         return replace(
             self,
             id=self.id if id is None else new_id(id),
@@ -127,8 +150,26 @@ def agent(
 ) -> Any:
     """Records each call of the function as a run. Inside a run, the call is a sub-agent.
 
-    `workspace` is a folder whose files are saved at each step. With `rollback`, a call that raises
-    is taken back. Runs with one `group` are rolled back together, where one took from another.
+    Use it as `@agent` or as `@agent(...)`, on a function or a generator, sync or async.
+
+    Args:
+        function: The agent.
+        name: The name of its runs. The default is the function's name.
+        version: A label for the function's code, which is recorded when it is a sub-agent.
+        tags: Labels by which its runs can be selected.
+        identity: On whose behalf its runs act.
+        group: The name of a group. When a run is rolled back, so are the runs of its group that
+            consumed its messages.
+        store: The path or URL of the store for its runs.
+        workspace: A folder whose files are saved at each step.
+        rollback: Whether a call that raises has its effects undone.
+
+    Returns:
+        The decorated function, which also has a method `with_options`. Without `function`, a
+        decorator.
+
+    Raises:
+        Error: If an option is not valid.
     """
     options = _Options().updated(
         tags=tags,
@@ -141,7 +182,7 @@ def agent(
 
     def make(definition: Definition) -> Any:
         call_sites.add_users_package(definition.path.partition(":")[0])
-        wrapper = defined[definition.path] = _with(definition, options)
+        wrapper = _define(definition, options)
         return _Method(wrapper) if definition.receiver == "self" else wrapper
 
     return decorate(function, make, name, version, {}, kind="agent")
@@ -150,10 +191,17 @@ def agent(
 def record_each(
     spec: RecordSpec,
     script: str | None = None,
-    on_found: Callable[[], object] = bool,
-    on_call: Callable[[], object] = bool,
+    on_found: Callable[[], object] | None = None,
+    on_call: Callable[[], object] | None = None,
 ) -> None:
-    """Makes an agent of the function that `spec.each` names."""
+    """Makes an agent of an undecorated function, as soon as its module is loaded.
+
+    Args:
+        spec: Its `each` names the function. The rest applies to every run.
+        script: The main file, if it is loaded under another name than `__main__`.
+        on_found: Is called when the function is found.
+        on_call: Is called just before each run starts.
+    """
     from runback.capture.functions import instrument
 
     assert spec.each
@@ -168,55 +216,68 @@ def record_each(
     )
 
     def make(function: Callable[..., Any]) -> Any:
-        on_found()
-        definition = Definition(function, "agent", function.__name__)
-        wrapper = defined[definition.path] = _with(definition, options)
-        return wrapper
+        if on_found:
+            on_found()
+        return _define(Definition(function, "agent", function.__name__), options)
 
     propagation.install()
     instrument.watch(spec.each, make, script)
 
 
 def path_of(function: Callable[..., Any]) -> str | None:
-    """The `module:name` of an `@agent`. None for any other function."""
+    """Names an agent as a recording does.
+
+    Args:
+        function: Any function.
+
+    Returns:
+        The `module:name` of an `@agent`, or None for any other function.
+    """
     return name_of(function) if hasattr(function, "with_options") else None
 
 
-def _with(definition: Definition, options: _Options) -> Any:
-    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunCall:
-        # What starts a run is loaded when one starts.
-        from runback.sdk import agent_run
-
-        task = current_task()
-        if task and task.run.control.awaited_agent != definition.path:
-            return _sub_agent(task, options, FunctionCall(definition, args, kwargs))
-        if task:
-            return ready(agent_run.take_over(definition, task.run, args, kwargs))
-        options.on_call()
-        call = FunctionCall(definition, args, kwargs)
-        return ready(agent_run.begin(_spec(definition, options), definition, call))
-
-    async def begin_async(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunCall:
-        from runback.sdk import agent_run
-
-        if current_task():
-            return begin(args, kwargs)
-        options.on_call()
-        call = FunctionCall(definition, args, kwargs)
-        return ready(await agent_run.begin_async(_spec(definition, options), definition, call))
-
-    def ready(root: AgentRun) -> BegunCall:
-        if options.rollback:
-            root.roll_back_on_failure()
-        return root
-
-    propagation.install()
-    wrapper = wrap(definition.function, begin, begin_async)
-    wrapper.with_options = lambda **changes: _with(definition, options.updated(**changes))
+def _define(definition: Definition, options: _Options) -> Any:
+    wrapper = _wrap_agent(definition, options)
+    defined[definition.path] = wrapper
     return wrapper
 
 
-def _spec(definition: Definition, options: _Options) -> RecordSpec:
+def _wrap_agent(definition: Definition, options: _Options) -> Any:
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunCall:
+        from runback.sdk import agent_start
+
+        task = current_task()
+        if task and task.run.control.awaited_agent != definition.path:
+            return _begin_sub_agent(task, options, FunctionCall(definition, args, kwargs))
+        if task:
+            return ready(agent_start.take_over(definition, task.run, args, kwargs))
+        if options.on_call:
+            options.on_call()
+        call = FunctionCall(definition, args, kwargs)
+        return ready(agent_start.begin(_spec_of(definition, options), definition, call))
+
+    async def begin_async(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunCall:
+        from runback.sdk import agent_start
+
+        if current_task():
+            return begin(args, kwargs)
+        if options.on_call:
+            options.on_call()
+        call = FunctionCall(definition, args, kwargs)
+        return ready(await agent_start.begin_async(_spec_of(definition, options), definition, call))
+
+    def ready(agent_run: AgentRun) -> BegunCall:
+        if options.rollback:
+            agent_run.roll_back_on_failure()
+        return agent_run
+
+    propagation.install()
+    wrapper = wrap(definition.function, begin, begin_async)
+    wrapper.with_options = lambda **changes: _wrap_agent(definition, options.updated(**changes))
+    return wrapper
+
+
+def _spec_of(definition: Definition, options: _Options) -> RecordSpec:
     return msgspec.structs.replace(
         options.spec,
         store=locate(options.store),
@@ -225,18 +286,20 @@ def _spec(definition: Definition, options: _Options) -> RecordSpec:
         tags=options.tags,
         identity=options.identity,
         group=options.group,
-        workspace=options.workspace and os.path.abspath(options.workspace),
+        workspace=os.path.abspath(options.workspace) if options.workspace else None,
     )
 
 
-def _sub_agent(task: TaskContext, options: _Options, call: FunctionCall) -> BegunStep:
-    from runback.sdk.attempts import attempted
+def _begin_sub_agent(task: TaskContext, options: _Options, call: FunctionCall) -> BegunStep:
+    from runback.sdk.attempts import inside_attempt
     from runback.sdk.workspaces import follow_workspace
 
     run = task.run
     if options.workspace and workspace_of(run) is None and run.replayer is None:
         follow_workspace(run, os.fspath(options.workspace))
-    return BegunStep(run, begin_step(task, attempted(call) if options.rollback else call))
+    if options.rollback:
+        call = inside_attempt(call)
+    return BegunStep(run, begin_step(task, call))
 
 
 class _Method:

@@ -1,4 +1,4 @@
-"""`ask`."""
+"""`ask`, which makes a step of a question to a person."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from runback.runtime.state.task import current_task
 
 
 class _Question(Call):
-    kind, name, effect = "human", "ask", False
+    kind = "human"
+    name = "ask"
+    effect = False
     is_question = True
 
     def __init__(self, question: Any) -> None:
@@ -23,12 +25,24 @@ class _Question(Call):
 
 
 def ask(question: Any) -> Any:
-    """Asks a person, and gives the answer. On a terminal that is the line they type. Otherwise the
-    run waits for `runback answer`, and its process may leave."""
+    """Asks a person, and records the answer.
+
+    On a terminal the answer is the line that they type. Otherwise the run waits for
+    `runback answer`. Its process may exit meanwhile, and the run is then resumed later.
+
+    Args:
+        question: What to show them: text, or any value that can be stored.
+
+    Returns:
+        The answer. A replay returns the recorded answer.
+
+    Raises:
+        Error: If it is called outside a run.
+    """
     task = current_task()
     if task is None:
         raise Error(
-            "A question is kept in a run, and this is outside any.",
-            "Mark the agent with @runback.agent, or start it with: runback record",
+            "runback.ask() was called outside any run.",
+            "Decorate the agent with @runback.agent, or start it with: runback record",
         )
     return call_step(task, _Question(question))

@@ -1,11 +1,13 @@
 """Carries a run's policy into the Python processes that the agent starts.
 
-Such a process cannot add to the run or ask a person. It is sent a grant, which holds the policy,
-and makes of that a run that is already over. Its tools are then screened like any other work that
-has outlived its run: what the policy would hold or refuse is denied, and the rest is a plain call.
+Such a process cannot add steps to the run or ask a person. It is sent a grant, which holds the
+policy, and builds from the grant a run that is already closed. Its tools are then checked like any
+work that has outlived its run: a call that the policy would hold for approval or refuse is denied,
+and any other call is a plain call.
 
 A command gets the grant in its environment. A worker of `multiprocessing` gets it with its start-up
-data, and again with each job, because a fork server or a pool may be older than the run.
+data, and again with each function to call, because a fork server or a pool may be older than the
+run.
 """
 
 from __future__ import annotations
@@ -55,11 +57,12 @@ class _Grant(msgspec.Struct):
     frameworks: list[str]
     """Importing one of these, or of `modules`, makes the child load Runback."""
     packages: list[str]
-    """Where it finds Runback, if its own environment has none."""
+    """Where the child finds Runback, if its own environment has none."""
 
 
 @functools.cache
 def install() -> None:
+    """Hooks the ways to start a process, so that each passes the grant on."""
     patching.patch(subprocess.Popen, "_execute_child", _execute_child)
     if os.name == "posix":
         patching.patch(os, "system", _system)
@@ -69,35 +72,43 @@ def install() -> None:
 
 
 def _adapted_frameworks() -> list[str]:
-    """The packages whose tools an adapter can check against the policy."""
+    """Returns the packages whose tools an adapter can check against the policy."""
     adapted = [library for library, adapter in ADAPTERS if adapter.startswith("frameworks.")]
     return sorted({library.partition(".")[0] for library in adapted})
 
 
-def _grant_here(*, is_for_worker: bool = False) -> str | None:
-    here = originating_task()
-    if here is None or here.run.mode.policy.version is None:
+def _current_grant(*, is_for_worker: bool = False) -> str | None:
+    task = originating_task()
+    if task is None or task.run.mode.policy.version is None:
         return None
-    return _grant_of(here, is_for_worker=is_for_worker)
+    return _grant_of(task, is_for_worker=is_for_worker)
 
 
 def policy_variables(run: RunContext, python_path: str | None) -> dict[str, str]:
-    """What brings the policy to the Pythons under a command that is run behind the proxy."""
+    """Passes the policy to any Python process that a command behind the proxy starts.
+
+    Args:
+        run: The command's run.
+        python_path: The command's own PYTHONPATH.
+
+    Returns:
+        The variables to add to the command's environment. There are none without a policy.
+    """
     if run.settings.policy_version is None:
         return {}
     return {GRANT_VARIABLE: _grant_of(main_task(run)), "PYTHONPATH": _path_with_boot(python_path)}
 
 
-def _grant_of(here: TaskContext, *, is_for_worker: bool = False) -> str:
-    run = here.run
+def _grant_of(task: TaskContext, *, is_for_worker: bool = False) -> str:
+    run = task.run
     tools = DEFAULTS.with_policy_of(run.settings).tools
     modules = set()
     for name, rule in run.settings.tools.items():
         if rule.function and rule.has_policy:
             tools[name] = replace(tools[name], function=rule.function)
             modules.add(rule.function.partition(":")[0].partition(".")[0])
-    # A tool's processes share its approval, so one of them may carry out that very tool.
-    for step in here.step.lineage() if here.step else ():
+    # A tool's processes share its approval, so one of them may call that same tool.
+    for step in task.step.lineage() if task.step else ():
         if not {"approved_by", "approved_in"}.isdisjoint(step.record.facts):
             tools[step.call.name] = DEFAULTS.tool(step.call.name)
 
@@ -130,24 +141,35 @@ def _task_under(text: str) -> TaskContext:
 
 
 def adopt(text: str) -> None:
-    """In the child: from now on, its tools are under this grant."""
+    """Puts this process's tools under a parent's policy from now on.
+
+    Args:
+        text: The grant, as JSON.
+    """
     process_runs.inherited_task = _task_under(text)
 
 
 def adopt_from_environment() -> None:
-    """For a child that has loaded Runback by itself, before any framework made it do so."""
+    """Adopts the grant in the environment, if there is one and none has been adopted yet."""
     if process_runs.inherited_task is None and GRANT_VARIABLE in os.environ:
         adopt(os.environ[GRANT_VARIABLE])
 
 
 def with_inherited_policy(settings: Settings) -> Settings:
-    """For a run in a child. If it has no policy of its own, it has its parent's."""
+    """Gives a run in a child process its parent's policy, unless it has a policy of its own.
+
+    Args:
+        settings: The run's own settings.
+
+    Returns:
+        The settings that apply.
+    """
     text = os.environ.get(GRANT_VARIABLE)
     if text is None or settings.policy_version is not None:
         return settings
-    parents = msgspec.json.decode(text, type=_Grant).settings
-    authority = replace(parents.authority, identity=settings.authority.identity)
-    return settings.with_policy_of(replace(parents, authority=authority))
+    inherited = msgspec.json.decode(text, type=_Grant).settings
+    authority = replace(inherited.authority, identity=settings.authority.identity)
+    return settings.with_policy_of(replace(inherited, authority=authority))
 
 
 def _path_with_boot(path: str | None) -> str:
@@ -158,8 +180,10 @@ def _path_with_boot(path: str | None) -> str:
 
 
 def _execute_child(execute: Callable[..., None], *args: Any) -> None:
-    if (grant := _grant_here()) is None:
-        return execute(*args)
+    grant = _current_grant()
+    if grant is None:
+        execute(*args)
+        return
     call = inspect.signature(execute).bind(*args)
     given = os.environ if call.arguments["env"] is None else call.arguments["env"]
     environment = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
@@ -168,18 +192,19 @@ def _execute_child(execute: Callable[..., None], *args: Any) -> None:
         "PYTHONPATH": _path_with_boot(environment.get("PYTHONPATH")),
     }
     call.arguments["env"] = environment
-    return execute(*call.args)
+    execute(*call.args)
 
 
 def _system(system: Callable[..., int], command: Any) -> int:
-    if (grant := _grant_here()) is None:
+    grant = _current_grant()
+    if grant is None:
         return system(command)
     path = _path_with_boot(os.environ.get("PYTHONPATH"))
     exports = f"export {GRANT_VARIABLE}={shlex.quote(grant)} PYTHONPATH={shlex.quote(path)}"
     return system(f"{exports}; {os.fsdecode(command)}")
 
 
-class _Boot:
+class _WorkerBoot:
     """Runs the boot file in the worker that unpickles it, which may not yet find Runback."""
 
     def __init__(self, grant: str) -> None:
@@ -192,8 +217,8 @@ class _Boot:
 def _hook_spawning(module: Any) -> None:
     def prepare(get_data: Callable[..., dict[str, Any]], name: str) -> dict[str, Any]:
         data = get_data(name)
-        if grant := _grant_here(is_for_worker=True):
-            data["runback"] = _Boot(grant)
+        if grant := _current_grant(is_for_worker=True):
+            data["runback"] = _WorkerBoot(grant)
         return data
 
     patching.patch(module, "get_preparation_data", prepare)
@@ -204,29 +229,31 @@ def _hook_pool(module: Any) -> None:
         if isinstance(pool, module.ThreadPool):
             return original(pool, *args, **kwargs)
         if args:
-            return original(pool, _under_the_policy(args[0]), *args[1:], **kwargs)
-        return original(pool, _under_the_policy(kwargs.pop("func")), **kwargs)
+            return original(pool, _with_grant(args[0]), *args[1:], **kwargs)
+        return original(pool, _with_grant(kwargs.pop("func")), **kwargs)
 
     for method in ("apply_async", "_map_async", "imap", "imap_unordered"):
         patching.patch(module.Pool, method, submit)
 
 
 def _hook_executor(module: Any) -> None:
-    def submit(original: Any, pool: Any, job: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return original(pool, _under_the_policy(job), *args, **kwargs)
+    def submit(original: Any, pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original(pool, _with_grant(function), *args, **kwargs)
 
     patching.patch(module.ProcessPoolExecutor, "submit", submit)
 
 
-def _under_the_policy(job: Callable[..., Any]) -> Callable[..., Any]:
-    grant = _grant_here(is_for_worker=True)
+def _with_grant(function: Callable[..., Any]) -> Callable[..., Any]:
+    grant = _current_grant(is_for_worker=True)
     # Under `record`, no pool is older than the run, and its workers may not find Runback.
     if grant is None or context.process_task is not None:
-        return job
-    return functools.partial(_run_job, grant, job)
+        return function
+    return functools.partial(_call_under_grant, grant, function)
 
 
-def _run_job(grant: str, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_under_grant(
+    grant: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     # A worker that was forked from a replay has to stay in it, or it would perform effects.
     with entered(current_task() or _task_under(grant)):
-        return job(*args, **kwargs)
+        return function(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""`claim`."""
+"""`claim`, which records a statement together with the evidence for it."""
 
 from __future__ import annotations
 
@@ -13,35 +13,46 @@ from runback.runtime.state.task import current_task
 
 
 class _Claim(Call):
-    """It holds what the agent pointed at. Which step that is, is worked out by whoever reads the
-    journal, so a run keeps no table of its values, and a fork may number its steps anew."""
+    """A claim stores the evidence itself, and the reader of the journal finds the step.
 
-    kind, name, effect = "claim", "claim", False
+    That way a run needs no table of its values, and a fork may renumber its steps.
+    """
+
+    kind = "claim"
+    name = "claim"
+    effect = False
 
     def __init__(self, text: str, evidence: object) -> None:
-        self.input = {"text": text, **_pointer(evidence)}
+        self.input = {"text": text, **_evidence_fields(evidence)}
 
     def invoke(self) -> None:
         pass
 
 
-def _pointer(evidence: Any) -> dict[str, Any]:
-    # Whoever holds a `Step` has loaded its module. Other agents do not pay for it.
+def _evidence_fields(evidence: Any) -> dict[str, Any]:
+    # An agent that holds a `Step` has imported its module, and the others need not import it.
     records = sys.modules.get("runback.core.records")
     if records and isinstance(evidence, records.Step):
         return {"run": evidence.run, "step": evidence.number}
     if evidence is None:
         return {}
     encoded = encode(evidence)
-    # A hole in the input would make every replay of the run unverifiable.
-    return (
-        {"unstorable": type(evidence).__name__} if encoded.unserializable else {"evidence": encoded}
-    )
+    if encoded.unserializable:
+        # An input that cannot be stored would make every replay of the run unverifiable.
+        return {"unstorable": type(evidence).__name__}
+    return {"evidence": encoded}
 
 
 def claim(text: str, evidence: object = None) -> None:
-    """Ties a statement to a step, given as a `Step` or as the value that it returned, for
-    `runback claims` to check. Outside a run it does nothing."""
+    """Records a statement for `runback claims` to check. Outside a run it does nothing.
+
+    Args:
+        text: The statement.
+        evidence: The step that supports the statement, as a `Step` or as the value it returned.
+
+    Raises:
+        Error: If `text` is empty or is not a string.
+    """
     if not (isinstance(text, str) and text.strip()):
         raise Error(
             f"A claim is a statement in words, not {text!r:.60}.",

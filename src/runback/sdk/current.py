@@ -67,15 +67,18 @@ class Current:
 
 
 def current() -> Current:
-    """Returns the run and the step that the calling code is in.
+    """Describes the run and the step that the calling code is in.
 
-    Outside a run only `key` has a value, a new one each time, so that a decorated function still
-    works as a plain call.
+    Returns:
+        The description. Outside a run only its `key` has a value, a new one each time, so that a
+        decorated function still works as a plain call.
     """
     task = current_task()
     if task is None:
         return Current("", None, os.urandom(16).hex(), MappingProxyType({}), None, None)
-    run, step, opening = task.run, task.step, task.run.opening
+    run = task.run
+    step = task.step
+    opening = run.opening
     run_id = run.mode.run_id()
     if step:
         key = idempotency_key(run, step)

@@ -1,4 +1,4 @@
-"""`@step` and `@effect`."""
+"""The `@step` and `@effect` decorators, which make each call of a function a step."""
 
 from __future__ import annotations
 
@@ -36,7 +36,24 @@ def step(
     version: str | None = None,
     scope: str | None = None,
 ) -> Any:
-    """Marks a read: recorded, served in a replay, and safe to call again in a fork."""
+    """Marks a function as a read: a step that is safe to call again.
+
+    A replay returns the recorded result without calling the function. A fork may call it for real.
+    Outside a run the function works as if it were not decorated.
+
+    Args:
+        function: The function or generator, sync or async.
+        kind: The kind of its steps, such as `"tool"` or `"model"`.
+        name: The name of its steps. The default is the function's name.
+        version: A label for the function's code, which is recorded with each step.
+        scope: The permission that a call needs, if the settings list permissions.
+
+    Returns:
+        The decorated function. Without `function`, a decorator.
+
+    Raises:
+        Error: If an option is not valid, or `function` is not a function.
+    """
     if kind not in CALL_KINDS:
         raise Error(f"{kind!r} is not a kind of step.", f"Use one of: {', '.join(CALL_KINDS)}.")
     return decorate(function, _as_step, name, version, {"scope": scope}, kind=kind)
@@ -67,21 +84,49 @@ def effect(
     version: str | None = None,
     scope: str | None = None,
 ) -> Any:
-    """Marks a step that changes the outside world. Its intent is on disk before it starts, and no
-    replay or fork performs it.
+    """Marks a function as an effect: a step that changes the outside world.
 
-    `undo` takes it back in a rollback. `settle` finds out whether it took place when a crash left
-    that open. In a fork, `simulate` stands in for it.
+    The call is on disk before it starts. A replay never performs it, and a fork only with
+    `allow_effects=True`.
+
+    Args:
+        function: The function or generator, sync or async.
+        undo: Reverses the effect in a rollback, and is given an `EffectCall`. `"workspace"` says
+            that restoring the workspace's files is enough.
+        settle: Finds out whether the effect took place, if a crash left its outcome unknown. It is
+            given an `EffectCall`, and returns the effect's result or `NOT_DONE`.
+        simulate: Is called in place of the effect in a fork, with the same arguments.
+        idempotent: Whether a call whose outcome is unknown may be repeated under the same
+            idempotency key, `current().key`.
+        name: The name of its steps. The default is the function's name.
+        version: A label for the function's code, which is recorded with each step.
+        scope: The permission that a call needs, if the settings list permissions.
+
+    Returns:
+        The decorated function. Without `function`, a decorator.
+
+    Raises:
+        Error: If an option is not valid, or `function` is not a function.
     """
-    for role, given in (("undo", None if undo == WORKSPACE else undo), ("settle", settle)):
-        if given is not None and not callable(given):
-            raise Error(f"`{role}` must be a function.", "It is handed the call: `fn(call)`.")
+    handler_hint = "It is called with one argument, a runback.EffectCall."
+    if undo is not None and undo != WORKSPACE and not callable(undo):
+        raise Error("`undo=` must be a function.", handler_hint)
+    if settle is not None and not callable(settle):
+        raise Error("`settle=` must be a function.", handler_hint)
     if simulate is not None and not callable(simulate):
-        raise Error("`simulate` must be a function.", "It takes the same arguments as the effect.")
-    options = {"simulate": simulate, "undo": undo, "settle": settle, "is_idempotent": idempotent}
-    declared: Facts = {"scope": scope}
+        raise Error("`simulate=` must be a function.", "It takes the same arguments as the effect.")
     return decorate(
-        function, _as_step, name, version, declared, kind="tool", effect=True, **options
+        function,
+        _as_step,
+        name,
+        version,
+        {"scope": scope},
+        kind="tool",
+        effect=True,
+        simulate=simulate,
+        undo=undo,
+        settle=settle,
+        is_idempotent=idempotent,
     )
 
 
@@ -90,6 +135,7 @@ def _as_step(definition: Definition) -> Any:
         if task := current_task():
             return BegunStep(task.run, begin_step(task, FunctionCall(definition, args, kwargs)))
         if GRANT_VARIABLE in os.environ:
+            # This process was started by a run whose policy applies here too.
             from runback.sdk import child_policy
 
             child_policy.adopt_from_environment()
@@ -110,7 +156,22 @@ def decorate(
     declared: Facts,
     **options: Any,
 ) -> Any:
-    """Lets a decorator be used bare or with options, above or below `@staticmethod`."""
+    """Lets a decorator be used bare or with options, and above or below `@staticmethod`.
+
+    Args:
+        function: What the decorator was applied to, or None if it was only given options.
+        make: Makes the wrapper from the function's definition.
+        name: The name that the user gave.
+        version: The version that the user gave.
+        declared: Facts to record with each call. Empty ones are left out.
+        **options: Further fields of the `Definition`.
+
+    Returns:
+        The wrapper. Without `function`, a decorator that makes the wrapper.
+
+    Raises:
+        Error: If an option is not a line of text, or `function` is not a function.
+    """
     for option, text in (("name", name), ("version", version), ("scope", declared.get("scope"))):
         if text is not None and not (isinstance(text, str) and text and text.isprintable()):
             raise Error(f"`{option}` must be a line of text, not {text!r}.")
@@ -123,10 +184,12 @@ def decorate(
                 f"Only a function can be decorated, not {function!r}.",
                 'Options are given by keyword, as in @runback.step(name="search").',
             )
-        own = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+        # A partial has no name of its own, and a callable object goes by the name of its class.
+        named = getattr(function, "func", function)
+        own_name = getattr(named, "__name__", type(function).__name__)
         facts = {key: value for key, value in declared.items() if value}
         return make(
-            Definition(function, name=name or own, version=version, declared=facts, **options)
+            Definition(function, name=name or own_name, version=version, declared=facts, **options)
         )
 
     return apply if function is None else apply(function)

@@ -1,4 +1,4 @@
-"""Forks a run that was imported, and so has no code: a small agent stands in for its own."""
+"""Forks an imported run. Such a run has no code, so a generic tool loop takes its agent's place."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from runback.core.errors import Error
 from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.core.log.recording import Recording
-from runback.experiments.synthetic_agent.agent import StandIn
+from runback.experiments.synthetic_agent.agent import SyntheticAgent
 from runback.experiments.synthetic_agent.calls import NO_ENDPOINT, base_url
 from runback.experiments.synthetic_agent.turns import turns_from
 from runback.launch.inprocess import call_agent
@@ -27,28 +27,29 @@ from runback.sdk.bootstrap import start_again
 def run(
     spec: RerunSpec, recording: Recording, functions: Mapping[str, Callable[..., Any]]
 ) -> RunReport:
-    """A fork, or the report of a replay that cannot take place. Nothing recorded is executed."""
+    """Makes a fork. For any other kind of rerun, returns a report that says why there is none."""
     if not isinstance(spec, ForkSpec):
         reason = "the run was imported, so there is no code to run against it. It can be forked"
         gaps = [Gap(None, None, reason)]
         return RunReport(RunDiagnostics(gaps=gaps, stopped=reason, guard="none", file_guard="none"))
     change = spec.change
-    needing_code = {
+    options_that_need_code = {
         "a command": spec.command,
         "`refresh=`": change.refresh,
         "`code=True`": change.code,
         "`allow_effects=True`": change.allow_effects,
     }
-    if asked := next((name for name, given in needing_code.items() if given), None):
+    given = [name for name, value in options_that_need_code.items() if value]
+    if given:
         raise Error(
-            f"Run {recording.id} was imported, so it has no code, and cannot take {asked}.",
+            f"Run {recording.id} was imported, so it has no code, and cannot take {given[0]}.",
             "Change `model=`, `instructions=` or `set=`, or give `result=` or `tool=`.",
         )
     turns = turns_from(recording, change)
-    # After an answer that is given, the recording may do for the rest.
-    is_answered = change.result is not None and turns[0].step.number == change.at
-    asks_a_model = turns[-1].step.number >= change.at and not (is_answered or change.policy)
+    # If the user gives the model's reply, the recording may be enough for the rest of the fork.
+    is_reply_given = change.result is not None and turns[0].step.number == change.at
+    asks_a_model = turns[-1].step.number >= change.at and not (is_reply_given or change.policy)
     if asks_a_model and base_url(change) is None:
         raise Error(*NO_ENDPOINT)
     run = start_again(spec, recording, functions)
-    return call_agent(run, StandIn(run, turns).run)
+    return call_agent(run, SyntheticAgent(run, turns).run)

@@ -1,4 +1,4 @@
-"""The steps that the stand-in takes."""
+"""Builds the calls that the synthetic agent makes: to the model, to tools and to the user."""
 
 from __future__ import annotations
 
@@ -26,31 +26,37 @@ NO_ENDPOINT = (
     "The endpoint must offer chat completions.",
 )
 
-_SECONDS = 600
-_TYPES = {str: "string", bool: "boolean", int: "number", float: "number"}
+_TIMEOUT_SECONDS = 600
+_JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number"}
 
 
-class Asked(Call):
-    """A tool, or the user. Its body never runs: the mode sees to that."""
+class SyntheticCall(Call):
+    """A call of a tool, or a turn of the user. It has no function, and its mode never runs it."""
 
     can_be_replaced = True
 
     def __init__(self, kind: StepKind, name: str, given: dict[str, Any], *, effect: bool) -> None:
-        self.kind, self.name, self.input, self.effect = kind, name, given, effect
+        self.kind = kind
+        self.name = name
+        self.input = given
+        self.effect = effect
 
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function(**self.input)
 
 
 def base_url(change: Change) -> str | None:
-    """A recorded conversation goes only where the user has said that it may."""
+    """There is no default, so a recorded conversation is sent only where the user has said."""
     return os.environ.get("OPENAI_BASE_URL") or change.edit.endpoint
 
 
 def model_call(run: RunContext, change: Change, body: dict[str, Tree]) -> ModelCall:
-    base, headers = base_url(change), [("content-type", "application/json")]
-    own_key = os.environ.get("OPENAI_BASE_URL") and os.environ.get("OPENAI_API_KEY")
-    if key := own_key or os.environ.get("RUNBACK_MODEL_API_KEY"):
+    base = base_url(change)
+    key = os.environ.get("RUNBACK_MODEL_API_KEY")
+    if os.environ.get("OPENAI_BASE_URL"):
+        key = os.environ.get("OPENAI_API_KEY") or key
+    headers = [("content-type", "application/json")]
+    if key:
         headers.append(("authorization", f"Bearer {key}"))
 
     def send(request: HttpRequest) -> list[Any]:
@@ -58,28 +64,31 @@ def model_call(run: RunContext, change: Change, body: dict[str, Tree]) -> ModelC
 
         if base is None:
             run.control.fail(Error(*NO_ENDPOINT))
-        with unrecorded(), httpx.Client(verify=_certificates(), timeout=_SECONDS) as client:
-            got = client.post(request.url, headers=[*request.headers], content=request.body)
-        kind = [("content-type", got.headers.get("content-type", "application/json"))]
-        return [Head(got.status_code, kind, got.reason_phrase, is_decoded=True), got.content]
+        with unrecorded(), httpx.Client(verify=_certificates(), timeout=_TIMEOUT_SECONDS) as client:
+            response = client.post(request.url, headers=[*request.headers], content=request.body)
+        kept = [("content-type", response.headers.get("content-type", "application/json"))]
+        return [
+            Head(response.status_code, kept, response.reason_phrase, is_decoded=True),
+            response.content,
+        ]
 
     url = f"{(base or '/v1').rstrip('/')}/chat/completions"
-    dialect = providers.named("openai.chat")
-    assert dialect
+    provider = providers.named("openai.chat")
+    assert provider
     request = HttpRequest("POST", url, headers, serialise(body))
-    return ModelCall(request, BodyParser().read(request.body), send, dialect)
+    return ModelCall(request, BodyParser().read(request.body), send, provider)
 
 
 @functools.cache
 def _certificates() -> Any:
-    """Loading them takes longer than a local model's answer."""
+    """Is cached, because loading the certificates takes longer than a local model's reply."""
     import httpx
 
     return httpx.create_ssl_context()
 
 
 def inferred_tools(calls: Iterable[ToolCall]) -> list[dict[str, Tree]]:
-    """Schemas that fit the calls that were made. Without any, a model could call no tool."""
+    """Returns schemas that fit the recorded calls. Without schemas a model can call no tool."""
     seen: dict[str, dict[str, Tree]] = {}
     for call in calls:
         given = call.arguments if isinstance(call.arguments, dict) else {}
@@ -93,4 +102,4 @@ def _schema(value: Tree) -> dict[str, Tree]:
         return {"type": "array", "items": _schema(value[0]) if value else {}}
     if isinstance(value, dict):
         return {"type": "object", "properties": {key: _schema(item) for key, item in value.items()}}
-    return {"type": _TYPES[type(value)]} if type(value) in _TYPES else {}
+    return {"type": _JSON_TYPES[type(value)]} if type(value) in _JSON_TYPES else {}

@@ -1,8 +1,14 @@
-"""The conversation around a fork's position, as the recording has it: turn by turn."""
+"""Rebuilds the conversation around a fork's position from an imported run, turn by turn.
+
+A trace is a flat list of steps, and may mix several conversations. A model call belongs to the
+conversation if its messages extend those of the call before. The tool steps between two such calls
+are then paired with the tool calls in the first call's reply.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from runback.core.codec import Tree
@@ -15,12 +21,13 @@ from runback.core.replay.changes import Change
 from runback.providers.conversation import Message, ToolCall
 from runback.providers.recorded import reply_of
 
-_INSTRUCTING = ("system", "developer")
+_INSTRUCTION_ROLES = ("system", "developer")
+_MAX_MODEL_CALLS_BACK = 16
 
 
 @dataclass(eq=False)
-class Answered:
-    """One of a reply's tool calls."""
+class RecordedToolCall:
+    """A tool call in a model's reply, with the step that carried it out if the trace has one."""
 
     call: ToolCall
     step: StepRecord | None = None
@@ -34,17 +41,18 @@ class Turn:
 
     step: StepRecord
     settings: dict[str, Tree]
-    """Its request without the messages."""
+    """The request without the messages."""
     reply: Message
-    calls: list[Answered]
-    people: list[StepRecord] = field(default_factory=list)
+    calls: list[RecordedToolCall]
+    human_steps: list[StepRecord] = field(default_factory=list)
     added: list[dict[str, Tree]] = field(default_factory=list)
     """The messages that the next request has and this one does not."""
 
 
-def shortfall(recording: Recording, step: StepRecord) -> str | None:
-    """Why the step is not fit to go on from, if it is not."""
-    if (fidelity := step.facts.get("fidelity", "replayable")) != "replayable":
+def why_unusable(recording: Recording, step: StepRecord) -> str | None:
+    """Says why a fork cannot continue from the step, or returns None if it can."""
+    fidelity = step.facts.get("fidelity", "replayable")
+    if fidelity != "replayable":
         return f"is {fidelity.replace('_', ' ')}: {step.facts['fidelity_reason']}"
     if not all(recording.has(ref) for ref in (step.input, step.output, step.error) if ref):
         return "has content that was not captured, or has expired"
@@ -52,11 +60,11 @@ def shortfall(recording: Recording, step: StepRecord) -> str | None:
 
 
 def messages_of(recording: Recording, step: StepRecord) -> list[dict[str, Tree]]:
-    return _mended(recording.tree(step.input)["body"]["messages"])
+    return _with_matching_ids(recording.tree(step.input)["body"]["messages"])
 
 
-def _mended(messages: list[dict[str, Tree]]) -> list[dict[str, Tree]]:
-    """Some tracers note one id for a call and another for its result, which providers refuse."""
+def _with_matching_ids(messages: list[dict[str, Tree]]) -> list[dict[str, Tree]]:
+    """Gives each tool result its call's id. Some tracers record two ids, which providers refuse."""
     unanswered: list[Tree] = []
     for message in messages:
         if message.get("role") != "tool":
@@ -72,45 +80,48 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
     return call.arguments if isinstance(call.arguments, dict) else {"input": call.arguments}
 
 
-def is_same(one: ToolCall, other: ToolCall) -> bool:
+def is_same_call(one: ToolCall, other: ToolCall) -> bool:
     return one.name == other.name and first_difference(one.arguments, other.arguments) is None
 
 
 def turns_from(recording: Recording, change: Change) -> list[Turn]:
-    """The first is the one that holds the position, or else the first after it."""
-    position, models = recording.timeline.steps[change.at], model_calls(recording.records)
+    """Returns the turns from the one that holds the fork's position, or else from the next."""
+    position = recording.timeline.steps[change.at]
+    models = model_calls(recording.records)
     if position.kind in ("tool", "human"):
-        _require_whole(recording, position)
-        # A sibling tool may have made model calls of its own in between.
-        for start in [at for at, step in enumerate(models) if step.number < change.at][:-17:-1]:
+        _require_usable(recording, position)
+        # The latest model call may be another tool's own, so earlier calls are tried too.
+        earlier = [index for index, step in enumerate(models) if step.number < change.at]
+        for start in reversed(earlier[-_MAX_MODEL_CALLS_BACK:]):
             if _may_lead_to(recording, models[start], position):
-                _require_whole(recording, models[start])
+                _require_usable(recording, models[start])
                 turns = _turns(recording, models[start:])
-                if position in (*turns[0].people, *(each.step for each in turns[0].calls)):
+                if position in (*turns[0].human_steps, *(call.step for call in turns[0].calls)):
                     return turns
     if change.result is not None and position not in models:
         raise Error(
-            f"The recording does not show how the answer of step {change.at} ({position.name}) got "
+            f"The recording does not show how the result of step {change.at} ({position.name}) got "
             "into a conversation, and an imported run has no code that could put another there.",
             "Fork at a model call, at a tool that a model called, or at a user's turn.",
         )
-    if not (later := [step for step in models if step.number >= change.at]):
+    later = [step for step in models if step.number >= change.at]
+    if not later:
         raise Error(
             f"Run {recording.id} was imported, and has no model call from step {change.at} on.",
             f"Choose an earlier step: runback show {recording.id}",
         )
-    _require_whole(recording, later[0])
+    _require_usable(recording, later[0])
     return _turns(recording, later)
 
 
-def _require_whole(recording: Recording, step: StepRecord) -> None:
-    reason = shortfall(recording, step)
+def _require_usable(recording: Recording, step: StepRecord) -> None:
+    reason = why_unusable(recording, step)
     if step.kind == "model" and "endpoint" not in step.facts:
-        reason = reason or "is no conversation"
+        reason = reason or "is not a conversation"
     if reason:
         raise Error(
             f"The fork needs step {step.number} ({step.name}), which {reason}.",
-            f"See which steps are whole with: runback show {recording.id}",
+            f"See which steps are complete with: runback show {recording.id}",
         )
 
 
@@ -123,51 +134,73 @@ def _may_lead_to(recording: Recording, model: StepRecord, position: StepRecord) 
 
 
 def _turns(recording: Recording, models: list[StepRecord]) -> list[Turn]:
+    """Returns the turns of the conversation that the first of these model calls belongs to."""
     turns: list[Turn] = []
-    said: list[dict[str, Tree]] = []
-    for step in (step for step in models if "endpoint" in step.facts):
-        last, reply = turns[-1] if turns else None, reply_of(recording, step)
+    so_far: list[dict[str, Tree]] = []
+    for step in models:
+        if "endpoint" not in step.facts:
+            continue
+        reply = reply_of(recording, step)
         body = recording.tree(step.input)["body"] if recording.has(step.input) else {}
-        messages = _mended(body.pop("messages", []))
-        # Instructions may be written anew for each call.
-        while messages and messages[0].get("role") in _INSTRUCTING:
+        messages = _with_matching_ids(body.pop("messages", []))
+        # The instructions may be written anew for each call, so they are not compared.
+        while messages and messages[0].get("role") in _INSTRUCTION_ROLES:
             del messages[0]
-        if last is None:
-            said = messages
-        elif messages[: len(said)] == said and (messages != said or last.step.status != "ok"):
-            last.added, said = messages[len(said) :], messages
-        elif (
-            last.calls and reply and step.parent == last.step.parent and shortfall(recording, step)
-        ):
+        if not turns:
+            so_far = messages
+        elif _continues(turns[-1], so_far, messages):
+            turns[-1].added = messages[len(so_far) :]
+            so_far = messages
+        elif reply and _follows_tool_calls(turns[-1], step) and why_unusable(recording, step):
             # Some tracers keep only the first prompt. After tool calls, the next is known anyway.
-            body = last.settings
+            body = turns[-1].settings
         else:
             continue
         reply = reply or Message("assistant")
-        turns.append(Turn(step, body, reply, list(map(Answered, reply.tool_calls))))
+        turns.append(Turn(step, body, reply, list(map(RecordedToolCall, reply.tool_calls))))
     ends = [turn.step.number for turn in turns[1:]] + [recording.records[-1].number + 1]
     for turn, end in zip(turns, ends, strict=True):
-        between = filter(None, map(recording.step, range(turn.step.number + 1, end)))
-        _pair(recording, turn, list(between))
+        between = map(recording.step, range(turn.step.number + 1, end))
+        _attach_steps(recording, turn, [step for step in between if step])
     return turns
 
 
-def _pair(recording: Recording, turn: Turn, between: list[StepRecord]) -> None:
-    models = (at for at, step in enumerate(between) if step.kind == "model")
-    turn.people = [step for step in between[: next(models, None)] if step.kind == "human"]
-    steps = [step for step in between if step.kind == "tool"]
+def _continues(last: Turn, so_far: list[dict[str, Tree]], messages: list[dict[str, Tree]]) -> bool:
+    """Whether a request extends the conversation, or retries a call that failed."""
+    if messages == so_far:
+        return last.step.status != "ok"
+    return messages[: len(so_far)] == so_far
+
+
+def _follows_tool_calls(last: Turn, step: StepRecord) -> bool:
+    return bool(last.calls) and step.parent == last.step.parent
+
+
+def _attach_steps(recording: Recording, turn: Turn, between: list[StepRecord]) -> None:
+    """Finds the turn's human steps, and the step and the result of each of its tool calls."""
+    for step in between:
+        if step.kind == "model":
+            break
+        if step.kind == "human":
+            turn.human_steps.append(step)
+    tool_steps = [step for step in between if step.kind == "tool"]
     results = [message for message in turn.added if message.get("role") == "tool"]
-    is_in_order = len(results) == len(turn.calls)
-    for each in turn.calls:
-        call = each.call
+    has_result_for_each = len(results) == len(turn.calls)
+    for recorded in turn.calls:
+        likeness = partial(_likeness, recording, recorded.call)
+        best = max(tool_steps, key=likeness, default=None)
+        if best and any(likeness(best)):
+            tool_steps.remove(best)
+            recorded.step = best
+        ids = [result.get("tool_call_id") for result in results]
+        if recorded.call.id in ids:
+            recorded.seen = results.pop(ids.index(recorded.call.id)).get("content")
+        elif has_result_for_each:
+            recorded.seen = results.pop(0).get("content")
 
-        def likeness(step: StepRecord, call: ToolCall = call) -> tuple[bool, ...]:
-            is_named = step.name == call.name
-            is_equal = is_named and recording.tree_or_none(step.input) == arguments_of(call)
-            return step.facts.get("call_id") == call.id, is_equal, is_named
 
-        if (best := max(steps, key=likeness, default=None)) and any(likeness(best)):
-            each.step = steps.pop(steps.index(best))
-        fitting = (at for at, m in enumerate(results) if m.get("tool_call_id") == call.id)
-        if (at := next(fitting, 0 if is_in_order else None)) is not None:
-            each.seen = results.pop(at).get("content")
+def _likeness(recording: Recording, call: ToolCall, step: StepRecord) -> tuple[bool, bool, bool]:
+    """Ranks a step as the one that carried out a call: by id, then arguments, then name."""
+    has_name = step.name == call.name
+    has_arguments = has_name and recording.tree_or_none(step.input) == arguments_of(call)
+    return step.facts.get("call_id") == call.id, has_arguments, has_name

@@ -1,4 +1,4 @@
-"""The program of a warm process. It gets past `serve` only in a fork, which then is the agent."""
+"""The program of a preloaded process. `serve` returns only in a fork, which becomes the agent."""
 
 import json
 import os

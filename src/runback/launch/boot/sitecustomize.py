@@ -1,6 +1,7 @@
 """Attaches Runback to the agent's process before any of the agent's code runs.
 
-The launcher puts this folder on PYTHONPATH. That Python may be any version, in any environment.
+The launcher puts this folder on PYTHONPATH. That Python may be any version, in any environment, so
+this file imports only the standard library until it has read where to find Runback.
 """
 
 import json
@@ -12,6 +13,7 @@ def _attach() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [place for place in sys.path if os.path.abspath(place) != here]
     folder = os.environ.pop("RUNBACK_JOB", None)
+    # This file hides the environment's own `sitecustomize`, which has to run first.
     own = sys.modules.pop(__name__)
     try:
         __import__(__name__)
@@ -39,7 +41,7 @@ def _start(folder: str) -> None:
         sys.path[:] = [place for place in sys.path if place not in borrowed]
     except BaseException as problem:
         if os.path.exists(os.path.join(folder, "stdout")):
-            # This is no agent, but some other Python that a recorded server has started.
+            # This is not the agent, but some other Python that a recorded server has started.
             return
         # Python would print this and then run the agent, unrecorded and unguarded.
         with open(os.path.join(folder, "unattached"), "w", encoding="utf-8") as note:

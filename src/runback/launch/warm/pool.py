@@ -27,7 +27,7 @@ from runback.launch.warm import program, scouting
 from runback.launch.warm.process import WarmProcess
 from runback.launch.warm.scouting import Plan
 from runback.launch.warm.server import Setup
-from runback.runtime.base.commands import is_interpreter
+from runback.runtime.base.commands import PythonCommand, is_interpreter
 from runback.runtime.base.specs import RerunSpec, RunReport, is_offline_replay
 
 _MAX_PROCESSES = 4
@@ -187,10 +187,10 @@ def _learn(kind: _Kind, file: Path | None) -> None:
         file.unlink(missing_ok=True)
 
 
-def _program(how: Invocation) -> program.Program | None:
+def _program(how: Invocation) -> PythonCommand | None:
     if is_interpreter(how.command[0]):
         return program.parse(how.command[1:])
-    return program.Program((), "", how.command[0], tuple(how.command[1:]))
+    return PythonCommand(target=how.command[0], arguments=tuple(how.command[1:]))
 
 
 def _words(how: Invocation, plan: Plan) -> list[str]:

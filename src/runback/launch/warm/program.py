@@ -1,11 +1,10 @@
-"""Reads Python's command line, and runs what it names as Python itself would."""
+"""Runs what Python's command line names, as Python itself would."""
 
 from __future__ import annotations
 
 import builtins
 import linecache
 import os
-import re
 import runpy
 import sys
 import textwrap
@@ -13,37 +12,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType, TracebackType
-from typing import NamedTuple
 
-_INHERITED_OPTION = re.compile(r"-[bBOPqsu]+|-[WX].+")
+from runback.runtime.base.commands import PythonCommand, read_arguments
 
-
-class Program(NamedTuple):
-    options: tuple[str, ...]
-    switch: str
-    """`-m`, `-c`, or nothing for a script."""
-    target: str
-    arguments: tuple[str, ...]
+_INHERITED_FLAGS = set("bBOPqsu")
 
 
-def parse(words: Sequence[str]) -> Program | None:
-    """None for what a fork cannot stand in for."""
-    at = 0
-    while at < len(words):
-        word, rest = words[at], tuple(words[at + 1 :])
-        if word in ("-m", "-c") and rest:
-            return Program(tuple(words[:at]), word, rest[0], rest[1:])
-        if not word.startswith("-"):
-            return Program(tuple(words[:at]), "", word, rest)
-        if word in ("-W", "-X"):
-            at += 1
-        elif not _INHERITED_OPTION.fullmatch(word):
-            break
-        at += 1
+def parse(words: Sequence[str]) -> PythonCommand | None:
+    """Returns None for a command line that a fork cannot imitate."""
+    command = read_arguments(words)
+    if command.target and _INHERITED_FLAGS.issuperset(command.flags):
+        return command
     return None
 
 
-def enter(words: Sequence[str]) -> Program:
+def enter(words: Sequence[str]) -> PythonCommand:
     """Makes this process look as it would have just after a start with these words."""
     program = parse(words[1:])
     assert program
@@ -56,7 +39,7 @@ def enter(words: Sequence[str]) -> Program:
     return program
 
 
-def runner(program: Program) -> Callable[[], object]:
+def runner(program: PythonCommand) -> Callable[[], object]:
     target, names = program.target, vars(sys.modules["__main__"])
     if not sys.flags.safe_path:
         first = {"-m": os.getcwd(), "-c": "", "": os.path.dirname(os.path.realpath(target))}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
+import json
 import os
 from pathlib import Path
 
@@ -15,14 +15,19 @@ FILE = "runback.toml"
 
 
 def settings_file(directory: str, policy: str | None) -> str | None:
-    here = Path(directory)
-    # A link that leads nowhere is found too, so that it is reported and not passed over.
-    nearest = filter(os.path.lexists, (str(place / FILE) for place in (here, *here.parents)))
-    return policy or next(nearest, None)
+    """Returns the path of `policy`, or else of the nearest `runback.toml` in or above a folder."""
+    if policy:
+        return policy
+    start = Path(directory)
+    for folder in (start, *start.parents):
+        # A broken link is found too, so that it is reported and not passed over.
+        if os.path.lexists(folder / FILE):
+            return str(folder / FILE)
+    return None
 
 
 def project_settings(program: str | None) -> str | None:
-    """The settings file of the agent's own project, if the search from here would miss it."""
+    """Returns the settings file of the agent's project, if the search from here would miss it."""
     if program is None:
         return None
     own = settings_file(os.path.dirname(os.path.abspath(program)), None)
@@ -43,7 +48,7 @@ def project_settings(program: str | None) -> str | None:
 def find_settings(
     directory: str, policy: str | None = None, recorded: Settings = DEFAULTS
 ) -> Settings:
-    """Those in `policy`, else in the nearest `runback.toml`, else the `recorded` ones."""
+    """Reads `policy`, or else the nearest `runback.toml`. With neither, returns `recorded`."""
     file = settings_file(directory, policy)
     if file is None:
         return recorded
@@ -53,7 +58,7 @@ def find_settings(
         if os.path.islink(file) and not os.path.exists(file):
             target = os.readlink(file)
             message = f"{file} is a link to {target}, which does not exist."
-            raise Error(message, "Mend the link, or remove it.") from None
+            raise Error(message, "Fix the link, or remove it.") from None
         raise Error(f"{file} cannot be read: {problem.strerror}.", "Check the path.") from None
 
 
@@ -61,11 +66,11 @@ def find_settings(
 def _parse(content: bytes, file: str) -> Settings:
     import tomllib
 
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
-        return read_settings(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")), file)
+        # The detector reads a byte order mark, which editors and shells on Windows write.
+        text = content.decode(json.detect_encoding(content))
+        return read_settings(tomllib.loads(text), file)
     except UnicodeDecodeError:
         raise Error(f"{file} is not UTF-8 text.", "Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as problem:
-        raise Error(f"{file} is not valid TOML: {problem}.", "Mend that line.") from None
+        raise Error(f"{file} is not valid TOML: {problem}.", "Fix that line.") from None

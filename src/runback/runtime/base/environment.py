@@ -1,4 +1,4 @@
-"""What a run depends on besides its steps: code, Python, packages and environment."""
+"""Describes what a run depends on besides its steps: code, Python, packages and variables."""
 
 from __future__ import annotations
 
@@ -22,11 +22,14 @@ from runback.runtime.base.context import unrecorded
 
 _MAX_DIRTY = 200
 _MAX_HASHED_BYTES = 4 << 20
+_FIELDS_BEFORE_PATH = {"1": 8, "u": 10, "?": 1}
+"""For the lines of `git status --porcelain=v2` about changed, unmerged and untracked files."""
 
 
 def describe_launch(
     command: Sequence[str], function: str | None = None, file: str | None = None
 ) -> Launch:
+    """Returns what a rerun needs in order to start the agent as it was started now."""
     environment = os.environ
     return Launch(
         directory=os.getcwd(),
@@ -51,12 +54,15 @@ _is_secret = functools.cache(is_secret_variable)
 
 @functools.cache
 def conditions(directory: str) -> dict[str, Any]:
-    """Taken once in a process, whose code does not change when the files do."""
+    """Returns the versions of Python, the packages and the code.
+
+    The result is cached, because a process's code does not change when the files do.
+    """
     return {
         "python": f"{platform.python_implementation()} {platform.python_version()}",
         "platform": sys.platform,
         "packages": _packages(),
-        **_code(directory),
+        **_git_state(directory),
     }
 
 
@@ -72,7 +78,7 @@ def runback_import_paths() -> list[str]:
 
 
 def _packages() -> dict[str, str]:
-    """Read from folder names: `importlib.metadata` would add a second to a large environment."""
+    """Reads folder names, because `importlib.metadata` takes a second in a large environment."""
     found: dict[str, str] = {}
     for folder in sys.path:
         with suppress(OSError):
@@ -83,17 +89,30 @@ def _packages() -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def _code(directory: str) -> dict[str, Any]:
-    place = Path(directory)
-    root = next((path for path in (place, *place.parents) if (path / ".git").exists()), None)
-    report = root and _git(root, "status", "--porcelain=v2", "--branch", "--no-renames", "-z")
-    if not root or not report:
-        return {"commit": None, "dirty": None}
-    commit, names = None, []
+def _repository_root(directory: str) -> Path | None:
+    start = Path(directory)
+    for folder in (start, *start.parents):
+        if (folder / ".git").exists():
+            return folder
+    return None
+
+
+def _git_state(directory: str) -> dict[str, Any]:
+    """Returns the commit, and the hashes of the files that differ from it."""
+    unknown = {"commit": None, "dirty": None}
+    root = _repository_root(directory)
+    if root is None:
+        return unknown
+    report = _git(root, "status", "--porcelain=v2", "--branch", "--no-renames", "-z")
+    if not report:
+        return unknown
+    commit = None
+    names = []
     for line in report.split("\0"):
+        # Before the first commit, the line ends with "(initial)".
         if line.startswith("# branch.oid ") and not line.endswith(")"):
             commit = line.split()[-1]
-        elif fields := {"1": 8, "u": 10, "?": 1}.get(line[:1]):
+        elif fields := _FIELDS_BEFORE_PATH.get(line[:1]):
             names.append(line.split(" ", fields)[-1])
     dirty = {name: _hash(root / name) for name in names[:_MAX_DIRTY]}
     if len(names) > _MAX_DIRTY:
@@ -102,11 +121,11 @@ def _code(directory: str) -> dict[str, Any]:
 
 
 def head(directory: str) -> str | None:
-    """The commit that is checked out there."""
-    place = Path(directory)
-    is_in_repository = any((path / ".git").exists() for path in (place, *place.parents))
-    found = _git(place, "rev-parse", "HEAD") if is_in_repository else None
-    return found and found.strip()
+    """Returns the commit that is checked out in a folder, if the folder is in a repository."""
+    if _repository_root(directory) is None:
+        return None
+    output = _git(Path(directory), "rev-parse", "HEAD")
+    return None if output is None else output.strip()
 
 
 def _git(root: Path, *arguments: str) -> str | None:
@@ -126,8 +145,11 @@ def _hash(file: Path) -> str | None:
     return None
 
 
-class _Sources:
-    """The user's own modules that are loaded, each with its file's name and hash."""
+class _LoadedSources:
+    """A call returns the user's own modules that are loaded, each with its file's name and hash.
+
+    A file is hashed when its module is first seen, which is as near as possible to its import.
+    """
 
     def __init__(self) -> None:
         self._seen: set[str] = set()
@@ -141,11 +163,11 @@ class _Sources:
     def __call__(self) -> dict[str, Any]:
         if len(sys.modules) != len(self._seen) or "__main__" not in self._found:
             for name in sys.modules.keys() - (self._seen - {"__main__"}):
-                self._look_at(name)
+                self._add(name)
             self._seen = set(sys.modules)
         return dict(sorted(self._found.items()))
 
-    def _look_at(self, name: str) -> None:
+    def _add(self, name: str) -> None:
         module = sys.modules.get(name)
         names = vars(module) if type(module) is type(sys) else {}
         # `__file__` may lead to a scratch copy, and a script that has run to its end has none.
@@ -157,4 +179,4 @@ class _Sources:
             self._found[key] = {"file": os.path.basename(file), "hash": _hash(Path(file))}
 
 
-sources = _Sources()
+sources = _LoadedSources()

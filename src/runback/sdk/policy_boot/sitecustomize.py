@@ -1,7 +1,8 @@
 """Brings a run's policy into a Python process that the agent has started.
 
-That may be any Python, doing anything. So Runback is loaded only when the process imports a module
-that may hold a guarded tool. A worker of `multiprocessing` runs this file with `GRANT` given.
+The process may be any Python, doing anything, so this file imports only the standard library.
+Runback is loaded only when the process imports a module that may hold a tool with a policy. A
+worker of `multiprocessing` runs this file with the global `GRANT` already set.
 """
 
 import importlib.util
@@ -10,16 +11,19 @@ import os
 import sys
 
 
-class _Trigger:
-    def __init__(self, text: str) -> None:
-        self._text, self._grant = text, json.loads(text)
+class _PolicyLoader:
+    """An import hook that loads Runback just before the first module that the grant names."""
 
-    def arm(self) -> None:
-        own = set(self._grant["modules"])
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._grant = json.loads(text)
+
+    def load_when_needed(self) -> None:
+        tool_modules = set(self._grant["modules"])
         command = [*getattr(sys, "orig_argv", [])[1:], self._grant["script"] or ""]
         words = {part for word in command for part in word.replace(os.sep, ".").split(".")}
         is_loaded = any(name in sys.modules for name in self._grant["frameworks"])
-        if is_loaded or own & (words | set(sys.modules)):
+        if is_loaded or tool_modules & (words | set(sys.modules)):
             self._load(is_required=False)
         else:
             sys.meta_path.insert(0, self)  # type: ignore[arg-type]
@@ -47,7 +51,8 @@ class _Trigger:
             sys.path[:] = [place for place in sys.path if place not in borrowed]
 
 
-def _run_the_sites_own() -> None:
+def _import_shadowed_sitecustomize() -> None:
+    """Imports the environment's own `sitecustomize`, if it has one, which this file hides."""
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [place for place in sys.path if os.path.abspath(place) != here]
     own = sys.modules.pop(__name__)
@@ -64,7 +69,7 @@ if "GRANT" in globals():
     os.environ["RUNBACK_GRANT"] = globals()["GRANT"]
 try:
     if __name__ == "sitecustomize":
-        _run_the_sites_own()
+        _import_shadowed_sitecustomize()
 finally:
     if "RUNBACK_GRANT" in os.environ:
-        _Trigger(os.environ["RUNBACK_GRANT"]).arm()
+        _PolicyLoader(os.environ["RUNBACK_GRANT"]).load_when_needed()

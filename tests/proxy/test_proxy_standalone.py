@@ -3,6 +3,7 @@
 import http.client
 import json
 import signal
+import socket
 import threading
 from contextlib import closing
 
@@ -22,7 +23,7 @@ ASKED = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
 
 
 @pytest.fixture(autouse=True)
-def _stand_ins(server, monkeypatch):
+def _fake_providers(server, monkeypatch):
     for name, url in upstreams(server).items():
         monkeypatch.setenv(name, url)
 
@@ -45,7 +46,7 @@ def _ask_all(urls):
     ]
 
 
-def test_all_three_dialects_record_and_replay(server, journal, cli):
+def test_all_three_providers_record_and_replay(server, journal, cli):
     server.answer = model_that(lambda prompt: "hello")
     with standing("--id", "chat", "--tag", "app=dify", stop=signal.SIGTERM) as proxy:
         assert _ask_all(proxy.urls) == ["hello"] * 6
@@ -116,6 +117,32 @@ def test_it_is_no_open_relay_and_answers_no_browser(server, journal):
                 assert link.getresponse().status == status, (target, headers)
     assert [request.path for request in server.received] == ["/v1/models?limit=1"]
     assert len(journal.show("last").steps) == 1
+
+
+def _exchange(proxy, *requests):
+    """Sends raw requests on one connection, and returns all that comes back."""
+    port = int(proxy.urls["RUNBACK_PROXY"].rpartition(":")[2])
+    with socket.create_connection(("127.0.0.1", port), 30) as link, link.makefile("rb") as replies:
+        link.sendall(b"".join(requests))
+        return replies.read()
+
+
+def test_it_speaks_http_as_plain_clients_expect(server):
+    server.answer = lambda request: Reply(b"pong")
+    start = b"POST /openai/v1/files HTTP/1.1\r\nHost: localhost\r\n"
+    chunked = start + b"Transfer-Encoding: chunked\r\n\r\n1\r\na\r\n1\r\nb\r\n0\r\n\r\n"
+    last = start + b"Expect: 100-continue\r\nConnection: close\r\nContent-Length: 1\r\n\r\nc"
+    with standing() as proxy:
+        both = _exchange(proxy, chunked, last)
+        old = _exchange(proxy, b"GET /openai/v1/models HTTP/1.0\r\nHost: localhost\r\n\r\n")
+        broken = _exchange(proxy, start + b"Transfer-Encoding: chunked\r\n\r\nno size\r\n")
+        garbage = _exchange(proxy, b"not http\r\n\r\n")
+    assert both.count(b"4\r\npong\r\n0\r\n\r\n") == 2
+    assert b"HTTP/1.1 100 " in both
+    assert old.endswith(b"\r\n\r\npong")
+    assert broken.startswith(b"HTTP/1.1 400 ")
+    assert garbage.startswith(b"HTTP/1.1 400 ")
+    assert [request.body for request in server.received] == [b"ab", b"c", b""]
 
 
 @pytest.mark.parametrize(
