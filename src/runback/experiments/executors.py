@@ -7,15 +7,17 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
 from runback.experiments import rerun
 from runback.experiments.changing import Functions
 from runback.launch.supervision import Output
-from runback.launch.warm import Warm
 from runback.runtime.base.specs import ExperimentSpec, RunReport
+
+if TYPE_CHECKING:
+    from runback.launch.warm import Warm
 
 
 class Executor(Protocol):
@@ -91,5 +93,8 @@ def open_executor(
         with open_cluster(address, store, width, seconds) as cluster:
             yield cluster
         return
+    # This loads all of the capture code, which a reader of runs does not need.
+    from runback.launch.warm import Warm
+
     with Warm(seconds) as warm:
         yield _LocalExecutor(width or min(2 * (os.cpu_count() or 1), 8), warm, agent, functions)

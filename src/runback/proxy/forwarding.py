@@ -156,7 +156,7 @@ class ProxiedRequest:
         return "http_status" not in step.recorded.facts or HELD in step.recorded.facts
 
     def _wait_for_hang_up(self) -> None:
-        """Gives the agent time to hang up as the recorded agent did, and otherwise stops the run."""
+        """Gives the agent time to hang up as the recorded agent did, or else stops the run."""
         run = self._task.run
         step = self._replayed_step.recorded if self._replayed_step else None
         if not (run.replayer and step):

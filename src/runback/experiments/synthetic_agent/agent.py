@@ -109,7 +109,7 @@ class SyntheticAgent:
         return index + 1 if index + 1 < len(self._turns) else None
 
     def _add_reply(self, reply: Message) -> list[ToolCall]:
-        """Adds the model's reply to the conversation, and returns its tool calls, each with an id."""
+        """Adds the reply to the conversation, and returns its tool calls, each with an id."""
         calls = [
             ToolCall(call.name, call.arguments, call.id or f"call_{len(self._messages)}_{index}")
             for index, call in enumerate(reply.tool_calls)
@@ -119,7 +119,7 @@ class SyntheticAgent:
         return calls
 
     def _run_step(self, call: Call, step: StepRecord | None, why_not: str = _NO_RESULT) -> Outcome:
-        """Makes a call that `step` has the result of. `why_not` explains the lack of such a step."""
+        """Makes a call whose result is in `step`. `why_not` says why there is no such step."""
         self._mode.offered = step
         self._mode.why_not = why_not
         return run_sync(run_step(self._run, begin_step(main_task(self._run), call), SYNC))
@@ -182,7 +182,7 @@ class SyntheticAgent:
         return self._tools
 
     def _call_tool(self, call: ToolCall) -> int:
-        """Adds the call's result, and returns the index of the turn that made the same call, or -1."""
+        """Adds the call's result, and returns the index of the turn with the same call, or -1."""
         same = (pair for pair in self._unused_calls if is_same_call(pair[1].call, call))
         index, recorded = next(same, (-1, RecordedToolCall(call)))
         if index >= 0:
