@@ -161,7 +161,9 @@ def test_a_result_is_not_both_fetched_and_rolled_back_alone(journal, monkeypatch
         return real(*given)
 
     monkeypatch.setattr(alone, name, fetching)
-    with pytest.raises(runback.Error, match="just joined" if is_fetched_first else "may not stand"):
+    with pytest.raises(
+        runback.Error, match="just joined" if is_fetched_first else "may be rolling it back"
+    ):
         journal.rollback("lone", to=0)
     assert world.log == ["one"]
 
