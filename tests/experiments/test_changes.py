@@ -135,7 +135,7 @@ def test_code_runs_only_the_reads_that_were_edited(journal, cli, write):
         ({"resample": True}, "no model call"),
         ({"refresh": "policy"}, "no such read"),
         ({"tool": {"policy": dict}}, "no such tool"),
-        ({"state": {"a": 1}}, "no checkpoint"),
+        ({"state": {"a": 1}}, "not a checkpoint"),
         ({}, "needs a change"),
         ({"modle": "large"}, "not a kind of change"),
         ({"tool": "policy=fixes:policy"}, "`tool` cannot be a str"),

@@ -188,6 +188,6 @@ def test_what_a_rollback_left_is_shown_and_closed(visitor, journal):
     journal.rollback("run", to=0, partial=True)
     assert "Rollback incomplete" in visitor.get("/runs/run").text
     assert 'mail(to="ann")' in visitor.get("/runs/run").text
-    assert "was not taken back: it has no undo" in visitor.get("/inbox").text
+    assert "was not undone: it has no undo" in visitor.get("/inbox").text
     page = visitor.post("/runs/run/steps/1/decision", decision="undone", by="bob", back="inbox")
     assert ("Nothing is waiting" in page.text, journal.show("run").status) == (True, "rolled_back")
