@@ -151,7 +151,9 @@ def test_nothing_opens_in_a_run_that_was_recorded_without_finding_tools(
     agent = runback.agent(lambda: inline.chat(server.url, inline.RESULTS, False))
     with monkeypatch.context() as released:
         launch = environment.describe_launch
-        released.setattr(environment, "launch", lambda *a: replace(launch(*a), finds_tools=False))
+        released.setattr(
+            environment, "describe_launch", lambda *a: replace(launch(*a), finds_tools=False)
+        )
         released.setattr(exchange, "conversations_of", lambda *_, **__: None)
         agent()
     fork = journal.fork("last", at=2, resample=True, agent=agent)
