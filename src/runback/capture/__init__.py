@@ -1,1 +1,1 @@
-"""Turns what an unmodified agent does into steps. `installation.py` is the way in."""
+"""Turns what an unmodified agent does into steps. Start reading at `installation.py`."""

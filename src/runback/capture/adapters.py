@@ -1,6 +1,8 @@
-"""Each module that Runback hooks, and the `module` or `module:function` here that does it.
+"""The registry of adapters.
 
-An adapter is loaded when the agent has imported its library, and never before.
+Each line names a module of a library, and the module in this package that hooks it. When the agent
+has imported the library's module, and never before, the adapter is loaded and its `hook` is called
+with that module. Write `adapter:function` to have another function called.
 """
 
 from __future__ import annotations
@@ -32,4 +34,4 @@ ADAPTERS = [
 ]
 
 at_agent_end: list[Callable[[RunContext], None]] = []
-"""What the loaded adapters have to do at the end of each run."""
+"""The functions that the loaded adapters want called at the end of each run."""

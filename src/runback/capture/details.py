@@ -1,8 +1,8 @@
 """What a request says besides its body: headers, an MCP call's `_meta`, a process's variables.
 
-These can choose the operation or the tenant, so they are part of a step's input. Any of them may be
-a secret, so their values are kept as hashes. Those that are known to differ from run to run are
-left out, as is all of this in a run that was recorded without it.
+These details can select the operation or the tenant, so they are part of a step's input. Any of
+them may be a secret, so their values are stored as hashes. Details that are known to differ from
+run to run are left out. A rerun of a recording that has no details leaves all of them out.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _USUAL_TYPE = re.compile(
     r"(?:\*/\*|application/(?:json|x-www-form-urlencoded|octet-stream)|multipart/|text/plain"
     r"|text/event-stream)"
 )
-"""These follow from the body and the client library."""
+"""The media types that follow from the body and the client library, and so say nothing new."""
 _VARYING = re.compile(
     "|".join(
         (
@@ -63,6 +63,7 @@ _has_details: RunLocal[bool] = RunLocal()
 
 
 def are_recorded(run: RunContext) -> bool:
+    """Whether the run's steps have details. A rerun has them only if its recording does."""
     if run.replayer is None:
         return True
     if run not in _has_details:
@@ -72,11 +73,15 @@ def are_recorded(run: RunContext) -> bool:
 
 
 def of_headers(run: RunContext, headers: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Returns the headers that belong in a step's input, in their stored form."""
     joined: dict[str, str] = {}
     for spelling, value in headers:
         name = spelling.lower()
         joined[name] = f"{joined[name]}, {value}" if name in joined else value
-    kept = {name: joined[name] for name in ALWAYS_KEPT if joined.get(name)}
+    kept = {}
+    for name in ALWAYS_KEPT:
+        if joined.get(name):
+            kept[name] = joined[name]
     if not are_recorded(run):
         return kept
     for name, value in sorted(joined.items()):
@@ -99,20 +104,18 @@ def of_meta(run: RunContext, meta: Mapping[str, Any]) -> dict[str, str]:
 
 
 def of_process(run: RunContext, command: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The variables and the folder that the agent set for a process, and did not merely pass on."""
+    """Returns the variables and the folder that the agent set for a process, not inherited ones."""
     if not are_recorded(run):
         return {}
-    changes, env, cwd = (
-        environment_changes.changes_of(run),
-        options.get("env"),
-        options.get("cwd"),
-    )
+    changes = environment_changes.changes_of(run)
+    cwd = options.get("cwd")
     recorded = _recorded_process(run, command)
     found: dict[str, Any] = {}
-    if variables := _variables(run, env, recorded):
+    if variables := _variables(run, options.get("env"), recorded):
         found["env"] = variables
-    if changes.folder and not (isinstance(cwd, str | os.PathLike) and os.path.isabs(cwd)):
-        folder = _in_original(run, changes.folder)
+    has_absolute_cwd = isinstance(cwd, str | os.PathLike) and os.path.isabs(cwd)
+    if changes.folder and not has_absolute_cwd:
+        folder = _with_original_paths(run, changes.folder)
         start = run.replayer.recording.launch.directory if run.replayer else None
         is_back = changes.folder == changes.first_folder or folder == (start or run.directory)
         if not is_back or "chdir" in (recorded or {}):
@@ -125,8 +128,8 @@ def _variables(
 ) -> dict[str, str]:
     # The agent may set a variable to the value that it happens to have here anyway.
     hashes = (recorded or {}).get("env", {})
-    # Whether an assignment changes anything depends on the ambient environment. So a recorded
-    # process is compared only on the assignments that it holds.
+    # Whether an assignment changes anything depends on the inherited environment. So a recorded
+    # process is compared only on the variables that its step holds.
     assigned = environment_changes.changes_of(run).variables if recorded is None else {}
     given = env
     if given is None:
@@ -136,13 +139,13 @@ def _variables(
         if not all(isinstance(part, str | bytes | os.PathLike) for part in (raw_name, raw_value)):
             continue
         name, value = os.fsdecode(raw_name), os.fsdecode(raw_value)
-        ambient = os.environ.get(name)
-        if value == ambient and name not in hashes and value != assigned.get(name):
+        inherited_value = os.environ.get(name)
+        if value == inherited_value and name not in hashes and value != assigned.get(name):
             continue
         if is_secret_variable(name) or _VARYING_VARIABLE.match(name):
             continue
         if name.endswith("PATH"):
-            inherited = {"", *(ambient or "").split(os.pathsep)}
+            inherited = {"", *(inherited_value or "").split(os.pathsep)}
             value = os.pathsep.join(p for p in value.split(os.pathsep) if p not in inherited)
             if not value:
                 continue
@@ -151,7 +154,7 @@ def _variables(
 
 
 def _recorded_process(run: RunContext, command: Any) -> Mapping[str, Any] | None:
-    """The input of the next recorded process that has this command."""
+    """Returns the input of the next recorded process that has this command."""
     if run.replayer is None:
         return None
     mode = run.replayer.mode
@@ -171,17 +174,17 @@ def _varies(name: str) -> bool:
 
 
 def _hashed(run: RunContext, value: str, name: str = "", recorded: str | None = None) -> str:
-    """The same in a copy of the workspace, in another process, and under another key."""
+    """Hashes a value, ignoring what differs in a private copy, a new process or with a new key."""
     with run.control.lock:
         data = run.values.redactor.redact_text(value).encode(errors="replace")
     if REDACTED in value and not has_placeholder(data):
-        # It was served with a credential taken out. This placeholder matches any hash.
+        # The value comes from a recording and has lost a credential. This marker matches any hash.
         return REDACTED
-    text = _in_original(run, data.decode())
+    text = _with_original_paths(run, data.decode())
     if recorded and recorded == _hash(text):
-        # It may hold a number that equals this process's id by chance.
+        # The value may hold a number that only happens to equal this process's id.
         return recorded
-    # The name may tell that a small number is a process id.
+    # The name may show that a small number is a process id.
     return _hash(without_incidentals(f"{name}={text}").partition("=")[2])
 
 
@@ -189,7 +192,7 @@ def _hash(text: str) -> str:
     return f"blake3:{digest_of(text.encode())[1:9].hex()}"
 
 
-def _in_original(run: RunContext, text: str) -> str:
+def _with_original_paths(run: RunContext, text: str) -> str:
     data = text.encode(errors="replace")
     if run.values.path_mapping:
         data = run.values.path_mapping.to_original(data)

@@ -36,8 +36,13 @@ def install() -> None:
             _to_install.pop(0).install()
         if is_first:
             for library, adapter in adapters.ADAPTERS:
-                patching.when_imported(library, partial(_hook_library, adapter))
+                add_adapter(library, adapter)
         patching.update_references()
+
+
+def add_adapter(library: str, adapter: str) -> None:
+    """Acts on one line of the registry: the adapter hooks the library as soon as it is imported."""
+    patching.when_imported(library, partial(_hook_library, adapter))
 
 
 def _hook_library(adapter: str, library: Any) -> None:

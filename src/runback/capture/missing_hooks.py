@@ -1,7 +1,7 @@
-"""What happens when a library lacks something that its adapter has to hook.
+"""Handles a library that lacks something which its adapter has to hook.
 
-The library's calls are then no steps, so no rule can hold them and no rerun can serve them. A plain
-recording goes on with a gap. A run with rules to enforce, a resume and a rollback stop.
+The library's calls are then not steps, so no rule applies to them and no rerun can replay them. A
+plain recording continues with a gap. A run with rules to enforce, a resume and a rollback stop.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import current_task
 
 _CANNOT_BE_RECORDED = "cannot be recorded"
+"""A resume recognises a stored gap by these words, so they must not change."""
 
 _reasons: list[str] = []
 
@@ -21,19 +22,28 @@ def report_missing_hook(library: str, problem: Exception) -> None:
     _reasons.append(reason)
     report_unrecordable(reason)
     task = current_task()
-    if task and (error := _refusal(task.run)):
+    if task is None:
+        return
+    if error := _refusal(task.run):
         task.run.control.fail(error)
+
+
+def require_hooks(run: RunContext) -> None:
+    """Raises `Error` if a library that was imported before the run lacks a hook that it needs."""
+    if error := _refusal(run):
+        raise error
 
 
 def _refusal(run: RunContext) -> Error | None:
     if not run.mode.is_live:
         return None
-    gaps = run.replayer.recording.gaps if run.replayer else ()
-    if lost := [g.reason for g in gaps if g.kind == "hook" and _CANNOT_BE_RECORDED in g.reason]:
-        return Error(
-            f"Run {run.id} cannot go on, since it could repeat calls that it lacks: {lost[0]}.",
-            "Find out what its tools did, and start a new run with a supported version.",
-        )
+    for gap in run.replayer.recording.gaps if run.replayer else ():
+        if gap.kind == "hook" and _CANNOT_BE_RECORDED in gap.reason:
+            return Error(
+                f"Run {run.id} cannot continue, because it could repeat calls that are missing "
+                f"from its recording: {gap.reason}.",
+                "Find out what its tools did, and start a new run with a supported version.",
+            )
     if not _reasons:
         return None
     if run.replayer:
@@ -46,9 +56,3 @@ def _refusal(run: RunContext) -> Error | None:
         f"The run is stopped, because {danger}: {_reasons[0]}.",
         "Install a version of that library which docs/reference/frameworks.md lists.",
     )
-
-
-def require_hooks(run: RunContext) -> None:
-    """For a library that was imported before the run began."""
-    if error := _refusal(run):
-        raise error

@@ -347,7 +347,7 @@ def test_a_resume_refuses_a_thread_that_has_gone_on(journal, write, durability, 
         assert resume() == ["old", "saw 1", "refund", "saw 3", "paid", "paid"]
         return
     later = chat.invoke({"log": ["later"]}, THREAD)["log"]
-    with pytest.raises(runback.Error, match="thread 't' has gone on since run r stopped"):
+    with pytest.raises(runback.Error, match="thread 't' has new turns since run r stopped"):
         resume()
     assert chat.get_state(THREAD).values["log"] == later
     assert journal.show("r", "pay#2").status == "waiting"
@@ -368,6 +368,6 @@ def test_a_resume_does_not_delete_a_thread_that_has_gone_on(journal, write):
         with pytest.raises(runback.Waiting):
             agent.with_options(id="r")()
     later = graph.invoke({"log": ["later"]}, THREAD)["log"]
-    with pytest.raises(runback.Error, match="has gone on"):
+    with pytest.raises(runback.Error, match="has new turns"):
         agent.with_options(id="r")()
     assert graph.get_state(THREAD).values["log"] == later

@@ -1,1 +1,1 @@
-"""What the adapters in `frameworks/` are written against."""
+"""What the adapters in `frameworks/` are written against: `tools.py` and `state.py`."""

@@ -1,25 +1,86 @@
-"""What the adapters share for the stores in which a framework keeps an agent's memory."""
+"""What an adapter needs, besides `tools.py`, to record memory stores, checkpoints or connections.
+
+Such an adapter keeps state for each run, and acts differently in a replay. So it gets to see the
+run, which an adapter for tools does not.
+"""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-from runback.runtime.base.concurrency import ASYNC, SYNC, run_sync
+from runback.capture.adapters import at_agent_end
+from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
 from runback.runtime.base.context import unrecorded
+from runback.runtime.extensions.rollback.compensation import NOT_DONE, EffectCall
 from runback.runtime.pipeline.begin import begin_step
-from runback.runtime.pipeline.executor import run_step
+from runback.runtime.pipeline.executor import record_marker, run_step
 from runback.runtime.state.call import Call
-from runback.runtime.state.run import RunLocal
+from runback.runtime.state.run import RunContext, RunLocal
 from runback.runtime.state.step import StepState
 from runback.runtime.state.task import TaskContext, current_task
+
+__all__ = [
+    "ASYNC",
+    "NOT_DONE",
+    "SYNC",
+    "Concurrency",
+    "EffectCall",
+    "MemoryCall",
+    "RunContext",
+    "RunLocal",
+    "TaskContext",
+    "at_agent_end",
+    "current_task",
+    "named_arguments",
+    "record_marker",
+    "run_sync",
+    "task_for_memory",
+    "unrecorded",
+]
 
 _records_memory: RunLocal[bool] = RunLocal()
 
 
-def memory_scope() -> TaskContext | None:
-    """The scope in which a use of a store is a step. There is none inside another such step, or
-    in the rerun of a run that was recorded without these steps."""
+class MemoryCall(Call):
+    """One call of a store's method. A write is an effect, which a fork simulates."""
+
+    kind = "memory"
+    can_be_replaced = True
+    step: StepState
+
+    def __init__(
+        self, name: str, arguments: dict[str, Any], invoke: Callable[[], Any], *, effect: bool
+    ) -> None:
+        self.name = name
+        self.input = arguments
+        self.effect = effect
+        self.was_invoked = False
+        self._invoke = invoke
+
+    def invoke(self) -> Any:
+        self.was_invoked = True
+        return self._invoke()
+
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
+        return function(**self.input)
+
+    def run(self, task: TaskContext) -> Any:
+        self.step = begin_step(task, self)
+        return run_sync(run_step(task.run, self.step, SYNC)).unwrap()
+
+    async def run_async(self, task: TaskContext) -> Any:
+        self.step = begin_step(task, self)
+        outcome = await run_step(task.run, self.step, ASYNC)
+        return outcome.unwrap()
+
+
+def task_for_memory() -> TaskContext | None:
+    """Returns the task in which a call of a store is a step.
+
+    Returns None inside another such step, and in a rerun of a recording that has no such steps.
+    """
     task = current_task()
     if task is None or (task.step and isinstance(task.step.call, MemoryCall)):
         return None
@@ -32,30 +93,9 @@ def memory_scope() -> TaskContext | None:
     return task if _records_memory[run] else None
 
 
-class MemoryCall(Call):
-    """One call of a store's method. A write is an effect, which a fork simulates."""
-
-    kind = "memory"
-    can_be_replaced = True
-    step: StepState
-
-    def __init__(
-        self, name: str, given: dict[str, Any], perform: Callable[[], Any], *, effect: bool
-    ) -> None:
-        self.name, self.input, self.effect, self._perform = name, given, effect, perform
-        self.was_performed = False
-
-    def invoke(self) -> Any:
-        self.was_performed = True
-        return self._perform()
-
-    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
-        return function(**self.input)
-
-    def take(self, task: TaskContext) -> Any:
-        self.step = begin_step(task, self)
-        return run_sync(run_step(task.run, self.step, SYNC)).unwrap()
-
-    async def take_async(self, task: TaskContext) -> Any:
-        self.step = begin_step(task, self)
-        return (await run_step(task.run, self.step, ASYNC)).unwrap()
+def named_arguments(
+    method: Callable[..., Any], store: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns the arguments of a call of an unbound method by name, without `self`."""
+    arguments = inspect.signature(method).bind(store, *args, **kwargs).arguments
+    return dict(list(arguments.items())[1:])

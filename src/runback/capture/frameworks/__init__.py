@@ -1,1 +1,1 @@
-"""One small adapter for each framework, which turns its tool calls into steps."""
+"""One adapter for each framework. `capture/framework_api/tools.py` says how to write one."""

@@ -7,47 +7,51 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from runback.capture.framework_api.calls import FrameworkCall, editable, leave_out
-from runback.core.codec import Tree
-from runback.runtime.base.concurrency import ASYNC
-from runback.runtime.base.patching import patch
-from runback.runtime.pipeline.begin import begin_step
-from runback.runtime.pipeline.wrappers import BegunStep, wrap
+from runback.capture.framework_api.tools import (
+    FrameworkCall,
+    Tree,
+    call_and_await,
+    declare_context,
+    declare_tool_class,
+    editable,
+    patch,
+)
 
-_STEERING = (
+_FORWARDING_MODULES = (
     "autogen_agentchat.base._handoff",
     # Agents and teams as tools. Their results hold new ids and times, so they cannot be compared.
     "autogen_agentchat.tools._task_runner_tool",
-    # The MCP client takes the step, and knows whether the tool only reads.
+    # The MCP adapter makes the step, and knows whether the tool only reads.
     "autogen_ext.tools.mcp._base",
 )
-"""Modules whose tools only pass the work on. They run in every mode, and are no steps."""
+"""The modules whose tools only forward the work. They run in every mode, and are not steps."""
 
 
 def hook(library: Any) -> None:
+    declare_tool_class("autogen_core.tools", "BaseTool", calls_the_model=False)
     tools = import_module("autogen_core.tools")
     patch(tools.BaseTool, "run_json", _run)
     patch(tools.BaseStreamTool, "run_json_stream", _run_stream)
-    leave_out(library.CancellationToken)
+    declare_context(library.CancellationToken)
 
 
-def _steers(tool: Any) -> bool:
+def _only_forwards(tool: Any) -> bool:
     origins = (getattr(tool, "_func", None), *type(tool).__mro__)
-    return any(getattr(origin, "__module__", None) in _STEERING for origin in origins)
+    return any(getattr(origin, "__module__", None) in _FORWARDING_MODULES for origin in origins)
 
 
 async def _run(run: Callable[..., Any], tool: Any, args: Any, *rest: Any, **options: Any) -> Any:
-    perform = partial(run, tool, args, *rest, **options)
-    if _steers(tool):
-        return await perform()
-    perform_with = editable(lambda given: run(tool, given, *rest, **options), args)
-    call = _Call(tool, args, perform, perform_with)
+    invoke = partial(run, tool, args, *rest, **options)
+    if _only_forwards(tool):
+        return await invoke()
+    invoke_with = editable(lambda given: run(tool, given, *rest, **options), args)
+    call = _Call(tool, args, invoke, invoke_with)
     return await call.run_async()
 
 
 def _run_stream(run: Callable[..., Any], tool: Any, args: Any, *rest: Any, **options: Any) -> Any:
-    perform = partial(run, tool, args, *rest, **options)
-    return perform() if _steers(tool) else _StreamCall(tool, args, perform).stream()
+    invoke = partial(run, tool, args, *rest, **options)
+    return invoke() if _only_forwards(tool) else _StreamCall(tool, args, invoke).run_stream()
 
 
 class _Call(FrameworkCall):
@@ -55,19 +59,19 @@ class _Call(FrameworkCall):
         self,
         tool: Any,
         args: Any,
-        perform: Callable[[], Any],
-        perform_with: Callable[[dict[str, Any]], Any] | None = None,
+        invoke: Callable[[], Any],
+        invoke_with: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
         function = getattr(tool, "_func", tool.run)
-        # A model may send any JSON. The tool will reject it, and that error is the answer.
+        # A model may send any JSON. The tool will reject it, and that error is the step's result.
         arguments = dict(args) if hasattr(args, "keys") else {"arguments": args}
         super().__init__(
             tool.name,
             arguments,
-            perform,
+            invoke,
             schema=_schema(tool),
             function=function,
-            perform_with=perform_with,
+            invoke_with=invoke_with,
         )
 
 
@@ -80,17 +84,10 @@ def _schema(tool: Any) -> Any:
 
 
 class _StreamCall(_Call):
-    """The last part is the tool's result, so a value that stands in for it is the only part."""
-
-    def stream(self) -> Any:
-        def begin(args: object, kwargs: object) -> BegunStep | None:
-            task = self._task_for_step()
-            return BegunStep(task.run, begin_step(task, self)) if task else None
-
-        return wrap(self._perform, begin)()
+    """The last chunk is the tool's result, so an override or a replacement gives only that."""
 
     def from_override(self, result: Tree, recorded: Tree) -> Any:
         return [super().from_override(result, recorded[-1] if recorded else None)]
 
     async def invoke_replacement(self, function: Callable[..., Any]) -> AsyncIterator[Any]:
-        yield (await ASYNC.call(partial(function, **self.input))).unwrap()
+        yield await call_and_await(function, self.input)

@@ -1,8 +1,8 @@
 """Browser Use 1.x, whose model writes Python for a worker process that drives the browser.
 
-Each cell is a step, taken by the pydantic-ai adapter like the agent's other tools. This module
-keeps the browser out of replays and forks. A new browser would lack the pages, logins and
-variables that the served cells left behind, so not even `--allow-effects` starts one.
+Each cell is a step, which the pydantic-ai adapter makes as it does for the agent's other tools.
+This module keeps the browser out of replays and forks. A new browser would lack the pages, logins
+and variables that the replayed cells created, so even a fork that allows effects starts none.
 """
 
 from __future__ import annotations
@@ -13,14 +13,11 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from runback.capture.framework_api.calls import FrameworkCall
-from runback.core.codec import Tree, serialise
+from runback.capture.framework_api.state import current_task, unrecorded
+from runback.capture.framework_api.tools import FrameworkCall, Tree, patch, serialise
 from runback.core.errors import Error
-from runback.runtime.base.context import unrecorded
-from runback.runtime.base.patching import patch
-from runback.runtime.state.task import current_task
 
-_UPKEEP: dict[str, dict[str, Callable[[], Any]]] = {
+_HOUSEKEEPING: dict[str, dict[str, Callable[[], Any]]] = {
     "browser.browser:Browser": {"stop": list, "remember_tab": type(None), "download_files": list},
     "repl.session:Repl": {"_start": type(None)},
     "llm:ChatBrowserUse": {"preflight": type(None)},
@@ -28,15 +25,15 @@ _UPKEEP: dict[str, dict[str, Callable[[], Any]]] = {
     "telemetry.service:ProductTelemetry": {"_loop": type(None)},
     "agent.service:": {"provider_preflight": type(None)},
 }
-"""What reaches the world but tells the model nothing, with what a replay gets in its place."""
+"""Methods that reach outside but tell the model nothing, and what each returns in a replay."""
 
 
 def hook(library: Any) -> None:
-    for place, methods in _UPKEEP.items():
-        for name, otherwise in methods.items():
+    for place, methods in _HOUSEKEEPING.items():
+        for name, default in methods.items():
             owner = _find(place)
             is_async = inspect.iscoroutinefunction(getattr(owner, name))
-            patch(owner, name, partial(_live_only_async if is_async else _live_only, otherwise))
+            patch(owner, name, partial(_live_only_async if is_async else _live_only, default))
     agent = _find("agent.service:Agent")
     agent.workspace = property(partial(_workspace, agent.workspace.fget))
     patch(agent, "_final_screenshot", _final_screenshot)
@@ -53,70 +50,70 @@ def _find(place: str) -> Any:
 
 
 def _is_live() -> bool:
-    """A resumed run has a browser only if it gets to start one."""
+    """Whether there may be a real browser. A resumed run has one only if it starts it itself."""
     task = current_task()
     if task is None or task.run.replayer is None:
         return True
-    served = (step for step in task.run.replayer.recording.records if step.status == "ok")
-    return task.run.mode.is_live and all(step.name != "browser.start" for step in served)
+    completed = (step for step in task.run.replayer.recording.records if step.status == "ok")
+    return task.run.mode.is_live and all(step.name != "browser.start" for step in completed)
 
 
 def _live_only(
-    otherwise: Callable[[], Any], method: Callable[..., Any], /, *args: Any, **kwargs: Any
+    default: Callable[[], Any], method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     if not _is_live():
-        return otherwise()
+        return default()
     with unrecorded():
         return method(*args, **kwargs)
 
 
 async def _live_only_async(
-    otherwise: Callable[[], Any], method: Callable[..., Any], /, *args: Any, **kwargs: Any
+    default: Callable[[], Any], method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     if not _is_live():
-        return otherwise()
+        return default()
     with unrecorded():
         return await method(*args, **kwargs)
 
 
 def _workspace(get: Callable[[Any], Any], agent: Any) -> Any:
-    """The default is a new temporary folder, and the instructions name it."""
+    """Records the default workspace, a new temporary folder whose path is in the instructions."""
     if agent._workspace is None:
-        make = partial(_outside, get, agent)
+        make = partial(_call_unrecorded, get, agent)
         agent._workspace = FrameworkCall("browser.workspace", {}, make, effect=False).run()
     return get(agent)
 
 
-def _outside(function: Callable[..., Any], *args: Any) -> Any:
+def _call_unrecorded(function: Callable[..., Any], *args: Any) -> Any:
     with unrecorded():
         return function(*args)
 
 
 async def _start(start: Callable[..., Any], browser: Any) -> Any:
-    """A step, so that a browser that would not start fails again. How to reach it is not kept."""
+    """Starts the browser in a step, so that a failure is replayed. Its address is not stored."""
     address: dict[str, str] = {}
 
-    async def perform() -> None:
+    async def invoke() -> None:
         nonlocal address
         address = await _live_only_async(dict, start, browser)
 
-    await FrameworkCall("browser.start", {}, perform, effect=False).run_async()
+    await FrameworkCall("browser.start", {}, invoke, effect=False).run_async()
     return address
 
 
-async def _final_screenshot(take: Callable[..., Any], agent: Any) -> Any:
-    perform = partial(_live_only_async, type(None), take, agent)
-    return await FrameworkCall("browser.screenshot", {}, perform, effect=False).run_async()
+async def _final_screenshot(screenshot: Callable[..., Any], agent: Any) -> Any:
+    invoke = partial(_live_only_async, type(None), screenshot, agent)
+    return await FrameworkCall("browser.screenshot", {}, invoke, effect=False).run_async()
 
 
 async def _call(call: Callable[..., Any], repl: Any, op: str, code: str, timeout: float) -> Any:
-    perform = partial(_live_only_async, _refuse, call, repl, op, code, timeout)
+    invoke = partial(_live_only_async, _refuse, call, repl, op, code, timeout)
     cell: FrameworkCall
     if op == "eval":
-        # It ends the run, but the expression is any Python, with the browser at hand.
-        cell = _Evaluation("finish_from_repl", {"expression": code}, perform)
+        # This only ends the run, but the expression can be any Python and can use the browser.
+        cell = _Evaluation("finish_from_repl", {"expression": code}, invoke)
     else:
-        cell = FrameworkCall("python", {"code": code}, perform)
+        cell = FrameworkCall("python", {"code": code}, invoke)
     cell.is_remote = True
     return await cell.run_async()
 

@@ -1,21 +1,30 @@
-"""Composio's tools, called directly or through a session. Its API requests nest under them."""
+"""Composio's tools, called directly or through a session. Its API requests are nested steps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, wraps
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
-from runback.capture.framework_api.calls import FrameworkCall, tool_schema
-from runback.core.codec import Tree, decode
-from runback.runtime.base.patching import patch
+from runback.capture.framework_api.tools import (
+    FrameworkCall,
+    Tree,
+    declare_tool_class,
+    decode,
+    patch,
+    tool_schema,
+)
 
-_LOOKING_UP = ("COMPOSIO_SEARCH_TOOLS", "COMPOSIO_GET_TOOL_SCHEMAS")
-"""A session's own tools for finding others."""
+_SEARCH_TOOLS = ("COMPOSIO_SEARCH_TOOLS", "COMPOSIO_GET_TOOL_SCHEMAS")
+"""A session's built-in tools, which only look up other tools."""
 
 
 def hook(library: Any) -> None:
+    declare_tool_class(
+        "composio.core.models.tools", "Tools", attrgetter("_tool_schemas"), calls_the_model=False
+    )
     tools = import_module("composio.core.models.tools").Tools
     sessions = import_module("composio.core.models.tool_router_session")
     patch(tools, "execute", _execute)
@@ -28,10 +37,10 @@ def hook(library: Any) -> None:
 def _execute(
     execute: Callable[..., Any], tools: Any, /, slug: str, arguments: Any, **options: Any
 ) -> Any:
-    perform = partial(execute, tools, slug, arguments, **options)
-    # Composio can work the arguments out from a sentence.
+    invoke = partial(execute, tools, slug, arguments, **options)
+    # Composio can derive the arguments from a sentence.
     text = {"text": options["text"]} if options.get("text") else {}
-    return _Call(slug, text | dict(arguments or {}), perform, tools._tool_schemas.get(slug)).run()
+    return _Call(slug, text | dict(arguments or {}), invoke, tools._tool_schemas.get(slug)).run()
 
 
 def _executor(make: Callable[..., Any], tools: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,8 +56,8 @@ def _routing_executor(
 def _as_steps(execute: Callable[..., Any], tools: Any) -> Callable[..., Any]:
     @wraps(execute)
     def step(slug: str, arguments: Any) -> Any:
-        perform = partial(execute, slug, arguments)
-        return _Call(slug, dict(arguments or {}), perform, tools._tool_schemas.get(slug)).run()
+        invoke = partial(execute, slug, arguments)
+        return _Call(slug, dict(arguments or {}), invoke, tools._tool_schemas.get(slug)).run()
 
     return step
 
@@ -56,20 +65,20 @@ def _as_steps(execute: Callable[..., Any], tools: Any) -> Callable[..., Any]:
 def _execute_in_session(
     response: Any, execute: Callable[..., Any], session: Any, /, tool_slug: str, **options: Any
 ) -> Any:
-    perform = partial(execute, session, tool_slug, **options)
-    call = _SessionCall(tool_slug, dict(options.get("arguments") or {}), perform, None)
+    invoke = partial(execute, session, tool_slug, **options)
+    call = _SessionCall(tool_slug, dict(options.get("arguments") or {}), invoke, None)
     call.response = response
     return call.run()
 
 
 class _Call(FrameworkCall):
     def __init__(
-        self, slug: str, arguments: dict[str, Any], perform: Callable[[], Any], tool: Any
+        self, slug: str, arguments: dict[str, Any], invoke: Callable[[], Any], tool: Any
     ) -> None:
-        schema = tool and tool_schema(slug, tool.description, tool.input_parameters)
+        schema = tool_schema(slug, tool.description, tool.input_parameters) if tool else None
         tags = getattr(tool, "tags", None) or ()
-        only_reads = slug in _LOOKING_UP or "readOnlyHint" in tags
-        super().__init__(slug, arguments, perform, schema=schema, effect=not only_reads)
+        only_reads = slug in _SEARCH_TOOLS or "readOnlyHint" in tags
+        super().__init__(slug, arguments, invoke, schema=schema, effect=not only_reads)
         if "destructiveHint" in tags:
             self.is_unlabelled = False
 
@@ -83,14 +92,14 @@ class _Call(FrameworkCall):
         return self._as_response(super().invoke_replacement(function))
 
     def _as_response(self, value: Any) -> Any:
-        """A response as `show` prints it, or else just its data."""
+        """Accepts a response as `runback show` prints it, or just its data."""
         if isinstance(value, dict) and "successful" in value and value.keys() & {"data", "error"}:
             return {"data": {}, "error": None, **value}
         return {"data": value, "error": None, "successful": True}
 
 
 class _SessionCall(_Call):
-    """`session.execute` answers with a model where the others give a dict."""
+    """`session.execute` returns a pydantic model, where the other entry points return a dict."""
 
     response: Any
 

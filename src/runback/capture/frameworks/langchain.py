@@ -1,7 +1,8 @@
 """LangChain's tools and retrievers.
 
-The step is only the body. Validation, callbacks, error handlers and the making of a `ToolMessage`
-stay outside it, so they happen in a replay too, with that replay's own call ids.
+The step covers only the method that does the work, such as a tool's `_run`. Validation, callbacks,
+error handlers and the making of a `ToolMessage` stay outside the step. So they also happen in a
+replay, with that replay's own call ids.
 """
 
 from __future__ import annotations
@@ -15,47 +16,59 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-from runback.capture.framework_api.calls import FrameworkCall
-from runback.core.codec import Tree, Undecodable, decode
-from runback.core.values.hashing import digest_of
-from runback.runtime.base.patching import patch
-from runback.runtime.extensions.memory.objects import has_identity
-from runback.runtime.extensions.memory.reach import AMBIENT_CONTEXTS, Reach
-from runback.runtime.pipeline.functions import INJECTED
-from runback.runtime.state.process_runs import tasks_under_policy
-from runback.runtime.state.task import current_task
+from runback.capture.framework_api.tools import (
+    FrameworkCall,
+    Reach,
+    Tree,
+    Undecodable,
+    declare_ambient_context,
+    declare_injected,
+    declare_tool_class,
+    decode,
+    digest_of,
+    has_identity,
+    is_in_run,
+    is_watched,
+    patch,
+)
 
 Describe = Callable[[Callable[[], Any], dict[str, Any]], FrameworkCall]
-"""Makes the call, given what performs it and the keywords that the body is passed."""
+"""Describes a call, given the function that makes it and the keywords that it is passed."""
 
 _HANDOFF = "__handoff_destination"
-"""How LangGraph's supervisor and swarm mark the tools that only pass control."""
+"""How LangGraph's supervisor and swarm mark the tools that only hand over control."""
 _CONTROL_MODULES = ("langchain.agents.middleware.todo", "langgraph_supervisor.handoff")
-_SO_FAR = {"runback": "the conversation so far"}
+_EARLIER_MESSAGES = {"runback": "the conversation so far"}
+_TASK_NAME = "ToolCall.take_async"
+"""LangChain runs an async tool as a task. The task's stored label is derived from this name."""
 _RETRIEVER_TOOLS = "langchain_core.tools.retriever"
 _RUNNABLE_TOOLS = "langchain_core.tools.convert"
 
 
 def hook(library: Any) -> None:
-    INJECTED.add("RunnableConfig")
-    AMBIENT_CONTEXTS.append(_configured)
+    declare_tool_class("langchain_core.tools.base", "BaseTool")
+    declare_injected("RunnableConfig")
+    declare_ambient_context(_configured)
     tool = import_module("langchain_core.tools").BaseTool
     retriever = import_module("langchain_core.retrievers").BaseRetriever
-    for owner, around, entry, body in (
+    for owner, around, entry, method_name in (
         (tool, _run, "run", "_run"),
         (tool, _run, "arun", "_arun"),
         (retriever, _retrieve, "invoke", "_get_relevant_documents"),
         (retriever, _retrieve, "ainvoke", "_aget_relevant_documents"),
     ):
-        getattr(owner, body)
-        patch(owner, entry, functools.partial(around, body))
+        getattr(owner, method_name)  # This raises if the method is gone.
+        patch(owner, entry, functools.partial(around, method_name))
     if not hasattr(tool, "_filter_injected_args"):
         raise AttributeError("BaseTool._filter_injected_args")
 
 
 def _configured() -> dict[str, Any]:
-    """The user's objects that any tool can get from the running graph or chain: its context, and
-    what was put under `configurable`. The plain values there are ids that differ in each run."""
+    """Returns the user's objects that any tool can get from the running graph or chain.
+
+    These are its context and the objects under `configurable`. Plain values there are left out,
+    because they are ids that differ in each run.
+    """
     running = import_module("langchain_core.runnables.config").var_child_runnable_config.get()
     configurable = (running or {}).get("configurable", {})
     found = {
@@ -67,38 +80,52 @@ def _configured() -> dict[str, Any]:
     return found if context is None else found | {"context": context}
 
 
-def _with_recorded(owner: Any, body: str, describe: Describe) -> Any:
-    """A copy for one call, as every subclass has a body of its own. The body stays bound to the
-    original, which is thus the only one that the user's code sees."""
-    method = getattr(owner, body)
+def _copy_with_step(owner: Any, method_name: str, describe: Describe) -> Any:
+    """Returns a copy of a tool or a retriever, for one call, in which the named method is a step.
+
+    Every subclass overrides that method, so the base class cannot be patched. The method stays
+    bound to the original object, and the user's code never sees the copy.
+    """
+    method = getattr(owner, method_name)
 
     # LangChain reads the signature to know what to inject.
     @functools.wraps(method)
     def recorded(*args: Any, **kwargs: Any) -> Any:
         call = describe(functools.partial(method, *args, **kwargs), kwargs)
-        return call.run_async() if body.startswith("_a") else call.run()
+        if not method_name.startswith("_a"):
+            return call.run()
+        coroutine: Any = call.run_async()
+        coroutine.__qualname__ = _TASK_NAME
+        return coroutine
 
-    twin = copy.copy(owner)
-    vars(twin)[body] = recorded
-    return twin
+    clone = copy.copy(owner)
+    vars(clone)[method_name] = recorded
+    return clone
 
 
 def _run(
-    body: str, run: Callable[..., Any], tool: Any, /, tool_input: Any, *args: Any, **kwargs: Any
+    method_name: str,
+    run: Callable[..., Any],
+    tool: Any,
+    /,
+    tool_input: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    if tasks_under_policy() and not _is_control(tool):
-        call = _Tool(tool, body, tool_input, kwargs.get("tool_call_id"))
-        tool = _with_recorded(tool, body, lambda perform, _: call.performed_by(perform))
+    if is_watched() and not _is_control(tool):
+        call = _Tool(tool, method_name, tool_input, kwargs.get("tool_call_id"))
+        tool = _copy_with_step(tool, method_name, lambda invoke, _: call.invoked_by(invoke))
     return run(tool, tool_input, *args, **kwargs)
 
 
 def _is_control(tool: Any) -> bool:
+    """Whether the tool only steers the agent, and so is not a step."""
     module = getattr(getattr(tool, "func", None), "__module__", None)
     return _HANDOFF in (tool.metadata or {}) or module in _CONTROL_MODULES
 
 
 def _is_graph(function: Any) -> bool:
-    """Whether this is what `as_tool` made of a LangGraph agent."""
+    """Whether the function is a LangGraph agent that `as_tool` has wrapped."""
     pregel = sys.modules.get("langgraph.pregel")
     if pregel is None or getattr(function, "__module__", None) != _RUNNABLE_TOOLS:
         return False
@@ -116,9 +143,9 @@ def _schema(tool: Any) -> Any:
 
 
 class _Tool(FrameworkCall):
-    def __init__(self, tool: Any, body: str, given: Any, call_id: str | None) -> None:
-        coroutine = getattr(tool, "coroutine", None) if body == "_arun" else None
-        function = coroutine or getattr(tool, "func", None) or getattr(tool, body)
+    def __init__(self, tool: Any, method_name: str, given: Any, call_id: str | None) -> None:
+        coroutine = getattr(tool, "coroutine", None) if method_name == "_arun" else None
+        function = coroutine or getattr(tool, "func", None) or getattr(tool, method_name)
         if getattr(function, "__qualname__", None) == "BaseTool._arun":
             function = tool._run
         is_agent = _is_graph(function)
@@ -148,34 +175,42 @@ class _Tool(FrameworkCall):
         }
         return Reach.of(self._function, {}, [])._replace(state=injected)
 
-    def performed_by(self, perform: Callable[..., Any]) -> FrameworkCall:
-        self._perform = perform
-        if isinstance(self._given, dict) and not getattr(perform, "args", ()):
-            self._perform_with = functools.partial(lambda call, edits: call(**edits), perform)
+    def invoked_by(self, invoke: Callable[..., Any]) -> FrameworkCall:
+        self._invoke = invoke
+        if isinstance(self._given, dict) and not getattr(invoke, "args", ()):
+            self._invoke_with = functools.partial(lambda call, edits: call(**edits), invoke)
         return self
 
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         is_named = isinstance(self._given, dict)
         result = function(**self.input) if is_named else function(self._given)
-        return self._paired_later(result) if inspect.isawaitable(result) else self._paired(result)
+        return (
+            self._with_artifact_async(result)
+            if inspect.isawaitable(result)
+            else self._with_artifact(result)
+        )
 
     def from_override(self, result: Tree, recorded: Tree) -> Any:
-        return self._addressed(self._paired(super().from_override(result, recorded)))
+        return self._for_this_call(self._with_artifact(super().from_override(result, recorded)))
 
     def serialize(self, output: Any) -> Any:
-        """A handoff passes on the conversation, whose ids are new in each run: served with the
-        recorded ones, every message would be there twice."""
-        messages, earlier = _updated_messages(output), self._conversation()
+        """Stores a placeholder for the conversation that a handoff passes on.
+
+        Message ids are new in each run. If a replay returned the recorded ids, the graph would hold
+        every message twice.
+        """
+        messages = _updated_messages(output)
+        earlier = self._conversation()
         if earlier and messages and messages[: len(earlier)] == earlier:
-            shortened = [_SO_FAR, *messages[len(earlier) :]]
+            shortened = [_EARLIER_MESSAGES, *messages[len(earlier) :]]
             return replace(output, update={**output.update, "messages": shortened})
         return output
 
     def deserialize(self, data: bytes) -> Any:
-        return self._addressed(decode(data))
+        return self._for_this_call(decode(data))
 
     def _conversation(self) -> list[Any]:
-        """The messages in the graph's state, if the tool was handed that or its runtime."""
+        """Returns the messages in the graph's state, if the tool was given the state or runtime."""
         given = self._given if isinstance(self._given, dict) else {}
         for name in given.keys() - self.input.keys():
             state = getattr(given[name], "state", given[name])
@@ -184,16 +219,20 @@ class _Tool(FrameworkCall):
                 return messages
         return []
 
-    def _paired(self, result: Any) -> Any:
+    def _with_artifact(self, result: Any) -> Any:
         return (result, None) if self._has_artifact and type(result) is not tuple else result
 
-    async def _paired_later(self, result: Any) -> Any:
-        return self._paired(await result)
+    async def _with_artifact_async(self, result: Any) -> Any:
+        return self._with_artifact(await result)
 
-    def _addressed(self, output: Any) -> Any:
-        """A tool that writes its own message named the recorded call. In a fork, the model may
-        have asked for the same thing under another id."""
-        if (messages := _updated_messages(output)) and messages[0] == _SO_FAR:
+    def _for_this_call(self, output: Any) -> Any:
+        """Fits a recorded output to this run's conversation and call id.
+
+        A tool that writes its own message puts the id of the call in it. In a fork, the model may
+        have made the same call under another id.
+        """
+        messages = _updated_messages(output)
+        if messages and messages[0] == _EARLIER_MESSAGES:
             messages[:1] = self._conversation()
         messages = messages or output
         last = messages[-1] if isinstance(messages, list) and messages else messages
@@ -203,7 +242,7 @@ class _Tool(FrameworkCall):
 
 
 def _updated_messages(output: Any) -> Any:
-    """The messages that a LangGraph `Command` adds to the state."""
+    """Returns the messages that a LangGraph `Command` adds to the state."""
     is_command = isinstance(output, getattr(sys.modules.get("langgraph.types"), "Command", ()))
     update = output.update if is_command else None
     messages = update.get("messages") if isinstance(update, dict) else None
@@ -211,17 +250,23 @@ def _updated_messages(output: Any) -> Any:
 
 
 def _retrieve(
-    body: str, invoke: Callable[..., Any], retriever: Any, /, input: Any, *args: Any, **kwargs: Any
+    method_name: str,
+    original: Callable[..., Any],
+    retriever: Any,
+    /,
+    input: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    if current_task() is None:
-        return invoke(retriever, input, *args, **kwargs)
+    if not is_in_run():
+        return original(retriever, input, *args, **kwargs)
 
-    def describe(perform: Callable[[], Any], keywords: dict[str, Any]) -> FrameworkCall:
+    def describe(invoke: Callable[[], Any], keywords: dict[str, Any]) -> FrameworkCall:
         options = {name: value for name, value in keywords.items() if name != "run_manager"}
         searched = {**getattr(retriever, "search_kwargs", {}), **options, "query": input}
-        return _Retrieval(retriever.get_name(), searched, perform, kind="retrieval", effect=False)
+        return _Retrieval(retriever.get_name(), searched, invoke, kind="retrieval", effect=False)
 
-    return invoke(_with_recorded(retriever, body, describe), input, *args, **kwargs)
+    return original(_copy_with_step(retriever, method_name, describe), input, *args, **kwargs)
 
 
 def _document_class() -> Any:
@@ -235,7 +280,7 @@ class _Retrieval(FrameworkCall):
     def serialize(self, output: Any) -> Any:
         document = _document_class()
         if isinstance(output, list) and all(isinstance(found, document) for found in output):
-            return [_entry(found) for found in output]
+            return [_stored_document(found) for found in output]
         return {"returned": output}
 
     def deserialize(self, data: bytes) -> Any:
@@ -254,7 +299,7 @@ class _Retrieval(FrameworkCall):
             raise Undecodable((), "a document is text, or an object with page_content") from None
 
 
-def _entry(document: Any) -> dict[str, Any]:
+def _stored_document(document: Any) -> dict[str, Any]:
     content = document.page_content.encode(errors="surrogatepass")
     entry = {"id": document.id}
     if "version" in document.metadata:

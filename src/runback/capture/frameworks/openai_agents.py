@@ -1,7 +1,7 @@
-"""The OpenAI Agents SDK's tools. Handoffs take another path, and are no steps.
+"""The OpenAI Agents SDK's tools. Handoffs take another path, and are not steps.
 
-The SDK inspects a tool's handlers and compares them by identity, so they are never replaced: the
-call is made on a copy.
+The SDK inspects a tool's handlers and compares them by identity, so the handlers are never
+replaced. Each call is made on a copy of the tool.
 """
 
 from __future__ import annotations
@@ -16,10 +16,16 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
-from runback.capture.framework_api.calls import FrameworkCall, leave_out, tool_schema
-from runback.capture.missing_hooks import report_missing_hook
-from runback.runtime.base.patching import patch, when_imported
-from runback.runtime.state.process_runs import tasks_under_policy
+from runback.capture.framework_api.tools import (
+    FrameworkCall,
+    declare_context,
+    declare_tool_class,
+    is_watched,
+    patch,
+    report_missing_hook,
+    tool_schema,
+    when_imported,
+)
 
 _INVOKE = "_invoke_function_tool_with_metadata"
 _ACTIONS = "agents.run_internal.tool_actions"
@@ -28,34 +34,40 @@ _EDITS = ("create_file", "update_file", "delete_file")
 
 def hook(library: Any) -> None:
     if "agents.run_context" not in sys.modules and not hasattr(library, "FunctionTool"):
-        # The user's own package of that name.
+        # This is a package of the user's own that is also called `agents`.
         return
+    for name in ("FunctionTool", "CustomTool", "ShellTool", "LocalShellTool", "ApplyPatchTool"):
+        declare_tool_class("agents.tool", name)
+    declare_tool_class("agents.tool", "ComputerTool", lambda _: ["computer"])
+    declare_tool_class("agents.handoffs", "Handoff", lambda handoff: [handoff.tool_name])
+
     invoker = library._FailureHandlingFunctionToolInvoker
     origin_of = library.get_function_tool_origin
     patch(invoker, "__call__", functools.partial(_invoke_decorated, origin_of))
     patch(library, _INVOKE, functools.partial(_invoke_plain, origin_of, invoker))
     if runner := sys.modules.get("agents.run_internal.tool_execution"):
+        # The runner has imported the function by name. `getattr` raises if it no longer does.
         getattr(runner, _INVOKE)
         setattr(runner, _INVOKE, getattr(library, _INVOKE))
 
     for cls in (library.RunContextWrapper, library.ToolContext):
-        leave_out(cls, "context")
+        declare_context(cls, "context")
 
-    # The package may be only half imported, so that this module cannot be imported yet.
+    # The package may still be importing, so its module of actions is hooked when that is loaded.
     if find_spec(_ACTIONS) is None:
-        import_module(_ACTIONS)
+        import_module(_ACTIONS)  # This raises, which reports the missing module.
     when_imported(_ACTIONS, _hook_actions)
 
 
-def _with(original: Any, **attributes: Any) -> Any:
-    twin = copy.copy(original)
-    vars(twin).update(attributes)
-    return twin
+def _copy_with(original: Any, **attributes: Any) -> Any:
+    clone = copy.copy(original)
+    vars(clone).update(attributes)
+    return clone
 
 
 def _is_step(origin: Any) -> bool:
-    """A tool of no origin is the SDK's own plumbing, and an MCP tool is the MCP adapter's."""
-    return bool(tasks_under_policy()) and origin is not None and origin.type != "mcp"
+    """A tool with no origin is internal to the SDK, and the MCP adapter records an MCP tool."""
+    return is_watched() and origin is not None and origin.type != "mcp"
 
 
 def _arguments(text: str) -> dict[str, Any]:
@@ -66,7 +78,7 @@ def _arguments(text: str) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {"input": text}
 
 
-def _recorded(tool: Any, origin: Any, invoke: Callable[..., Any]) -> Callable[..., Any]:
+def _as_step(tool: Any, origin: Any, invoke: Callable[..., Any]) -> Callable[..., Any]:
     is_agent = origin.type == "agent_as_tool"
 
     # The SDK reads the annotations to know which kind of context to pass.
@@ -81,7 +93,7 @@ def _recorded(tool: Any, origin: Any, invoke: Callable[..., Any]) -> Callable[..
             kind="agent" if is_agent else "tool",
             effect=not is_agent,
             context=context,
-            perform_with=lambda edits: invoke(context, json.dumps(_arguments(text) | edits)),
+            invoke_with=lambda edits: invoke(context, json.dumps(_arguments(text) | edits)),
         ).run_async()
 
     return recorded
@@ -90,11 +102,12 @@ def _recorded(tool: Any, origin: Any, invoke: Callable[..., Any]) -> Callable[..
 def _invoke_decorated(
     origin_of: Callable[[Any], Any], call: Callable[..., Any], invoker: Any, ctx: Any, input: str
 ) -> Any:
-    """The step lies inside the handler that turns an exception into words for the model."""
+    """Puts the step inside the handler that turns an exception into a message for the model."""
     tool = invoker._function_tool
-    if tool is not None and _is_step(origin := origin_of(tool)):
-        body = _recorded(tool, origin, invoker._invoke_tool_impl)
-        invoker = _with(invoker, _invoke_tool_impl=body)
+    origin = None if tool is None else origin_of(tool)
+    if _is_step(origin):
+        handler = _as_step(tool, origin, invoker._invoke_tool_impl)
+        invoker = _copy_with(invoker, _invoke_tool_impl=handler)
     return call(invoker, ctx, input)
 
 
@@ -106,15 +119,18 @@ def _invoke_plain(
     function_tool: Any,
     **call: Any,
 ) -> Any:
-    """For a `FunctionTool` that was built by hand."""
-    body = function_tool.on_invoke_tool
-    if not isinstance(body, invoker) and _is_step(origin := origin_of(function_tool)):
-        function_tool = _with(function_tool, on_invoke_tool=_recorded(function_tool, origin, body))
+    """Makes a step of a `FunctionTool` that was built without the decorator."""
+    handler = function_tool.on_invoke_tool
+    origin = None if isinstance(handler, invoker) else origin_of(function_tool)
+    if _is_step(origin):
+        function_tool = _copy_with(
+            function_tool, on_invoke_tool=_as_step(function_tool, origin, handler)
+        )
     return invoke(function_tool=function_tool, **call)
 
 
 def _hook_actions(actions: Any) -> None:
-    """The tools that the model knows by type, and that act on this machine."""
+    """Hooks the built-in tools that act on this machine, such as the shell."""
     try:
         patch(actions.ComputerAction, "_execute_action_and_capture", _use_computer)
         for action, field, record in (
@@ -131,13 +147,15 @@ def _hook_actions(actions: Any) -> None:
 def _execute(
     field: str, record: Callable[[Any], Any], execute: Callable[..., Any], *, call: Any, **rest: Any
 ) -> Any:
-    if tasks_under_policy():
-        call = _with(call, **{field: record(getattr(call, field))})
+    if is_watched():
+        call = _copy_with(call, **{field: record(getattr(call, field))})
     return execute(call=call, **rest)
 
 
-def _step(name: str, arguments: dict[str, Any], handler: Callable[..., Any], *args: Any) -> Any:
-    # The run's context is the first argument, or lies in the request that is.
+def _run_action(
+    name: str, arguments: dict[str, Any], handler: Callable[..., Any], *args: Any
+) -> Any:
+    # The run's context is the first argument, or an attribute of that argument.
     context = getattr(args[0], "ctx_wrapper", args[0])
     call = FrameworkCall(name, arguments, lambda: handler(*args), function=handler, context=context)
     return call.run_async()
@@ -145,27 +163,29 @@ def _step(name: str, arguments: dict[str, Any], handler: Callable[..., Any], *ar
 
 def _shell(tool: Any) -> Any:
     def executor(request: Any) -> Any:
-        action = {name: v for name, v in vars(request.data.action).items() if v is not None}
-        return _step(tool.name, action, tool.executor, request)
+        action = {
+            name: value for name, value in vars(request.data.action).items() if value is not None
+        }
+        return _run_action(tool.name, action, tool.executor, request)
 
-    return _with(tool, executor=executor) if tool.executor else tool
+    return _copy_with(tool, executor=executor) if tool.executor else tool
 
 
 def _custom(tool: Any) -> Any:
     def invoke(context: Any, text: str) -> Any:
-        return _step(tool.name, {"input": text}, tool.on_invoke_tool, context, text)
+        return _run_action(tool.name, {"input": text}, tool.on_invoke_tool, context, text)
 
-    return _with(tool, on_invoke_tool=invoke)
+    return _copy_with(tool, on_invoke_tool=invoke)
 
 
 def _editor(tool: Any) -> Any:
     def edit(operation: Any) -> Any:
         fields = {name: getattr(operation, name) for name in ("type", "path", "diff", "move_to")}
-        return _step(tool.name, fields, getattr(tool.editor, operation.type), operation)
+        return _run_action(tool.name, fields, getattr(tool.editor, operation.type), operation)
 
-    return _with(tool, editor=SimpleNamespace(**dict.fromkeys(_EDITS, edit)))
+    return _copy_with(tool, editor=SimpleNamespace(**dict.fromkeys(_EDITS, edit)))
 
 
 def _use_computer(use: Callable[..., Any], computer: Any, tool_call: Any) -> Any:
-    asked = tool_call.model_dump(mode="json", include={"action", "actions"}, exclude_none=True)
-    return _step("computer", asked, use, computer, tool_call)
+    actions = tool_call.model_dump(mode="json", include={"action", "actions"}, exclude_none=True)
+    return _run_action("computer", actions, use, computer, tool_call)

@@ -7,12 +7,19 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from runback.capture.framework_api.calls import FrameworkCall, editable, tool_schema
-from runback.runtime.base.patching import patch
-from runback.runtime.state.process_runs import tasks_under_policy
+from runback.capture.framework_api.tools import (
+    FrameworkCall,
+    declare_tool_class,
+    editable,
+    is_watched,
+    patch,
+    tool_schema,
+)
 
 
 def hook(library: Any) -> None:
+    declare_tool_class("smolagents.tools", "Tool")
+    declare_tool_class("smolagents.agents", "MultiStepAgent")
     tools = import_module("smolagents.tools")
     for cls in (tools.Tool, tools.PipelineTool):
         patch(cls, "__call__", partial(_call_tool, tools.handle_agent_output_types))
@@ -20,6 +27,7 @@ def hook(library: Any) -> None:
 
 
 def _named(inputs: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns a call's arguments by name. smolagents also accepts them all as one dict."""
     if len(args) == 1 and not kwargs and isinstance(args[0], dict) and args[0].keys() <= {*inputs}:
         return dict(args[0])
     if len(args) > len(inputs):
@@ -28,17 +36,18 @@ def _named(inputs: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def _call_tool(
-    dress: Callable[[Any, str], Any],
+    wrap_output: Callable[[Any, str], Any],
     call: Callable[..., Any],
     tool: Any,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not tasks_under_policy() or tool.name == "final_answer":
+    if not is_watched() or tool.name == "final_answer":
         return call(tool, *args, **kwargs)
-    if sanitize := kwargs.pop("sanitize_inputs_outputs", False):
-        # Done out here, so that the step holds the tool's own result and not its wrapper.
+    sanitize = kwargs.pop("sanitize_inputs_outputs", False)
+    if sanitize:
+        # This is done outside the step, so that the step holds the plain result and no wrapper.
         types = import_module("smolagents.agent_types")
         args, kwargs = types.handle_agent_input_types(*args, **kwargs)
     result = FrameworkCall(
@@ -49,9 +58,9 @@ def _call_tool(
             tool.name, tool.description, {"type": "object", "properties": tool.inputs}
         ),
         function=tool.forward,
-        perform_with=editable(lambda given: call(tool, **given), _named(tool.inputs, args, kwargs)),
+        invoke_with=editable(lambda given: call(tool, **given), _named(tool.inputs, args, kwargs)),
     ).run()
-    return dress(result, tool.output_type) if sanitize else result
+    return wrap_output(result, tool.output_type) if sanitize else result
 
 
 def _call_agent(call: Callable[..., Any], agent: Any, /, task: str, **kwargs: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import subprocess
-from functools import partial
 
 from runback.capture.links import start_linked
 from runback.capture.processes import contained, handles, whole
@@ -16,10 +15,11 @@ def install() -> None:
     contained.install()
     environment_changes.install()
     patch(subprocess, "run", whole.run)
-    patch(subprocess, "call", whole.status_of)
-    patch(os, "system", whole.status_of)
-    for name in filter(partial(hasattr, os), ("kill", "killpg", "getpgid")):
-        patch(os, name, whole.about_other)
+    patch(subprocess, "call", whole.run_for_status)
+    patch(os, "system", whole.run_for_status)
+    for name in ("kill", "killpg", "getpgid"):
+        if hasattr(os, name):
+            patch(os, name, whole.call_with_pid)
     patch(subprocess.Popen, "__init__", start_linked)
     patch(subprocess.Popen, "__init__", handles.open_process)
     when_imported("asyncio", handles.hook_asyncio)

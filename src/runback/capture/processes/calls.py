@@ -1,4 +1,4 @@
-"""Something done to a subprocess, as a step."""
+"""The call for a `process` step: starting a subprocess, or one operation on it."""
 
 from __future__ import annotations
 
@@ -9,66 +9,70 @@ from typing import Any
 
 from runback.capture import details
 from runback.capture.http.wire import as_text
-from runback.capture.processes.results import Shape, filled
+from runback.capture.processes.results import OutputShape, output_from
 from runback.core.codec import Tree, decode, serialise
 from runback.core.credentials import scrub_text
 from runback.runtime.base import call_sites
 from runback.runtime.state.call import Call
 from runback.runtime.state.task import TaskContext, current_task
 
-_THROUGH = ("subprocess", "os", "asyncio.subprocess")
+_WRAPPING_MODULES = ("subprocess", "os", "asyncio.subprocess")
 
 
-def scope_for_process() -> TaskContext | None:
-    """None inside a process step, which stands for everything that it does."""
+def task_for_process() -> TaskContext | None:
+    """Returns the current task, or None inside a process step, which covers all that it does."""
     task = current_task()
     return None if task and task.step and isinstance(task.step.call, ProcessCall) else task
 
 
-def users_scope() -> TaskContext | None:
-    task = scope_for_process()
-    return task if task and call_sites.users_caller(_THROUGH) else None
+def task_for_users_process() -> TaskContext | None:
+    """Like `task_for_process`, but also None if a library and not the user's code is calling."""
+    task = task_for_process()
+    return task if task and call_sites.users_caller(_WRAPPING_MODULES) else None
 
 
-def settled(command: Any) -> Any:
-    """A command may be an iterator, which describing it would use up."""
+def as_list(command: Any) -> Any:
+    """Turns a command that is an iterator into a list, since describing it would exhaust it."""
     return list(command) if isinstance(command, Iterator) else command
 
 
-def described(
+def describe(
     task: TaskContext, command: Any, options: dict[str, Any]
 ) -> tuple[str, dict[str, Any]]:
-    """A process's name and input. Of its environment, that has only what the agent set."""
+    """Returns the name and the input of the step that starts a process."""
     if isinstance(command, str | bytes | os.PathLike):
-        command = _word(command)
+        command = _stored_word(command)
+        # A shell command may begin with assignments of variables.
         program = next((word for word in command.split() if not re.match(r"\w+=", word)), "")
     else:
-        command = [_word(word) for word in command]
+        command = [_stored_word(word) for word in command]
         program = next(iter(command), "")
     given = {"command": command}
     if options.get("cwd") is not None:
-        given["cwd"] = _word(options["cwd"])
+        given["cwd"] = _stored_word(options["cwd"])
     given |= details.of_process(task.run, command, options)
-    is_text = any(map(options.get, ("text", "universal_newlines", "encoding", "errors")))
-    given |= {key: True for key, on in (("shell", options.get("shell")), ("text", is_text)) if on}
+    if options.get("shell"):
+        given["shell"] = True
+    if any(options.get(key) for key in ("text", "universal_newlines", "encoding", "errors")):
+        given["text"] = True
     if options.get("input") is not None:
-        given["input"] = readable(options["input"])
+        given["input"] = as_readable(options["input"])
     name = "".join(filter(str.isprintable, os.path.basename(program.strip("'\""))))
     return name or "process", given
 
 
-def _word(word: Any) -> str:
-    return (
-        scrub_text(os.fsdecode(word)) if isinstance(word, str | bytes | os.PathLike) else repr(word)
-    )
+def _stored_word(word: Any) -> str:
+    if isinstance(word, str | bytes | os.PathLike):
+        return scrub_text(os.fsdecode(word))
+    return repr(word)
 
 
-def readable(value: Any) -> Any:
+def as_readable(value: Any) -> Any:
     return as_text(bytes(value)) if isinstance(value, bytes | bytearray | memoryview) else value
 
 
 class ProcessCall(Call):
-    """Its output is a dict. Bytes in it that are text are stored as text, to be read."""
+    """The output is a dict. Its bytes are stored as text where possible, for people to read."""
 
     kind = "process"
     joins_tool = True
@@ -77,26 +81,29 @@ class ProcessCall(Call):
         self,
         name: str,
         given: dict[str, Any],
-        perform: Callable[[], Any],
-        shape: Shape,
+        invoke: Callable[[], Any],
+        shape: OutputShape,
         *,
         effect: bool,
     ) -> None:
-        self.name, self.input, self.effect, self._perform = name, given, effect, perform
+        self.name = name
+        self.input = given
+        self.effect = effect
+        self._invoke = invoke
         self._shape = shape
         self.pid = given.get("pid")
         self.is_unlabelled = self.pid is None
-        self.is_made_up = False
-        """Whether a person gave its output, and the recording had none."""
+        self.is_supplied = False
+        """Whether a person supplied the output, because the recording had none."""
 
     def invoke(self) -> Any:
-        return self._perform()
+        return self._invoke()
 
     def has_failed(self, output: Any) -> bool:
         return bool(output and "result" not in output and output.get("returncode"))
 
     def serialize(self, output: Any) -> Any:
-        stored = {key: readable(value) for key, value in output.items()}
+        stored = {key: as_readable(value) for key, value in output.items()}
         binary = [key for key in output if type(stored[key]) is not type(output[key])]
         return {**stored, "bytes": binary} if binary else stored
 
@@ -104,8 +111,8 @@ class ProcessCall(Call):
         return _with_bytes(decode(data))
 
     def from_override(self, result: Tree, recorded: Tree) -> Any:
-        self.is_made_up = not recorded
-        output = decode(serialise(filled(self._shape, self.name, result, recorded)))
+        self.is_supplied = not recorded
+        output = decode(serialise(output_from(self._shape, self.name, result, recorded)))
         if self.name.endswith(".readlines") and isinstance(output["result"], str):
             output["result"] = output["result"].splitlines(keepends=True)
         return output if self._shape.is_text else _encoded(output)
@@ -122,4 +129,7 @@ def _encoded(output: dict[str, Any]) -> dict[str, Any]:
 
 def _with_bytes(output: dict[str, Any]) -> dict[str, Any]:
     binary = output.pop("bytes", ())
-    return {k: v.encode() if k in binary and isinstance(v, str) else v for k, v in output.items()}
+    for key in binary:
+        if isinstance(output.get(key), str):
+            output[key] = output[key].encode()
+    return output

@@ -1,6 +1,6 @@
-"""Starts the processes of a fork's contained steps in its sandbox, whoever asks for them.
+"""Starts the processes of a fork's contained steps in its sandbox, also those of libraries.
 
-Where that cannot be done, the call goes on unchanged, and the guard withholds the step.
+If the sandbox cannot do that, the call continues unchanged and the guard withholds the step.
 """
 
 from __future__ import annotations
@@ -24,30 +24,33 @@ def install() -> None:
 
 
 def _sandbox() -> ForkSandbox | None:
-    """The sandbox, if the caller is inside a contained step and commands can run there."""
+    """Returns the sandbox, if the caller is inside a contained step and commands can run there."""
     task = current_task()
     sandbox = sandbox_of(task.run) if task and contained_step(task) else None
     return sandbox if sandbox and not sandbox.obstacle_to_commands() else None
 
 
 def _execute_child(execute: Callable[..., None], process: Any, *args: Any) -> None:
-    sandbox, task = _sandbox(), current_task()
-    if not (sandbox and task):
-        return execute(process, *args)
+    sandbox = _sandbox()
+    task = current_task()
+    if sandbox is None or task is None:
+        execute(process, *args)
+        return
     call = inspect.signature(execute).bind(process, *args)
-    folder, moved = call.arguments["cwd"], task.run.values.path_mapping
-    if moved and folder is not None:
+    folder = call.arguments["cwd"]
+    mapping = task.run.values.path_mapping
+    if mapping and folder is not None:
         # An agent's settings may name the workspace by its real path.
-        call.arguments["cwd"] = moved.moved(os.fsdecode(folder))
+        call.arguments["cwd"] = mapping.moved(os.fsdecode(folder))
     if not sandbox.start(process, lambda: execute(*call.args)):
         execute(process, *args)
-    return None
 
 
 def _system(system: Callable[..., int], command: Any) -> int:
     if not _sandbox():
         return system(command)
     code = subprocess.Popen(command, shell=True).wait()
+    # `os.system` returns a wait status: the exit code in the high byte, or else the signal.
     return code << 8 if code >= 0 else -code
 
 

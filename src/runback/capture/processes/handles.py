@@ -1,7 +1,8 @@
-"""A process that the agent talks to: its start is one step, and so is each thing done with it.
+"""A process that the agent interacts with. Its start is one step, and so is each operation on it.
 
-When the start is served, the agent gets a handle with no process behind it. `lost` says what
-happens if the agent then needs one.
+The methods and pipes of the agent's process object are replaced with ones that make steps. If the
+start is replayed, there is no process behind that object. `lost.py` says what happens if the agent
+then needs the process.
 """
 
 from __future__ import annotations
@@ -15,14 +16,14 @@ from typing import Any
 
 from runback.capture.processes.calls import (
     ProcessCall,
-    described,
-    readable,
-    scope_for_process,
-    settled,
-    users_scope,
+    as_list,
+    as_readable,
+    describe,
+    task_for_process,
+    task_for_users_process,
 )
 from runback.capture.processes.lost import SIGNALS, WRITES, LostProcess, Operation, restarted
-from runback.capture.processes.results import PIPES, UNREAD, Shape, pipes_of, with_streams
+from runback.capture.processes.results import PIPES, UNREAD, OutputShape, pipes_of, with_streams
 from runback.core.errors import Stop
 from runback.core.log.diagnostics import Gap
 from runback.runtime.base import call_sites
@@ -31,21 +32,24 @@ from runback.runtime.base.patching import patch, replace
 from runback.runtime.pipeline.executor import call_step, call_step_async
 from runback.runtime.state.task import TaskContext, current_task
 
-_ACTS = ("communicate", *SIGNALS, *WRITES)
+_EFFECTS = ("communicate", *SIGNALS, *WRITES)
 _METHODS = ("wait", "poll", "communicate", *SIGNALS)
 _READS = ("read", "read1", "peek", "readline", "readlines", "readexactly", "readuntil")
 _AWAITED = ("wait", "communicate", *_READS)
-_QUIET = ("close", "flush", "write_eof")
+_UNRECORDED = ("close", "flush", "write_eof")
 _NO_PID = 2**31 - 1
-"""The id of a process that a person said had run. No system gives out one so high."""
+"""The id of a process that a person declared to have run. No system assigns an id so high."""
 
 
 def open_process(
     init: Callable[..., None], popen: Any, args: Any, *rest: Any, **options: Any
 ) -> None:
-    task, args = users_scope(), settled(args)
+    """Wraps `Popen.__init__`."""
+    task = task_for_users_process()
+    args = as_list(args)
     if task is None:
-        return init(popen, args, *rest, **options)
+        init(popen, args, *rest, **options)
+        return
 
     def start_in(process: Any) -> Any:
         init(process, args, *rest, **options)
@@ -56,7 +60,7 @@ def open_process(
     output = call_step(task, call)
     if not handle.is_live:
         vars(popen).update(args=args, pid=output["pid"], returncode=None, _sigint_wait_secs=0)
-    return handle.attach(popen, call, output)
+    handle.attach(popen, call, output)
 
 
 def hook_asyncio(asyncio: Any) -> None:
@@ -66,7 +70,7 @@ def hook_asyncio(asyncio: Any) -> None:
 
 
 async def _open_async(create: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    task = users_scope()
+    task = task_for_users_process()
     if task is None:
         return await create(*args, **options)
     command = args[0] if len(args) == 1 else args
@@ -87,6 +91,8 @@ async def _open_async(create: Callable[..., Any], *args: Any, **options: Any) ->
 
 
 class _Handle:
+    """Connects the process object that the agent holds with the real process, if there is one."""
+
     def __init__(
         self,
         task: TaskContext,
@@ -96,10 +102,11 @@ class _Handle:
         *,
         is_async: bool = False,
     ) -> None:
-        self._name, self._given = described(task, command, options)
+        self._name, self._given = describe(task, command, options)
         settings = task.run.settings
         self._effect = settings.is_effect(self._name, True)
-        self._is_async, self._is_text = is_async, "text" in self._given
+        self._is_async = is_async
+        self._is_text = "text" in self._given
         self._pipe_names = pipes_of(options)
         self._start_again = start_again
         self._may_restart = False
@@ -108,10 +115,11 @@ class _Handle:
         self._process: Any = None
         """The object that the agent holds."""
         self.running: Any = None
-        """The object with a process behind it. It is another one if that was started again."""
+        """The object with a real process behind it. After a restart, it is not the agent's."""
         self._methods: dict[str, Any] = {}
+        """The original methods of `running`."""
         self.pipes: dict[str, Any] = {}
-        """The methods and pipes that `running` had before the agent's were put in their place."""
+        """The original pipes of `running`."""
         self.returncode: int | None = None
 
     @property
@@ -120,68 +128,73 @@ class _Handle:
 
     def start_call(self, start: Callable[[], Any]) -> ProcessCall:
         blank = {"pid": _NO_PID, "pipes": self._pipe_names, "returncode": 0}
-        shape = Shape(blank, is_text=self._is_text)
+        shape = OutputShape(blank, is_text=self._is_text)
         return ProcessCall(self._name, self._given, start, shape, effect=self._effect)
 
     def started(self, process: Any) -> dict[str, Any]:
         self.running = process
         self._methods = {name: getattr(process, name, None) for name in _METHODS}
-        self.pipes = {name: pipe for name in PIPES if (pipe := getattr(process, name))}
+        self.pipes = {name: getattr(process, name) for name in PIPES if getattr(process, name)}
         return {"pid": process.pid, "pipes": list(self.pipes)}
 
     def attach(self, process: Any, call: ProcessCall, output: dict[str, Any]) -> None:
-        self._process, self._pipe_names = process, output["pipes"]
+        """Makes steps of the methods and pipes of the object that the agent is about to get."""
+        self._process = process
+        self._pipe_names = output["pipes"]
         for name in PIPES:
             setattr(process, name, _Pipe(self, name) if name in self._pipe_names else None)
         for name in _METHODS:
             if hasattr(process, name):
                 setattr(process, name, self.method(None, name))
-        if call.is_made_up:
+        if call.is_supplied:
             self.returncode = output["returncode"]
             self.lost.end(output.get(UNREAD))
 
     def method(self, pipe: str | None, name: str) -> Callable[..., Any]:
         is_awaited = self._is_async and name in _AWAITED
-        return partial(self._do_async if is_awaited else self._do, pipe, name)
+        return partial(self._call_async if is_awaited else self._call, pipe, name)
 
-    def _do(self, pipe: str | None, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, pipe: str | None, name: str, /, *args: Any, **kwargs: Any) -> Any:
         operation = Operation(pipe, name, args, kwargs)
-        if (task := scope_for_process()) is None:
+        task = task_for_process()
+        if task is None:
             return self._call_live(operation)
-        call = self._step(operation, lambda: run_sync(self._perform(operation, SYNC)))
+        call = self._describe(operation, lambda: run_sync(self._invoke(operation, SYNC)))
         return self._result(operation, call, call_step(task, call))
 
-    async def _do_async(self, pipe: str | None, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    async def _call_async(self, pipe: str | None, name: str, /, *args: Any, **kwargs: Any) -> Any:
         operation = Operation(pipe, name, args, kwargs)
-        if (task := scope_for_process()) is None:
+        task = task_for_process()
+        if task is None:
             return await self._call_live(operation)
-        call = self._step(operation, partial(self._perform, operation, ASYNC))
+        call = self._describe(operation, partial(self._invoke, operation, ASYNC))
         return self._result(operation, call, await call_step_async(task, call))
 
-    def _step(self, operation: Operation, perform: Callable[[], Any]) -> ProcessCall:
-        values = [readable(value) for value in (*operation.args, *operation.kwargs.values())]
+    def _describe(self, operation: Operation, invoke: Callable[[], Any]) -> ProcessCall:
+        values = [as_readable(value) for value in (*operation.args, *operation.kwargs.values())]
         given = {"pid": self._process.pid, "arguments": values}
-        name = ".".join(filter(None, (self._name, operation.pipe, operation.method)))
-        effect = self._effect and operation.method in _ACTS
-        return ProcessCall(name, given, perform, self._shape(operation.method), effect=effect)
+        owner = f"{self._name}.{operation.pipe}" if operation.pipe else self._name
+        name = f"{owner}.{operation.method}"
+        effect = self._effect and operation.method in _EFFECTS
+        return ProcessCall(name, given, invoke, self._shape(operation.method), effect=effect)
 
-    def _shape(self, method: str) -> Shape:
+    def _shape(self, method: str) -> OutputShape:
         blank = {"result": None, "returncode": 0}
         if method == "communicate":
             return with_streams(blank, self._pipe_names, is_text=self._is_text)
         if method in _READS:
-            return Shape({**blank, "result": ""}, "result", self._is_text)
-        return Shape(blank, None, self._is_text, returns_status=method in ("wait", "poll"))
+            return OutputShape({**blank, "result": ""}, "result", self._is_text)
+        return OutputShape(blank, None, self._is_text, returns_status=method in ("wait", "poll"))
 
-    async def _perform(self, operation: Operation, io: Concurrency) -> dict[str, Any]:
-        if not (self.is_live or self.lost.can_answer(operation, self.returncode)):
+    async def _invoke(self, operation: Operation, io: Concurrency) -> dict[str, Any]:
+        if not (self.is_live or self.lost.knows_result(operation, self.returncode)):
             await self._restart(operation, io)
         if self.is_live:
             result = self._call_live(operation)
             result = await result if io.is_async else result
             returncode = self.running.returncode
         else:
-            result = self.lost.answer(operation, self.returncode, self._pipe_names)
+            result = self.lost.result_of(operation, self.returncode, self._pipe_names)
             returncode = self.returncode
         output = {"result": result, "returncode": returncode}
         if isinstance(result, tuple):
@@ -192,10 +205,10 @@ class _Handle:
         task = current_task()
         assert task and task.step
         if not self._may_restart:
-            await self.lost.require_leave_to_restart(task.run, task.step, io)
+            await self.lost.require_restart_permission(task.run, task.step, io)
             self._may_restart = True
         if operation.method in SIGNALS:
-            # It is not started only to be ended.
+            # There is no point in starting a process only to end it.
             self.returncode = -1
             self.lost.end(None)
             return
@@ -205,7 +218,7 @@ class _Handle:
         process = self._start_again()
         self.started(await process if self._is_async else process)
         restarted[self._process.pid] = self.running.pid
-        for earlier in self.lost.earlier:
+        for earlier in self.lost.past_operations:
             result = self._call_live(earlier)
             if self._is_async and earlier.method in _AWAITED:
                 await result
@@ -220,21 +233,23 @@ class _Handle:
         return method(*operation.args, **operation.kwargs)
 
     def _result(self, operation: Operation, call: ProcessCall, output: dict[str, Any]) -> Any:
-        # An exit status does not change, not even one that a fork has given.
+        # An exit status does not change, not even one that a fork has overridden.
         if self.returncode is None:
             self.returncode = output["returncode"]
         if self._process is not self.running and not self._is_async:
             self._process.returncode = self.returncode
         if not self.is_live and operation.pipe:
-            self.lost.earlier.append(operation)
-        if not self.is_live and call.is_made_up:
+            self.lost.past_operations.append(operation)
+        if not self.is_live and call.is_supplied:
             self.lost.end(output.get(UNREAD))
         if operation.method in ("wait", "poll") and not self.is_live:
             return self.returncode
-        return (output["stdout"], output["stderr"]) if "stdout" in output else output["result"]
+        if "stdout" in output:
+            return output["stdout"], output["stderr"]
+        return output["result"]
 
 
-def _is_piped_on() -> bool:
+def _is_called_by_subprocess() -> bool:
     return next(call_sites.frames()).f_globals.get("__name__") == "subprocess"
 
 
@@ -246,8 +261,11 @@ def _fill(read: Callable[[int], bytes], buffer: Any) -> int:
 
 
 class _Pipe:
+    """Takes the place of a process's stdin, stdout or stderr, and makes steps of its methods."""
+
     def __init__(self, handle: _Handle, name: str) -> None:
-        self._handle, self._name = handle, name
+        self._handle = handle
+        self._name = name
 
     @property
     def _live(self) -> Any:
@@ -258,23 +276,40 @@ class _Pipe:
         return type(self._live) if self._live else IOBase
 
     def __getattr__(self, name: str) -> Any:
-        if name in (*_READS, *_ACTS):
+        if name in (*_READS, *_EFFECTS):
             return self._handle.method(self._name, name)
         if name in ("readinto", "readinto1"):
             return partial(_fill, getattr(self, name.replace("into", "")))
-        if name == "fileno" and (task := users_scope()) and not _is_piped_on():
-            reason = "what passes through the descriptor of a process's pipe cannot be seen"
-            gap = Gap(None, call_sites.location(), reason, "process")
-            (task.run.recorder.note_gap if self._live else task.run.control.refuse)(gap)
+        if name == "fileno":
+            self._report_descriptor()
         if self._live:
             return getattr(self._live, name)
+        return self._replayed_attribute(name)
+
+    def _report_descriptor(self) -> None:
+        task = task_for_users_process()
+        # `subprocess` itself asks for the descriptor to connect this pipe to another process.
+        if task is None or _is_called_by_subprocess():
+            return
+        reason = "what passes through the descriptor of a process's pipe cannot be seen"
+        gap = Gap(None, call_sites.location(), reason, "process")
+        if self._live:
+            task.run.recorder.note_gap(gap)
+        else:
+            task.run.control.refuse(gap)
+
+    def _replayed_attribute(self, name: str) -> Any:
+        """Returns an attribute of a pipe that has no process behind it."""
         if name in ("drain", "wait_closed"):
             return partial(sys.modules["asyncio"].sleep, 0)
-        answers = {"readable": self._name != "stdin", "writable": self._name == "stdin"}
-        if name in _QUIET:
-            return lambda: self._handle.lost.earlier.append(Operation(self._name, name, (), {}))
-        if name in (*answers, "seekable"):
-            return lambda: answers.get(name, False)
+        if name in _UNRECORDED:
+            return lambda: self._handle.lost.past_operations.append(
+                Operation(self._name, name, (), {})
+            )
+        is_stdin = self._name == "stdin"
+        abilities = {"readable": not is_stdin, "writable": is_stdin, "seekable": False}
+        if name in abilities:
+            return lambda: abilities[name]
         if name == "closed":
             return False
         raise AttributeError(f"the pipe of a process that is being replayed has no {name}")

@@ -1,7 +1,7 @@
-"""Makes the output of a process step from what a person gives with `--result` or `settle`.
+"""Makes the output of a process step from a result that a person gives in a fork or a settle.
 
-They may give the fields of the output, or just text for what the process printed, or just a number
-for its exit status.
+The result may be the fields of the output, or just text for what the process printed, or just a
+number for its exit status.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ UNREAD = "unread"
 """The field for text that the step itself does not return, but that the agent may read later."""
 
 
-class Shape(NamedTuple):
+class OutputShape(NamedTuple):
     """What a process step returns to the agent."""
 
     blank: dict[str, Any]
     """The output of a process that succeeded and printed nothing."""
     text_field: str | None = None
-    """Where the step returns what was printed, if it does."""
+    """The field in which the step returns what was printed, if it does."""
     is_text: bool = True
     returns_status: bool = False
     """Whether the field `result` is the exit status, as it is for `wait`."""
@@ -35,16 +35,19 @@ def pipes_of(options: dict[str, Any]) -> list[str]:
     return [name for name in PIPES if options.get(name) == subprocess.PIPE]
 
 
-def with_streams(blank: dict[str, Any], pipes: list[str], *, is_text: bool) -> Shape:
-    """The shape of a step that returns standard output and standard error."""
+def with_streams(blank: dict[str, Any], pipes: list[str], *, is_text: bool) -> OutputShape:
+    """Returns the shape of a step that returns standard output and standard error."""
     captured: list[str] = [name for name in ("stdout", "stderr") if name in pipes]
     streams: dict[str, Any] = {"stdout": None, "stderr": None, **dict.fromkeys(captured, "")}
-    return Shape({**blank, **streams}, next(iter(captured), None), is_text)
+    return OutputShape({**blank, **streams}, next(iter(captured), None), is_text)
 
 
-def filled(shape: Shape, name: str, given: Tree, recorded: Tree) -> dict[str, Tree]:
-    """Where a recorded output is being replaced, what cannot reach the agent is an error. An effect
-    that is being settled has none, and what is said of it holds whether or not the agent looks."""
+def output_from(shape: OutputShape, name: str, given: Tree, recorded: Tree) -> dict[str, Tree]:
+    """Returns the whole output for a result that a person gave.
+
+    If a recorded output is being replaced, a field that the agent would never see is an error. An
+    effect that is being settled has no recorded output, and there any field is accepted.
+    """
     fields = _fields(shape, given)
     unknown = [key for key in fields if key not in shape.blank and key != "bytes"]
     if unknown and recorded:
@@ -60,7 +63,7 @@ def filled(shape: Shape, name: str, given: Tree, recorded: Tree) -> dict[str, Tr
     return output
 
 
-def _fields(shape: Shape, given: Tree) -> dict[str, Tree]:
+def _fields(shape: OutputShape, given: Tree) -> dict[str, Tree]:
     if isinstance(given, dict):
         if shape.text_field == "result" and "stdout" in given:
             rest = {key: value for key, value in given.items() if key != "stdout"}
@@ -71,16 +74,18 @@ def _fields(shape: Shape, given: Tree) -> dict[str, Tree]:
     if type(given) is int and "returncode" in shape.blank and shape.text_field != "result":
         return {"returncode": given}
     if isinstance(given, str):
-        return {shape.text_field or "stdout": given} if _takes_text(shape) else {"printed": given}
+        if not _takes_text(shape):
+            return {"printed": given}
+        return {shape.text_field or "stdout": given}
     return {"result": given}
 
 
-def _takes_text(shape: Shape) -> bool:
+def _takes_text(shape: OutputShape) -> bool:
     """A step that has the field `stdout` but did not capture it returns None there."""
     return shape.text_field is not None or "stdout" not in shape.blank
 
 
-def _unreachable(shape: Shape, name: str, field: str) -> Error:
+def _unreachable(shape: OutputShape, name: str, field: str) -> Error:
     if field in ("stdout", "printed"):
         problem = f"{name} does not return what the process printed"
     else:

@@ -1,4 +1,4 @@
-"""Notes what the user's code changes in `os.environ`, and where it goes with `os.chdir`.
+"""Notes what the user's code changes in `os.environ`, and with `os.chdir`.
 
 A subprocess inherits both. What a library changes is left out, and so is what a step changes,
 since a replay does not run the step.
@@ -24,7 +24,7 @@ class Changes:
     variables: dict[str, str] = field(default_factory=dict)
     folder: str | None = None
     first_folder: str | None = None
-    """Where the agent was before it first went elsewhere."""
+    """The working folder before the agent first changed it."""
 
 
 _changes: RunLocal[Changes] = RunLocal()
@@ -62,8 +62,11 @@ def _set_variable(original: Callable[..., None], environment: Any, name: Any, va
 
 
 def _is_assigned_by_user() -> bool:
-    """Directly or through `update`. What `setdefault` does depends on the ambient environment."""
-    # Past `_set_variable` and the wrapper that `patch` makes.
+    """Whether the user's code assigns the variable, directly or through `update`.
+
+    `setdefault` does not count, because what it does depends on the inherited environment.
+    """
+    # This skips `_set_variable` and the wrapper that `patch` makes.
     caller = sys._getframe(3)
     if caller.f_code.co_qualname == "MutableMapping.update" and caller.f_back:
         caller = caller.f_back
@@ -84,4 +87,4 @@ def _working_folder() -> str | None:
     try:
         return os.getcwd()
     except OSError:
-        return None  # It has been removed.
+        return None  # The folder has been removed.

@@ -1,4 +1,4 @@
-"""Skips the sleeps that the recorded run has finished, and the pause before a served retry.
+"""Skips the sleeps that the recorded run has finished, and the pause before a replayed retry.
 
 A sleep is finished if the recording let that much time pass before its next event. It is only
 skipped if nothing else could happen meanwhile, since a sleep may be one side of a race. A library's
@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.capture.outside.tracker import CodeRegion, region_of
-from runback.capture.stdlib.tasks import task_of
+from runback.capture.stdlib.tasks import label_of
 from runback.core.replay.modes.live_replay import LiveReplayMode
 from runback.runtime.base import call_sites
 from runback.runtime.base.concurrency import is_on_loop
@@ -29,7 +29,7 @@ def install() -> None:
     when_imported("anyio", lambda anyio: patch(anyio, "sleep", _sleep_async))
 
 
-def _is_needless(seconds: object) -> bool:
+def _can_skip(seconds: object) -> bool:
     task = current_task()
     if task is None or task.run.replayer is None:
         return False
@@ -43,16 +43,14 @@ def _skip(task: TaskContext, seconds: float) -> bool:
     run = task.run
     assert run.replayer
     mode = run.replayer.mode
-    # A live replay and a live step ask today's world, which a sleep may be waiting for.
-    if (
-        isinstance(mode, LiveReplayMode)
-        or region_of(task) is CodeRegion.LIVE_STEP
-        or not mode.is_on_course
-    ):
+    # A live replay and a live step call live services, which a sleep may be waiting for.
+    if isinstance(mode, LiveReplayMode) or region_of(task) is CodeRegion.LIVE_STEP:
+        return False
+    if not mode.is_on_course:
         return False
     if call_sites.users_caller(()) is None or _may_race(task):
         return False
-    # What a resumed run does after its history is new, however long ago it stopped.
+    # In a resume, a sleep after the last recorded step is new, however long ago the run stopped.
     closing = mode.recording.closing
     end = closing.ended if closing and not run.mode.is_live else None
     if not mode.order.skip(seconds, end):
@@ -73,7 +71,7 @@ def _may_race(task: TaskContext) -> bool:
     # The tasks that started this one are harmless only while they wait with no timeout.
     asyncio = sys.modules["asyncio"]
     loop = asyncio.get_running_loop()
-    if not set(run.control.in_flight.tasks.values()) <= set(map(task_of, asyncio.all_tasks(loop))):
+    if not set(run.control.in_flight.tasks.values()) <= set(map(label_of, asyncio.all_tasks(loop))):
         return True
     if getattr(loop, "_ready", True):
         return True
@@ -86,16 +84,18 @@ def _has_reached_outside(task: TaskContext) -> bool:
 
 
 class _Sleep:
+    """An object and not a function, so that like the built-in it does not bind to a class."""
+
     def __init__(self, sleep: Callable[[float], None]) -> None:
         self._sleep = sleep
         functools.update_wrapper(self, sleep)
 
     def __call__(self, seconds: float, /) -> None:
-        self._sleep(0 if _is_needless(seconds) else seconds)
+        self._sleep(0 if _can_skip(seconds) else seconds)
 
     def __reduce__(self) -> str:
         return "sleep"
 
 
 def _sleep_async(sleep: Callable[..., Any], delay: float, *args: Any, **kwargs: Any) -> Any:
-    return sleep(0 if _is_needless(delay) else delay, *args, **kwargs)
+    return sleep(0 if _can_skip(delay) else delay, *args, **kwargs)

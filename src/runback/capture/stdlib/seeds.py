@@ -1,5 +1,7 @@
-"""Notices that the agent gives `random.seed` another seed. Draws are served from the recording
-whatever the seed, so nothing else would show it."""
+"""Notices when the agent calls `random.seed` with another seed than it did in the recording.
+
+Random draws are replayed whatever the seed is, so nothing else would show the change.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +21,8 @@ from runback.runtime.base.patching import patch
 from runback.runtime.state.run import RunLocal
 from runback.runtime.state.task import TaskContext, current_task
 
-_NAME, _TOPIC = "random.seed", "seeds"
+_NAME = "random.seed"
+_TOPIC = "seeds"
 _PROCESS_ID = "the process id"
 _ID_FUNCTIONS = frozenset(("getpid", "getppid", "get_ident", "get_native_id"))
 _DRAWS = ("random", "getrandbits", "gauss")
@@ -45,8 +48,10 @@ def _seed(original: Callable[..., None], a: Any = None, version: int = 2) -> Non
 
 
 def _is_given_a_process_id(caller: FrameType) -> bool:
-    """Whether the call names `getpid` or its like, or a variable that the caller made from one.
-    Such a seed differs in every process, and the id itself is not safe to serve."""
+    """Whether the seed comes from `getpid` or a similar function, directly or through a variable.
+
+    Such a seed differs in every process, and the id itself is not safe to replay.
+    """
     if _ID_FUNCTIONS.isdisjoint(caller.f_code.co_names):
         return False
     sources = set(_ID_FUNCTIONS)
@@ -59,7 +64,8 @@ def _is_given_a_process_id(caller: FrameType) -> bool:
         if operation.startswith("STORE_"):
             if is_derived:
                 sources.add(names[0])
-            is_derived, names = False, names[1:]
+            is_derived = False
+            names = names[1:]
         elif operation == "POP_TOP":
             is_derived = False
         if "LOAD_" in operation and "CONST" not in operation and not sources.isdisjoint(names):
@@ -72,12 +78,16 @@ def _as_stored(seed: Any) -> int | str:
         return _PROCESS_ID
     if type(seed) is int and abs(seed) < 1 << 63:
         return seed
-    return "none" if seed is None else f"blake3:{digest_of(ascii(seed).encode())[1:9].hex()}"
+    if seed is None:
+        return "none"
+    return f"blake3:{digest_of(ascii(seed).encode())[1:9].hex()}"
 
 
 def _compare(task: TaskContext, seed: int | str) -> None:
-    """With all of the recorded seeds, since which worker of a pool gets which differs. A resumed
-    run has to go on with the draws that it had, so there the seed does not matter."""
+    """Compares a seed with all recorded ones, since a pool's workers may get them in any order.
+
+    A resumed run has to continue with the draws that it had, so there the seed does not matter.
+    """
     run = task.run
     if run.replayer is None or run.mode.is_live or task.recorded_step is None:
         return
@@ -88,7 +98,7 @@ def _compare(task: TaskContext, seed: int | str) -> None:
     if not seeds or seed in seeds or Volatile(_NAME, run.settings.volatile)("seed", 0, 0):
         return
     if run.recorder.is_writing:
-        # A fork is to show what the new seed does.
+        # A fork should show what the new seed does, so its draws become live.
         run.readings.forget(_DRAWS)
     elif mode.recording.is_complete:
         mode.drift(Mismatch(None, "seed", "seed", next(iter(seeds)), seed, _NAME))

@@ -28,12 +28,14 @@ def install() -> None:
             patch(sys.stdin.buffer, method, partial(_ask, f"stdin.buffer.{method}", "size"))
 
 
-class _Question(Call):
+class _InputCall(Call):
     kind = "human"
     effect = False
 
     def __init__(self, name: str, arguments: dict[str, Any], ask: Callable[[], Any]) -> None:
-        self.name, self.input, self._ask = name, arguments, ask
+        self.name = name
+        self.input = arguments
+        self._ask = ask
 
     def invoke(self) -> Any:
         return self._ask()
@@ -45,5 +47,5 @@ def _ask(name: str, parameter: str, ask: Callable[..., Any], *args: Any) -> Any:
         return ask(*args)
     if any(frame.f_globals.get("__name__") in _DEBUGGERS for frame in call_sites.frames()):
         return ask(*args)
-    question = _Question(name, dict(zip([parameter], args, strict=False)), partial(ask, *args))
-    return call_step(task, question)
+    arguments = {parameter: args[0]} if args else {}
+    return call_step(task, _InputCall(name, arguments, partial(ask, *args)))

@@ -38,11 +38,13 @@ def _hook_asyncio(module: ModuleType) -> None:
 def _start_thread(start: Callable[..., None], thread: Any) -> None:
     parent = current_task()
     if parent is None or getattr(_starting_workers, "now", False) or thread.ident is not None:
-        return start(thread)
-    token, run = object(), thread.run
+        start(thread)
+        return
+    token = object()
+    run = thread.run
     task = parent.spawn(token, getattr(thread, "_target", None))
 
-    def run_in_scope() -> None:
+    def run_in_task() -> None:
         try:
             with entered(task), suppress(Stop):
                 run()
@@ -50,8 +52,8 @@ def _start_thread(start: Callable[..., None], thread: Any) -> None:
             vars(thread).pop("run", None)
             end_task(task.run, token)
 
-    thread.run = run_in_scope
-    return start(thread)
+    thread.run = run_in_task
+    start(thread)
 
 
 def _submit(
@@ -63,14 +65,14 @@ def _submit(
     token = object()
     task = parent.spawn(token, _work_of(job))
 
-    def job_in_scope(*args: Any, **kwargs: Any) -> Any:
+    def job_in_task(*args: Any, **kwargs: Any) -> Any:
         with entered(task):
-            return _rescoped(job, task)(*args, **kwargs)
+            return _with_task(job, task)(*args, **kwargs)
 
-    # A worker serves many runs, so it must not take on the one that happened to start it.
+    # A worker thread works for many runs, so it must not inherit the run that starts it.
     _starting_workers.now = True
     try:
-        return _track(task, token, lambda: submit(pool, job_in_scope, *args, **kwargs))
+        return _track(task, token, lambda: submit(pool, job_in_task, *args, **kwargs))
     finally:
         _starting_workers.now = False
 
@@ -82,8 +84,8 @@ def _work_of(job: Any) -> Any:
     return job
 
 
-def _rescoped(job: Any, task: TaskContext) -> Any:
-    """A job that brings its own context, as `asyncio.to_thread`'s does, would hide its scope."""
+def _with_task(job: Any, task: TaskContext) -> Any:
+    """Sets the task in a job's own context, if it brings one as `asyncio.to_thread` does."""
     target = job.func if isinstance(job, functools.partial) else job
     context = getattr(target, "__self__", None)
     if isinstance(context, contextvars.Context):
@@ -96,27 +98,29 @@ def _create_task(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     parent = current_task()
     if parent is None:
         # In a context of its own, the task would otherwise fall back to the process's run.
-        if (own := kwargs.get("context")) is not None and CURRENT_TASK not in own:
+        own = kwargs.get("context")
+        if own is not None and CURRENT_TASK not in own:
             with suppress(RuntimeError):
                 own.run(CURRENT_TASK.set, None)
         return create(*args, **kwargs)
     token = object()
     task = parent.spawn(token, args[-1])
     context = kwargs.get("context") or contextvars.copy_context()
-    # This fails only for a context that is in use, and that one has a scope already.
+    # This fails only for a context that is in use, and such a context has its task already.
     with suppress(RuntimeError):
         context.run(CURRENT_TASK.set, task)
     return _track(task, token, lambda: create(*args, **{**kwargs, "context": context}))
 
 
-def task_of(future: object) -> str | None:
+def label_of(future: object) -> str | None:
+    """Returns the label of the task behind a future, if a run started it."""
     return getattr(future, "_runback_task", None)
 
 
 def _track(task: TaskContext, token: object, start: Callable[[], Any]) -> Any:
     def done(future: Any) -> None:
         end_task(task.run, token)
-        # Looking at the exception keeps asyncio from logging a stop as one that nobody saw.
+        # Retrieving the exception keeps asyncio from logging the stop as an unhandled error.
         if task.run.mode.diagnostics.stopped and not future.cancelled():
             future.exception()
 

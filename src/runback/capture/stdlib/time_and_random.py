@@ -1,8 +1,8 @@
 """Records the clock, `random` and `uuid` as the user's own code read them.
 
-Libraries' reads are left alone, and with them the event loop's clock, so timers still fire. Chance
-is caught where it enters, in `random()`, `getrandbits()` and `urandom()`, so that everything built
-on those is covered, even through a reference that was taken earlier.
+Libraries' reads are left alone, and with them the event loop's clock, so timers still fire.
+Randomness is recorded at its sources, `random()`, `getrandbits()` and `urandom()`. That covers
+everything that is built on them, even through a reference that was taken earlier.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch, replace, set_on_builtin_type
 from runback.runtime.state.task import TaskContext, current_task
 
-_THROUGH = ("random", "secrets", "uuid", "pydantic.main")
+_WRAPPING_MODULES = ("random", "secrets", "uuid", "pydantic.main")
 _CLOCKS = ("time", "monotonic", "perf_counter")
 _DATES = ("time", "time_ns", "datetime")
 _time = time.time
@@ -57,22 +57,19 @@ def install() -> None:
     seeds.install()
 
 
-def _place(source: str) -> tuple[TaskContext, Site] | None:
-    task = current_task()
-    if task is None:
-        return None
-    frame = call_sites.users_caller(_THROUGH)
-    return (task, Site(source, frame.f_code.co_qualname, task.recorded_step)) if frame else None
-
-
 def _read(source: str, live: Any, *, is_clock: bool = False) -> Any:
-    if (place := _place(source)) is None:
+    """Returns the value that the caller should see, and records it if the caller is the user's."""
+    task = current_task()
+    caller = call_sites.users_caller(_WRAPPING_MODULES) if task else None
+    if task is None or caller is None:
         return live
-    task, site = place
-    value, is_recorded = live, False
-    # A resumed run is back in the present. Only the clocks that count from anywhere run on.
+    site = Site(source, caller.f_code.co_qualname, task.recorded_step)
+    value = live
+    is_recorded = False
+    # After its last recorded value, a clock continues from that value. But a resumed run is back in
+    # the present, so there the date is the real one.
     runs_on = is_clock and not (task.run.mode.is_live and source in _DATES)
-    # A tool that runs live in a fork asks today's world, and needs today's date for that.
+    # A tool that runs live in a fork calls live services, and needs the current date for that.
     if site.step is not None or source not in _DATES:
         with task.run.control.lock:
             value, is_recorded = task.run.readings.read(site, task.label, live, runs_on=runs_on)
@@ -80,26 +77,38 @@ def _read(source: str, live: Any, *, is_clock: bool = False) -> Any:
     return value
 
 
-def recalled(source: str) -> Any:
-    """For a reading that cannot be taken live beforehand: the recorded one, or None."""
-    if (place := _place(source)) is None:
+def recorded_value(source: str) -> Any:
+    """Returns the next recorded value or None, for a source that cannot be read live first."""
+    located = _locate(source)
+    if located is None:
         return None
-    task, site = place
+    task, site = located
     with task.run.control.lock:
         return task.run.readings.next(site, task.label)
 
 
-def remember(source: str, value: Any, *, was_recalled: bool) -> None:
-    if place := _place(source):
-        _note(*place, value, was_recalled)
+def record_value(source: str, value: Any, *, was_recorded: bool) -> None:
+    if located := _locate(source):
+        _note(*located, value, was_recorded)
+
+
+def _locate(source: str) -> tuple[TaskContext, Site] | None:
+    """Returns where the user's code reads the source, or None if a library does."""
+    task = current_task()
+    caller = call_sites.users_caller(_WRAPPING_MODULES) if task else None
+    if task is None or caller is None:
+        return None
+    return task, Site(source, caller.f_code.co_qualname, task.recorded_step)
 
 
 def _note(task: TaskContext, site: Site, value: Any, is_recorded: bool) -> None:
-    run, step = task.run, task.step
+    run = task.run
+    step = task.step
     if is_recorded and run.mode.is_live:
         return
     with run.control.lock:
-        if (count := run.readings.count(site)) <= LIMIT:
+        count = run.readings.count(site)
+        if count <= LIMIT:
             inside = step.number if step else 0
             reading = [*site[:2], inside, task.label, value, run.mode.latest]
             if step and step.tool and step.is_effect:
@@ -112,11 +121,16 @@ def _note(task: TaskContext, site: Site, value: Any, is_recorded: bool) -> None:
 
 
 class _Reader:
-    """An object rather than a function, because like a built-in it must not bind to a class that
-    holds it: `logging.Formatter.converter` is one."""
+    """Wraps a source of time or randomness.
+
+    It is an object and not a function, because like a built-in it must not bind to a class that
+    holds it, as `logging.Formatter` holds `converter`.
+    """
 
     def __init__(self, source: str, original: Callable[..., Any], *, is_clock: bool = False):
-        self._source, self._original, self._is_clock = source, original, is_clock
+        self._source = source
+        self._original = original
+        self._is_clock = is_clock
         functools.update_wrapper(self, original)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -132,9 +146,13 @@ class _Reader:
 
 
 class _DefaultsToNow(_Reader):
+    """Wraps a function such as `time.localtime`, which reads the clock if given no time."""
+
     def __init__(self, original: Callable[..., Any], given: int, convert: Callable[[float], Any]):
         super().__init__("time", original)
-        self._given, self._convert = given, convert
+        self._given = given
+        """How many arguments come before the time."""
+        self._convert = convert
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == self._given and current_task():
@@ -156,7 +174,7 @@ def _hook_datetime() -> None:
         if cls is not dt.datetime or not current_task():
             return live
         if tz is None:
-            # Kept as it was read, so that a replay in another time zone sees the same.
+            # A local time is stored as it was read, so a replay in another time zone sees the same.
             return _read("datetime", live, is_clock=True)  # type: ignore[no-any-return]
         seconds = live.timestamp()
         read = _read("time", seconds, is_clock=True)
@@ -166,12 +184,12 @@ def _hook_datetime() -> None:
         live: dt.datetime = utcnow(cls) if not current_task() else recorded_now(cls, dt.UTC)
         return live.replace(tzinfo=None)
 
-    _put_in(dt.datetime, "now", recorded_now)
-    _put_in(dt.datetime, "utcnow", recorded_utcnow)
+    _set_classmethod(dt.datetime, "now", recorded_now)
+    _set_classmethod(dt.datetime, "utcnow", recorded_utcnow)
 
 
 def _hook_today() -> None:
-    """Before Python 3.15, it asks `time.time`."""
+    """Hooks `date.today`. Before Python 3.15 that calls `time.time`, and needs no hook."""
     today = vars(dt.date)["today"]
 
     def recorded_today(cls: type[dt.date]) -> dt.date:
@@ -179,8 +197,8 @@ def _hook_today() -> None:
             return cls.fromtimestamp(_read("time", _time(), is_clock=True))
         return today(cls)  # type: ignore[no-any-return]
 
-    _put_in(dt.date, "today", recorded_today)
+    _set_classmethod(dt.date, "today", recorded_today)
 
 
-def _put_in(cls: type, name: str, method: Callable[..., Any]) -> None:
+def _set_classmethod(cls: type, name: str, method: Callable[..., Any]) -> None:
     set_on_builtin_type(cls, name, classmethod(functools.wraps(vars(cls)[name])(method)))

@@ -1,4 +1,4 @@
-"""LangGraph's checkpoints and stores. Its tools are LangChain's."""
+"""LangGraph's checkpoints and stores. The LangChain adapter records its tools."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from runback.capture.framework_api.calls import leave_out
+from runback.capture.framework_api.tools import declare_context, register, when_imported
 from runback.capture.frameworks.langgraph import checkpoints, stores
-from runback.core.codec import register
-from runback.runtime.base.patching import when_imported
 
 
 def hook(library: Any) -> None:
@@ -18,7 +16,7 @@ def hook(library: Any) -> None:
     items = import_module("langgraph.store.base")
     for cls in (items.Item, items.SearchItem, import_module("langgraph.types").Send):
         register(cls, encode=_slots, decode=partial(_from_slots, cls))
-    when_imported("langgraph.prebuilt.tool_node", _leave_out_runtime)
+    when_imported("langgraph.prebuilt.tool_node", _declare_runtime)
 
 
 def _slots(instance: Any) -> dict[str, Any]:
@@ -33,6 +31,6 @@ def _from_slots(cls: Any, slots: dict[str, Any]) -> Any:
     return instance
 
 
-def _leave_out_runtime(module: Any) -> None:
+def _declare_runtime(module: Any) -> None:
     if runtime := getattr(module, "ToolRuntime", None):
-        leave_out(runtime)
+        declare_context(runtime)

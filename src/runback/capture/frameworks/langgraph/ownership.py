@@ -1,6 +1,6 @@
 """Keeps a resume from dropping the turns that a thread has had since its run stopped.
 
-A resume goes on from the checkpoint that the run first loaded, and its checkpoints become the
+A resume continues from the checkpoint that the run first loaded, and its checkpoints become the
 thread's latest. That is only right if the thread's latest checkpoint is still the run's own.
 """
 
@@ -10,16 +10,16 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
+from runback.capture.framework_api.state import RunContext
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
-from runback.runtime.state.run import RunContext
 
 TOPIC = "checkpoint ids"
 """The thread and id of each checkpoint that was saved before its step, or without one."""
 
 
 class OwnCheckpoints:
-    """What the earlier lives of a run have saved."""
+    """The checkpoints that a run saved before it was resumed."""
 
     def __init__(self, recording: Recording) -> None:
         noted = recording.noted(TOPIC)
@@ -38,11 +38,14 @@ class OwnCheckpoints:
     def has_written(self, thread: str) -> bool:
         return thread in self._threads or bool(self._positions[thread])
 
-    async def lead_from(
+    async def cover_changes(
         self, thread: str, loaded: Any, latest: Any, get: Callable[[Any], Awaitable[Any]]
     ) -> bool:
-        """Whether all that the thread has gained since `loaded` is the run's own. An earlier resume
-        has saved the run's checkpoints again under new ids, so those are known by position."""
+        """Whether every checkpoint that the thread has gained since `loaded` is the run's own.
+
+        An earlier resume has saved the run's checkpoints again under new ids. Those are recognised
+        by their position.
+        """
         while latest is not None and latest.checkpoint["id"] not in self._ids:
             step, source = latest.metadata.get("step"), latest.metadata.get("source")
             if loaded is not None and loaded.checkpoint["id"] == latest.checkpoint["id"]:
@@ -53,8 +56,8 @@ class OwnCheckpoints:
         return True
 
 
-def is_filled_again(saver: Any, loaded: Any, latest: Any) -> bool:
-    """A saver in memory that the program fills as it starts has other ids each time."""
+def is_refilled_in_memory(saver: Any, loaded: Any, latest: Any) -> bool:
+    """Whether this is an in-memory saver that the program filled again, under new ids."""
     if type(saver).__name__ != "InMemorySaver" or loaded is None or latest is None:
         return False
     return bool(loaded.metadata.get("step") == latest.metadata.get("step"))
@@ -63,8 +66,8 @@ def is_filled_again(saver: Any, loaded: Any, latest: Any) -> bool:
 def refuse(run: RunContext, thread: str) -> NoReturn:
     run.control.fail(
         Error(
-            f"The LangGraph thread {thread!r} has gone on since run {run.id} stopped. "
-            "Resuming the run would drop the later turns from the thread.",
+            f"The LangGraph thread {thread!r} has new turns since run {run.id} stopped. "
+            "Resuming the run would drop those turns from the thread.",
             f"See what the run has done with `runback show {run.id}`, and send what is left "
             "as a new turn.",
         )

@@ -1,17 +1,17 @@
-"""Checkpointers and stores are written by many hands, each as a subclass."""
+"""Patches checkpointers and stores, of which any package may define subclasses."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from runback.runtime.base.patching import for_each_subclass, patch
+from runback.capture.framework_api.tools import for_each_subclass, patch
 
 
-def patch_family(root: Any, arounds: Mapping[str, Callable[..., Any]]) -> None:
-    """Patches a class, and every override in its subclasses, those still to come included."""
+def patch_with_subclasses(root: Any, arounds: Mapping[str, Callable[..., Any]]) -> None:
+    """Patches a class, and every override in its subclasses, including later subclasses."""
 
-    def cover(cls: Any) -> None:
+    def patch_class(cls: Any) -> None:
         for name, around in arounds.items():
             owner = next(base for base in cls.__mro__ if name in vars(base))
             # A method that comes from a mixin has not been patched with its own class.
@@ -20,4 +20,4 @@ def patch_family(root: Any, arounds: Mapping[str, Callable[..., Any]]) -> None:
 
     for name in arounds:
         getattr(root, name)
-    for_each_subclass(root, cover)
+    for_each_subclass(root, patch_class)

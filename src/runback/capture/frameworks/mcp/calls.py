@@ -6,12 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.capture import details
-from runback.capture.framework_api.calls import FrameworkCall
-from runback.core.codec import Tree, serialise
+from runback.capture.framework_api.state import RunContext
+from runback.capture.framework_api.tools import FrameworkCall, Tree, serialise
 from runback.core.errors import Error
 from runback.providers.loose import Object, as_dict, without
-from runback.runtime.state.call import Call
-from runback.runtime.state.run import RunContext
 
 SETTING_UP = ("initialize", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
 DESCRIBING = (
@@ -23,45 +21,47 @@ _READS = (
     *("resources/read", "prompts/get", "completion/complete"),
     *("tasks/get", "tasks/list", "tasks/result"),
 )
-"""By their whole names: a server may add methods of its own, such as `orders/complete`."""
+"""These are whole names, since a server may add a method such as `orders/complete`."""
 
 
 class _ServerCall(FrameworkCall):
     is_remote = True
     meta: Object
 
-    def _under(self, run: RunContext) -> Call:
+    def prepare_for(self, run: RunContext) -> Any:
         if meta := details.of_meta(run, self.meta):
             self.input = self.input | {"_meta": meta}
-        return super()._under(run)
+        return super().prepare_for(run)
 
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function(**without(self.input, "_meta"))
 
 
-def request(method: str, params: Object, perform: Callable[[], Any]) -> FrameworkCall:
-    """Any request but the call of a tool."""
-    asked = without(params, "_meta", "clientInfo")
-    call = _ServerCall(method, asked, perform, effect=method not in _READS)
+def request(method: str, params: Object, invoke: Callable[[], Any]) -> FrameworkCall:
+    """Describes any request other than the call of a tool."""
+    arguments = without(params, "_meta", "clientInfo")
+    call = _ServerCall(method, arguments, invoke, effect=method not in _READS)
     call.meta = as_dict(params.get("_meta"))
     return call
 
 
-def plain(model: Any) -> Any:
+def to_json(model: Any) -> Any:
     return model.model_dump(by_alias=True, mode="json", exclude_none=True)
 
 
 class ServerTool(_ServerCall):
-    def __init__(self, params: Object, perform: Callable[[], Any], listed: Object | None) -> None:
-        """`listed` is what the server said of the tool, if it was asked."""
+    def __init__(self, params: Object, invoke: Callable[[], Any], listed: Object | None) -> None:
+        """`listed` is the tool's entry in the server's list, if the client has fetched that."""
         self.arguments = as_dict(params.get("arguments"))
         self.meta = as_dict(params.get("_meta"))
         # A server that needs more input is called again, with what the client answered.
-        asked = self.arguments | {key: params[key] for key in ("inputResponses",) if key in params}
+        arguments = dict(self.arguments)
+        if "inputResponses" in params:
+            arguments["inputResponses"] = params["inputResponses"]
         hints = as_dict(as_dict(listed).get("annotations"))
         only_reads = hints.get("readOnlyHint") is True
         super().__init__(
-            str(params.get("name")), asked, perform, schema=listed, effect=not only_reads
+            str(params.get("name")), arguments, invoke, schema=listed, effect=not only_reads
         )
         if hints.get("readOnlyHint") is False or hints.get("destructiveHint") is True:
             self.is_unlabelled = False
@@ -76,8 +76,8 @@ class ServerTool(_ServerCall):
         return self.as_result(function(**self.arguments))
 
     def as_result(self, value: Any) -> Object:
-        """A result as `show` prints it, or else what a server would make of a tool's value."""
-        value = plain(value) if hasattr(value, "model_dump") else value
+        """Accepts a result as `runback show` prints it, or wraps a value as a server would."""
+        value = to_json(value) if hasattr(value, "model_dump") else value
         if isinstance(as_dict(value).get("content"), list):
             return {"resultType": "complete", **value}
         text = value if isinstance(value, str) else serialise(value).decode()
@@ -85,14 +85,14 @@ class ServerTool(_ServerCall):
         schema = as_dict(as_dict(self.schema).get("outputSchema"))
         if not schema:
             return result
-        # Servers put a value that is no object under this key.
+        # Servers put a value that is not an object under the key "result".
         is_boxed = [*as_dict(schema.get("properties"))] == ["result"]
         if is_boxed and [*as_dict(value)] != ["result"]:
             value = {"result": value}
         if schema.get("type") == "object" and not isinstance(value, dict):
             raise Error(
-                f"The server says that {self.name} returns an object.",
-                'Give one, or an error: {"content": [{"type": "text", "text": "..."}], '
+                f"The MCP server says that {self.name} returns an object.",
+                'Give an object, or an error: {"content": [{"type": "text", "text": "..."}], '
                 '"isError": true}',
             )
         return {**result, "structuredContent": value}

@@ -1,4 +1,4 @@
-"""A client session's requests, taken as they go on the wire: below its caches and middleware."""
+"""Records a client session's requests as they are sent, below its caches and middleware."""
 
 from __future__ import annotations
 
@@ -8,20 +8,16 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from runback.capture.framework_api.state import ASYNC, RunContext, current_task, unrecorded
+from runback.capture.framework_api.tools import call_and_await, is_watched, patch
 from runback.capture.frameworks.mcp import calls, catalogue
-from runback.capture.frameworks.mcp.calls import DESCRIBING, SETTING_UP, ServerTool, plain
+from runback.capture.frameworks.mcp.calls import DESCRIBING, SETTING_UP, ServerTool, to_json
 from runback.capture.frameworks.mcp.transports import server_behind
 from runback.core.outcome import Outcome
-from runback.runtime.base.concurrency import ASYNC
-from runback.runtime.base.context import unrecorded
-from runback.runtime.base.patching import patch
-from runback.runtime.state.process_runs import tasks_under_policy
-from runback.runtime.state.run import RunContext
-from runback.runtime.state.task import current_task
 
 Send = Callable[[], Awaitable[Any]]
 
-_LINK = "_runback_link"
+_CONNECTION = "_runback_link"
 
 
 def hook(session: Any) -> None:
@@ -35,53 +31,64 @@ def hook(session: Any) -> None:
         raise AttributeError("ClientSession has no dispatcher")
     # A session may have been entered before the first run, when nothing was hooked.
     for name in ("send_request", "send_notification", "send_discover"):
-        patch(session, name, _linked)
+        patch(session, name, _with_connection)
 
 
 async def _enter(enter: Callable[..., Any], session: Any) -> Any:
-    _link(session)
-    # What the server asks of the client is part of an answer, and so is not asked in a replay.
+    _connection_of(session)
+    # A server's requests to the client happen inside a step, so a replay does not repeat them.
     with unrecorded():
         return await enter(session)
 
 
 async def _exit(leave: Callable[..., Any], session: Any, *problem: object) -> Any:
-    link = _link(session)
+    connection = _connection_of(session)
     if task := current_task():
-        link.catalogue.hold_in(task.run)
-    link.catalogue.close()
+        connection.catalogue.store_in(task.run)
+    connection.catalogue.close()
     return await leave(session, *problem)
 
 
-async def _linked(method: Callable[..., Any], session: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _link(session)
+async def _with_connection(
+    method: Callable[..., Any], session: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    _connection_of(session)
     return await method(session, *args, **kwargs)
 
 
-def _link(session: Any) -> _Link:
-    link: _Link | None = vars(session).get(_LINK)
-    if link is None:
+def _connection_of(session: Any) -> _Connection:
+    connection: _Connection | None = vars(session).get(_CONNECTION)
+    if connection is None:
         wire = getattr(session, "_dispatcher", session)
-        link = vars(session)[_LINK] = _Link(server_behind(getattr(wire, "_write_stream", None)))
+        connection = vars(session)[_CONNECTION] = _Connection(
+            server_behind(getattr(wire, "_write_stream", None))
+        )
         if wire is not session:
-            patch(wire, "send_raw_request", partial(_raw_request, link))
-            patch(wire, "notify", partial(_raw_notification, link))
+            patch(wire, "send_raw_request", partial(_raw_request, connection))
+            patch(wire, "notify", partial(_raw_notification, connection))
         for method, kept in (("initialize", "initialize"), ("server/discover", "discover")):
             if result := getattr(session, f"{kept}_result", None):
-                link.catalogue.learn(None, method, Outcome(plain(result)))
-    return link
+                connection.catalogue.add(None, method, Outcome(to_json(result)))
+    return connection
 
 
 async def _raw_request(
-    link: _Link, send: Callable[..., Any], method: str, params: Any, *args: Any, **kwargs: Any
+    connection: _Connection,
+    send: Callable[..., Any],
+    method: str,
+    params: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    return await link.ask(method, params or {}, partial(send, method, params, *args, **kwargs))
+    return await connection.request(
+        method, params or {}, partial(send, method, params, *args, **kwargs)
+    )
 
 
 async def _raw_notification(
-    link: _Link, send: Callable[..., Any], *args: Any, **kwargs: Any
+    connection: _Connection, send: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> None:
-    await link.tell(partial(send, *args, **kwargs))
+    await connection.notify(partial(send, *args, **kwargs))
 
 
 class _Unparsed:
@@ -98,37 +105,40 @@ async def _typed_request(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    asked, live = plain(request), partial(send, session, request, _Unparsed, *args, **kwargs)
-    result = await _link(session).ask(asked["method"], asked.get("params", {}), live)
+    message = to_json(request)
+    live = partial(send, session, request, _Unparsed, *args, **kwargs)
+    result = await _connection_of(session).request(
+        message["method"], message.get("params", {}), live
+    )
     return result_type.model_validate(result)
 
 
 async def _typed_notification(
     send: Callable[..., Any], session: Any, *args: Any, **kwargs: Any
 ) -> None:
-    await _link(session).tell(partial(send, session, *args, **kwargs))
+    await _connection_of(session).notify(partial(send, session, *args, **kwargs))
 
 
-class _Link:
-    """One session's way to its server."""
+class _Connection:
+    """One session's connection to its server."""
 
     def __init__(self, server: str | None) -> None:
         self.catalogue = catalogue.Catalogue(server)
-        self._owed: list[Send] = []
-        """The handshake that a fork took from the recording, for when it needs the server."""
-        self._catching_up = asyncio.Lock()
-        self._has_spoken = False
+        self._deferred: list[Send] = []
+        """The handshake that a fork replayed. It is sent if the fork comes to need the server."""
+        self._sending_deferred = asyncio.Lock()
+        self._has_sent = False
 
-    async def ask(self, method: str, params: dict[str, Any], send: Send) -> Any:
+    async def request(self, method: str, params: dict[str, Any], send: Send) -> Any:
         task = current_task()
         run = task.run if task else None
         live = partial(self._send, send)
         if method in SETTING_UP or method in DESCRIBING:
             return await self._look_up(run, method, params.get("cursor"), send)
-        if run is None and (method != "tools/call" or not tasks_under_policy()):
+        if run is None and (method != "tools/call" or not is_watched()):
             return await live()
         if run:
-            self.catalogue.hold_in(run)
+            self.catalogue.store_in(run)
         if method == "ping":
             return await live() if run and run.mode.is_live else {}
         if method == "subscriptions/listen":
@@ -137,40 +147,42 @@ class _Link:
             return await _AsyncTool(params, live, self.catalogue.tool(params["name"])).run_async()
         return await calls.request(method, params, live).run_async()
 
-    async def tell(self, send: Send) -> None:
+    async def notify(self, send: Send) -> None:
         task = current_task()
         run = task.run if task else None
-        if run is None or run.mode.is_live or (self._has_spoken and not run.mode.is_frozen):
+        if run is None or run.mode.is_live or (self._has_sent and not run.mode.is_frozen):
             with unrecorded():
                 await send()
-        elif self._owed:
-            self._owed.append(send)
+        elif self._deferred:
+            self._deferred.append(send)
 
     async def _look_up(self, run: RunContext | None, method: str, cursor: Any, send: Send) -> Any:
         # An empty cursor is a cursor too.
         question = method if cursor is None else f"{method} {cursor}"
         server = self.catalogue.server
-        answer = catalogue.recorded(run, server, question) if run and not run.mode.is_live else None
-        if answer is None:
-            answer = await ASYNC.call(partial(self._send, send, f"the answer to {method}"))
-        elif method in SETTING_UP and answer.error is None:
-            self._owed.append(send)
-        self.catalogue.learn(run, question, answer)
-        return answer.unwrap()
+        response = (
+            catalogue.recorded(run, server, question) if run and not run.mode.is_live else None
+        )
+        if response is None:
+            response = await ASYNC.call(partial(self._send, send, f"the answer to {method}"))
+        elif method in SETTING_UP and response.error is None:
+            self._deferred.append(send)
+        self.catalogue.add(run, question, response)
+        return response.unwrap()
 
     async def _send(self, send: Send, need: str = "a request") -> Any:
         if task := current_task():
-            catalogue.require_world(task.run, self.catalogue.server, need)
-        self._has_spoken = True
+            catalogue.require_live_server(task.run, self.catalogue.server, need)
+        self._has_sent = True
         with unrecorded():
-            if self._owed:
-                async with self._catching_up:
-                    while self._owed:
-                        await self._owed[0]()
-                        del self._owed[0]
+            if self._deferred:
+                async with self._sending_deferred:
+                    while self._deferred:
+                        await self._deferred[0]()
+                        del self._deferred[0]
             return await send()
 
 
 class _AsyncTool(ServerTool):
     async def invoke_replacement(self, function: Callable[..., Any]) -> Any:
-        return self.as_result((await ASYNC.call(partial(function, **self.arguments))).unwrap())
+        return self.as_result(await call_and_await(function, self.arguments))

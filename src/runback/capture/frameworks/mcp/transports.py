@@ -1,4 +1,4 @@
-"""Keeps a transport's process and requests out of the run, and unopened until they are needed."""
+"""Keeps a transport's process and requests out of the run, and opens it only if it is needed."""
 
 from __future__ import annotations
 
@@ -11,15 +11,11 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import urlsplit
 
+from runback.capture.framework_api.state import ASYNC, RunContext, current_task, unrecorded
+from runback.capture.framework_api.tools import digest_of, patch
 from runback.capture.frameworks.mcp import catalogue
 from runback.capture.guard.processes import withhold_unless_fenced
 from runback.core.outcome import Outcome
-from runback.core.values.hashing import digest_of
-from runback.runtime.base.concurrency import ASYNC
-from runback.runtime.base.context import unrecorded
-from runback.runtime.base.patching import patch
-from runback.runtime.state.run import RunContext
-from runback.runtime.state.task import current_task
 
 _TRANSPORTS = {
     "mcp.client.stdio": "stdio_client",
@@ -34,7 +30,7 @@ def hook() -> None:
     for path, name in _TRANSPORTS.items():
         module = import_module(path)
         original = getattr(module, name)
-        # In 1.x this one yields a third thing: a function that gives the session's id.
+        # In 1.x this transport yields a third value: a function that gives the session's id.
         has_id = hasattr(module, "streamablehttp_client") and not _is_dispatched()
         patch(module, name, partial(_transport, has_id))
         _rebind(name, original, getattr(module, name))
@@ -52,18 +48,20 @@ def _rebind(name: str, original: object, patched: object) -> None:
     """Modules that were loaded before the first run have imported the function by name."""
     for module in sys.modules.copy().values():
         with suppress(AttributeError):
-            # Past `__getattribute__`, which would wake a module that loads lazily.
+            # The module's own `__getattribute__` would load a lazy module.
             names = object.__getattribute__(module, "__dict__")
             if names.get(name) is original:
                 names[name] = patched
 
 
-def _name(target: Any) -> str:
-    """Arguments and addresses may hold credentials, so only a hash of them is kept."""
+def _server_name(target: Any) -> str:
+    """Names a server. Its arguments or address may hold credentials, so they are hashed."""
     if command := getattr(target, "command", None):
-        short, whole = os.path.basename(command), repr(target.args)
+        short = os.path.basename(command)
+        whole = repr(target.args)
     else:
-        short, whole = urlsplit(str(target)).hostname or "", str(target)
+        whole = str(target)
+        short = urlsplit(whole).hostname or ""
     return f"{short} {digest_of(whole.encode(errors='replace'))[1:5].hex()}"
 
 
@@ -72,15 +70,16 @@ async def _transport(
     has_id: bool, original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> AsyncIterator[Any]:
     target = args[0] if args else kwargs.get("server") or kwargs.get("url")
-    server, is_process = _name(target), hasattr(target, "command")
+    server = _server_name(target)
+    is_process = hasattr(target, "command")
     task = current_task()
     run = task.run if task else None
     transport = partial(original, *args, **kwargs)
     if run and not run.mode.is_live:
         failure = (catalogue.recorded(run, server, "connect") or Outcome()).error
-        transport = partial(_when_needed, run, server, transport, has_id, is_process, failure)
+        transport = partial(_open_on_demand, run, server, transport, has_id, is_process, failure)
     async with AsyncExitStack() as stack:
-        opened = await ASYNC.call(lambda: stack.enter_async_context(_Outside(transport())))
+        opened = await ASYNC.call(lambda: stack.enter_async_context(_Unrecorded(transport())))
         if run:
             catalogue.note(run, server, "connect", Outcome(error=opened.error))
         streams = opened.unwrap()
@@ -89,8 +88,8 @@ async def _transport(
         yield streams
 
 
-class _Outside:
-    """Opens and closes something outside the run. The tasks that it starts stay there."""
+class _Unrecorded:
+    """Enters and leaves a context manager outside the run, so its tasks are outside it too."""
 
     def __init__(self, manager: Any) -> None:
         self._manager = manager
@@ -105,7 +104,7 @@ class _Outside:
 
 
 @asynccontextmanager
-async def _when_needed(
+async def _open_on_demand(
     run: RunContext,
     server: str,
     transport: Callable[[], Any],
@@ -113,7 +112,7 @@ async def _when_needed(
     is_process: bool,
     failure: BaseException | None,
 ) -> AsyncIterator[Any]:
-    """Streams like the transport's own, behind which it is opened by the first message."""
+    """Yields streams like the transport's own. The first message opens the real transport."""
     if failure:
         raise failure
     anyio = import_module("anyio")
@@ -129,11 +128,12 @@ async def _when_needed(
 
     async def relay() -> None:
         nonlocal is_open
-        if (first := await anext(from_client, None)) is None:
+        first = await anext(from_client, None)
+        if first is None:
             return
         # A client may keep its connection for a later run, which then decides.
         if not run.control.is_closed:
-            catalogue.require_world(run, server, "a request")
+            catalogue.require_live_server(run, server, "a request")
             if is_process:
                 withhold_unless_fenced(run, f"the MCP server {server}")
         async with transport() as streams, anyio.create_task_group() as pumps:
@@ -146,7 +146,7 @@ async def _when_needed(
     async with to_client, read, write, from_client, anyio.create_task_group() as tasks:
         tasks.start_soon(relay)
         yield (read, write, lambda: None) if has_id else (read, write)
-        # An open transport is left to end in its own way, which stops the server gently.
+        # An open transport shuts itself down, which stops the server cleanly.
         write.close()
         if not is_open:
             tasks.cancel_scope.cancel()
