@@ -3,11 +3,13 @@
 import ast
 import collections
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
 
 import runback
+from runback.runtime.state.step import NEXT_PHASES
 
 PACKAGE = Path(runback.__file__).parent
 MAX_FILES_IN_A_FOLDER = 25
@@ -107,3 +109,14 @@ def test_no_folder_but_the_commands_is_crowded():
 def test_the_source_avoids(trees, is_wrong, example):
     assert places({"example": ast.parse(example)}, is_wrong) == ["example:1"]
     assert places(trees, is_wrong) == []
+
+
+def test_the_architecture_page_names_real_files_and_has_the_table_of_phases():
+    page = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text()
+    paths = set(re.findall(r"`([a-z_]+/[a-z_/.]*)`", page)) - {"src/runback/"}
+    assert [path for path in paths if not [*PACKAGE.glob(f"**/{path.rstrip('/')}")]] == []
+
+    rows = re.findall(r"^\| `([A-Z]+)` \|.*\|(.*)\|$", page, re.MULTILINE)
+    assert {phase: re.findall("[A-Z]+", goals) for phase, goals in rows} == {
+        phase.name: [goal.name for goal in goals] for phase, goals in NEXT_PHASES.items()
+    }
