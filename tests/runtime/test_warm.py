@@ -157,7 +157,7 @@ def test_each_run_works_in_its_own_scratch_copy(write, record, warm, tmp_path, m
     run = record("agent.py", workspace=".")
     for _ in range(3):
         with scratch_copy(open_store(), run, os.getcwd()) as moved:
-            pid, loader, *rest = printed(warm, run, relocation=moved)
+            pid, loader, *rest = printed(warm, run, path_mapping=moved)
         assert rest == ["x", str(tmp_path / "work/agent.py")]
     assert pid != loader
     assert Path("log").read_text() == "x"
