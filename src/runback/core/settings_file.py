@@ -17,7 +17,7 @@ import msgspec
 
 from runback.core import durations, expressions
 from runback.core.errors import Error
-from runback.core.log.vocabulary import CALL_KINDS
+from runback.core.log.vocabulary import STEP_KINDS
 from runback.core.redaction.fields import is_path
 from runback.core.settings import (
     LEVELS,
@@ -48,7 +48,7 @@ _NAMED_TABLES: dict[str, type[msgspec.Struct]] = {
 }
 """These hold one table for each name that the user chooses."""
 
-_CAPTURE_KEYS = ("default", *CALL_KINDS, "claim", "undo")
+_CAPTURE_KEYS = ("default", *STEP_KINDS)
 _FUNCTION_KEYS = ("function", "undo", "settle", "fallback", "notify")
 _TOML_HINT = 'Put text in "quotes" and a list in ["brackets"]. Write numbers, true and false bare.'
 

@@ -9,6 +9,7 @@ from runback.core.compare.difference import first_difference
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
+from runback.core.log.vocabulary import TRANSPORT_KINDS
 from runback.core.replay.changes import Change
 from runback.core.replay.matcher import StepMatcher
 from runback.core.replay.sandbox import can_be_run_again, may_only_read
@@ -69,7 +70,7 @@ def _steps_with_results(run: Recording, *, allow_effects: bool) -> Iterator[Step
     wrappers = {s.number for m in run.records if m.kind == "model" for s in around[m.number]}
     for step in run.records:
         above = around[step.number]
-        is_part = step.kind in ("http", "process") and above and above[0].kind != "agent"
+        is_part = step.kind in TRANSPORT_KINDS and above and above[0].kind != "agent"
         is_wrapper = step.number in wrappers and not _is_closed(step)
         is_sealed = not allow_effects and any(map(_is_closed, above))
         if step.kind in ("model", "human", *_READS) and not (is_part or is_wrapper or is_sealed):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from runback.core.log import ledger
 from runback.core.log.groups import WHOLE, Link, Turn
 from runback.core.log.timeline import Timeline, ancestors, beyond
+from runback.core.log.vocabulary import TRANSPORT_KINDS
 
 Timelines = Callable[[str], Timeline]
 """Loads a run's timeline. A group may be large, so only runs in the cut are loaded."""
@@ -71,7 +72,7 @@ def _outermost(timeline: Timeline, number: int) -> int:
     """An effect is rolled back whole, and a request or a process goes with its tool."""
     if (step := timeline.steps.get(number)) is None:
         return max(number, 1)
-    is_part = step.kind in ("http", "process")
+    is_part = step.kind in TRANSPORT_KINDS
     around = (
         above.number
         for above in ancestors(timeline.steps, step)

@@ -20,6 +20,7 @@ from runback.core.log.ledger import program_of
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.log.usage import model_calls
+from runback.core.log.vocabulary import REFUSED_STATUSES
 from runback.core.policy import approvals
 from runback.core.policy.approvals import Approval
 from runback.core.policy.rules import PolicyDecision, grants
@@ -132,7 +133,7 @@ def may_have_acted(recording: Recording, step: StepRecord) -> bool:
     simulates or shares with its parent."""
     if step.origin == "imported":
         is_own = recording.owner_of(step.number) == recording.id
-        return is_own and step.effect and step.status not in ("denied", "withheld")
+        return is_own and step.effect and step.status not in REFUSED_STATUSES
     return ledger.may_have_acted(step) and recording.has_performed(step)
 
 

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from runback.core.codec import Tree
 from runback.core.compare.difference import ABSENT, Difference
 from runback.core.log.entries import StepRecord
+from runback.core.log.vocabulary import COMPLETED_STATUSES
 from runback.experiments.diff.factors import MEMORIES, Evidence, Reason
 from runback.experiments.diff.steps import Cause, Comparison, Row
 from runback.providers.recorded import meaning_of, reply_of
@@ -193,7 +194,7 @@ class Tracer:
         """Returns the earlier cause that explains a different result for the same request."""
         assert pair.answer
         is_unfinished = any(
-            step and step.status not in ("ok", "error") for step in (pair.one, pair.other)
+            step and step.status not in COMPLETED_STATUSES for step in (pair.one, pair.other)
         )
         if pair.step.kind == "agent" or is_unfinished:
             return upstream

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from runback.core.log.vocabulary import TRANSPORT_KINDS
 from runback.reports.claims import facts, words
 from runback.reports.claims.evidence_matching import Finding
 from runback.reports.claims.facts import Fact
@@ -138,7 +139,7 @@ def judge(claim: ActionClaim, sources: Sequence[Source]) -> Finding | None:
 
 def _name(source: Source) -> list[str]:
     """Returns the words of the step's name, with a request's URL or a process's command."""
-    parts = ("url", "command") if source.step.kind in ("http", "process") else ()
+    parts = ("url", "command") if source.step.kind in TRANSPORT_KINDS else ()
     given = [each.text for each in source.arguments if each.path[1:2] and each.path[1] in parts]
     name = words.content(" ".join((source.step.name, *given))[:200])
     return name[1:] if source.step.name.startswith("POST ") else name
@@ -149,7 +150,7 @@ def _may_act(source: Source) -> bool:
     step = source.step
     name = _name(source)
     around = source.recording.step(step.parent)
-    is_part = step.kind in ("http", "process") and around is not None and around.kind != "agent"
+    is_part = step.kind in TRANSPORT_KINDS and around is not None and around.kind != "agent"
     is_getter = bool(name) and name[0] in words.GETTERS
     return not (is_part or is_getter) and (step.effect or step.kind == "tool")
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from runback.core.log.vocabulary import REPLACED_ORIGINS, TRANSPORT_KINDS
 from runback.core.replay.sandbox import CONTAINED
 from runback.reports.claims import facts, words
 from runback.reports.claims.facts import Fact
@@ -71,7 +72,7 @@ def _is_usable(fact: Fact, source: Source) -> bool:
     """The result of a failed step supports only a statement about that failure."""
     if source.objection is None:
         return True
-    is_real = source.step.origin not in ("simulated", "override")
+    is_real = source.step.origin not in REPLACED_ORIGINS
     if is_real and CONTAINED in source.step.facts and source.step.status == "ok":
         # A contained step performed nothing, but what it computed or read is real.
         return True
@@ -82,7 +83,7 @@ def _rank(fact: Fact, context: set[str], source: Source, at: Field) -> tuple[int
     """Orders the places that hold a fact. The best is the field that the sentence is about, then a
     result that the agent saw directly and not through an enclosing tool, then the latest."""
     step = source.step
-    is_part = step.kind in ("http", "process") and bool(step.parent)
+    is_part = step.kind in TRANSPORT_KINDS and bool(step.parent)
     topic = 0 if fact.kind == "id" else len(context & {*at.topic, *source.label(at)})
     return topic, not is_part, step.number, not at.is_key
 

@@ -12,6 +12,7 @@ from runback.core.compare.difference import canonical
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
+from runback.core.log.vocabulary import EXTERNAL_KINDS
 from runback.core.values.hashing import digest_of
 from runback.providers.loose import parse
 from runback.providers.recorded import reply_of
@@ -19,7 +20,7 @@ from runback.reports.claims import action_claims, facts, words
 from runback.reports.claims.evidence_matching import NEGATED, Finding, match_fact
 from runback.reports.claims.facts import Fact
 from runback.reports.claims.report import DRIFT, MATCH, UNVERIFIABLE
-from runback.reports.claims.sources import EXTERNAL_KINDS, Source, reply_fields, sources_of
+from runback.reports.claims.sources import Source, reply_fields, sources_of
 
 Load = Callable[[str], Recording | None]
 """Finds another run of the store."""

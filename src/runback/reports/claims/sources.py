@@ -13,6 +13,7 @@ from runback.core.log import ledger
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
+from runback.core.log.vocabulary import EXTERNAL_KINDS
 from runback.core.replay.sandbox import CONTAINED
 from runback.core.values.hashing import Ref
 from runback.providers.recorded import reply_of
@@ -21,7 +22,6 @@ from runback.reports.claims.facts import Fact
 from runback.reports.claims.fields import UNITS, Field, fields_of, lookup_keys
 from runback.reports.claims.report import DRIFT, UNVERIFIABLE, Evidence
 
-EXTERNAL_KINDS = ("tool", "http", "process", "memory", "retrieval")
 _STATUSES = {
     "error": (DRIFT, "is recorded as an error, whatever its output says"),
     "denied": (DRIFT, "was denied"),

@@ -9,6 +9,7 @@ from __future__ import annotations
 from runback.core.codec import encode
 from runback.core.log.diagnostics import Gap
 from runback.core.log.request import StepRequest
+from runback.core.log.vocabulary import MARKER_KINDS
 from runback.core.redaction import has_placeholder
 from runback.core.replay.decision import Decision, Source, WaitFor
 from runback.core.settings import WORKSPACE
@@ -33,9 +34,6 @@ WAITS_BEFORE_RECORD = frozenset(
     }
 )
 """A step that waits for one of these gets no record until it has passed the gate."""
-
-MARKER_KINDS = ("checkpoint", "claim")
-"""The kinds of step that have no function, and cannot wait."""
 
 
 def begin_step(task: TaskContext, call: Call) -> StepState:

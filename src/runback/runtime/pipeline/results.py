@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from runback.core.codec import Encoded, encode, encode_checked, parse
 from runback.core.errors import Stop
-from runback.core.log.vocabulary import StepStatus
+from runback.core.log.vocabulary import COMPLETED_STATUSES, StepStatus
 from runback.core.outcome import Outcome
 from runback.core.replay.decision import Source
 from runback.core.values.hashing import Value
@@ -180,7 +180,7 @@ def _write_outcome(
         for name, part in parts.items():
             values[name] = run.values.to_stored(Rope([part.data]), part.unserializable, name)
             fields[name] = values[name].ref
-        if run.replayer and status in ("ok", "error"):
+        if run.replayer and status in COMPLETED_STATUSES:
             _compare_with_recording(run, step, values)
         write_final_record(run, step, status, fields, tuple(values.values()), at)
 

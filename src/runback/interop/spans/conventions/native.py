@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from runback.core.log.vocabulary import CALL_KINDS, StepStatus
+from runback.core.log.vocabulary import STEP_KINDS, StepStatus
 from runback.interop.spans.parsed_span import OTHER, ParsedSpan
 from runback.providers.loose import as_dict
 
@@ -21,7 +21,7 @@ SETTINGS = "runback.settings"
 ARGUMENTS = "gen_ai.tool.call.arguments"
 RESULT = "gen_ai.tool.call.result"
 
-_KINDS = {*CALL_KINDS, "claim", "undo"}
+_KINDS = {*STEP_KINDS}
 _STATUSES: dict[str, StepStatus] = {
     **{status: status for status in ("ok", "error", "cancelled", "denied")},
     "withheld": "denied",

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Literal
 
 from runback.core.errors import Error
+from runback.core.log.vocabulary import MARKER_KINDS
 from runback.core.replay.decision import Decision, Source, WaitFor
 from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.waiting import pause
-from runback.runtime.pipeline.begin import MARKER_KINDS
 from runback.runtime.state.extension_points import Gate
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.step import StepState
