@@ -56,6 +56,8 @@ def is_multiplied_by_a_condition(node):
     if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)):
         return False
     factor = node.right
+    if isinstance(factor, ast.BoolOp) and isinstance(factor.values[-1], ast.Constant):
+        return False
     name = getattr(factor, "attr", None) or getattr(factor, "id", "")
     return (
         isinstance(factor, ast.Compare | ast.BoolOp)

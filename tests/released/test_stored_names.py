@@ -40,6 +40,7 @@ STORED_NAMES = {
 
 NEVER_IN_A_STEP = (
     "runback.core.expressions",
+    "runback.proxy.connection",
     "runback.runtime.extensions.memory",
     "runback.viewer",
 )
