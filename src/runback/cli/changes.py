@@ -33,13 +33,19 @@ _add_options = options.combined(
         "--refresh",
         metavar="NAME",
         multiple=True,
-        help="Run this read for real instead of using its recorded result.",
+        help="Run this tool again instead of using its recorded result. A read runs for real, and "
+        "an unlabelled tool runs contained.",
     ),
     options.pairs_option(
         "--tool", "tool", "NAME=module:function", "Replace a tool from the step on."
     ),
     click.option("--policy", metavar="FILE", help="Apply this policy from the step on."),
-    click.option("--code", is_flag=True, help="Run the reads whose code or version has changed."),
+    click.option(
+        "--code",
+        is_flag=True,
+        help="Run the tools whose code or version has changed. A read runs for real, and an "
+        "unlabelled tool runs contained.",
+    ),
     click.option("--allow-effects", is_flag=True, help="Perform new effects for real."),
 )
 

@@ -1,15 +1,20 @@
 from __future__ import annotations
 
+import shlex
 from itertools import groupby
 
 import click
 from rich.text import Text
 
 from runback.cli import options
+from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text, word
 from runback.core.compare.difference import Difference
 from runback.experiments.diff.steps import Cause, Diff, Row
+from runback.journal import store_of
 from runback.query import formatting
+from runback.query.forks import newest_forks
+from runback.store import Store
 
 _CAUSES_SHOWN = 10
 _LINES_SHOWN = 40
@@ -38,6 +43,17 @@ def command(left: str, right: str, html: str | None, as_json: bool) -> None:
         options.print_json(diff.to_json())
     else:
         _report(Terminal(), diff)
+    if diff.left == diff.right:
+        _say_same_run(store_of(journal), diff.left, left, right)
+
+
+def _say_same_run(store: Store, run: str, left: str, right: str) -> None:
+    notes = Terminal(stderr=True)
+    why = ", because last is never a fork" if "last" in (left, right) and left != right else ""
+    notes.line(text(f"Both names mean the same run, {run}{why}.", "yellow"))
+    for fork in newest_forks(store, [run], 1):
+        compare = shlex.join(["runback", "diff", run, fork.id])
+        notes.line(hint(f"Compare it with its newest fork: {compare}"))
 
 
 def _report(terminal: Terminal, diff: Diff) -> None:

@@ -11,11 +11,12 @@ from collections.abc import Callable
 import msgspec
 
 from runback.cli import gaps, options
-from runback.cli.hints import hint, with_flags
+from runback.cli.hints import HOW_TO_SETTLE, hint, with_flags
 from runback.cli.terminal import Terminal, text, word
 from runback.cli.verdicts import EXIT_CODES, explain
 from runback.core.errors import Diverged
 from runback.core.records import Run, Step
+from runback.core.replay.outcomes import FAILED_AGAIN
 from runback.query import formatting, status
 from runback.query.description import summarise
 from runback.query.summaries import gaps_in_words
@@ -47,17 +48,31 @@ def report(execute: Callable[[], Run], as_json: bool) -> int:
     notes.line(title, text(run.id, "bold"), ": ", word(run.status), f", {steps}")
     if status.is_function_call(run) and run.status in ("ok", "failed"):
         notes.line(f"The agent {formatting.outcome(outcome)}")
-    for caution in cautions:
-        notes.line(text(with_flags(caution.message), "yellow"))
+    warned = [str(caution.message) for caution in cautions]
+    denial = status.uncaught_denial(run)
+    if denial and denial not in warned:
+        warned.append(denial)
+    for warning in warned:
+        notes.line(text(with_flags(warning), "yellow"))
     for gap in gaps_in_words(run.gaps)[:_GAPS_SHOWN]:
         notes.line(text("Not captured: ", "yellow"), with_flags(gap))
+    gaps.explain_databases(notes, run.gaps)
     gaps.suggest_steps(notes, run.gaps)
     for warning in status.unmatched_rules(run):
         notes.line(text(with_flags(warning), "yellow"))
     for wait in status.waits_of(run):
         notes.line(text("Waiting for a person: ", "yellow"), f"{wait}.")
-    notes.line(hint(f"See it with: runback show {shlex.quote(run.id)}"))
-    _suggest(notes, commands)
+    if any(wait.needs == "settle" for wait in status.waits_of(run)):
+        notes.line(HOW_TO_SETTLE)
+    quoted = shlex.quote(run.id)
+    notes.line(hint(f"See it with: runback show {quoted}"))
+    if denial:
+        notes.line(hint(f"Once the agent catches it: runback resume {quoted}"))
+    elif FAILED_AGAIN in warned:
+        _suggest(notes, [f"runback rollback {quoted}"])
+        notes.line(hint(f"Or, once you have fixed the agent's code: runback resume {quoted}"))
+    else:
+        _suggest(notes, commands)
     return _exit_code(run)
 
 

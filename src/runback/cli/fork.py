@@ -115,9 +115,11 @@ def _report(terminal: Terminal, fork: Fork) -> None:
         _report_samples(terminal, fork.samples)
         return
     compare = shlex.join(["runback", "diff", fork.parent, fork.id])
-    terminal.line(
-        hint("A model may answer differently each time. To run many forks, add --samples N.")
-    )
+    # Samples would leave out every fork that ends like this one.
+    if not (fork.model_failure or any(gap.kind == "file" for gap in fork.gaps)):
+        terminal.line(
+            hint("A model may answer differently each time. To run many forks, add --samples N.")
+        )
     terminal.line(hint(f"Compare the runs with: {compare}"))
 
 
@@ -126,7 +128,14 @@ def _fields(fork: Fork) -> Iterator[tuple[str, Text | str]]:
     if fork.held["kept"]:
         yield "changed before", "\n".join(map(formatting.change, fork.held["kept"]))
     yield "changed", "\n".join(_changes(fork))
-    yield "next decision", _contrast(fork.next_decision, formatting.decision)
+    failure = fork.model_failure
+    if failure and fork.next_decision.after is None:
+        cause = f", because the model call (step {failure['step']}) failed"
+        yield "next decision", join(word("unknown", "bold"), cause)
+    else:
+        yield "next decision", _contrast(fork.next_decision, formatting.decision)
+    if failure:
+        yield "model failed", _model_failure(failure)
     if fork.effects.before or fork.effects.after:
         yield "effects", _contrast(fork.effects, formatting.effects)
     yield "outcome", _contrast(fork.outcome, formatting.outcome)
@@ -138,14 +147,22 @@ def _fields(fork: Fork) -> Iterator[tuple[str, Text | str]]:
         yield "caution", _caution(fork.from_original_world)
     if fork.check:
         yield "check", _checked(fork.check)
-    yield "saved", _saved(fork.saved)
+    yield "reused", _reused(fork.saved)
 
 
-def _saved(saved: dict[str, Any]) -> str:
+def _model_failure(failure: dict[str, Any]) -> str:
+    return (
+        f"step {failure['step']}: {failure['reason']}\n"
+        "A fork calls the model for real. Check its address, your API key and the request, and "
+        "fork again.\nThe differences below may be due to this failure, and not to your change."
+    )
+
+
+def _reused(saved: dict[str, Any]) -> str:
     model_calls = formatting.count(saved["model_calls"], "model call")
     other_calls = formatting.count(saved["other_calls"], "other call")
     tokens = f"; {formatting.tokens(saved)}" if saved["model_calls"] else ""
-    return f"{model_calls} and {other_calls}{tokens}"
+    return f"{model_calls} and {other_calls} from the recording{tokens}"
 
 
 def _ran_contained(fork: Fork) -> str:
@@ -154,7 +171,7 @@ def _ran_contained(fork: Fork) -> str:
     files = "the current files"
     if fork.ran_contained[0]["files"] == "scratch":
         files = "a scratch copy of the workspace and the current files outside it"
-    return f"{names} ({steps}) saw {files}, had no network, and changed nothing real"
+    return f"{names} ({steps}) saw {files}, made no connection of its own, and changed nothing real"
 
 
 def _withheld(fork: Fork) -> str:
@@ -180,7 +197,8 @@ def _withheld(fork: Fork) -> str:
 def _caution(steps: Sequence[int]) -> str:
     return (
         f"{formatting.count(len(steps), 'result')} may be stale ({in_words(steps)}): "
-        "taken from the recording, although the fork's effects or files already differed from it"
+        "the fork had already changed its effects or files, but reused what was recorded.\n"
+        "To run such a read again, add --refresh NAME."
     )
 
 
@@ -236,15 +254,25 @@ def _changes(fork: Fork) -> list[str]:
     lines = []
     for change in fork.changed:
         steps = change["steps"]
-        where = f"step {steps[0]}" if len(steps) == 1 else f"{len(steps)} steps"
-        lines.append(f"{formatting.change(change)} ({where})")
-    if fork.changed_files:
+        if change["change"] == "code":
+            lines.append(_changed_code(fork, steps))
+        else:
+            lines.append(f"{formatting.change(change)} ({in_words(steps) if steps else 'no step'})")
+    if fork.changed_files and all(change["change"] != "code" for change in fork.changed):
         lines.append(f"the code: {', '.join(fork.changed_files)}")
     for lost in fork.held["lost"]:
         lines.append(f"no longer {formatting.change(lost)}: give it again")
     if fork.confounded:
         lines.append(CONFOUNDED)
     return lines
+
+
+def _changed_code(fork: Fork, steps: Sequence[int]) -> str:
+    files = f" in {', '.join(fork.changed_files)}" if fork.changed_files else ""
+    withheld = {each["step"] for each in fork.withheld}
+    ran = [step for step in steps if step not in withheld]
+    which = in_words(ran) if ran else "no step"
+    return f"the code{files}, to the current version ({which} ran again)"
 
 
 def _contrast(contrast: Contrast, phrase: Callable[[Tree], str]) -> Text:

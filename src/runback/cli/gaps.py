@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
+from runback.cli.hints import hint
 from runback.cli.terminal import Terminal, text
 from runback.core.log.diagnostics import Gap
 from runback.core.policy.withholding import table_of
+from runback.query.summaries import OPEN_DATABASE, is_open_database
 
 _FUNCTIONS_SHOWN = 5
 
@@ -25,6 +27,12 @@ def say_if_nothing_was_recorded(terminal: Terminal, steps: int, gaps: Sequence[G
         f", because the agent made no call that Runback recognises. "
         f"Runback saw only this: {cause}.",
     )
+
+
+def explain_databases(terminal: Terminal, gaps: Sequence[Gap]) -> None:
+    """Says what follows from a SQLite database that was opened outside any step."""
+    if any(map(is_open_database, gaps)):
+        terminal.line(hint(OPEN_DATABASE))
 
 
 def suggest_steps(terminal: Terminal, gaps: Sequence[Gap]) -> bool:

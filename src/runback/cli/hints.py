@@ -13,6 +13,11 @@ from runback.query.flags import as_flags
 from runback.store import locate
 from runback.store.addresses import is_url
 
+HOW_TO_SETTLE = (
+    "First check in the real system whether the effect happened.\n"
+    "If it did, use --done, where JSON is the result that the tool would have returned.\n"
+    "If it did not, use --not-done, and a resume runs it."
+)
 _BEFORE_A_COMMAND = re.compile(r"(?:^|(?<=: )|(?<=or ))runback (?=[a-z]+\b(?! --help))", re.M)
 
 

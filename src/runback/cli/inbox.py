@@ -7,7 +7,7 @@ import shlex
 import click
 
 from runback.cli import options
-from runback.cli.hints import hint, with_store
+from runback.cli.hints import HOW_TO_SETTLE, hint, with_store
 from runback.cli.terminal import Terminal, text
 from runback.core.replay.inbox import Pending
 
@@ -50,6 +50,8 @@ def _show(terminal: Terminal, request: Pending) -> None:
     expires = request.expires
     has_expired = expires is not None and expires < dt.datetime.now(dt.UTC)
     commands = [f"runback resume {run}"] if has_expired else request.commands
+    if request.needs == "settle":
+        commands = [HOW_TO_SETTLE, *commands]
     terminal.fields(
         [
             ("input", arguments),

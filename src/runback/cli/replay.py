@@ -15,7 +15,12 @@ from runback.cli.verdicts import EXIT_CODES, report
     is_flag=True,
     help="Also run each read for real, and report the results that differ from the recording.",
 )
-@click.option("--strict", is_flag=True, help="Count different standard output as drift.")
+@click.option(
+    "--strict",
+    is_flag=True,
+    help="Count any difference in standard output as drift, even an added line. Without this, "
+    "a line that your code printed and that is now changed or missing still counts.",
+)
 @options.yes_option
 @options.json_option
 @options.store_option

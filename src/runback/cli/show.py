@@ -9,7 +9,7 @@ import click
 from rich.text import Text
 
 from runback.cli import gaps, options, rollback
-from runback.cli.hints import with_flags, with_store
+from runback.cli.hints import HOW_TO_SETTLE, with_flags, with_store
 from runback.cli.terminal import STYLES, Terminal, join, text, word
 from runback.core.errors import Error
 from runback.core.records import Run, Step
@@ -23,6 +23,7 @@ from runback.query.summaries import (
     fidelity_of,
     fields_of,
     gaps_in_words,
+    in_words,
     kind_of,
     notes_on,
     summary_of,
@@ -80,10 +81,26 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
             ("rollback", rollback.summary(run.rollback) if run.rollback else None),
             ("in the inbox", "\n".join(map(str, status.leftovers_of(run))) or None),
             ("not captured", with_flags("\n".join(gaps_in_words(run.gaps))) or None),
-            ("next", with_store("\n".join(status.next_commands_in_group(run, store))) or None),
+            ("next", with_store("\n".join(_next(run, store))) or None),
         ]
     )
+    gaps.explain_databases(terminal, run.gaps)
     gaps.suggest_steps(terminal, run.gaps)
+
+
+def _next(run: Run, store: Store) -> list[str]:
+    """Returns the commands that continue the run, after anything that has to be done first."""
+    commands = status.next_commands_in_group(run, store)
+    if denial := status.uncaught_denial(run):
+        return [denial, *commands]
+    if any(wait.needs == "settle" for wait in status.waits_of(run)):
+        return [HOW_TO_SETTLE, *commands]
+    unsettled = status.unsettled_effects(run)
+    if unsettled and commands and commands[0].startswith("runback resume"):
+        settle = [command for wait in unsettled for command in wait.commands(run.id)]
+        unknown = f"The outcome of {in_words([wait.step for wait in unsettled])} is unknown."
+        return [unknown, HOW_TO_SETTLE, *settle, f"Then: {commands[0]}"]
+    return commands
 
 
 def _head_fields(run: Run, head: Head, store: Store) -> Iterator[tuple[str, str | None]]:
@@ -152,6 +169,8 @@ def _source(run: Run) -> str:
 def _timeline_row(line: timeline.Line) -> list[Text | str]:
     step = line.step
     notes = [text(note, STYLES.get(tone, "") if tone else "dim") for note, tone in notes_on(step)]
+    if step.approval and time_of(step):
+        notes.append(text("time includes the wait", "dim"))
     if line.is_stale:
         notes.append(text("may be stale", "yellow"))
     if line.changed_files:
@@ -162,7 +181,7 @@ def _timeline_row(line: timeline.Line) -> list[Text | str]:
         summary += text(f" → {result}", "dim" if call else "")
     return [
         text(f"{step.number:>4}", "dim"),
-        word(kind_of(step)),
+        word("read" if step.kind == "tool" and not step.effect else kind_of(step)),
         text(time_of(step), "dim"),
         Text(", ").join(notes),
         summary,

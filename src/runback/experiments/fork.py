@@ -28,6 +28,7 @@ from runback.experiments.diff.comparison import changed_files
 from runback.experiments.diff.steps import compare_outcomes, outcome_is_known
 from runback.experiments.inheritance import Part, inherit
 from runback.providers.recorded import meaning_of, reply_of
+from runback.query import formatting
 from runback.runtime.base.specs import ForkSpec, RunReport
 from runback.store import open_store
 from runback.store.reader import load
@@ -40,7 +41,7 @@ class Contrast(msgspec.Struct, frozen=True):
     after: Tree
     changed: bool
     is_compared: bool = True
-    """False if content is missing, so that a change may not show."""
+    """False if content is missing or a model call failed, so that a change may not show."""
 
 
 class Fork(Reportable, frozen=True):
@@ -74,6 +75,7 @@ class Fork(Reportable, frozen=True):
             copy of the workspace (`scratch`).
         file_guard: What kept the agent from changing real files: `kernel`, `python` or `none`.
         contained: What the agent changed in its private copy of the files.
+        model_failure: If the fork's last model call failed: its `step`, and the `reason`.
     """
 
     id: str
@@ -98,6 +100,7 @@ class Fork(Reportable, frozen=True):
     ran_contained: tuple[dict[str, Any], ...] = ()
     file_guard: str = "python"
     contained: tuple[ContainedWrite, ...] = ()
+    model_failure: dict[str, Any] | None = None
 
 
 def fork(
@@ -231,7 +234,20 @@ def _report(
         file_guard=diagnostics.file_guard,
         contained=tuple(diagnostics.contained),
         from_original_world=tuple(original_world(child)),
+        model_failure=_model_failure(child, at),
     )
+
+
+def _model_failure(run: Recording, at: int) -> dict[str, Any] | None:
+    """Describes the run's last model call, if that was made for real from `at` on and failed."""
+    last = next(reversed(model_calls(run.records)), None)
+    if last is None or last.number < at or last.status != "error" or last.origin != "live":
+        return None
+    if status := last.facts.get("http_status"):
+        reason = f"HTTP status {status}"
+    else:
+        reason = formatting.brief(run.tree_or_none(last.error))
+    return {"step": last.number, "reason": reason}
 
 
 def _withheld(child: Recording, step: StepRecord, diagnostics: RunDiagnostics) -> dict[str, Any]:
@@ -273,8 +289,12 @@ def contrasts(parent: Recording, child: Recording, at: int) -> dict[str, Any]:
         is_kept = _is_kept(parent, before, part) and _is_kept(child, after, part)
         return Contrast(before, after, first_difference(by(before), by(after)) is not None, is_kept)
 
+    next_decision = contrast(decisions, gist, "output" if has_models else "input")
+    if next_decision.after is None and _model_failure(child, at):
+        # The model never answered, so it made no decision that could differ.
+        next_decision = replace(next_decision, changed=False, is_compared=False)
     return {
-        "next_decision": contrast(decisions, gist, "output" if has_models else "input"),
+        "next_decision": next_decision,
         "effects": contrast(effects, _effect_gists, "input"),
         "outcome": Contrast(parent.outcome, child.outcome, is_changed, is_known),
     }

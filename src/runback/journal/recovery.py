@@ -8,6 +8,7 @@ from typing import Any
 
 from runback.core.codec import Encoded
 from runback.core.replay.inbox import Pending
+from runback.core.replay.outcomes import FAILED_AGAIN, uncaught_denial
 from runback.experiments.changing import stored
 from runback.launch.supervision import Output
 from runback.recovery import leftovers, operator_actions
@@ -15,11 +16,9 @@ from runback.recovery.resume import resume
 from runback.runtime.base.specs import ResumeSpec
 from runback.runtime.extensions.approvals import prompts
 from runback.runtime.extensions.rollback.compensation import NOT_DONE
-from runback.store import Store
+from runback.store import Store, open_store
+from runback.store.reader import load
 
-_FAILED_AGAIN = (
-    "The run failed on recorded results, and nothing was tried again. To retry, roll it back first."
-)
 _NEVER_RESTORED = "The agent did not call runback.restore(), so it ran from the start."
 _CALLER_OF_JOURNAL = 3
 
@@ -30,7 +29,8 @@ def resume_run(
     """Resumes a run, and warns if that did less than the caller probably expects."""
     diagnostics = resume(spec, agent, stdout, yes=yes)
     if diagnostics.is_repetition:
-        warnings.warn(_FAILED_AGAIN, stacklevel=_CALLER_OF_JOURNAL)
+        denial = uncaught_denial(load(open_store(spec.store), spec.run))
+        warnings.warn(denial or FAILED_AGAIN, stacklevel=_CALLER_OF_JOURNAL)
     if spec.from_checkpoint and diagnostics.matched and diagnostics.started_from is None:
         warnings.warn(_NEVER_RESTORED, stacklevel=_CALLER_OF_JOURNAL)
 

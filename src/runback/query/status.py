@@ -58,6 +58,11 @@ def waits_of(run: Run) -> list[Wait]:
     return outcomes.waits_of(run._recording)
 
 
+def unsettled_effects(run: Run) -> list[Wait]:
+    """Returns the interrupted effects at which a resume would stop until a person settles them."""
+    return [wait for wait in inbox.waiting_in(run._recording, run.status) if wait.needs == "settle"]
+
+
 def pending_requests(run: Run) -> list[Pending]:
     """Returns the inbox's entry for each step of the run that waits for a person."""
     recording = run._recording
@@ -99,6 +104,11 @@ def last_model_call(run: Run) -> Step | None:
 def is_current(step: Step) -> bool:
     """Returns true unless the step is part of a rollback, was rolled back, or was run again."""
     return any(record.number == step.number for record in step._recording.records)
+
+
+def uncaught_denial(run: Run) -> str | None:
+    """Returns what to do about a run that failed because the agent did not catch `Denied`."""
+    return outcomes.uncaught_denial(run._recording) if next_commands(run) else None
 
 
 def next_commands(run: Run) -> list[str]:

@@ -25,6 +25,19 @@ from runback.query import formatting
 _MAX_SUMMARISED = 2_000_000
 _NAMED = 6
 INFERRED = "read from the conversation; the code that carried it out runs again in every rerun"
+OPEN_DATABASE = (
+    "Opening a SQLite database there does not stop a replay from matching, but a tool that runs "
+    "in a fork sees its current rows. To fork from the rows as they were, record with: "
+    "runback record --workspace . -- COMMAND"
+)
+_ORIGINS = {
+    "live": "live (the call really ran)",
+    "recorded": "recorded (the result was reused from the recording)",
+}
+
+
+def is_open_database(gap: Gap) -> bool:
+    return gap.reason.endswith(" was opened as a database outside any step")
 
 
 def some_of(items: Sequence[object]) -> str:
@@ -76,6 +89,9 @@ def notes_on(step: Step) -> Iterator[tuple[str, str]]:
     usual = {"", "ok", "live", "replayable"}
     if step._recording.parent is None:
         usual.add("imported")
+    if step.decision == "rejected":
+        # The note that names who rejected the step says this already.
+        usual.add("denied")
     for word in (step.status, step.origin, fidelity_of(step)):
         if word not in usual:
             yield word, word
@@ -113,7 +129,7 @@ def fields_of(step: Step, files: Mapping[str, Any] | None) -> list[tuple[str, st
     lines = {
         "kind": f"{step.kind}, {'an effect' if step.effect else 'a read'}",
         "status": step.status,
-        "origin": step.origin,
+        "origin": _ORIGINS.get(step.origin, step.origin),
         "inferred": INFERRED if facts.get("inferred") else None,
         "approved in": f"step {facts['approved_in']}" if "approved_in" in facts else None,
         "fidelity": ": ".join(fidelity),
@@ -128,14 +144,21 @@ def fields_of(step: Step, files: Mapping[str, Any] | None) -> list[tuple[str, st
         "policy": step.policy,
         "decision": f"{decision_of(step)}: it {reason}" if reason else None,
         "settled": "; then ".join(settlements_of(step._record)),
-        "key": facts.get("key"),
-        "checkpoint": name_of(step._record),
+        "idempotency key": facts.get("key"),
+        "checkpoint": _checkpoint_of(step),
         "checkpoint id": facts.get("checkpoint_id"),
         "snapshots": f"{files['before']} → {files['after'] or 'none'}" if files else None,
         "input hash": step.input_hash,
         "output hash": step.output_hash,
     }
     return [(label, value) for label, value in lines.items() if value]
+
+
+def _checkpoint_of(step: Step) -> str | None:
+    name = name_of(step._record)
+    if name and step.kind != "checkpoint":
+        return f"{name} (automatic: a rollback can return to just before this step)"
+    return name
 
 
 def fidelity_of(step: Step) -> str:

@@ -12,12 +12,13 @@ import msgspec
 
 from runback.core.codec import Tree
 from runback.core.log import ledger
+from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import RunStarted, StepRecord
 from runback.core.log.usage import model_calls
 from runback.core.policy import approvals
 from runback.core.values.hashing import Ref
 from runback.query.formatting import count
-from runback.query.summaries import model_of, some_of
+from runback.query.summaries import OPEN_DATABASE, is_open_database, model_of, some_of
 from runback.reports import actions
 from runback.reports.contents import GONE, PRESENT, Contents
 
@@ -90,6 +91,10 @@ def _shortfall(what: str, availability: str, steps: Iterable[int] = ()) -> Short
     return Shortfall(f"{what}: {word.replace('_', ' ')}", remedy, tuple(steps))
 
 
+def _remedy_outside(gap: Gap) -> str:
+    return OPEN_DATABASE if is_open_database(gap) else _REMEDIES_OUTSIDE[gap.kind]
+
+
 def _gap_at(steps: Iterable[StepRecord], reason: str, remedy: str) -> list[Shortfall]:
     numbers = tuple(step.number for step in steps)
     return [Shortfall(reason, remedy, numbers)] if numbers else []
@@ -147,7 +152,7 @@ class _Aspects:
 
     def _outside_steps(self, *kinds: str) -> list[Shortfall]:
         gaps = (gap for gap in self._contents.gaps if gap.kind in kinds)
-        return [Shortfall(str(gap), _REMEDIES_OUTSIDE[gap.kind]) for gap in gaps]
+        return [Shortfall(str(gap), _remedy_outside(gap)) for gap in gaps]
 
     def code(self) -> _Kept:
         closing = self._recording.closing

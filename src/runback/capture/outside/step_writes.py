@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from runback.capture.guard.containment import overlays
 from runback.capture.guard.step_context import is_harmless_caller, unlabelled_tool
 from runback.capture.outside import contents, operations, tables
+from runback.capture.outside.later_writes import LaterWrites
 from runback.capture.outside.tables import WHOLE_FILE
 from runback.capture.outside.tracked_run import tracked_runs
 from runback.core.log import found_tools
@@ -110,6 +111,15 @@ class _MissingWrites:
         """For each path, the tables whose earlier content the rerun has thrown away."""
         self._missing: dict[str, dict[str, StepRecord]] = {}
         """For each path and table, the first replayed step whose write to it is missing."""
+        self.later: LaterWrites | None = None
+        if isinstance(run.mode, ForkMode) and self.writes:
+            lasting = [
+                (number, write.path, write.table)
+                for number, writes in self.writes.items()
+                for write in writes
+                if not write.is_temporary
+            ]
+            self.later = LaterWrites(run.mode, lasting)
 
     def must_run(self, name: str, arguments: dict[str, Any]) -> bool:
         """Whether this is a call of a discovered tool that has to run again for its writes."""
@@ -144,6 +154,8 @@ class _MissingWrites:
         return any(WHOLE_FILE in self.reset.get(each, ()) for each in _with_parents(path))
 
     def note_replayed(self, step: StepRecord) -> None:
+        if self.later and step.number in self.writes:
+            self.later.note_replayed(e.number for e in (step, *self._matcher.descendants(step)))
         for write in filter(self._is_lost, self.writes.get(step.number, ())):
             self._missing.setdefault(write.path, {}).setdefault(write.table, step)
             if write.is_temporary:
@@ -270,6 +282,10 @@ def note_event(event: str, args: tuple[Any, ...]) -> None:
         path = _path(task, used)
         if path:
             rerun.use(task.run, path)
+    if rerun and rerun.later and operation.is_reading and (steps := _open_steps(task)):
+        path = _path(task, used)
+        if path and not is_harmless_caller():
+            rerun.later.note_read(steps[0], path)
     if operation.verb != "read" and (rerun or task.step) and not is_harmless_caller():
         _change_file(task, operation)
 
@@ -303,6 +319,8 @@ def note_statement(task: TaskContext, database: str, sql: str) -> None:
     changes = tables.changes_in(sql)
     if rerun and rerun.lacks_writes and (not changes or any(resets for _, resets in changes)):
         rerun.use(task.run, path, sql)
+    if rerun and rerun.later:
+        rerun.later.note_statement(next(iter(_open_steps(task)), None), path, sql)
     for table, resets in changes:
         _change(task, path, table, resets=resets)
     if changes:
@@ -319,6 +337,8 @@ def _change(task: TaskContext, path: str, table: str, *, resets: bool) -> None:
     rerun = _reruns.get(run)
     if resets and rerun:
         rerun.reset.setdefault(path, set()).add(table)
+        if rerun.later and table == WHOLE_FILE:
+            rerun.later.note_replaced(path)
     if collector := _collectors.get(run):
         for step in _open_steps(task):
             collector.add(step, path, table)

@@ -13,9 +13,9 @@ _REFUSAL = re.compile(
     re.IGNORECASE,
 )
 _NETWORK = {
-    "kernel": "kernel, so native clients and child processes were cut off too",
-    "kernel-tcp": "kernel for TCP, so a native client could have sent only UDP",
-    "python": "Python only, so a native client could have got out",
+    "kernel": "kernel, so native code and child processes were cut off too",
+    "kernel-tcp": "kernel for TCP, so native code could have sent only UDP",
+    "python": "Python only, so a library that connects from C or Rust might not have been stopped",
     "none": "none",
 }
 _FILES = {

@@ -17,6 +17,10 @@ from runback.core.policy import approvals
 from runback.core.replay.matcher import HASH
 from runback.core.replay.resume_plan import effects_among, resume_plan_of
 
+FAILED_AGAIN = (
+    "The run failed on recorded results, and nothing was tried again. To retry, roll it back first."
+)
+
 
 def is_finished(recording: Recording) -> bool:
     closing = recording.closing
@@ -105,6 +109,22 @@ def next_commands(recording: Recording, status: str) -> list[str]:
     if status in ("failed", "stopped", "interrupted"):
         return [f"runback resume {run}", f"runback rollback {run}"]
     return [f"runback resume {run}"]
+
+
+def uncaught_denial(recording: Recording) -> str | None:
+    """If the run failed because the agent did not catch `Denied`, says so and gives the cure."""
+    error = recording.outcome.get("error")
+    name = error.get("class") if isinstance(error, dict) else error
+    is_denial = str(name).startswith("runback") and str(name).endswith(":Denied")
+    denied = [step for step in recording.records if step.status == "denied"]
+    if not (is_denial and denied) or recording.timeline.rollback:
+        return None
+    step = denied[-1]
+    verb = "rejected" if approvals.decision_of(step) == "rejected" else "denied"
+    return (
+        f"Step {step.number} ({step.name}) was {verb}, and the agent did not catch "
+        "runback.Denied. Catch that exception in the agent, and then resume."
+    )
 
 
 def note_exit(diagnostics: RunDiagnostics, outcome: dict[str, Any]) -> None:
