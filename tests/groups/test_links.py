@@ -202,7 +202,7 @@ def test_stopped_at_every_write_any_member_finishes_it_with_each_undo_once(journ
         except KeyboardInterrupt:
             pass
         if groups.group_of(journal._store, c).decision:
-            with pytest.raises(runback.Error, match=r"under way|cut short"):
+            with pytest.raises(runback.Error, match=r"under way|was interrupted"):
                 journal.resume(b)
             assert journal.rollback(c).run == a
         else:

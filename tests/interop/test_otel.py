@@ -257,7 +257,7 @@ def test_a_replay_in_another_trace_matches(cli, write):
 
 def test_an_agent_without_opentelemetry_does_not_get_it(monkeypatch):
     monkeypatch.delitem(sys.modules, "opentelemetry.trace")
-    assert tracing.ambient() == {}
+    assert tracing.current_span_ids() == {}
     assert "opentelemetry.trace" not in sys.modules
 
 

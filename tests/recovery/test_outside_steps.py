@@ -239,6 +239,21 @@ def test_a_recording_without_notes_is_contained_until_it_has_caught_up(journal, 
         journal.resume("run")
 
 
+def test_only_connecting_outside_a_step_needs_no_consent_to_resume(journal):
+    failing = [True]
+
+    @runback.agent
+    def agent():
+        with closing(sqlite3.connect("shop.db")):
+            runback.step(name="think")(lambda: 1)()
+            if failing:
+                raise RuntimeError(failing.pop())
+
+    with pytest.raises(RuntimeError):
+        agent.with_options(id="run")()
+    assert journal.resume("run").status == "ok"
+
+
 def test_a_resume_that_drifts_changes_nothing(journal, cut_short):
     think, first = Interruption(at=2).think, [0]
 

@@ -139,7 +139,11 @@ def reported_writes(recording: Recording) -> Iterator[tuple[str, str | None]]:
     That is all that a recording of an earlier version says about a write.
     """
     for gap in recording.gaps:
-        if found := _WRITE_GAP.fullmatch(gap.reason):
+        found = _WRITE_GAP.fullmatch(gap.reason)
+        if found is None:
+            continue
+        # A version that discovers tools also notes each statement, so opening alone wrote nothing.
+        if found[2] != "opened as a database" or not recording.launch.finds_tools:
             yield found[1], gap.path
 
 
