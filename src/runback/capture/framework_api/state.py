@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.capture.adapters import at_agent_end
+from runback.capture.versions import has_capture_version
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
 from runback.runtime.base.context import unrecorded
 from runback.runtime.extensions.rollback.compensation import NOT_DONE, EffectCall
@@ -33,6 +34,7 @@ __all__ = [
     "TaskContext",
     "at_agent_end",
     "current_task",
+    "has_capture_version",
     "named_arguments",
     "record_marker",
     "run_sync",

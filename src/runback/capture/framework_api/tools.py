@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from runback.capture.framework_api.calls import FrameworkCall
 from runback.capture.framework_api.ownership import declare_tool_class, declare_tool_lookup
 from runback.capture.missing_hooks import report_missing_hook
+from runback.capture.versions import has_capture_version
 from runback.core.codec import Tree, Undecodable, decode, register, serialise
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.concurrency import ASYNC
@@ -40,6 +41,7 @@ __all__ = [
     "digest_of",
     "editable",
     "for_each_subclass",
+    "has_capture_version",
     "has_identity",
     "is_in_run",
     "is_watched",

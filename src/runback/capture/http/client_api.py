@@ -20,6 +20,7 @@ from runback.capture.http.bodies import Body, framed, is_chunked, is_empty
 from runback.capture.http.exchange import open_response, task_for_request
 from runback.capture.http.wire import Head, Headers, HttpRequest, as_text, scrub_headers
 from runback.capture.links import link_header
+from runback.capture.versions import has_capture_version
 from runback.core.codec import register
 from runback.core.credentials import scrub_text, scrub_url
 from runback.core.log.diagnostics import Gap
@@ -39,6 +40,7 @@ __all__ = [
     "decode_headers",
     "encode_headers",
     "framed",
+    "has_capture_version",
     "is_chunked",
     "is_in_run",
     "patch",

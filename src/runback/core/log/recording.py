@@ -30,6 +30,8 @@ from runback.core.values.hashing import EXPIRED, NOT_CAPTURED, Ref
 from runback.core.values.path_mapping import PathMapping
 
 BASE_URL_NAMES = ("_BASE_URL", "_API_BASE", "OPENAI_ENDPOINT")
+CAPTURE_VERSION = 1
+"""The `Launch.capture_version` of a new recording."""
 
 
 class Launch(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -66,6 +68,8 @@ class Launch(msgspec.Struct, frozen=True, omit_defaults=True):
     app in the same process are left out. Runs without this flag are compared without those."""
     records_memory: bool = False
     """Whether the OpenAI Agents SDK's sessions and CrewAI's stores are recorded as steps."""
+    capture_version: int = 0
+    """Says which calls are steps, and in which form. Reruns do as the recording did."""
 
     def moved(self, path_mapping: PathMapping) -> Launch:
         """Returns the launch with its paths mapped into a copy of the code."""

@@ -15,7 +15,7 @@ from typing import Any
 
 from runback.core.codec.classes import SCRIPT_MODULE
 from runback.core.credentials import is_secret_variable, scrub_text
-from runback.core.log.recording import BASE_URL_NAMES, Launch
+from runback.core.log.recording import BASE_URL_NAMES, CAPTURE_VERSION, Launch
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.call_sites import is_users
 from runback.runtime.base.context import unrecorded
@@ -46,6 +46,7 @@ def describe_launch(
         finds_tools=True,
         has_details=True,
         records_memory=True,
+        capture_version=CAPTURE_VERSION,
     )
 
 
