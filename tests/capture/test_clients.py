@@ -25,7 +25,7 @@ CHAT = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
 PACKED = Reply(gzip.compress(b"packed " * 500), headers={"content-encoding": "gzip"})
 
 
-@pytest.fixture(params=["aiohttp", "requests"])
+@pytest.fixture(params=["aiohttp", "requests", "requests with retries", "urllib3"])
 def fetch(request):
     return CLIENTS[request.param]
 

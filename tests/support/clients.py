@@ -2,12 +2,15 @@
 
 import asyncio
 from functools import partial
+from json import dumps
 from typing import NamedTuple
+from urllib.parse import urlencode, urljoin
 
 import aiohttp
 import httpx
 import httpx2
 import requests
+import urllib3
 
 
 class Seen(NamedTuple):
@@ -26,10 +29,32 @@ def _httpx(library, method, url, *, headers=None, data=None):
     return Seen(got.status_code, got.reason_phrase, pairs, got.content, str(got.url), [])
 
 
-def _requests(method, url, **options):
-    got = requests.request(method, url, **options)
+def _requests(method, url, *, max_retries=0, **options):
+    with requests.Session() as session:
+        session.mount("http://", requests.adapters.HTTPAdapter(max_retries=max_retries))
+        got = session.request(method, url, **options)
     history = [(hop.status_code, hop.url) for hop in got.history]
     return Seen(got.status_code, got.reason, [*got.headers.items()], got.content, got.url, history)
+
+
+def _spelled_out(url, *, headers=None, data=None, params=None, json=None):
+    """Gives the URL, the headers and the body, for a client that lacks these conveniences."""
+    headers = dict(headers or {})
+    if hasattr(data, "read"):
+        # These clients do not rewind a file for a redirect.
+        data = data.read()
+    if json is not None:
+        data, headers["Content-Type"] = dumps(json).encode(), "application/json"
+    return f"{url}?{urlencode(params)}" if params else url, headers, data
+
+
+def _urllib3(method, url, **options):
+    url, headers, body = _spelled_out(url, **options)
+    with urllib3.PoolManager() as pools:
+        got = pools.request(method, url, headers=headers, body=body)
+    history = [(hop.status, hop.url) for hop in got.retries.history]
+    url = urljoin(url, got.geturl())
+    return Seen(got.status, got.reason, [*got.headers.items()], got.data, url, history)
 
 
 def _aiohttp(method, url, **options):
@@ -48,4 +73,6 @@ CLIENTS = {
     "httpx2": partial(_httpx, httpx2),
     "aiohttp": _aiohttp,
     "requests": _requests,
+    "requests with retries": partial(_requests, max_retries=2),
+    "urllib3": _urllib3,
 }

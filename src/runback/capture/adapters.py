@@ -16,6 +16,7 @@ ADAPTERS = [
     ("httpx2", "http.clients.httpx"),
     ("aiohttp", "http.clients.aiohttp"),
     ("requests", "http.clients.requests"),
+    ("urllib3", "http.clients.urllib3"),
     ("langchain_core", "frameworks.langchain"),
     ("langgraph.pregel", "frameworks.langgraph"),
     ("pydantic_ai", "frameworks.pydantic_ai"),

@@ -17,8 +17,10 @@ from typing import Any, NamedTuple, cast
 
 from runback.capture import details
 from runback.capture.http.bodies import Body, framed, is_chunked, is_empty
+from runback.capture.http.calls import HttpCall
 from runback.capture.http.exchange import open_response, task_for_request
-from runback.capture.http.wire import Head, Headers, HttpRequest, as_text, scrub_headers
+from runback.capture.http.plain_requests import PlainRequest, header_text, origin_of, read_body
+from runback.capture.http.wire import Head, Headers, HttpRequest, as_text, header, scrub_headers
 from runback.capture.links import link_header
 from runback.capture.versions import has_capture_version
 from runback.core.codec import register
@@ -27,7 +29,7 @@ from runback.core.log.diagnostics import Gap
 from runback.core.outcome import Outcome
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
 from runback.runtime.base.context import unrecorded
-from runback.runtime.base.patching import patch
+from runback.runtime.base.patching import for_each_subclass, patch
 from runback.runtime.state.task import TaskContext, current_task
 
 __all__ = [
@@ -36,14 +38,21 @@ __all__ = [
     "Head",
     "HttpRequest",
     "LiveResponse",
+    "PlainRequest",
     "as_text",
     "decode_headers",
     "encode_headers",
+    "for_each_subclass",
     "framed",
     "has_capture_version",
+    "header",
+    "header_text",
     "is_chunked",
     "is_in_run",
+    "origin_of",
     "patch",
+    "read_body",
+    "records_low_level_requests",
     "register",
     "scrub_headers",
     "scrub_text",
@@ -216,6 +225,18 @@ async def _awaited(value: Any) -> Any:
 
 def is_in_run() -> bool:
     return current_task() is not None
+
+
+def records_low_level_requests() -> bool:
+    """Whether a request of urllib3, `http.client` or DSPy's transport may be a step here.
+
+    It is not outside a run, below a client that has made the step already, or in a rerun of an
+    older recording, which lacks such steps.
+    """
+    task = current_task()
+    if task is None or (task.step and isinstance(task.step.call, HttpCall)):
+        return False
+    return has_capture_version(1, task.run)
 
 
 def skips_in_process_requests() -> bool:

@@ -2,16 +2,15 @@
 
 The agent reads from an ordinary urllib3 response on top of an ordinary `http.client` response. Only
 the socket under them is replaced, so `raw`, decoding and chunking behave as they always do.
+
+An adapter with `max_retries` may send a request several times within one `send`. Its requests are
+left to the hook on urllib3, where each attempt is a step.
 """
 
 from __future__ import annotations
 
-import http.client
-import io
 from collections.abc import Callable, Iterator
-from functools import partial
 from importlib import import_module
-from types import SimpleNamespace
 from typing import Any
 
 from runback.capture.http.client_api import (
@@ -21,13 +20,15 @@ from runback.capture.http.client_api import (
     HttpRequest,
     LiveResponse,
     as_text,
-    framed,
-    is_chunked,
+    header_text,
     patch,
+    read_body,
+    records_low_level_requests,
     register,
     scrub_headers,
     scrub_url,
 )
+from runback.capture.http.clients.socket_files import response_from
 
 _CHUNK_BYTES = 1 << 16
 
@@ -38,13 +39,20 @@ def hook(library: Any) -> None:
     def send(
         original: Callable[..., Any], adapter: Any, request: Any, *args: Any, **options: Any
     ) -> Any:
+        if _may_retry(adapter) and records_low_level_requests():
+            return original(adapter, request, *args, **options)
         exchange = _Exchange(request, lambda sent: original(adapter, sent, *args, **options))
         exchange.library, exchange.urllib3, exchange.adapter = library, urllib3, adapter
         exchange.stream_option = bool(args[0] if args else options.get("stream"))
         return exchange.run()
 
-    _register_types(library, urllib3)
+    _register_types(library)
     patch(library.adapters.HTTPAdapter, "send", send)
+
+
+def _may_retry(adapter: Any) -> bool:
+    retries = getattr(adapter, "max_retries", 0)
+    return getattr(retries, "total", retries) not in (0, False)
 
 
 class _Exchange(Exchange):
@@ -55,8 +63,10 @@ class _Exchange(Exchange):
 
     def read_request(self) -> HttpRequest:
         request = self.request
-        headers = [(_text(name), _text(value)) for name, value in request.headers.items()]
-        return HttpRequest(request.method, request.url, headers, _bytes_of(request.body))
+        headers = [
+            (header_text(name), header_text(value)) for name, value in request.headers.items()
+        ]
+        return HttpRequest(request.method, request.url, headers, read_body(request.body))
 
     def build_request(self, request: HttpRequest) -> Any:
         if request is self.original and isinstance(self.request.body, bytes | str | None):
@@ -101,10 +111,7 @@ class _Exchange(Exchange):
             error.request = self.request
 
     def _urllib3_response(self, head: Head, body: Body) -> Any:
-        file = io.BufferedReader(_SocketFile(head, body))
-        socket: Any = SimpleNamespace(makefile=lambda _: file)
-        inner = http.client.HTTPResponse(socket, method=self.original.method)
-        inner.begin()
+        inner = response_from(head, body, self.original.method)
         if inner.length:
             # The step decides where the body ends, since compressing it again changes its length.
             inner.length = None
@@ -126,26 +133,6 @@ class _Exchange(Exchange):
         return raw
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
-
-
-def _bytes_of(body: Any) -> bytes:
-    """Reads a request's body, which may be text, bytes, a file or an iterable of chunks."""
-    if body is None:
-        return b""
-    if isinstance(body, str):
-        return body.encode()
-    if isinstance(body, bytes | bytearray | memoryview):
-        return bytes(body)
-    if not hasattr(body, "read"):
-        return b"".join(map(_bytes_of, body))
-    chunks = []
-    while chunk := body.read(_CHUNK_BYTES):
-        chunks.append(_bytes_of(chunk))
-    return b"".join(chunks)
-
-
 def _chunks_of(raw: Any) -> Iterator[bytes]:
     if raw.chunked or not hasattr(raw, "read1"):
         yield from raw.stream(_CHUNK_BYTES, decode_content=False)
@@ -154,44 +141,8 @@ def _chunks_of(raw: Any) -> Iterator[bytes]:
             yield chunk
 
 
-class _SocketFile(io.RawIOBase):
-    """A response as the bytes that a socket would give."""
-
-    def __init__(self, head: Head, body: Body) -> None:
-        version = "HTTP/1.0" if head.version == "HTTP/1.0" else "HTTP/1.1"
-        lines = [f"{version} {head.status} {head.reason}", *map(": ".join, head.headers), "", ""]
-        self._pending = memoryview("\r\n".join(lines).encode("latin-1", "replace"))
-        self._body = body
-        self._chunks = iter(body)
-        self._is_chunked = is_chunked(head)
-        self._has_ended = False
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._pending and not self._has_ended:
-            self._pending = memoryview(self._next_bytes())
-        size = min(len(buffer), len(self._pending))
-        buffer[:size] = self._pending[:size]
-        self._pending = self._pending[size:]
-        return size
-
-    def _next_bytes(self) -> bytes:
-        chunk = next(self._chunks, None)
-        if chunk is None:
-            self._has_ended = True
-            return framed(b"") if self._is_chunked else b""
-        # An empty chunk must not be framed, since that would mark the end.
-        return framed(chunk) if chunk and self._is_chunked else chunk
-
-    def close(self) -> None:
-        super().close()
-        self._body.close()
-
-
-def _register_types(library: Any, urllib3: Any) -> None:
-    """Lets the codec store the requests, responses and connections that errors hold."""
+def _register_types(library: Any) -> None:
+    """Lets the codec store the requests and responses that errors hold."""
 
     def pack_response(response: Any) -> dict[str, Any]:
         # As in requests, False stands for a body that was not read. Asking for it then raises.
@@ -211,7 +162,7 @@ def _register_types(library: Any, urllib3: Any) -> None:
         response = library.Response()
         response.headers.update(packed.pop("headers"))
         content = packed.pop("content")
-        response._content = False if content is False else _bytes_of(content)
+        response._content = False if content is False else read_body(content)
         response._content_consumed = True
         vars(response).update(packed)
         return response
@@ -228,10 +179,3 @@ def _register_types(library: Any, urllib3: Any) -> None:
         encode=lambda request: [request.method, scrub_url(request.url)],
         decode=unpack_request,
     )
-    pools = urllib3.HTTPConnectionPool, urllib3.HTTPSConnectionPool
-    for cls in (*pools, *(pool.ConnectionCls for pool in pools)):
-        register(cls, encode=lambda peer: [peer.host, peer.port], decode=partial(_construct, cls))
-
-
-def _construct(cls: type, arguments: list[Any]) -> Any:
-    return cls(*arguments)
