@@ -57,6 +57,7 @@ RESPONSES_EVENTS = [
     },
 ]
 CACHED = {"input_tokens": 1, "cache_read_input_tokens": 7, "cache_creation_input_tokens": 2}
+CACHE_COUNTS = {"anthropic": {"cache_read_tokens": 7, "cache_write_tokens": 2}}
 ANTHROPIC_EVENTS = [
     {"type": "message_start", "message": {"model": "m", "usage": {**CACHED, "output_tokens": 1}}},
     *block(0, {"type": "thinking"}, {"thinking": "hm"}),
@@ -103,13 +104,15 @@ every_provider = pytest.mark.parametrize(
 @pytest.mark.parametrize("stream", STREAMS)
 def test_a_stream_is_assembled_and_counts_cached_and_reasoning_tokens(stream):
     provider, text, _ = STREAMS[stream]
-    assert provider.reply(text) == Reply("m", ANSWER, Usage(10, 5), is_whole=True)
+    usage = Usage(10, 5, **CACHE_COUNTS.get(stream, {}))
+    assert provider.reply(text) == Reply("m", ANSWER, usage, is_whole=True)
 
 
 @pytest.mark.parametrize("stream", STREAMS)
 def test_a_cut_stream_keeps_what_arrived_and_no_provisional_count(stream):
     provider, text, known_input = STREAMS[stream]
-    assert provider.reply(text[:-15]) == Reply("m", ANSWER, Usage(known_input, None, CUT))
+    usage = Usage(known_input, None, CUT, **CACHE_COUNTS.get(stream, {}))
+    assert provider.reply(text[:-15]) == Reply("m", ANSWER, usage)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -189,7 +192,7 @@ def test_a_blocked_gemini_prompt_generated_nothing():
 @pytest.mark.parametrize("frame", [json.dumps, sse, lambda error: json.dumps([error])])
 def test_an_error_has_no_message_and_no_usage(provider, frame):
     reply = provider.reply(frame({"error": {"message": "overloaded"}}))
-    assert reply == Reply(None, None, Usage(absent="the response is an error"))
+    assert reply == Reply(None, None, Usage(absent="the response is an error"), error="error")
 
 
 @every_provider
@@ -206,7 +209,8 @@ def test_what_anthropic_spent_on_compacting_is_counted():
     own = {"input_tokens": 20, "output_tokens": 5}
     compaction = {"type": "compaction", **CACHED, "output_tokens": 300}
     usage = {**own, "iterations": [compaction, {"type": "message", **own}]}
-    assert ANTHROPIC.reply(json.dumps({"content": [], "usage": usage})).usage == Usage(30, 305)
+    counted = ANTHROPIC.reply(json.dumps({"content": [], "usage": usage})).usage
+    assert counted == Usage(30, 305, **CACHE_COUNTS["anthropic"])
 
 
 def argument(path, **value):

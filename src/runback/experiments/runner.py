@@ -192,6 +192,8 @@ def _model_failure(run: Recording) -> str | None:
     last = next(reversed(model_calls(run.records)), None)
     if last is None or last.status != "error":
         return None
+    if code := last.facts.get("model_error"):
+        return f"the last model call failed with {code}"
     status = last.facts.get("http_status")
     detail = f" with status {status}" if status else ""
     return f"the last model call failed{detail}"

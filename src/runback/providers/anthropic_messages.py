@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
-from runback.providers.base import Provider, TokenCounts, object_arguments
+from runback.providers.base import CacheCounts, Provider, TokenCounts, object_arguments
 from runback.providers.content import block_messages, instructions, is_conversation, role_of
 from runback.providers.conversation import Message
 from runback.providers.loose import Object, as_count, as_dict, as_str, objects, show, total, without
@@ -97,9 +97,7 @@ class AnthropicMessages(Provider):
 
     def _token_counts(self, document: Object) -> TokenCounts:
         usage = as_dict(document.get("usage"))
-        # The tokens spent on compacting the conversation are not in the call's own counts.
-        iterations = objects(usage.get("iterations"))
-        parts = [usage, *(each for each in iterations if each.get("type") == "compaction")]
+        parts = _billed_parts(usage)
 
         def count(*keys: str) -> int | None:
             if as_count(usage.get(keys[0])) is None:
@@ -108,6 +106,15 @@ class AnthropicMessages(Provider):
 
         cached = "cache_read_input_tokens", "cache_creation_input_tokens"
         return count("input_tokens", *cached), count("output_tokens")
+
+    def _cache_counts(self, document: Object) -> CacheCounts:
+        parts = _billed_parts(as_dict(document.get("usage")))
+        writes = [as_dict(part.get("cache_creation")) for part in parts]
+        return CacheCounts(
+            total(*(part.get("cache_read_input_tokens") for part in parts)),
+            total(*(part.get("cache_creation_input_tokens") for part in parts)),
+            total(*(each.get("ephemeral_1h_input_tokens") for each in writes)),
+        )
 
     def _is_document(self, value: Object) -> bool:
         # An OpenAI-style message can have a list as its `content` too.
@@ -136,6 +143,12 @@ class AnthropicMessages(Provider):
 
     def _write_stream(self, query: str, request: Object, document: Object) -> tuple[str, str]:
         return SSE, write_events(_events(document), named=True)
+
+
+def _billed_parts(usage: Object) -> list[Object]:
+    """The tokens spent on compacting the conversation are not in the call's own counts."""
+    iterations = objects(usage.get("iterations"))
+    return [usage, *(each for each in iterations if each.get("type") == "compaction")]
 
 
 def _with_deltas(block: Object, deltas: list[Object]) -> Object:

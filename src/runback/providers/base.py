@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from runback.core.errors import Error
 from runback.providers.content import read_message
@@ -15,6 +17,16 @@ from runback.providers.streams import JSON, read_events
 
 TokenCounts = tuple[int | None, int | None]
 """Input tokens and output tokens."""
+
+_ERROR_CODE = re.compile(r"[\w.-]{1,64}")
+
+
+class CacheCounts(NamedTuple):
+    """The parts of the input tokens that have prices of their own, as the response gives them."""
+
+    read: object = None
+    written: object = None
+    written_for_an_hour: object = None
 
 
 class Provider(ABC):
@@ -80,7 +92,8 @@ class Provider(ABC):
         else:
             return Reply(None, None, Usage(absent="the response could not be read"))
 
-        if any(each.get("error") or each.get("type") == "error" for each in (document, *events)):
+        error = next(filter(None, map(self._error_in, (*events, document))), None)
+        if error:
             reason = "the response is an error"
             finished = False
         elif not finished:
@@ -88,8 +101,8 @@ class Provider(ABC):
         else:
             reason = "the response reports no usage"
         model = as_str(document.get(self._model_key)) or None
-        usage = _usage(self._token_counts(document), reason)
-        return Reply(model, self._reply_message(document), usage, finished)
+        usage = _usage(self._token_counts(document), self._cache_counts(document), reason)
+        return Reply(model, self._reply_message(document), usage, finished, error)
 
     def render(self, path: str, query: str, body: object, answer: object) -> tuple[str, str]:
         """Returns the content type and text with which the provider would give this reply."""
@@ -137,6 +150,15 @@ class Provider(ABC):
     def _is_document(self, value: Object) -> bool:
         return isinstance(value.get(self._reply_key), list)
 
+    def _error_in(self, event: Object) -> str | None:
+        """Returns the code of the error that an event or a document reports, if it reports one."""
+        if error := event.get("error"):
+            return error_code(error)
+        return error_code(event) if event.get("type") == "error" else None
+
+    def _cache_counts(self, document: Object) -> CacheCounts:
+        return CacheCounts()
+
     @abstractmethod
     def _conversation(self, request: Object) -> list[Message]: ...
 
@@ -169,11 +191,20 @@ def object_arguments(call: ToolCall) -> Object:
     return call.arguments
 
 
-def _usage(counts: TokenCounts, reason_if_absent: str) -> Usage:
+def error_code(error: object) -> str:
+    """Returns an error's short name. Its message may quote the prompt, and so is never used."""
+    for key in ("code", "status", "type"):
+        code = as_str(as_dict(error).get(key))
+        if _ERROR_CODE.fullmatch(code):
+            return code
+    return str(as_count(as_dict(error).get("code")) or "error")
+
+
+def _usage(counts: TokenCounts, cache: CacheCounts, reason_if_absent: str) -> Usage:
     input_tokens, output_tokens = map(as_count, counts)
     # No prompt is empty, so a zero comes from a server that does not count.
     if not input_tokens:
         return Usage(None, output_tokens or None, reason_if_absent)
-    if output_tokens is None:
-        return Usage(input_tokens, None, reason_if_absent)
-    return Usage(input_tokens, output_tokens)
+    absent = reason_if_absent if output_tokens is None else None
+    cached = [as_count(count) or None for count in cache]
+    return Usage(input_tokens, output_tokens, absent, *cached)

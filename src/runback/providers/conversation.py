@@ -58,6 +58,12 @@ class Usage(Struct, frozen=True):
     output_tokens: int | None = None
     """All that was generated, reasoning included."""
     absent: str | None = None
+    cache_read_tokens: int | None = None
+    """The part of the input that was read from the provider's cache. None if there was none."""
+    cache_write_tokens: int | None = None
+    """The part of the input that was written to that cache. None if there was none."""
+    cache_write_1h_tokens: int | None = None
+    """The part of those writes that is kept for an hour, and costs more."""
 
 
 class Reply(Struct, frozen=True):
@@ -68,6 +74,8 @@ class Reply(Struct, frozen=True):
     usage: Usage
     is_whole: bool = False
     """Whether the model finished the reply. Its stream may still have had more events."""
+    error: str | None = None
+    """The provider's code for an error that the body reports, such as `overloaded_error`."""
 
 
 def with_system_message(turns: Iterable[Any], text: str) -> list[Any]:

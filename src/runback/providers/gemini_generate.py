@@ -7,7 +7,7 @@ import json
 import re
 from urllib.parse import parse_qs, quote, unquote
 
-from runback.providers.base import Provider, TokenCounts, object_arguments
+from runback.providers.base import CacheCounts, Provider, TokenCounts, object_arguments
 from runback.providers.content import block_messages, instructions, role_of, snake_case
 from runback.providers.conversation import Message
 from runback.providers.hosted import tool_type_can_write
@@ -111,6 +111,9 @@ class GeminiGenerate(Provider):
         # Gemini leaves out a count of zero, so only the total can show that a count is zero.
         is_known = output_tokens or usage.get("totalTokenCount") == input_tokens
         return input_tokens, output_tokens if is_known else None
+
+    def _cache_counts(self, document: Object) -> CacheCounts:
+        return CacheCounts(as_dict(document.get("usageMetadata")).get("cachedContentTokenCount"))
 
     def _build_document(self, request: Object, message: Message, tag: str) -> Object:
         parts: list[Object] = []

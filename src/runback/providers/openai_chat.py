@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
 from runback.core.errors import Error
-from runback.providers.base import Provider, TokenCounts
+from runback.providers.base import CacheCounts, Provider, TokenCounts, error_code
 from runback.providers.content import chat_message, is_conversation, role_of, text_of
 from runback.providers.conversation import Message
 from runback.providers.loose import Object, as_count, as_dict, as_str, objects, show, total, without
@@ -96,6 +96,22 @@ class OpenAIChat(Provider):
         ):
             output_tokens = total(output_tokens, reasoning)
         return input_tokens, output_tokens
+
+    def _cache_counts(self, document: Object) -> CacheCounts:
+        usage = as_dict(document.get("usage"))
+        details = as_dict(usage.get("prompt_tokens_details"))
+        # DeepSeek has a key of its own.
+        read = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")
+        return CacheCounts(read, details.get("cache_write_tokens"))
+
+    def _error_in(self, event: Object) -> str | None:
+        # Gateways report the failure of the model behind them in the choice.
+        choice = _first_choice(event)
+        if code := super()._error_in(event):
+            return code
+        if choice.get("error") or choice.get("finish_reason") == "error":
+            return error_code(choice.get("error"))
+        return None
 
     def _build_document(self, request: Object, message: Message, tag: str) -> Object:
         choice: Object = {"index": 0, "finish_reason": "stop"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import groupby
 
-from runback.providers.base import Provider, TokenCounts
+from runback.providers.base import CacheCounts, Provider, TokenCounts, error_code
 from runback.providers.content import instructions, role_of, text_of, tool_call
 from runback.providers.conversation import Message, ToolCall
 from runback.providers.hosted import offers_writing_tools
@@ -96,6 +96,16 @@ class OpenAIResponses(Provider):
     def _token_counts(self, document: Object) -> TokenCounts:
         usage = as_dict(document.get("usage"))
         return as_count(usage.get("input_tokens")), as_count(usage.get("output_tokens"))
+
+    def _cache_counts(self, document: Object) -> CacheCounts:
+        details = as_dict(as_dict(document.get("usage")).get("input_tokens_details"))
+        return CacheCounts(details.get("cached_tokens"), details.get("cache_write_tokens"))
+
+    def _error_in(self, event: Object) -> str | None:
+        response = as_dict(event.get("response")) or event
+        if event.get("type") == "response.failed" or response.get("status") == "failed":
+            return error_code(response.get("error"))
+        return super()._error_in(event)
 
     def _build_document(self, request: Object, message: Message, tag: str) -> Object:
         output: list[Object] = [

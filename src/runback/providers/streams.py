@@ -1,4 +1,4 @@
-"""Reads and writes streamed responses: server-sent events, or a JSON array sent piece by piece.
+"""Reads and writes streamed responses: server-sent events, JSON lines, or a JSON array in pieces.
 
 A stream may have been interrupted anywhere. Only the events that arrived complete are read.
 """
@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from runback.providers.loose import Object, objects, parse
 
 JSON = "application/json"
+JSON_LINES = "application/x-ndjson"
 SSE = "text/event-stream"
 
 # `str.splitlines` would also split at U+2028, which JSON strings may hold unescaped.
@@ -20,7 +21,12 @@ _SEPARATOR = re.compile(r"[\s,]*")
 
 
 def read_events(text: str) -> list[Object]:
-    pieces = _array_items(text) if text.startswith("[") else _event_data(text)
+    if text.startswith("["):
+        pieces = _json_values(text, 1)
+    elif text.startswith("{"):
+        pieces = _json_values(text, 0)
+    else:
+        pieces = _event_data(text)
     return objects([parse(piece) for piece in pieces])
 
 
@@ -42,11 +48,15 @@ def _event_data(text: str) -> Iterator[str]:
         elif lines and not line:
             yield "\n".join(lines)
             lines = []
+    # Gemini ends a stream that fails with a bare JSON object, outside any event.
+    start = text.find("\n{")
+    if start >= 0:
+        yield from _json_values(text, start)
 
 
-def _array_items(text: str) -> Iterator[str]:
+def _json_values(text: str, start: int) -> Iterator[str]:
     decoder = json.JSONDecoder()
-    end = 1
+    end = start
     while separator := _SEPARATOR.match(text, end):
         try:
             _, end = decoder.raw_decode(text, separator.end())

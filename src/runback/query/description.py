@@ -21,7 +21,7 @@ from runback.store import Store, groups
 
 FACTS = (
     *("key", "scope", "idempotent", "settled", "ending", "http_status", "checkpoint_id"),
-    *("model", "answered_by", "endpoint", "usage", "trace_id", "span_id"),
+    *("model", "answered_by", "model_error", "endpoint", "usage", "trace_id", "span_id"),
     *("call_id", "fidelity", "fidelity_reason", "unmeasured"),
     *("unlabelled", "contained", "settlements"),
 )

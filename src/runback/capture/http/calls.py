@@ -27,6 +27,7 @@ from runback.core.redaction import has_marker
 from runback.core.replay.changes import ModelEdit
 from runback.core.values.path_mapping import PathMapping
 from runback.providers import editing
+from runback.providers.conversation import Reply
 from runback.runtime.state.call import Call
 from runback.runtime.state.task import current_task
 
@@ -153,6 +154,7 @@ class ModelCall(HttpCall):
     kind = "model"
     joins_tool = False
     _scrub_url = staticmethod(scrub_url)
+    _read: tuple[list[Any], Reply] | None = None
 
     def __init__(
         self,
@@ -202,16 +204,28 @@ class ModelCall(HttpCall):
     def facts(self, output: Any) -> Facts:
         if not output:
             return self._request_facts
-        body = b"".join(wire.decoded_chunks(output) or ())
-        reply = self.provider.reply(body.decode(errors="replace"))
+        reply = self._reply_in(output)
         counts = msgspec.structs.asdict(reply.usage)
         facts = self._request_facts | super().facts(output)
         facts["answered_by"] = reply.model
         facts["usage"] = {name: count for name, count in counts.items() if count is not None}
-        if reply.is_whole and self.is_streamed:
+        if reply.error and output[0].status < 400:
+            facts["model_error"] = reply.error
+        if (reply.is_whole or "model_error" in facts) and self.is_streamed:
             # SDKs stop reading at the last event, which would look like an interrupted response.
             facts["whole"] = True
         return facts
+
+    def has_failed(self, output: Any) -> bool:
+        """A provider that has begun a stream with the status 200 reports an error in the body."""
+        return bool(output) and (super().has_failed(output) or bool(self._reply_in(output).error))
+
+    def _reply_in(self, output: list[Any]) -> Reply:
+        """Reads the response once, although both the step's status and its facts need it."""
+        if self._read is None or self._read[0] != output:
+            body = b"".join(wire.decoded_chunks(output) or ())
+            self._read = list(output), self.provider.reply(body.decode(errors="replace"))
+        return self._read[1]
 
     def from_override(self, result: Tree, recorded: Tree) -> Any:
         if _is_whole_response(result):

@@ -28,6 +28,7 @@ FactKey: TypeAlias = Literal[
     "usage",  # dict: Token counts such as `input_tokens`, or under `absent` why there are none.
     "whole",  # True: The streamed reply is complete, although the client stopped reading early.
     "http_status",  # int: The response's status code.
+    "model_error",  # str: The provider's code for an error inside a response with the status 200.
     "held",  # True: The model's reply was held back until its tool calls had been checked.
     # --- Effects ---
     "key",  # str: The idempotency key. A request or process inside an effect has none.

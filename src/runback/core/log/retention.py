@@ -37,6 +37,7 @@ _ANONYMOUS_FACTS: tuple[FactKey, ...] = (
     "answered_by",
     "usage",
     "http_status",
+    "model_error",
     "fidelity",
     "unmeasured",
 )

@@ -13,6 +13,11 @@ from runback.core.log.vocabulary import OPEN_STATUSES, RunStatus
 
 _TRANSIENT_ERROR = re.compile("Timeout|Connect|RateLimit|Overloaded|Unavailable")
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 529)
+_TRANSIENT_MODEL_ERROR = re.compile(
+    "overloaded|rate_limit|throttling|exhausted|timeout|deadline|unavailable|internal"
+    "|server_error|api_error|^(408|429|50[0234]|529)$",
+    re.IGNORECASE,
+)
 
 
 def classify(recording: Recording) -> Failure:
@@ -47,7 +52,7 @@ def _failure_of_step(step: StepRecord, error: Tree) -> Failure:
 
     if raised := _class_of(error):
         what = f"raised {raised}"
-    elif code := step.facts.get("http_status"):
+    elif code := step.facts.get("model_error") or step.facts.get("http_status"):
         what = f"answered {code}"
     else:
         what = "failed"
@@ -57,6 +62,8 @@ def _failure_of_step(step: StepRecord, error: Tree) -> Failure:
 def is_transient(step: StepRecord, error: Tree) -> bool:
     """Whether the failure may go away by itself, so that a retry makes sense."""
     if step.facts.get("http_status") in _TRANSIENT_STATUSES:
+        return True
+    if _TRANSIENT_MODEL_ERROR.search(step.facts.get("model_error", "")):
         return True
     return bool(_TRANSIENT_ERROR.search(_class_of(error)))
 
