@@ -31,10 +31,9 @@ def calls(posts):
     return {post.id: post for post in posts if post.provider}
 
 
-def test_every_post_is_recognised_but_traces_and_bedrock(posts):
+def test_every_post_is_recognised_but_traces(posts):
     assert {post.path.rpartition("/")[2] for post in posts if not post.provider} == {
         "ingest",
-        "converse",
     }
 
 

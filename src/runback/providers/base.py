@@ -38,6 +38,8 @@ class Provider(ABC):
     """
 
     name: str
+    capture_version = 0
+    """The `Launch.capture_version` from which on a request to this API is a model step."""
     _conversation_keys: tuple[str, ...]
     _tool_keys: tuple[str, ...] = ("tools",)
     _reply_key: str

@@ -20,7 +20,7 @@ from runback.providers.loose import Object, as_dict, as_str, first, objects, par
 from runback.providers.streams import read_events
 
 _CALL_MARKER = re.compile(
-    rb'"(?:tool_calls"\s*:\s*\[\s*\{|function_call"\s*:\s*\{|tool_use"|functionCall"|call_id")'
+    rb'"(?:tool_calls"\s*:\s*\[\s*\{|function_call"\s*:\s*\{|tool_use"|toolUse"|functionCall"|call_id")'
 )
 _OVERLAP = 256
 """Bytes that are searched again, because a chunk can end in the middle of the marker."""
@@ -129,6 +129,10 @@ class ToolDeclaration(Struct, frozen=True):
 def offered_tools(request: Object) -> dict[str, Object]:
     """Returns the `name`, `description` and `parameters` of each tool in a request, by name."""
     tools = [*declared_tools(request.get("tools")), *declared_tools(request.get("functions"))]
+    for entry in objects(as_dict(request.get("toolConfig")).get("tools")):
+        tool = as_dict(entry.get("toolSpec"))
+        schema = as_dict(tool.get("inputSchema")).get("json")
+        tools += declared_tools({**tool, "parameters": schema})
     return {
         tool.name: {
             "name": tool.name,

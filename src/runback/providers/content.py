@@ -332,6 +332,9 @@ def _plain_text(parts: list[Part], role: str) -> str:
 
 
 def _marker(part: Part) -> str:
+    # Bedrock has a kind of part for a tool's result that is JSON.
+    if part.fields.keys() == {"json"}:
+        return show(part.fields["json"])
     label = part.type.removeprefix("input_").removesuffix("_url") or _untyped_label(part.fields)
     if not label:
         return ""

@@ -8,12 +8,21 @@ from __future__ import annotations
 
 from runback.providers.anthropic_messages import AnthropicMessages
 from runback.providers.base import Provider
+from runback.providers.bedrock_converse import BedrockConverse
+from runback.providers.bedrock_invoke import BEDROCK_INVOKE
 from runback.providers.gemini_generate import GeminiGenerate
 from runback.providers.loose import as_dict
 from runback.providers.openai_chat import OpenAIChat
 from runback.providers.openai_responses import OpenAIResponses
 
-_PROVIDERS = (OpenAIChat(), OpenAIResponses(), AnthropicMessages(), GeminiGenerate())
+_PROVIDERS = (
+    OpenAIChat(),
+    OpenAIResponses(),
+    AnthropicMessages(),
+    GeminiGenerate(),
+    BedrockConverse(),
+    *BEDROCK_INVOKE,
+)
 
 
 def detect(path: str, body: object) -> Provider | None:

@@ -6,6 +6,7 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
+from runback.providers import bedrock_converse
 from runback.providers.content import role_of
 from runback.providers.conversation import with_system_message
 from runback.providers.loose import Object, as_dict, objects, without
@@ -28,13 +29,16 @@ _GEMINI_REQUEST_KEYS = (
 )
 """The top-level fields of a Gemini request. Any other setting belongs in `generationConfig`."""
 _ROUTE = re.compile(
-    r"(/v1[a-z\d]*)?(/chat/completions|/completions|/responses|/messages|/models/[^/]+:\w+)$"
+    r"(/v1[a-z\d]*)?(/chat/completions|/completions|/responses|/messages|/models/[^/]+:\w+"
+    r"|/model/[^/]+/(?:converse|invoke)[a-z-]*)$"
 )
 
 
 def with_setting(provider: str, body: Object, key: str, value: Any) -> Object:
     """Returns the body with one setting changed. `a.b` is a nested key, and None removes a key."""
     path = key.split(".")
+    if provider.startswith("bedrock"):
+        path = bedrock_converse.setting_path(provider, body, path)
     if provider.startswith("gemini") and path[0] not in (*_GEMINI_REQUEST_KEYS, *body):
         path.insert(0, "generation_config" if "generation_config" in body else "generationConfig")
     return _with(body, path, value)
@@ -48,7 +52,9 @@ def _with(body: Object, path: list[str], value: Any) -> Object:
 
 
 def with_instructions(provider: str, body: Object, text: str) -> Object:
-    if provider.startswith("anthropic"):
+    if provider in ("bedrock.converse", "bedrock.nova"):
+        return {**body, "system": [{"text": text}]}
+    if "anthropic" in provider:
         return {**body, "system": text}
     if provider.startswith("gemini"):
         kept = without(body, "system_instruction")

@@ -98,6 +98,11 @@ def _results_of(turn: Object, index: int) -> list[ToolResult]:
             call_id = as_str(part.get("tool_use_id"))
             is_error = part.get("is_error") is True
             results.append(ToolResult(text, call_id, "", index, position, is_error))
+        elif block := as_dict(part.get("toolResult")):
+            text = text_of(block.get("content"), "tool")
+            call_id = as_str(block.get("toolUseId"))
+            is_error = block.get("status") == "error"
+            results.append(ToolResult(text, call_id, "", index, position, is_error))
         elif key := _gemini_key(part):
             given = part[key]
             text = show(given.get("response"))
@@ -129,7 +134,20 @@ def _paired(results: list[ToolResult], calls: list[ToolCall]) -> list[ToolResult
     return paired
 
 
+def _with_bedrock_text(result: Object, text: str) -> Object:
+    value = parse(text)
+    was_json = any("json" in block for block in objects(result.get("content")))
+    block = {"json": value} if was_json and isinstance(value, dict) else {"text": text}
+    changed = {**result, "content": [block]}
+    # Some models refuse a result that has a status.
+    if "status" in result:
+        changed["status"] = "success"
+    return changed
+
+
 def _with_text(item: Object, text: str) -> Object:
+    if result := as_dict(item.get("toolResult")):
+        return {**item, "toolResult": _with_bedrock_text(result, text)}
     if key := _gemini_key(item):
         response = parse(text, default=text)
         if not isinstance(response, dict):

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 
 from runback.providers.loose import Object, objects, parse
 
+AWS_EVENT_STREAM = "application/vnd.amazon.eventstream"
+"""Binary frames, which capture converts from and to server-sent events."""
 JSON = "application/json"
 JSON_LINES = "application/x-ndjson"
 SSE = "text/event-stream"

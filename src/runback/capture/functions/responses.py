@@ -15,7 +15,7 @@ from runback.capture.functions.conversation import ModelRequest
 from runback.capture.functions.inferred import input_of
 from runback.capture.functions.pairing import TrackedCall
 from runback.capture.functions.permissions import HELD
-from runback.capture.http import encodings, wire
+from runback.capture.http import wire
 from runback.capture.http.wire import Head
 from runback.core.errors import Error
 from runback.core.outcome import Outcome
@@ -106,8 +106,7 @@ class ToolCallStream:
         if isinstance(chunk, End):
             calls = self._reader.finish()
         elif isinstance(head := chunk.value, Head):
-            encoding = "" if head.is_decoded else wire.header(head.headers, "content-encoding")
-            self._decode = encodings.Decoder(encoding) if head.status < 300 else None
+            self._decode = wire.chunk_decoder(head) if head.status < 300 else None
         elif chunk.error is None and self._decode:
             calls = self._reader.feed(self._decode(chunk.value))
         return chunk, self._model_request.open_calls(calls)

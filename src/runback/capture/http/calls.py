@@ -16,6 +16,7 @@ import msgspec
 from runback import providers
 from runback.capture import details
 from runback.capture.http import wire
+from runback.capture.http.aws_frames import FrameWriter
 from runback.capture.http.documents import BodyParser, ParsedBody
 from runback.capture.http.wire import Head, HttpRequest
 from runback.core.codec import Tree, parse, serialise
@@ -28,6 +29,7 @@ from runback.core.replay.changes import ModelEdit
 from runback.core.values.path_mapping import PathMapping
 from runback.providers import editing
 from runback.providers.conversation import Reply
+from runback.providers.streams import AWS_EVENT_STREAM
 from runback.runtime.state.call import Call
 from runback.runtime.state.task import current_task
 
@@ -47,6 +49,7 @@ class HttpCall(Call):
     kind: StepKind = "http"
     joins_tool = True
     _scrub_url = staticmethod(wire.stored_url)
+    _read_frames: Callable[[bytes], bytes] | None = None
 
     def __init__(
         self, request: HttpRequest, body: ParsedBody, send: Send, headers: dict[str, str] | None
@@ -102,7 +105,10 @@ class HttpCall(Call):
         return bytes(chunk)
 
     def serialize_chunk(self, chunk: Any) -> Any:
-        return {"status": chunk.status} if isinstance(chunk, Head) else wire.as_text(chunk)
+        if isinstance(chunk, Head):
+            self._read_frames = wire.chunk_decoder(chunk) if wire.has_aws_frames(chunk) else None
+            return {"status": chunk.status}
+        return wire.as_text(self._read_frames(chunk) if self._read_frames else chunk)
 
     def facts(self, output: Any) -> Facts:
         return {"http_status": output[0].status} if output else {}
@@ -114,13 +120,21 @@ class HttpCall(Call):
         return wire.stored_response(output) if output else None
 
     def deserialize(self, data: bytes) -> Any:
-        return None if data == b"null" else wire.loaded_response(data)
+        if data == b"null":
+            return None
+        output = wire.loaded_response(data)
+        # Frames that are built again have no padding.
+        is_rebuilt = output[0].is_decoded and wire.has_aws_frames(output[0])
+        return self.with_corrected_length(output) if is_rebuilt else output
 
     def deserialize_relocated(self, mapping: PathMapping, data: bytes) -> Any:
         output = self.deserialize(data)
         if not output or not output[0].is_decoded:
             return output
         head, *chunks = output
+        if wire.has_aws_frames(head):
+            # A frame has checksums, so its paths are changed before it is built.
+            return self.deserialize(mapping.to_copy(data))
         relocated = [mapping.to_copy(chunk) for chunk in chunks]
         if relocated == chunks:
             return output
@@ -171,7 +185,8 @@ class ModelCall(HttpCall):
         self.effect = provider.can_write(document)
         self.is_streamed = provider.is_streamed(self._url.path, document)
         """Whether the model sends events. If not, no chunk is of use without the rest."""
-        is_plain_prompt = "prompt" in document and not {"messages", "input"} & document.keys()
+        keys = document.keys()
+        is_plain_prompt = {"prompt", "inputText"} & keys and not {"messages", "input"} & keys
         self.editable = _EDITABLE - {"instructions"} if is_plain_prompt else _EDITABLE
 
     def _address(self) -> dict[str, Any]:
@@ -238,7 +253,10 @@ class ModelCall(HttpCall):
         """Returns the chunks of the response in which the provider would send this reply."""
         url = self._url
         content_type, text = self.provider.render(url.path, url.query, self.document, reply)
-        return synthetic_response(200, content_type, text.encode())
+        body = text.encode()
+        if content_type == AWS_EVENT_STREAM:
+            body = FrameWriter()(body)
+        return synthetic_response(200, content_type, body)
 
 
 def synthetic_response(status: int, content_type: str, body: bytes) -> list[Any]:

@@ -12,10 +12,11 @@ from runback import providers
 from runback.capture import details
 from runback.capture.functions.conversation import ModelRequest, conversations_of
 from runback.capture.functions.responses import ToolCallStream
-from runback.capture.http import wire
+from runback.capture.http import aws_signatures, wire
 from runback.capture.http.calls import HttpCall, ModelCall, Send, synthetic_response
 from runback.capture.http.documents import NOT_JSON, BodyParser
 from runback.capture.http.wire import HttpRequest
+from runback.capture.versions import has_capture_version
 from runback.core.codec import serialise
 from runback.core.outcome import Outcome
 from runback.runtime.base.concurrency import Concurrency
@@ -101,6 +102,8 @@ def open_response(
     provider = None
     if request.method == "POST":
         provider = providers.detect(urlsplit(request.url).path, body.tree)
+    if provider and not has_capture_version(provider.capture_version, run):
+        provider = None
 
     if provider is None:
         call = HttpCall(request, body, send, headers)
@@ -108,6 +111,7 @@ def open_response(
             call.set_effect(rule.effect)
         return open_stream(run, begin_step(task, call), io, is_streaming=is_streaming)
 
+    send = aws_signatures.signing_edits(run, request, send)
     conversations = conversations_of(run, is_proxied=is_proxied)
     if conversations:
         told = conversations.tell(task, body.tree)

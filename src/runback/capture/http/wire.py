@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from runback.capture.http import encodings
+from runback.capture.http.aws_frames import FrameReader, FrameWriter
 from runback.core.codec import TAG, Encoded, decode, parse
 from runback.core.codec.encode import MAX_DEPTH
 from runback.core.credentials import REDACTED, is_secret, scrub_text, scrub_url
 from runback.core.values.nodes import nests_deeper_than
+from runback.providers.streams import AWS_EVENT_STREAM
 
 Headers: TypeAlias = Sequence[tuple[str, str]]
 
@@ -104,17 +106,43 @@ def stored_request_body(body: bytes, content_type: str) -> Any:
     return as_text(body)
 
 
+def has_aws_frames(head: Head) -> bool:
+    return header(head.headers, "content-type").startswith(AWS_EVENT_STREAM)
+
+
+def chunk_decoder(head: Head) -> Callable[[bytes], bytes]:
+    """Returns a function that makes the chunks of a body readable, when it gets them in order."""
+    decode_content = encodings.Decoder(_content_encoding(head))
+    if not has_aws_frames(head):
+        return decode_content
+    read_frames = FrameReader()
+    return lambda chunk: read_frames(decode_content(chunk))
+
+
 def decoded_chunks(response: Sequence[Any]) -> list[bytes] | None:
-    """Returns the body's chunks without their content encoding, or None if that fails."""
+    """Returns the body's chunks in readable form, or None if they cannot be decoded."""
+    return _decoded(response)[0]
+
+
+def _decoded(response: Sequence[Any]) -> tuple[list[bytes] | None, bool]:
+    """Also returns whether the chunks were converted from AWS's frames."""
     head, *chunks = response
-    encoding = "" if head.is_decoded else header(head.headers, "content-encoding")
-    return encodings.decoded(encoding, chunks)
+    decoded = encodings.decoded(_content_encoding(head), chunks)
+    if not decoded or not has_aws_frames(head):
+        return decoded, False
+    read_frames = FrameReader()
+    events = list(filter(None, map(read_frames, decoded)))
+    return events, bool(read_frames.has_frames)
+
+
+def _content_encoding(head: Head) -> str:
+    return "" if head.is_decoded else header(head.headers, "content-encoding")
 
 
 def stored_response(response: Sequence[Any]) -> dict[str, Any]:
     """Returns the stored form of a response, which is given as its head and its chunks."""
     head = response[0]
-    decoded = decoded_chunks(response)
+    decoded, had_frames = _decoded(response)
     chunks = response[1:] if decoded is None else decoded
     headers: dict[str, list[str]] = {}
     for name, value in head.headers:
@@ -129,6 +157,8 @@ def stored_response(response: Sequence[Any]) -> dict[str, Any]:
         stored["chunks"] = [len(chunk) for chunk in chunks]
     if decoded is None:
         stored["undecoded"] = True
+    if had_frames:
+        stored["aws_frames"] = True
     return stored
 
 
@@ -181,4 +211,6 @@ def loaded_response(data: bytes) -> list[Any]:
             start = end
     if body:
         response.append(body[start:])
+    if stored.get("aws_frames"):
+        response[1:] = filter(None, map(FrameWriter(), response[1:]))
     return response

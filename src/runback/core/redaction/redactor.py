@@ -52,6 +52,11 @@ class Redactor:
         self._read_environment()
         return tuple(sorted(self._finder.variables))
 
+    def add_credential(self, secret: str) -> None:
+        """Redacts from now on a credential that a library found outside the environment."""
+        self._read_environment()
+        self._finder.add_credential(secret)
+
     def redact_rope(self, rope: Rope, part: str = "") -> tuple[Rope, str]:
         """Returns an encoded value without its secrets, and the state for its `Ref`."""
         self._read_environment()

@@ -132,6 +132,10 @@ class SecretFinder:
                     text = replace_encoded(text, form, partial(self._redact_encoded, form))
         return text
 
+    def add_credential(self, secret: str) -> None:
+        if self._rules.credentials and secret not in self.known and _is_distinctive(secret):
+            self.known.add(secret)
+
     def redact_field(self, value: Tree) -> str:
         """Returns the placeholder for a field's whole value, which is a secret from now on."""
         if type(value) is not str:

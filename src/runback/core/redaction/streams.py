@@ -24,9 +24,13 @@ _CHUNK_KEYS = (
     *("content", "text", "delta", "refusal", "transcript"),
     *("arguments", "partial_json", "stringValue"),
     *("thinking", "reasoning", "reasoning_content"),
+    *("input", "generation", "outputText", "completion"),
 )
 _CHUNK = re.compile(rf'"(?:{"|".join(_CHUNK_KEYS)})": ?"((?:[^"\\]++|\\.)*+)"')
-_INCREMENTAL_KEYS = ("delta", "choices", "candidates")
+_INCREMENTAL_KEYS = (
+    *("delta", "choices", "candidates"),
+    *("generation", "outputs", "outputText", "completion"),
+)
 """A string is a chunk of a longer text only at or below one of these keys."""
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 
@@ -93,7 +97,7 @@ class EventStream:
                 self._collect_chunks(event, item, path)
         elif type(tree) is dict:
             for key, value in tree.items():
-                if key.endswith("index") and type(value) is int:
+                if key.endswith(("index", "Index")) and type(value) is int:
                     path += (value,)
             for key, value in tree.items():
                 child_path = (*path, key)
