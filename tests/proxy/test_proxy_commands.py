@@ -118,7 +118,9 @@ def test_a_terminal_is_asked_for_consent(journal, typed, code, ran):
 
 def test_a_python_run_takes_no_other_command(journal):
     journal.record([sys.executable, "-c", "pass"])
-    with pytest.raises(runback.Error, match="'sh' is not Python"):
+    with pytest.raises(runback.Error, match="'true' is not Python"):
+        journal.replay("last", command=["true"], yes=True)
+    with pytest.raises(runback.Error, match="sh ended without starting a Python agent"):
         journal.replay("last", command=["sh", "-c", "true"], yes=True)
 
 

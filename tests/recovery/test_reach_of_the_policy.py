@@ -226,7 +226,7 @@ def test_the_policy_reaches_a_python_under_a_wrapper(cli, write, is_marked):
     write("runback.toml", GATE if is_marked else GATE + 'function = "shop:refund"')
     write("shop.py", MARKED_SHOP if is_marked else SHOP)
     write("agent.py", "import shop\nprint(shop.attempt(5), shop.attempt(900))")
-    recorded = cli("record", "--", "env", "X=1", sys.executable, "agent.py")
+    recorded = cli("record", "--proxy", "--", "env", "X=1", sys.executable, "agent.py")
     assert recorded.stdout == "paid 5 Denied\n"
     assert "matched no tool" not in recorded.stderr
     assert "record that Python itself" in " ".join(recorded.stderr.split())

@@ -19,8 +19,8 @@ def upstreams(server):
 
 
 def foreign(script):
-    """A command that is not Python as far as Runback can tell."""
-    return ["sh", "-c", shlex.join([sys.executable, str(script)])]
+    """A command that is not Python as far as Runback can tell, because of Python's -E."""
+    return ["sh", "-c", shlex.join([sys.executable, "-E", str(script)])]
 
 
 @contextmanager

@@ -18,7 +18,7 @@ def say_if_nothing_was_recorded(terminal: Terminal, steps: int, gaps: Sequence[G
     """Warns about a run with gaps and no steps, whose report would otherwise look healthy."""
     # A connection or a process says the most about why there is no step.
     likely_causes = [gap for gap in gaps if gap.kind in ("network", "process")]
-    others = [gap for gap in gaps if gap.kind not in ("value", "workspace")]
+    others = [gap for gap in gaps if gap.kind not in ("value", "workspace", "script")]
     if steps or not others:
         return
     cause = (likely_causes or others)[0].reason.removesuffix(" was refused")

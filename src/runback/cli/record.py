@@ -32,6 +32,9 @@ from runback.query import formatting
     metavar="module:function",
     help="Record each call of this function as a run. Use it for a server.",
 )
+@click.option(
+    "--proxy", is_flag=True, help="Record through the proxy, even if the command starts Python."
+)
 @options.json_option
 @options.store_option
 @click.argument("words", nargs=-1, metavar="-- COMMAND...")
@@ -39,6 +42,7 @@ def command(
     run_id: str | None,
     tags: dict[str, str],
     each: str | None,
+    proxy: bool,
     as_json: bool,
     words: tuple[str, ...],
     **given: Any,
@@ -55,8 +59,12 @@ def command(
     journal = options.journal()
     output = options.agent_output(as_json)
     if each is None:
-        record = partial(journal.record, words, id=run_id, tags=tags, stdout=output, **given)
+        record = partial(
+            journal.record, words, id=run_id, tags=tags, stdout=output, proxy=proxy, **given
+        )
         return endings.report(record, as_json)
+    if proxy:
+        raise Error("--each records a Python function, which --proxy cannot see.", "Leave one out.")
     if run_id:
         raise Error("--id names one run, and --each makes many.", "Use --tag to find them again.")
     batch = journal.record_each(each, words, tags=tags, stdout=output, **given)

@@ -18,6 +18,7 @@ from runback.experiments.executors import open_executor
 from runback.experiments.plans import keep_plan, keep_row
 from runback.experiments.runner import ExperimentRunner, ForkOptions
 from runback.experiments.worker_failures import Outage
+from runback.launch.wrapper_commands import repeats_script
 from runback.query.cost import Budget, total
 from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.redacting import redactor_for
@@ -160,10 +161,10 @@ def _require_consent(store: Store, command: tuple[str, ...], runs: list[str], *,
     for run in runs:
         try:
             recording = load(store, run)
-            is_proxied = recording.launch.is_proxied
+            needs_consent = recording.launch.is_proxied or repeats_script(command, recording)
         except Error:
             continue
-        if is_proxied:
+        if needs_consent:
             rerun.require_consent(command, recording, yes=yes)
 
 

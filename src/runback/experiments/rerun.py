@@ -20,9 +20,10 @@ from runback.core.log.entries import to_datetime
 from runback.core.log.recording import Recording
 from runback.core.replay.verdict import Replay, judge
 from runback.core.values.path_mapping import PathMapping
-from runback.launch import launcher
+from runback.launch import fencing, launcher
 from runback.launch.scratch_workspace import scratch_copy
 from runback.launch.supervision import Output
+from runback.launch.wrapper_commands import repeats_script
 from runback.runtime.base.private_folder import with_private_folder
 from runback.runtime.base.redacting import in_recorded_terms
 from runback.runtime.base.specs import (
@@ -36,9 +37,20 @@ from runback.runtime.base.specs import (
 from runback.store import open_store
 
 
-def require_consent(command: Sequence[str], recording: Recording, *, yes: bool) -> None:
-    """Raises `NeedsConsent` if running the agent again would run its tools for real."""
-    if yes or not recording.launch.is_proxied:
+def require_consent(
+    command: Sequence[str], recording: Recording, *, yes: bool, is_offline: bool = False
+) -> None:
+    """Raises `NeedsConsent` if a rerun would run the agent's tools, or its script, for real."""
+    if yes:
+        return
+    if repeats_script(command, recording) and not (is_offline and fencing.can_isolate()):
+        words = shlex.join(command or recording.launch.command)
+        raise NeedsConsent(
+            f"Running `{words}` again repeats whatever it does besides starting the agent, and "
+            "Runback cannot keep those commands off the network here.",
+            "If that is safe, pass `yes=True`. Or give the agent's own command with `command=`.",
+        )
+    if not recording.launch.is_proxied:
         return
     recording.require_content()
     command = command or launcher.recorded_command(recording, may_send=True)

@@ -25,10 +25,11 @@ _MAX_FILE_BYTES, _MAX_BYTES = 1 << 20, 20 << 20
 
 
 class PrivateFolders:
-    def __init__(self, private: str) -> None:
+    def __init__(self, private: str, real_temporary: str | None = None) -> None:
+        """A process that is fenced already gives `real_temporary`, as `tempfile` tries a write."""
         # `tempfile` remembers its first answer, and the agent may still set TMPDIR itself.
         remembered = tempfile.tempdir
-        self.real_temporary = tempfile.gettempdir()
+        self.real_temporary = real_temporary or tempfile.gettempdir()
         tempfile.tempdir = remembered
         self.real_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self.temporary = os.path.join(private, "tmp")

@@ -20,6 +20,7 @@ from runback.isolation.fence import is_kernel_wanted
 _NEW_NETWORK, _NEW_USER = 0x40000000, 0x10000000
 _SET_FLAGS, _UP_LOOPBACK_RUNNING = 0x8914, 0x49
 _ON_PARENTS_DEATH = 1
+COUNTERS = "/proc/self/net/snmp"
 _FAILURE_COUNTERS = ("OutNoRoutes", "AttemptFails", "NoPorts")
 
 
@@ -73,9 +74,13 @@ def _map_user(user: int, group: int) -> None:
 def attempts() -> int:
     """Counts the failed attempts to reach the network by any process in this namespace."""
     try:
-        lines = Path("/proc/self/net/snmp").read_text().splitlines()
+        return attempts_in(Path(COUNTERS).read_text())
     except OSError:
         return 0
+
+
+def attempts_in(counters: str) -> int:
+    lines = counters.splitlines()
     total = 0
     # Each protocol has a line of counters' names, and then a line of their values.
     for names, counts in zip(lines[::2], lines[1::2], strict=False):

@@ -107,8 +107,9 @@ class Journal:
         policy: FilePath | None = None,
         workspace: FilePath | None = None,
         stdout: Output = None,
+        proxy: bool = False,
     ) -> Run:
-        """Runs a command and records it. A command that is not Python is recorded by the proxy.
+        """Runs a command and records it. An agent that is not Python is recorded by the proxy.
 
         Args:
             command: The program and its arguments, such as `["python", "agent.py"]`.
@@ -119,6 +120,7 @@ class Journal:
             policy: A settings file to use instead of the nearest `runback.toml`.
             workspace: A folder whose files are saved at each step.
             stdout: Where the agent's output goes, instead of standard output.
+            proxy: Whether to record through the proxy even if the command starts Python.
 
         Returns:
             The run. Its `status` says whether the agent succeeded.
@@ -134,7 +136,7 @@ class Journal:
             recording.require_same_command(run, spec)
             is_proxied = run._recording.launch.is_proxied
             return self.resume(run, command=command, stdout=stdout, yes=is_proxied)
-        recording.record(spec, stdout)
+        recording.record(spec, stdout, proxy=proxy)
         return self._find(spec.run)
 
     def record_each(
@@ -265,7 +267,7 @@ class Journal:
         spec = ReplaySpec(
             store=self.url, source=source.id, command=words_of(command), compare_live=live
         )
-        rerun.require_consent(spec.command, source, yes=yes)
+        rerun.require_consent(spec.command, source, yes=yes, is_offline=not live)
         return rerun.replay(spec, source, agent, stdout, strict=strict)
 
     def fork(

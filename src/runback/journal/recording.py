@@ -14,6 +14,7 @@ from runback.core.records import Run
 from runback.core.replay.outcomes import id_taken
 from runback.launch import launcher
 from runback.launch.supervision import Output
+from runback.launch.wrapper_commands import is_wrapper, python_part, starts_python
 from runback.query.description import summarise
 from runback.runtime.base import environment
 from runback.runtime.base.commands import is_python, main_file
@@ -81,11 +82,15 @@ def with_id(spec: RecordSpec, id: str | None) -> RecordSpec:
     return replace(spec, run=new_id(id))
 
 
-def record(spec: RecordSpec, stdout: Output) -> None:
-    if is_python(spec.command, os.getcwd()):
+def record(spec: RecordSpec, stdout: Output, *, proxy: bool) -> None:
+    # The proxy loads all of the capture code, which a reader of runs does not need.
+    if not proxy and is_wrapper(spec.command, os.getcwd()):
+        from runback.proxy import wrapper
+
+        report = wrapper.record(spec, stdout)
+    elif not proxy and is_python(spec.command, os.getcwd()):
         report = launcher.record(spec, stdout)
     else:
-        # The proxy loads all of the capture code, which a reader of runs does not need.
         from runback.proxy import command
 
         report = command.record(spec, stdout)
@@ -107,12 +112,16 @@ def require_same_command(run: Run, spec: RecordSpec) -> None:
     """Compares the arguments but not the program's path, which differs between environments."""
     launch = run._recording.launch
     given = environment.describe_launch(spec.command).command
-    if launch.function or run.parent or launch.command[1:] != given[1:] or run.name != spec.name:
+    # An earlier version named a run after its wrapper.
+    is_same_name = run.name in (spec.name, os.path.basename(given[0]))
+    if launch.function or run.parent or launch.command[1:] != given[1:] or not is_same_name:
         raise id_taken(run.id, "of another command")
 
 
 def _agent_name(command: Sequence[str]) -> str:
     """Returns the script, module or program, without arguments, which may hold secrets."""
+    if command and starts_python(command, os.getcwd()):
+        command = python_part(command)
     program, *rest = [os.path.basename(word) for word in command] or [""]
     if not program.lower().startswith(("python", "pypy")) or rest[:1] == ["-c"]:
         return program

@@ -29,7 +29,7 @@ from runback.core.errors import Error, Stop
 from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.core.policy.guard_levels import refusal_in
 from runback.isolation import network_namespace
-from runback.launch import fencing, handoff
+from runback.launch import fencing, handoff, wrapped_agent
 from runback.launch.inprocess import call_agent, report_of
 from runback.launch.scratch_workspace import CurrentCodeFinder
 from runback.runtime.base import call_sites, context, environment, private_folder
@@ -59,14 +59,24 @@ def attach(folder: str, inherited: dict[str, str]) -> None:
     if isinstance(spec, RecordSpec) and spec.each:
         _attach_to_server(spec, folder, inherited)
         return
-    guards = fencing.contain_this_process(spec, folder)
-    network_namespace.die_with_parent()
-    run = _start_or_exit(spec, folder)
+    wrapper = wrapped_agent.wrapper_of(folder)
+    guards = fencing.contain_this_process(spec, folder, wrapper)
+    if wrapper is None:
+        network_namespace.die_with_parent()
+    else:
+        wrapped_agent.follow_launcher(folder, wrapper)
+        if not isinstance(spec, RecordSpec) and spec.path_mapping:
+            wrapped_agent.enter_copy(spec.path_mapping)
+    script_gap = wrapper and wrapped_agent.script_gap(wrapper)
+    earlier_attempts = network_namespace.attempts() if guards.has_namespace else 0
+    run = _start_or_exit(spec, folder, wrapper)
+    if script_gap:
+        run.recorder.note_gap(script_gap)
     run.mode.diagnostics.guard = guards.network
     run.mode.diagnostics.file_guard = guards.files
     private_folder.redirect_children()
     if guards.has_namespace:
-        run.extensions.at_agent_end(partial(_report_network_attempts, run))
+        run.extensions.at_agent_end(partial(_report_network_attempts, run, earlier_attempts))
     if not isinstance(spec, RecordSpec):
         _prepare_imports(spec, run)
     _ProcessHooks(run, folder).install()
@@ -82,8 +92,10 @@ def attach(folder: str, inherited: dict[str, str]) -> None:
     context.CURRENT_TASK.set(main_task(run))
 
 
-def _start_or_exit(spec: RunSpec, folder: str) -> RunContext:
+def _start_or_exit(spec: RunSpec, folder: str, wrapper: handoff.Wrapper | None) -> RunContext:
     try:
+        if isinstance(spec, RecordSpec) and wrapper:
+            return start_recording(*wrapped_agent.describe(spec, wrapper))
         if isinstance(spec, RecordSpec):
             return start_recording(spec, environment.describe_launch(spec.command))
         return start_again(spec)
@@ -143,8 +155,8 @@ def _attach_to_server(spec: RecordSpec, folder: str, inherited: dict[str, str]) 
     )
 
 
-def _report_network_attempts(run: RunContext) -> None:
-    if network_namespace.attempts() and not run.mode.diagnostics.gaps:
+def _report_network_attempts(run: RunContext, earlier_attempts: int) -> None:
+    if network_namespace.attempts() > earlier_attempts and not run.mode.diagnostics.gaps:
         reason = "a native client or a child process tried to reach the network, and could not"
         # Whatever the agent did next follows from the failed attempt, so it is not drift.
         run.mode.diagnostics.mismatch = None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from runback.core.errors import Error
 from runback.isolation import fence, landlock, network_namespace
 from runback.isolation.caches import PrivateFolders
+from runback.launch import handoff
 from runback.runtime.base import private_folder
 from runback.runtime.base.specs import (
     ForkSpec,
@@ -49,6 +50,11 @@ def should_fence(spec: RerunSpec) -> bool:
     return spec.private_folder is not None and not has_real_writes and fence.is_available()
 
 
+def can_isolate() -> bool:
+    """Whether the kernel will keep a replay's processes from real files and from the network."""
+    return fence.is_available() and landlock.version() >= landlock.TCP
+
+
 def writable_paths(spec: RerunSpec, folders: PrivateFolders) -> list[str]:
     """Returns where a fenced rerun may write. A link out of a scratch copy stays read-only."""
     assert spec.private_folder
@@ -60,13 +66,20 @@ def writable_paths(spec: RerunSpec, folders: PrivateFolders) -> list[str]:
     return paths
 
 
-def contain_this_process(spec: RunSpec, handoff_folder: str) -> Guards:
-    """Applies the kernel's guards. The process must still have only one thread."""
+def contain_this_process(
+    spec: RunSpec, handoff_folder: str, wrapper: handoff.Wrapper | None = None
+) -> Guards:
+    """Applies the kernel's guards. The process must still have only one thread.
+
+    An agent below a `wrapper` is behind that wrapper's guards already.
+    """
     if isinstance(spec, RecordSpec):
         return Guards("python", "python", has_namespace=False)
     is_offline = is_offline_replay(spec)
-    has_namespace = is_offline and network_namespace.cut_network()
-    is_fenced = should_fence(spec) and _enclose(spec, handoff_folder, has_namespace)
+    has_namespace = os.path.exists(os.path.join(handoff_folder, handoff.NAMESPACE))
+    if is_offline and not has_namespace:
+        has_namespace = network_namespace.cut_network()
+    is_fenced = should_fence(spec) and _enclose(spec, handoff_folder, has_namespace, wrapper)
     network = "python"
     if has_namespace:
         network = "kernel"
@@ -78,9 +91,11 @@ def contain_this_process(spec: RunSpec, handoff_folder: str) -> Guards:
     return Guards(network, "kernel" if is_fenced else "python", has_namespace)
 
 
-def _enclose(spec: RerunSpec, handoff_folder: str, has_namespace: bool) -> bool:
+def _enclose(
+    spec: RerunSpec, handoff_folder: str, has_namespace: bool, wrapper: handoff.Wrapper | None
+) -> bool:
     assert spec.private_folder
-    folders = PrivateFolders(spec.private_folder)
+    folders = PrivateFolders(spec.private_folder, wrapper.real_temporary if wrapper else None)
     is_offline = is_offline_replay(spec)
     is_fenced = fence.enclose_this_process(
         [handoff_folder, *writable_paths(spec, folders), *_store_paths(spec)],

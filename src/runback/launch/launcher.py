@@ -3,6 +3,7 @@
 The launcher writes the `RunSpec` to a temporary folder (`handoff.py`), and starts the command with
 `boot/` on its PYTHONPATH. Python imports the `sitecustomize.py` there before any of the agent's
 code, and that attaches Runback (`child.py`). The process leaves its report in the same folder.
+A command that starts Python by way of other programs goes through `wrapper_process.py`.
 """
 
 from __future__ import annotations
@@ -13,10 +14,11 @@ import platform
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import msgspec
@@ -26,22 +28,31 @@ from runback.core.credentials import REDACTED
 from runback.core.errors import Error
 from runback.core.log.recording import Launch, Recording
 from runback.core.redaction import variable_placeholder
+from runback.core.stored_names import stored_as
 from runback.core.values.hashing import digest_of
 from runback.core.values.path_mapping import PathMapping
 from runback.isolation.temporary_folder import swept_folder
 from runback.launch import handoff
-from runback.launch.scratch_workspace import command_in_copy
+from runback.launch.scratch_workspace import command_in_copy, wrapper_in_copy
 from runback.launch.supervision import Output, Process, leased, start_process, supervise
-from runback.runtime.base.commands import check_command, is_interpreter
+from runback.launch.wrapper_commands import is_wrapper, python_part, repeats_script
+from runback.launch.wrapper_process import WrapperProcess
+from runback.runtime.base.commands import check_command, check_options, is_interpreter, is_python
 from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.environment import runback_import_paths
 from runback.runtime.base.private_folder import with_private_folder_in
-from runback.runtime.base.redacting import redactor_of
-from runback.runtime.base.specs import RecordSpec, RerunSpec, RunReport, RunSpec, is_offline_replay
+from runback.runtime.base.redacting import redactor_of, settings_of
+from runback.runtime.base.specs import (
+    RecordSpec,
+    RerunSpec,
+    RollbackSpec,
+    RunReport,
+    RunSpec,
+    is_offline_replay,
+)
 from runback.store import locate, open_store
 from runback.store.addresses import is_url
 
-BOOT = str(Path(__file__).with_name("boot"))
 _CALL_RECORDED_AGENT = "from runback.launch.child import call_recorded_agent as call; call()"
 
 
@@ -52,20 +63,32 @@ class Invocation(NamedTuple):
     directory: str
     environment: dict[str, str]
     """The variables to add to this process's environment."""
+    is_wrapper: bool = False
+    """Whether the command is not the agent, but starts it."""
+    policy: Mapping[str, str] = MappingProxyType({})
+    """The variables that put a wrapper's other Python processes under the run's policy."""
 
 
-ProcessStarter: TypeAlias = Callable[[Invocation, Path], Process]
+@stored_as("runback.launch.launcher:Unattached")
+class Unattached(Error):
+    """Runback could not be loaded into the agent's Python, so the agent has not run."""
+
+
+ProcessStarter: TypeAlias = Callable[[RunSpec, Invocation, Path], Process]
 """Starts the agent's process, given the handoff folder."""
 
 
 def record(spec: RecordSpec, stdout: Output) -> RunReport:
     # A mistake in the settings is reported before any process starts.
     find_settings(os.getcwd(), spec.policy)
-    seed = os.environ.get("PYTHONHASHSEED", "")
-    if not seed.isdecimal():
-        seed = _seed_of(spec.store)
-    invocation = Invocation(spec.command, os.getcwd(), {"PYTHONHASHSEED": seed})
+    is_wrapped = is_wrapper(spec.command, os.getcwd())
+    invocation = Invocation(spec.command, os.getcwd(), hash_seed_for(spec), is_wrapped)
     return run(spec, invocation, partial(start_cold, stdout))
+
+
+def hash_seed_for(spec: RecordSpec) -> dict[str, str]:
+    seed = os.environ.get("PYTHONHASHSEED", "")
+    return {"PYTHONHASHSEED": seed if seed.isdecimal() else _seed_of(spec.store)}
 
 
 def _seed_of(store: str) -> str:
@@ -91,7 +114,19 @@ def invocation_of(spec: RerunSpec, recording: Recording) -> Invocation:
         python = command[0] if os.path.exists(command[0]) else sys.executable
         command = (python, "-c", _CALL_RECORDED_AGENT)
     environment = recorded_environment(launch, is_offline=is_offline_replay(spec))
-    return Invocation(command, directory, environment)
+    # An earlier version recorded a wrapper that is written in Python as if it were the agent.
+    was_the_agent = not (spec.command or launch.capture_version) and is_python(command, directory)
+    if was_the_agent or not is_wrapper(command, directory):
+        return Invocation(command, directory, environment)
+    if isinstance(spec, RollbackSpec) and repeats_script(spec.command, recording):
+        raise Error(
+            f"A rollback runs the agent again, and {command[0]} would repeat its other commands.",
+            "Give the command that starts only the agent with `command=`.",
+        )
+    from runback.sdk.child_policy import variables_before_run
+
+    policy = variables_before_run(recording.id, settings_of(recording))
+    return Invocation(command, directory, environment, is_wrapper=True, policy=policy)
 
 
 def command_of(spec: RerunSpec, recording: Recording) -> tuple[Sequence[str], str]:
@@ -165,23 +200,43 @@ def run(
     spec: RunSpec, invocation: Invocation, start: ProcessStarter, within: Path | None = None
 ) -> RunReport:
     """Runs the agent to its end. `within` is a swept folder in which to make the handoff folder."""
-    check_command(invocation.command, invocation.directory)
+    _check(invocation)
     if not isinstance(spec, RecordSpec) and spec.path_mapping:
-        command = command_in_copy(invocation.command, spec.path_mapping)
-        invocation = Invocation(command, spec.path_mapping.moved_directory, invocation.environment)
-    with leased(spec) as spec, _handoff_folder(spec, within) as name, ExitStack() as relay:
+        in_copy = wrapper_in_copy if invocation.is_wrapper else command_in_copy
+        command = in_copy(invocation.command, spec.path_mapping)
+        directory = spec.path_mapping.moved_directory
+        invocation = invocation._replace(command=command, directory=directory)
+    with leased(spec) as spec, _handoff_folder(spec, within) as name, ExitStack() as stack:
         folder = Path(name)
         if not isinstance(spec, RecordSpec):
             spec = with_private_folder_in(spec, folder)
-        store = locate(spec.store)
-        _write_handoff(folder, replace(spec, store=store, relay=_start_relay(store, relay)))
+        relay = stack.enter_context(ExitStack())
+        write_handoff(folder, spec, relay)
+        process = start(spec, invocation, folder)
+        wrapper = None
+        if isinstance(process, WrapperProcess):
+            wrapper = stack.enter_context(closing(process))
 
         def collect(code: int) -> RunReport:
             # The run's last entry has to follow whatever a killed agent was writing.
             relay.close()
-            return _read_report(spec, folder, invocation.command, code)
+            if wrapper and not (wrapper.has_agent or (folder / handoff.STDOUT).exists()):
+                raise unattached_error(folder) or wrapper.no_agent_error()
+            report = read_report(spec, folder, invocation.command, code)
+            if wrapper:
+                wrapper.add_findings(report.diagnostics)
+            return report
 
-        return supervise(spec, start(invocation, folder), collect)
+        return supervise(spec, process, collect)
+
+
+def _check(invocation: Invocation) -> None:
+    if not invocation.is_wrapper:
+        check_command(invocation.command, invocation.directory)
+        return
+    python = python_part(invocation.command)
+    if python and is_interpreter(python[0]):
+        check_options(python[1:])
 
 
 def _handoff_folder(spec: RunSpec, within: Path | None) -> AbstractContextManager[str | Path]:
@@ -200,9 +255,12 @@ def _start_relay(store: str, stack: ExitStack) -> str | None:
     return stack.enter_context(closing(RelayServer(open_store(store).database))).path
 
 
-def start_cold(stdout: Output, invocation: Invocation, folder: Path) -> Process:
-    """Starts a new interpreter for the agent."""
-    python_path = BOOT
+def start_cold(stdout: Output, spec: RunSpec, invocation: Invocation, folder: Path) -> Process:
+    """Starts a new interpreter for the agent, or the wrapper that will."""
+    if invocation.is_wrapper:
+        command, directory, variables, _, policy = invocation
+        return WrapperProcess(spec, command, directory, folder, variables, policy, stdout)
+    python_path = handoff.BOOT_FOLDER
     if inherited := os.environ.get("PYTHONPATH"):
         python_path += os.pathsep + inherited
     environment = {
@@ -214,7 +272,10 @@ def start_cold(stdout: Output, invocation: Invocation, folder: Path) -> Process:
     return start_process(invocation.command, invocation.directory, environment, stdout)
 
 
-def _write_handoff(folder: Path, spec: RunSpec) -> None:
+def write_handoff(folder: Path, spec: RunSpec, relay: ExitStack) -> None:
+    """Writes what the agent's process needs. Closing `relay` ends its use of a database server."""
+    store = locate(spec.store)
+    spec = replace(spec, store=store, relay=_start_relay(store, relay))
     python_path = os.environ.get("PYTHONPATH")
     boot = {
         "environment": {} if python_path is None else {"PYTHONPATH": python_path},
@@ -227,13 +288,19 @@ def _write_handoff(folder: Path, spec: RunSpec) -> None:
         raise Error(f"{problem.object!r} is not valid text.", "Rename it.") from None
 
 
-def _read_report(spec: RunSpec, folder: Path, command: Sequence[str], code: int) -> RunReport:
-    unattached = folder / handoff.UNATTACHED
-    if unattached.exists():
-        raise Error(
-            f"Runback could not be loaded into {unattached.read_text()}.",
-            "Install Runback in the agent's environment, which needs Python 3.11 or newer.",
-        )
+def unattached_error(folder: Path) -> Unattached | None:
+    note = folder / handoff.UNATTACHED
+    if not note.exists() or (folder / handoff.STDOUT).exists():
+        return None
+    return Unattached(
+        f"Runback could not be loaded into {note.read_text()}.",
+        "Install Runback in the agent's environment, which needs Python 3.11 or newer.",
+    )
+
+
+def read_report(spec: RunSpec, folder: Path, command: Sequence[str], code: int) -> RunReport:
+    if error := unattached_error(folder):
+        raise error
     try:
         report = msgspec.json.decode((folder / handoff.REPORT).read_bytes(), type=RunReport)
     except (OSError, msgspec.MsgspecError):

@@ -87,6 +87,23 @@ def command_in_copy(command: Sequence[str], mapping: PathMapping) -> list[str]:
     if os.sep in program:
         program = os.path.join(mapping.directory, program)
     script = next((word for word in words if not word.startswith("-")), "")
+    copy_current_script(script, mapping)
+    return [program, *(_word_in_copy(word, mapping) for word in words)]
+
+
+def wrapper_in_copy(command: Sequence[str], mapping: PathMapping) -> list[str]:
+    """Like `command_in_copy`, for a command that starts the agent. A script may write next to
+    itself, so it runs from the copy too."""
+    words = list(command)
+    for word in (*words, "Makefile"):
+        if word == words[0] or word.endswith((".sh", "Makefile")):
+            copy_current_script(word, mapping)
+    if os.sep in words[0]:
+        words[0] = os.path.normpath(os.path.join(mapping.directory, words[0]))
+    return [_word_in_copy(word, mapping) for word in words]
+
+
+def copy_current_script(script: str, mapping: PathMapping) -> None:
     original = os.path.realpath(os.path.join(mapping.directory, script))
     if original.startswith(mapping.root + os.sep) and os.path.isfile(original):
         copy = mapping.copy + original.removeprefix(mapping.root)
@@ -94,7 +111,6 @@ def command_in_copy(command: Sequence[str], mapping: PathMapping) -> list[str]:
         # A folder that was linked instead of copied leads back to the original.
         if os.path.realpath(copy).startswith(mapping.copy + os.sep):
             shutil.copy(original, copy)
-    return [program, *(_word_in_copy(word, mapping) for word in words)]
 
 
 def _word_in_copy(word: str, mapping: PathMapping) -> str:

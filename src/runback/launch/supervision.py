@@ -8,7 +8,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import IO, Any, Protocol, TypeAlias
+from typing import IO, Any, Protocol, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
@@ -36,6 +36,8 @@ Output: TypeAlias = IO[Any] | int | None
 _WritingSpec: TypeAlias = RecordSpec | ForkSpec | ResumeSpec
 """The kinds of run whose journal the launcher closes."""
 
+S = TypeVar("S", RecordSpec, RunSpec)
+
 _SECONDS_BEFORE_INTERRUPT = 0.5
 
 
@@ -50,17 +52,23 @@ def start_process(
     environment: Mapping[str, str],
     stdout: Output,
     stderr: Output = None,
+    descriptors: Sequence[int] = (),
 ) -> subprocess.Popen[bytes]:
     try:
         return subprocess.Popen(
-            command, cwd=directory, env=environment, stdout=stdout, stderr=stderr
+            command,
+            cwd=directory,
+            env=environment,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=descriptors,
         )
     except OSError as problem:
         raise Error(f"{command[0]} could not be started: {problem}.") from None
 
 
 @contextmanager
-def leased(spec: RunSpec) -> Iterator[RunSpec]:
+def leased(spec: S) -> Iterator[S]:
     """Holds the run's lease in this process, which writes the run's last entry."""
     if not isinstance(spec, RecordSpec):
         spec = replace(spec, directory=os.getcwd())
@@ -85,13 +93,13 @@ def supervise(spec: RunSpec, process: Process, collect: Callable[[int], RunRepor
             if mapping:
                 report.outcome = mapping.recorded(report.outcome)
         if isinstance(spec, _WritingSpec) and spec.run:
-            _close(spec, report, was_interrupted=was_killed or bool(received))
+            close_journal(spec, report, was_interrupted=was_killed or bool(received))
     if signal.SIGINT in received and not isinstance(spec, RecordSpec):
         raise KeyboardInterrupt
     return report
 
 
-def _close(spec: _WritingSpec, report: RunReport, *, was_interrupted: bool) -> None:
+def close_journal(spec: _WritingSpec, report: RunReport, *, was_interrupted: bool = False) -> None:
     store = open_store(spec.store)
     try:
         recording = load(store, spec.run)
@@ -156,3 +164,40 @@ def _is_in_foreground() -> bool:
         with suppress(OSError):
             return os.tcgetpgrp(descriptor) == os.getpgrp()
     return False
+
+
+class Tee:
+    """Passes a process's output on as it comes, and keeps a copy."""
+
+    def __init__(self, pipe: IO[bytes] | None, target: IO[Any] | int) -> None:
+        self._pipe = pipe
+        self._target = target
+        self._blocks: list[bytes] = []
+        self._is_writing = False
+        self._thread = threading.Thread(target=self._pump, daemon=True)
+        self._thread.start()
+
+    def text(self) -> str:
+        """Returns all of the output of a process that has ended.
+
+        A child that the process left running may hold the pipe for ever. So this waits longer than
+        a second only while the target is slow to read.
+        """
+        self._thread.join(1)
+        while self._is_writing:
+            self._thread.join(1)
+        return b"".join(self._blocks).decode(errors="replace")
+
+    def _pump(self) -> None:
+        assert self._pipe
+        with self._pipe:
+            while block := os.read(self._pipe.fileno(), 1 << 16):
+                self._blocks.append(block)
+                self._is_writing = True
+                # This fails for DEVNULL, and for a reader that has left. The run continues.
+                with suppress(OSError, ValueError):
+                    target = self._target
+                    descriptor = target if isinstance(target, int) else target.fileno()
+                    while block:
+                        block = block[os.write(descriptor, block) :]
+                self._is_writing = False

@@ -6,9 +6,7 @@ import os
 import subprocess
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from typing import IO, Any
 
 from msgspec.structs import replace
 
@@ -21,7 +19,7 @@ from runback.isolation.caches import PrivateFolders
 from runback.launch import fencing
 from runback.launch.launcher import Invocation, command_of, recorded_environment
 from runback.launch.scratch_workspace import command_in_copy
-from runback.launch.supervision import Output, leased, start_process, supervise
+from runback.launch.supervision import Output, Tee, leased, start_process, supervise
 from runback.proxy.server import Proxy
 from runback.runtime.base.commands import find_program
 from runback.runtime.base.context import unrecorded
@@ -74,16 +72,16 @@ def _run(
     with unrecorded(), leased(spec) as spec, Proxy(base_urls) as proxy:
         run = start_run(spec, recording)
         proxy.begin(run)
-        environment |= proxy.variables | _no_proxy_variables(environment)
+        environment |= proxy.variables | no_proxy_variables(environment)
         environment |= child_policy.policy_variables(run, environment.get("PYTHONPATH"))
         try:
             process = _start(spec, run, invocation.command, invocation.directory, environment)
         except Error:
             close_run(run, {"exit_code": _CANNOT_EXECUTE, "stdout": ""}, "failed", {})
             raise
-        run.control.on_stop = partial(_terminate_later, process)
-        output = _Tee(process.stdout, _STDOUT if stdout is None else stdout)
-        errors = _Tee(process.stderr, _STDERR) if process.stderr else None
+        run.control.on_stop = partial(terminate_later, process)
+        output = Tee(process.stdout, _STDOUT if stdout is None else stdout)
+        errors = Tee(process.stderr, _STDERR) if process.stderr else None
 
         def collect(code: int) -> RunReport:
             redactor = run.values.redactor
@@ -125,7 +123,7 @@ def _start(
     return start_process(command, directory, environment, pipe)
 
 
-def _terminate_later(process: subprocess.Popen[bytes]) -> None:
+def terminate_later(process: subprocess.Popen[bytes]) -> None:
     """Ends the agent of a stopped run, which might otherwise retry its failing calls for ever."""
     timer = threading.Timer(_SECONDS_TO_EXIT, process.terminate)
     timer.daemon = True
@@ -133,7 +131,7 @@ def _terminate_later(process: subprocess.Popen[bytes]) -> None:
         timer.start()
 
 
-def _no_proxy_variables(environment: dict[str, str]) -> dict[str, str]:
+def no_proxy_variables(environment: dict[str, str]) -> dict[str, str]:
     """Keeps the agent's calls to Runback's proxy from going through the network's own proxy."""
     if not any(name.lower() in ("http_proxy", "all_proxy") for name in environment):
         return {}
@@ -143,40 +141,3 @@ def _no_proxy_variables(environment: dict[str, str]) -> dict[str, str]:
     elif hosts != "*":
         hosts += ",127.0.0.1"
     return {"no_proxy": hosts, "NO_PROXY": hosts}
-
-
-class _Tee:
-    """Passes a process's output on as it comes, and keeps a copy."""
-
-    def __init__(self, pipe: IO[bytes] | None, target: IO[Any] | int) -> None:
-        self._pipe = pipe
-        self._target = target
-        self._blocks: list[bytes] = []
-        self._is_writing = False
-        self._thread = threading.Thread(target=self._pump, daemon=True)
-        self._thread.start()
-
-    def text(self) -> str:
-        """Returns all of the output of a process that has ended.
-
-        A child that the process left running may hold the pipe for ever. So this waits longer than
-        a second only while the target is slow to read.
-        """
-        self._thread.join(1)
-        while self._is_writing:
-            self._thread.join(1)
-        return b"".join(self._blocks).decode(errors="replace")
-
-    def _pump(self) -> None:
-        assert self._pipe
-        with self._pipe:
-            while block := os.read(self._pipe.fileno(), 1 << 16):
-                self._blocks.append(block)
-                self._is_writing = True
-                # This fails for DEVNULL, and for a reader that has left. The run continues.
-                with suppress(OSError, ValueError):
-                    target = self._target
-                    descriptor = target if isinstance(target, int) else target.fileno()
-                    while block:
-                        block = block[os.write(descriptor, block) :]
-                self._is_writing = False

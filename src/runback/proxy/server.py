@@ -6,7 +6,7 @@ import itertools
 import os
 import socketserver
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -42,7 +42,6 @@ class Proxy(socketserver.ThreadingTCPServer):
     allow_reuse_address = os.name == "posix"
     daemon_threads = True
     request_queue_size = 128
-    run: RunContext
 
     def __init__(self, environment: Mapping[str, str], port: int = 0) -> None:
         self.mcp_steps = mcp.McpSteps()
@@ -50,6 +49,8 @@ class Proxy(socketserver.ThreadingTCPServer):
         self._slots: set[int] = set()
         self._changed = threading.Condition()
         self._is_serving = False
+        self._run: RunContext | Error | None = None
+        self._start_run: Callable[[], RunContext] | None = None
         try:
             super().__init__((HOST, port), _Handler)
         except OSError as problem:
@@ -69,13 +70,38 @@ class Proxy(socketserver.ThreadingTCPServer):
         return {**{each.variable: url + each.prefix for each in UPSTREAMS}, PROXY_VARIABLE: url}
 
     def begin(self, run: RunContext) -> None:
-        self.run = run
+        self._adopt(run)
+        self._serve()
+
+    def begin_on_demand(self, start_run: Callable[[], RunContext]) -> None:
+        """Serves at once, and starts the run only when a request or the caller needs it."""
+        self._start_run = start_run
+        self._serve()
+
+    @property
+    def run(self) -> RunContext:
+        with self._changed:
+            if self._run is None and self._start_run:
+                try:
+                    with unrecorded():
+                        self._adopt(self._start_run())
+                except Error as error:
+                    self._run = error
+        if isinstance(self._run, Error):
+            raise self._run
+        assert self._run
+        return self._run
+
+    def _adopt(self, run: RunContext) -> None:
+        self._run = run
         # The agent's tasks cannot be seen from here, so no request may count as the only task.
         run.control.in_flight.tasks[self] = "proxy"
         run.mode.diagnostics.guard = run.mode.diagnostics.file_guard = "none"
         run.recorder.note_gap(_OWN_TOOLS)
         with suppress(Stop):
             run.recorder.commit()
+
+    def _serve(self) -> None:
         with unrecorded():
             threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
         self._is_serving = True
@@ -135,6 +161,8 @@ class _Handler(socketserver.StreamRequestHandler):
                     self._route(agent, head)
             except MalformedRequest:
                 agent.refuse(400, "The request is not valid HTTP, or its body is incomplete.")
+            except Error as error:
+                agent.refuse(400, error.message)
 
     def _route(self, agent: AgentConnection, head: RequestHead) -> None:
         upgrade = (header(head.headers, "upgrade") or "").lower()

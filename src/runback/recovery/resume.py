@@ -37,7 +37,9 @@ def resume(
         if outcomes.is_finished(recording):
             return RunDiagnostics()
         outcomes.require_resumable(recording)
-        rerun.require_consent(spec.command, recording, yes=yes)
+        # Whoever types a script's command to continue a run expects the script to run.
+        is_typed = bool(spec.command) and not recording.launch.is_proxied
+        rerun.require_consent(spec.command, recording, yes=yes or is_typed)
         if not yes:
             outcomes.require_no_cleanup(recording)
             require_no_repeats(recording)

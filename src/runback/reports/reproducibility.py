@@ -34,6 +34,7 @@ _REMEDIES_OUTSIDE = {
     "network": "Decorate the function that connects with @runback.step or @runback.effect.",
     "process": "Decorate the function that starts it with @runback.step or @runback.effect.",
     "native": "Use that client only inside a step.",
+    "script": "Start the agent directly, or move what the script does into the agent.",
     "hook": "Fix what is named, and record again.",
     "tools": "Give the agent its tools over MCP, through the proxy's shim.",
     "file": "Write it inside an effect, or run: runback record --workspace DIR -- COMMAND",
@@ -258,7 +259,7 @@ class _Aspects:
 
     def tools(self) -> _Kept:
         steps = [step for step in self._steps if step.kind not in _NOT_TOOLS]
-        outside = self._outside_steps("network", "process", "native", "tools", "hook")
+        outside = self._outside_steps("network", "process", "native", "script", "tools", "hook")
         if not steps:
             return (None, outside) if outside else self._none_of("tool calls")
         kept, gaps = self._values(steps, "arguments", "results")
@@ -310,7 +311,7 @@ class _Aspects:
     def effects(self) -> _Kept:
         recording = self._recording
         effects = [step for step in actions.consequential(recording) if step.effect]
-        outside = self._outside_steps("network", "process", "native", "tools")
+        outside = self._outside_steps("network", "process", "native", "script", "tools")
         if not effects:
             return (None, outside) if outside else self._none_of("effects")
         standing = actions.standing(recording)

@@ -99,6 +99,30 @@ def policy_variables(run: RunContext, python_path: str | None) -> dict[str, str]
     return {GRANT_VARIABLE: _grant_of(main_task(run)), "PYTHONPATH": _path_with_boot(python_path)}
 
 
+def variables_before_run(run_id: str, settings: Settings) -> dict[str, str]:
+    """Like `policy_variables`, for a wrapper, whose run starts only when its agent does.
+
+    Args:
+        run_id: The id that the run has, or will have.
+        settings: The run's settings.
+
+    Returns:
+        The variables to add to the wrapper's environment.
+    """
+    if settings.policy_version is None:
+        return {}
+    return policy_variables(_run_without_journal(run_id, settings), os.environ.get("PYTHONPATH"))
+
+
+def _run_without_journal(run_id: str, settings: Settings) -> RunContext:
+    nothing = Value.of(encode(None)).ref
+    mode = RecordMode(run_id)
+    mode.policy = Policy(settings, marked=decorated_names)
+    run = RunContext(RunStarted(run_id, "", 0, nothing, nothing), mode, settings)
+    run.control.is_closed = True
+    return run
+
+
 def _grant_of(task: TaskContext, *, is_for_worker: bool = False) -> str:
     run = task.run
     tools = DEFAULTS.with_policy_of(run.settings).tools
@@ -130,12 +154,8 @@ def _task_under(text: str) -> TaskContext:
     grant = msgspec.json.decode(text, type=_Grant)
     install()
     installation.install()
-    nothing = Value.of(encode(None)).ref
-    mode = RecordMode(grant.run)
-    mode.policy = Policy(grant.settings, marked=decorated_names)
-    mode.policy.known_tools.update(grant.known_tools)
-    run = RunContext(RunStarted(grant.run, "", 0, nothing, nothing), mode, grant.settings)
-    run.control.is_closed = True
+    run = _run_without_journal(grant.run, grant.settings)
+    run.mode.policy.known_tools.update(grant.known_tools)
     instrument.watch_tools(grant.settings, grant.script)
     return main_task(run)
 

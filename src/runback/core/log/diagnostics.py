@@ -21,8 +21,9 @@ class Gap(msgspec.Struct, frozen=True):
         path: The field or file that it concerns, if any.
         reason: What is missing, in words.
         kind: `value` for a value that could not be stored. `network`, `process`, `file` or `native`
-            for an access outside any step. `hook` for a library that could not be hooked, and
-            `tools` for tools that the agent ran unrecorded.
+            for an access outside any step. `hook` for a library that could not be hooked,
+            `tools` for tools that the agent ran unrecorded, and `script` for the other commands of
+            a script that starts the agent.
         function: For a connection or a process, the user's function that made it, as `module:name`.
     """
 

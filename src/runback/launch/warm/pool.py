@@ -28,7 +28,7 @@ from runback.launch.warm.process import WarmProcess
 from runback.launch.warm.scouting import Plan
 from runback.launch.warm.server import Setup
 from runback.runtime.base.commands import PythonCommand, is_interpreter
-from runback.runtime.base.specs import RerunSpec, RunReport, is_offline_replay
+from runback.runtime.base.specs import RerunSpec, RunReport, RunSpec, is_offline_replay
 
 _MAX_PROCESSES = 4
 _MAX_KINDS = 64
@@ -134,7 +134,9 @@ class Warm:
             del self._kinds[idle[0]]
         return kind
 
-    def _begin(self, run: _Run, stdout: Output, how: Invocation, folder: Path) -> Process:
+    def _begin(
+        self, run: _Run, stdout: Output, spec: RunSpec, how: Invocation, folder: Path
+    ) -> Process:
         process: Process | None = None
         if (kind := run.kind) and (warm := self._warm(run, kind)) and kind.plan:
             process = warm.fork(folder, how.directory, _words(how, kind.plan))
@@ -148,7 +150,7 @@ class Warm:
                     run.plan_file.touch()
                     (plan := folder / "plan").hardlink_to(run.plan_file)
                     (folder / handoff.SCOUT).write_bytes(scouting.orders(plan, environment))
-                process = launcher.start_cold(stdout, how, folder)
+                process = launcher.start_cold(stdout, spec, how, folder)
             run.process = process
         if self._seconds:
             run.timer = threading.Timer(self._seconds, run.give_up)
@@ -206,7 +208,7 @@ def _key(spec: RerunSpec, recording: Recording, how: Invocation) -> Hashable:
     """What the runs of a kind have in common. None for a run that has to start cold."""
     named, launch = how.command and _program(how), recording.launch
     environment = os.environ | how.environment
-    if sys.platform != "linux" or not named:
+    if sys.platform != "linux" or not named or how.is_wrapper:
         return None
     if not named.switch:
         script = os.path.join(how.directory, named.target)

@@ -16,11 +16,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from runback.launch import launcher
+from runback.launch import handoff, launcher
 from runback.launch.warm.server import READY, REQUEST, Setup
 from runback.runtime.base.environment import runback_import_paths
 
-_PROGRAM = os.path.join(launcher.BOOT, "runback_warm.py")
+_PROGRAM = os.path.join(handoff.BOOT_FOLDER, "runback_warm.py")
 _SECONDS_TO_WARM = 120
 _TRIES = 3
 

@@ -88,14 +88,14 @@ def check_command(command: Sequence[str], directory: str) -> None:
         raise Error(
             f"{command[0]!r} is not Python or a Python script, so Runback cannot attach to it.",
             "A run that was recorded in Python needs Python. If this command starts it, put "
-            "Runback inside, as in: uv run runback replay last -- python agent.py",
+            "Runback inside, as in: LAUNCHER runback replay last -- python agent.py",
         )
     if is_interpreter(command[0]):
-        _check_options(command[1:], directory)
+        _check_arguments(command[1:], directory)
     else:
         first_line = _first_bytes(find_program(command, directory)).partition(b"\n")[0]
         options = _PYTHON.split(os.fsdecode(first_line))[-1].split()
-        _check_options([word for word in options if word.startswith("-")], directory)
+        _check_arguments([word for word in options if word.startswith("-")], directory)
 
 
 def _first_bytes(file: str) -> bytes:
@@ -106,12 +106,16 @@ def _first_bytes(file: str) -> bytes:
         return b""
 
 
-def _check_options(arguments: Sequence[str], directory: str) -> None:
-    python = read_arguments(arguments)
-    # With any of these, Python ignores PYTHONPATH or does not import `sitecustomize`.
+def check_options(arguments: Sequence[str]) -> None:
+    """Raises `Error` if Python would ignore PYTHONPATH, or would not import `sitecustomize`."""
     for flag in "EIS":
-        if flag in python.flags:
+        if flag in read_arguments(arguments).flags:
             raise Error(f"Python's -{flag} option shuts Runback out.", "Leave it out.")
+
+
+def _check_arguments(arguments: Sequence[str], directory: str) -> None:
+    check_options(arguments)
+    python = read_arguments(arguments)
     if python.script and not Path(directory, python.script).exists():
         raise Error(f"There is no file {python.script} in {directory}.", "Check the command.")
 

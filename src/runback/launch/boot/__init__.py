@@ -1,0 +1,1 @@
+"""Files that the agent's Python loads before it can import Runback."""
