@@ -75,6 +75,13 @@ def test_vertex_gets_no_model_in_the_body():
         ("/v1beta/models/m:generateContent", {"contents": "hi"}),
         ("/documents/embeddings", {"input": "hi"}),
         ("/v1/embeddings", {"model": "m", "vectors": [[0.1]]}),
+        ("/posts/7/moderations", {"input": "ban"}),
+        ("/leaderboard/rerank", {"season": 3}),
+        ("/query", {"sql": "delete from orders"}),
+        ("/v1/vector_stores/vs_1/files", {"query": "hi"}),
+        ("/collections/docs/points/delete", {"points": [1]}),
+        ("/records/namespaces/docs/upsert", {"query": "hi"}),
+        ("/v1/tokenize", {"card": "4242"}),
         (f"{VERTEX}/google/models/imagen:predict", {"instances": []}),
     ],
 )
@@ -96,12 +103,20 @@ def test_an_unknown_name_is_no_provider():
         ("/v1/messages/count_tokens", CHAT),
         (f"{VERTEX}/anthropic/models/count-tokens:rawPredict", CHAT),
         ("/v1beta/models/m:countTokens", GEMINI),
+        ("/v1/chat/moderations", {"model": "m", "input": []}),
+        ("/v2/rerank", {"model": "m", "query": "hi", "documents": ["a"]}),
+        ("/v2/embed", {"model": "m", "texts": ["hi"]}),
+        ("/api/embed", {"model": "m", "input": "hi"}),
+        ("/v1/tokenize", {"model": "m", "text": "hi"}),
+        ("/query", {"topK": 3, "vector": [0.1]}),
+        ("/collections/docs/points/query/batch", {"searches": []}),
+        ("/api/v2/tenants/t/databases/d/collections/c/query", {"query_embeddings": []}),
         ("/v1beta/models/m:embedContent", {"content": {}}),
         ("/v1beta/models/m:batchEmbedContents", {"requests": []}),
         (f"{VERTEX}/google/models/text-embedding-005:predict", {"instances": []}),
     ],
 )
-def test_embeddings_and_token_counts_only_read(path, body):
+def test_embeddings_token_counts_and_searches_only_read(path, body):
     assert only_reads(path, body)
     assert detect(path, body) is None
 

@@ -21,6 +21,7 @@ ADAPTERS = [
     ("botocore.session", "aws:hook_session"),
     ("botocore.auth", "aws:hook_signer"),
     ("botocore.crt.auth", "aws:hook_native_signer"),
+    ("google.auth", "google_auth"),
     ("langchain_core", "frameworks.langchain"),
     ("langgraph.pregel", "frameworks.langgraph"),
     ("pydantic_ai", "frameworks.pydantic_ai"),

@@ -55,6 +55,7 @@ def _show(terminal: Terminal, request: Pending) -> None:
     terminal.fields(
         [
             ("input", arguments),
+            ("idempotency key", request.idempotency_key),
             ("identity", request.identity),
             ("since", _time(request.since)),
             ("expired" if has_expired else "expires", _time(expires) if expires else None),

@@ -126,6 +126,8 @@ class HttpRule(msgspec.Struct, frozen=True):
     ignore: bool = False
     link: bool | None = None
     """Whether requests carry the header that links the runs of a group."""
+    idempotent: bool = False
+    """Whether the service honours the idempotency keys that requests carry in a header."""
 
 
 _TELEMETRY = (

@@ -14,6 +14,7 @@ from runback.providers.gemini_generate import GeminiGenerate
 from runback.providers.loose import as_dict
 from runback.providers.openai_chat import OpenAIChat
 from runback.providers.openai_responses import OpenAIResponses
+from runback.providers.reads import is_known_read
 
 _PROVIDERS = (
     OpenAIChat(),
@@ -36,5 +37,7 @@ def named(name: str) -> Provider | None:
 
 
 def only_reads(path: str, body: object) -> bool:
-    """Whether a POST asks for an embedding or a token count."""
-    return any(each.is_read_only(path, as_dict(body)) for each in _PROVIDERS)
+    """Whether a POST asks for an embedding, a token count, a search or the like."""
+    if any(each.is_read_only(path, as_dict(body)) for each in _PROVIDERS):
+        return True
+    return isinstance(body, dict) and is_known_read(path, body)

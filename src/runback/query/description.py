@@ -23,7 +23,7 @@ FACTS = (
     *("key", "scope", "idempotent", "settled", "ending", "http_status", "checkpoint_id"),
     *("model", "answered_by", "model_error", "endpoint", "usage", "trace_id", "span_id"),
     *("call_id", "fidelity", "fidelity_reason", "unmeasured"),
-    *("unlabelled", "contained", "settlements"),
+    *("unlabelled", "contained", "settlements", "request_key"),
 )
 """The public keys of a step's `facts`. The other keys are internal."""
 

@@ -31,6 +31,7 @@ from runback.providers import editing
 from runback.providers.conversation import Reply
 from runback.providers.streams import AWS_EVENT_STREAM
 from runback.runtime.state.call import Call
+from runback.runtime.state.run import RunLocal
 from runback.runtime.state.task import current_task
 
 Send = Callable[[HttpRequest], Any]
@@ -42,12 +43,26 @@ _PORTABLE_HEADERS = (
 )
 """The headers that hold no credential, and so may follow a request to another host."""
 _KEY_HEADERS = ("x-api-key", "x-goog-api-key")
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE", "QUERY", "PROPFIND", "REPORT", "SEARCH")
+"""The methods that HTTP and WebDAV define as changing nothing."""
+_CALLER_IDENTITY = b"Action=GetCallerIdentity&"
+"""The start of the form with which AWS's SDKs ask whose credentials they have."""
+_SEND_ELSEWHERE = (307, 308)
+"""These statuses say that the request was not carried out, and has to go to another address."""
+_IDEMPOTENCY_HEADERS = frozenset(("idempotency-key", "x-idempotency-key", "paypal-request-id"))
 _EDITABLE = frozenset(("model", "endpoint", "instructions", "set *"))
+
+NO_TOKEN_REASON: RunLocal[str] = RunLocal()
+"""Why a rerun's agent was given a placeholder, and not a fresh token."""
 
 
 class HttpCall(Call):
     kind: StepKind = "http"
     joins_tool = True
+    drawn_key = ""
+    """The idempotency key that the client put in a header, if any."""
+    stored_key = ""
+    """That key after redaction."""
     _scrub_url = staticmethod(wire.stored_url)
     _read_frames: Callable[[bytes], bytes] | None = None
 
@@ -61,9 +76,13 @@ class HttpCall(Call):
         self.document = body.tree
         self.name = f"{request.method} {self._url.hostname}"
         if request.method == "POST":
-            self.effect = not providers.only_reads(self._url.path, body.tree)
+            is_read = providers.only_reads(self._url.path, body.tree)
+            self.effect = not is_read and not request.body.startswith(_CALLER_IDENTITY)
         else:
-            self.effect = request.method not in ("GET", "HEAD")
+            self.effect = request.method not in _SAFE_METHODS
+        for name, value in request.headers:
+            if name.lower() in _IDEMPOTENCY_HEADERS:
+                self.drawn_key = value
 
         self.input = self._address()
         if headers:
@@ -87,16 +106,23 @@ class HttpCall(Call):
         self.effect = effect
         self.joins_tool = False
 
+    def use_key(self, key: str) -> None:
+        """Sends the request under this idempotency key, in place of the client's."""
+        headers = [
+            (name, key if name.lower() in _IDEMPOTENCY_HEADERS else value)
+            for name, value in self._request.headers
+        ]
+        self._request = self._request._replace(headers=headers)
+
     def invoke(self) -> Any:
         task = current_task()
-        if task and task.run.replayer and _holds_placeholder(self._request):
-            task.run.control.fail(
-                Error(
-                    f"A request to {self._url.hostname} needs a credential that was not stored.",
-                    "Fork at an earlier step, or roll back to one, so that the agent fetches the "
-                    "credential again.",
-                )
+        if task and task.run.replayer and holds_placeholder(self._request):
+            problem = f"A request to {self._url.hostname} needs a credential that was not stored."
+            hint = NO_TOKEN_REASON.get(task.run) or (
+                "Fork at an earlier step, or roll back to one, so that the agent fetches the "
+                "credential again."
             )
+            task.run.control.fail(Error(problem, hint))
         return self._send(self._request)
 
     def snapshot_chunk(self, chunk: Any) -> Any:
@@ -111,7 +137,12 @@ class HttpCall(Call):
         return wire.as_text(self._read_frames(chunk) if self._read_frames else chunk)
 
     def facts(self, output: Any) -> Facts:
-        return {"http_status": output[0].status} if output else {}
+        facts: Facts = {"request_key": self.stored_key} if self.stored_key else {}
+        if output:
+            facts["http_status"] = output[0].status
+            if self.effect and output[0].status in _SEND_ELSEWHERE:
+                facts["no_effect"] = True
+        return facts
 
     def has_failed(self, output: Any) -> bool:
         return bool(output and output[0].status >= 400)
@@ -218,7 +249,7 @@ class ModelCall(HttpCall):
 
     def facts(self, output: Any) -> Facts:
         if not output:
-            return self._request_facts
+            return self._request_facts | super().facts(output)
         reply = self._reply_in(output)
         counts = msgspec.structs.asdict(reply.usage)
         facts = self._request_facts | super().facts(output)
@@ -265,7 +296,7 @@ def synthetic_response(status: int, content_type: str, body: bytes) -> list[Any]
     return [Head(status, headers, is_decoded=True), body]
 
 
-def _holds_placeholder(request: HttpRequest) -> bool:
+def holds_placeholder(request: HttpRequest) -> bool:
     return has_marker(request.url) or any(has_marker(value) for _, value in request.headers)
 
 

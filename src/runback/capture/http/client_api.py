@@ -20,6 +20,7 @@ from runback.capture.http.bodies import Body, framed, is_chunked, is_empty
 from runback.capture.http.calls import HttpCall
 from runback.capture.http.exchange import open_response, task_for_request
 from runback.capture.http.plain_requests import PlainRequest, header_text, origin_of, read_body
+from runback.capture.http.tokens import TokenResponse
 from runback.capture.http.wire import Head, Headers, HttpRequest, as_text, header, scrub_headers
 from runback.capture.links import link_header
 from runback.capture.versions import has_capture_version
@@ -187,7 +188,8 @@ class Exchange:
             self.prepare_error(error)
             return Outcome(error=error)
         # A live replay sends the request, but still gives the agent the recorded response.
-        live = None if stream.replayed else self._live_response
+        is_stand_in = isinstance(stream, TokenResponse) and stream.is_stand_in
+        live = None if stream.replayed or is_stand_in else self._live_response
         body = self.body_class(stream, head, as_sent=self.decodes_body)
         if not stream.is_streaming or self.is_complete(head, live):
             await body.prefetch()

@@ -12,19 +12,21 @@ from runback import providers
 from runback.capture import details
 from runback.capture.functions.conversation import ModelRequest, conversations_of
 from runback.capture.functions.responses import ToolCallStream
-from runback.capture.http import aws_signatures, wire
+from runback.capture.http import aws_signatures, idempotency, token_formats, wire
 from runback.capture.http.calls import HttpCall, ModelCall, Send, synthetic_response
 from runback.capture.http.documents import NOT_JSON, BodyParser
+from runback.capture.http.tokens import TokenResponse
 from runback.capture.http.wire import HttpRequest
 from runback.capture.versions import has_capture_version
 from runback.core.codec import serialise
 from runback.core.outcome import Outcome
+from runback.core.settings import HttpRule
 from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.pipeline.begin import begin_step
 from runback.runtime.pipeline.stream_base import End
 from runback.runtime.pipeline.streams import StepStream, open_stream
 from runback.runtime.state.process_runs import notice_call_outside_runs
-from runback.runtime.state.run import RunLocal
+from runback.runtime.state.run import RunContext, RunLocal
 from runback.runtime.state.task import TaskContext, current_task
 
 _parsers: RunLocal[BodyParser] = RunLocal()
@@ -52,7 +54,7 @@ class IgnoredResponse:
         self.is_over = True
 
 
-ResponseStream: TypeAlias = StepStream | ToolCallStream | IgnoredResponse
+ResponseStream: TypeAlias = StepStream | ToolCallStream | IgnoredResponse | TokenResponse
 
 
 def task_for_request(method: str, url: str, user_agent: str) -> TaskContext | None:
@@ -106,9 +108,11 @@ def open_response(
         provider = None
 
     if provider is None:
+        asked = None if rule.effect else token_formats.recognise(request)
+        if asked and has_capture_version(1, run):
+            return TokenResponse(task, request, asked, send, io)
         call = HttpCall(request, body, send, headers)
-        if rule.effect is not None:
-            call.set_effect(rule.effect)
+        _label(run, call, rule)
         return open_stream(run, begin_step(task, call), io, is_streaming=is_streaming)
 
     send = aws_signatures.signing_edits(run, request, send)
@@ -119,8 +123,7 @@ def open_response(
             request = request._replace(body=serialise(told))
             body = BodyParser().read(request.body)
     call = ModelCall(request, body, send, provider, headers)
-    if rule.effect is not None:
-        call.set_effect(rule.effect)
+    _label(run, call, rule)
     if can_read_ahead and not call.is_streamed:
         is_streaming = False
     step = begin_step(task, call)
@@ -131,3 +134,11 @@ def open_response(
     return ToolCallStream(
         stream, model_request, io, call.render_reply, is_streamed=call.is_streamed
     )
+
+
+def _label(run: RunContext, call: HttpCall, rule: HttpRule) -> None:
+    if rule.effect is not None:
+        call.set_effect(rule.effect)
+    if call.drawn_key:
+        call.is_idempotent = rule.idempotent
+        idempotency.track_key(run, call)

@@ -33,6 +33,8 @@ FactKey: TypeAlias = Literal[
     # --- Effects ---
     "key",  # str: The idempotency key. A request or process inside an effect has none.
     "idempotent",  # True: The effect can safely be repeated with the same key.
+    "request_key",  # str: The idempotency key that an HTTP request carried in a header.
+    "no_effect",  # True: The step began as an effect, but its result shows that nothing was done.
     "can_settle",  # True: The effect has a `settle` function.
     "settled",  # str: A "person" or a "function" found that it happened, or else "not_done".
     "settlements",  # list[dict]: Each settlement by a person, with `by`, `done` and `at`.

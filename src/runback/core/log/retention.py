@@ -30,8 +30,8 @@ from runback.core.values.hashing import NOT_CAPTURED, Ref
 STAGES = ("content", "hashes", "metadata", "erased")
 CONTENT, HASHES, METADATA, ERASED = range(len(STAGES))
 
-_HASHED_FACTS: tuple[FactKey, ...] = ("key", "edited_from")
-"""These facts are hashes of content, and are emptied along with the other hashes."""
+_HASHED_FACTS: tuple[FactKey, ...] = ("key", "request_key", "edited_from")
+"""These facts are hashes of content or may be, and are emptied along with the other hashes."""
 _ANONYMOUS_FACTS: tuple[FactKey, ...] = (
     "model",
     "answered_by",

@@ -129,6 +129,14 @@ class Redactor:
             for old_placeholder, new_placeholder in zip(old, new, strict=True):
                 self._finder.substitute(old_placeholder, new_placeholder)
 
+    def add_token(self, token: str, placeholder: str) -> str:
+        """Has a token redacted from now on, under a placeholder that its successors will share.
+
+        Returns the token's placeholder. The value of a secret variable keeps the variable's.
+        """
+        self._read_environment()
+        return self._finder.learn_token(token, placeholder)
+
     def _read_environment(self) -> None:
         """An agent may load its keys into the environment after its run has begun."""
         environment = self._environment()

@@ -190,6 +190,15 @@ class SecretFinder:
         if recorded not in secrets and secrets.get(live):
             self.known.add_exact(secrets[live], recorded, is_whole_word=True)
 
+    def learn_token(self, token: str, placeholder: str) -> str:
+        if self.known.is_variable(token):
+            return self.known.placeholder(token)
+        if len(token) >= _MIN_WORD_LENGTH:
+            is_whole_word = not _is_distinctive(token)
+            self.known.add(token, is_whole_word=is_whole_word)
+            self.known.add_exact(token, placeholder, is_whole_word=is_whole_word)
+        return placeholder
+
     def _find(self, text: str, *, is_stream: bool = False) -> list[Span]:
         """Returns the secrets' spans in order, without overlaps. Placeholders are not searched."""
         spans = []

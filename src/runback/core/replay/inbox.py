@@ -36,6 +36,8 @@ class Pending(Reportable, frozen=True):
         since: When the step began to wait.
         expires: When the request lapses, if it ever does.
         commands: The commands with which a person can end the wait.
+        idempotency_key: For an effect with an unknown outcome: the key that its HTTP request
+            carried in a header, if any. The service can look the request up by it.
     """
 
     run: str
@@ -48,6 +50,7 @@ class Pending(Reportable, frozen=True):
     since: dt.datetime
     expires: dt.datetime | None
     commands: tuple[str, ...]
+    idempotency_key: str | None = None
 
 
 def waiting_in(recording: Recording, status: str) -> list[Wait]:
@@ -90,15 +93,32 @@ def _effects_to_settle(recording: Recording) -> list[StepRecord]:
 def pending(recording: Recording, wait: Wait) -> Pending:
     step = recording.timeline.steps[wait.step]
     approval = approval_of(step) if wait.needs != "settle" else None
+    key = _key_sent_by(recording, step) if wait.needs == "settle" else None
+    reason = wait.reason
+    if key and "request_key" in step.facts:
+        reason += (
+            ". It carries an idempotency key. If the service honours that key, set"
+            " idempotent = true for the address under [http] in runback.toml, and resume the run"
+        )
+    elif key:
+        reason += ". Its last request carries an idempotency key"
     return Pending(
         run=recording.id,
         step=wait.step,
         name=wait.name,
         needs=wait.needs,
-        reason=wait.reason,
+        reason=reason,
         input=recording.tree(step.input),
         identity=recording.opening.identity,
         since=to_datetime(wait.since or step.started),
         expires=approval.expires if approval else None,
         commands=tuple(wait.commands(recording.id)),
+        idempotency_key=key,
     )
+
+
+def _key_sent_by(recording: Recording, step: StepRecord) -> str | None:
+    """Returns the idempotency key of a request, or that of the last request inside a tool."""
+    parts = [inner for inner in recording.records if inner.parent == step.number]
+    request = parts[-1] if parts else step
+    return request.facts.get("request_key") or None

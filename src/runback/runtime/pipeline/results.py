@@ -223,6 +223,9 @@ def write_final_record(
         run.recent.schedule.ended(record.name, elapsed)
     for get_fields in run.extensions.result_fields:
         fields |= get_fields(step)
+    if record.effect and "no_effect" in fields.get("facts", ()):
+        facts = {name: value for name, value in fields["facts"].items() if name != "key"}
+        fields |= {"effect": False, "facts": facts}
     has_waited = step.progress.has_waited
     record = replace(record, status=status, elapsed=elapsed, has_waited=has_waited, **fields)
     step.advance(Phase.RECORDED, record=record)

@@ -212,12 +212,12 @@ def _wait_before_retry(step: StepRecord, request: StepRequest) -> WaitFor | None
     """Returns what a step with an unknown outcome has to wait for before it may run again."""
     if not (step.effect or request.effect) or step.kind == "undo" or request.is_inferred:
         return None
-    if step.facts.get("settled") == ledger.NOT_DONE:
+    if step.facts.get("settled") == ledger.NOT_DONE or "no_effect" in step.facts:
         return None
     if request.can_settle:
         return WaitFor.SETTLE_FUNCTION
-    # The first call must have been idempotent too, or the service may not recognise the repeat.
-    if request.is_idempotent and step.facts.get("idempotent"):
+    # The first call must have had a key too, or the service may not recognise the repeat.
+    if request.is_idempotent and (step.facts.get("idempotent") or step.facts.get("request_key")):
         return None
     return WaitFor.OPERATOR
 
