@@ -25,7 +25,7 @@ AGENT = """
     def look_up():
         return 5
 
-    @runback.effect
+    @runback.effect(simulate=lambda cents: None)
     def pay(cents):
         with open(os.environ["LEDGER"], "a") as ledger:
             ledger.write(f"{cents} ")
@@ -123,7 +123,13 @@ def test_env_may_set_the_python_path(journal):
 
 
 def test_a_wrapper_written_in_python_is_not_the_agent(journal, write):
-    source = f"#!{sys.executable}\nimport subprocess, sys\nsubprocess.run(sys.argv[2:])"
+    write("site-packages/probe.py", "")
+    source = f"""\
+        #!{sys.executable}
+        import subprocess, sys
+        subprocess.run([sys.executable, "site-packages/probe.py"])
+        subprocess.run(sys.argv[2:])
+    """
     write("poetry", source).chmod(0o755)
     write("shop", f"#!{sys.executable}\nimport runpy\nrunpy.run_path('agent.py')").chmod(0o755)
     run = journal.record(["./poetry", "run", "./shop"])

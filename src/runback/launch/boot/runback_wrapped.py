@@ -35,6 +35,7 @@ CLAIM = "agent"
 OTHERS = "others"
 """The file that lists the Python programs that started after the agent."""
 
+_LIBRARY_FILE = re.compile(r"(^|/)((site|dist)-packages|virtualenv)/")
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?", re.IGNORECASE)
 
 
@@ -77,7 +78,9 @@ def may_be_agent(command: list[str], launcher: int) -> bool:
         is_program = target in command
     else:
         name = re.sub(r"[\d.]+$", "", os.path.basename(target))
-        is_program = bool(target) and name not in WRAPPERS | _TOOLS
+        # A wrapper runs files of its own libraries, for instance to inspect an interpreter.
+        is_library = bool(_LIBRARY_FILE.search(target)) and target not in command
+        is_program = bool(target) and not is_library and name not in WRAPPERS | _TOOLS
     return is_program and _has_only_wrappers_above(launcher)
 
 
