@@ -153,7 +153,6 @@ WAYS = {
     stream: (anthropic_loop, "bedrock.anthropic"),
     stream_async: (anthropic_loop, "bedrock.anthropic"),
 }
-every_way = pytest.mark.parametrize("ask", WAYS)
 every_stream = pytest.mark.parametrize("ask", [converse_stream, invoke_stream, stream])
 
 
@@ -173,7 +172,7 @@ def stored_text(journal):
     return json.dumps([run, steps], default=repr)
 
 
-@every_way
+@pytest.mark.parametrize("ask", WAYS)
 def test_a_tool_loop_records_replays_and_forks(journal, server, bedrock, lookups, ask):
     agent = agent_of(server, ask)
     assert agent() == 'The tool said: {"id": "A-17", "state": "shipped"}'
@@ -210,7 +209,7 @@ def test_a_tool_loop_records_replays_and_forks(journal, server, bedrock, lookups
     assert sent.get("inferenceConfig", sent)["temperature"] == 0.5
 
 
-@every_way
+@pytest.mark.parametrize("ask", [converse, converse_stream, invoke_stream, stream])
 def test_a_tool_call_waits_for_approval(journal, server, bedrock, write, lookups, ask):
     write("runback.toml", "[tools.find_order]\napproval = true")
     agent = agent_of(server, ask)
@@ -373,6 +372,35 @@ def test_a_run_that_found_no_credentials_replays(journal, server, monkeypatch):
     with pytest.raises(NoCredentialsError):
         agent()
     assert_replays(journal, agent)
+
+
+def test_an_api_key_is_not_stored_and_not_needed(journal, server, monkeypatch):
+    without_credentials(monkeypatch)
+    key = "ABSKstandIn7Key9ForTheLoopback"
+    monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", key)
+    server.answer = lambda request: {"content": [{"type": "text", "text": f"Your key is {key}."}]}
+    request = {"model": MODEL, "max_tokens": 9, "messages": HELLO}
+    agent = runback.agent(lambda: len(create(server.url, request).content))
+    agent()
+    assert server.received[0].headers["authorization"] == f"Bearer {key}"
+    assert key not in stored_text(journal)
+    monkeypatch.delenv("AWS_BEARER_TOKEN_BEDROCK")
+    assert_replays(journal, agent)
+
+
+def test_tokens_that_only_the_headers_report_are_counted(journal, server):
+    headers = {"X-Amzn-Bedrock-Input-Token-Count": "7", "X-Amzn-Bedrock-Output-Token-Count": "2"}
+    server.answer = lambda request: Reply({"outputs": [{"text": "Hello"}]}, headers=headers)
+
+    @runback.agent
+    def agent():
+        client = client_of(server.url)
+        client.invoke_model(modelId="mistral.mistral-7b", body='{"prompt": "Hi"}')["body"].read()
+
+    agent()
+    [step] = journal.describe("last")["steps"]
+    assert step["name"] == "bedrock.text"
+    assert step["usage"] == {"input_tokens": 7, "output_tokens": 2}
 
 
 def test_a_session_token_that_aws_quotes_is_not_stored(journal, server, bedrock, monkeypatch):

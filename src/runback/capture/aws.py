@@ -81,6 +81,7 @@ def hook_session(module: Any) -> None:
 
 def hook_signer(module: Any) -> None:
     patch(module.SigV4Auth, "add_auth", _sign)
+    patch(module.BearerAuth, "add_auth", _add_api_key)
 
 
 def hook_native_signer(module: Any) -> None:
@@ -103,6 +104,11 @@ def _sign(original: Callable[..., Any], signer: Any, request: Any) -> Any:
                 run.values.redactor.add_credential(secret)
     _note("has_credentials", True)
     return result
+
+
+def _add_api_key(original: Callable[..., Any], signer: Any, request: Any) -> None:
+    original(signer, request)
+    _note("has_credentials", True)
 
 
 def _read_setting(original: Callable[..., Any], session: Any, *args: Any, **kwargs: Any) -> Any:

@@ -27,7 +27,7 @@ _AMBIGUOUS_NAME = re.compile(
     r"key|session(?:_?id)?|pass|appid"
     r"|(?!.*(?:access|refresh|auth|api|bearer|private|security|secret|csrf|^id)).*token"
 )
-_SECRET_VARIABLE = re.compile(r"_(?:key|pat)$|passphrase$|secret_key_base$")
+_SECRET_VARIABLE = re.compile(r"_(?:key|pat)$|passphrase$|secret_key_base$|^aws_bearer_token_")
 _PLAIN_VARIABLE = re.compile(
     r"^pwd$|^desktop_session$|session_?id$|(?:^|_)(?:public|publishable|cache|idempotency|partition"
     r"|sort|object|s3|project|issue|ticket|record|row|foreign)_key$"

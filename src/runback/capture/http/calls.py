@@ -28,7 +28,7 @@ from runback.core.redaction import has_marker
 from runback.core.replay.changes import ModelEdit
 from runback.core.values.path_mapping import PathMapping
 from runback.providers import editing
-from runback.providers.conversation import Reply
+from runback.providers.conversation import Reply, Usage
 from runback.providers.streams import AWS_EVENT_STREAM
 from runback.runtime.state.call import Call
 from runback.runtime.state.run import RunLocal
@@ -251,7 +251,7 @@ class ModelCall(HttpCall):
         if not output:
             return self._request_facts | super().facts(output)
         reply = self._reply_in(output)
-        counts = msgspec.structs.asdict(reply.usage)
+        counts = msgspec.structs.asdict(_with_counts_in_headers(reply.usage, output[0]))
         facts = self._request_facts | super().facts(output)
         facts["answered_by"] = reply.model
         facts["usage"] = {name: count for name, count in counts.items() if count is not None}
@@ -294,6 +294,17 @@ def synthetic_response(status: int, content_type: str, body: bytes) -> list[Any]
     """Returns the chunks of a response that no server sent."""
     headers = [("content-type", content_type), ("content-length", str(len(body)))]
     return [Head(status, headers, is_decoded=True), body]
+
+
+def _with_counts_in_headers(usage: Usage, head: Head) -> Usage:
+    """Some of the models on Bedrock report no tokens in the body, but Bedrock counts them."""
+    if usage.absent is None:
+        return usage
+    sides = ("input", "output")
+    counts = [wire.header(head.headers, f"x-amzn-bedrock-{side}-token-count") for side in sides]
+    if not all(count.isdecimal() and len(count) < 10 for count in counts):
+        return usage
+    return Usage(int(counts[0]), int(counts[1]))
 
 
 def holds_placeholder(request: HttpRequest) -> bool:
