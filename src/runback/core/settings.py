@@ -69,11 +69,13 @@ class Authority(msgspec.Struct, frozen=True, omit_defaults=True):
     prompt: bool = True
 
 
-class Price(msgspec.Struct, frozen=True):
+class Price(msgspec.Struct, frozen=True, omit_defaults=True):
     """A `[prices.MODEL]` table. The prices are for a million tokens."""
 
     input: Annotated[float, msgspec.Meta(ge=0)]
     output: Annotated[float, msgspec.Meta(ge=0)]
+    cache_read: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    cache_write: Annotated[float, msgspec.Meta(ge=0)] | None = None
 
 
 class CheckpointRules(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -256,8 +256,8 @@ def estimate(store: Store, plan: Plan, run: str, prices: Mapping[str, Price]) ->
     try:
         found = find_run(store, run)
         at = found._step_on_path(plan.at).number
-        model = plan.change.edit.model
-        return total(from_position(found._recording, at, prices, each) for each in (model, None))
+        edits = (plan.change.edit, None)
+        return total(from_position(found._recording, at, prices, edit) for edit in edits)
     except Error:
         return Spending()
 

@@ -32,7 +32,7 @@ _INTERRUPT_DELAY = 0.05
 class Options(TypedDict, total=False):
     dry_run: bool
     budget: float | None
-    """In the currency of the prices in `runback.toml`."""
+    """In US dollars, or in the currency of the prices in `runback.toml`."""
     max_tokens: int | None
     rate: float | None
     """Model calls a minute, at most."""

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 
 import msgspec
 
 from runback.core.errors import Error
-from runback.core.log.entries import StepRecord
+from runback.core.log.entries import StepRecord, to_datetime
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
+from runback.core.replay.changes import ModelEdit
 from runback.core.settings import Price
+from runback.query.prices import configured_cost, listed_cost
 
 
 class Spending(msgspec.Struct, frozen=True):
@@ -35,9 +36,9 @@ def total(parts: Iterable[Spending]) -> Spending:
 
 
 def from_position(
-    run: Recording, at: int, prices: Mapping[str, Price], model: str | None = None
+    run: Recording, at: int, prices: Mapping[str, Price], edit: ModelEdit | None = None
 ) -> Spending:
-    """Returns what the steps from `at` on would use if all were live, at `model`'s price."""
+    """Returns what the steps from `at` on would use if all were live, with `edit`'s model."""
     steps = [step for step in run.records if step.number >= at]
     earlier = {(s.name, s.input.digest): s.elapsed for s in (run.parent or run).records}
     inner = {step.number for step in steps if step.kind != "agent"}
@@ -51,7 +52,7 @@ def from_position(
     elapsed = sum(
         live_duration(step) for step in steps if step.kind != "agent" and step.parent not in inner
     )
-    calls = (_of_call(step, prices, model) for step in model_calls(steps))
+    calls = (_of_call(step, prices, edit) for step in model_calls(steps))
     return total(calls) + Spending(seconds=elapsed / 1e6)
 
 
@@ -61,17 +62,35 @@ def really_spent(fork: Recording, prices: Mapping[str, Price]) -> Spending:
     return total(_of_call(s, prices, None) + Spending(seconds=(s.elapsed or 0) / 1e6) for s in own)
 
 
-def _of_call(step: StepRecord, prices: Mapping[str, Price], model: str | None) -> Spending:
+def _of_call(step: StepRecord, prices: Mapping[str, Price], edit: ModelEdit | None) -> Spending:
     usage = step.facts.get("usage", {})
-    name = model or step.facts.get("model") or ""
     sent, got = usage.get("input_tokens"), usage.get("output_tokens")
     if sent is None or got is None:
         # A provider does not charge for a request that it refuses.
         is_free = step.facts.get("http_status", 0) >= 400 or step.origin == "override"
         return Spending(1) if is_free else Spending(1, None, None)
-    price = prices.get(name) or next((p for k, p in prices.items() if fnmatchcase(name, k)), None)
-    cost = (sent * price.input + got * price.output) / 1e6 if price else None
-    return Spending(1, sent + got, cost)
+    return Spending(1, sent + got, _cost(step, prices, edit))
+
+
+def _cost(step: StepRecord, prices: Mapping[str, Price], edit: ModelEdit | None) -> float | None:
+    facts = step.facts
+    usage = facts["usage"]
+    endpoint = facts.get("endpoint") or ""
+    # The request may name an alias or a deployment, and the response the model behind it.
+    names = [facts[key] for key in ("model", "answered_by") if facts.get(key)]
+    if edit and edit.model:
+        names = [edit.model]
+        endpoint = edit.endpoint or endpoint
+    for name in names or [""]:
+        if (cost := configured_cost(usage, name, prices)) is not None:
+            return cost
+    if step.name.startswith("ollama."):
+        # A local model can be given any name.
+        return None
+    for name in reversed(names):
+        if (cost := listed_cost(usage, name, endpoint, to_datetime(step.started))) is not None:
+            return cost
+    return None
 
 
 class Budget:
