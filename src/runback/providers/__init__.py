@@ -7,6 +7,6 @@ accept any input and leave empty whatever they cannot understand.
 
 from runback.providers.base import Provider
 from runback.providers.content import read_message
-from runback.providers.detection import detect, named, only_reads
+from runback.providers.detection import detect, fetched_id, named, only_reads
 
-__all__ = ["Provider", "detect", "named", "only_reads", "read_message"]
+__all__ = ["Provider", "detect", "fetched_id", "named", "only_reads", "read_message"]

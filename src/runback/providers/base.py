@@ -45,6 +45,8 @@ class Provider(ABC):
     _reply_key: str
     """The key of the list in a document that holds the reply."""
     _model_key = "model"
+    streams_json_lines = False
+    """Whether each event of a stream is a line of JSON, and not a server-sent event."""
 
     @abstractmethod
     def is_model_call(self, path: str, body: Object) -> bool:
@@ -65,6 +67,11 @@ class Provider(ABC):
     def can_write(self, body: object) -> bool:
         """Whether the request lets the provider run tools that have side effects."""
         return offers_writing_tools(as_dict(body))
+
+    def takes_instructions(self, request: Object) -> bool:
+        """Whether the request has a place for a system prompt."""
+        keys = request.keys()
+        return not {"prompt", "inputText"} & keys or bool({"messages", "input"} & keys)
 
     def prompt(self, path: str, body: object) -> Prompt:
         request = as_dict(body)
@@ -88,7 +95,7 @@ class Provider(ABC):
         document = parse(text) if text.startswith("{") else None
         if document is not None:
             events = [document]
-            finished = True
+            finished = not self._is_pending(document)
         elif events := read_events(text):
             document, finished = self._assemble(events)
         else:
@@ -135,6 +142,13 @@ class Provider(ABC):
         message = self._reply_message(document)
         return message.tool_calls if message else ()
 
+    def finished_calls(self, text: str) -> tuple[ToolCall, ...]:
+        """Returns the calls in a body that is one JSON document, or lines of JSON."""
+        document = parse(text)
+        if document is None:
+            return self.streamed_calls(read_events(text)) if self.streams_json_lines else ()
+        return () if self._is_pending(document) else self.calls(document)
+
     def streamed_calls(self, events: list[Object]) -> tuple[ToolCall, ...]:
         return self.calls(self._assemble(events)[0])
 
@@ -151,6 +165,10 @@ class Provider(ABC):
 
     def _is_document(self, value: Object) -> bool:
         return isinstance(value.get(self._reply_key), list)
+
+    def _is_pending(self, document: Object) -> bool:
+        """Whether the document says that the model has not finished."""
+        return False
 
     def _error_in(self, event: Object) -> str | None:
         """Returns the code of the error that an event or a document reports, if it reports one."""

@@ -20,7 +20,8 @@ from runback.providers.loose import Object, as_dict, as_str, first, objects, par
 from runback.providers.streams import read_events
 
 _CALL_MARKER = re.compile(
-    rb'"(?:tool_calls"\s*:\s*\[\s*\{|function_call"\s*:\s*\{|tool_use"|toolUse"|functionCall"|call_id")'
+    rb'"(?:tool_calls"\s*:\s*\[\s*\{|function_call"\s*(?::\s*\{|[,}])'
+    rb'|tool_use"|toolUse"|functionCall"|call_id")'
 )
 _OVERLAP = 256
 """Bytes that are searched again, because a chunk can end in the middle of the marker."""
@@ -64,14 +65,14 @@ class CallReader:
             return []
         text = self.text
         if text.startswith("{"):
-            calls = self._provider.calls(as_dict(parse(text)))
+            calls = self._provider.finished_calls(text)
         else:
             calls = self._provider.streamed_calls(read_events(text))
         return self._unreported(list(enumerate(calls)))
 
     def _new_events(self) -> list[Object]:
         start = self._body[:64].decode(errors="replace").lstrip(_PADDING)[:1]
-        if start == "{":
+        if start == "{" and not self._provider.streams_json_lines:
             return []
         if start == "[":
             return read_events(self.text)[len(self._events) :]
@@ -81,7 +82,9 @@ class CallReader:
             return []
         lines = self._body[self._read_up_to : end].splitlines()
         self._read_up_to = end
-        data = [line[len(b"data:") :] for line in lines if line.startswith(b"data:")]
+        data = lines
+        if start != "{":
+            data = [line[len(b"data:") :] for line in lines if line.startswith(b"data:")]
         return objects([parse(each.decode(errors="replace")) for each in data])
 
     def _completed_by(self, event: Object) -> list[tuple[int, ToolCall]]:

@@ -76,6 +76,8 @@ class Reply(Struct, frozen=True):
     """Whether the model finished the reply. Its stream may still have had more events."""
     error: str | None = None
     """The provider's code for an error that the body reports, such as `overloaded_error`."""
+    pending_id: str | None = None
+    """The id under which a provider that stores responses is still working on this one."""
 
 
 def with_system_message(turns: Iterable[Any], text: str) -> list[Any]:

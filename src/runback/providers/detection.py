@@ -11,10 +11,13 @@ from runback.providers.base import Provider
 from runback.providers.bedrock_converse import BedrockConverse
 from runback.providers.bedrock_invoke import BEDROCK_INVOKE
 from runback.providers.gemini_generate import GeminiGenerate
+from runback.providers.gemini_interactions import GeminiInteractions
 from runback.providers.loose import as_dict
+from runback.providers.ollama import OllamaChat, OllamaGenerate
 from runback.providers.openai_chat import OpenAIChat
 from runback.providers.openai_responses import OpenAIResponses
 from runback.providers.reads import is_known_read
+from runback.providers.stateful import StatefulProvider
 
 _PROVIDERS = (
     OpenAIChat(),
@@ -23,6 +26,9 @@ _PROVIDERS = (
     GeminiGenerate(),
     BedrockConverse(),
     *BEDROCK_INVOKE,
+    GeminiInteractions(),
+    OllamaChat(),
+    OllamaGenerate(),
 )
 
 
@@ -34,6 +40,12 @@ def detect(path: str, body: object) -> Provider | None:
 def named(name: str) -> Provider | None:
     """Returns the provider whose steps have this name, such as `openai.chat`."""
     return next((each for each in _PROVIDERS if each.name == name), None)
+
+
+def fetched_id(path: str) -> str | None:
+    """Returns the id of the stored response that a GET of this path may fetch."""
+    stateful = (each for each in _PROVIDERS if isinstance(each, StatefulProvider))
+    return next(filter(None, (each.fetched_id(path) for each in stateful)), None)
 
 
 def only_reads(path: str, body: object) -> bool:

@@ -6,7 +6,7 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from runback.providers import bedrock_converse
+from runback.providers import bedrock_converse, gemini_interactions, ollama
 from runback.providers.content import role_of
 from runback.providers.conversation import with_system_message
 from runback.providers.loose import Object, as_dict, objects, without
@@ -30,7 +30,7 @@ _GEMINI_REQUEST_KEYS = (
 """The top-level fields of a Gemini request. Any other setting belongs in `generationConfig`."""
 _ROUTE = re.compile(
     r"(/v1[a-z\d]*)?(/chat/completions|/completions|/responses|/messages|/models/[^/]+:\w+"
-    r"|/model/[^/]+/(?:converse|invoke)[a-z-]*)$"
+    r"|/interactions|/api/chat|/api/generate|/model/[^/]+/(?:converse|invoke)[a-z-]*)$"
 )
 
 
@@ -39,7 +39,11 @@ def with_setting(provider: str, body: Object, key: str, value: Any) -> Object:
     path = key.split(".")
     if provider.startswith("bedrock"):
         path = bedrock_converse.setting_path(provider, body, path)
-    if provider.startswith("gemini") and path[0] not in (*_GEMINI_REQUEST_KEYS, *body):
+    if provider.startswith("ollama") and path[0] not in ollama.REQUEST_KEYS:
+        path.insert(0, "options")
+    if provider == "gemini.interactions" and path[0] not in gemini_interactions.REQUEST_KEYS:
+        path.insert(0, "generation_config")
+    if provider == "gemini.generate" and path[0] not in (*_GEMINI_REQUEST_KEYS, *body):
         path.insert(0, "generation_config" if "generation_config" in body else "generationConfig")
     return _with(body, path, value)
 
@@ -56,7 +60,11 @@ def with_instructions(provider: str, body: Object, text: str) -> Object:
         return {**body, "system": [{"text": text}]}
     if "anthropic" in provider:
         return {**body, "system": text}
-    if provider.startswith("gemini"):
+    if provider == "ollama.generate":
+        return {**body, "system": text}
+    if provider == "gemini.interactions":
+        return {**body, "system_instruction": text}
+    if provider == "gemini.generate":
         kept = without(body, "system_instruction")
         return {**kept, "systemInstruction": {"parts": [{"text": text}]}}
     if "messages" in body:

@@ -4,15 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import groupby
+from typing import Any
 
-from runback.providers.base import CacheCounts, Provider, TokenCounts, error_code
+from runback.providers.base import CacheCounts, TokenCounts, error_code
 from runback.providers.content import instructions, role_of, text_of, tool_call
 from runback.providers.conversation import Message, ToolCall
 from runback.providers.hosted import offers_writing_tools
-from runback.providers.loose import Object, as_count, as_dict, as_str, objects, show, without
+from runback.providers.loose import (
+    Object,
+    as_count,
+    as_dict,
+    as_list,
+    as_str,
+    objects,
+    show,
+    without,
+)
+from runback.providers.stateful import StatefulProvider
 from runback.providers.streams import SSE, write_events
 
-_ENDINGS = ("completed", "incomplete", "failed")
+_ENDINGS = ("completed", "incomplete", "failed", "cancelled")
 _CALL_ENDINGS = ("response.output_item.done", "response.completed")
 _ARGUMENT_KEYS = ("arguments", "input", "action", "actions", "operation")
 _DELTA_FIELDS = {
@@ -23,8 +34,10 @@ _DELTA_FIELDS = {
 }
 
 
-class OpenAIResponses(Provider):
+class OpenAIResponses(StatefulProvider):
     name = "openai.responses"
+    previous_key = "previous_response_id"
+    _collection = "/responses"
     _conversation_keys = ("input", "instructions")
     _reply_key = "output"
 
@@ -65,6 +78,21 @@ class OpenAIResponses(Provider):
         items = request.get("input")
         turns = [Message("user", items)] if isinstance(items, str) else _messages(objects(items))
         return instructions(request.get("instructions")) + turns
+
+    def with_referenced_items(self, request: Object, document: Object) -> Object:
+        known = {as_str(item.get("id")): item for item in objects(document.get("output"))}
+        items = as_list(request.get("input"))
+        resolved = [_resolved(item, known) for item in items]
+        return request if resolved == items else {**request, "input": resolved}
+
+    def _input_items(self, request: Object) -> list[Any]:
+        given = request.get("input")
+        return [{"role": "user", "content": given}] if isinstance(given, str) else as_list(given)
+
+    def _history_items(self, document: Object) -> list[Object]:
+        # Reasoning is of use only to the server that stored it.
+        items = objects(document.get("output"))
+        return [_as_input(item) for item in items if item.get("type") != "reasoning"]
 
     def _assemble(self, events: list[Object]) -> tuple[Object, bool]:
         document: Object = {}
@@ -140,6 +168,21 @@ class OpenAIResponses(Provider):
             for number, (kind, fields) in enumerate(_events(document))
         )
         return SSE, write_events(events, named=True)
+
+
+def _as_input(item: Object) -> Object:
+    """Leaves out the id, by which the provider would look the item up."""
+    if item.get("type") == "message" and _role(item) == "assistant":
+        return {"role": "assistant", "content": text_of(item.get("content"), "assistant")}
+    return without(item, "id") if item.get("call_id") else item
+
+
+def _resolved(item: Any, known: dict[str, Object]) -> Any:
+    """Returns the known item to which this item refers, or else this item."""
+    fields = as_dict(item)
+    item_id = as_str(fields.get("id"))
+    is_reference = item_id and fields.keys() <= {"id", "type"}
+    return _as_input(known[item_id]) if is_reference and item_id in known else item
 
 
 def _has_stored_prompt(body: Object) -> bool:
@@ -228,7 +271,7 @@ def _events(document: Object) -> Iterator[tuple[str, Object]]:
             yield "output_item.added", {**location, "item": item}
         yield "output_item.done", {**location, "item": item}
     status = document.get("status")
-    yield (status if status in _ENDINGS else "completed"), {"response": document}
+    yield (status if status in ("incomplete", "failed") else "completed"), {"response": document}
 
 
 def _part_events(location: Object, part: Object) -> Iterator[tuple[str, Object]]:

@@ -29,7 +29,18 @@ def reply_of(recording: Recording, step: StepRecord) -> Message | None:
     if output is None or provider is None:
         return providers.read_message(output)
     body = output["body"]
+    if fetch := _fetch_of(recording, step):
+        body = (recording.tree_or_none(fetch.output) or output)["body"]
     return provider.reply(body if isinstance(body, str) else serialise(body).decode()).message
+
+
+def _fetch_of(recording: Recording, step: StepRecord) -> StepRecord | None:
+    """Returns the request that brought the reply to a model call in background mode."""
+    response_id = step.facts.get("background")
+    if response_id is None:
+        return None
+    later = (other for other in recording.records if other.number > step.number)
+    return next((other for other in later if other.facts.get("reply_to") == response_id), None)
 
 
 def result_text_for(recording: Recording, step: StepRecord) -> str | None:

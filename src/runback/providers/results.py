@@ -11,8 +11,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from runback.providers.content import split_turn, text_of
+from runback.providers.content import read_call, split_turn, text_of
 from runback.providers.conversation import ToolCall, ToolResult
+from runback.providers.gemini_interactions import text_in
 from runback.providers.loose import Object, as_dict, as_list, as_str, objects, parse, show
 from runback.providers.openai_responses import call_of
 
@@ -21,7 +22,9 @@ _GEMINI_RESULT_KEYS = ("functionResponse", "function_response")
 
 
 def turns_of(request: Object) -> list[Any]:
-    return as_list(request.get(_turns_key(request)))
+    turns = request.get(_turns_key(request))
+    # Google's APIs take a lone object where they expect a list.
+    return [turns] if isinstance(turns, dict) else as_list(turns)
 
 
 def results_in(request: Object, *, reach: int | None = None) -> Iterator[ToolResult]:
@@ -87,10 +90,15 @@ def _results_of(turn: Object, index: int) -> list[ToolResult]:
         is_content = isinstance(output, list) and all("type" in each for each in objects(output))
         text = text_of(output, "tool") if is_content else show(output)
         return [ToolResult(text, as_str(turn["call_id"]), "", index)]
+    if turn.get("type") == "function_result":
+        call_id = as_str(turn.get("call_id"))
+        is_error = turn.get("is_error") is True
+        return [ToolResult(text_in(turn), call_id, as_str(turn.get("name")), index, None, is_error)]
     if turn.get("role") in ("tool", "function") and "parts" not in turn:
         content = turn.get("content")
         text = show(content) if isinstance(content, dict) else text_of(content, "tool")
-        return [ToolResult(text, as_str(turn.get("tool_call_id")), as_str(turn.get("name")), index)]
+        name = as_str(turn.get("name") or turn.get("tool_name"))
+        return [ToolResult(text, as_str(turn.get("tool_call_id")), name, index)]
     results = []
     for position, part in enumerate(map(as_dict, _parts_of(turn))):
         if part.get("type") == "tool_result":
@@ -116,6 +124,8 @@ def _calls_of(turn: Object) -> list[ToolCall]:
         return [call.parsed() for call in split_turn(turn["parts"]).calls]
     if turn.get("call_id"):
         return [call_of(turn)]
+    if turn.get("type") == "function_call":
+        return [read_call(turn).parsed()]
     if turn.get("role") != "assistant":
         return []
     return [call.parsed() for call in split_turn(turn.get("content"), turn).calls]
@@ -159,6 +169,7 @@ def _with_text(item: Object, text: str) -> Object:
     if _is_output_item(item):
         is_text = item["type"] not in ("shell_call_output", "computer_call_output")
         return {**item, "output": text if is_text else parse(text, default=text)}
-    changed = {**item, "content": text}
+    key = "result" if item.get("type") == "function_result" else "content"
+    changed = {**item, key: text}
     changed.pop("is_error", None)
     return changed

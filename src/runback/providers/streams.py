@@ -37,7 +37,7 @@ def write_events(events: Iterable[Object], *, named: bool = False) -> str:
     lines = []
     for event in events:
         if named:
-            lines.append(f"event: {event['type']}\n")
+            lines.append(f"event: {event.get('type') or event['event_type']}\n")
         lines.append(f"data: {json.dumps(event)}\n\n")
     return "".join(lines)
 

@@ -12,7 +12,7 @@ import httpx
 from runback.capture.functions.permissions import HELD
 from runback.capture.http.bodies import Body, is_empty
 from runback.capture.http.exchange import (
-    IgnoredResponse,
+    LocalResponse,
     ResponseStream,
     open_response,
     task_for_request,
@@ -125,7 +125,7 @@ class ProxiedRequest:
             yield Head(response.status_code, headers, response.reason_phrase, response.http_version)
             for chunk in response.iter_raw():
                 if self._is_unwanted():
-                    if self._stream and not isinstance(self._stream, IgnoredResponse):
+                    if self._stream and not isinstance(self._stream, LocalResponse):
                         self._stream.abandon()
                     raise HungUp
                 yield chunk

@@ -52,8 +52,15 @@ class ModelRequest:
     """One request to a model, kept until its response has been read."""
 
     def __init__(
-        self, conversations: Conversations, step: StepState, dialect: Provider, request: Object
+        self,
+        conversations: Conversations,
+        step: StepState,
+        dialect: Provider,
+        request: Object,
+        opened: set[str] | None = None,
     ) -> None:
+        """`opened` collects the ids of the calls, for a reply that the agent can fetch again."""
+        self._opened = opened
         self.conversations = conversations
         self.step = step
         self.dialect = dialect
@@ -66,6 +73,8 @@ class ModelRequest:
 
     def open_calls(self, calls: list[tuple[int, ToolCall]]) -> list[TrackedCall]:
         """Opens the tool calls that were just read, each given with its index in the response."""
+        if self._opened:
+            calls = [(place, asked) for place, asked in calls if asked.id not in self._opened]
         if not calls:
             return []
         position = ConversationPoint(self.request)
@@ -81,6 +90,10 @@ class ModelRequest:
             )
             tracked_calls.append(TrackedCall(call, self.step, place, position))
         self.conversations.open(tracked_calls)
+        if self._opened is not None:
+            # A call that needs permission is checked each time that the agent is to see it.
+            is_needed = self.conversations.permissions.is_needed
+            self._opened.update(each.call.id for each in tracked_calls if not is_needed(each))
         return tracked_calls
 
 

@@ -31,7 +31,8 @@ class ConversationPoint:
 
     def __init__(self, request: Object) -> None:
         # With a previous response, the provider holds the earlier turns and they are not repeated.
-        turns = [] if request.get("previous_response_id") else turns_of(request)
+        has_previous = request.get("previous_response_id") or request.get("previous_interaction_id")
+        turns = [] if has_previous else turns_of(request)
         self._length = len(turns)
         self._last = turns[-1:]
         self._opening = _opening(turns)

@@ -56,6 +56,7 @@ class ToolCallStream:
         self.replayed: StepState | None = stream.replayed
         """Set if the response does not come from the provider, so that the client has to build
         one."""
+        self.is_rewritten = False
 
     @property
     def is_over(self) -> bool:
@@ -161,6 +162,7 @@ class ToolCallStream:
             for tracked in tracked_calls
         ]
         self.replayed = self._model_request.step
+        self.is_rewritten = True
         chunks = self._render({"text": "\n".join(lines), "tool_calls": calls})
         return deque([*map(Outcome, chunks), End()])
 

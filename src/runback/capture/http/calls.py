@@ -216,9 +216,9 @@ class ModelCall(HttpCall):
         self.effect = provider.can_write(document)
         self.is_streamed = provider.is_streamed(self._url.path, document)
         """Whether the model sends events. If not, no chunk is of use without the rest."""
-        keys = document.keys()
-        is_plain_prompt = {"prompt", "inputText"} & keys and not {"messages", "input"} & keys
-        self.editable = _EDITABLE - {"instructions"} if is_plain_prompt else _EDITABLE
+        self.editable = _EDITABLE
+        if not provider.takes_instructions(document):
+            self.editable -= {"instructions"}
 
     def _address(self) -> dict[str, Any]:
         # The host is left out, so that a replay still matches after the model has moved.
@@ -251,12 +251,14 @@ class ModelCall(HttpCall):
         if not output:
             return self._request_facts | super().facts(output)
         reply = self._reply_in(output)
-        counts = msgspec.structs.asdict(_with_counts_in_headers(reply.usage, output[0]))
-        facts = self._request_facts | super().facts(output)
-        facts["answered_by"] = reply.model
-        facts["usage"] = {name: count for name, count in counts.items() if count is not None}
-        if reply.error and output[0].status < 400:
-            facts["model_error"] = reply.error
+        usage = _with_counts_in_headers(reply.usage, output[0])
+        reply = msgspec.structs.replace(reply, usage=usage)
+        facts = self._request_facts | super().facts(output) | reply_facts(reply)
+        if output[0].status >= 400:
+            facts.pop("model_error", None)
+        elif reply.pending_id and self.document.get("background"):
+            facts["background"] = reply.pending_id
+            facts["usage"] = {"absent": "the agent has not fetched the finished reply"}
         if (reply.is_whole or "model_error" in facts) and self.is_streamed:
             # SDKs stop reading at the last event, which would look like an interrupted response.
             facts["whole"] = True
@@ -288,6 +290,15 @@ class ModelCall(HttpCall):
         if content_type == AWS_EVENT_STREAM:
             body = FrameWriter()(body)
         return synthetic_response(200, content_type, body)
+
+
+def reply_facts(reply: Reply) -> Facts:
+    counts = msgspec.structs.asdict(reply.usage)
+    usage = {name: count for name, count in counts.items() if count is not None}
+    facts: Facts = {"answered_by": reply.model, "usage": usage}
+    if reply.error:
+        facts["model_error"] = reply.error
+    return facts
 
 
 def synthetic_response(status: int, content_type: str, body: bytes) -> list[Any]:

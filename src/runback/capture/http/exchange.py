@@ -5,42 +5,51 @@ A response is a stream step. Its first chunk is a `Head`, and the others are byt
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 from runback import providers
 from runback.capture import details
-from runback.capture.functions.conversation import ModelRequest, conversations_of
+from runback.capture.functions.conversation import Conversations, ModelRequest, conversations_of
 from runback.capture.functions.responses import ToolCallStream
 from runback.capture.http import aws_signatures, idempotency, token_formats, wire
 from runback.capture.http.calls import HttpCall, ModelCall, Send, synthetic_response
 from runback.capture.http.documents import NOT_JSON, BodyParser
+from runback.capture.http.stored_replies import (
+    FetchCall,
+    FollowedStream,
+    StoredReply,
+    fetched_reply,
+    render_fetched,
+    stored_replies_of,
+)
 from runback.capture.http.tokens import TokenResponse
 from runback.capture.http.wire import HttpRequest
 from runback.capture.versions import has_capture_version
 from runback.core.codec import serialise
 from runback.core.outcome import Outcome
 from runback.core.settings import HttpRule
+from runback.providers.stateful import StatefulProvider
 from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.pipeline.begin import begin_step
 from runback.runtime.pipeline.stream_base import End
 from runback.runtime.pipeline.streams import StepStream, open_stream
 from runback.runtime.state.process_runs import notice_call_outside_runs
 from runback.runtime.state.run import RunContext, RunLocal
+from runback.runtime.state.step import StepState
 from runback.runtime.state.task import TaskContext, current_task
 
 _parsers: RunLocal[BodyParser] = RunLocal()
 
 
-class IgnoredResponse:
-    """What a replay or a fork returns for an ignored request, such as a telemetry upload."""
+class LocalResponse:
+    """A response that Runback gives without a step, and without asking a server."""
 
     replayed = None
     is_streaming = False
 
-    def __init__(self, request: HttpRequest) -> None:
-        status = 404 if request.method == "GET" else 200
-        self._chunks = synthetic_response(status, "application/json", b"{}")
+    def __init__(self, chunks: list[Any]) -> None:
+        self._chunks = chunks
         self.is_over = False
 
     async def next(self) -> Outcome:
@@ -54,7 +63,9 @@ class IgnoredResponse:
         self.is_over = True
 
 
-ResponseStream: TypeAlias = StepStream | ToolCallStream | IgnoredResponse | TokenResponse
+ResponseStream: TypeAlias = (
+    StepStream | ToolCallStream | FollowedStream | LocalResponse | TokenResponse
+)
 
 
 def task_for_request(method: str, url: str, user_agent: str) -> TaskContext | None:
@@ -94,7 +105,9 @@ def open_response(
     user_agent = wire.header(request.headers, "user-agent")
     rule = run.settings.http_rule(request.url, request.method, user_agent)
     if rule.ignore:
-        return IgnoredResponse(request)
+        # This is a replay or a fork, and the request may be a telemetry upload.
+        status = 404 if request.method == "GET" else 200
+        return LocalResponse(synthetic_response(status, "application/json", b"{}"))
 
     headers = details.of_headers(run, request.headers)
     body = NOT_JSON
@@ -106,6 +119,17 @@ def open_response(
         provider = providers.detect(urlsplit(request.url).path, body.tree)
     if provider and not has_capture_version(provider.capture_version, run):
         provider = None
+
+    stored = fetched_reply(run, request) if request.method == "GET" else None
+    if stored:
+        if stored.is_local:
+            return LocalResponse(render_fetched(request, stored, stored.document))
+        fetch = FetchCall(request, send, headers, stored)
+        _label(run, fetch, rule)
+        conversations = conversations_of(run, is_proxied=is_proxied)
+        step = begin_step(task, fetch)
+        stream = open_stream(run, step, io, is_streaming=is_streaming)
+        return _follow(run, stream, step, fetch, stored, conversations, io)
 
     if provider is None:
         asked = None if rule.effect else token_formats.recognise(request)
@@ -122,18 +146,49 @@ def open_response(
         if told is not body.tree:
             request = request._replace(body=serialise(told))
             body = BodyParser().read(request.body)
+    replies = None
+    if isinstance(provider, StatefulProvider):
+        # A plain recording gives no reply of its own, unless a rule refuses a tool call.
+        may_rewrite = conversations and conversations.permissions.has_rules
+        if run.replayer or may_rewrite or body.tree.get("background"):
+            replies = stored_replies_of(run)
+            send = replies.sending_history(provider, send)
     call = ModelCall(request, body, send, provider, headers)
     _label(run, call, rule)
     if can_read_ahead and not call.is_streamed:
         is_streaming = False
     step = begin_step(task, call)
     stream = open_stream(run, step, io, is_streaming=is_streaming)
+    if replies and isinstance(provider, StatefulProvider):
+        return _follow(run, stream, step, call, StoredReply(provider, step), conversations, io)
     if not conversations:
         return stream
     model_request = ModelRequest(conversations, step, provider, call.document)
     return ToolCallStream(
         stream, model_request, io, call.render_reply, is_streamed=call.is_streamed
     )
+
+
+def _follow(
+    run: RunContext,
+    stream: StepStream,
+    step: StepState,
+    call: ModelCall | FetchCall,
+    stored: StoredReply,
+    conversations: Conversations | None,
+    io: Concurrency,
+) -> FollowedStream:
+    """Reads the tool calls in a reply that its provider stores, and keeps the reply."""
+    replies = stored_replies_of(run)
+    if not conversations:
+        return replies.follow(stream, step, stored)
+    model_request = ModelRequest(
+        conversations, step, stored.provider, stored.call.document, stored.opened_calls
+    )
+    with_calls = ToolCallStream(
+        stream, model_request, io, call.render_reply, is_streamed=call.is_streamed
+    )
+    return replies.follow(with_calls, step, stored)
 
 
 def _label(run: RunContext, call: HttpCall, rule: HttpRule) -> None:

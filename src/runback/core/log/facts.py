@@ -29,6 +29,9 @@ FactKey: TypeAlias = Literal[
     "whole",  # True: The streamed reply is complete, although the client stopped reading early.
     "http_status",  # int: The response's status code.
     "model_error",  # str: The provider's code for an error inside a response with the status 200.
+    "background",  # str: The id under which the model's reply has to be fetched later.
+    "reply_to",  # str: This request brought the finished reply that has this `background` id.
+    "given",  # True: A fork gave this reply, so the provider has not stored it.
     "held",  # True: The model's reply was held back until its tool calls had been checked.
     # --- Effects ---
     "key",  # str: The idempotency key. A request or process inside an effect has none.

@@ -16,7 +16,8 @@ from runback.core.log.vocabulary import OPEN_STATUSES
 class ResumePlan(NamedTuple):
     at: int | None = None
     """The first step of an attempt whose failure ended the run. The attempt was undone, so it
-    starts again, as it would after a rollback."""
+    starts again, as it would after a rollback. Or the model call whose reply failed in the
+    background."""
     cleanup: tuple[int, ...] = ()
     """The steps that the agent took while exiting. A resumed agent need not repeat them."""
     fatal: frozenset[int] = frozenset()
@@ -38,7 +39,20 @@ def resume_plan_of(recording: Recording) -> ResumePlan:
     if effects_among(recording, cleanup):
         # The agent may have reacted to the error by undoing its earlier work.
         return ResumePlan()
-    return ResumePlan(cleanup=cleanup, fatal=_fatal_steps(recording, cleanup))
+    fatal = _fatal_steps(recording, cleanup)
+    if failed_call := _failed_in_background(recording, fatal):
+        return ResumePlan(at=failed_call)
+    return ResumePlan(cleanup=cleanup, fatal=fatal)
+
+
+def _failed_in_background(recording: Recording, fatal: frozenset[int]) -> int | None:
+    """Returns the model call to make again, since fetching its reply again would fail again."""
+    fetched = {recording.timeline.steps[number].facts.get("reply_to") for number in fatal}
+    for step in recording.records:
+        if "background" in step.facts and step.facts["background"] in fetched:
+            later = tuple(each.number for each in recording.records if each.number >= step.number)
+            return None if effects_among(recording, later) else step.number
+    return None
 
 
 def effects_among(recording: Recording, numbers: tuple[int, ...]) -> list[StepRecord]:

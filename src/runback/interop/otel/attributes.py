@@ -134,7 +134,8 @@ def _model_call(recording: Recording, step: StepRecord, content: bool) -> Object
         "gen_ai.usage.input_tokens": usage.get("input_tokens"),
         "gen_ai.usage.output_tokens": usage.get("output_tokens"),
     }
-    settings = read_settings({**as_dict(body.get("generationConfig")), **body})
+    nested = first(body, "generationConfig", "generation_config", "options")
+    settings = read_settings({**as_dict(nested), **body})
     for key, value in settings.items():
         # Each setting must have one type, or a backend would keep 0 and 0.2 in different columns.
         if type(value) in (int, float) and abs(value) < 2**63:
