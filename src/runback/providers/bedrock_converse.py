@@ -30,7 +30,6 @@ from runback.providers.loose import (
 from runback.providers.streams import AWS_EVENT_STREAM
 
 _CALL = re.compile(r"/model/(?P<model>.+)/(?P<operation>[a-z-]+)$")
-_GUARDRAIL = re.compile(r"/guardrail/[^/]+/version/[^/]+/apply$")
 _HARMLESS_SYSTEM_TOOLS = ("nova_grounding", "nova_code_interpreter")
 _INFERENCE_KEYS = {
     "temperature": "temperature",
@@ -95,13 +94,9 @@ class OnBedrock(Provider):
         return super()._error_in(event)
 
     def is_read_only(self, path: str, body: Object) -> bool:
-        operation = operation_of(path)
-        if operation == "invoke":
-            model = self.model(path, body) or ""
-            return bool(body) and ("embed" in model or "rerank" in model)
-        if operation == "count-tokens":
-            return "input" in body
-        return _GUARDRAIL.search(path) is not None and "content" in body
+        model = self.model(path, body) or ""
+        is_read = "embed" in model or "rerank" in model
+        return is_read and operation_of(path) == "invoke" and bool(body)
 
 
 class BedrockConverse(OnBedrock):
