@@ -49,7 +49,13 @@ def count(connection):
 
 
 @pytest.mark.parametrize("insert", WAYS)
-def test_a_use_outside_a_step_is_noted_then_refused(journal, postgres_server, earlier, insert):
+def test_a_use_that_is_no_step_is_noted_then_refused(
+    journal, postgres_server, earlier, insert, monkeypatch
+):
+    if insert is not with_the_earlier_connection:
+        # A new connection is a step, except in a run that an earlier version recorded.
+        monkeypatch.setattr("runback.runtime.base.environment.CAPTURE_VERSION", 0)
+        monkeypatch.setattr("runback.capture.versions.CAPTURE_VERSION", 0)
     plan = runback.step(name="plan")(lambda: 1)
     runback.agent(lambda: (plan(), insert(postgres_server, earlier)))()
     run = journal.show("last")
@@ -72,8 +78,8 @@ def test_a_live_read_of_a_fork_may_use_it(journal, earlier):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
-def test_it_is_refused_at_a_unix_socket_too(cli, write, driver):
+def test_psycopg2_is_refused_at_a_unix_socket_too(cli, write):
+    driver = "psycopg2"
     # Once psycopg2 is imported, every later run in this process would note it as a native client.
     if not importlib.util.find_spec(driver):
         pytest.skip(f"{driver} is not installed")

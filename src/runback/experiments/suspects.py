@@ -19,7 +19,7 @@ from runback.experiments.diff.steps import compare_steps
 from runback.experiments.fork import gist
 from runback.providers.recorded import meaning_of, reply_of
 
-_READS = ("tool", "http", "process", "memory", "retrieval")
+_READS = ("tool", "http", "process", "service", "memory", "retrieval")
 
 
 class Suspects:

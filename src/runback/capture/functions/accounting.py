@@ -17,7 +17,7 @@ from runback.runtime.pipeline.functions import decorated_names
 from runback.runtime.state.step import StepState
 from runback.runtime.state.task import TaskContext
 
-_NO_TOOL_CALLS = ("model", "http", "process", "checkpoint", "claim", "undo")
+_NO_TOOL_CALLS = ("model", "http", "process", "service", "checkpoint", "claim", "undo")
 _SEPARATOR = re.compile(r"[\W_]+")
 
 

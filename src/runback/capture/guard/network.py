@@ -36,7 +36,7 @@ def install() -> None:
     patching.when_imported("ssl", lambda ssl: patching.patch(ssl.SSLSocket, "send", _send))
 
 
-def _is_the_stores() -> bool:
+def is_the_stores() -> bool:
     """Whether the caller is Runback itself, connecting to its store."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not call_sites.is_users(frame.f_code.co_filename):
@@ -47,7 +47,7 @@ def _is_the_stores() -> bool:
 
 
 def _connect(task: TaskContext, sock: Any, address: Any) -> None:
-    if address is not None and not _is_the_stores():
+    if address is not None and not is_the_stores():
         place = f"{address[0]}:{address[1]}" if isinstance(address, tuple) else repr(address)
         note_or_refuse(task, "network", f"a connection to {place}")
 
@@ -55,7 +55,7 @@ def _connect(task: TaskContext, sock: Any, address: Any) -> None:
 def _look_up(task: TaskContext, host: Any, *_: Any) -> None:
     host = os.fsdecode(host) if isinstance(host, bytes) else host
     is_free = task.run.mode.allows_effects or host in (*_LOCAL, socket.gethostname())
-    if not (is_free or _is_the_stores()):
+    if not (is_free or is_the_stores()):
         note_or_refuse(task, "network", f"a connection to {host}")
 
 
@@ -115,7 +115,7 @@ def _watched_task() -> TaskContext | None:
 
 
 def _reach_postgres(task: TaskContext, parameters: Mapping[str, Any]) -> None:
-    if not _is_the_stores():
+    if not is_the_stores():
         host = parameters.get("host") or "localhost"
         port = parameters.get("port") or 5432
         note_or_refuse(task, "network", f"a connection to PostgreSQL at {host}:{port}")

@@ -26,7 +26,14 @@ from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch, replace, set_on_builtin_type
 from runback.runtime.state.task import TaskContext, current_task
 
-_WRAPPING_MODULES = ("random", "secrets", "uuid", "pydantic.main")
+_WRAPPING_MODULES = (
+    "random",
+    "secrets",
+    "uuid",
+    "pydantic.main",
+    "redis.lock",
+    "redis.asyncio.lock",
+)
 _CLOCKS = ("time", "monotonic", "perf_counter")
 _DATES = ("time", "time_ns", "datetime")
 _time = time.time

@@ -153,6 +153,9 @@ def _unpack_exception(cls: type[BaseException], parts: Parts) -> BaseException:
     with suppress(TypeError):
         base.__init__(error, *arguments)
     BaseException.args.__set__(error, arguments)  # type: ignore[attr-defined]
+    if isinstance(error, OSError) and not {"errno", "strerror"} & parts.get("native", {}).keys():
+        # The class has its own constructor, as smtplib's errors do, and its arguments are no errno.
+        del error.errno, error.strerror, error.filename
     for name, value in parts.get("native", {}).items():
         object.__setattr__(error, name, value)
     set_attributes(error, parts.get("fields", {}))

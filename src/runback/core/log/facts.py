@@ -33,6 +33,9 @@ FactKey: TypeAlias = Literal[
     "reply_to",  # str: This request brought the finished reply that has this `background` id.
     "given",  # True: A fork gave this reply, so the provider has not stored it.
     "held",  # True: The model's reply was held back until its tool calls had been checked.
+    # --- Databases and mail servers ---
+    "session",  # dict: What the client knew of its connection after this step.
+    "transactions",  # dict[str, dict]: For each connection's id, how the step left its transaction.
     # --- Effects ---
     "key",  # str: The idempotency key. A request or process inside an effect has none.
     "idempotent",  # True: The effect can safely be repeated with the same key.

@@ -56,6 +56,8 @@ class StepRequest(msgspec.Struct, frozen=True):
     """Whether a person approved this very call in such a permission step."""
     must_run: bool = False
     """Whether a discovered tool has to run again, even if its result could be replayed."""
+    follows_live_write: bool = False
+    """Whether the step is in a transaction that has really written, and so must be live too."""
     model_input: Value | None = None
     """The arguments that the model asked for, if the agent called the tool with others."""
     object_data: dict[str, str] | None = None

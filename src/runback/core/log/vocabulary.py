@@ -25,6 +25,7 @@ CallKind: TypeAlias = Literal[
 
 StepKind: TypeAlias = Literal[
     CallKind,
+    "service",  # An exchange with a database or a mail server, outside any tool.
     "claim",  # A statement that the agent wants checked.
     "undo",  # The undo of an effect, or a restore of the workspace.
 ]
@@ -66,7 +67,10 @@ MARKER_KINDS: Final[tuple[StepKind, ...]] = ("checkpoint", "claim")
 TRANSPORT_KINDS: Final[tuple[StepKind, ...]] = ("http", "process")
 """Steps that may be a part of the tool around them, instead of a call in their own right."""
 
-EXTERNAL_KINDS: Final[tuple[StepKind, ...]] = ("tool", "http", "process", "memory", "retrieval")
+EXTERNAL_KINDS: Final[tuple[StepKind, ...]] = (
+    *("tool", "http", "process", "service"),
+    *("memory", "retrieval"),
+)
 """Steps whose result comes from a service or from stored data, and so can change over time."""
 
 INTERNAL_KINDS: Final[tuple[StepKind, ...]] = (*MARKER_KINDS, "undo")

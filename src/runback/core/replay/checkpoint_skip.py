@@ -85,3 +85,19 @@ def require_known_outcomes(
                 f"Resume without `from_checkpoint=True`, or first: runback settle {recording.id} "
                 f"{step.number} (--done JSON | --not-done)",
             )
+    _require_no_open_transaction(recording, skip)
+
+
+def _require_no_open_transaction(recording: Recording, skip: CheckpointSkip) -> None:
+    """The writes of a transaction that is open at the checkpoint could not be made again."""
+    latest = {}
+    for step in skip.skipped:
+        for connection, state in step.facts.get("transactions", {}).items():
+            latest[connection] = step, state
+    for step, state in latest.values():
+        if state["has_written"]:
+            raise Error(
+                f"Step {step.number} ({step.name}) is part of a transaction that was open at the "
+                "checkpoint. Starting from the checkpoint would leave out its writes.",
+                f"Resume run {recording.id} without `from_checkpoint=True`.",
+            )

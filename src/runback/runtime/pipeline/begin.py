@@ -97,6 +97,7 @@ def _new_request(task: TaskContext, step: StepState, stored_input: Value) -> Ste
         memory=call.memory,
         object_data=step.notes.object_data,
         must_run=call.must_run,
+        follows_live_write=call.follows_live_write,
         model_input=Value.of(encode(call.model_input)) if call.model_input else None,
     )
 

@@ -144,6 +144,8 @@ class Call:
     """Whether the call, when it is made inside a tool, is a read or an effect as that tool is."""
     is_remote = False
     """Whether another process does the work, over a connection that is already open."""
+    follows_live_write = False
+    """Whether the call is in a transaction that has really written, and so must be live too."""
     pid: int | None = None
     """The process that the call waits for, talks to or signals."""
 

@@ -239,7 +239,7 @@ class ForkMode(ReplayMode):
         if self._enters(step, request):
             self._mark_matched(step, enter=True)
             return Decision(Source.LIVE, number, step, facts=approvals.kept(step))
-        if not can_replay(step):
+        if request.follows_live_write or not can_replay(step):
             return self._discard_and_run(request, step, number)
         self._mark_matched(step, enter=False)
         return Decision(Source.RECORDED, number, step)

@@ -73,7 +73,7 @@ def effects_to_reach(
         if rule.effect in (False, WORKSPACE) or step.facts.get("undo") == WORKSPACE:
             continue
         # Only the settings can give an undo to a request or a process.
-        if rule.undo or step.kind not in (*TRANSPORT_KINDS, "model"):
+        if rule.undo or step.kind not in (*TRANSPORT_KINDS, "service", "model"):
             numbers.append(step.number)
     return numbers
 

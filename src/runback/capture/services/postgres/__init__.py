@@ -1,0 +1,1 @@
+"""Records psycopg 3. `hooks.py` says how."""
