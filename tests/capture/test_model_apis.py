@@ -17,7 +17,7 @@ from runback.capture import versions
 from runback.runtime.base import environment
 from tests.capture.test_sdks import HI, provider
 from tests.support import stock
-from tests.support.server import Server
+from tests.support.server import Reply, Server
 
 needs_ollama = pytest.mark.skipif(not find_spec("ollama"), reason="ollama is not installed")
 LOOPS = [
@@ -179,6 +179,27 @@ def test_a_reply_that_fails_is_an_error_and_a_resume_asks_again(journal, server,
     server.answer.fails = False
     assert journal.resume("last").status == "ok"
     assert journal.replay("last").verdict == "match"
+
+
+def test_a_resume_goes_on_polling_and_counts_the_tokens_once(journal, server):
+    stand_in = server.answer
+    server.answer = lambda request: (
+        stand_in(request) if request.method == "POST" else Reply({}, 503)
+    )
+    with pytest.raises(openai.InternalServerError):
+        record(stock.responses, server.url, "poll")
+    assert journal.describe("run")["usage"]["output_tokens"] is None
+    server.answer = stand_in
+    assert journal.resume("run").status == "ok"
+    assert (len(posts(server)), journal.describe("run")["usage"]["output_tokens"]) == (2, 6)
+    assert journal.replay("run").verdict == "match"
+
+
+def test_a_cohort_does_not_count_a_failure_in_the_background_as_a_regression(journal, server):
+    record(stock.responses, server.url, "poll")
+    server.answer.fails = True
+    cohort = journal.cohort(at=1, model="large", check=lambda run: run["status"] == "ok")
+    assert cohort.rows[0].reason == "the last model call failed with server_error"
 
 
 def ollama_text(url, stream):

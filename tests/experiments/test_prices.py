@@ -61,17 +61,23 @@ def test_a_model_without_a_known_price_has_no_cost(journal, server, model):
 
 
 def test_cached_tokens_have_prices_of_their_own():
-    cost = listed_cost(USAGE | CACHED, "claude-sonnet-4-5", "https://api.anthropic.com", TIME)
+    cost = listed_cost(USAGE | CACHED, ["claude-sonnet-4-5"], "https://api.anthropic.com", TIME)
     assert cost == pytest.approx((4000 * 3 + 4000 * 0.3 + 1000 * (3.75 + 6 + 15)) / 1e6)
 
 
 def test_an_open_model_has_the_price_of_its_host():
-    cost = listed_cost(USAGE, "llama-3.3-70b-versatile", "https://api.groq.com", TIME)
+    cost = listed_cost(USAGE, ["llama-3.3-70b-versatile"], "https://api.groq.com", TIME)
     assert cost == pytest.approx((10_000 * 0.59 + 1000 * 0.79) / 1e6)
 
 
+def test_the_hosts_price_comes_before_the_makers():
+    names = ["claude-sonnet-4-5-20250929", "us.anthropic.claude-sonnet-4-5-20250929-v1:0"]
+    cost = listed_cost(USAGE, names, "https://bedrock-runtime.us-east-1.amazonaws.com", TIME)
+    assert cost == pytest.approx((10_000 * 3.3 + 1000 * 16.5) / 1e6)
+
+
 def test_counts_that_contradict_each_other_have_no_cost():
-    assert listed_cost(USAGE | {"cache_read_tokens": 20_000}, "gpt-4o", "", TIME) is None
+    assert listed_cost(USAGE | {"cache_read_tokens": 20_000}, ["gpt-4o"], "", TIME) is None
 
 
 @pytest.mark.parametrize(

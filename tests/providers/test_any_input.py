@@ -4,6 +4,7 @@ import contextlib
 import json
 
 import msgspec
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -11,6 +12,7 @@ from runback.core.errors import Error
 from runback.providers import detect, named, only_reads, read_message
 from runback.providers.calls import CallReader, offered_tools
 from runback.providers.results import results_in, with_result
+from runback.providers.streams import read_events
 from tests.providers.test_replies import (
     ANTHROPIC_EVENTS,
     CHAT_EVENTS,
@@ -108,3 +110,27 @@ def test_any_answer_is_rendered_or_refused_with_a_hint(answers):
                     "/models/m:streamGenerateContent", "alt=sse", {"stream": True}, answer
                 )
                 assert kind == "text/event-stream"
+
+
+@pytest.mark.parametrize("name", ["ollama.chat", "ollama.generate", "gemini.interactions"])
+@pytest.mark.parametrize("junk", [None, 7, "x", [], [{}], {"type": []}])
+def test_a_damaged_exchange_with_ollama_or_interactions_can_be_read(name, junk):
+    provider = named(name)
+    answer = "hi" if name == "ollama.generate" else ANSWER
+    document = json.loads(provider.render("", "", {"stream": False}, answer)[1])
+    events = read_events(provider.render("", "", {"stream": True}, answer)[1])
+    texts = list(map(json.dumps, variants(document, junk)))
+    for each in variants(events, junk):
+        if isinstance(each, list):
+            texts += [sse(*each), "".join(f"{json.dumps(event)}\n" for event in each)]
+    for text in texts:
+        assert_well_typed(provider.reply(text))
+        reader = CallReader(provider)
+        assert all(call.name for _, call in reader.feed(text.encode()) + reader.finish())
+
+    result = {"type": "function_result", "call_id": "c", "result": [{"type": "text", "text": "1"}]}
+    turns = [{"type": "text", "text": "hi"}, *document.get("steps", ()), result]
+    for body in variants({"model": "m", "input": turns, "prompt": "hi", "system": "s"}, junk):
+        assert_well_typed(provider.prompt("", body))
+        for found in results_in(body if isinstance(body, dict) else {}):
+            assert with_result(body, found, "a new text") != body

@@ -87,10 +87,7 @@ def _cost(step: StepRecord, prices: Mapping[str, Price], edit: ModelEdit | None)
     if step.name.startswith("ollama."):
         # A local model can be given any name.
         return None
-    for name in reversed(names):
-        if (cost := listed_cost(usage, name, endpoint, to_datetime(step.started))) is not None:
-            return cost
-    return None
+    return listed_cost(usage, names[::-1], endpoint, to_datetime(step.started))
 
 
 class Budget:

@@ -40,17 +40,22 @@ def configured_cost(
 
 
 def listed_cost(
-    usage: Mapping[str, Any], model: str, endpoint: str, time: dt.datetime
+    usage: Mapping[str, Any], models: list[str], endpoint: str, time: dt.datetime
 ) -> float | None:
-    """Returns the cost in US dollars at the list price of that time, or None if none is known."""
-    addresses: list[str | None] = []
-    if endpoint.startswith("https://"):
-        addresses.append(endpoint)
-    if _SOLD_BY_ITS_MAKER.match(model):
-        addresses.append(None)
-    for address in addresses:
-        from genai_prices import Usage, calc_price
+    """Returns the cost in US dollars at the list price of that time, or None if none is known.
 
+    `models` are the names that one model goes by, with the most exact name first.
+    """
+    lookups: list[tuple[str, str | None]] = []
+    if endpoint.startswith("https://"):
+        lookups += [(model, endpoint) for model in models]
+    lookups += [(model, None) for model in models if _SOLD_BY_ITS_MAKER.match(model)]
+    if not lookups:
+        return None
+
+    from genai_prices import Usage, calc_price
+
+    for model, address in lookups:
         try:
             counts = Usage(**{name: usage[name] for name in _COUNTS if name in usage})
             found = calc_price(
@@ -59,7 +64,7 @@ def listed_cost(
         except (LookupError, ValueError):
             # The provider or the model is not listed, or the counts contradict each other.
             continue
-        # The list also has models without prices, which come to 0.
+        # A listed model may lack its prices, and then comes to 0.
         if found.total_price or model.endswith(":free"):
             return float(found.total_price)
     return None
