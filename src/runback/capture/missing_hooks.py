@@ -14,11 +14,21 @@ from runback.runtime.state.task import current_task
 _CANNOT_BE_RECORDED = "cannot be recorded"
 """A resume recognises a stored gap by these words, so they must not change."""
 
+_SUPPORTED = {
+    "langchain_core": "langchain-core 1.2 to 1.9",
+    "langgraph": "LangGraph 1.0.5 to 1.3",
+    "agents": "openai-agents 0.6.4 to 0.30",
+    "pydantic_ai": "pydantic-ai 1.39 to 2.85",
+}
+"""For each package, the oldest and the newest version that are tested."""
+
 _reasons: list[str] = []
 
 
 def report_missing_hook(library: str, problem: Exception) -> None:
     reason = f"this version of {library} {_CANNOT_BE_RECORDED} ({problem!r})"
+    if supported := _SUPPORTED.get(library.partition(".")[0]):
+        reason += f", and the versions that work are {supported}"
     _reasons.append(reason)
     report_unrecordable(reason)
     task = current_task()
@@ -54,5 +64,5 @@ def _refusal(run: RunContext) -> Error | None:
         return None
     return Error(
         f"The run is stopped, because {danger}: {_reasons[0]}.",
-        "Install a version of that library which docs/reference/frameworks.md lists.",
+        "Install a version of that library which docs/reference/supported.md lists.",
     )

@@ -17,7 +17,7 @@ from runback.cli.verdicts import EXIT_CODES, explain
 from runback.core.errors import Diverged
 from runback.core.records import Run, Step
 from runback.core.replay.outcomes import FAILED_AGAIN
-from runback.query import formatting, status
+from runback.query import formatting, status, threads
 from runback.query.description import summarise
 from runback.query.summaries import gaps_in_words
 
@@ -46,7 +46,7 @@ def report(execute: Callable[[], Run], as_json: bool) -> int:
     title = text(f"{_verb(run, had_ended)} run ", "dim")
     steps = formatting.count(len(run.steps), "step")
     notes.line(title, text(run.id, "bold"), ": ", word(run.status), f", {steps}")
-    if status.is_function_call(run) and run.status in ("ok", "failed"):
+    if status.is_function_call(run) and run.status in ("ok", "asked", "failed"):
         notes.line(f"The agent {formatting.outcome(outcome)}")
     warned = [str(caution.message) for caution in cautions]
     denial = status.uncaught_denial(run)
@@ -62,6 +62,8 @@ def report(execute: Callable[[], Run], as_json: bool) -> int:
         notes.line(text(with_flags(warning), "yellow"))
     for wait in status.waits_of(run):
         notes.line(text("Waiting for a person: ", "yellow"), f"{wait}.")
+    for question in threads.questions_of(run):
+        notes.line(text("Interrupted for a person: ", "yellow"), question)
     if any(wait.needs == "settle" for wait in status.waits_of(run)):
         notes.line(HOW_TO_SETTLE)
     quoted = shlex.quote(run.id)
@@ -88,7 +90,7 @@ def _exit_code(run: Run) -> int:
     code = run.outcome.get("exit_code")
     if code is not None:
         return int(code)
-    return 0 if run.status == "ok" else 1
+    return 0 if run.status in ("ok", "asked") else 1
 
 
 def report_decision(step: Step, decision: str, as_json: bool) -> None:

@@ -52,6 +52,8 @@ def _show(terminal: Terminal, request: Pending) -> None:
     commands = [f"runback resume {run}"] if has_expired else request.commands
     if request.needs == "settle":
         commands = [HOW_TO_SETTLE, *commands]
+    if request.needs == "reply":
+        commands = ["Give the reply to the agent. Its next run on the thread closes this entry."]
     terminal.fields(
         [
             ("input", arguments),

@@ -7,7 +7,7 @@ from runback.cli import options
 from runback.cli.hints import with_store
 from runback.cli.terminal import Terminal, join, text, word
 from runback.core.records import Run
-from runback.query import formatting
+from runback.query import formatting, threads
 from runback.query.description import summarise
 from runback.query.overview import took
 
@@ -56,6 +56,8 @@ def _row(run: Run) -> list[Text | str]:
         notes.insert(0, f"fork of {run.parent}")
     if kept := formatting.kept(run):
         notes.append(kept)
+    if questions := threads.questions_of(run):
+        notes.insert(0, f"interrupted for a person: {', '.join(questions)}")
     return [
         text(run.id, "bold"),
         word(run.status),

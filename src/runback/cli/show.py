@@ -15,7 +15,7 @@ from runback.core.errors import Error
 from runback.core.records import Run, Step
 from runback.journal import store_of
 from runback.providers.conversation import Message
-from runback.query import formatting, status, timeline
+from runback.query import formatting, status, threads, timeline
 from runback.query.description import describe_group
 from runback.query.details import conversation_of
 from runback.query.overview import Head, head_of
@@ -78,6 +78,7 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
     terminal.fields(
         [
             ("outcome", head.outcome or "none"),
+            ("interrupted", _questions(run, store) or None),
             ("rollback", rollback.summary(run.rollback) if run.rollback else None),
             ("in the inbox", "\n".join(map(str, status.leftovers_of(run))) or None),
             ("not captured", with_flags("\n".join(gaps_in_words(run.gaps))) or None),
@@ -117,6 +118,7 @@ def _head_fields(run: Run, head: Head, store: Store) -> Iterator[tuple[str, str 
         yield "resumed", formatting.count(resumes, "time")
     yield "workspace", head.workspace
     yield "tags", "  ".join(f"{name}={value}" for name, value in run.tags.items())
+    yield "thread", "\n".join(map(_thread, threads.links_of(run, store)))
     group = describe_group(run, store)
     if group["group"]:
         yield "group", _group(group["group"], group["members"])
@@ -127,6 +129,22 @@ def _head_fields(run: Run, head: Head, store: Store) -> Iterator[tuple[str, str 
     yield "model", ", ".join(head.models)
     if calls := head.usage["model_calls"]:
         yield "usage", f"{formatting.count(calls, 'call')}, {formatting.tokens(head.usage)}"
+
+
+def _thread(link: threads.ThreadLink) -> str:
+    parts = [link.thread]
+    if link.previous:
+        parts.append(f"previous run {link.previous}")
+    if link.next:
+        parts.append(f"next run {link.next}")
+    return ", ".join(parts)
+
+
+def _questions(run: Run, store: Store) -> str:
+    lines = [f"for a person: {question}" for question in threads.questions_of(run)]
+    if threads.unanswered(run, store):
+        lines.append("No later run has continued the thread.")
+    return "\n".join(lines)
 
 
 def _code(conditions: dict[str, Any]) -> str:

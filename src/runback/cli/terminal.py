@@ -23,7 +23,9 @@ STYLES = {
     **dict.fromkeys(("unverifiable", "changed", "override", "simulated", "effect"), "yellow"),
     **dict.fromkeys(("running", "model", "assistant"), "cyan"),
     **dict.fromkeys(("recorded", "same", "system"), "dim"),
-    **dict.fromkeys(("waiting", "paused", "incomplete", "modified", "inconclusive"), "yellow"),
+    **dict.fromkeys(
+        ("asked", "waiting", "paused", "incomplete", "modified", "inconclusive"), "yellow"
+    ),
     **dict.fromkeys(("agent", "undo", "rolled_back", "checkpoint"), "magenta"),
     **dict.fromkeys(("user", "preserved", "current"), "green"),
     **dict.fromkeys(("missing", "stale"), "red"),

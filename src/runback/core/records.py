@@ -25,9 +25,12 @@ from runback.core.policy import approvals
 from runback.core.values.hashing import UNCAPTURED, Ref
 
 PARTLY_ROLLED_BACK = "partly_rolled_back"
+ASKED = "asked"
+"""The listed status of a run that finished with a question for a person still open."""
 STATUSES = (
     "running",
     "ok",
+    ASKED,
     "failed",
     "waiting",
     "paused",
@@ -178,8 +181,9 @@ class Run:
     Attributes:
         id: The run's id.
         name: The agent's name: its script, module or function.
-        status: `running`, `ok`, `failed`, `waiting`, `paused`, `interrupted`, `stopped`,
-            `rolled_back` or `partly_rolled_back`.
+        status: `running`, `ok`, `asked`, `failed`, `waiting`, `paused`, `interrupted`, `stopped`,
+            `rolled_back` or `partly_rolled_back`. An agent that `asked` has finished, with its
+            graph interrupted for a person.
         started, ended: When the run began and ended.
         tags: The names and values that the run was tagged with.
         parent: The id of the run that this run was forked from.

@@ -11,6 +11,7 @@ from runback.core.replay.inbox import Pending
 from runback.core.replay.outcomes import FAILED_AGAIN, uncaught_denial
 from runback.experiments.changing import stored
 from runback.launch.supervision import Output
+from runback.query import threads
 from runback.recovery import leftovers, operator_actions
 from runback.recovery.resume import resume
 from runback.runtime.base.specs import ResumeSpec
@@ -56,6 +57,6 @@ def close_leftover(store: Store, run: str, step: int | str, by: str | None, *, u
 
 
 def inbox(store: Store) -> list[Pending]:
-    requests = (*leftovers.inbox(store), *operator_actions.inbox(store))
+    requests = (*leftovers.inbox(store), *operator_actions.inbox(store), *threads.inbox(store))
     by_step = {(request.run, request.step): request for request in requests}
     return sorted(by_step.values(), key=lambda request: request.since)

@@ -10,6 +10,7 @@ import msgspec
 from runback.core.errors import Error
 from runback.core.log.entries import ContentPruned, RunEnded, RunResumed, RunStarted, StepRecord
 from runback.core.log.recording import Recording
+from runback.core.records import ASKED
 from runback.core.values.hashing import Ref
 from runback.maintenance.references import snapshots_of, values_of
 from runback.store import Store, maintenance
@@ -195,7 +196,8 @@ def _check_listing(row: RunRow, recording: Recording) -> Iterator[Damage]:
     recorded = opening.name, opening.started, opening.tags, parent
     is_right = recorded == (row.name, row.started, row.tags, row.parent)
     if closing and row.status != "running" and not recording.timeline.rollback:
-        is_right = is_right and (closing.status, closing.ended) == (row.status, row.ended)
+        status = "ok" if row.status == ASKED else row.status
+        is_right = is_right and (closing.status, closing.ended) == (status, row.ended)
     # A run that was pruned while it was being checked is no damage.
     if not is_right and row.stage == (recording.pruning.stage if recording.pruning else 0):
         yield Damage(row.id, "the list of runs does not match it", "all of its steps")

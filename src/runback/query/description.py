@@ -15,6 +15,7 @@ from runback.core.log.usage import model_calls, usage_of
 from runback.core.records import Run, Step
 from runback.core.replay.divergence import original_world
 from runback.providers.recorded import prompt_of, reply_of
+from runback.query import threads
 from runback.query.files import WorkspaceFiles
 from runback.query.status import next_commands_in_group
 from runback.store import Store, groups
@@ -23,7 +24,7 @@ FACTS = (
     *("key", "scope", "idempotent", "settled", "ending", "http_status", "checkpoint_id"),
     *("model", "answered_by", "model_error", "endpoint", "usage", "trace_id", "span_id"),
     *("call_id", "fidelity", "fidelity_reason", "unmeasured"),
-    *("unlabelled", "contained", "settlements", "request_key"),
+    *("unlabelled", "contained", "settlements", "request_key", "thread"),
 )
 """The public keys of a step's `facts`. The other keys are internal."""
 
@@ -62,6 +63,7 @@ def describe_run(run: Run, store: Store) -> dict[str, Any]:
         "resumed": [_time(to_datetime(life.started)) for life in recording.timeline.resumes],
         "next": next_commands_in_group(run, store),
         **describe_group(run, store),
+        "threads": [link._asdict() for link in threads.links_of(run, store)],
         "rollback": run.rollback.to_json() if run.rollback else None,
         "workspace": files.of_run(),
         "checkpoints": msgspec.to_builtins(run.checkpoints),

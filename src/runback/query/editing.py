@@ -9,6 +9,7 @@ from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
 from runback.core.records import Step
+from runback.core.replay.fork_checks import follows_a_node
 from runback.core.values.hashing import Ref
 from runback.providers.recorded import meaning_of, prompt_of
 from runback.query.excerpts import MAX_PARSED
@@ -34,7 +35,7 @@ def fork_choices(step: Step) -> ForkChoices:
     reads = list(dict.fromkeys(each.name for each in later if _can_be_refreshed(each)))
     applies = {
         "result": step.kind != "checkpoint",
-        "state": "has_state" in step.facts,
+        "state": "has_state" in step.facts or follows_a_node(step._record),
         **dict.fromkeys(("model", "instructions", "set", "resample"), bool(models)),
         "refresh": has_code and bool(reads),
         "code": has_code,

@@ -159,7 +159,7 @@ def head_of(run: Run) -> Head:
         outcome=_outcome(recording),
         waits=waits,
         obstacle=obstacle,
-        can_resume=can_continue and run.status != "ok" and not waits,
+        can_resume=can_continue and run.status not in ("ok", "asked") and not waits,
         can_roll_back=can_continue,
     )
 
@@ -188,7 +188,9 @@ def workspace_of(run: Run, store: Store) -> dict[str, Any] | None:
 def landmarks_of(run: Run) -> dict[str, list[Step]]:
     """Returns the steps that are worth reading first, under headings."""
     return {
-        "Steps that did not succeed": [step for step in run.steps if step.status != "ok"],
+        "Steps that did not succeed": [
+            step for step in run.steps if step.status not in ("ok", "asked")
+        ],
         "Effects": [step for step in run.steps if step.effect and step.kind != "undo"],
         "Checkpoints": [step for step in run.steps if step.kind == "checkpoint"],
     }

@@ -15,12 +15,14 @@ from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
 from runback.core.log.ledger import may_have_acted
 from runback.core.log.recording import Recording
+from runback.core.log.threads import ASKS
 from runback.core.log.timeline import ancestors
 from runback.core.policy.approvals import settlements_of
 from runback.core.records import Run, Step
 from runback.core.replay.sandbox import CONTAINED
 from runback.providers.recorded import reply_of
 from runback.query import formatting
+from runback.query.threads import question_of
 
 _MAX_SUMMARISED = 2_000_000
 _NAMED = 6
@@ -202,8 +204,14 @@ def summary_of(step: Step) -> tuple[str, str]:
     )
     if is_request and not error and isinstance(output, dict) and "status" in output:
         answer = f"{output['status']} {formatting.brief(output.get('body'))}"
+    if step.facts.get("turn") == ASKS:
+        return f"{step.name}: {question_of(recording, record)}", ""
     if step.kind == "checkpoint":
         return step.name, ""
+    if step.status == "asked":
+        answer = "interrupted for a person"
+    if step.kind == "human" and "turn" in step.facts:
+        return f"{step.name} to {question_of(recording, record)}", answer
     if step.kind == "undo":
         return step.name, formatting.brief(error) if error else ""
     if step.kind == "model" and record.output and record.output.size > _MAX_SUMMARISED:

@@ -322,6 +322,7 @@ class _Aspects:
         settle = f"Look it up by its key, then: runback settle {self._quoted_id} STEP"
         if self._contents.is_imported:
             settle = "Look it up in the system that it acted on."
+        unsure = [step for step in unsure if step.status != "asked"]
         raised = [step for step in unsure if step.status == "error"]
         gaps = _gap_at(
             (s for s in unsure if s.status != "error"), "started, with no result", settle

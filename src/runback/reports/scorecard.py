@@ -250,7 +250,7 @@ def _has_ended_clean(recording: Recording, status: str) -> bool:
         return False
     if status == "rolled_back":
         standing = [step for step in standing if timeline.is_lapsed(step.number)]
-    elif status == "ok":
+    elif status in ("ok", "asked"):
         done = {actions.key_of(step) for step in standing if step.status == "ok"}
         doubted = (step for step in standing if actions.has_unknown_outcome(recording, step))
         standing = [step for step in doubted if actions.key_of(step) not in done]

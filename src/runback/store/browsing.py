@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from runback.core.log import threads
 from runback.core.records import Run
-from runback.core.redaction import placeholder_for
 from runback.store.reader import require_status, run_from_row
-from runback.store.sql import Store
+from runback.store.sql import Store, index_rows
 
 LAST_KEY = 1 << 31
 
@@ -56,13 +56,31 @@ def _conditions(wanted: Filter) -> tuple[str, list[Any]]:
         escaped = word.replace("!", "!!").replace("%", "!%").replace("_", "!_")
         parameters.append(f"%{escaped}%")
     for name, value in wanted.tags.items():
-        conditions.append("key IN (SELECT run FROM tags WHERE name = ? AND value IN (?, ?))")
-        parameters += [name, value, placeholder_for(value)]
+        condition, values = _has_tag(name, value)
+        conditions.append(condition)
+        parameters += values
     if status := wanted.status:
         require_status(status)
         conditions.append("status IN (?, ?)")
         parameters += [status, "running" if status == "interrupted" else status]
     return " AND ".join(conditions) or "parent IS NULL", parameters
+
+
+def _has_tag(name: str, value: str) -> tuple[str, list[str]]:
+    rows = index_rows(name, value)
+    tagged = " UNION ALL ".join("SELECT run FROM tags WHERE name = ? AND value = ?" for _ in rows)
+    return f"key IN ({tagged})", [part for row in rows for part in row]
+
+
+def neighbour_in_thread(store: Store, thread: str, run: str, *, is_later: bool) -> Run | None:
+    """Returns the run that comes just before or after this one in a thread. Forks do not count."""
+    in_thread, parameters = _has_tag(threads.TAG, thread)
+    nearest, side = ("min", ">") if is_later else ("max", "<")
+    own_key = "(SELECT key FROM runs WHERE id = ?)"
+    others = f"{in_thread} AND parent IS NULL AND key {side} {own_key}"
+    where = f"key = (SELECT {nearest}(key) FROM runs WHERE {others})"
+    rows = store.runs_where(where, [*parameters, run])
+    return run_from_row(store, rows[0]) if rows else None
 
 
 def fork_counts(store: Store, parents: Sequence[str]) -> dict[str, int]:

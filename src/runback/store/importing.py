@@ -22,6 +22,7 @@ from runback.core.log.entries import (
     pack_entry,
     unpack_entry,
 )
+from runback.core.log.threads import threads_of
 from runback.core.values.hashing import Value
 from runback.store.database import Conflict
 from runback.store.packs import Packer
@@ -101,7 +102,11 @@ class RunCopy(msgspec.Struct, frozen=True):
                 if isinstance(entry, StepRecord) and entry.number not in self.spools:
                     ended_steps.add(entry.number)
         status = ListedStatus(self.row.status, self.row.ended, self.row.steps)
-        return Batch(start, self.entries[start:], {}, chunks, sorted(ended_steps), status)
+        rows = self.entries[start:]
+        # Only the few entries that may name a thread are unpacked.
+        entries = (unpack_entry(row.entry) for row in rows if b"thread" in row.entry)
+        threads = threads_of(entry for entry in entries if isinstance(entry, StepRecord))
+        return Batch(start, rows, {}, chunks, sorted(ended_steps), status, threads=threads)
 
 
 def add_copies(store: Store, copies: Sequence[RunCopy], blobs: Mapping[bytes, bytes]) -> None:

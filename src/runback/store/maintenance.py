@@ -16,6 +16,7 @@ from runback.store.database import Statement
 from runback.store.groups import leave_statements
 from runback.store.sql import (
     HAS_LEFTOVERS,
+    IN_THREAD,
     RUN_SHIFT,
     EntryRow,
     RunRow,
@@ -71,6 +72,7 @@ def rewrite(store: Store, rewrites: Sequence[Rewrite], tree: Sequence[RunRow]) -
         if row.tags and not opening.tags:
             statements.append(("DELETE FROM tags WHERE run = ?", (row.key,)))
         if stage == ERASED:
+            statements.append(("DELETE FROM tags WHERE name = ? AND run = ?", (IN_THREAD, row.key)))
             statements += leave_statements(row.id, is_deleted=False)
     store.database.write(statements)
 
@@ -166,7 +168,7 @@ def blobs(store: Store) -> Iterator[tuple[bytes, bytes, bool]]:
 def tags_by_run(store: Store) -> dict[int, dict[str, str]]:
     found: dict[int, dict[str, str]] = {}
     for name, value, key in store.database.read("SELECT name, value, run FROM tags"):
-        if (name, value) != HAS_LEFTOVERS:
+        if (name, value) != HAS_LEFTOVERS and name != IN_THREAD:
             found.setdefault(key, {})[name] = value
     return found
 

@@ -7,12 +7,13 @@ Each run has an integer *key* besides its id. An entry's *position* is its run's
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from runback.core.errors import Error
+from runback.core.log import threads
 from runback.core.log.entries import RunStarted
 from runback.core.redaction import placeholder_for
 from runback.store.database import Concurrent, Damaged, Database, Statement
@@ -35,6 +36,8 @@ _RUN_COLUMNS = (
 HAS_LEFTOVERS = ("runback:leftovers", "")
 """A row in the index of tags that is not a tag of the run. It says that a rollback or an attempt
 left something standing, so that the inbox need not read every run."""
+IN_THREAD = "runback:thread"
+"""The name of the rows in the index of tags that list the threads which a run's steps used."""
 
 
 class RunRow(msgspec.Struct, frozen=True, array_like=True):
@@ -98,6 +101,7 @@ class Batch(NamedTuple):
     """The steps whose streams have ended, and whose chunks are deleted."""
     status: ListedStatus | None
     has_leftovers: bool = False
+    threads: Collection[str] = ()
 
 
 class RunSource(Protocol):
@@ -149,6 +153,9 @@ class Store:
         if batch.has_leftovers:
             sql = "INSERT INTO tags VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
             statements.append((sql, (*HAS_LEFTOVERS, key)))
+        for thread in batch.threads:
+            sql = "INSERT INTO tags VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+            statements.append((sql, (IN_THREAD, thread, key)))
         if batch.status:
             release = "" if batch.status.ended is None else ", expires = 0, pause = 0"
             sql = f"UPDATE runs SET status = ?, ended = ?, steps = ?{release} WHERE key = ?"
@@ -290,9 +297,10 @@ class Store:
         conditions = []
         parameters: list[str] = []
         for name, value in tags.items():
-            # A tag's value may have been redacted, and is then stored as its placeholder.
-            conditions.append(f"key IN ({tagged} UNION ALL {tagged})")
-            parameters += [name, value, name, placeholder_for(value)]
+            rows = index_rows(name, value)
+            conditions.append(f"key IN ({' UNION ALL '.join([tagged] * len(rows))})")
+            for row in rows:
+                parameters += row
         if statuses:
             conditions.append(f"status IN ({', '.join('?' * len(statuses))})")
             parameters += statuses
@@ -314,6 +322,13 @@ class Store:
             raise Damaged(self.place, f"its list of runs cannot be read ({problem})") from None
 
 
+def index_rows(name: str, value: str) -> list[tuple[str, str]]:
+    """Returns each name and value under which the index may list the runs that have this tag."""
+    names = (name, IN_THREAD) if name == threads.TAG else (name,)
+    # A value may have been redacted, and is then stored as its placeholder.
+    return [(listed, form) for listed in names for form in (value, placeholder_for(value))]
+
+
 def add_run(opening: RunStarted, claim: LeaseClaim, batch: Batch) -> list[Statement]:
     run = opening.run
     parent = opening.branch.run if opening.branch else None
@@ -326,7 +341,7 @@ def add_run(opening: RunStarted, claim: LeaseClaim, batch: Batch) -> list[Statem
             (run, opening.name, opening.started, parent, tags, *status, *claim),
         )
     ]
-    for name, value in opening.tags.items():
+    for name, value in (*opening.tags.items(), *((IN_THREAD, each) for each in batch.threads)):
         statements.append((f"INSERT INTO tags VALUES (?, ?, {_KEY_OF})", (name, value, run)))
     add_entry = f"INSERT INTO entries VALUES (({_KEY_OF} << {RUN_SHIFT}) + ?, ?, ?, ?, ?)"
     for index, row in enumerate(batch.rows):

@@ -26,7 +26,8 @@ from runback.core.log.entries import (
     pack_entry,
 )
 from runback.core.log.recording import Recording
-from runback.core.records import PARTLY_ROLLED_BACK
+from runback.core.log.threads import open_questions
+from runback.core.records import ASKED, PARTLY_ROLLED_BACK
 from runback.core.values.hashing import Value
 from runback.store.database import Conflict, Statement
 from runback.store.leases import taken_over
@@ -61,6 +62,8 @@ class Writer:
         self._chunks: list[tuple[int, int, bytes]] = []
         self._open_streams: set[int] = set()
         self._steps: set[int] = set()
+        self._turns: dict[int, StepRecord] = {}
+        """The steps that ask a person or continue a thread, which decide the listed status."""
 
         self._committing = threading.RLock()
         self._is_committing = False
@@ -80,7 +83,9 @@ class Writer:
         """Starts a run. The statements in `also` are written in the same transaction."""
         writer = cls(store, opening.run, parent.stored if parent else ())
         if parent and opening.branch:
-            writer._steps = {s.number for s in parent.records if s.number < opening.branch.at}
+            shared = [step for step in parent.records if step.number < opening.branch.at]
+            writer._steps = {step.number for step in shared}
+            writer._turns = _turns_among(shared)
         writer.add(opening, values)
         batch = writer._begin_commit()
         try:
@@ -105,6 +110,7 @@ class Writer:
         writer._length = recording.length
         writer._link = recording.link
         writer._steps = set(recording.timeline.steps)
+        writer._turns = _turns_among(recording.records)
         return writer
 
     def add(self, entry: Entry, values: Iterable[Value | None] = ()) -> None:
@@ -175,6 +181,7 @@ class Writer:
         ended_streams = []
         status = None
         has_leftovers = False
+        threads = set()
         for entry in entries.values():
             packed = pack_entry(entry)
             link = link_after(link, packed)
@@ -182,6 +189,9 @@ class Writer:
             if isinstance(entry, StepRecord):
                 if entry.number in open_streams and entry.status != "unknown":
                     ended_streams.append(entry.number)
+                if "thread" in entry.facts:
+                    threads.add(entry.facts["thread"])
+                    self._turns |= _turns_among([entry])
                 if entry.kind == "undo" and _undo_left_something(entry):
                     has_leftovers = True
             else:
@@ -189,12 +199,16 @@ class Writer:
                 if isinstance(entry, RollbackMarker) and entry.left:
                     has_leftovers = True
         self._unconfirmed = _Commit(entries, link)
-        return Batch(self._length, rows, blobs, chunks, ended_streams, status, has_leftovers)
+        return Batch(
+            self._length, rows, blobs, chunks, ended_streams, status, has_leftovers, sorted(threads)
+        )
 
     def _status_after(self, entry: Entry) -> ListedStatus | None:
         """Returns the run's new status, or None if this entry does not change the status."""
         if isinstance(entry, RunEnded):
-            return ListedStatus(entry.status, entry.ended, len(self._steps))
+            turns = (self._turns[number] for number in sorted(self._turns))
+            has_asked = entry.status == "ok" and open_questions(turns)
+            return ListedStatus(ASKED if has_asked else entry.status, entry.ended, len(self._steps))
         if isinstance(entry, RollbackMarker) and entry.left is not None:
             status = "rolled_back" if entry.is_clean else PARTLY_ROLLED_BACK
             return ListedStatus(status, entry.time, len(self._steps))
@@ -230,6 +244,10 @@ class Writer:
         else:
             self._unconfirmed = None
             self._packer.retract()
+
+
+def _turns_among(steps: Iterable[StepRecord]) -> dict[int, StepRecord]:
+    return {step.number: step for step in steps if "turn" in step.facts}
 
 
 def _undo_left_something(step: StepRecord) -> bool:

@@ -31,7 +31,7 @@ _TONES = {
     " rejected removed lower stale damaged",
     "warn": "interrupted stopped cancelled withheld unknown unverifiable changed waiting paused"
     " incomplete modified inconclusive partial retry effect redacted capture_failed fallback"
-    " staying partly_rolled_back",
+    " staying partly_rolled_back asked",
     "info": "running model planned override simulated",
     "odd": "agent undo rolled_back checkpoint human permission",
 }

@@ -142,6 +142,17 @@ def test_parallel_subgraphs_replay_every_time(journal, is_async):
     assert {journal.replay("last", agent=agent).verdict for _ in range(10)} == {"match"}
 
 
+def test_a_replay_keeps_the_writes_of_parallel_nodes_from_the_checkpointer(journal):
+    graph = StateGraph(State).add_node("node", looking)
+    graph.add_conditional_edges(START, lambda _: [Send("node", {"log": [0] * n}) for n in (0, 2)])
+    saver = InMemorySaver()
+    agent = runback.agent(lambda: graph.compile(checkpointer=saver).invoke({"log": []}, THREAD))
+    agent()
+    saver.delete_thread("t")
+    assert journal.replay("last", agent=agent).verdict == "match"
+    assert not any(saver.writes.values())
+
+
 def test_history_updates_and_time_travel_replay(journal):
     saver = InMemorySaver()
     graph = chain(saver, node=looking)

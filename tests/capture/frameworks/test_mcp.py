@@ -287,3 +287,36 @@ def test_every_page_of_tools_counts_though_a_cursor_is_empty(journal):
     steps = journal.show("last").steps
     assert [(step.name, step.effect) for step in steps] == [("first", False), ("last", False)]
     assert journal.replay("last", agent=agent).verdict == "match"
+
+
+def test_a_fork_that_has_changed_the_server_gets_its_current_lists(journal):
+    notes = MCPServer("notes")
+
+    @notes.tool()
+    def create(name: str) -> str:
+        notes.resource(f"note://{name}", name=name)(lambda: "text")
+        notes.resource(f"note://{name}/{{page}}", name=name)(lambda page: "text")
+        notes.prompt(name=name)(lambda: "text")
+        notes.tool(name=name)(lambda: "text")
+        return "created"
+
+    choose = runback.step(lambda: "a", name="choose")
+
+    @as_agent
+    async def agent():
+        async with Client(notes) as client:
+            if name := choose():
+                await client.call_tool("create", {"name": name})
+            lists = (
+                (await client.list_resources()).resources,
+                (await client.list_resource_templates()).resource_templates,
+                (await client.list_prompts()).prompts,
+                (await client.list_tools()).tools[1:],
+            )
+            return [[item.name for item in listed] for listed in lists]
+
+    assert agent() == [["a"]] * 4
+    fork = forked(journal, agent, at="choose", result="b", allow_effects=True)
+    assert fork.outcome["value"] == [["a", "b"]] * 4
+    assert journal.replay(fork.id, agent=agent).verdict == "match"
+    assert journal.replay("last", agent=agent).verdict == "match"

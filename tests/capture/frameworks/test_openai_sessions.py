@@ -110,6 +110,9 @@ def test_a_conversation_resumes_replays_and_forks(journal, server, write, open_s
     journal.approve("r", "refund", by="ann")
     assert (agent.with_options(id="r")(), paid) == ("refund|paid|done|recap", [1])
     assert journal.replay("r", agent=agent).verdict == "match"
+    if open_session is in_file:
+        thread = journal.show("r", "session.get_items").input["session"]
+        assert [run.id for run in journal.runs(tags={"thread": thread})] == ["r"]
     assert forked(journal, agent, at="refund", result="no") == "refund|no|done|recap"
     fork = next(run for run in journal.runs() if run.parent)
     assert journal.replay(fork.id, agent=agent).verdict == "match"

@@ -11,11 +11,13 @@ import copy
 import functools
 import inspect
 import sys
+import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
+from runback.capture.framework_api.state import recorded_id
 from runback.capture.framework_api.tools import (
     FrameworkCall,
     Reach,
@@ -61,6 +63,19 @@ def hook(library: Any) -> None:
         patch(owner, entry, functools.partial(around, method_name))
     if not hasattr(tool, "_filter_injected_args"):
         raise AttributeError("BaseTool._filter_injected_args")
+    callbacks = import_module("langchain_core.callbacks.manager")
+    for manager in (callbacks.CallbackManager, callbacks.AsyncCallbackManager):
+        patch(manager, "on_chat_model_start", _start_chat_model)
+
+
+def _start_chat_model(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Records the id of a model call, because the reply's own id is derived from it."""
+    has_id = len(args) > 3 or kwargs.get("run_id") is not None
+    if is_in_run() and not has_id:
+        callbacks = import_module("langchain_core.callbacks.manager")
+        live = getattr(callbacks, "uuid7", uuid.uuid4)()
+        kwargs["run_id"] = uuid.UUID(recorded_id("langchain model call", str(live)))
+    return start(*args, **kwargs)
 
 
 def _configured() -> dict[str, Any]:
@@ -196,7 +211,7 @@ class _Tool(FrameworkCall):
     def serialize(self, output: Any) -> Any:
         """Stores a placeholder for the conversation that a handoff passes on.
 
-        Message ids are new in each run. If a replay returned the recorded ids, the graph would hold
+        Message ids may differ in a fork. If it got the recorded ids, the graph would hold
         every message twice.
         """
         messages = _updated_messages(output)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import json
 import sys
 from collections.abc import Callable
@@ -27,8 +28,10 @@ from runback.capture.framework_api.tools import (
     when_imported,
 )
 
-_INVOKE = "_invoke_function_tool_with_metadata"
-_ACTIONS = "agents.run_internal.tool_actions"
+_INVOKERS = ("_invoke_function_tool_with_metadata", "invoke_function_tool")
+_ACTION_MODULES = ("agents.run_internal.tool_actions", "agents._run_impl")
+_COMPUTER_METHODS = ("_execute_action_and_capture", "_get_screenshot_sync", "_get_screenshot_async")
+"""These three list a name as the latest version has it, and then as older versions do."""
 _EDITS = ("create_file", "update_file", "delete_file")
 
 
@@ -36,27 +39,34 @@ def hook(library: Any) -> None:
     if "agents.run_context" not in sys.modules and not hasattr(library, "FunctionTool"):
         # This is a package of the user's own that is also called `agents`.
         return
-    for name in ("FunctionTool", "CustomTool", "ShellTool", "LocalShellTool", "ApplyPatchTool"):
+    for name in ("CustomTool", "ShellTool", "LocalShellTool", "ApplyPatchTool"):
         declare_tool_class("agents.tool", name)
     declare_tool_class("agents.tool", "ComputerTool", lambda _: ["computer"])
     declare_tool_class("agents.handoffs", "Handoff", lambda handoff: [handoff.tool_name])
-
-    invoker = library._FailureHandlingFunctionToolInvoker
-    origin_of = library.get_function_tool_origin
-    patch(invoker, "__call__", functools.partial(_invoke_decorated, origin_of))
-    patch(library, _INVOKE, functools.partial(_invoke_plain, origin_of, invoker))
-    if runner := sys.modules.get("agents.run_internal.tool_execution"):
-        # The runner has imported the function by name. `getattr` raises if it no longer does.
-        getattr(runner, _INVOKE)
-        setattr(runner, _INVOKE, getattr(library, _INVOKE))
-
     for cls in (library.RunContextWrapper, library.ToolContext):
         declare_context(cls, "context")
+    # In a version without these hooks, tool discovery finds the functions behind the tools.
+    if hasattr(library, "get_function_tool_origin"):
+        _hook_function_tools(library)
 
     # The package may still be importing, so its module of actions is hooked when that is loaded.
-    if find_spec(_ACTIONS) is None:
-        import_module(_ACTIONS)  # This raises, which reports the missing module.
-    when_imported(_ACTIONS, _hook_actions)
+    actions = _ACTION_MODULES[0] if find_spec("agents.run_internal") else _ACTION_MODULES[1]
+    if find_spec(actions) is None:
+        import_module(actions)  # This raises, which reports the missing module.
+    when_imported(actions, _hook_actions)
+
+
+def _hook_function_tools(library: Any) -> None:
+    declare_tool_class("agents.tool", "FunctionTool")
+    invoker = library._FailureHandlingFunctionToolInvoker
+    origin_of = library.get_function_tool_origin
+    name = _INVOKERS[0] if hasattr(library, _INVOKERS[0]) else _INVOKERS[1]
+    patch(invoker, "__call__", functools.partial(_invoke_decorated, origin_of))
+    patch(library, name, functools.partial(_invoke_plain, origin_of, invoker))
+    if runner := sys.modules.get("agents.run_internal.tool_execution"):
+        # The runner has imported the function by name. `getattr` raises if it no longer does.
+        getattr(runner, name)
+        setattr(runner, name, getattr(library, name))
 
 
 def _copy_with(original: Any, **attributes: Any) -> Any:
@@ -78,6 +88,15 @@ def _arguments(text: str) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {"input": text}
 
 
+def _function_of(tool: Any, invoke: Callable[..., Any]) -> Any:
+    """Returns the user's function behind a tool. Older versions keep it only in a closure."""
+    if hasattr(tool, "__wrapped__"):
+        return tool.__wrapped__
+    if inspect.isfunction(invoke) and invoke.__module__ == "agents.tool":
+        return inspect.getclosurevars(invoke).nonlocals.get("the_func", invoke)
+    return invoke
+
+
 def _as_step(tool: Any, origin: Any, invoke: Callable[..., Any]) -> Callable[..., Any]:
     is_agent = origin.type == "agent_as_tool"
 
@@ -89,7 +108,7 @@ def _as_step(tool: Any, origin: Any, invoke: Callable[..., Any]) -> Callable[...
             _arguments(text),
             lambda: invoke(context, text),
             schema=tool_schema(tool.name, tool.description, tool.params_json_schema),
-            function=getattr(tool, "__wrapped__", invoke),
+            function=_function_of(tool, invoke),
             kind="agent" if is_agent else "tool",
             effect=not is_agent,
             context=context,
@@ -132,13 +151,17 @@ def _invoke_plain(
 def _hook_actions(actions: Any) -> None:
     """Hooks the built-in tools that act on this machine, such as the shell."""
     try:
-        patch(actions.ComputerAction, "_execute_action_and_capture", _use_computer)
-        for action, field, record in (
+        is_recent = hasattr(actions.ComputerAction, _COMPUTER_METHODS[0])
+        for method in _COMPUTER_METHODS[:1] if is_recent else _COMPUTER_METHODS[1:]:
+            patch(actions.ComputerAction, method, _use_computer)
+        hooks = [
             (actions.ShellAction, "shell_tool", _shell),
             (actions.LocalShellAction, "local_shell_tool", _shell),
-            (actions.CustomToolAction, "custom_tool", _custom),
             (actions.ApplyPatchAction, "apply_patch_tool", _editor),
-        ):
+        ]
+        if hasattr(sys.modules["agents.tool"], "CustomTool"):
+            hooks.append((actions.CustomToolAction, "custom_tool", _custom))
+        for action, field, record in hooks:
             patch(action, "execute", functools.partial(_execute, field, record))
     except AttributeError as problem:
         report_missing_hook("agents", problem)
@@ -180,7 +203,9 @@ def _custom(tool: Any) -> Any:
 
 def _editor(tool: Any) -> Any:
     def edit(operation: Any) -> Any:
-        fields = {name: getattr(operation, name) for name in ("type", "path", "diff", "move_to")}
+        fields = {
+            name: getattr(operation, name, None) for name in ("type", "path", "diff", "move_to")
+        }
         return _run_action(tool.name, fields, getattr(tool.editor, operation.type), operation)
 
     return _copy_with(tool, editor=SimpleNamespace(**dict.fromkeys(_EDITS, edit)))

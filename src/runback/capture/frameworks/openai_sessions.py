@@ -26,6 +26,7 @@ from runback.capture.framework_api.state import (
     TaskContext,
     named_arguments,
     task_for_memory,
+    thread_facts,
     unrecorded,
 )
 from runback.capture.framework_api.tools import for_each_subclass, patch
@@ -204,6 +205,8 @@ class _SessionCall(MemoryCall):
         store = conversation.store
         given = {"session": getattr(store, "session_id", None), **given}
         super().__init__(f"session.{name}", given, invoke, effect=name != "get_items")
+        if given["session"] is not None:
+            self.per_run_facts = thread_facts(task.run, str(given["session"]))
         self._task = task
         self._conversation = conversation
         self._store = store

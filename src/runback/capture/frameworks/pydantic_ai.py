@@ -7,13 +7,16 @@ from functools import partial
 from importlib import import_module
 from types import MethodType
 from typing import Any
+from uuid import UUID
 
+from runback.capture.framework_api.state import recorded_id
 from runback.capture.framework_api.tools import (
     FrameworkCall,
     declare_context,
     declare_tool_class,
     editable,
     for_each_subclass,
+    has_capture_version,
     is_watched,
     patch,
     tool_schema,
@@ -33,6 +36,14 @@ def hook(library: Any) -> None:
 
     for_each_subclass(library.AbstractToolset, patch_own_toolset)
     declare_context(library.RunContext, "deps")
+    graph = import_module("pydantic_ai._agent_graph")
+    if hasattr(graph, "uuid7"):
+        patch(graph, "uuid7", _draw_id)
+
+
+def _draw_id(draw: Callable[[], UUID]) -> UUID:
+    """Records the id of a run or of a conversation, which tools and messages are given."""
+    return UUID(recorded_id("pydantic-ai run", str(draw())))
 
 
 class _Tool(FrameworkCall):
@@ -57,14 +68,25 @@ def _own_code(call_tool: Callable[..., Any], toolset: Any) -> Any:
     return None if is_library else MethodType(call_tool, toolset)
 
 
+def _name_for_model(ctx: Any) -> Any:
+    """A toolset that was given a prefix knows its tools by other names than the model does."""
+    if hasattr(ctx, "_dispatched_tool_name"):
+        return ctx._dispatched_tool_name
+    # In older versions, only the model's own message has the name.
+    for message in reversed(ctx.messages) if has_capture_version(1) else ():
+        for part in message.parts:
+            if part.part_kind == "tool-call" and part.tool_call_id == ctx.tool_call_id:
+                return part.tool_name
+    return None
+
+
 async def _call_tool(
     call_tool: Callable[..., Any], toolset: Any, name: str, tool_args: Any, ctx: Any, tool: Any
 ) -> Any:
     invoke = partial(call_tool, toolset, name, tool_args, ctx, tool)
     if not is_watched():
         return await invoke()
-    # A toolset that was given a prefix knows its tools by other names than the model does.
-    known_as = getattr(ctx, "_dispatched_tool_name", None) or name
+    known_as = _name_for_model(ctx) or name
     definition = tool.tool_def
     function_schema = getattr(getattr(tool, "call_func", None), "__self__", None)
     call = _Tool(

@@ -1,6 +1,7 @@
 """Records the clock, `random` and `uuid` as the user's own code read them.
 
-Libraries' reads are left alone, and with them the event loop's clock, so timers still fire.
+Libraries' reads are left alone, and with them the event loop's clock, so timers still fire. The
+exception is the ids that a framework hands to the agent, such as those of messages.
 Randomness is recorded at its sources, `random()`, `getrandbits()` and `urandom()`. That covers
 everything that is built on them, even through a reference that was taken earlier.
 """
@@ -16,7 +17,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from runback.capture.stdlib import seeds
 from runback.core.log.diagnostics import Gap
@@ -26,6 +27,8 @@ from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch, replace, set_on_builtin_type
 from runback.runtime.state.task import TaskContext, current_task
 
+T = TypeVar("T")
+
 _WRAPPING_MODULES = (
     "random",
     "secrets",
@@ -34,6 +37,23 @@ _WRAPPING_MODULES = (
     "redis.lock",
     "redis.asyncio.lock",
 )
+_ID_MODULES = frozenset(
+    {
+        "agents.items",
+        "langchain.agents.middleware.summarization",
+        "langchain.agents.structured_output",
+        "langchain_core.indexing.in_memory",
+        "langchain_core.utils.utils",
+        "langchain_core.vectorstores.in_memory",
+        "langgraph.graph.message",
+        "langgraph.graph.ui",
+        "langgraph.pregel._messages",
+        "pydantic_ai._agent_graph",
+        "pydantic_ai._utils",
+    }
+)
+"""The library modules whose random ids are recorded. Other libraries may use theirs to name a lock,
+a temporary file or a request, where a repeated id would do harm."""
 _CLOCKS = ("time", "monotonic", "perf_counter")
 _DATES = ("time", "time_ns", "datetime")
 _time = time.time
@@ -68,8 +88,10 @@ def _read(source: str, live: Any, *, is_clock: bool = False) -> Any:
     """Returns the value that the caller should see, and records it if the caller is the user's."""
     task = current_task()
     caller = call_sites.users_caller(_WRAPPING_MODULES) if task else None
-    if task is None or caller is None:
+    if task is None:
         return live
+    if caller is None:
+        return _read_for_library(live) if source == "urandom" else live
     site = Site(source, caller.f_code.co_qualname, task.recorded_step)
     value = live
     is_recorded = False
@@ -82,6 +104,28 @@ def _read(source: str, live: Any, *, is_clock: bool = False) -> Any:
             value, is_recorded = task.run.readings.read(site, task.label, live, runs_on=runs_on)
     _note(task, site, value, is_recorded)
     return value
+
+
+def _read_for_library(live: bytes) -> bytes:
+    for frame in call_sites.frames():
+        module = frame.f_globals.get("__name__")
+        if module in _ID_MODULES:
+            return recorded_id(f"{module}:{frame.f_code.co_qualname}", live)
+        if module != "uuid":
+            break
+    return live
+
+
+def recorded_id(purpose: str, live: T) -> T:
+    """Records an id that a library has drawn. A rerun gets the recorded ids of the same purpose."""
+    task = current_task()
+    if task is None:
+        return live
+    site = Site("id", purpose, task.recorded_step)
+    with task.run.control.lock:
+        value, is_recorded = task.run.readings.read(site, task.label, live, runs_on=False)
+    _note(task, site, value, is_recorded)
+    return value  # type: ignore[no-any-return]
 
 
 def recorded_value(source: str) -> Any:

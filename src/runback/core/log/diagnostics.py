@@ -59,7 +59,7 @@ class Wait(msgspec.Struct, frozen=True):
     step: int
     name: str
     needs: str
-    """What the person has to do: `settle`, `approve`, `answer` or `undo`."""
+    """What the person has to do: `settle`, `approve`, `answer`, `undo` or `reply`."""
     reason: str
     since: int | None = None
 
@@ -71,6 +71,9 @@ class Wait(msgspec.Struct, frozen=True):
         place = f"{shlex.quote(run)} {self.step}"
         if self.needs == "settle":
             return [f"runback settle {place} --done JSON", f"runback settle {place} --not-done"]
+        if self.needs == "reply":
+            # The reply goes to the agent itself, in its next run.
+            return []
         if self.needs == "answer":
             return [f"runback answer {place} JSON --by NAME"]
         reject = f"runback reject {place} --by NAME --reason TEXT"

@@ -88,6 +88,10 @@ FactKey: TypeAlias = Literal[
     "attempt",  # True: The checkpoint marks the start of an attempt.
     "in_attempt",  # int: The first step of the innermost attempt around the checkpoint.
     "checkpoint_id",  # str: The id of the LangGraph checkpoint that the step stands for.
+    # --- Threads ---
+    "thread",  # str: The conversation that the step reads or writes.
+    "turn",  # str: The agent "asks" a person here, or "continues" the thread.
+    "interrupts",  # int: How often the step called `interrupt()`. 0 if only a graph inside it did.
     # --- Undo steps ---
     "of",  # int: The first step of the attempt that this step rolls back.
     "left",  # list[int]: The attempt's effects that could not be undone.

@@ -35,6 +35,7 @@ StepStatus: TypeAlias = Literal[
     "waiting",  # The step, or a step inside it, waits for a person.
     "ok",  # The step returned a result.
     "error",  # The step raised an exception, or its result reports a failure.
+    "asked",  # The step raised the exception with which its framework stops to ask a person.
     "denied",  # The policy or a person refused the step.
     "withheld",  # A fork declined to run the step.
     "cancelled",  # The step was cancelled or interrupted.
@@ -79,7 +80,7 @@ INTERNAL_KINDS: Final[tuple[StepKind, ...]] = (*MARKER_KINDS, "undo")
 FILE_FREE_KINDS: Final[tuple[StepKind, ...]] = ("model", "agent", *MARKER_KINDS)
 """Steps whose own result does not depend on the workspace's files."""
 
-COMPLETED_STATUSES: Final[tuple[StepStatus, ...]] = ("ok", "error")
+COMPLETED_STATUSES: Final[tuple[StepStatus, ...]] = ("ok", "error", "asked")
 """The step ran to its end."""
 
 OPEN_STATUSES: Final[tuple[StepStatus, ...]] = ("unknown", "waiting")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from runback.core.codec import serialise
+from runback.core.codec import parse, serialise
 from runback.core.errors import Error
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
@@ -82,11 +82,26 @@ def _gives_outcome(recording: Recording, step: StepRecord, pid: object) -> bool:
     return isinstance(given, dict) and given.get("pid") == pid
 
 
+def follows_a_node(step: StepRecord) -> bool:
+    """Whether the step is a checkpoint at which a fork can edit a LangGraph state."""
+    return "checkpoint_id" in step.facts and step.name.startswith("after ")
+
+
 def result_at_position(recording: Recording, change: Change) -> bytes | None:
     """Returns the encoded result that the change gives to the step at its position, if any."""
     if not change.state:
         return change.result
     step = recording.timeline.steps[change.at]
+    if follows_a_node(step):
+        # A graph's state is not stored, so the edits themselves go to the running graph.
+        edits = {path: parse(value) for path, value in change.state.items()}
+        return serialise((recording.tree(step.output) or {}) | edits)
+    if "thread" in step.facts:
+        raise Error(
+            f"Step {step.number} ({step.name}) is not a checkpoint that follows a node, so the "
+            "graph's state cannot be edited there.",
+            f'Choose a checkpoint named "after NODE" from: runback show {recording.id}',
+        )
     if "has_state" not in step.facts:
         raise Error(
             f"Step {step.number} ({step.name}) is not a checkpoint with a state to edit.",

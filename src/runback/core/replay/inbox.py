@@ -28,8 +28,8 @@ class Pending(Reportable, frozen=True):
         run: The run's id.
         step: The step's number.
         name: The step's name.
-        needs: What the person has to do: `approve`, `answer` or `settle` the step, or `undo` what a
-            rollback or an attempt has left.
+        needs: What the person has to do: `approve`, `answer` or `settle` the step, `undo` what a
+            rollback or an attempt has left, or `reply` to an interrupted graph through the agent.
         reason: Why the step is waiting.
         input: The call's arguments, or the question, as `runback show --json` prints them.
         identity: On whose behalf the run acts, if that was given.

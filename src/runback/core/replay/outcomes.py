@@ -95,7 +95,7 @@ def last_waits(recording: Recording) -> list[Wait]:
 def next_commands(recording: Recording, status: str) -> list[str]:
     """Returns the commands that would move the run on."""
     run = shlex.quote(recording.id)
-    is_over = status in ("ok", "running") or recording.pruning or recording.is_foreign
+    is_over = status in ("ok", "asked", "running") or recording.pruning or recording.is_foreign
     if is_over or recording.opening.branch or recording.launch.imported:
         return []
     if recording.timeline.is_rolling_back:

@@ -23,6 +23,7 @@ from runback.runtime.base.concurrency import SYNC, Concurrency
 from runback.runtime.pipeline import in_flight
 from runback.runtime.pipeline.intents import flush_intent
 from runback.runtime.pipeline.records import facts_of, note_failure
+from runback.runtime.state.call import QUESTIONS
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.step import Phase, StepState
 
@@ -57,6 +58,8 @@ def write_result(
     status: StepStatus
     if step.decision.source in _REFUSED:
         status = "denied"
+    elif has_raised and isinstance(outcome.error, tuple(QUESTIONS)):
+        status = "asked"
     elif has_raised or step.call.has_failed(outcome.value):
         status = "error"
     else:

@@ -16,6 +16,9 @@ from runback.core.replay.changes import ModelEdit, graft
 from runback.core.values.path_mapping import PathMapping
 from runback.runtime.state.edits import Edits
 
+QUESTIONS: list[type[BaseException]] = []
+"""The exceptions with which frameworks stop a call in order to ask a person."""
+
 
 class Call:
     # Required: what every call needs.

@@ -8,7 +8,7 @@ from flask import Blueprint, Response, request
 
 from runback.core.records import Run, Step
 from runback.experiments.blame_results import blame_of
-from runback.query import status, timeline
+from runback.query import status, threads, timeline
 from runback.query.description import conditions_of
 from runback.query.details import PARTS, Details, read_part
 from runback.query.forks import fork_counts, lineage_of
@@ -45,6 +45,7 @@ _CLAIMS_SHOWN = 100
 def _page(template: str, run: Run, **given: Any) -> str:
     forks = fork_counts(store(), [run.id]).get(run.id, 0)
     shared = {"head": head_of(run), "fork_count": forks, "blame": blame_of(store(), run.id)}
+    shared["threads"] = threads.links_of(run, store())
     return render(template, run=run, **shared, **given)
 
 
@@ -64,7 +65,8 @@ def timeline_page(run: Run, step: Step | None, **given: Any) -> str:
         ]
         given["is_on_path"] = status.is_current(step)
     left = leftovers.requests_of(status.recording_of(run))
-    requests = {each.step: each for each in (*left, *status.pending_requests(run))}
+    waiting = (*left, *status.pending_requests(run), *threads.unanswered(run, store()))
+    requests = {each.step: each for each in waiting}
     shown = [each for each in requests.values() if step is None or each.step == step.number]
     given["requests"] = [forms.decision_form(run, each) for each in shown[:_REQUESTS_SHOWN]]
     given["by"] = request.cookies.get("runback-name", "")

@@ -1,4 +1,4 @@
-"""LangGraph's checkpoints and stores. The LangChain adapter records its tools."""
+"""LangGraph's checkpoints, interrupts and stores. The LangChain adapter records its tools."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from importlib import import_module
 from typing import Any
 
 from runback.capture.framework_api.tools import declare_context, register, when_imported
-from runback.capture.frameworks.langgraph import checkpoints, stores
+from runback.capture.frameworks.langgraph import checkpoints, ids, interrupts, stores
 
 
 def hook(library: Any) -> None:
     checkpoints.hook()
+    ids.hook()
+    interrupts.hook()
     stores.hook()
     items = import_module("langgraph.store.base")
     for cls in (items.Item, items.SearchItem, import_module("langgraph.types").Send):

@@ -4,7 +4,7 @@ A checkpointer is written in the background, under random ids, so its calls cann
 Instead:
 
 - The graph's own loop makes a `checkpoint` step for each checkpoint that it saves. The step says
-  where the graph was, and holds nothing random.
+  where the graph was, and holds nothing random. A fork's edits to the state are its result.
 - What a thread held before the run wrote to it comes from outside, and is a `memory` read.
 - Reading back what the run wrote itself is not a step. A replay or a fork writes to a saver in
   memory, so it continues from its own state and leaves the real checkpointer alone.
@@ -20,16 +20,18 @@ from typing import Any
 
 from runback.capture.framework_api.state import (
     ASYNC,
+    CURRENT_TASK,
     SYNC,
     Concurrency,
     TaskContext,
     current_task,
     record_marker,
     run_sync,
+    thread_facts,
     unrecorded,
 )
 from runback.capture.framework_api.tools import FrameworkCall, Tree, decode, patch
-from runback.capture.frameworks.langgraph import ownership
+from runback.capture.frameworks.langgraph import ids, interrupts, ownership, state_edits
 from runback.capture.frameworks.langgraph.subclasses import patch_with_subclasses
 from runback.capture.frameworks.langgraph.threads import (
     ADDRESS,
@@ -39,23 +41,49 @@ from runback.capture.frameworks.langgraph.threads import (
     position_of,
     state_of,
 )
+from runback.core.errors import Error
 from runback.core.log.diagnostics import Gap
 from runback.core.log.facts import Facts
+from runback.core.log.threads import CONTINUES
+
+_TASK = "_runback_task"
 
 
 def hook() -> None:
     savers = import_module("langgraph.checkpoint.base").BaseCheckpointSaver
-    patch(import_module("langgraph.pregel._loop").PregelLoop, "_put_checkpoint", _put_checkpoint)
-    patch(savers, "with_allowlist", clone_saver)
+    loop = import_module("langgraph.pregel._loop").PregelLoop
+    patch(loop, "_put_checkpoint", _put_checkpoint)
+    patch(loop, "_first", _start)
+    patch(loop, "put_writes", _put_writes)
+    if hasattr(savers, "with_allowlist"):
+        patch(savers, "with_allowlist", clone_saver)
 
     handlers = {"get_tuple": _load, "put": _put, "put_writes": _write, "delete_thread": _delete}
-    handlers |= dict.fromkeys(("copy_thread", "prune", "delete_for_runs"), _maintain)
-    handlers |= dict.fromkeys(("get_transcript", "get_delta_channel_history"), _read_ancestors)
+    newer = dict.fromkeys(("copy_thread", "prune", "delete_for_runs"), _maintain)
+    newer |= dict.fromkeys(("get_transcript", "get_delta_channel_history"), _read_ancestors)
+    handlers |= {name: handler for name, handler in newer.items() if hasattr(savers, name)}
     arounds: dict[str, Callable[..., Any]] = {"list": _list, "alist": _list_async}
     for name, handler in handlers.items():
         arounds[name] = partial(_on_saver, handler, name, SYNC)
         arounds[f"a{name}"] = partial(_on_saver, handler, name, ASYNC)
     patch_with_subclasses(savers, arounds)
+
+
+def _start(first: Callable[..., Any], loop: Any, **options: Any) -> Any:
+    setattr(loop, _TASK, current_task())
+    return first(loop, **options)
+
+
+def _put_writes(put: Callable[..., None], loop: Any, *args: Any, **kwargs: Any) -> None:
+    """Keeps the writes of parallel nodes in the run, and so away from the real checkpointer.
+
+    A worker thread saves them after it has left the node's context.
+    """
+    token = CURRENT_TASK.set(current_task() or getattr(loop, _TASK, None))
+    try:
+        put(loop, *args, **kwargs)
+    finally:
+        CURRENT_TASK.reset(token)
 
 
 def _put_checkpoint(put: Callable[..., None], loop: Any, metadata: Any) -> None:
@@ -66,20 +94,38 @@ def _put_checkpoint(put: Callable[..., None], loop: Any, metadata: Any) -> None:
     state = state_of(task, loop.checkpointer)
     _require_own(task, state, loop.checkpoint_config)
     is_last = metadata is loop.checkpoint_metadata
-    put(loop, metadata)
-    if loop.checkpoint["id"] == loop.checkpoint_id_saved:
+    if is_last and loop.checkpoint["id"] == loop.checkpoint_id_saved:
+        put(loop, metadata)
         return
     state.advanced.add(address(loop.checkpoint_config)[:2])
-    if is_last or loop.durability != "exit":
-        name = "exit" if is_last else metadata["source"]
-        if name == "loop":
-            nodes = sorted({graph_task.name.strip("_") for graph_task in loop.tasks.values()})
-            name = f"after {', '.join(nodes)}"
-        if not task.run.mode.diagnostics.stopped:
-            state.with_step.add(loop.checkpoint["id"])
-        record_marker(
-            task, _CheckpointMarker(name, loop.checkpoint_config, loop.checkpoint, metadata)
-        )
+    checkpoint = loop.checkpoint["id"] if is_last else ids.draw(loop.checkpoint, loop.step)
+    # The step comes first, so that the checkpoint is saved with a fork's edits.
+    try:
+        if is_last:
+            _mark(task, state, loop, "exit", metadata.get("step"), checkpoint)
+        elif loop.durability != "exit":
+            _mark(task, state, loop, metadata["source"], loop.step, checkpoint)
+    finally:
+        with ids.reserved(checkpoint):
+            put(loop, metadata)
+
+
+def _mark(
+    task: TaskContext, state: SaverState, loop: Any, name: str, step: int | None, checkpoint: str
+) -> None:
+    """Takes the step for a checkpoint that the graph's loop is about to save."""
+    if name == "loop":
+        nodes = sorted({graph_task.name.strip("_") for graph_task in loop.tasks.values()})
+        name = f"after {', '.join(nodes)}"
+    is_turn = not loop.is_nested and not interrupts.has_asked(loop)
+    marker = _CheckpointMarker(task, name, loop.checkpoint_config, step, checkpoint, is_turn)
+    edits = record_marker(task, marker)
+    state.with_step.add(checkpoint)
+    if edits:
+        try:
+            state_edits.apply(loop, edits)
+        except Error as error:
+            task.run.control.fail(error)
 
 
 def _require_own(task: TaskContext, state: SaverState, config: Any) -> None:
@@ -92,13 +138,26 @@ def _require_own(task: TaskContext, state: SaverState, config: Any) -> None:
 class _CheckpointMarker(FrameworkCall):
     can_be_replaced = False
 
-    def __init__(self, name: str, config: Any, checkpoint: Any, metadata: Any) -> None:
-        position = {**position_of(config), "step": metadata.get("step")}
+    def __init__(
+        self,
+        task: TaskContext,
+        name: str,
+        config: Any,
+        step: int | None,
+        checkpoint: str,
+        is_turn: bool,
+    ) -> None:
+        position = {**position_of(config), "step": step}
         super().__init__(name, position, lambda: None, kind="checkpoint", effect=False)
-        self._id = checkpoint["id"]
+        self._facts = thread_facts(task.run, position["thread"], CONTINUES if is_turn else None)
+        self._facts["checkpoint_id"] = checkpoint
 
     def facts(self, output: Any) -> Facts:
-        return {"checkpoint_id": self._id}
+        return self._facts
+
+    def from_override(self, result: Tree, recorded: Tree) -> Any:
+        """The result is a fork's edits to the state: a value for each path."""
+        return super().from_override(result, None)
 
 
 class _SaverCall:
@@ -154,6 +213,7 @@ class _SaverCall:
         is_async = self._io.is_async
         invoke = self.on_saver if is_async else lambda: run_sync(self.on_saver())
         step_call = cls(name, given, invoke, kind="memory", effect=effect)
+        step_call.per_run_facts = thread_facts(self.task.run, given["thread"])
         return await step_call.run_async() if is_async else step_call.run()
 
 
@@ -243,7 +303,9 @@ async def _put(call: _SaverCall) -> Any:
     # `update_state` saves without the loop, and in the foreground.
     if metadata.get("source") == "update":
         call.state.with_step.add(checkpoint["id"])
-        record_marker(call.task, _CheckpointMarker("update", config, checkpoint, metadata))
+        step = metadata.get("step")
+        marker = _CheckpointMarker(call.task, "update", config, step, checkpoint["id"], True)
+        record_marker(call.task, marker)
     call.state.own.add(checkpoint["id"])
     call.state.advanced.add(address(config)[:2])
     if call.state.is_live:

@@ -12,10 +12,8 @@ from runback.core.errors import Error
 from runback.providers.loose import Object, as_dict, without
 
 SETTING_UP = ("initialize", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
-DESCRIBING = (
-    *("server/discover", "tools/list", "prompts/list"),
-    *("resources/list", "resources/templates/list"),
-)
+LISTS = ("tools/list", "prompts/list", "resources/list", "resources/templates/list")
+DESCRIBING = ("server/discover", *LISTS)
 _READS = (
     *(*SETTING_UP, *DESCRIBING, "subscriptions/listen"),
     *("resources/read", "prompts/get", "completion/complete"),
@@ -45,6 +43,11 @@ def request(method: str, params: Object, invoke: Callable[[], Any]) -> Framework
     return call
 
 
+def only_reads(method: str, tool: Object | None) -> bool:
+    """Whether the request cannot change the server. `tool` is a called tool's entry in its list."""
+    return method in _READS or as_dict(as_dict(tool).get("annotations")).get("readOnlyHint") is True
+
+
 def to_json(model: Any) -> Any:
     return model.model_dump(by_alias=True, mode="json", exclude_none=True)
 
@@ -59,10 +62,8 @@ class ServerTool(_ServerCall):
         if "inputResponses" in params:
             arguments["inputResponses"] = params["inputResponses"]
         hints = as_dict(as_dict(listed).get("annotations"))
-        only_reads = hints.get("readOnlyHint") is True
-        super().__init__(
-            str(params.get("name")), arguments, invoke, schema=listed, effect=not only_reads
-        )
+        effect = not only_reads("tools/call", listed)
+        super().__init__(str(params.get("name")), arguments, invoke, schema=listed, effect=effect)
         if hints.get("readOnlyHint") is False or hints.get("destructiveHint") is True:
             self.is_unlabelled = False
 

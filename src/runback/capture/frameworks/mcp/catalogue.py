@@ -2,7 +2,8 @@
 
 Clients cache these responses, so whether a run asks for one depends on what its process did
 earlier. They are therefore not steps. Each run stores them as notes, even if an earlier run fetched
-them, and a replay gets its responses from the notes as often as it asks.
+them, and a replay gets its responses from the notes as often as it asks. So does a fork, until it
+has really sent the server a call that may change its lists. From then on it asks the server.
 """
 
 from __future__ import annotations
@@ -91,6 +92,15 @@ def recorded(run: RunContext, server: str, question: str) -> Outcome | None:
     return Outcome(deepcopy(item.get("result")), item.get("error"))
 
 
+def note_change(run: RunContext, server: str) -> None:
+    """Notes that the run has really made a call that may change what the server lists."""
+    _responses_of(run).changed_servers.add(server)
+
+
+def has_changed(run: RunContext, server: str) -> bool:
+    return server in _responses_of(run).changed_servers
+
+
 def require_live_server(run: RunContext, server: str, need: str) -> None:
     """Stops an offline replay, which may not reach the server."""
     if run.mode.is_frozen:
@@ -104,6 +114,7 @@ class _RunResponses:
 
     def __init__(self, run: RunContext) -> None:
         self.noted: set[tuple[str, str]] = set()
+        self.changed_servers: set[str] = set()
         self._unmatched: dict[str, dict[str, list[Any]]] = {}
         self._matched: dict[str, dict[str, list[Any]]] = {}
         if run.replayer:

@@ -11,7 +11,7 @@ from typing import Any
 from runback.capture.framework_api.state import ASYNC, RunContext, current_task, unrecorded
 from runback.capture.framework_api.tools import call_and_await, is_watched, patch
 from runback.capture.frameworks.mcp import calls, catalogue
-from runback.capture.frameworks.mcp.calls import DESCRIBING, SETTING_UP, ServerTool, to_json
+from runback.capture.frameworks.mcp.calls import DESCRIBING, LISTS, SETTING_UP, ServerTool, to_json
 from runback.capture.frameworks.mcp.transports import server_behind
 from runback.core.outcome import Outcome
 
@@ -143,8 +143,11 @@ class _Connection:
             return await live() if run and run.mode.is_live else {}
         if method == "subscriptions/listen":
             return await live()
+        listed = self.catalogue.tool(params["name"]) if method == "tools/call" else None
+        if not calls.only_reads(method, listed):
+            live = partial(self._send_change, send)
         if method == "tools/call":
-            return await _AsyncTool(params, live, self.catalogue.tool(params["name"])).run_async()
+            return await _AsyncTool(params, live, listed).run_async()
         return await calls.request(method, params, live).run_async()
 
     async def notify(self, send: Send) -> None:
@@ -160,15 +163,22 @@ class _Connection:
         # An empty cursor is a cursor too.
         question = method if cursor is None else f"{method} {cursor}"
         server = self.catalogue.server
-        response = (
-            catalogue.recorded(run, server, question) if run and not run.mode.is_live else None
-        )
+        response = None
+        if run and not run.mode.is_live:
+            is_stale = method in LISTS and catalogue.has_changed(run, server)
+            if not is_stale:
+                response = catalogue.recorded(run, server, question)
         if response is None:
             response = await ASYNC.call(partial(self._send, send, f"the answer to {method}"))
         elif method in SETTING_UP and response.error is None:
             self._deferred.append(send)
         self.catalogue.add(run, question, response)
         return response.unwrap()
+
+    async def _send_change(self, send: Send) -> Any:
+        if task := current_task():
+            catalogue.note_change(task.run, self.catalogue.server)
+        return await self._send(send)
 
     async def _send(self, send: Send, need: str = "a request") -> Any:
         if task := current_task():

@@ -53,6 +53,8 @@ class ForkMode(ReplayMode):
         self._has_diverged = False
         """Whether any step has gone differently from the recording."""
         self._has_overridden = False
+        self._has_new_answer = False
+        """Whether a person's answer has come from anywhere but the recording."""
         self._own_numbers: dict[int, int] = {}
         """The fork's own number for each recorded step that it has matched since the position."""
 
@@ -115,6 +117,8 @@ class ForkMode(ReplayMode):
         changed = self._decide_changed(request, step, number)
         decision = changed or self._decide_unchanged(request, step, number)
         self._has_branched = True
+        if request.kind == "human" and decision.source is not Source.RECORDED:
+            self._has_new_answer = True
         if decision.recorded:
             self._own_numbers[decision.recorded.number] = number
         return self._mark_contained(decision, request)
@@ -235,6 +239,9 @@ class ForkMode(ReplayMode):
         if self._has_other_files(step, request, number):
             return self._discard_and_run(request, step, number)
         if found_tools.has_other_memory(step, request.memory):
+            return self._run_again(request, step, number)
+        if self._has_new_answer and "interrupts" in step.facts:
+            # The step gets the answer from its framework, so its input does not show the change.
             return self._run_again(request, step, number)
         if self._enters(step, request):
             self._mark_matched(step, enter=True)

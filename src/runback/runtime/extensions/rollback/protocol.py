@@ -216,5 +216,5 @@ def _is_obstacle(undo: PlannedUndo) -> bool:
     place. Nor does it if it has an undo that only waits for a person's decision.
     """
     if undo.plan.status == "unknown":
-        return undo.effect.status != "error" and undo.plan.by is None
+        return undo.effect.status not in ("error", "asked") and undo.plan.by is None
     return undo.plan.status != "planned"

@@ -251,7 +251,7 @@ def _plan_without_undo(plan: UndoResult, step: StepRecord, handlers: EffectHandl
 
 
 def _why_unknown(step: StepRecord) -> str:
-    return "raised" if step.status == "error" else "has no outcome"
+    return "raised" if step.status in ("error", "asked") else "has no outcome"
 
 
 def is_due(result: UndoResult) -> bool:
