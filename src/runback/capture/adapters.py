@@ -40,6 +40,7 @@ ADAPTERS = [
     ("autogen_core", "frameworks.autogen"),
     ("mcp", "frameworks.mcp"),
     ("composio", "frameworks.composio"),
+    ("graphon.dsl.slim.client", "frameworks.graphon"),
     ("browser_use", "frameworks.browser_use"),
 ]
 

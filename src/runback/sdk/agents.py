@@ -30,6 +30,7 @@ from runback.runtime.pipeline.begin import begin_step
 from runback.runtime.pipeline.functions import Definition, FunctionCall
 from runback.runtime.pipeline.wrappers import BegunCall, BegunStep, wrap
 from runback.runtime.state.task import TaskContext, current_task
+from runback.sdk import web_values
 from runback.sdk.decorators import decorate
 from runback.store import locate
 
@@ -220,6 +221,7 @@ def record_each(
             on_found()
         return _define(Definition(function, "agent", function.__name__), options)
 
+    propagation.announces_runs = True
     propagation.install()
     instrument.watch(spec.each, make, script)
 
@@ -253,6 +255,7 @@ def _wrap_agent(definition: Definition, options: _Options) -> Any:
             return ready(agent_start.take_over(definition, task.run, args, kwargs))
         if options.on_call:
             options.on_call()
+        web_values.read_bodies_from_thread([*args, *kwargs.values()])
         call = FunctionCall(definition, args, kwargs)
         return ready(agent_start.begin(_spec_of(definition, options), definition, call))
 
@@ -263,15 +266,19 @@ def _wrap_agent(definition: Definition, options: _Options) -> Any:
             return begin(args, kwargs)
         if options.on_call:
             options.on_call()
+        await web_values.read_bodies([*args, *kwargs.values()])
         call = FunctionCall(definition, args, kwargs)
         return ready(await agent_start.begin_async(_spec_of(definition, options), definition, call))
 
     def ready(agent_run: AgentRun) -> BegunCall:
         if options.rollback:
             agent_run.roll_back_on_failure()
+        if options.spec.each:
+            propagation.announce_run(agent_run.run.id)
         return agent_run
 
     propagation.install()
+    web_values.install()
     wrapper = wrap(definition.function, begin, begin_async)
     wrapper.with_options = lambda **changes: _wrap_agent(definition, options.updated(**changes))
     return wrapper

@@ -22,7 +22,11 @@ from runback.runtime.base import patching
 
 HEADER = "runback-link"
 VARIABLE = "RUNBACK_LINK"
+RUN_HEADER = b"runback-run"
+"""The response header that names each run which `record --each` made for the request."""
 
+announces_runs = False
+"""Whether responses get that header."""
 
 _HEADER_HOLDERS = {"handle_one_request": "self", "_handle_request": "request"}
 """The request handlers of `http.server` and aiohttp, each with the local that has the headers."""
@@ -47,6 +51,27 @@ class _AsgiRequest:
 _current_request: ContextVar[_AsgiRequest | None] = ContextVar("runback_request", default=None)
 _inherited_token: ContextVar[str | None] = ContextVar("runback_found", default=None)
 """The token that was on the stack of the thread from which this context was copied."""
+_runs_of_request: ContextVar[list[str] | None] = ContextVar("runback_runs", default=None)
+
+
+def announce_run(run_id: str) -> None:
+    """Names the run in the response to the ASGI request that is being handled, if there is one."""
+    runs = _runs_of_request.get()
+    if runs is not None:
+        runs.append(run_id)
+
+
+def _naming_runs(send: Any) -> Callable[[Any], Awaitable[None]]:
+    runs: list[str] = []
+    _runs_of_request.set(runs)
+
+    async def send_with_runs(message: Any) -> None:
+        if runs and message["type"] == "http.response.start":
+            added = [(RUN_HEADER, run_id.encode()) for run_id in runs]
+            message = {**message, "headers": [*message.get("headers", ()), *added]}
+        await send(message)
+
+    return send_with_runs
 
 
 def context_for_thread() -> Context:
@@ -113,6 +138,8 @@ async def _call_asgi_app(
     text = ""
     with suppress(LookupError, TypeError, ValueError):
         text = _token_in_asgi_scope(scope)
+    if announces_runs:
+        send = _naming_runs(send)
     request = _AsgiRequest(text) if text else None
     # This is set even without a token, since a request can inherit the context of the one before.
     _current_request.set(request)
