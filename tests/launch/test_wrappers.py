@@ -97,6 +97,7 @@ def test_a_command_is_read_before_it_starts(script, line, wraps, has_script, is_
     assert found == (wraps, has_script, is_python)
 
 
+@pytest.mark.slow
 def test_uv_run_is_recorded_resumed_replayed_and_forked(journal, uv, ledger):
     Path("crash").touch()
     run = journal.record([*uv, "python", "agent.py"])
@@ -110,6 +111,7 @@ def test_uv_run_is_recorded_resumed_replayed_and_forked(journal, uv, ledger):
     assert ledger.read_text() == "5 6 "
 
 
+@pytest.mark.slow
 def test_uv_runs_the_current_code_in_the_copy_of_a_workspace(journal, uv, write):
     run = journal.record([*uv, "agent.py"], workspace=".")
     assert journal.replay(run).verdict == "match"
@@ -180,10 +182,10 @@ def test_a_script_is_not_repeated_without_consent(journal, script, ledger):
     assert ledger.read_text() == "5 6 "
 
 
-def test_each_of_several_pythons_is_a_run(journal, script, write, ledger, caplog):
+def test_each_of_several_pythons_is_a_run(journal, script, write, ledger, capfd):
     write("prepare.py", "print('ready')")
     first = journal.record(script(f"{PYTHON} prepare.py", f"{PYTHON} agent.py"), tags={"a": "b"})
-    assert "a run of its own: agent.py" in caplog.text
+    assert "a run of its own: agent.py" in capfd.readouterr().err
     second = journal.show("last")
     assert (second.name, len(second.steps), second.tags) == ("agent.py", 3, {"a": "b"})
     replay = journal.replay(first, yes=True)
@@ -193,6 +195,7 @@ def test_each_of_several_pythons_is_a_run(journal, script, write, ledger, caplog
 
 
 @needs_node
+@pytest.mark.slow
 def test_a_node_agent_in_a_script_goes_through_the_proxy(
     journal, script, write, server, monkeypatch
 ):
@@ -222,10 +225,19 @@ def test_the_policy_reaches_a_scripts_other_pythons(journal, script, write, ledg
     assert (run.status, ledger.exists()) == ("failed", False)
 
 
-def test_a_script_that_replaces_the_python_path_is_told_so(journal, script, caplog):
+def test_a_script_that_replaces_the_python_path_is_told_so(journal, script, capfd):
     run = journal.record(script(f"PYTHONPATH=src {PYTHON} -m this"))
     assert [gap.kind for gap in run.gaps] == ["tools"]
-    assert "PYTHONPATH=src:$PYTHONPATH" in caplog.text
+    assert "PYTHONPATH=src:$PYTHONPATH" in capfd.readouterr().err
+
+
+def test_a_python_that_cannot_load_runback_goes_through_the_proxy(journal, write, capfd):
+    write("broken/msgspec.py", "raise ImportError('built for another Python')")
+    run = journal.record(["env", "PYTHONPATH=broken", sys.executable, "-m", "this"])
+    assert (run.status, [gap.kind for gap in run.gaps]) == ("ok", ["tools"])
+    printed = capfd.readouterr()
+    assert printed.out.count("The Zen of Python") == 1
+    assert "built for another Python" in printed.err
 
 
 def test_a_run_from_the_proxy_is_replayed_through_the_proxy(journal, script):

@@ -27,6 +27,7 @@ STORED_NAMES = {
     "runback.exchange.trajectories.shapes:Malformed",
     "runback.experiments.losses:Lost",
     "runback.experiments.losses:Outage",
+    "runback.launch.launcher:Unattached",
     "runback.recovery.rollback:CutShort",
     "runback.runtime.checkpoints:Saved",
     "runback.runtime.remedies:EffectCall",

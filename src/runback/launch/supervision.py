@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -44,6 +45,12 @@ _SECONDS_BEFORE_INTERRUPT = 0.5
 class Process(Protocol):
     def wait(self) -> int: ...
     def send_signal(self, number: int, /) -> None: ...
+
+
+def warn(message: str) -> None:
+    """Tells the user about a command, on the standard error that the command itself writes to."""
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"RUNBACK: {message}\n")
 
 
 def start_process(

@@ -28,9 +28,8 @@ from runback.isolation import network_namespace
 from runback.isolation.caches import PrivateFolders
 from runback.launch import fencing, handoff
 from runback.launch.boot import runback_wrapped
-from runback.launch.supervision import Output, Tee, start_process
+from runback.launch.supervision import Output, Tee, start_process, warn
 from runback.launch.wrapper_commands import keeping_python_path
-from runback.runtime.base import log
 from runback.runtime.base.environment import runback_import_paths
 from runback.runtime.base.redacting import redactor_for
 from runback.runtime.base.specs import RecordSpec, RunSpec, is_offline_replay
@@ -177,14 +176,11 @@ class WrapperProcess:
         others = self._other_programs()
         if isinstance(self._spec, RecordSpec):
             if others:
-                log.warning(
-                    "%s started several programs. Run %s holds only the first Python program, and "
-                    "each of these is a run of its own: %s. To replay the first, give its command: "
-                    "runback replay %s -- python SCRIPT",
-                    self._name,
-                    self._spec.run,
-                    others,
-                    shlex.quote(self._spec.run),
+                run = shlex.quote(self._spec.run)
+                warn(
+                    f"{self._name} started several programs. Run {run} holds only the first Python "
+                    f"program, and each of these is a run of its own: {others}. To replay the "
+                    f"first, give its command: runback replay {run} -- python SCRIPT"
                 )
             return
         if others and not diagnostics.mismatch:

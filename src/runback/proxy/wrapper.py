@@ -18,12 +18,11 @@ from msgspec.structs import replace
 
 from runback.launch import launcher
 from runback.launch.boot import runback_wrapped
-from runback.launch.supervision import Output, Tee, close_journal, leased, supervise
+from runback.launch.supervision import Output, Tee, close_journal, leased, supervise, warn
 from runback.launch.wrapper_commands import python_script_text, starts_python
 from runback.launch.wrapper_process import WrapperProcess
 from runback.proxy import command
 from runback.proxy.server import Proxy
-from runback.runtime.base import log
 from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.specs import RecordSpec, RunReport, new_id
@@ -49,7 +48,7 @@ def record(spec: RecordSpec, stdout: Output) -> RunReport:
 
 
 def _warn_of_fallback(problem: launcher.Unattached) -> None:
-    log.warning("%s The agent is recorded through the proxy. %s", problem.message, problem.hint)
+    warn(f"{problem.message} The agent is recorded through the proxy. {problem.hint}")
 
 
 class _Recording:
@@ -110,7 +109,7 @@ class _Recording:
             if unattached := launcher.unattached_error(self._folder):
                 _warn_of_fallback(unattached)
             elif _REPLACES_PYTHON_PATH.search(python_script_text(self._spec.command)):
-                log.warning(
+                warn(
                     "The script replaces PYTHONPATH, so its Python was recorded through the proxy. "
                     "To record it in full, keep the old value: PYTHONPATH=src:$PYTHONPATH"
                 )
