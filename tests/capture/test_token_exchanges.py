@@ -361,6 +361,44 @@ def test_a_step_that_is_given_a_fresh_token_still_matches(journal, issuer):
     assert_none_is_stored(journal, issuer)
 
 
+def test_a_read_that_returns_a_token_runs_again_to_get_a_fresh_one(journal, issuer):
+    log_in = runback.step(name="log_in")(lambda: {"ticket": f"Token {issuer.fetch()}"})
+    interruptions = [KeyboardInterrupt]
+
+    @runback.agent
+    def agent():
+        token = log_in()["ticket"].split()[1]
+        text = topic()
+        if interruptions:
+            raise interruptions.pop()
+        return issuer.call(token, text)
+
+    with pytest.raises(KeyboardInterrupt):
+        agent.with_options(id="run")()
+    assert journal.resume("run", agent=agent).status == "ok"
+    assert (len(issuer.issued), issuer.served) == (2, ["/tea"])
+    journal.fork("run", at=1, refresh=["log_in"], agent=agent)
+    assert len(issuer.issued) == 3
+    assert journal.replay("run").verdict == "match"
+    assert_none_is_stored(journal, issuer)
+
+
+def test_such_a_read_does_not_run_again_with_a_spent_refresh_token(journal, issuer):
+    issuer.rotates = True
+    grant = {"grant_type": "refresh_token", "refresh_token": REFRESH_TOKEN}
+
+    @runback.agent
+    def agent():
+        runback.step(name="log_in")(lambda: issuer.fetch(**grant))()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        agent.with_options(id="run")()
+    with pytest.raises(runback.Diverged, match="cannot be recovered"):
+        journal.resume("run", agent=agent)
+    assert len(issuer.issued) == 1
+
+
 def test_a_refusal_is_replayed_until_a_resume_gets_past_it(journal, issuer):
     issuer.refusals = 1
     agent = runback.agent(lambda: issuer.call(issuer.fetch(), "orders"))

@@ -28,6 +28,7 @@ from runback.core.codec import Undecodable, decode, encode_checked
 from runback.core.errors import Error
 from runback.core.log.diagnostics import Gap
 from runback.core.log.recording import Recording
+from runback.core.log.tokens import TOPIC, TokenNote, token_notes
 from runback.core.outcome import Outcome
 from runback.core.redaction import has_marker
 from runback.core.redaction.placeholders import placeholder_for
@@ -40,65 +41,33 @@ from runback.runtime.pipeline.stream_base import End
 from runback.runtime.state.run import RunContext, RunLocal
 from runback.runtime.state.task import TaskContext
 
-_TOPIC = "tokens"
 _FRAMING_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
-
-
-class _Note(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One token exchange, as the journal keeps it. The field names are stored."""
-
-    address: str
-    purpose: str
-    holder: str
-    time: int
-    inside: int = 0
-    """The step that the exchange was made in, or 0."""
-    status: int = 0
-    reason: str = ""
-    headers: list[tuple[str, str]] = []
-    body: str = ""
-    claims: dict[str, dict[str, Any]] = {}
-    """For the placeholder of each JSON Web Token: its claims, which clients read."""
-    error: str | None = None
-    """What the client raised in place of a response, encoded."""
-    spent: str | None = None
-    """A hash of the code or the refresh token, if the service will not accept it again."""
-
-    @property
-    def is_success(self) -> bool:
-        return 200 <= self.status < 300
-
-    def is_for(self, request: TokenRequest) -> bool:
-        return (self.address, self.purpose) == (request.address, request.purpose)
 
 
 class _RecordedExchanges:
     def __init__(self, recording: Recording | None) -> None:
-        self.all: list[_Note] = []
+        self.all: list[TokenNote] = []
         """The exchanges of the recording, and then those of its ancestors."""
-        self._unused: list[_Note] = []
+        self._unused: list[TokenNote] = []
         if recording is None:
             return
-        self.all = _notes_of(recording)
+        self.all = token_notes(recording)
         # A resume makes every exchange anew, so an earlier failure is not part of the run's course.
         resumed = max((resume.started for resume in recording.timeline.resumes), default=0)
         self._unused = [note for note in self.all if note.is_success or note.time > resumed]
         while recording := recording.parent:
-            self.all += _notes_of(recording)
+            self.all += token_notes(recording)
 
-    def take(self, request: TokenRequest, inside: int | None) -> _Note | None:
+    def take(self, request: TokenRequest, inside: int | None) -> TokenNote | None:
         """Returns the next such exchange, or else any that succeeded. A failure is used once."""
         unused = [note for note in self._unused if note.is_success or note.inside == inside]
         successes = [note for note in self.all if note.is_success]
-        notes = [note for note in (*unused, *successes) if note.is_for(request)]
+        wanted = request.address, request.purpose
+        notes = [note for note in (*unused, *successes) if (note.address, note.purpose) == wanted]
         note = min(notes, key=lambda note: note.holder != request.holder, default=None)
         if note in self._unused:
             self._unused.remove(note)
         return note
-
-
-def _notes_of(recording: Recording) -> list[_Note]:
-    return msgspec.convert(recording.noted(_TOPIC), list[_Note])
 
 
 _recorded: RunLocal[_RecordedExchanges] = RunLocal()
@@ -230,10 +199,10 @@ class TokenResponse:
             outcomes.append(Outcome(error=error))
         return outcomes
 
-    def _note_of(self, outcomes: list[Outcome]) -> _Note | None:
+    def _note_of(self, outcomes: list[Outcome]) -> TokenNote | None:
         """Makes the response's tokens known secrets. Returns None if it cannot be stored."""
         asked, redactor = self._asked, self._run.values.redactor
-        blank = _Note(asked.address, asked.purpose, asked.holder, self._run.control.tick())
+        blank = TokenNote(asked.address, asked.purpose, asked.holder, self._run.control.tick())
         if error := outcomes[-1].error:
             encoded = encode_checked(error)
             if encoded.unserializable:
@@ -271,7 +240,7 @@ class TokenResponse:
             spent=fingerprint(asked.grant) if is_spent else None,
         )
 
-    def _keep(self, note: _Note) -> None:
+    def _keep(self, note: TokenNote) -> None:
         run, step = self._run, self._task.step
         if not (run.mode.is_live or isinstance(run.mode, ForkMode)):
             return
@@ -280,17 +249,17 @@ class TokenResponse:
             if not note.is_success:
                 return
             note = replace(note, headers=[], body="", claims={})
-        run.recorder.note(_TOPIC, msgspec.to_builtins(note))
+        run.recorder.note(TOPIC, msgspec.to_builtins(note))
 
-    def _default(self, exchanges: _RecordedExchanges) -> _Note:
+    def _default(self, exchanges: _RecordedExchanges) -> TokenNote:
         """Stands in for an exchange that the recorded agent did not need, as it had a token."""
         asked = self._asked
         if any(note.address == asked.address for note in exchanges.all):
             reason = f"the recording has no token from {asked.address} for this scope or role"
             self._run.mode.diagnostics.gaps.append(Gap(None, None, reason))
-        return _Note(asked.address, asked.purpose, asked.holder, 0, status=200)
+        return TokenNote(asked.address, asked.purpose, asked.holder, 0, status=200)
 
-    def _stand_in(self, note: _Note) -> list[Outcome]:
+    def _stand_in(self, note: TokenNote) -> list[Outcome]:
         self.is_stand_in = True
         self._keep(note)
         if note.error:
@@ -307,7 +276,7 @@ class TokenResponse:
         headers = [*note.headers, ("content-length", str(len(data)))]
         return [Outcome(Head(note.status, headers, note.reason, is_decoded=True)), Outcome(data)]
 
-    def _body_as_of_now(self, note: _Note) -> str:
+    def _body_as_of_now(self, note: TokenNote) -> str:
         redactor = self._run.values.redactor
         times = note.time / 1e6, now() / 1e6
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from runback.core.redaction.fields import FieldPaths
@@ -14,7 +15,12 @@ from runback.core.redaction.json_strings import (
     find_edits,
     strings_in,
 )
-from runback.core.redaction.placeholders import NUMBER_PREFIX, placeholder_for, placeholders
+from runback.core.redaction.placeholders import (
+    NUMBER_PREFIX,
+    PLACEHOLDER,
+    placeholder_for,
+    placeholders,
+)
 from runback.core.redaction.secrets import SecretFinder
 from runback.core.settings import Redaction
 from runback.core.values.hashing import REDACTED, Value
@@ -119,15 +125,29 @@ class Redactor:
         data = edit_and_decompress(serialise(tree), lambda text: self._finder.restore(text, []))
         return parse(data)
 
-    def renew(self, recorded: bytes, live: bytes) -> None:
+    def renew(self, recorded: bytes, live: bytes, tokens: Container[str] = ()) -> None:
         """Lets the secrets in a live result stand for the corresponding recorded secrets.
 
-        A step that issues a token usually issues a different token when it runs again.
+        A step that issues a token usually issues a different token when it runs again. Nothing
+        may show that the new one is a secret. So the placeholders in `tokens` also stand for
+        whatever word is now in their place.
         """
+        old_texts, new_texts = list(strings_in(recorded)), list(strings_in(live))
+        if len(old_texts) == len(new_texts):
+            for old_text, new_text in zip(old_texts, new_texts, strict=True):
+                self._renew_token(old_text, new_text, tokens)
         old, new = placeholders(recorded), placeholders(live)
         if len(old) == len(new):
             for old_placeholder, new_placeholder in zip(old, new, strict=True):
                 self._finder.substitute(old_placeholder, new_placeholder)
+
+    def _renew_token(self, recorded: str, live: str, tokens: Container[str]) -> None:
+        before, *rest = PLACEHOLDER.split(recorded)
+        if len(rest) != 2 or rest[0] not in tokens:
+            return
+        placeholder, after = rest
+        if word := re.fullmatch(rf"{re.escape(before)}(\S+){re.escape(after)}", live):
+            self.add_token(self.restore_text(word[1]), placeholder)
 
     def add_token(self, token: str, placeholder: str) -> str:
         """Has a token redacted from now on, under a placeholder that its successors will share.

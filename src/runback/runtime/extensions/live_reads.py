@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from runback.core.codec import encode_checked, parse
+from runback.core.log.tokens import TokenNote, token_notes
+from runback.core.redaction.placeholders import placeholders
 from runback.core.replay.decision import Decision, Source, WaitFor
 from runback.core.replay.modes.live_replay import LiveReplayMode
 from runback.core.replay.modes.resume import ResumeMode
@@ -46,6 +48,11 @@ class SecretRefreshGate(Gate):
         self._run = run
         self._mode = mode
 
+    def _issued(self) -> dict[str, TokenNote]:
+        """Returns the recorded token exchange for each token's placeholder."""
+        notes = token_notes(self._mode.recording)
+        return {token: note for note in notes for token in placeholders(note.body.encode())}
+
     def applies(self, step: StepState) -> bool:
         recorded = step.decision.recorded
         if step.decision.source is not Source.RECORDED or recorded is None:
@@ -57,7 +64,11 @@ class SecretRefreshGate(Gate):
         if any(each.effect for each in (recorded, *self._mode.matcher.descendants(recorded))):
             return False
         _, lost = self._run.values.redactor.restore(self._mode.recording.read(recorded.output))
-        return bool(lost)
+        if not lost:
+            return False
+        # The read would send a code or a refresh token that works only once.
+        issued = self._issued()
+        return not any(issued[token].spent for token in lost if token in issued)
 
     async def resolve(self, step: StepState, io: Concurrency) -> Decision:
         assert step.recorded and step.recorded.output
@@ -66,7 +77,7 @@ class SecretRefreshGate(Gate):
         if part == "output":
             with self._run.control.lock:
                 recorded = self._mode.recording.read(step.recorded.output)
-                self._run.values.redactor.renew(recorded, live)
+                self._run.values.redactor.renew(recorded, live, self._issued())
         return step.decision._replace(wait=None)
 
 
