@@ -13,6 +13,7 @@ from typing import Any
 from runback.capture.guard.step_context import contained_step, is_watched, note_or_refuse
 from runback.core.log.diagnostics import Gap
 from runback.runtime.base import call_sites, patching
+from runback.runtime.base.context import unrecorded
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext, current_task
 
@@ -24,6 +25,7 @@ NATIVE_CLIENTS = (
 _OWN_CONNECTIONS = ("runback.store.postgres", "runback.store.relay")
 
 _accepted: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+"""The sockets that the agent did not connect: those that a server accepted, and pairs."""
 
 
 def install() -> None:
@@ -31,6 +33,7 @@ def install() -> None:
     patching.when_imported("psycopg2", _hook_psycopg2)
     # A connection from before the run raises no audit event when it is used.
     patching.patch(socket.socket, "accept", _accept)
+    patching.patch(socket, "socketpair", _socket_pair)
     for method in ("send", "sendall"):
         patching.patch(socket.socket, method, _send)
     patching.when_imported("ssl", lambda ssl: patching.patch(ssl.SSLSocket, "send", _send))
@@ -65,12 +68,36 @@ def _accept(accept: Callable[..., Any], sock: socket.socket) -> Any:
     return connection, address
 
 
+def _socket_pair(socketpair: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Makes a pair of sockets, such as an event loop wakes itself with, unseen by the guard.
+
+    On Windows, `socket` makes the pair by connecting to itself on the loopback interface.
+    """
+    with unrecorded():
+        pair = socketpair(*args, **kwargs)
+    if pair[0].family != getattr(socket, "AF_UNIX", None):
+        _accepted.update(pair)
+    return pair
+
+
+def _is_event_loops(sock: socket.socket) -> bool:
+    """Whether an event loop, which may be older than the hooks, is waking itself."""
+    caller = next(iter(call_sites.frames()), None)
+    if caller is None or caller.f_code.co_name != "_write_to_self":
+        return False
+    return getattr(caller.f_locals.get("self"), "_csock", None) is sock
+
+
 def _send(send: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
     task = current_task()
     if task and sock not in _accepted and is_watched(task):
         is_unix = sock.family == getattr(socket, "AF_UNIX", None)
         # The two ends of a pair, which event loops use to wake themselves, have no names.
-        if not is_unix or (contained_step(task) and sock.getpeername()):
+        if is_unix:
+            is_guarded = bool(contained_step(task) and sock.getpeername())
+        else:
+            is_guarded = not _is_event_loops(sock)
+        if is_guarded:
             _connect(task, sock, sock.getpeername())
     return send(sock, *args)
 
