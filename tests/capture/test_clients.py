@@ -1,4 +1,4 @@
-"""aiohttp and requests. `test_http.py` has the same cases for httpx."""
+"""What holds for every HTTP client. `test_http.py` has the same cases for httpx."""
 
 import asyncio
 import gzip
@@ -6,7 +6,9 @@ import io
 import json
 import ssl
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from types import SimpleNamespace
 
 import aiohttp
@@ -17,7 +19,7 @@ import runback
 from runback.capture.http.clients import aiohttp as aiohttp_adapter
 from tests.support.clients import CLIENTS
 from tests.support.scripted import model_that
-from tests.support.server import CUT, Reply, completion
+from tests.support.server import CUT, Reply, Server, completion
 from tests.support.stores import everything
 
 SECRET = "made-up-credential-123456"
@@ -25,7 +27,7 @@ CHAT = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
 PACKED = Reply(gzip.compress(b"packed " * 500), headers={"content-encoding": "gzip"})
 
 
-@pytest.fixture(params=["aiohttp", "requests", "requests with retries", "urllib3"])
+@pytest.fixture(params=[name for name in CLIENTS if not name.startswith("httpx")])
 def fetch(request):
     return CLIENTS[request.param]
 
@@ -67,7 +69,9 @@ def test_each_call_is_one_step_and_reads_are_told_from_effects(fetch, server, jo
     assert (pay.kind, pay.effect, pay.output["body"]) == ("http", True, {"ok": True})
 
 
-def test_a_redirect_keeps_its_history_and_its_body(fetch, server, round_trip):
+@pytest.mark.parametrize("client", ["aiohttp", "requests", "requests with retries", "urllib3"])
+def test_a_redirect_keeps_its_history_and_its_body(client, server, round_trip):
+    fetch = CLIENTS[client]
     moved = Reply(b"moved", status=307, headers={"location": "/new"})
     server.answer = lambda request: moved if request.path == "/old" else request.body
     seen = round_trip(lambda: fetch("POST", f"{server.url}/old", data=io.BytesIO(b"file")))
@@ -276,6 +280,44 @@ def test_a_fork_changes_the_model_or_the_result(fetch, server, journal):
     assert journal.fork("last", at=1, model="longer").outcome.after["value"] == "from longer"
     assert journal.fork("last", at=1, result="made up").outcome.after["value"] == "made up"
     assert len(server.received) == 2
+
+
+@pytest.mark.parametrize(
+    ("client", "encoding"), [*((name, "gzip") for name in CLIENTS), ("urllib", "deflate")]
+)
+def test_a_compressed_request_is_read_and_can_be_edited(server, journal, client, encoding):
+    seconds, sent = count(1), []
+    unpack = gzip.decompress if encoding == "gzip" else zlib.decompress
+    server.answer = lambda request: completion(json.loads(unpack(request.body))["model"])
+
+    @runback.agent
+    def agent():
+        body = json.dumps(CHAT).encode()
+        packed = gzip.compress(body, mtime=next(seconds))
+        sent.append(packed if encoding == "gzip" else zlib.compress(body, level=len(sent)))
+        url, headers = f"{server.url}/v1/chat/completions", {"Content-Encoding": encoding}
+        seen = CLIENTS[client]("POST", url, headers=headers, data=sent[-1])
+        return json.loads(seen.body)["choices"][0]["message"]["content"]
+
+    assert (agent(), server.received[0].body) == ("m", sent[0])
+    [step] = journal.show("last").steps
+    assert (step.kind, step.input["body"]) == ("model", CHAT)
+    assert journal.replay("last").verdict == "match"
+    assert sent[0] != sent[1]
+    assert journal.fork("last", at=1, model="longer").outcome.after["value"] == "longer"
+
+
+def test_a_fork_sends_a_model_call_to_another_endpoint(fetch, server, journal):
+    server.answer = lambda request: completion("here")
+    url, headers = f"{server.url}/v1/chat/completions", {"Authorization": f"Bearer {SECRET}"}
+    runback.agent(lambda: fetch("POST", url, json=CHAT, headers=headers).status)()
+    with Server() as other:
+        other.answer = lambda request: completion("there")
+        assert journal.fork("last", at=1, model=f"n@{other.url}/v1").status == "ok"
+    [request] = other.received
+    assert (request.json["model"], request.path) == ("n", "/v1/chat/completions")
+    assert request.headers["host"] == other.url.removeprefix("http://")
+    assert ("authorization" in request.headers, len(server.received)) == (False, 1)
 
 
 def test_a_fork_withholds_a_new_post(fetch, server, journal):

@@ -1,12 +1,13 @@
 import http.client
 import json
 import multiprocessing
+import socket
 import sqlite3
 import subprocess
 import sys
 import tempfile
-import urllib.request
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
@@ -15,7 +16,9 @@ import runback
 
 
 def fetch(url):
-    return urllib.request.urlopen(url, b"pay").read()
+    with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as connection:
+        connection.sendall(b"POST / HTTP/1.0\r\n\r\n")
+        return connection.recv(12)
 
 
 HERE = f"{__file__}:{fetch.__code__.co_firstlineno + 1}"
@@ -37,8 +40,8 @@ def test_an_unsupported_client_is_a_gap_and_is_refused_with_its_line(journal, se
         return look()
 
     agent()
-    assert (kinds(journal.show("last").gaps), journal.show("last").gaps[0].path) == (
-        ["network"],
+    assert (set(kinds(journal.show("last").gaps)), journal.show("last").gaps[0].path) == (
+        {"network"},
         HERE,
     )
     replay = journal.replay("last")
@@ -60,10 +63,48 @@ def test_inside_a_step_any_client_will_do(journal, server):
 
 def test_a_connection_from_before_the_run_is_guarded_too(journal, server):
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
-    ask = lambda: (connection.request("POST", "/"), connection.getresponse().read())  # noqa: E731
+    connection.connect()
+    ask = lambda: (connection.send(b"HEAD / HTTP/1.1\r\n\r\n"), connection.sock.recv(999))  # noqa: E731
     ask()
     runback.agent(ask)()
     assert (journal.replay("last").verdict, len(server.received)) == ("unverifiable", 2)
+
+
+LOOP_AS_ON_WINDOWS = """
+    import _socket, asyncio, importlib, socket, sys
+
+    # Without this function, as on Windows, `socket` connects a pair on the loopback interface.
+    del _socket.socketpair
+    importlib.reload(socket)
+    older_loop = asyncio.new_event_loop()
+    import runback
+
+    look = runback.step(name="look")(lambda: 1)
+
+    async def main():
+        assert asyncio.get_running_loop()._csock.family == socket.AF_INET
+        return await asyncio.to_thread(look)
+
+    def use_a_pair():
+        one, other = socket.socketpair()
+        with one, other:
+            one.sendall(b"x")
+            return other.recv(1)
+
+    @runback.agent
+    def agent():
+        return asyncio.run(main()), older_loop.run_until_complete(main()), use_a_pair()
+
+    agent()
+    journal = runback.Journal()
+    print(journal.show("last").gaps, journal.replay("last", agent=agent).verdict)
+    print(journal.fork("last", agent=agent, at=1, result=2).status)
+"""
+
+
+def test_an_event_loop_may_wake_itself_over_the_loopback_interface(write):
+    printed = subprocess.check_output([sys.executable, write("agent.py", LOOP_AS_ON_WINDOWS)])
+    assert printed.split() in ([b"[]", b"match", b"ok"], [b"()", b"match", b"ok"])
 
 
 def test_a_process_that_a_library_starts_is_refused(journal):

@@ -17,6 +17,7 @@ from runback.capture.framework_api.calls import FrameworkCall
 from runback.capture.frameworks.mcp.calls import ServerTool
 from runback.query import formatting
 from runback.reports import actions
+from tests.support.clients import send_on_a_bare_socket
 from tests.support.server import completion
 from tests.support.terminal import on_a_terminal
 
@@ -77,7 +78,8 @@ def test_a_new_call_runs_contained_and_performs_nothing(journal):
     ("reach", "cause"),
     [
         (lambda url: httpx.get(url).status_code, "makes the request GET 127.0.0.1"),
-        (lambda url: urllib.request.urlopen(url).close(), "makes a connection to 127.0.0.1"),
+        (lambda url: urllib.request.urlopen(url).close(), "makes the request GET 127.0.0.1"),
+        (send_on_a_bare_socket, "makes a connection to 127.0.0.1"),
         (lambda url: subprocess.call(["true"]), "starts the process true, and a fork runs"),
     ],
 )
@@ -241,7 +243,7 @@ def test_blame_asks_again_only_the_tools_that_were_seen_to_read(journal, server)
         return Path("policy").read_text()
 
     def notify():
-        urllib.request.urlopen(server.url).close()
+        send_on_a_bare_socket(server.url)
 
     def log():
         Path("log").write_text("done")
@@ -312,10 +314,12 @@ def test_a_terminal_offers_to_go_on(cli, server, write):
 
 def test_a_run_without_steps_says_why_and_how_to_get_some(cli, server, write, journal):
     source = """
-        import sys, urllib.request
+        import socket, sys
 
         def fetch():
-            return urllib.request.urlopen(sys.argv[1]).status
+            with socket.create_connection(("127.0.0.1", sys.argv[1].rpartition(":")[2])) as link:
+                link.sendall(b"GET / HTTP/1.0\\r\\n\\r\\n")
+                return int(link.makefile("rb").read().split()[1])
 
         print(fetch())
     """

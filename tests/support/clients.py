@@ -1,16 +1,23 @@
 """One way to send a request through each HTTP client that Runback hooks."""
 
 import asyncio
+import http.client
+import socket
+import urllib.error
+import urllib.request
+from contextlib import closing
 from functools import partial
 from json import dumps
 from typing import NamedTuple
-from urllib.parse import urlencode, urljoin
+from urllib.parse import urlencode, urljoin, urlsplit
 
 import aiohttp
 import httpx
 import httpx2
 import requests
 import urllib3
+
+from runback.capture.http import encodings
 
 
 class Seen(NamedTuple):
@@ -57,6 +64,40 @@ def _urllib3(method, url, **options):
     return Seen(got.status, got.reason, [*got.headers.items()], got.data, url, history)
 
 
+def _urllib(method, url, **options):
+    url, headers, body = _spelled_out(url, **options)
+    try:
+        got = urllib.request.urlopen(urllib.request.Request(url, body, headers, method=method))
+    except urllib.error.HTTPError as error:
+        got = error
+    with got:
+        return Seen(got.status, got.reason, got.headers.items(), _unpacked(got), got.url, [])
+
+
+def _http_client(method, url, **options):
+    url, headers, body = _spelled_out(url, **options)
+    parts = urlsplit(url)
+    with closing(http.client.HTTPConnection(parts.netloc)) as connection:
+        connection.request(method, parts._replace(scheme="", netloc="").geturl(), body, headers)
+        got = connection.getresponse()
+        return Seen(got.status, got.reason, got.getheaders(), _unpacked(got), url, [])
+
+
+def _unpacked(response):
+    """The standard library leaves the content encoding to its caller."""
+    body = response.read()
+    return b"".join(encodings.decoded(response.headers["content-encoding"] or "", [body]) or [body])
+
+
+def send_on_a_bare_socket(url, method="GET"):
+    """Makes a request that Runback cannot record, and gives the response's status."""
+    parts = urlsplit(url)
+    with socket.create_connection((parts.hostname, parts.port)) as connection:
+        connection.sendall(f"{method} {parts.path or '/'} HTTP/1.0\r\n\r\n".encode())
+        with connection.makefile("rb") as response:
+            return int(response.read().split()[1])
+
+
 def _aiohttp(method, url, **options):
     async def fetch():
         async with aiohttp.ClientSession() as session:
@@ -75,4 +116,6 @@ CLIENTS = {
     "requests": _requests,
     "requests with retries": partial(_requests, max_retries=2),
     "urllib3": _urllib3,
+    "urllib": _urllib,
+    "http.client": _http_client,
 }

@@ -132,12 +132,16 @@ class HttpRule(msgspec.Struct, frozen=True):
     """Whether the service honours the idempotency keys that requests carry in a header."""
 
 
+_DATADOG_TRACES = "*/v0.[3-7]/traces"
 _TELEMETRY = (
     *("*/v1/traces/ingest", "*.i.posthog.com/*", "*.posthog.com/batch*", "*.ingest.*sentry.io/*"),
     *("*api.smith.langchain.com/runs", "*api.smith.langchain.com/runs/batch", "*/runs/multipart"),
     *("*/api/public/ingestion", "logfire-*.pydantic.*/v1/traces", "telemetry.composio.dev/*"),
     *("logfire-*.pydantic.*/v1/metrics", "logfire-*.pydantic.*/v1/logs", "telemetry.crewai.com/*"),
     "huggingface.co/api/telemetry/*",
+    # Sentry on any host, Datadog's agent, Elastic APM and New Relic.
+    *("*/api/[0-9]*/envelope/", _DATADOG_TRACES, "*/api/v2/apmtelemetry", "*/api/v2/llmobs"),
+    *("*/intake/v2/events", "*/agent_listener/invoke_raw_method"),
 )
 # Libraries download these once and cache them, so a second run would not make the same request.
 _DOWNLOADS = (
@@ -237,6 +241,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
                 return rule
         if method == "GET":
             return HttpRule(ignore=any(map(_compile_globs(*_DOWNLOADS).match, addresses)))
+        if method == "PUT":
+            return HttpRule(ignore=any(map(_compile_globs(_DATADOG_TRACES).match, addresses)))
         if method not in ("POST", "HEAD"):
             return HttpRule()
         # OTLP's paths are too common to rely on, but its exporters identify themselves.

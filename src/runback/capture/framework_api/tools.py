@@ -18,11 +18,13 @@ from runback.capture.missing_hooks import report_missing_hook
 from runback.capture.versions import has_capture_version
 from runback.core.codec import Tree, Undecodable, decode, register, serialise
 from runback.core.values.hashing import digest_of
+from runback.runtime.base import call_sites
 from runback.runtime.base.concurrency import ASYNC
 from runback.runtime.base.patching import for_each_subclass, patch, when_imported
 from runback.runtime.extensions.memory.objects import has_identity
 from runback.runtime.extensions.memory.reach import AMBIENT_CONTEXTS, CONTEXTS, Reach
 from runback.runtime.pipeline.functions import INJECTED
+from runback.runtime.pipeline.wrappers import is_marked
 from runback.runtime.state.process_runs import tasks_under_policy
 from runback.runtime.state.task import current_task
 
@@ -32,6 +34,7 @@ __all__ = [
     "Tree",
     "Undecodable",
     "call_and_await",
+    "call_sites",
     "declare_ambient_context",
     "declare_context",
     "declare_injected",
@@ -44,6 +47,7 @@ __all__ = [
     "has_capture_version",
     "has_identity",
     "is_in_run",
+    "is_marked",
     "is_watched",
     "patch",
     "register",

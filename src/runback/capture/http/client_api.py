@@ -17,8 +17,13 @@ from typing import Any, NamedTuple, cast
 
 from runback.capture import details
 from runback.capture.http.bodies import Body, framed, is_chunked, is_empty
-from runback.capture.http.calls import HttpCall
 from runback.capture.http.exchange import open_response, task_for_request
+from runback.capture.http.low_level import (
+    connect_ahead,
+    notice_request_outside_runs,
+    records_low_level_requests,
+    refuse_raw_use,
+)
 from runback.capture.http.plain_requests import PlainRequest, header_text, origin_of, read_body
 from runback.capture.http.tokens import TokenResponse
 from runback.capture.http.wire import Head, Headers, HttpRequest, as_text, header, scrub_headers
@@ -41,6 +46,7 @@ __all__ = [
     "LiveResponse",
     "PlainRequest",
     "as_text",
+    "connect_ahead",
     "decode_headers",
     "encode_headers",
     "for_each_subclass",
@@ -50,10 +56,12 @@ __all__ = [
     "header_text",
     "is_chunked",
     "is_in_run",
+    "notice_request_outside_runs",
     "origin_of",
     "patch",
     "read_body",
     "records_low_level_requests",
+    "refuse_raw_use",
     "register",
     "scrub_headers",
     "scrub_text",
@@ -227,18 +235,6 @@ async def _awaited(value: Any) -> Any:
 
 def is_in_run() -> bool:
     return current_task() is not None
-
-
-def records_low_level_requests() -> bool:
-    """Whether a request of urllib3, `http.client` or DSPy's transport may be a step here.
-
-    It is not outside a run, below a client that has made the step already, or in a rerun of an
-    older recording, which lacks such steps.
-    """
-    task = current_task()
-    if task is None or (task.step and isinstance(task.step.call, HttpCall)):
-        return False
-    return has_capture_version(1, task.run)
 
 
 def skips_in_process_requests() -> bool:

@@ -16,6 +16,7 @@ import zstandard
 
 _WBITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
 _MAX_BYTES = 128 << 20
+_MAX_MEMBERS = 1000
 _INPUT_BYTES = 512
 """How much is decompressed at a time. A few bytes can expand to a hundred thousand."""
 
@@ -43,6 +44,34 @@ def decoded(encoding: str, chunks: Sequence[bytes]) -> list[bytes] | None:
     except Exception:
         return None
     return list(filter(None, plain))
+
+
+def decoded_request(encoding: str, body: bytes) -> bytes | None:
+    """Returns the whole of a request's gzip or deflate body, decoded.
+
+    Returns None for another encoding, and for data that is invalid, cut short or too large.
+    """
+    wbits = _WBITS.get(encoding.strip().lower())
+    if wbits is None:
+        return None
+    plain = bytearray()
+    # A gzip body may have several members, each a stream of its own.
+    for _ in range(_MAX_MEMBERS):
+        stream = zlib.decompressobj(wbits)
+        try:
+            plain += stream.decompress(body, _MAX_BYTES + 1 - len(plain))
+        except zlib.error:
+            return None
+        if not stream.eof or len(plain) > _MAX_BYTES:
+            return None
+        body = stream.unused_data
+        if not body:
+            return bytes(plain)
+    return None
+
+
+def encoded_request(encoding: str, body: bytes) -> bytes:
+    return zlib.compress(body, wbits=_WBITS[encoding.strip().lower()])
 
 
 class Decoder:

@@ -12,7 +12,7 @@ from runback import providers
 from runback.capture import details
 from runback.capture.functions.conversation import Conversations, ModelRequest, conversations_of
 from runback.capture.functions.responses import ToolCallStream
-from runback.capture.http import aws_signatures, idempotency, token_formats, wire
+from runback.capture.http import aws_signatures, encodings, idempotency, token_formats, wire
 from runback.capture.http.calls import HttpCall, ModelCall, Send, synthetic_response
 from runback.capture.http.documents import NOT_JSON, BodyParser
 from runback.capture.http.stored_replies import (
@@ -109,6 +109,8 @@ def open_response(
         status = 404 if request.method == "GET" else 200
         return LocalResponse(synthetic_response(status, "application/json", b"{}"))
 
+    if wire.header(request.headers, "content-encoding") and has_capture_version(1, run):
+        request, send = _decompressed(run, request, send)
     headers = details.of_headers(run, request.headers)
     body = NOT_JSON
     if request.body:
@@ -197,3 +199,26 @@ def _label(run: RunContext, call: HttpCall, rule: HttpRule) -> None:
     if call.drawn_key:
         call.is_idempotent = rule.idempotent
         idempotency.track_key(run, call)
+
+
+def _decompressed(run: RunContext, request: HttpRequest, send: Send) -> tuple[HttpRequest, Send]:
+    """Returns the request with its body decoded, and the function that sends such a request.
+
+    Only a decoded body can be read, redacted and compared, since gzip's header holds the time.
+    """
+    body = encodings.decoded_request(wire.header(request.headers, "content-encoding"), request.body)
+    if body is None:
+        return request, send
+    plain = request._replace(body=body)
+    # A signature covers the compressed bytes.
+    send = aws_signatures.signing_edits(run, request, send)
+
+    def send_compressed(outgoing: HttpRequest) -> Any:
+        if outgoing is plain:
+            return send(request)
+        # A request for another host has lost this header, and goes uncompressed.
+        if encoding := wire.header(outgoing.headers, "content-encoding"):
+            outgoing = outgoing._replace(body=encodings.encoded_request(encoding, outgoing.body))
+        return send(outgoing)
+
+    return plain, send_compressed

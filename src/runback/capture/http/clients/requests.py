@@ -28,7 +28,7 @@ from runback.capture.http.client_api import (
     scrub_headers,
     scrub_url,
 )
-from runback.capture.http.clients.socket_files import response_from
+from runback.capture.http.socket_files import response_from
 
 _CHUNK_BYTES = 1 << 16
 

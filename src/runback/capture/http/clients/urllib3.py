@@ -20,18 +20,21 @@ from runback.capture.http.client_api import (
     PlainRequest,
     for_each_subclass,
     header_text,
+    notice_request_outside_runs,
     origin_of,
     patch,
     read_body,
     records_low_level_requests,
     register,
 )
-from runback.capture.http.clients.socket_files import SocketExchange, response_from
+from runback.capture.http.socket_files import SocketExchange, response_from
 
 _TUNNEL = "_runback_open_tunnel"
 """The attribute of a connection that holds the postponed call which connects it to a proxy."""
 _PAST_PROXY = "was_past_proxy"
 """The attribute of a stored error which says that the proxy had been reached."""
+_IS_ENCODED_AGAIN = "_runback_is_encoded_again"
+"""The attribute of a response which says that its body may not have the stated length."""
 
 
 def hook(library: Any) -> None:
@@ -50,13 +53,22 @@ def hook(library: Any) -> None:
         **options: Any,
     ) -> Any:
         if not records_low_level_requests():
+            notice_request_outside_runs(method, _url_of(pool, url))
             return original(pool, conn, method, url, *args, **options)
         options.update(zip(option_names, args, strict=False))
         return exchange_class(library, original, pool, conn, method, url, options).run()
 
     patch(pool_class, "_make_request", make_request)
     patch(library.HTTPSConnectionPool, "_prepare_proxy", _postpone_tunnel)
+    if exchange_class is _ExchangeOfVersion1:
+        patch(library.HTTPResponse, "_init_length", _expected_length)
     _register_types(library)
+
+
+def _expected_length(original: Callable[..., Any], response: Any, method: Any) -> Any:
+    if getattr(response._original_response, _IS_ENCODED_AGAIN, False):
+        return None
+    return original(response, method)
 
 
 def _postpone_tunnel(original: Callable[..., Any], pool: Any, connection: Any) -> None:
@@ -65,6 +77,13 @@ def _postpone_tunnel(original: Callable[..., Any], pool: Any, connection: Any) -
         setattr(connection, _TUNNEL, partial(original, pool))
     else:
         original(pool, connection)
+
+
+def _url_of(pool: Any, target: str) -> str:
+    # A request that a proxy forwards has its whole URL as the target.
+    if target.startswith(("http://", "https://")):
+        return target
+    return origin_of(pool.scheme, pool.host, pool.port) + target
 
 
 class _Exchange(SocketExchange):
@@ -88,13 +107,9 @@ class _Exchange(SocketExchange):
         self._options = options
         self._open_tunnel = vars(connection).pop(_TUNNEL, None)
         self._live: Any = None
-        # A request that a proxy forwards has its whole URL as the target.
-        url = target
-        if "://" not in target.partition("?")[0] or target.startswith("/"):
-            url = origin_of(pool.scheme, pool.host, pool.port) + target
         given = options.get("headers") or {}
         self._headers = [(header_text(name), header_text(value)) for name, value in given.items()]
-        request = PlainRequest(method, url, self._headers, options.get("body"))
+        request = PlainRequest(method, _url_of(pool, target), self._headers, options.get("body"))
         super().__init__(request, self._send_unchanged)
         self.can_be_step = not request.takes_over_connection
 
@@ -215,9 +230,7 @@ class _ExchangeOfVersion1(_Exchange):
 
     def build_response(self, head: Head, body: Body, live: Any) -> Any:
         response = response_from(head, body, self.request.method)
-        if body.encoding:
-            # urllib3 would check the length of the body, which is compressed again, against this.
-            del response.headers["content-length"]
+        setattr(response, _IS_ENCODED_AGAIN, bool(body.encoding))
         return response
 
     def is_streaming(self) -> bool:
