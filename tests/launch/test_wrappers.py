@@ -240,6 +240,14 @@ def test_a_python_that_cannot_load_runback_goes_through_the_proxy(journal, write
     assert "built for another Python" in printed.err
 
 
+def test_the_workers_of_a_server_below_a_script_are_recorded(journal, script, write):
+    write("web.py", "def handle(number):\n    return number")
+    worker = "[sys.executable, '-c', 'import web; web.handle(1)']"
+    write("serve.py", f"import subprocess, sys\nsubprocess.run({worker})")
+    batch = journal.record_each("web:handle", script(f"{PYTHON} serve.py"))
+    assert [run.outcome["value"] for run in batch.runs] == [1]
+
+
 def test_a_run_from_the_proxy_is_replayed_through_the_proxy(journal, script):
     run = journal.record(script(f"{PYTHON} -m this"), proxy=True)
     replay = journal.replay(run, yes=True)

@@ -41,11 +41,13 @@ def _take_run(folder: str) -> bool:
     del sys.modules["runback_wrapped"]
     with open(os.path.join(folder, "wrapper.json"), encoding="utf-8") as file:
         wrapper = json.load(file)
-    if not wrapped.may_be_agent(wrapper["command"], wrapper["launcher"]):
+    # Once a server has attached, so do its workers.
+    is_worker = wrapper["is_server"] and os.path.exists(os.path.join(folder, "stdout"))
+    if not is_worker and not wrapped.may_be_agent(wrapper["command"], wrapper["launcher"]):
         return False
     if wrapper["has_proxy"] and not _can_load(folder):
         return False
-    is_agent: bool = wrapper["is_server"] or wrapped.claim_as_agent(folder)
+    is_agent: bool = wrapped.claim_as_agent(folder) or wrapper["is_server"]
     if not is_agent and wrapper["has_proxy"] and wrapped.agent_process(folder) is None:
         # The proxy has the run already, and records this program's model calls with the rest.
         return False
