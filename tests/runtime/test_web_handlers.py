@@ -157,3 +157,10 @@ def test_record_each_names_the_run_in_the_response(journal, write):
     batch = journal.record_each("web:handle", ["env", "A=1", sys.executable, "web.py"])
     assert [run.id for run in batch.runs] == [Path("id").read_text()]
     assert journal.replay("last").verdict == "match"
+
+
+def test_the_replay_of_an_imported_handler_is_not_traced(journal, write):
+    write("web.py", "import sys\ndef handle():\n    return sys.gettrace() is None")
+    batch = journal.record_each("web:handle", [sys.executable, "-c", "import web; web.handle()"])
+    assert batch.runs[0].outcome["value"] is True
+    assert journal.replay("last").verdict == "match"

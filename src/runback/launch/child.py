@@ -108,7 +108,9 @@ def _prepare_imports(spec: RerunSpec, run: RunContext) -> None:
     assert run.replayer
     launch = run.replayer.recording.launch
     if launch.each:
-        agents.record_each(RecordSpec(store=spec.store, each=launch.each), launch.file)
+        # A script is traced until it defines the function. For a module that would never end.
+        script = launch.file if str(launch.function).startswith("__main__:") else None
+        agents.record_each(RecordSpec(store=spec.store, each=launch.each), script)
     workspace = workspace_of(run)
     if spec.path_mapping and workspace:
         CurrentCodeFinder(spec.path_mapping, workspace.changed_by_recorded_run()).install()
