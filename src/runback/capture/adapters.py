@@ -26,7 +26,7 @@ ADAPTERS = [
     ("botocore.crt.auth", "aws:hook_native_signer"),
     ("google.auth", "google_auth"),
     ("smtplib", "services.smtp"),
-    ("psycopg", "services.postgres.hooks"),
+    ("psycopg", "services.postgres"),
     ("redis.client", "services.redis_py"),
     ("redis.asyncio.client", "services.redis_py:hook_async"),
     ("langchain_core", "frameworks.langchain"),

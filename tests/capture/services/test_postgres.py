@@ -123,6 +123,8 @@ def test_a_failed_login_is_replayed_and_no_password_is_stored(db, replays, store
             psycopg.connect(db.url, password="hunter2 hunter2")
         with psycopg.connect(db.url) as connection, pytest.raises(psycopg.errors.UndefinedObject):
             connection.execute("ALTER ROLE missing PASSWORD 'swordfish'")
+        with psycopg.connect(db.url) as connection, pytest.raises(psycopg.errors.SyntaxError):
+            connection.execute("ALTER ROLE missing PASSWORD $$swordfish$$ oops")
         return str(refused.value)
 
     assert "password authentication failed" in replays(agent)

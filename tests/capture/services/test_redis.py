@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 import runback
+from runback.runtime.base.context import unrecorded
 from tests.support.postgres import free_port
 
 redis = pytest.importorskip("redis")
@@ -110,6 +111,30 @@ def test_a_fork_reads_from_the_selected_database_and_withholds_writes(client, ad
     assert journal.fork("last", at="choose", result="b").status == "stopped"
     assert seen == ["first", "second"]
     assert client(db=3).lrange("log", 0, -1) == [b"first"]
+
+
+def test_a_replayed_watch_also_protects_a_live_read_of_another_client(client, admin, journal):
+    admin.set("n", 1)
+    divisors = [1, 0]
+    ask = runback.step(name="ask", kind="model")(lambda: 1 / divisors.pop())
+
+    def agent():
+        r = client()
+        with r.pipeline() as pipeline:
+            pipeline.watch("n")
+            pipeline.get("other")
+            ask()
+            value = int(r.get("n"))
+            with unrecorded():
+                admin.set("n", 5)
+            pipeline.multi()
+            with pytest.raises(redis.WatchError):
+                pipeline.set("n", value + 1).execute()
+
+    with pytest.raises(ZeroDivisionError):
+        runback.agent(agent)()
+    assert journal.resume("last").status == "ok"
+    assert admin.get("n") == b"5"
 
 
 def subscribe(r):

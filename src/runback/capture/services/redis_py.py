@@ -32,9 +32,11 @@ class _Read(NamedTuple):
 
 
 class _Watch:
-    """The replayed steps of a pipeline that is watching keys."""
+    """A pipeline's replayed WATCH commands, and the reads that no real WATCH has protected."""
 
-    def __init__(self) -> None:
+    def __init__(self, run: RunContext) -> None:
+        self.run = run
+        self.first_step = run.mode.met
         self.commands: list[Send] = []
         self.reads: list[_Read] = []
         self.is_broken = False
@@ -126,8 +128,12 @@ async def _watch_again(pipeline: Any, watch: _Watch) -> None:
     for read in reads:
         if encode(await resolved(read.repeat())).data != read.result:
             return
-    # Without any read, nothing shows that the keys are as they were.
-    watch.is_broken = was_broken or not reads
+    # Without any read, nothing shows that the keys are as they were. A tool's reads are not known.
+    assert watch.run.replayer
+    since = range(watch.first_step, watch.run.mode.met + 1)
+    records = watch.run.replayer.recording.records
+    has_tool = any(step.kind == "tool" and step.number in since for step in records)
+    watch.is_broken = was_broken or has_tool or not reads
 
 
 def _command(
@@ -168,13 +174,16 @@ async def _command_step(
     result = await call.run(task)
     if name == "SELECT":
         pool.database = words[1]
+    if name not in ("WATCH", "UNWATCH", *commands.SETTINGS) and _watches.get(task.run):
+        read = None if effect else _Read(real, encode(result).data)
+        _note_while_watching(task.run, read, was_performed=call.was_performed)
     if call.was_performed:
         return result
 
     if name in commands.SETTINGS:
         pool.settings.append(real)
     elif name == "WATCH":
-        watch = vars(client).setdefault("_runback_watch", _Watch())
+        watch = vars(client).setdefault("_runback_watch", _Watch(task.run))
         watch.commands.append(real)
         _watches.setdefault(task.run, set()).add(watch)
         client.watching = True
@@ -184,15 +193,16 @@ async def _command_step(
         if client.connection:
             with unrecorded():
                 await resolved(real())
-    else:
-        _note_while_watching(task.run, None if effect else _Read(real, encode(result).data))
     return result
 
 
-def _note_while_watching(run: RunContext, read: _Read | None) -> None:
-    """Notes a replayed step of any client. None stands for a step that cannot be checked."""
+def _note_while_watching(run: RunContext, read: _Read | None, *, was_performed: bool) -> None:
+    """Notes a step of any client. None stands for a step that cannot be checked."""
     for watch in list(_watches.get(run) or ()):
-        if read:
+        if was_performed and not watch.commands:
+            # The server itself is watching by now.
+            continue
+        if read and watch.commands:
             watch.reads.append(read)
         else:
             watch.is_broken = True
@@ -249,7 +259,7 @@ async def _pipeline_step(
         _forget_watch(task.run, pipeline)
         if not call.was_performed:
             await resolved(pipeline.reset())
-            _note_while_watching(task.run, None)
+        _note_while_watching(task.run, None, was_performed=call.was_performed)
 
 
 def _reset(io: Concurrency, reset: Callable[[Any], Any], pipeline: Any) -> Any:

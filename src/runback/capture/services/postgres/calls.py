@@ -9,7 +9,7 @@ import psycopg
 from psycopg._preparing import Prepare
 
 from runback.capture.guard.step_context import note_or_refuse
-from runback.capture.services.calls import ServiceCall
+from runback.capture.services.calls import HIDDEN, ServiceCall
 from runback.capture.services.postgres.backlog import WRITES, Replayed
 from runback.capture.services.postgres.offline import describe_server, parameters_of
 from runback.capture.services.postgres.session import CLOSED, FAILED, IDLE, OPEN, Session, status_of
@@ -127,6 +127,12 @@ class StatementCall(_PostgresCall):
         output: dict[str, Any] = {
             "results": [stored_result(result, pgconn._encoding) for result in results]
         }
+        if HIDDEN in self.input["sql"] and self.has_failed(output):
+            # The message goes on to quote the statement, with its password.
+            failure = output["results"][-1]
+            failure["error"] = failure["error"].partition("\n")[0]
+            for quoting in ("context", "internal_query"):
+                failure["fields"].pop(quoting, None)
         if notices:
             output["notices"] = notices
         if not real.closed and (parameters := parameters_of(pgconn)) != session.parameters:

@@ -65,7 +65,7 @@ _UNRECORDED_USE = "a connection to PostgreSQL at "
 _waits: dict[Concurrency, Callable[..., Any]] = {}
 
 
-def hook(_: Any) -> None:
+def install() -> None:
     patch(BaseConnection, "_exec_command", _command)
     patch(BaseConnection, "_deallocate", _deallocate)
     patch(BaseConnection, "_should_cancel", _should_cancel)

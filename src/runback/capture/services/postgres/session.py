@@ -118,7 +118,8 @@ class Session:
                 f"step {transaction.unrepeatable} took part in a transaction that was open when "
                 "the run stopped, and Runback cannot do that part again"
             )
-        may_commit = mode.allows_effects or current_task() is None
+        task = current_task()
+        may_commit = mode.allows_effects or task is None or task.run is not self.run
         if not mode.is_live and may_commit and transaction.replayed_write:
             self.stop(
                 f"step {transaction.replayed_write} wrote in the open transaction and was "

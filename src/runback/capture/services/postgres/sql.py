@@ -39,7 +39,10 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_PASSWORD = re.compile(r"(\bpassword\s+)(?:e'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*')", re.IGNORECASE)
+_PASSWORD = re.compile(
+    r"(\bpassword\s*)(?:e'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'|(\$\w*\$).*?\2)",
+    re.IGNORECASE | re.DOTALL,
+)
 _DEFINITIONS = ("CREATE", "ALTER", "DO")
 
 _QUERIES = ("SELECT", "WITH", "VALUES", "TABLE", "SHOW", "EXPLAIN")
