@@ -317,6 +317,21 @@ def test_sqlalchemy_is_replayed_and_forked(db, journal, replays, connections):
     assert journal.fork("last", at="choose", result="b").outcome.after["value"] == [[], "23505"]
 
 
+def test_async_sqlalchemy_is_replayed_and_forked(db, journal):
+    sa, aio = pytest.importorskip("sqlalchemy"), pytest.importorskip("sqlalchemy.ext.asyncio")
+
+    async def agent():
+        engine = aio.create_async_engine(db.url.replace("postgresql:", "postgresql+psycopg:"))
+        async with engine.begin() as connection:
+            found = await connection.scalar(sa.text("SELECT upper(:text)"), {"text": choose()})
+        await engine.dispose()
+        return found
+
+    assert asyncio.run(runback.agent(agent)()) == "A"
+    assert journal.replay("last").verdict == "match"
+    assert journal.fork("last", at="choose", result="b").outcome.after["value"] == "B"
+
+
 def test_a_pooled_connection_that_a_tool_opened_is_a_gap(db, journal):
     def agent():
         pool = []
