@@ -7,6 +7,7 @@ import urllib.error
 import urllib.request
 from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
 from json import dumps
 from typing import NamedTuple
 from urllib.parse import urlencode, urljoin, urlsplit
@@ -83,6 +84,15 @@ def _http_client(method, url, **options):
         return Seen(got.status, got.reason, got.getheaders(), _unpacked(got), url, [])
 
 
+def _lm15(method, url, **options):
+    from dspy._vendor.lm15.transports import StdlibTransport, TransportRequest
+
+    url, headers, body = _spelled_out(url, **options)
+    request = TransportRequest(method, url, [*headers.items()], body or b"")
+    with StdlibTransport() as transport, transport.stream(request) as got:
+        return Seen(got.status, got.reason, got.headers, got.read(), url, [])
+
+
 def _unpacked(response):
     """The standard library leaves the content encoding to its caller."""
     body = response.read()
@@ -119,3 +129,5 @@ CLIENTS = {
     "urllib": _urllib,
     "http.client": _http_client,
 }
+if find_spec("dspy"):
+    CLIENTS["lm15"] = _lm15
