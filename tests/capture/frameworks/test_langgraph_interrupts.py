@@ -208,6 +208,26 @@ def test_a_stream_that_is_left_at_the_question_has_asked(journal):
     assert_replays(journal, agent)
 
 
+def test_a_resume_repeats_a_question_and_its_answer(journal, write):
+    write("runback.toml", "[tools.pay]\napproval = true")
+    confirm = runback.step(lambda: interrupt("may I?"), name="confirm")
+    pay = runback.effect(lambda answer: f"paid on {answer}", name="pay")
+    saver = InMemorySaver()
+
+    @runback.agent
+    def agent():
+        graph = chain(saver, ask=lambda _: {"log": [pay(confirm())]})
+        [asked] = graph.invoke({"log": []}, THREAD)["__interrupt__"]
+        return graph.invoke(Command(resume={asked.id: "yes"}), THREAD)["log"]
+
+    with pytest.raises(runback.Waiting):
+        agent.with_options(id="r")()
+    journal.approve("r", "pay", by="ann")
+    assert agent.with_options(id="r")() == ["paid on yes"]
+    assert (journal.show("r").status, journal.inbox()) == ("ok", [])
+    assert_replays(journal, agent)
+
+
 def test_a_breakpoint_is_a_question_too(journal):
     graph = chain(InMemorySaver(), stop_before=["pay"], pay=lambda _: {"log": ["paid"]})
     runback.agent(lambda: graph.invoke({"log": []}, THREAD))()
