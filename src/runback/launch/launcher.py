@@ -56,7 +56,7 @@ from runback.store.addresses import is_url
 _CALL_RECORDED_AGENT = "from runback.launch.child import call_recorded_agent as call; call()"
 
 
-class Invocation(NamedTuple):
+class AgentCommand(NamedTuple):
     """How to start the agent's process."""
 
     command: Sequence[str]
@@ -74,7 +74,7 @@ class Unattached(Error):
     """Runback could not be loaded into the agent's Python, so the agent has not run."""
 
 
-ProcessStarter: TypeAlias = Callable[[RunSpec, Invocation, Path], Process]
+ProcessStarter: TypeAlias = Callable[[RunSpec, AgentCommand, Path], Process]
 """Starts the agent's process, given the handoff folder."""
 
 
@@ -82,7 +82,7 @@ def record(spec: RecordSpec, stdout: Output) -> RunReport:
     # A mistake in the settings is reported before any process starts.
     find_settings(os.getcwd(), spec.policy)
     is_wrapped = is_wrapper(spec.command, os.getcwd())
-    invocation = Invocation(spec.command, os.getcwd(), hash_seed_for(spec), is_wrapped)
+    invocation = AgentCommand(spec.command, os.getcwd(), hash_seed_for(spec), is_wrapped)
     return run(spec, invocation, partial(start_cold, stdout))
 
 
@@ -107,7 +107,7 @@ def run_again(spec: RerunSpec, recording: Recording, stdout: Output) -> RunRepor
     return run(spec, invocation_of(spec, recording), partial(start_cold, stdout))
 
 
-def invocation_of(spec: RerunSpec, recording: Recording) -> Invocation:
+def invocation_of(spec: RerunSpec, recording: Recording) -> AgentCommand:
     launch = recording.launch
     command, directory = command_of(spec, recording)
     if launch.function and not spec.command:
@@ -117,7 +117,7 @@ def invocation_of(spec: RerunSpec, recording: Recording) -> Invocation:
     # An earlier version recorded a wrapper that is written in Python as if it were the agent.
     was_the_agent = not (spec.command or launch.capture_version) and is_python(command, directory)
     if was_the_agent or not is_wrapper(command, directory):
-        return Invocation(command, directory, environment)
+        return AgentCommand(command, directory, environment)
     if isinstance(spec, RollbackSpec) and repeats_script(spec.command, recording):
         raise Error(
             f"A rollback runs the agent again, and {command[0]} would repeat its other commands.",
@@ -126,7 +126,7 @@ def invocation_of(spec: RerunSpec, recording: Recording) -> Invocation:
     from runback.sdk.child_policy import variables_before_run
 
     policy = variables_before_run(recording.id, settings_of(recording))
-    return Invocation(command, directory, environment, is_wrapper=True, policy=policy)
+    return AgentCommand(command, directory, environment, is_wrapper=True, policy=policy)
 
 
 def command_of(spec: RerunSpec, recording: Recording) -> tuple[Sequence[str], str]:
@@ -197,7 +197,7 @@ def recorded_environment(launch: Launch, *, is_offline: bool) -> dict[str, str]:
 
 
 def run(
-    spec: RunSpec, invocation: Invocation, start: ProcessStarter, within: Path | None = None
+    spec: RunSpec, invocation: AgentCommand, start: ProcessStarter, within: Path | None = None
 ) -> RunReport:
     """Runs the agent to its end. `within` is a swept folder in which to make the handoff folder."""
     _check(invocation)
@@ -230,7 +230,7 @@ def run(
         return supervise(spec, process, collect)
 
 
-def _check(invocation: Invocation) -> None:
+def _check(invocation: AgentCommand) -> None:
     if not invocation.is_wrapper:
         check_command(invocation.command, invocation.directory)
         return
@@ -255,7 +255,7 @@ def _start_relay(store: str, stack: ExitStack) -> str | None:
     return stack.enter_context(closing(RelayServer(open_store(store).database))).path
 
 
-def start_cold(stdout: Output, spec: RunSpec, invocation: Invocation, folder: Path) -> Process:
+def start_cold(stdout: Output, spec: RunSpec, invocation: AgentCommand, folder: Path) -> Process:
     """Starts a new interpreter for the agent, or the wrapper that will."""
     if invocation.is_wrapper:
         command, directory, variables, _, policy = invocation

@@ -17,7 +17,7 @@ from runback.core.values.path_mapping import PathMapping
 from runback.isolation import fence
 from runback.isolation.caches import PrivateFolders
 from runback.launch import fencing
-from runback.launch.launcher import Invocation, command_of, recorded_environment
+from runback.launch.launcher import AgentCommand, command_of, recorded_environment
 from runback.launch.scratch_workspace import command_in_copy
 from runback.launch.supervision import Output, Tee, leased, start_process, supervise
 from runback.proxy.server import Proxy
@@ -39,7 +39,7 @@ _CANNOT_EXECUTE = 126
 
 def record(spec: RecordSpec, stdout: Output) -> RunReport:
     find_program(spec.command, os.getcwd())
-    return _run(spec, None, Invocation(spec.command, os.getcwd(), {}), os.environ, stdout)
+    return _run(spec, None, AgentCommand(spec.command, os.getcwd(), {}), os.environ, stdout)
 
 
 def run_again(spec: RerunSpec, recording: Recording, stdout: Output) -> RunReport:
@@ -52,7 +52,7 @@ def run_again(spec: RerunSpec, recording: Recording, stdout: Output) -> RunRepor
     added = recorded_environment(recording.launch, is_offline=is_offline)
     # A replay sends nothing, and has to name the addresses as the recording did.
     base_urls = recording.launch.base_urls if is_offline else os.environ | added
-    return _run(spec, recording, Invocation(command, directory, added), base_urls, stdout)
+    return _run(spec, recording, AgentCommand(command, directory, added), base_urls, stdout)
 
 
 def start_run(spec: RunSpec, recording: Recording | None) -> RunContext:
@@ -64,7 +64,7 @@ def start_run(spec: RunSpec, recording: Recording | None) -> RunContext:
 def _run(
     spec: RunSpec,
     recording: Recording | None,
-    invocation: Invocation,
+    invocation: AgentCommand,
     base_urls: Mapping[str, str],
     stdout: Output,
 ) -> RunReport:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from runback.core.log import ledger
-from runback.core.log.groups import WHOLE, Link, Turn
+from runback.core.log.groups import WHOLE, Link, RollbackRound
 from runback.core.log.timeline import Timeline, ancestors, beyond
 from runback.core.log.vocabulary import TRANSPORT_KINDS
 
@@ -92,7 +92,7 @@ class _Constraint(NamedTuple):
 
 def turns(
     positions: Mapping[str, int], links: Sequence[Link], timelines: Timelines
-) -> tuple[Turn, ...]:
+) -> tuple[RollbackRound, ...]:
     """Orders the undoing in reverse causal order.
 
     In each turn, one run undoes its steps down to the turn's floor. A run's last turn has floor 0.
@@ -101,17 +101,17 @@ def turns(
     result_steps = {run: max((at, *timelines(run).steps)) + 1 for run, at in positions.items()}
     strict, preferred = _constraints(positions, result_steps, links, timelines)
     tops = dict(result_steps)
-    order = list[Turn]()
+    order = list[RollbackRound]()
     while tops:
         turn = _next_turn(tops, strict + preferred)
         if turn is None:
             # A step that spans an exchange is both before and after the other run.
-            run = (_next_turn(tops, strict) or Turn(next(reversed(tops)), 0)).run
-            turn = Turn(run, tops[run])
+            run = (_next_turn(tops, strict) or RollbackRound(next(reversed(tops)), 0)).run
+            turn = RollbackRound(run, tops[run])
         tops[turn.run] = turn.floor - 1
         if turn.floor <= positions[turn.run]:
             del tops[turn.run]
-            turn = Turn(turn.run, 0)
+            turn = RollbackRound(turn.run, 0)
         if order and order[-1].run == turn.run:
             order.pop()
         if turn.floor < result_steps[turn.run]:
@@ -151,10 +151,10 @@ def _first_after(timeline: Timeline, number: int) -> int | None:
     return min((s.number for s in timeline.steps.values() if s.started > ended), default=None)
 
 
-def _next_turn(tops: Mapping[str, int], constraints: Sequence[_Constraint]) -> Turn | None:
+def _next_turn(tops: Mapping[str, int], constraints: Sequence[_Constraint]) -> RollbackRound | None:
     """Returns the turn of a run that can undo something now, or None if every run has to wait."""
     floors = dict.fromkeys(reversed(list(tops)), 0)
     for run, step, other, first in constraints:
         if step <= tops.get(run, -1) and tops.get(other, -1) >= first:
             floors[run] = max(floors[run], step + 1)
-    return next((Turn(*turn) for turn in floors.items() if turn[1] <= tops[turn[0]]), None)
+    return next((RollbackRound(*turn) for turn in floors.items() if turn[1] <= tops[turn[0]]), None)

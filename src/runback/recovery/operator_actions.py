@@ -23,7 +23,7 @@ from runback.core.log.recording import Recording
 from runback.core.policy import approvals, schemas
 from runback.core.policy.approvals import rejection
 from runback.core.records import Run
-from runback.core.replay.changes import graft
+from runback.core.replay.changes import with_recorded_types
 from runback.core.replay.inbox import UNFINISHED, Pending, pending, waiting_in
 from runback.core.values.hashing import Value
 from runback.core.values.nodes import unserializable_fields
@@ -127,7 +127,7 @@ def _edited(step: StepRecord, recording: Recording, edits: Tree) -> Value | None
         raise Error(f"Step {step.number} takes its edits as a JSON object.", hint)
     if unknown := edits.keys() - asked.keys():
         raise Error(f"Step {step.number} has no argument {min(unknown)!r}.", hint)
-    given = asked | {name: graft(value, asked[name]) for name, value in edits.items()}
+    given = asked | {name: with_recorded_types(value, asked[name]) for name, value in edits.items()}
     described = [
         schemas.parameters_of(recording.tree_or_none(step.schema)),
         *step.facts.get("accepts", ()),

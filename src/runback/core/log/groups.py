@@ -74,7 +74,7 @@ class Token(NamedTuple):
         return f"rb1.{self.step}.{self.epoch}.{self.seal}.{quote(self.run, safe='')}"
 
 
-class Turn(NamedTuple):
+class RollbackRound(NamedTuple):
     """One stage of a group's rollback: this run undoes its effects back to step `floor`."""
 
     run: str
@@ -91,4 +91,4 @@ class GroupRollbackPlan(msgspec.Struct, frozen=True):
     """For each run that is rolled back, the first step to undo."""
     causes: dict[str, str]
     """For each run except the target, the undone work that it had consumed."""
-    turns: tuple[Turn, ...]
+    turns: tuple[RollbackRound, ...]

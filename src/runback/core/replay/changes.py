@@ -137,7 +137,7 @@ def edited_state(state: Tree, edits: dict[str, bytes]) -> Tree:
 
 def _set(tree: Tree, path: list[str | int], value: Tree, text: str) -> Tree:
     if not path:
-        return graft(value, tree)
+        return with_recorded_types(value, tree)
     key = path[0]
     tag = tag_of(tree)
     if tag and type(tree["value"]) in (dict, list) and tag != "dict":
@@ -165,7 +165,7 @@ def _set(tree: Tree, path: list[str | int], value: Tree, text: str) -> Tree:
     )
 
 
-def graft(plain: Tree, recorded: Tree) -> Tree:
+def with_recorded_types(plain: Tree, recorded: Tree) -> Tree:
     """Gives plain JSON the types of the recorded value that it replaces, where the shapes agree.
 
     An agent that got a dataclass in the recording expects a dataclass again.
@@ -178,15 +178,21 @@ def graft(plain: Tree, recorded: Tree) -> Tree:
             cls = recorded["class"].rpartition(":")[2]
             fields = ", ".join(recorded["value"])
             raise Error(f"{cls} has no field {unknown[0]!r}.", f"Its fields are: {fields}.")
-        return {**recorded, "value": {**recorded["value"], **graft(plain, recorded["value"])}}
+        return {
+            **recorded,
+            "value": {**recorded["value"], **with_recorded_types(plain, recorded["value"])},
+        }
     if tag in _SEQUENCES and type(plain) is type(recorded["value"]):
-        return {**recorded, "value": graft(plain, recorded["value"])}
+        return {**recorded, "value": with_recorded_types(plain, recorded["value"])}
     if tag == "enum" and type(plain) in (str, int):
         return {**recorded, "value": plain}
     if tag in _WRITTEN_AS_TEXT and type(plain) in (str, int, float):
         return {TAG: tag, "value": str(plain)}
     if tag is None and type(plain) is dict and type(recorded) is dict:
-        return {key: graft(item, recorded.get(key)) for key, item in plain.items()}
+        return {key: with_recorded_types(item, recorded.get(key)) for key, item in plain.items()}
     if type(plain) is list and type(recorded) is list and recorded:
-        return [graft(item, recorded[min(i, len(recorded) - 1)]) for i, item in enumerate(plain)]
+        return [
+            with_recorded_types(item, recorded[min(i, len(recorded) - 1)])
+            for i, item in enumerate(plain)
+        ]
     return plain

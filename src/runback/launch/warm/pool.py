@@ -21,7 +21,7 @@ from runback.core.errors import Error
 from runback.core.log.recording import Recording
 from runback.isolation.temporary_folder import swept_folder
 from runback.launch import handoff, launcher
-from runback.launch.launcher import Invocation
+from runback.launch.launcher import AgentCommand
 from runback.launch.supervision import Output, Process
 from runback.launch.warm import program, scouting
 from runback.launch.warm.process import WarmProcess
@@ -39,7 +39,7 @@ _SECONDS_TO_FINISH = 3
 class _Kind:
     """Runs that start alike, but for their arguments."""
 
-    how: Invocation
+    how: AgentCommand
     plan: Plan | None = None
     is_scouted: bool = False
     process: WarmProcess | None = None
@@ -126,7 +126,7 @@ class Warm:
         if self._is_closed:
             raise Error("The experiment has ended, so the run was not started.")
 
-    def _kind(self, key: Hashable, how: Invocation) -> _Kind:
+    def _kind(self, key: Hashable, how: AgentCommand) -> _Kind:
         kind = self._kinds[key] = self._kinds.pop(key, _Kind(how))
         kind.users += 1
         idle = [key for key, old in self._kinds.items() if not (old.users or old.process)]
@@ -135,7 +135,7 @@ class Warm:
         return kind
 
     def _begin(
-        self, run: _Run, stdout: Output, spec: RunSpec, how: Invocation, folder: Path
+        self, run: _Run, stdout: Output, spec: RunSpec, how: AgentCommand, folder: Path
     ) -> Process:
         process: Process | None = None
         if (kind := run.kind) and (warm := self._warm(run, kind)) and kind.plan:
@@ -189,13 +189,13 @@ def _learn(kind: _Kind, file: Path | None) -> None:
         file.unlink(missing_ok=True)
 
 
-def _program(how: Invocation) -> PythonCommand | None:
+def _program(how: AgentCommand) -> PythonCommand | None:
     if is_interpreter(how.command[0]):
         return program.parse(how.command[1:])
     return PythonCommand(target=how.command[0], arguments=tuple(how.command[1:]))
 
 
-def _words(how: Invocation, plan: Plan) -> list[str]:
+def _words(how: AgentCommand, plan: Plan) -> list[str]:
     """What Python's own command line would be."""
     if is_interpreter(how.command[0]):
         return [plan.words[0], *how.command[1:]]
@@ -204,7 +204,7 @@ def _words(how: Invocation, plan: Plan) -> list[str]:
     return [*plan.words[: len(plan.words) - len(named.arguments)], *how.command[1:]]
 
 
-def _key(spec: RerunSpec, recording: Recording, how: Invocation) -> Hashable:
+def _key(spec: RerunSpec, recording: Recording, how: AgentCommand) -> Hashable:
     """What the runs of a kind have in common. None for a run that has to start cold."""
     named, launch = how.command and _program(how), recording.launch
     environment = os.environ | how.environment

@@ -12,7 +12,7 @@ from typing import Any
 from runback.core.codec import ArgumentEncoder, Arguments, Tree, decode, encode_checked, serialise
 from runback.core.log.facts import Facts
 from runback.core.log.vocabulary import StepKind
-from runback.core.replay.changes import ModelEdit, graft
+from runback.core.replay.changes import ModelEdit, with_recorded_types
 from runback.core.values.path_mapping import PathMapping
 from runback.runtime.state.edits import Edits
 
@@ -97,7 +97,7 @@ class Call:
 
     def from_override(self, result: Tree, recorded: Tree) -> Any:
         """Returns the output for a result that the user gave in place of the recorded one."""
-        return decode(serialise(graft(result, recorded)))
+        return decode(serialise(with_recorded_types(result, recorded)))
 
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         """Calls a replacement or a simulation with this call's arguments."""
