@@ -58,7 +58,9 @@ class Fork:
 
 
 class WarmProcess:
-    def __init__(self, setup: Setup, options: Sequence[str], how: launcher.Invocation, root: Path):
+    def __init__(
+        self, setup: Setup, options: Sequence[str], how: launcher.AgentCommand, root: Path
+    ):
         self._setup, self._options, self._how, self._root = setup, options, how, root
         self._control: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
