@@ -284,9 +284,9 @@ def _app_name(app: Any) -> str | None:
 
 
 def _users_globals() -> Iterator[tuple[str, object]]:
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():
         if type(module) is type(sys) and call_sites.is_users_module(module):
-            for attribute, value in list(vars(module).items()):
+            for attribute, value in vars(module).copy().items():
                 yield f"{name}:{attribute}", value
 
 

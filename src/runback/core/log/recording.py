@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -29,9 +30,17 @@ from runback.core.settings import DEFAULTS, Settings
 from runback.core.values.hashing import EXPIRED, NOT_CAPTURED, Ref
 from runback.core.values.path_mapping import PathMapping
 
-BASE_URL_NAMES = ("_BASE_URL", "_API_BASE", "OPENAI_ENDPOINT")
+_ADDRESS_VARIABLE = re.compile(
+    r".*(_BASE_URL|_API_BASE|OPENAI_ENDPOINT)"
+    r"|OLLAMA_HOST|AWS_ENDPOINT_URL(_\w+)?|AWS_(DEFAULT_)?REGION"
+)
 CAPTURE_VERSION = 1
 """The `Launch.capture_version` of a new recording."""
+
+
+def is_address_variable(name: str) -> bool:
+    """Whether an environment variable tells an SDK where its service is."""
+    return _ADDRESS_VARIABLE.fullmatch(name) is not None
 
 
 class Launch(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -90,7 +99,7 @@ class Launch(msgspec.Struct, frozen=True, omit_defaults=True):
             is_foreign=True,
             policy=None,
             base_urls={
-                name: url for name, url in self.base_urls.items() if name.endswith(BASE_URL_NAMES)
+                name: url for name, url in self.base_urls.items() if is_address_variable(name)
             },
             credentials=tuple(filter(is_secret_variable, self.credentials)),
             redacted=tuple(filter(is_secret_variable, self.redacted)),

@@ -15,7 +15,7 @@ from typing import Any
 
 from runback.core.codec.classes import SCRIPT_MODULE
 from runback.core.credentials import is_secret_variable, scrub_text
-from runback.core.log.recording import BASE_URL_NAMES, CAPTURE_VERSION, Launch
+from runback.core.log.recording import CAPTURE_VERSION, Launch, is_address_variable
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.call_sites import is_users
 from runback.runtime.base.context import unrecorded
@@ -38,9 +38,7 @@ def describe_launch(
         file=file,
         hash_seed=environment.get("PYTHONHASHSEED"),
         base_urls={
-            name: scrub_text(environment[name])
-            for name in environment
-            if name.endswith(BASE_URL_NAMES)
+            name: scrub_text(environment[name]) for name in environment if is_address_variable(name)
         },
         credentials=tuple(sorted(filter(_is_secret, environment))),
         finds_tools=True,
