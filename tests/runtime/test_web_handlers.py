@@ -164,3 +164,19 @@ def test_the_replay_of_an_imported_handler_is_not_traced(journal, write):
     batch = journal.record_each("web:handle", [sys.executable, "-c", "import web; web.handle()"])
     assert batch.runs[0].outcome["value"] is True
     assert journal.replay("last").verdict == "match"
+
+
+def test_what_a_handler_sets_on_the_response_that_it_was_passed_is_compared(journal):
+    shop, status = FastAPI(), [201]
+
+    @shop.post("/")
+    @runback.agent
+    def create(response: Response):
+        response.status_code = status[0]
+        return "made"
+
+    assert TestClient(shop).post("/").status_code == 201
+    assert journal.replay("last", agent=create).verdict == "match"
+    status[0] = 202
+    replay = journal.replay("last", agent=create)
+    assert (replay.verdict, replay.first_mismatch.reason) == ("drift", "outcome")

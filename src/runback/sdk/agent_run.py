@@ -39,6 +39,7 @@ from runback.runtime.state.call import Call
 from runback.runtime.state.effect_tracker import EffectTracker
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import main_task
+from runback.sdk.web_values import passed_response
 from runback.store.leases import Lease
 
 
@@ -133,7 +134,10 @@ class AgentRun:
             self.interrupt(error)
             return
         if error is None:
-            await self._close({"value": encode_checked(outcome.value)}, "ok", io)
+            parts = {"value": encode_checked(outcome.value)}
+            if (response := passed_response(self.call.input.values())) is not None:
+                parts["response"] = encode_checked(response)
+            await self._close(parts, "ok", io)
         elif self._tracker:
             await io.shielded(self._close_and_roll_back(error, self._tracker, io))
         else:

@@ -64,6 +64,15 @@ def _register_background_tasks(module: Any) -> None:
     patching.for_each_subclass(module.BackgroundTasks, cover)
 
 
+def passed_response(arguments: Iterable[Any]) -> Any:
+    """Returns the `Response` that FastAPI passed to a handler, or None.
+
+    What the handler sets on that response reaches the client, so it is part of the outcome.
+    """
+    cls = getattr(sys.modules.get("starlette.responses"), "Response", ())
+    return next((each for each in arguments if isinstance(each, cls)), None)
+
+
 def _unread_requests(arguments: Iterable[Any]) -> list[Any]:
     cls = getattr(sys.modules.get("starlette.requests"), "Request", None)
     if cls is None:

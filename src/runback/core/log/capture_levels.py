@@ -8,7 +8,7 @@ from runback.core.log.entries import StepRecord, with_refs
 from runback.core.settings import LEVELS, Settings
 from runback.core.values.hashing import NOT_CAPTURED, UNCAPTURED, Ref
 
-_CONTENT_OF_OUTCOME = ("value", "error", "stdout")
+_CONTENT_OF_OUTCOME = ("value", "response", "error", "stdout")
 
 
 def at_level(ref: Ref, level: str) -> Ref:

@@ -206,7 +206,7 @@ def _refusal(
 
 def outcome_difference(one: dict[str, Tree], other: dict[str, Tree]) -> Difference | None:
     """Returns how two outcomes differ in exit status, return value or exception."""
-    for part in ("stopped", "exit_code", "error", "value"):
+    for part in ("stopped", "exit_code", "error", "value", "response"):
         if found := first_difference(one.get(part), other.get(part), (part,)):
             return found
     return None
