@@ -8,7 +8,11 @@ import pytest
 
 import runback
 from runback.cli import main
+from runback.cli.fork import _outcome
+from runback.experiments.fork import Contrast
 from tests.support.server import completion
+
+LONG = "word " * 60
 
 SHOP = """
     import os, sqlite3, runback
@@ -124,3 +128,19 @@ def test_a_diff_of_a_run_with_itself_names_its_newest_fork(journal, said):
     newest = journal.fork("bad", at=1, result=3)
     report = said("diff", "bad", "last")
     assert "Both names mean the same run" in report and f"diff bad {newest.id}" in report
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "place"),
+    [
+        ({"stdout": "a\nold\nend\n"}, {"stdout": "a\nnew\nend\n"}, "printed line 2"),
+        ({"stdout": f"1\n{LONG}old\n"}, {"stdout": f"2\n{LONG}new\n"}, "the last printed line"),
+        ({"value": [LONG, "old"]}, {"value": [LONG, "new"]}, "value[1]"),
+    ],
+)
+def test_a_changed_outcome_shows_the_part_that_differs(before, after, place):
+    ending = {"exit_code": 0} if "stdout" in before else {}
+    shown = _outcome(Contrast(before | ending, after | ending, True))
+    title, first, second = str(shown).splitlines()
+    assert title == f"changed, at {place}"
+    assert first.endswith('old"') and second.endswith('new"')

@@ -7,6 +7,7 @@ import sys
 import tomllib
 import types
 import urllib.request
+import uuid
 from pathlib import Path
 
 import httpx
@@ -15,11 +16,13 @@ import pytest
 import runback
 from runback.capture.framework_api.calls import FrameworkCall
 from runback.capture.frameworks.mcp.calls import ServerTool
+from runback.cli.fork import _fields
 from runback.query import formatting
 from runback.reports import actions
 from tests.support.clients import send_on_a_bare_socket
 from tests.support.server import completion
 from tests.support.terminal import on_a_terminal
+from tests.viewer.reading import Visitor
 
 
 @pytest.fixture(autouse=True)
@@ -347,3 +350,41 @@ def test_a_cohort_runs_them_and_gives_the_line_for_those_that_connect(journal, s
     assert (cohort.improved, cohort.ran_contained, cohort.withheld) == (1, 1, 0)
     [row] = journal.cohort(result=7, **asked).rows
     assert (row.is_withheld, row.setting) == (True, "tools.price.effect = false")
+
+
+def effects_line(fork):
+    return " ".join(str(dict(_fields(fork))["effects"]).split())
+
+
+def test_the_same_call_that_no_longer_writes_is_a_changed_effect(journal):
+    def send(times):
+        if Path("sent").exists():
+            return "cancelled"
+        Path("sent").write_text("once")
+        return "sent"
+
+    record(send)
+    fork = journal.fork("run", at=2, refresh="send")
+    assert fork.effects.changed
+    assert effects_line(fork) == (
+        "same calls, with other results or writes: send(times=2) [contained] "
+        'before send returned "sent", and wrote to a file or a database '
+        'after send returned "cancelled", and wrote nothing'
+    )
+    assert "wrote nothing" in Visitor(journal).get(f"/compare?a=run&b={fork.id}").text
+
+
+def test_a_fresh_id_in_a_result_is_shown_but_changes_no_effect(journal):
+    def send(times):
+        Path("sent").write_text("once")
+        return {"note": "long " * 50, "id": uuid.uuid4().hex}
+
+    record(send)
+    fork = journal.fork("run", at=2, refresh="send")
+    assert not fork.effects.changed
+    [difference] = fork.effect_differences
+    assert difference["after"]["result"]["id"] in effects_line(fork)
+    assert "other results" in Visitor(journal).get(f"/compare?a=run&b={fork.id}").text
+
+    overridden = journal.fork("run", at=2, result="lost")
+    assert effects_line(overridden) == "same calls: send(times=2) [overridden]"

@@ -13,7 +13,12 @@ import pytest
 
 import runback
 from runback.launch import fencing
-from runback.launch.wrapper_commands import is_wrapper, runs_script, starts_python
+from runback.launch.wrapper_commands import (
+    is_uv_outside_project,
+    is_wrapper,
+    runs_script,
+    starts_python,
+)
 from tests.support.proxied import upstreams
 from tests.support.server import completion
 
@@ -264,3 +269,30 @@ def test_the_agent_below_a_shell_ends_with_the_launcher(script, write, number):
         os.kill(launcher.pid, number)
         launcher.stderr.read()
     assert time.monotonic() - began < 30
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "is_outside"),
+    [
+        ("uv run python agent.py", {}, True),
+        ("uv run --project=shop agent.py", {}, False),
+        ("uv run shop/agent.py", {}, False),
+        ("uv run agent.py", {"UV_PROJECT": "shop"}, False),
+        ("uv run ./run.sh", {}, False),
+        ("./run.sh", {}, False),
+    ],
+)
+def test_uv_is_outside_a_project_only_if_nothing_names_one(script, line, variables, is_outside):
+    script("cd shop && uv run agent.py")
+    Path("shop").mkdir()
+    Path("shop/pyproject.toml").touch()
+    assert is_uv_outside_project(line.split(), ".", variables) == is_outside
+    assert not is_uv_outside_project(line.split(), "shop", variables)
+
+
+@pytest.mark.slow
+def test_uv_gives_no_warning_outside_a_project(journal, uv, ledger, capfd):
+    Path("pyproject.toml").unlink()
+    run = journal.record([*uv, "python", "agent.py"])
+    assert journal.replay(run).verdict == "match"
+    assert "--no-sync" not in capfd.readouterr().err

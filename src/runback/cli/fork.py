@@ -3,6 +3,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import click
@@ -14,6 +15,8 @@ from runback.cli.hints import hint, with_flags
 from runback.cli.terminal import Terminal, join, text, word
 from runback.cli.verdicts import EXIT_CODES, explain, name_contained, name_guards
 from runback.core.codec import Tree
+from runback.core.compare.difference import ABSENT
+from runback.experiments.diff.steps import compare_outcomes
 from runback.experiments.fork import Contrast, Fork
 from runback.query import formatting
 from runback.query.intervals import Shift
@@ -128,6 +131,8 @@ def _fields(fork: Fork) -> Iterator[tuple[str, Text | str]]:
     if fork.held["kept"]:
         yield "changed before", "\n".join(map(formatting.change, fork.held["kept"]))
     yield "changed", "\n".join(_changes(fork))
+    if fork.repeated_at:
+        yield "note", _repeated(fork.at, fork.repeated_at)
     failure = fork.model_failure
     if failure and fork.next_decision.after is None:
         cause = f", because the model call (step {failure['step']}) failed"
@@ -137,8 +142,8 @@ def _fields(fork: Fork) -> Iterator[tuple[str, Text | str]]:
     if failure:
         yield "model failed", _model_failure(failure)
     if fork.effects.before or fork.effects.after:
-        yield "effects", _contrast(fork.effects, formatting.effects)
-    yield "outcome", _contrast(fork.outcome, formatting.outcome)
+        yield "effects", _effects(fork)
+    yield "outcome", _outcome(fork.outcome)
     if fork.ran_contained:
         yield "ran contained", _ran_contained(fork)
     if fork.withheld:
@@ -148,6 +153,13 @@ def _fields(fork: Fork) -> Iterator[tuple[str, Text | str]]:
     if fork.check:
         yield "check", _checked(fork.check)
     yield "reused", _reused(fork.saved)
+
+
+def _repeated(asked: int, again: int) -> str:
+    return (
+        f"In the recording, step {asked} only ended in an interrupt, to ask a person.\n"
+        f"The call was made again with the answer at step {again}. To fork there: --at {again}"
+    )
 
 
 def _model_failure(failure: dict[str, Any]) -> str:
@@ -281,5 +293,47 @@ def _contrast(contrast: Contrast, phrase: Callable[[Tree], str]) -> Text:
         return join(word("unknown", "bold"), ": its content is not stored")
     if not contrast.changed:
         return join(text("unchanged: ", "bold"), after)
+    return join(word("changed", "bold"), _sides(before, after))
+
+
+def _sides(before: str, after: str) -> Text:
     lines = text("\n  before  ", "dim"), before, text("\n  after   ", "dim"), text(after, "bold")
-    return join(word("changed", "bold"), *lines)
+    return join(*lines)
+
+
+def _effects(fork: Fork) -> Text:
+    effects = fork.effects
+    calls = formatting.effects(effects.after)
+    if fork.effect_differences:
+        title = text("same calls, with other results or writes: ", "bold")
+        sides = [_sides(*formatting.effect_difference(each)) for each in fork.effect_differences]
+        return join(title, calls, *sides)
+    if effects.is_compared and not effects.changed:
+        return join(text("same calls: ", "bold"), calls)
+    return _contrast(effects, formatting.effects)
+
+
+def _outcome(outcome: Contrast) -> Text:
+    """Shows the part that differs, if the usual summaries of both outcomes would be alike."""
+    before, after = outcome.before, outcome.after
+    found = compare_outcomes(before, after) if outcome.changed else None
+    if found is None or formatting.outcome(before) != formatting.outcome(after):
+        return _contrast(outcome, formatting.outcome)
+    if found.path == "stdout":
+        place, expected, got = _changed_line(before.get("stdout", ""), after.get("stdout", ""))
+    else:
+        place, expected, got = found.path, found.expected, found.got
+    sides = _sides(*formatting.both_sides(expected, got))
+    return join(word("changed", "bold"), f", at {place}", sides)
+
+
+def _changed_line(before: str, after: str) -> tuple[str, Tree, Tree]:
+    """Returns the last printed line if that differs, and otherwise the first line that does."""
+    last_before, last_after = (side.strip().rpartition("\n")[2] for side in (before, after))
+    if last_before != last_after:
+        return "the last printed line", last_before, last_after
+    pairs = zip_longest(before.split("\n"), after.split("\n"), fillvalue=ABSENT)
+    for number, (expected, got) in enumerate(pairs, 1):
+        if expected != got:
+            return f"printed line {number}", expected, got
+    return "stdout", before, after

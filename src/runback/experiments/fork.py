@@ -26,8 +26,9 @@ from runback.core.replay.sandbox import CONTAINED
 from runback.core.reports import Reportable
 from runback.experiments.diff.comparison import changed_files
 from runback.experiments.diff.steps import compare_outcomes, outcome_is_known
+from runback.experiments.effect_results import effect_differences, has_acted_differently
 from runback.experiments.inheritance import Part, inherit
-from runback.providers.recorded import meaning_of, reply_of
+from runback.providers.recorded import cached_reply_of, meaning_of, meaning_of_reply, reply_of
 from runback.query import formatting
 from runback.runtime.base.specs import ForkSpec, RunReport
 from runback.store import open_store
@@ -76,6 +77,10 @@ class Fork(Reportable, frozen=True):
         file_guard: What kept the agent from changing real files: `kernel`, `python` or `none`.
         contained: What the agent changed in its private copy of the files.
         model_failure: If the fork's last model call failed: its `step`, and the `reason`.
+        effect_differences: If both runs called the same effects, those that ran contained and had
+            another result or other writes: the `step`, the `name`, and `before` and `after`.
+        repeated_at: If step `at` only stopped to ask a person, the step of the parent at which the
+            agent made that call again.
     """
 
     id: str
@@ -101,6 +106,8 @@ class Fork(Reportable, frozen=True):
     file_guard: str = "python"
     contained: tuple[ContainedWrite, ...] = ()
     model_failure: dict[str, Any] | None = None
+    effect_differences: tuple[dict[str, Any], ...] = ()
+    repeated_at: int | None = None
 
 
 def fork(
@@ -235,7 +242,20 @@ def _report(
         contained=tuple(diagnostics.contained),
         from_original_world=tuple(original_world(child)),
         model_failure=_model_failure(child, at),
+        repeated_at=_repeated_at(parent, at),
     )
+
+
+def _repeated_at(run: Recording, at: int) -> int | None:
+    """A call that stops to ask a person is made again once it has the answer."""
+    asked = run.step(at)
+    if asked is None or asked.status != "asked":
+        return None
+    for step in run.records:
+        is_same_call = (step.kind, step.name, step.input) == (asked.kind, asked.name, asked.input)
+        if step.number > at and is_same_call and step.status != "asked":
+            return step.number
+    return None
 
 
 def _model_failure(run: Recording, at: int) -> dict[str, Any] | None:
@@ -278,7 +298,7 @@ def _ran_contained(child: Recording, diagnostics: RunDiagnostics) -> list[dict[s
 
 def contrasts(parent: Recording, child: Recording, at: int) -> dict[str, Any]:
     """Compares the `next_decision`, `effects` and `outcome` of two runs from step `at` on."""
-    has_models = any(step.number >= at for step in model_calls(parent.records))
+    has_models = bool(_model_steps(parent, at))
     decisions = [_next_decision(side, at, has_models) for side in (parent, child)]
     is_changed = bool(compare_outcomes(parent.outcome, child.outcome))
     is_known = outcome_is_known(parent) and outcome_is_known(child)
@@ -293,9 +313,14 @@ def contrasts(parent: Recording, child: Recording, at: int) -> dict[str, Any]:
     if next_decision.after is None and _model_failure(child, at):
         # The model never answered, so it made no decision that could differ.
         next_decision = replace(next_decision, changed=False, is_compared=False)
+    calls = contrast(effects, _effect_gists, "input")
+    differences = () if calls.changed else effect_differences(parent, child, *effects)
+    if any(map(has_acted_differently, differences)):
+        calls = replace(calls, changed=True)
     return {
         "next_decision": next_decision,
-        "effects": contrast(effects, _effect_gists, "input"),
+        "effects": calls,
+        "effect_differences": differences,
         "outcome": Contrast(parent.outcome, child.outcome, is_changed, is_known),
     }
 
@@ -337,14 +362,23 @@ def _next_decision(run: Recording, at: int, has_models: bool) -> dict[str, Tree]
         later = (s for s in run.records if s.number > at and s.parent != at)
         step = next((step for step in later if step.started > ended), None)
         return _call(run, step) if step else None
-    for step in model_calls(run.records):
-        if step.number >= at and step.status == "ok":
+    for step in _model_steps(run, at):
+        if cached := cached_reply_of(run, step):
+            return {"step": step.number, **meaning_of_reply(cached)}
+        if step.status == "ok":
             meaning = meaning_of(run, step)
             return {
                 "step": step.number,
                 **(meaning if reply_of(run, step) else {"output": meaning}),
             }
     return None
+
+
+def _model_steps(run: Recording, at: int) -> list[StepRecord]:
+    """Returns the model calls from `at` on, with the cache hits that took the place of one."""
+    calls = {step.number for step in model_calls(run.records)}
+    later = (step for step in run.records if step.number >= at)
+    return [step for step in later if step.number in calls or cached_reply_of(run, step)]
 
 
 def _effects(run: Recording, at: int) -> list[dict[str, Tree]]:

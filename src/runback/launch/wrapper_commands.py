@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from runback.core.log.recording import Recording
 from runback.launch.boot.runback_wrapped import SCRIPT_RUNNERS, SHELLS, WRAPPERS, program_name
@@ -13,6 +14,7 @@ from runback.runtime.base.commands import find_program, is_interpreter, is_pytho
 
 _MAX_SCRIPT_BYTES = 1 << 16
 _CLEARS_VARIABLES = {"-", "-i", "--ignore-environment", "PYTHONPATH", "--unset=PYTHONPATH"}
+_UV_PLACES = ("UV_PROJECT", "UV_WORKING_DIR", "UV_WORKING_DIRECTORY")
 _NAMES_PYTHON = re.compile(r"python|\.py\b|\b(uvx?|poetry|pdm|pipenv|hatch|venv)\b")
 
 
@@ -24,6 +26,22 @@ def is_wrapper(command: Sequence[str], directory: str) -> bool:
     if program_name(list(command)) in WRAPPERS:
         return True
     return _is_shell_script(program) and not is_python(command, directory)
+
+
+def is_uv_outside_project(
+    command: Sequence[str], directory: str, environment: Mapping[str, str]
+) -> bool:
+    """Whether the command is uv itself, and nothing suggests a project that it could sync."""
+    if program_name(list(command)) != "uv" or runs_script(command, directory):
+        return False
+    if any(name in environment for name in _UV_PLACES):
+        return False
+    # Any argument may name the project, as in `--project=shop` or `shop/agent.py`.
+    for word in (".", *command[1:]):
+        place = Path(os.path.abspath(os.path.join(directory, word.rpartition("=")[2])))
+        if any(os.path.isfile(folder / "pyproject.toml") for folder in (place, *place.parents)):
+            return False
+    return True
 
 
 def python_part(command: Sequence[str]) -> Sequence[str]:

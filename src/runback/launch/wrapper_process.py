@@ -29,7 +29,7 @@ from runback.isolation.caches import PrivateFolders
 from runback.launch import fencing, handoff
 from runback.launch.boot import runback_wrapped
 from runback.launch.supervision import Output, Tee, start_process, warn
-from runback.launch.wrapper_commands import keeping_python_path
+from runback.launch.wrapper_commands import is_uv_outside_project, keeping_python_path
 from runback.runtime.base.environment import runback_import_paths
 from runback.runtime.base.redacting import redactor_for
 from runback.runtime.base.specs import RecordSpec, RunSpec, is_offline_replay
@@ -79,6 +79,9 @@ class WrapperProcess:
         ]
         is_fenced = not isinstance(spec, RecordSpec) and fencing.should_fence(spec)
         temporary |= _variables_for_uv(spec, is_fenced)
+        if "UV_NO_SYNC" in temporary and is_uv_outside_project(command, directory, environment):
+            # There is nothing to sync, and uv would warn that the variable has no effect.
+            del temporary["UV_NO_SYNC"]
         changes = {name: (environment.get(name), value) for name, value in temporary.items()}
         if is_fenced and not isinstance(spec, RecordSpec) and spec.private_folder:
             # The enclosure sets this variable.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from runback import providers
 from runback.core.codec import Tree, serialise
+from runback.core.log.cache_hits import dspy_entry
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.providers.conversation import Message, Prompt, ToolCall, ToolResult
@@ -32,6 +33,17 @@ def reply_of(recording: Recording, step: StepRecord) -> Message | None:
     if fetch := _fetch_of(recording, step):
         body = (recording.tree_or_none(fetch.output) or output)["body"]
     return provider.reply(body if isinstance(body, str) else serialise(body).decode()).message
+
+
+def cached_reply_of(recording: Recording, step: StepRecord) -> Message | None:
+    """Returns the model's reply that DSPy took from its cache at this step, if it took one."""
+    outputs = (dspy_entry(recording, step) or {}).get("outputs")
+    if not outputs or not isinstance(outputs, list):
+        return None
+    output = outputs[0]
+    if isinstance(output, dict):
+        output = {"text": output.get("text") or "", "tool_calls": output.get("tool_calls")}
+    return providers.read_message(output)
 
 
 def _fetch_of(recording: Recording, step: StepRecord) -> StepRecord | None:
@@ -76,9 +88,13 @@ def _call_with_id(recording: Recording, call_id: str, before: StepRecord) -> Too
 def meaning_of(recording: Recording, step: StepRecord) -> Tree:
     """Returns a step's output without what differs on every call: ids, dates and framing."""
     if reply := reply_of(recording, step):
-        calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
-        return {"tool_calls": calls, "text": reply.text}
+        return meaning_of_reply(reply)
     output = recording.tree_or_none(step.output)
     if output and "http_status" in step.facts:
         return {"status": output["status"], "body": output["body"]}
     return output
+
+
+def meaning_of_reply(reply: Message) -> dict[str, Tree]:
+    calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
+    return {"tool_calls": calls, "text": reply.text}

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from runback.core.codec import TAG, Tree
-from runback.core.compare.difference import ABSENT
+from runback.core.compare.difference import ABSENT, first_difference
 from runback.core.records import Run
 from runback.query.flags import as_flags
 from runback.query.intervals import Shift
@@ -163,6 +163,25 @@ def effects(calls: Tree) -> str:
         return origins.get(effect["origin"], str(effect["origin"]))
 
     return "; ".join(f"{called(effect)} [{ending(effect)}]" for effect in calls) or "none"
+
+
+def effect_difference(difference: Mapping[str, Any]) -> tuple[str, str]:
+    """Says what the same call of an effect did in the recording, and what it did in the fork."""
+    before, after = difference["before"], difference["after"]
+    results = brief(before["result"]), brief(after["result"])
+    found = first_difference(before["result"], after["result"])
+    if found and results[0] == results[1]:
+        place = f"{found.path}: " if found.path else ""
+        expected, got = both_sides(found.expected, found.got)
+        results = place + expected, place + got
+
+    def describe(side: Mapping[str, Any], result: str) -> str:
+        endings = {"ok": f"returned {result}", "error": f"raised {result}"}
+        writes = {True: ", and wrote to a file or a database", False: ", and wrote nothing"}
+        ending = endings.get(side["status"], "asked a person")
+        return f"{one_line(difference['name'])} {ending}{writes.get(side['writes'], '')}"
+
+    return describe(before, results[0]), describe(after, results[1])
 
 
 def called(step: Tree) -> str:

@@ -29,7 +29,7 @@ class Comparison(NamedTuple):
     fork: dict[str, Any] | None
     """What was held constant, changed and withheld, if the right run is a fork of the left."""
     contrasts: list[tuple[str, str, str, str]]
-    """Each has a title, a verdict (`changed`, `unchanged` or `unknown`), and both sides."""
+    """Each has a title, a verdict such as `changed` or `unknown`, and both sides."""
 
 
 def compare(left: Run, right: Run, store: Store) -> Comparison:
@@ -50,7 +50,14 @@ def compare(left: Run, right: Run, store: Store) -> Comparison:
         if (contrast.before or contrast.after) and (at or name != "next_decision"):
             # Expired values are all equal to each other, which says nothing about the runs.
             verdict = "unknown" if is_pruned else _verdict(contrast)
-            lines.append((title, verdict, phrase(contrast.before), phrase(contrast.after)))
+            before, after = phrase(contrast.before), phrase(contrast.after)
+            if name == "effects" and found["effect_differences"]:
+                verdict = "changed" if contrast.changed else "other results or writes"
+                sides = map(formatting.effect_difference, found["effect_differences"])
+                before, after = ("; ".join(side) for side in zip(*sides, strict=True))
+            elif name == "effects" and verdict == "unchanged":
+                verdict = "same calls"
+            lines.append((title, verdict, before, after))
     steps = {s.number: s for s in left.steps}, {s.number: s for s in right.steps}
     return Comparison(left, right, diff, steps, fork, lines)
 

@@ -150,3 +150,31 @@ def test_a_stream_and_a_retry_are_steps(server, journal):
     assert [step.status for step in journal.show("last").steps] == ["error", "ok"]
     assert server.received[-1].json["stream"] is True
     assert (journal.replay("last", agent=agent).verdict, len(server.received)) == ("match", 2)
+
+
+def test_a_reply_given_for_a_hit_is_refused_and_a_hit_counts_as_a_decision(server, journal):
+    server.answer = calls_then_submits("stock", item="pens")
+    react(server)()
+    agent = runback.agent(react(server)).with_options(id="run")
+    agent()
+    with pytest.raises(runback.Error, match="hit in DSPy's cache") as refused:
+        journal.fork("run", agent=agent, at=1, result=calling("stock", item="ink"))
+    assert ("cache=False" in refused.value.hint, len(server.received)) == (True, 2)
+    entry = journal.show("run").step(3).output
+    assert journal.fork("run", agent=agent, at=1, result=entry).next_decision.changed
+
+    same = journal.fork("run", agent=agent, at=1, resample=True).next_decision
+    assert not same.changed
+    assert same.before["tool_calls"] == calling("stock", item="pens")["tool_calls"]
+    other = journal.fork("run", agent=agent, at="stock", result="none").next_decision
+    assert other.changed
+    assert other.after["tool_calls"] == calling("submit", answer="none")["tool_calls"]
+
+
+def test_a_hit_with_only_text_is_the_same_decision_as_that_text_from_the_model(server, journal):
+    server.answer = model_that(lambda prompt: "hello")
+    model(server)("Hi")
+    agent = runback.agent(lambda: model(server)("Hi")[0])
+    agent()
+    decision = journal.fork("last", agent=agent, at=1, resample=True).next_decision
+    assert (decision.before["text"], decision.changed) == ("hello", False)

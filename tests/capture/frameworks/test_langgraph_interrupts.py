@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+import uuid
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import runback
-from runback.cli import inbox, runs, show
+from runback.cli import fork, inbox, runs, show
 from tests.support.scripted import calls_then_reports, forked
 from tests.viewer.reading import Visitor
 
@@ -319,3 +320,23 @@ def test_the_ids_of_messages_and_checkpoints_are_the_recorded_ones(journal, serv
     assert len(set(ids)) == 4
     assert_replays(journal, agent)
     assert set(agent()).isdisjoint(ids)
+
+
+def test_another_answer_is_the_only_cause_and_a_fork_at_the_question_says_so(journal, refunds):
+    graph, _ = refunds
+
+    @runback.agent
+    def agent():
+        thread = {"configurable": {"thread_id": str(uuid.uuid4())}}
+        graph.invoke({"messages": ["go"]}, thread)
+        return graph.invoke(Command(resume="yes"), thread)["messages"][-1].text
+
+    agent.with_options(id="run")()
+    refused = journal.fork("run", agent=agent, at="answer", result="no")
+    assert [cause.factor for cause in journal.diff("run", refused.id).causes] == ["human"]
+    assert refused.repeated_at is None
+
+    early = journal.fork("run", agent=agent, at="refund", result="none")
+    again = journal.show("run").step("refund#2").number
+    assert early.repeated_at == again
+    assert f"--at {again}" in dict(fork._fields(early))["note"]

@@ -14,6 +14,8 @@ import pydantic
 import pytest
 
 import runback
+from runback.runtime.base import interception
+from runback.runtime.base.fingerprints import source_of
 from tests.support.tool_loop import async_loop, loop, script, tool_steps
 
 
@@ -410,3 +412,15 @@ def test_a_tool_that_calls_a_model_runs_again_so_that_an_edit_to_it_is_drift(jou
     assert journal.replay("last", agent=agent).verdict == "match"
     sys.calls_in_test[0] = "large"
     assert journal.replay("last", agent=agent).verdict == "drift"
+
+
+def test_a_functions_fingerprint_is_the_same_while_it_is_intercepted():
+    def refund():
+        return 1
+
+    code, fingerprint = refund.__code__, source_of(refund)
+    interception.intercept(refund, code, print)
+    try:
+        assert source_of(refund) == fingerprint
+    finally:
+        interception.release(refund, code, print)

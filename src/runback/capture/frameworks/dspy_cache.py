@@ -23,11 +23,10 @@ from runback.capture.framework_api.state import (
     unrecorded,
 )
 from runback.capture.framework_api.tools import patch
+from runback.core.log.cache_hits import DSPY_CACHE
 from runback.core.log.entries import StepRecord
 from runback.core.replay.changes import ModelEdit
 from runback.core.replay.modes.fork import ForkMode
-
-_STEP_NAME = "dspy.cache"
 
 
 class _RerunCache:
@@ -40,7 +39,7 @@ class _RerunCache:
         """The recorded hits with their inputs, by parent, key and number of the lookup."""
         recording = run.replayer.recording
         for step in recording.records:
-            if (step.kind, step.name) != ("memory", _STEP_NAME):
+            if (step.kind, step.name) != ("memory", DSPY_CACHE):
                 continue
             given = recording.tree_or_none(step.request)
             if isinstance(given, dict):
@@ -137,7 +136,7 @@ def _get_in_rerun(task: TaskContext, cache: Any, given: dict[str, Any]) -> Any:
 
 
 def _hit(task: TaskContext, given: Any, value: Any) -> Any:
-    return MemoryCall(_STEP_NAME, dict(given), lambda: value, effect=False).run(task)
+    return MemoryCall(DSPY_CACHE, dict(given), lambda: value, effect=False).run(task)
 
 
 def _put(

@@ -6,6 +6,7 @@ import json
 
 from runback.core.codec import parse, serialise
 from runback.core.errors import Error
+from runback.core.log.cache_hits import DSPY_FORMAT, dspy_entry
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
@@ -34,6 +35,7 @@ def check_change(recording: Recording, change: Change) -> None:
     result_at_position(recording, change)
     if change.result is not None:
         _require_reachable(recording, recording.timeline.steps[change.at])
+        _require_cache_entry(recording, recording.timeline.steps[change.at], change.result)
     for name in change.refresh:
         steps = [step for step in recording.records if step.name == name]
         if steps and all(map(_is_labelled_effect, steps)):
@@ -71,6 +73,20 @@ def _require_reachable(recording: Recording, step: StepRecord) -> None:
             hint = f"Fork where the agent gets its outcome: `at={later.number}` ({later.name})."
             break
     raise Error(f"{place} only starts a process, so `result=` cannot reach the agent.", hint)
+
+
+def _require_cache_entry(recording: Recording, step: StepRecord, result: bytes) -> None:
+    """DSPy takes a cached value in any format but its own for a miss, and calls the model."""
+    recorded = dspy_entry(recording, step)
+    if recorded is None:
+        return
+    given = parse(result)
+    if not isinstance(given, dict) or given.get(DSPY_FORMAT) != recorded[DSPY_FORMAT]:
+        raise Error(
+            f"Step {step.number} ({step.name}) is a hit in DSPy's cache, not a model call. DSPy "
+            "would ignore this `result=`, because it is not a whole cache entry.",
+            "Record again with dspy.LM(..., cache=False), and fork at the model call.",
+        )
 
 
 def _gives_outcome(recording: Recording, step: StepRecord, pid: object) -> bool:

@@ -87,6 +87,8 @@ class Tracer:
         self._input_words.add(*evidence.inputs)
         self._effect: int | None = None
         """The cause of the latest effect that differed."""
+        self._answer: int | None = None
+        """The cause of the latest answer from a person that differed."""
         self._is_rerouted = False
         """Whether the latest replies of the model called different tools."""
         self._routed: set[str] = set()
@@ -198,6 +200,9 @@ class Tracer:
         )
         if pair.step.kind == "agent" or is_unfinished:
             return upstream
+        if "interrupts" in pair.step.facts and self._answer is not None:
+            # The step gets the answer from its framework, so its input does not show the change.
+            return self._answer
         is_read_back = self._effect_words.account_for(pair.answer.expected, pair.answer.got)
         return self._effect if is_read_back and pair.step.kind not in ("model", "human") else None
 
@@ -227,6 +232,8 @@ class Tracer:
         self._influences.append(_Influence(pair, cause))
         sides = (self._evidence.left, pair.one), (self._evidence.right, pair.other)
         self._result_words.add(*(meaning_of(run, step) if step else None for run, step in sides))
+        if pair.step.kind == "human":
+            self._answer = cause
         if pair.step.kind == "model":
             replies = [reply_of(run, step) if step else None for run, step in sides]
             called = [

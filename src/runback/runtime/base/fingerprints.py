@@ -9,7 +9,7 @@ from typing import Any
 
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.call_sites import is_users
-from runback.runtime.base.interception import nested_code
+from runback.runtime.base.interception import nested_code, original_code
 
 _CONSTANTS = (str, bytes, int, float, bool, type(None))
 
@@ -27,7 +27,7 @@ def source_of(function: object) -> str | None:
     parts: list[object] = []
     # The list grows during the loop.
     for current in functions:
-        digest, names = _digest_and_names(current.__code__)
+        digest, names = _digest_and_names(original_code(current))
         parts.append(digest)
         for name in names:
             value = current.__globals__.get(name)
