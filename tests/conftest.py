@@ -10,6 +10,7 @@ from hypothesis import settings
 
 import runback
 from runback import store
+from runback.runtime.pipeline.functions import decorated_names
 from tests.support.postgres import any_store, postgres, postgres_server  # noqa: F401
 from tests.support.server import Server
 
@@ -60,6 +61,22 @@ def _isolated(tmp_path, monkeypatch):
     # A store keeps its files open, and a thousand of them would be more than most systems allow.
     for place in store._open.keys() - earlier:
         store._open.pop(place).database.close()
+
+
+@pytest.fixture(autouse=True)
+def _own_decorated_names():
+    """A decorated function keeps a plain tool of its name from being discovered in that process.
+
+    So the functions that a test decorates are forgotten after it, unless a module holds them.
+    """
+    names, modules = set(decorated_names), set(sys.modules)
+    yield
+    imported = [sys.modules.get(name) for name in sys.modules.keys() - modules]
+    namespaces = [vars(module) for module in imported if type(module) is type(sys)]
+    for name in decorated_names.keys() - names:
+        functions = decorated_names[name]
+        if not any(function in held for held in namespaces for function in functions):
+            del decorated_names[name]
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -35,7 +35,7 @@ _loader = Loader()
 """Shared, because reading the descriptions of AWS's services takes most of a test's time."""
 
 
-def find_order(order_id):
+def find_parcel(order_id):
     sys.lookups_in_test.append(order_id)
     return {"id": order_id, "state": "shipped"}
 
@@ -91,7 +91,7 @@ def invoke_stream(client, request):
 
 def boto3_loop(url, ask):
     client = client_of(url)
-    tools = {"tools": [{"toolSpec": {"name": "find_order", "inputSchema": {"json": SCHEMA}}}]}
+    tools = {"tools": [{"toolSpec": {"name": "find_parcel", "inputSchema": {"json": SCHEMA}}}]}
     messages = list(HELLO)
     while True:
         request = {"system": [{"text": "Be kind."}], "messages": messages, "toolConfig": tools}
@@ -99,7 +99,7 @@ def boto3_loop(url, ask):
         use = content[-1].get("toolUse")
         if use is None:
             return content[0]["text"]
-        result = {"toolUseId": use["toolUseId"], "content": [{"json": find_order(**use["input"])}]}
+        result = {"toolUseId": use["toolUseId"], "content": [{"json": find_parcel(**use["input"])}]}
         messages.append({"role": "assistant", "content": content})
         messages.append({"role": "user", "content": [{"toolResult": result}]})
 
@@ -131,14 +131,14 @@ def stream_async(url, request):
 
 def anthropic_loop(url, ask):
     request = {"model": MODEL, "max_tokens": 99, "system": "Be kind."}
-    request["tools"] = [{"name": "find_order", "input_schema": SCHEMA}]
+    request["tools"] = [{"name": "find_parcel", "input_schema": SCHEMA}]
     messages = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
     while True:
         use = ask(url, {**request, "messages": messages}).content[-1]
         if use.type == "text":
             return use.text
         result = {"type": "tool_result", "tool_use_id": use.id}
-        result["content"] = json.dumps(find_order(**use.input))
+        result["content"] = json.dumps(find_parcel(**use.input))
         call = {"type": "tool_use", "id": use.id, "name": use.name, "input": use.input}
         messages.append({"role": "assistant", "content": [call]})
         messages.append({"role": "user", "content": [result]})
@@ -185,7 +185,7 @@ def test_a_tool_loop_records_replays_and_forks(journal, server, bedrock, lookups
         "cache_read_tokens": 100,
         "cache_write_tokens": 20,
     }
-    assert (tool["kind"], tool["name"]) == ("tool", "find_order")
+    assert (tool["kind"], tool["name"]) == ("tool", "find_parcel")
     assert journal.describe("last", 2)["schema"]["parameters"] == SCHEMA
     assert_replays(journal, agent)
     assert (len(server.received), lookups) == (2, ["A-17"])
@@ -196,9 +196,9 @@ def test_a_tool_loop_records_replays_and_forks(journal, server, bedrock, lookups
     def forked(**change):
         return journal.show(journal.fork(run["id"], agent=agent, **change).id).outcome["value"]
 
-    assert forked(at="find_order", result={"state": "lost"}) == 'The tool said: {"state": "lost"}'
+    assert forked(at="find_parcel", result={"state": "lost"}) == 'The tool said: {"state": "lost"}'
     assert forked(at=3, result="Gone.") == "Gone."
-    call = {"name": "find_order", "arguments": {"order_id": "A-17"}}
+    call = {"name": "find_parcel", "arguments": {"order_id": "A-17"}}
     assert "shipped" in forked(at=1, result={"text": "One moment.", "tool_calls": [call]})
     asked = len(bedrock.models)
     assert "shipped" in forked(at=3, resample=True)
@@ -211,12 +211,12 @@ def test_a_tool_loop_records_replays_and_forks(journal, server, bedrock, lookups
 
 @pytest.mark.parametrize("ask", [converse, converse_stream, invoke_stream, stream])
 def test_a_tool_call_waits_for_approval(journal, server, bedrock, write, lookups, ask):
-    write("runback.toml", "[tools.find_order]\napproval = true")
+    write("runback.toml", "[tools.find_parcel]\napproval = true")
     agent = agent_of(server, ask)
     with pytest.raises(runback.Waiting):
         agent()
     assert lookups == []
-    journal.approve("last", "find_order", by="Ada", args={"order_id": "B-2"})
+    journal.approve("last", "find_parcel", by="Ada", args={"order_id": "B-2"})
     assert "B-2" in journal.resume("last", agent=agent).outcome["value"]
     assert lookups == ["B-2"]
     assert_replays(journal, agent)

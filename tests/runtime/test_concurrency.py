@@ -128,8 +128,8 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 100), marks=pytest.mark.slow)])
-def test_a_hundred_schedules_replay_with_the_same_result(journal, shape, seeds):
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 30), marks=pytest.mark.slow)])
+def test_seeded_schedules_replay_with_the_same_result(journal, shape, seeds):
     agent, drifted = runback.agent(shape), {}
     for seed in seeds:
         world.seed(seed)

@@ -192,7 +192,7 @@ def test_warming_reaches_nothing(write, library, record, warm, server):
     write("agent.py", f"{WHO}import odd, runback\nrunback.step(lambda: 0)()")
     run, change = record("agent.py"), Change(at=1, result=b"1")
     again(warm, run, run=new_id(), change=change)
-    library("odd", f"import urllib.request as r\nr.urlopen('http://127.0.0.1:{port}/')")
+    library("odd", f"import socket\nsocket.create_connection(('127.0.0.1', {port}))")
     report = again(warm, run, run=new_id(), change=change)
     assert "refused" in report.diagnostics.gaps[0].reason
     assert not server.received

@@ -84,7 +84,7 @@ def signature_problem(request):
 class Bedrock:
     """An answer for `Server`. The model calls `tool` once, and then repeats its result."""
 
-    def __init__(self, tool="find_order", **arguments):
+    def __init__(self, tool="find_parcel", **arguments):
         self.tool = tool
         self.arguments = arguments or {"order_id": "A-17"}
         self.models = []
