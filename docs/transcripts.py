@@ -25,7 +25,7 @@ _COMMAND = re.compile(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", re.M)
 _VARYING = {
     r"\b[0-9a-f]{12,}\b": "ID",
     r"\d{4}-\d\d-\d\d[ T][\d:.]+Z?": "TIME",
-    r"\b\d+(\.\d+)? ?m?s\b": "DURATION",
+    r"<?\b\d+(\.\d+)? ?m?s\b": "DURATION",
     r"CPython [\w.]+": "PYTHON",
     r"(?m)^(Network|File) guard: .*$": "",
     r"\s+": " ",

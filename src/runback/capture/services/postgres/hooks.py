@@ -134,15 +134,15 @@ async def _open(
         note_or_refuse(task, "network", f"{_UNRECORDED_USE}{server}")
     described = await call.run(task)
 
-    facts = call.known_facts.get("session", {})
-    session.id = facts.get("id", "")
+    recorded = call.known_facts.get("session", {})
+    session.id = recorded.get("id", "")
     session.parameters = described["parameters"]
     if run.replayer is None:
         connection, session.real = session.real, None
     else:
         connection = offline_connection(cls, described, given, options)
         session.offline = offline = connection.pgconn
-        offline.backend_pid = facts.get("backend_pid", 0)
+        offline.backend_pid = recorded.get("backend_pid", 0)
         offline.real = session.real.pgconn if session.real else None
         _ReplayedUses.of(run).connections.add(connection)
     connection._runback_session = session
