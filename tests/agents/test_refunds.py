@@ -85,6 +85,7 @@ def test_an_agent_records_replays_and_forks_and_pays_once(agent, report, server)
     assert_paid_once()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", AGENTS)
 def test_an_agent_killed_after_the_refund_resumes_and_pays_once(agent, report, server):
     server.answer = model_that(decide)

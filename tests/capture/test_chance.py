@@ -122,6 +122,7 @@ def test_past_its_last_reading_a_clock_runs_on_from_there(journal, monkeypatch):
     assert first == -5000 <= second < -4000
 
 
+@pytest.mark.slow
 def test_what_was_typed_or_piped_is_a_step(cli, write, journal):
     write("ask.py", "import sys\nprint(input('Name? ').upper(), sys.stdin.read())")
     assert cli("record", "python", "ask.py", input="a\nb").stdout == "Name? A b\n"

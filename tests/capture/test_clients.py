@@ -333,6 +333,7 @@ def test_a_fork_withholds_a_new_post(fetch, server, journal):
     assert (fork.withheld[0]["input"]["body"], len(server.received)) == ({"cents": 20}, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sdk", ["litellm", "google.genai"])
 def test_an_async_sdk_on_aiohttp_takes_one_step_a_call(server, journal, round_trip, sdk):
     library = pytest.importorskip(sdk)

@@ -373,6 +373,7 @@ def test_the_viewer_names_what_a_fork_wrote(journal, cli):
     assert "<answer> (written)" in Visitor(journal).get(f"/runs/{fork.id}").text
 
 
+@pytest.mark.slow
 def test_a_check_that_looks_at_a_file_which_the_fork_changed_has_no_verdict(journal, write):
     connection = ledger(check_same_thread=False)
 
@@ -412,6 +413,7 @@ AGENT = """
 """
 
 
+@pytest.mark.slow
 def test_the_commands_name_what_was_contained(cli, write):
     write("agent.py", AGENT)
     cli("record", "--id", "run", "python", "agent.py", "log")

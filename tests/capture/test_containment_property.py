@@ -46,6 +46,7 @@ RERUNS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=10, suppress_health_check=list(HealthCheck))
 @given(plan=plans)
 def test_a_rerun_sees_its_writes_as_if_they_were_real_and_changes_nothing(journal, plan):

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,6 +24,7 @@ def places(tree):
         yield from places(child)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(
     st.dictionaries(texts, trees, max_size=3), st.lists(trees, min_size=1, max_size=2), st.data()

@@ -168,6 +168,7 @@ NATIVE = """
 CUT = "from runback.isolation.network_namespace import cut_network; exit(not cut_network())"
 
 
+@pytest.mark.slow
 def test_where_linux_allows_it_a_native_client_is_cut_off_too(cli, write, server):
     has_namespaces = subprocess.run([sys.executable, "-c", CUT]).returncode == 0
     write("native.py", NATIVE)
@@ -177,6 +178,7 @@ def test_where_linux_allows_it_a_native_client_is_cut_off_too(cli, write, server
     assert len(server.connections) == (1 if has_namespaces else 2)
 
 
+@pytest.mark.slow
 def test_a_library_whose_hook_is_gone_is_loud_and_never_replayed(cli, write, journal):
     write("httpx2.py", "class Client: pass\nclass AsyncClient: pass")
     write("agent.py", "import httpx2\nopen('ran', 'a').write('x')")

@@ -136,6 +136,7 @@ def test_it_is_marked_and_a_rollback_says_that_it_still_stands(journal, agent, c
     assert inline.ran == [("read_terms", {})]
 
 
+@pytest.mark.slow
 def test_diff_cohort_and_blame_see_it(journal, agent, results):
     agent.with_options(id="paid")()
 

@@ -51,6 +51,7 @@ def posts(server):
     return [request.json for request in server.received if request.method == "POST"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loop", "how"), LOOPS)
 def test_a_tool_loop_records_replays_and_forks(journal, server, loop, how):
     record(loop, server.url, how)

@@ -55,6 +55,7 @@ def said(capfd):
     return said
 
 
+@pytest.mark.slow
 def test_a_workspace_cures_a_fork_that_reads_later_writes(cli, shop, said):
     recorded = cli("record", "--id", "plain", "--", "python", "agent.py").stderr
     for report in (recorded, said("show", "plain"), said("audit", "plain")):
@@ -69,6 +70,7 @@ def test_a_workspace_cures_a_fork_that_reads_later_writes(cli, shop, said):
     assert fork.stdout == cured.stdout and "as it is now" not in fork.stderr
 
 
+@pytest.mark.slow
 def test_an_uncaught_rejection_says_to_catch_it(cli, shop, write, said):
     write("runback.toml", "[tools.order]\napproval = true\n")
     cli("record", "--id", "u", "--", "python", "agent.py", code=75, input="")
@@ -85,6 +87,7 @@ def test_an_uncaught_rejection_says_to_catch_it(cli, shop, write, said):
     cli("resume", "u", "--yes")
 
 
+@pytest.mark.slow
 def test_a_resume_that_only_fails_again_recommends_a_rollback(cli, write):
     write("agent.py", "import runback\n1 / runback.step(name='zero')(lambda: 0)()")
     cli("record", "--id", "u", "--", "python", "agent.py", code=1)

@@ -109,6 +109,7 @@ def test_a_read_only_store_can_be_read_but_starts_no_agent(cli, journal):
     assert "match" in cli("replay", "last", **as_user).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "to_group", "status"),
     [
@@ -144,6 +145,7 @@ def test_a_signal_leaves_a_readable_run(cli, write, number, to_group, status):
     assert "unverifiable" in cli("replay", "last", code=3).stderr
 
 
+@pytest.mark.slow
 def test_a_replay_that_ignores_every_stop_still_ends(cli, write):
     write("a.py", "import runback\nrunback.step(name='a')(lambda: 1)()")
     write(
@@ -161,6 +163,7 @@ def test_a_replay_that_ignores_every_stop_still_ends(cli, write):
     assert "is extra" in cli("replay", "last", "--", "python", "stubborn.py", code=1).stderr
 
 
+@pytest.mark.slow
 def test_drift_in_a_worker_ends_a_replay_that_waits_for_it(cli, write):
     write(
         "waits.py",

@@ -34,6 +34,7 @@ def env(server, write):
     return {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "made-up"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["script", "module", "console script"])
 def test_an_agent_without_the_import_records_and_replays_with_no_environment(
     cli, env, server, write, way
@@ -49,6 +50,7 @@ def test_an_agent_without_the_import_records_and_replays_with_no_environment(
     assert (json.loads(replay.stdout)["verdict"], replay.stderr) == ("match", done.stdout)
 
 
+@pytest.mark.slow
 def test_drift_shows_the_field_and_both_values(cli, env, write):
     cli("record", "python", "agent.py", env=env)
     write("other.py", AGENT.replace("hello there", "hello you"))
@@ -63,6 +65,7 @@ def test_drift_shows_the_field_and_both_values(cli, env, write):
     assert mismatch["first_mismatch"]["path"] == "exit_code"
 
 
+@pytest.mark.slow
 def test_a_fork_says_when_the_code_changed_too(cli, env, write):
     cli("record", "--tag", "k=v", "python", "agent.py", env=env)
     fork = json.loads(
@@ -76,6 +79,7 @@ def test_a_fork_says_when_the_code_changed_too(cli, env, write):
     assert [bool(run["parent"]) for run in runs] == [True, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_result_file_reads_however_it_was_saved(cli, env, tmp_path, encoding):
     cli("record", "python", "agent.py", env=env)
@@ -100,6 +104,7 @@ def test_the_agent_sees_its_own_environment(cli, write, tmp_path):
     assert cli("record", "python", *words, env=env, input="typed").stdout == plain
 
 
+@pytest.mark.slow
 def test_the_order_of_a_set_is_the_same_in_a_replay(cli, write):
     write("sets.py", "print(set('abcdefghijklmnop'))")
     cli("record", "python", "sets.py", env={"PYTHONHASHSEED": "random"})
@@ -128,6 +133,7 @@ FUNCTION = """
 CALL = "import asyncio; asyncio.run(support(Ticket(5))); pay(1)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["guarded", "unguarded", "imported"])
 def test_a_decorated_agent_replays_from_the_command_line(cli, write, tmp_path, layout):
     call = {"guarded": f"if __name__ == '__main__': {CALL}", "unguarded": CALL, "imported": ""}
@@ -164,6 +170,7 @@ def on_a_terminal(*words, **env):
     return os.read(ours, 65536).decode()
 
 
+@pytest.mark.slow
 def test_colour_is_for_terminals_and_recorded_text_stays_text(cli, env, server):
     hostile = "[bold]x[/bold] \x1b]0;title\x07\x9b2J"
     server.answer = lambda request: completion(hostile)
@@ -181,6 +188,7 @@ def test_an_agent_on_a_terminal_is_still_on_one(write):
     assert on_a_terminal("record", sys.executable, "tty_check.py").strip() == "True"
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_no_error(cli, env):
     cli("record", "python", "agent.py", env=env)
     reading, writing = os.pipe()

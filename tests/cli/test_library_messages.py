@@ -43,6 +43,7 @@ def bare_flags(source):
     ]
 
 
+@pytest.mark.slow
 def test_no_library_message_names_a_bare_flag():
     ours = {
         flag

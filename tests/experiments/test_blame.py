@@ -70,6 +70,7 @@ def is_right(run):
     return run["outcome"].get("value") == sum(PRICES.values())
 
 
+@pytest.mark.slow
 def test_a_stale_read_is_named_with_its_evidence_and_nothing_is_performed(journal):
     till = Till().record(jam=9)
     blame = journal.blame("bad", check=is_right)
@@ -84,18 +85,21 @@ def test_a_stale_read_is_named_with_its_evidence_and_nothing_is_performed(journa
     assert (blame.samples, till.charged) == (len(forks), [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("turn", "step"), [(0, 1), (3, ASK_TOTAL)])
 def test_one_bad_model_answer_is_named(journal, turn, step):
     Till().record(slips=[turn])
     assert journal.blame("bad", check=is_right).step == step
 
 
+@pytest.mark.slow
 def test_a_slip_that_comes_back_half_the_time_is_named(journal):
     till, chance = Till().record(slips=[1]), random.Random(1)
     till.slips = lambda turn: turn == 1 and chance.random() < 0.5
     assert journal.blame("bad", check=is_right, jobs=1).step == ASK_JAM
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faults", "steps"),
     [
@@ -111,12 +115,14 @@ def test_two_causes_are_both_reported_and_neither_is_blamed(journal, faults, ste
     assert [cause.step for cause in blame.causes] == steps
 
 
+@pytest.mark.slow
 def test_a_harmless_slip_is_no_second_cause(journal):
     Till().record(jam=9, slips=[3])
     blame = journal.blame("bad", check=lambda run: run["steps"][READ_JAM - 1]["output"] == 4)
     assert (blame.step, [each.kept for each in blame.other_tests]) == (READ_JAM, [ASK_TOTAL])
 
 
+@pytest.mark.slow
 def test_a_read_that_is_still_wrong_takes_a_passing_run_to_find(journal):
     till = Till().record("good").record(jam=9)
     till.stale = {"jam": 9}
@@ -128,6 +134,7 @@ def test_a_read_that_is_still_wrong_takes_a_passing_run_to_find(journal):
         journal.blame("bad", check=is_right, against="bad")
 
 
+@pytest.mark.slow
 def test_a_passing_runs_streamed_answer_is_swapped_in(journal, server):
     till = Till(server, stream=True).record("good").record(slips=[1])
     till.slips = lambda turn: turn == 1
@@ -154,6 +161,7 @@ def test_nothing_is_forked_unless_the_failure_can_be_repeated(journal):
         assert (blame.step, blame.samples, words in blame.reason) == (None, 0, True)
 
 
+@pytest.mark.slow
 def test_a_check_that_breaks_on_forks_is_no_failure(journal):
     Till().record(jam=9)
     blame = journal.blame("bad", check=lambda run: False if run["fork"] is None else 1 / 0)
@@ -161,6 +169,7 @@ def test_a_check_that_breaks_on_forks_is_no_failure(journal):
     assert not any(each.passes.of for each in blame.positions)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_down_does_not_make_the_agent_reliably_wrong(journal, server):
     Till(server).record(jam=9)
     server.answer = lambda request: Reply({"error": "no key"}, 401)
@@ -169,6 +178,7 @@ def test_a_model_that_is_down_does_not_make_the_agent_reliably_wrong(journal, se
     assert list(blame.unverifiable) == ["the last model call failed with status 401"]
 
 
+@pytest.mark.slow
 def test_a_check_that_passes_for_reasons_of_its_own_blames_no_step(journal):
     Till().record(jam=9)
     every_other = itertools.cycle([False, True])
@@ -178,6 +188,7 @@ def test_a_check_that_passes_for_reasons_of_its_own_blames_no_step(journal):
     assert (blind.step, "not recorded" in blind.reason) == (None, True)
 
 
+@pytest.mark.slow
 def test_a_new_effect_is_withheld_unless_allowed(journal):
     till = Till(simulate=None).record(jam=9)
     blame = journal.blame("bad", check=is_right)
@@ -188,6 +199,7 @@ def test_a_new_effect_is_withheld_unless_allowed(journal):
     assert set(till.charged) == {12}
 
 
+@pytest.mark.slow
 def test_a_read_inside_a_sub_agent_is_named_and_not_the_sub_agent(journal):
     world = {"a": 1, "b": 0}
     look = runback.step(name="look")(lambda key: world[key])
@@ -209,6 +221,7 @@ def test_a_run_of_effects_alone_has_nothing_to_try(journal):
     assert journal.blame("paid", check=lambda run: False).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_the_command_names_the_step_or_exits_with_3(cli, write):
     write("rate.txt", "0")
     write(

@@ -54,6 +54,7 @@ def test_two_hundred_runs_give_the_known_share(journal, desk):
     assert "pay" not in desk.ran
 
 
+@pytest.mark.slow
 def test_failures_that_any_second_try_fixes_are_no_improvement(journal, desk):
     desk.percent, desk.slips = lambda order: 50, lambda request: True
     for order in range(12):
@@ -82,6 +83,7 @@ def test_runs_are_chosen_by_tag_status_time_agent_and_tool(journal, five):
     assert (journal.experiments(), len(journal.runs())) == ([], 6)
 
 
+@pytest.mark.slow
 def test_a_broken_run_does_not_sink_the_others(journal, five, tmp_path):
     runback.agent(lambda: 50).with_options(id="elsewhere")()
     with sqlite3.connect(next((tmp_path / "store").glob("*.db"))) as database:
@@ -187,6 +189,7 @@ def test_a_rate_spaces_the_model_calls(journal, five, monkeypatch):
     assert [seconds for seconds in waits if seconds > 10] == [90] * 10
 
 
+@pytest.mark.slow
 def test_effects_are_performed_only_when_allowed_and_never_by_the_control(journal, five):
     journal.cohort(**REPAIR)
     assert five.ran == []
@@ -207,6 +210,7 @@ def test_resuming_repeats_no_effect_of_a_fork_that_was_cut_short(journal, five, 
     assert five.ran == ["pay"] * 5
 
 
+@pytest.mark.slow
 def test_runs_that_an_outage_spoilt_can_be_tried_again(journal, five, server):
     answer, server.answer = server.answer, lambda request: Reply({"error": "busy"}, 429)
     down = journal.cohort(**REPAIR)
@@ -253,6 +257,7 @@ def test_an_edit_to_the_code_is_not_credited_to_the_change(journal, cli, write):
     assert cohort.difference.estimate == 0
 
 
+@pytest.mark.slow
 def test_a_control_that_would_run_the_edited_code_is_none(journal, cli, write):
     source = "import runback\nprint(runback.step(str, name='ask', kind='model')({!r}))"
     write("agent.py", source.format("no"))
@@ -274,6 +279,7 @@ def test_csv_keeps_recorded_text_as_text(journal, five):
     assert (second["run"], second["reason"]) == ("'-run", "'=HYPERLINK(1)\nmore")
 
 
+@pytest.mark.slow
 def test_from_the_command_line(cli, write, tmp_path):
     write("agent.py", "import runback, sys\nprint(runback.step(int, name='due')(sys.argv[1]))")
     write(

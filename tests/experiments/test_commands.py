@@ -64,6 +64,7 @@ def test_a_command_whose_files_are_the_same_is_served(fork, is_tool):
     assert (len(other_way["ran_contained"]), len(other_way["from_original_world"]) > 0) == (1, True)
 
 
+@pytest.mark.slow
 @needs_the_kernel
 def test_a_command_reaches_nothing_real(fork, server, tmp_path):
     get = f"import urllib.request as u; u.urlopen('{server.url}')"

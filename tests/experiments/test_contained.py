@@ -315,6 +315,7 @@ def test_a_terminal_offers_to_go_on(cli, server, write):
     assert "status 200" in agreed
 
 
+@pytest.mark.slow
 def test_a_run_without_steps_says_why_and_how_to_get_some(cli, server, write, journal):
     source = """
         import socket, sys

@@ -1,6 +1,7 @@
 import json
 
 import httpx
+import pytest
 
 import runback
 from tests.support.desk import Desk
@@ -55,6 +56,7 @@ def test_http_is_compared_without_its_headers_and_nothing_is_posted(journal, ser
     assert [request.method for request in server.received] == ["GET", "POST", "GET", "GET"]
 
 
+@pytest.mark.slow
 def test_the_command_shows_both_sides(cli, write):
     write("agent.py", "import runback\nprint(runback.step(lambda: open('stock').read())())")
     write("stock", "plenty")

@@ -82,6 +82,7 @@ def test_a_ray_that_does_not_load_says_why(write, monkeypatch):
         pass
 
 
+@pytest.mark.slow
 def test_a_worker_needs_neither_the_folder_nor_the_python_of_the_recording(
     journal, cli, write, tmp_path
 ):

@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 
 import msgspec
+import pytest
 
 import runback
 from runback.capture.http import encodings, wire
@@ -50,6 +51,7 @@ def spoilt_streams(chance):
         yield dialect, (stream + unit * 30_000).encode()
 
 
+@pytest.mark.slow
 @capped
 def test_any_stream_is_read_and_redacted(chance):
     rules = Redaction(paths=("name",), patterns=(r"\d{10}",))

@@ -227,6 +227,7 @@ CHILD = """
 """
 
 
+@pytest.mark.slow
 def test_a_sub_agent_in_a_process_of_its_own_goes_back_with_its_parent(journal, write, cli):
     script = write("child.py", CHILD)
 

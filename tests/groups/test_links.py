@@ -182,6 +182,7 @@ def test_a_decision_fails_if_anything_moved_since_it_was_read(
     assert [other.run for other in report.others] == ["b", "c"][: 1 + (move == "link")]
 
 
+@pytest.mark.slow
 def test_stopped_at_every_write_any_member_finishes_it_with_each_undo_once(journal, monkeypatch):
     write, left = SQLite.write, [0]
 

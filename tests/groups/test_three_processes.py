@@ -32,6 +32,7 @@ def service(server, monkeypatch):
     server.answer.opened.set()
 
 
+@pytest.mark.slow
 def test_a_killed_coordinator_is_finished_and_a_frozen_member_cannot_act(
     any_store, journal, service, start, cli
 ):

@@ -56,6 +56,7 @@ def rewritten(file, change):
     return "changed.runback"
 
 
+@pytest.mark.slow
 def test_a_bundle_replays_elsewhere_and_only_by_a_typed_command(cli, write, other, marks):
     write("agent.py", AGENT)
     write("runback.toml", f"[redact]\npatterns = ['{NAME}']")
@@ -112,6 +113,7 @@ def test_what_was_erased_is_in_no_bundle_and_does_not_come_back(journal, other, 
         assert sum(member.file_size for member in archive.infolist()) < 20_000
 
 
+@pytest.mark.slow
 def test_files_go_in_only_if_asked_and_come_out_only_in_a_copy(
     cli, write, journal, tmp_path, marks
 ):

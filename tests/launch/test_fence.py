@@ -159,6 +159,7 @@ def test_a_child_of_a_fork_has_temporary_folders_caches_and_devices_and_no_real_
     assert os.listdir(real / "tmp") == ["data-gym-cache"]
 
 
+@pytest.mark.slow
 def test_a_read_that_was_refused_is_named_in_a_fork_and_is_no_drift_of_the_world(project):
     project.record("    runback.step(name='look')(lambda: shell('exec 2>&1; echo x >> ledger'))()")
     live = project.run("replay", "r", "--live", "--json", code=3)
@@ -261,6 +262,7 @@ def test_warm_forks_and_live_replays_are_fenced_and_their_reports_say_so(project
     assert os.listdir(project.root / "tmp") == []
 
 
+@pytest.mark.slow
 def test_a_rollback_stops_before_it_would_repeat_a_native_write(project):
     project.record("""
     append("ledger")
@@ -274,6 +276,7 @@ def test_a_rollback_stops_before_it_would_repeat_a_native_write(project):
     assert project.read("work/undone") == "x"
 
 
+@pytest.mark.slow
 def test_a_rollback_is_fenced_only_while_it_is_a_plan(project):
     project.record("""
     try: append("ledger")
@@ -294,6 +297,7 @@ CLIENT = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("project", USERS, indirect=True)
 def test_without_namespaces_a_replay_is_still_kept_off_the_network(project):
     name = f"\0runback-test-{os.urandom(6).hex()}"
@@ -315,6 +319,7 @@ def test_without_namespaces_a_replay_is_still_kept_off_the_network(project):
         server.close()
 
 
+@pytest.mark.slow
 def test_an_older_kernel_cuts_off_only_tcp_and_the_report_says_so(project):
     project.record("    plan()")
     pretend = "from runback.isolation import landlock; landlock.version = lambda: landlock.TCP"
@@ -367,6 +372,7 @@ NODE_AGENT = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("node"), reason="Node.js is not installed")
 def test_a_node_agent_behind_the_proxy_is_fenced(project, server):
     server.answer = lambda request: completion("Hello.")

@@ -143,6 +143,7 @@ def test_a_wrapper_written_in_python_is_not_the_agent(journal, write):
     assert (names(run), run.gaps) == (["look_up", "pay", "pay"], ())
 
 
+@pytest.mark.slow
 @needs_kernel
 def test_a_scripts_own_commands_are_contained_and_reported(journal, script, write, ledger):
     write("app/agent.py", AGENT)
@@ -158,6 +159,7 @@ def test_a_scripts_own_commands_are_contained_and_reported(journal, script, writ
     assert (Path("trace").read_text(), ledger.read_text()) == ("ran\n", "5 6 ")
 
 
+@pytest.mark.slow
 @needs_kernel
 def test_what_the_kernel_refuses_a_script_is_not_drift(journal, script):
     run = journal.record(script(f"{PYTHON} agent.py", "echo done >> trace"))
@@ -168,6 +170,7 @@ def test_what_the_kernel_refuses_a_script_is_not_drift(journal, script):
         journal.replay(run)
 
 
+@pytest.mark.slow
 @needs_kernel
 def test_a_replay_keeps_a_script_off_the_network(journal, script, server):
     notify = f"import urllib.request as web; web.urlopen('{server.url}', b'done')"
@@ -187,6 +190,7 @@ def test_a_script_is_not_repeated_without_consent(journal, script, ledger):
     assert ledger.read_text() == "5 6 "
 
 
+@pytest.mark.slow
 def test_each_of_several_pythons_is_a_run(journal, script, write, ledger, capfd):
     write("prepare.py", "print('ready')")
     first = journal.record(script(f"{PYTHON} prepare.py", f"{PYTHON} agent.py"), tags={"a": "b"})

@@ -290,6 +290,7 @@ def test_a_damaged_run_can_still_be_erased(journal):
     assert NAME.encode() not in everything(journal)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["--content=0s", "--erase=r"])
 def test_every_command_copes_with_a_run_that_has_expired(cli, journal, write, server, how):
     write("work/a.txt", "a")

@@ -62,6 +62,7 @@ def assert_well_typed(record):
     msgspec.convert(msgspec.to_builtins(record), type(record))
 
 
+@pytest.mark.slow
 @examples
 @given(paths, damaged(REQUESTS))
 def test_any_request_can_be_read(path, bodies):
@@ -78,6 +79,7 @@ def test_any_request_can_be_read(path, bodies):
             assert with_result(request, result, "a new text") != request
 
 
+@pytest.mark.slow
 @examples
 @given(damaged([*STREAMS, *DOCUMENTS]))
 def test_any_response_can_be_read(values):

@@ -49,6 +49,7 @@ def agent(write):
     return lambda source: foreign(write("agent.py", ASK + source))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("node"), reason="Node.js is not installed")
 @pytest.mark.skipif(not MODULES, reason="RUNBACK_TEST_NODE_MODULES names no folder with openai")
 def test_a_node_agent_records_replays_and_forks(cli, server, journal, monkeypatch):

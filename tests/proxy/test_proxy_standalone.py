@@ -46,6 +46,7 @@ def _ask_all(urls):
     ]
 
 
+@pytest.mark.slow
 def test_all_three_providers_record_and_replay(server, journal, cli):
     server.answer = model_that(lambda prompt: "hello")
     with standing("--id", "chat", "--tag", "app=dify", stop=signal.SIGTERM) as proxy:
@@ -69,6 +70,7 @@ def test_all_three_providers_record_and_replay(server, journal, cli):
     assert "runback proxy --replay chat" in cli("replay", "chat", "--yes", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_stream_is_passed_on_as_it_comes_and_a_stop_is_final(server):
     got_first = threading.Event()
 

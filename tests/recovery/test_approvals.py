@@ -102,6 +102,7 @@ def test_an_approval_covers_no_other_arguments(journal, shop):
     assert shop.log == ["due"]
 
 
+@pytest.mark.slow
 def test_an_approval_covers_no_other_policy_but_survives_other_edits(journal, shop, gate):
     waits(shop.agent)
     journal.approve("shop", 2, by="ops")
@@ -236,6 +237,7 @@ def test_parallel_calls_each_get_a_request_and_catching_does_not_help(journal):
     )
 
 
+@pytest.mark.slow
 def test_the_second_of_two_sub_agents_of_one_name_is_approved_in_another_process(
     cli, write, tmp_path
 ):

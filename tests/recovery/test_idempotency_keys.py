@@ -27,6 +27,7 @@ def library_key():
         return str(uuid.UUID(bytes=source.read(16)))
 
 
+@pytest.mark.slow
 def test_a_killed_payment_is_shown_with_its_key_and_sent_again_under_it(
     journal, server, write, cli
 ):

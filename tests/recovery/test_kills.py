@@ -58,6 +58,7 @@ def boundaries(order, service, action, prepare=lambda run: None, name="run"):
         yield run
 
 
+@pytest.mark.slow
 def test_killed_at_every_boundary_of_recording(order, journal, service):
     runs = 0
     for run in boundaries(order, service, "run"):
@@ -79,6 +80,7 @@ def test_killed_at_every_boundary_of_resuming(order, journal, service, kind):
         finish(order, journal, service, run)
 
 
+@pytest.mark.slow
 def test_killed_at_every_boundary_of_rolling_back(order, journal, service):
     for run in boundaries(order, service, "rollback", lambda run: order("run", run)):
         finished = [s for s in journal.show(run).steps if (s.kind, s.status) == ("undo", "ok")]
@@ -144,6 +146,7 @@ def gate(server, service):
     Gate.opened.set()
 
 
+@pytest.mark.slow
 def test_eight_processes_resume_one_run_and_each_effect_happens_once(journal, service, gate):
     with start("record", "--id", "trip", sys.executable, AGENT) as first:
         assert gate.reached.wait(60)
@@ -181,6 +184,7 @@ def blocked(write, gate, monkeypatch):
         process.kill()
 
 
+@pytest.mark.slow
 def test_a_blocked_event_loop_keeps_its_lease(cli, service, gate, blocked):
     time.sleep(1.5)
     assert f"in use by process {blocked.pid}" in cli("resume", "trip", code=2).stderr
@@ -189,6 +193,7 @@ def test_a_blocked_event_loop_keeps_its_lease(cli, service, gate, blocked):
     assert [kind for kind, _, _ in service.log] == KINDS
 
 
+@pytest.mark.slow
 def test_a_frozen_writer_is_superseded_and_cannot_start_another_step(
     cli, journal, service, gate, blocked
 ):
@@ -204,6 +209,7 @@ def test_a_frozen_writer_is_superseded_and_cannot_start_another_step(
     assert journal.show("trip").status == "ok"
 
 
+@pytest.mark.slow
 def test_a_run_is_paused_at_its_next_step_and_resumed_later(cli, journal, service, gate):
     with start("record", "--id", "trip", sys.executable, AGENT) as process:
         assert gate.reached.wait(60)

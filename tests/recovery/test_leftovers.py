@@ -48,6 +48,7 @@ def test_so_does_a_run_that_only_waits_for_an_answer(journal):
     assert len(journal.rollback("run").effects) == 3
 
 
+@pytest.mark.slow
 def test_the_effects_that_stay_are_named_with_their_arguments(cli, write):
     write(
         "a.py",
@@ -68,6 +69,7 @@ def test_the_effects_that_stay_are_named_with_their_arguments(cli, write):
     assert 'staying: step 1 book(city="Lisbon")' in cli("show", "last").stdout
 
 
+@pytest.mark.slow
 def test_what_is_left_waits_in_the_inbox_until_a_person_closes_it(cli, journal):
     world = World()
     record(world.effect("mail"), world.effect("book", undo=lambda call: 1 / 0))

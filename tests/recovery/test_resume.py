@@ -130,6 +130,7 @@ def test_code_that_no_longer_matches_stops_and_changes_nothing(
     assert journal.resume("run").status == "ok"
 
 
+@pytest.mark.slow
 def test_a_changed_call_in_a_task_of_another_name_does_not_pass_for_a_new_one(journal, cut_short):
     world, cents = World(cut="b"), [10]
 

@@ -263,6 +263,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_code_that_no_longer_gets_there_uses_the_definitions_seen_by_then(cli, write, tmp_path):
     write("a.py", SCRIPT.replace("FIRST", "'a'"))
     cli("record", "python", "a.py")

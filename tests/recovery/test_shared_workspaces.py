@@ -195,6 +195,7 @@ add("3")
 """
 
 
+@pytest.mark.slow
 def test_a_resume_that_is_killed_on_its_way_leaves_a_persons_edits_alone(write, ws):
     def command(*words, die=""):
         words = [sys.executable, "-m", "runback", *words]

@@ -65,6 +65,7 @@ CLEANING_UP = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rest", "code"), [(IN_AN_ATTEMPT, 130), (EXITING, 0), (CATCHING, 0)])
 def test_a_signal_is_no_answer_and_no_failure(cli, write, journal, rest, code):
     write("agent.py", START + rest)
@@ -75,6 +76,7 @@ def test_a_signal_is_no_answer_and_no_failure(cli, write, journal, rest, code):
     cli("replay", "last")
 
 
+@pytest.mark.slow
 def test_an_effect_on_the_way_out_makes_a_resume_ask_first(cli, write):
     write("agent.py", START + CLEANING_UP)
     cli("record", "python", "agent.py", code=130, start_new_session=True)

@@ -52,6 +52,7 @@ refund()
 """
 
 
+@pytest.mark.slow
 def test_globals_objects_and_closures_are_whole_after_a_resume(cli, write, journal):
     write("shop.py", SHOP)
     rules = '[tools.log_in]\nfunction = "shop:log_in"\n[tools.refund]\napproval = "true"'
@@ -62,6 +63,7 @@ def test_globals_objects_and_closures_are_whole_after_a_resume(cli, write, journ
     assert Path("paid").read_text() == "alice ['hat', 'bag'] 1"
 
 
+@pytest.mark.slow
 def test_a_change_that_cannot_be_stored_stops_a_resume_until_it_is_accepted(cli, write, journal):
     program = SHOP.replace("self.cart.append(item)", "next(numbers)")
     write("shop.py", f"numbers = iter(range(9))\n{program}")
@@ -229,6 +231,7 @@ def choose_then_pay(prompt):
     return {"tool_calls": [{"name": ("choose", "pay_out")[told], "arguments": {}}]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "run"),
     [
@@ -340,6 +343,7 @@ runback.effect(name="refund")(lambda: open("paid", "a").write("x"))()
 GATE = '[tools.refund]\napproval = "true"\n'
 
 
+@pytest.mark.slow
 def test_a_temporary_folder_and_a_process_id_are_not_identity(cli, write):
     write("payroll.py", PAYROLL.partition("payee = ")[0])
     cli("record", "python", "payroll.py")

@@ -53,6 +53,7 @@ CODER = """
 """
 
 
+@pytest.mark.slow
 def test_a_coding_agent_is_rolled_back_to_a_byte_identical_tree(cli, write, journal, ws):
     if not shutil.which("git"):
         pytest.skip("git is not installed")
@@ -95,6 +96,7 @@ MAKER = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["ws agent.py", "ws -m agent", ". ws/agent.py"])
 def test_a_replay_runs_todays_code_in_a_copy_of_the_recorded_files(cli, write, journal, ws, start):
     folder, *command = start.split()
@@ -120,6 +122,7 @@ def test_a_replay_runs_todays_code_in_a_copy_of_the_recorded_files(cli, write, j
     assert "the file extra differs at the end" in cli("replay", "last", code=1).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["project/ws agent.py", "project ws/agent.py"])
 def test_a_project_that_has_moved_replays_in_a_copy_of_its_new_folder(cli, write, ws, start):
     folder, script = start.split()
@@ -242,6 +245,7 @@ def test_an_attempt_puts_the_files_back(journal, ws):
     assert journal.replay("last").verdict == "match"
 
 
+@pytest.mark.slow
 def test_a_rollback_keeps_a_fix_to_the_agents_own_code(cli, write, ws):
     script = "import subprocess\nsubprocess.run(['rm', {!r}])"
     write("ws/agent.py", script.format("a.txt"))
@@ -293,6 +297,7 @@ KEEPER = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ignored", ["*.db", ""])
 def test_files_that_the_agent_holds_open_stay_the_real_ones(cli, write, ws, ignored):
     def rows():
@@ -310,6 +315,7 @@ def test_files_that_the_agent_holds_open_stay_the_real_ones(cli, write, ws, igno
     cli("replay", "last")
 
 
+@pytest.mark.slow
 def test_the_modules_of_a_fix_are_kept_and_the_users_work_is_left_alone(cli, write, journal, ws):
     write("ws/agent.py", "import subprocess\nsubprocess.run(['rm', 'a.txt'])\nraise SystemExit(1)")
     cli("record", "--workspace", ".", "python", "agent.py", cwd=ws, code=1)

@@ -118,6 +118,7 @@ def test_the_bundle_holds_all_that_it_held(open_released, released, runs):
     assert lost(held, list(contents(bundle))) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 def test_their_runs_replay(open_released, source):
     journal = open_released(source, ORDINARY)
@@ -151,6 +152,7 @@ def test_a_recorded_command_that_names_the_demo_replays(open_released):
     assert journal.replay("demo", command=recorded).verdict == "match"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["sqlite", "postgres"])
 def test_the_stores_runs_go_on(open_released, source):
     store = open_released(source, ORDINARY)
@@ -161,6 +163,7 @@ def test_the_stores_runs_go_on(open_released, source):
     assert store.check().ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["sqlite", "postgres"])
 def test_runs_that_hold_runbacks_own_errors_go_on(open_released, source, monkeypatch):
     store = open_released(source, ERRORS)

@@ -5,6 +5,8 @@ import builtins
 import importlib
 from pathlib import Path
 
+import pytest
+
 import runback
 from runback.core.codec.classes import find_class, name_of
 
@@ -86,6 +88,7 @@ def exceptions_among(classes):
             return found
 
 
+@pytest.mark.slow
 def test_each_stored_name_belongs_to_one_class_and_leads_back_to_it():
     named = [(module, node) for module, node in classes_in_source() if stored_name(node)]
     assert sorted(stored_name(node) for _, node in named) == sorted(STORED_NAMES)
@@ -103,6 +106,7 @@ def test_the_public_exceptions_are_stored_under_their_own_names():
             assert name_of(value) in STORED_NAMES
 
 
+@pytest.mark.slow
 def test_every_exception_that_can_end_a_step_has_a_stored_name():
     unnamed = [
         f"{module}:{node.name}"

@@ -36,6 +36,7 @@ def commit():
         subprocess.run(["git", *words], check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_a_run_can_preserve_everything(journal, cli, write, server, capsys):
     server.answer = lambda request: {"model": "small-1", "choices": []}
     write("agent.py", AGENT), write("runback.toml", POLICY), write(".gitignore", "store\n")

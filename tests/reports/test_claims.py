@@ -218,6 +218,7 @@ def test_an_effect_whose_outcome_is_unknown_backs_nothing(cli, journal, write):
     assert (claim.verdict, claim.evidence.status) == ("unverifiable", "unknown")
 
 
+@pytest.mark.slow
 def test_the_command(cli, write):
     source = """
         import runback

@@ -366,6 +366,7 @@ PIECES = [*"0123456789,.-$€#:/\"' \n", "May ", "I sent ", " cents", "k", "9" *
 TEXT = st.lists(st.sampled_from(PIECES), max_size=25).map("".join)
 
 
+@pytest.mark.slow
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(TEXT, TEXT | st.floats() | st.integers() | st.dictionaries(st.integers() | TEXT, TEXT))
 def test_any_answer_and_any_result_can_be_checked(check, answer, result):

@@ -207,6 +207,7 @@ def test_a_fork_has_done_nothing_to_reverse(journal, server, write, flags):
     assert (flags("unapproved_effect", "desk"), flags("unapproved_effect", fork.id)) == ([(3,)], [])
 
 
+@pytest.mark.slow
 def test_notes_and_signoffs_disturb_no_replay_resume_fork_or_rollback(journal, write, world):
     def annotate():
         before = journal.describe("run")

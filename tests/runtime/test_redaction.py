@@ -20,6 +20,7 @@ def hiding(write):
     write("runback.toml", f"[redact]\npatterns = ['{NAME}', 'Vesper \\w+']\n")
 
 
+@pytest.mark.slow
 def test_a_key_is_stored_nowhere_and_the_run_replays_under_another(cli, write, journal, server):
     server.answer = lambda request: {"echo": request.json, "issued": SHAPED}
     write(

@@ -164,6 +164,7 @@ def test_a_recording_with_less_redacted_still_matches(journal, monkeypatch):
     assert (replay.first_mismatch, replay.verdict) == (None, "match")
 
 
+@pytest.mark.slow
 def test_a_served_step_does_not_steer_the_terminal(cli, write):
     write("agent.py", "import runback\nrunback.step(name='s')(lambda: print('a\\x1b[2Jb'))()")
     assert cli("record", "--", "python", "agent.py").stdout == "a\x1b[2Jb\n"

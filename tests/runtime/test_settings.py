@@ -113,6 +113,7 @@ SHOP = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["shop.py", "main.py"])
 def test_a_plain_function_is_recorded_by_name_without_an_edit(cli, write, journal, script):
     write("shop.py", SHOP)
@@ -129,6 +130,7 @@ def test_a_plain_function_is_recorded_by_name_without_an_edit(cli, write, journa
     assert Path("ledger").read_text() == "x"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", ["shop:refnd", "shoop:refund"])
 def test_a_named_function_that_does_not_exist_is_never_a_silent_miss(cli, write, function):
     write("shop.py", SHOP)
@@ -137,6 +139,7 @@ def test_a_named_function_that_does_not_exist_is_never_a_silent_miss(cli, write,
     cli("replay", "last", code=3)
 
 
+@pytest.mark.slow
 def test_a_named_function_stays_a_step_when_the_settings_are_gone(cli, write):
     write("shop.py", SHOP)
     write("runback.toml", '[tools.pay]\nfunction = "shop:refund"')
@@ -148,6 +151,7 @@ def test_a_named_function_stays_a_step_when_the_settings_are_gone(cli, write):
     assert Path("ledger").read_text() == "x"
 
 
+@pytest.mark.slow
 def test_a_step_taken_while_the_agent_loads_is_named(cli, write, server):
     source = f"import httpx\nhttpx.get('{server.url}')\ndef ask(): pass\nask()"
     write("early.py", source)

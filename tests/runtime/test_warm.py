@@ -163,6 +163,7 @@ def test_each_run_works_in_its_own_scratch_copy(write, record, warm, tmp_path, m
     assert Path("log").read_text() == "x"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -239,6 +240,7 @@ print(heavy.LOADED_BY != os.getpid(), hash(random.getstate()[1]), rich.style._id
 """
 
 
+@pytest.mark.slow
 def test_what_httpx_draws_at_import_is_drawn_again_by_each_fork(write, record, warm):
     write("agent.py", DRAWS)
     run = record("agent.py", "seeded")
@@ -250,6 +252,7 @@ def test_what_httpx_draws_at_import_is_drawn_again_by_each_fork(write, record, w
     assert set(one) & set(other) == {"True"}
 
 
+@pytest.mark.slow
 def test_a_warm_process_that_died_is_done_without(write, record, warm):
     write("agent.py", WHO)
     run = record("agent.py")
@@ -259,6 +262,7 @@ def test_a_warm_process_that_died_is_done_without(write, record, warm):
     assert pid == loader
 
 
+@pytest.mark.slow
 def test_warm_processes_are_bounded_and_end_with_the_context(write, record, monkeypatch):
     monkeypatch.setattr(pool, "_MAX_PROCESSES", 1)
     write("agent.py", WHO + "print(hash('a'))")

@@ -18,6 +18,7 @@ look = runback.step(name="look")(lambda n: {"n": n, "text": f"result number {n}"
 three = runback.agent(name="three")(lambda: [look(n) for n in range(3)])
 
 
+@pytest.mark.slow
 def test_eight_processes_create_and_share_one_store(journal, write):
     script = write(
         "many.py",

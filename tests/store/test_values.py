@@ -32,6 +32,7 @@ def test_a_chain_of_deltas_rebuilds_the_value_and_its_hash(versions):
         assert strands.add(rope).ref.digest == digest_of(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", loads.SHAPES)
 def test_disk_follows_new_content_and_every_request_reads_back(journal, shape, monkeypatch):
     monkeypatch.setattr(packs, "_FRAME_BYTES", 200_000)
@@ -45,6 +46,7 @@ def test_disk_follows_new_content_and_every_request_reads_back(journal, shape, m
         assert steps[2 * turn].input["messages"] == expected
 
 
+@pytest.mark.slow
 def test_conversations_that_take_turns_are_each_stored_once(journal):
     draw = random.Random(2)
     instructions = draw.randbytes(4000).hex()
@@ -62,6 +64,7 @@ def test_conversations_that_take_turns_are_each_stored_once(journal):
     assert content_bytes(journal) < 1.3 * 4 * 60 * 5000
 
 
+@pytest.mark.slow
 def test_a_very_large_value_is_one_blob_however_many_runs_hold_it(journal):
     large = random.Random(3).randbytes(1_000_000).hex() * 25
     download = runback.step(name="download")(lambda: large)
@@ -71,6 +74,7 @@ def test_a_very_large_value_is_one_blob_however_many_runs_hold_it(journal):
     assert journal.replay("last").verdict == "match"
 
 
+@pytest.mark.slow
 def test_a_fork_stores_nothing_of_the_prefix_again(journal):
     load = loads.make(100)
     agent_for(load, "whole conversation")()

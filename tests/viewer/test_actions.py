@@ -16,6 +16,7 @@ def ledger():
     return Path("ledger").read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_a_call_is_edited_approved_resumed_and_rolled_back(visitor, journal, desk):
     desk("refund")
     page = visitor.get("/runs/refund/steps/10")

@@ -43,6 +43,7 @@ def random_rules(chance):
     return start + os.fsencode(chance.choice(["\n", "\r\n"]).join(lines))
 
 
+@pytest.mark.slow
 def test_random_rules_ignore_what_git_ignores(root, objects):
     put(root, TREE)
     sh(root, "git init -q")

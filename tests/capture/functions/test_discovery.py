@@ -174,6 +174,7 @@ def alone(write, monkeypatch, tmp_path):
     return load
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS, ids=lambda way: way.__name__)
 def test_a_tool_is_found_served_and_forked(way, alone, journal, server, calls):
     name, make = f"pay_{way.__name__}", alone(way)
@@ -197,6 +198,7 @@ class Speed(enum.Enum):
     FAST = "fast"
 
 
+@pytest.mark.slow
 def test_converted_values_and_calls_without_arguments_are_found(journal, server, calls):
     def ship_parcel(day, speed, count):
         return ran(day.day, speed.name, count)
@@ -305,6 +307,7 @@ def test_a_logger_and_a_check_with_the_tools_parameters_are_not_taken_for_it(
     assert calls == [("audit",), ("check",)]
 
 
+@pytest.mark.slow
 def test_a_wrong_guess_skips_no_code_and_its_step_says_what_the_model_was_told(
     journal, server, calls
 ):
@@ -398,6 +401,7 @@ def test_each_try_of_a_tool_that_fails_is_a_step(journal, server, calls):
     assert len(calls) == 2
 
 
+@pytest.mark.slow
 def test_a_tool_that_calls_a_model_runs_again_so_that_an_edit_to_it_is_drift(journal, server):
     def ask_expert(topic):
         import httpx

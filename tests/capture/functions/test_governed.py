@@ -19,6 +19,7 @@ def seen(monkeypatch):
     return sys.seen_in_test
 
 
+@pytest.mark.slow
 def test_a_found_tool_gets_its_own_copy_and_its_edit_fits_its_annotations(
     journal, server, write, seen
 ):

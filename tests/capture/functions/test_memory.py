@@ -182,6 +182,7 @@ def value_of(journal, run):
     return journal.show(run).outcome["value"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*STORED, *RUN_AGAIN])
 def test_the_cart_is_whole_after_a_resume_and_in_a_fork(kind, shop, journal, server, calls):
     load = shop({**STORED, **RUN_AGAIN}[kind])
@@ -393,6 +394,7 @@ def shape(root):
     ]
 
 
+@pytest.mark.slow
 @given(st.lists(DATA, max_size=4), EDITS)
 def test_stored_changes_give_the_same_data_with_the_same_sharing(start, edits):
     def tool(root):

@@ -22,6 +22,7 @@ def calls(monkeypatch):
     return sys.calls_in_test
 
 
+@pytest.mark.slow
 def test_an_approval_rule_holds_a_found_tool_and_an_edit_reaches_it(
     journal, server, write, calls, monkeypatch
 ):

@@ -108,6 +108,7 @@ LOST = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", LOST)
 def test_a_tool_runs_again_if_its_writes_would_be_missing(journal, server, case):
     script(server, *SHOPPING)
@@ -122,6 +123,7 @@ def test_a_tool_runs_again_if_its_writes_would_be_missing(journal, server, case)
         assert fork.gaps == ()
 
 
+@pytest.mark.slow
 def test_a_tool_whose_result_is_replaced_still_writes(journal, server):
     script(server, *SHOPPING)
     agent = runback.agent(lambda: with_a_database(server, DROP))
@@ -130,6 +132,7 @@ def test_a_tool_whose_result_is_replaced_still_writes(journal, server):
     assert journal.show(fork.id).outcome["value"] == "in | card | card ['hat']"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", ["", "DROP TABLE IF EXISTS visits; CREATE TABLE visits (at)"])
 def test_a_ledger_that_still_holds_the_writes_is_served(journal, server, more):
     script(server, *SHOPPING)

@@ -79,6 +79,7 @@ def test_a_lock_and_a_watch_are_replayed(client, admin, replays):
     assert admin.get("n") == b"4"
 
 
+@pytest.mark.slow
 def test_passwords_are_not_stored(client, replays, stored):
     def agent():
         r = client()
