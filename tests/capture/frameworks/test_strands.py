@@ -18,7 +18,7 @@ pytestmark = [
 def test_the_example_records_replays_and_forks(cli, server, journal, aws, monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", server.url)
-    server.answer = bedrock = aws.Bedrock()
+    server.answer = bedrock = aws.Bedrock("find_order")
 
     def report(*words):
         return json.loads(cli(*words, "--json").stdout)
