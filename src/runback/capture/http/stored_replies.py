@@ -60,7 +60,7 @@ class StoredReply:
         return self.step.call
 
     def is_stored_at(self, url: str) -> bool:
-        recorded = self.step.decision.recorded if self.step.is_replayed else None
+        recorded = self.step.recorded if self.step.is_replayed else None
         facts = recorded.facts if recorded else self.call.facts(None)
         scheme, host = urlsplit(url)[:2]
         is_same_server = facts.get("endpoint") == f"{scheme}://{host.rpartition('@')[2]}"
@@ -222,7 +222,7 @@ class StoredReplies(StepObserver):
 
     def _complete(self, model_step: StepState, facts: Facts) -> None:
         # A fork cannot write to the steps that it shares with its parent.
-        is_own = model_step.decision.is_new or self._run.mode.is_live
+        is_own = model_step.is_new or self._run.mode.is_live
         record = model_step.record
         if is_own and model_step.is_over and "background" in record.facts:
             status = "error" if "model_error" in facts else record.status
@@ -269,7 +269,7 @@ def _is_given(step: StepState) -> bool:
     """Whether the step's result was given by a fork, which may be an ancestor of this run."""
     if step.decision.result is not None:
         return True
-    recorded = step.decision.recorded if step.is_replayed else None
+    recorded = step.recorded if step.is_replayed else None
     return recorded is not None and (recorded.origin == "override" or "given" in recorded.facts)
 
 

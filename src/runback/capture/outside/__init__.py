@@ -102,7 +102,7 @@ class _AccessObserver(StepObserver):
             self._tracker.go_live(caller_of(self._run, step))
 
     def before_result(self, step: StepState) -> None:
-        if not step.decision.is_new:
+        if not step.is_new:
             return
         if self._transactions.writing_steps:
             self._transactions.end_step(step)

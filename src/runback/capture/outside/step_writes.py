@@ -226,7 +226,7 @@ class _WritesObserver(StepObserver):
             writes = self._collector.take(run, step)
         elif self._rerun is None and not step.request.is_unlabelled:
             return
-        if run.mode.is_live and not step.decision.is_new:
+        if run.mode.is_live and not step.is_new:
             return
         if self._rerun and step.recorded:
             # Only a recording sees the writes through a file that was open already.
@@ -254,7 +254,7 @@ class _ReplayedWritesObserver(StepObserver):
                 step.call.must_run = True
 
     def after_replay(self, step: StepState) -> None:
-        recorded = step.decision.recorded
+        recorded = step.recorded
         assert recorded
         self._rerun.note_replayed(recorded)
         # A fork has notes of its own, for its own replays and forks.

@@ -54,7 +54,7 @@ class SecretRefreshGate(Gate):
         return {token: note for note in notes for token in placeholders(note.body.encode())}
 
     def applies(self, step: StepState) -> bool:
-        recorded = step.decision.recorded
+        recorded = step.recorded
         if step.decision.source is not Source.RECORDED or recorded is None:
             return False
         if not (recorded.output and recorded.output.state and step.request.is_external_read):

@@ -155,7 +155,7 @@ class _ReplayedStream(StepStream):
         run, step = self._run, self._step
         step.advance(Phase.REPLAYING)
         self._was_abandoned = step.was_abandoned
-        recorded = step.decision.recorded
+        recorded = step.recorded
         if recorded and "edited_from" in recorded.facts:
             refuse(run, step, "edited", "a generator's edits to its arguments cannot be repeated")
         outcome = self._outcome = replayed_outcome(run, step)

@@ -98,7 +98,7 @@ class LostMemoryObserver(StepObserver):
                 self._check_settled(step)
 
     def after_replay(self, step: StepState) -> None:
-        recorded = step.decision.recorded
+        recorded = step.recorded
         assert recorded
         if _UNSTORED in recorded.facts and not applied_changes.is_known(recorded):
             cause = f"changed {recorded.facts[_UNSTORED]}, which cannot be stored"
