@@ -56,6 +56,21 @@ class TraceStep(Struct, kw_only=True):
     """Whatever else the source held for the step."""
 
 
+class TraceScore(Struct, kw_only=True):
+    """A reward, an evaluation or a piece of feedback that the source holds."""
+
+    name: str
+    value: bool | float | str
+    """A bool only where the source means pass or fail. Any other yes or no is 1 or 0."""
+    step: int | None = None
+    """The index of the step in the trace, or None if the score is about the whole run."""
+    by: str | None = None
+    """Who or what gave it, if the source says."""
+    reason: str | None = None
+    time: int | None = None
+    """Microseconds since 1970."""
+
+
 class Trace(Struct, kw_only=True):
     source_id: str | None
     """The source's unique id for the run, such as a trace id or a session id, if there is one."""
@@ -73,6 +88,8 @@ class Trace(Struct, kw_only=True):
     """Notes for the user, such as an unknown convention or a reference to another file."""
     raw: Any = UNSET
     """Whatever else the source held for the run as a whole."""
+    scores: list[TraceScore] = []
+    """They are no part of the run's id, so a later import can add scores to the same run."""
 
 
 def microseconds(timestamp: Any) -> int | None:

@@ -59,6 +59,20 @@ MIGRATIONS: list[tuple[str, ...]] = [
         # The steps of group members that were rolled back, to which no run may link any more.
         "CREATE TABLE undone (run TEXT, step INTEGER, PRIMARY KEY (run, step)) {clustered}",
     ),
+    (
+        # `step` is 0 for the whole run. `kind` is `number`, `passed` (with 1 or 0) or `label`.
+        """CREATE TABLE scores (
+            key {serial}, run BIGINT NOT NULL, step INTEGER NOT NULL, name TEXT NOT NULL,
+            source TEXT NOT NULL, given_by TEXT NOT NULL, time BIGINT NOT NULL, kind TEXT NOT NULL,
+            number DOUBLE PRECISION, label TEXT, is_failing INTEGER NOT NULL, cited TEXT NOT NULL,
+            reason TEXT)""",
+        "CREATE INDEX scores_by_run ON scores (run, name, step)",
+        "CREATE INDEX scores_by_name ON scores (name)",
+        "CREATE INDEX failing_scores ON scores (run) WHERE is_failing = 1",
+        # The runs from before there were scores. An imported one may hold some in its source.
+        "CREATE TABLE unscored (run BIGINT PRIMARY KEY) {clustered}",
+        "INSERT INTO unscored SELECT key FROM runs WHERE parent IS NULL",
+    ),
 ]
 
 

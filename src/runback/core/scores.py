@@ -1,0 +1,195 @@
+"""Scores: what a person or a program thinks of a run or a step, and when that is a failure.
+
+Scores are kept beside a run's journal and not in it. So anyone can add one while the run has a
+writer, and no replay, fork or sign-off depends on them.
+"""
+
+from __future__ import annotations
+
+import datetime as dt
+import math
+import numbers
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Literal, NamedTuple, TypeAlias
+
+from runback.core.errors import Error
+from runback.core.reports import Reportable
+
+ScoreValue: TypeAlias = bool | float | str
+ScoreSource: TypeAlias = Literal["person", "check", "model", "agent", "import"]
+
+MAX_LABEL = 200
+MAX_REASON = 10_000
+
+_PASSES = frozenset({"pass", "passed"})
+_FAILS = frozenset({"fail", "failed"})
+_FAILING_LABELS = _FAILS | {"failure", "incorrect", "wrong"}
+_SUCCESS_WORDS = frozenset(
+    "accuracy correct correctness pass passed resolved reward solved succeeded success".split()
+)
+_FAULT_WORD = re.compile(
+    r"(bias|crash|error|fail|hallucinat|harm|jailbr|leak|refus|toxic|violat).*"
+    r"|(flagged|incorrect|nsfw|pii|spam|unsafe)"
+)
+_NEGATIONS = frozenset({"no", "non", "not", "without", "free", "harmless", "harmlessness"})
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)", re.ASCII)
+_COMPARISON = re.compile(r"([^<>=]*?)\s*(?:(<=|>=|!=|==|=|<|>)(.*))?", re.DOTALL)
+
+
+class Score(Reportable, frozen=True, kw_only=True):
+    """A named number, pass or fail, or label on a run or on one of its steps.
+
+    Attributes:
+        run: The id of the run.
+        name: What was measured, such as `reward`.
+        value: A number, True for a pass, False for a fail, or a label.
+        source: The kind of giver: `person`, `check`, `model`, `agent` or `import`.
+        by: Who or what gave it, such as a person's name, a check, a model or a file format.
+        time: When it was given.
+        step: The number of the step, or None if the score is about the whole run.
+        reason: Why it was given. Pruning removes it.
+        cited: The numbers of the steps that the reason rests on.
+        is_failing: Whether the score makes its run count as failed.
+    """
+
+    run: str
+    name: str
+    value: ScoreValue
+    source: ScoreSource
+    by: str
+    time: dt.datetime
+    step: int | None = None
+    reason: str | None = None
+    cited: tuple[int, ...] = ()
+    is_failing: bool = False
+
+
+class Comparison(NamedTuple):
+    """A condition on a score. Without an operator, it only asks that the run has the score."""
+
+    name: str
+    operator: str | None = None
+    value: ScoreValue = True
+
+
+def is_failing(name: str, value: ScoreValue, step: int | None) -> bool:
+    """Whether a score says that the run failed.
+
+    Nothing says whether a number should be high or low, so 0 fails only under a name that means
+    success. A step's reward is usually 0 until the last step, and so says nothing.
+    """
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, str):
+        return value.lower() in _FAILING_LABELS
+    words = _words(name)
+    if words[-1:] == ["score"]:
+        words.pop()
+    if not words or _names_fault(name) or (step is not None and words[-1] == "reward"):
+        return False
+    return value <= 0 and words[-1] in _SUCCESS_WORDS
+
+
+def is_failed(status: str, scores: Iterable[Score]) -> bool:
+    """Whether a run crashed or has a failing score. `scores` are its current scores."""
+    return status == "failed" or any(score.is_failing for score in scores)
+
+
+def current(history: Iterable[Score]) -> list[Score]:
+    """Leaves out each score that a later one replaces. The history is in the order of time."""
+    latest = {(each.run, each.step, each.name, each.source, each.by): each for each in history}
+    return list(latest.values())
+
+
+def value_of(name: str, given: object) -> ScoreValue:
+    """Reads a score's value as a person or a file gives it.
+
+    True and false mean pass and fail. Under the name of a fault, such as `toxic`, they become 1
+    and 0, because there false is the good answer.
+    """
+    if isinstance(given, str):
+        text = given.strip().lower()
+        if text in _PASSES | _FAILS:
+            return text in _PASSES
+        if text in ("true", "false"):
+            given = text == "true"
+        elif _NUMBER.fullmatch(text):
+            given = float(text)
+    value = checked_value(name, given)
+    if isinstance(value, bool) and _names_fault(name):
+        return float(value)
+    return value
+
+
+def checked_value(name: str, given: object) -> ScoreValue:
+    """Returns the value as a score stores it, or raises an error if it cannot be one."""
+    if isinstance(given, bool):
+        return given
+    if isinstance(given, str):
+        return checked_label(given, f"the score {name}")
+    if isinstance(given, numbers.Real):
+        with suppress(OverflowError):
+            if math.isfinite(given):
+                return float(given)
+    raise Error(
+        f"The score {name} cannot be {given!r:.60}.",
+        "Give a finite number, pass or fail, or a short label.",
+    )
+
+
+def checked_name(given: object) -> str:
+    """Returns a score's name, which a comparison such as `reward<1` must be able to hold."""
+    name = checked_label(given, "the name of a score")
+    if any(sign in name for sign in "<>="):
+        raise Error(f"The name of a score cannot be {name!r}.", "Leave out `<`, `>` and `=`.")
+    return name
+
+
+def checked_label(given: object, what: str) -> str:
+    """Returns one short line of text without its outer spaces. `what` names it in the error."""
+    label = given.strip() if isinstance(given, str) else ""
+    if not (label and label.isprintable() and len(label) <= MAX_LABEL):
+        raise Error(
+            f"{given!r:.60} cannot be {what}.",
+            f"Give one line of text, of at most {MAX_LABEL} characters.",
+        )
+    return label
+
+
+def parse_comparison(text: str) -> Comparison:
+    """Reads `NAME`, `NAME=VALUE`, `NAME!=VALUE`, or a comparison with a number: `reward<1`."""
+    match = _COMPARISON.fullmatch(text.strip())
+    hint = "Write it like reward, reward=0, 'reward<1' or correct=fail."
+    if not match or not match[1] or (match[2] and not match[3].strip()):
+        raise Error(f"{text!r} is not a condition on a score.", hint)
+    name = checked_name(match[1])
+    if not match[2]:
+        return Comparison(name)
+    operator = "=" if match[2] == "==" else match[2]
+    value = value_of(name, match[3])
+    if operator not in ("=", "!=") and isinstance(value, bool | str):
+        raise Error(f"{text!r} compares a score with something that is not a number.", hint)
+    return Comparison(name, operator, value)
+
+
+def value_text(value: ScoreValue) -> str:
+    """Writes a value as a person would: `pass`, `fail`, `0.5` or the label."""
+    if isinstance(value, bool):
+        return "pass" if value else "fail"
+    return value if isinstance(value, str) else f"{value:.12g}"
+
+
+def score_text(score: Score) -> str:
+    """Writes a score as `name=value`."""
+    return f"{score.name}={value_text(score.value)}"
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def _names_fault(name: str) -> bool:
+    words = set(_words(name))
+    return not words & _NEGATIONS and any(map(_FAULT_WORD.fullmatch, words))
