@@ -9,6 +9,7 @@ import click
 
 import runback
 from runback import cli
+from runback.query.selection import ExperimentFilterOptions
 
 PAGE = Path(__file__).with_suffix(".md")
 _HEAD = """# Reference
@@ -37,7 +38,9 @@ def parameters(function: Callable[..., object]) -> Iterator[inspect.Parameter]:
     for each in inspect.signature(function).parameters.values():
         if listed := re.fullmatch(r"Unpack\[(.*)\]", str(each.annotation)):
             names = eval(listed[1], function.__globals__).__annotations__
-            yield from (inspect.Parameter(name, each.KEYWORD_ONLY, default=...) for name in names)
+            for name in names:
+                default = None if name in ExperimentFilterOptions.__annotations__ else ...
+                yield inspect.Parameter(name, each.KEYWORD_ONLY, default=default)
         elif each.name != "self":
             yield each.replace(annotation=each.empty)
 

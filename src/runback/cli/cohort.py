@@ -43,7 +43,7 @@ csv_option = click.option(
 
 
 @click.command("cohort")
-@options.filter_options
+@options.experiment_filter_options
 @click.option("--at", metavar="STEP", help="Fork each run just before this step.")
 @change_options
 @options.check_options
@@ -74,6 +74,7 @@ def command(
     yes: bool,
     words: tuple[str, ...],
     changes: dict[str, Any],
+    conditions: dict[str, Any],
     **given: Any,
 ) -> int:
     """Try one change on many runs, and count the runs that it fixes and breaks.
@@ -83,8 +84,8 @@ def command(
                   --tool get_policy=fixes:get_policy --check 'python check.py'
     """
     journal = options.journal()
-    names = "tags", "status", "since", "until", "name", "calling", "limit", "at", "from_checkpoint"
-    plan: dict[str, Any] = {name: given.pop(name) for name in names} | {"command": words, **changes}
+    plan: dict[str, Any] = {name: given.pop(name) for name in ("at", "from_checkpoint")}
+    plan |= {"command": words, **conditions, **changes}
     if retry and not resume:
         raise Error("--retry is for an experiment that has begun.", "Add: --resume ID")
     if resume and (any(plan.values()) or given["check"]):

@@ -31,7 +31,7 @@ def command(
                runback copy ticket-4821 --to .runback --stay
     """
     journal = options.journal()
-    chosen = options.named_and_tagged(runs, tags)
+    chosen = options.named_and_selected(runs, {"tags": tags})
     report = journal.copy(chosen, to, stay=stay)
     if as_json:
         options.print_json(report.to_json())

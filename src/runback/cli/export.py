@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 from runback.cli import options
@@ -12,7 +14,7 @@ _FORMAT_NAMES = {"bundle": "a bundle", "otlp": "spans", "html": "a page"}
 
 @click.command("export")
 @options.run_argument("runs", nargs=-1, metavar="RUN...")
-@options.also_tagged_option
+@options.filter_options
 @click.option("-o", "--output", metavar="FILE", help="Write to this file.")
 @click.option(
     "--format",
@@ -30,7 +32,7 @@ _FORMAT_NAMES = {"bundle": "a bundle", "otlp": "spans", "html": "a page"}
 @options.store_option
 def command(
     runs: tuple[str, ...],
-    tags: dict[str, str],
+    conditions: dict[str, Any],
     output: str | None,
     format: str | None,
     endpoint: str | None,
@@ -40,6 +42,8 @@ def command(
 ) -> None:
     """Export runs as a bundle, JSON Lines, OpenTelemetry spans or an HTML page.
 
+    It exports the runs that you name, and those that the filter selects.
+
     \b
     Examples:  runback export last -o bug.runback
                runback export last -o receipts.jsonl
@@ -47,7 +51,7 @@ def command(
                runback export last --endpoint http://localhost:4318
     """
     journal = options.journal()
-    chosen = options.named_and_tagged(runs, tags)
+    chosen = options.named_and_selected(runs, conditions)
     if format == "html" or (not format and (output or "").lower().endswith((".html", ".htm"))):
         if len(chosen) != 1 or not output or endpoint or files:
             raise Error(

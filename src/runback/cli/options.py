@@ -6,7 +6,7 @@ import json
 import shlex
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,8 +18,14 @@ from runback.core.codec import Encoded
 from runback.core.errors import Error, NeedsConsent
 from runback.experiments.changing import as_shown
 from runback.experiments.checks import SECONDS
-from runback.journal import Journal
+from runback.journal import Journal, store_of
 from runback.launch.supervision import Output
+from runback.query.selection import (
+    ExperimentFilterOptions,
+    FilterOptions,
+    filter_of,
+    list_if_filtered,
+)
 from runback.store import open_store
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -138,39 +144,74 @@ new_tags_option = pairs_option(
 also_tagged_option = pairs_option(
     "--tag", "tags", "K=V", "Include the runs with this tag. May be repeated."
 )
-tag_filter_option = pairs_option(
-    "--tag", "tags", "K=V", "Select only runs with this tag. May be repeated."
-)
-status_filter_option = click.option(
-    "--status",
-    metavar="S",
-    callback=_lower_case,
-    help="Select only runs with this status, such as failed.",
-)
-filter_options = combined(
-    tag_filter_option,
-    status_filter_option,
-    click.option(
-        "--since",
-        metavar="TIME",
-        help="Select only runs started since this time, such as 2026-03-01 or 7d.",
-    ),
-    click.option("--until", metavar="TIME", help="Select only runs started up to this time."),
-    click.option("--agent", "name", metavar="NAME", help="Select only runs of this agent."),
-    click.option("--calling", metavar="TOOL", help="Select only runs that called this tool."),
-    click.option(
-        "--limit",
-        type=click.IntRange(1),
-        metavar="N",
-        help="Keep only the newest N of the selected runs.",
-    ),
+
+
+def _filter_options(model_flag: str, limit_help: str) -> Callable[[Any], Any]:
+    """Returns a decorator that adds the filter's options. The command receives those that were
+    given as `conditions`, which are keywords for `Journal`."""
+    add_options = combined(
+        click.option(
+            "--search",
+            metavar="TEXT",
+            help="Select only runs whose messages, arguments, results or errors hold all these "
+            "words. Put a phrase in double quotes.",
+        ),
+        pairs_option("--tag", "tags", "K=V", "Select only runs with this tag. May be repeated."),
+        click.option(
+            "--status",
+            metavar="S",
+            callback=_lower_case,
+            help="Select only runs with this status, such as failed.",
+        ),
+        click.option(
+            "--failed", is_flag=True, help="Select only runs that crashed or have a failing score."
+        ),
+        click.option(
+            "--score",
+            metavar="CONDITION",
+            multiple=True,
+            help="Select only runs with such a score, as in reward=0. May be repeated.",
+        ),
+        click.option(
+            "--since",
+            metavar="TIME",
+            help="Select only runs started since this time, such as 2026-03-01 or 7d.",
+        ),
+        click.option("--until", metavar="TIME", help="Select only runs started up to this time."),
+        click.option("--agent", "name", metavar="NAME", help="Select only runs of this agent."),
+        click.option("--calling", metavar="TOOL", help="Select only runs that called this tool."),
+        click.option(model_flag, metavar="NAME", help="Select only runs that called this model."),
+        click.option("--thread", metavar="ID", help="Select only runs in this thread."),
+        click.option("--limit", type=click.IntRange(1, 10**9), metavar="N", help=limit_help),
+    )
+    keywords = FilterOptions if model_flag == "--model" else ExperimentFilterOptions
+
+    def decorate(command: Any) -> Any:
+        @wraps(command)
+        def with_conditions(**given: Any) -> Any:
+            values = {name: given.pop(name) for name in keywords.__annotations__}
+            conditions = {name: value for name, value in values.items() if value or value == ""}
+            return command(conditions=conditions, **given)
+
+        return add_options(with_conditions)
+
+    return decorate
+
+
+RUNS_LISTED = 50
+_LIMIT_HELP = "Keep only the newest N of the selected runs."
+filter_options = _filter_options("--model", _LIMIT_HELP)
+experiment_filter_options = _filter_options("--recorded-model", _LIMIT_HELP)
+"""The filter of a command whose `--model` is a change to try."""
+listing_filter_options = _filter_options(
+    "--model", f"List at most this many. The default is {RUNS_LISTED}, or all with --json."
 )
 
 
-def named_and_tagged(runs: Sequence[str], tags: dict[str, str]) -> list[str]:
-    """Returns the runs that were named, followed by the runs that have all the tags."""
-    tagged = journal().runs(tags=tags) if tags else []
-    return [*runs, *(run.id for run in tagged)]
+def named_and_selected(runs: Sequence[str], conditions: dict[str, Any]) -> list[str]:
+    """Returns the runs that were named, followed by those that the conditions select, if any."""
+    selected = list_if_filtered(store_of(journal()), filter_of(conditions))
+    return [*runs, *(run.id for run in selected)]
 
 
 def read_json(flag: str, given: str) -> Encoded:

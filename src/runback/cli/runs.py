@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from typing import Any
+
 import click
 from rich.text import Text
 
@@ -11,38 +13,30 @@ from runback.query import formatting, threads
 from runback.query.description import summarise
 from runback.query.overview import took
 
-_PAGE = 50
-
 
 @click.command("runs")
-@options.tag_filter_option
-@options.status_filter_option
-@click.option(
-    "--limit",
-    type=click.IntRange(1, 10**9),
-    metavar="N",
-    help=f"List at most this many. The default is {_PAGE}, or all with --json.",
-)
+@options.listing_filter_options
 @options.json_option
 @options.store_option
-def command(tags: dict[str, str], status: str | None, limit: int | None, as_json: bool) -> None:
+def command(conditions: dict[str, Any], as_json: bool) -> None:
     """List runs, newest first.
 
     \b
     Example:  runback runs --status failed --tag tier=gold
     """
     journal = options.journal()
+    limit = conditions.pop("limit", None)
     if as_json:
-        found = journal.runs(tags=tags, status=status, limit=limit)
+        found = journal.runs(**conditions, limit=limit)
         options.print_json([summarise(run) for run in found])
         return
-    limit = limit or _PAGE
-    found = journal.runs(tags=tags, status=status, limit=limit + 1)
+    limit = limit or options.RUNS_LISTED
+    found = journal.runs(**conditions, limit=limit + 1)
     notes = Terminal(stderr=True)
     if found:
         headings = "RUN", "STATUS", "STARTED", "TOOK", "STEPS", "AGENT"
         Terminal().table(headings, map(_row, found[:limit]))
-    elif tags or status:
+    elif conditions:
         notes.line(f"No run in {journal.url} matches.")
     else:
         notes.line(with_store(f"No runs in {journal.url} yet. Try: runback demo"))

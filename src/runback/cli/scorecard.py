@@ -16,7 +16,7 @@ from runback.reports.scorecard import Scorecard
 @options.filter_options
 @options.json_option
 @options.store_option
-def command(as_json: bool, **selection: Any) -> None:
+def command(as_json: bool, conditions: dict[str, Any]) -> None:
     """Sum up failures, cost and human effort over many runs.
 
     A figure that could not be measured is left out. With --json it is null, and `basis` says why.
@@ -24,7 +24,7 @@ def command(as_json: bool, **selection: Any) -> None:
     \b
     Example:  runback scorecard --agent support --since 7d
     """
-    card = options.journal().scorecard(**selection)
+    card = options.journal().scorecard(**conditions)
     if as_json:
         options.print_json(card.to_json())
         return

@@ -21,18 +21,18 @@ from runback.experiments import checks, cohort, cohort_runner, rerun
 from runback.experiments.blame import MAX_SAMPLES, Blame
 from runback.experiments.changing import Changes, Functions, stored
 from runback.experiments.cohort import Cohort
-from runback.experiments.cohort_runner import CohortOptions
 from runback.experiments.diff import comparison
 from runback.experiments.diff.steps import Diff
 from runback.experiments.fork import Fork
 from runback.experiments.plans import with_secrets
 from runback.experiments.runner import ForkOptions
 from runback.journal import experiments, recording, recovery, retention, transfer
+from runback.journal.experiments import CohortKeywords
 from runback.journal.recording import Batch, Command, words_of
 from runback.launch.supervision import Output
 from runback.query import description, selection
 from runback.query.files import WorkspaceFiles
-from runback.query.selection import RunFilter, Time
+from runback.query.selection import FilterOptions
 from runback.recovery import group_rollback, operator_actions
 from runback.recovery.restore import restore
 from runback.recovery.rollback import RollbackTarget, rollback
@@ -167,28 +167,30 @@ class Journal:
         spec = recording.new_spec(self._store, command, tags, identity, group, policy, workspace)
         return recording.record_each(self._store, spec, function, stdout)
 
-    def runs(
-        self,
-        *,
-        tags: Mapping[str, str] | None = None,
-        status: str | None = None,
-        limit: int | None = None,
-    ) -> list[Run]:
+    def runs(self, **conditions: Unpack[FilterOptions]) -> list[Run]:
         """Lists runs, including forks.
 
         Args:
-            tags: List only runs that have all these tags.
-            status: List only runs with this status, such as `"failed"`.
-            limit: List at most this many.
+            tags: Select only runs that have all these tags. Numbers are compared as numbers.
+            status: Select only runs with this status, such as `"failed"`.
+            since, until: Select runs by their start: a datetime, `"2026-03-01"`, or `"7d"` ago.
+            name: Select only runs of this agent.
+            calling: Select only runs that called this tool.
+            model: Select only runs that called this model.
+            thread: Select only runs in this thread.
+            search: Select only runs whose messages, arguments, results or errors hold all these
+                words, in any case. Put a phrase in double quotes.
+            score: Select only runs whose scores meet this condition, or each of a list of them.
+            failed: Select only runs that crashed or have a failing score.
+            limit: Keep only this many of the selected runs, newest first.
 
         Returns:
             The runs, newest first.
 
         Raises:
-            Error: The status is unknown.
+            Error: A condition is not valid.
         """
-        run_filter = RunFilter(tags=checked_tags(tags), status=status, limit=limit)
-        return selection.list_runs(self._store, run_filter)
+        return selection.list_runs(self._store, selection.filter_of(conditions))
 
     @overload
     def show(self, run: Run | str) -> Run: ...
@@ -357,16 +359,9 @@ class Journal:
         *,
         at: int | str,
         check: checks.Check,
-        tags: Mapping[str, str] | None = None,
-        status: str | None = None,
-        since: Time = None,
-        until: Time = None,
-        name: str | None = None,
-        calling: str | None = None,
-        limit: int | None = None,
         from_checkpoint: bool = False,
         command: Command = (),
-        **options: Unpack[CohortOptions],
+        **options: Unpack[CohortKeywords],
     ) -> Cohort:
         """Tries one change on many runs, and counts the runs that it fixes and breaks.
 
@@ -374,11 +369,9 @@ class Journal:
 
         Args:
             at: The step before which each fork begins. It is looked up in each run.
-            tags, status: As for `runs`.
-            since, until: Select runs by their start: a datetime, `"2026-03-01"`, or `"7d"` ago.
-            name: Select only runs of this agent.
-            calling: Select only runs that called this tool.
-            limit: Keep only this many of the selected runs, newest first.
+            tags, status, since, until, name, calling, thread, search, score, failed, limit: Select
+                runs, as for `runs`.
+            recorded_model: Select only runs that called this model, since `model` is the change.
             check, check_timeout, fork_timeout, jobs, from_checkpoint: As for `fork`.
             yes, command, agent: As for `replay`.
             dry_run: Only estimate the cost.
@@ -396,7 +389,7 @@ class Journal:
         Raises:
             Error: No change is given, no run is selected, or the cost is unknown despite a budget.
         """
-        run_filter = RunFilter(checked_tags(tags), status, since, until, name, calling, limit)
+        run_filter = selection.take_experiment_filter(options)
         return experiments.start_cohort(
             self._store,
             run_filter,
@@ -789,21 +782,11 @@ class Journal:
         """
         return audit(Contents(self._find(run)._recording))
 
-    def scorecard(
-        self,
-        *,
-        tags: Mapping[str, str] | None = None,
-        status: str | None = None,
-        since: Time = None,
-        until: Time = None,
-        name: str | None = None,
-        calling: str | None = None,
-        limit: int | None = None,
-    ) -> Scorecard:
+    def scorecard(self, **conditions: Unpack[FilterOptions]) -> Scorecard:
         """Sums up failures, cost and human effort over many runs.
 
         Args:
-            tags, status, since, until, name, calling, limit: Select runs, as for `cohort`.
+            **conditions: Select runs, as for `runs`. Forks and running runs are skipped.
 
         Returns:
             The figures. A figure that was not measured is None.
@@ -811,8 +794,7 @@ class Journal:
         Raises:
             Error: No run is selected.
         """
-        run_filter = RunFilter(checked_tags(tags), status, since, until, name, calling, limit)
-        runs = selection.select(self._store, run_filter)
+        runs = selection.select(self._store, selection.filter_of(conditions))
         return scorecard(runs, find_settings(os.getcwd()).prices)
 
     def note(self, run: Run | str, *, by: str, wrong: str, found: str, change: str) -> Correction:
@@ -886,6 +868,7 @@ class Journal:
         endpoint: str | None = None,
         content: bool = False,
         files: bool = False,
+        **conditions: Unpack[FilterOptions],
     ) -> Export:
         """Writes runs to a file, or sends them to an OpenTelemetry collector.
 
@@ -897,6 +880,7 @@ class Journal:
             endpoint: The URL of an OTLP/HTTP collector, instead of a file.
             content: Include inputs and outputs in receipts or spans. A bundle always has them.
             files: Include the workspace's snapshots in a bundle. They are not redacted.
+            **conditions: Also export the runs that these select, as for `runs`.
 
         Returns:
             What was exported, and where to.
@@ -904,7 +888,8 @@ class Journal:
         Raises:
             Error: The options do not fit the format, or the destination cannot be written.
         """
-        found = self._find_all(runs)
+        selected = selection.list_if_filtered(self._store, selection.filter_of(conditions))
+        found = self._find_all([*self._find_all(runs), *selected])
         return transfer.export_runs(
             self._store, found, file, format=format, endpoint=endpoint, content=content, files=files
         )

@@ -24,13 +24,17 @@ from runback.experiments.fork import Fork
 from runback.experiments.runner import ExperimentRunner, ForkOptions
 from runback.experiments.samples import sample
 from runback.launch.supervision import Output
-from runback.query.selection import RunFilter, select
+from runback.query.selection import ExperimentFilterOptions, RunFilter, select
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for
 from runback.runtime.base.specs import ReplaySpec, new_id
 from runback.store import Store
 
 AgentFunction = Callable[..., Any]
+
+
+class CohortKeywords(CohortOptions, ExperimentFilterOptions, total=False):
+    """The keywords of a cohort: its change, its limits, and the runs that it selects."""
 
 
 def fork(

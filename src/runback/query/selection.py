@@ -9,14 +9,42 @@ from __future__ import annotations
 import datetime as dt
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, TypedDict
 
 from runback.core.durations import microseconds
 from runback.core.errors import Error
 from runback.core.records import Run
+from runback.runtime.base.specs import checked_tags
 from runback.store import Store, browsing, reader
 
 Time = dt.datetime | str | None
 """A datetime, or text such as `2026-03-01` or `7d`, which means seven days ago."""
+
+
+class _CommonFilterOptions(TypedDict, total=False):
+    tags: Mapping[str, str] | None
+    status: str | None
+    since: Time
+    until: Time
+    name: str | None
+    calling: str | None
+    search: str | None
+    thread: str | None
+    score: str | Sequence[str] | None
+    failed: bool | None
+    limit: int | None
+
+
+class FilterOptions(_CommonFilterOptions, total=False):
+    """The keywords that select runs. `Journal.runs` describes them."""
+
+    model: str | None
+
+
+class ExperimentFilterOptions(_CommonFilterOptions, total=False):
+    """The same keywords for an experiment, where `model` is the change to try."""
+
+    recorded_model: str | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +63,42 @@ class RunFilter:
     """How many of the newest matching runs to keep."""
     words: Sequence[str] = ()
     """Each word must occur in the run's id, the agent's name or the tags."""
+    search: str | None = None
+    """Words or quoted phrases that the run's messages, arguments, results or errors must hold."""
+    model: str | None = None
+    """A model that the run must have called."""
+    thread: str | None = None
+    score: Sequence[str] = ()
+    """Conditions on the run's scores, such as `reward<1`, which must all hold."""
+    failed: bool = False
+    """Whether the run must have crashed or have a failing score."""
+
+
+def filter_of(options: Mapping[str, Any]) -> RunFilter:
+    """Returns the filter for the keywords of `FilterOptions` or `ExperimentFilterOptions`.
+
+    Raises:
+        Error: A keyword is unknown, or a tag is not valid.
+    """
+    given = dict(options)
+    if "recorded_model" in given:
+        given["model"] = given.pop("recorded_model")
+    if unknown := given.keys() - FilterOptions.__annotations__.keys():
+        known = ", ".join(FilterOptions.__annotations__)
+        raise Error(f"`{min(unknown)}` does not select runs.", f"Use one of: {known}.")
+    score = given.pop("score", None) or ()
+    return RunFilter(
+        tags=checked_tags(given.pop("tags", None)),
+        score=(score,) if isinstance(score, str) else tuple(score),
+        failed=bool(given.pop("failed", None)),
+        **given,
+    )
+
+
+def take_experiment_filter(options: Any) -> RunFilter:
+    """Removes the keywords of `ExperimentFilterOptions`, and returns their filter."""
+    names = ExperimentFilterOptions.__annotations__.keys() & options.keys()
+    return filter_of({name: options.pop(name) for name in names})
 
 
 def list_runs(store: Store, wanted: RunFilter) -> list[Run]:
@@ -43,6 +107,11 @@ def list_runs(store: Store, wanted: RunFilter) -> list[Run]:
         return reader.list_runs(store, wanted.tags, wanted.status, wanted.limit)
     matches = _predicate(wanted)
     return [run for run in _candidates(store, wanted) if matches(run)][: wanted.limit]
+
+
+def list_if_filtered(store: Store, wanted: RunFilter) -> list[Run]:
+    """Returns the matching runs, or none if the filter is empty."""
+    return [] if wanted == RunFilter() else list_runs(store, wanted)
 
 
 def select(store: Store, wanted: RunFilter) -> list[Run]:
