@@ -65,7 +65,7 @@ def _isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _own_decorated_names():
-    """A decorated function keeps a plain tool of its name from being discovered in that process.
+    """A decorated function narrows the search for a plain tool of its name in that process.
 
     So the functions that a test decorates are forgotten after it, unless a module holds them.
     """

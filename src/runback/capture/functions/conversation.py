@@ -15,13 +15,13 @@ from runback.capture.functions.accounting import Accounting
 from runback.capture.functions.inferred import InferredCall, input_of, take_inferred
 from runback.capture.functions.open_call import OpenCall
 from runback.capture.functions.pairing import ConversationPoint, Pairing, TrackedCall
-from runback.capture.functions.permissions import Permissions
+from runback.capture.functions.permissions import Permissions, is_decorated, is_refusal
 from runback.core.codec import encode, parse
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.providers import Provider
 from runback.providers.calls import offered_tools
-from runback.providers.conversation import ToolCall
+from runback.providers.conversation import ToolCall, ToolResult
 from runback.providers.loose import Object
 from runback.runtime.state.extension_points import StepObserver
 from runback.runtime.state.run import RunContext, RunLocal
@@ -148,7 +148,9 @@ class Conversations(StepObserver):
             if is_bypassed:
                 bypassed.append(tracked.call.name)
             text = tracked.call.replacement
-            if is_bypassed or (not has_step and self._is_inferred(tracked, task, is_unsure)):
+            if is_bypassed or (
+                not has_step and self._is_inferred(tracked, result, task, is_unsure)
+            ):
                 text = take_inferred(tracked, result, task, is_proxied=self._is_proxied)
             if text is not None:
                 with lock:
@@ -167,7 +169,9 @@ class Conversations(StepObserver):
         if not self._is_proxied:
             discovery.conclude(tracked.call, told)
 
-    def _is_inferred(self, tracked: TrackedCall, task: TaskContext, is_unsure: bool) -> bool:
+    def _is_inferred(
+        self, tracked: TrackedCall, result: ToolResult, task: TaskContext, is_unsure: bool
+    ) -> bool:
         """Whether to record an inferred step for a call that no step has carried out.
 
         A rerun follows its recording, in which the tasks may have run in another order.
@@ -185,6 +189,9 @@ class Conversations(StepObserver):
         asked = tracked.step.parent
         if asked and any(step.is_effect and step not in around for step in asked.lineage()):
             return False
+        if is_decorated(tracked.call.name) and not self._is_proxied:
+            # The decorated function was not called, so any real result came from other code.
+            return not is_refusal(result)
         return not self.permissions.will_be_a_step(tracked.call.name)
 
 

@@ -35,7 +35,6 @@ from runback.runtime.base.interception import Invocation
 from runback.runtime.pipeline.begin import begin_step
 from runback.runtime.pipeline.denials import require_allowed
 from runback.runtime.pipeline.executor import run_step
-from runback.runtime.pipeline.functions import decorated_names
 from runback.runtime.state.process_runs import tasks_under_policy
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext, current_task
@@ -52,7 +51,7 @@ def expect(calls: list[OpenCall]) -> None:
     for call in calls:
         run = call.task.run
         with run.control.lock:
-            if isinstance(call.arguments, dict) and call.name not in decorated_names:
+            if isinstance(call.arguments, dict):
                 _tools_of(run).begin(Watch(call, _on_call))
 
 

@@ -47,6 +47,16 @@ _REFUSAL_WITHIN = 200
 """How many characters at the start of a result are searched for a refusal."""
 
 
+def is_decorated(tool: str) -> bool:
+    """Whether any function in this process is decorated under the tool's name."""
+    return any(tool == name or tool in aliases for name, aliases in decorated_names.copy().items())
+
+
+def is_refusal(result: ToolResult) -> bool:
+    """Whether the model is told that its call was not carried out."""
+    return result.is_error or _REFUSAL.search(result.text[:_REFUSAL_WITHIN]) is not None
+
+
 class PermissionCall(Call):
     """Asks whether a tool may be called. Its output is the arguments that are allowed."""
 
@@ -118,7 +128,7 @@ class Permissions:
             return tool in self._in_frameworks
         if self._run.settings.tool(tool).function:
             return True
-        if any(tool == name or tool in aliases for name, aliases in decorated_names.copy().items()):
+        if is_decorated(tool):
             return True
         if tool not in self._in_frameworks:
             self._in_frameworks[tool] = belongs_to_a_framework(tool)
@@ -185,8 +195,7 @@ class Permissions:
         request = self._request(call.name, input_of(call))
         if self._run.mode.policy.evaluate(request).decision == ALLOWED:
             return False
-        is_refusal = result.is_error or _REFUSAL.search(result.text[:_REFUSAL_WITHIN])
-        return not is_refusal and not self._was_carried_out(tracked)
+        return not is_refusal(result) and not self._was_carried_out(tracked)
 
     def _allows(self, tool: str, arguments: dict[str, Any]) -> bool:
         return self._run.mode.evaluate(self._request(tool, arguments)).decision == ALLOWED

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType, FunctionType
 from typing import TypeAlias
 
@@ -16,6 +16,7 @@ from runback.core.log import found_tools
 from runback.runtime.base import interception
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.interception import Handler
+from runback.runtime.pipeline.functions import decorated_code, decorated_names
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext
 
@@ -176,6 +177,8 @@ class RunTools:
 
     def _search(self, watch: Watch) -> list[Candidate]:
         with unrecorded():
+            if watch.call.name in decorated_names:
+                return _plain_namesakes(watch)
             if not (watch.is_governed or watch.call.name in self._missed):
                 quick = search.find_at_top_level(*watch.key)
                 recorded = self._recorded.get(watch.call.name)
@@ -206,6 +209,24 @@ class RunTools:
         # The run keeps the function that it found, unless that has been renamed since.
         known = [each for each in known if each.name in self._recorded.get(tool, ())] or known
         return [each for each in known if (tool, each.name) not in self.rejected]
+
+
+def _plain_namesakes(watch: Watch) -> list[Candidate]:
+    """Returns the plain functions that may be a tool under whose name a function is decorated.
+
+    The decorated function is nearly always the tool, so only a rule justifies a search of the heap.
+    A function that mentions the name is taken to pass the call on to the decorated function.
+    """
+    tool = watch.call.name
+    find = search.find_candidates if watch.is_governed else search.find_at_top_level
+    names = {tool, *decorated_names[tool]}
+    return [
+        replace(each, is_certain=False)
+        for each in find(*watch.key)
+        if each.is_named
+        and each.code not in decorated_code
+        and names.isdisjoint((*each.code.co_names, *each.code.co_freevars))
+    ]
 
 
 runs: dict[RunContext, RunTools] = {}

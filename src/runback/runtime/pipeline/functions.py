@@ -7,7 +7,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import Parameter
+from types import CodeType
 from typing import Any
+from weakref import WeakSet
 
 from runback.core.codec import decode, encode
 from runback.core.codec.classes import name_of
@@ -154,6 +156,8 @@ class Definition:
 
 decorated_names: dict[str, set[str]] = {}
 """For the step name of each decorated function: the other names that the function goes by."""
+decorated_code: WeakSet[CodeType] = WeakSet()
+"""The code of the decorated functions themselves."""
 
 _effects: dict[str, dict[str, Definition]] = {}
 """The effects that have an undo or a settle function, by step name and then by import path."""
@@ -164,6 +168,9 @@ _code_with_bound_handlers: set[object] = set()
 def note_names(definition: Definition) -> None:
     function_name = getattr(definition.function, "__name__", "")
     decorated_names.setdefault(definition.name, set()).add(function_name)
+    code = getattr(inspect.unwrap(definition.function), "__code__", None)
+    if isinstance(code, CodeType):
+        decorated_code.add(code)
 
 
 def note_alias(function: object, alias: str) -> None:
