@@ -176,6 +176,12 @@ def replay(
     strict: bool,
 ) -> Replay:
     """Replays a run, and returns the verdict."""
+    if spec.break_at is not None and (recording.launch.imported or recording.launch.is_proxied):
+        raise Error(
+            f"Run {recording.id} was imported or recorded through the proxy, so Runback has no "
+            "Python code of yours in which to open the debugger.",
+            f"Read the step instead: runback show {recording.id} {spec.break_at}",
+        )
     if recording.pruning:
         date = to_datetime(recording.pruning.time).date()
         reason = f"its content has expired, and was pruned on {date}"

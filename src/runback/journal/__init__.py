@@ -240,6 +240,7 @@ class Journal:
         *,
         live: bool = False,
         strict: bool = False,
+        break_at: int | str | None = None,
         yes: bool = False,
         command: Command = (),
         agent: Callable[..., Any] | None = None,
@@ -253,6 +254,7 @@ class Journal:
             run: The run to replay.
             live: Also run each read for real, and report results that differ from the recording.
             strict: Count different standard output as drift.
+            break_at: Open the debugger in your own code, just before this step.
             yes: Agree to run an agent that may repeat real work. For example, an agent that was
                 recorded by the proxy runs its own tools for real.
             command: A command to run instead of the recorded one.
@@ -265,9 +267,14 @@ class Journal:
         Raises:
             Error: The agent cannot be started, or needs `yes=True`.
         """
-        source = self._find(run)._recording
+        found = self._find(run)
+        source = found._recording
         spec = ReplaySpec(
-            store=self.url, source=source.id, command=words_of(command), compare_live=live
+            store=self.url,
+            source=source.id,
+            command=words_of(command),
+            compare_live=live,
+            break_at=None if break_at is None else found._step_on_path(break_at).number,
         )
         rerun.require_consent(spec.command, source, yes=yes, is_offline=not live)
         return rerun.replay(spec, source, agent, stdout, strict=strict)

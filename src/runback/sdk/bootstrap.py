@@ -193,6 +193,10 @@ def _start_replay(spec: ReplaySpec, recording: Recording, settings: Settings) ->
     add_standard_extensions(run)
     if isinstance(mode, LiveReplayMode):
         run.extensions.add_gate(LiveCompareGate(run, mode))
+    if spec.break_at is not None:
+        from runback.runtime.extensions.debugger import BreakpointObserver
+
+        run.extensions.add_observer(BreakpointObserver(run, mode, spec.break_at))
     return run
 
 

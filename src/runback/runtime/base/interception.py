@@ -85,12 +85,16 @@ class _Swap:
 _swaps: dict[FunctionType, _Swap] = {}
 
 
+def is_forwarder(code: CodeType) -> bool:
+    return _Interception in map(type, code.co_consts)
+
+
 def original_code(function: FunctionType) -> CodeType:
     """Returns the function's own code, even while a forwarder has taken its place."""
     if swap := _swaps.get(function):
         return swap.original
     code = function.__code__
-    if _Interception in map(type, code.co_consts):
+    if is_forwarder(code):
         # The function was defined while the function around it was intercepted.
         return next(each.code for each in code.co_consts if type(each) is _Interception)
     return code

@@ -73,6 +73,8 @@ class _LeasedRerunSpec(_RerunSpec, frozen=True, kw_only=True):
 class ReplaySpec(_RerunSpec, frozen=True, kw_only=True, tag="replay"):
     compare_live: bool = False
     """Whether each read also runs for real, to be compared with its recorded result."""
+    break_at: int | None = None
+    """The step before which the debugger opens."""
 
 
 class ForkSpec(_LeasedRerunSpec, frozen=True, kw_only=True, tag="fork"):

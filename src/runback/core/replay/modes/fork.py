@@ -243,7 +243,7 @@ class ForkMode(ReplayMode):
         if self._has_new_answer and "interrupts" in step.facts:
             # The step gets the answer from its framework, so its input does not show the change.
             return self._run_again(request, step, number)
-        if self._enters(step, request):
+        if self.enters(step, request):
             self._mark_matched(step, enter=True)
             return Decision(Source.LIVE, number, step, facts=approvals.kept(step))
         if request.follows_live_write or not can_replay(step):
@@ -268,17 +268,17 @@ class ForkMode(ReplayMode):
         similar = next(self.matcher.like(request), None)
         is_real_effect = request.effect and self.change.allow_effects
         may_enter = self._may_run(request) and not is_real_effect
-        if similar and may_enter and self._enters(similar, request):
+        if similar and may_enter and self.enters(similar, request):
             self._diverge()
             self._mark_matched(similar, enter=True)
             return Decision(Source.LIVE, number, similar)
         return self._discard_and_run(request, None, number)
 
-    def _enters(self, step: StepRecord, request: StepRequest) -> bool:
+    def enters(self, step: StepRecord, request: StepRequest) -> bool:
         can_contain = self._effects.can_contain
         if step.number in self._around_position:
             return not request.effect or self.change.allow_effects or can_contain(request)
-        if super()._enters(step, request):
+        if super().enters(step, request):
             return True
         if not self._targets.lie_inside(step, is_effect=request.effect):
             return False
@@ -356,7 +356,7 @@ class ForkMode(ReplayMode):
             # An agent behind the proxy has already run the tool, and may have used the network.
             return decision
         step = decision.recorded
-        is_repeated = step is not None and super()._enters(step, request)
+        is_repeated = step is not None and super().enters(step, request)
         if self._effects.may_act(request) and not is_repeated:
             return decision
         self._effects.contained[decision.number] = ContainedStep.of(request)

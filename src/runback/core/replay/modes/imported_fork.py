@@ -47,7 +47,7 @@ class ImportedForkMode(ForkMode):
                 return ancestor.number
         return 0
 
-    def _enters(self, step: StepRecord, request: StepRequest) -> bool:
+    def enters(self, step: StepRecord, request: StepRequest) -> bool:
         return False
 
     def _decide_live(self, request: StepRequest, number: int) -> Decision:

@@ -114,7 +114,7 @@ class ReplayMode(Mode):
 
     def _repeat(self, step: StepRecord, request: StepRequest) -> Decision:
         """Returns the decision for a request that matches this recorded step."""
-        enter = self._enters(step, request)
+        enter = self.enters(step, request)
         self._mark_matched(step, enter=enter)
         replay = Decision(Source.RECORDED, step.number, step, is_new=False)
         if request.is_inferred and not step.is_replaced:
@@ -130,7 +130,7 @@ class ReplayMode(Mode):
         obstacle = obstacle_to_replay(step)
         return self.cannot_tell(obstacle) if obstacle else replay
 
-    def _enters(self, step: StepRecord, request: StepRequest) -> bool:
+    def enters(self, step: StepRecord, request: StepRequest) -> bool:
         """Whether the step's function runs again.
 
         An effect is not entered, even if it was labelled as one only after the recording. The

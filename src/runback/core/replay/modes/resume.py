@@ -75,11 +75,11 @@ class ResumeMode(ReplayMode):
         if step.number in self._open:
             return self._reopen(step, request)
         if step.number in self._fatal:
-            if self._enters(step, request) and not found_tools.has_finished(step):
+            if self.enters(step, request) and not found_tools.has_finished(step):
                 return self._reopen(step, request)
             if self._may_retry(step, request):
                 return self._retry(step, request)
-        if "native" in step.facts and self._enters(step, request):
+        if "native" in step.facts and self.enters(step, request):
             reason = f"{step.name} must run again, and uses a client that cannot be contained"
             return self.cannot_tell(Gap(step.number, None, reason, "memory"))
         return self._repeat(step, request)
@@ -98,8 +98,8 @@ class ResumeMode(ReplayMode):
             self.drift(self.matcher.missing(unmatched[0]))
         super().release(step)
 
-    def _enters(self, step: StepRecord, request: StepRequest) -> bool:
-        return step.number in self._with_lost_writes or super()._enters(step, request)
+    def enters(self, step: StepRecord, request: StepRequest) -> bool:
+        return step.number in self._with_lost_writes or super().enters(step, request)
 
     def _is_inside_finished_tool(self, request: StepRequest) -> bool:
         steps = self.recording.timeline.steps
@@ -136,7 +136,7 @@ class ResumeMode(ReplayMode):
         if facts.get("ruling") in REFUSING_RULINGS:
             return Decision(SOURCE_FOR_POLICY[facts["ruling"]], step.number, step, facts=facts)
         was_waiting_inside = stored.status == "waiting"
-        if was_waiting_inside or self._enters(step, request):
+        if was_waiting_inside or self.enters(step, request):
             return Decision(Source.REENTER, step.number, step, facts=facts)
         return self._restart(step, request, facts)
 

@@ -29,7 +29,7 @@ class RollbackMode(ReplayMode):
         step = self.matcher.find(request)
         if step is None:
             return _ROLL_BACK
-        enter = self._enters(step, request)
+        enter = self.enters(step, request)
         self.wanted.discard(step.number)
         if not enter:
             self.wanted -= {inner.number for inner in self.matcher.descendants(step)}
