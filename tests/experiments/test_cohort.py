@@ -117,11 +117,11 @@ def test_a_model_that_is_down_is_no_regression(journal, five, server):
     ],
 )
 def test_a_check_passes_fails_or_is_broken(source, verdict, reason):
-    assert judge(shlex.join([sys.executable, "-c", source]), {"a": 1}, 60) == (verdict, reason)
+    assert judge(shlex.join([sys.executable, "-c", source]), {"a": 1}, 60)[:2] == (verdict, reason)
 
 
 def test_a_check_that_hangs_is_neither():
-    assert judge("sleep 600", {}, 0.05) == ("unverifiable", "the check took over 0.05 seconds")
+    assert judge("sleep 600", {}, 0.05)[:2] == ("unverifiable", "the check took over 0.05 seconds")
     release = threading.Event()
     assert judge(lambda run: release.wait(), {}, 0.05).reason == "the check took over 0.05 seconds"
     release.set()

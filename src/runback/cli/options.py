@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from msgspec.structs import replace
 
 from runback.cli.hints import with_flags
 from runback.cli.terminal import Terminal
 from runback.core.codec import Encoded
 from runback.core.errors import Error, NeedsConsent
+from runback.experiments import checks
 from runback.experiments.changing import as_shown
-from runback.experiments.checks import SECONDS
+from runback.experiments.checks import SECONDS, CheckSpec
 from runback.journal import Journal, store_of
 from runback.launch.supervision import Output
 from runback.query.selection import (
@@ -98,12 +100,23 @@ def _lower_case(_: click.Context, __: click.Parameter, value: str | None) -> str
 
 _DURATION = click.FloatRange(0, 1e6, min_open=True)
 
-check_options = combined(
+_add_check_options = combined(
     click.option(
         "--check",
-        metavar="CMD",
-        help="Judge each run with this command. It reads the run as JSON on standard input, and "
-        "exits with 0 to pass or 1 to fail.",
+        metavar="CHECK",
+        help="Judge each run with an expression such as 'called(\"refund\")', a name from "
+        "[checks] in runback.toml, or a command. A command reads the run as JSON on standard "
+        "input, and exits with 0 to pass or 1 to fail.",
+    ),
+    click.option(
+        "--judge",
+        metavar="QUESTION",
+        help="Ask a model this question about each run. The run passes if the answer is yes.",
+    ),
+    click.option(
+        "--judge-model",
+        metavar="NAME[@URL]",
+        help="Use this model as the judge. The default is RUNBACK_JUDGE_MODEL.",
     ),
     click.option(
         "--check-timeout",
@@ -112,6 +125,32 @@ check_options = combined(
         metavar="SECONDS",
         help=f"Stop a check that takes longer than this. The default is {SECONDS:g}.",
     ),
+)
+
+
+def check_option(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the options that give a check. The command receives `check` and `check_timeout`.
+
+    `check` is a valid `CheckSpec`, or None if no check was given.
+    """
+
+    @wraps(command)
+    def with_check(
+        check: str | None, judge: str | None, judge_model: str | None, **given: Any
+    ) -> Any:
+        if check is not None and judge is not None:
+            raise Error("--check and --judge cannot be used together.", "Leave one of them out.")
+        written = check if judge is None else CheckSpec(judge=judge)
+        parsed = None if written is None else checks.storable(written)
+        if parsed and given["check_timeout"] != SECONDS:
+            parsed = replace(parsed, timeout=given["check_timeout"])
+        return command(check=parsed, **given)
+
+    return _add_check_options(with_check)
+
+
+check_options = combined(
+    check_option,
     click.option(
         "--fork-timeout",
         type=_DURATION,

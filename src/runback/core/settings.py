@@ -78,6 +78,35 @@ class Price(msgspec.Struct, frozen=True, omit_defaults=True):
     cache_write: Annotated[float, msgspec.Meta(ge=0)] | None = None
 
 
+class CheckSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A check that can be stored, as in a `[checks.NAME]` table. Give one of the first three.
+
+    Attributes:
+        expression: A CEL expression over the run, which is true if the run passes.
+        judge: A question for a model, to which the answer is yes if the run passes.
+        command: A shell command that reads the run as JSON, and exits with 0 if it passes.
+        model: The judge's model, as `NAME` or `NAME@BASE_URL`.
+        timeout: The seconds that the check may take, in place of the default.
+        name: What reports and scores call the check.
+    """
+
+    expression: str | None = None
+    judge: str | None = None
+    command: str | None = None
+    model: str | None = None
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
+    name: str | None = None
+
+    @property
+    def label(self) -> str:
+        """The words by which a report names the check."""
+        text = self.expression or self.command or ""
+        if self.judge:
+            model = (self.model or "").partition("@http")[0]
+            text = f"{self.judge} (judged by {model})"
+        return f"{self.name}: {text}" if self.name else text
+
+
 class CheckpointRules(msgspec.Struct, frozen=True, omit_defaults=True):
     """The `[checkpoints]` table."""
 

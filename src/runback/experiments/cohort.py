@@ -27,7 +27,7 @@ from runback.core.policy.containment import merged
 from runback.core.policy.guard_levels import weakest
 from runback.core.replay.changes import Change
 from runback.core.reports import Reportable
-from runback.core.settings import Price
+from runback.core.settings import CheckSpec, Price
 from runback.experiments.runner import NO_CONTROL, ExperimentRunner, Trial
 from runback.experiments.worker_failures import fence, has_acted
 from runback.query.cost import Spending, from_position, really_spent, total
@@ -49,8 +49,8 @@ class Plan(msgspec.Struct, frozen=True):
     runs: tuple[str, ...]
     at: str
     change: Change
-    check: str | None
-    """The shell command. None for a function, which has to be passed again."""
+    check: CheckSpec | str | None
+    """None for a function, which has to be passed again. Older plans hold a command as text."""
     directory: str
     command: tuple[str, ...] = ()
     from_checkpoint: bool = False

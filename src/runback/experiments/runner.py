@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,11 +21,12 @@ from runback.experiments.checks import Check, Judgement
 from runback.experiments.executors import Executor
 from runback.experiments.fork import Fork, fork
 from runback.experiments.worker_failures import TRIES, Lost, Outage
+from runback.query.cost import Spending, total
 from runback.query.description import describe_run
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.redacting import in_recorded_terms
 from runback.runtime.base.specs import ForkSpec, ReplaySpec, new_id
-from runback.store import open_store
+from runback.store import Store, open_store
 from runback.store.reader import find_run, load
 
 A = TypeVar("A")
@@ -70,30 +71,43 @@ class ExperimentRunner:
         seconds: float = checks.SECONDS,
     ) -> None:
         """`seconds` is how long a check may take."""
-        if check is not None:
-            checks.require_check(check)
         self.store = open_store(options.store)
         self._options = options
         self.executor = executor
-        self.check = check
+        self.check = None if check is None else checks.parse(check)
         self._seconds = seconds
+        self._check_costs: list[tuple[str, Spending]] = []
         self.is_stopped = threading.Event()
         """Set once work in other threads is no longer wanted, as after Ctrl-C."""
 
     def judge(self, run: str, contained: Iterable[ContainedWrite] = ()) -> Judgement:
-        assert self.check
         described = describe_run(find_run(self.store, run), self.store)
         paths = {write.path for write in contained}
-        return checks.judge(self.check, described, self._seconds, self.is_stopped, paths)
+        return self.judge_described(described, paths, store=self.store)
+
+    def judge_described(
+        self, run: dict[str, Any], contained: Collection[str] = (), store: Store | None = None
+    ) -> Judgement:
+        """Judges a description. Leave out `store` if it is not that of a run as it is stored."""
+        assert self.check
+        found = checks.judge(
+            self.check, run, self._seconds, self.is_stopped, contained, store=store
+        )
+        if found.spent.model_calls:
+            self._check_costs.append((run["id"], found.spent))
+        return found
+
+    def check_cost(self, *runs: str | None) -> Spending:
+        """Returns what a judge has used on these runs, or on all runs if none is named."""
+        return total(cost for run, cost in list(self._check_costs) if run in runs or not runs)
 
     def judge_cut_short(self, made: Fork) -> Judgement:
         """Judges the parent as if it had stopped where this fork stopped."""
-        assert self.check
         parent, fork = (
             describe_run(find_run(self.store, run), self.store) for run in (made.parent, made.id)
         )
         cut = _truncated(parent, fork, made.withheld[0]["step"])
-        return checks.judge(self.check, cut, self._seconds, self.is_stopped)
+        return self.judge_described(cut)
 
     def replay(self, recording: Recording) -> Replay:
         spec = ReplaySpec(
@@ -151,7 +165,8 @@ class ExperimentRunner:
             return Trial(made.id, made, "unverifiable", failure)
         if self.check is None:
             return Trial(made.id, made, "done")
-        return Trial(made.id, made, *self.judge(made.id, made.contained))
+        found = self.judge(made.id, made.contained)
+        return Trial(made.id, made, found.verdict, found.reason)
 
     def checked(self, made: Fork) -> Fork:
         if self.check is None:

@@ -96,7 +96,7 @@ def start_cohort(
         runs=tuple(run.id for run in runs),
         at=str(at),
         change=change,
-        check=check if isinstance(check, str) else None,
+        check=checks.storable(check),
         directory=os.getcwd(),
         command=command,
         from_checkpoint=from_checkpoint,

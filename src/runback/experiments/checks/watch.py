@@ -23,7 +23,7 @@ from urllib.parse import unquote, urlsplit
 
 from runback.runtime.base import patching
 
-_BOOT = str(Path(__file__).with_name("check_boot"))
+_BOOT = str(Path(__file__).with_name("boot"))
 _MAX_SCRIPT_BYTES = 100_000
 
 _opened: ContextVar[list[str] | None] = ContextVar("opened by the check", default=None)
