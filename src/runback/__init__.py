@@ -18,6 +18,7 @@ if _TYPE_CHECKING:
     from runback.core.records import Step as Step
     from runback.core.replay.inbox import Pending as Pending
     from runback.core.replay.verdict import Replay as Replay
+    from runback.core.scores import Score as Score
     from runback.experiments.blame import Blame as Blame
     from runback.experiments.cohort import Cohort as Cohort
     from runback.experiments.diff.steps import Diff as Diff
@@ -44,6 +45,7 @@ if _TYPE_CHECKING:
     from runback.sdk.current import current as current
     from runback.sdk.decorators import effect as effect
     from runback.sdk.decorators import step as step
+    from runback.sdk.scores import score as score
 else:
     import importlib as _importlib
 
@@ -53,6 +55,7 @@ else:
         "runback.core.log.rollbacks": ["Rollback"],
         "runback.core.replay.inbox": ["Pending"],
         "runback.core.records": ["Run", "Step"],
+        "runback.core.scores": ["Score"],
         "runback.core.replay.verdict": ["Replay"],
         "runback.experiments.blame": ["Blame"],
         "runback.experiments.cohort": ["Cohort"],
@@ -75,6 +78,7 @@ else:
         "runback.sdk.checkpoints": ["Saved", "checkpoint", "restore"],
         "runback.sdk.claims": ["claim"],
         "runback.sdk.decorators": ["effect", "step"],
+        "runback.sdk.scores": ["score"],
     }
     _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
     __all__ = sorted(_MODULES)

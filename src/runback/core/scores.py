@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import datetime as dt
 import math
-import numbers
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, SupportsFloat, TypeAlias
 
 from runback.core.errors import Error
 from runback.core.reports import Reportable
@@ -26,9 +25,7 @@ MAX_REASON = 10_000
 _PASSES = frozenset({"pass", "passed"})
 _FAILS = frozenset({"fail", "failed"})
 _FAILING_LABELS = _FAILS | {"failure", "incorrect", "wrong"}
-_SUCCESS_WORDS = frozenset(
-    "accuracy correct correctness pass passed resolved reward solved succeeded success".split()
-)
+_SUCCESS_WORD = re.compile("accuracy|correct(ness)?|pass(ed)?|(re)?solved|reward|succe(ss|eded)")
 _FAULT_WORD = re.compile(
     r"(bias|crash|error|fail|hallucinat|harm|jailbr|leak|refus|toxic|violat).*"
     r"|(flagged|incorrect|nsfw|pii|spam|unsafe)"
@@ -87,9 +84,11 @@ def is_failing(name: str, value: ScoreValue, step: int | None) -> bool:
     words = _words(name)
     if words[-1:] == ["score"]:
         words.pop()
-    if not words or _names_fault(name) or (step is not None and words[-1] == "reward"):
+    if not words or _names_fault(name) or _NEGATIONS.intersection(words):
         return False
-    return value <= 0 and words[-1] in _SUCCESS_WORDS
+    if step is not None and words[-1] == "reward":
+        return False
+    return value <= 0 and bool(_SUCCESS_WORD.fullmatch(words[-1]))
 
 
 def is_failed(status: str, scores: Iterable[Score]) -> bool:
@@ -125,12 +124,13 @@ def value_of(name: str, given: object) -> ScoreValue:
 
 def checked_value(name: str, given: object) -> ScoreValue:
     """Returns the value as a score stores it, or raises an error if it cannot be one."""
-    if isinstance(given, bool):
-        return given
+    # NumPy's booleans are no subclass of `bool`.
+    if type(given).__name__ in ("bool", "bool_"):
+        return bool(given)
     if isinstance(given, str):
         return checked_label(given, f"the score {name}")
-    if isinstance(given, numbers.Real):
-        with suppress(OverflowError):
+    if isinstance(given, SupportsFloat):
+        with suppress(OverflowError, TypeError, ValueError):
             if math.isfinite(given):
                 return float(given)
     raise Error(
@@ -156,6 +156,19 @@ def checked_label(given: object, what: str) -> str:
             f"Give one line of text, of at most {MAX_LABEL} characters.",
         )
     return label
+
+
+def is_well_formed(score: Score) -> bool:
+    """Whether a score that comes from outside could have been made here."""
+    try:
+        checked_value(score.name, score.value)
+        checked_label(score.name, "a name")
+        checked_label(score.by, "a name")
+    except Error:
+        return False
+    steps = score.cited if score.step is None else (score.step, *score.cited)
+    has_plain_reason = "\0" not in (score.reason or "")
+    return has_plain_reason and bool(score.time.tzinfo) and all(0 < n < 1 << 31 for n in steps)
 
 
 def parse_comparison(text: str) -> Comparison:

@@ -21,13 +21,14 @@ from msgspec.structs import replace
 from runback.core.errors import Error
 from runback.core.log.retention import ERASED
 from runback.core.records import STATUSES
+from runback.core.scores import is_well_formed
 from runback.core.stored_names import stored_as
 from runback.interop.run_payload import copy_of, is_new, referenced_blobs, with_ancestors
 from runback.maintenance.checking import RunChecker
 from runback.runtime.base.specs import new_id
 from runback.store import Store
 from runback.store.database import Damaged
-from runback.store.importing import RunCopy, add_copies
+from runback.store.importing import RunCopy, add_copies, merge_scores
 from runback.store.objects import is_sound
 from runback.store.packs import unpacked_size
 from runback.store.sql import WITH_FILES, WITHOUT_FILES, EntryRow, RunRow
@@ -108,6 +109,7 @@ def restore(store: Store, path: Path) -> list[tuple[str, bool]]:
     if new:
         # Only the new runs' blobs are added, because the others may have been erased on purpose.
         add_copies(store, new, {d: blobs[d] for d in referenced_blobs(bundle, new) if d in blobs})
+    merge_scores(store, [copy for copy in bundle.copies if copy not in new])
     return [(copy.row.id, copy in new) for copy in bundle.copies]
 
 
@@ -156,6 +158,8 @@ def _sanitised(copy: RunCopy) -> RunCopy:
     row = copy.row
     if new_id(row.id) and not (row.status in STATUSES and 0 <= row.stage <= ERASED):
         raise ValueError(f"run {row.id} has no valid status")
+    if not all(score.run == row.id and is_well_formed(score) for score in copy.scores or ()):
+        raise ValueError(f"run {row.id} has a score that is not valid")
     bundle_state = WITH_FILES if row.bundle == WITH_FILES else WITHOUT_FILES
     return replace(copy, row=replace(row, pinned=0, bundle=bundle_state, home=""))
 

@@ -122,6 +122,7 @@ def _send(source: Store, target: Store, run: str) -> None:
         made = {digest: data for copy in new for digest, data in copy.blobs.items()}
         with _blobs_sent(source, target, new):
             importing.add_copies(target, new, made)
+    importing.merge_scores(target, [copy for copy in copies if copy not in new])
 
 
 def _copy_of(source: Store, row: RunRow, among: Sequence[RunRow]) -> RunCopy:

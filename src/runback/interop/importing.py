@@ -210,9 +210,7 @@ class _Importer:
             reason = f"A trace has {len(trace.steps):,} steps, and the limit is {MAX_STEPS:,}."
             self.refused.append(LeftOut(file or f"trace {trace.source_id}", reason))
             return
-        is_new = False
-        if self._store.run(run) is None:
-            is_new = store_trace(self._store, run, trace, self._tags, self._settings)
+        is_new = store_trace(self._store, run, trace, self._tags, self._settings)
         prefix = id_prefix_of(trace)
         versions = self._store.runs_starting(prefix, _MAX_VERSIONS) if prefix else []
         others = tuple(row.id for row in versions if row.id != run)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from runback.core.errors import Error
 from runback.maintenance.fork_trees import ForkTree
 from runback.maintenance.references import snapshots_of, values_of
+from runback.query.scores import history
 from runback.runtime.base.clock import now
 from runback.store import Store
 from runback.store.importing import RunCopy
@@ -46,7 +47,7 @@ def copy_of(store: Store, row: RunRow, among: Sequence[RunRow], with_files: bool
     row = replace(
         row, owner="", token="", expires=0, is_leased=0, pinned=0, bundle=bundle_state, home=""
     )
-    return RunCopy(row, list(entries), spools, dict(blobs))
+    return RunCopy(row, list(entries), spools, dict(blobs), history(store, [row.id]))
 
 
 def referenced_blobs(source: RunSource, copies: Sequence[RunCopy]) -> Iterator[bytes]:

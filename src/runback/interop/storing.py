@@ -18,11 +18,14 @@ from runback.core.log.capture_levels import Capture, at_level, outcome_at_level
 from runback.core.log.entries import LAST_TIMESTAMP, Note, RunEnded, RunStarted, StepRecord
 from runback.core.log.facts import Facts
 from runback.core.log.recording import Launch
+from runback.core.scores import Score
 from runback.core.settings import Settings
 from runback.core.values.hashing import UNCAPTURED, DeltaBases, Ref, Value
 from runback.core.values.rope import Rope
 from runback.interop.fidelity import fidelity_of
 from runback.interop.traces import Chat, Trace, TraceStep
+from runback.query.scores import add_scores
+from runback.query.source_scores import SourceScore, as_scores, in_raw
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for
 from runback.store import Store
@@ -43,8 +46,15 @@ class _Times(NamedTuple):
 def store_trace(
     store: Store, run: str, trace: Trace, tags: Mapping[str, str], settings: Settings
 ) -> bool:
-    """Stores the trace as a run. Returns False if the store already has the run."""
-    return _RunWriter(trace, settings).write(store, run, tags)
+    """Stores the trace as a run.
+
+    Returns False if the store already has the run, which then only gains the scores that it lacks.
+    """
+    writer = _RunWriter(trace, settings)
+    if row := store.run(run):
+        add_scores(store, writer.scores(run, row.started))
+        return False
+    return writer.write(store, run, tags)
 
 
 class _RunWriter:
@@ -101,7 +111,23 @@ class _RunWriter:
         outcome = outcome_at_level(outcome, self._settings.capture_level("agent"))
         run_ended = RunEnded(trace.status, ended, self._add_value(outcome, "outcome"))
         run_import.add(run_ended, self._take_values())
-        return run_import.commit(store, ListedStatus(trace.status, ended, len(trace.steps)))
+        status = ListedStatus(trace.status, ended, len(trace.steps))
+        return run_import.commit(store, status, self.scores(run, started))
+
+    def scores(self, run: str, started: int) -> list[Score]:
+        """Returns the scores that the reader handed over, and those among the raw fields."""
+        trace = self._trace
+        found = list(in_raw(trace.raw, None))
+        for number, step in enumerate(trace.steps, 1):
+            found += in_raw(step.raw, number)
+        for each in trace.scores:
+            scored = None if each.step is None else each.step + 1
+            found.append(
+                SourceScore(each.name, each.value, scored, each.by, each.reason, each.time)
+            )
+        if self._settings.limits_capture:
+            found = [each._replace(reason=None) for each in found]
+        return as_scores(found, run, trace.format, started, self._redactor)
 
     def _learn_secrets(self) -> None:
         """Shows the redactor every secret field first, so that it also redacts earlier copies."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime as dt
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -14,9 +15,11 @@ from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls, usage_of
 from runback.core.records import Run, Step
 from runback.core.replay.divergence import original_world
+from runback.core.scores import Score, is_failed
 from runback.providers.recorded import prompt_of, reply_of
 from runback.query import threads
 from runback.query.files import WorkspaceFiles
+from runback.query.scores import scores_of
 from runback.query.status import next_commands_in_group
 from runback.store import Store, groups
 
@@ -69,8 +72,14 @@ def describe_run(run: Run, store: Store) -> dict[str, Any]:
         "checkpoints": msgspec.to_builtins(run.checkpoints),
         "gaps": msgspec.to_builtins(run.gaps),
         "outcome": recording.outcome or None,
+        **describe_scores(run, scores_of(store, run.id)),
         "steps": [describe_step(step, files) for step in run.steps],
     }
+
+
+def describe_scores(run: Run, scores: Sequence[Score]) -> dict[str, Any]:
+    """`scores` are the run's current scores."""
+    return {"failed": is_failed(run.status, scores), "scores": msgspec.to_builtins(scores)}
 
 
 def _describe_fork(recording: Recording) -> dict[str, Any] | None:

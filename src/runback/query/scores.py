@@ -1,20 +1,39 @@
-"""Reads the scores of runs, and adds scores from outside a run's process."""
+"""Reads the scores of runs, and adds scores from outside a run's process.
+
+A run that was imported before Runback had scores gets them from its source when they are first
+asked for.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from runback.core.errors import Error
 from runback.core.records import Run
+from runback.core.redaction import Redactor
 from runback.core.scores import Score, ScoreSource, current, is_failed, parse_comparison
+from runback.core.settings import Redaction
+from runback.query import source_scores
 from runback.runtime.base.redacting import redactor_of
 from runback.runtime.base.scoring import new_score
 from runback.store import Store, scores
-from runback.store.database import Statement
+from runback.store.database import Damaged, Statement
+from runback.store.reader import load
+
+_RUNS_PER_WRITE = 1000
 
 
 def history(store: Store, runs: Sequence[str]) -> list[Score]:
     """Returns every score of the runs with these ids, including those that were replaced."""
+    unscored = scores.unscored(store, runs)
+    found = _scores_in_sources(store, unscored)
+    if unscored:
+        try:
+            scores.add_found(store, [run for run, _ in unscored], found)
+        except Error:
+            # Someone who may only read the store still gets the scores.
+            return [*found, *scores.history(store, runs)]
     return scores.history(store, runs)
 
 
@@ -42,6 +61,10 @@ def conditions(store: Store, comparisons: Iterable[str], *, is_failed: bool) -> 
     found = [scores.condition(parse_comparison(text)) for text in comparisons]
     if is_failed:
         found.append((scores.FAILED, ()))
+    unscored = scores.unscored(store, None) if found else []
+    for start in range(0, len(unscored), _RUNS_PER_WRITE):
+        some = unscored[start : start + _RUNS_PER_WRITE]
+        scores.add_found(store, [run for run, _ in some], _scores_in_sources(store, some))
     return found
 
 
@@ -76,3 +99,16 @@ def add_scores(store: Store, given: Sequence[Score]) -> None:
     """Stores all of the scores or none. It takes no lease, so the runs may be running."""
     if given:
         store.database.write(scores.add_statements(given))
+
+
+def _scores_in_sources(store: Store, unscored: Sequence[tuple[str, bool]]) -> list[Score]:
+    # What a run holds was redacted when it was stored.
+    redactor = Redactor(Redaction(), dict)
+    found = []
+    for run in (run for run, may_be_imported in unscored if may_be_imported):
+        with suppress(Damaged):
+            recording = load(store, run)
+            format = source_scores.source_format(recording) or "import"
+            held = source_scores.in_recording(recording)
+            found += source_scores.as_scores(held, run, format, recording.opening.started, redactor)
+    return found

@@ -23,7 +23,9 @@ from runback.core.log.entries import (
     unpack_entry,
 )
 from runback.core.log.threads import threads_of
+from runback.core.scores import Score
 from runback.core.values.hashing import Value
+from runback.store import scores
 from runback.store.database import Conflict
 from runback.store.packs import Packer
 from runback.store.sql import (
@@ -67,10 +69,11 @@ class RunImport:
         by_digest = {value.ref.digest: value for value in values if value}
         self._rows.append(EntryRow(packed, link, self._packer.pack(entry, by_digest, self._blobs)))
 
-    def commit(self, store: Store, status: ListedStatus) -> bool:
+    def commit(self, store: Store, status: ListedStatus, given: Sequence[Score] = ()) -> bool:
         """Returns False, and changes nothing, if the store already has a run with this id."""
         try:
-            store.insert(self._opening, Batch(0, self._rows, self._blobs, (), (), status))
+            batch = Batch(0, self._rows, self._blobs, (), (), status)
+            store.insert(self._opening, batch, scores.add_statements(given))
         except Conflict:
             if store.run(self._opening.run) is None:
                 raise
@@ -86,6 +89,8 @@ class RunCopy(msgspec.Struct, frozen=True):
     spools: dict[int, list[bytes]]
     blobs: dict[bytes, bytes]
     """The blobs that were made for this copy, and that the other store does not have."""
+    scores: list[Score] | None = None
+    """Every score of the run. It is None in a bundle from before there were scores."""
 
     def since(self, start: int) -> Batch:
         """Returns what a store lacks if it has the run's first `start` entries."""
@@ -120,11 +125,20 @@ def add_copies(store: Store, copies: Sequence[RunCopy], blobs: Mapping[bytes, by
         statements += [
             *add_run(opening, NO_LEASE, copy.since(0)),
             (mark, (row.stage, row.bundle, row.pinned, row.home, row.id)),
+            *scores.add_statements(copy.scores or ()),
         ]
+        if copy.scores is None:
+            statements.append(scores.mark_unscored(row.id))
     try:
         store.database.write(statements)
     except Conflict:
         raise Error("Another process has just imported one of these runs.", "Try again.") from None
+
+
+def merge_scores(store: Store, copies: Sequence[RunCopy]) -> None:
+    """Gives runs that the store has the scores that only their copies have."""
+    if given := [score for copy in copies for score in copy.scores or ()]:
+        store.database.write(scores.add_statements(given))
 
 
 def catch_up(store: Store, key: int, length: int, copy: RunCopy) -> None:

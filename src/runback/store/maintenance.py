@@ -14,6 +14,7 @@ from runback.core.log.entries import RunStarted
 from runback.core.log.retention import ERASED
 from runback.store.database import Statement
 from runback.store.groups import leave_statements
+from runback.store.scores import retention_statements
 from runback.store.sql import (
     HAS_LEFTOVERS,
     IN_THREAD,
@@ -64,6 +65,7 @@ def rewrite(store: Store, rewrites: Sequence[Rewrite], tree: Sequence[RunRow]) -
             *add_entries(first, rows),
             *add_blobs(blobs),
             ("DELETE FROM spool WHERE run = ?", (row.key,)),
+            *retention_statements(row.key, stage),
             (
                 "UPDATE runs SET stage = ?, name = ?, tags = ? WHERE key = ?",
                 (stage, opening.name, tags, row.key),
@@ -86,6 +88,7 @@ def delete(store: Store, row: RunRow) -> None:
             (f"DELETE FROM entries WHERE {_BETWEEN}", _positions(row.key)),
             ("DELETE FROM spool WHERE run = ?", (row.key,)),
             ("DELETE FROM tags WHERE run = ?", (row.key,)),
+            *retention_statements(row.key, ERASED),
             ("DELETE FROM runs WHERE key = ?", (row.key,)),
             *leave_statements(row.id, is_deleted=True),
         ]

@@ -8,19 +8,23 @@ from typing import Any
 
 import msgspec
 
-from runback.core.log.entries import to_datetime
+from runback.core.log.entries import Note, StepRecord, to_datetime, unpack_entry
 from runback.core.log.retention import CONTENT, ERASED
 from runback.core.scores import Comparison, Score, ScoreValue, is_failing
 from runback.store.database import Damaged, Statement
-from runback.store.sql import Store
+from runback.store.sql import RUN_SHIFT, Store
 
 _MAX_PARAMETERS = 500
 _INSERT = (
     "INSERT INTO scores (run, step, name, source, given_by, time, kind, number, label,"
     " is_failing, cited, reason) SELECT key, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,"
     f" CASE WHEN stage = {CONTENT} THEN ? END FROM runs WHERE id = ? AND stage < {ERASED}"
+    " AND NOT EXISTS (SELECT 1 FROM scores WHERE run = runs.key AND step = ? AND scores.name = ?"
+    " AND source = ? AND given_by = ? AND time = ? AND kind = ? AND coalesce(number, 0) = ?"
+    " AND coalesce(label, '') = ?)"
 )
-"""It reads the run's stage, so that a score that races with a prune keeps no more than the run."""
+"""Adds a score unless the run has that very score, so an import, a copy or a write can be repeated.
+It reads the run's stage, so that a score that races with a prune keeps no more than the run."""
 _SELECT = (
     "SELECT runs.id, step, scores.name, source, given_by, time, kind, number, label, is_failing,"
     " cited, reason FROM scores JOIN runs ON runs.key = scores.run"
@@ -45,19 +49,51 @@ def add_statements(scores: Iterable[Score]) -> list[Statement]:
         giver = (score.step or 0, score.name, score.source, score.by, time)
         fails = int(is_failing(score.name, score.value, score.step))
         cited = " ".join(map(str, score.cited))
-        parameters = (*giver, *_columns(score.value), fails, cited, score.reason, score.run)
-        statements.append((_INSERT, parameters))
+        kind, number, label = _columns(score.value)
+        row = (*giver, kind, number, label, fails, cited, score.reason, score.run)
+        statements.append((_INSERT, (*row, *giver, kind, number or 0.0, label or "")))
     return statements
+
+
+def retention_statements(key: int, stage: int) -> list[Statement]:
+    """Returns what a run's stage of retention removes of its scores: the reasons, or everything."""
+    if stage == ERASED:
+        tables = ("scores", "unscored")
+        return [(f"DELETE FROM {table} WHERE run = ?", (key,)) for table in tables]
+    return [("UPDATE scores SET reason = NULL WHERE run = ? AND reason IS NOT NULL", (key,))]
+
+
+def mark_unscored(run: str) -> Statement:
+    """Returns the statement that lists a run from before there were scores."""
+    return "INSERT INTO unscored SELECT key FROM runs WHERE id = ? AND parent IS NULL", (run,)
+
+
+def unscored(store: Store, among: Sequence[str] | None) -> list[tuple[str, bool]]:
+    """Returns the runs that are listed as unscored, each with whether it may have been imported.
+
+    That is told from the run's second entry, so that a recorded run need not be loaded.
+    """
+    sql = (
+        "SELECT id, entry FROM unscored JOIN runs ON runs.key = unscored.run"
+        f" LEFT JOIN entries ON position = (runs.key << {RUN_SHIFT}) + 1"
+    )
+    if among is None:
+        rows = store.database.read(sql)
+    else:
+        rows = _read_for(store, f"{sql} WHERE id IN ({{}})", among)
+    return [(run, _may_be_imported(entry)) for run, entry in rows]
+
+
+def add_found(store: Store, runs: Sequence[str], found: Sequence[Score]) -> None:
+    """Adds the scores that were found in these unscored runs, and takes the runs off the list."""
+    unmark = "DELETE FROM unscored WHERE run = (SELECT key FROM runs WHERE id = ?)"
+    store.database.write([*add_statements(found), *((unmark, (run,)) for run in runs)])
 
 
 def history(store: Store, runs: Sequence[str]) -> list[Score]:
     """Returns every score of these runs, replaced or not. Each run's are in the order of time."""
-    found = []
-    for start in range(0, len(runs), _MAX_PARAMETERS):
-        some = runs[start : start + _MAX_PARAMETERS]
-        sql = f"{_SELECT} WHERE runs.id IN ({', '.join('?' * len(some))}) ORDER BY time, scores.key"
-        found += [_score(store, row) for row in store.database.read(sql, some)]
-    return found
+    sql = f"{_SELECT} WHERE runs.id IN ({{}}) ORDER BY time, scores.key"
+    return [_score(store, row) for row in _read_for(store, sql, runs)]
 
 
 def condition(wanted: Comparison) -> Statement:
@@ -79,6 +115,25 @@ def condition(wanted: Comparison) -> Statement:
         parameters.append(number if label is None else label)
     where = " AND ".join([*tests, _IS_CURRENT])
     return f"key IN (SELECT run FROM scores WHERE {where})", parameters
+
+
+def _read_for(store: Store, sql: str, runs: Sequence[str]) -> list[tuple[Any, ...]]:
+    """Runs a query for any number of runs. `{}` stands for the list of their ids."""
+    rows = []
+    for start in range(0, len(runs), _MAX_PARAMETERS):
+        some = runs[start : start + _MAX_PARAMETERS]
+        rows += store.database.read(sql.format(", ".join("?" * len(some))), some)
+    return rows
+
+
+def _may_be_imported(second_entry: Any) -> bool:
+    try:
+        entry = unpack_entry(second_entry)
+    except (TypeError, msgspec.MsgspecError):
+        return False
+    if isinstance(entry, StepRecord):
+        return entry.origin == "imported"
+    return isinstance(entry, Note) and entry.topic == "source"
 
 
 def _columns(value: ScoreValue) -> tuple[str, float | None, str | None]:

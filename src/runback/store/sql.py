@@ -136,9 +136,9 @@ class Store:
             self.watermarks.write(key, len(batch.rows), batch.rows[-1].link)
         return key
 
-    def insert(self, opening: RunStarted, batch: Batch) -> None:
+    def insert(self, opening: RunStarted, batch: Batch, also: Sequence[Statement] = ()) -> None:
         """Adds a whole run, without a lease. Raises `Conflict` if the id is taken."""
-        self.database.write(Concurrent(add_run(opening, NO_LEASE, batch)))
+        self.database.write(Concurrent([*add_run(opening, NO_LEASE, batch), *also]))
 
     def append(self, key: int, batch: Batch) -> None:
         """Raises `Conflict` if the run already has an entry where the batch starts."""

@@ -60,6 +60,7 @@ class Writer:
         self._pending: dict[object, Entry] = {}
         self._values: dict[bytes, Value] = {}
         self._chunks: list[tuple[int, int, bytes]] = []
+        self._beside: list[Statement] = []
         self._open_streams: set[int] = set()
         self._steps: set[int] = set()
         self._turns: dict[int, StepRecord] = {}
@@ -132,6 +133,11 @@ class Writer:
             self._chunks.append((step, part, data))
             self._open_streams.add(step)
 
+    def add_beside(self, statements: Sequence[Statement]) -> None:
+        """Stages rows that are not part of the journal. The statements must be safe to repeat."""
+        with self._staging:
+            self._beside += statements
+
     def commit(self) -> None:
         """Returns once everything staged is on disk. After a failure it can be called again."""
         with self._committing:
@@ -148,6 +154,10 @@ class Writer:
                     del self._chunks[: len(batch.spooled)]
                     self._open_streams.difference_update(batch.unspooled)
                     self._confirm()
+                while self._beside:
+                    statements = self._beside.copy()
+                    self._store.database.write(statements)
+                    del self._beside[: len(statements)]
             except Conflict:
                 raise taken_over(self._run) from None
             finally:

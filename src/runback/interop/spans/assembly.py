@@ -135,6 +135,10 @@ def _trace(group: SpanGroup) -> Trace | None:
         tags={**_tags([*enclosing, *steps]), **summary.tags},
         warnings=warnings,
         raw=[_raw(each) for each in spans if each.kind in (None, OTHER) or each in enclosing_set],
+        scores=[
+            *summary.scores,
+            *(replace(s, step=indexes.get(each)) for each in spans for s in each.span.scores),
+        ],
     )
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from msgspec import UNSET, Struct
 
+from runback.interop.traces import TraceScore
+
 
 class SpanEvent(Struct, kw_only=True):
     name: str
@@ -23,6 +25,7 @@ class TraceSummary(Struct, kw_only=True):
     input: Any = UNSET
     output: Any = UNSET
     tags: dict[str, str] = {}
+    scores: list[TraceScore] = []
 
 
 class Span(Struct, kw_only=True):
@@ -45,3 +48,5 @@ class Span(Struct, kw_only=True):
     summary: TraceSummary | None = None
     is_log: bool = False
     """Whether this is a log record: events for the span with this id, which may be elsewhere."""
+    scores: list[TraceScore] = []
+    """They become the scores of the span's step, or of the run if the span is not a step."""

@@ -9,6 +9,7 @@ from runback.core.errors import Error
 from runback.core.log.entries import to_datetime
 from runback.core.redaction import Redactor
 from runback.core.scores import (
+    MAX_LABEL,
     MAX_REASON,
     Score,
     ScoreSource,
@@ -40,7 +41,7 @@ def new_score(
     value = checked_value(name, value)
     if isinstance(value, str):
         value = redactor.redact_labels({name: value}).popitem()[1]
-    name = redactor.redact_text(name)
+    name = redactor.redact_text(name)[:MAX_LABEL]
     # Neither database stores a lone surrogate, and PostgreSQL stores no NUL.
     storable = (reason or "").strip().replace("\0", " ").encode(errors="replace").decode()
     return Score(
@@ -48,7 +49,7 @@ def new_score(
         name=name,
         value=value,
         source=source,
-        by=redactor.redact_text(checked_label(by, "the giver of a score")),
+        by=redactor.redact_text(checked_label(by, "the giver of a score"))[:MAX_LABEL],
         time=time or to_datetime(now()),
         step=step,
         reason=redactor.redact_text(storable)[:MAX_REASON] or None,

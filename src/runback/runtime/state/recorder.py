@@ -7,7 +7,7 @@ writes nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from logging import DEBUG
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ from runback.runtime.base.context import CURRENT_TASK, unrecorded
 from runback.runtime.base.workers import workers
 from runback.runtime.state.control import RunControl
 from runback.store import Store
+from runback.store.database import Statement
 from runback.store.leases import Lease
 from runback.store.reader import load
 from runback.store.writer import Writer
@@ -109,6 +110,13 @@ class Recorder:
         """Stages one chunk of an open stream. The step's result replaces its chunks later."""
         if self.writer:
             self.writer.spool(step, index, self._redactor.redact_data(data, "output"))
+
+    def write_beside(self, statements: Sequence[Statement]) -> None:
+        """Writes rows that are not part of the journal. A resume holds them back like the rest."""
+        if self.writer:
+            self.writer.add_beside(statements)
+            if not self._is_tentative:
+                self.commit_soon()
 
     def note(self, topic: str, item: object) -> None:
         """Stages something that is no step. It reaches the disk before the next effect starts."""

@@ -23,6 +23,7 @@ from runback.interop.spans.file_formats.fields import (
 )
 from runback.interop.spans.span import Span, TraceSummary
 from runback.interop.spans.values import unquoted
+from runback.interop.traces import TraceScore, microseconds
 from runback.providers.loose import (
     Object,
     as_dict,
@@ -107,8 +108,29 @@ def _read_trace(record: Object, position: str) -> Iterator[Span]:
             "Download the trace itself from Langfuse, or export its observations.",
         )
     summary = _summary(as_dict(trace))
-    for observation, observation_position in observations:
-        yield _span(observation, observation_position, summary)
+    spans = [_span(each, each_position, summary) for each, each_position in observations]
+    by_id = {as_str(each["id"]): span for (each, _), span in zip(observations, spans, strict=True)}
+    for fields in objects(record.get("scores") or as_dict(trace).get("scores")):
+        observation = as_str(first(fields, "observationId", "observation_id"))
+        if score := _score(fields):
+            by_id.get(observation, summary).scores.append(score)
+    yield from spans
+
+
+def _score(fields: Object) -> TraceScore | None:
+    """A boolean score has the value 1 or 0, and a categorical one has its label beside a number."""
+    value = fields.get("value")
+    if first(fields, "dataType", "data_type") not in ("NUMERIC", "BOOLEAN"):
+        value = first(fields, "stringValue", "string_value") or value
+    if not isinstance(value, int | float | str):
+        return None
+    return TraceScore(
+        name=as_str(fields.get("name")),
+        value=value if isinstance(value, str) else float(value),
+        by=as_str(first(fields, "authorUserId", "author_user_id", "source")) or None,
+        reason=as_str(fields.get("comment")) or None,
+        time=microseconds(fields.get("timestamp")),
+    )
 
 
 def _summary(trace: Object) -> TraceSummary:
