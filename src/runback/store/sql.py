@@ -146,7 +146,11 @@ class Store:
         if batch.blobs:
             statements += add_blobs(batch.blobs)
         for step, number, chunk in batch.spooled:
-            sql = "INSERT INTO spool VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+            # A chunk is written again if it turns out to hold a piece of a secret.
+            sql = (
+                "INSERT INTO spool VALUES (?, ?, ?, ?, ?) ON CONFLICT (run, step, part)"
+                " DO UPDATE SET data = excluded.data, checksum = excluded.checksum"
+            )
             statements.append((sql, (key, step, number, chunk, zlib.crc32(chunk))))
         for step in batch.unspooled:
             statements.append(("DELETE FROM spool WHERE run = ? AND step = ?", (key, step)))

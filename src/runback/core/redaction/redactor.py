@@ -15,6 +15,7 @@ from runback.core.redaction.json_strings import (
     find_edits,
     strings_in,
 )
+from runback.core.redaction.open_streams import SplitSecrets
 from runback.core.redaction.placeholders import (
     NUMBER_PREFIX,
     PLACEHOLDER,
@@ -90,6 +91,10 @@ class Redactor:
     def redact_text(self, text: str) -> str:
         self._read_environment()
         return self._finder.redact(text)
+
+    def follow_stream(self) -> SplitSecrets:
+        self._read_environment()
+        return SplitSecrets(self._finder.peek)
 
     def redact_labels(self, labels: Mapping[str, Any]) -> dict[str, Any]:
         """Redacts tags and the like. A label is replaced whole, so it can still be looked up."""

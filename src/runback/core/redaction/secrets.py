@@ -132,6 +132,22 @@ class SecretFinder:
                     text = replace_encoded(text, form, partial(self._redact_encoded, form))
         return text
 
+    def peek(self, text: str) -> list[Span]:
+        """Returns the spans of the secrets in an unfinished text. It learns none of them, because
+        the last one may not be whole yet."""
+        if self.is_clearly_clean(text):
+            return []
+        spans = list(self.known.find(text))
+        if self._patterns:
+            spans += self._patterns.find(text)
+        if self._rules.credentials:
+            for name, kind, start, end in named.named_values(text):
+                if self._is_credential(name, kind, text[start:end]):
+                    spans.append((start, end))
+            for secret in shapes.credentials_in(text):
+                spans += [found.span() for found in re.finditer(re.escape(secret), text)]
+        return merge_spans(spans)
+
     def add_credential(self, secret: str) -> None:
         if self._rules.credentials and secret not in self.known and _is_distinctive(secret):
             self.known.add(secret)

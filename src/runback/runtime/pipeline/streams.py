@@ -10,8 +10,10 @@ from functools import partial
 from typing import Any
 
 from runback.core.codec import encode
+from runback.core.credentials import REDACTED
 from runback.core.errors import Error
 from runback.core.outcome import Outcome
+from runback.core.redaction.open_streams import SplitSecrets
 from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.pipeline.gates import pass_gates
 from runback.runtime.pipeline.invocation import call_function, invoke
@@ -58,6 +60,7 @@ class _LiveStream(StepStream):
         self._source = ChunkSource(partial(call_function, run, step))
         self._chunks: list[Any] = []
         self._last_chunk_time: int | None = None
+        self._split_secrets: SplitSecrets | None = None
 
     async def _next(self, sent: Outcome | None) -> Outcome:
         run, step, io = self._run, self._step, self._io
@@ -89,13 +92,22 @@ class _LiveStream(StepStream):
         run, step = self._run, self._step
         chunk = step.call.snapshot_chunk(value)
         if self.is_streaming and step.is_new and run.recorder.keeps_in_full(step.record):
-            data = encode(step.call.serialize_chunk(chunk)).data
-            with run.control.lock:
-                run.recorder.write_chunk(step.number, len(self._chunks) + 1, data)
+            self._write_chunk(len(self._chunks) + 1, step.call.serialize_chunk(chunk))
             await run.recorder.commit_async(self._io)
         self._chunks.append(chunk)
         with run.control.lock:
             self._last_chunk_time = run.control.tick()
+
+    def _write_chunk(self, index: int, value: Any) -> None:
+        run = self._run
+        chunks = {index: encode(value).data}
+        with run.control.lock:
+            if type(value) is str:
+                self._split_secrets = self._split_secrets or run.values.redactor.follow_stream()
+                for holder in self._split_secrets.add(index, value):
+                    chunks[holder] = encode(REDACTED).data
+            for number, data in chunks.items():
+                run.recorder.write_chunk(self._step.number, number, data)
 
     async def _close(self) -> None:
         try:
