@@ -368,6 +368,10 @@ def test_a_pooled_connection_that_a_tool_opened_is_a_gap(db, journal):
         ("select set_config('app.user', $1, false)", Role.SETTING),
         ("insert into t values (1); commit", Role.SCRIPT),
         ("/* /* */ select 1 -- */ delete from t", Role.SCRIPT),
+        ("select dblink_exec('other', 'delete from t')", Role.SCRIPT),
+        ("insert into t select net.http_post('u')", Role.SCRIPT),
+        ("copy t to program 'mail'", Role.SCRIPT),
+        ("insert into http_log (a) values (1)", Role.WRITE),
         ("rollback to savepoint a", Role.SAVEPOINT),
     ],
 )

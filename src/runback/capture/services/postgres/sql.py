@@ -18,7 +18,7 @@ class Role(enum.Enum):
     COMMIT = "ends a transaction, and keeps its work"
     ROLLBACK = "ends a transaction, and discards its work"
     WRITE = "may change data, within the transaction if there is one"
-    SCRIPT = "may change data, and may also end or begin transactions"
+    SCRIPT = "may change data whatever becomes of the transaction, or end or begin transactions"
     UNSUPPORTED = "starts an exchange that is not recorded"
 
 
@@ -76,6 +76,11 @@ _HARMLESS_BEFORE_PARENTHESIS = """
     pg_typeof to_regclass to_regtype version
 """
 _HARMLESS = frozenset(_HARMLESS_BEFORE_PARENTHESIS.upper().split())
+_OUTSIDE_THE_TRANSACTION = re.compile(
+    r"(?:\w+\.)?(?:DBLINK\w*|HTTP(?:_GET|_POST|_PUT|_PATCH|_DELETE)?|PG_BACKGROUND_\w+|LO_EXPORT)"
+    r"|AWS_LAMBDA\.INVOKE"
+)
+"""The functions of well-known extensions whose work a rollback does not take back."""
 _LOCKS = re.compile(r"PG_(TRY_)?ADVISORY_LOCK(_SHARED)?")
 _UNLOCKS = re.compile(r"PG_ADVISORY_UNLOCK(_SHARED)?")
 
@@ -124,6 +129,9 @@ def _meaning_of_one(words: list[str]) -> Meaning:
 
 
 def _role_of(verb: str, words: list[str], calls: list[str]) -> Role:
+    is_program = verb == "COPY" and "PROGRAM" in words
+    if is_program or any(map(_OUTSIDE_THE_TRANSACTION.fullmatch, calls)):
+        return Role.SCRIPT
     if verb in _QUERIES:
         if not _WRITING_WORDS.isdisjoint(words) or set(calls) - {"SET_CONFIG"}:
             return Role.WRITE
