@@ -32,6 +32,7 @@ if _TYPE_CHECKING:
     from runback.reports.claims import Claims as Claims
     from runback.reports.review import Review as Review
     from runback.reports.scorecard import Scorecard as Scorecard
+    from runback.reports.triage.report import Triage as Triage
     from runback.runtime.extensions.rollback.compensation import NOT_DONE as NOT_DONE
     from runback.runtime.extensions.rollback.compensation import EffectCall as EffectCall
     from runback.sdk.agents import agent as agent
@@ -70,6 +71,7 @@ else:
         "runback.reports.claims": ["Claims"],
         "runback.reports.review": ["Review"],
         "runback.reports.scorecard": ["Scorecard"],
+        "runback.reports.triage.report": ["Triage"],
         "runback.runtime.extensions.rollback.compensation": ["NOT_DONE", "EffectCall"],
         "runback.sdk.current": ["current"],
         "runback.sdk.agents": ["agent"],

@@ -25,6 +25,7 @@ _SHOWN = 8
 @click.option(
     "--against", metavar="RUN", help="Use the results of this passing run instead of new ones."
 )
+@click.option("--model", metavar="NAME[@URL]", help="For an imported run, ask this model.")
 @click.option(
     "--max-samples",
     type=click.IntRange(1),

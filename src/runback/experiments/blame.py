@@ -21,7 +21,7 @@ from runback.core.log.diagnostics import ContainedWrite
 from runback.core.log.recording import Recording
 from runback.core.policy.containment import merged
 from runback.core.policy.guard_levels import weakest
-from runback.core.replay.changes import Change
+from runback.core.replay.changes import Change, ModelEdit
 from runback.core.reports import Reportable
 from runback.experiments.blame_search import Finding, Question, Tally, is_like, search
 from runback.experiments.runner import ExperimentRunner, Trial
@@ -129,6 +129,7 @@ def blame(
     max_samples: int,
     progress: Callable[[int, int], object] | None,
     *,
+    edit: ModelEdit,
     allow_effects: bool,
 ) -> Blame:
     if max_samples < 1:
@@ -142,7 +143,7 @@ def blame(
     report = partial(Blame, run.id, against=passing.id if passing else None)
     if obstacle := _obstacle(runner, run):
         return report(*obstacle)
-    suspects = Suspects(run, passing, allow_effects=allow_effects)
+    suspects = Suspects(run, passing, edit, allow_effects=allow_effects)
     if not suspects.steps:
         return report("inconclusive", "The run has no step that could be given another result.")
     investigation = _Investigation(runner, run, suspects, max_samples, progress)
@@ -152,7 +153,8 @@ def blame(
 def _obstacle(runner: ExperimentRunner, run: Recording) -> tuple[str, str] | None:
     """Returns a verdict and a reason if there is no failure that forks can investigate.
 
-    A replay that matches has the recording's steps and outcome, so it is not checked again.
+    A replay that matches has the recording's steps and outcome, so it is not checked again. An
+    imported run has no code to replay.
     """
     if run.pruning:
         return "unverifiable", "The run's content has expired, so it cannot be forked."
@@ -161,6 +163,8 @@ def _obstacle(runner: ExperimentRunner, run: Recording) -> tuple[str, str] | Non
         return "passes", "The run passes the check, so there is nothing to blame."
     if judged.reason:
         return "unverifiable", f"On the recording, {judged.reason}."
+    if run.launch.imported:
+        return None
     replay = runner.replay(run)
     if replay.verdict == "match":
         return None
@@ -277,6 +281,11 @@ class _Investigation:
     def _doubt(self, finding: Finding, *, is_explained: bool) -> str | None:
         """Returns a reason not to trust the search's conclusion, if there is one."""
         count = _withheld(self._every_trial())
+        if finding.verdict == "reliably_wrong" and count and self._run.launch.imported:
+            return (
+                f"No fork passed, but {count} of {self._fork_count} stopped where the trace has no "
+                "result. Use a check that can judge a run by the calls that it made up to there."
+            )
         if finding.verdict == "reliably_wrong" and count:
             return (
                 f"No fork passed, but {count} of {self._fork_count} stopped at a new effect. "

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 from runback.core.codec import Tree, serialise
 from runback.core.compare.difference import first_difference
+from runback.core.errors import Error
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.log.vocabulary import TRANSPORT_KINDS
-from runback.core.replay.changes import Change
+from runback.core.replay.changes import Change, ModelEdit
 from runback.core.replay.matcher import StepMatcher
 from runback.core.replay.sandbox import can_be_run_again, may_only_read
 from runback.experiments.blame_search import Question
 from runback.experiments.diff.alignment import align
 from runback.experiments.diff.steps import compare_steps
 from runback.experiments.fork import gist
+from runback.experiments.synthetic_agent.calls import has_model
+from runback.experiments.synthetic_agent.turns import why_unusable
 from runback.providers.recorded import meaning_of, reply_of
 
 _READS = ("tool", "http", "process", "service", "memory", "retrieval")
@@ -25,10 +29,17 @@ _READS = ("tool", "http", "process", "service", "memory", "retrieval")
 class Suspects:
     """The positions of a search are indexes into `steps`."""
 
-    def __init__(self, run: Recording, passing: Recording | None, *, allow_effects: bool) -> None:
+    def __init__(
+        self, run: Recording, passing: Recording | None, edit: ModelEdit, *, allow_effects: bool
+    ) -> None:
         self._allow_effects = allow_effects
-        self._is_fresh = passing is None
-        candidates = list(_steps_with_results(run, allow_effects=allow_effects))
+        self._edit = edit
+        # An imported run has no code, so its reads cannot be run again.
+        self._is_fresh = passing is None and not run.launch.imported
+        if run.launch.imported:
+            candidates = list(_steps_in_conversations(run))
+        else:
+            candidates = list(_steps_with_results(run, allow_effects=allow_effects))
         self._swaps = _swaps(run, passing, candidates) if passing else {}
         # Model calls remain suspects when results are swapped. They run live after any swap, so an
         # earlier, harmless swap would otherwise get the credit for fixing a bad reply.
@@ -55,10 +66,35 @@ class Suspects:
         return Change(
             at=numbers[0],
             resample=True,
+            edit=self._edit,
             refresh=("*",) if self._is_fresh else (),
             swaps={number: self._swaps[number] for number in numbers if number in self._swaps},
             only=numbers if question.alone else None,
             allow_effects=self._allow_effects,
+        )
+
+
+def require_blamable(run: Recording, change: Change, command: Sequence[str]) -> None:
+    """Raises an error if the options do not suit the run, before any fork is made."""
+    if run.pruning:
+        return
+    if not run.launch.imported:
+        if change.edit.model:
+            raise Error(
+                f"Run {run.id} has code of its own, so blame asks the model that it recorded.",
+                "Leave `model=` out. It is for imported runs.",
+            )
+    elif command or change.allow_effects:
+        given = "a command" if command else "`allow_effects=True`"
+        raise Error(
+            f"Run {run.id} was imported, so it has no code, and cannot take {given}.",
+            "Leave that out.",
+        )
+    elif not has_model(run, change):
+        raise Error(
+            f"Run {run.id} was imported, so blame has to ask a model, and none is named.",
+            'Give `model="NAME@https://host/v1"`, with its key in RUNBACK_MODEL_API_KEY. '
+            f"Or list suspects without a model: runback triage {shlex.quote(run.id)}",
         )
 
 
@@ -74,6 +110,14 @@ def _steps_with_results(run: Recording, *, allow_effects: bool) -> Iterator[Step
         is_wrapper = step.number in wrappers and not _is_closed(step)
         is_sealed = not allow_effects and any(map(_is_closed, above))
         if step.kind in ("model", "human", *_READS) and not (is_part or is_wrapper or is_sealed):
+            yield step
+
+
+def _steps_in_conversations(run: Recording) -> Iterator[StepRecord]:
+    """Yields the steps of an imported run that the built-in agent can continue from."""
+    for step in run.records:
+        is_chat = step.kind == "model" and "endpoint" in step.facts
+        if (is_chat or step.kind in ("tool", "human")) and not why_unusable(run, step):
             yield step
 
 

@@ -64,6 +64,7 @@ if TYPE_CHECKING:
     from runback.maintenance.checking import Check
     from runback.maintenance.pruning import Prune
     from runback.reports.claims import Claims
+    from runback.reports.triage.report import Triage
 
 FilePath = str | os.PathLike[str]
 
@@ -463,6 +464,7 @@ class Journal:
         *,
         check: checks.Check,
         against: Run | str | None = None,
+        model: str | None = None,
         max_samples: int = MAX_SAMPLES,
         allow_effects: bool = False,
         check_timeout: float = checks.SECONDS,
@@ -480,6 +482,7 @@ class Journal:
         Args:
             run: The run that fails.
             against: A run that passes. The forks use its results instead of new ones.
+            model: For an imported run, the model that the forks ask, as `NAME` or `NAME@URL`.
             max_samples: The most forks to run.
             check, check_timeout, fork_timeout, jobs, allow_effects: As for `fork`.
             engine, ray_address: As for `cohort`.
@@ -490,13 +493,15 @@ class Journal:
             The report. Its `step` is None if the evidence does not point to one step.
 
         Raises:
-            Error: The agent cannot be started, or `against` does not pass the check.
+            Error: The agent cannot be started, `against` does not pass the check, or the run was
+                imported and no model is named.
         """
         return experiments.find_blame(
             self._store,
             self._find(run),
             None if against is None else self._find(against),
             check=check,
+            model=model,
             max_samples=max_samples,
             allow_effects=allow_effects,
             check_timeout=check_timeout,
@@ -803,6 +808,30 @@ class Journal:
         """
         runs = selection.select(self._store, selection.filter_of(conditions))
         return scorecard(runs, find_settings(os.getcwd()).prices)
+
+    def triage(self, run: Run | str | None = None, **conditions: Unpack[FilterOptions]) -> Triage:
+        """Finds what goes wrong in many runs, or the suspect steps of one. It asks no model.
+
+        Args:
+            run: The run whose steps to rank. Without it, the selected runs are grouped.
+            **conditions: Select runs, as for `runs`. Forks and running runs are skipped. Without
+                `limit`, the newest 1,000 are read.
+
+        Returns:
+            The report, with `suspects` for one run and with `groups` otherwise.
+
+        Raises:
+            Error: No run is selected, or both a run and conditions are given.
+        """
+        from runback.reports.triage import triaging
+
+        wanted = selection.filter_of(conditions)
+        prices = find_settings(os.getcwd()).prices
+        if run is None:
+            return triaging.triage_runs(self._store, wanted, prices)
+        if wanted != selection.RunFilter():
+            raise Error("Triage takes one run or a filter, but not both.", "Leave one of them out.")
+        return triaging.triage_run(self._store, self._find(run), prices)
 
     def note(self, run: Run | str, *, by: str, wrong: str, found: str, change: str) -> Correction:
         """Adds a note about a mistake to a run.

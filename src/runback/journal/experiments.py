@@ -23,6 +23,7 @@ from runback.experiments.executors import SingleForkExecutor, open_executor
 from runback.experiments.fork import Fork
 from runback.experiments.runner import ExperimentRunner, ForkOptions
 from runback.experiments.samples import sample
+from runback.experiments.suspects import require_blamable
 from runback.launch.supervision import Output
 from runback.query.selection import ExperimentFilterOptions, RunFilter, select
 from runback.runtime.base.clock import now
@@ -110,6 +111,7 @@ def find_blame(
     passing: Run | None,
     *,
     check: Check,
+    model: str | None,
     max_samples: int,
     allow_effects: bool,
     check_timeout: float,
@@ -125,6 +127,8 @@ def find_blame(
     checks.require_check(check)
     recording = failed._recording
     against = passing._recording if passing else None
+    change, _ = change_of(model=model, allow_effects=allow_effects)
+    require_blamable(recording, change, command)
     options = ForkOptions(store.place, command, tags={"blame": failed.id})
     rerun.require_consent(options.command, recording, yes=yes)
     with open_executor(
@@ -132,7 +136,13 @@ def find_blame(
     ) as executor:
         runner = ExperimentRunner(options, executor, check, check_timeout)
         found = blame(
-            runner, recording, against, max_samples, progress, allow_effects=allow_effects
+            runner,
+            recording,
+            against,
+            max_samples,
+            progress,
+            edit=change.edit,
+            allow_effects=allow_effects,
         )
     keep_blame(store, found, redactor_for())
     return found

@@ -13,6 +13,7 @@ from runback.capture.http.documents import BodyParser
 from runback.capture.http.wire import Head, HttpRequest
 from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
+from runback.core.log.recording import Recording
 from runback.core.log.vocabulary import StepKind
 from runback.core.replay.changes import Change
 from runback.providers.conversation import ToolCall
@@ -48,6 +49,14 @@ class SyntheticCall(Call):
 def base_url(change: Change) -> str | None:
     """There is no default, so a recorded conversation is sent only where the user has said."""
     return os.environ.get("OPENAI_BASE_URL") or change.edit.endpoint
+
+
+def has_model(recording: Recording, change: Change) -> bool:
+    """Whether a fork knows both where to send a request, and which model to ask for."""
+    facts = [step.facts for step in recording.records]
+    is_in_trace = any(each.get("model") or each.get("answered_by") for each in facts)
+    is_named = change.edit.model or os.environ.get("RUNBACK_MODEL") or is_in_trace
+    return bool(is_named and base_url(change))
 
 
 def model_call(run: RunContext, change: Change, body: dict[str, Tree]) -> ModelCall:

@@ -33,6 +33,8 @@ _SYNONYMS = (
     *("cancel", "exchange", "return", "close", "deploy", "publish", "upload", "merge", "restart"),
 )
 _ACTIONS = {word: words.stems(group)[0] for group in _SYNONYMS for word in words.stems(group)}
+ACTION_WORDS = frozenset(_ACTIONS)
+"""The stems of the verbs that name a change to something."""
 _SUCCESS = words.vocabulary("complete finish do succeed successful")
 _GENERAL = _SUCCESS | words.vocabulary("process submit issue initiate request place make run apply")
 _NOT_ACTIONS = words.GETTERS | words.vocabulary(

@@ -1,0 +1,77 @@
+"""Writes the commands that show a suspect step and fork the run there. Each works as printed."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Sequence
+
+from runback.core.errors import Error
+from runback.core.replay.changes import Change
+from runback.experiments.synthetic_agent.calls import has_model
+from runback.experiments.synthetic_agent.turns import turns_from
+from runback.reports.triage.transcript import Transcript, Turn
+
+Advice = tuple[str, str]
+
+_OTHER_REPLY = json.dumps("I need to check this before I go on.")
+_WITH_A_MODEL = "Or let a model answer again (give its name and address)"
+
+
+def next_commands(transcript: Transcript, places: Sequence[tuple[int, str | None]]) -> list[Advice]:
+    """`places` are the suspect steps in order, each with a passing trial's reply if there is one.
+
+    The fork is at the first of them that can be forked with what the user has.
+    """
+    recording = transcript.recording
+    if not places:
+        return []
+    show = "See the step", shlex.join(["runback", "show", recording.id, str(places[0][0])])
+    if recording.pruning:
+        return [show]
+    for step, instead in places:
+        if forks := _forks(transcript, step, instead):
+            return [show, *forks]
+    return [show]
+
+
+def _forks(transcript: Transcript, step: int, instead: str | None) -> list[Advice]:
+    recording = transcript.recording
+    decision = transcript.decisions().get(step, step)
+    turn = next((turn for turn in transcript.turns if turn.step == decision), None)
+    fork = shlex.join(["runback", "fork", recording.id, "--at", str(decision)])
+    asks_again = "Fork there, and ask the model again", f"{fork} --resample"
+    if not recording.launch.imported:
+        record = recording.timeline.steps[decision]
+        if turn:
+            return [asks_again]
+        if record.kind == "tool" and not record.effect:
+            return [("Fork there, and read again", f"{fork} --refresh {shlex.quote(record.name)}")]
+        return []
+    try:
+        if turn is None or turns_from(recording, Change(decision))[0].step.number != decision:
+            return []
+    except Error:
+        return []
+    if has_model(recording, Change(decision)):
+        return [asks_again]
+    with_a_model = _WITH_A_MODEL, f"{fork} --model NAME@URL"
+    if instead and not _has_result_for(transcript, instead):
+        command = f"{fork} --result {shlex.quote(instead)}"
+        return [("Fork there, with the passing trial's call", command), with_a_model]
+    if _ends_after_text(transcript, turn):
+        command = f"{fork} --result {shlex.quote(_OTHER_REPLY)}"
+        return [("Fork there, with a reply of your own", command), with_a_model]
+    return []
+
+
+def _has_result_for(transcript: Transcript, reply: str) -> bool:
+    """If the recording has a result for the call, the fork goes on, and then needs a model."""
+    asked = json.loads(reply)["tool_calls"][0]
+    made = ((call.name, call.arguments) for call in transcript.calls)
+    return (asked["name"], asked["arguments"]) in made
+
+
+def _ends_after_text(transcript: Transcript, turn: Turn) -> bool:
+    """Whether a fork that gives a text for this reply ends without another model call."""
+    return bool(turn.calls) or turn is transcript.turns[-1]
