@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+import zstandard
 
 import runback
 from runback.interop import documents, importing
@@ -14,6 +15,7 @@ from tests.support.trajectories import imported, save, stored
 
 SAVINGS = {
     "gzip": lambda text: gzip.compress(text.encode()),
+    "zstd frames": lambda text: b"".join(map(zstandard.compress, text.encode().splitlines(True))),
     "byte order mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
@@ -92,12 +94,11 @@ LINES = [json.dumps({"messages": story.openai(f"Order {n}")}) for n in range(3)]
         ("", "It is empty"),
         ("role,content", "neither JSON nor OTLP protobuf"),
         ('{"a": 1}', "no known format: an object with the keys a"),
-        ("\n".join(LINES)[:-20], "line 3 is not valid at line 3, column"),
-        ("\n".join([LINES[0], LINES[1][:-1], LINES[2]]), "line 2 is not valid at line 3, column 1"),
-        ("\n".join([LINES[0], LINES[1][:60], LINES[2]]), "line 2"),
-        ("\n".join([LINES[0], "", "oops", LINES[2]]), "line 3, column 1"),
+        (LINES[0][:-20], "line 1 is not valid at line 1, column"),
+        ("\n".join([LINES[0], *["oops"] * 101]), "More than 100 lines are not JSON"),
+        (zstandard.compress(LINES[0].encode())[:-9], "zstd stream is cut off at byte"),
         ("\n".join([*LINES, '{"other": 1}']), "Line 4: This is not a list of messages"),
-        ("\n".join(LINES).replace('"tool",', '"robot",'), "Line 1: Message 4: The role 'robot'"),
+        ("\n".join(LINES).replace('"tool",', '"",'), "Line 1: Message 4: The role ''"),
         (json.dumps([story.tau(), {"task_id": 1}]), "Item 2: Object missing required field `traj`"),
         (json.dumps(story.atif()).replace('"results": [', '"results": [1,'), "`steps[2].obs"),
         (json.dumps(story.tau(), ensure_ascii=False).encode("latin-1"), "not valid UTF-8 text"),
@@ -118,10 +119,21 @@ def test_what_is_too_large_is_refused(journal, monkeypatch):
         journal.import_("huge.json")
     monkeypatch.setattr(documents, "MAX_BYTES", 1 << 20)
     assert "Decompressed" in refusal(journal, "a.json.gz", gzip.compress(b" " * (8 << 20)))
+    assert "Decompressed" in refusal(journal, "a.json.zst", zstandard.compress(b" " * (8 << 20)))
     monkeypatch.setattr(importing, "MAX_STEPS", 6)
     assert "7 steps, and the limit is 6" in refusal(journal, "a.json", LINES[0])
     monkeypatch.setattr(builder, "MAX_MESSAGES", 5)
     assert "limit of 5 messages" in refusal(journal, "a.json", LINES[0])
+
+
+@pytest.mark.parametrize("chunk", [7, 64, 1 << 20])
+def test_values_are_counted_before_parsing_and_text_is_not(journal, monkeypatch, chunk):
+    monkeypatch.setattr(documents, "_CHUNK", chunk)
+    monkeypatch.setattr(documents, "MAX_VALUES", 100)
+    many = [{"role": "user", "content": '\\"'}] * 60
+    for content in (json.dumps(many), "\n".join(map(json.dumps, many)), json.dumps(many, indent=1)):
+        assert "limit of 100 JSON values" in refusal(journal, "a.json", content)
+    assert len(imported(journal, story.openai('\\", [{' * 100)).steps) == 7
 
 
 def test_half_of_a_surrogate_pair_does_not_spoil_a_message(journal):

@@ -64,12 +64,11 @@ def test_a_damaged_request_is_refused_whole_with_the_position(journal, damage, m
     assert journal.runs() == []
 
 
-def test_a_bad_last_line_leaves_none_of_the_spans_before_it(journal):
+def test_a_bad_last_line_leaves_the_spans_before_it(journal):
     file = save("a.jsonl", [otlp(asked(1)), otlp(asked(2)), otlp(asked(3))])
     file.write_text(file.read_text()[:-9])
-    with pytest.raises(runback.Error, match="line 3 is not valid at line 3"):
-        journal.import_(file)
-    assert journal.runs() == []
+    report = journal.import_(file)
+    assert ["damaged at line 3" in run.warnings[-1] for run in report.found] == [True, True]
 
 
 def test_a_trace_that_cannot_be_read_does_not_stop_the_others(journal, monkeypatch):

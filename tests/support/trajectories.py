@@ -172,3 +172,64 @@ def stored(journal, *steps):
     trace = Trace(source_id=None, format="test", name="agent", steps=list(steps))
     store_trace(journal._store, "run", trace, {}, DEFAULTS)
     return journal.describe("run")
+
+
+def claude_line(kind, uuid, parent, content, *, message=None, **fields):
+    return {
+        "type": kind,
+        "uuid": uuid,
+        "parentUuid": parent,
+        "sessionId": "session-1",
+        "isSidechain": False,
+        "timestamp": "2026-01-05T10:00:00.000Z",
+        "message": {"role": kind, "content": content, **(message or {})},
+        **fields,
+    }
+
+
+def claude_answer(uuid, parent, block, *, id=None, output_tokens=2, **fields):
+    """One line of an answer whose prompt has 10 tokens."""
+    usage = {
+        "input_tokens": 1,
+        "cache_read_input_tokens": 6,
+        "cache_creation_input_tokens": 3,
+        "output_tokens": output_tokens,
+    }
+    if isinstance(block, str):
+        block = {"type": "text", "text": block}
+    message = {"id": id or f"msg_{uuid}", "model": "shop-1", "usage": usage}
+    return claude_line("assistant", uuid, parent, [block], message=message, **fields)
+
+
+def claude_call(name, arguments, id):
+    return {"type": "tool_use", "id": id, "name": name, "input": arguments}
+
+
+def claude_result(uuid, parent, call, content, **block):
+    result = {"type": "tool_result", "tool_use_id": call, "content": content, **block}
+    return claude_line("user", uuid, parent, [result])
+
+
+def claude_code():
+    thought = {"type": "thinking", "thinking": "Look it up.", "signature": "x"}
+    return [
+        {"type": "summary", "summary": "A refund", "leafUuid": "a5"},
+        claude_line("user", "u1", None, ASKED),
+        claude_answer("a1", "u1", thought, id="msg_1", output_tokens=1),
+        claude_answer("a2", "a1", claude_call("find_order", {"order": "7"}, "t1"), id="msg_1"),
+        claude_result("r1", "a2", "t1", ORDER),
+        claude_answer("a3", "r1", CONFIRM),
+        claude_line("user", "u2", "a3", "Yes."),
+        claude_answer("a4", "u2", claude_call("refund", {"order": "7", "cents": 900}, "t2")),
+        claude_result("r2", "a4", "t2", [{"type": "text", "text": "ok"}]),
+        claude_answer("a5", "r2", DONE),
+    ]
+
+
+def prompt(step):
+    return [message["content"] for message in step.input["body"]["messages"]]
+
+
+def tokens(journal, run):
+    usage = journal.describe(run)["usage"]
+    return usage["input_tokens"], usage["output_tokens"]

@@ -14,9 +14,11 @@ from runback.cli.terminal import Terminal, text
 from runback.query import formatting
 
 if TYPE_CHECKING:
-    from runback.interop.importing import Import
+    from runback.interop.importing import Import, ImportedRun, LeftOut
 
 _LISTED = 10
+_LISTED_SKIPS = 3
+_LISTED_WARNINGS = 4
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -29,8 +31,8 @@ def command(files: tuple[str, ...], tags: dict[str, str], as_json: bool) -> int:
     """Import bundles, and traces that other tools recorded.
 
     Each FILE is a file or a folder. The format is detected: OTLP (JSON or protobuf), Jaeger, Tempo,
-    flat span dumps, Langfuse, OpenAI or Anthropic messages, tau-bench, ATIF, Codex, or a Runback
-    bundle. JSON Lines and gzip work. Importing twice adds nothing.
+    flat span dumps, Langfuse, lists of messages, tau-bench, ATIF, Claude Code, Codex, or a Runback
+    bundle. JSON Lines, gzip and zstd work. Importing twice adds nothing.
 
     \b
     Example:  runback import traces/ --tag source=production
@@ -70,14 +72,17 @@ class _Progress:
 
 
 def _note(terminal: Terminal, report: Import, *, has_tags: bool) -> None:
-    notes = [f"Skipped {each.file}: {each.reason}" for each in report.skipped[:_LISTED]]
-    if more := len(report.skipped[_LISTED:]):
-        notes.append(f"Skipped {formatting.count(more, 'more file')}, which --json lists.")
-    for note in notes:
+    for note in _skipped_notes(report.skipped):
         terminal.line(text(note, "dim"))
-    for run in (run for run in report.found if run.is_new):
-        for warning in run.warnings:
-            terminal.line(text("Warning: ", "yellow"), f"run {run.id}: {warning}")
+    about_files = [f"{each.file}: {each.reason} {each.hint}".strip() for each in report.incomplete]
+    new_runs = [run for run in report.found if run.is_new]
+    for warnings, limit in ((about_files, _LISTED), (_run_warnings(new_runs), _LISTED_WARNINGS)):
+        for warning in warnings[:limit]:
+            terminal.line(text("Warning: ", "yellow"), warning)
+        if len(warnings) > limit:
+            more = formatting.count(len(warnings) - limit, "more warning")
+            terminal.line(text(f"And {more}, which --json lists.", "dim"))
+    for run in new_runs:
         if run.other_versions:
             others = ", ".join(run.other_versions)
             terminal.line(f"Run {run.id} is another version of {others}, which stays as it is.")
@@ -88,6 +93,25 @@ def _note(terminal: Terminal, report: Import, *, has_tags: bool) -> None:
             text("Refused ", "bold red"),
             with_flags(f"{each.file}: {each.reason} {each.hint}".strip()),
         )
+
+
+def _skipped_notes(skipped: tuple[LeftOut, ...]) -> list[str]:
+    if len(skipped) <= _LISTED_SKIPS:
+        return [f"Skipped {each.file}: {each.reason}" for each in skipped]
+    return [f"Skipped {len(skipped):,} files that are not traces, which --json lists."]
+
+
+def _run_warnings(runs: list[ImportedRun]) -> list[str]:
+    """Returns each warning once, with the runs that have it. The most common comes first."""
+    by_warning: dict[str, list[str]] = {}
+    for run in runs:
+        for warning in run.warnings:
+            by_warning.setdefault(warning, []).append(run.id)
+    lines = []
+    for warning, ids in sorted(by_warning.items(), key=lambda item: -len(item[1])):
+        others = f" and {len(ids) - 1:,} more" if len(ids) > 1 else ""
+        lines.append(f"run {ids[0]}{others}: {warning}")
+    return lines
 
 
 def _summarise(terminal: Terminal, report: Import) -> None:

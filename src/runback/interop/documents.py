@@ -1,4 +1,4 @@
-"""Reads the JSON documents in a file, within limits on size and depth."""
+"""Reads the JSON documents in a file, within limits that are checked before anything is parsed."""
 
 from __future__ import annotations
 
@@ -8,17 +8,28 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import zstandard
 
 from runback.core.errors import Error
 from runback.core.values.nodes import nests_deeper_than
 
 MAX_BYTES = 512 << 20
 MAX_DEPTH = 128
+MAX_VALUES = 5_000_000
+"""The limit on the JSON values that are in memory at once. Each takes about 100 bytes."""
+MAX_DAMAGED_LINES = 100
 
 _CHUNK = 1 << 20
 _GZIP = b"\x1f\x8b"
+_ZSTD = b"\x28\xb5\x2f\xfd"
+_ZSTD_CHUNK = 1 << 14
+_FRAGMENT_BYTES = 2000
+_LINE_START = re.compile(rb"[^\s]")
 # Files that were concatenated can have a byte order mark between two documents.
 _BETWEEN_DOCUMENTS = re.compile(r"[\s\ufeff]*")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -32,8 +43,24 @@ class Document(NamedTuple):
     """The number of the line on which the document starts."""
 
 
+@dataclass(frozen=True)
+class DamagedLine:
+    """Stands for a line of JSON Lines that is not JSON, as when its writer was stopped."""
+
+    number: int
+    start: str
+
+    @property
+    def description(self) -> str:
+        return f"line {self.number:,} of the source is damaged"
+
+    @property
+    def warning(self) -> str:
+        return f"Its source is damaged at line {self.number:,}, so steps or tokens may be missing."
+
+
 def read_bytes(path: Path) -> bytes:
-    """Returns the content of a file or pipe, decompressed if it is gzipped."""
+    """Returns the content of a file or pipe, decompressed if it is in gzip or zstd."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise _too_large("It is")
@@ -41,6 +68,8 @@ def read_bytes(path: Path) -> bytes:
             data = _drain(file)
     except OSError as problem:
         raise Error(f"It cannot be read: {problem.strerror}.", "Check the path.") from None
+    if data.startswith(_ZSTD):
+        return _from_zstd(data)
     if not data.startswith(_GZIP):
         return data
     try:
@@ -54,6 +83,29 @@ def read_bytes(path: Path) -> bytes:
         raise Error(f"Its gzip stream is cut off at byte {len(data):,}.") from None
     except (OSError, zlib.error) as problem:
         raise Error(f"Its gzip stream is damaged ({problem}).") from None
+
+
+def _from_zstd(data: bytes) -> bytes:
+    decompressor = zstandard.ZstdDecompressor()
+    content = io.BytesIO()
+    try:
+        with decompressor.stream_reader(io.BytesIO(data), read_across_frames=True) as reader:
+            if reader.seek(MAX_BYTES + 1) > MAX_BYTES:
+                raise _too_large("Decompressed, it is")
+        # That reader takes a frame that is cut off for a whole one, and this one does not.
+        frame = decompressor.decompressobj()
+        for start in range(0, len(data), _ZSTD_CHUNK):
+            chunk = data[start : start + _ZSTD_CHUNK]
+            while chunk:
+                if frame.eof:
+                    frame = decompressor.decompressobj()
+                content.write(frame.decompress(chunk))
+                chunk = frame.unused_data
+    except zstandard.ZstdError as problem:
+        raise Error(f"Its zstd stream is damaged ({problem}).") from None
+    if not frame.eof:
+        raise Error(f"Its zstd stream is cut off at byte {len(data):,}.")
+    return content.getvalue()
 
 
 def _drain(file: io.BufferedIOBase) -> bytes:
@@ -78,27 +130,147 @@ def first_character(data: bytes) -> str:
     return head[_skip_space(head, 0) :][:1]
 
 
-def parse(data: bytes) -> Iterator[Document]:
-    """Yields the documents in a file: one, JSON Lines, or several one after another.
+def as_utf8(data: bytes) -> bytes:
+    """Returns JSON text in UTF-8, with a line feed at the end of each line."""
+    encoding = json.detect_encoding(data)
+    if not encoding.startswith("utf-8"):
+        data = data.decode(encoding, "replace").encode()
+    return data if b"\n" in data else data.replace(b"\r", b"\n")
 
-    While each line holds whole documents, only that line is kept as text, because text can take
-    four times the memory of its bytes.
+
+def check_size(data: bytes, start: int = 0, end: int | None = None) -> None:
+    """Refuses a part of UTF-8 text that has too many JSON values, without parsing any."""
+    end = len(data) if end is None else end
+    if end - start <= MAX_VALUES or _count_marks(data, start, end) <= MAX_VALUES:
+        return
+    count = 0
+    is_in_string = False
+    while start < end:
+        stop = min(start + _CHUNK, end)
+        stop = data.rfind(b"\n", start, stop) + 1 or stop
+        chunk = data[start:stop].replace(b"\\\\", b"").replace(b'\\"', b"")
+        pieces = chunk.split(b'"')
+        outside_strings = b"".join(pieces[int(is_in_string) :: 2])
+        count += _count_marks(outside_strings, 0, len(outside_strings))
+        if count > MAX_VALUES:
+            raise Error(
+                f"It has more than the limit of {MAX_VALUES:,} JSON values, such as messages "
+                "and their fields.",
+                "Split it into several files, and a long conversation into shorter ones.",
+            )
+        if chunk.endswith(b"\n"):
+            is_in_string = False
+        elif len(pieces) % 2 == 0:
+            is_in_string = not is_in_string
+        # A backslash at the end of the chunk escapes the next byte.
+        start = stop + 1 if chunk.endswith(b"\\") else stop
+
+
+def _count_marks(data: bytes, start: int, end: int) -> int:
+    """Each value in a list or an object follows a comma or an opening bracket."""
+    return sum(data.count(mark, start, end) for mark in (b",", b"{", b"["))
+
+
+def parse(data: bytes) -> Iterator[Document]:
+    """Yields the documents in UTF-8 text: one, JSON Lines, or several one after another.
+
+    In JSON Lines, the value of a line that is not JSON is a `DamagedLine`. While each line holds
+    whole documents, only that line is kept as text, because text can take four times the memory of
+    its bytes.
     """
-    file = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data))
-    try:
-        for number, line in enumerate(file, 1):
-            try:
-                documents = list(_documents(line, number))
-            except Error:
-                # The document may continue on the next lines.
-                yield from _documents(line + file.read(), number)
+    has_whole_line = False
+    damaged_count = 0
+    for number, start, end in _lines(data, 0):
+        found = _whole_documents(data, start, end, number)
+        if found is not None:
+            has_whole_line = has_whole_line or bool(found)
+            yield from found
+            continue
+        if not has_whole_line and not _precedes_whole_line(data, start, end):
+            yield from _remaining_documents(data, start, number)
+            return
+        if not damaged_count:
+            # A document that continues on the next lines can follow those that do not.
+            with suppress(Error):
+                found = list(_remaining_documents(data, start, number))
+            if found:
+                yield from found
                 return
-            yield from documents
+        damaged_count += 1
+        if damaged_count > MAX_DAMAGED_LINES:
+            raise Error(
+                f"More than {MAX_DAMAGED_LINES} lines are not JSON, such as line {number:,}.",
+                "Remove those lines, or export it again.",
+            )
+        fragment = data[start : min(end, start + _FRAGMENT_BYTES)].decode(errors="replace")
+        yield Document(DamagedLine(number, fragment), number)
+
+
+def _lines(data: bytes, position: int) -> Iterator[tuple[int, int, int]]:
+    """Yields the number, the start and the end of each line that is not blank."""
+    number = 1
+    while match := _LINE_START.search(data, position):
+        start = max(position, data.rfind(b"\n", position, match.start()) + 1)
+        number += data.count(b"\n", position, start)
+        position = data.find(b"\n", start)
+        if position < 0:
+            position = len(data)
+        yield number, start, position
+
+
+def _whole_documents(data: bytes, start: int, end: int, number: int) -> list[Document] | None:
+    """Returns the documents on one line, or None unless it has only whole objects and lists."""
+    check_size(data, start, end)
+    line = memoryview(data)[start:end]
+    problem = None
+    try:
+        text = str(line, "utf-8")
+    except UnicodeDecodeError as error:
+        # A line that was cut inside a character is not valid JSON either.
+        problem = error.reason
+        text = str(line, "utf-8", "replace")
+    found = []
+    try:
+        for document in _documents(text, number):
+            if not isinstance(document.value, dict | list):
+                return None
+            found.append(document)
+    except _InvalidJson:
+        return None
+    if problem:
+        raise _not_utf8(number, problem)
+    return found
+
+
+def _precedes_whole_line(data: bytes, start: int, end: int) -> bool:
+    """Whether a file whose first line is not whole is JSON Lines all the same."""
+    if data[start:end].strip().endswith((b"[", b"{")) and b":" not in data[start:end]:
+        return False
+    for number, next_start, next_end in _lines(data, end):
+        is_indented = data[next_start] not in b"{["
+        return not is_indented and bool(_whole_documents(data, next_start, next_end, number))
+    return False
+
+
+def _remaining_documents(data: bytes, start: int, number: int) -> Iterator[Document]:
+    check_size(data, start)
+    try:
+        text = str(memoryview(data)[start:], "utf-8")
     except UnicodeDecodeError as problem:
-        raise Error(
-            f"It is not valid {problem.encoding.upper()} text: {problem.reason}.",
-            "Save the file as UTF-8. If it was cut off, export it again.",
-        ) from None
+        if start + problem.end < len(data):
+            line = number + data.count(b"\n", start, start + problem.start)
+            raise _not_utf8(line, problem.reason) from None
+        # The file was cut inside a character, and the parser says where.
+        text = str(memoryview(data)[start:], "utf-8", "replace")
+    return _documents(text, number)
+
+
+def _not_utf8(line: int, reason: str) -> Error:
+    return Error(f"Line {line:,} is not valid UTF-8 text: {reason}.", "Save it as UTF-8.")
+
+
+class _InvalidJson(Error):
+    """The text breaks JSON's syntax, as opposed to one of the limits."""
 
 
 def parse_one(data: bytes) -> Any:
@@ -113,11 +285,12 @@ def _documents(text: str, first_line: int) -> Iterator[Document]:
         subject = f"The JSON that starts on line {line:,}"
         try:
             value, end = _decode(text, start)
-            is_too_deep = nests_deeper_than(value, MAX_DEPTH)
+            brackets = text.count("{", start, end) + text.count("[", start, end)
+            is_too_deep = brackets > MAX_DEPTH and nests_deeper_than(value, MAX_DEPTH)
         except json.JSONDecodeError as problem:
             position = f"line {first_line + problem.lineno - 1:,}, column {problem.colno:,}"
             cause = problem.msg.removesuffix(" at").removesuffix(" starting")
-            raise Error(
+            raise _InvalidJson(
                 f"{subject} is not valid at {position}: {cause[0].lower()}{cause[1:]}.",
                 "Fix that line. If the file was cut off, export it again.",
             ) from None

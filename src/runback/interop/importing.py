@@ -1,15 +1,16 @@
 """Imports files and folders: finds the format of each file, and reports what became of it.
 
 A bundle or a trajectory is stored as soon as its file has been read. The spans of one trace can be
-spread over several files, so spans are collected, and assembled after the last file.
+spread over several files, so spans are collected, and assembled after the last file. A session
+that may repeat another waits too, so that the steps they share go to the one that had them first.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,13 @@ from runback.core.errors import Error
 from runback.core.settings import Settings
 from runback.core.stored_names import stored_as
 from runback.interop import bundles, documents, spans, trajectories
+from runback.interop.documents import DamagedLine, Document
 from runback.interop.errors import shape_errors_reported
 from runback.interop.identity import id_of, id_prefix_of
 from runback.interop.storing import store_trace
 from runback.interop.traces import Trace
 from runback.interop.trajectories import MalformedFile
+from runback.interop.trajectories.repeats import SeenSteps, may_repeat
 from runback.store import Store
 
 Progress = Callable[[int, int, str], object]
@@ -33,6 +36,8 @@ MAX_STEPS = 200_000
 
 _TRACE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".pb", ".binpb", ".otlp"}
 _FORMATS = "The formats are listed by: runback import --help"
+_NO_STEP = "no model call and no tool call"
+_STEP_HINT = "Import a log in which the model has answered."
 _MAX_KEYS = 6
 _MAX_VERSIONS = 10
 
@@ -65,11 +70,14 @@ class Import(msgspec.Struct, frozen=True):
         found: Every run in the files, whether it is new or was imported before.
         skipped: The files in a folder that are not traces.
         refused: The files that could not be imported, each with the reason.
+        incomplete: The files of which a part was left out, such as a damaged line or a
+            conversation with no step, each with the reason.
     """
 
     found: tuple[ImportedRun, ...]
     skipped: tuple[LeftOut, ...]
     refused: tuple[LeftOut, ...]
+    incomplete: tuple[LeftOut, ...] = ()
 
     @property
     def runs(self) -> list[str]:
@@ -104,7 +112,11 @@ def import_files(
         progress(done, len(files), "files")
         importer.import_file(path, is_named=is_named)
     importer.finish(progress)
-    return Import(tuple(importer.found.values()), tuple(importer.skipped), tuple(importer.refused))
+    order = {str(path): index for index, path in enumerate(files)}
+    found = sorted(importer.found.values(), key=lambda run: order.get(run.file or "", len(order)))
+    return Import(
+        tuple(found), tuple(importer.skipped), tuple(importer.refused), tuple(importer.incomplete)
+    )
 
 
 class _Importer:
@@ -114,6 +126,12 @@ class _Importer:
         self._settings = settings
         self._spans: list[spans.PackedSpan] = []
         self._span_files: list[str] = []
+        self._span_warnings: dict[str | None, list[str]] = {}
+        """The warnings about damaged lines, by the id of each trace that they may affect."""
+        self._waiting: list[tuple[int, Path, bool]] = []
+        """For each file that waits: its number of steps, its path, and whether it was named."""
+        self._seen = SeenSteps()
+        self.incomplete: list[LeftOut] = []
         self.found: dict[str, ImportedRun] = {}
         self.skipped: list[LeftOut] = []
         self.refused: list[LeftOut] = []
@@ -140,28 +158,51 @@ class _Importer:
                 else:
                     yield file, False
 
-    def import_file(self, path: Path, *, is_named: bool) -> None:
+    def import_file(self, path: Path, *, is_named: bool, may_wait: bool = True) -> None:
+        damage: list[DamagedLine] = []
         try:
             if bundles.is_zip(path):
                 self._import_bundle(path)
                 return
-            traces = self._read(path)
+            traces = self._read(path, damage)
         except Error as error:
             if isinstance(error, _NotATrace | bundles.NotABundle) and not is_named:
                 self.skipped.append(LeftOut(str(path), error.message))
             else:
                 self.refused.append(LeftOut(str(path), error.message, error.hint))
             return
+        # A file that waits is read again, which a pipe cannot be.
+        if may_wait and any(map(may_repeat, traces)) and path.is_file():
+            self._waiting.append((sum(len(trace.steps) for trace in traces), path, is_named))
+            return
+        for line in damage:
+            reason = f"It is damaged at line {line.number:,}, which is left out."
+            self.incomplete.append(LeftOut(str(path), reason))
+        empty_count = sum(not trace.steps for trace in traces)
+        if empty_count and empty_count == len(traces) and is_named:
+            lines = "".join(f" It is damaged at line {line.number:,}." for line in damage[:1])
+            self.refused.append(LeftOut(str(path), f"It has {_NO_STEP}.{lines}", _STEP_HINT))
+        elif empty_count:
+            reason = f"Conversations with {_NO_STEP} are left out: {empty_count:,}."
+            self.incomplete.append(LeftOut(str(path), reason))
         # A failure to store a trace is not the file's fault, so it ends the import.
         for trace in traces:
-            self._store_trace(trace, str(path))
+            if trace.steps:
+                self._store_trace(trace, str(path))
 
     def finish(self, progress: Progress) -> None:
-        """Assembles the spans of all files into traces, and stores the traces."""
+        """Stores the sessions that waited, and the traces that the spans of all files make."""
+        # A session that repeats another has its own steps besides, so it is usually the longer.
+        for done, (_, path, is_named) in enumerate(sorted(self._waiting)):
+            progress(done, len(self._waiting), "traces")
+            self.import_file(path, is_named=is_named, may_wait=False)
         total = len({span.bare.trace_id for span in self._spans})
         file = self._span_files[0] if len(self._span_files) == 1 else None
         for done, trace in enumerate(self._assembled()):
             progress(done, total, "traces")
+            trace.warnings += self._span_warnings.get(trace.source_id, ())
+            if not trace.steps:
+                trace.warnings.append(f"It has {_NO_STEP}.")
             self._store_trace(trace, file)
 
     def _assembled(self) -> Iterator[Trace]:
@@ -170,24 +211,33 @@ class _Importer:
         except Error as error:
             self.refused += [LeftOut(file, error.message, error.hint) for file in self._span_files]
 
-    def _read(self, path: Path) -> list[Trace]:
-        """Returns the trajectories in a file. Spans are kept for `finish` instead."""
+    def _read(self, path: Path, damage: list[DamagedLine]) -> list[Trace]:
+        """Returns the trajectories in a file, and adds its damaged lines to `damage`.
+
+        Spans are kept for `finish` instead.
+        """
         with _skipping_unless_named_as_trace(path):
             data = documents.read_bytes(path)
             found_spans = _read_otlp(data)
             if found_spans is not None:
                 self._add_spans(found_spans, path)
                 return []
+            data = documents.as_utf8(data)
             rest = documents.parse(data)
             parsed = [next(rest)]
+            if isinstance(parsed[0].value, DamagedLine):
+                parsed += islice(rest, 1)
             # Spans are packed as they are parsed, but a trajectory is read as a whole.
-            if not spans.has_spans(parsed[0].value):
+            if not spans.has_spans(parsed[-1].value):
+                documents.check_size(data)
                 parsed += rest
         with shape_errors_reported("It"):
-            found_spans = spans.read_documents(each.value for each in chain(parsed, rest))
+            found_spans = spans.read_documents(_intact_values(chain(parsed, rest), damage))
         if found_spans is None:
             return _trajectories_in(parsed)
         self._add_spans(found_spans, path)
+        for trace_id in {span.bare.trace_id for span in found_spans}:
+            self._span_warnings.setdefault(trace_id, []).extend(line.warning for line in damage)
         return []
 
     def _import_bundle(self, path: Path) -> None:
@@ -210,6 +260,17 @@ class _Importer:
             reason = f"A trace has {len(trace.steps):,} steps, and the limit is {MAX_STEPS:,}."
             self.refused.append(LeftOut(file or f"trace {trace.source_id}", reason))
             return
+        # The id comes from the whole trace, so that it does not depend on the other files.
+        own = self._seen.without_repeats(trace)
+        if trace.steps and not own.steps:
+            self.incomplete.append(LeftOut(str(file), own.warnings[-1]))
+            return
+        trace = own
+        earlier_run = id_of(trace.earlier_reading) if trace.earlier_reading else run
+        if earlier_run != run and self._store.run(earlier_run):
+            run = earlier_run
+            reason = f"Run {run} stays as an earlier version of Runback read this file."
+            self.incomplete.append(LeftOut(str(file), reason, "Import it into a new store."))
         is_new = store_trace(self._store, run, trace, self._tags, self._settings)
         prefix = id_prefix_of(trace)
         versions = self._store.runs_starting(prefix, _MAX_VERSIONS) if prefix else []
@@ -240,7 +301,15 @@ def _read_otlp(data: bytes) -> list[spans.PackedSpan] | None:
     return spans.read_request(data)
 
 
-def _trajectories_in(found: list[documents.Document]) -> list[Trace]:
+def _intact_values(found: Iterable[Document], damage: list[DamagedLine]) -> Iterator[Any]:
+    for document in found:
+        if isinstance(document.value, DamagedLine):
+            damage.append(document.value)
+        else:
+            yield document.value
+
+
+def _trajectories_in(found: list[Document]) -> list[Trace]:
     try:
         with shape_errors_reported("It"):
             traces = trajectories.read_documents([each.value for each in found])
@@ -248,7 +317,8 @@ def _trajectories_in(found: list[documents.Document]) -> list[Trace]:
         place = f"Line {found[error.document].line:,}: " if len(found) > 1 else ""
         raise Error(place + error.message, error.hint) from None
     if traces is None:
-        raise _NotATrace(f"It is JSON in no known format: {_shape(found[0].value)}.", _FORMATS)
+        shape = _shape(next(_intact_values(found, []), None))
+        raise _NotATrace(f"It is JSON in no known format: {shape}.", _FORMATS)
     return traces
 
 

@@ -246,7 +246,7 @@ def _counted_below(steps: list[TraceStep]) -> set[int]:
 def _request(chat: Chat) -> Any:
     if chat.messages is None:
         return UNSET
-    parts = {"model": chat.model, "tools": chat.tools or None, "messages": chat.messages}
+    parts = {"model": chat.model, "tools": chat.tools or None, "messages": list(chat.messages)}
     settings = {key: value for key, value in chat.settings.items() if key not in parts}
     # The conversation comes last, so that each request starts as the one before did.
     body = {**settings, **{key: value for key, value in parts.items() if value is not None}}

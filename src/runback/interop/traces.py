@@ -7,6 +7,8 @@ OpenAI's chat completions, with their ids: `role`, `content`, `tool_calls`, `too
 from __future__ import annotations
 
 import datetime as dt
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from msgspec import UNSET, Struct
@@ -16,12 +18,35 @@ from runback.core.log.vocabulary import RunStatus, StepKind, StepStatus
 from runback.providers.chat_format import ChatMessage
 
 
+class Prefix(Sequence[ChatMessage]):
+    """The messages that a list has now. The list may grow later, but must not change otherwise.
+
+    The prompts of a conversation share one list in this way, where copies would take memory that
+    grows with the square of its length.
+    """
+
+    def __init__(self, whole: list[ChatMessage]) -> None:
+        self.whole = whole
+        self._length = len(whole)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[ChatMessage]:
+        return islice(self.whole, self._length)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(self)[index]
+        return self.whole[range(self._length)[index]]
+
+
 class Chat(Struct, kw_only=True):
     """What a model was asked, and what it answered."""
 
     model: str | None = None
     answered_by: str | None = None
-    messages: list[ChatMessage] | None = None
+    messages: Sequence[ChatMessage] | None = None
     tools: list[dict[str, Any]] | None = None
     """As `{"type": "function", "function": {"name", "description", "parameters"}}`."""
     settings: dict[str, Any] = {}
@@ -88,6 +113,8 @@ class Trace(Struct, kw_only=True):
     """Notes for the user, such as an unknown convention or a reference to another file."""
     raw: Any = UNSET
     """Whatever else the source held for the run as a whole."""
+    earlier_reading: Trace | None = None
+    """What version 0.1.0 made of the same source, if that differs. It gives that run's id."""
     scores: list[TraceScore] = []
     """They are no part of the run's id, so a later import can add scores to the same run."""
 

@@ -43,7 +43,7 @@ def import_traces(
 
 
 def _nothing_imported(report: Import, places: list[Path]) -> Error:
-    left_out = report.refused or report.skipped
+    left_out = report.refused or (*report.incomplete, *report.skipped)
     reasons = [f"{each.file}: {each.reason}" for each in left_out[:_REASONS_SHOWN]]
     if len(report.refused) == 1:
         return Error(reasons[0], left_out[0].hint)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import UNSET
 
 from runback.core.log.vocabulary import StepStatus
-from runback.interop.traces import Chat, Trace, TraceStep
+from runback.interop.documents import DamagedLine
+from runback.interop.traces import Chat, Prefix, Trace, TraceStep
 from runback.interop.trajectories.validation import MalformedFile
 from runback.providers.calls import declared_tools
 from runback.providers.chat_format import (
@@ -19,9 +20,33 @@ from runback.providers.chat_format import (
     chat_tool,
 )
 from runback.providers.content import read_parts
-from runback.providers.loose import Object, as_str
+from runback.providers.loose import Object, as_str, objects
 
 MAX_MESSAGES = 10_000
+
+
+class Position(NamedTuple):
+    """A point in a conversation, from which it can continue in another way."""
+
+    messages: Prefix
+    lacks: tuple[str, ...]
+
+
+def check_length(message_count: int) -> None:
+    if message_count > MAX_MESSAGES:
+        raise MalformedFile(
+            f"The conversation is longer than the limit of {MAX_MESSAGES:,} messages.",
+            "Split it into shorter conversations.",
+        )
+
+
+def tool_output(content: Any) -> Any:
+    """Content blocks are converted. Any other value is the tool's own data, and is kept."""
+    if content is None:
+        return ""
+    if objects(content) == content:
+        return message_content(content) or ""
+    return content
 
 
 def message_content(content: object) -> ChatContent:
@@ -76,6 +101,7 @@ class TraceBuilder:
 
     def __init__(self) -> None:
         self.messages: list[ChatMessage] = []
+        """Earlier prompts share this list, so it is appended to or replaced, and never edited."""
         self.steps: list[TraceStep] = []
         self.warnings: list[str] = []
         self.lacks: list[str] = []
@@ -91,12 +117,47 @@ class TraceBuilder:
         if description not in self.lacks:
             self.lacks.append(description)
 
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+
+    def note_damage(self, damage: DamagedLine) -> None:
+        self.note_missing(damage.description)
+        self.warn(damage.warning)
+
+    def position(self) -> Position:
+        return Position(Prefix(self.messages), tuple(self.lacks))
+
+    def return_to(self, position: Position | None) -> None:
+        """Continues the conversation from an earlier position, or from nothing. Steps stay."""
+        if position is None:
+            position = Position(Prefix([]), ())
+        messages = position.messages
+        if messages.whole is not self.messages or len(messages) < len(self.messages):
+            self.messages = list(messages)
+        self.lacks = list(position.lacks)
+
+    def forget_steps(self) -> None:
+        """Makes all that came so far copied context, which is in the prompts but is no step."""
+        self.steps = []
+        self.open_calls = []
+        self._earlier_open_calls = []
+        self._run_input = UNSET
+        self._run_output = UNSET
+        self._has_reply = False
+
+    def add_failed_call(self, error: str) -> TraceStep:
+        """Adds a model step that got no reply, and returns it."""
+        chat = Chat(messages=Prefix(self.messages))
+        step = TraceStep(kind="model", name="model", status="error", chat=chat, error=error)
+        step.lacks = self.lacks[:]
+        self.steps.append(step)
+        self._has_reply = True
+        return step
+
     def add_message(self, message: ChatMessage) -> None:
         """Adds a message that makes no step, such as instructions or copied context."""
-        if len(self.messages) >= MAX_MESSAGES:
-            raise MalformedFile(
-                f"The conversation is longer than the limit of {MAX_MESSAGES:,} messages."
-            )
+        check_length(len(self.messages) + 1)
         self.messages.append(message)
 
     def add_user_message(self, message: ChatMessage, time: int | None = None) -> None:
@@ -112,7 +173,7 @@ class TraceBuilder:
     def add_reply(self, chat: Chat, raw: Any = UNSET) -> TraceStep:
         """Adds a model step and returns it. A step for each tool call in the reply follows it."""
         assert chat.reply is not None
-        chat.messages = self.messages[:]
+        chat.messages = Prefix(self.messages)
         step = TraceStep(kind="model", name="model", chat=chat, lacks=self.lacks[:], raw=raw)
         self.steps.append(step)
         self._earlier_open_calls = self.open_calls + self._earlier_open_calls

@@ -12,12 +12,13 @@ from typing import Any
 from msgspec import Struct
 
 from runback.core.log.vocabulary import StepStatus
+from runback.interop.documents import DamagedLine
 from runback.interop.traces import Chat, Trace, TraceStep
 from runback.interop.trajectories.codex import STATUSES, Counts, warnings_of
 from runback.interop.trajectories.validation import (
     error_location,
+    events,
     first_record,
-    records,
     validated,
     without,
 )
@@ -37,12 +38,21 @@ class _Event(Struct):
 
 
 def read(documents: list[Any]) -> list[Trace] | None:
-    if first_record(documents).get("type") != "thread.started":
+    first_type = first_record(documents).get("type")
+    has_lost_start = isinstance(documents[0], DamagedLine) and first_type == "turn.started"
+    if first_type != "thread.started" and not has_lost_start:
         return None
     traces: list[Trace] = []
     unread: list[Counter[str]] = []
     items: dict[str, dict[str, Any]] = {}
-    for index, place, document in records(documents):
+    if has_lost_start:
+        traces.append(Trace(source_id=None, format="codex-exec", name="codex", steps=[]))
+        unread.append(Counter())
+    for index, place, document in events(documents):
+        if isinstance(document, DamagedLine):
+            if traces:
+                traces[-1].warnings.append(document.warning)
+            continue
         with error_location(place, document=index):
             event = validated(document, _Event)
         if event.type == "thread.started":
@@ -65,6 +75,8 @@ def read(documents: list[Any]) -> list[Trace] | None:
         else:
             unread[-1][event.type] += 1
     _end_turn(traces, items, None)
+    if isinstance(documents[-1], DamagedLine):
+        traces[-1].status = "interrupted"
     for trace, kinds in zip(traces, unread, strict=True):
         trace.warnings += warnings_of(kinds)
     return traces

@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from runback.core.log.vocabulary import StepStatus
+from runback.interop.documents import DamagedLine
 from runback.interop.traces import Chat, Trace, TraceStep, microseconds
 from runback.interop.trajectories.builder import (
     TraceBuilder,
@@ -21,34 +22,43 @@ from runback.interop.trajectories.builder import (
     result_content,
     tool_call,
 )
-from runback.interop.trajectories.codex import STATUSES, Counts, warnings_of
+from runback.interop.trajectories.codex import STATUSES, Counts, RolloutLine, warnings_of
+from runback.interop.trajectories.codex_forks import count_copied
 from runback.interop.trajectories.validation import (
     error_location,
+    events,
     first_record,
-    records,
     validated,
     without,
 )
 from runback.providers.chat_format import ChatMessage
+from runback.providers.content import text_of
+from runback.providers.loose import as_str
 
+FORMAT = "codex-rollout"
+
+_CONTEXT = (
+    "# AGENTS.md instructions",
+    "<environment_context>",
+    "<user_instructions>",
+    "<skill>",
+    "<user_shell_command>",
+    "<turn_aborted>",
+    "<subagent_notification>",
+    "<hook_prompt",
+    "<goal_context>",
+    "<recommended_plugins>",
+    "<codex_internal_context",
+    "<external_",
+)
+"""How the messages start that Codex writes as the user. They do not begin a turn."""
 _UNSEEN = ("ghost_snapshot",)
 """Items that Codex keeps for itself, and never sends."""
+_LINE_TYPES = ("response_item", "event_msg", "turn_context")
 _ENDINGS = {
     **dict.fromkeys(("task_started", "turn_started", "turn_aborted"), "interrupted"),
     **dict.fromkeys(("task_complete", "turn_complete"), "ok"),
 }
-
-
-class _Line(Struct):
-    type: str
-    payload: Any = None
-    timestamp: str | None = None
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        """The payload as an object. A line of an unknown type may have any other payload."""
-        with error_location("In `payload`"):
-            return validated(self.payload, dict[str, Any])
 
 
 class _Item(Struct):
@@ -94,22 +104,58 @@ class _Info(Struct):
 
 
 def read(documents: list[Any]) -> list[Trace] | None:
-    if first_record(documents).get("type") != "session_meta":
-        return None
+    first_type = first_record(documents).get("type")
     sessions: list[_Session] = []
-    for index, place, document in records(documents):
+    if isinstance(documents[0], DamagedLine) and first_type in _LINE_TYPES:
+        sessions.append(_Session({}))
+    elif first_type != "session_meta":
+        return None
+    for index, place, document in events(documents):
+        if isinstance(document, DamagedLine):
+            if sessions:
+                sessions[-1].take(document)
+            continue
         with error_location(place, document=index):
-            line = validated(document, _Line)
+            line = validated(document, RolloutLine)
             if line.type == "session_meta" and not (sessions and sessions[-1].includes(line)):
                 sessions.append(_Session(line.fields))
-            else:
-                sessions[-1].take(line)
-    return [session.trace() for session in sessions]
+            sessions[-1].take(line)
+    return list(map(_trace_of, sessions))
+
+
+def _trace_of(as_written: _Session) -> Trace:
+    """Reads a session again if it was forked or rewound, which only its later lines show."""
+    trace = as_written.trace()
+    parent = as_written.forked_from
+    if not parent and not as_written.was_rewound:
+        return trace
+    lines = [line for line in as_written.lines if isinstance(line, RolloutLine)]
+    copied = count_copied(as_written.meta, lines) if parent else 0
+    last_copy = lines[copied - 1] if copied else None
+    session = _Session(as_written.meta, applies_rewinds=True)
+    for line in as_written.lines:
+        session.take(line)
+        if line is last_copy:
+            session.forget_steps()
+    own = session.trace()
+    own.earlier_reading = trace
+    if parent:
+        own.tags["forked_from"] = parent
+    if copied is None:
+        own.warnings.append(
+            f"It is a fork of session {parent}, and does not show which lines it copied. "
+            "They count twice unless both files are imported together."
+        )
+    return own
 
 
 class _Session:
-    def __init__(self, meta: dict[str, Any]) -> None:
-        self._meta = meta
+    def __init__(self, meta: dict[str, Any], *, applies_rewinds: bool = False) -> None:
+        self.lines: list[RolloutLine | DamagedLine] = []
+        self.forked_from = as_str(meta.get("forked_from_id"))
+        self.was_rewound = False
+        self._applies_rewinds = applies_rewinds
+        self.meta = meta
         self._builder = TraceBuilder()
         self._model: str | None = None
         self._reply: list[tuple[_Item, int | None]] = []
@@ -125,17 +171,28 @@ class _Session:
         self._builder.messages = self._instructions[:]
         if not text:
             self._builder.note_missing("the source lacks the instructions")
+        if meta.get("history_base"):
+            self._builder.note_missing("the conversation starts in another file")
 
-    def includes(self, meta: _Line) -> bool:
+    def includes(self, meta: RolloutLine) -> bool:
         """Whether a further `session_meta` line belongs to this session.
 
         A forked session starts with a copy of its parent's lines. Any other such line starts
         another file that was concatenated to this one.
         """
-        return meta.fields.get("id") == self._meta.get("id") or not self._builder.steps
+        return meta.fields.get("id") == self.meta.get("id") or not self._builder.steps
 
-    def take(self, line: _Line) -> None:
-        if line.type == "response_item":
+    def forget_steps(self) -> None:
+        self._end_reply()
+        self._uncounted = None
+        self._builder.forget_steps()
+
+    def take(self, line: RolloutLine | DamagedLine) -> None:
+        self.lines.append(line)
+        if isinstance(line, DamagedLine):
+            # The line may have been part of the reply that is being collected.
+            self._builder.note_damage(line)
+        elif line.type == "response_item":
             self._item(line.fields, microseconds(line.timestamp))
         elif line.type == "event_msg":
             self._event(line.fields)
@@ -147,6 +204,8 @@ class _Session:
             self._compact(line.fields.get("replacement_history"))
         elif line.type != "session_meta":
             self._unknown[line.type] += 1
+        elif line.fields.get("id") != self.meta.get("id"):
+            self.forked_from = self.forked_from or as_str(line.fields.get("id"))
 
     def _item(self, payload: dict[str, Any], time: int | None) -> None:
         item = validated(payload, _Item)
@@ -176,9 +235,25 @@ class _Session:
         if kind.endswith("_end") and status:
             self._statuses[str(event.get("call_id"))] = status
         elif kind == "thread_rolled_back":
-            self._builder.note_missing("turns were taken back, and the conversation still has them")
+            self.was_rewound = True
+            if self._applies_rewinds:
+                self._rewind(validated(event.get("num_turns", 1), int))
         elif kind == "token_count" and event.get("info"):
             self._count(validated(event["info"], _Info))
+
+    def _rewind(self, turn_count: int) -> None:
+        """Takes the latest turns out of the conversation. Their steps happened, so they stay."""
+        self._end_reply()
+        messages = self._builder.messages
+        starts = [index for index, message in enumerate(messages) if _starts_turn(message)]
+        if turn_count < 1 or not starts:
+            return
+        end = starts[-turn_count:][0]
+        # The updates of context that Codex put before the turn go with it.
+        while end > starts[0] and _is_context(messages[end - 1]):
+            end -= 1
+        self._builder.messages = messages[:end]
+        self._builder.warn("Turns were rewound. They are steps, but are not in later prompts.")
 
     def _count(self, info: _Info) -> None:
         """Gives token counts to the latest reply, or to a new step if that reply has counts."""
@@ -227,18 +302,28 @@ class _Session:
     def trace(self) -> Trace:
         self._end_reply()
         self._builder.warnings += warnings_of(self._unknown)
-        session = self._meta.get("id")
-        parent = self._meta.get("source")
+        session = self.meta.get("id")
+        parent = self.meta.get("source")
         for key in ("subagent", "thread_spawn", "parent_thread_id"):
             parent = parent.get(key) if isinstance(parent, dict) else None
         return self._builder.trace(
-            "codex-rollout",
+            FORMAT,
             "codex",
             str(session) if session else None,
-            status=self._status,
+            status="interrupted" if isinstance(self.lines[-1], DamagedLine) else self._status,
             tags=without({"session": session, "parent_session": parent}),
-            raw=without(self._meta, "base_instructions", "instructions"),
+            raw=without(self.meta, "base_instructions", "instructions"),
         )
+
+
+def _starts_turn(message: ChatMessage) -> bool:
+    return message["role"] == "user" and not _is_context(message)
+
+
+def _is_context(message: ChatMessage) -> bool:
+    if message["role"] != "user":
+        return bool(message["role"] == "developer")
+    return text_of(message["content"], "user").lstrip().startswith(_CONTEXT)
 
 
 def _message(item: _Item) -> ChatMessage:

@@ -1,18 +1,24 @@
-"""Lists of messages in OpenAI's or Anthropic's style: bare, or inside a request."""
+"""Lists of messages, bare or inside a request. `speakers` reads the other frameworks' styles."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, field
 
-from runback.interop.traces import Chat, Trace
+from runback.core.log.vocabulary import StepStatus
+from runback.interop.documents import DamagedLine
+from runback.interop.traces import Chat, Trace, TraceStep
 from runback.interop.trajectories.builder import (
     TraceBuilder,
+    check_length,
     message_content,
     tool_call,
     tool_definitions,
+    tool_output,
 )
+from runback.interop.trajectories.speakers import with_role, with_speakers
 from runback.interop.trajectories.validation import (
     MalformedFile,
     error_location,
@@ -22,9 +28,24 @@ from runback.interop.trajectories.validation import (
 )
 from runback.providers.chat_format import ChatMessage, chat_content
 from runback.providers.content import ROLES, Turn, split_turn
-from runback.providers.loose import objects
+from runback.providers.loose import as_str, first, objects, structured
 
-_LISTS = ("messages", "conversation", "history")
+_LISTS = (
+    "messages",
+    "conversation",
+    "history",
+    "conversations",
+    "chat_history",
+    "message_history",
+    "contents",
+    "trajectory",
+    "transcript",
+    "turns",
+)
+_SEVERAL_AGENTS = (
+    "Several agents speak. Each prompt is the shared conversation, which may not be all that "
+    "the agent saw."
+)
 _SETTINGS = (
     "temperature",
     "top_p",
@@ -40,7 +61,7 @@ _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 _MESSAGE_KEYS = ("role", "content", "tool_calls", "function_call", "tool_call_id", "name")
 
 
-class _Usage(Struct):
+class Usage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     input_tokens: int | None = None
@@ -70,7 +91,11 @@ class _Message(Struct):
     name: str | None = None
     refusal: str | None = None
     model: str | None = None
-    usage: _Usage | None = None
+    usage: Usage | None = None
+    # `speakers` sets the remaining fields.
+    is_context: bool = False
+    is_failure: bool = False
+    results: list[_Message] = field(default=[], name="separate_results")
 
 
 class _Content(Struct):
@@ -86,7 +111,8 @@ class _Request(Struct):
 
 
 def read(documents: list[Any]) -> list[Trace] | None:
-    if _is_turn(documents[0]):
+    intact = (each for each in documents if not isinstance(each, DamagedLine))
+    if _is_turn(next(intact, None)):
         return [_trace({}, documents, is_by_line=True)]
     # A document is one conversation, or a list of them.
     wrapped = [[document] if _is_turns(document) else document for document in documents]
@@ -104,9 +130,7 @@ def read(documents: list[Any]) -> list[Trace] | None:
 
 
 def _is_turn(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return False
-    return "role" in value and ("content" in value or "tool_calls" in value)
+    return with_role(value) is not None
 
 
 def _is_turns(value: Any) -> bool:
@@ -122,13 +146,32 @@ def _unwrap(record: Any) -> tuple[dict[str, Any], list[Any]] | None:
 
 
 def _trace(wrapper: dict[str, Any], turns: list[Any], *, is_by_line: bool = False) -> Trace:
+    check_length(len(turns))
+    if isinstance(wrapper.get("tools"), str):
+        # ShareGPT keeps the definitions as JSON text.
+        wrapper = {**wrapper, "tools": objects(structured(wrapper["tools"]))}
+    rewritten = with_speakers(turns, wrapper)
+    trace = _trace_as_written(wrapper, rewritten, is_by_line)
+    if rewritten == turns:
+        return trace
+    if any(message.get("source_role") for message in objects(rewritten)):
+        trace.warnings.append(_SEVERAL_AGENTS)
+        if trace.input is UNSET:
+            trace.input = as_str(first(wrapper, "question", "task")) or UNSET
+    with suppress(MalformedFile):
+        trace.earlier_reading = _trace_as_written(wrapper, turns, is_by_line)
+    return trace
+
+
+def _trace_as_written(wrapper: dict[str, Any], turns: list[Any], is_by_line: bool) -> Trace:
     builder = read_conversation(turns, wrapper, is_by_line=is_by_line)
     request = validated(wrapper, _Request)
-    is_anthropic = request.system or any(map(_has_anthropic_blocks, turns))
+    is_anthropic = request.system or any(map(_has_anthropic_blocks, objects(turns)))
+    is_interrupted = builder.open_calls or isinstance(turns[-1], DamagedLine)
     return builder.trace(
         "anthropic-messages" if is_anthropic else "openai-messages",
         "conversation",
-        status="interrupted" if builder.open_calls else "ok",
+        status="interrupted" if is_interrupted else "ok",
         tags={} if request.id is None else {"id": str(request.id)},
         raw=wrapper,
     )
@@ -151,6 +194,9 @@ def read_conversation(
     if request.system:
         builder.add_message({"role": "system", "content": message_content(request.system)})
     for index, fields in enumerate(turns):
+        if isinstance(fields, DamagedLine):
+            builder.note_damage(fields)
+            continue
         if is_by_line:
             location = error_location(document=index)
         else:
@@ -162,26 +208,33 @@ def read_conversation(
 
 def _add(builder: TraceBuilder, fields: Any, chat: Chat) -> None:
     source = validated(fields, _Message)
+    if source.role == "executor":
+        _add_execution(builder, source)
+        return
     role = ROLES.get(source.role.lower())
     if role is None:
         raise MalformedFile(f"The role {source.role[:60]!r} is not known.")
     if role == "tool":
-        builder.add_result(source.tool_call_id, source.content, name=source.name)
+        for each in source.results or [source]:
+            status: StepStatus = "error" if each.is_failure else "ok"
+            builder.add_result(each.tool_call_id, each.content, name=each.name, status=status)
         return
     turn = split_turn(validated(fields, _Content).content, fields)
     for result in turn.results:
         builder.add_result(
             result.call_id or None,
-            _tool_output(result.content),
+            tool_output(result.content),
             name=result.name or None,
             status="error" if result.is_error else "ok",
         )
     message: ChatMessage = {"role": role, "content": chat_content(turn.said)}
     if source.name:
         message["name"] = source.name
-    if role == "assistant":
+    if source.is_context:
+        builder.add_message(message)
+    elif role == "assistant":
         _complete_reply(message, source, turn)
-        usage = source.usage or _Usage()
+        usage = source.usage or Usage()
         chat.reply = message
         chat.model = chat.model or source.model
         chat.answered_by = source.model
@@ -197,6 +250,16 @@ def _add(builder: TraceBuilder, fields: Any, chat: Chat) -> None:
         builder.add_user_message(message)
 
 
+def _add_execution(builder: TraceBuilder, source: _Message) -> None:
+    """Adds what a program printed when it ran the code in an agent's message."""
+    name = source.name or source.role
+    step = TraceStep(kind="tool", name=name, output=tool_output(source.content))
+    if builder.messages:
+        step.input = {"input": builder.messages[-1]["content"]}
+    builder.steps.append(step)
+    builder.add_message({"role": "user", "content": message_content(source.content), "name": name})
+
+
 def _complete_reply(message: ChatMessage, source: _Message, turn: Turn) -> None:
     if message["content"] is None:
         message["content"] = source.refusal
@@ -207,12 +270,3 @@ def _complete_reply(message: ChatMessage, source: _Message, turn: Turn) -> None:
         message["tool_calls"] = [
             tool_call(call.id, call.name, call.arguments) for call in turn.calls
         ]
-
-
-def _tool_output(content: Any) -> Any:
-    """Content blocks are converted. Any other value is the tool's own data, and is kept."""
-    if content is None:
-        return ""
-    if objects(content) == content:
-        return message_content(content) or ""
-    return content

@@ -10,6 +10,7 @@ import msgspec
 
 from runback.core.errors import Error
 from runback.core.stored_names import stored_as
+from runback.interop.documents import DamagedLine
 
 T = TypeVar("T")
 
@@ -43,6 +44,11 @@ def error_location(place: str = "", *, document: int | None = None) -> Iterator[
 
 
 def records(documents: list[Any]) -> Iterator[tuple[int, str, Any]]:
+    """Yields what `events` does without the damaged lines, for records that each hold a run."""
+    return (event for event in events(documents) if not isinstance(event[2], DamagedLine))
+
+
+def events(documents: list[Any]) -> Iterator[tuple[int, str, Any]]:
     """Yields each document, or each item of a list, with the document's index and a location."""
     for index, document in enumerate(documents):
         if isinstance(document, list):
