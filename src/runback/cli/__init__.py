@@ -23,7 +23,7 @@ SECTIONS = {
     "Test a change, or find a cause": ("cohort", "experiments", "triage", "blame"),
     "Resume and roll back": ("resume", "pause", "rollback", "restore"),
     "Decide for a waiting run": ("inbox", "approve", "reject", "answer", "settle"),
-    "Report on runs": ("review", "claims", "audit", "scorecard", "note", "signoff"),
+    "Report on runs": ("review", "claims", "audit", "score", "scorecard", "note", "signoff"),
     "Move runs in and out": ("import", "export", "copy", "proxy"),
     "Maintain the store": ("prune", "pin", "check"),
 }

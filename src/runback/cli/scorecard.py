@@ -3,13 +3,24 @@ from __future__ import annotations
 from typing import Any
 
 import click
+from rich.text import Text
 
 from runback.cli import options
 from runback.cli.hints import print_next_step
-from runback.cli.terminal import Terminal, text
+from runback.cli.terminal import Terminal, join, text
 from runback.query import formatting
 from runback.reports import next_steps
+from runback.reports.score_summary import ScoreSummary
 from runback.reports.scorecard import Scorecard
+
+_LABELS_SHOWN = 5
+_SOURCES = {
+    "person": "given by people",
+    "check": "given by a check",
+    "model": "model-labelled",
+    "agent": "given by the agent",
+    "import": "imported",
+}
 
 
 @click.command("scorecard")
@@ -32,6 +43,9 @@ def command(as_json: bool, conditions: dict[str, Any]) -> None:
     terminal.line(text(f"Scorecard of {formatting.count(card.runs, 'run')}", "bold"))
     print_next_step(terminal, next_steps.after_scorecard(card))
     _show_figures(terminal, card)
+    if card.scores:
+        terminal.line("\n", text("Scores", "bold"))
+        terminal.fields((summary.name, _describe(summary)) for summary in card.scores)
     terminal.line("\n", text("Total effort", "bold"))
     effort = card.total_effort
     terminal.fields(
@@ -50,6 +64,7 @@ def command(as_json: bool, conditions: dict[str, Any]) -> None:
 
 def _show_figures(terminal: Terminal, card: Scorecard) -> None:
     figures = {
+        "failed": _share(card.failed / card.runs) if card.failed else None,
         "accepted_quality": _share(card.accepted_quality),
         "traceability": _share(card.traceability),
         "failure_handling": _share(card.failure_handling),
@@ -67,6 +82,16 @@ def _show_figures(terminal: Terminal, card: Scorecard) -> None:
         (name.replace("_", " "), text(value.ljust(width)) + text(card.basis[name], "dim"))
         for name, value in measured.items()
     )
+
+
+def _describe(summary: ScoreSummary) -> Text:
+    values = [f"{count:,} {value}" for value, count in list(summary.counts.items())[:_LABELS_SHOWN]]
+    if len(summary.counts) > _LABELS_SHOWN:
+        values.append("and other labels")
+    if summary.mean is not None:
+        values.insert(0, f"mean {summary.mean:.4g}")
+    basis = f"{formatting.count(summary.runs, 'run')}, {summary.failing:,} failing"
+    return join(", ".join(values), "  ", text(f"{basis}; {_SOURCES[summary.source]}", "dim"))
 
 
 def _share(value: float | None) -> str | None:

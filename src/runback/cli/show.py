@@ -13,12 +13,14 @@ from runback.cli.hints import HOW_TO_SETTLE, with_flags, with_store
 from runback.cli.terminal import STYLES, Terminal, join, text, word
 from runback.core.errors import Error
 from runback.core.records import Run, Step
+from runback.core.scores import Score
 from runback.journal import store_of
 from runback.providers.conversation import Message
 from runback.query import formatting, status, threads, timeline
 from runback.query.description import describe_group
 from runback.query.details import conversation_of
 from runback.query.overview import Head, head_of
+from runback.query.scores import scores_of
 from runback.query.summaries import (
     fidelity_of,
     fields_of,
@@ -60,7 +62,7 @@ def command(run: str, step: str | None, conversation: bool, as_json: bool) -> No
     elif step is None:
         _show_run(Terminal(), found, store_of(journal))
     else:
-        _show_step(Terminal(), found.step(step), journal.describe(found, step))
+        _show_step(Terminal(), found.step(step), journal.describe(found, step), store_of(journal))
 
 
 def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
@@ -78,6 +80,7 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
     terminal.fields(
         [
             ("outcome", head.outcome or "none"),
+            ("scores", _scores(scores_of(store, run.id))),
             ("interrupted", _questions(run, store) or None),
             ("rollback", rollback.summary(run.rollback) if run.rollback else None),
             ("in the inbox", "\n".join(map(str, status.leftovers_of(run))) or None),
@@ -87,6 +90,11 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
     )
     gaps.explain_databases(terminal, run.gaps)
     gaps.suggest_steps(terminal, run.gaps)
+
+
+def _scores(scores: list[Score]) -> Text | None:
+    lines = [text(formatting.score_line(each), "red" if each.is_failing else "") for each in scores]
+    return Text("\n").join(lines) if lines else None
 
 
 def _next(run: Run, store: Store) -> list[str]:
@@ -206,7 +214,8 @@ def _timeline_row(line: timeline.Line) -> list[Text | str]:
     ]
 
 
-def _show_step(terminal: Terminal, step: Step, described: dict[str, Any]) -> None:
+def _show_step(terminal: Terminal, step: Step, described: dict[str, Any], store: Store) -> None:
+    scores = [score for score in scores_of(store, step.run) if score.step == step.number]
     prompt, reply = conversation_of(step)
     files = described["files"] or {}
     changed = [f"{each['change']} {each['path']}" for each in files.get("changed") or ()]
@@ -223,6 +232,7 @@ def _show_step(terminal: Terminal, step: Step, described: dict[str, Any]) -> Non
             ("inside", f"step {step.parent}" if step.parent else None),
             ("retry of", f"step {step.retry_of}" if step.retry_of else None),
             ("undone by", f"step {step.undone_by}" if step.undone_by else None),
+            ("scores", _scores(scores)),
             ("files changed", "\n".join(changed) or None),
             ("files read", "\n".join(files.get("read", ())) or None),
             ("settings", formatting.brief(prompt.settings) if prompt and prompt.settings else None),

@@ -97,8 +97,14 @@ def is_failed(status: str, scores: Iterable[Score]) -> bool:
 
 
 def current(history: Iterable[Score]) -> list[Score]:
-    """Leaves out each score that a later one replaces. The history is in the order of time."""
-    latest = {(each.run, each.step, each.name, each.source, each.by): each for each in history}
+    """Leaves out each score that a later one replaces. The history is in the order of time.
+
+    All checks count as one giver, so that a check that was corrected replaces its own mistakes.
+    """
+    latest = {}
+    for score in history:
+        giver = None if score.source == "check" else score.by
+        latest[score.run, score.step, score.name, score.source, giver] = score
     return list(latest.values())
 
 

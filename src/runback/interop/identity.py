@@ -20,9 +20,12 @@ _canonical = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 def id_prefix_of(trace: Trace) -> str | None:
     """Returns the prefix that all versions of this trace share, if its source gives it an id."""
-    if not trace.source_id:
-        return None
-    return blake3(_canonical(trace.source_id).encode()).hexdigest(6) + "-"
+    return id_prefix(trace.source_id) if trace.source_id else None
+
+
+def id_prefix(source_id: str) -> str:
+    """Returns how the id of a run begins if it had this id in its source."""
+    return blake3(_canonical(source_id).encode()).hexdigest(6) + "-"
 
 
 def id_of(trace: Trace) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from runback.core.codec import Encoded, parse
@@ -17,6 +18,7 @@ from runback.core.log.rollbacks import Restoring, Rollback
 from runback.core.records import Run, Step
 from runback.core.replay.inbox import Pending
 from runback.core.replay.verdict import Replay
+from runback.core.scores import Score, ScoreValue, checked_name, value_of
 from runback.experiments import checks, cohort, cohort_runner, rerun
 from runback.experiments.blame import MAX_SAMPLES, Blame
 from runback.experiments.changing import Changes, Functions, stored
@@ -26,11 +28,12 @@ from runback.experiments.diff.steps import Diff
 from runback.experiments.fork import Fork
 from runback.experiments.plans import with_secrets
 from runback.experiments.runner import ForkOptions
+from runback.experiments.scoring import Scoring, score_runs
 from runback.journal import experiments, recording, recovery, retention, transfer
 from runback.journal.experiments import CohortKeywords
 from runback.journal.recording import Batch, Command, words_of
 from runback.launch.supervision import Output
-from runback.query import description, selection
+from runback.query import description, scores, selection
 from runback.query.files import WorkspaceFiles
 from runback.query.selection import FilterOptions
 from runback.recovery import group_rollback, operator_actions
@@ -229,9 +232,7 @@ class Journal:
         found = self._find(run)
         if step is None:
             return description.describe_run(found, self._store)
-        return description.describe_step(
-            found.step(step), WorkspaceFiles(found._recording, self._store)
-        )
+        return description.describe_scored_step(found.step(step), self._store)
 
     # Replay and experiment
 
@@ -807,7 +808,107 @@ class Journal:
             Error: No run is selected.
         """
         runs = selection.select(self._store, selection.filter_of(conditions))
-        return scorecard(runs, find_settings(os.getcwd()).prices)
+        scored = scores.scores_by_run(self._store, [run.id for run in runs])
+        return scorecard(runs, find_settings(os.getcwd()).prices, scored)
+
+    def score(
+        self,
+        run: Run | str,
+        name: str,
+        value: ScoreValue,
+        *,
+        step: int | str | None = None,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> Score:
+        """Gives a run or a step a person's score, which replaces their earlier one of that name.
+
+        Args:
+            run: The run, which may still be running.
+            name: What is measured, such as `"correct"`.
+            value: A number, True or `"pass"`, False or `"fail"`, or a label.
+            step: The step to score instead of the whole run.
+            by: The person's name. The default is the login name.
+            reason: Why the score is given.
+
+        Returns:
+            The score.
+
+        Raises:
+            Error: The name or the value is not valid, or the run was erased.
+        """
+        value = value_of(checked_name(name), value)
+        by = by or scores.login_name()
+        score = scores.score_for(
+            self._find(run), name, value, source="person", by=by, step=step, reason=reason
+        )
+        scores.add_scores(self._store, [score])
+        return score
+
+    def score_file(
+        self, file: FilePath, *, name: str | None = None, by: str | None = None
+    ) -> list[Score]:
+        """Adds all the scores in a CSV or JSON Lines file, or none of them.
+
+        Args:
+            file: The file.
+            name, by: As for `score`, for the rows that lack their own.
+
+        Returns:
+            The scores that were added.
+
+        Raises:
+            Error: The file cannot be read, or one of its lines is not valid.
+        """
+        from runback.interop import score_files
+
+        found = score_files.read(self._store, Path(file), name, by or scores.login_name())
+        scores.add_scores(self._store, found)
+        return found
+
+    def score_runs(
+        self,
+        runs: Run | str | Iterable[Run | str],
+        *,
+        check: checks.Check,
+        name: str | None = None,
+        check_timeout: float = checks.SECONDS,
+        jobs: int | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> Scoring:
+        """Gives each run a pass or a fail with a check. If the check crashes, the run gets neither.
+
+        Args:
+            runs: The runs, such as those that `runs` returns.
+            check, check_timeout: As for `fork`.
+            name: The name of the score. The default is the check's name, or else `"check"`.
+            jobs: How many runs are checked at once.
+            progress: Called with the number of runs done, and the total.
+
+        Returns:
+            The counts, and each run's verdict.
+
+        Raises:
+            Error: The check or the name is not valid.
+        """
+        ids = [run.id for run in self._find_all(runs)]
+        return score_runs(self._store, ids, check, name, check_timeout, jobs, progress)
+
+    def scores(self, run: Run | str, *, history: bool = False) -> list[Score]:
+        """Lists the scores of a run and of its steps.
+
+        Args:
+            run: The run.
+            history: Include the scores that later ones have replaced.
+
+        Returns:
+            The scores. A history is in the order in which they were given.
+
+        Raises:
+            Error: There is no such run.
+        """
+        id = self._find(run).id
+        return scores.history(self._store, [id]) if history else scores.scores_of(self._store, id)
 
     def triage(self, run: Run | str | None = None, **conditions: Unpack[FilterOptions]) -> Triage:
         """Finds what goes wrong in many runs, or the suspect steps of one. It asks no model.

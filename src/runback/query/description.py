@@ -106,6 +106,13 @@ def describe_group(run: Run, store: Store) -> dict[str, Any]:
     }
 
 
+def describe_scored_step(step: Step, store: Store) -> dict[str, Any]:
+    """Describes a step by itself. In a whole run, the steps' scores are among the run's."""
+    scores = [score for score in scores_of(store, step.run) if score.step == step.number]
+    described = describe_step(step, WorkspaceFiles(step._recording, store))
+    return {**described, "scores": msgspec.to_builtins(scores)}
+
+
 def describe_step(step: Step, files: WorkspaceFiles) -> dict[str, Any]:
     recording = step._recording
     record = step._record

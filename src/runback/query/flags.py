@@ -34,6 +34,7 @@ FLAGS = {keyword: "--" + keyword.replace("_", "-") for keyword in _SPELT_ALIKE.s
 
 FLAGS_OF_COMMAND = {
     "cohort": {"name": "--agent"},
+    "score": {"name": "--name"},
     "scorecard": {"name": "--agent"},
     "prune": {"tags": "--erase-tag"},
     "record": {"function": "--each"},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import textwrap
 from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from runback.core.codec import TAG, Tree
 from runback.core.compare.difference import ABSENT, first_difference
 from runback.core.records import Run
+from runback.core.scores import Score, score_text
 from runback.query.flags import as_flags
 from runback.query.intervals import Shift
 
@@ -186,3 +188,26 @@ def effect_difference(difference: Mapping[str, Any]) -> tuple[str, str]:
 
 def called(step: Tree) -> str:
     return call(step["name"], step["input"])
+
+
+def giver(score: Score) -> str:
+    """Says who or what gave a score."""
+    forms = {
+        "person": "{}",
+        "check": "check: {}",
+        "model": "model-labelled: {}",
+        "agent": "the agent",
+        "import": "imported: {}",
+    }
+    return forms[score.source].format(score.by)
+
+
+def score_line(score: Score) -> str:
+    """Describes a score on one line, with the start of its reason."""
+    line = score_text(score)
+    if score.step:
+        line += f" at step {score.step}"
+    line += f" ({giver(score)})"
+    if score.reason:
+        line += f"  {textwrap.shorten(score.reason, 100, placeholder='…')}"
+    return line

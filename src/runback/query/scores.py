@@ -6,6 +6,7 @@ asked for.
 
 from __future__ import annotations
 
+import getpass
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -93,6 +94,14 @@ def score_for(
         reason=reason if run.kept == "content" else None,
         cited=[run.step(number).number for number in cited],
     )
+
+
+def login_name() -> str:
+    """Returns the name under which a person's scores are stored unless they give another."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return "person"
 
 
 def add_scores(store: Store, given: Sequence[Score]) -> None:

@@ -49,6 +49,8 @@ def after_audit(audit: Audit) -> str | None:
 def after_scorecard(scorecard: Scorecard) -> str | None:
     if scorecard.failure_handling is not None and scorecard.failure_handling < 1:
         return "Some failures left effects half done. Look at a run with: runback review RUN"
+    if any(summary.failing for summary in scorecard.scores):
+        return "Some runs have a failing score. List them with: runback runs --failed"
     if scorecard.preventable_retries:
         retries = count(scorecard.preventable_retries, "retried call")
         return f"{retries} could not have succeeded. Retry only errors that are transient."

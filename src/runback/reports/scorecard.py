@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -16,11 +16,13 @@ from runback.core.policy import approvals
 from runback.core.records import Run
 from runback.core.replay.failures import is_transient
 from runback.core.reports import Reportable
+from runback.core.scores import Score, is_failed
 from runback.core.settings import Price
 from runback.query.cost import Spending, from_position
 from runback.reports import actions, executions
 from runback.reports.contents import Contents
 from runback.reports.flags import retries
+from runback.reports.score_summary import ScoreSummary, summarise_scores
 from runback.reports.signoffs import CORRECTIONS, SIGNOFFS
 from runback.store.database import Damaged
 
@@ -60,6 +62,8 @@ class Scorecard(Reportable, frozen=True):
         waiting_time: The total time spent waiting for people.
         basis: For each figure, what was counted or why nothing was.
         unreadable: The ids of the damaged runs, which no figure counts.
+        failed: How many runs crashed or have a failing score.
+        scores: A summary of the runs' scores, for each name and kind of source.
     """
 
     runs: int
@@ -73,6 +77,8 @@ class Scorecard(Reportable, frozen=True):
     waiting_time: float | None
     basis: dict[str, str]
     unreadable: tuple[str, ...]
+    failed: int = 0
+    scores: tuple[ScoreSummary, ...] = ()
 
 
 class _Tally(msgspec.Struct):
@@ -88,8 +94,11 @@ class _Tally(msgspec.Struct):
         self.spent += other.spent
 
 
-def scorecard(runs: Iterable[Run], prices: Mapping[str, Price]) -> Scorecard:
-    """`prices` override the prices that each run was recorded with."""
+def scorecard(
+    runs: Iterable[Run], prices: Mapping[str, Price], scores: Mapping[str, Sequence[Score]]
+) -> Scorecard:
+    """`prices` override the prices that each run was recorded with. `scores` are by run."""
+    counted_scores: list[Score] = []
     tally = _Tally()
     unreadable = []
     for run in runs:
@@ -98,6 +107,9 @@ def scorecard(runs: Iterable[Run], prices: Mapping[str, Price]) -> Scorecard:
             tally.add(_tally(Contents(run._load()), run.status, prices))
         except Damaged:
             unreadable.append(run.id)
+            continue
+        tally.counts["failed"] += is_failed(run.status, scores[run.id])
+        counted_scores += scores[run.id]
     counts = tally.counts
     spent = tally.spent
     recoveries = tally.recoveries
@@ -124,6 +136,8 @@ def scorecard(runs: Iterable[Run], prices: Mapping[str, Price]) -> Scorecard:
         waiting_time=counts["waited"] / 1e6 if counts["waits"] else None,
         basis=_basis(counts, len(recoveries)),
         unreadable=tuple(unreadable),
+        failed=counts["failed"],
+        scores=summarise_scores(counted_scores),
     )
 
 
@@ -160,6 +174,7 @@ def _basis(counts: Counter[str], recoveries: int) -> dict[str, str]:
         waited += f"; still open: {counts['open']:,}"
 
     return {
+        "failed": ratio("runs that crashed or have a failing score", "failed", "runs", "no runs"),
         "accepted_quality": ratio(
             "reviewed runs that were signed off with no correction",
             "accepted",
@@ -171,7 +186,7 @@ def _basis(counts: Counter[str], recoveries: int) -> dict[str, str]:
             "runs with a failure that left nothing half done",
             "handled",
             "troubled",
-            "nothing failed",
+            "no step had an error" if counts["failed"] else "nothing failed",
         ),
         "manual_intervention_rate": ratio(
             "runs that needed a person", "helped", "recorded", only_imports

@@ -32,7 +32,8 @@ _SELECT = (
 _IS_CURRENT = (
     "NOT EXISTS (SELECT 1 FROM scores AS later WHERE later.run = scores.run"
     " AND later.name = scores.name AND later.step = scores.step AND later.source = scores.source"
-    " AND later.given_by = scores.given_by AND (later.time, later.key) > (scores.time, scores.key))"
+    " AND (later.given_by = scores.given_by OR scores.source = 'check')"
+    " AND (later.time, later.key) > (scores.time, scores.key))"
 )
 
 FAILED = (
