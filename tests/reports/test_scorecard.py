@@ -168,7 +168,7 @@ def test_a_damaged_run_is_named_and_left_out(journal):
         raise Damaged("the store", "its chain breaks")
 
     run = journal.show(record(lambda: None))
-    card = scorecard([run, dataclasses.replace(run, id="bad", _load=load)], {})
+    card = scorecard([run, dataclasses.replace(run, id="bad", _load=load)], {}, {run.id: []})
     assert (card.runs, card.unreadable) == (1, ("bad",))
 
 

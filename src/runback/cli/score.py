@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
+from rich.text import Text
 
 from runback.cli import options
 from runback.cli.hints import print_next_step
@@ -132,7 +133,7 @@ def _list(scores: Sequence[Score], as_json: bool) -> None:
     if not scores:
         Terminal(stderr=True).line("The run has no score.")
         return
-    rows = [
+    rows: list[list[Text | str]] = [
         [
             f"{score.time.astimezone():%Y-%m-%d %H:%M:%S}",
             str(score.step or ""),

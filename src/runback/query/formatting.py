@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -211,3 +211,15 @@ def score_line(score: Score) -> str:
     if score.reason:
         line += f"  {textwrap.shorten(score.reason, 100, placeholder='…')}"
     return line
+
+
+def listed_scores(scores: Sequence[Score]) -> dict[str, bool]:
+    """Returns the scores for a run's line in a list, each with whether it is failing.
+
+    The failing scores come first. Of the others, those of single steps are left out.
+    """
+    listed = {score_text(score): True for score in scores if score.is_failing}
+    for score in scores:
+        if score.step is None:
+            listed.setdefault(score_text(score), False)
+    return listed

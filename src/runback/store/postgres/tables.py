@@ -28,18 +28,17 @@ _UNSAMPLED = {
     "spool": ("data",),
     "experiments": ("plan",),
     "trials": ("result",),
+    "scores": ("name", "given_by", "label", "reason"),
 }
 """ANALYZE would copy samples of these columns into the catalogue, beyond the reach of erasure."""
-_POSTGRES_ONLY = (
-    """CREATE TABLE commits (
-        writer BYTEA PRIMARY KEY, serial BIGINT NOT NULL, at TIMESTAMPTZ NOT NULL DEFAULT now())
-        WITH (fillfactor = 50)""",
-    *(
-        f"ALTER TABLE {table} ALTER {column} SET STATISTICS 0"
-        for table, columns in _UNSAMPLED.items()
-        for column in columns
-    ),
+_NO_SAMPLING = tuple(
+    f"ALTER TABLE {table} ALTER {column} SET STATISTICS 0"
+    for table, columns in _UNSAMPLED.items()
+    for column in columns
 )
+_COMMITS = """CREATE TABLE commits (
+    writer BYTEA PRIMARY KEY, serial BIGINT NOT NULL, at TIMESTAMPTZ NOT NULL DEFAULT now())
+    WITH (fillfactor = 50)"""
 
 
 def lock_of(address: Address) -> int:
@@ -71,12 +70,14 @@ def _upgrade_statements(connection: Connection, address: Address) -> list[str]:
         re.sub(r"\b(?:TEXT|INTEGER)\b", lambda found: _AS_IN_SQLITE[found[0]], sql)
         for sql in upgrade(address.place, version, _TYPES)
     ]
+    if statements:
+        statements += _NO_SAMPLING
     if version:
         return statements
     # IF NOT EXISTS needs the right to make schemas even where there is one.
     if not connection.query("SELECT 1 FROM pg_namespace WHERE nspname = ?", address.schema):
         statements.insert(0, f'CREATE SCHEMA "{address.schema}"')
-    return [*statements, *_POSTGRES_ONLY]
+    return [*statements, _COMMITS]
 
 
 def _version(connection: Connection, address: Address) -> int:
