@@ -19,6 +19,7 @@ if _TYPE_CHECKING:
     from runback.core.replay.inbox import Pending as Pending
     from runback.core.replay.verdict import Replay as Replay
     from runback.core.scores import Score as Score
+    from runback.core.settings import CheckSpec as CheckSpec
     from runback.experiments.blame import Blame as Blame
     from runback.experiments.cohort import Cohort as Cohort
     from runback.experiments.diff.steps import Diff as Diff
@@ -58,6 +59,7 @@ else:
         "runback.core.records": ["Run", "Step"],
         "runback.core.scores": ["Score"],
         "runback.core.replay.verdict": ["Replay"],
+        "runback.core.settings": ["CheckSpec"],
         "runback.experiments.blame": ["Blame"],
         "runback.experiments.cohort": ["Cohort"],
         "runback.experiments.diff.steps": ["Diff"],

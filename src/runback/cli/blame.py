@@ -54,7 +54,8 @@ def command(run: str, yes: bool, as_json: bool, words: tuple[str, ...], **given:
     """
     if given["check"] is None:
         raise Error(
-            "Blame needs --check CMD, to tell whether a run fails.", "See: runback blame --help"
+            "Blame needs --check or --judge, to tell whether a run fails.",
+            "See: runback blame --help",
         )
     status = Console(stderr=True).status("")
 
@@ -95,6 +96,7 @@ def report(terminal: Terminal, blame: Blame) -> None:
             ("left out", with_flags(left_out) or None),
             ("withheld", withheld if blame.withheld else None),
             *fork_cautions(blame.ran_contained, blame.from_original_world),
+            ("check", blame.checked_with),
             ("tried", spent + (f", with results from {blame.against}" if blame.against else "")),
         ]
     )

@@ -151,7 +151,9 @@ def _fields(fork: Fork) -> Iterator[tuple[str, Text | str]]:
     if fork.from_original_world:
         yield "caution", _caution(fork.from_original_world)
     if fork.check:
-        yield "check", _checked(fork.check)
+        yield "check", _checked(fork.check, fork.checked_with)
+    elif fork.checked_with:
+        yield "check", fork.checked_with
     yield "reused", _reused(fork.saved)
 
 
@@ -214,9 +216,12 @@ def _caution(steps: Sequence[int]) -> str:
     )
 
 
-def _checked(check: dict[str, Any]) -> str:
+def _checked(check: dict[str, Any], label: str | None) -> str:
     reason = f" ({check['reason']})" if check["reason"] else ""
-    return f"{check['before']} before, {check['after']} after{reason}"
+    lines = [f"{check['before']} before, {check['after']} after{reason}", f"by {label}"]
+    if check.get("steps"):
+        lines.append(f"The judge, citing {in_words(check['steps'])}: {check['explanation']}")
+    return "\n".join(lines)
 
 
 def _report_samples(terminal: Terminal, samples: dict[str, Any]) -> None:

@@ -141,8 +141,10 @@ def check_option(command: Callable[..., Any]) -> Callable[..., Any]:
         if check is not None and judge is not None:
             raise Error("--check and --judge cannot be used together.", "Leave one of them out.")
         written = check if judge is None else CheckSpec(judge=judge)
-        parsed = None if written is None else checks.storable(written)
-        if parsed and given["check_timeout"] != SECONDS:
+        if written is None and judge_model is not None:
+            raise Error("--judge-model names the model for a question.", "Add: --judge QUESTION")
+        parsed = None if written is None else checks.parse(written, judge_model=judge_model)
+        if isinstance(parsed, CheckSpec) and given["check_timeout"] != SECONDS:
             parsed = replace(parsed, timeout=given["check_timeout"])
         return command(check=parsed, **given)
 

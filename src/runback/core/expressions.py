@@ -1,6 +1,6 @@
-"""Evaluates conditions on a call's arguments, written in the Common Expression Language (CEL).
+"""Compiles the Common Expression Language (CEL), and evaluates conditions on a call's arguments.
 
-The CEL library is slow to import, so it is loaded only if a policy has a condition.
+The CEL library is slow to import, so it is loaded only if a policy or a check needs it.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import functools
 import operator
 import re
 import sys
+import threading
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -25,6 +26,7 @@ _RELATIONS = {
     "_!=_": operator.ne,
 }
 _MISSING = re.compile(r"(?:undeclared reference to|no such member in mapping:) '([^']*)'")
+_lock = threading.Lock()
 
 
 class ConditionError(Exception):
@@ -78,18 +80,36 @@ def _to_json(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _program(condition: str) -> Any:
+    return program_of(syntax_tree(condition), {})
+
+
+@functools.lru_cache(maxsize=256)
+def syntax_tree(text: str) -> Any:
+    """Parses CEL, and raises `ConditionError` if it is not valid."""
     import celpy
 
-    recursion_limit = sys.getrecursionlimit()
     try:
-        environment = celpy.Environment()
-        return environment.program(environment.compile(condition), _relations())
+        return _environment().compile(text)
     except celpy.celparser.CELParseError as problem:
         place = f" at column {problem.column}" if (problem.column or 0) > 0 else ""
         raise ConditionError(f"it is not valid CEL{place}") from None
-    finally:
-        # The library raises the recursion limit, and the agent must not see that change.
-        sys.setrecursionlimit(recursion_limit)
+
+
+def program_of(tree: Any, functions: dict[str, Callable[..., Any]]) -> Any:
+    """Returns a program that can call these functions besides those of CEL."""
+    return _environment().program(tree, _relations() | functions)
+
+
+def _environment() -> Any:
+    import celpy
+
+    with _lock:
+        recursion_limit = sys.getrecursionlimit()
+        try:
+            return celpy.Environment()
+        finally:
+            # The library raises the recursion limit, and the agent must not see that change.
+            sys.setrecursionlimit(recursion_limit)
 
 
 def _relations() -> dict[str, Any]:
@@ -105,7 +125,8 @@ def _relations() -> dict[str, Any]:
         return default(left, right)
 
     base = celpy.evaluation.base_functions
+    # The library reads an operator's name when it reports an error.
     return {
-        name: functools.partial(compare_numbers, compare, base[name])
+        name: functools.wraps(compare)(functools.partial(compare_numbers, compare, base[name]))
         for name, compare in _RELATIONS.items()
     }

@@ -98,6 +98,13 @@ class CheckSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str | None = None
 
     @property
+    def kind(self) -> str | None:
+        """`expression`, `judge` or `command`. None unless exactly one of them is given."""
+        kinds = [key for key in ("expression", "judge", "command") if getattr(self, key)]
+        is_one = len(kinds) == 1 and getattr(self, kinds[0]).strip()
+        return kinds[0] if is_one else None
+
+    @property
     def label(self) -> str:
         """The words by which a report names the check."""
         text = self.expression or self.command or ""
@@ -192,6 +199,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     capture: dict[str, str] = {}
     """Maps a kind of step, or `default`, to one of `LEVELS`."""
     retention: Retention = Retention()
+    checks: dict[str, CheckSpec] = {}
 
     def capture_level(self, kind: str, name: str = "") -> str:
         of_kind = self.capture.get(kind) or self.capture.get("default", "full")
@@ -203,9 +211,9 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     @property
     def storable(self) -> Settings:
-        """These settings without the redaction patterns, which may contain secrets."""
+        """These settings without the redaction patterns and checks, which may contain secrets."""
         return msgspec.structs.replace(
-            self, redact=msgspec.structs.replace(self.redact, patterns=())
+            self, redact=msgspec.structs.replace(self.redact, patterns=()), checks={}
         )
 
     @property

@@ -23,6 +23,7 @@ from runback.core.settings import (
     LEVELS,
     Authority,
     CheckpointRules,
+    CheckSpec,
     HttpRule,
     Periods,
     Price,
@@ -124,6 +125,8 @@ def _read_value(value: Any, key: str, table: str) -> Any:
             own_name: _read_table(child, _NAMED_TABLES[name], f"{name}.{own_name}")
             for own_name, child in value.items()
         }
+    if name == "checks":
+        return {own_name: _read_check(child, own_name) for own_name, child in value.items()}
     if name == "capture":
         return _read_capture(value)
     if name == "volatile":
@@ -141,6 +144,18 @@ def _with_lower_case_keys(table: dict[str, Any], name: str) -> dict[str, Any]:
             )
         lowered[key.lower()] = value
     return lowered
+
+
+def _read_check(value: object, name: str) -> CheckSpec:
+    """Text alone is an expression. It is compiled only when it is used, because that is slow."""
+    table = {"expression": value} if isinstance(value, str) else value
+    check: CheckSpec = _read_table(table, CheckSpec, f"checks.{name}")
+    if check.kind is None:
+        raise Error(
+            f"[checks.{name}] needs exactly one of `expression`, `judge` and `command`.",
+            """For example: expression = 'called("refund")'""",
+        )
+    return msgspec.structs.replace(check, name=name)
 
 
 def _read_capture(table: dict[str, Any]) -> dict[str, str]:

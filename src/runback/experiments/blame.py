@@ -98,6 +98,7 @@ class Blame(Reportable, frozen=True):
         ran_contained: How many forks ran an unlabelled tool or a command, contained.
         from_original_world: How many forks got a recorded result after their effects or files had
             diverged from the recording's.
+        checked_with: The check that was used.
     """
 
     run: str
@@ -120,6 +121,7 @@ class Blame(Reportable, frozen=True):
     contained: tuple[ContainedWrite, ...] = ()
     ran_contained: int = 0
     from_original_world: int = 0
+    checked_with: str | None = None
 
 
 def blame(

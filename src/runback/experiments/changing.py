@@ -63,7 +63,7 @@ def change_of(**given: Unpack[Changes]) -> tuple[Change, Functions]:
         at=0,
         result=stored(given["result"]) if "result" in given else None,
         state={path: stored(value) for path, value in state.items()},
-        edit=ModelEdit(*_model(given.get("model")), settings, given.get("instructions")),
+        edit=ModelEdit(*split_model(given.get("model")), settings, given.get("instructions")),
         resample=given.get("resample", False),
         refresh=(refresh,) if isinstance(refresh, str) else tuple(refresh),
         tools={
@@ -102,7 +102,8 @@ def as_shown(value: Tree) -> Encoded:
     return Encoded(serialise(value)) if TAG in json.dumps(value) else encode(value)
 
 
-def _model(given: str | None) -> tuple[str | None, str | None]:
+def split_model(given: str | None) -> tuple[str | None, str | None]:
+    """Returns the name and the address in `NAME@BASE_URL`."""
     # A model's own name may hold an @, as on Vertex.
     found = re.fullmatch(r"(.*?)@?(\b[a-zA-Z]+://.*)", given or "")
     if not found:

@@ -69,7 +69,8 @@ class Fork(Reportable, frozen=True):
         guard: What kept the agent off the network before `at`.
         from_original_world: The steps that got a recorded result after the fork's effects or files
             had diverged from the recording's. Those results may no longer apply.
-        check: The check's verdict `before` and `after`, and the `reason` if it gave none.
+        check: The check's verdict `before` and `after`, and the `reason` if it gave none. A judge
+            adds its `explanation` of the fork, the `steps` that it cited, and what it `spent`.
         samples: If the fork was sampled, the rates over all the samples and their controls.
         ran_contained: The unlabelled tools and commands that ran contained, and so performed
             nothing. Each says which `files` it saw: the current ones (`today`), or those with a
@@ -81,6 +82,7 @@ class Fork(Reportable, frozen=True):
             another result or other writes: the `step`, the `name`, and `before` and `after`.
         repeated_at: If step `at` only stopped to ask a person, the step of the parent at which the
             agent made that call again.
+        checked_with: The check that was used.
     """
 
     id: str
@@ -108,6 +110,7 @@ class Fork(Reportable, frozen=True):
     model_failure: dict[str, Any] | None = None
     effect_differences: tuple[dict[str, Any], ...] = ()
     repeated_at: int | None = None
+    checked_with: str | None = None
 
 
 def fork(

@@ -174,7 +174,13 @@ class ExperimentRunner:
         before = self.judge(made.parent)
         after = self.judged(made)
         verdicts = {"before": before.verdict, "after": after.verdict}
-        return replace(made, check={**verdicts, "reason": after.reason or before.reason})
+        found: dict[str, Any] = {**verdicts, "reason": after.reason or before.reason}
+        if isinstance(self.check, checks.CheckSpec) and self.check.judge and not after.reason:
+            # The answer is stored by now, so this asks no model.
+            answer = self.judge(made.id)
+            found.update(explanation=answer.explanation, steps=answer.steps)
+            found["spent"] = self.check_cost()
+        return replace(made, check=found, checked_with=checks.label(self.check))
 
     def map(self, work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
         """Yields the results in order. On Ctrl-C or an error, work not yet started is dropped."""

@@ -15,6 +15,7 @@ from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
 from runback.core.replay.changes import Change
 from runback.core.replay.verdict import outcome_difference
+from runback.experiments import checks
 from runback.experiments.fork import Fork, gist
 from runback.experiments.runner import NO_CONTROL, ExperimentRunner, Trial
 from runback.providers.recorded import prompt_of
@@ -68,7 +69,8 @@ def sample(runner: ExperimentRunner, parent: Recording, change: Change, count: i
     measures = [figures[name] for name in ("decision", "outcome", "passes") if figures[name]]
     is_clear = any(each.difference.verdict != "inconclusive" for each in measures)
     figures["verdict"] = "differs" if is_clear else "inconclusive"
-    return replace(first, samples=msgspec.to_builtins(figures))
+    label = checks.label(runner.check) if runner.check else None
+    return replace(first, samples=msgspec.to_builtins(figures), checked_with=label)
 
 
 def _decision_differs(trial: Trial, has_tools: bool) -> bool:

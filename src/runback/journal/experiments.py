@@ -89,7 +89,7 @@ def start_cohort(
     changes: Any = {key: options.pop(key) for key in Changes.__annotations__ if key in options}  # type: ignore[misc]
     change, functions = change_of(**changes)
     require_change(change)
-    checks.require_check(check)
+    checks.parse(check)
     runs = select(store, run_filter)
     plan = cohort.Plan(
         id=new_id(),
@@ -124,7 +124,7 @@ def find_blame(
     agent: AgentFunction | None,
     progress: Callable[[int, int], object] | None,
 ) -> Blame:
-    checks.require_check(check)
+    checks.parse(check)
     recording = failed._recording
     against = passing._recording if passing else None
     change, _ = change_of(model=model, allow_effects=allow_effects)
@@ -144,7 +144,9 @@ def find_blame(
             edit=change.edit,
             allow_effects=allow_effects,
         )
-    keep_blame(store, found, redactor_for())
+    redactor = redactor_for()
+    found = replace(found, checked_with=redactor.redact_text(checks.label(check)))
+    keep_blame(store, found, redactor)
     return found
 
 

@@ -73,7 +73,7 @@ def model_call(run: RunContext, change: Change, body: dict[str, Tree]) -> ModelC
 
         if base is None:
             run.control.fail(Error(*NO_ENDPOINT))
-        with unrecorded(), httpx.Client(verify=_certificates(), timeout=_TIMEOUT_SECONDS) as client:
+        with unrecorded(), httpx.Client(verify=certificates(), timeout=_TIMEOUT_SECONDS) as client:
             response = client.post(request.url, headers=[*request.headers], content=request.body)
         kept = [("content-type", response.headers.get("content-type", "application/json"))]
         return [
@@ -89,7 +89,7 @@ def model_call(run: RunContext, change: Change, body: dict[str, Tree]) -> ModelC
 
 
 @functools.cache
-def _certificates() -> Any:
+def certificates() -> Any:
     """Is cached, because loading the certificates takes longer than a local model's reply."""
     import httpx
 
