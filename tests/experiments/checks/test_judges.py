@@ -116,7 +116,7 @@ def test_agreement_counts_only_the_verdicts_of_people(desk, umpire, judged, jour
     for run, (value, source) in given.items():
         desk.record(run)
         judged(umpire.check, run)
-        score = scores.score_for(journal[run], "review", value, source=source, by="reviewer")
+        score = scores.score_for(journal._find(run), "review", value, source=source, by="reviewer")
         scores.add_scores(journal._store, [score])
     found = checks.agreement(umpire.check, journal._store, list(given))
     assert (found.agreed.count, found.agreed.of, found.too_lenient) == (1, 2, ("b",))
