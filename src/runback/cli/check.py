@@ -10,18 +10,19 @@ from runback.query import formatting
 
 
 @click.command("check")
+@click.option("--reindex", is_flag=True, help="First build the search index again from the runs.")
 @options.json_option
 @options.store_option
-def command(as_json: bool) -> int:
+def command(reindex: bool, as_json: bool) -> int:
     """Check the store itself for damaged or missing data.
 
-    It verifies every hash and reference, and changes nothing. Exits with 1 if it finds damage.
+    It verifies every hash and reference, and changes no run. Exits with 1 if it finds damage.
 
     \b
     Example:  runback check
     """
     journal = options.journal()
-    report = journal.check()
+    report = journal.check(reindex=reindex)
     if as_json:
         options.print_json(report.to_json())
     else:

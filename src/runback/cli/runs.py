@@ -12,7 +12,7 @@ from runback.core.records import Run
 from runback.core.scores import Score
 from runback.journal import store_of
 from runback.query import formatting, threads
-from runback.query.description import describe_scores, summarise
+from runback.query.listing import ListedRun
 from runback.query.overview import took
 from runback.query.scores import scores_by_run
 
@@ -22,25 +22,27 @@ from runback.query.scores import scores_by_run
 @options.json_option
 @options.store_option
 def command(conditions: dict[str, Any], as_json: bool) -> None:
-    """List runs, newest first.
+    """List or search runs, newest first.
+
+    Under each run stand its first request and its outcome, and the step at which a search matched.
 
     \b
-    Example:  runback runs --status failed --tag tier=gold
+    Examples:  runback runs --failed --tag tier=gold
+               runback runs --search '"gift card" refund' --calling cancel_order
     """
     journal = options.journal()
-    limit = conditions.pop("limit", None)
     if as_json:
-        found = journal.runs(**conditions, limit=limit)
-        scored = scores_by_run(store_of(journal), [run.id for run in found])
-        options.print_json([summarise(run) | describe_scores(run, scored[run.id]) for run in found])
+        options.print_json([listed.to_json() for listed in journal.listing(**conditions)])
         return
-    limit = limit or options.RUNS_LISTED
-    found = journal.runs(**conditions, limit=limit + 1)
+    limit = conditions.pop("limit", options.RUNS_LISTED)
+    found = journal.listing(**conditions, limit=limit + 1)
+    shown = found[:limit]
     notes = Terminal(stderr=True)
     if found:
+        terminal = Terminal()
         headings = "RUN", "STATUS", "STARTED", "TOOK", "STEPS", "AGENT"
-        scored = scores_by_run(store_of(journal), [run.id for run in found])
-        Terminal().table(headings, (_row(run, scored[run.id]) for run in found[:limit]))
+        below = [_lines_below(listed, terminal.width) for listed in shown]
+        terminal.table(headings, map(_row, shown), below)
     elif conditions:
         notes.line(f"No run in {journal.url} matches.")
     else:
@@ -49,8 +51,24 @@ def command(conditions: dict[str, Any], as_json: bool) -> None:
         notes.line(text(f"These are the newest {limit}. For more, raise --limit.", "dim"))
 
 
-def _row(run: Run, scores: list[Score]) -> list[Text | str]:
-    shown = formatting.listed_scores(scores)
+def _lines_below(listed: ListedRun, width: int) -> list[Text]:
+    lines = []
+    about = text(listed.request or "", "dim")
+    if listed.outcome:
+        # A long request must leave room for the outcome.
+        about.truncate(max(width // 2, width - len(listed.outcome) - 5), overflow="ellipsis")
+        about += text(f" → {listed.outcome}" if about else f"→ {listed.outcome}", "dim")
+    if about:
+        lines.append(about)
+    if hit := listed.hit:
+        place = f"step {hit.step}" if hit.step else "the run"
+        lines.append(join(text(f"{place}, {hit.part}: ", "cyan"), hit.snippet))
+    return lines
+
+
+def _row(listed: ListedRun) -> list[Text | str]:
+    run = listed.run
+    shown = formatting.listed_scores(listed.scores)
     marks = [text(f"{score}  ", "red" if fails else "") for score, fails in shown.items()]
     tags = (f"{name}={value}" for name, value in run.tags.items())
     notes = [tag for tag in tags if tag not in shown]

@@ -74,13 +74,23 @@ class Terminal:
             for index, part in enumerate(value.split("\n")):
                 self.line("  ", text((label if index == 0 else "").ljust(width + 2), "dim"), part)
 
-    def table(self, headings: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> None:
-        """Prints one line for each row. Only the last column is shortened to fit."""
+    def table(
+        self,
+        headings: Sequence[str],
+        rows: Iterable[Sequence[Text | str]],
+        below: Sequence[Sequence[Text]] = (),
+    ) -> None:
+        """Prints one line for each row. Only the last column is shortened to fit.
+
+        `below` has, for each row, the lines to print under it.
+        """
         lines = [[text(heading, "dim") for heading in headings]] if any(headings) else []
         lines += [[join(cell) for cell in row] for row in rows]
         widths = [max(line[column].cell_len for line in lines) for column in range(len(headings))]
         page = []
-        for *cells, last in lines:
+        first_row = 1 if any(headings) else 0
+        lines_below = dict(enumerate(below, first_row))
+        for index, (*cells, last) in enumerate(lines):
             row = Text()
             for cell, width in zip(cells, widths, strict=False):
                 if width:
@@ -88,6 +98,9 @@ class Terminal:
             last.truncate(max(self.width - row.cell_len, 24), overflow="ellipsis")
             page.append(row + last)
             page[-1].rstrip()
+            for line in lines_below.get(index, ()):
+                page.append(join("  ", line))
+                page[-1].truncate(self.width, overflow="ellipsis")
         self._write(Text("\n").join(page))
 
     def _write(self, content: Text) -> None:

@@ -33,8 +33,9 @@ from runback.journal import experiments, recording, recovery, retention, transfe
 from runback.journal.experiments import CohortKeywords
 from runback.journal.recording import Batch, Command, words_of
 from runback.launch.supervision import Output
-from runback.query import description, scores, selection
+from runback.query import description, indexing, listing, scores, selection
 from runback.query.files import WorkspaceFiles
+from runback.query.listing import ListedRun
 from runback.query.selection import FilterOptions
 from runback.recovery import group_rollback, operator_actions
 from runback.recovery.restore import restore
@@ -195,6 +196,21 @@ class Journal:
             Error: A condition is not valid.
         """
         return selection.list_runs(self._store, selection.filter_of(conditions))
+
+    def listing(self, **conditions: Unpack[FilterOptions]) -> list[ListedRun]:
+        """Lists runs with what each was about, and where a search matched it.
+
+        Args:
+            **conditions: Select runs, as for `runs`.
+
+        Returns:
+            For each run, newest first: the `run`, its first `request`, its `outcome`, its
+            `scores`, and the search's `hit` with a `step` and a `snippet`.
+
+        Raises:
+            Error: A condition is not valid.
+        """
+        return listing.describe(self._store, self.runs(**conditions), conditions.get("search"))
 
     @overload
     def show(self, run: Run | str) -> Run: ...
@@ -1102,7 +1118,8 @@ class Journal:
         """
         found = self._find_all(runs)
         if tags:
-            found += self.runs(tags=tags)
+            # An erasure cannot be undone, so `1.10` does not select `1.1` as it does in a list.
+            found += reader.list_runs(self._store, checked_tags(tags), None, None)
         return retention.erase(self._store, found, by_tag=bool(tags), forks=forks, dry_run=dry_run)
 
     def pin(self, run: Run | str) -> Run:
@@ -1137,10 +1154,13 @@ class Journal:
         maintenance.pin(self._store, id, is_pinned=False)
         return self._find(id)
 
-    def check(self, *, progress: Callable[[int, int], object] | None = None) -> Check:
-        """Checks the whole store for damage, and changes nothing.
+    def check(
+        self, *, reindex: bool = False, progress: Callable[[int, int], object] | None = None
+    ) -> Check:
+        """Checks the whole store for damage, and changes no run.
 
         Args:
+            reindex: First discard the search index, and build it again from the runs.
             progress: Called with the number of runs checked, and the total.
 
         Returns:
@@ -1148,6 +1168,8 @@ class Journal:
         """
         from runback.maintenance.checking import check
 
+        if reindex:
+            indexing.rebuild(self._store)
         return check(self._store, progress or (lambda done, total: None))
 
     def _find(self, run: Run | str) -> Run:

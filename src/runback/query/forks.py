@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from runback.core.records import Run
 from runback.store import Store, browsing, reader
+from runback.store.conditions import LAST_KEY
 
 _CHILDREN_SHOWN = 100
 _DESCENDANTS_SHOWN = 10
@@ -37,7 +38,7 @@ def newest_forks(store: Store, runs: list[str], limit: int) -> list[Run]:
 
 def lineage_of(store: Store, run: Run, before: int | None) -> Lineage:
     line = _ancestry(store, run)
-    page = browsing.forks_of(store, [run.id], _CHILDREN_SHOWN, before or browsing.LAST_KEY)
+    page = browsing.forks_of(store, [run.id], _CHILDREN_SHOWN, before or LAST_KEY)
     children: dict[str | None, list[Run]] = defaultdict(list)
     children.update({each.parent: [each] for each in line[1:]})
     counts = fork_counts(store, [each.id for each in line])

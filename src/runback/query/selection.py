@@ -1,21 +1,24 @@
 """Finds runs. Python, the command line and the viewer all describe them with a `RunFilter`.
 
-The store applies the conditions that it has an index for: tags, status and search words. The others
-are applied here, to the runs that the store returns.
+The database answers every condition, so no run is loaded that the search index already holds.
 """
 
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
 from runback.core.durations import microseconds
 from runback.core.errors import Error
+from runback.core.log.entries import to_datetime
 from runback.core.records import Run
+from runback.query import indexing, scores, words
 from runback.runtime.base.specs import checked_tags
-from runback.store import Store, browsing, reader
+from runback.store import Store, browsing
+from runback.store.conditions import LAST_KEY
+from runback.store.database import Statement
 
 Time = dt.datetime | str | None
 """A datetime, or text such as `2026-03-01` or `7d`, which means seven days ago."""
@@ -86,6 +89,10 @@ def filter_of(options: Mapping[str, Any]) -> RunFilter:
     if unknown := given.keys() - FilterOptions.__annotations__.keys():
         known = ", ".join(FilterOptions.__annotations__)
         raise Error(f"`{min(unknown)}` does not select runs.", f"Use one of: {known}.")
+    for name, value in given.items():
+        if isinstance(value, str):
+            # A command line in another encoding gives text that no database accepts.
+            given[name] = value.encode(errors="replace").decode()
     score = given.pop("score", None) or ()
     return RunFilter(
         tags=checked_tags(given.pop("tags", None)),
@@ -103,10 +110,7 @@ def take_experiment_filter(options: Any) -> RunFilter:
 
 def list_runs(store: Store, wanted: RunFilter) -> list[Run]:
     """Returns the matching runs, including forks, newest first."""
-    if wanted == RunFilter(wanted.tags, wanted.status, limit=wanted.limit):
-        return reader.list_runs(store, wanted.tags, wanted.status, wanted.limit)
-    matches = _predicate(wanted)
-    return [run for run in _candidates(store, wanted) if matches(run)][: wanted.limit]
+    return _page(store, wanted, with_forks=True).runs
 
 
 def list_if_filtered(store: Store, wanted: RunFilter) -> list[Run]:
@@ -118,65 +122,70 @@ def select(store: Store, wanted: RunFilter) -> list[Run]:
     """Returns the runs for a cohort or a scorecard, newest first: no fork and no running run."""
     if wanted.limit is not None and wanted.limit < 1:
         raise Error(f"A limit of {wanted.limit} leaves no run.", "Give `limit=` 1 or more.")
-    matches = _predicate(wanted)
-    runs = [
-        run
-        for run in _candidates(store, wanted)
-        if run.parent is None and run.status != "running" and matches(run)
-    ]
+    runs = _page(store, wanted, with_forks=False, with_running=False).runs
     if not runs:
         hint = "See what there is with: runback runs"
         raise Error(f"No recorded run in {store.place} matches.", hint)
-    return runs[: wanted.limit]
+    return runs
 
 
 def page_of_runs(store: Store, wanted: RunFilter, before: int | None = None) -> browsing.Page:
     """Returns up to `wanted.limit` matching runs, and the value of `before` for the next page.
 
-    Forks are left out unless the filter has tags, a status or search words.
+    Forks are left out if the filter is empty. `listing.describe` gives the page's summaries and
+    search hits.
     """
-    indexed = browsing.Filter(wanted.words, wanted.tags, wanted.status)
-    size = wanted.limit or browsing.LAST_KEY
-    page = browsing.page_of_runs(store, indexed, before or browsing.LAST_KEY, size)
-    return page._replace(runs=list(filter(_predicate(wanted), page.runs)))
+    has_conditions = replace(wanted, limit=None, words=tuple(wanted.words)) != RunFilter()
+    return _page(store, wanted, with_forks=has_conditions, before=before or LAST_KEY)
 
 
 def later_runs(store: Store, run: Run) -> Iterator[Run]:
     """Yields the later runs of the same agent, oldest first. Forks do not count."""
-    for other in reversed(list_runs(store, RunFilter(name=run.name))):
-        if other.parent is None and other.started > run.started:
+    wanted = RunFilter(name=run.name, since=run.started)
+    for other in reversed(_page(store, wanted, with_forks=False).runs):
+        if other.started > run.started:
             yield other
 
 
-def _candidates(store: Store, wanted: RunFilter) -> list[Run]:
-    if wanted.words:
-        return page_of_runs(store, replace(wanted, limit=None)).runs
-    return reader.list_runs(store, wanted.tags, wanted.status, None)
-
-
-def _predicate(wanted: RunFilter) -> Callable[[Run], bool]:
-    """Returns a test of the conditions that the store does not apply."""
-    earliest = _parse_time(wanted.since)
-    latest = _parse_time(wanted.until)
-
-    def matches(run: Run) -> bool:
-        if wanted.name is not None and run.name != wanted.name:
+def _page(
+    store: Store,
+    wanted: RunFilter,
+    *,
+    with_forks: bool,
+    with_running: bool = True,
+    before: int = LAST_KEY,
+) -> browsing.Page:
+    def accepts(run: Run) -> bool:
+        if run.status == "running" and not with_running:
             return False
-        if earliest and run.started < earliest:
-            return False
-        if latest and run.started > latest:
-            return False
-        return wanted.calling is None or _may_call(run, wanted.calling)
+        return wanted.status in (None, run.status)
 
-    return matches
+    phrases = [] if wanted.search is None else words.phrases_of(wanted.search)
+    conditions = _conditions(store, wanted)
+    if not with_forks:
+        conditions.append(("parent IS NULL", ()))
+    indexed = browsing.Filter(wanted.tags, conditions, accepts)
+    if phrases or wanted.calling is not None or wanted.model is not None:
+        where = browsing.condition_of(indexed)
+        found = indexing.find(store, where, phrases, wanted.calling, wanted.model)
+        indexed = indexed._replace(among=found)
+    size = LAST_KEY if wanted.limit is None else max(wanted.limit, 0)
+    return browsing.page_of_runs(store, indexed, before, size)
 
 
-def _may_call(run: Run, tool: str) -> bool:
-    try:
-        return any(step.name == tool for step in run._recording.records)
-    except Error:
-        # A run that cannot be read is kept, so that the report can name it.
-        return True
+def _conditions(store: Store, wanted: RunFilter) -> list[Statement]:
+    """Returns the conditions on the table of runs, apart from those for tags."""
+    conditions = [browsing.has_label(word) for word in wanted.words]
+    if wanted.status is not None:
+        conditions.append(browsing.may_have_status(wanted.status))
+    if wanted.name is not None:
+        conditions.append(("name = ?", [wanted.name]))
+    if wanted.thread is not None:
+        conditions.append(browsing.is_in_thread(str(wanted.thread)))
+    for test, given in (("started >= ?", wanted.since), ("started <= ?", wanted.until)):
+        if time := _parse_time(given):
+            conditions.append((test, [(time - to_datetime(0)) // dt.timedelta(microseconds=1)]))
+    return conditions + scores.conditions(store, wanted.score, is_failed=wanted.failed)
 
 
 def _parse_time(given: Time) -> dt.datetime | None:

@@ -1,26 +1,35 @@
-"""Lists runs a page at a time, for the viewer.
+"""Lists runs a page at a time.
 
 A page starts before a run's key and not at an offset, so every page costs the same to read.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from decimal import Decimal
+from typing import NamedTuple
 
 from runback.core.log import threads
 from runback.core.records import Run
+from runback.store.conditions import LAST_KEY, all_of, in_chunks, is_one_of, is_tagged
+from runback.store.database import Statement
 from runback.store.reader import require_status, run_from_row
-from runback.store.sql import Store, index_rows
+from runback.store.sql import RunRow, Store, index_rows
 
-LAST_KEY = 1 << 31
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,39})(\.[0-9]{1,40})?(e[+-][0-9]{1,2})?")
+"""A number as programs print one. Text such as `007` or `12e3` is more likely an id."""
+_MAX_DECIMALS = 12
 
 
 class Filter(NamedTuple):
-    words: Sequence[str]
-    """Each word has to be in the id, the agent's name or the tags."""
     tags: Mapping[str, str]
-    status: str | None
+    conditions: Sequence[Statement]
+    """The other conditions on the table of runs."""
+    accepts: Callable[[Run], bool]
+    """A last test, since SQL cannot tell a running run from a killed one."""
+    among: Collection[int] | None = None
+    """The keys of the only runs to consider, such as those that a search found."""
 
 
 class Page(NamedTuple):
@@ -31,50 +40,77 @@ class Page(NamedTuple):
 
 
 def page_of_runs(store: Store, wanted: Filter, before: int, size: int) -> Page:
-    """Returns up to `size` runs with keys below `before`. An empty filter leaves forks out."""
-    where, parameters = _conditions(wanted)
-    found: list[tuple[int, Run]] = []
-    while len(found) <= size:
-        rows = store.runs_where(f"key < ? AND {where}", [before, *parameters], size + 1)
-        for row in rows:
-            # SQL cannot tell a running run from a killed one, so the status is checked again here.
-            run = run_from_row(store, row)
-            if wanted.status in (None, run.status):
-                found.append((row.key, run))
-        if len(rows) <= size:
-            break
+    """Returns up to `size` runs with keys below `before`."""
+    found: list[Run] = []
+    last_key = before
+    for row in _rows(store, wanted, before, size + 1):
+        run = run_from_row(store, row)
+        if not wanted.accepts(run):
+            continue
+        if len(found) == size:
+            return Page(found, last_key)
+        found.append(run)
+        last_key = row.key
+    return Page(found, None)
+
+
+def _rows(store: Store, wanted: Filter, before: int, at_once: int) -> Iterator[RunRow]:
+    if wanted.among is not None:
+        keys = sorted((key for key in wanted.among if key < before), reverse=True)
+        for some in in_chunks(keys):
+            where, parameters = all_of([is_one_of("key", some), condition_of(wanted)])
+            yield from store.runs_where(where, list(parameters))
+        return
+    while True:
+        condition = condition_of(wanted)
+        if len(wanted.tags) == 1 and not wanted.conditions:
+            # With no other condition, only the newest of a tag's runs have to be looked at.
+            [(name, value)] = wanted.tags.items()
+            condition = is_tagged(_tag_rows(name, value), at_once, before)
+        where, parameters = all_of([("key < ?", [before]), condition])
+        rows = store.runs_where(where, list(parameters), at_once)
+        yield from rows
+        if len(rows) < at_once:
+            return
         before = rows[-1].key
-    older = found[size - 1][0] if len(found) > size else None
-    return Page([run for _, run in found[:size]], older)
 
 
-def _conditions(wanted: Filter) -> tuple[str, list[Any]]:
-    conditions: list[str] = []
-    parameters: list[Any] = []
-    for word in wanted.words:
-        conditions.append("LOWER(id || ' ' || name || ' ' || tags) LIKE LOWER(?) ESCAPE '!'")
-        escaped = word.replace("!", "!!").replace("%", "!%").replace("_", "!_")
-        parameters.append(f"%{escaped}%")
-    for name, value in wanted.tags.items():
-        condition, values = _has_tag(name, value)
-        conditions.append(condition)
-        parameters += values
-    if status := wanted.status:
-        require_status(status)
-        conditions.append("status IN (?, ?)")
-        parameters += [status, "running" if status == "interrupted" else status]
-    return " AND ".join(conditions) or "parent IS NULL", parameters
+def condition_of(wanted: Filter) -> Statement:
+    """Returns the part of a filter that the table of runs can answer."""
+    tagged = (is_tagged(_tag_rows(name, value)) for name, value in wanted.tags.items())
+    return all_of([*tagged, *wanted.conditions])
 
 
-def _has_tag(name: str, value: str) -> tuple[str, list[str]]:
+def _tag_rows(name: str, value: str) -> list[tuple[str, str]]:
+    """Lists the usual spellings of a number too, so that the index of tags still answers."""
     rows = index_rows(name, value)
-    tagged = " UNION ALL ".join("SELECT run FROM tags WHERE name = ? AND value = ?" for _ in rows)
-    return f"key IN ({tagged})", [part for row in rows for part in row]
+    if not _NUMBER.fullmatch(value):
+        return rows
+    number = Decimal(value)
+    spellings = {f"{number:.{decimals}f}" for decimals in range(_MAX_DECIMALS + 1)}
+    spellings |= {f"{number:f}", f"{float(number):g}", repr(float(number))}
+    return rows + [(name, each) for each in sorted(spellings) if Decimal(each) == number]
+
+
+def has_label(word: str) -> Statement:
+    """Returns the condition that a word is in a run's id, its agent's name or its tags."""
+    escaped = word.replace("!", "!!").replace("%", "!%").replace("_", "!_")
+    return "LOWER(id || ' ' || name || ' ' || tags) LIKE LOWER(?) ESCAPE '!'", [f"%{escaped}%"]
+
+
+def may_have_status(status: str) -> Statement:
+    """Returns the condition for a status. A run that was killed is still listed as running."""
+    require_status(status)
+    return "status IN (?, ?)", [status, "running" if status == "interrupted" else status]
+
+
+def is_in_thread(thread: str) -> Statement:
+    return is_tagged(index_rows(threads.TAG, thread))
 
 
 def neighbour_in_thread(store: Store, thread: str, run: str, *, is_later: bool) -> Run | None:
     """Returns the run that comes just before or after this one in a thread. Forks do not count."""
-    in_thread, parameters = _has_tag(threads.TAG, thread)
+    in_thread, parameters = is_in_thread(thread)
     nearest, side = ("min", ">") if is_later else ("max", "<")
     own_key = "(SELECT key FROM runs WHERE id = ?)"
     others = f"{in_thread} AND parent IS NULL AND key {side} {own_key}"

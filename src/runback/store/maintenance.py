@@ -15,6 +15,7 @@ from runback.core.log.retention import ERASED
 from runback.store.database import Statement
 from runback.store.groups import leave_statements
 from runback.store.scores import retention_statements
+from runback.store.search import removal_statements
 from runback.store.sql import (
     HAS_LEFTOVERS,
     IN_THREAD,
@@ -56,6 +57,11 @@ def rewrite(store: Store, rewrites: Sequence[Rewrite], tree: Sequence[RunRow]) -
         seen = row.key, row.token, row.pinned, row.stage
         statements.append((_REFUSE_IF.format(changed), (anchor, *seen)))
         statements.append((_REFUSE_IF.format(forked), (anchor, row.id, forks[row.id])))
+    rewritten = {each.seen.key for each in rewrites}
+    for row in tree:
+        # A fork that was pruned earlier is still indexed under the names in its parent's steps.
+        if row.stage or row.key in rewritten:
+            statements += removal_statements(store, row.key)
     for row, opening, stage, rows, blobs in rewrites:
         first = row.key << RUN_SHIFT
         tags = msgspec.json.encode(opening.tags).decode()
@@ -89,6 +95,7 @@ def delete(store: Store, row: RunRow) -> None:
             ("DELETE FROM spool WHERE run = ?", (row.key,)),
             ("DELETE FROM tags WHERE run = ?", (row.key,)),
             *retention_statements(row.key, ERASED),
+            *removal_statements(store, row.key),
             ("DELETE FROM runs WHERE key = ?", (row.key,)),
             *leave_statements(row.id, is_deleted=True),
         ]

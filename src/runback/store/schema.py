@@ -2,11 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from runback.core.errors import Error
 
-MIGRATIONS: list[tuple[str, ...]] = [
+
+class Only(NamedTuple):
+    """A statement for one engine, `sqlite` or `postgres`."""
+
+    engine: str
+    sql: str
+
+
+_SEARCH_INDEX: tuple[str | Only, ...] = (
+    # A run is stale if it may have entries that the search index lacks. Every run starts so, which
+    # also has the runs of an older store indexed when they are first needed.
+    "ALTER TABLE runs ADD COLUMN is_stale INTEGER NOT NULL DEFAULT 1",
+    "CREATE INDEX stale_runs ON runs (key) WHERE is_stale = 1",
+    "CREATE INDEX runs_by_name ON runs (name, key)",
+    "CREATE INDEX runs_by_start ON runs (started)",
+    # `length` is how many of the run's entries are indexed.
+    """CREATE TABLE summaries (
+        run {position}, length INTEGER NOT NULL, request TEXT, outcome TEXT)""",
+    Only("sqlite", "CREATE TABLE texts (key {serial}, run BIGINT NOT NULL, words BLOB NOT NULL)"),
+    Only(
+        "sqlite",
+        """CREATE VIRTUAL TABLE word_index
+            USING fts5 (words, content = '', columnsize = 0, tokenize = 'ascii')""",
+    ),
+    Only(
+        "postgres",
+        """CREATE TABLE texts (
+            key {serial}, run BIGINT NOT NULL, words TEXT NOT NULL, lexemes tsvector
+            GENERATED ALWAYS AS (array_to_tsvector(string_to_array(btrim(words), ' '))) STORED)""",
+    ),
+    # With a list of pending entries, each search would have to read all of that list.
+    Only(
+        "postgres", "CREATE INDEX word_index ON texts USING gin (lexemes) WITH (fastupdate = off)"
+    ),
+    "CREATE INDEX texts_by_run ON texts (run)",
+)
+
+MIGRATIONS: list[tuple[str | Only, ...]] = [
     (
         "CREATE TABLE format (version INTEGER NOT NULL)",
         "INSERT INTO format VALUES (0)",
@@ -72,6 +111,7 @@ MIGRATIONS: list[tuple[str, ...]] = [
         # The runs from before there were scores. An imported one may hold some in its source.
         "CREATE TABLE unscored (run BIGINT PRIMARY KEY) {clustered}",
         "INSERT INTO unscored SELECT key FROM runs WHERE parent IS NULL",
+        *_SEARCH_INDEX,
     ),
 ]
 
@@ -85,7 +125,31 @@ def upgrade(place: str, version: int, types: Mapping[str, str]) -> list[str]:
             f"This version reads formats up to {current}.",
             "Upgrade Runback, or choose another store with `store=`.",
         )
-    steps = [sql.format_map(types) for migration in MIGRATIONS[version:] for sql in migration]
+    steps = []
+    for migration in MIGRATIONS[version:]:
+        for step in migration:
+            if isinstance(step, str):
+                steps.append(step.format_map(types))
+            elif step.engine == types["engine"]:
+                steps.append(step.sql.format_map(types))
     if steps:
         steps.append(f"UPDATE format SET version = {current}")
     return steps
+
+
+def stand_ins(statements: Sequence[str]) -> list[str]:
+    """Returns the statements that let a read-only SQLite store of format 1 be read as it is.
+
+    They make temporary, empty tables for those that its upgrade, `statements`, would add. Views
+    show the rows that the upgrade would write.
+    """
+    views = {
+        "runs": "SELECT *, 1 AS is_stale FROM main.runs",
+        "unscored": "SELECT key AS run FROM main.runs WHERE parent IS NULL",
+    }
+    found = [f"CREATE TEMP VIEW {name} AS {query}" for name, query in views.items()]
+    for sql in statements:
+        table = re.match(r"CREATE (?:VIRTUAL )?TABLE (\w+)", sql)
+        if table and table[1] not in views:
+            found.append(sql.replace("TABLE ", "TABLE temp.", 1))
+    return found

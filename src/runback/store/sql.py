@@ -16,19 +16,19 @@ from runback.core.errors import Error
 from runback.core.log import threads
 from runback.core.log.entries import RunStarted
 from runback.core.redaction import placeholder_for
+from runback.store.conditions import in_chunks, is_tagged
 from runback.store.database import Concurrent, Damaged, Database, Statement
 from runback.store.sqlite import SQLite
 
 RUN_SHIFT = 32
 WITHOUT_FILES, WITH_FILES = 1, 2
 """How a run came in a bundle."""
-_MAX_PARAMETERS = 500
 _KEY_OF = "(SELECT key FROM runs WHERE id = ?)"
 _NOW = "(SELECT now FROM clock)"
 _AFTER = f"coalesce({_NOW} + nullif(?, 0), 0)"
 """The end of a lease with this term. A term of 0 is no lease."""
-_CLAIM = f"UPDATE runs SET owner = ?, token = ?, expires = {_AFTER}, pause = 0"
-"""Takes the fields of a `LeaseClaim`."""
+_CLAIM = f"UPDATE runs SET owner = ?, token = ?, expires = {_AFTER}, pause = 0, is_stale = 1"
+"""Takes the fields of a `LeaseClaim`. Its holder may append, so the search index becomes stale."""
 _RUN_COLUMNS = (
     "key, id, name, status, started, ended, parent, steps, tags, owner, token, expires,"
     f" stage, pinned, bundle, home, expires > {_NOW}"
@@ -162,7 +162,8 @@ class Store:
             statements.append((sql, (IN_THREAD, thread, key)))
         if batch.status:
             release = "" if batch.status.ended is None else ", expires = 0, pause = 0"
-            sql = f"UPDATE runs SET status = ?, ended = ?, steps = ?{release} WHERE key = ?"
+            listed = "status = ?, ended = ?, steps = ?, is_stale = 1"
+            sql = f"UPDATE runs SET {listed}{release} WHERE key = ?"
             statements.append((sql, (*batch.status, key)))
         self.database.write(statements)
         if self.watermarks and batch.rows:
@@ -261,8 +262,7 @@ class Store:
 
     def stored_blobs(self, digests: Sequence[bytes], where: str = "TRUE") -> set[bytes]:
         held: set[bytes] = set()
-        for start in range(0, len(digests), _MAX_PARAMETERS):
-            some = digests[start : start + _MAX_PARAMETERS]
+        for some in in_chunks(digests):
             marks = ", ".join("?" * len(some))
             sql = f"SELECT digest FROM blobs WHERE digest IN ({marks}) AND {where}"
             held.update(digest for (digest,) in self.database.read(sql, some))
@@ -296,15 +296,12 @@ class Store:
         """Returns the runs that have all these tags and one of these statuses, newest first."""
         # With no other condition, only the newest of a tag's runs have to be looked at.
         is_sole = len(tags) == 1 and not statuses and limit is not None
-        newest = f" ORDER BY run DESC LIMIT {limit:d}" if is_sole else ""
-        tagged = f"SELECT run FROM (SELECT run FROM tags WHERE name = ? AND value = ?{newest}) AS t"
         conditions = []
-        parameters: list[str] = []
+        parameters: list[Any] = []
         for name, value in tags.items():
-            rows = index_rows(name, value)
-            conditions.append(f"key IN ({' UNION ALL '.join([tagged] * len(rows))})")
-            for row in rows:
-                parameters += row
+            condition, values = is_tagged(index_rows(name, value), limit if is_sole else None)
+            conditions.append(condition)
+            parameters += values
         if statuses:
             conditions.append(f"status IN ({', '.join('?' * len(statuses))})")
             parameters += statuses

@@ -14,6 +14,7 @@ import os
 import sqlite3
 import threading
 import time
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -22,7 +23,7 @@ from typing import Any
 from runback.core.errors import Error
 from runback.store.database import BEING_READ, Conflict, Damaged, Statement
 from runback.store.filesystems import is_on_a_network
-from runback.store.schema import upgrade
+from runback.store.schema import stand_ins, upgrade
 from runback.store.watermarks import Watermarks
 
 try:
@@ -47,14 +48,20 @@ _sleep = time.sleep
 
 
 class StoreConnection(sqlite3.Connection):
-    """Keeps the original `execute`, taken before a run patches the base class to follow the
+    """Keeps the original methods, taken before a run patches the base class to follow the
     agent's statements."""
 
     execute = sqlite3.Connection.execute
+    create_function = sqlite3.Connection.create_function
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.create_function("decompress", 1, lambda data: zlib.decompress(data).decode())
 
 
 class SQLite:
     types: Mapping[str, str] = {
+        "engine": "sqlite",
         "serial": "INTEGER PRIMARY KEY",
         "position": "INTEGER PRIMARY KEY",
         "bytes": "BLOB",
@@ -117,6 +124,8 @@ class SQLite:
                 raise self._explain(problem, "written") from None
 
     def compact(self, *, is_erasure: bool) -> str | None:
+        # The full-text index keeps the words of a deleted row until its segments are merged.
+        self.write([("INSERT INTO word_index (word_index) VALUES ('optimize')", ())])
         # A deleted row lingers in free pages, in the slack of used ones, and in the log.
         self.write([("VACUUM", ())])
         self.read(f"PRAGMA busy_timeout = {_READERS_SECONDS * 1000}")
@@ -220,11 +229,17 @@ class SQLite:
         connection = sqlite3.connect(
             f"{self._file.as_uri()}?{mode}", uri=True, factory=StoreConnection
         )
-        if upgrade(self.place, self._version(connection), self.types):
+        version = self._version(connection)
+        statements = upgrade(self.place, version, self.types)
+        if statements and version != 1:
             raise Error(
                 f"The store at {self.place} is read-only and needs an upgrade.",
                 "Copy it to a place where it can be written.",
             )
+        if statements:
+            connection.execute("PRAGMA temp_store = MEMORY")
+            for sql in stand_ins(statements):
+                connection.execute(sql)
         return connection
 
     def _connect(self) -> sqlite3.Connection:

@@ -12,6 +12,7 @@ from runback.store.postgres.connection import Connection
 from runback.store.schema import upgrade
 
 _TYPES = {
+    "engine": "postgres",
     "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     "position": "BIGINT PRIMARY KEY",
     "bytes": "BYTEA",
@@ -28,6 +29,8 @@ _UNSAMPLED = {
     "spool": ("data",),
     "experiments": ("plan",),
     "trials": ("result",),
+    "texts": ("words", "lexemes"),
+    "summaries": ("request", "outcome"),
     "scores": ("name", "given_by", "label", "reason"),
 }
 """ANALYZE would copy samples of these columns into the catalogue, beyond the reach of erasure."""
