@@ -266,4 +266,5 @@ def _story(write):
     yield "import", "a.runback", "runback.toml", "--store", "imported"
     yield "copy", "b", "--to", "copied"
     yield "prune", "--erase", "a", "--erase", "c", "--dry-run"
+    yield "runs", "--search", "paid"
     yield from (("runs",), ("scorecard",), ("check",))

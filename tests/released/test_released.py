@@ -100,6 +100,18 @@ def test_the_store_holds_all_that_it_held(open_released, released, source, folde
     ]
 
 
+@pytest.mark.parametrize("source", SOURCES)
+def test_its_runs_can_be_searched(open_released, source):
+    store = open_released(source, ORDINARY)
+    calling = {run.id for run in store.runs() if any(step.name == "refund" for step in run.steps)}
+    assert {"support", "rolled-back"} <= calling
+    assert {run.id for run in store.runs(calling="refund")} == calling
+    hits = {each.run.id: each.hit for each in store.listing(search="REFUND")}
+    whole = {run.id for run in store.runs() if run.kept == "content"}
+    assert calling & whole <= hits.keys() < whole
+    assert all("refund" in hit.snippet.lower() for hit in hits.values())
+
+
 def test_the_store_of_errors_holds_all_that_it_held(open_released, released):
     store = open_released("sqlite", ERRORS)
     assert store.check().ok

@@ -8,13 +8,9 @@ from rich.text import Text
 from runback.cli import options
 from runback.cli.hints import with_store
 from runback.cli.terminal import Terminal, join, text, word
-from runback.core.records import Run
-from runback.core.scores import Score
-from runback.journal import store_of
 from runback.query import formatting, threads
 from runback.query.listing import ListedRun
 from runback.query.overview import took
-from runback.query.scores import scores_by_run
 
 
 @click.command("runs")

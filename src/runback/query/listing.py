@@ -8,11 +8,11 @@ from typing import Any
 
 from runback.core.errors import Unavailable
 from runback.core.records import Run
+from runback.core.scores import Score
 from runback.query import indexing
 from runback.query.description import describe_scores, summarise
-from runback.query.scores import scores_by_run
-from runback.core.scores import Score
 from runback.query.passages import PassageReader
+from runback.query.scores import scores_by_run
 from runback.query.words import phrases_of, relevance, snippet_of, words_of
 from runback.store import Store, search
 from runback.store.conditions import in_chunks, is_one_of
