@@ -150,7 +150,7 @@ def test_a_deep_trace_needs_no_deep_stack():
 def test_what_has_nothing_to_do_with_an_agent_is_left_out_with_a_word():
     other = span(7, {"http.method": "GET"}, traceId="1" * 32)
     stray = logs(8, [("gen_ai.user.message", {"content": "Hi"})])
-    assert len(trace_of(otlp(span(1, chat()), other), stray).warnings) == 2
+    assert len(trace_of(otlp(span(1, chat()), other), stray).warnings) == 3
     with pytest.raises(runback.Error, match="No span is a model call"):
         trace_of(otlp(other))
     with pytest.raises(runback.Error, match="not the spans that they belong to"):

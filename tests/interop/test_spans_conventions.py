@@ -296,8 +296,8 @@ def test_an_unknown_convention_is_reported():
     assert trace.steps == []
     assert "'lab' are in an unknown dialect" in trace.warnings[0]
     assert "acme.llm.prompt" in trace.warnings[0]
-    half_known = trace_of(otlp(span(1, chat(3, 1, **{"ai.prompt.messages": "[]"}))))
-    assert "ai.prompt.messages" in half_known.warnings[0]
+    half_known = trace_of(otlp(span(1, chat(3, 1, **{"acme.prompt.messages": "[]"}))))
+    assert "acme.prompt.messages" in half_known.warnings[0]
 
 
 def test_cached_tokens_count_once():

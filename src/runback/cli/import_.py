@@ -31,8 +31,9 @@ def command(files: tuple[str, ...], tags: dict[str, str], as_json: bool) -> int:
     """Import bundles, and traces that other tools recorded.
 
     Each FILE is a file or a folder. The format is detected: OTLP (JSON or protobuf), Jaeger, Tempo,
-    flat span dumps, Langfuse, lists of messages, tau-bench, ATIF, Claude Code, Codex, or a Runback
-    bundle. JSON Lines, gzip and zstd work. Importing twice adds nothing.
+    flat span dumps, Langfuse, LangSmith, MLflow, Phoenix, lists of messages, tau-bench, ATIF,
+    Claude Code, Codex, or a Runback bundle. JSON Lines, gzip and zstd work. Importing twice adds
+    nothing.
 
     \b
     Example:  runback import traces/ --tag source=production

@@ -281,7 +281,7 @@ class _Importer:
 
 
 def _read_otlp(data: bytes) -> list[spans.PackedSpan] | None:
-    """Returns the spans of binary OTLP or of one OTLP JSON request, and None for other JSON."""
+    """Returns the spans of binary OTLP, CSV or one OTLP JSON request, and None for other JSON."""
     first = documents.first_character(data)
     if not first:
         raise _NotATrace("It is empty.")
@@ -294,10 +294,14 @@ def _read_otlp(data: bytes) -> list[spans.PackedSpan] | None:
         if not may_be_json:
             raise
         found = None
+    if found is None and not may_be_json:
+        with shape_errors_reported("It"):
+            found = spans.read_table(data)
     if found is not None:
         return found
     if not may_be_json:
         raise Error("It is neither JSON nor OTLP protobuf, judging by its first bytes.", _FORMATS)
+    spans.check_span_count(data)
     return spans.read_request(data)
 
 

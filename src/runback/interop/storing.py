@@ -14,6 +14,7 @@ from msgspec import UNSET
 from msgspec.structs import asdict
 
 from runback.core.codec import ArgumentEncoder, encode
+from runback.core.log import threads
 from runback.core.log.capture_levels import Capture, at_level, outcome_at_level
 from runback.core.log.entries import LAST_TIMESTAMP, Note, RunEnded, RunStarted, StepRecord
 from runback.core.log.facts import Facts
@@ -152,6 +153,8 @@ class _RunWriter:
             run_input = self._add_value(trace.input, "input", "input")
             run_input = at_level(run_input, self._settings.capture_level("agent"))
         labels = {**{_label(k): _label(v) for k, v in trace.tags.items() if k}, **tags}
+        if trace.thread:
+            labels.setdefault(threads.TAG, _label(trace.thread))
         return RunStarted(
             run=run,
             name=_label(self._redactor.redact_text(trace.name)) or trace.format,

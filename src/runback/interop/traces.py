@@ -109,6 +109,8 @@ class Trace(Struct, kw_only=True):
     output: Any = UNSET
     """The final answer."""
     tags: dict[str, str] = {}
+    thread: str | None = None
+    """The conversation that the run is a part of. It becomes a tag, but is no part of the id."""
     warnings: list[str] = []
     """Notes for the user, such as an unknown convention or a reference to another file."""
     raw: Any = UNSET

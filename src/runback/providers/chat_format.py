@@ -107,7 +107,7 @@ def canonical_messages(value: Any, lacks: list[str]) -> list[ChatMessage] | None
 def canonical_tools(value: Any) -> list[Object] | None:
     """Reads a list of tool definitions, any of which may be JSON text."""
     tools = []
-    for tool in declared_tools([structured(item) for item in as_list(value)]):
+    for tool in declared_tools([_definition(item) for item in as_list(value)]):
         schema = structured(tool.parameters)
         if tool.is_gemini:
             schema = _with_lower_case_types(schema)
@@ -115,6 +115,14 @@ def canonical_tools(value: Any) -> list[Object] | None:
         schema = None if schema == "" else schema
         tools.append(chat_tool(replace(tool, description=description, parameters=schema)))
     return tools or None
+
+
+def _definition(item: Any) -> Any:
+    """The Vercel AI SDK has its own name for a function's parameters."""
+    tool = structured(item)
+    if first(tool, "type") == "function" and "inputSchema" in tool:
+        return {"parameters": tool["inputSchema"], **tool}
+    return tool
 
 
 def _with_lower_case_types(schema: Any) -> Any:

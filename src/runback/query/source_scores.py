@@ -135,13 +135,13 @@ def _in_span(span: Object, step: int | None) -> Iterator[SourceScore]:
             items[match["item"]][match["field"]] = value
     for item, fields in items.items():
         is_about_span = not item.startswith(("trace.", "session."))
-        yield from _evaluation(fields, step if is_about_span else None)
+        yield from evaluation(fields, step if is_about_span else None)
     for carrier in (span, *objects(span.get("events"))):
         held = as_dict(carrier.get("attributes"))
-        yield from _evaluation({name: held.get(key) for name, key in _GENAI_FIELDS.items()}, step)
+        yield from evaluation({name: held.get(key) for name, key in _GENAI_FIELDS.items()}, step)
 
 
-def _evaluation(fields: Mapping[str, Any], step: int | None) -> Iterator[SourceScore]:
+def evaluation(fields: Mapping[str, Any], step: int | None) -> Iterator[SourceScore]:
     """Yields an evaluation's number and its label. With both, the label is `NAME.label`."""
     name = as_str(fields.get("name"))
     if not name:

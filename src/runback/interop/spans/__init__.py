@@ -7,8 +7,23 @@ accepts anything: what it cannot understand stays in the step's `raw`, and is na
 """
 
 from runback.interop.spans.assembly import assemble
-from runback.interop.spans.file_formats import has_spans, read_documents, read_request
+from runback.interop.spans.file_formats import (
+    check_span_count,
+    has_spans,
+    read_documents,
+    read_request,
+    read_table,
+)
 from runback.interop.spans.file_formats.protobuf import read_protobuf
 from runback.interop.spans.packing import PackedSpan
 
-__all__ = ["PackedSpan", "assemble", "has_spans", "read_documents", "read_protobuf", "read_request"]
+__all__ = [
+    "PackedSpan",
+    "assemble",
+    "check_span_count",
+    "has_spans",
+    "read_documents",
+    "read_protobuf",
+    "read_request",
+    "read_table",
+]

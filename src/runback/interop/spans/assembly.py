@@ -60,7 +60,7 @@ def assemble(spans: list[PackedSpan]) -> Iterator[Trace]:
     if latest:
         counts = {
             "Traces with no span of a model, a tool or an agent": unrelated_traces,
-            "Log events whose spans are in none of the files": orphan_events,
+            "Log events and updates whose spans are in none of the files": orphan_events,
         }
         latest.warnings += [f"{what} are left out: {n}." for what, n in counts.items() if n]
         yield latest
@@ -76,8 +76,8 @@ def assemble(spans: list[PackedSpan]) -> Iterator[Trace]:
 def _nothing_in(groups: list[SpanGroup]) -> Error:
     if not groups:
         return Error(
-            "There are log events, but not the spans that they belong to.",
-            "Import the file of spans and the file of logs in one command.",
+            "There are log events or updates, but not the spans that they belong to.",
+            "Import the file of spans and this file in one command.",
         )
     count = sum(len(group.members) for group in groups)
     return Error(
@@ -120,10 +120,18 @@ def _trace(group: SpanGroup) -> Trace | None:
 
     if any(step.is_estimated for step in steps):
         warnings.append("The tracer sent no token counts, so these are Langfuse's estimates.")
+    if not any(parsed.is_native for parsed in spans):
+        warnings += _content_warnings(steps)
     summary = next((span.summary for span in group.bare if span.summary), TraceSummary())
     outermost = (enclosing or top_steps or spans)[0]
     enclosing_set = set(enclosing)
     indexes: dict[ParsedSpan | None, int] = {step: index for index, step in enumerate(steps)}
+    tags = {**_tags([*enclosing, *steps]), **summary.tags}
+    scores = list(summary.scores)
+    for parsed in spans:
+        # A score on the root is about the whole run, even if the root is also a step.
+        scored_step = indexes.get(parsed) if parsed.span.parent else None
+        scores += [replace(score, step=scored_step) for score in parsed.span.scores]
     return Trace(
         source_id=group.id,
         format=group.bare[0].format,
@@ -132,13 +140,11 @@ def _trace(group: SpanGroup) -> Trace | None:
         status=_status(enclosing or top_steps[-1:]),
         input=_input(summary, enclosing, steps),
         output=_output(summary, enclosing, steps),
-        tags={**_tags([*enclosing, *steps]), **summary.tags},
+        tags=tags,
+        thread=next((each.thread for each in spans if each.thread), tags.get("session")),
         warnings=warnings,
         raw=[_raw(each) for each in spans if each.kind in (None, OTHER) or each in enclosing_set],
-        scores=[
-            *summary.scores,
-            *(replace(s, step=indexes.get(each)) for each in spans for s in each.span.scores),
-        ],
+        scores=scores,
     )
 
 
@@ -172,6 +178,22 @@ def _unknown_convention_warnings(parsed_spans: list[ParsedSpan]) -> list[str]:
         f"The spans of {source!r} are in an unknown dialect, and these attributes are not read: "
         f"{', '.join(sorted(set(keys))[:5])}."
         for source, keys in found.items()
+    ]
+
+
+def _content_warnings(steps: list[ParsedSpan]) -> list[str]:
+    if not steps:
+        return ["The run has no steps, because no span could be read as a model or a tool call."]
+    calls = [step for step in steps if step.kind == "model"]
+    if calls:
+        has_content = any(call.prompt.messages or call.reply.messages for call in calls)
+    else:
+        has_content = any((step.input, step.output) != (UNSET, UNSET) for step in steps)
+    if has_content:
+        return []
+    return [
+        f"Its {'model calls' if calls else 'steps'} have only metadata. The tracer captured no "
+        "content, or wrote it in a dialect that Runback does not read."
     ]
 
 

@@ -6,7 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from runback.interop.spans.packing import PackedSpan, unpack
+from msgspec.structs import replace
+
+from runback.interop.spans.packing import PackedSpan, pack, unpack
 from runback.interop.spans.span import Span
 
 
@@ -34,24 +36,57 @@ class SpanGroup:
 
 
 def group_by_trace(spans: list[PackedSpan]) -> tuple[list[SpanGroup], int]:
-    """Returns the groups in order of their start, and the number of model events with no span."""
+    """Returns the groups in order of their start, and how many events and updates have no span."""
+    updates: dict[str, list[PackedSpan]] = defaultdict(list)
     found: dict[tuple[str, str], PackedSpan] = {}
     logs: dict[tuple[str, str], dict[object, PackedSpan]] = defaultdict(dict)
     for index, packed in enumerate(spans):
         key = packed.bare.trace_id, packed.bare.id
-        if packed.bare.is_log:
+        if packed.bare.is_update:
+            updates[packed.bare.id].append(packed)
+        elif packed.bare.is_log:
             event = packed.bare.events[0]
             identity = event.time, event.index, event.name, packed.content
             logs[key][identity if event.time else index] = packed
-        elif key not in found or _fullness(packed) > _fullness(found[key]):
+        elif key in found:
+            found[key] = _fuller(found[key], packed)
+        else:
             found[key] = packed
     groups: dict[str, SpanGroup] = {}
     for key, packed in found.items():
+        if packed.bare.id in updates:
+            packed = _updated(packed, updates.pop(packed.bare.id))
         records = sorted(logs.pop(key, {}).values(), key=lambda log: log.bare.events[0].time or 0)
         groups.setdefault(key[0], SpanGroup(key[0])).members.append((packed, records))
     orphan_names = (log.bare.events[0].name for each in logs.values() for log in each.values())
     ordered = sorted(groups.values(), key=lambda group: min(s.started or 0 for s in group.bare))
-    return ordered, sum(name.startswith("gen_ai.") for name in orphan_names)
+    orphan_count = sum(name.startswith("gen_ai.") for name in orphan_names)
+    return ordered, orphan_count + sum(map(len, updates.values()))
+
+
+def _updated(packed: PackedSpan, updates: list[PackedSpan]) -> PackedSpan:
+    span = unpack(packed)
+    new_scores = []
+    for update in map(unpack, updates):
+        for key, value in update.attributes.items():
+            if value or key not in span.attributes:
+                span.attributes[key] = value
+        span.ended = update.ended or span.ended
+        span.has_failed = update.has_failed or span.has_failed
+        span.message = update.message or span.message
+        new_scores += update.scores
+    # The span's own score of such a name is a summary of the new ones.
+    new_names = {score.name for score in new_scores}
+    span.scores = [score for score in span.scores if score.name not in new_names] + new_scores
+    return pack(span)
+
+
+def _fuller(earlier: PackedSpan, later: PackedSpan) -> PackedSpan:
+    """Returns the fuller of two copies of a span, with the scores of both."""
+    fuller = max(earlier, later, key=_fullness)
+    scores = earlier.bare.scores
+    scores = scores + [score for score in later.bare.scores if score not in scores]
+    return PackedSpan(replace(fuller.bare, scores=scores), fuller.content)
 
 
 def _fullness(packed: PackedSpan) -> tuple[bool, int]:

@@ -51,6 +51,7 @@ class ParsedSpan:
         self.input: Any = UNSET
         self.output: Any = UNSET
         self.call_id: str | None = None
+        self.thread: str | None = None
         self.effect: bool | None = None
         self.lacks = list(span.lacks)
         self.is_estimated = False
@@ -169,6 +170,11 @@ class ParsedSpan:
             if is_truncated(value):
                 self.lacks.append(f"its {side} is cut off")
         self._take(source, is_whole=getattr(self, side) == structured(value))
+
+    def offer_json_output(self, key: str) -> None:
+        """Offers an output that is always written as JSON, so that even plain text is in quotes."""
+        text = self.content(key)
+        self.offer_value("output", parse(text, text) if isinstance(text, str) else text, key)
 
     def offer_attributes(self, input: str, output: str) -> None:
         """Offers the two attributes that hold the input and the output, for any kind of step."""

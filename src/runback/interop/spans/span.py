@@ -48,5 +48,7 @@ class Span(Struct, kw_only=True):
     summary: TraceSummary | None = None
     is_log: bool = False
     """Whether this is a log record: events for the span with this id, which may be elsewhere."""
+    is_update: bool = False
+    """Whether this only adds fields or scores to the span with this id, which may be elsewhere."""
     scores: list[TraceScore] = []
     """They become the scores of the span's step, or of the run if the span is not a step."""

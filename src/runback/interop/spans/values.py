@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import ast
+import json
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from runback.providers.loose import Object, as_count, parse
+from runback.providers.loose import Object, as_count, parse, structured
 
 _DIGITS = re.compile(r"[0-9]{1,18}")
+_MAX_LITERAL = 1 << 21
+"""Python's parser can take a hundred times the memory of its text."""
 _UNDERSCORED = re.compile(r"_([a-z])")
 
 
@@ -20,6 +25,20 @@ def unquoted(value: Any) -> Any:
             break
         value = inner
     return value
+
+
+def literal(value: Any) -> Any:
+    """Parses text that is a list or a dict, in JSON or as Python prints it. Nothing is executed."""
+    value = structured(value)
+    if not isinstance(value, str) or not value.startswith(("{", "[")) or len(value) > _MAX_LITERAL:
+        return value
+    # NumPy puts a line break, and no comma, between the items of an array.
+    text = value.replace("}\n", "},")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return parse(json.dumps(ast.literal_eval(text)), value)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return value
 
 
 def count_of(value: Any) -> int | None:

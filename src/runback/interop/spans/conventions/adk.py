@@ -5,6 +5,8 @@ from __future__ import annotations
 from runback.interop.spans.parsed_span import OTHER, ParsedSpan
 from runback.providers.loose import as_dict
 
+PREFIXES = ("gcp.vertex.",)
+
 _REQUEST = "gcp.vertex.agent.llm_request"
 _RESPONSE = "gcp.vertex.agent.llm_response"
 _ARGUMENTS = "gcp.vertex.agent.tool_call_args"

@@ -6,6 +6,8 @@ from runback.interop.spans.parsed_span import ParsedSpan
 from runback.interop.spans.prompts import read_reply
 from runback.providers.loose import is_truncated, objects, parse, structured
 
+PREFIXES = ("gen_ai.output", "gen_ai.tool.args", "gen_ai.operation.")
+
 _OUTPUT = "gen_ai.output"
 
 

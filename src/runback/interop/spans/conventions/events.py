@@ -19,6 +19,8 @@ from runback.providers.loose import (
     structured,
 )
 
+PREFIXES = ("event:",)
+
 _ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 _CHOICE = "gen_ai.choice"
 _WITH_ATTRIBUTES = (

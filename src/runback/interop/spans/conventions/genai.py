@@ -7,6 +7,8 @@ from runback.interop.spans.prompts import read_prompt, read_reply
 from runback.interop.spans.values import with_prefix
 from runback.providers.loose import structured
 
+PREFIXES = ("gen_ai.",)
+
 _MEMORY_WRITES = (
     "create_memory",
     "update_memory",
@@ -18,11 +20,12 @@ _MEMORY_WRITES = (
 _OPERATIONS = {
     **dict.fromkeys(("chat", "text_completion", "generate_content"), "model"),
     **dict.fromkeys(("embeddings", "retrieval"), "retrieval"),
-    **dict.fromkeys(("create_agent", "invoke_workflow", "plan", "chain"), OTHER),
+    **dict.fromkeys(("create_agent", "invoke_workflow", "plan", "chain", "agent_step"), OTHER),
     **dict.fromkeys(("search_memory", *_MEMORY_WRITES), "memory"),
     "execute_tool": "tool",
     "invoke_agent": "agent",
 }
+_VERCEL_SCOPE = "gen_ai"
 _INPUT = "gen_ai.input.messages"
 _OUTPUT = "gen_ai.output.messages"
 _TOOLS = "gen_ai.tool.definitions"
@@ -63,6 +66,8 @@ def read(parsed: ParsedSpan) -> None:
     elif parsed.kind == "tool":
         parsed.name = parsed.name or parsed.text("gen_ai.tool.name")
         parsed.call_id = parsed.call_id or parsed.text("gen_ai.tool.call.id")
+        if parsed.span.scope == _VERCEL_SCOPE:
+            parsed.offer_json_output("gen_ai.tool.call.result")
         parsed.offer_attributes("gen_ai.tool.call.arguments", "gen_ai.tool.call.result")
     else:
         if parsed.kind == "agent":

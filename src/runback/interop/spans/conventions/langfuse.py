@@ -8,6 +8,8 @@ from runback.interop.spans.parsed_span import OTHER, ParsedSpan
 from runback.interop.spans.values import count_of, unquoted
 from runback.providers.loose import Object, as_dict, as_str, first, objects, structured, total
 
+PREFIXES = ("langfuse.",)
+
 _KINDS = {
     "GENERATION": "model",
     "TOOL": "tool",

@@ -7,6 +7,16 @@ from runback.interop.spans.parsed_span import ParsedSpan
 from runback.interop.spans.span import SpanEvent
 from runback.providers.loose import as_dict, as_list, as_str, objects, structured
 
+PREFIXES = (
+    "agent_name",
+    "final_result",
+    "tool_",
+    "events",
+    "model_request_parameters",
+    "request_data",
+    "response_data",
+)
+
 
 def kind_of(parsed: ParsedSpan) -> str | None:
     if parsed.text("agent_name") and parsed.get("logfire.msg", "model_name"):

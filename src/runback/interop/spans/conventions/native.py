@@ -6,6 +6,8 @@ from runback.core.log.vocabulary import STEP_KINDS, StepStatus
 from runback.interop.spans.parsed_span import OTHER, ParsedSpan
 from runback.providers.loose import as_dict
 
+PREFIXES = ("runback.",)
+
 RUN = "runback.run.id"
 RUN_STATUS = "runback.run.status"
 TAG = "runback.tag"

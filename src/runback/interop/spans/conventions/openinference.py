@@ -9,6 +9,18 @@ from runback.interop.spans.prompts import read_prompt, read_reply
 from runback.interop.spans.values import indexed, with_prefix
 from runback.providers.loose import Object, as_dict, as_list, first, structured
 
+PREFIXES = (
+    "openinference.",
+    "llm.",
+    "tool.",
+    "tool_call.",
+    "agent.",
+    "graph.",
+    "retrieval.",
+    "input.",
+    "output.",
+)
+
 _KINDS = {
     "LLM": "model",
     "TOOL": "tool",

@@ -9,6 +9,8 @@ from runback.interop.spans.prompts import read_prompt, read_reply
 from runback.interop.spans.values import indexed, with_prefix
 from runback.providers.loose import Object, as_dict, objects, structured
 
+PREFIXES = ("traceloop.", "llm.request.", "gen_ai.prompt", "gen_ai.completion")
+
 _KINDS = {"tool": "tool", "agent": "agent", "workflow": OTHER, "task": OTHER}
 _REQUESTS = {
     "chat": "model",

@@ -6,6 +6,8 @@ which yields spans. A record is a JSON document, or an item of a document that i
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -15,11 +17,20 @@ from typing import Any
 import msgspec
 
 from runback.core.errors import Error
-from runback.interop.spans.file_formats import flat, jaeger, langfuse, otlp
-from runback.interop.spans.file_formats.fields import format_error
+from runback.interop.spans.file_formats import (
+    flat,
+    jaeger,
+    langfuse,
+    langsmith,
+    mlflow,
+    otlp,
+    phoenix,
+)
+from runback.interop.spans.file_formats.fields import MAX_SPANS, check_counts, format_error
 from runback.interop.spans.packing import PackedSpan, pack
 
-_FILE_FORMATS = (otlp, jaeger, langfuse, flat)
+_FILE_FORMATS = (otlp, jaeger, langfuse, langsmith, mlflow, phoenix, flat)
+_TRACE_ID = re.compile(rb'"trace(?:Id|_id)"\s?:\s?"([^"]{1,64})"')
 
 
 def has_spans(document: Any) -> bool:
@@ -59,6 +70,18 @@ def read_request(data: bytes) -> list[PackedSpan] | None:
         if request := otlp.outline(data):
             return read_documents([request])
     return None
+
+
+def read_table(data: bytes) -> list[PackedSpan] | None:
+    """Returns the spans of a CSV file, or None if the data is something else."""
+    spans = phoenix.read_table(data)
+    return None if spans is None else list(map(pack, spans))
+
+
+def check_span_count(data: bytes) -> None:
+    """Refuses JSON text that has too many spans of one trace, without parsing the text."""
+    if data.count(b'"trace') > MAX_SPANS:
+        check_counts(Counter(match[1] for match in _TRACE_ID.finditer(data)).values())
 
 
 def _format_of(record: Any) -> ModuleType | None:

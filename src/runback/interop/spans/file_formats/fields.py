@@ -7,7 +7,7 @@ write in many forms. A position is a JSON path such as `$.resourceSpans[0]`.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +19,7 @@ from runback.providers.loose import as_count, first, show
 
 T = TypeVar("T")
 
+MAX_SPANS = 200_000
 TRACE_ID_DIGITS = 32
 SPAN_ID_DIGITS = 16
 HEX = re.compile(r"[0-9a-fA-F]+")
@@ -41,6 +42,15 @@ def convert(value: Any, shape: type[T], position: str) -> T:
 
 def format_error(position: str, problem: str, hint: str = "") -> Error:
     return Error(f"{position} {problem}.", hint or "Correct the file, or export the trace again.")
+
+
+def check_counts(spans_per_trace: Iterable[int]) -> None:
+    count = max(spans_per_trace, default=0)
+    if count > MAX_SPANS:
+        raise Error(
+            f"A trace has {count:,} spans, and the limit is {MAX_SPANS:,}.",
+            "Export the file without that trace, or with only a part of it.",
+        )
 
 
 def items(record: Any, keys: Sequence[str], position: str) -> Iterator[tuple[Any, str]]:

@@ -101,13 +101,11 @@ def _has_span_id(value: object) -> bool:
 
 
 def _read_record(record: Object, position: str, summary: TraceSummary | None) -> Iterator[Span]:
-    context = record["context"] if _has_span_id(record.get("context")) else record
-    ids = renamed(context, {"trace_id": _TRACE_ID, "span_id": _SPAN_ID})
     is_log = "body" in record and record.keys().isdisjoint(_START)
     if not is_log:
-        yield _span(record, ids, position, summary)
+        yield read_span(record, position, summary, format="spans")
         return
-    log_ids = convert(ids, _LogIds, position)
+    log_ids = convert(_ids(record), _LogIds, position)
     trace_id = log_ids.trace_id.value
     span_id = log_ids.span_id.value
     if trace_id and span_id:
@@ -115,8 +113,13 @@ def _read_record(record: Object, position: str, summary: TraceSummary | None) ->
         yield Span(format="spans", trace_id=trace_id, id=span_id, events=events, is_log=True)
 
 
-def _span(record: Object, ids: Object, position: str, summary: TraceSummary | None) -> Span:
-    fields = ids | renamed(record, _SPAN_SPELLINGS)
+def _ids(record: Object) -> Object:
+    context = record["context"] if _has_span_id(record.get("context")) else record
+    return renamed(context, {"trace_id": _TRACE_ID, "span_id": _SPAN_ID})
+
+
+def read_span(record: Object, position: str, summary: TraceSummary | None, *, format: str) -> Span:
+    fields = _ids(record) | renamed(record, _SPAN_SPELLINGS)
     if _has_span_id(record.get("parent")):
         fields["parent_id"] = first(record["parent"], *_SPAN_ID)
     status = fields.get("status")
@@ -128,7 +131,7 @@ def _span(record: Object, ids: Object, position: str, summary: TraceSummary | No
     resource = first(record.get("resource"), "attributes")
     events = items(record, ["events", "span_events"], position)
     return Span(
-        format="spans",
+        format=format,
         trace_id=span.trace_id.value,
         id=span.span_id.value,
         parent=span.parent_id.value,

@@ -48,7 +48,7 @@ _SCOPES = (
 _LOG_RECORDS = ("logRecords", "log_records")
 
 
-def _as_hex(raw: Any, digits: int) -> Any:
+def as_hex(raw: Any, digits: int) -> Any:
     """The specification asks for hexadecimal ids, but protobuf's own printers write base64."""
     if not isinstance(raw, str) or not raw or HEX.fullmatch(raw):
         return raw
@@ -62,17 +62,17 @@ def _as_hex(raw: Any, digits: int) -> Any:
 
 class _TraceId(Field[str]):
     def read(self, raw: Any) -> str:
-        return required_id(_as_hex(raw, TRACE_ID_DIGITS), TRACE_ID_DIGITS)
+        return required_id(as_hex(raw, TRACE_ID_DIGITS), TRACE_ID_DIGITS)
 
 
 class _SpanId(Field[str]):
     def read(self, raw: Any) -> str:
-        return required_id(_as_hex(raw, SPAN_ID_DIGITS), SPAN_ID_DIGITS)
+        return required_id(as_hex(raw, SPAN_ID_DIGITS), SPAN_ID_DIGITS)
 
 
 class _ParentId(Field[str | None]):
     def read(self, raw: Any) -> str | None:
-        return read_id(_as_hex(raw, SPAN_ID_DIGITS), SPAN_ID_DIGITS)
+        return read_id(as_hex(raw, SPAN_ID_DIGITS), SPAN_ID_DIGITS)
 
 
 class _Value(Struct, rename="camel"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from runback.core.errors import Error
 from runback.interop.errors import requires_otel
 from runback.interop.spans.file_formats import otlp
+from runback.interop.spans.file_formats.fields import check_counts
 from runback.interop.spans.packing import PackedSpan, pack
 
 _FIRST_FIELD_TAG = b"\x0a"
@@ -65,6 +67,7 @@ def _decoded(request: bytes, offset: int) -> dict[str, Any]:
         groups = [group for batch in traces.resource_spans for group in batch.scope_spans]
         sizes = {(len(span.trace_id), len(span.span_id)) for each in groups for span in each.spans}
         if (16, 8) in sizes:
+            check_counts(Counter(span.trace_id for each in groups for span in each.spans).values())
             return dict(MessageToDict(traces))
     try:
         return dict(MessageToDict(LogsData.FromString(request)))
