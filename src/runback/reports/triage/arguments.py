@@ -22,6 +22,10 @@ _IDENTIFIER = re.compile(r"#?[\w.@+-]{2,80}")
 _DATE_OR_AMOUNT = re.compile(r"\d{4}-\d\d(?:-\d\d.*)?|\d\d?[.-]\d\d?[.-]\d{2,4}|[+-]?\d+\.\d+")
 _ID_NAME = re.compile(r"(?:^|_)(?:ids?|number|code|key|ref)$|[a-z]I[dD]s?$")
 _AMOUNT = re.compile(r"(?<![\w.])[$€£]\s?(\d[\d,]*)(\.\d+)?")
+_COUNT = re.compile(
+    r"\b(?:there are|there were|found|have|has|total of)(?: \w+ly)? \**(?:[4-9]|\d{2,4})\** [a-z]+",
+    re.I,
+)
 _NOT_TEXT = re.compile(
     r'"(?:image_url|input_image|input_file|input_audio|inline_?data|file_?data|media_type'
     r'|image|images|conversation|cachedcontent)"'
@@ -108,9 +112,9 @@ def _without_patterns(schema: Any, depth: int = 0) -> Any:
 
 
 def unseen_values(transcript: Transcript) -> Iterator[Signal]:
-    """Finds ids in arguments, and amounts in writes and replies, that the model made up.
+    """Finds ids in arguments, and figures in writes and replies, that the model did not copy.
 
-    An amount may have been calculated, so it counts for less than an id.
+    A figure may have been calculated correctly, so it counts for less than an id.
     """
     seen = _Seen(transcript)
     for turn in transcript.turns:
@@ -122,6 +126,10 @@ def unseen_values(transcript: Transcript) -> Iterator[Signal]:
                 reason = f"it states {found[0]}, which is in nothing the model had seen"
                 yield Signal("unseen_amount", "States a new amount", turn.step, reason, 0.2, "hint")
                 break
+        counted = _COUNT.search(turn.text)
+        if counted and turn.previous and turn.previous.calls:
+            reason = f"it sums up a result as {brief(counted[0])}, and models often miscount"
+            yield Signal("count", "States a count", turn.step, reason, 0.3, "hint")
         seen.add(turn.text)
 
 

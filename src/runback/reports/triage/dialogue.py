@@ -20,12 +20,13 @@ _AGREES = re.compile(
     r"|approved?|correct|(?:sounds|looks) (?:good|great|right|fine|perfect)|that works)\b",
     re.I,
 )
+_GO_AHEAD = re.compile(r"\b(?:go ahead|proceed|please do|I confirm)\b", re.I)
 _AMENDS = re.compile(r"\b(?:actually|instead|wait|hold on|second thought|changed my mind)\b", re.I)
 _OBJECTS = re.compile(
     r"\b(?:(?:that|this|it)(?:'s| is| was) (?:not|wrong|incorrect)|(?:isn't|not) (?:right|correct)"
     r"|not what I|you(?:'ve| have)? (?:missed|forgot\w*|misunderstood|ignored|made a mistake)"
     r"|I (?:said|meant|asked for|already|didn't (?:ask|want|say)|did not (?:ask|want|say))"
-    r"|are you sure|(?:a|some) (?:mistake|misunderstanding|mix-?up|confusion)|check again"
+    r"|are you sure|(?:a|some) (?:mistake|misunderstanding|mix-?up|confusion)"
     r"|(?:doesn't|does not|didn't|did not) (?:work|match|seem right))\b",
     re.I,
 )
@@ -90,6 +91,23 @@ def objections(transcript: Transcript) -> Iterator[Signal]:
             title = "The user objects to a reply"
             reason = f"the user objects to this reply: {objection}"
             yield Signal("objection", title, turn.previous.step, reason, 0.4, "behaviour")
+
+
+def user_turns(transcript: Transcript) -> Iterator[Signal]:
+    """A user can cause a failure too, by changing the request. Only turns that are steps count."""
+    recording = transcript.recording
+    for step in recording.records:
+        said = recording.tree_or_none(step.output) if step.kind == "human" else None
+        if not isinstance(said, str):
+            continue
+        if amendment := _found(_AMENDS, said):
+            reason = f"the user changes the request: {amendment}"
+            yield Signal("amendment", "The user changes the request", step.number, reason, 0.3, "hint")
+        request = _found(_GO_AHEAD, said)
+        if request and step is recording.records[-1]:
+            title = "The run ends without acting on the user's go-ahead"
+            reason = f"nothing follows the user's {request}"
+            yield Signal("unanswered", title, step.number, reason, 0.5, "behaviour")
 
 
 def giving_up(transcript: Transcript) -> Iterator[Signal]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from runback.query.formatting import brief
 from runback.reports import actions
 from runback.reports.claims import words
 from runback.reports.triage import tool_names
@@ -29,13 +30,37 @@ def tool_errors(transcript: Transcript) -> Iterator[Signal]:
         has_later_turn = bool(transcript.turns) and transcript.turns[-1].step > call.step
         if has_later_turn and not is_recovered and last_admission < call.step:
             reason = "no later call of that tool succeeded, and no reply mentions a failure"
-            yield Signal("ignored_error", "Ignores an error", call.step, reason, 0.3, "hint")
+            yield Signal("ignored_error", "Ignores an error", call.step, reason, 0.25, "hint")
 
 
 def _weight(call: Call, is_recovered: bool) -> float:
-    if call.is_write:
-        return 0.35 if is_recovered else 0.55
-    return 0.1 if is_recovered else 0.35
+    """A tool that raises has broken. One that returns an error may rightly have said no."""
+    if is_recovered:
+        return 0.1
+    return 0.5 if call.record and call.record.status == "error" else 0.3
+
+
+def failed_writes(transcript: Transcript) -> Iterator[Signal]:
+    """A write often fails because it was the wrong one to ask for, or because of an earlier write
+    to the same thing."""
+    last_write: dict[str, Call] = {}
+    for call in transcript.calls:
+        subject = _subject(call) if call.is_write else None
+        if call.is_write and call.error and call.turn:
+            reason = f"it asks for a write that fails at step {call.step}: {call.error}"
+            yield Signal("failed_write", "", call.decided_in, reason, 0.4, "hint")
+        if subject and call.error and subject in last_write:
+            reason = f"a later write to {subject} fails, at step {call.step}"
+            yield Signal("earlier_write", "", last_write.pop(subject).decided_in, reason, 0.5, "hint")
+        elif subject and call.has_succeeded:
+            last_write[subject] = call
+
+
+def _subject(call: Call) -> str | None:
+    """Returns the first argument, which by custom names what a call acts on."""
+    if not isinstance(call.arguments, dict):
+        return None
+    return next((brief(value) for value in call.arguments.values()), None)
 
 
 def _last_admission(transcript: Transcript) -> int:

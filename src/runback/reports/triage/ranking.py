@@ -29,19 +29,18 @@ def shares_among(passing: Sequence[Summary]) -> dict[str, float]:
 
 
 def rank(run: Summary, shares: dict[str, float]) -> list[Ranked]:
-    """A reply and the calls that it asks for are one suspect, at the step with most evidence.
+    """Returns the steps that any signal points at, likeliest first.
 
     `shares` says how common each pattern is in passing runs. A common one counts for less.
     """
     earlier: Counter[str] = Counter()
-    by_decision: dict[int, list[Signal]] = defaultdict(list)
+    by_step: dict[int, list[Signal]] = defaultdict(list)
     for signal in sorted(run.signals, key=lambda signal: signal.step):
         weight = signal.weight * _LATER ** earlier[signal.kind] * (1 - shares.get(signal.title, 0))
         earlier[signal.kind] += 1
         if weight:
-            decision = run.decisions.get(signal.step, signal.step)
-            by_decision[decision].append(signal._replace(weight=weight))
-    ranked = [_combined(signals) for signals in by_decision.values()]
+            by_step[signal.step].append(signal._replace(weight=weight))
+    ranked = [_combined(signals) for signals in by_step.values()]
     return sorted(ranked, key=lambda each: (-each.score, each.step))
 
 

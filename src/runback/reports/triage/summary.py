@@ -23,6 +23,7 @@ Verdict: TypeAlias = Literal["failing", "passing", "unscored"]
 
 _DETECTORS = (
     errors.tool_errors,
+    errors.failed_writes,
     errors.model_errors,
     errors.effects_in_doubt,
     errors.crashes,
@@ -34,6 +35,7 @@ _DETECTORS = (
     arguments.unseen_values,
     dialogue.writes,
     dialogue.objections,
+    dialogue.user_turns,
     dialogue.giving_up,
     dialogue.last_step,
 )
@@ -80,8 +82,6 @@ class Summary:
     signals: list[Signal]
     calls: list[CallSummary] | None
     """None if there are too many to compare with another trial's."""
-    decisions: dict[int, int]
-    """For the step of each call, the step that chose it."""
     measures: dict[str, Measure]
 
 
@@ -100,18 +100,15 @@ def summarise(
     calls = None
     if len(transcript.calls) <= _MAX_CALLS:
         calls = [_call_summary(call) for call in transcript.calls]
-    steps = {signal.step for signal in signals}
-    decisions = transcript.decisions()
     # Digits are dropped because instructions often begin with the date.
     opening = re.sub(r"\d", "", transcript.first_text("system")[:200])[:40]
     return Summary(
         run=run.id,
         verdict=verdict,
         agent=(run.name, opening),
-        task=_task(run, transcript),
+        task=_task(run, transcript, opening),
         signals=signals,
         calls=calls,
-        decisions={step: by for step, by in decisions.items() if calls or step in steps},
         measures=_measures(transcript, prices),
     )
 
@@ -135,9 +132,10 @@ def _limited(signals: list[Signal]) -> list[Signal]:
     return sorted(kept.values(), key=lambda signal: -signal.weight)[:_MAX_SIGNALS]
 
 
-def _task(run: Run, transcript: Transcript) -> object:
+def _task(run: Run, transcript: Transcript, instructions: str) -> object:
     if tags := task_tags(run):
-        return tuple(sorted(tags.items()))
+        # Two sets of tasks may use the same numbers.
+        return instructions, *sorted(tags.items())
     recording = transcript.recording
     requests = transcript.turns[0].latest("user") if transcript.turns else []
     given = recording.tree_or_none(recording.opening.input)

@@ -26,6 +26,7 @@ from runback.store import Store, reader
 
 _COMPARED = 100
 """How many passing runs are read for comparison, if they were not selected."""
+_MIN_RUNS_OF_AN_AGENT = 4
 _MAX_SUSPECTS = 10
 _EXAMPLES_TRIED = 5
 _PASSING_LABELS = ("pass", "passed", "correct", "success", "right")
@@ -77,7 +78,8 @@ def triage_run(store: Store, run: Run, prices: Mapping[str, Price]) -> Triage:
     source = _Source(store, prices)
     own = summarise(run, recording, source.verdicts([run])[run.id], source.load, prices)
     candidates = source.passing_like([run], RunFilter())
-    passing = [other for other in source.summaries(candidates) if other.agent == own.agent]
+    passing = source.summaries(candidates)
+    passing = [other for other in passing if other.agent == own.agent] or passing
     _compare([own, *passing])
     ranked = rank(own, shares_among(passing))[:_MAX_SUSPECTS]
     transcript = Transcript(recording)
@@ -178,12 +180,23 @@ def _is_passing(score: Score) -> bool:
 
 def _compare(summaries: Sequence[Summary]) -> None:
     """Adds the signals that only a comparison with the same agent's other runs can give."""
+    for runs in _by_agent(summaries):
+        # Instructions that differ from run to run, or that decide the verdict, would leave a run
+        # with nothing to be compared with. Then only the agent's name counts.
+        verdicts = {run.verdict for run in runs} - {"unscored"}
+        if len(runs) < _MIN_RUNS_OF_AN_AGENT or len(verdicts) == 1:
+            for run in runs:
+                run.agent = run.agent[0], ""
+    for runs in _by_agent(summaries):
+        for summary, signal in [*differences(runs), *outliers(runs)]:
+            summary.signals.append(signal)
+
+
+def _by_agent(summaries: Sequence[Summary]) -> list[list[Summary]]:
     by_agent = defaultdict(list)
     for summary in summaries:
         by_agent[summary.agent].append(summary)
-    for runs in by_agent.values():
-        for summary, signal in [*differences(runs), *outliers(runs)]:
-            summary.signals.append(signal)
+    return list(by_agent.values())
 
 
 def _after_groups(store: Store, groups: list[Group], summaries: list[Summary]) -> list[Advice]:
