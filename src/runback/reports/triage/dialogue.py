@@ -102,7 +102,9 @@ def user_turns(transcript: Transcript) -> Iterator[Signal]:
             continue
         if amendment := _found(_AMENDS, said):
             reason = f"the user changes the request: {amendment}"
-            yield Signal("amendment", "The user changes the request", step.number, reason, 0.3, "hint")
+            yield Signal(
+                "amendment", "The user changes the request", step.number, reason, 0.3, "hint"
+            )
         request = _found(_GO_AHEAD, said)
         if request and step is recording.records[-1]:
             title = "The run ends without acting on the user's go-ahead"

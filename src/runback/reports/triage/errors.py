@@ -51,7 +51,9 @@ def failed_writes(transcript: Transcript) -> Iterator[Signal]:
             yield Signal("failed_write", "", call.decided_in, reason, 0.4, "hint")
         if subject and call.error and subject in last_write:
             reason = f"a later write to {subject} fails, at step {call.step}"
-            yield Signal("earlier_write", "", last_write.pop(subject).decided_in, reason, 0.5, "hint")
+            yield Signal(
+                "earlier_write", "", last_write.pop(subject).decided_in, reason, 0.5, "hint"
+            )
         elif subject and call.has_succeeded:
             last_write[subject] = call
 
