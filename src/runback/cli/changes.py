@@ -30,6 +30,12 @@ _add_options = options.combined(
     ),
     click.option("--resample", is_flag=True, help="Ask the model again from the step on."),
     click.option(
+        "--fresh",
+        is_flag=True,
+        help="Run the agent again on the same input, with every model call and read live. No "
+        "effect is performed.",
+    ),
+    click.option(
         "--refresh",
         metavar="NAME",
         multiple=True,

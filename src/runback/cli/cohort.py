@@ -93,8 +93,9 @@ def command(
             "--resume continues the experiment with its original options.",
             "Leave out the filters, the changes and --check.",
         )
-    if not resume and (plan["at"] is None or given["check"] is None):
-        raise Error("A cohort needs --at STEP and --check CMD.", "See: runback cohort --help")
+    has_start = plan["at"] is not None or changes.get("fresh") or words
+    if not resume and (given["check"] is None or not has_start):
+        raise Error("A cohort needs --at STEP and --check CHECK.", "See: runback cohort --help")
     start = partial(journal.cohort, **plan)
     if resume:
         start = partial(journal.resume_cohort, resume, retry=retry)

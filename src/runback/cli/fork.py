@@ -16,6 +16,7 @@ from runback.cli.terminal import Terminal, join, text, word
 from runback.cli.verdicts import EXIT_CODES, explain, name_contained, name_guards
 from runback.core.codec import Tree
 from runback.core.compare.difference import ABSENT
+from runback.core.log.diagnostics import ConversationUse
 from runback.experiments.diff.steps import compare_outcomes
 from runback.experiments.fork import Contrast, Fork
 from runback.query import formatting
@@ -25,7 +26,9 @@ from runback.query.summaries import in_words, some_of
 
 @click.command("fork")
 @options.run_argument("run")
-@click.option("--at", required=True, metavar="STEP", help="Fork just before this step.")
+@click.option(
+    "--at", metavar="STEP", help="Fork just before this step. With --fresh, the default is 1."
+)
 @change_options
 @click.option(
     "--samples",
@@ -58,6 +61,8 @@ def command(
     Examples:  runback fork last --at get_policy --result '{"days": 30}'
                runback fork last --at get_policy --tool get_policy=fixes:get_policy
                runback fork last --at 15 --model gpt-5 --samples 20
+               runback fork last --fresh
+               runback fork IMPORTED -- python agent.py {input}
     """
     output = options.agent_output(as_json)
     branch = partial(options.journal().fork, run, command=words, stdout=output, **given, **changes)
@@ -131,6 +136,8 @@ def _fields(fork: Fork) -> Iterator[tuple[str, Text | str]]:
     if fork.held["kept"]:
         yield "changed before", "\n".join(map(formatting.change, fork.held["kept"]))
     yield "changed", "\n".join(_changes(fork))
+    if fork.conversation:
+        yield "conversation", _conversation(fork.conversation)
     if fork.repeated_at:
         yield "note", _repeated(fork.at, fork.repeated_at)
     failure = fork.model_failure
@@ -155,6 +162,15 @@ def _fields(fork: Fork) -> Iterator[tuple[str, Text | str]]:
     elif fork.checked_with:
         yield "check", fork.checked_with
     yield "reused", _reused(fork.saved)
+
+
+def _conversation(use: ConversationUse) -> str:
+    turns = formatting.count(use.turns, "user turn")
+    results = formatting.count(use.results, "tool result")
+    supplied = f"supplied {use.turns_supplied} of {turns} and {use.results_supplied} of {results}"
+    if use.left_at is None:
+        return f"{supplied}\nThe agent asked for nothing that the trace could not answer."
+    return f"{supplied}\nIt left the trace at step {use.left_at}: {use.reason}."
 
 
 def _repeated(asked: int, again: int) -> str:

@@ -37,6 +37,7 @@ class Changes(TypedDict, total=False):
     instructions: str | None
     """The text of the instructions, not a path."""
     resample: bool
+    fresh: bool
     refresh: str | Sequence[str] | None
     tool: Mapping[str, str | Callable[..., Any]] | None
     policy: str | os.PathLike[str] | None
@@ -65,6 +66,7 @@ def change_of(**given: Unpack[Changes]) -> tuple[Change, Functions]:
         state={path: stored(value) for path, value in state.items()},
         edit=ModelEdit(*split_model(given.get("model")), settings, given.get("instructions")),
         resample=given.get("resample", False),
+        fresh=given.get("fresh", False),
         refresh=(refresh,) if isinstance(refresh, str) else tuple(refresh),
         tools={
             name: name_of(tool) if callable(tool) else check_reference(tool)

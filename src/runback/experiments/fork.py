@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from runback.core.codec import Tree
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
-from runback.core.log.diagnostics import ContainedWrite, Gap, RunDiagnostics
+from runback.core.log.diagnostics import ContainedWrite, ConversationUse, Gap, RunDiagnostics
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls, usage_of
@@ -24,6 +24,7 @@ from runback.core.replay.divergence import original_world
 from runback.core.replay.fork_checks import check_change
 from runback.core.replay.sandbox import CONTAINED
 from runback.core.reports import Reportable
+from runback.experiments.conversations import is_conversation, is_read_in, with_conversation
 from runback.experiments.diff.comparison import changed_files
 from runback.experiments.diff.steps import compare_outcomes, outcome_is_known
 from runback.experiments.effect_results import effect_differences, has_acted_differently
@@ -83,6 +84,8 @@ class Fork(Reportable, frozen=True):
         repeated_at: If step `at` only stopped to ask a person, the step of the parent at which the
             agent made that call again.
         checked_with: The check that was used.
+        conversation: If your agent had an imported conversation: how many of its `turns` and
+            `results` were supplied, and where it left the trace (`left_at` and `reason`).
     """
 
     id: str
@@ -111,6 +114,7 @@ class Fork(Reportable, frozen=True):
     effect_differences: tuple[dict[str, Any], ...] = ()
     repeated_at: int | None = None
     checked_with: str | None = None
+    conversation: ConversationUse | None = None
 
 
 def fork(
@@ -120,6 +124,8 @@ def fork(
     *,
     must_apply: bool = True,
 ) -> Fork:
+    if is_conversation(parent, spec.command):
+        spec = with_conversation(spec, parent)
     check_change(parent, spec.change)
     if spec.from_checkpoint:
         plan_skip(parent, spec.change.at)
@@ -165,7 +171,12 @@ def _missing_credentials(parent: Recording) -> list[Gap]:
 
 def _require_applied(parent: Recording, report: Fork) -> None:
     for part in report.changed:
-        if part["steps"] or (part["change"] == "code" and report.changed_files):
+        is_other_code = report.changed_files or report.conversation
+        if (
+            part["steps"]
+            or part["change"] == "fresh"
+            or (part["change"] == "code" and is_other_code)
+        ):
             continue
         later = ", ".join(sorted({s.name for s in parent.records if s.number >= report.at}))
         no_model = "no model call that can take it was made from there on"
@@ -246,6 +257,7 @@ def _report(
         from_original_world=tuple(original_world(child)),
         model_failure=_model_failure(child, at),
         repeated_at=_repeated_at(parent, at),
+        conversation=diagnostics.conversation,
     )
 
 
@@ -306,6 +318,10 @@ def contrasts(parent: Recording, child: Recording, at: int) -> dict[str, Any]:
     is_changed = bool(compare_outcomes(parent.outcome, child.outcome))
     is_known = outcome_is_known(parent) and outcome_is_known(child)
     effects = [_effects(side, at) for side in (parent, child)]
+    if parent.launch.imported and not child.launch.imported:
+        # A trace has no exit status, and does not know which of the agent's tools only read.
+        is_changed = is_known = False
+        effects[0] = [call for call in effects[0] if not is_read_in(child, call["name"])]
 
     def contrast(sides: list[Any], by: Callable[[Tree], Tree], part: str) -> Contrast:
         before, after = sides

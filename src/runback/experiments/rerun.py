@@ -94,7 +94,7 @@ def rerun(
     `functions` holds the tools that a fork replaces, where the user gave them as objects.
     """
     recording.require_content()
-    if recording.launch.imported:
+    if recording.launch.imported and not (spec.command and isinstance(spec, ForkSpec)):
         from runback.experiments import synthetic_agent
 
         with with_private_folder(spec) as spec:

@@ -301,7 +301,7 @@ class Journal:
         self,
         run: Run | str,
         *,
-        at: int | str,
+        at: int | str | None = None,
         samples: int | None = None,
         check: checks.Check | None = None,
         check_timeout: float = checks.SECONDS,
@@ -321,7 +321,8 @@ class Journal:
             run: The run to fork.
             at: The step before which the fork begins.
             samples: Run this many forks with the change and as many without, and compare them.
-            check: A function or shell command that judges a run, given as `describe` returns it.
+            check: What judges a run: an expression, a name from `[checks]`, a `CheckSpec`, or a
+                function or shell command that gets the run as `describe` returns it.
             check_timeout: The seconds that a check may take.
             fork_timeout: With `samples`, the seconds after which a fork is stopped and left out.
             jobs: How many forks run at once.
@@ -334,6 +335,7 @@ class Journal:
             set: Settings for each model call from the step on.
             instructions: The system prompt from the step on.
             resample: Ask the model again from the step on.
+            fresh: Run every model call and read live, by default from the first step.
             refresh: Names of reads to run for real instead of using their recorded results.
             tool: Replacements for tools, by name: functions, or `module:function`.
             policy: A settings file whose policy applies from the step on.
@@ -382,7 +384,7 @@ class Journal:
     def cohort(
         self,
         *,
-        at: int | str,
+        at: int | str | None = None,
         check: checks.Check,
         from_checkpoint: bool = False,
         command: Command = (),

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from runback.core.errors import Error
 from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.records import Run
+from runback.core.replay.changes import Change
 from runback.core.replay.fork_checks import check_change, require_change
 from runback.experiments import checks, cohort, cohort_runner, rerun
 from runback.experiments.blame import Blame, blame
@@ -19,6 +20,7 @@ from runback.experiments.changing import Changes, change_of
 from runback.experiments.checks import Check
 from runback.experiments.cohort import Cohort
 from runback.experiments.cohort_runner import CohortOptions
+from runback.experiments.conversations import is_conversation, require_playable
 from runback.experiments.executors import SingleForkExecutor, open_executor
 from runback.experiments.fork import Fork
 from runback.experiments.runner import ExperimentRunner, ForkOptions
@@ -40,7 +42,7 @@ class CohortKeywords(CohortOptions, ExperimentFilterOptions, total=False):
 
 def fork(
     run: Run,
-    at: int | str,
+    at: int | str | None,
     changes: Changes,
     *,
     samples: int | None,
@@ -61,7 +63,10 @@ def fork(
     change, functions = change_of(**changes)
     parent = run._recording
     names = (reads,) if isinstance(reads, str) else tuple(reads)
+    change, at = _with_defaults(change, at, [run], options.command)
     change = replace(change, at=run._step_on_path(at).number, reads=names)
+    if is_conversation(parent, options.command):
+        require_playable(parent, change)
     rerun.require_consent(options.command, parent, yes=yes)
     check_change(parent, change)
     if samples is None:
@@ -76,21 +81,39 @@ def fork(
         return sample(runner, parent, change, samples)
 
 
+def _with_defaults(
+    change: Change, at: int | str | None, runs: Sequence[Run], command: tuple[str, ...]
+) -> tuple[Change, int | str]:
+    """A fresh rerun starts at the first step. So does the user's agent on an imported run."""
+    is_played = all(is_conversation(run._recording, command) for run in runs)
+    if is_played and not change.parts():
+        change = replace(change, fresh=True)
+    if at is None and not (change.fresh or is_played):
+        raise Error(
+            "A fork needs the step at which it begins.",
+            "Give `at=`, or `fresh=True` to run the whole agent again.",
+        )
+    return change, 1 if at is None else at
+
+
 def start_cohort(
     store: Store,
     run_filter: RunFilter,
     options: CohortOptions,
     *,
-    at: int | str,
+    at: int | str | None,
     check: Check,
     command: tuple[str, ...],
     from_checkpoint: bool,
 ) -> Cohort:
     changes: Any = {key: options.pop(key) for key in Changes.__annotations__ if key in options}  # type: ignore[misc]
     change, functions = change_of(**changes)
-    require_change(change)
+    if not command:
+        require_change(change)
     checks.parse(check)
     runs = select(store, run_filter)
+    change, at = _with_defaults(change, at, runs, command)
+    require_change(change)
     plan = cohort.Plan(
         id=new_id(),
         started=now(),

@@ -139,6 +139,7 @@ def change(part: Mapping[str, Any]) -> str:
         "set": f"the setting {name}, to {brief(to)}",
         "instructions": f"the instructions, to {brief(to, 80)}",
         "resample": "the model's answers, asked again",
+        "fresh": "the model's answers and the reads, all live",
         "refresh": f"the results of {reads}, fetched live",
         "tool": f"the tool {name}, to {to}",
         "policy": f"the policy, to {to}",

@@ -24,6 +24,7 @@ from runback.core.log.recording import Launch, Recording
 from runback.core.policy.rules import Policy
 from runback.core.redaction import Redactor, has_placeholder
 from runback.core.replay.checkpoint_skip import plan_skip
+from runback.core.replay.modes.conversation_fork import ConversationForkMode
 from runback.core.replay.modes.fork import ForkMode
 from runback.core.replay.modes.imported_fork import ImportedForkMode
 from runback.core.replay.modes.live_replay import LiveReplayMode
@@ -33,6 +34,7 @@ from runback.core.replay.modes.resume import ResumeMode
 from runback.core.replay.modes.rollback import RollbackMode
 from runback.core.settings import DEFAULTS, Settings
 from runback.core.values.hashing import Value
+from runback.providers.supplied import conversation_of
 from runback.runtime.base import environment, log, patching
 from runback.runtime.base.clock import now
 from runback.runtime.base.configuration import find_settings, project_settings, settings_file
@@ -209,6 +211,10 @@ def _start_fork(
     settings = settings.with_reads(spec.change.reads)
     lease = _lease(spec, spec.run)
     launch = replace(parent.launch, change=serialise(spec.change.parts()).decode())
+    is_conversation = bool(launch.imported and spec.command)
+    if is_conversation:
+        # The fork has code, so it is a recording like any other.
+        launch = replace(environment.describe_launch(spec.command), change=launch.change)
     if spec.command:
         command = environment.describe_launch(spec.command).command
         launch = replace(launch, command=command, directory=os.path.abspath(spec.directory))
@@ -217,8 +223,19 @@ def _start_fork(
         launch = launch.moved(spec.worker_paths.back)
     redactor = redactor_for(settings)
     opening, writer = _create_journal(spec, lease, launch, settings, redactor, None, parent)
-    mode_class = ImportedForkMode if launch.imported else ForkMode
-    mode = mode_class(spec.run, parent, settings, spec.change)
+    mode: ForkMode
+    if is_conversation:
+        mode = ConversationForkMode(
+            spec.run,
+            replace(parent, own_launch=launch),
+            settings,
+            spec.change,
+            conversation_of(parent),
+            has_first_turn=spec.has_first_turn,
+        )
+    else:
+        mode_class = ImportedForkMode if launch.imported else ForkMode
+        mode = mode_class(spec.run, parent, settings, spec.change)
     run = RunContext(opening, mode, settings, Destination(writer, lease), redactor=redactor)
     add_standard_extensions(run)
     if not launch.imported:

@@ -55,6 +55,7 @@ from runback.runtime.pipeline.results import revise_record
 from runback.runtime.state.call import Call
 from runback.runtime.state.edits import Edits
 from runback.runtime.state.step import StepState
+from runback.runtime.state.supplied_results import result_from_text
 from runback.runtime.state.task import TaskContext
 
 _MEMORY = "memory"
@@ -272,6 +273,10 @@ class DiscoveredCall(Call):
             reason += " (resume with `yes=True` to accept that)"
             self._run.control.refuse(Gap(self.step.number, None, reason, "memory"))
         self._run.recorder.note_gap(Gap(self.step.number, None, reason, "memory"))
+
+    def from_text(self, text: str | None) -> Any:
+        function = self.candidate.reference() or self._invocation.function
+        return result_from_text(function, super().from_text(text))
 
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         return function(**self.input)

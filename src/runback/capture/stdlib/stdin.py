@@ -40,6 +40,20 @@ class _InputCall(Call):
     def invoke(self) -> Any:
         return self._ask()
 
+    def invoke_replacement(self, function: Callable[..., Any]) -> Any:
+        return function()
+
+    def from_text(self, text: str | None) -> Any:
+        """Gives one turn to one read. A reader of lines gets the turn as a single line."""
+        if self.name == "input":
+            return super().from_text(text)
+        lines = []
+        if text is not None:
+            lines = [f"{text if self.name.endswith('.read') else ' '.join(text.splitlines())}\n"]
+        if self.name.endswith(".readlines"):
+            return [line.encode() for line in lines] if ".buffer." in self.name else lines
+        return "".join(lines).encode() if ".buffer." in self.name else "".join(lines)
+
 
 def _ask(name: str, parameter: str, ask: Callable[..., Any], *args: Any) -> Any:
     task = current_task()

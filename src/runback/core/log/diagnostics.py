@@ -90,6 +90,26 @@ class Withholding(msgspec.Struct, frozen=True):
     """Where in the settings file that line goes."""
 
 
+class ConversationUse(msgspec.Struct):
+    """How much of an imported conversation an agent used.
+
+    Attributes:
+        turns: How many turns the user has in the trace.
+        results: How many tool results the trace has.
+        turns_supplied: How many of those turns the agent got.
+        results_supplied: How many of those results the agent got.
+        left_at: The fork's first step that the trace could not answer, or may have answered badly.
+        reason: What happened at that step.
+    """
+
+    turns: int
+    results: int
+    turns_supplied: int = 0
+    results_supplied: int = 0
+    left_at: int | None = None
+    reason: str | None = None
+
+
 class StopReason(enum.StrEnum):
     """Why a mode stopped its run."""
 
@@ -146,6 +166,7 @@ class RunDiagnostics(msgspec.Struct):
     is_repetition: bool = False
     """Whether a resumed run only failed again, on the same recorded results."""
     rollback: Rollback | None = None
+    conversation: ConversationUse | None = None
     agent_error: str | None = None
     """The error that ended the agent, as the last line of a traceback gives it."""
     lost_line: Difference | None = None

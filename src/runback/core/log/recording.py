@@ -133,6 +133,8 @@ class Recording(msgspec.Struct, frozen=True):
     """False if the run's snapshots were left out of its bundle."""
     worker_paths: PathMapping | None = None
     """On a cluster's worker: maps the paths in `launch` to its copy of the agent's code."""
+    own_launch: Launch | None = None
+    """For an imported run that the user's agent plays: how that agent was started."""
 
     @property
     def id(self) -> str:
@@ -177,6 +179,8 @@ class Recording(msgspec.Struct, frozen=True):
     def launch(self) -> Launch:
         if self.pruning:
             return Launch("")
+        if self.own_launch:
+            return self.own_launch
         launch = msgspec.convert(self.value(self.opening.launch), Launch)
         if self.worker_paths:
             launch = launch.moved(self.worker_paths)

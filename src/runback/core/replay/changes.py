@@ -53,6 +53,8 @@ class Change(msgspec.Struct, frozen=True):
     apply to steps that run live anyway, and never make a step run live."""
     reads: tuple[str, ...] = ()
     """Tools that count as reads in this fork, as if the settings said so."""
+    fresh: bool = False
+    """Whether every model call and read runs live."""
 
     def is_in_force(self, label: str, number: int) -> bool:
         return number >= self.kept.get(label, 0)
@@ -95,6 +97,8 @@ class Change(msgspec.Struct, frozen=True):
             add("instructions", edit.instructions)
         if self.resample:
             add("resample")
+        if self.fresh:
+            add("fresh")
         if self.policy:
             add("policy", self.policy)
         if self.code:

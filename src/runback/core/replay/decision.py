@@ -45,6 +45,13 @@ class WaitFor(enum.Enum):
     __hash__ = object.__hash__
 
 
+class SuppliedText(NamedTuple):
+    """A result that an imported conversation holds as text. The call gives it its own type."""
+
+    text: str | None
+    """None stands for the end of the user's input."""
+
+
 class Decision(NamedTuple):
     source: Source
     number: int = 0

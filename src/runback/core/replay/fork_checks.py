@@ -23,7 +23,12 @@ def require_change(change: Change) -> None:
         raise Error(
             "A fork needs a change.",
             "Give `result=`, `state=`, `model=`, `set=`, `instructions=`, `resample=True`, "
-            "`refresh=`, `tool=`, `policy=` or `code=True`.",
+            "`refresh=`, `fresh=True`, `tool=`, `policy=` or `code=True`.",
+        )
+    if change.fresh and change.allow_effects:
+        raise Error(
+            "`fresh=True` performs no effect, so it cannot take `allow_effects=True`.",
+            "To run the agent for real, record a new run.",
         )
     if change.state and change.result is not None:
         raise Error("`result=` and `state=` both give that step its result.", "Leave one out.")

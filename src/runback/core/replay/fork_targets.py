@@ -30,8 +30,10 @@ class ForkTargets:
         self._effects = effects
         self.labels = frozenset(change.parts())
         """The labels of what this fork changes, without what it inherits from earlier forks."""
-        self._changes_models = change.resample or any(
-            label.startswith(_MODEL_LABELS) for label in self.labels
+        self._changes_models = (
+            change.resample
+            or change.fresh
+            or any(label.startswith(_MODEL_LABELS) for label in self.labels)
         )
         self._files_read: dict[int, set[str]] = defaultdict(set)
         for verb, path, number in recording.noted("files"):
@@ -51,11 +53,15 @@ class ForkTargets:
         if request.kind == "model":
             if change.resample:
                 labels.append("resample")
+            if change.fresh:
+                labels.append("fresh")
         elif self._is_safe_to_refresh(request):
             is_leaf = self._is_leaf_read(request, step)
             for name in change.refresh:
                 if name == request.name or (name == "*" and is_leaf):
                     labels.append(f"refresh {name}")
+            if change.fresh and is_leaf:
+                labels.append("fresh")
             if change.code and step and _has_other_code(step, request):
                 labels.append("code")
         return labels

@@ -34,8 +34,8 @@ def run(
         return RunReport(RunDiagnostics(gaps=gaps, stopped=reason, guard="none", file_guard="none"))
     change = spec.change
     options_that_need_code = {
-        "a command": spec.command,
         "`refresh=`": change.refresh,
+        "`fresh=True`": change.fresh,
         "`code=True`": change.code,
         "`allow_effects=True`": change.allow_effects,
     }
@@ -43,7 +43,8 @@ def run(
     if given:
         raise Error(
             f"Run {recording.id} was imported, so it has no code, and cannot take {given[0]}.",
-            "Change `model=`, `instructions=` or `set=`, or give `result=` or `tool=`.",
+            "Change `model=`, `instructions=` or `set=`, or give `result=` or `tool=`. To test "
+            "your own agent on its conversation, give `command=`.",
         )
     turns = turns_from(recording, change)
     # If the user gives the model's reply, the recording may be enough for the rest of the fork.

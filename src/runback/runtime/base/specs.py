@@ -85,6 +85,8 @@ class ForkSpec(_LeasedRerunSpec, frozen=True, kw_only=True, tag="fork"):
     from_checkpoint: bool = False
     model_interval: float = 0.0
     """The least number of seconds between two live model calls."""
+    has_first_turn: bool = False
+    """Whether the command holds the user's first turn of an imported conversation."""
 
 
 class ResumeSpec(_LeasedRerunSpec, frozen=True, kw_only=True, tag="resume"):

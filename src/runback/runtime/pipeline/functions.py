@@ -21,6 +21,7 @@ from runback.runtime.base.data_objects import only_reads_data, shallow_copy
 from runback.runtime.base.fingerprints import source_of
 from runback.runtime.base.type_schemas import schemas_of
 from runback.runtime.state.call import Call
+from runback.runtime.state.supplied_results import result_from_text
 
 INJECTED: set[str] = set()
 """Names of types that a framework passes to a tool besides the model's arguments."""
@@ -287,6 +288,9 @@ class FunctionCall(Call):
         if self._receiver_copy is not None:
             return self.function(self._receiver_copy, *self.args[1:], **self.kwargs)
         return self.function(*self.args, **self.kwargs)
+
+    def from_text(self, text: str | None) -> Any:
+        return result_from_text(self.function, super().from_text(text))
 
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         args = self.args

@@ -9,7 +9,7 @@ from typing import Any
 
 from runback.core.errors import Denied, Error
 from runback.core.outcome import Outcome
-from runback.core.replay.decision import Source
+from runback.core.replay.decision import Source, SuppliedText
 from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.base.context import entered
 from runback.runtime.state.run import RunContext
@@ -55,6 +55,8 @@ def call_function(run: RunContext, step: StepState) -> Any:
         if known and known.error:
             raise known.error
         raise Denied(f"{call.name} {step.notes.facts['reason']}.")
+    if known and isinstance(known.value, SuppliedText):
+        return call.invoke_replacement(lambda *_, **__: call.from_text(known.value.text))
     if known:
         return call.invoke_replacement(lambda *_, **__: known.value)
     if source in (Source.REPLACEMENT, Source.FALLBACK):

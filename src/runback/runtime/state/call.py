@@ -99,6 +99,12 @@ class Call:
         """Returns the output for a result that the user gave in place of the recorded one."""
         return decode(serialise(with_recorded_types(result, recorded)))
 
+    def from_text(self, text: str | None) -> Any:
+        """Returns what a replacement should return, given an imported conversation's text."""
+        if text is None:
+            raise EOFError("The conversation has no more turns.")
+        return text
+
     def invoke_replacement(self, function: Callable[..., Any]) -> Any:
         """Calls a replacement or a simulation with this call's arguments."""
         raise NotImplementedError
