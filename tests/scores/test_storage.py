@@ -5,7 +5,6 @@ import pytest
 
 import runback
 from runback.journal import store_of
-from runback.query import scores
 
 pytestmark = pytest.mark.usefixtures("any_store")
 
@@ -13,10 +12,7 @@ KEY = "sk-proj-" + "a1B2c3D4" * 6
 
 
 def selected(journal, *comparisons, failed=False):
-    store = store_of(journal)
-    found = scores.conditions(store, comparisons, is_failed=failed)
-    where = " AND ".join(sql for sql, _ in found)
-    return {row.id for row in store.runs_where(where, [p for _, each in found for p in each])}
+    return {run.id for run in journal.runs(score=comparisons, failed=failed)}
 
 
 def rewrite_bundle(path, change):

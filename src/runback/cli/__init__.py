@@ -19,7 +19,7 @@ from runback.cli.terminal import Terminal, text
 from runback.core.errors import Error, Unavailable
 
 SECTIONS = {
-    "Record and debug": ("demo", "record", "runs", "show", "ui", "replay", "fork", "diff"),
+    "Record and debug": ("demo", "record", "runs", "show", "ui", "replay", "fork", "diff", "mcp"),
     "Test a change, or find a cause": ("cohort", "experiments", "triage", "blame"),
     "Resume and roll back": ("resume", "pause", "rollback", "restore"),
     "Decide for a waiting run": ("inbox", "approve", "reject", "answer", "settle"),

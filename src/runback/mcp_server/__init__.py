@@ -1,0 +1,1 @@
+"""Offers a store to a coding agent over the Model Context Protocol."""
