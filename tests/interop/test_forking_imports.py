@@ -235,3 +235,8 @@ def test_a_cohort_of_imported_runs(journal, model):
     cohort = journal.cohort(tags={"set": "a"}, at="model", instructions="half", check=refunds_half)
     assert (cohort.improved, cohort.unverifiable, cohort.verdict) == (8, 1, "improvement")
     assert cohort.control == {"asked": 8, "improved": 0, "regressed": 0}
+
+
+def test_a_claude_code_session_can_be_forked(journal, model):
+    fork = journal.fork(imported(journal, story.claude_code(), "a.jsonl"), at=1, model="other")
+    assert (fork.status, fork.outcome.after["value"], fork.withheld) == ("ok", "All done.", ())

@@ -7,7 +7,8 @@ import pytest
 import zstandard
 
 import runback
-from runback.interop import documents, importing
+from runback.interop import documents, importing, trajectories
+from runback.interop.identity import id_of
 from runback.interop.traces import Chat, TraceStep
 from runback.interop.trajectories import builder
 from tests.support import trajectories as story
@@ -134,6 +135,27 @@ def test_values_are_counted_before_parsing_and_text_is_not(journal, monkeypatch,
     for content in (json.dumps(many), "\n".join(map(json.dumps, many)), json.dumps(many, indent=1)):
         assert "limit of 100 JSON values" in refusal(journal, "a.json", content)
     assert len(imported(journal, story.openai('\\", [{' * 100)).steps) == 7
+
+
+@pytest.mark.parametrize("key", [None, "history"])
+def test_a_conversation_that_is_too_long_is_refused_unparsed(journal, monkeypatch, key):
+    monkeypatch.setattr(documents, "parse", None)
+    turns = [{"role": "user", "content": "Hello"}] * 40_000
+    content = json.dumps({key: turns} if key else turns)
+    assert "limit of 10,000 messages" in refusal(journal, "a.json", content)
+
+
+def test_a_long_conversation_has_each_prompt_and_the_id_that_copies_would_give(journal):
+    roles = ("user", "assistant")
+    turns = [{"role": roles[number % 2], "content": f"é{number}"} for number in range(140)]
+    run = imported(journal, turns)
+    assert [step.input["body"]["messages"] for step in run.steps[::2]] == [
+        turns[:count] for count in range(1, 140, 2)
+    ]
+    [trace] = trajectories.read_documents([turns])
+    for step in trace.steps[::2]:
+        step.chat.messages = list(step.chat.messages)
+    assert id_of(trace) == run.id
 
 
 def test_half_of_a_surrogate_pair_does_not_spoil_a_message(journal):

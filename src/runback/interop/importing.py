@@ -25,7 +25,7 @@ from runback.interop.errors import shape_errors_reported
 from runback.interop.identity import id_of, id_prefix_of
 from runback.interop.storing import store_trace
 from runback.interop.traces import Trace
-from runback.interop.trajectories import MalformedFile
+from runback.interop.trajectories import MalformedFile, lengths
 from runback.interop.trajectories.repeats import SeenSteps, may_repeat
 from runback.store import Store
 
@@ -223,6 +223,7 @@ class _Importer:
                 self._add_spans(found_spans, path)
                 return []
             data = documents.as_utf8(data)
+            lengths.check_one_document(data)
             rest = documents.parse(data)
             parsed = [next(rest)]
             if isinstance(parsed[0].value, DamagedLine):
@@ -230,7 +231,7 @@ class _Importer:
             # Spans are packed as they are parsed, but a trajectory is read as a whole.
             if not spans.has_spans(parsed[-1].value):
                 documents.check_size(data)
-                parsed += rest
+                parsed += lengths.checked_lines(parsed[-1], rest)
         with shape_errors_reported("It"):
             found_spans = spans.read_documents(_intact_values(chain(parsed, rest), damage))
         if found_spans is None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from msgspec import UNSET
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from runback.core.codec import ArgumentEncoder, encode
 from runback.core.log import threads
@@ -22,9 +22,11 @@ from runback.core.log.recording import Launch
 from runback.core.scores import Score
 from runback.core.settings import Settings
 from runback.core.values.hashing import UNCAPTURED, DeltaBases, Ref, Value
+from runback.core.values.nodes import UnserializableField
 from runback.core.values.rope import Rope
 from runback.interop.fidelity import fidelity_of
-from runback.interop.traces import Chat, Trace, TraceStep
+from runback.interop.prompt_encoding import PromptEncoder
+from runback.interop.traces import Chat, Prefix, Trace, TraceStep
 from runback.query.scores import add_scores
 from runback.query.source_scores import SourceScore, as_scores, in_raw
 from runback.runtime.base.clock import now
@@ -63,6 +65,7 @@ class _RunWriter:
         self._trace = trace
         self._settings = settings
         self._encoder = ArgumentEncoder()
+        self._prompt_encoder = PromptEncoder()
         self._delta_bases = DeltaBases()
         self._redactor = redactor_for(settings)
         self._capture = Capture(settings)
@@ -82,6 +85,21 @@ class _RunWriter:
             encoded = encode(content)
             rope = Rope([encoded.data])
             unserializable = encoded.unserializable
+        return self._add_rope(rope, part, unserializable)
+
+    def _add_input(self, step: TraceStep, name: str) -> Ref:
+        chat = step.chat
+        if chat is None:
+            return self._add_value(step.input, name, "input")
+        if isinstance(chat.messages, Prefix):
+            outline = _request(replace(chat, messages=[]))
+            if rope := self._prompt_encoder.encode(outline, chat.messages):
+                return self._add_rope(rope, "input")
+        return self._add_value(_request(chat), name, "input")
+
+    def _add_rope(
+        self, rope: Rope, part: str, unserializable: tuple[UnserializableField, ...] = ()
+    ) -> Ref:
         rope, state = self._redactor.redact_rope(rope, part)
         self._new_values.append(self._delta_bases.add(rope, unserializable, state))
         return self._new_values[-1].ref
@@ -168,12 +186,10 @@ class _RunWriter:
     def _record(self, index: int, times: _Times, *, is_counted_below: bool) -> StepRecord:
         step = self._trace.steps[index]
         name = _label(self._redactor.redact_text(step.name)) or step.kind
-        step_input = step.input
         step_output = step.output
         facts: Facts = fidelity_of(step)
         if chat := step.chat:
             name = "openai.chat"
-            step_input = _request(chat)
             step_output = _response(chat)
             facts |= _model_facts(chat, is_counted_below)
         if step.call_id:
@@ -189,7 +205,7 @@ class _RunWriter:
             status=step.status,
             started=times.started,
             elapsed=times.elapsed,
-            input=self._add_value(step_input, name, "input"),
+            input=self._add_input(step, name),
             output=self._add_value(step_output, f"{name} output", "output") if has_output else None,
             error=None if step.error is None else self._add_value(step.error, "error"),
             effect=self._settings.is_effect(name, may_have_effect),

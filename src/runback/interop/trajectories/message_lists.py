@@ -30,7 +30,7 @@ from runback.providers.chat_format import ChatMessage, chat_content
 from runback.providers.content import ROLES, Turn, split_turn
 from runback.providers.loose import as_str, first, objects, structured
 
-_LISTS = (
+LIST_KEYS = (
     "messages",
     "conversation",
     "history",
@@ -41,6 +41,10 @@ _LISTS = (
     "trajectory",
     "transcript",
     "turns",
+    "dialog",
+    "dialogue",
+    "chat",
+    "log",
 )
 _SEVERAL_AGENTS = (
     "Several agents speak. Each prompt is the shared conversation, which may not be all that "
@@ -141,7 +145,7 @@ def _unwrap(record: Any) -> tuple[dict[str, Any], list[Any]] | None:
     """Returns the fields around a record's list of messages, and the list."""
     if not isinstance(record, dict):
         return ({}, record) if _is_turns(record) else None
-    key = next((key for key in _LISTS if _is_turns(record.get(key))), None)
+    key = next((key for key in LIST_KEYS if _is_turns(record.get(key))), None)
     return (without(record, key), record[key]) if key else None
 
 
