@@ -150,7 +150,10 @@ def _fields(fork: Fork) -> Iterator[tuple[str, Text | str]]:
         yield "model failed", _model_failure(failure)
     if fork.effects.before or fork.effects.after:
         yield "effects", _effects(fork)
-    yield "outcome", _outcome(fork.outcome)
+    if fork.conversation:
+        yield "outcome", formatting.outcome(fork.outcome.after)
+    else:
+        yield "outcome", _outcome(fork.outcome)
     if fork.ran_contained:
         yield "ran contained", _ran_contained(fork)
     if fork.withheld:
@@ -211,16 +214,16 @@ def _withheld(fork: Fork) -> str:
         lines.append(f"The call {first['reason']}, and a fork does not wait for a person.")
         lines.append("To continue, fork again at that step with --result.")
         return "\n".join(lines)
+    is_fresh = any(part["change"] == "fresh" for part in fork.changed)
+    allow = "" if is_fresh or fork.conversation else ", or pass --allow-effects"
     if first["cause"]:
         lines.append(f"It {with_flags(first['cause'])}.")
     if first["setting"]:
         lines.append(f"If it only reads, put this line {first['setting_place']}:")
         lines.append(f"  {first['setting']}")
-        lines.append("Otherwise, replace it with --tool, or pass --allow-effects.")
+        lines.append(f"Otherwise, replace it with --tool{allow}.")
     else:
-        lines.append(
-            "To continue, give the effect a simulate= function or --tool, or pass --allow-effects."
-        )
+        lines.append(f"To continue, give the effect a simulate= function or --tool{allow}.")
     return "\n".join(lines)
 
 

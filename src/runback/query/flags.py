@@ -25,6 +25,8 @@ _SPELT_ALIKE = """
 FLAGS = {keyword: "--" + keyword.replace("_", "-") for keyword in _SPELT_ALIKE.split()} | {
     "command": "-- COMMAND",
     "file": "--output",
+    "fresh": "--fresh",
+    "judge_model": "--judge-model",
     "recorded_model": "--recorded-model",
     "search": "--search",
     "tags": "--tag",

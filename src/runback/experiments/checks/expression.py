@@ -130,7 +130,7 @@ def _require_known(name: str, known: Collection[str], what: str) -> None:
         return
     close = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"The choices are: {', '.join(known)}."
-    if what == "variable":
+    if what == "variable" and not close:
         hint += ' Text needs quotes, as in called("refund").'
     raise Error(f"there is no {what} named {name}", hint)
 

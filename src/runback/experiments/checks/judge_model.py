@@ -38,7 +38,8 @@ def endpoint_of(spec: CheckSpec) -> Endpoint:
     if not model:
         raise Error(
             "A judge needs a model, and none is named.",
-            'Give `judge_model="NAME@https://host/v1"`, or set RUNBACK_JUDGE_MODEL.',
+            'Give `judge_model="NAME@https://host/v1"`, or set RUNBACK_JUDGE_MODEL. A check in '
+            "runback.toml and a CheckSpec name it with the key `model`.",
         )
     anthropic_base = os.environ.get("ANTHROPIC_BASE_URL")
     if base is None and anthropic_base and model.startswith("claude"):
