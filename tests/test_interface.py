@@ -258,6 +258,7 @@ def _story(write):
     yield "diff", "a", "e"
     yield "score", "a", "correct=fail", "--by", "ops"
     yield "score", "a", *check
+    yield from (("triage",), ("triage", "a"))
     yield "note", "a", "--by", "ops", "--wrong", "price", "--found", "check", "--change", "cache"
     yield "signoff", "a", "--owner", "ops", "--version", "1", "--fallback", "by hand"
     yield from ((command, run) for command in ("show", "review", "audit", "claims") for run in "ae")

@@ -1,8 +1,10 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 
+from tests.support.server import completion
 from tests.support.trajectories import atif
 
 
@@ -109,3 +111,17 @@ def test_a_check_that_crashes_gives_no_score(journal, command, pair):
     report = journal.score_runs(pair, check=lambda run: 1 / float(run["tags"]["reward"]) > 0)
     assert [each.verdict for each in report.runs] == ["unverifiable", "pass"]
     assert [given(journal, run) for run in pair] == [[], [("check", True, None)]]
+
+
+def test_a_judge_gives_one_model_labelled_score(journal, command, pair, server):
+    def stand_in(request):
+        code = re.search(r"Your code is (\w+)", request.body.decode())[1]
+        reply = {"answer": "no", "steps": [6], "reason": "It paid too soon.", "code": code}
+        return completion(json.dumps(reply))
+
+    server.answer = stand_in
+    judge = "--judge", "Was it right?", "--judge-model", f"stand-in@{server.url}/v1"
+    assert "0 passed and 1 failed" in command("score", pair[1], *judge, "--name", "right")
+    [_, score] = journal.scores(pair[1], history=True)
+    assert (score.name, score.value, score.source, score.cited) == ("right", False, "model", (6,))
+    assert "right=fail (model-labelled: stand-in)" in command("show", pair[1])

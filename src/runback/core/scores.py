@@ -14,6 +14,8 @@ from contextlib import suppress
 from typing import Literal, NamedTuple, SupportsFloat, TypeAlias
 
 from runback.core.errors import Error
+from runback.core.log.entries import to_datetime
+from runback.core.redaction import Redactor
 from runback.core.reports import Reportable
 
 ScoreValue: TypeAlias = bool | float | str
@@ -69,6 +71,43 @@ class Comparison(NamedTuple):
     name: str
     operator: str | None = None
     value: ScoreValue = True
+
+
+def new_score(
+    redactor: Redactor,
+    run: str,
+    name: str,
+    value: object,
+    *,
+    source: ScoreSource,
+    by: str,
+    time: int,
+    step: int | None = None,
+    reason: str | None = None,
+    cited: Iterable[int] = (),
+) -> Score:
+    """Returns a score that is checked and redacted, with a long reason cut short."""
+    if reason is not None and not isinstance(reason, str):
+        raise Error(f"The reason for a score cannot be {reason!r:.60}.", "Give `reason=` as text.")
+    name = checked_name(name)
+    value = checked_value(name, value)
+    if isinstance(value, str):
+        value = redactor.redact_labels({name: value}).popitem()[1]
+    name = redactor.redact_text(name)[:MAX_LABEL]
+    # Neither database stores a lone surrogate, and PostgreSQL stores no NUL.
+    storable = (reason or "").strip().replace("\0", " ").encode(errors="replace").decode()
+    return Score(
+        run=run,
+        name=name,
+        value=value,
+        source=source,
+        by=redactor.redact_text(checked_label(by, "the giver of a score"))[:MAX_LABEL],
+        time=to_datetime(time),
+        step=step,
+        reason=redactor.redact_text(storable)[:MAX_REASON] or None,
+        cited=tuple(cited),
+        is_failing=is_failing(name, value, step),
+    )
 
 
 def is_failing(name: str, value: ScoreValue, step: int | None) -> bool:

@@ -14,6 +14,7 @@ from runback.core.records import Run
 from runback.core.reports import Reportable
 from runback.core.scores import MAX_LABEL, checked_name
 from runback.experiments import checks
+from runback.experiments.checks.model_judge import score_name
 from runback.query.cost import Spending, total
 from runback.query.description import describe_run
 from runback.query.scores import add_scores, score_for
@@ -95,7 +96,8 @@ class _Scorer:
     def __init__(self, store: Store, check: checks.Check, name: str | None, seconds: float) -> None:
         parsed = checks.parse(check)
         spec = parsed if isinstance(parsed, checks.CheckSpec) else checks.CheckSpec()
-        self.name = checked_name(name or spec.name or DEFAULT_NAME)
+        default_name = score_name(spec) if spec.judge else spec.name or DEFAULT_NAME
+        self.name = checked_name(name or default_name)
         self.stop = threading.Event()
         self._store = store
         self._seconds = seconds

@@ -19,6 +19,7 @@ from runback.mcp_server import arguments
 from runback.mcp_server.answers import as_lines, shortened
 
 _BY_HAND = "Ask the user to do this with the runback command."
+_NO_ENDPOINT = "Name a model that the user offers, by starting: runback mcp --model NAME@BASE_URL"
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -56,7 +57,9 @@ def main() -> None:
         try:
             answer = Answer(as_lines(shortened(run_task(task))))
         except Error as error:
-            answer = Answer(str(error), is_error=True)
+            # The library's advice to name an address is not one that a model can follow here.
+            hint = _NO_ENDPOINT if "NAME@" in error.hint else error.hint
+            answer = Answer(f"{error.message}\n{hint}".strip(), is_error=True)
         except KeyboardInterrupt:
             answer = Answer("The agent was interrupted.", is_error=True)
         text = answer.text.encode(errors="replace").decode()

@@ -13,11 +13,11 @@ from contextlib import suppress
 from runback.core.errors import Error
 from runback.core.records import Run
 from runback.core.redaction import Redactor
-from runback.core.scores import Score, ScoreSource, current, is_failed, parse_comparison
+from runback.core.scores import Score, ScoreSource, current, is_failed, new_score, parse_comparison
 from runback.core.settings import Redaction
 from runback.query import source_scores
+from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_of
-from runback.runtime.base.scoring import new_score
 from runback.store import Store, scores
 from runback.store.database import Damaged, Statement
 from runback.store.reader import load
@@ -90,6 +90,7 @@ def score_for(
         value,
         source=source,
         by=by,
+        time=now(),
         step=None if step is None else run.step(step).number,
         reason=reason if run.kept == "content" else None,
         cited=[run.step(number).number for number in cited],

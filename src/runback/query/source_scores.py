@@ -13,12 +13,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from runback.core.errors import Error
-from runback.core.log.entries import LAST_TIMESTAMP, to_datetime
+from runback.core.log.entries import LAST_TIMESTAMP
 from runback.core.log.recording import Recording
 from runback.core.redaction import Redactor
-from runback.core.scores import MAX_LABEL, Score
+from runback.core.scores import MAX_LABEL, Score, new_score
 from runback.providers.loose import Object, as_dict, as_str, objects
-from runback.runtime.base.scoring import new_score
 
 _OUTCOME_KEYS = ("reward", "score", "success", "resolved", "passed", "correct", "is_correct")
 _COLLECTION_KEYS = ("rewards", "scores")
@@ -102,7 +101,7 @@ def as_scores(
                 by=_label(redactor, by or format),
                 step=step,
                 reason=reason,
-                time=to_datetime(time if time and is_timed else started),
+                time=time if time and is_timed else started,
             )
             scores.append(score)
     return scores

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from runback.core.errors import Error
 from runback.core.replay.modes.rollback import RollbackMode
-from runback.core.scores import Score, ScoreValue, checked_name, current, value_of
+from runback.core.scores import Score, ScoreValue, checked_name, current, new_score, value_of
+from runback.runtime.base.clock import now
 from runback.runtime.base.context import unrecorded
-from runback.runtime.base.scoring import new_score
 from runback.runtime.state.run import RunContext, RunLocal
 from runback.runtime.state.task import current_task
 from runback.store import scores
@@ -44,7 +44,15 @@ def score(
     with run.control.lock, unrecorded():
         redactor = run.values.redactor
         new = new_score(
-            redactor, run.id, name, value, source="agent", by="agent", step=step, reason=reason
+            redactor,
+            run.id,
+            name,
+            value,
+            source="agent",
+            by="agent",
+            time=now(),
+            step=step,
+            reason=reason,
         )
         given = _given_in(run)
         earlier = given.get((new.name, step))
