@@ -90,7 +90,9 @@ def test_a_retry_is_preventable_if_the_failure_was_not_a_passing_one(journal):
         record(lambda: persist(failing(*errors)), case, case=case)  # noqa: B023
         expected = 2 if case == "futile" else 0
         assert journal.scorecard(tags={"case": case}).preventable_retries == expected
-    assert scorecard([expired(journal.show("futile"))], {}).preventable_retries is None
+    assert (
+        scorecard([expired(journal.show("futile"))], {}, {"futile": []}).preventable_retries is None
+    )
 
 
 def test_recovery_runs_from_the_failure_to_the_finish(journal, later):

@@ -24,7 +24,8 @@ def test_the_outcome_beside_a_list_of_messages_is_kept(journal, imported):
 def test_a_later_download_from_langfuse_adds_its_scores_to_the_same_run(journal, imported):
     observation = {"id": "o1", "traceId": "t1", "type": "TOOL", "name": "refund"}
     observation |= {"startTime": "2026-01-01T10:00:00Z", "endTime": "2026-01-01T10:00:01Z"}
-    trace = {"id": "t1", "projectId": "p", "observations": [observation], "scores": []}
+    later = {**observation, "id": "o2", "startTime": "2026-01-01T10:00:01Z"}
+    trace = {"id": "t1", "projectId": "p", "observations": [observation, later], "scores": []}
     [run] = imported(trace)
     trace["scores"] = [
         {"name": "is_question", "value": 0, "stringValue": "False", "dataType": "BOOLEAN"},

@@ -4,6 +4,7 @@ import msgspec
 import pytest
 
 import runback
+from runback.core.scores import parse_comparison
 from runback.journal import store_of
 
 pytestmark = pytest.mark.usefixtures("any_store")
@@ -61,6 +62,9 @@ def test_conditions_select_by_number_verdict_and_label(journal, pair):
         "absent!=1": set(),
     }
     assert {each: selected(journal, each) for each in expected} == expected
+    scores = [*journal.scores(low), *journal.scores(high)]
+    for text, runs in expected.items():
+        assert {each.run for each in scores if parse_comparison(text).holds_for(each)} == runs
     assert selected(journal, "reward=1", "tone=rude") == set()
 
 
@@ -127,3 +131,15 @@ def test_a_run_that_was_imported_and_pruned_before_there_were_scores_gets_its_re
     store_of(journal).database.write([(sql, ()) for sql in as_migrated])
     assert selected(journal, failed=True) == {pair[0]}
     assert len(journal.scores(pair[0], history=True)) == 1
+
+
+def test_a_reader_who_cannot_write_gets_the_scores_of_earlier_imports(journal, pair, monkeypatch):
+    def refuse(statements):
+        raise runback.Error("The store cannot be written.")
+
+    database = store_of(journal).database
+    database.write([("DELETE FROM scores", ()), ("INSERT INTO unscored SELECT key FROM runs", ())])
+    monkeypatch.setattr(database, "write", refuse)
+    assert selected(journal, failed=True) == {pair[0]}
+    assert selected(journal, "reward>0") == {pair[1]}
+    assert [each.value for each in journal.scores(pair[1])] == [1]

@@ -11,6 +11,7 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from operator import eq, ge, gt, le, lt, ne
 from typing import Literal, NamedTuple, SupportsFloat, TypeAlias
 
 from runback.core.errors import Error
@@ -34,6 +35,7 @@ _FAULT_WORD = re.compile(
 )
 _NEGATIONS = frozenset({"no", "non", "not", "without", "free", "harmless", "harmlessness"})
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)", re.ASCII)
+_OPERATORS = {"=": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
 _COMPARISON = re.compile(r"([^<>=]*?)\s*(?:(<=|>=|!=|==|=|<|>)(.*))?", re.DOTALL)
 
 
@@ -71,6 +73,16 @@ class Comparison(NamedTuple):
     name: str
     operator: str | None = None
     value: ScoreValue = True
+
+    def holds_for(self, score: Score) -> bool:
+        """Applies the condition to a score that is in no store, as the store's own query would."""
+        if score.name != self.name or self.operator is None:
+            return score.name == self.name
+        if isinstance(score.value, str) or isinstance(self.value, str):
+            are_labels = isinstance(score.value, str) and isinstance(self.value, str)
+            is_equal = are_labels and str(score.value).lower() == str(self.value).lower()
+            return self.operator == ("=" if is_equal else "!=")
+        return bool(_OPERATORS[self.operator](score.value, self.value))
 
 
 def new_score(

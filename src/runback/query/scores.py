@@ -27,15 +27,8 @@ _RUNS_PER_WRITE = 1000
 
 def history(store: Store, runs: Sequence[str]) -> list[Score]:
     """Returns every score of the runs with these ids, including those that were replaced."""
-    unscored = scores.unscored(store, runs)
-    found = _scores_in_sources(store, unscored)
-    if unscored:
-        try:
-            scores.add_found(store, [run for run, _ in unscored], found)
-        except Error:
-            # Someone who may only read the store still gets the scores.
-            return [*found, *scores.history(store, runs)]
-    return scores.history(store, runs)
+    unstored = _store_from_sources(store, runs)
+    return [*unstored, *scores.history(store, runs)]
 
 
 def scores_of(store: Store, run: str) -> list[Score]:
@@ -59,13 +52,15 @@ def failed_among(store: Store, runs: Sequence[Run]) -> set[str]:
 
 def conditions(store: Store, comparisons: Iterable[str], *, is_failed: bool) -> list[Statement]:
     """Returns the SQL conditions on the table of runs for a filter's scores, with parameters."""
-    found = [scores.condition(parse_comparison(text)) for text in comparisons]
+    wanted = [parse_comparison(text) for text in comparisons]
+    unstored = _store_from_sources(store, None) if wanted or is_failed else []
+    found = []
+    for comparison in wanted:
+        also = {score.run for score in unstored if comparison.holds_for(score)}
+        found.append(scores.or_among(store, scores.condition(comparison), also))
     if is_failed:
-        found.append((scores.FAILED, ()))
-    unscored = scores.unscored(store, None) if found else []
-    for start in range(0, len(unscored), _RUNS_PER_WRITE):
-        some = unscored[start : start + _RUNS_PER_WRITE]
-        scores.add_found(store, [run for run, _ in some], _scores_in_sources(store, some))
+        also = {score.run for score in unstored if score.is_failing}
+        found.append(scores.or_among(store, (scores.FAILED, ()), also))
     return found
 
 
@@ -109,6 +104,23 @@ def add_scores(store: Store, given: Sequence[Score]) -> None:
     """Stores all of the scores or none. It takes no lease, so the runs may be running."""
     if given:
         store.database.write(scores.add_statements(given))
+
+
+def _store_from_sources(store: Store, among: Sequence[str] | None) -> list[Score]:
+    """Gives the unscored runs the scores in their sources.
+
+    Returns those that could not be stored, so that someone who may only read still gets them.
+    """
+    unscored = scores.unscored(store, among)
+    unstored = []
+    for start in range(0, len(unscored), _RUNS_PER_WRITE):
+        some = unscored[start : start + _RUNS_PER_WRITE]
+        found = _scores_in_sources(store, some)
+        try:
+            scores.add_found(store, [run for run, _ in some], found)
+        except Error:
+            unstored += found
+    return unstored
 
 
 def _scores_in_sources(store: Store, unscored: Sequence[tuple[str, bool]]) -> list[Score]:

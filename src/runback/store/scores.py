@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -116,6 +116,17 @@ def condition(wanted: Comparison) -> Statement:
         parameters.append(number if label is None else label)
     where = " AND ".join([*tests, _IS_CURRENT])
     return f"key IN (SELECT run FROM scores WHERE {where})", parameters
+
+
+def or_among(store: Store, condition: Statement, runs: Collection[str]) -> Statement:
+    """Widens a condition on the table of runs, so that the runs with these ids meet it too."""
+    rows = _read_for(store, "SELECT key FROM runs WHERE id IN ({})", list(runs))
+    if not rows:
+        return condition
+    # The keys are written out, because there may be more than a statement can take as parameters.
+    keys = ", ".join(f"{key:d}" for (key,) in rows)
+    sql, parameters = condition
+    return f"({sql} OR key IN ({keys}))", parameters
 
 
 def _read_for(store: Store, sql: str, runs: Sequence[str]) -> list[tuple[Any, ...]]:
