@@ -10,7 +10,6 @@ import functools
 import operator
 import re
 import sys
-import threading
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -26,7 +25,6 @@ _RELATIONS = {
     "_!=_": operator.ne,
 }
 _MISSING = re.compile(r"(?:undeclared reference to|no such member in mapping:) '([^']*)'")
-_lock = threading.Lock()
 
 
 class ConditionError(Exception):
@@ -97,19 +95,22 @@ def syntax_tree(text: str) -> Any:
 
 def program_of(tree: Any, functions: dict[str, Callable[..., Any]]) -> Any:
     """Returns a program that can call these functions besides those of CEL."""
-    return _environment().program(tree, _relations() | functions)
+    import celpy
+
+    # `Environment.program` keeps the program in the environment, which threads share.
+    return celpy.InterpretedRunner(_environment(), tree, _relations() | functions)
 
 
+@functools.cache
 def _environment() -> Any:
     import celpy
 
-    with _lock:
-        recursion_limit = sys.getrecursionlimit()
-        try:
-            return celpy.Environment()
-        finally:
-            # The library raises the recursion limit, and the agent must not see that change.
-            sys.setrecursionlimit(recursion_limit)
+    recursion_limit = sys.getrecursionlimit()
+    try:
+        return celpy.Environment()
+    finally:
+        # The library raises the recursion limit, and the agent must not see that change.
+        sys.setrecursionlimit(recursion_limit)
 
 
 def _relations() -> dict[str, Any]:
