@@ -44,7 +44,7 @@ def command(run: str, yes: bool, as_json: bool, words: tuple[str, ...], **given:
     """Find the step that makes a run fail a check.
 
     Runback forks the run at different steps, and runs its model calls and reads again, until it is
-    clear which step decides the failure.
+    clear which step decides the failure. For an imported run, name a model with --model.
 
     Exits with 0 if it finds the step, and otherwise with 3.
 

@@ -91,8 +91,9 @@ def require_blamable(run: Recording, change: Change, command: Sequence[str]) -> 
             "Leave that out.",
         )
     elif not has_model(run, change):
+        lack = "its address is not given" if change.edit.model else "none is named"
         raise Error(
-            f"Run {run.id} was imported, so blame has to ask a model, and none is named.",
+            f"Run {run.id} was imported, so blame has to ask a model, and {lack}.",
             'Give `model="NAME@https://host/v1"`, with its key in RUNBACK_MODEL_API_KEY. '
             f"Or list suspects without a model: runback triage {shlex.quote(run.id)}",
         )

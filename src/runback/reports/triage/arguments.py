@@ -122,7 +122,8 @@ def unseen_values(transcript: Transcript) -> Iterator[Signal]:
         for call in turn.calls:
             yield from _unseen_arguments(seen, turn, call)
         for found in _AMOUNT.finditer(turn.text):
-            if seen.lacks_number(found[1]):
+            in_cents = found[1] + (found[2] or ".00")[1:]
+            if seen.lacks_number(found[1]) and seen.lacks_number(in_cents):
                 reason = f"it states {found[0]}, which is in nothing the model had seen"
                 yield Signal("unseen_amount", "States a new amount", turn.step, reason, 0.2, "hint")
                 break

@@ -76,7 +76,7 @@ def writes(transcript: Transcript) -> Iterator[Signal]:
                 reason = f"the user had just changed the request: {amendment}"
                 yield Signal("unconfirmed", title, turn.step, reason, 0.3, "behaviour")
             elif proposal:
-                reason = f"it proposes what {call.name} does after step {turn.step}"
+                reason = f"it proposes the call of {call.name} that step {turn.step} asks for"
                 yield Signal("proposal", "", proposal.step, reason, 0.15, "hint")
                 proposal = None
     for call in transcript.calls:

@@ -9,18 +9,24 @@ from runback.providers.loose import parse
 from runback.query.formatting import brief, one_line
 
 _MAX_MESSAGE = 300
+_MAX_HEADER = 150
 _MAX_TITLE = 80
 _MAX_DEPTH = 4
 _ERROR_TEXT = re.compile(
     r"\W{0,3}(?:tool[ _](?:use_|call )?|an? )?"
     r"(?:[\w.]{0,60}(?:error|exception)|fatal|failed|failure)"
     r"(?: ?[:(\[!>]| -|\.?$| \d{3}\b"
-    r"| (?:occurred|executing|calling|running|while|when|code|in|to)\b)"
+    r"| (?:occurred|(?!handling|logging|reporting)[a-z]{2,20}ing|while|when|code|in|to)\b)"
+    r"|(?!no |without )(?:[a-z]{2,30} ){1,2}(?:error|exception|failed):"
     r"|(?:could not|couldn't|cannot|unable to|no such|permission denied|access denied)\b"
-    r"|(?:HTTP |status )?[45]\d\d:? (?:bad|unauth|forbid|not f|too many|internal|service|gateway)"
-    r"|(?:exit code:?|(?:process|command) (?:exited|failed) with (?:exit )?code) -?[1-9]",
+    r"|(?:HTTP |status )?[45]\d\d:? (?:bad|unauth|forbid|not f|too many|internal|service|gateway)",
     re.I,
 )
+_EXIT_LINE = re.compile(
+    r"^(?:exit code:?|(?:process|command) (?:exited|failed) with (?:exit )?code) -?[1-9]\d*",
+    re.I | re.M,
+)
+"""A shell tool states the exit code in one of the first lines of its result."""
 _SHORT_ERROR_TEXT = re.compile(
     r"(?:invalid|unknown tool)\b.{0,120}$|.{0,80}\b(?:not found|timed out|does not exist)\W*$", re.I
 )
@@ -30,7 +36,7 @@ _EXIT_KEYS = ("exit_code", "exitCode", "returncode")
 _VARYING = re.compile(
     r"""(?<!\w)'[^']*'(?!\w)|"[^"]*"|`[^`]*`|\S*[/@]\S+|[#$]?\b[\w.:-]*\d(?:[\w.:-]*\w)?"""
 )
-_STATUS_CODE = re.compile(r"(?:^|(?:HTTP|status|code|error):? )[45]\d\d$", re.I)
+_STATUS_CODE = re.compile(r"(?:^|(?:HTTP|status|code|error):? )[45]\d\d$|\bcode:? -?\d{1,3}$", re.I)
 
 
 def error_in(result: Tree, depth: int = 0) -> str | None:
@@ -61,7 +67,8 @@ def _error_in_text(text: str, depth: int) -> str | None:
         return error_in(parse(text), depth + 1)
     if text.startswith(_TRACEBACK) or _ERROR_TEXT.match(text) or _SHORT_ERROR_TEXT.match(text):
         return message_of(text)
-    return None
+    exit_line = _EXIT_LINE.search(text[:_MAX_HEADER])
+    return exit_line[0] if exit_line else None
 
 
 def _has_error_flag(result: dict[str, Tree]) -> bool:

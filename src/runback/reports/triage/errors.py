@@ -118,8 +118,16 @@ def crashes(transcript: Transcript) -> Iterator[Signal]:
     outcome = recording.outcome
     if last.status == "error" and last.kind != "agent":
         return
-    if outcome.get("error"):
-        error = outcome["error"]
-        message = error.rpartition(":")[2] if isinstance(error, str) else message_of(error)
-        reason = f"the agent crashed after this step: {message}"
-        yield Signal("crash", f"The agent crashes: {normalised(message)}", last.number, reason, 0.4)
+    error = outcome.get("error")
+    raising = [step for step in recording.records if step.kind == "agent" and step.error]
+    if error and isinstance(error, str):
+        # The outcome of a command names only the class of its exception.
+        message = error.rpartition(":")[2]
+    elif error:
+        message = message_of(error)
+    elif raising:
+        message = message_of(recording.tree_or_none(raising[-1].error) or "")
+    else:
+        return
+    reason = f"the agent crashed after this step: {message}"
+    yield Signal("crash", f"The agent crashes: {normalised(message)}", last.number, reason, 0.4)

@@ -6,16 +6,15 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from runback.core.errors import Error
 from runback.core.replay.changes import Change
 from runback.experiments.synthetic_agent.calls import has_model
-from runback.experiments.synthetic_agent.turns import turns_from
+from runback.experiments.synthetic_agent.turns import why_unusable
 from runback.reports.triage.transcript import Transcript, Turn
 
 Advice = tuple[str, str]
 
 _OTHER_REPLY = json.dumps("I need to check this before I go on.")
-_WITH_A_MODEL = "Or let a model answer again (give its name and address)"
+_WITH_A_MODEL = "Or with a model (fill in its name and address)"
 
 
 def next_commands(transcript: Transcript, places: Sequence[tuple[int, str | None]]) -> list[Advice]:
@@ -26,7 +25,10 @@ def next_commands(transcript: Transcript, places: Sequence[tuple[int, str | None
     recording = transcript.recording
     if not places:
         return []
-    show = "See the step", shlex.join(["runback", "show", recording.id, str(places[0][0])])
+    show = (
+        f"See step {places[0][0]}",
+        shlex.join(["runback", "show", recording.id, str(places[0][0])]),
+    )
     if recording.pruning:
         return [show]
     for step, instead in places:
@@ -40,28 +42,30 @@ def _forks(transcript: Transcript, step: int, instead: str | None) -> list[Advic
     decision = transcript.decisions().get(step, step)
     turn = next((turn for turn in transcript.turns if turn.step == decision), None)
     fork = shlex.join(["runback", "fork", recording.id, "--at", str(decision)])
-    asks_again = "Fork there, and ask the model again", f"{fork} --resample"
+    asks_again = f"Fork at step {decision}, and ask the model again", f"{fork} --resample"
     if not recording.launch.imported:
         record = recording.timeline.steps[decision]
         if turn:
             return [asks_again]
         if record.kind == "tool" and not record.effect:
-            return [("Fork there, and read again", f"{fork} --refresh {shlex.quote(record.name)}")]
+            return [
+                (
+                    f"Fork at step {decision}, and read again",
+                    f"{fork} --refresh {shlex.quote(record.name)}",
+                )
+            ]
         return []
-    try:
-        if turn is None or turns_from(recording, Change(decision))[0].step.number != decision:
-            return []
-    except Error:
+    if turn is None or "endpoint" not in turn.record.facts or why_unusable(recording, turn.record):
         return []
     if has_model(recording, Change(decision)):
         return [asks_again]
     with_a_model = _WITH_A_MODEL, f"{fork} --model NAME@URL"
     if instead and not _has_result_for(transcript, instead):
         command = f"{fork} --result {shlex.quote(instead)}"
-        return [("Fork there, with the passing trial's call", command), with_a_model]
+        return [(f"Fork at step {decision}, with the passing trial's call", command), with_a_model]
     if _ends_after_text(transcript, turn):
         command = f"{fork} --result {shlex.quote(_OTHER_REPLY)}"
-        return [("Fork there, with a reply of your own", command), with_a_model]
+        return [(f"Fork at step {decision}, with a reply of your own", command), with_a_model]
     return []
 
 

@@ -18,7 +18,8 @@ def repeated_calls(transcript: Transcript) -> Iterator[Signal]:
     same: dict[tuple[object, ...], list[Call]] = defaultdict(list)
     writes: set[tuple[str, str]] = set()
     for call in transcript.calls:
-        if call.arguments is None:
+        output = call.record.output if call.record else None
+        if call.arguments is None or (output and not transcript.recording.has(output)):
             continue
         request = call.name, canonical(call.arguments)
         if call.is_write and call.has_succeeded:
