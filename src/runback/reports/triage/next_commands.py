@@ -29,7 +29,8 @@ def next_commands(transcript: Transcript, places: Sequence[tuple[int, str | None
         f"See step {places[0][0]}",
         shlex.join(["runback", "show", recording.id, str(places[0][0])]),
     )
-    if recording.pruning:
+    # A run from a bundle forks only with a command that the user types.
+    if recording.launch.is_foreign and not recording.launch.imported:
         return [show]
     for step, instead in places:
         if forks := _forks(transcript, step, instead):
