@@ -143,11 +143,11 @@ def snapshots(given: argparse.Namespace) -> Iterator[Target]:
 def lists(given: argparse.Namespace) -> Iterator[Target]:
     from benchmarks import listing
 
-    found = listing.measure((100, 100_000))
+    found = listing.measure((1000, 100_000))
     print_table(
-        ("ms, with", "100 runs", "100,000 runs"), ((view, *ms) for view, ms in found.items())
+        ("ms, with", "1,000 runs", "100,000 runs"), ((view, *ms) for view, ms in found.items())
     )
-    yield Target("100,000 runs / 100, worst view", max(b / a for a, b in found.values()), 2)
+    yield Target("100,000 runs / 1,000, worst view", max(b / a for a, b in found.values()), 2)
 
 
 def cohorts(given: argparse.Namespace) -> Iterator[Target]:

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -144,7 +145,15 @@ def test_a_run_is_found_while_it_runs_and_after_it_is_resumed(any_store, journal
     monkeypatch.setenv("GIVEN", "third")
     slow.with_options(id="r")()
     assert found(journal, "first third", calling="give") == ["r"]
-    assert search.stale_runs(open_store(), indexing.EVERY_RUN) == []
+    assert indexing.backlog(open_store()) == 0
+
+
+def test_searches_at_the_same_time_index_each_run_once(any_store, journal):
+    for number in range(5):
+        record(f"r{number}", "zither")
+    with ThreadPoolExecutor(4) as pool:
+        assert [len(runs) for runs in pool.map(found, [journal] * 4, ["zither"] * 4)] == [5] * 4
+    assert open_store().database.read("SELECT count(*) FROM texts") == [(5,)]
 
 
 def test_recording_indexes_nothing(journal):

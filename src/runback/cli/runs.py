@@ -8,9 +8,12 @@ from rich.text import Text
 from runback.cli import options
 from runback.cli.hints import with_store
 from runback.cli.terminal import Terminal, join, text, word
-from runback.query import formatting, threads
+from runback.journal import store_of
+from runback.query import formatting, indexing, threads
 from runback.query.listing import ListedRun
 from runback.query.overview import took
+
+_INDEXED_QUICKLY = 500
 
 
 @click.command("runs")
@@ -27,13 +30,18 @@ def command(conditions: dict[str, Any], as_json: bool) -> None:
                runback runs --search '"gift card" refund' --calling cancel_order
     """
     journal = options.journal()
+    notes = Terminal(stderr=True)
+    lists_all = as_json and not conditions
+    if lists_all or conditions.keys() & {"search", "calling", "model"}:
+        backlog = indexing.backlog(store_of(journal))
+        if backlog > _INDEXED_QUICKLY:
+            notes.line(text(f"Indexing up to {backlog:,} runs first. This takes a while.", "dim"))
     if as_json:
         options.print_json([listed.to_json() for listed in journal.listing(**conditions)])
         return
     limit = conditions.pop("limit", options.RUNS_LISTED)
     found = journal.listing(**conditions, limit=limit + 1)
     shown = found[:limit]
-    notes = Terminal(stderr=True)
     if found:
         terminal = Terminal()
         headings = "RUN", "STATUS", "STARTED", "TOOK", "STEPS", "AGENT"

@@ -40,20 +40,19 @@ _LONGEST_SUMMARY = 200
 EVERY_RUN: Statement = ("TRUE", ())
 
 
-def update(
-    store: Store, where: Statement = EVERY_RUN, progress: Callable[[int, int], object] | None = None
-) -> dict[int, IndexedRun]:
+def update(store: Store, where: Statement = EVERY_RUN) -> dict[int, IndexedRun]:
     """Indexes the stale runs that meet a condition. Returns, by key, those that were not stored."""
     unstored: dict[int, IndexedRun] = {}
     rows = search.stale_runs(store, where)
-    done = 0
     for batch in _batches(_indexed(store, row) for row in rows):
         if unstored or not _try_to_store(store, batch):
             unstored.update((each.row.key, each) for each in batch)
-        done += len(batch)
-        if progress:
-            progress(done, len(rows))
     return unstored
+
+
+def backlog(store: Store) -> int:
+    """Counts the runs that have entries which the index lacks."""
+    return len(search.stale_runs(store, EVERY_RUN))
 
 
 def rebuild(store: Store) -> None:
@@ -104,9 +103,8 @@ def passages_in(texts: Iterable[str]) -> Iterator[tuple[int, str]]:
 def _try_to_store(store: Store, batch: Sequence[IndexedRun]) -> bool:
     try:
         search.store_runs(store, batch)
-    except Damaged:
-        raise
     except Error:
+        # Listing and searching only read, so they have to work where writing does not.
         return False
     return True
 
