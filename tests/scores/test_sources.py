@@ -24,20 +24,20 @@ def test_the_outcome_beside_a_list_of_messages_is_kept(journal, imported):
 def test_a_later_download_from_langfuse_adds_its_scores_to_the_same_run(journal, imported):
     observation = {"id": "o1", "traceId": "t1", "type": "TOOL", "name": "refund"}
     observation |= {"startTime": "2026-01-01T10:00:00Z", "endTime": "2026-01-01T10:00:01Z"}
-    later = {**observation, "id": "o2", "startTime": "2026-01-01T10:00:01Z"}
-    trace = {"id": "t1", "projectId": "p", "observations": [observation, later], "scores": []}
+    inner = {**observation, "id": "o2", "name": "pay", "parentObservationId": "o1"}
+    trace = {"id": "t1", "projectId": "p", "observations": [observation, inner], "scores": []}
     [run] = imported(trace)
     trace["scores"] = [
         {"name": "is_question", "value": 0, "stringValue": "False", "dataType": "BOOLEAN"},
         {"name": "tone", "value": 2, "stringValue": "curt", "dataType": "CATEGORICAL"},
-        {"name": "correct", "value": 0, "dataType": "NUMERIC", "observationId": "o1"},
+        {"name": "correct", "value": 0, "dataType": "NUMERIC", "observationId": "o2"},
     ]
     assert imported(trace) == imported(trace) == [run]
     assert len(journal.scores(run, history=True)) == 3
     assert held(journal, run) == {
         ("is_question", 0, None, False),
         ("tone", "curt", None, False),
-        ("correct", 0, 1, True),
+        ("correct", 0, 2, True),
     }
 
 
