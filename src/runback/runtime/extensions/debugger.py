@@ -19,8 +19,9 @@ from typing import Any, NoReturn
 from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
 from runback.core.replay.modes.replay import ReplayMode
-from runback.runtime.base import call_sites, interception, stoppable_clock
+from runback.runtime.base import call_sites, interception
 from runback.runtime.base.context import unrecorded
+from runback.runtime.extensions import stoppable_clock
 from runback.runtime.state.extension_points import StepObserver
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.step import StepState
