@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 import runback
@@ -129,3 +131,11 @@ def test_testing_a_judge_for_weakness_costs_three_calls_and_stores_nothing(desk,
     found = checks.weakness(umpire.check, journal._store, ["desk", "other"])
     assert (found.missed, found.spent.model_calls) == (("doubled",), 3)
     assert scores.scores_of(journal._store, "desk") == []
+
+
+def test_a_judge_that_is_too_slow_has_an_unknown_cost(desk, umpire, journal):
+    release = threading.Event()
+    umpire.server.answer = lambda request: release.wait(30) and {}
+    found = checks.judge(umpire.check, journal.describe("desk"), 0.05)
+    release.set()
+    assert (found.verdict, found.spent.tokens, found.spent.cost) == ("unverifiable", None, None)

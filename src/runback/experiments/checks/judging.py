@@ -54,7 +54,11 @@ def judge(
     if parsed.expression:
         return limit.call(partial(expression.evaluate, parsed.expression, run, store))
     keeps_in = None if is_altered else store
-    return limit.call(partial(model_judge.judge, parsed, run, seconds, keeps_in))
+    found = limit.call(partial(model_judge.judge, parsed, run, seconds, keeps_in))
+    if found == limit.exceeded():
+        # The request may be paid for, though its answer did not come in time.
+        return found._replace(spent=Spending(1, None, None))
+    return found
 
 
 def estimate(check: Check | None, store: Store, run: str) -> Spending:
