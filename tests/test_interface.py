@@ -192,7 +192,8 @@ def _documents(write, capfd):
         covered.add(words[0])
         yield from _keys(f"{words[0]} --json", json.loads(printed))
     reporting = {name for name, text in reference.commands() if "  --json " in text}
-    assert reporting <= covered, "Add each command that has --json to the story."
+    # `collect` serves until it is stopped, so its own tests pin its keys.
+    assert reporting - {"collect"} <= covered, "Add each command that has --json to the story."
 
 
 def _keys(subject, document, path=()):

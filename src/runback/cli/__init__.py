@@ -24,7 +24,7 @@ SECTIONS = {
     "Resume and roll back": ("resume", "pause", "rollback", "restore"),
     "Decide for a waiting run": ("inbox", "approve", "reject", "answer", "settle"),
     "Report on runs": ("review", "claims", "audit", "score", "scorecard", "note", "signoff"),
-    "Move runs in and out": ("import", "export", "copy", "proxy"),
+    "Move runs in and out": ("import", "collect", "export", "copy", "proxy"),
     "Maintain the store": ("prune", "pin", "check"),
 }
 COMMANDS = tuple(name for names in SECTIONS.values() for name in names)

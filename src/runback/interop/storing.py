@@ -32,6 +32,7 @@ from runback.query.source_scores import SourceScore, as_scores, in_raw
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for
 from runback.store import Store
+from runback.store.database import Statement
 from runback.store.importing import RunImport
 from runback.store.sql import ListedStatus
 
@@ -57,7 +58,16 @@ def store_trace(
     if row := store.run(run):
         add_scores(store, writer.scores(run, row.started))
         return False
-    return writer.write(store, run, tags)
+    run_import, status, scores = writer.prepare(run, tags)
+    return run_import.commit(store, status, scores)
+
+
+def trace_statements(
+    run: str, trace: Trace, tags: Mapping[str, str], settings: Settings
+) -> list[Statement]:
+    """Returns the statements that store the trace as a new run."""
+    run_import, status, scores = _RunWriter(trace, settings).prepare(run, tags)
+    return run_import.statements(status, scores)
 
 
 class _RunWriter:
@@ -109,7 +119,9 @@ class _RunWriter:
         self._new_values = []
         return kept
 
-    def write(self, store: Store, run: str, tags: Mapping[str, str]) -> bool:
+    def prepare(
+        self, run: str, tags: Mapping[str, str]
+    ) -> tuple[RunImport, ListedStatus, list[Score]]:
         trace = self._trace
         known = _known_times(trace.steps)
         started = min(known, default=now())
@@ -131,7 +143,7 @@ class _RunWriter:
         run_ended = RunEnded(trace.status, ended, self._add_value(outcome, "outcome"))
         run_import.add(run_ended, self._take_values())
         status = ListedStatus(trace.status, ended, len(trace.steps))
-        return run_import.commit(store, status, self.scores(run, started))
+        return run_import, status, self.scores(run, started)
 
     def scores(self, run: str, started: int) -> list[Score]:
         """Returns the scores that the reader handed over, and those among the raw fields."""

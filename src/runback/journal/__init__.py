@@ -62,6 +62,7 @@ from runback.store.experiments import plans
 from runback.store.groups import group_of
 
 if TYPE_CHECKING:
+    from runback.interop.collector import CollectedRun, Collector
     from runback.interop.copying import CopyReport
     from runback.interop.exporting import Export
     from runback.interop.importing import Import, Progress
@@ -1013,6 +1014,30 @@ class Journal:
             Error: None of the files holds a run.
         """
         return transfer.import_traces(self._store, paths, checked_tags(tags), progress)
+
+    def collect(
+        self,
+        *,
+        port: int = 4318,
+        tags: Mapping[str, str] | None = None,
+        on_run: Callable[[CollectedRun], object] | None = None,
+        on_problem: Callable[[str], object] | None = None,
+    ) -> Collector:
+        """Starts to receive OTLP over HTTP on loopback, and to store each trace as a run.
+
+        Args:
+            port: The port, or 0 for a free one.
+            tags: Tags for each run.
+            on_run: Called, in another thread, each time that a run is stored or has grown.
+            on_problem: Called with the reason for a refusal. The default logs a warning.
+
+        Returns:
+            The collector, which serves at its `endpoint` until it is closed.
+
+        Raises:
+            Error: The port is taken, or the store cannot be written.
+        """
+        return transfer.collect(self._store, port, checked_tags(tags), on_run, on_problem)
 
     def export(
         self,

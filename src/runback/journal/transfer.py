@@ -6,7 +6,7 @@ The importers and exporters are slow to import, so each is loaded only when it i
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from runback.store import Store, open_store
 from runback.store.conditions import in_chunks, is_one_of
 
 if TYPE_CHECKING:
+    from runback.interop.collector import CollectedRun, Collector
     from runback.interop.copying import CopyReport
     from runback.interop.exporting import Export
     from runback.interop.importing import Import, Progress
@@ -55,6 +56,22 @@ def _nothing_imported(report: Import, places: list[Path]) -> Error:
         reasons.append(f"And {len(left_out) - _REASONS_SHOWN:,} more files.")
     summary = f"There is no trace to import in {', '.join(map(str, places[:3])) or 'no files'}."
     return Error("\n".join([summary, *reasons]), "See the formats with: runback import --help")
+
+
+def collect(
+    store: Store,
+    port: int,
+    tags: dict[str, str],
+    on_run: Callable[[CollectedRun], object] | None,
+    on_problem: Callable[[str], object] | None,
+) -> Collector:
+    import logging
+
+    from runback.interop.collector import Collector
+
+    on_problem = on_problem or logging.getLogger("runback.collector").warning
+    settings = find_settings(os.getcwd())
+    return Collector(store, port, tags, settings, on_run or (lambda _: None), on_problem)
 
 
 def export_runs(

@@ -26,7 +26,7 @@ from runback.core.log.threads import threads_of
 from runback.core.scores import Score
 from runback.core.values.hashing import Value
 from runback.store import scores
-from runback.store.database import Conflict
+from runback.store.database import Conflict, Statement
 from runback.store.packs import Packer
 from runback.store.sql import (
     NO_LEASE,
@@ -68,6 +68,11 @@ class RunImport:
         link = link_after(previous_link, packed)
         by_digest = {value.ref.digest: value for value in values if value}
         self._rows.append(EntryRow(packed, link, self._packer.pack(entry, by_digest, self._blobs)))
+
+    def statements(self, status: ListedStatus, given: Sequence[Score]) -> list[Statement]:
+        """Returns what `commit` would write, for a transaction that does more."""
+        batch = Batch(0, self._rows, self._blobs, (), (), status)
+        return [*add_run(self._opening, NO_LEASE, batch), *scores.add_statements(given)]
 
     def commit(self, store: Store, status: ListedStatus, given: Sequence[Score] = ()) -> bool:
         """Returns False, and changes nothing, if the store already has a run with this id."""

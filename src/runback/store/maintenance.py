@@ -29,7 +29,8 @@ from runback.store.sql import (
 
 _PAGE = 200
 _BETWEEN = "position >= ? AND position < ?"
-_REFUSE_IF = "INSERT INTO entries SELECT * FROM entries WHERE position = ? AND EXISTS ({})"
+_DELETE_HELD_SPANS = "DELETE FROM held_spans WHERE run = (SELECT id FROM runs WHERE key = ?)"
+REFUSE_IF = "INSERT INTO entries SELECT * FROM entries WHERE position = ? AND EXISTS ({})"
 """Repeats a key, and so fails the whole write, if the query finds anything."""
 
 
@@ -55,8 +56,8 @@ def rewrite(store: Store, rewrites: Sequence[Rewrite], tree: Sequence[RunRow]) -
     statements: list[Statement] = []
     for row in tree:
         seen = row.key, row.token, row.pinned, row.stage
-        statements.append((_REFUSE_IF.format(changed), (anchor, *seen)))
-        statements.append((_REFUSE_IF.format(forked), (anchor, row.id, forks[row.id])))
+        statements.append((REFUSE_IF.format(changed), (anchor, *seen)))
+        statements.append((REFUSE_IF.format(forked), (anchor, row.id, forks[row.id])))
     rewritten = {each.seen.key for each in rewrites}
     for row in tree:
         # A fork that was pruned earlier is still indexed under the names in its parent's steps.
@@ -71,6 +72,7 @@ def rewrite(store: Store, rewrites: Sequence[Rewrite], tree: Sequence[RunRow]) -
             *add_entries(first, rows),
             *add_blobs(blobs),
             ("DELETE FROM spool WHERE run = ?", (row.key,)),
+            (_DELETE_HELD_SPANS, (row.key,)),
             *retention_statements(row.key, stage),
             (
                 "UPDATE runs SET stage = ?, name = ?, tags = ? WHERE key = ?",
@@ -89,17 +91,20 @@ def delete(store: Store, row: RunRow) -> None:
     """Deletes a run that is too damaged to be rewritten."""
     if store.watermarks:
         store.watermarks.write(row.key, 0, b"")
-    store.database.write(
-        [
-            (f"DELETE FROM entries WHERE {_BETWEEN}", _positions(row.key)),
-            ("DELETE FROM spool WHERE run = ?", (row.key,)),
-            ("DELETE FROM tags WHERE run = ?", (row.key,)),
-            *retention_statements(row.key, ERASED),
-            *removal_statements(store, row.key),
-            ("DELETE FROM runs WHERE key = ?", (row.key,)),
-            *leave_statements(row.id, is_deleted=True),
-        ]
-    )
+    store.database.write(deletion_statements(store, row))
+
+
+def deletion_statements(store: Store, row: RunRow) -> list[Statement]:
+    return [
+        (f"DELETE FROM entries WHERE {_BETWEEN}", _positions(row.key)),
+        ("DELETE FROM spool WHERE run = ?", (row.key,)),
+        (_DELETE_HELD_SPANS, (row.key,)),
+        ("DELETE FROM tags WHERE run = ?", (row.key,)),
+        *retention_statements(row.key, ERASED),
+        *removal_statements(store, row.key),
+        ("DELETE FROM runs WHERE key = ?", (row.key,)),
+        *leave_statements(row.id, is_deleted=True),
+    ]
 
 
 def _positions(key: int) -> tuple[int, int]:

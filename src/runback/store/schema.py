@@ -112,6 +112,13 @@ MIGRATIONS: list[tuple[str | Only, ...]] = [
         "CREATE TABLE unscored (run BIGINT PRIMARY KEY) {clustered}",
         "INSERT INTO unscored SELECT key FROM runs WHERE parent IS NULL",
         *_SEARCH_INDEX,
+        # The redacted spans that a collector has received. `trace` is the start of its runs' ids.
+        """CREATE TABLE held_spans (
+            trace TEXT, digest {bytes}, is_root INTEGER NOT NULL, is_pending INTEGER NOT NULL,
+            received BIGINT NOT NULL, run TEXT, data {bytes} NOT NULL,
+            PRIMARY KEY (trace, digest))""",
+        "CREATE INDEX pending_spans ON held_spans (trace, received) WHERE is_pending = 1",
+        "CREATE INDEX held_spans_by_run ON held_spans (run)",
     ),
 ]
 

@@ -46,8 +46,7 @@ def assemble(spans: list[PackedSpan]) -> Iterator[Trace]:
     latest = None
     for group in groups:
         try:
-            with shape_errors_reported(f"Trace {group.id}"):
-                trace = _trace(group)
+            trace = _checked_trace(group)
         except Error as problem:
             problems.append(problem.message)
             continue
@@ -71,6 +70,17 @@ def assemble(spans: list[PackedSpan]) -> Iterator[Trace]:
         raise Error(message, "The other traces are imported." if latest else "")
     if spans and not latest:
         raise _nothing_in(groups)
+
+
+def assemble_one(spans: list[PackedSpan]) -> Trace | None:
+    """Returns the trace of spans that share a trace id, or None if it involves no agent."""
+    groups, _ = group_by_trace(spans)
+    return _checked_trace(groups[0]) if groups else None
+
+
+def _checked_trace(group: SpanGroup) -> Trace | None:
+    with shape_errors_reported(f"Trace {group.id}"):
+        return _trace(group)
 
 
 def _nothing_in(groups: list[SpanGroup]) -> Error:
