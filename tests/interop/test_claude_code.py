@@ -25,7 +25,9 @@ def test_an_answer_of_several_lines_is_one_call_and_counts_once(journal):
     assert (run.status, run.input, run.outcome) == ("ok", story.ASKED, {"value": story.DONE})
     assert tokens(journal, run) == (40, 8)
     assert "Look it up." in str(run._recording.noted("source"))
-    assert journal.diff(run, imported(journal, story.openai()[1:])).first_difference
+    other = story.claude_code()
+    other[4] = result("r1", "a2", "t1", "no such order")
+    assert journal.diff(run, session(journal, *other)).first_difference["step"] == 2
 
 
 def test_parallel_calls_whose_results_come_between_them_are_one_answer(journal):
@@ -86,6 +88,7 @@ def test_a_sub_agent_is_a_run_of_its_own(journal, is_inline, agent):
     main, sub_agent = map(journal.show, journal.import_("project").runs)
     assert (tokens(journal, main), tokens(journal, sub_agent)) == ((20, 4), (10, 2))
     assert sub_agent.tags["parent_session"] == main.tags["session"]
+    assert len(journal.runs(thread="session-1")) == 2
     assert (sub_agent.input, prompt(main.step(3))) == ("Look", ["One", None, "Seen"])
 
 
@@ -102,6 +105,14 @@ def test_a_resumed_session_does_not_count_the_lines_that_it_repeats(journal, mar
     assert (tokens(journal, first), tokens(journal, later)) == ((10, 2), (10, 2))
     assert prompt(later.steps[-1]) == ["One", "1", "Two"]
     assert journal.import_("project").added == journal.import_("project/a.jsonl").added == []
+
+
+def test_a_resumed_session_is_compared_with_those_that_were_imported_earlier(journal):
+    first = session(journal, *OPENING)
+    lines = [*OPENING, line("user", "u2", "a1", "Two"), answer("a2", "u2", "2")]
+    later = session(journal, *({**each, "sessionId": "later"} for each in lines))
+    assert (tokens(journal, first), tokens(journal, later)) == ((10, 2), (10, 2))
+    assert session(journal, *OPENING).id == first.id
 
 
 def test_what_claude_code_writes_as_the_user_is_no_persons_step(journal):

@@ -42,9 +42,18 @@ def test_a_log_whose_last_line_is_damaged_did_not_finish(journal, lines):
 
 
 @pytest.mark.parametrize("lines", [*(lines for lines, _ in LOGS.values()), story.codex_exec()])
-def test_a_log_is_recognised_without_its_first_line(journal, lines):
-    report = journal.import_(saved(lines, 0, b'{"type": "us'))
+@pytest.mark.parametrize("damaged", [b'{"type": "us', b'ser"}'])
+def test_a_log_is_recognised_without_its_first_line(journal, lines, damaged):
+    report = journal.import_(saved(lines, 0, damaged))
     assert journal.show(*report.runs).outcome == {"value": story.DONE}
+
+
+def test_a_record_that_follows_on_the_damaged_line_is_kept(journal):
+    lines = story.claude_code()
+    report = journal.import_(saved(lines, 9, CUT_IN_A_CHARACTER + json.dumps(lines[9]).encode()))
+    run = journal.show(*report.runs)
+    assert (run.status, run.outcome) == ("ok", {"value": story.DONE})
+    assert "line 10" in report.incomplete[0].reason
 
 
 def test_a_damaged_record_does_not_affect_the_other_runs(cli, journal):

@@ -50,7 +50,7 @@ def test_each_frameworks_messages_give_the_same_run(journal, shape):
 @pytest.mark.parametrize(
     ("speakers", "kinds"),
     [
-        (["human", "Orchestrator (-> WebSurfer)", "WebSurfer", "USER"], "model model human"),
+        (["human", "Orchestrator (-> WebSurfer)", "WebSurfer", " USER."], "model model human"),
         (["assistant:Maths", "user:Computer_terminal", "user:Checker"], "model tool model"),
         (["user:Maths", "user:Checker", "user:Maths", "user:Admin"], "model model model human"),
         (["user:ann", "assistant", "user:bo", "assistant"], "model human model"),

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="no trajectories in ..
 @pytest.fixture(scope="module")
 def imported(tmp_path_factory):
     journal = runback.Journal(tmp_path_factory.mktemp("store"))
-    folders = [folder for kind in ("tau", "atif", "codex") for folder in DATA.glob(f"{kind}-*")]
+    folders = [
+        folder for kind in ("tau", "atif", "codex", "claude") for folder in DATA.glob(f"{kind}-*")
+    ]
     report = journal.import_(folders)
     runs = {each.file: each.id for each in report.found}
 
@@ -131,3 +133,17 @@ def test_the_codex_exec_stream(imported):
     ]
     assert tokens(run) == (usage["input_tokens"], usage["output_tokens"])
     assert run["outcome"]["value"] == answer["text"]
+
+
+def test_claude_code(imported):
+    files = list(DATA.glob("claude-code/*.jsonl"))
+    assert files
+    for file in files:
+        answers = [line["message"] for line in lines_of(file) if line["type"] == "assistant"]
+        usages = {answer["id"]: answer["usage"] for answer in answers}.values()
+        run, models, _, _ = imported[1](file)
+        assert len(models) == len(usages)
+        assert tokens(run) == (
+            sum(n for usage in usages for key, n in usage.items() if key.endswith("input_tokens")),
+            sum(usage["output_tokens"] for usage in usages),
+        )

@@ -29,6 +29,8 @@ _GZIP = b"\x1f\x8b"
 _ZSTD = b"\x28\xb5\x2f\xfd"
 _ZSTD_CHUNK = 1 << 14
 _FRAGMENT_BYTES = 2000
+_MAX_SHAPES = 50
+_MAX_GUESSES = 8
 _LINE_START = re.compile(rb"[^\s]")
 # Files that were concatenated can have a byte order mark between two documents.
 _BETWEEN_DOCUMENTS = re.compile(r"[\s\ufeff]*")
@@ -180,10 +182,13 @@ def parse(data: bytes) -> Iterator[Document]:
     """
     has_whole_line = False
     damaged_count = 0
+    shapes: set[tuple[str, ...]] = set()
     for number, start, end in _lines(data, 0):
         found = _whole_documents(data, start, end, number)
         if found is not None:
             has_whole_line = has_whole_line or bool(found)
+            if found and isinstance(found[0].value, dict) and len(shapes) < _MAX_SHAPES:
+                shapes.add(tuple(found[0].value))
             yield from found
             continue
         if not has_whole_line and not _precedes_whole_line(data, start, end):
@@ -204,6 +209,35 @@ def parse(data: bytes) -> Iterator[Document]:
             )
         fragment = data[start : min(end, start + _FRAGMENT_BYTES)].decode(errors="replace")
         yield Document(DamagedLine(number, fragment), number)
+        yield from _appended_record(data[start:end], number, shapes)
+
+
+def _appended_record(line: bytes, number: int, shapes: set[tuple[str, ...]]) -> list[Document]:
+    """Returns the record that a restarted writer put straight after a half-written one.
+
+    An object inside the half-written record can look whole too, so the record must have the keys
+    of an earlier line. `shapes` holds those keys.
+    """
+    for first_key in sorted({keys[0] for keys in shapes if keys}):
+        opening = b"{" + json.dumps(first_key).encode()
+        start = 0
+        for _ in range(_MAX_GUESSES):
+            start = line.find(opening, start + 1)
+            if start < 0:
+                break
+            with suppress(Error):
+                found = _whole_documents(line, start, len(line), number)
+                if found and tuple(found[0].value) in shapes:
+                    return found
+    return []
+
+
+def has_whole_second_line(data: bytes) -> bool:
+    """Whether the second line is a JSON object, as in a log that starts in the middle of a line."""
+    start = data.find(b"\n") + 1
+    if not start or not data.startswith(b'{"', start):
+        return False
+    return _precedes_whole_line(data, 0, start - 1)
 
 
 def _lines(data: bytes, position: int) -> Iterator[tuple[int, int, int]]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -119,6 +119,15 @@ def import_files(
     )
 
 
+class _WaitingFile(NamedTuple):
+    """A session that may repeat another. It sorts after its parent, which is usually shorter."""
+
+    is_fork: bool
+    step_count: int
+    path: Path
+    is_named: bool
+
+
 class _Importer:
     def __init__(self, store: Store, tags: Mapping[str, str], settings: Settings) -> None:
         self._store = store
@@ -128,9 +137,8 @@ class _Importer:
         self._span_files: list[str] = []
         self._span_warnings: dict[str | None, list[str]] = {}
         """The warnings about damaged lines, by the id of each trace that they may affect."""
-        self._waiting: list[tuple[int, Path, bool]] = []
-        """For each file that waits: its number of steps, its path, and whether it was named."""
-        self._seen = SeenSteps()
+        self._waiting: list[_WaitingFile] = []
+        self._seen = SeenSteps(store)
         self.incomplete: list[LeftOut] = []
         self.found: dict[str, ImportedRun] = {}
         self.skipped: list[LeftOut] = []
@@ -172,8 +180,10 @@ class _Importer:
                 self.refused.append(LeftOut(str(path), error.message, error.hint))
             return
         # A file that waits is read again, which a pipe cannot be.
-        if may_wait and any(map(may_repeat, traces)) and path.is_file():
-            self._waiting.append((sum(len(trace.steps) for trace in traces), path, is_named))
+        if may_wait and any(may_repeat(each) for each in traces if each.steps) and path.is_file():
+            is_fork = any("forked_from" in trace.tags for trace in traces)
+            step_count = sum(len(trace.steps) for trace in traces)
+            self._waiting.append(_WaitingFile(is_fork, step_count, path, is_named))
             return
         for line in damage:
             reason = f"It is damaged at line {line.number:,}, which is left out."
@@ -192,17 +202,14 @@ class _Importer:
 
     def finish(self, progress: Progress) -> None:
         """Stores the sessions that waited, and the traces that the spans of all files make."""
-        # A session that repeats another has its own steps besides, so it is usually the longer.
-        for done, (_, path, is_named) in enumerate(sorted(self._waiting)):
+        for done, waiting in enumerate(sorted(self._waiting)):
             progress(done, len(self._waiting), "traces")
-            self.import_file(path, is_named=is_named, may_wait=False)
+            self.import_file(waiting.path, is_named=waiting.is_named, may_wait=False)
         total = len({span.bare.trace_id for span in self._spans})
         file = self._span_files[0] if len(self._span_files) == 1 else None
         for done, trace in enumerate(self._assembled()):
             progress(done, total, "traces")
             trace.warnings += self._span_warnings.get(trace.source_id, ())
-            if not trace.steps:
-                trace.warnings.append(f"It has {_NO_STEP}.")
             self._store_trace(trace, file)
 
     def _assembled(self) -> Iterator[Trace]:
@@ -263,7 +270,7 @@ class _Importer:
             return
         # The id comes from the whole trace, so that it does not depend on the other files.
         own = self._seen.without_repeats(trace)
-        if trace.steps and not own.steps:
+        if trace.steps and not own.steps and self._store.run(run) is None:
             self.incomplete.append(LeftOut(str(file), own.warnings[-1]))
             return
         trace = own
@@ -286,7 +293,7 @@ def _read_otlp(data: bytes) -> list[spans.PackedSpan] | None:
     first = documents.first_character(data)
     if not first:
         raise _NotATrace("It is empty.")
-    may_be_json = first in "{["
+    may_be_json = first in "{[" or documents.has_whole_second_line(data)
     try:
         with shape_errors_reported("It"):
             found = spans.read_protobuf(data)

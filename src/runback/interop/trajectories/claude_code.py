@@ -85,7 +85,7 @@ class _Writer:
         conversation = self._conversation
         builder = self._builder
         turns = conversation.turns
-        forked_from = None
+        forked_from = conversation.earlier_session
         for index, turn in enumerate(turns):
             self._add(turn, turns[index + 1] if index + 1 < len(turns) else None)
             if turn.lines[0].forked_from:
@@ -100,7 +100,9 @@ class _Writer:
         if conversation.is_sub_agent:
             source_id = f"{conversation.session}/{conversation.name}"
             tags = {"parent_session": conversation.session, "agent": conversation.name}
-        return builder.trace(FORMAT, FORMAT, source_id, status=self._status, tags=without(tags))
+        trace = builder.trace(FORMAT, FORMAT, source_id, status=self._status, tags=without(tags))
+        trace.thread = conversation.session
+        return trace
 
     def _add(self, turn: Turn, following: Turn | None) -> None:
         builder = self._builder

@@ -138,6 +138,8 @@ class Conversation:
         self.name = name
         self.is_sub_agent = is_sub_agent
         self.session: str | None = None
+        self.earlier_session: str | None = None
+        """The session that the lines named before they named the present one."""
         self.turns: list[Turn] = []
         self.by_uuid: dict[str | None, Turn | None] = {}
         self.damage: list[DamagedLine] = []
@@ -157,7 +159,9 @@ class Conversation:
     def take(self, line: Line, *, has_parent_field: bool) -> None:
         if line.uuid and line.uuid in self.by_uuid:
             return
-        self.session = line.session_id or self.session
+        if line.session_id and line.session_id != self.session:
+            self.earlier_session = self.session
+            self.session = line.session_id
         latest = self.turns[-1] if self.turns else None
         parent = latest
         if line.parent_uuid in self.by_uuid:

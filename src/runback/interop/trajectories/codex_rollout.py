@@ -312,6 +312,7 @@ class _Session:
             str(session) if session else None,
             status="interrupted" if isinstance(self.lines[-1], DamagedLine) else self._status,
             tags=without({"session": session, "parent_session": parent}),
+            thread=as_str(parent or session) or None,
             raw=without(self.meta, "base_instructions", "instructions"),
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from typing import Any
+from unicodedata import normalize
 
 from runback.providers.content import ROLES
 from runback.providers.loose import Object, as_dict, as_list, as_str, first, objects, structured
@@ -94,9 +95,14 @@ def with_speakers(turns: list[Any], wrapper: Object) -> list[Any]:
     return [_with_speaker(each, agents) if isinstance(each, dict) else each for each in messages]
 
 
+def _usual_role(message: Object) -> str | None:
+    """Returns None for an agent's name. A usual role that was typed untidily is not one."""
+    return _ROLES.get(normalize("NFKC", as_str(message.get("role"))).strip(" .:").lower())
+
+
 def _with_speaker(message: Object, agents: set[str]) -> Object:
-    given = as_str(message.get("role")).strip()
-    role = _ROLES.get(given.lower())
+    given = as_str(message.get("role"))
+    role = _usual_role(message)
     name = as_str(message.get("name"))
     if role == "tool" and objects(message.get("tool_responses")):
         results = [{**each, "role": role} for each in objects(message["tool_responses"])]
@@ -125,7 +131,7 @@ def _agents_among_users(messages: list[Object], wrapper: Object) -> set[str]:
     """
     names: dict[str | None, set[str]] = {"user": set(), "assistant": set()}
     for message in messages:
-        role = _ROLES.get(as_str(message.get("role")).lower(), "assistant")
+        role = _usual_role(message) or "assistant"
         names.setdefault(role, set()).add(as_str(message.get("name")))
     users = {name for name in names["user"] if name and not _PERSON.fullmatch(name)}
     known = names["assistant"] | as_dict(wrapper.get("system_prompt")).keys()
