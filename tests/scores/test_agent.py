@@ -68,8 +68,10 @@ def test_a_score_survives_a_kill_and_a_resume_does_not_repeat_it(journal, write,
         patch.setenv("KILL", "1")
         run = journal.record([sys.executable, "agent.py"])
     assert history(journal, run) == [("agent", 1)]
+    assert [each.id for each in journal.runs(failed=True)] == [run.id]
     journal.score(run, "tone", "curt")
     assert journal.resume(run).status == "ok"
+    assert journal.runs(failed=True) == []
     assert history(journal, run) == [("agent", 1), ("person", "curt"), ("agent", 2)]
     monkeypatch.setenv("BONUS", "5")
     assert journal.replay(run).verdict == "match"

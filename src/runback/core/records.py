@@ -205,6 +205,12 @@ class Run:
     is_pinned: bool
     home: str | None
     _load: Callable[[], Recording] = field(repr=False, compare=False)
+    _is_import: bool = field(default=False, repr=False, compare=False)
+
+    @property
+    def _has_crashed(self) -> bool:
+        """An imported trace that only breaks off is no evidence of a crash."""
+        return self.status == "failed" or (self.status == "interrupted" and not self._is_import)
 
     @cached_property
     def _recording(self) -> Recording:

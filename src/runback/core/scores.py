@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple, SupportsFloat, TypeAlias
 
 from runback.core.errors import Error
 from runback.core.log.entries import to_datetime
+from runback.core.records import Run
 from runback.core.redaction import Redactor
 from runback.core.reports import Reportable
 
@@ -142,9 +143,9 @@ def is_failing(name: str, value: ScoreValue, step: int | None) -> bool:
     return value <= 0 and bool(_SUCCESS_WORD.fullmatch(words[-1]))
 
 
-def is_failed(status: str, scores: Iterable[Score]) -> bool:
+def is_failed(run: Run, scores: Iterable[Score]) -> bool:
     """Whether a run crashed or has a failing score. `scores` are its current scores."""
-    return status == "failed" or any(score.is_failing for score in scores)
+    return run._has_crashed or any(score.is_failing for score in scores)
 
 
 def current(history: Iterable[Score]) -> list[Score]:

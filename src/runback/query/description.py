@@ -79,7 +79,7 @@ def describe_run(run: Run, store: Store) -> dict[str, Any]:
 
 def describe_scores(run: Run, scores: Sequence[Score]) -> dict[str, Any]:
     """`scores` are the run's current scores."""
-    return {"failed": is_failed(run.status, scores), "scores": msgspec.to_builtins(scores)}
+    return {"failed": is_failed(run, scores), "scores": msgspec.to_builtins(scores)}
 
 
 def _describe_fork(recording: Recording) -> dict[str, Any] | None:

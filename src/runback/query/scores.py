@@ -47,7 +47,7 @@ def scores_by_run(store: Store, runs: Sequence[str]) -> dict[str, list[Score]]:
 def failed_among(store: Store, runs: Sequence[Run]) -> set[str]:
     """Returns the ids of the runs that crashed or have a failing score."""
     found = scores_by_run(store, [run.id for run in runs])
-    return {run.id for run in runs if is_failed(run.status, found[run.id])}
+    return {run.id for run in runs if is_failed(run, found[run.id])}
 
 
 def conditions(store: Store, comparisons: Iterable[str], *, is_failed: bool) -> list[Statement]:

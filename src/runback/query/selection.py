@@ -158,6 +158,10 @@ def _page(
     def accepts(run: Run) -> bool:
         if run.status == "running" and not with_running:
             return False
+        # SQL lets through every run that may have been killed.
+        is_in_doubt = wanted.failed and run.status in ("running", "interrupted")
+        if is_in_doubt and not scores.failed_among(store, [run]):
+            return False
         return wanted.status in (None, run.status)
 
     phrases = [] if wanted.search is None else words.phrases_of(wanted.search)

@@ -108,7 +108,7 @@ def scorecard(
         except Damaged:
             unreadable.append(run.id)
             continue
-        tally.counts["failed"] += is_failed(run.status, scores[run.id])
+        tally.counts["failed"] += is_failed(run, scores[run.id])
         counted_scores += scores[run.id]
     counts = tally.counts
     spent = tally.spent

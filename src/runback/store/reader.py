@@ -102,6 +102,7 @@ def run_from_row(store: Store, row: RunRow) -> Run:
         is_pinned=bool(row.pinned),
         home=row.home or None,
         _load=partial(load, store, row.id),
+        _is_import=row.status != "running" and not row.owner,
     )
 
 

@@ -37,9 +37,10 @@ _IS_CURRENT = (
 )
 
 FAILED = (
-    f"(status = 'failed' OR key IN (SELECT run FROM scores WHERE is_failing = 1 AND {_IS_CURRENT}))"
+    "(status IN ('failed', 'interrupted', 'running')"
+    f" OR key IN (SELECT run FROM scores WHERE is_failing = 1 AND {_IS_CURRENT}))"
 )
-"""The condition on the table of runs that a run crashed or has a failing score."""
+"""The condition on the table of runs that a run may have crashed, or has a failing score."""
 
 
 def add_statements(scores: Iterable[Score]) -> list[Statement]:

@@ -164,7 +164,7 @@ def _task_of(run: Run) -> object:
 
 
 def _verdict(run: Run, scores: Sequence[Score]) -> Verdict:
-    if is_failed(run.status, scores):
+    if is_failed(run, scores):
         return "failing"
     return "passing" if any(map(_is_passing, scores)) else "unscored"
 
