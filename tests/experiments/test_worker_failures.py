@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 import runback
-from runback.experiments import cohort_runner
+from runback.experiments import loop
 from runback.experiments.executors import SingleForkExecutor
 from runback.experiments.worker_failures import TRIES, Outage, write_off
 from tests.support.desk import Desk, pays
@@ -51,7 +51,7 @@ def desk(server):
 def engine(monkeypatch):
     engine = Unreliable()
     opened = contextmanager(lambda *_, **__: (yield engine))
-    monkeypatch.setattr(cohort_runner, "open_executor", opened)
+    monkeypatch.setattr(loop, "open_executor", opened)
     return engine
 
 

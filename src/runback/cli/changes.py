@@ -52,6 +52,12 @@ _add_options = options.combined(
         help="Run the tools whose code or version has changed. A read runs for real, and an "
         "unlabelled tool runs contained.",
     ),
+    click.option(
+        "--base",
+        metavar="REF",
+        help="With --code, run the controls under the code of this commit. The default is the "
+        "commit at which the run was recorded, or else HEAD.",
+    ),
     click.option("--allow-effects", is_flag=True, help="Perform new effects for real."),
 )
 
@@ -61,7 +67,7 @@ def change_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def with_changes(**given: Any) -> Any:
-        changes = {name: given.pop(name) for name in Changes.__annotations__}
+        changes = {name: given.pop(name) for name in (*Changes.__annotations__, "base")}
         changes = {name: value for name, value in changes.items() if value or value == ""}
         if "result" in changes:
             changes["result"] = options.read_json("--result", changes["result"])

@@ -27,33 +27,18 @@ from runback.core.policy.containment import merged
 from runback.core.policy.guard_levels import weakest
 from runback.core.replay.changes import Change
 from runback.core.reports import Reportable
-from runback.core.settings import CheckSpec, Price
-from runback.experiments.runner import NO_CONTROL, ExperimentRunner, Trial
+from runback.core.settings import Price
+from runback.experiments.plans import Plan, read_rows
+from runback.experiments.runner import NO_CONTROL, ExperimentRunner
 from runback.experiments.worker_failures import fence, has_acted
-from runback.query.cost import Spending, from_position, really_spent, total
+from runback.query.cost import Spending, from_position, total
 from runback.query.intervals import Shift, paired_shift
-from runback.store import Store, experiments
-from runback.store.database import Damaged
-from runback.store.reader import find_run, list_runs, load
+from runback.store import Store
+from runback.store.reader import find_run, list_runs
 
 _RESULTS = {("fail", "pass"): "improved", ("pass", "fail"): "regressed"}
 _STOPPED_EARLY = "the fork stopped at a withheld effect, and the check may need what would follow"
 _VERDICTS = {"higher": "improvement", "lower": "regression", "inconclusive": "inconclusive"}
-
-
-class Plan(msgspec.Struct, frozen=True):
-    """Everything that is needed to resume an experiment."""
-
-    id: str
-    started: int
-    runs: tuple[str, ...]
-    at: str
-    change: Change
-    check: CheckSpec | str | None
-    """None for a function, which has to be passed again. Older plans hold a command as text."""
-    directory: str
-    command: tuple[str, ...] = ()
-    from_checkpoint: bool = False
 
 
 class Row(msgspec.Struct, frozen=True):
@@ -172,20 +157,8 @@ def _cell(value: object) -> object:
     return f"'{value}" if is_formula else value
 
 
-def read_plan(store: Store, name: str) -> Plan:
-    return _decoded(store, experiments.plan_of(store, name), Plan)  # type: ignore[no-any-return]
-
-
-def _decoded(store: Store, data: bytes, shape: type) -> Any:
-    try:
-        return msgspec.msgpack.decode(data, type=shape)
-    except msgspec.MsgspecError as problem:
-        raise Damaged(store.place, f"an experiment cannot be read ({problem})") from None
-
-
 def report(store: Store, plan: Plan) -> Cohort:
-    stored = experiments.rows_of(store, plan.id)
-    rows: list[Row] = [_decoded(store, stored[run], Row) for run in plan.runs if run in stored]
+    rows = read_rows(store, plan, Row)
     counts = Counter(row.result for row in rows)
     judged = [row for row in rows if row.result != "unverifiable"]
     pairs = [row for row in judged if row.control != "unverifiable"]
@@ -272,7 +245,7 @@ def try_on(runner: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, 
     if recorded.reason:
         return row
     trial = runner.trial(parent, replace(plan.change, at=at))
-    fork, spent = _fork_and_cost(runner, trial, prices)
+    fork, spent = runner.fork_and_cost(trial, prices)
     row = replace(row, fork=fork.id if fork else None, changed=trial.verdict, spent=spent)
     if trial.fork:
         row = replace(row, guard=trial.fork.guard, file_guard=trial.fork.file_guard)
@@ -291,14 +264,17 @@ def try_on(runner: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, 
         before=from_position(parent, at, prices),
         after=from_position(fork, at, prices),
     )
-    if not _is_conclusive(runner, trial, recorded.verdict):
+    if not runner.is_conclusive(trial, recorded.verdict):
         return replace(row, changed="unverifiable", reason=_STOPPED_EARLY)
     result = _RESULTS.get((recorded.verdict, trial.verdict), "unchanged")
     row = replace(row, result=result, control=recorded.verdict)
     start = _first_live_model_call(parent, fork, at)
+    control_runner = runner
     if start is not None:
-        if not runner.has_control(parent, plan.change):
+        chosen = runner.runner_for_control(parent, plan.change)
+        if chosen is None:
             return replace(row, control="unverifiable", control_reason=NO_CONTROL)
+        control_runner = chosen
         unchanged = Change(start, resample=True, is_sampled=True)
     elif row.is_code_edited and not plan.change.code:
         # No model was called, but the edit to the code may be what fixed the run.
@@ -306,8 +282,8 @@ def try_on(runner: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, 
     else:
         return row
     # The control never performs effects, or they would happen twice.
-    control = runner.trial(parent, unchanged)
-    control_fork, control_cost = _fork_and_cost(runner, control, prices)
+    control = control_runner.trial(parent, unchanged)
+    control_fork, control_cost = runner.fork_and_cost(control, prices)
     row = replace(
         row, control_fork=control_fork.id if control_fork else None, spent=spent + control_cost
     )
@@ -315,30 +291,9 @@ def try_on(runner: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, 
         # The changed fork could act and the control could not, so the pair shows no difference.
         return replace(row, control="withheld")
     # If the changed fork was withheld too, the check has shown that it can judge such a fork.
-    if control.reason or row.is_withheld or _is_conclusive(runner, control, recorded.verdict):
+    if control.reason or row.is_withheld or runner.is_conclusive(control, recorded.verdict):
         return replace(row, control=control.verdict, control_reason=control.reason)
     return replace(row, control="unverifiable", control_reason=_STOPPED_EARLY)
-
-
-def _is_conclusive(runner: ExperimentRunner, trial: Trial, recorded: str) -> bool:
-    """Whether the check saw enough of the fork to judge it.
-
-    For a fork that stopped at a withheld effect, that is known only if its verdict changed, and
-    cutting the recording off at the same point would not change it.
-    """
-    if not (trial.fork and trial.fork.withheld):
-        return True
-    return trial.verdict != recorded and runner.judge_cut_short(trial.fork).verdict == recorded
-
-
-def _fork_and_cost(
-    runner: ExperimentRunner, trial: Trial, prices: Mapping[str, Price]
-) -> tuple[Recording | None, Spending]:
-    """Returns the trial's fork, and its cost including the tries whose workers were lost."""
-    made = {
-        run: load(runner.store, run) for run in (*trial.lost, trial.id) if runner.store.run(run)
-    }
-    return made.get(trial.id), total(really_spent(fork, prices) for fork in made.values())
 
 
 def _first_live_model_call(parent: Recording, fork: Recording, at: int) -> int | None:

@@ -7,11 +7,15 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec.structs import replace
 
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
 from runback.experiments import rerun
+from runback.experiments.base_code import BaseCode
 from runback.experiments.changing import Functions
 from runback.launch.supervision import Output
 from runback.runtime.base.specs import ExperimentSpec, RunReport
@@ -66,6 +70,29 @@ class _LocalExecutor:
             return rerun.rerun(spec, recording, agent, subprocess.DEVNULL, self._functions, launch)
 
 
+class _BaseExecutor:
+    """Runs each job in the copy of an earlier commit, and so always in a process of its own."""
+
+    def __init__(self, width: int, warm: Warm, base: BaseCode) -> None:
+        self.width = width
+        self._warm = warm
+        self._base = base
+
+    def run(self, spec: ExperimentSpec, recording: Recording) -> RunReport:
+        paths = self._base.paths
+        directory = recording.launch.directory
+        is_here = Path(directory).is_relative_to(self._base.root)
+        if not (spec.command or is_here):
+            raise Error(
+                f"The run was recorded in {directory}, outside this repository.",
+                "Give the command that runs the agent here with `command=`.",
+            )
+        command = tuple(map(paths.moved, spec.command))
+        spec = replace(spec, worker_paths=paths, is_base=True, command=command)
+        recording = replace(recording, worker_paths=paths)
+        return rerun.rerun(spec, recording, None, subprocess.DEVNULL, None, self._warm.run_again)
+
+
 @contextmanager
 def open_executor(
     engine: str,
@@ -76,8 +103,12 @@ def open_executor(
     *,
     store: str,
     address: str | None = None,
+    base: BaseCode | None = None,
 ) -> Iterator[Executor]:
-    """`seconds` limits each job that has its own process. `address` is that of a Ray cluster."""
+    """`seconds` limits each job that has its own process. `address` is that of a Ray cluster.
+
+    With `base`, the jobs run that code instead of the working tree's.
+    """
     if engine not in ("local", "ray"):
         raise Error(f"There is no engine {engine!r}.", 'Use `engine="local"` or `engine="ray"`.')
     if address and engine != "ray":
@@ -90,11 +121,16 @@ def open_executor(
         from runback.experiments.cluster.executor import open_cluster, require_importable
 
         require_importable(agent, functions)
-        with open_cluster(address, store, width, seconds) as cluster:
+        code = Path(base.paths.moved(os.getcwd())) if base else None
+        with open_cluster(address, store, width, seconds, code) as cluster:
             yield cluster
         return
     # This loads all of the capture code, which a reader of runs does not need.
     from runback.launch.warm import Warm
 
     with Warm(seconds) as warm:
-        yield _LocalExecutor(width or min(2 * (os.cpu_count() or 1), 8), warm, agent, functions)
+        width = width or min(2 * (os.cpu_count() or 1), 8)
+        if base:
+            yield _BaseExecutor(width, warm, base)
+        else:
+            yield _LocalExecutor(width, warm, agent, functions)

@@ -33,6 +33,7 @@ from runback.runtime.base.specs import (
     ResumeSpec,
     RollbackSpec,
     RunReport,
+    working_directory,
 )
 from runback.store import open_store
 
@@ -105,7 +106,7 @@ def rerun(
         _require_importable(spec, functions or {})
         _, directory = launcher.command_of(spec, recording)
     with _workspace_for(spec, recording, directory) as mapping:
-        spec = replace(spec, path_mapping=mapping, directory=os.getcwd())
+        spec = replace(spec, path_mapping=mapping, directory=working_directory(spec))
         if agent:
             report = _run_in_this_process(spec, recording, agent, functions)
         elif recording.launch.is_proxied:

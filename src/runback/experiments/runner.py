@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -16,12 +18,13 @@ from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
 from runback.core.replay.changes import Change
 from runback.core.replay.verdict import Replay, judge
+from runback.core.settings import Price
 from runback.experiments import checks
 from runback.experiments.checks import Check, Judgement
 from runback.experiments.executors import Executor
 from runback.experiments.fork import Fork, fork
 from runback.experiments.worker_failures import TRIES, Lost, Outage
-from runback.query.cost import Spending, total
+from runback.query.cost import Spending, really_spent, total
 from runback.query.description import describe_run
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.redacting import in_recorded_terms
@@ -34,8 +37,7 @@ B = TypeVar("B")
 
 NO_CONTROL = (
     "the current code diverges from the recording by itself, so a control would hold the change "
-    "too. To test new instructions or another model, use `instructions=` or `model=` with the "
-    "recorded code"
+    "too. Name a commit whose code repeats the recording with `base=`"
 )
 
 
@@ -74,6 +76,8 @@ class ExperimentRunner:
         self.store = open_store(options.store)
         self._options = options
         self.executor = executor
+        self.base: ExperimentRunner | None = None
+        """Runs the code as it was before the change."""
         self.check = None if check is None else checks.parse(check)
         self._seconds = seconds
         self._check_costs: list[tuple[str, Spending]] = []
@@ -117,13 +121,24 @@ class ExperimentRunner:
         outcome = in_recorded_terms(recording, report.outcome)
         return judge(recording, report.diagnostics, outcome, strict=False)
 
-    def has_control(self, parent: Recording, change: Change) -> bool:
-        """Whether a control can leave the change out.
+    def add_base(self, executor: Executor) -> None:
+        """Gives the controls an executor that runs the code as it was before the change."""
+        self.base = copy.copy(self)
+        self.base.executor = executor
 
-        A control runs the current code. If the code is the change, that works only when the edit
-        lies inside steps whose results come from the recording.
+    def runner_for_control(self, parent: Recording, change: Change) -> ExperimentRunner | None:
+        """Returns a runner whose forks leave the change out, or None if there is none.
+
+        If the code is the change, that is the base's code, provided that it repeats the recording.
+        The current code will do only when the edit lies inside steps whose results are replayed.
         """
-        return not change.code or self.replay(parent).verdict != "drift"
+        if not change.code:
+            return self
+        if self.base:
+            with suppress(Error):
+                if self.base.replay(parent).first_mismatch is None:
+                    return self.base
+        return self if self.replay(parent).verdict != "drift" else None
 
     def fork(self, parent: Recording, change: Change, run: str, *, must_apply: bool = True) -> Fork:
         spec = ForkSpec(run=run, source=parent.id, change=change, **asdict(self._options))
@@ -167,6 +182,25 @@ class ExperimentRunner:
             return Trial(made.id, made, "done")
         found = self.judge(made.id, made.contained)
         return Trial(made.id, made, found.verdict, found.reason)
+
+    def is_conclusive(self, trial: Trial, recorded: str) -> bool:
+        """Whether the check saw enough of the fork to judge it.
+
+        For a fork that stopped at a withheld effect, that is known only if its verdict changed, and
+        cutting the recording off at the same point would not change it.
+        """
+        if not (trial.fork and trial.fork.withheld):
+            return True
+        return trial.verdict != recorded and self.judge_cut_short(trial.fork).verdict == recorded
+
+    def fork_and_cost(
+        self, trial: Trial, prices: Mapping[str, Price]
+    ) -> tuple[Recording | None, Spending]:
+        """Returns the trial's fork, and its cost including the tries whose workers were lost."""
+        made = {
+            run: load(self.store, run) for run in (*trial.lost, trial.id) if self.store.run(run)
+        }
+        return made.get(trial.id), total(really_spent(fork, prices) for fork in made.values())
 
     def checked(self, made: Fork) -> Fork:
         if self.check is None:

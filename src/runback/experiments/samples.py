@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -40,11 +41,14 @@ def sample(runner: ExperimentRunner, parent: Recording, change: Change, count: i
     first = runner.fork(parent, changed, new_id())
     if first.first_mismatch:
         return first
-    has_control = runner.has_control(parent, change)
+    control_runner = runner.runner_for_control(parent, change)
+    has_control = control_runner is not None
     # The arms alternate, so that a model whose behaviour drifts over time affects both alike.
-    each_round = [changed, control] if has_control else [changed]
+    each_round = [partial(runner.trial, parent, changed)]
+    if control_runner:
+        each_round.append(partial(control_runner.trial, parent, control))
     remaining = (each_round * count)[1:]
-    trials = [runner.judged(first), *runner.map(lambda each: runner.trial(parent, each), remaining)]
+    trials = [runner.judged(first), *runner.map(lambda make: make(), remaining)]
     if has_control:
         arms = {"changed": trials[::2], "control": trials[1::2]}
     else:

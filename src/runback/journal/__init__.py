@@ -26,7 +26,8 @@ from runback.experiments.cohort import Cohort
 from runback.experiments.diff import comparison
 from runback.experiments.diff.steps import Diff
 from runback.experiments.fork import Fork
-from runback.experiments.plans import with_secrets
+from runback.experiments.loop import Options
+from runback.experiments.plans import read_plan, with_secrets
 from runback.experiments.runner import ForkOptions
 from runback.experiments.scoring import Scoring, score_runs
 from runback.journal import experiments, recording, recovery, retention, transfer
@@ -304,6 +305,7 @@ class Journal:
         *,
         at: int | str | None = None,
         samples: int | None = None,
+        base: str | None = None,
         check: checks.Check | None = None,
         check_timeout: float = checks.SECONDS,
         fork_timeout: float | None = None,
@@ -322,6 +324,8 @@ class Journal:
             run: The run to fork.
             at: The step before which the fork begins.
             samples: Run this many forks with the change and as many without, and compare them.
+            base: With `code`, the commit whose code the controls run. The default is the commit
+                at which the run was recorded, or else `HEAD`.
             check: What judges a run: an expression, a name from `[checks]`, a `CheckSpec`, or a
                 function or shell command that gets the run as `describe` returns it.
             check_timeout: The seconds that a check may take.
@@ -354,6 +358,7 @@ class Journal:
             at,
             changes,
             samples=samples,
+            base=base,
             check=check,
             check_timeout=check_timeout,
             fork_timeout=fork_timeout,
@@ -387,6 +392,7 @@ class Journal:
         *,
         at: int | str | None = None,
         check: checks.Check,
+        base: str | None = None,
         from_checkpoint: bool = False,
         command: Command = (),
         **options: Unpack[CohortKeywords],
@@ -400,7 +406,7 @@ class Journal:
             tags, status, since, until, name, calling, thread, search, score, failed, limit: Select
                 runs, as for `runs`.
             recorded_model: Select only runs that called this model, since `model` is the change.
-            check, check_timeout, fork_timeout, jobs, from_checkpoint: As for `fork`.
+            check, check_timeout, fork_timeout, jobs, from_checkpoint, base: As for `fork`.
             yes, command, agent: As for `replay`.
             dry_run: Only estimate the cost.
             budget: Start no further run once about this much is spent.
@@ -426,6 +432,7 @@ class Journal:
             check=check,
             command=words_of(command),
             from_checkpoint=from_checkpoint,
+            base=base,
         )
 
     def resume_cohort(
@@ -435,7 +442,7 @@ class Journal:
         retry: bool = False,
         check: checks.Check | None = None,
         tool: Functions | None = None,
-        **options: Unpack[cohort_runner.Options],
+        **options: Unpack[Options],
     ) -> Cohort:
         """Continues a cohort with the runs that it has not tried yet.
 
@@ -451,7 +458,7 @@ class Journal:
         Raises:
             Error: There is no such experiment, or a function that it needs is missing.
         """
-        plan = with_secrets(cohort.read_plan(self._store, id), redactor_for())
+        plan = with_secrets(read_plan(self._store, id, "cohort"), redactor_for())
         return cohort_runner.run_cohort(
             self._store, plan, check or plan.check, tool or {}, options, retry=retry
         )
@@ -476,7 +483,7 @@ class Journal:
         Raises:
             Error: There is no such experiment.
         """
-        return cohort.report(self._store, cohort.read_plan(self._store, id))
+        return cohort.report(self._store, read_plan(self._store, id))
 
     def blame(
         self,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,7 +15,8 @@ from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.records import Run
 from runback.core.replay.changes import Change
 from runback.core.replay.fork_checks import check_change, require_change
-from runback.experiments import checks, cohort, cohort_runner, rerun
+from runback.experiments import checks, cohort_runner, rerun
+from runback.experiments.base_code import base_of_change, commit_for_change
 from runback.experiments.blame import Blame, blame
 from runback.experiments.blame_results import keep_blame
 from runback.experiments.changing import Changes, change_of
@@ -23,6 +26,7 @@ from runback.experiments.cohort_runner import CohortOptions
 from runback.experiments.conversations import is_conversation, require_playable
 from runback.experiments.executors import SingleForkExecutor, open_executor
 from runback.experiments.fork import Fork
+from runback.experiments.plans import Plan
 from runback.experiments.runner import ExperimentRunner, ForkOptions
 from runback.experiments.samples import sample
 from runback.experiments.suspects import require_blamable
@@ -46,6 +50,7 @@ def fork(
     changes: Changes,
     *,
     samples: int | None,
+    base: str | None,
     check: Check | None,
     check_timeout: float,
     fork_timeout: float | None,
@@ -56,6 +61,8 @@ def fork(
     agent: AgentFunction | None,
     stdout: Output,
 ) -> Fork:
+    if base is not None and samples is None:
+        samples = 1
     if fork_timeout is not None and samples is None:
         raise Error(
             "`fork_timeout=` applies only with `samples=`.", "Add `samples=N`, or leave it out."
@@ -69,15 +76,19 @@ def fork(
         require_playable(parent, change)
     rerun.require_consent(options.command, parent, yes=yes)
     check_change(parent, change)
+    commit = commit_for_change(change, base)
     if samples is None:
         runner = ExperimentRunner(
             options, SingleForkExecutor(agent, stdout, functions), check, check_timeout
         )
         return runner.checked(runner.fork(parent, change, new_id()))
-    with open_executor(
-        "local", jobs, agent, functions, fork_timeout, store=options.store
-    ) as executor:
+    open_local = partial(open_executor, "local", jobs, seconds=fork_timeout, store=options.store)
+    with ExitStack() as stack:
+        executor = stack.enter_context(open_local(agent, functions))
         runner = ExperimentRunner(options, executor, check, check_timeout)
+        code = stack.enter_context(base_of_change(runner.store, change, commit, [parent.id]))
+        if code:
+            runner.add_base(stack.enter_context(open_local(None, {}, base=code)))
         return sample(runner, parent, change, samples)
 
 
@@ -105,6 +116,7 @@ def start_cohort(
     check: Check,
     command: tuple[str, ...],
     from_checkpoint: bool,
+    base: str | None,
 ) -> Cohort:
     changes: Any = {key: options.pop(key) for key in Changes.__annotations__ if key in options}  # type: ignore[misc]
     change, functions = change_of(**changes)
@@ -114,7 +126,7 @@ def start_cohort(
     runs = select(store, run_filter)
     change, at = _with_defaults(change, at, runs, command)
     require_change(change)
-    plan = cohort.Plan(
+    plan = Plan(
         id=new_id(),
         started=now(),
         runs=tuple(run.id for run in runs),
@@ -124,6 +136,7 @@ def start_cohort(
         directory=os.getcwd(),
         command=command,
         from_checkpoint=from_checkpoint,
+        base=commit_for_change(change, base),
     )
     return cohort_runner.run_cohort(store, plan, check, functions, options)
 

@@ -30,6 +30,7 @@ from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.core.policy.guard_levels import refusal_in
 from runback.isolation import network_namespace
 from runback.launch import fencing, handoff, wrapped_agent
+from runback.launch.base_imports import BaseCodeFinder
 from runback.launch.inprocess import call_agent, report_of
 from runback.launch.scratch_workspace import CurrentCodeFinder
 from runback.runtime.base import call_sites, context, environment, private_folder
@@ -111,6 +112,8 @@ def _prepare_imports(spec: RerunSpec, run: RunContext) -> None:
         # A script is traced until it defines the function. For a module that would never end.
         script = launch.file if str(launch.function).startswith("__main__:") else None
         agents.record_each(RecordSpec(store=spec.store, each=launch.each), script)
+    if spec.is_base and spec.worker_paths:
+        BaseCodeFinder(spec.worker_paths).install()
     workspace = workspace_of(run)
     if spec.path_mapping and workspace:
         CurrentCodeFinder(spec.path_mapping, workspace.changed_by_recorded_run()).install()

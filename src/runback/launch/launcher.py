@@ -49,6 +49,7 @@ from runback.runtime.base.specs import (
     RunReport,
     RunSpec,
     is_offline_replay,
+    working_directory,
 )
 from runback.store import locate, open_store
 from runback.store.addresses import is_url
@@ -114,6 +115,9 @@ def invocation_of(spec: RerunSpec, recording: Recording) -> AgentCommand:
         python = command[0] if os.path.exists(command[0]) else sys.executable
         command = (python, "-c", _CALL_RECORDED_AGENT)
     environment = recorded_environment(launch, is_offline=is_offline_replay(spec))
+    if spec.is_base:
+        # The copy shares the user's environment, into which `uv run` would install the old code.
+        environment["UV_NO_SYNC"] = "1"
     # An earlier version recorded a wrapper that is written in Python as if it were the agent.
     was_the_agent = not (spec.command or launch.capture_version) and is_python(command, directory)
     if was_the_agent or not is_wrapper(command, directory):
@@ -134,7 +138,7 @@ def command_of(spec: RerunSpec, recording: Recording) -> tuple[Sequence[str], st
     recording.require_content()
     if spec.command:
         command: Sequence[str] = spec.command
-        directory = os.getcwd()
+        directory = working_directory(spec)
     else:
         may_send = not is_offline_replay(spec) or recording.launch.is_proxied
         command = recorded_command(recording, may_send=may_send)

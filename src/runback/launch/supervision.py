@@ -25,6 +25,7 @@ from runback.runtime.base.specs import (
     RunReport,
     RunSpec,
     with_lease,
+    working_directory,
 )
 from runback.store import open_store
 from runback.store.leases import Lease, new_token
@@ -78,7 +79,7 @@ def start_process(
 def leased(spec: S) -> Iterator[S]:
     """Holds the run's lease in this process, which writes the run's last entry."""
     if not isinstance(spec, RecordSpec):
-        spec = replace(spec, directory=os.getcwd())
+        spec = replace(spec, directory=working_directory(spec))
     if not isinstance(spec, _WritingSpec) or spec.owner or not spec.run:
         yield spec
         return

@@ -15,8 +15,8 @@ import shlex
 _KEYWORD = re.compile(r"`([a-z_]+)=([^`\n]*)`")
 
 _SPELT_ALIKE = """
-    against allow_effects args at budget by calling check check_timeout code content dry_run each
-    endpoint engine files fork_timeout forks format from_checkpoint group hashes id identity
+    against allow_effects args at base budget by calling check check_timeout code content dry_run
+    each endpoint engine files fork_timeout forks format from_checkpoint group hashes id identity
     instructions jobs limit live max_samples max_tokens model partial policy port rate ray_address
     reason refresh replace resample result retry samples set since state status stay store strict
     to tool until workspace yes

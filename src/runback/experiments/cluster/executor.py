@@ -158,9 +158,16 @@ def require_importable(agent: Callable[..., Any] | None, functions: Functions) -
 
 @contextmanager
 def open_cluster(
-    address: str | None, store: str, width: int | None, seconds: float | None
+    address: str | None,
+    store: str,
+    width: int | None,
+    seconds: float | None,
+    code: Path | None = None,
 ) -> Iterator[Cluster]:
-    """Joins the cluster at `address` or `RAY_ADDRESS`, or else starts a temporary local one."""
+    """Joins the cluster at `address` or `RAY_ADDRESS`, or else starts a temporary local one.
+
+    The workers get the folder `code`, if it is given, in place of the working folder.
+    """
     if not find_spec("ray"):
         raise Error("`engine=\"ray\"` needs Ray. Install it with: pip install 'runback[ray]'")
     address = address or os.environ.get("RAY_ADDRESS")
@@ -172,7 +179,7 @@ def open_cluster(
         root = Path.cwd()
         folder = stack.enter_context(swept_folder())
         package = folder / "code.zip"
-        shipping.pack(root, store, package)
+        shipping.pack(code or root, store, package)
         relay = None
         if is_url(store) and not address:
             relay = stack.enter_context(closing(RelayServer(open_store(store).database))).path

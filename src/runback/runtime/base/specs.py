@@ -60,7 +60,9 @@ class _RerunSpec(_Spec, frozen=True, kw_only=True):
     path_mapping: PathMapping | None = None
     """The workspace and its scratch copy, if the rerun works in a copy."""
     worker_paths: PathMapping | None = None
-    """On a cluster's worker: the user's folder and the worker's copy of it."""
+    """The user's folder and the copy of it that runs: a cluster worker's, or an earlier commit."""
+    is_base: bool = False
+    """Whether that copy is of an earlier commit. The launcher then stays in the user's folder."""
 
 
 class _LeasedRerunSpec(_RerunSpec, frozen=True, kw_only=True):
@@ -117,6 +119,13 @@ LeasedSpec = TypeVar("LeasedSpec", bound=RecordSpec | ForkSpec | ResumeSpec | Ro
 def with_lease(spec: LeasedSpec, lease: Lease) -> LeasedSpec:
     """Returns the spec for an agent whose lease this process holds and renews."""
     return replace(spec, owner=lease.claim.owner, token=lease.token)
+
+
+def working_directory(spec: RerunSpec) -> str:
+    """Returns the folder in which a command that the user gave is started."""
+    if spec.is_base and spec.worker_paths:
+        return spec.worker_paths.moved(os.getcwd())
+    return os.getcwd()
 
 
 def is_offline_replay(spec: RunSpec) -> bool:
