@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from urllib.parse import quote, urlencode
 
+from flask import has_request_context, request
+
 
 def href(*parts: object, **query: object) -> str:
-    """Returns a path made of these parts. Empty parameters are left out."""
+    """Returns a path made of these parts, under the prefix. Empty parameters are left out."""
     given = {name: value for name, value in query.items() if value not in (None, "")}
-    path = "/" + "/".join(_segment(str(part)) for part in parts)
+    prefix = request.script_root if has_request_context() else ""
+    path = prefix + "/" + "/".join(_segment(str(part)) for part in parts)
     return f"{path}?{urlencode(given, errors='replace')}" if given else path
 
 

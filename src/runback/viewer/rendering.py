@@ -18,6 +18,7 @@ from runback.query.flags import as_flags
 from runback.query.step_values import CHANGES_SHOWN
 from runback.reports import next_steps
 from runback.reports.claims.report import CAVEAT, what_was_checked
+from runback.viewer.access import current_user
 from runback.viewer.addresses import href
 
 # These characters would reorder the text around them, hide in it, or fail to encode.
@@ -68,6 +69,7 @@ def _environment(*, is_export: bool) -> Environment:
         summaries=summaries,
         timeline=timeline,
         href=href,
+        current_user=current_user,
         quoted=shlex.quote,
         what_was_checked=what_was_checked,
         is_export=is_export,

@@ -1,14 +1,12 @@
-"""The list of runs, and the scorecard."""
+"""The list of runs."""
 
 from __future__ import annotations
 
 import shlex
 from collections import defaultdict
-from typing import Any
 
 from flask import Blueprint
 
-from runback.core.errors import Error
 from runback.core.records import STATUSES, Run
 from runback.query.forks import fork_counts, newest_forks
 from runback.query.overview import FigureReader
@@ -20,7 +18,6 @@ pages = Blueprint("lists", __name__)
 
 _RUNS_SHOWN = 50
 _FORKS_SHOWN = 4
-_SCORED = 200
 _MAX_WORDS = 20
 
 
@@ -63,20 +60,3 @@ def _terms(search: str) -> tuple[list[str], dict[str, str]]:
     parts = [term.partition("=") for term in terms[:_MAX_WORDS]]
     tags = {name: value for name, equals, value in parts if name and equals}
     return ["".join(part) for part in parts if not (part[0] and part[1])], tags
-
-
-@pages.get("/scorecard")
-def scorecard() -> str:
-    asked = {name: text_in(name) for name in ("agent", "tags", "since")}
-    limit = number_in("limit") or _SCORED
-    found: dict[str, Any] = {"card": None, "error": None}
-    try:
-        words, tags = _terms(asked["tags"])
-        if words:
-            raise Error(f"{words[0]!r} is not a tag.", "Write it as name=value.")
-        name = asked["agent"] or None
-        since = asked["since"] or None
-        found["card"] = journal().scorecard(tags=tags, name=name, since=since, limit=limit)
-    except Error as error:
-        found["error"] = error
-    return render("scorecard.html", asked=asked, limit=limit, **found)

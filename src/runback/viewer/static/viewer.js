@@ -1,7 +1,6 @@
-// Every page works without this. It adds keys, live updates, and steps that open in place.
+// Every page works without this. It adds keys, and steps that open in place.
 "use strict";
 
-const POLL_MS = 2000;
 const root = document.documentElement;
 const one = (selector, within = document) => within.querySelector(selector);
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
@@ -54,46 +53,6 @@ async function openInPane(link) {
 const place = () => location.pathname + location.search;
 let shownAt = place();
 addEventListener("popstate", () => place() !== shownAt && location.reload());
-
-// Live parts
-
-const served = new WeakMap();
-
-function isInUse(part) {
-  const selection = getSelection();
-  const isTypedIn = part.dataset.touched || part.contains(one("textarea:focus, input:focus:not([data-pick])"));
-  return isTypedIn || (!selection.isCollapsed && part.contains(selection.anchorNode));
-}
-
-function renew(part, fresh) {
-  const html = fresh.outerHTML;
-  if (html === served.get(part) || isInUse(part)) return;
-  served.set(fresh, html);
-  const { scrollTop } = part;
-  const focused = document.activeElement.id;
-  const kept = all("details[id], [data-pick], [aria-expanded]", part);
-  part.replaceWith(fresh);
-  for (const old of kept) {
-    const now = document.getElementById(old.id);
-    if (now) Object.assign(now, { open: old.open, checked: old.checked, ariaExpanded: old.ariaExpanded });
-  }
-  fresh.scrollTop = scrollTop;
-  if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
-}
-
-async function poll() {
-  if (!one("[data-live]")) return;
-  if (!document.hidden) {
-    const [url, turn] = [location.href, opening];
-    const page = await load(url).catch(() => null);
-    one("#offline").hidden = Boolean(page);
-    for (const part of page && url === location.href && turn === opening ? all("[data-live]") : []) {
-      const fresh = page.getElementById(part.id);
-      if (fresh) renew(part, fresh);
-    }
-  }
-  setTimeout(poll, POLL_MS);
-}
 
 // Keys
 
@@ -153,13 +112,9 @@ addEventListener("input", ({ target }) => {
     one("#compare").disabled = all("[data-pick]:checked").length !== 2;
   } else if (target.matches("[data-submit]")) {
     target.form.submit();
-  } else if (target.closest("[data-live]")) {
-    target.closest("[data-live]").dataset.touched = "yes";
   }
 });
 
 addEventListener("DOMContentLoaded", () => {
   if (isSplit()) one(".has-step .step[aria-current]")?.scrollIntoView({ block: "nearest" });
-  for (const part of all("[data-live]")) served.set(part, part.outerHTML);
-  setTimeout(poll, POLL_MS);
 });
