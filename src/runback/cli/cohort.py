@@ -17,6 +17,7 @@ from runback.cli.hints import hint, with_flags, with_store
 from runback.cli.terminal import Terminal, join, text, word
 from runback.cli.verdicts import EXIT_CODES, fork_cautions, name_contained, name_guards
 from runback.core.errors import Error
+from runback.experiments.checks import Agreement, Weakness
 from runback.experiments.cohort import Cohort
 from runback.query import formatting
 from runback.query.cost import Spending
@@ -160,6 +161,10 @@ def _fields(cohort: Cohort) -> Iterator[tuple[str, Text | str | None]]:
     resume = f"runback cohort --resume {cohort.id}"
     regressions = [str(row.fork) for row in cohort.rows if row.result == "regressed"]
     yield "changed", "\n".join(_changes(cohort))
+    yield (
+        "check",
+        "\n".join(about_check(cohort.checked_with, cohort.weakness, cohort.agreement)) or None,
+    )
     yield "improved", str(cohort.improved)
     yield "regressed", "  ".join([str(cohort.regressed), *regressions[:_SHOWN]])
     yield "unchanged", str(cohort.unchanged)
@@ -169,6 +174,8 @@ def _fields(cohort: Cohort) -> Iterator[tuple[str, Text | str | None]]:
     yield "unverifiable", "\n".join([str(cohort.unverifiable), *reasons])
     if cohort.withheld:
         yield "withheld", _withheld(cohort)
+    left = _counted((row.run, row.left_trace) for row in cohort.rows)
+    yield "left the trace", "\n".join(left) or None
     yield from fork_cautions(cohort.ran_contained, cohort.from_original_world)
     if cohort.pending:
         yield "pending", with_store(f"{cohort.pending}. Continue with: {resume}")
@@ -183,6 +190,18 @@ def _fields(cohort: Cohort) -> Iterator[tuple[str, Text | str | None]]:
     yield "before", _spending(cohort.before)
     yield "after", _spending(cohort.after)
     yield "spent", _spending(cohort.spent)
+
+
+def about_check(
+    label: str | None, weakness: Weakness | None, agreement: Agreement | None
+) -> list[str]:
+    """Returns the lines that name an experiment's check, and say how far it can be trusted."""
+    lines = [formatting.one_line(label)] if label else []
+    if weakness and weakness.warning:
+        lines.append(weakness.warning)
+    if agreement:
+        lines.append(agreement.summary)
+    return lines
 
 
 def _changes(cohort: Cohort) -> Iterator[str]:

@@ -28,8 +28,9 @@ from runback.core.policy.guard_levels import weakest
 from runback.core.replay.changes import Change
 from runback.core.reports import Reportable
 from runback.core.settings import Price
+from runback.experiments import checks
 from runback.experiments.plans import Plan, read_rows
-from runback.experiments.runner import NO_CONTROL, ExperimentRunner
+from runback.experiments.runner import ExperimentRunner
 from runback.experiments.worker_failures import fence, has_acted
 from runback.query.cost import Spending, from_position, total
 from runback.query.intervals import Shift, paired_shift
@@ -73,6 +74,8 @@ class Row(msgspec.Struct, frozen=True):
     setting: str | None = None
     setting_place: str | None = None
     """If its fork stopped at an unlabelled tool: the line that makes it a read, and its place."""
+    left_trace: str | None = None
+    """For an imported conversation: how its fork left what the trace can answer."""
 
 
 class Cohort(Reportable, frozen=True):
@@ -105,6 +108,10 @@ class Cohort(Reportable, frozen=True):
         ran_contained: How many forks ran an unlabelled tool or a command, contained.
         from_original_world: How many forks got a recorded result after their effects or files had
             diverged from the recording's.
+        checked_with: The check that was used.
+        weakness: Whether the check is `too_weak`, and which alterations of effects it `missed`.
+            None if no run that passed has an effect.
+        agreement: For a judge, how often it `agreed` with people's scores of the same runs.
     """
 
     id: str
@@ -131,6 +138,9 @@ class Cohort(Reportable, frozen=True):
     contained: tuple[ContainedWrite, ...] = ()
     ran_contained: int = 0
     from_original_world: int = 0
+    checked_with: str | None = None
+    weakness: checks.Weakness | None = None
+    agreement: checks.Agreement | None = None
 
     def to_csv(self) -> str:
         """Returns the rows as CSV text, with a header and one line for each run."""
@@ -186,14 +196,24 @@ def report(store: Store, plan: Plan) -> Cohort:
         verdict=_VERDICTS[difference.verdict],
         before=total(row.before for row in judged),
         after=total(row.after for row in judged),
-        spent=total(row.spent for row in rows),
+        spent=total(each.spent for each in (*rows, plan.weakness) if each),
         rows=tuple(rows),
         guard=weakest(row.guard for row in rows),
         file_guard=weakest(row.file_guard for row in rows),
         contained=merged(row.contained for row in rows),
         ran_contained=sum(row.ran_contained > 0 for row in rows),
         from_original_world=sum(row.from_original_world > 0 for row in rows),
+        checked_with=plan.checked_with,
+        weakness=plan.weakness,
+        agreement=checks.agreement(plan.check, store, plan.runs),
     )
+
+
+def passing(store: Store, plan: Plan) -> list[str]:
+    """Returns the recordings that have passed the check, and then the forks that have."""
+    rows = read_rows(store, plan, Row)
+    forks = [row.fork for row in rows if row.fork and row.changed == "pass"]
+    return [row.run for row in rows if row.recorded == "pass"] + forks
 
 
 def pending(so_far: Cohort, plan: Plan, *, retry: bool) -> list[str]:
@@ -230,7 +250,9 @@ def estimate(store: Store, plan: Plan, run: str, prices: Mapping[str, Price]) ->
         found = find_run(store, run)
         at = found._step_on_path(plan.at).number
         edits = (plan.change.edit, None)
-        return total(from_position(found._recording, at, prices, edit) for edit in edits)
+        forks = total(from_position(found._recording, at, prices, edit) for edit in edits)
+        # The check is put to the recording, the fork and the control.
+        return forks + total([checks.estimate(plan.check, store, run)] * 3)
     except Error:
         return Spending()
 
@@ -250,6 +272,8 @@ def try_on(runner: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, 
     if trial.fork:
         row = replace(row, guard=trial.fork.guard, file_guard=trial.fork.file_guard)
         row = replace(row, contained=trial.fork.contained)
+        if trial.fork.conversation:
+            row = replace(row, left_trace=trial.fork.conversation.reason)
     if not (fork and trial.fork) or trial.reason:
         return replace(row, reason=trial.reason)
     withheld = trial.fork.withheld[0] if trial.fork.withheld else {}
@@ -273,7 +297,9 @@ def try_on(runner: ExperimentRunner, plan: Plan, run: str, prices: Mapping[str, 
     if start is not None:
         chosen = runner.runner_for_control(parent, plan.change)
         if chosen is None:
-            return replace(row, control="unverifiable", control_reason=NO_CONTROL)
+            return replace(
+                row, control="unverifiable", control_reason=runner.why_no_control(parent)
+            )
         control_runner = chosen
         unchanged = Change(start, resample=True, is_sampled=True)
     elif row.is_code_edited and not plan.change.code:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from runback.core.errors import Error
 from runback.core.settings import Price
-from runback.experiments import cohort
+from runback.experiments import checks, cohort
 from runback.experiments.base_code import base_of_change
 from runback.experiments.changing import Changes, Functions
 from runback.experiments.checks import Check
@@ -53,8 +53,11 @@ def run_cohort(
         return so_far
     _require_resumable(plan, check, functions)
     expected = {run: cohort.estimate(store, plan, run, prices) for run in runs}
-    so_far = replace(so_far, pending=len(runs), estimate=total(expected.values()))
-    budget_of(options).require_known(total(expected.values()))
+    estimate = total(expected.values())
+    if not plan.weakness:
+        estimate += checks.estimate_weakness(check, store, runs[0])
+    so_far = replace(so_far, pending=len(runs), estimate=estimate)
+    budget_of(options).require_known(estimate)
     if options.get("dry_run"):
         return so_far
     with (
@@ -66,13 +69,15 @@ def run_cohort(
 
         def work(run: str) -> Spending:
             row = _try_once(loop.runner, plan, run, prices, acted.get(run))
-            spent = row.spent
+            spent = row.spent + loop.runner.check_cost(run, row.fork, row.control_fork)
+            row = replace(row, spent=spent)
             if run in earlier:
                 row = replace(row, spent=earlier[run].spent + spent)
             loop.keep(row, is_judged=not cohort.is_unverifiable(row))
             return spent
 
         loop.each(expected, work)
+        plan = loop.test_check(cohort.passing(store, plan))
     return cohort.report(store, plan)
 
 

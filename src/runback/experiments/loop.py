@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypedDict
 
+from msgspec.structs import replace
+
 from runback.core.errors import Error
 from runback.experiments import checks, rerun
 from runback.experiments.base_code import BaseCode
@@ -57,6 +59,9 @@ class ExperimentLoop:
         self._options = options
         self._budget = budget_of(options)
         self._redactor = redactor_for()
+        if runner.check:
+            label = self._redactor.redact_text(checks.label(runner.check))
+            self._plan = replace(plan, checked_with=label)
 
     def begin(self, estimate: object) -> None:
         """Lets the user cancel on seeing this report, and then stores the plan."""
@@ -86,6 +91,24 @@ class ExperimentLoop:
             is_covered = is_covered and has_run
             progress(count, total)
         return is_covered
+
+    def test_check(self, passing: Sequence[str]) -> Plan:
+        """Finds out once whether the check is too weak, and returns the plan with the finding.
+
+        `passing` lists runs that the check has passed. A judge is tested only within the budget.
+        """
+        runner = self.runner
+        if not (runner.check and passing) or self._plan.weakness:
+            return self._plan
+        expected = checks.estimate_weakness(runner.check, runner.store, passing[0])
+        if expected.model_calls and not self._budget.reserve(expected):
+            return self._plan
+        seconds = self._options.get("check_timeout", checks.SECONDS)
+        found = checks.weakness(runner.check, runner.store, passing, seconds, runner.is_stopped)
+        if found:
+            self._plan = replace(self._plan, weakness=found)
+            keep_plan(runner.store, self._plan, self._redactor, is_new=False)
+        return self._plan
 
     def keep(self, row: StoredRow, *, is_judged: bool = True) -> None:
         """Stores a row at once, so that an interrupted experiment can be resumed."""

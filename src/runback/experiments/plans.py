@@ -14,6 +14,7 @@ from runback.core.redaction import Redactor
 from runback.core.replay.changes import Change
 from runback.core.settings import CheckSpec
 from runback.experiments.blame_results import forget_blames
+from runback.experiments.checks import Weakness
 from runback.store import Store, experiments
 from runback.store.database import Damaged
 
@@ -39,6 +40,10 @@ class Plan(msgspec.Struct, frozen=True):
     """The commit whose code the controls run, if the user named one."""
     details: dict[str, Any] = {}
     """Whatever else this kind of experiment needs. It must not quote a run."""
+    checked_with: str | None = None
+    """The words by which reports name the check."""
+    weakness: Weakness | None = None
+    """What the check made of altered runs, once that has been tried."""
 
 
 class StoredRow(Protocol):
@@ -56,9 +61,12 @@ class _RowHeader(msgspec.Struct):
     reason: str | None = None
 
 
-def keep_plan(store: Store, plan: Plan, redactor: Redactor) -> None:
+def keep_plan(store: Store, plan: Plan, redactor: Redactor, *, is_new: bool = True) -> None:
     stored = msgspec.msgpack.encode(_with_user_text(plan, redactor.redact_data))
-    experiments.add_experiment(store, plan.id, plan.started, stored)
+    if is_new:
+        experiments.add_experiment(store, plan.id, plan.started, stored)
+    else:
+        experiments.replace_plan(store, plan.id, stored)
 
 
 def keep_row(store: Store, experiment: str, row: StoredRow, redactor: Redactor) -> None:

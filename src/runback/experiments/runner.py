@@ -21,6 +21,7 @@ from runback.core.replay.verdict import Replay, judge
 from runback.core.settings import Price
 from runback.experiments import checks
 from runback.experiments.checks import Check, Judgement
+from runback.experiments.conversations import is_conversation
 from runback.experiments.executors import Executor
 from runback.experiments.fork import Fork, fork
 from runback.experiments.worker_failures import TRIES, Lost, Outage
@@ -38,6 +39,10 @@ B = TypeVar("B")
 NO_CONTROL = (
     "the current code diverges from the recording by itself, so a control would hold the change "
     "too. Name a commit whose code repeats the recording with `base=`"
+)
+_NO_EARLIER_AGENT = (
+    "the run was imported, and the agent that made it cannot be run. To compare your agent with an "
+    "earlier commit of it, give `code=True` and `base=`"
 )
 
 
@@ -132,6 +137,10 @@ class ExperimentRunner:
         If the code is the change, that is the base's code, provided that it repeats the recording.
         The current code will do only when the edit lies inside steps whose results are replayed.
         """
+        if self.plays_conversation(parent):
+            if change.code:
+                return self.base
+            return self if change.parts().keys() - {"fresh"} else None
         if not change.code:
             return self
         if self.base:
@@ -139,6 +148,13 @@ class ExperimentRunner:
                 if self.base.replay(parent).first_mismatch is None:
                     return self.base
         return self if self.replay(parent).verdict != "drift" else None
+
+    def plays_conversation(self, parent: Recording) -> bool:
+        """Whether the run was imported, and its forks give its conversation to the user's agent."""
+        return is_conversation(parent, self._options.command)
+
+    def why_no_control(self, parent: Recording) -> str:
+        return _NO_EARLIER_AGENT if self.plays_conversation(parent) else NO_CONTROL
 
     def fork(self, parent: Recording, change: Change, run: str, *, must_apply: bool = True) -> Fork:
         spec = ForkSpec(run=run, source=parent.id, change=change, **asdict(self._options))

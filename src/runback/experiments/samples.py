@@ -18,7 +18,7 @@ from runback.core.replay.changes import Change
 from runback.core.replay.verdict import outcome_difference
 from runback.experiments import checks
 from runback.experiments.fork import Fork, gist
-from runback.experiments.runner import NO_CONTROL, ExperimentRunner, Trial
+from runback.experiments.runner import ExperimentRunner, Trial
 from runback.providers.recorded import prompt_of
 from runback.query.intervals import Rate, Shift, rate, shift
 from runback.runtime.base.specs import new_id
@@ -68,7 +68,7 @@ def sample(runner: ExperimentRunner, parent: Recording, change: Change, count: i
         "passes": measure(lambda trial: trial.verdict == "pass") if runner.check else None,
         "runs": {name: [trial.id for trial in arm] for name, arm in arms.items()},
         "unverifiable": dict(Counter(trial.reason for trial in trials if trial.reason)),
-        "no_control": None if has_control else NO_CONTROL,
+        "no_control": None if has_control else runner.why_no_control(parent),
     }
     measures = [figures[name] for name in ("decision", "outcome", "passes") if figures[name]]
     is_clear = any(each.difference.verdict != "inconclusive" for each in measures)

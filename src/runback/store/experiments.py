@@ -11,6 +11,10 @@ def add_experiment(store: Store, id: str, started: int, plan: bytes) -> None:
     store.database.write([("INSERT INTO experiments VALUES (?, ?, ?)", (id, started, plan))])
 
 
+def replace_plan(store: Store, id: str, plan: bytes) -> None:
+    store.database.write([("UPDATE experiments SET plan = ? WHERE id = ?", (plan, id))])
+
+
 def add_row(store: Store, experiment: str, run: str, row: bytes) -> None:
     sql = (
         "INSERT INTO trials VALUES (?, ?, ?)"

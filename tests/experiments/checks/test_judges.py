@@ -139,3 +139,21 @@ def test_a_judge_that_is_too_slow_has_an_unknown_cost(desk, umpire, journal):
     found = checks.judge(umpire.check, journal.describe("desk"), 0.05)
     release.set()
     assert (found.verdict, found.spent.tokens, found.spent.cost) == ("unverifiable", None, None)
+
+
+def test_a_cohort_budgets_its_judge_and_resumes_with_it(desk, umpire, journal):
+    desk.record("other")
+    change = {"at": "policy", "result": {"percent": 50}, "check": umpire.check}
+    one = checks.estimate(umpire.check, journal._store, "desk").tokens
+    assert journal.cohort(**change, dry_run=True).estimate.model_calls == 2 * (2 + 3) + 3
+    assert not umpire.received
+    begun = journal.cohort(**change, max_tokens=3 * one + 26, jobs=1)
+    assert (begun.pending, begun.weakness, begun.spent.model_calls) == (1, None, 2 + 3)
+
+    score = scores.score_for(journal._find("desk"), "review", False, source="person", by="reviewer")
+    scores.add_scores(journal._store, [score])
+    done = journal.resume_cohort(begun.id)
+    assert done == journal.experiment(begun.id)
+    assert done.checked_with == "Was the order paid? (judged by umpire)"
+    assert (done.weakness.too_weak, done.agreement.too_lenient) == (True, ("desk",))
+    assert done.spent.model_calls == len(umpire.received) + len(desk.server.received) == 13

@@ -1,7 +1,13 @@
 """Tells whether a run passes a check: an expression, a judge, a command or a function."""
 
 from runback.core.settings import CheckSpec
-from runback.experiments.checks.assessment import Agreement, Weakness, agreement, weakness
+from runback.experiments.checks.assessment import (
+    Agreement,
+    Weakness,
+    agreement,
+    estimate_weakness,
+    weakness,
+)
 from runback.experiments.checks.judgement import Judgement
 from runback.experiments.checks.judging import SECONDS, estimate, judge
 from runback.experiments.checks.model_judge import score_name
@@ -16,6 +22,7 @@ __all__ = [
     "Weakness",
     "agreement",
     "estimate",
+    "estimate_weakness",
     "judge",
     "label",
     "parse",

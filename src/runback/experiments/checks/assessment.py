@@ -12,11 +12,11 @@ from runback.core.codec import Tree
 from runback.core.scores import Score, is_failing
 from runback.core.settings import CheckSpec
 from runback.core.values.nodes import tag_of
-from runback.experiments.checks.judging import SECONDS, judge
+from runback.experiments.checks.judging import SECONDS, estimate, judge
 from runback.experiments.checks.model_judge import score_name
 from runback.experiments.checks.parsing import Check, parse
 from runback.experiments.checks.run_data import Described, effect_steps
-from runback.query.cost import Spending
+from runback.query.cost import Spending, total
 from runback.query.description import describe_run
 from runback.query.intervals import Rate, rate
 from runback.query.scores import scores_by_run
@@ -72,6 +72,11 @@ class Agreement(msgspec.Struct, frozen=True):
             f"The judge agrees with people's scores ({', '.join(self.scores)}) on {agreed.count} "
             f"of {agreed.of} runs (95% interval {agreed.low:.0%} to {agreed.high:.0%})."
         )
+
+
+def estimate_weakness(check: Check | None, store: Store, run: str) -> Spending:
+    """Estimates what `weakness` costs with a run like this one."""
+    return total([estimate(check, store, run)] * len(_ALTERATIONS))
 
 
 def weakness(
