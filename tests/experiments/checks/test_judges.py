@@ -1,8 +1,10 @@
 import threading
 
+import click
 import pytest
 
 import runback
+from runback.cli import options
 from runback.experiments import checks
 from runback.experiments.checks import model_judge
 from runback.query import scores
@@ -157,3 +159,25 @@ def test_a_cohort_budgets_its_judge_and_resumes_with_it(desk, umpire, journal):
     assert done.checked_with == "Was the order paid? (judged by umpire)"
     assert (done.weakness.too_weak, done.agreement.too_lenient) == (True, ("desk",))
     assert done.spent.model_calls == len(umpire.received) + len(desk.server.received) == 13
+
+
+def test_the_options_of_a_command_become_one_check(write):
+    command = click.command(options.check_option(lambda check, check_timeout: check))
+
+    def given(*words):
+        return command.main(list(words), standalone_mode=False)
+
+    model = "umpire@http://127.0.0.1:1/v1"
+    write("runback.toml", '[checks.polite]\njudge = "Polite?"')
+    assert given() is None
+    assert given("--judge", "Paid?", "--judge-model", model, "--check-timeout", "5") == (
+        runback.CheckSpec(judge="Paid?", model=model, timeout=5)
+    )
+    assert given("--check", "polite", "--judge-model", model).model == model
+    for words in (
+        ["--check", "true", "--judge", "Paid?"],
+        ["--judge-model", model],
+        ["--judge", ""],
+    ):
+        with pytest.raises(runback.Error):
+            given(*words)
