@@ -49,6 +49,9 @@ def test_arguments_that_were_not_captured_match_nothing_and_rule_out_nothing(des
     desk.record("bare")
     assert judged('called("pay")', "bare").verdict == "pass"
     assert "not recorded" in judged('!called("pay", {"cents": 5})', "bare").reason
+    write("runback.toml", '[redact]\npatterns = ["A-[0-9]+"]')
+    desk.record("redacted", order="A-12345")
+    assert "redacted" in judged('!called("policy", {"order": "A-12345"})', "redacted").reason
 
 
 @pytest.mark.parametrize(

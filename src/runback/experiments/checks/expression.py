@@ -16,6 +16,7 @@ from typing import Any
 from runback.core import expressions
 from runback.core.codec import Tree
 from runback.core.errors import Error
+from runback.core.redaction import has_marker
 from runback.experiments.checks import run_data
 from runback.experiments.checks.judgement import Judgement, broken
 from runback.experiments.checks.run_data import Call, Described
@@ -282,6 +283,11 @@ class _Calls:
             return len(calls)
         if any(call.args is None for call in calls):
             raise _CannotTell(f"needs the arguments of {tool}, which were not recorded")
+        compared = [
+            call.args.get(key) for call in calls if isinstance(call.args, dict) for key in arguments
+        ]
+        if has_marker(json.dumps(compared)):
+            raise _CannotTell(f"needs an argument of {tool} that was redacted")
         return sum(_includes(call.args, arguments) for call in calls)
 
     def in_order(self, *tools: str) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
 
 from runback.core.codec import Tree
+from runback.core.log.vocabulary import REFUSED_STATUSES
 from runback.core.values.nodes import tag_of
 from runback.query.cost import from_position
 from runback.runtime.base.configuration import find_settings
@@ -44,10 +45,10 @@ def plain(tree: Tree) -> Tree:
 
 def tool_calls(run: Described) -> list[Call]:
     """Returns the calls that the agent made, whether they ran, were simulated or were refused."""
-    calls = [_call_of(step) for step in run["steps"] if step["kind"] == "tool"]
-    if not run["imported"]:
+    calls = [_call_of(step) for step in run["steps"] if _is_tool_call(step)]
+    if not (run["imported"] or any(gap["kind"] == "tools" for gap in run["gaps"])):
         return calls
-    # Some traces have no step for a tool, and only the model's reply shows the call.
+    # Such a run may have no step for a tool, and only the model's reply shows the call.
     with_steps = {call.name for call in calls}
     for step in _model_steps(run):
         for asked in step["reply"]["tool_calls"]:
@@ -56,6 +57,12 @@ def tool_calls(run: Described) -> list[Call]:
                     Call(asked["name"], asked["arguments"], None, "unknown", step["number"])
                 )
     return sorted(calls, key=lambda call: call.step)
+
+
+def _is_tool_call(step: Described) -> bool:
+    """A call that was refused before the agent got the model's reply has only a permission step."""
+    is_refused = step["kind"] == "permission" and step["status"] in REFUSED_STATUSES
+    return is_refused or step["kind"] == "tool"
 
 
 def effect_steps(run: Described) -> list[Described]:
