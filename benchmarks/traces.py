@@ -104,12 +104,18 @@ def _alone(file: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as store:
         clock, processor = time.perf_counter(), time.process_time()
         runs = runback.Journal(store).import_(file).added
-        return {
+        figures = {
             "runs": len(runs),
             "seconds": time.perf_counter() - clock,
             "CPU seconds": time.process_time() - processor,
             "peak resident, MB": peak_megabytes(),
         }
+    lines = file.read_bytes().splitlines()
+    processor = time.process_time()
+    for line in lines:
+        json.loads(line)
+    parsing = time.process_time() - processor
+    return {**figures, "CPU over that of json.loads": figures["CPU seconds"] / parsing}
 
 
 if __name__ == "__main__":

@@ -124,7 +124,15 @@ def test_public_langgraph_runs_count_each_call_once():
         assert totals(trace) == tuple(sum(usage[side] for usage in usages) for side in sides)
 
 
-def test_a_table_that_is_cut_off_names_the_line():
+def test_a_table_from_a_spreadsheet_reads_like_the_original():
+    header, _, rows = content("phoenix_frame.csv").partition(b"\n")
+    saved = b"\xef\xbb\xbfSpans\r\n\r\n" + header.upper().replace(b",", b", ") + b"\r\n" + rows
+    assert list(spans.assemble(spans.read_table(saved))) == traces("phoenix_frame.csv")
+
+
+def test_a_damaged_table_names_the_line():
+    with pytest.raises(Error, match=r"line \d+: .*token_count.prompt should be a number"):
+        spans.read_table(content("phoenix_frame.csv").replace(b",10.0,", b",#REF!,"))
     with pytest.raises(Error, match="not valid CSV at line"):
         spans.read_table(content("phoenix_frame.csv")[:900])
 

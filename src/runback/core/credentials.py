@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from blake3 import blake3
@@ -45,6 +46,7 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _CURSOR_NAME.search(name)
 
 
+@lru_cache(maxsize=1024)
 def is_secret_variable(name: str) -> bool:
     """Whether an environment variable of this name holds a credential.
 

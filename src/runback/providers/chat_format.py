@@ -89,19 +89,26 @@ def canonical_messages(value: Any, lacks: list[str]) -> list[ChatMessage] | None
     """
     messages: list[ChatMessage] = []
     for item in value if isinstance(value, list) else [value]:
-        fields = as_dict(structured(item))
-        # LangChain serialises a message as the arguments of its constructor.
-        fields = as_dict(fields.get("kwargs")) or fields
-        role_or_type = as_str(fields.get("role") or fields.get("type")).lower()
-        kind = PART_KINDS.get(role_or_type)
-        if role_or_type in ROLES:
-            messages += _canonical_turn(ROLES[role_or_type], fields, lacks)
-        elif kind in (PartKind.CALL, PartKind.RESULT):
-            # OpenAI's Responses API lists calls and results among the messages.
-            messages += _canonical_turn("assistant", {"content": [fields]}, lacks)
-        elif kind is not PartKind.THOUGHT:
+        found = canonical_item(item, lacks)
+        if found is None:
             return None
+        messages += found
     return messages or None
+
+
+def canonical_item(item: Any, lacks: list[str]) -> list[ChatMessage] | None:
+    """Reads one item of a conversation. A thought gives no messages, and an unknown item None."""
+    fields = as_dict(structured(item))
+    # LangChain serialises a message as the arguments of its constructor.
+    fields = as_dict(fields.get("kwargs")) or fields
+    role_or_type = as_str(fields.get("role") or fields.get("type")).lower()
+    kind = PART_KINDS.get(role_or_type)
+    if role_or_type in ROLES:
+        return _canonical_turn(ROLES[role_or_type], fields, lacks)
+    if kind in (PartKind.CALL, PartKind.RESULT):
+        # OpenAI's Responses API lists calls and results among the messages.
+        return _canonical_turn("assistant", {"content": [fields]}, lacks)
+    return [] if kind is PartKind.THOUGHT else None
 
 
 def canonical_tools(value: Any) -> list[Object] | None:

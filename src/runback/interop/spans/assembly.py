@@ -24,7 +24,7 @@ from runback.interop.spans.conventions import beeai, native
 from runback.interop.spans.grouping import SpanGroup, group_by_trace
 from runback.interop.spans.packing import PackedSpan
 from runback.interop.spans.parsed_span import OTHER, ParsedSpan
-from runback.interop.spans.prompts import read_response
+from runback.interop.spans.prompts import KnownMessages, read_response
 from runback.interop.spans.span import TraceSummary
 from runback.interop.spans.values import with_prefix
 from runback.interop.traces import Trace, TraceStep
@@ -99,8 +99,10 @@ def _nothing_in(groups: list[SpanGroup]) -> Error:
 def _parse_spans(group: SpanGroup) -> Iterator[ParsedSpan]:
     """Parses the spans. Each prompt repeats the one before, so equal messages share one object."""
     known: dict[bytes, ChatMessage] = {}
-    for span in beeai.regrouped(group):
-        parsed = conventions.read(span)
+    already_read: KnownMessages = {}
+    is_beeai = any(packed.is_beeai for packed, _ in group.members)
+    for span in beeai.regrouped(group) if is_beeai else group:
+        parsed = conventions.read(span, already_read)
         messages = parsed.prompt.messages
         if parsed.kind == "model" and messages:
             messages[:] = [known.setdefault(encode(message), message) for message in messages]

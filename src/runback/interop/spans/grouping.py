@@ -86,7 +86,7 @@ def _fuller(earlier: PackedSpan, later: PackedSpan) -> PackedSpan:
     fuller = max(earlier, later, key=_fullness)
     scores = earlier.bare.scores
     scores = scores + [score for score in later.bare.scores if score not in scores]
-    return PackedSpan(replace(fuller.bare, scores=scores), fuller.content)
+    return fuller._replace(bare=replace(fuller.bare, scores=scores))
 
 
 def _fullness(packed: PackedSpan) -> tuple[bool, int]:

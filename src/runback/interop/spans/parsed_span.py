@@ -9,7 +9,7 @@ from msgspec import UNSET
 
 from runback.core.log.vocabulary import StepStatus
 from runback.interop.spans import prompts
-from runback.interop.spans.prompts import MessageList
+from runback.interop.spans.prompts import KnownMessages, MessageList
 from runback.interop.spans.span import Span
 from runback.interop.spans.values import count_of, indexed
 from runback.interop.traces import Chat
@@ -39,8 +39,9 @@ class ParsedSpan:
     `source` of an offer is the attribute that the value came from.
     """
 
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: Span, known_messages: KnownMessages | None = None) -> None:
         self.span = span
+        self.known_messages = known_messages
         self.attributes = span.attributes
         self.kind: str | None = None
         self.name: str | None = None
@@ -112,7 +113,7 @@ class ParsedSpan:
         own arguments can look like a request.
         """
         if not self.prompt.is_complete:
-            self.offer_prompt(prompts.read_prompt(value), source)
+            self.offer_prompt(prompts.read_prompt(value, known=self.known_messages), source)
         elif source:
             self.taken.add(source)
         request = as_dict(structured(value))
@@ -165,11 +166,12 @@ class ParsedSpan:
         """Offers the `input` or the `output` of a step that is not a model call."""
         if value is None:
             return
+        parsed = structured(value)
         if getattr(self, side) is UNSET:
-            setattr(self, side, structured(value))
-            if is_truncated(value):
+            setattr(self, side, parsed)
+            if is_truncated(parsed):
                 self.lacks.append(f"its {side} is cut off")
-        self._take(source, is_whole=getattr(self, side) == structured(value))
+        self._take(source, is_whole=getattr(self, side) == parsed)
 
     def offer_json_output(self, key: str) -> None:
         """Offers an output that is always written as JSON, so that even plain text is in quotes."""

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
+from blake3 import blake3
 from msgspec import Struct
+from msgspec.json import encode
 
 from runback import providers
 from runback.interop.spans.values import camel_case
-from runback.providers.chat_format import ChatMessage, canonical_messages
+from runback.providers.chat_format import ChatMessage, canonical_item, canonical_messages
 from runback.providers.conversation import Reply
 from runback.providers.loose import (
     Object,
@@ -21,6 +23,7 @@ from runback.providers.loose import (
     parse,
     show,
     structured,
+    without,
 )
 
 FLATTENED = "its prompt was flattened to text"
@@ -74,17 +77,23 @@ class MessageList(Struct):
         return has_messages, is_structured, has_calls, self.is_complete or explains_itself
 
 
+KnownMessages: TypeAlias = dict[bytes, MessageList]
+"""What each item of a trace's prompts was read as, by the item's digest."""
+
+
 def best(*versions: MessageList) -> MessageList:
     return max(versions, key=lambda version: version.rank)
 
 
-def read_prompt(value: Any, instructions: Any = None) -> MessageList:
+def read_prompt(
+    value: Any, instructions: Any = None, *, known: KnownMessages | None = None
+) -> MessageList:
     """Reads a prompt from messages, from a request in any provider's format, or from plain text."""
     if value is None:
         return MessageList()
+    value = structured(value)
     if is_truncated(value):
         return MessageList(None, ["its prompt is cut off"])
-    value = structured(value)
     lacks: list[str] = []
     if isinstance(value, dict) and "role" not in value:
         instructions = (
@@ -98,7 +107,7 @@ def read_prompt(value: Any, instructions: Any = None) -> MessageList:
         value = value[0]
     if isinstance(value, str):
         value = _unflattened(value, lacks)
-    messages = canonical_messages(value, lacks)
+    messages = _read_messages(value, lacks, {} if known is None else known)
     if messages is None:
         return MessageList(
             None, [] if value == [] else ["its prompt has a shape that is not understood"]
@@ -168,6 +177,22 @@ def one_reply(messages: list[ChatMessage], *, are_choices: bool) -> ChatMessage:
     return messages[0] if are_choices else _joined(messages)[0]
 
 
+def _read_messages(value: Any, lacks: list[str], known: KnownMessages) -> list[ChatMessage] | None:
+    """Reads each message once, because each prompt of a trace repeats the one before."""
+    messages: list[ChatMessage] = []
+    for item in value if isinstance(value, list) else [value]:
+        key = blake3(encode(item)).digest()
+        if key not in known:
+            item_lacks: list[str] = []
+            found = canonical_item(item, item_lacks)
+            if found is None:
+                return None
+            known[key] = MessageList(found, item_lacks)
+        lacks += known[key].lacks
+        messages += known[key].messages or ()
+    return messages or None
+
+
 def _is_repeated(instructions: ChatMessage, messages: list[ChatMessage]) -> bool:
     """Whether the conversation already has the instructions, as some tracers write them twice."""
     contents = [each["content"] for each in messages if each["role"] in ("system", "developer")]
@@ -214,7 +239,7 @@ def _paired(messages: list[ChatMessage], lacks: list[str]) -> list[ChatMessage]:
     """Gives a tool result with no id the id of its call, if only one call is awaiting a result."""
     open_calls: list[Object] = []
     has_calls = False
-    for message in messages:
+    for index, message in enumerate(messages):
         if message["content"] is None and "tool_calls" not in message:
             lacks.append("a message of its prompt lacks its content")
         if message["role"] == "assistant":
@@ -224,8 +249,9 @@ def _paired(messages: list[ChatMessage], lacks: list[str]) -> list[ChatMessage]:
             if not has_calls:
                 lacks.append("its prompt has a tool's result without the call")
             if "tool_call_id" not in message and len(open_calls) == 1 and "id" in open_calls[0]:
-                message.pop("name", None)
-                message["tool_call_id"] = open_calls[0]["id"]
+                # Other prompts share the message, so it is not changed in place.
+                message = {**without(message, "name"), "tool_call_id": open_calls[0]["id"]}
+                messages[index] = message
             answered = as_str(message.get("tool_call_id"))
             open_calls = [call for call in open_calls if call.get("id") != answered]
     return messages

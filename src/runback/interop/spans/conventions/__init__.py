@@ -27,6 +27,7 @@ from runback.interop.spans.conventions import (
     vercel,
 )
 from runback.interop.spans.parsed_span import OTHER, ParsedSpan
+from runback.interop.spans.prompts import KnownMessages
 from runback.interop.spans.span import Span
 
 # More specific conventions come first. Langfuse is last, as it derives its fields from the others.
@@ -50,8 +51,8 @@ _MODEL_WORDS = re.compile(
 )
 
 
-def read(span: Span) -> ParsedSpan:
-    parsed = ParsedSpan(span)
+def read(span: Span, known_messages: KnownMessages) -> ParsedSpan:
+    parsed = ParsedSpan(span, known_messages)
     present = _conventions_of((*span.attributes, *(f"event:{each.name}" for each in span.events)))
     kinds = (kind for convention in present if (kind := convention.kind_of(parsed)))
     parsed.kind = next(kinds, None) or genai.likely_kind(parsed)

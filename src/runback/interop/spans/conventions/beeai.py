@@ -22,9 +22,6 @@ _ENDINGS = ("success", "error")
 
 
 def regrouped(spans: Iterable[Span]) -> Iterable[Span]:
-    """Returns the spans, regrouped if they are BeeAI's. It iterates over `spans` twice."""
-    if not any("beeai.version" in span.attributes for span in spans):
-        return spans
     result: list[Span] = []
     begun: dict[str, Span] = {}
     has_tool_span = False

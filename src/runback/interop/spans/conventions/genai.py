@@ -59,7 +59,8 @@ def read(parsed: ParsedSpan) -> None:
         instructions = structured(parsed.content("gen_ai.system_instructions"))
         if isinstance(instructions, str) and instructions.startswith("[{"):
             instructions = parsed.json("gen_ai.system_instructions")
-        parsed.offer_prompt(read_prompt(parsed.json(_INPUT), instructions), _INPUT)
+        prompt = read_prompt(parsed.json(_INPUT), instructions, known=parsed.known_messages)
+        parsed.offer_prompt(prompt, _INPUT)
         parsed.offer_reply(read_reply(parsed.json(_OUTPUT)), _OUTPUT)
         parsed.offer_tools(parsed.json(_TOOLS), _TOOLS)
         parsed.offer_settings(with_prefix(parsed.attributes, "gen_ai.request"))

@@ -33,6 +33,10 @@ def offer_response(parsed: ParsedSpan, response: Any, source: str) -> None:
     """Offers a model's output: LangChain's generations, a provider's response, or a message."""
     if not as_dict(response).get("generations"):
         parsed.offer_response(response, source)
+        # A response that was stored and exported again may no longer be valid for its provider.
+        choices = objects(first(response, "choices"))
+        if choices and not parsed.reply.messages:
+            parsed.offer_reply(read_reply(choices[0].get("message")))
         return
     generation = response["generations"]
     while isinstance(generation, list) and generation:

@@ -64,7 +64,9 @@ def read(parsed: ParsedSpan) -> None:
 
 def _read_chat(parsed: ParsedSpan) -> None:
     turns, lacks = parsed.listed(_INPUT)
-    prompt = read_prompt([_turn(turn, "user") for turn in turns] or None)
+    prompt = read_prompt(
+        [_turn(turn, "user") for turn in turns] or None, known=parsed.known_messages
+    )
     prompt.lacks += lacks
     parsed.offer_prompt(prompt, _INPUT)
     turns, lacks = parsed.listed(_OUTPUT)

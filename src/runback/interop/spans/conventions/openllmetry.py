@@ -42,7 +42,9 @@ def read(parsed: ParsedSpan) -> None:
         _read_entity(parsed)
         return
     turns, lacks = parsed.listed(_PROMPT)
-    prompt = read_prompt([_turn(turn, "user") for turn in turns] or None)
+    prompt = read_prompt(
+        [_turn(turn, "user") for turn in turns] or None, known=parsed.known_messages
+    )
     prompt.lacks += lacks
     parsed.offer_prompt(prompt, _PROMPT)
     turns, _ = parsed.listed(_COMPLETION)

@@ -67,7 +67,7 @@ def read(parsed: ParsedSpan) -> None:
 
 def _read_chat(parsed: ParsedSpan) -> None:
     messages = [_message(each) for each in objects(parsed.json(_MESSAGES))]
-    parsed.offer_prompt(read_prompt(messages or None), _MESSAGES)
+    parsed.offer_prompt(read_prompt(messages or None, known=parsed.known_messages), _MESSAGES)
     reply = {"role": "assistant", "content": parsed.get(*_TEXTS)}
     for key in _CALLS:
         if calls := objects(parsed.json(key)):

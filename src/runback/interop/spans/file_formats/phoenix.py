@@ -9,6 +9,7 @@ from __future__ import annotations
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from math import isnan
 from typing import Any
@@ -43,6 +44,7 @@ _ANNOTATION_COLUMNS = {
     "label": ("result.label", "label"),
     "explanation": ("result.explanation", "explanation"),
 }
+_HEADER = re.compile(r'(^|[,;\t])[ "]*context\.trace_id[ "]*($|[,;\t])', re.IGNORECASE)
 _MAX_HEADER = 1 << 16
 
 
@@ -70,24 +72,29 @@ def read(record: Any, position: str) -> Iterator[Span]:
 def read_table(data: bytes) -> Iterator[Span] | None:
     """Returns the spans of a data frame that was saved as CSV, or None for any other data."""
     encoding = json.detect_encoding(data)
-    header = data[:_MAX_HEADER].decode(encoding, "replace").lstrip().partition("\n")[0]
-    if _TRACE_COLUMN not in header or header.startswith(("{", "[")):
+    lines = data[:_MAX_HEADER].decode(encoding, "replace").splitlines()
+    header = next((line for line in lines if _HEADER.search(line)), None)
+    if header is None:
         return None
     text = io.TextIOWrapper(io.BytesIO(data), encoding, newline="")
     # One cell can hold a whole conversation.
     csv.field_size_limit(max(csv.field_size_limit(), len(data)))
-    return _table_spans(csv.reader(text, delimiter=max(",;\t", key=header.count), strict=True))
+    delimiter = max(",;\t", key=header.count)
+    return _table_spans(csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True))
 
 
 def _table_spans(reader: Any) -> Iterator[Span]:
-    rows = (row for row in reader if any(map(str.strip, row)))
+    columns: list[str] = []
     try:
-        columns = [name.strip() for name in next(rows)]
-        for row in rows:
-            if len(row) != len(columns):
-                raise csv.Error(f"the row has {len(row)} cells, and the header {len(columns)}")
-            cells = {name: _cell(name, text) for name, text in zip(columns, row, strict=True)}
-            yield _span(cells, f"line {reader.line_num:,}: $")
+        for row in reader:
+            # A spreadsheet can put other rows above the header.
+            if _TRACE_COLUMN not in columns:
+                columns = [name.strip().lower() for name in row]
+            elif any(map(str.strip, row)):
+                if len(row) != len(columns):
+                    raise csv.Error(f"the row has {len(row)} cells, and the header {len(columns)}")
+                cells = {name: _cell(name, text) for name, text in zip(columns, row, strict=True)}
+                yield _span(cells, f"line {reader.line_num:,}: $")
     except csv.Error as problem:
         raise Error(
             f"It is not valid CSV at line {reader.line_num:,}: {problem}.",
@@ -102,7 +109,10 @@ def _cell(column: str, text: str) -> Any:
     if not text or column in _TEXT_COLUMNS:
         return text or None
     if ".token_count." in column or column in _ANNOTATION_COLUMNS["score"]:
-        return float(text.replace(",", "."))
+        try:
+            return float(text)
+        except ValueError:
+            raise csv.Error(f"{column} should be a number, but is {text[:40]!r}") from None
     return literal(text)
 
 
