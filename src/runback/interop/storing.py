@@ -7,7 +7,8 @@ time that the source does not give is filled in to keep the order, and is named 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import UNSET
@@ -27,6 +28,7 @@ from runback.core.values.rope import Rope
 from runback.interop.fidelity import fidelity_of
 from runback.interop.prompt_encoding import PromptEncoder
 from runback.interop.traces import Chat, Prefix, Trace, TraceStep
+from runback.providers.chat_format import ChatMessage
 from runback.query.scores import add_scores
 from runback.query.source_scores import SourceScore, as_scores, in_raw
 from runback.runtime.base.clock import now
@@ -76,6 +78,7 @@ class _RunWriter:
         self._settings = settings
         self._encoder = ArgumentEncoder()
         self._prompt_encoder = PromptEncoder()
+        self._conversation: list[ChatMessage] = []
         self._delta_bases = DeltaBases()
         self._redactor = redactor_for(settings)
         self._capture = Capture(settings)
@@ -101,11 +104,22 @@ class _RunWriter:
         chat = step.chat
         if chat is None:
             return self._add_value(step.input, name, "input")
-        if isinstance(chat.messages, Prefix):
+        if chat.messages:
             outline = _request(replace(chat, messages=[]))
-            if rope := self._prompt_encoder.encode(outline, chat.messages):
+            if rope := self._prompt_encoder.encode(outline, self._as_prefix(chat.messages)):
                 return self._add_rope(rope, "input")
         return self._add_value(_request(chat), name, "input")
+
+    def _as_prefix(self, messages: Sequence[ChatMessage]) -> Prefix:
+        """Finds that a prompt continues the one before, if the two share their message objects."""
+        if isinstance(messages, Prefix):
+            return messages
+        earlier = self._conversation
+        if len(messages) >= len(earlier) and all(map(operator.is_, earlier, messages)):
+            earlier += messages[len(earlier) :]
+        else:
+            self._conversation = list(messages)
+        return Prefix(self._conversation)
 
     def _add_rope(
         self, rope: Rope, part: str, unserializable: tuple[UnserializableField, ...] = ()
