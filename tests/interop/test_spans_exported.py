@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,23 @@ def test_assessments_and_annotations_are_scores():
     assert ("correct", 0.0, None) in scored(wrong)
     annotated, _ = traces("phoenix_joined.jsonl")
     assert scored(annotated) == {("correct", 1.0, None), ("correct.label", "yes", None)}
+
+
+def test_a_download_with_nested_attributes_and_annotations(journal, write):
+    listed = json.loads(content("phoenix_api.json"))["data"]
+    for record in listed:
+        if record["span_kind"] == "AGENT":
+            record["attributes"]["annotations.0.annotation.name"] = "correct"
+            record["attributes"]["annotations.0.annotation.score"] = 0
+        flat, record["attributes"] = record["attributes"], {}
+        for key, value in flat.items():
+            *path, name = key.split(".")
+            reduce(lambda at, part: at.setdefault(part, {}), path, record["attributes"])[name] = (
+                value
+            )
+    assert next(spans.assemble(spans.read_documents(listed))).steps[2].chat.messages == MESSAGES
+    journal.import_(write("spans.jsonl", "\n".join(map(json.dumps, listed))))
+    assert len(journal.runs(score="correct=0")) == 2
 
 
 def test_single_pieces_of_feedback_take_the_place_of_their_summary():
