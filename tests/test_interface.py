@@ -21,6 +21,7 @@ from runback.core.settings import Settings
 from runback.pytest_plugin import Recorded
 from runback.query.description import FACTS
 from runback.viewer.app import create_app
+from tests.support import repository
 
 PINNED = Path(__file__).with_name("interface.txt")
 UPDATE = "UPDATE_INTERFACE=1 pytest tests/test_interface.py"
@@ -254,6 +255,8 @@ def _story(write):
     yield "show", runback.Journal().runs()[0].id
     yield "cohort", "--tag", "kind=paid", "--at", "price", "--result", "10", *check
     yield ("experiments",)
+    repository.commit()
+    yield "gate", "--tag", "kind=paid", "--base", "HEAD"
     yield "blame", "a", *check
     start("e", workspace="desk", group="desks")
     yield "diff", "a", "e"

@@ -24,6 +24,7 @@ if _TYPE_CHECKING:
     from runback.experiments.cohort import Cohort as Cohort
     from runback.experiments.diff.steps import Diff as Diff
     from runback.experiments.fork import Fork as Fork
+    from runback.experiments.gate.results import GateReport as GateReport
     from runback.interop.exporting import Export as Export
     from runback.interop.importing import Import as Import
     from runback.journal import Journal as Journal
@@ -64,6 +65,7 @@ else:
         "runback.experiments.cohort": ["Cohort"],
         "runback.experiments.diff.steps": ["Diff"],
         "runback.experiments.fork": ["Fork"],
+        "runback.experiments.gate.results": ["GateReport"],
         "runback.interop.exporting": ["Export"],
         "runback.interop.importing": ["Import"],
         "runback.journal": ["Journal"],

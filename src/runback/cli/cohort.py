@@ -26,9 +26,9 @@ _SHOWN = 5
 _POSITIVE = click.FloatRange(0, min_open=True)
 
 
-def _writable(_: click.Context, __: click.Parameter, file: str | None) -> str | None:
+def writable_file(_: click.Context, option: click.Parameter, file: str | None) -> str | None:
     if file and Path(file).is_dir():
-        raise Error(f"{file} is a folder.", "Give --csv a file's name.")
+        raise Error(f"{file} is a folder.", f"Give {option.opts[0]} a file's name.")
     if file and not Path(file).parent.is_dir():
         raise Error(f"There is no folder for {file}.", "Create it, or choose another path.")
     return file
@@ -38,9 +38,30 @@ csv_option = click.option(
     "--csv",
     "csv_file",
     metavar="FILE",
-    callback=_writable,
+    callback=writable_file,
     help="Write a CSV file with one line for each run.",
 )
+
+
+bound_options = options.combined(
+    click.option("--budget", type=_POSITIVE, metavar="COST", help="Stop at about this cost."),
+    click.option(
+        "--max-tokens", type=click.IntRange(1), metavar="N", help="Stop at about this many tokens."
+    ),
+    click.option(
+        "--rate", type=_POSITIVE, metavar="N", help="Make at most this many model calls a minute."
+    ),
+    options.engine_options,
+)
+loop_options = options.combined(
+    bound_options,
+    click.option("--dry-run", is_flag=True, help="Only estimate the cost."),
+    click.option("--resume", metavar="ID", help="Continue this experiment."),
+    click.option(
+        "--retry", is_flag=True, help="With --resume, try again the runs that were not judged."
+    ),
+)
+"""The bounds, engines and resumption that every experiment over many runs has."""
 
 
 @click.command("cohort")
@@ -48,19 +69,7 @@ csv_option = click.option(
 @click.option("--at", metavar="STEP", help="Fork each run just before this step.")
 @change_options
 @options.check_options
-@click.option("--budget", type=_POSITIVE, metavar="COST", help="Stop at about this cost.")
-@click.option(
-    "--max-tokens", type=click.IntRange(1), metavar="N", help="Stop at about this many tokens."
-)
-@click.option(
-    "--rate", type=_POSITIVE, metavar="N", help="Make at most this many model calls a minute."
-)
-@options.engine_options
-@click.option("--dry-run", is_flag=True, help="Only estimate the cost.")
-@click.option("--resume", metavar="ID", help="Continue this experiment.")
-@click.option(
-    "--retry", is_flag=True, help="With --resume, try again the runs that were not judged."
-)
+@loop_options
 @csv_option
 @options.checkpoint_option
 @options.yes_option
@@ -100,7 +109,7 @@ def command(
     start = partial(journal.cohort, **plan)
     if resume:
         start = partial(journal.resume_cohort, resume, retry=retry)
-    with _progress() as progress:
+    with progress_bar() as progress:
         confirm = partial(_confirm, asks=not yes)
         run = partial(start, confirm=confirm, progress=progress, **given)
         cohort = options.with_consent(run, yes=yes)
@@ -122,7 +131,7 @@ def _confirm(cohort: Cohort, *, asks: bool) -> None:
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[int, int], object]]:
+def progress_bar() -> Iterator[Callable[[int, int], object]]:
     from rich.console import Console
     from rich.progress import Progress
 
@@ -168,13 +177,13 @@ def _fields(cohort: Cohort) -> Iterator[tuple[str, Text | str | None]]:
     yield "improved", str(cohort.improved)
     yield "regressed", "  ".join([str(cohort.regressed), *regressions[:_SHOWN]])
     yield "unchanged", str(cohort.unchanged)
-    reasons = _counted((row.run, row.reason) for row in cohort.rows)
+    reasons = counted_reasons((row.run, row.reason) for row in cohort.rows)
     if reasons:
         reasons.append(with_store(f"Once that is fixed: {resume} --retry"))
     yield "unverifiable", "\n".join([str(cohort.unverifiable), *reasons])
     if cohort.withheld:
         yield "withheld", _withheld(cohort)
-    left = _counted((row.run, row.left_trace) for row in cohort.rows)
+    left = counted_reasons((row.run, row.left_trace) for row in cohort.rows)
     yield "left the trace", "\n".join(left) or None
     yield from fork_cautions(cohort.ran_contained, cohort.from_original_world)
     if cohort.pending:
@@ -183,13 +192,13 @@ def _fields(cohort: Cohort) -> Iterator[tuple[str, Text | str | None]]:
     if rerun:
         effect = f"improved {improved} and regressed {regressed}"
         yield "control", f"with nothing changed, running {rerun} again {effect}"
-    no_control = _counted((row.run, row.control_reason) for row in cohort.rows)
+    no_control = counted_reasons((row.run, row.control_reason) for row in cohort.rows)
     yield "no control", "\n".join(no_control) or None
     shift = formatting.shift(cohort.difference)
     yield "verdict", join(word(cohort.verdict, "bold"), f": passes {shift}")
-    yield "before", _spending(cohort.before)
-    yield "after", _spending(cohort.after)
-    yield "spent", _spending(cohort.spent)
+    yield "before", spending_in_words(cohort.before)
+    yield "after", spending_in_words(cohort.after)
+    yield "spent", spending_in_words(cohort.spent)
 
 
 def about_check(
@@ -223,7 +232,7 @@ def _withheld(cohort: Cohort) -> str:
     return "\n".join(lines)
 
 
-def _counted(reasons: Iterable[tuple[str, str | None]]) -> list[str]:
+def counted_reasons(reasons: Iterable[tuple[str, str | None]], flag: str = "--csv") -> list[str]:
     """Returns the most common reasons, each with the number of runs that it applies to."""
     counts = Counter(
         re.sub(rf"^Run {re.escape(run)} (.*?)(?: Its last step is .*)?$", r"The run \1", reason)
@@ -234,17 +243,17 @@ def _counted(reasons: Iterable[tuple[str, str | None]]) -> list[str]:
     rest = counts.total() - sum(count for _, count in shown)
     lines = [f"{count}: {with_flags(reason)}" for reason, count in shown]
     if rest:
-        lines.append(f"{rest}: others, see --csv")
+        lines.append(f"{rest}: others, see {flag}")
     return lines
 
 
 def _estimate(cohort: Cohort) -> str:
     assert cohort.estimate
     runs = formatting.count(cohort.pending, "run")
-    return f"{runs} to try, for about {_spending(cohort.estimate)}, control forks included."
+    return f"{runs} to try, for about {spending_in_words(cohort.estimate)}, control forks included."
 
 
-def _spending(spending: Spending) -> str:
+def spending_in_words(spending: Spending) -> str:
     tokens = "tokens not known" if spending.tokens is None else f"{spending.tokens:,} tokens"
     cost = "cost not known" if spending.cost is None else f"cost {spending.cost:,.4f}"
     calls = formatting.count(spending.model_calls, "model call")

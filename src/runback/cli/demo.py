@@ -15,6 +15,7 @@ from runback.cli import options
 from runback.cli.hints import with_store
 from runback.cli.terminal import Terminal, text
 from runback.core.errors import Error
+from runback.experiments.cohort import Cohort
 from runback.journal import Journal
 
 _REPAIR = "get_refund_policy=runback.demo.shop:current_refund_policy"
@@ -109,7 +110,9 @@ class _Demo:
         check = "--check", _CHECK
         change = "--tag", f"desk={demo}", "--at", "get_refund_policy", "--tool", _REPAIR
         self._run("Try the repair on each of their runs", "cohort", *change, *check, "--yes")
-        rows = self._journal.experiment("last").rows
+        last = self._journal.experiment("last")
+        assert isinstance(last, Cohort)
+        rows = last.rows
         failed = next(row.run for row in rows if row.recorded == "fail")
         title = "If you did not know where to look: refresh the cache, and let blame find the step"
         self._run(title, "blame", failed, *check, DEMO_CACHE="fresh")

@@ -3,10 +3,11 @@ from __future__ import annotations
 import click
 from rich.text import Text
 
-from runback.cli import cohort, options
+from runback.cli import cohort, gate, options
 from runback.cli.terminal import Terminal, text, word
 from runback.core.errors import Error
 from runback.experiments.cohort import Cohort
+from runback.experiments.gate.results import GateReport
 from runback.query import formatting
 
 
@@ -16,14 +17,20 @@ from runback.query import formatting
 @options.json_option
 @options.store_option
 def command(experiment: str | None, csv_file: str | None, as_json: bool) -> None:
-    """List the stored cohorts, or show the report of one.
+    """List the stored cohorts and gates, or show the report of one.
 
     \b
     Example:  runback experiments last --csv results.csv
     """
     journal = options.journal()
     if experiment is not None:
-        cohort.report(journal.experiment(experiment), csv_file, as_json)
+        report = journal.experiment(experiment)
+        if isinstance(report, Cohort):
+            cohort.report(report, csv_file, as_json)
+        elif csv_file:
+            raise Error("--csv is for a cohort.", "Use --json instead.")
+        else:
+            gate.show(report, as_json)
         return
     if csv_file:
         raise Error("--csv is for one experiment.", "Give its id, or: last")
@@ -37,7 +44,12 @@ def command(experiment: str | None, csv_file: str | None, as_json: bool) -> None
         Terminal(stderr=True).line(f"No experiments in {journal.url} yet.")
 
 
-def _row(each: Cohort) -> list[Text | str]:
+def _row(each: Cohort | GateReport) -> list[Text | str]:
+    if isinstance(each, GateReport):
+        regressed, unchanged = each.changed - each.improved, each.identical + each.equivalent
+        counts = each.improved, regressed, unchanged, each.unverifiable, each.pending
+        change = f"gate against {each.base[:10]}" if each.base else "gate"
+        return [text(each.id, "bold"), word(each.verdict), *map(str, counts), change]
     counts = each.improved, each.regressed, each.unchanged, each.unverifiable, each.pending
     changes = "; ".join(map(formatting.change, each.changed))
     return [text(each.id, "bold"), word(each.verdict), *map(str, counts), changes]

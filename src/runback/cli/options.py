@@ -58,6 +58,18 @@ checkpoint_option = click.option(
 command_argument = click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
 
 
+class CommandAfterArguments(click.Command):
+    """Puts the words after `--` in `meta["words"]`, so that no optional argument takes them."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta["words"] = tuple(args[end + 1 :])
+        return super().parse_args(ctx, args[:end])
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+
 def _complete_run(context: click.Context, _: click.Parameter, prefix: str) -> list[str]:
     try:
         ids = [row.id for row in open_store(context.meta.get("store")).runs_starting(prefix, 200)]

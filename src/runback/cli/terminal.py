@@ -14,6 +14,8 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 _PIPE_WIDTH = 160
 
 STYLES = {
+    "pass": "green",
+    "fail": "red",
     **dict.fromkeys(("ok", "match", "added", "done", "undone", "improvement"), "green"),
     **dict.fromkeys(
         ("failed", "error", "drift", "removed", "denied", "refused", "irreversible", "regression"),

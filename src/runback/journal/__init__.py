@@ -26,12 +26,15 @@ from runback.experiments.cohort import Cohort
 from runback.experiments.diff import comparison
 from runback.experiments.diff.steps import Diff
 from runback.experiments.fork import Fork
+from runback.experiments.gate.results import GateReport
+from runback.experiments.gate.verdict import read_gate
 from runback.experiments.loop import Options
 from runback.experiments.plans import read_plan, with_secrets
 from runback.experiments.runner import ForkOptions
 from runback.experiments.scoring import Scoring, score_runs
-from runback.journal import experiments, recording, recovery, retention, transfer
+from runback.journal import experiments, gating, recording, recovery, retention, transfer
 from runback.journal.experiments import CohortKeywords
+from runback.journal.gating import GateKeywords
 from runback.journal.recording import Batch, Command, words_of
 from runback.launch.supervision import Output
 from runback.query import description, indexing, listing, scores, selection
@@ -463,16 +466,77 @@ class Journal:
             self._store, plan, check or plan.check, tool or {}, options, retry=retry
         )
 
-    def experiments(self) -> list[Cohort]:
-        """Lists the stored cohorts.
+    def gate(
+        self,
+        bundle: FilePath | None = None,
+        *,
+        base: str | Callable[..., Any],
+        check: checks.Check | None = None,
+        command: Command = (),
+        keep: bool = False,
+        **options: Unpack[GateKeywords],
+    ) -> GateReport:
+        """Tests the current code against recorded runs, without performing any effect.
+
+        Each run is replayed. One that drifts is forked with live model calls, beside a control.
+
+        Args:
+            bundle: A bundle whose runs are tested instead of the store's. It needs `command` or
+                `agent`.
+            base: The code before the change: a git commit, branch or tag, or an `@agent` function.
+            check: Judges each run that drifts, as for `fork`. A run that now passes is improved.
+            command: A command to run instead of the recorded one. The word `{args}` stands for the
+                arguments with which each run was recorded.
+            keep: Import the bundle into this store, instead of into a temporary one.
+            **options: The filter of `runs`, and the limits and callbacks of `cohort`.
+
+        Returns:
+            The report, whose `verdict` is `"pass"`, `"fail"` or `"inconclusive"`. It is also stored
+            as an experiment.
+
+        Raises:
+            Error: `base` names no commit, or no run is selected.
+        """
+        words = words_of(command)
+        return gating.start_gate(
+            self._store, bundle, options, base=base, check=check, command=words, keep=keep
+        )
+
+    def resume_gate(
+        self,
+        id: str,
+        *,
+        retry: bool = False,
+        check: checks.Check | None = None,
+        base: Callable[..., Any] | None = None,
+        **options: Unpack[Options],
+    ) -> GateReport:
+        """Continues a gate that was interrupted, or that ran out of budget.
+
+        Args:
+            id: The experiment's id, or `"last"`.
+            retry: Also try again the runs that could not be judged.
+            check, base: Give these again if they were functions, which cannot be stored.
+            **options: The limits and callbacks of `cohort`.
+
+        Returns:
+            The report of the whole gate.
+
+        Raises:
+            Error: There is no such gate, or the working tree has changed since it began.
+        """
+        return gating.resume_gate(self._store, id, options, base=base, check=check, retry=retry)
+
+    def experiments(self) -> list[Cohort | GateReport]:
+        """Lists the stored cohorts and gates.
 
         Returns:
             The report of each, newest first.
         """
         return list(map(self.experiment, plans(self._store)))
 
-    def experiment(self, id: str) -> Cohort:
-        """Reads a stored cohort.
+    def experiment(self, id: str) -> Cohort | GateReport:
+        """Reads a stored cohort or gate.
 
         Args:
             id: The experiment's id, or `"last"`.
@@ -483,7 +547,10 @@ class Journal:
         Raises:
             Error: There is no such experiment.
         """
-        return cohort.report(self._store, read_plan(self._store, id))
+        plan = read_plan(self._store, id)
+        if plan.kind == "gate":
+            return read_gate(self._store, plan)
+        return cohort.report(self._store, plan)
 
     def blame(
         self,

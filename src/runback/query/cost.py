@@ -100,7 +100,7 @@ class Budget:
 
     def require_known(self, expected: Spending) -> None:
         if self._limits["tokens"] is not None and expected.tokens is None:
-            hint = "Limit the cohort with `limit=` instead."
+            hint = "Limit the runs with `limit=` instead."
             raise Error("Not every model call has token counts, so no budget can be kept.", hint)
         if self._limits["cost"] is not None and expected.cost is None:
             raise Error(

@@ -25,6 +25,7 @@ from runback.core.policy.rules import Policy
 from runback.core.redaction import Redactor, has_placeholder
 from runback.core.replay.checkpoint_skip import plan_skip
 from runback.core.replay.modes.conversation_fork import ConversationForkMode
+from runback.core.replay.modes.drift_fork import DriftForkMode
 from runback.core.replay.modes.fork import ForkMode
 from runback.core.replay.modes.imported_fork import ImportedForkMode
 from runback.core.replay.modes.live_replay import LiveReplayMode
@@ -51,6 +52,7 @@ from runback.runtime.extensions import printed_lines
 from runback.runtime.extensions.approvals.unused_rules import UnusedRulesObserver
 from runback.runtime.extensions.groups import membership
 from runback.runtime.extensions.live_reads import LiveCompareGate, SecretRefreshGate
+from runback.runtime.extensions.reached_code import ReachedCodeObserver
 from runback.runtime.extensions.resume.gates import HistoryGate, OperatorGate, SettleGate
 from runback.runtime.extensions.rollback.gate import RollbackGate
 from runback.runtime.extensions.rollback.protocol import effects_to_reach
@@ -185,6 +187,8 @@ def start_again(
         _add_observers(run)
         if recording.workspace:
             _follow_recorded_workspace(spec, run)
+    if spec.watched is not None:
+        run.extensions.add_observer(ReachedCodeObserver(run, spec.watched))
     return run
 
 
@@ -235,6 +239,8 @@ def _start_fork(
         )
     else:
         mode_class = ImportedForkMode if launch.imported else ForkMode
+        if spec.change.follows_drift and mode_class is ForkMode:
+            mode_class = DriftForkMode
         mode = mode_class(spec.run, parent, settings, spec.change)
     run = RunContext(opening, mode, settings, Destination(writer, lease), redactor=redactor)
     add_standard_extensions(run)

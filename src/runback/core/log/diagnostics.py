@@ -169,6 +169,10 @@ class RunDiagnostics(msgspec.Struct):
     conversation: ConversationUse | None = None
     agent_error: str | None = None
     """The error that ended the agent, as the last line of a traceback gives it."""
+    reached: list[str] = []
+    """The functions that the rerun was told to watch, and that it ran."""
+    edited_tools: list[str] = []
+    """In a watched rerun: the tools that were replayed although their code has changed."""
     lost_line: Difference | None = None
     """The first line that the user's code printed in the recording, and now does not."""
     own_files_seen: list[Gap] = []

@@ -53,6 +53,9 @@ class Change(msgspec.Struct, frozen=True):
     apply to steps that run live anyway, and never make a step run live."""
     reads: tuple[str, ...] = ()
     """Tools that count as reads in this fork, as if the settings said so."""
+    follows_drift: bool = False
+    """Whether the change is the edited code itself. Unlike with `code`, an edited tool is still
+    replayed, and a recorded read may answer more than once."""
     fresh: bool = False
     """Whether every model call and read runs live."""
 
@@ -101,7 +104,7 @@ class Change(msgspec.Struct, frozen=True):
             add("fresh")
         if self.policy:
             add("policy", self.policy)
-        if self.code:
+        if self.code or self.follows_drift:
             add("code")
         if self.swaps:
             add("swap")

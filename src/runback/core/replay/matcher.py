@@ -79,7 +79,7 @@ class StepMatcher:
         stack = self._stacks.get((*call, request.task))
         while stack and stack[-1].number not in self._unmatched:
             stack.pop()
-        if stack and self._agrees(stack[-1], request):
+        if stack and self.agrees(stack[-1], request):
             return stack[-1]
 
         # 2. Otherwise look for a step with exactly the same input.
@@ -93,7 +93,7 @@ class StepMatcher:
         candidates = list(islice(self.like(request), _MAX_CANDIDATES))
         if request.input.ref.size >= _LARGE_INPUT:
             candidates = list(reversed(_first_by_task(candidates).values()))
-        return next((step for step in candidates if self._agrees(step, request)), None)
+        return next((step for step in candidates if self.agrees(step, request)), None)
 
     def like(self, request: StepRequest) -> Iterator[StepRecord]:
         """Yields the unmatched steps that differ from the request in nothing but their input."""
@@ -185,7 +185,7 @@ class StepMatcher:
             stack.pop()
         return (step for step in reversed(stack) if not self.is_matched(step))
 
-    def _agrees(self, step: StepRecord, request: StepRequest) -> bool:
+    def agrees(self, step: StepRecord, request: StepRequest) -> bool:
         if request.object_data and self._object_difference(step, request):
             return False
         recorded, asked = step.request, request.input.ref

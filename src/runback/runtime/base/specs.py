@@ -63,6 +63,8 @@ class _RerunSpec(_Spec, frozen=True, kw_only=True):
     """The user's folder and the copy of it that runs: a cluster worker's, or an earlier commit."""
     is_base: bool = False
     """Whether that copy is of an earlier commit. The launcher then stays in the user's folder."""
+    watched: tuple[str, ...] | None = None
+    """If given, the rerun reports which of these functions it runs, each named as `file:name`."""
 
 
 class _LeasedRerunSpec(_RerunSpec, frozen=True, kw_only=True):

@@ -6,9 +6,10 @@ from flask import Blueprint
 
 from runback.core.errors import Error
 from runback.experiments.blame_results import blame_of, blamed_runs
+from runback.experiments.cohort import Cohort
+from runback.experiments.plans import ids_of_kind
 from runback.query.intervals import rate
 from runback.store.database import Damaged
-from runback.store.experiments import plans
 from runback.viewer.pages.common import NotFound, journal, paged, store, text_in
 from runback.viewer.rendering import render
 
@@ -21,7 +22,9 @@ _ARMS = {"recorded": "As recorded", "control": "Control", "changed": "With the c
 
 @pages.get("")
 def experiments() -> str:
-    known = [(id, True) for id in plans(store())] + [(id, False) for id in blamed_runs(store())]
+    known = [(id, True) for id in ids_of_kind(store(), "cohort")] + [
+        (id, False) for id in blamed_runs(store())
+    ]
     page = paged(known, _EXPERIMENTS_SHOWN)
     cohorts = []
     blames = []
@@ -41,6 +44,9 @@ def cohort(name: str) -> str:
         raise
     except Error as error:
         raise NotFound(error.message, error.hint) from None
+    if not isinstance(found, Cohort):
+        hint = f"See it with: runback experiments {found.id}"
+        raise NotFound(f"Experiment {found.id} is not a cohort.", hint)
     judged = [row for row in found.rows if row.result != "unverifiable"]
     arms = {}
     for arm, title in _ARMS.items():

@@ -1,0 +1,209 @@
+"""Words a gate's report once, for the terminal, for Markdown and for JUnit XML."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from xml.etree import ElementTree
+
+from runback.cli import markdown
+from runback.cli.cohort import counted_reasons, spending_in_words
+from runback.cli.terminal import Terminal, text, word
+from runback.experiments.gate.results import EffectChange, GateReport, GateRow, RunDifference
+from runback.query import formatting
+from runback.query.cost import Spending
+
+_SHOWN = 10
+_RUNS_SHOWN = 3
+_RULINGS = {
+    "allowed": "run without approval",
+    "approval": "wait for approval",
+    "denied": "be denied",
+    "fallback": "be replaced by its fallback",
+}
+
+
+def show(report: GateReport) -> None:
+    terminal = Terminal()
+    terminal.line(text(_title(report), "bold"), word(report.verdict, "bold"), f": {report.reason}")
+    terminal.fields((label, "\n".join(lines) or None) for label, lines in _sections(report))
+
+
+def as_markdown(report: GateReport) -> str:
+    heading = f"### {_title(report)}{report.verdict}"
+    reason = markdown.inline(f"{report.reason[0].upper()}{report.reason[1:]}.")
+    return "\n".join([heading, "", reason, "", *markdown.fields(_sections(report)), ""])
+
+
+def as_junit(report: GateReport) -> bytes:
+    """Has a test case for each run, and one for the verdict.
+
+    A run that changed within the model's noise is not a failure, so the file agrees with the exit
+    code.
+    """
+    suite = ElementTree.Element("testsuite", name="runback gate")
+
+    def add_case(name: str, ending: str | None, message: str) -> None:
+        case = ElementTree.SubElement(suite, "testcase", classname="runback.gate", name=_xml(name))
+        if ending:
+            ElementTree.SubElement(case, ending, message=_xml(message)).text = _xml(message)
+        else:
+            ElementTree.SubElement(case, "system-out").text = _xml(message)
+
+    for row in report.rows:
+        details = row.reason or "; ".join(map(_difference, row.differences))
+        add_case(row.run, _ending(report, row), f"{row.result}: {details}".removesuffix(": "))
+    endings = {"fail": "failure", "inconclusive": "error"}
+    add_case("verdict", endings.get(report.verdict), f"{report.verdict}: {report.reason}")
+    suite.set("tests", str(len(suite)))
+    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    suites = ElementTree.Element("testsuites")
+    suites.append(suite)
+    ElementTree.indent(suites)
+    return bytes(ElementTree.tostring(suites, "utf-8", xml_declaration=True))
+
+
+def _ending(report: GateReport, row: GateRow) -> str | None:
+    if row.result == "unverifiable":
+        return "skipped"
+    if row.result == "changed" and report.verdict == "fail" and not row.is_improved:
+        return "failure"
+    return None
+
+
+def _xml(content: str) -> str:
+    """Escapes the characters that XML cannot hold."""
+    return text(content).plain.replace("\ufffe", "\\ufffe").replace("\uffff", "\\uffff")
+
+
+def _title(report: GateReport) -> str:
+    against = f" against {report.base[:10]}" if report.base else ""
+    return f"Gate{against}: "
+
+
+def _sections(report: GateReport) -> Iterator[tuple[str, Sequence[str]]]:
+    effects = [_effect_change(change) for change in report.effects if change.kind != "policy"]
+    policy = list(_policy(report))
+    if not (effects or policy) and report.identical + report.equivalent:
+        judged = report.identical + report.equivalent + report.changed
+        effects = [f"the same in {formatting.count(judged, 'run')}"]
+    yield "effects", _shortened(effects)
+    yield "policy", _shortened(policy)
+    yield "cost", list(_cost(report.before, report.after))
+    yield "not reached", _shortened(list(_unreached(report)))
+    yield "runs", [_counts(report)]
+    yield "unverifiable", counted_reasons(((row.run, row.reason) for row in report.rows), "--json")
+    yield "control", list(_control(report))
+    if stale := sum(row.from_original_world > 0 for row in report.rows):
+        runs = formatting.count(stale, "run")
+        yield "caution", [f"{runs} got recorded results after an effect that differs"]
+    if report.estimate and report.pending:
+        yield "estimate", [estimate(report)]
+    else:
+        yield "spent", [spending_in_words(report.spent)]
+
+
+def estimate(report: GateReport) -> str:
+    assert report.estimate
+    return (
+        f"{formatting.count(report.pending, 'run')} to fork, for about "
+        f"{spending_in_words(report.estimate)}, controls included. "
+        "Runs that differ are then sampled again."
+    )
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    if len(lines) <= _SHOWN:
+        return lines
+    return [*lines[:_SHOWN], f"and {len(lines) - _SHOWN} more, see --json"]
+
+
+def _effect_change(change: EffectChange) -> str:
+    first = RunDifference(change.kind, change.name, change.path, change.before, change.after)
+    runs = ", ".join(change.runs[:_RUNS_SHOWN])
+    if len(change.runs) > _RUNS_SHOWN:
+        runs += ", …"
+    line = f"{len(change.runs)} of {formatting.count(change.of, 'run')}: {_difference(first)}"
+    if not change.is_uniform:
+        line += " in the first"
+    if change.in_control:
+        line += f", and in {change.in_control} the control differs there too"
+    return f"{line} ({runs})"
+
+
+def _difference(difference: RunDifference) -> str:
+    name, path = formatting.one_line(difference.name), formatting.one_line(difference.path)
+    match difference.kind:
+        case "changed":
+            before, after = formatting.both_sides(difference.before, difference.after)
+            return f"{name} changes {path or 'its input'} from {before} to {after}"
+        case "added":
+            return f"{formatting.call(name, difference.after)} is new"
+        case "missing":
+            return f"{formatting.call(name, difference.before)} is no longer called"
+        case "policy":
+            return f"{name} would now {_RULINGS[difference.after]}"
+        case "check":
+            return "the check passed, and now fails"
+        case "files":
+            return f"the agent leaves the file {path} differently"
+        case _:
+            return f"the agent now fails: {formatting.one_line(str(difference.after))}"
+
+
+def _policy(report: GateReport) -> Iterator[str]:
+    calls = [(row.run, change) for row in report.rows for change in row.policy]
+    counts = Counter((change.name, change.after) for _, change in calls)
+    for (name, ruling), number in counts.most_common():
+        run, first = next(call for call in calls if (call[1].name, call[1].after) == (name, ruling))
+        yield (
+            f"{formatting.count(number, 'call')} of {formatting.one_line(name)} would now "
+            f"{_RULINGS[ruling]}, such as {formatting.call(name, first.input)} ({run}, step "
+            f"{first.step})"
+        )
+
+
+def _cost(before: Spending, after: Spending) -> Iterator[str]:
+    if not (before.model_calls or after.model_calls):
+        return
+    parts = []
+    if before.cost is not None and after.cost is not None:
+        parts.append(f"{before.cost:,.4f} to {after.cost:,.4f}")
+    if before.tokens is not None and after.tokens is not None:
+        parts.append(f"{before.tokens:,} to {after.tokens:,} tokens")
+    parts.append(f"{before.model_calls:,} to {after.model_calls:,} model calls")
+    yield f"{', '.join(parts)}, in the runs that were followed to their end"
+
+
+def _unreached(report: GateReport) -> Iterator[str]:
+    for code in report.unreached:
+        file = formatting.one_line(code.file)
+        if code.functions:
+            yield f"{file}: no run executed {', '.join(code.functions)}"
+        else:
+            yield f"{file}: no run loaded it"
+    if report.untested_tools:
+        tools = formatting.one_line(", ".join(report.untested_tools))
+        yield f"edited tools whose recorded results were used: {tools}"
+
+
+def _counts(report: GateReport) -> str:
+    changed = f"{report.changed} changed"
+    if report.improved:
+        changed += f" ({report.improved} improved)"
+    line = (
+        f"{report.identical} identical, {report.equivalent} equivalent, {changed}, "
+        f"{report.unverifiable} unverifiable"
+    )
+    return f"{line}, {report.pending} pending" if report.pending else line
+
+
+def _control(report: GateReport) -> Iterator[str]:
+    if report.p_value is None:
+        return
+    pairs, p_value = report.pairs, max(report.p_value, 0.0001)
+    yield (
+        f"in {formatting.count(pairs['total'], 'pair')}, the change did worse than its control in "
+        f"{pairs['worse']} and better in {pairs['better']} (p at most {p_value:.2g})"
+    )

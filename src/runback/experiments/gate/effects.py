@@ -1,0 +1,101 @@
+"""Compares the effects of a fork with those of its recording, whatever their order."""
+
+from __future__ import annotations
+
+from runback.core.codec import Tree
+from runback.core.compare.difference import first_difference
+from runback.core.compare.volatile import Volatile
+from runback.core.log.entries import END_OF_TIME, StepRecord
+from runback.core.log.recording import Recording
+from runback.core.log.usage import model_calls
+from runback.core.replay.acting import acting_tools, acts
+from runback.core.settings import Settings
+from runback.experiments.gate.results import RunDifference
+
+_MAX_FIELDS = 20
+"""The most differing arguments that are listed for one call."""
+
+
+def effects_of(run: Recording, tools: set[str] | None = None) -> list[StepRecord]:
+    """Returns the run's outermost effects. `tools` names the unlabelled tools that act."""
+    if tools is None:
+        tools = acting_tools(run.records)
+    found = []
+    within_effect: set[int] = set()
+    for step in run.records:
+        if step.parent in within_effect:
+            within_effect.add(step.number)
+        elif acts(step, tools):
+            within_effect.add(step.number)
+            found.append(step)
+    return found
+
+
+def first_live_model_call(fork: Recording) -> int | None:
+    live = filter(fork.has_performed, model_calls(fork.records))
+    return next((step.number for step in live), None)
+
+
+def compare_effects(
+    recorded: Recording, fork: Recording, settings: Settings
+) -> list[RunDifference]:
+    """Lists the effects that have other arguments, are new, or are missing.
+
+    A withheld effect counts, since the agent asked for it. Nothing is missing from a fork that was
+    stopped, because the agent might have got there.
+    """
+    tools = acting_tools(recorded.records) | acting_tools(fork.records)
+    unpaired = effects_of(recorded, tools)
+    live_from = first_live_model_call(fork) or END_OF_TIME
+
+    def differing_fields(old: StepRecord, new: StepRecord) -> list[tuple[str, Tree, Tree]]:
+        return _differing_fields(recorded, old, fork, new, Volatile(new.name, settings.volatile))
+
+    new_effects = []
+    for step in effects_of(fork, tools):
+        same_call = (old for old in unpaired if old.name == step.name)
+        equal = next((old for old in same_call if not differing_fields(old, step)), None)
+        if equal:
+            unpaired.remove(equal)
+        else:
+            new_effects.append(step)
+
+    found = []
+    for step in new_effects:
+        is_certain = step.number < live_from
+        similar = [old for old in unpaired if old.name == step.name]
+        if not similar:
+            arguments = fork.tree_or_none(step.request)
+            found.append(RunDifference("added", step.name, "", None, arguments, is_certain))
+            continue
+        closest = min(similar, key=lambda old: len(differing_fields(old, step)))
+        unpaired.remove(closest)
+        for path, before, after in differing_fields(closest, step)[:_MAX_FIELDS]:
+            found.append(RunDifference("changed", step.name, path, before, after, is_certain))
+    if fork.is_complete:
+        is_certain = live_from == END_OF_TIME
+        for step in unpaired:
+            arguments = recorded.tree_or_none(step.request)
+            found.append(RunDifference("missing", step.name, "", arguments, None, is_certain))
+    return found
+
+
+def _differing_fields(
+    recorded: Recording, old: StepRecord, fork: Recording, new: StepRecord, volatile: Volatile
+) -> list[tuple[str, Tree, Tree]]:
+    fields: list[tuple[str, Tree, Tree]] = []
+    if (old.status == "denied") != (new.status == "denied"):
+        before, after = ("denied" if step.status == "denied" else "allowed" for step in (old, new))
+        fields.append(("the policy's ruling", before, after))
+    if old.request.digest == new.request.digest:
+        return fields
+    if not (recorded.has(old.request) and fork.has(new.request)):
+        return [*fields, ("", old.request.hash, new.request.hash)]
+
+    def collect(path: str, before: Tree, after: Tree) -> bool:
+        if not volatile(path, before, after):
+            fields.append((path, before, after))
+        return True
+
+    first_difference(recorded.tree(old.request), fork.tree(new.request), (), collect)
+    return fields

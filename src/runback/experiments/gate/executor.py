@@ -1,0 +1,53 @@
+"""Adds to each of a gate's jobs its run's arguments, and a watch on the changed code."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from runback.core.log.recording import Recording
+from runback.experiments.executors import Executor
+from runback.experiments.gate.sources import ChangedSource
+from runback.launch.wrapper_commands import python_part
+from runback.runtime.base.commands import is_interpreter, read_arguments
+from runback.runtime.base.specs import ExperimentSpec, RunReport
+
+RECORDED_ARGUMENTS = "{args}"
+"""In the user's command, this word stands for the arguments with which a run was recorded."""
+
+
+class WatchingExecutor:
+    def __init__(self, executor: Executor, sources: Sequence[ChangedSource]) -> None:
+        self.width = executor.width
+        self.reached: dict[str, set[str]] = defaultdict(set)
+        """By run: the changed files that it loaded, and the labels of the functions that it ran."""
+        self.edited_tools: dict[str, set[str]] = defaultdict(set)
+        self._executor = executor
+        self._sources = sources
+        self._awaited = {source.label(name) for source in sources for name in source.functions}
+
+    def run(self, spec: ExperimentSpec, recording: Recording) -> RunReport:
+        spec = replace(spec, command=_with_arguments(spec.command, recording))
+        if not self._sources:
+            return self._executor.run(spec, recording)
+        # Watching slows the agent down, so a function is watched only until some run reaches it.
+        report = self._executor.run(replace(spec, watched=tuple(self._awaited)), recording)
+        self._awaited.difference_update(report.diagnostics.reached)
+        loaded = {module["hash"] for module in report.sources.values()}
+        files = [source.file for source in self._sources if source.hash in loaded]
+        self.reached[recording.id].update(files, report.diagnostics.reached)
+        self.edited_tools[recording.id].update(report.diagnostics.edited_tools)
+        return report
+
+
+def _with_arguments(command: tuple[str, ...], recording: Recording) -> tuple[str, ...]:
+    if RECORDED_ARGUMENTS not in command:
+        return command
+    recorded = python_part(recording.launch.command) or recording.launch.command
+    arguments = recorded[1:]
+    if recorded and is_interpreter(recorded[0]):
+        arguments = read_arguments(arguments).arguments
+    place = command.index(RECORDED_ARGUMENTS)
+    return (*command[:place], *arguments, *command[place + 1 :])

@@ -1,0 +1,113 @@
+"""Checks the arguments of a gate, and opens the bundle that it is given."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from runback.core.errors import Error
+from runback.core.replay.changes import Change
+from runback.experiments import base_code, checks
+from runback.experiments.checks import Check
+from runback.experiments.gate.results import GateReport
+from runback.experiments.loop import Options, require_known_options, require_same_directory
+from runback.experiments.plans import Plan, read_plan, with_secrets
+from runback.isolation.temporary_folder import swept_folder
+from runback.journal import transfer
+from runback.query.selection import FilterOptions, RunFilter, filter_of, select
+from runback.runtime.base.clock import now
+from runback.runtime.base.redacting import redactor_for
+from runback.runtime.base.specs import new_id
+from runback.store import Store, open_store
+
+
+class GateKeywords(Options, FilterOptions, total=False):
+    """The keywords of a gate: its limits, and the runs that it selects."""
+
+
+def start_gate(
+    store: Store,
+    bundle: str | os.PathLike[str] | None,
+    options: Any,
+    *,
+    base: str | Callable[..., Any],
+    check: Check | None,
+    command: tuple[str, ...],
+    keep: bool,
+) -> GateReport:
+    from runback.experiments.gate.running import run_gate
+
+    conditions = FilterOptions.__annotations__.keys() & options.keys()
+    run_filter = filter_of({name: options.pop(name) for name in conditions})
+    require_known_options(options, "gate")
+    if check is not None:
+        checks.parse(check)
+    if bundle is not None and not (command or options.get("agent")):
+        raise Error(
+            "The command that a bundle names is never run.",
+            "Give the command that runs the agent with `command=`.",
+        )
+    commit = base_code.resolve(base) if isinstance(base, str) else None
+    base_agent = None if isinstance(base, str) else base
+    with _selected(store, bundle, run_filter, keep=keep) as (store, runs):
+        plan = Plan(
+            id=new_id(),
+            started=now(),
+            runs=tuple(runs),
+            at="the first difference",
+            change=Change(0, follows_drift=True),
+            check=None if check is None else checks.storable(check),
+            directory=os.getcwd(),
+            command=command,
+            kind="gate",
+            base=commit,
+            details={"has_check": check is not None},
+        )
+        return run_gate(store, plan, check, base_agent, options)
+
+
+def resume_gate(
+    store: Store,
+    id: str,
+    options: Options,
+    *,
+    base: Callable[..., Any] | None,
+    check: Check | None,
+    retry: bool,
+) -> GateReport:
+    from runback.experiments.gate.running import run_gate
+
+    require_known_options(options, "gate")
+    plan = with_secrets(read_plan(store, id, "gate"), redactor_for())
+    require_same_directory(plan)
+    check = check or plan.check
+    if (plan.details["has_check"] and check is None) or not (plan.base or base):
+        hint = "Resume from Python, with: Journal().resume_gate(id, check=..., base=...)"
+        raise Error(f"The check or the base of experiment {plan.id} was a function.", hint)
+    return run_gate(store, plan, check, base, options, retry=retry)
+
+
+@contextmanager
+def _selected(
+    store: Store, bundle: str | os.PathLike[str] | None, run_filter: RunFilter, *, keep: bool
+) -> Iterator[tuple[Store, list[str]]]:
+    """Yields the store to work in and the runs to test. A bundle gets a temporary store."""
+    if bundle is None:
+        yield store, [run.id for run in select(store, run_filter)]
+        return
+    with swept_folder() as folder:
+        temporary = open_store(folder / "store")
+        with closing(temporary.database):
+            transfer.import_traces(temporary, bundle, {}, None)
+            try:
+                runs = [run.id for run in select(temporary, run_filter)]
+            except Error as error:
+                message = error.message.replace(temporary.place, os.fspath(bundle))
+                raise Error(message, "Check the filter.") from None
+            if not keep:
+                yield temporary, runs
+                return
+    transfer.import_traces(store, bundle, {}, None)
+    yield store, runs
