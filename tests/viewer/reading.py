@@ -1,5 +1,6 @@
 """Visits the viewer without a browser."""
 
+import re
 from html.parser import HTMLParser
 from urllib.parse import urljoin
 
@@ -53,7 +54,7 @@ class Visitor:
 
     def _settled(self, answer, status):
         while answer.location or "Refresh" in answer.headers:
-            answer = self.client.get(answer.location or answer.request.path)
+            answer = self.client.get(answer.location or answer.request.full_path)
         assert answer.status_code == status, answer.text
         self.path = answer.request.full_path.rstrip("?")
         return Page(answer.text)
@@ -67,5 +68,6 @@ def crawl(visitor, *starts, avoiding=()):
             part in path for part in avoiding
         ):
             pages[path] = page = visitor.get(path)
-            ahead += [urljoin(path, link) for link in page.links]
+            # A page is the same whichever list led to it.
+            ahead += [urljoin(path, re.sub(r"[?&]among=[^&#]*", "", link)) for link in page.links]
     return pages
