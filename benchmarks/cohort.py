@@ -7,12 +7,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
 from pathlib import Path
 
 import runback
+from benchmarks.targets import Options, Target
+from benchmarks.timing import print_table
 from runback.core.log.recording import Recording
 from runback.core.replay.changes import Change
 from runback.demo import stand_in
@@ -95,3 +97,10 @@ def measure(forks: int, jobs: int) -> dict[str, tuple[float, float]]:
         name: (sum(times[at] for times in cold), statistics.median(times[at] for times in warm))
         for at, name in enumerate(("clock", "processor"))
     }
+
+
+def targets(options: Options) -> Iterator[Target]:
+    found = measure(200, os.cpu_count() or 1)
+    print_table(("200 forks", "cold, s", "warm, s"), ((name, *s) for name, s in found.items()))
+    cold, warm = found["clock"]
+    yield Target("a cohort of 200 runs, OpenAI SDK: cold / warm", cold / warm, at_least=10)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 from msgspec.structs import replace
 
 import runback
-from benchmarks.timing import timed
+from benchmarks.targets import Options, Target
+from benchmarks.timing import print_table, timed
 from runback.core.log.entries import link_after, pack_entry
 from runback.query import indexing
 from runback.store import Store, open_store, search
@@ -101,3 +102,12 @@ def measure(counts: tuple[int, int]) -> dict[str, list[float]]:
             name: [(timed(small[name]), timed(large[name])) for _ in range(31)] for name in small
         }
     return {name: list(map(median, zip(*pairs, strict=True))) for name, pairs in samples.items()}
+
+
+def targets(options: Options) -> Iterator[Target]:
+    found = measure((1000, 100_000))
+    rows = ((view, *milliseconds) for view, milliseconds in found.items())
+    print_table(("ms, with", "1,000 runs", "100,000 runs"), rows)
+    worst = max(large / small for small, large in found.values())
+    what = "`runs`, a search and the viewer's first page: 100,000 runs / 1,000"
+    yield Target(what, worst, at_most=2)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 
+WHOLE = "whole conversation"
+
 WORDS = [
     *("order", "item", "price", "address", "flight", "cabin", "seat", "payment", "status"),
     *("pending", "delivered", "cancelled", "refund", "colour", "size", "material", "window"),
@@ -73,7 +75,7 @@ def _with_clock(messages: list[Message], turn: int) -> list[Message]:
 
 
 SHAPES: dict[str, Callable[[list[Message], int], list[Message]]] = {
-    "whole conversation": lambda messages, turn: messages,
+    WHOLE: lambda messages, turn: messages,
     "clock in the prompt": _with_clock,
     "sliding window of 40": lambda messages, turn: [messages[0], *messages[1:][-40:]],
 }

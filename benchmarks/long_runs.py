@@ -1,44 +1,82 @@
-"""What a conversation costs as it grows: time, and the memory that recording it takes."""
+"""What a step costs at the end of a very long conversation, beside encoding its request once.
+
+The conversation starts with most of its turns already in it, because reaching turn 10,000 step by
+step takes a minute and would show nothing more.
+"""
 
 from __future__ import annotations
 
 import json
 import sys
 import tempfile
-from typing import Any
+from collections.abc import Iterator
+from statistics import median
 
 import runback
 from benchmarks import load as loads
-from benchmarks.systems import agent_for
-from benchmarks.timing import peak_megabytes, timed
+from benchmarks.load import Load, Message
+from benchmarks.targets import Options, Target, apart
+from benchmarks.timing import print_table, timed
 
-WHOLE = "whole conversation"
-
-
-def _megabytes(value: Any) -> float:
-    """As Python holds it, without the keys that all messages share."""
-    inner = value.values() if type(value) is dict else value if type(value) is list else ()
-    return sys.getsizeof(value) / 1e6 + sum(map(_megabytes, inner))
+_TURNS = 10_000
+_TIMED_TURNS = 100
 
 
-def measure(turns: int) -> dict[str, float]:
-    load = loads.make(turns)
-    conversation = _megabytes([*load.opening, *load.model, *load.tool])
+def _repeated(load: Load, turns: int) -> Load:
+    """Goes through the load as often as it takes. Each message is a new object, and distinct."""
+
+    def copies(messages: list[Message]) -> list[Message]:
+        again = [json.loads(json.dumps(messages[turn % len(messages)])) for turn in range(turns)]
+        for turn, message in enumerate(again):
+            message["content"] = f"{message['content'] or ''} ({turn})"
+        return again
+
+    return Load(load.opening, copies(load.model), copies(load.tool))
+
+
+def measure(load: Load) -> dict[str, float]:
+    """Returns milliseconds for a model step and for a tool step, recorded and replayed."""
+    model = runback.step(kind="model", name="model")(lambda messages, turn: load.model[turn])
+    tool = runback.step(name="tool")(lambda _, turn: load.tool[turn])
+    first = len(load.model) - _TIMED_TURNS
+    times: dict[str, list[float]] = {}
+    is_edited = False
+
+    @runback.agent
+    def agent() -> None:
+        messages = json.loads(json.dumps(load.opening))
+        for turn in range(first):
+            messages += [dict(load.model[turn]), dict(load.tool[turn])]
+        times.update(model=[], tool=[], dumps=[])
+        for turn in range(first, len(load.model)):
+            if is_edited and turn == first + 2:
+                messages[len(messages) // 2]["role"] = "system"
+            times["model"].append(timed(lambda n: messages.append(model(messages, n)), turn))
+            call = messages[-1]["tool_calls"][0]["function"]
+            times["tool"].append(timed(lambda *given: messages.append(tool(*given)), call, turn))
+        times["dumps"] = [timed(json.dumps, messages) for _ in range(3)]
+
+    found = {}
     with tempfile.TemporaryDirectory() as store:
-        agent_for(load.first(1), WHOLE).with_options(store=store)()
-        agent, before = agent_for(load, WHOLE), peak_megabytes()
-        recording = timed(agent.with_options(id="r", store=store)) / 1000
-        held, journal = peak_megabytes() - before, runback.Journal(store)
-        replay = timed(lambda: journal.replay("r", agent=agent).require_match()) / 1000
-        last = timed(lambda: journal.show("r").steps[-2].input)
-    return {
-        "recording, seconds": recording,
-        "replay, seconds": replay,
-        "reading the last request, ms": last,
-        "the conversation, MB": conversation,
-        "held by recording, MB": held,
-    }
+        journal = runback.Journal(store)
+        agent.with_options(id="r", store=store)()
+        found |= {f"a recorded {kind} step": median(times[kind]) for kind in ("model", "tool")}
+        journal.replay("r", agent=agent).require_match()
+        found |= {f"a replayed {kind} step": median(times[kind]) for kind in ("model", "tool")}
+        found["json.dumps of the request"] = median(times["dumps"])
+        is_edited = True
+        assert journal.replay("r", agent=agent).verdict == "drift"
+    return found
+
+
+def targets(options: Options) -> Iterator[Target]:
+    found = apart("-m", __name__, options.load)
+    print_table((f"at {_TURNS:,} turns", "ms"), found.items())
+    for way in ("recorded", "replayed"):
+        ratio = found[f"a {way} model step"] / found["json.dumps of the request"]
+        what = f"a {way} model step at {_TURNS:,} turns / `json.dumps` of its request"
+        yield Target(what, ratio, at_most=0.03)
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(int(sys.argv[1]))))
+    print(json.dumps(measure(_repeated(loads.given(sys.argv[1], 1000), _TURNS))))

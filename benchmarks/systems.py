@@ -71,6 +71,9 @@ def ours(load: Load, shape: str, folder: Path, *, effects: bool = False) -> Figu
     figures = {"step": timed(agent.with_options(id="r", store=folder)) / load.steps}
     figures["disk"] = disk_bytes(folder / "journal.db")
     figures["back"] = timed(lambda: journal.replay("r", agent=agent).require_match())
+    # A run is indexed when it is first searched.
+    journal.listing(search="refund")
+    figures["index"] = disk_bytes(folder / "journal.db") - figures["disk"]
     middle = load.steps // 4 * 2
     figures["fork"] = timed(lambda: journal.fork("r", at=middle, result=STOP, agent=agent))
     return figures

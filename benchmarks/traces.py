@@ -1,19 +1,20 @@
-"""What importing a file of spans takes, and one that is ten times as large."""
+"""What importing a file of spans takes, beside only parsing the file."""
 
 from __future__ import annotations
 
 import json
 import random
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import runback
-from benchmarks.timing import peak_megabytes
+from benchmarks.targets import Options, Target, apart
+from benchmarks.timing import peak_megabytes, print_table, timed
 
 _TURNS = 8
 _WORDS = ("order", "refund", "the", "of", "parcel", "was", "sent", "late", "Zoë", "and", "to", "📦")
@@ -84,38 +85,45 @@ def make_file(path: Path, megabytes: int, *, is_by_line: bool) -> int:
     return traces
 
 
-def measure(megabytes: tuple[int, int]) -> dict[str, list[float]]:
-    """For each layout and figure, its value with the smaller file and with the larger."""
-    found: dict[str, list[float]] = {}
-    for layout, is_by_line in (("OTLP JSON", False), ("JSON Lines", True)):
-        for size in megabytes:
-            with tempfile.TemporaryDirectory() as folder:
-                traces = make_file(file := Path(folder, "spans.json"), size, is_by_line=is_by_line)
-                figures = json.loads(
-                    subprocess.check_output([sys.executable, "-m", __name__, file])
-                )
-            assert figures.pop("runs") == traces
-            for name, figure in figures.items():
-                found.setdefault(f"{layout}, {name}", []).append(figure)
-    return found
+def measure(megabytes: int, *, is_by_line: bool, repeat: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "spans.json")
+        traces = make_file(file, megabytes, is_by_line=is_by_line)
+        samples = [apart("-m", __name__, file) for _ in range(repeat)]
+    assert all(sample.pop("runs") == traces for sample in samples)
+    return {name: median(sample[name] for sample in samples) for name in samples[0]}
+
+
+def targets(options: Options) -> Iterator[Target]:
+    found = {"OTLP JSON, 20 MB": measure(20, is_by_line=False, repeat=options.repeat)}
+    usual = found["OTLP JSON, 20 MB"]
+    if options.all:
+        found["OTLP JSON, 200 MB"] = measure(200, is_by_line=False, repeat=1)
+        for size in (20, 200):
+            found[f"JSON Lines, {size} MB"] = measure(size, is_by_line=True, repeat=1)
+    print_table(("a trace file", *usual), ((name, *got.values()) for name, got in found.items()))
+    ratio = usual["import, seconds"] / usual["json.loads, seconds"]
+    yield Target("importing OTLP JSON / `json.loads` of the same file", ratio, at_most=10)
+
+
+def _parse(file: Path) -> None:
+    with file.open("rb") as lines:
+        for line in lines:
+            json.loads(line)
 
 
 def _alone(file: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as store:
-        clock, processor = time.perf_counter(), time.process_time()
-        runs = runback.Journal(store).import_(file).added
-        figures = {
-            "runs": len(runs),
-            "seconds": time.perf_counter() - clock,
-            "CPU seconds": time.process_time() - processor,
-            "peak resident, MB": peak_megabytes(),
-        }
-    lines = file.read_bytes().splitlines()
-    processor = time.process_time()
-    for line in lines:
-        json.loads(line)
-    parsing = time.process_time() - processor
-    return {**figures, "CPU over that of json.loads": figures["CPU seconds"] / parsing}
+        journal = runback.Journal(store)
+        start = time.perf_counter()
+        runs = journal.import_(file).added
+        seconds = time.perf_counter() - start
+    return {
+        "runs": len(runs),
+        "import, seconds": seconds,
+        "peak resident, MB": peak_megabytes(),
+        "json.loads, seconds": timed(_parse, file) / 1000,
+    }
 
 
 if __name__ == "__main__":

@@ -10,12 +10,14 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import median
 
-from benchmarks.timing import peak_megabytes, timed
+from benchmarks.targets import Options, Target
+from benchmarks.timing import peak_megabytes, print_table, timed
 from runback.store import open_store
 from runback.store.objects import Objects
 from runback.workspace import Workspace, changes, gaps
@@ -87,6 +89,20 @@ def growth(counts: tuple[int, int], repeat: int = 3) -> dict[str, list[float]]:
         commands = [(sys.executable, "-m", __name__, Path(top, str(count))) for count in counts]
         runs = [[json.loads(subprocess.check_output(c)) for c in commands] for _ in range(repeat)]
     return {name: [median(run[at][name] for run in runs) for at in (0, 1)] for name in runs[0][0]}
+
+
+def targets(options: Options) -> Iterator[Target]:
+    rows = []
+    for per_folder in (10, 50):
+        with tempfile.TemporaryDirectory() as folder:
+            cases = measure(Path(folder), 5000, per_folder, 41)
+        rows += [(case, per_folder, ms["runback"], ms["git"]) for case, ms in cases.items()]
+    print_table(("5,000 files", "files a folder", "Runback, ms", "git, ms"), rows)
+    if options.all:
+        found = growth((5000, 50_000))
+        print_table(("files", "5,000", "50,000"), ((name, *each) for name, each in found.items()))
+    worst = max(ours / git for case, _, ours, git in rows if case == "one file changed")
+    yield Target("a snapshot of 5,000 files with one changed / git", worst, at_most=0.8)
 
 
 def _alone(root: Path) -> dict[str, float]:
