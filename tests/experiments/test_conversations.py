@@ -9,6 +9,7 @@ import pytest
 
 import runback
 from tests.support.desk import Desk
+from tests.support.repository import commit
 from tests.support.server import completion
 
 AGENT = (sys.executable, "support_chat.py")
@@ -146,3 +147,46 @@ def test_what_an_imported_conversation_cannot_take_is_refused(model, journal, gi
     with pytest.raises(runback.Error, match=words):
         journal.fork("last", **given)
     assert not model.received
+
+
+@pytest.mark.slow
+def test_a_gate_gives_the_conversation_to_both_versions_of_the_agent(model, journal, write):
+    """The agent is the small program below, so that the many forks start quickly."""
+    source = """
+        import os, urllib.request, json, runback
+
+        @runback.step
+        def get_order(order) -> dict: ...
+
+        @runback.effect
+        def refund(order, cents): ...
+
+        messages = [{"role": "user", "content": input()}]
+        request = urllib.request.Request(
+            os.environ["OPENAI_BASE_URL"] + "/chat/completions",
+            json.dumps({"model": "small", "messages": messages}).encode(),
+            {"content-type": "application/json"},
+        )
+        urllib.request.urlopen(request).read()
+        cents = get_order("A1")["cents"]
+        input()
+    """
+    refunding = source + '    refund("A1", cents)\n'
+    given = {"base": "HEAD", "command": (sys.executable, "agent.py"), "jobs": 1}
+    write("agent.py", source)
+    commit("agent.py")
+    assert "add `command=`" in journal.gate(base="HEAD").rows[0].reason
+
+    # The trace refunds, which the check forbids. The base had fixed that.
+    check = '!called("refund")'
+    fixed = journal.gate(check=check, **given)
+    assert (fixed.verdict, fixed.improved, fixed.checked_with) == ("pass", 1, check)
+    write("agent.py", refunding)
+    broken = journal.gate(check=check, **given)
+    assert (broken.verdict, [each.kind for each in broken.effects]) == ("fail", ["check"])
+
+    commit("agent.py")
+    same = journal.gate(check='called("refund")', **given)
+    assert (same.verdict, same.equivalent) == ("pass", 1)
+    assert same.weakness.missed == ("doubled", "changed")
+    assert journal.experiment(same.id).weakness == same.weakness

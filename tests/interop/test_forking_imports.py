@@ -194,9 +194,7 @@ def test_a_partial_step_refuses_with_the_reason(journal, model):
     assert len(journal.runs()) == 1
 
 
-@pytest.mark.parametrize(
-    "change", [{"code": True}, {"allow_effects": True}, {"command": ["true"]}, {"refresh": "*"}]
-)
+@pytest.mark.parametrize("change", [{"code": True}, {"allow_effects": True}, {"refresh": "*"}])
 def test_what_needs_code_is_refused(journal, run, model, change):
     with pytest.raises(runback.Error, match="has no code"):
         journal.fork(run, at=1, resample=True, **change)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
 from runback.cli import markdown
-from runback.cli.cohort import counted_reasons, spending_in_words
+from runback.cli.cohort import about_check, counted_reasons, spending_in_words
 from runback.cli.terminal import Terminal, text, word
 from runback.experiments.gate.results import EffectChange, GateReport, GateRow, RunDifference
 from runback.query import formatting
@@ -94,6 +94,9 @@ def _sections(report: GateReport) -> Iterator[tuple[str, Sequence[str]]]:
     yield "not reached", _shortened(list(_unreached(report)))
     yield "runs", [_counts(report)]
     yield "unverifiable", counted_reasons(((row.run, row.reason) for row in report.rows), "--json")
+    yield "check", about_check(report.checked_with, report.weakness, report.agreement)
+    left = ((row.run, row.samples[0].changed.left_trace) for row in report.rows if row.samples)
+    yield "left the trace", counted_reasons(left, "--json")
     yield "control", list(_control(report))
     if stale := sum(row.from_original_world > 0 for row in report.rows):
         runs = formatting.count(stale, "run")

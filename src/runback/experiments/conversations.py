@@ -13,6 +13,8 @@ from runback.providers.supplied import conversation_of
 from runback.runtime.base.specs import ForkSpec
 
 PLACEHOLDER = "{input}"
+RECORDED_ARGUMENTS = "{args}"
+"""In a gate's command, this word stands for the arguments with which a run was recorded."""
 _WHOLE_ARGUMENT = re.compile(r"(--?[\w-]+=)?\{input\}")
 _MAX_ARGUMENT_BYTES = 100_000
 
@@ -58,7 +60,9 @@ def with_conversation(spec: ForkSpec, recording: Recording) -> ForkSpec:
     """Starts the fork at the beginning, and puts the user's first turn into the command."""
     change = replace(spec.change, at=first_step(recording))
     require_playable(recording, change)
-    spec = replace(spec, change=change, from_checkpoint=False)
+    # The first turn is the only argument that an imported run has.
+    words = tuple(PLACEHOLDER if word == RECORDED_ARGUMENTS else word for word in spec.command)
+    spec = replace(spec, change=change, command=words, from_checkpoint=False)
     if not any(PLACEHOLDER in word for word in spec.command):
         return spec
     turns = conversation_of(recording).turns

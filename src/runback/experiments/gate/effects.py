@@ -10,6 +10,7 @@ from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
 from runback.core.replay.acting import acting_tools, acts
 from runback.core.settings import Settings
+from runback.experiments.conversations import is_read_in
 from runback.experiments.gate.results import RunDifference
 
 _MAX_FIELDS = 20
@@ -46,6 +47,10 @@ def compare_effects(
     """
     tools = acting_tools(recorded.records) | acting_tools(fork.records)
     unpaired = effects_of(recorded, tools)
+    if recorded.launch.imported:
+        # No tool was seen at work, so each counts unless the agent labels it as a read.
+        tools |= {step.name for step in fork.records if step.kind == "tool"}
+        unpaired = [step for step in unpaired if not is_read_in(fork, step.name)]
     live_from = first_live_model_call(fork) or END_OF_TIME
 
     def differing_fields(old: StepRecord, new: StepRecord) -> list[tuple[str, Tree, Tree]]:

@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from runback.core.log.recording import Recording
+from runback.experiments.conversations import RECORDED_ARGUMENTS
 from runback.experiments.executors import Executor
 from runback.experiments.gate.sources import ChangedSource
 from runback.launch.wrapper_commands import python_part
 from runback.runtime.base.commands import is_interpreter, read_arguments
 from runback.runtime.base.specs import ExperimentSpec, RunReport
-
-RECORDED_ARGUMENTS = "{args}"
-"""In the user's command, this word stands for the arguments with which a run was recorded."""
 
 
 class WatchingExecutor:

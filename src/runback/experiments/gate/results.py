@@ -8,6 +8,7 @@ import msgspec
 
 from runback.core.codec import Tree
 from runback.core.reports import Reportable
+from runback.experiments.checks import Agreement, Weakness
 from runback.query.cost import Spending
 
 
@@ -44,6 +45,8 @@ class Arm(msgspec.Struct, frozen=True):
     is_withheld: bool = False
     reason: str | None = None
     """Why the fork could not be judged."""
+    left_trace: str | None = None
+    """For an imported conversation: how the fork left what the trace can answer."""
 
     @property
     def severity(self) -> int:
@@ -169,6 +172,7 @@ class GateReport(Reportable, frozen=True):
         rows: The result for each run.
         estimate: Before any fork is made, roughly what one sample of each drifting run will cost.
         kind: Always `gate`, which tells this report from those of other experiments.
+        checked_with, weakness, agreement: The check, and how far it can be trusted, as in `Cohort`.
     """
 
     id: str
@@ -193,3 +197,6 @@ class GateReport(Reportable, frozen=True):
     rows: tuple[GateRow, ...]
     estimate: Spending | None = None
     kind: str = "gate"
+    checked_with: str | None = None
+    weakness: Weakness | None = None
+    agreement: Agreement | None = None

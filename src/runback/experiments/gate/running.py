@@ -16,7 +16,7 @@ from runback.core.log.recording import Recording
 from runback.core.values.hashing import digest_of
 from runback.experiments import checks
 from runback.experiments.base_code import BaseCode, open_base, readable
-from runback.experiments.checks import Check
+from runback.experiments.checks import Check, CheckSpec
 from runback.experiments.gate import evidence, policy, trials, verdict
 from runback.experiments.gate.effects import effects_of
 from runback.experiments.gate.executor import WatchingExecutor
@@ -29,6 +29,8 @@ from runback.query.cost import Spending, from_position, total
 from runback.runtime.base.configuration import find_settings
 from runback.store import Store
 from runback.store.reader import load
+
+_IDENTICAL_RUNS_CHECKED = 3
 
 
 def run_gate(
@@ -66,6 +68,7 @@ def run_gate(
         is_covered = loop.each(expected, gate.sample)
         while is_covered and (runs := gate.undecided_runs()):
             is_covered = loop.each(gate.estimates(runs), gate.sample)
+        gate.test_check()
         return gate.report()
 
 
@@ -109,7 +112,20 @@ class _GateRun:
         runner.base.executor = WatchingExecutor(runner.base.executor, ())
 
     def report(self) -> GateReport:
-        return verdict.report(self._plan, self._finished())
+        return verdict.report(self._runner.store, self._plan, self._finished())
+
+    def test_check(self) -> None:
+        """Tests the check on runs that pass it. A refactor has to ask no judge for that."""
+        rows = self._finished()
+        passing = [row.run for row in rows if row.recorded == "pass"]
+        arms = (sample.changed for row in rows for sample in row.samples)
+        passing += [arm.fork for arm in arms if arm.fork and arm.check == "pass"]
+        check = self._runner.check
+        if check and not passing and not (isinstance(check, CheckSpec) and check.judge):
+            identical = [row.run for row in rows if row.result == "identical" and row.effects]
+            tried = identical[:_IDENTICAL_RUNS_CHECKED]
+            passing = [run for run in tried if self._runner.judge(run).verdict == "pass"]
+        self._plan = self._loop.test_check(passing)
 
     def undecided_runs(self) -> list[str]:
         rows = self._finished()
@@ -138,9 +154,10 @@ class _GateRun:
         store, check = self._runner.store, self._runner.check
         for run in runs:
             fork = from_position(load(store, run), self._rows[run].at or 0, self._prices)
-            if check:
-                fork += checks.estimate(check, store, run)
-            expected[run] = fork + fork
+            judging = checks.estimate(check, store, run)
+            expected[run] = fork + fork + judging + judging
+            if self._rows[run].recorded is None:
+                expected[run] += judging
         return expected
 
     def sample(self, run: str) -> Spending:

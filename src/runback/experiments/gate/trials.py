@@ -14,6 +14,7 @@ from runback.core.log.usage import model_calls
 from runback.core.mismatch import Mismatch
 from runback.core.replay.changes import Change
 from runback.core.settings import Price, Settings
+from runback.experiments.conversations import first_step
 from runback.experiments.gate.effects import compare_effects, first_live_model_call
 from runback.experiments.gate.results import Arm, GateRow, RunDifference, Sample
 from runback.experiments.runner import ExperimentRunner, Trial
@@ -26,6 +27,7 @@ PENDING = "pending"
 DIFFERS_UNDER_BASE = (
     "the run already differs from its recording under the base's code, so record it again"
 )
+_NEEDS_COMMAND = "the run was imported. To give its conversation to your agent, add `command=`"
 
 
 class _Forked(NamedTuple):
@@ -37,8 +39,11 @@ class _Forked(NamedTuple):
 
 def replay(runner: ExperimentRunner, run: Recording) -> GateRow:
     """Replays the run under the new code, and if it drifts, under the base's too."""
+    if runner.plays_conversation(run):
+        # Other code made the trace, so both versions have its conversation from the start.
+        return GateRow(run.id, PENDING, at=first_step(run), control_at=first_step(run))
     if run.launch.imported:
-        return GateRow(run.id, "unverifiable", "an imported run has no code to replay")
+        return GateRow(run.id, "unverifiable", _NEEDS_COMMAND)
     found = runner.replay(run)
     mismatch = found.first_mismatch
     if mismatch is None and found.gaps:
@@ -108,6 +113,10 @@ def add_sample(
         control = forks[-1].arm
         if any(difference.is_certain for difference in control.differences):
             control = replace(control, reason=DIFFERS_UNDER_BASE)
+        if run.launch.imported and control.is_improved and changed.arm.check == "fail":
+            # The base had fixed what failed in the trace, and the change brings that back.
+            differences = (*changed.arm.differences, RunDifference("check", "", "", "pass", "fail"))
+            changed = changed._replace(arm=replace(changed.arm, differences=differences))
 
     if not row.samples and changed.recording:
         row = replace(row, from_original_world=changed.from_original_world)
@@ -167,6 +176,8 @@ def _compared(
     assert trial.fork
     is_live = first_live_model_call(fork) is not None
     arm = Arm(fork.id, is_live=is_live, is_withheld=bool(trial.fork.withheld))
+    if trial.fork.conversation:
+        arm = replace(arm, left_trace=trial.fork.conversation.reason)
     differences = compare_effects(run, fork, settings)
     if trial.reason:
         # What the agent asked for before things went wrong is still evidence.

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from runback.core.log.entries import to_datetime
+from runback.experiments import checks
 from runback.experiments.gate import evidence
 from runback.experiments.gate.evidence import Tally
 from runback.experiments.gate.results import EffectChange, GateReport, GateRow, RunDifference
@@ -23,10 +24,10 @@ _MIN_PAIRS_FOR_NOISE = 4
 
 
 def read_gate(store: Store, plan: Plan) -> GateReport:
-    return report(plan, read_rows(store, plan, GateRow))
+    return report(store, plan, read_rows(store, plan, GateRow))
 
 
-def report(plan: Plan, rows: Sequence[GateRow]) -> GateReport:
+def report(store: Store, plan: Plan, rows: Sequence[GateRow]) -> GateReport:
     counts = Counter(row.result for row in rows)
     tallies = tallies_of(rows)
     pending = len(plan.runs) - len(rows)
@@ -56,10 +57,13 @@ def report(plan: Plan, rows: Sequence[GateRow]) -> GateReport:
         p_value=p_value,
         before=total(row.before for row in rows),
         after=total(row.after for row in rows),
-        spent=total(row.spent for row in rows),
+        spent=total(each.spent for each in (*rows, plan.weakness) if each),
         unreached=tuple(unreached(sources, reached)),
         untested_tools=tuple(sorted({name for row in rows for name in row.edited_tools})),
         rows=tuple(rows),
+        checked_with=plan.checked_with,
+        weakness=plan.weakness,
+        agreement=checks.agreement(plan.check, store, plan.runs),
     )
 
 
