@@ -9,7 +9,9 @@ import sys
 FULL_REFUND_DAYS, LATER_PERCENT = 30, 50
 
 if __name__ == "__main__":
-    said = {step["name"]: step["output"] for step in json.load(sys.stdin)["steps"]}
+    steps = json.load(sys.stdin)["steps"]
+    said = {step["name"]: step["output"] for step in steps}
     in_time = said["get_shipment"]["days_since_delivery"] <= FULL_REFUND_DAYS
     due = said["get_payment"]["paid_cents"] * (100 if in_time else LATER_PERCENT) // 100
-    sys.exit(said.get("refund", {}).get("refunded_cents") != due)
+    refunds = [step["input"]["cents"] for step in steps if step["name"] == "refund"]
+    sys.exit(refunds != [due])
