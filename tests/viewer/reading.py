@@ -69,5 +69,7 @@ def crawl(visitor, *starts, avoiding=()):
         ):
             pages[path] = page = visitor.get(path)
             # A page is the same whichever list led to it.
-            ahead += [urljoin(path, re.sub(r"[?&]among=[^&#]*", "", link)) for link in page.links]
+            ahead += [
+                urljoin(path, re.sub(r"[?&](among|score)=[^&#]*", "", link)) for link in page.links
+            ]
     return pages

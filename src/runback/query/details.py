@@ -51,6 +51,12 @@ def read_part(step: Step, part: str) -> bytes | None:
     return step._recording.read(ref) if ref else None
 
 
+def values_of(step: Step) -> dict[str, Shown]:
+    """Returns excerpts of the step's input, output and error, where it has them."""
+    refs = {part: _ref_of(step._record, part) for part in ("input", "output", "error")}
+    return {part: excerpts.stored(step._recording, ref) for part, ref in refs.items() if ref}
+
+
 class Conversation(NamedTuple):
     prompt: Prompt
     earlier: tuple[Message, ...]

@@ -22,11 +22,12 @@ _MAX_DEPTH = 40
 _CONTEXT = 160
 _DIFFERING = 2_000
 _WORD = re.compile(r"\w+|\s+|.", re.DOTALL)
+_JSON_START = re.compile(r'\s*[\[{"]')
 _WORDS_MATCHED = 400
 _ACCIDENTAL_MATCH = 2
 
 Piece = tuple[str, str]
-"""A kind (`key`, `string`, `literal`, `mark` or empty) and a text."""
+"""A kind (`key`, `string`, `literal`, `note`, `mark` or empty) and a text."""
 
 
 class Shown(NamedTuple):
@@ -49,14 +50,12 @@ def stored(recording: Recording, ref: Ref) -> Shown:
 
 def shown(tree: Tree, limit: int = MAX_SHOWN) -> Shown:
     """Formats a value. Text that holds a JSON object or list, as tool results may, is parsed."""
-    if isinstance(tree, str) and tree[:1] in ("{", "[") and len(tree) <= MAX_PARSED:
-        with suppress(ValueError, RecursionError):
-            tree = json.loads(tree)
+    tree = _parsed(tree)
     if isinstance(tree, str) and tree:
         return Shown([("", tree[:limit])], len(tree) > limit, is_text=True)
     pieces = []
     left = limit
-    for kind, text in _pieces(tree, 0, limit):
+    for kind, text in _pieces(tree, 0, limit, is_for_reading=True):
         pieces.append((kind, text[:left]))
         left -= len(text)
         if left < 0:
@@ -64,7 +63,26 @@ def shown(tree: Tree, limit: int = MAX_SHOWN) -> Shown:
     return Shown(pieces, left < 0)
 
 
-def _pieces(tree: Tree, depth: int, limit: int) -> Iterator[Piece]:
+def _parsed(tree: Tree) -> Tree:
+    """Returns the object or list that a text holds as JSON, or else the value as it is."""
+    parsed = tree
+    with suppress(ValueError, RecursionError):
+        # A result that was encoded twice is a string in quotes.
+        while isinstance(parsed, str) and len(parsed) <= MAX_PARSED and _JSON_START.match(parsed):
+            parsed = json.loads(parsed)
+    return parsed if isinstance(parsed, dict | list) else tree
+
+
+def _pieces(tree: Tree, depth: int, limit: int, *, is_for_reading: bool = False) -> Iterator[Piece]:
+    """For reading, JSON inside a string is formatted too, and a line break is not escaped."""
+    if is_for_reading and isinstance(tree, str):
+        parsed = _parsed(tree)
+        if parsed is tree:
+            lines = (json.dumps(line, ensure_ascii=False) for line in tree[:limit].split("\n"))
+            yield "string", '"' + "\n".join(line[1:-1] for line in lines) + '"'
+            return
+        yield "note", "JSON text"
+        tree = parsed
     if not (tree and isinstance(tree, dict | list | tuple)):
         is_string = isinstance(tree, str)
         text = json.dumps(tree[:limit] if is_string else tree, ensure_ascii=False)
@@ -79,7 +97,8 @@ def _pieces(tree: Tree, depth: int, limit: int) -> Iterator[Piece]:
         if isinstance(tree, dict):
             yield "key", json.dumps(item[:limit], ensure_ascii=False)
             yield "", ": "
-        yield from _pieces(tree[item] if isinstance(tree, dict) else item, depth + 1, limit)
+        inner = tree[item] if isinstance(tree, dict) else item
+        yield from _pieces(inner, depth + 1, limit, is_for_reading=is_for_reading)
     yield "", f"\n{'  ' * depth}{closing}"
 
 

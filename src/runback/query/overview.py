@@ -185,11 +185,21 @@ def workspace_of(run: Run, store: Store) -> dict[str, Any] | None:
     return WorkspaceFiles(run._recording, store).of_run()
 
 
+def running_steps(run: Run) -> set[int]:
+    """Returns the numbers of the steps that have no outcome only because they are still running."""
+    if run.status != "running":
+        return set()
+    return {step.number for step in run.steps if step.status == "unknown" and not step.is_lapsed}
+
+
 def landmarks_of(run: Run) -> dict[str, list[Step]]:
     """Returns the steps that are worth reading first, under headings."""
+    running = running_steps(run)
+    fine = ("ok", "asked", "waiting")
     return {
+        "Running now": [step for step in run.steps if step.number in running],
         "Steps that did not succeed": [
-            step for step in run.steps if step.status not in ("ok", "asked")
+            step for step in run.steps if step.status not in fine and step.number not in running
         ],
         "Effects": [step for step in run.steps if step.effect and step.kind != "undo"],
         "Checkpoints": [step for step in run.steps if step.kind == "checkpoint"],

@@ -8,7 +8,7 @@ from __future__ import annotations
 import datetime as dt
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from runback.core.durations import microseconds
 from runback.core.errors import Error
@@ -19,6 +19,7 @@ from runback.runtime.base.specs import checked_tags
 from runback.store import Store, browsing
 from runback.store.conditions import LAST_KEY
 from runback.store.database import Statement
+from runback.store.reader import run_from_row
 
 Time = dt.datetime | str | None
 """A datetime, or text such as `2026-03-01` or `7d`, which means seven days ago."""
@@ -65,7 +66,8 @@ class RunFilter:
     limit: int | None = None
     """How many of the newest matching runs to keep."""
     words: Sequence[str] = ()
-    """Each word must occur in the run's id, the agent's name or the tags."""
+    """The terms of the viewer's search box. The run's id, agent and tags must hold them all, or
+    else its content must, as for `search`."""
     search: str | None = None
     """Words or quoted phrases that the run's messages, arguments, results or errors must hold."""
     model: str | None = None
@@ -135,8 +137,62 @@ def page_of_runs(store: Store, wanted: RunFilter, before: int | None = None) -> 
     Forks are left out if the filter is empty. `listing.describe` gives the page's summaries and
     search hits.
     """
-    has_conditions = replace(wanted, limit=None, words=tuple(wanted.words)) != RunFilter()
-    return _page(store, wanted, with_forks=has_conditions, before=before or LAST_KEY)
+    return _page(store, wanted, with_forks=_has_conditions(wanted), before=before or LAST_KEY)
+
+
+def _has_conditions(wanted: RunFilter) -> bool:
+    return replace(wanted, limit=None, words=tuple(wanted.words)) != RunFilter()
+
+
+def count_selected(store: Store, wanted: RunFilter) -> int:
+    """Counts the runs that `select` would return."""
+    return len(_page(store, wanted, with_forks=False, with_running=False).runs)
+
+
+def run_with_id(store: Store, text: str) -> Run | None:
+    """Returns the run whose whole id is this text, as it is or in lower case."""
+    row = store.run(text) or store.run(text.lower())
+    return run_from_row(store, row) if row else None
+
+
+def run_beside(store: Store, wanted: RunFilter, run: Run, *, is_older: bool) -> Run | None:
+    """Returns the run that follows or precedes this one in `page_of_runs`, if there is one."""
+    row = store.run(run.id)
+    if row is None:
+        return None
+    if wanted.limit is not None:
+        listed = page_of_runs(store, wanted).runs
+        ids = [each.id for each in listed]
+        place = ids.index(run.id) + (1 if is_older else -1) if run.id in ids else -1
+        return listed[place] if 0 <= place < len(listed) else None
+    if is_older:
+        return next(iter(page_of_runs(store, replace(wanted, limit=1), row.key).runs), None)
+    # Runs are only listed newest first, so ever wider ranges of keys are tried.
+    with_forks = _has_conditions(wanted)
+    for width in (30, 1000, 30_000, LAST_KEY):
+        before = min(row.key + width, LAST_KEY)
+        newer = _page(store, wanted, with_forks=with_forks, before=before, after=row.key).runs
+        if newer:
+            return newer[-1]
+    return None
+
+
+def search_for(terms: Sequence[str]) -> str | None:
+    """Returns the `search` that takes each term as a phrase, or None if no term has a word."""
+    phrases = [" ".join(words.words_of(term)) for term in terms]
+    return " ".join(f'"{phrase}"' for phrase in phrases if phrase) or None
+
+
+class Revision(NamedTuple):
+    """Numbers that change when runs start or end, are scored, or are pruned or erased."""
+
+    runs: int
+    scores: int
+    retention: int
+
+
+def revision(store: Store) -> Revision:
+    return Revision(*browsing.revision(store))
 
 
 def later_runs(store: Store, run: Run) -> Iterator[Run]:
@@ -154,6 +210,7 @@ def _page(
     with_forks: bool,
     with_running: bool = True,
     before: int = LAST_KEY,
+    after: int | None = None,
 ) -> browsing.Page:
     def accepts(run: Run) -> bool:
         if run.status == "running" and not with_running:
@@ -168,18 +225,32 @@ def _page(
     conditions = _conditions(store, wanted)
     if not with_forks:
         conditions.append(("parent IS NULL", ()))
+    if after is not None:
+        conditions.append(("key > ?", [after]))
     indexed = browsing.Filter(wanted.tags, conditions, accepts)
     if phrases or wanted.calling is not None or wanted.model is not None:
         where = browsing.condition_of(indexed)
         found = indexing.find(store, where, phrases, wanted.calling, wanted.model)
         indexed = indexed._replace(among=found)
+    if wanted.words:
+        found = _with_words(store, browsing.condition_of(indexed), wanted.words)
+        if indexed.among is not None:
+            found.intersection_update(indexed.among)
+        indexed = indexed._replace(among=found)
     size = LAST_KEY if wanted.limit is None else max(wanted.limit, 0)
     return browsing.page_of_runs(store, indexed, before, size)
 
 
+def _with_words(store: Store, where: Statement, terms: Sequence[str]) -> set[int]:
+    keys = browsing.keys_with_labels(store, terms)
+    if search := search_for(terms):
+        keys |= indexing.find(store, where, words.phrases_of(search), None, None)
+    return keys
+
+
 def _conditions(store: Store, wanted: RunFilter) -> list[Statement]:
     """Returns the conditions on the table of runs, apart from those for tags."""
-    conditions = [browsing.has_label(word) for word in wanted.words]
+    conditions = []
     if wanted.status is not None:
         conditions.append(browsing.may_have_status(wanted.status))
     if wanted.name is not None:

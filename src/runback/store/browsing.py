@@ -92,8 +92,22 @@ def _tag_rows(name: str, value: str) -> list[tuple[str, str]]:
     return rows + [(name, each) for each in sorted(spellings) if Decimal(each) == number]
 
 
-def has_label(word: str) -> Statement:
-    """Returns the condition that a word is in a run's id, its agent's name or its tags."""
+def keys_with_labels(store: Store, words: Sequence[str]) -> set[int]:
+    """Returns the keys of the runs that have each word in their id, agent's name or tags."""
+    where, parameters = all_of([_has_label(word) for word in words])
+    return {
+        key for (key,) in store.database.read(f"SELECT key FROM runs WHERE {where}", parameters)
+    }
+
+
+def revision(store: Store) -> tuple[int, int, int]:
+    """Returns a count of the runs' starts and ends, the last score's key, and a sum of stages."""
+    sql = "SELECT COUNT(*) + COUNT(ended), (SELECT MAX(key) FROM scores), SUM(stage) FROM runs"
+    [(runs, scores, stages)] = store.database.read(sql) or [(0, 0, 0)]
+    return runs, scores or 0, int(stages or 0)
+
+
+def _has_label(word: str) -> Statement:
     escaped = word.replace("!", "!!").replace("%", "!%").replace("_", "!_")
     return "LOWER(id || ' ' || name || ' ' || tags) LIKE LOWER(?) ESCAPE '!'", [f"%{escaped}%"]
 

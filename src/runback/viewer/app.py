@@ -14,8 +14,10 @@ from runback.core.errors import Error, Unavailable
 from runback.journal import Journal
 from runback.store.database import Damaged
 from runback.viewer.access import NotAllowed, guard
+from runback.viewer.background import Jobs
 from runback.viewer.pages import (
     comparisons,
+    conversations,
     experiments,
     forking,
     inbox,
@@ -24,6 +26,7 @@ from runback.viewer.pages import (
     runs,
     scorecard,
     tasks,
+    triage,
 )
 from runback.viewer.pages.common import NotFound
 from runback.viewer.rendering import render
@@ -35,12 +38,14 @@ _PAGES = (
     lists,
     runs,
     comparisons,
+    conversations,
     experiments,
     forking,
     inbox,
     recovery,
     scorecard,
     tasks,
+    triage,
 )
 _STATUSES = {NotAllowed: 403, NotFound: 404, Unavailable: 410, Damaged: 500}
 
@@ -59,7 +64,7 @@ def create_app(
 ) -> Flask:
     app = Flask("runback.viewer")
     app.config.update(MAX_CONTENT_LENGTH=_MAX_FORM, MAX_FORM_MEMORY_SIZE=_MAX_FORM)
-    app.extensions.update(journal=journal, tasks=Tasks(journal.url))
+    app.extensions.update(journal=journal, jobs=Jobs(), tasks=Tasks(journal.url))
     app.url_map.converters["id"] = _Id
     guard(app, token, host, url, sign_in)
     for module in _PAGES:

@@ -17,6 +17,7 @@ from runback.query import status, timeline
 from runback.query.description import conditions_of
 from runback.query.details import Details
 from runback.query.overview import head_of, shown_ends
+from runback.query.scores import scores_of
 from runback.viewer import comparing
 from runback.viewer.rendering import render_for_export
 
@@ -26,6 +27,7 @@ def run_as_html(journal: Journal, run: Run) -> str:
         "run_file.html",
         run=run,
         head=head_of(run),
+        scores=scores_of(store_of(journal), run.id),
         ends=shown_ends(run),
         rows=timeline.rows_of(run),
         details=Details(run, store_of(journal)),

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from runback.core.policy import containment, guard_levels
+from runback.core.scores import score_text
 from runback.query import excerpts, formatting, overview, summaries, timeline
 from runback.query.details import PARTS
 from runback.query.flags import as_flags
@@ -71,12 +72,14 @@ def _environment(*, is_export: bool) -> Environment:
         href=href,
         current_user=current_user,
         quoted=shlex.quote,
+        score_text=score_text,
         what_was_checked=what_was_checked,
         is_export=is_export,
         CAVEAT=CAVEAT,
         CHANGES_SHOWN=CHANGES_SHOWN,
         PARTS=PARTS,
     )
+    environment.filters["quoted"] = shlex.quote
     environment.filters.update(tone=_tone, number=_number, when=_when, words=_words, flags=_flags)
     return environment
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from runback.core.errors import Error
@@ -32,14 +32,20 @@ _EXAMPLES_TRIED = 5
 _PASSING_LABELS = ("pass", "passed", "correct", "success", "right")
 
 
-def triage_runs(store: Store, wanted: RunFilter, prices: Mapping[str, Price]) -> Triage:
+def triage_runs(
+    store: Store,
+    wanted: RunFilter,
+    prices: Mapping[str, Price],
+    on_run: Callable[[], None] | None = None,
+) -> Triage:
+    """Groups the selected runs. `on_run` is called before each run is read, and may raise."""
     notes = []
     limit = NEWEST + 1 if wanted.limit is None else wanted.limit
     runs = selection.select(store, replace(wanted, limit=limit))
     if wanted.limit is None and len(runs) > NEWEST:
         runs.pop()
         notes.append(f"Only the newest {NEWEST:,} runs were read. For more, raise `limit=`.")
-    source = _Source(store, prices)
+    source = _Source(store, prices, on_run)
     summaries = source.summaries(runs)
     verdicts = Counter(summary.verdict for summary in summaries)
     if verdicts["failing"] and not verdicts["passing"]:
@@ -72,10 +78,12 @@ def triage_runs(store: Store, wanted: RunFilter, prices: Mapping[str, Price]) ->
     )
 
 
-def triage_run(store: Store, run: Run, prices: Mapping[str, Price]) -> Triage:
+def triage_run(
+    store: Store, run: Run, prices: Mapping[str, Price], on_run: Callable[[], None] | None = None
+) -> Triage:
     recording = run._recording
     recording.require_content()
-    source = _Source(store, prices)
+    source = _Source(store, prices, on_run)
     own = summarise(run, recording, source.verdicts([run])[run.id], source.load, prices)
     candidates = source.passing_like([run], RunFilter())
     passing = source.summaries(candidates)
@@ -102,8 +110,11 @@ def triage_run(store: Store, run: Run, prices: Mapping[str, Price]) -> Triage:
 class _Source:
     """Reads runs one at a time, so that only their summaries stay in memory."""
 
-    def __init__(self, store: Store, prices: Mapping[str, Price]) -> None:
+    def __init__(
+        self, store: Store, prices: Mapping[str, Price], on_run: Callable[[], None] | None
+    ) -> None:
         self._store = store
+        self._on_run = on_run
         self._prices = prices
         self.unreadable: list[str] = []
 
@@ -118,6 +129,8 @@ class _Source:
         verdicts = self.verdicts(runs)
         found = []
         for run in runs:
+            if self._on_run:
+                self._on_run()
             try:
                 recording = reader.load(self._store, run.id)
                 recording.require_content()

@@ -12,12 +12,16 @@ from flask import Response, current_app, request
 from runback.core.errors import Error
 from runback.core.records import Run, Step
 from runback.journal import Journal, store_of
+from runback.query import indexing
+from runback.query.selection import RunFilter
 from runback.store import Store
 from runback.store.database import Damaged
 from runback.viewer.addresses import href
+from runback.viewer.background import Job, Jobs
 
 T = TypeVar("T")
 _LARGEST = (1 << 31) - 1
+_INDEXED_AT_ONCE = 200
 
 
 class NotFound(Error):
@@ -31,6 +35,25 @@ def journal() -> Journal:
 
 def store() -> Store:
     return store_of(journal())
+
+
+def jobs() -> Jobs:
+    found: Jobs = current_app.extensions["jobs"]
+    return found
+
+
+def indexing_job(wanted: RunFilter) -> Job | None:
+    """Returns the unfinished job that indexes runs, if the filter would first need many indexed."""
+    if not (wanted.words or wanted.calling or wanted.model):
+        return None
+    source = store()
+    backlog = indexing.backlog(source)
+    if backlog <= _INDEXED_AT_ONCE:
+        return None
+    # In a store that cannot be written the backlog stays the same, and the job is not repeated.
+    job = jobs().current("index", backlog, lambda job: len(indexing.update(source)), backlog)
+    job.done = max(job.total - backlog, 0)
+    return None if job.wait(1.0) else job
 
 
 def find_run(name: str) -> Run:
@@ -72,8 +95,7 @@ class Paged(NamedTuple, Generic[T]):
     earlier: str | None
     later: str | None
     last: str | None
-    here: str
-    """The query string that selects this page."""
+    number: int
 
 
 def paged(items: Sequence[T], size: int, around: int = 0) -> Paged[T]:
@@ -84,8 +106,7 @@ def paged(items: Sequence[T], size: int, around: int = 0) -> Paged[T]:
     earlier = here(page=page - 1) if page > 1 else None
     later = here(page=page + 1) if page < pages else None
     last = here(page=pages) if page < pages else None
-    this = f"?page={page}" if page > 1 else ""
-    return Paged(items[start : start + size], start + 1, len(items), earlier, later, last, this)
+    return Paged(items[start : start + size], start + 1, len(items), earlier, later, last, page)
 
 
 def download(content: str | bytes, name: str, kind: str) -> Response:

@@ -7,6 +7,7 @@ from typing import Any
 from flask import Blueprint, Response, request
 
 from runback.core.records import Run, Step
+from runback.core.scores import is_failed
 from runback.experiments.blame_results import blame_of
 from runback.query import status, threads, timeline
 from runback.query.description import conditions_of
@@ -17,11 +18,14 @@ from runback.query.overview import (
     head_of,
     landmarks_of,
     read_end,
+    running_steps,
     shown_ends,
     workspace_of,
 )
+from runback.query.scores import scores_of
 from runback.recovery import leftovers
-from runback.viewer import exporting, forms
+from runback.viewer import exporting, filters, forms
+from runback.viewer.addresses import href
 from runback.viewer.pages.common import (
     NotFound,
     download,
@@ -32,7 +36,9 @@ from runback.viewer.pages.common import (
     number_in,
     paged,
     store,
+    text_in,
 )
+from runback.viewer.pages.triage import suspects_of
 from runback.viewer.rendering import render
 
 pages = Blueprint("runs", __name__, url_prefix="/runs/<id:name>")
@@ -42,11 +48,34 @@ _REQUESTS_SHOWN = 10
 _CLAIMS_SHOWN = 100
 
 
-def _page(template: str, run: Run, **given: Any) -> str:
-    forks = fork_counts(store(), [run.id]).get(run.id, 0)
-    shared = {"head": head_of(run), "fork_count": forks, "blame": blame_of(store(), run.id)}
-    shared["threads"] = threads.links_of(run, store())
-    return render(template, run=run, **shared, **given)
+def run_page(template: str, run: Run, *, with_suspects: bool = False, **given: Any) -> str:
+    """Renders one of a run's tabs. A run that failed is given its suspects without being asked."""
+    scores = scores_of(store(), run.id)
+    head = head_of(run)
+    among = request.args.get("among", "")
+    asked, group = filters.unpack(among)
+    can_rank = run.kept == "content" and run.status != "running" and bool(run.steps)
+    suspects = None
+    if with_suspects and can_rank and (is_failed(run, scores) or text_in("suspects")):
+        suspects = suspects_of(run)
+    return render(
+        template,
+        run=run,
+        head=head,
+        fork_count=fork_counts(store(), [run.id]).get(run.id, 0),
+        blame=blame_of(store(), run.id),
+        threads=threads.links_of(run, store()),
+        scores=scores,
+        running=running_steps(run),
+        # Whatever can be resumed may be resumed from elsewhere while the page is open.
+        is_live=run.status == "running" or head.can_resume or bool(head.waits),
+        among=among,
+        is_in_group=bool(group),
+        list_address=href("triage", **asked, group=group) if group else href(**asked),
+        suspects=suspects,
+        suspects_query={"suspects": "yes", "among": among} if can_rank else None,
+        **given,
+    )
 
 
 def timeline_page(run: Run, step: Step | None, **given: Any) -> str:
@@ -70,7 +99,8 @@ def timeline_page(run: Run, step: Step | None, **given: Any) -> str:
     shown = [each for each in requests.values() if step is None or each.step == step.number]
     given["requests"] = [forms.decision_form(run, each) for each in shown[:_REQUESTS_SHOWN]]
     given["by"] = request.cookies.get("runback-name", "")
-    return _page("run.html", run, step=step, rows=paged(rows, _STEPS_SHOWN, place), **given)
+    given["with_suspects"] = step is None
+    return run_page("run.html", run, step=step, rows=paged(rows, _STEPS_SHOWN, place), **given)
 
 
 @pages.get("")
@@ -114,7 +144,7 @@ def end(name: str, part: str) -> Response:
 @pages.get("/conditions")
 def conditions(name: str) -> str:
     run = find_run(name)
-    return _page("report.html", run, tab="conditions", report=conditions_of(run))
+    return run_page("report.html", run, tab="conditions", report=conditions_of(run))
 
 
 @pages.get("/claims")
@@ -122,18 +152,18 @@ def claims(name: str) -> str:
     run = find_run(name)
     report = journal().claims(run)
     shown = paged(report.claims, _CLAIMS_SHOWN)
-    return _page("report.html", run, tab="claims", report=report, shown=shown)
+    return run_page("report.html", run, tab="claims", report=report, shown=shown)
 
 
 @pages.get("/audit")
 def audit(name: str) -> str:
     run = find_run(name)
-    return _page("report.html", run, tab="audit", report=journal().audit(run))
+    return run_page("report.html", run, tab="audit", report=journal().audit(run))
 
 
 @pages.get("/blame")
 def blame(name: str) -> str:
-    return _page("blame.html", find_run(name))
+    return run_page("blame.html", find_run(name))
 
 
 @pages.get("/forks")
@@ -141,7 +171,7 @@ def forks(name: str) -> str:
     run = find_run(name)
     before = number_in("before")
     lineage = lineage_of(store(), run, before)
-    return _page(
+    return run_page(
         "forks.html",
         run,
         root=lineage.root,

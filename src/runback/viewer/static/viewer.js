@@ -73,7 +73,9 @@ addEventListener("keydown", (event) => {
     return;
   }
   const name = CSS.escape(event.key);
-  const target = one(isGoing ? `[data-go="${name}"]` : `[data-key="${name}"]`);
+  const item = event.target.closest("[data-item]");
+  const ofItem = item && one(`[data-item-key="${name}"]`, item);
+  const target = isGoing ? one(`[data-go="${name}"]`) : (ofItem ?? one(`[data-key="${name}"]`));
   isGoing = event.key === "g";
   if (target) {
     event.preventDefault();
@@ -81,6 +83,8 @@ addEventListener("keydown", (event) => {
     if (target.matches("input")) target.focus();
   } else if (event.key === "j" || event.key === "k") {
     move(event.key === "j" ? 1 : -1);
+  } else if (event.key === "Enter" && event.target === item) {
+    one("summary", item)?.click();
   }
 });
 
@@ -99,20 +103,24 @@ addEventListener("click", (event) => {
     target.ariaExpanded = String(target.ariaExpanded !== "true");
   } else if (target.id === "theme") {
     toggleTheme();
-  } else if (target.id === "compare") {
-    // The list is newest first, and a fork belongs on the right.
-    const picked = all("[data-pick]:checked");
-    const [a, b] = picked[1].closest(".inner") ? picked : picked.reverse();
-    location = `/compare?${new URLSearchParams({ a: a.value, b: b.value })}`;
+  } else if (target.matches("[data-score]")) {
+    event.preventDefault();
+    one("#score [name=step]").value = target.dataset.score;
+    one("#score [name=value]").focus();
+  } else if (target.id === "unfold") {
+    const isOpening = all("#talk details:not([open])").length > 0;
+    for (const fold of all("#talk details")) fold.open = isOpening;
   }
 });
 
 addEventListener("input", ({ target }) => {
-  if (target.matches("[data-pick]")) {
-    one("#compare").disabled = all("[data-pick]:checked").length !== 2;
-  } else if (target.matches("[data-submit]")) {
-    target.form.submit();
-  }
+  if (target.matches("[data-submit]")) target.form.requestSubmit();
+});
+
+// A filter's empty fields would only clutter the address.
+addEventListener("formdata", ({ target, formData }) => {
+  if (!target.matches("[role=search]")) return;
+  for (const [name, value] of [...formData]) if (!value) formData.delete(name);
 });
 
 addEventListener("DOMContentLoaded", () => {
