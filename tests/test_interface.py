@@ -257,6 +257,7 @@ def _story(write):
     yield ("experiments",)
     repository.commit()
     yield "gate", "--tag", "kind=paid", "--base", "HEAD"
+    yield "sweep", "a", "--faults", "die_after"
     yield "blame", "a", *check
     start("e", workspace="desk", group="desks")
     yield "diff", "a", "e"

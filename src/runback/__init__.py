@@ -25,6 +25,7 @@ if _TYPE_CHECKING:
     from runback.experiments.diff.steps import Diff as Diff
     from runback.experiments.fork import Fork as Fork
     from runback.experiments.gate.results import GateReport as GateReport
+    from runback.experiments.sweep.report import Sweep as Sweep
     from runback.interop.exporting import Export as Export
     from runback.interop.importing import Import as Import
     from runback.journal import Journal as Journal
@@ -66,6 +67,7 @@ else:
         "runback.experiments.diff.steps": ["Diff"],
         "runback.experiments.fork": ["Fork"],
         "runback.experiments.gate.results": ["GateReport"],
+        "runback.experiments.sweep.report": ["Sweep"],
         "runback.interop.exporting": ["Export"],
         "runback.interop.importing": ["Import"],
         "runback.journal": ["Journal"],

@@ -7,8 +7,8 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import chdir, nullcontext, redirect_stderr
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import chdir, contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ from runback.core.log.diagnostics import Gap
 from runback.core.mismatch import Mismatch
 from runback.core.replay.verdict import Replay
 from runback.experiments.fork import Fork
+from runback.experiments.sweep.report import FINDING_KINDS, Sweep
 from runback.journal import Journal
 from runback.launch.launcher import recorded_environment
 from runback.query import formatting, status
@@ -35,6 +36,9 @@ _NOTHING_TO_RUN = (
     "A test has to say what to run, since the recorded command may lead to another checkout.\n"
     "Give command=['python', 'agent.py'], or agent=function."
 )
+_NOT_TRIED = ("drift", "model_failed", "budget", "check")
+"""The causes for which a case that was not covered fails a test."""
+_LINES_SHOWN = 10
 _SUGGESTED_COMMAND = re.compile(r"with: runback .*$")
 
 __tracebackhide__ = True
@@ -109,6 +113,47 @@ class Recorded:
             title = f"Fork of {fork.parent} at step {fork.at}: {verdict}"
             pytest.fail(_report(title, fork.first_mismatch, fork.gaps), pytrace=False)
         return fork
+
+    def sweep(
+        self,
+        run: str = "last",
+        *,
+        kinds: Collection[str] | None = None,
+        store: Place | None = None,
+        directory: Place | None = None,
+        **options: Any,
+    ) -> Sweep:
+        """Sweeps a run, and fails the test if the agent mishandles a fault.
+
+        Args:
+            run, store, directory: As for `replay`.
+            kinds: Fail only for findings of these kinds, such as `["repeated_effect"]`.
+            **options: The options of `Journal.sweep`. Either `command` or `agent` is required.
+
+        Returns:
+            The sweep's report.
+
+        Raises:
+            pytest.fail.Exception: There is such a finding, or a fault could not be given at all.
+        """
+        if unknown := set(kinds or ()).difference(FINDING_KINDS):
+            known = ", ".join(FINDING_KINDS)
+            pytest.fail(f"{min(unknown)!r} is no kind of finding. Use: {known}.", pytrace=False)
+        sweep = self._call(_sweep, store, run, directory, options)
+        lines = [
+            f"{each.kind}: {each.summary}, after {each.fault} at step {each.step} ({each.name})"
+            f"\n  {each.place or ''}\n  {each.cure}"
+            for each in sweep.findings
+            if kinds is None or each.kind in kinds
+        ]
+        lines += [
+            f"{case.fault} at step {case.step} ({case.name}) was not tried: {case.reason}"
+            for case in sweep.not_covered
+            if case.cause in _NOT_TRIED
+        ]
+        if lines:
+            pytest.fail("\n".join(lines[:_LINES_SHOWN]), pytrace=False)
+        return sweep
 
     def journal(self, store: Place | None = None) -> Journal:
         """Opens this test's copy of a store.
@@ -208,15 +253,26 @@ class Recorded:
 
 
 def _replay(journal: Journal, run: str, **options: Any) -> Replay:
+    with _placeholder_keys(journal, run, bool(options.get("agent")) and not options.get("live")):
+        return journal.replay(run, **options)
+
+
+def _sweep(journal: Journal, run: str, **options: Any) -> Sweep:
+    with _placeholder_keys(journal, run, bool(options.get("agent")) and not options.get("yes")):
+        return journal.sweep(run, **options)
+
+
+@contextmanager
+def _placeholder_keys(journal: Journal, run: str, are_needed: bool) -> Iterator[None]:
     """Gives an agent in this process the placeholder API keys that a command would get."""
     with pytest.MonkeyPatch.context() as patch:
-        if options.get("agent") and not options.get("live"):
+        if are_needed:
             absent = recorded_environment(
                 status.recording_of(journal.show(run)).launch, is_offline=True
             )
             for name in absent.keys() - {"PYTHONHASHSEED"}:
                 patch.setenv(name, absent[name])
-        return journal.replay(run, **options)
+        yield
 
 
 def _report(title: str, mismatch: Mismatch | None, gaps: Sequence[Gap]) -> str:

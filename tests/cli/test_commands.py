@@ -203,7 +203,9 @@ def test_the_demo_tells_its_story_and_its_suggestions_work(cli, journal):
     assert "stand-in" in told
     assert "Payments made so far: 1." in told
     assert "Payments made by the cohort and the search: 0." in told
-    [cohort] = journal.experiments()
+    assert "Payments made by the sweep: 0." in told
+    sweep, cohort = journal.experiments()
+    assert [finding.kind for finding in sweep.findings] == ["repeated_effect"]
     assert (cohort.improved, cohort.unchanged, cohort.verdict) == (8, 4, "improvement")
     assert "14 (get_refund_policy)" in told.partition("runback blame")[2]
     *_, fork, recorded = journal.runs()

@@ -20,7 +20,7 @@ from runback.core.errors import Error, Unavailable
 
 SECTIONS = {
     "Record and debug": ("demo", "record", "runs", "show", "ui", "replay", "fork", "diff", "mcp"),
-    "Test a change, or find a cause": ("gate", "cohort", "experiments", "triage", "blame"),
+    "Test a change, or find a cause": ("gate", "sweep", "cohort", "experiments", "triage", "blame"),
     "Resume and roll back": ("resume", "pause", "rollback", "restore"),
     "Decide for a waiting run": ("inbox", "approve", "reject", "answer", "settle"),
     "Report on runs": ("review", "claims", "audit", "score", "scorecard", "note", "signoff"),

@@ -65,6 +65,7 @@ class _Demo:
         self._model = model
         self._terminal = Terminal()
         self._commands_run = 0
+        self._paid = 0
         store = click.get_current_context().meta.get("store")
         self._store = ["--store", store] if store else []
 
@@ -91,6 +92,9 @@ class _Demo:
         # The experiments make a few hundred calls, which a real model would charge for.
         if not self._model:
             self._experiment(run)
+            title = "What has not gone wrong yet? Let an effect take place, and lose its answer"
+            self._run(title, "sweep", run, "--faults", "lost_answer", exits_with=1)
+            say(f"\nPayments made by the sweep: {len(self._payments()) - self._paid}.")
         say(text(f"\nThe runs are in {self._journal.url}. Try next:", "bold"))
         for words in (
             ["show", run, "--conversation"],
@@ -106,7 +110,7 @@ class _Demo:
         customers = _OTHER_CUSTOMERS
         say(f"\nMeanwhile, {len(customers)} more customers ask for refunds.")
         resolve_name(_DESK)(customers, self._journal.url, {"desk": demo})
-        paid = len(self._payments())
+        paid = self._paid = len(self._payments())
         check = "--check", _CHECK
         change = "--tag", f"desk={demo}", "--at", "get_refund_policy", "--tool", _REPAIR
         self._run("Try the repair on each of their runs", "cohort", *change, *check, "--yes")
@@ -121,7 +125,7 @@ class _Demo:
     def _payments(self) -> list[str]:
         return self._ledger.read_text().splitlines() if self._ledger.exists() else []
 
-    def _run(self, title: str, *words: str, **variables: str) -> None:
+    def _run(self, title: str, *words: str, exits_with: int = 0, **variables: str) -> None:
         self._commands_run += 1
         self._terminal.line(text(f"\n{self._commands_run}. {title}", "bold"))
         python = shlex.quote(sys.executable)
@@ -131,7 +135,7 @@ class _Demo:
         runback = click.get_current_context().find_root().command
         with _environment(**variables), redirect_stderr(sys.stdout):
             code = runback.main([*self._store, *words], "runback", standalone_mode=False)
-        if code:
+        if (code or 0) != exits_with:
             raise Error(
                 f"The demo stopped: `runback {words[0]}` exited with {code}.",
                 "The cause is printed above.",

@@ -3,11 +3,12 @@ from __future__ import annotations
 import click
 from rich.text import Text
 
-from runback.cli import cohort, gate, options
+from runback.cli import cohort, gate, options, sweep
 from runback.cli.terminal import Terminal, text, word
 from runback.core.errors import Error
 from runback.experiments.cohort import Cohort
 from runback.experiments.gate.results import GateReport
+from runback.experiments.sweep.report import Sweep
 from runback.query import formatting
 
 
@@ -17,7 +18,7 @@ from runback.query import formatting
 @options.json_option
 @options.store_option
 def command(experiment: str | None, csv_file: str | None, as_json: bool) -> None:
-    """List the stored cohorts and gates, or show the report of one.
+    """List the stored cohorts, gates and sweeps, or show the report of one.
 
     \b
     Example:  runback experiments last --csv results.csv
@@ -29,6 +30,8 @@ def command(experiment: str | None, csv_file: str | None, as_json: bool) -> None
             cohort.report(report, csv_file, as_json)
         elif csv_file:
             raise Error("--csv is for a cohort.", "Use --json instead.")
+        elif isinstance(report, Sweep):
+            sweep.report(report, as_json, repeat=None)
         else:
             gate.show(report, as_json)
         return
@@ -44,7 +47,12 @@ def command(experiment: str | None, csv_file: str | None, as_json: bool) -> None
         Terminal(stderr=True).line(f"No experiments in {journal.url} yet.")
 
 
-def _row(each: Cohort | GateReport) -> list[Text | str]:
+def _row(each: Cohort | GateReport | Sweep) -> list[Text | str]:
+    if isinstance(each, Sweep):
+        found = formatting.count(len(each.findings), "finding")
+        summary = f"sweep of {formatting.count(len(each.runs), 'run')}: {found}"
+        unverifiable = str(len(each.not_covered))
+        return [text(each.id, "bold"), word(each.verdict), "", "", "", unverifiable, "", summary]
     if isinstance(each, GateReport):
         regressed, unchanged = each.changed - each.improved, each.identical + each.equivalent
         counts = each.improved, regressed, unchanged, each.unverifiable, each.pending

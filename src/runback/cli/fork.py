@@ -31,6 +31,11 @@ from runback.query.summaries import in_words, some_of
 )
 @change_options
 @click.option(
+    "--fault",
+    metavar="KIND",
+    help="Give the step a fault, such as timeout, 500 or lost_answer, as a sweep does.",
+)
+@click.option(
     "--samples",
     type=click.IntRange(1, 10**5),
     metavar="N",
@@ -148,7 +153,7 @@ def _fields(fork: Fork) -> Iterator[tuple[str, Text | str]]:
         yield "next decision", _contrast(fork.next_decision, formatting.decision)
     if failure:
         yield "model failed", _model_failure(failure)
-    if fork.effects.before or fork.effects.after:
+    if (fork.effects.before or fork.effects.after) and not fork.fault:
         yield "effects", _effects(fork)
     if fork.conversation:
         yield "outcome", formatting.outcome(fork.outcome.after)
@@ -156,9 +161,11 @@ def _fields(fork: Fork) -> Iterator[tuple[str, Text | str]]:
         yield "outcome", _outcome(fork.outcome)
     if fork.ran_contained:
         yield "ran contained", _ran_contained(fork)
-    if fork.withheld:
+    if fork.fault:
+        yield from _fault_fields(fork.fault)
+    elif fork.withheld:
         yield "withheld", _withheld(fork)
-    if fork.from_original_world:
+    if fork.from_original_world and not fork.fault:
         yield "caution", _caution(fork.from_original_world)
     if fork.check:
         yield "check", _checked(fork.check, fork.checked_with)
@@ -174,6 +181,16 @@ def _conversation(use: ConversationUse) -> str:
     if use.left_at is None:
         return f"{supplied}\nThe agent asked for nothing that the trace could not answer."
     return f"{supplied}\nIt left the trace at step {use.left_at}: {use.reason}."
+
+
+def _fault_fields(fault: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    entries = [f"step {each['step']}, {each['name']}: {each['status']}" for each in fault["ledger"]]
+    yield "ledger", "\n".join(entries) or "no effect would have taken place"
+    for each in fault["findings"]:
+        lines = [f"{each['kind']}: {each['summary']}", each["place"], each["cure"]]
+        yield "finding", "\n".join(filter(None, lines))
+    if fault["not_covered"]:
+        yield "not covered", with_flags(fault["not_covered"])
 
 
 def _repeated(asked: int, again: int) -> str:

@@ -20,6 +20,7 @@ EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 @options.filter_options
 @click.option("--base", metavar="REF", help="Compare with the code of this commit, such as main.")
 @options.check_options
+@click.option("--sweep", is_flag=True, help="Also sweep each run, and fail on a new finding.")
 @click.option(
     "--report",
     "report_file",
@@ -42,6 +43,7 @@ def command(
     bundle: str | None,
     conditions: dict[str, Any],
     base: str | None,
+    sweep: bool,
     report_file: str | None,
     junit_file: str | None,
     resume: str | None,
@@ -69,15 +71,17 @@ def command(
     is_kept = bundle is None or "store" in meta
     if retry and not resume:
         raise Error("--retry is for an experiment that has begun.", "Add: --resume ID")
-    if resume and (bundle or conditions or base or words or given["check"]):
+    if resume and (bundle or conditions or base or sweep or words or given["check"]):
         raise Error(
             "--resume continues the experiment with its original options.",
-            "Leave out the bundle, the filters, --base, --check and the command.",
+            "Leave out the bundle, the filters, --base, --sweep, --check and the command.",
         )
     if resume:
         start = partial(journal.resume_gate, resume, retry=retry)
     elif base:
-        start = partial(journal.gate, bundle, base=base, command=words, keep=is_kept, **conditions)
+        start = partial(
+            journal.gate, bundle, base=base, command=words, keep=is_kept, sweep=sweep, **conditions
+        )
     else:
         hint_text = "To test the edits that are not committed yet, add: --base HEAD"
         raise Error("A gate needs --base REF, the code before the change.", hint_text)

@@ -149,6 +149,8 @@ def _difference(difference: RunDifference) -> str:
             return f"{name} would now {_RULINGS[difference.after]}"
         case "check":
             return "the check passed, and now fails"
+        case "finding":
+            return f"a sweep now finds {name}: {formatting.one_line(str(difference.after))}"
         case "files":
             return f"the agent leaves the file {path} differently"
         case _:

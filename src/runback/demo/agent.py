@@ -47,7 +47,11 @@ def support(customer: str, model: str, base_url: str | None) -> str:
 def use_tool(call: dict[str, Any]) -> str:
     try:
         tool = TOOLS[call["function"]["name"]]
-        return json.dumps(tool(**json.loads(call["function"]["arguments"])))
+        arguments = json.loads(call["function"]["arguments"])
+        try:
+            return json.dumps(tool(**arguments))
+        except TimeoutError:
+            return json.dumps(tool(**arguments))
     except (KeyError, TypeError, ValueError) as problem:
         return f"Error: {problem!r}"
 

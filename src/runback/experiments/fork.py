@@ -83,6 +83,8 @@ class Fork(Reportable, frozen=True):
             another result or other writes: the `step`, the `name`, and `before` and `after`.
         repeated_at: If step `at` only stopped to ask a person, the step of the parent at which the
             agent made that call again.
+        fault: If the change is a fault: the `ledger` of the effects that would have taken place,
+            the `findings` as a sweep reports them, and why the rest is `not_covered`, if it is.
         checked_with: The check that was used.
         conversation: If your agent had an imported conversation: how many of its `turns` and
             `results` were supplied, and where it left the trace (`left_at` and `reason`).
@@ -115,6 +117,7 @@ class Fork(Reportable, frozen=True):
     repeated_at: int | None = None
     checked_with: str | None = None
     conversation: ConversationUse | None = None
+    fault: dict[str, Any] | None = None
 
 
 def fork(
@@ -181,7 +184,9 @@ def _require_applied(parent: Recording, report: Fork) -> None:
         later = ", ".join(sorted({s.name for s in parent.records if s.number >= report.at}))
         no_model = "no model call that can take it was made from there on"
         cause = {
-            **dict.fromkeys(("result", "state", "swap"), "the agent did not make that call"),
+            **dict.fromkeys(
+                ("result", "state", "swap", "fault"), "the agent did not make that call"
+            ),
             **dict.fromkeys(("model", "set", "instructions", "resample"), no_model),
             "tool": f"no such tool was called from there on (recorded: {later})",
             "refresh": f"no such read was made from there on (recorded: {later})",

@@ -32,7 +32,8 @@ from runback.experiments.loop import Options
 from runback.experiments.plans import read_plan, with_secrets
 from runback.experiments.runner import ForkOptions
 from runback.experiments.scoring import Scoring, score_runs
-from runback.journal import experiments, gating, recording, recovery, retention, transfer
+from runback.experiments.sweep.report import Sweep, stored_report
+from runback.journal import experiments, gating, recording, recovery, retention, sweeps, transfer
 from runback.journal.experiments import CohortKeywords
 from runback.journal.gating import GateKeywords
 from runback.journal.recording import Batch, Command, words_of
@@ -315,6 +316,7 @@ class Journal:
         jobs: int | None = None,
         from_checkpoint: bool = False,
         reads: Sequence[str] = (),
+        fault: str | None = None,
         yes: bool = False,
         command: Command = (),
         agent: Callable[..., Any] | None = None,
@@ -336,6 +338,7 @@ class Journal:
             jobs: How many forks run at once.
             from_checkpoint: Start from the agent's last checkpoint before the step.
             reads: Names of tools that count as reads in this fork, and so run for real.
+            fault: Give the step this fault, such as `"timeout"` or `"lost_answer"`.
             yes, command, agent, stdout: As for `replay`.
             result: The result that the step returns.
             state: New values for parts of the checkpoint's state, by path.
@@ -367,6 +370,7 @@ class Journal:
             fork_timeout=fork_timeout,
             jobs=jobs,
             reads=reads,
+            fault=fault,
             options=ForkOptions(self.url, words_of(command), from_checkpoint=from_checkpoint),
             yes=yes,
             agent=agent,
@@ -474,6 +478,7 @@ class Journal:
         check: checks.Check | None = None,
         command: Command = (),
         keep: bool = False,
+        sweep: bool = False,
         **options: Unpack[GateKeywords],
     ) -> GateReport:
         """Tests the current code against recorded runs, without performing any effect.
@@ -488,6 +493,7 @@ class Journal:
             command: A command to run instead of the recorded one. The word `{args}` stands for the
                 arguments with which each run was recorded.
             keep: Import the bundle into this store, instead of into a temporary one.
+            sweep: Also sweep each run, and fail if the change adds a finding.
             **options: The filter of `runs`, and the limits and callbacks of `cohort`.
 
         Returns:
@@ -499,7 +505,14 @@ class Journal:
         """
         words = words_of(command)
         return gating.start_gate(
-            self._store, bundle, options, base=base, check=check, command=words, keep=keep
+            self._store,
+            bundle,
+            options,
+            base=base,
+            check=check,
+            command=words,
+            keep=keep,
+            sweep=sweep,
         )
 
     def resume_gate(
@@ -527,16 +540,16 @@ class Journal:
         """
         return gating.resume_gate(self._store, id, options, base=base, check=check, retry=retry)
 
-    def experiments(self) -> list[Cohort | GateReport]:
-        """Lists the stored cohorts and gates.
+    def experiments(self) -> list[Cohort | GateReport | Sweep]:
+        """Lists the stored cohorts, gates and sweeps.
 
         Returns:
             The report of each, newest first.
         """
         return list(map(self.experiment, plans(self._store)))
 
-    def experiment(self, id: str) -> Cohort | GateReport:
-        """Reads a stored cohort or gate.
+    def experiment(self, id: str) -> Cohort | GateReport | Sweep:
+        """Reads a stored cohort, gate or sweep.
 
         Args:
             id: The experiment's id, or `"last"`.
@@ -550,7 +563,66 @@ class Journal:
         plan = read_plan(self._store, id)
         if plan.kind == "gate":
             return read_gate(self._store, plan)
+        if plan.kind == "sweep":
+            return stored_report(self._store, plan)
         return cohort.report(self._store, plan)
+
+    def sweep(
+        self,
+        runs: Run | str | Iterable[Run | str],
+        *,
+        faults: str | Sequence[str] = (),
+        at: int | str | None = None,
+        check: checks.Check | None = None,
+        offline: bool = False,
+        command: Command = (),
+        **options: Unpack[Options],
+    ) -> Sweep:
+        """Tries every fault at every step of good runs, and finds what the agent would get wrong.
+
+        No effect is performed, and no service is called.
+
+        Args:
+            runs: One run or several.
+            faults: Try only these kinds of fault, such as `["timeout", "lost_answer"]`.
+            at: Try only this step, and the steps inside it.
+            offline: Never ask the model.
+            yes: Ask the model where the recording has no answer. Otherwise as for `replay`.
+            confirm: Called with the report so far if some cases need the model. If it is given,
+                the model is asked only if it returns True.
+            dry_run: Only list the cases, and estimate their cost.
+            check, check_timeout, fork_timeout, jobs: As for `fork`.
+            budget, max_tokens, rate, engine, ray_address, progress: As for `cohort`.
+            command, agent: As for `replay`.
+
+        Returns:
+            The report, which is also stored as an experiment.
+
+        Raises:
+            Error: A run has failed or has no code, or none of the faults fits any step.
+        """
+        return sweeps.sweep(
+            self._store,
+            self._find_all(runs),
+            faults=faults,
+            at=at,
+            check=check,
+            offline=offline,
+            command=words_of(command),
+            options=options,
+        )
+
+    def write_tests(self, sweep: Sweep, file: FilePath) -> None:
+        """Writes a pytest file with a test for each finding, and a bundle of the runs beside it.
+
+        Args:
+            sweep: The report of a sweep of this store.
+            file: The new file, such as `"tests/test_faults.py"`.
+
+        Raises:
+            Error: The sweep has no finding, or the file or its bundle exists already.
+        """
+        sweeps.write_tests(self._store, sweep, file)
 
     def blame(
         self,

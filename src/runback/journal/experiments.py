@@ -30,6 +30,7 @@ from runback.experiments.plans import Plan
 from runback.experiments.runner import ExperimentRunner, ForkOptions
 from runback.experiments.samples import sample
 from runback.experiments.suspects import require_blamable
+from runback.journal import sweeps
 from runback.launch.supervision import Output
 from runback.query.selection import ExperimentFilterOptions, RunFilter, select
 from runback.runtime.base.clock import now
@@ -56,6 +57,7 @@ def fork(
     fork_timeout: float | None,
     jobs: int | None,
     reads: Sequence[str],
+    fault: str | None,
     options: ForkOptions,
     yes: bool,
     agent: AgentFunction | None,
@@ -72,6 +74,8 @@ def fork(
     names = (reads,) if isinstance(reads, str) else tuple(reads)
     change, at = _with_defaults(change, at, [run], options.command)
     change = replace(change, at=run._step_on_path(at).number, reads=names)
+    if fault is not None:
+        change = sweeps.with_fault(parent, change, fault)
     if is_conversation(parent, options.command):
         require_playable(parent, change)
     rerun.require_consent(options.command, parent, yes=yes)
@@ -81,7 +85,8 @@ def fork(
         runner = ExperimentRunner(
             options, SingleForkExecutor(agent, stdout, functions), check, check_timeout
         )
-        return runner.checked(runner.fork(parent, change, new_id()))
+        made = runner.checked(runner.fork(parent, change, new_id()))
+        return sweeps.with_ledger(runner.store, parent, change, made) if change.fault else made
     open_local = partial(open_executor, "local", jobs, seconds=fork_timeout, store=options.store)
     with ExitStack() as stack:
         executor = stack.enter_context(open_local(agent, functions))

@@ -36,6 +36,7 @@ def start_gate(
     check: Check | None,
     command: tuple[str, ...],
     keep: bool,
+    sweep: bool,
 ) -> GateReport:
     from runback.experiments.gate.running import run_gate
 
@@ -63,7 +64,7 @@ def start_gate(
             command=command,
             kind="gate",
             base=commit,
-            details={"has_check": check is not None},
+            details={"has_check": check is not None, "sweeps": sweep},
         )
         return run_gate(store, plan, check, base_agent, options)
 

@@ -37,7 +37,7 @@ from runback.runtime.base import call_sites, context, environment, private_folde
 from runback.runtime.base.commands import read_arguments
 from runback.runtime.base.concurrency import is_interruption
 from runback.runtime.base.configuration import find_settings
-from runback.runtime.base.specs import RecordSpec, RerunSpec, RunReport, RunSpec
+from runback.runtime.base.specs import ForkSpec, RecordSpec, RerunSpec, RunReport, RunSpec
 from runback.runtime.extensions.workspace.observer import workspace_of
 from runback.runtime.pipeline.lifecycle import finish_run, note_fatal_error
 from runback.runtime.state.run import RunContext
@@ -80,6 +80,8 @@ def attach(folder: str, inherited: dict[str, str]) -> None:
         run.extensions.at_agent_end(partial(_report_network_attempts, run, earlier_attempts))
     if not isinstance(spec, RecordSpec):
         _prepare_imports(spec, run)
+    if isinstance(spec, ForkSpec) and spec.change.fault and "experiment" in spec.tags:
+        _discard_errors()
     _ProcessHooks(run, folder).install()
     if run.mode.diagnostics.stopped:
         # This is the hooked `_exit`, which writes the report first.
@@ -91,6 +93,13 @@ def attach(folder: str, inherited: dict[str, str]) -> None:
         scout(run, scout_file.read_bytes())
     context.process_task = main_task(run)
     context.CURRENT_TASK.set(main_task(run))
+
+
+def _discard_errors() -> None:
+    """Most forks of a sweep end in a traceback, and the fork's outcome has its error."""
+    if not os.environ.get("RUNBACK_LOG"):
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
 
 
 def _start_or_exit(spec: RunSpec, folder: str, wrapper: handoff.Wrapper | None) -> RunContext:

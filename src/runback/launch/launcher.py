@@ -48,7 +48,7 @@ from runback.runtime.base.specs import (
     RollbackSpec,
     RunReport,
     RunSpec,
-    is_offline_replay,
+    sends_nothing,
     working_directory,
 )
 from runback.store import locate, open_store
@@ -114,7 +114,7 @@ def invocation_of(spec: RerunSpec, recording: Recording) -> AgentCommand:
     if launch.function and not spec.command:
         python = command[0] if os.path.exists(command[0]) else sys.executable
         command = (python, "-c", _CALL_RECORDED_AGENT)
-    environment = recorded_environment(launch, is_offline=is_offline_replay(spec))
+    environment = recorded_environment(launch, is_offline=sends_nothing(spec))
     if spec.is_base:
         # The copy shares the user's environment, into which `uv run` would install the old code.
         environment["UV_NO_SYNC"] = "1"
@@ -140,7 +140,7 @@ def command_of(spec: RerunSpec, recording: Recording) -> tuple[Sequence[str], st
         command: Sequence[str] = spec.command
         directory = working_directory(spec)
     else:
-        may_send = not is_offline_replay(spec) or recording.launch.is_proxied
+        may_send = not sends_nothing(spec) or recording.launch.is_proxied
         command = recorded_command(recording, may_send=may_send)
         directory = recording.launch.directory
     if spec.worker_paths:

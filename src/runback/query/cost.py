@@ -58,7 +58,8 @@ def from_position(
 
 def really_spent(fork: Recording, prices: Mapping[str, Price]) -> Spending:
     """Returns what the fork's live model calls used."""
-    own = filter(fork.has_performed, model_calls(fork.records))
+    made = (step for step in model_calls(fork.records) if step.status != "withheld")
+    own = filter(fork.has_performed, made)
     return total(_of_call(s, prices, None) + Spending(seconds=(s.elapsed or 0) / 1e6) for s in own)
 
 

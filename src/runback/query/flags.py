@@ -24,6 +24,7 @@ _SPELT_ALIKE = """
 
 FLAGS = {keyword: "--" + keyword.replace("_", "-") for keyword in _SPELT_ALIKE.split()} | {
     "command": "-- COMMAND",
+    "fault": "--fault",
     "file": "--output",
     "fresh": "--fresh",
     "judge_model": "--judge-model",

@@ -143,6 +143,7 @@ def change(part: Mapping[str, Any]) -> str:
         "refresh": f"the results of {reads}, fetched live",
         "tool": f"the tool {name}, to {to}",
         "policy": f"the policy, to {to}",
+        "fault": f"the step, to have the fault {to}",
         "swap": "some results, to those of another run",
         "code": "the code, to the current version",
     }[part["change"]]

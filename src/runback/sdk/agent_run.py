@@ -25,6 +25,7 @@ from runback.core.log.vocabulary import RunStatus
 from runback.core.outcome import Outcome
 from runback.core.redaction import Redactor, describe_lost_secret
 from runback.core.replay import outcomes
+from runback.core.replay.faults.kinds import ROLLS_BACK
 from runback.core.replay.modes.record import RecordMode
 from runback.core.settings import DEFAULTS
 from runback.runtime.base import environment
@@ -76,6 +77,9 @@ class AgentRun:
         if self.run.mode.is_live:
             self._tracker = new_tracker(self.run)
             self.task.trackers = (self._tracker,)
+        elif self.run.mode.is_sealed:
+            # The ledger of a fork with a fault counts the undos that a real run would make.
+            self.run.recorder.note(ROLLS_BACK, True)
 
     async def execute(self, io: Concurrency) -> Outcome:
         """Calls the agent, and closes the run.

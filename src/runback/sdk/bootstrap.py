@@ -237,6 +237,10 @@ def _start_fork(
             conversation_of(parent),
             has_first_turn=spec.has_first_turn,
         )
+    elif spec.change.fault:
+        from runback.core.replay.modes.faulted_fork import FaultedForkMode
+
+        mode = FaultedForkMode(spec.run, parent, settings, spec.change)
     else:
         mode_class = ImportedForkMode if launch.imported else ForkMode
         if spec.change.follows_drift and mode_class is ForkMode:
@@ -246,6 +250,10 @@ def _start_fork(
     add_standard_extensions(run)
     if not launch.imported:
         mode.sandbox = ForkSandbox(run)
+    if spec.change.fault:
+        from runback.runtime.extensions.faults import FaultObserver
+
+        run.extensions.add_observer(FaultObserver(run))
     for tool, reference in spec.change.tools.items():
         run.substitutes.replacements[tool] = functions.get(tool, (reference, spec.directory))
     run.recent.model_interval = spec.model_interval

@@ -65,7 +65,7 @@ class FrameworkCall(Call):
         self.is_unlabelled = effect and kind == "tool"
         self._invoke = invoke
         self._invoke_with = invoke_with
-        self._function = function
+        self.function = function
         self._context = context
 
     def run(self) -> Any:
@@ -93,8 +93,8 @@ class FrameworkCall(Call):
 
     def _task_for_step(self) -> TaskContext | None:
         """Returns None if this call is to be no step."""
-        if is_marked(self._function):
-            note_alias(self._function, self.name)
+        if is_marked(self.function):
+            note_alias(self.function, self.name)
             return None
         task = current_task()
         if task is None:
@@ -102,7 +102,7 @@ class FrameworkCall(Call):
             return None
         self.prepare_for(task.run)
         if self.is_unlabelled or not self.effect:
-            self.source = source_of(self._function)
+            self.source = source_of(self.function)
         if task.step is None:
             return task
         if self.is_remote and is_contained(task.step):
@@ -125,9 +125,9 @@ class FrameworkCall(Call):
 
     def reach(self) -> Reach | None:
         """Returns the objects in memory that the tool can change."""
-        if self._function is None and self._context is None:
+        if self.function is None and self._context is None:
             return None
-        return Reach.of(self._function, {}, [self._context])
+        return Reach.of(self.function, {}, [self._context])
 
     @property
     def can_be_amended(self) -> bool:  # type: ignore[override]

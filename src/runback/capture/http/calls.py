@@ -15,7 +15,7 @@ import msgspec
 
 from runback import providers
 from runback.capture import details
-from runback.capture.http import wire
+from runback.capture.http import faults, wire
 from runback.capture.http.aws_frames import FrameWriter
 from runback.capture.http.documents import BodyParser, ParsedBody
 from runback.capture.http.wire import Head, HttpRequest
@@ -26,6 +26,7 @@ from runback.core.log.facts import Facts
 from runback.core.log.vocabulary import StepKind
 from runback.core.redaction import has_marker
 from runback.core.replay.changes import ModelEdit
+from runback.core.replay.faults.kinds import DAMAGED_ANSWERS, Failure, FaultKind
 from runback.core.values.path_mapping import PathMapping
 from runback.providers import editing
 from runback.providers.conversation import Reply, Usage
@@ -63,6 +64,7 @@ class HttpCall(Call):
     """The idempotency key that the client put in a header, if any."""
     stored_key = ""
     """That key after redaction."""
+    client_errors: faults.ClientErrors | None = None
     _scrub_url = staticmethod(wire.stored_url)
     _read_frames: Callable[[bytes], bytes] | None = None
 
@@ -124,6 +126,16 @@ class HttpCall(Call):
             )
             task.run.control.fail(Error(problem, hint))
         return self._send(self._request)
+
+    def error_for(self, failure: Failure) -> BaseException:
+        return self.client_errors(failure) if self.client_errors else super().error_for(failure)
+
+    def invoke_with_fault(self, kind: FaultKind, recorded: Callable[[], Any]) -> Any:
+        if kind in faults.STATUSES:
+            return faults.error_response(kind)
+        if kind in DAMAGED_ANSWERS:
+            return faults.damaged_response(kind, recorded(), self.error_for)
+        return super().invoke_with_fault(kind, recorded)
 
     def snapshot_chunk(self, chunk: Any) -> Any:
         if isinstance(chunk, Head):
@@ -281,6 +293,11 @@ class ModelCall(HttpCall):
                 return super().from_override(result, recorded)
             result = result["body"]
         return self.render_reply(result)
+
+    def invoke_with_fault(self, kind: FaultKind, recorded: Callable[[], Any]) -> Any:
+        if kind == "empty":
+            return self.render_reply({"text": "", "tool_calls": []})
+        return super().invoke_with_fault(kind, recorded)
 
     def render_reply(self, reply: Tree) -> list[Any]:
         """Returns the chunks of the response in which the provider would send this reply."""

@@ -11,6 +11,7 @@ decides whether the request is a step, and whether the response is live or comes
 
 from __future__ import annotations
 
+import errno
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from inspect import isawaitable
 from typing import Any, NamedTuple, cast
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple, cast
 from runback.capture import details
 from runback.capture.http.bodies import Body, framed, is_chunked, is_empty
 from runback.capture.http.exchange import open_response, task_for_request
+from runback.capture.http.faults import failure_text
 from runback.capture.http.low_level import (
     connect_ahead,
     notice_request_outside_runs,
@@ -33,6 +35,7 @@ from runback.core.codec import register
 from runback.core.credentials import scrub_text, scrub_url
 from runback.core.log.diagnostics import Gap
 from runback.core.outcome import Outcome
+from runback.core.replay.faults.kinds import Failure
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import for_each_subclass, patch
@@ -41,6 +44,7 @@ from runback.runtime.state.task import TaskContext, current_task
 __all__ = [
     "Body",
     "Exchange",
+    "Failure",
     "Head",
     "HttpRequest",
     "LiveResponse",
@@ -49,6 +53,7 @@ __all__ = [
     "connect_ahead",
     "decode_headers",
     "encode_headers",
+    "failure_text",
     "for_each_subclass",
     "framed",
     "has_capture_version",
@@ -144,6 +149,17 @@ class Exchange:
     def prepare_error(self, error: BaseException) -> None:
         """Adjusts an error, live or recorded, that is about to be raised in place of a response."""
 
+    def error_for(self, failure: Failure) -> BaseException:
+        """Returns what `send`, or a read of the body, raises if the connection fails in this way.
+
+        A fork with a fault raises it. The default is what a bare socket raises.
+        """
+        if failure == "timeout":
+            return TimeoutError(failure_text(failure))
+        if failure == "refused":
+            return ConnectionRefusedError(errno.ECONNREFUSED, failure_text(failure))
+        return ConnectionResetError(errno.ECONNRESET, failure_text(failure))
+
     # An adapter calls these.
 
     def run(self) -> Any:
@@ -190,6 +206,7 @@ class Exchange:
             io,
             is_streaming=is_streaming,
             can_read_ahead=self.can_read_ahead,
+            client_errors=self.error_for,
         )
         head, error = await stream.next()
         if error is not None:

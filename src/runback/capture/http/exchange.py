@@ -15,6 +15,7 @@ from runback.capture.functions.responses import ToolCallStream
 from runback.capture.http import aws_signatures, encodings, idempotency, token_formats, wire
 from runback.capture.http.calls import HttpCall, ModelCall, Send, synthetic_response
 from runback.capture.http.documents import NOT_JSON, BodyParser
+from runback.capture.http.faults import ClientErrors
 from runback.capture.http.stored_replies import (
     FetchCall,
     FollowedStream,
@@ -95,6 +96,7 @@ def open_response(
     is_streaming: bool,
     can_read_ahead: bool = False,
     is_proxied: bool = False,
+    client_errors: ClientErrors | None = None,
 ) -> ResponseStream:
     """Begins the request's step, and returns its response, live or recorded.
 
@@ -127,7 +129,7 @@ def open_response(
         if stored.is_local:
             return LocalResponse(render_fetched(request, stored, stored.document))
         fetch = FetchCall(request, send, headers, stored)
-        _label(run, fetch, rule)
+        _label(run, fetch, rule, client_errors)
         conversations = conversations_of(run, is_proxied=is_proxied)
         step = begin_step(task, fetch)
         stream = open_stream(run, step, io, is_streaming=is_streaming)
@@ -138,7 +140,7 @@ def open_response(
         if asked and has_capture_version(1, run):
             return TokenResponse(task, request, asked, send, io)
         call = HttpCall(request, body, send, headers)
-        _label(run, call, rule)
+        _label(run, call, rule, client_errors)
         return open_stream(run, begin_step(task, call), io, is_streaming=is_streaming)
 
     send = aws_signatures.signing_edits(run, request, send)
@@ -156,7 +158,7 @@ def open_response(
             replies = stored_replies_of(run)
             send = replies.sending_history(provider, send)
     call = ModelCall(request, body, send, provider, headers)
-    _label(run, call, rule)
+    _label(run, call, rule, client_errors)
     if can_read_ahead and not call.is_streamed:
         is_streaming = False
     step = begin_step(task, call)
@@ -193,7 +195,8 @@ def _follow(
     return replies.follow(with_calls, step, stored)
 
 
-def _label(run: RunContext, call: HttpCall, rule: HttpRule) -> None:
+def _label(run: RunContext, call: HttpCall, rule: HttpRule, errors: ClientErrors | None) -> None:
+    call.client_errors = errors
     if rule.effect is not None:
         call.set_effect(rule.effect)
     if call.drawn_key:

@@ -14,6 +14,7 @@ from typing import Any
 from runback.capture.http.client_api import (
     Body,
     Exchange,
+    Failure,
     Head,
     LiveResponse,
     framed,
@@ -33,6 +34,11 @@ class SocketExchange(Exchange):
         version = "HTTP/1.0" if response.version == 10 else "HTTP/1.1"
         head = Head(response.status, response.headers.items(), response.reason, version)
         return LiveResponse(head, _chunks_of(response), response.close)
+
+    def error_for(self, failure: Failure) -> BaseException:
+        if failure == "cut_off":
+            return http.client.IncompleteRead(b"")
+        return super().error_for(failure)
 
     def is_complete(self, head: Head, live: Any) -> bool:
         """These clients often leave a short body unread. Its step must still count as finished."""

@@ -133,7 +133,7 @@ class TokenResponse:
             recorded = exchanges.take(self._asked, self._task.recorded_step)
 
         # The other modes derive from this class, and all of them can make real calls.
-        if type(mode) is ReplayMode:
+        if type(mode) is ReplayMode or mode.is_sealed:
             return self._stand_in(recorded or self._default(exchanges))
         if recorded and not recorded.is_success and mode.is_frozen:
             return self._stand_in(recorded)

@@ -17,6 +17,7 @@ from runback.capture.guard.step_context import note_or_refuse
 from runback.capture.services import redis_commands as commands
 from runback.capture.services.calls import ServiceCall, finish, resolved, task_for_service
 from runback.core.codec import encode
+from runback.core.replay.faults.kinds import Failure
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch
@@ -94,6 +95,11 @@ class _RedisCall(ServiceCall):
     ) -> None:
         super().__init__(f"redis.{name}", given, io, effect=effect)
         self._send = send
+
+    def error_for(self, failure: Failure) -> Any:
+        errors = sys.modules["redis.exceptions"]
+        error_class = errors.TimeoutError if failure == "timeout" else errors.ConnectionError
+        return error_class(str(super().error_for(failure)))
 
     async def perform(self) -> Any:
         return await self._send()

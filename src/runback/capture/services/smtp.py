@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from runback.capture.guard.step_context import note_or_refuse
 from runback.capture.services.calls import HIDDEN, ServiceCall, readable, task_for_service
 from runback.core.log.diagnostics import Gap
+from runback.core.replay.faults.kinds import Failure
 from runback.runtime.base.concurrency import SYNC, run_sync
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch
@@ -79,6 +81,14 @@ class _SmtpCall(ServiceCall):
         self.needs_connection = True
         self._smtp = smtp
         self._real = real
+
+    def error_for(self, failure: Failure) -> Any:
+        """Once it is connected, smtplib reports any failure of its socket as a disconnection."""
+        error = super().error_for(failure)
+        if self.name == "smtp.connect":
+            return error
+        disconnected = sys.modules["smtplib"].SMTPServerDisconnected
+        return disconnected(f"Connection unexpectedly closed: {error}")
 
     async def perform(self) -> Any:
         smtp = self._smtp

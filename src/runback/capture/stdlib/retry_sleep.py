@@ -8,6 +8,7 @@ sleeps are left alone, because the clock that it reads is not recorded and would
 from __future__ import annotations
 
 import functools
+import math
 import signal
 import sys
 import time
@@ -22,6 +23,9 @@ from runback.runtime.base.concurrency import is_on_loop
 from runback.runtime.base.patching import patch, replace, when_imported
 from runback.runtime.state.task import TaskContext, current_task
 
+_LONGEST_JUMP = 86_400
+"""Seconds. A back-off that doubles without end would otherwise overflow the calendar."""
+
 
 def install() -> None:
     replace(time, "sleep", _Sleep(time.sleep))
@@ -34,9 +38,23 @@ def _can_skip(seconds: object) -> bool:
     if task is None or task.run.replayer is None:
         return False
     with task.run.control.lock:
+        if task.run.replayer.mode.has_fault and _skip_around_fault(task, seconds):
+            return True
         if task.run.replayer.mode.is_retry_due(task.label, task.is_alone):
             return True
         return isinstance(seconds, int | float) and seconds > 0 and _skip(task, seconds)
+
+
+def _skip_around_fault(task: TaskContext, seconds: object) -> bool:
+    """A fork with a fault waits for no service, so its agent's clocks can jump instead."""
+    assert task.run.replayer
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        return False
+    is_back_off = task.run.replayer.mode.is_backing_off(task.label)
+    if not is_back_off and (call_sites.users_caller(()) is None or _may_race(task)):
+        return False
+    task.run.readings.lead += min(seconds, _LONGEST_JUMP)
+    return True
 
 
 def _skip(task: TaskContext, seconds: float) -> bool:

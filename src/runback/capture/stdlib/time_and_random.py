@@ -17,11 +17,12 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 from runback.capture.stdlib import seeds
 from runback.core.log.diagnostics import Gap
-from runback.core.log.nondeterministic import LIMIT, Site
+from runback.core.log.nondeterministic import LIMIT, Site, later
 from runback.runtime.base import call_sites
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch, replace, set_on_builtin_type
@@ -54,6 +55,7 @@ _ID_MODULES = frozenset(
 )
 """The library modules whose random ids are recorded. Other libraries may use theirs to name a lock,
 a temporary file or a request, where a repeated id would do harm."""
+_RETRY_LIBRARIES = ("tenacity", "backoff.", "stamina.", "retrying", "google.api_core.retry")
 _CLOCKS = ("time", "monotonic", "perf_counter")
 _DATES = ("time", "time_ns", "datetime")
 _time = time.time
@@ -90,8 +92,12 @@ def _read(source: str, live: Any, *, is_clock: bool = False) -> Any:
     caller = call_sites.users_caller(_WRAPPING_MODULES) if task else None
     if task is None:
         return live
+    if caller is None and is_clock and task.run.replayer and task.run.replayer.mode.has_fault:
+        caller = _retry_library()
     if caller is None:
         return _read_for_library(live) if source == "urandom" else live
+    if is_clock and task.run.readings.lead:
+        live = later(source, live, task.run.readings.lead)
     site = Site(source, caller.f_code.co_qualname, task.recorded_step)
     value = live
     is_recorded = False
@@ -104,6 +110,13 @@ def _read(source: str, live: Any, *, is_clock: bool = False) -> Any:
             value, is_recorded = task.run.readings.read(site, task.label, live, runs_on=runs_on)
     _note(task, site, value, is_recorded)
     return value
+
+
+def _retry_library() -> FrameType | None:
+    """Returns the caller if it is such a library, whose deadline has to see skipped sleeps."""
+    frame = next(call_sites.frames(), None)
+    module = str(frame.f_globals.get("__name__")) if frame else ""
+    return frame if module.startswith(_RETRY_LIBRARIES) else None
 
 
 def _read_for_library(live: bytes) -> bytes:

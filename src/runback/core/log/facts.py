@@ -98,6 +98,14 @@ FactKey: TypeAlias = Literal[
     "before",  # int: The workspace is restored to how it was just before this step.
     "closes",  # int: The leftover that a person dealt with in this step.
     "closed_by",  # str: The person who dealt with that leftover.
+    # --- Steps of a fork with a fault ---
+    "fault",  # str: The kind of fault that the step was given.
+    "stands_for",  # int: The parent's step that this step repeats.
+    "other_input",  # True: The step has that step's result, although it asked for something else.
+    "place",  # str: The `file:line` of the user's code that made the call.
+    "reads_key",  # True: The function's code uses the idempotency key that Runback gives it.
+    "governed",  # True: The policy has a rule for the call, and so could really deny it.
+    "stop",  # str: Why the fork ended at this step. The values are in `faults.kinds.ForkStop`.
     # --- Imported steps ---
     "fidelity",  # str: How much the trace kept: "replayable", "partial" or "metadata_only".
     "fidelity_reason",  # str: What the trace lacks, unless the step is replayable.

@@ -43,6 +43,8 @@ class Readings:
         self._offsets: dict[str, Any] = {}
         """For each clock, how far its last recorded value was from the live one."""
         self._counts: Counter[tuple[str, str]] = Counter()
+        self.lead = 0.0
+        """The seconds by which the agent's clocks are ahead, because its back-off was skipped."""
 
     def read(self, site: Site, task: str, live: Any, *, runs_on: bool) -> tuple[Any, bool]:
         """Returns the value for the agent, and whether it is a recorded value.
@@ -83,12 +85,7 @@ class Readings:
     def advance(self, seconds: float) -> None:
         """Advances the shifted clocks by the length of a sleep that was skipped."""
         for source, offset in self._offsets.items():
-            if isinstance(offset, dt.timedelta):
-                self._offsets[source] = offset + dt.timedelta(seconds=seconds)
-            elif source.endswith("_ns"):
-                self._offsets[source] = offset + int(seconds * 1e9)
-            else:
-                self._offsets[source] = offset + seconds
+            self._offsets[source] = later(source, offset, seconds)
 
     def count(self, site: Site) -> int:
         """Counts a reading, and returns how many this function has taken from this source."""
@@ -103,3 +100,12 @@ class Readings:
             label = task if task in untaken else next(iter(untaken))
             self._taken[site, task] = untaken.pop(label)
         return self._taken.get((site, task))
+
+
+def later(source: str, value: Any, seconds: float) -> Any:
+    """Adds seconds to a clock's reading or offset, in that clock's own unit."""
+    if isinstance(value, dt.datetime | dt.timedelta):
+        return value + dt.timedelta(seconds=seconds)
+    if source.endswith("_ns"):
+        return value + int(seconds * 1e9)
+    return value + seconds

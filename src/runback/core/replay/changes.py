@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from runback.core.errors import Error
+from runback.core.replay.faults.kinds import Fault
 from runback.core.values.nodes import TAG, Tree, parse, tag_of
 
 _PART = re.compile(r'\.?([^.\[\]]+)|\[(-?\d+|"(?:[^"\\]|\\.)*")\]')
@@ -58,6 +59,7 @@ class Change(msgspec.Struct, frozen=True):
     replayed, and a recorded read may answer more than once."""
     fresh: bool = False
     """Whether every model call and read runs live."""
+    fault: Fault | None = None
 
     def is_in_force(self, label: str, number: int) -> bool:
         return number >= self.kept.get(label, 0)
@@ -108,6 +110,8 @@ class Change(msgspec.Struct, frozen=True):
             add("code")
         if self.swaps:
             add("swap")
+        if self.fault:
+            add("fault", self.fault.label)
         for path, value in self.state.items():
             add_named("state", path, parse(value))
         for key, value in edit.settings.items():

@@ -20,6 +20,7 @@ class Source(enum.Enum):
     OVERRIDE = "the result that the user gave to a fork"
     REPLACEMENT = "the function that the user gave to a fork"
     SIMULATION = "the effect's `simulate` function"
+    FAULT = "the error or the damaged answer of a fork's fault"
     FALLBACK = "the policy's fallback function"
     DENIED = "a `Denied` error"
     WITHHELD = "nowhere: the fork notes the step and stops"

@@ -23,12 +23,17 @@ def require_change(change: Change) -> None:
         raise Error(
             "A fork needs a change.",
             "Give `result=`, `state=`, `model=`, `set=`, `instructions=`, `resample=True`, "
-            "`refresh=`, `fresh=True`, `tool=`, `policy=` or `code=True`.",
+            "`refresh=`, `fresh=True`, `fault=`, `tool=`, `policy=` or `code=True`.",
         )
     if change.fresh and change.allow_effects:
         raise Error(
             "`fresh=True` performs no effect, so it cannot take `allow_effects=True`.",
             "To run the agent for real, record a new run.",
+        )
+    if change.fault and (len(change.parts()) > 1 or change.allow_effects or change.reads):
+        raise Error(
+            "A fork with a fault changes nothing else, and reaches no service but the model.",
+            "Give `fault=` alone.",
         )
     if change.state and change.result is not None:
         raise Error("`result=` and `state=` both give that step its result.", "Leave one out.")

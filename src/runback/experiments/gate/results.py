@@ -17,7 +17,8 @@ class RunDifference(msgspec.Struct, frozen=True):
 
     kind: str
     """An effect is `changed`, `added`, `missing`, or has another ruling of the `policy`. Otherwise
-    the `check` now fails, the agent ends in a `crash`, or it writes other `files`."""
+    the `check` now fails, the agent ends in a `crash`, it writes other `files`, or a sweep has a
+    new `finding`."""
     name: str = ""
     path: str = ""
     """The argument or file that differs."""

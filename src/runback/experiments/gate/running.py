@@ -24,6 +24,7 @@ from runback.experiments.gate.results import GateReport, GateRow, RunDifference
 from runback.experiments.gate.sources import ChangedSource, changed_sources
 from runback.experiments.loop import ExperimentLoop, Options, budget_of, open_loop
 from runback.experiments.plans import Plan, read_rows
+from runback.experiments.sweep.comparing import added_findings
 from runback.experiments.worker_failures import Outage
 from runback.query.cost import Spending, from_position, total
 from runback.runtime.base.configuration import find_settings
@@ -196,7 +197,22 @@ class _GateRun:
         if row.result == "identical":
             used = from_position(run, 0, self._prices)
             row = replace(row, before=used, after=used)
-        return self._with_policy(run, row)
+        row = self._with_policy(run, row)
+        is_decided = row.is_certain or row.result == "unverifiable"
+        if self._plan.details.get("sweeps") and not is_decided:
+            return self._with_findings(run, row)
+        return row
+
+    def _with_findings(self, run: Recording, row: GateRow) -> GateRow:
+        added = added_findings(self._runner, run)
+        if not added:
+            return row
+        differences = tuple(
+            RunDifference("finding", each.kind, each.subject, None, each.summary, is_certain=True)
+            for each in added
+        )
+        forks = tuple(each.fork for each in added)
+        return replace(row, result="changed", differences=differences, forks=forks, is_certain=True)
 
     def _files_from_recording(self, run: Recording) -> list[str]:
         """Returns the edited files, such as a prompt, that the agent reads from its workspace."""

@@ -135,6 +135,13 @@ def is_offline_replay(spec: RunSpec) -> bool:
     return isinstance(spec, ReplaySpec) and not spec.compare_live
 
 
+def sends_nothing(spec: RunSpec) -> bool:
+    """Whether the run makes no real request, so that placeholders will do for its credentials."""
+    if isinstance(spec, ForkSpec) and spec.change.fault:
+        return not spec.change.fault.asks_model
+    return is_offline_replay(spec)
+
+
 class RunReport(msgspec.Struct):
     """How one execution of an agent ended."""
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from functools import partial
+from inspect import isawaitable
 from typing import Any
 
 from runback.core.errors import Denied, Error
@@ -12,6 +13,7 @@ from runback.core.outcome import Outcome
 from runback.core.replay.decision import Source, SuppliedText
 from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.base.context import entered
+from runback.runtime.pipeline.recorded_results import recorded_outcome
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.step import StepState
 from runback.runtime.state.task import inside
@@ -55,6 +57,8 @@ def call_function(run: RunContext, step: StepState) -> Any:
         if known and known.error:
             raise known.error
         raise Denied(f"{call.name} {step.notes.facts['reason']}.")
+    if source is Source.FAULT:
+        return _give_fault(run, step)
     if known and isinstance(known.value, SuppliedText):
         return call.invoke_replacement(lambda *_, **__: call.from_text(known.value.text))
     if known:
@@ -64,6 +68,21 @@ def call_function(run: RunContext, step: StepState) -> Any:
     if source is Source.SIMULATION and call.simulate:
         return call.invoke_replacement(call.simulate)
     return call.invoke()
+
+
+def _give_fault(run: RunContext, step: StepState) -> Any:
+    """A tool that is to run contained does so before it fails, and may remember that it has."""
+    facts = step.notes.facts
+    fail = partial(
+        step.call.invoke_with_fault, facts["fault"], lambda: recorded_outcome(run, step).value
+    )
+
+    async def fail_after(running: Awaitable[Any]) -> Any:
+        await running
+        return fail()
+
+    result = step.call.invoke() if "contained" in facts else None
+    return fail_after(result) if isawaitable(result) else fail()
 
 
 def _substitute(run: RunContext, tool: str, source: Source) -> Callable[..., Any]:
@@ -81,6 +100,7 @@ def expects_coroutine(step: StepState) -> bool:
     decision = step.decision
     if decision.source in _OWN_FUNCTION and decision.wait is None:
         return False
-    if step.is_replayed and decision.recorded and "settled" not in decision.recorded.facts:
+    is_like_recorded = step.is_replayed or decision.source is Source.FAULT
+    if is_like_recorded and decision.recorded and "settled" not in decision.recorded.facts:
         return "awaited" in decision.recorded.facts
     return step.call.wraps_coroutine

@@ -22,6 +22,10 @@ from runback.runtime.state.step import StepState
 
 _COPIED_FIELDS = ("output", "error", "printed", "edits", "facts", "asked", "input")
 """What a fork's own record of a replayed step takes from the recorded one."""
+_OF_ONE_TRY = frozenset(
+    ("key", "request_key", "idempotent", "reads_key", "stands_for", "other_input", "place", "fault")
+)
+"""The facts that such a record does not take, in a fork with a fault."""
 
 
 async def wait_for_turn(run: RunContext, step: StepState, io: Concurrency) -> None:
@@ -153,6 +157,13 @@ def _copy_into_fork(run: RunContext, step: StepState, recorded: StepRecord) -> d
     fields = {name: getattr(recorded, name) for name in _COPIED_FIELDS}
     if step.call.per_run_facts:
         fields["facts"] = recorded.facts | step.call.per_run_facts
+    if "stands_for" in step.notes.facts:
+        # A retry gets the recorded result, but may have its own input and idempotency key.
+        kept = {name: value for name, value in fields["facts"].items() if name not in _OF_ONE_TRY}
+        own = {name: value for name, value in step.record.facts.items() if name in _OF_ONE_TRY}
+        fields["facts"] = kept | own
+        if not recorded.asked:
+            del fields["input"], fields["asked"]
     return fields
 
 

@@ -16,6 +16,7 @@ from runback.runtime.state.step import StepState
 _ORIGINS: dict[Source, Origin] = {
     Source.RECORDED: "recorded",
     Source.OVERRIDE: "override",
+    Source.FAULT: "override",
     Source.REPLACEMENT: "simulated",
     Source.SIMULATION: "simulated",
 }

@@ -13,6 +13,7 @@ from runback.core.codec import ArgumentEncoder, Arguments, Tree, decode, encode_
 from runback.core.log.facts import Facts
 from runback.core.log.vocabulary import StepKind
 from runback.core.replay.changes import ModelEdit, with_recorded_types
+from runback.core.replay.faults.kinds import ERROR_TEXT, Failure, FaultKind
 from runback.core.values.path_mapping import PathMapping
 from runback.runtime.state.edits import Edits
 
@@ -111,6 +112,21 @@ class Call:
 
     def with_model_edit(self, edit: ModelEdit) -> Call:
         raise NotImplementedError
+
+    # Optional: how the call fails in a fork with a fault.
+
+    function: Any = None
+    """The user's function behind the call, if it is known."""
+
+    def error_for(self, failure: Failure) -> BaseException:
+        """Returns the exception that the call's client raises when its connection fails so."""
+        if failure == "timeout":
+            return TimeoutError(f"timed out ({ERROR_TEXT})")
+        return ConnectionError(f"the connection failed ({ERROR_TEXT})")
+
+    def invoke_with_fault(self, kind: FaultKind, recorded: Callable[[], Any]) -> Any:
+        """Takes the place of `invoke`. `recorded` returns the output that the call really had."""
+        raise self.error_for("refused" if kind == "error" else "timeout")
 
     # Optional: permissions and approval.
 

@@ -103,7 +103,7 @@ def has_changed(run: RunContext, server: str) -> bool:
 
 def require_live_server(run: RunContext, server: str, need: str) -> None:
     """Stops an offline replay, which may not reach the server."""
-    if run.mode.is_frozen:
+    if run.mode.is_frozen or run.mode.is_sealed:
         run.control.refuse(
             Gap(None, None, f"{need} of the MCP server {server} is not in the recording")
         )

@@ -16,11 +16,13 @@ from typing import Any
 from runback.capture.http.client_api import (
     Body,
     Exchange,
+    Failure,
     Head,
     HttpRequest,
     LiveResponse,
     decode_headers,
     encode_headers,
+    failure_text,
     is_chunked,
     is_in_run,
     patch,
@@ -230,6 +232,15 @@ class _Exchange(Exchange):
         reader.read_from(_Source(self, body, self._connection), is_chunked=is_chunked(head))
         response.content = reader
         return response
+
+    def error_for(self, failure: Failure) -> Any:
+        library = self._adapter.library
+        if failure == "cut_off":
+            return library.ClientPayloadError(failure_text(failure))
+        error = super().error_for(failure)
+        if failure == "refused":
+            return library.ClientConnectorError(self.request.connection_key, error)
+        return error
 
     def _new_response(self, head: Head) -> Any:
         request = self.request

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from runback.capture.http.client_api import (
     Body,
+    Failure,
     Head,
     HttpRequest,
     PlainRequest,
@@ -212,6 +213,12 @@ class _Exchange(SocketExchange):
 
     def build_response(self, head: Head, body: Body, live: Any) -> _Response:
         return _Response(SocketFile(head, body), body)
+
+    def error_for(self, failure: Failure) -> BaseException:
+        error = super().error_for(failure)
+        if failure == "refused":
+            setattr(error, _WHILE_SENDING, True)
+        return error
 
     def prepare_error(self, error: BaseException) -> None:
         is_from_server = isinstance(error, OSError | http.client.HTTPException)

@@ -18,12 +18,14 @@ from typing import Any
 from runback.capture.http.client_api import (
     Body,
     Exchange,
+    Failure,
     Head,
     HttpRequest,
     LiveResponse,
     as_text,
     decode_headers,
     encode_headers,
+    failure_text,
     patch,
     register,
     scrub_headers,
@@ -142,6 +144,14 @@ class _Exchange(Exchange):
 
     def is_complete(self, head: Head, live: Any) -> bool:
         return live is not None and live.is_closed
+
+    def error_for(self, failure: Failure) -> Any:
+        errors = {
+            "refused": self.library.ConnectError,
+            "timeout": self.library.ReadTimeout,
+            "cut_off": self.library.RemoteProtocolError,
+        }
+        return errors[failure](failure_text(failure))
 
     def prepare_error(self, error: Any) -> None:
         if isinstance(error, self.library.RequestError):

@@ -16,10 +16,12 @@ from typing import Any
 from runback.capture.http.client_api import (
     Body,
     Exchange,
+    Failure,
     Head,
     HttpRequest,
     LiveResponse,
     as_text,
+    failure_text,
     header_text,
     patch,
     read_body,
@@ -105,6 +107,15 @@ class _Exchange(Exchange):
 
     def is_streaming(self) -> bool:
         return self.stream_option
+
+    def error_for(self, failure: Failure) -> Any:
+        errors = {
+            "refused": self.library.ConnectionError,
+            "timeout": self.library.ReadTimeout,
+            # requests turns this into its own error when it reads the body.
+            "cut_off": self.urllib3.exceptions.ProtocolError,
+        }
+        return errors[failure](failure_text(failure))
 
     def prepare_error(self, error: Any) -> None:
         if isinstance(error, self.library.RequestException):

@@ -15,9 +15,11 @@ from urllib.parse import urlsplit
 
 from runback.capture.http.client_api import (
     Body,
+    Failure,
     Head,
     HttpRequest,
     PlainRequest,
+    failure_text,
     for_each_subclass,
     header_text,
     notice_request_outside_runs,
@@ -187,6 +189,14 @@ class _Exchange(SocketExchange):
 
     def is_streaming(self) -> bool:
         return not self._options.get("preload_content", True)
+
+    def error_for(self, failure: Failure) -> Any:
+        errors = self._library.exceptions
+        if failure == "refused":
+            return errors.NewConnectionError(self._connection, failure_text(failure))
+        if failure == "timeout":
+            return errors.ReadTimeoutError(self._pool, self._target, failure_text(failure))
+        return super().error_for(failure)
 
     def prepare_error(self, error: Any) -> None:
         if vars(error).pop(_PAST_PROXY, False):

@@ -23,6 +23,7 @@ from runback.capture.services.postgres.statements import (
 from runback.core.codec import Tree
 from runback.core.errors import Error, Stop
 from runback.core.replay.decision import Source
+from runback.core.replay.faults.kinds import Failure
 from runback.runtime.base.context import unrecorded
 from runback.runtime.state.task import TaskContext
 
@@ -39,6 +40,9 @@ class _PostgresCall(ServiceCall):
 
     async def exchange(self) -> Any:
         raise NotImplementedError
+
+    def error_for(self, failure: Failure) -> BaseException:
+        return psycopg.OperationalError(str(super().error_for(failure)))
 
     async def perform(self) -> Any:
         try:

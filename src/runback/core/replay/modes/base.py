@@ -14,6 +14,8 @@ from runback.core.replay.decision import SOURCE_FOR_POLICY, STOP, Decision, Sour
 class Mode:
     is_live = True
     """True for the run itself, new or resumed. False for a replay or a fork of it."""
+    is_sealed = False
+    """Whether the run reaches no service but its model, even after it has left its recording."""
     around = 0
     """The parent of the next step, if the agent itself is not inside any step."""
 

@@ -11,10 +11,11 @@ by one. Otherwise the steps inside are skipped, and count as matched along with 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 
 from msgspec.structs import replace
 
-from runback.core.codec import Tree
+from runback.core.codec import Tree, parse
 from runback.core.compare.difference import first_difference
 from runback.core.log import found_tools
 from runback.core.log.diagnostics import Gap, StopReason
@@ -22,6 +23,7 @@ from runback.core.log.entries import END_OF_TIME, StepRecord
 from runback.core.log.gaps import gaps_of, is_fully_stored, obstacle_to_replay
 from runback.core.log.recording import Recording
 from runback.core.log.request import StepRequest, is_same_call
+from runback.core.log.timeline import is_within
 from runback.core.log.vocabulary import COMPLETED_STATUSES
 from runback.core.mismatch import Mismatch
 from runback.core.policy import approvals
@@ -126,6 +128,9 @@ class ReplayMode(Mode):
             return replay._replace(source=Source.LIVE, facts=approvals.kept(step))
         if is_fully_stored(step):
             return replay
+        if step.status == "withheld" and self.has_fault:
+            # The fork has shown what it was made for, and the agent has repeated all of it.
+            return self.halt(f"the fork ended at step {step.number}", StopReason.WITHHELD)
         self.diagnostics.gaps += gaps_of(step, with_result=False)
         obstacle = obstacle_to_replay(step)
         return self.cannot_tell(obstacle) if obstacle else replay
@@ -171,6 +176,23 @@ class ReplayMode(Mode):
     def copies(self, served: StepRecord, tick: Callable[[], int]) -> Iterator[StepRecord]:
         """Yields the run's own records of the steps inside a replayed step. Only a fork has any."""
         return iter(())
+
+    # Faults
+
+    @cached_property
+    def has_fault(self) -> bool:
+        """Whether the run is a fork with a fault, or repeats one."""
+        change = self.recording.launch.change
+        return change is not None and "fault" in parse(change)
+
+    def is_backing_off(self, task: str) -> bool:
+        """Whether a sleep of this task is likely to be the pause after a fault."""
+        first = self._first_faulted_step
+        return first is not None and self.matcher.is_matched(first) and is_within(first.task, task)
+
+    @cached_property
+    def _first_faulted_step(self) -> StepRecord | None:
+        return next((step for step in self.recording.records if "fault" in step.facts), None)
 
     # Starting from a checkpoint
 

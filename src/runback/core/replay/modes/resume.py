@@ -143,7 +143,7 @@ class ResumeMode(ReplayMode):
     def _restart(self, step: StepRecord, request: StepRequest, facts: Facts) -> Decision:
         """Decides about an interrupted step whose function would have to start afresh."""
         inside = list(self.matcher.descendants(step))
-        wait = _wait_before_retry(step, request)
+        wait = wait_before_retry(step, request)
         ruling = self.policy.evaluate(request)
         is_approved = ruling.needs_a_person and "approved_by" in step.facts
         is_allowed = ruling.decision == ALLOWED or is_approved
@@ -193,7 +193,7 @@ class ResumeMode(ReplayMode):
         """Whether the step whose error ended the run can run again without asking anybody."""
         if any(map(ledger.may_have_acted, self.matcher.descendants(step))):
             return False
-        return _wait_before_retry(step, replace(request, can_settle=False)) is None
+        return wait_before_retry(step, replace(request, can_settle=False)) is None
 
     def _retry(self, step: StepRecord, request: StepRequest) -> Decision:
         failed = [step, *self.matcher.descendants(step)]
@@ -208,7 +208,7 @@ class ResumeMode(ReplayMode):
         self.order.skip_ordering(steps)
 
 
-def _wait_before_retry(step: StepRecord, request: StepRequest) -> WaitFor | None:
+def wait_before_retry(step: StepRecord, request: StepRequest) -> WaitFor | None:
     """Returns what a step with an unknown outcome has to wait for before it may run again."""
     if not (step.effect or request.effect) or step.kind == "undo" or request.is_inferred:
         return None
