@@ -134,7 +134,7 @@ def fork(
         plan_skip(parent, spec.change.at)
     change, lost = inherit(parent, spec.change)
     diagnostics = run(replace(spec, change=change), parent).diagnostics
-    child = load(open_store(spec.store), spec.run)
+    child = load(open_store(spec.store), spec.run, parent)
     mismatch = diagnostics.mismatch
     has_failed = child.closing and child.closing.status == "failed" and not diagnostics.applied
     if has_failed or (mismatch and mismatch.reason == "missing" and mismatch.got is None):

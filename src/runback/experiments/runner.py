@@ -167,7 +167,7 @@ class ExperimentRunner:
             run = new_id()
             try:
                 made = self.fork(parent, change, run, must_apply=must_apply)
-                return self.judged(made)._replace(lost=lost)
+                return self.judged(made, parent)._replace(lost=lost)
             except Outage:
                 raise
             except Error as error:
@@ -176,7 +176,7 @@ class ExperimentRunner:
             lost += (run,)
         return Trial(new_id(), None, "unverifiable", "the experiment was interrupted", lost)
 
-    def judged(self, made: Fork) -> Trial:
+    def judged(self, made: Fork, parent: Recording | None = None) -> Trial:
         """A fork that stopped at a withheld effect is judged as far as it got."""
         if made.first_mismatch:
             reason = f"the agent left the recording: {made.first_mismatch}"
@@ -191,8 +191,8 @@ class ExperimentRunner:
             # The fork saw other files than the run would have, whatever the change was.
             return Trial(made.id, made, "unverifiable", str(missing[0]))
         # A model that is down makes every fork fail, which says nothing about the change.
-        failure = _model_failure(load(self.store, made.id))
-        if failure and failure != _model_failure(load(self.store, made.parent)):
+        failure = _model_failure(load(self.store, made.id, parent))
+        if failure and failure != _model_failure(parent or load(self.store, made.parent)):
             return Trial(made.id, made, "unverifiable", failure)
         if self.check is None:
             return Trial(made.id, made, "done")

@@ -105,7 +105,8 @@ def _seed_of(store: str) -> str:
 
 
 def run_again(spec: RerunSpec, recording: Recording, stdout: Output) -> RunReport:
-    return run(spec, invocation_of(spec, recording), partial(start_cold, stdout))
+    invocation = invocation_of(spec, recording)
+    return run(spec, invocation, partial(start_cold, stdout), recording=recording)
 
 
 def invocation_of(spec: RerunSpec, recording: Recording) -> AgentCommand:
@@ -201,9 +202,17 @@ def recorded_environment(launch: Launch, *, is_offline: bool) -> dict[str, str]:
 
 
 def run(
-    spec: RunSpec, invocation: AgentCommand, start: ProcessStarter, within: Path | None = None
+    spec: RunSpec,
+    invocation: AgentCommand,
+    start: ProcessStarter,
+    within: Path | None = None,
+    recording: Recording | None = None,
 ) -> RunReport:
-    """Runs the agent to its end. `within` is a swept folder in which to make the handoff folder."""
+    """Runs the agent to its end.
+
+    `within` is a swept folder in which to make the handoff folder. `recording` is the run that a
+    rerun follows, if the caller has loaded it.
+    """
     _check(invocation)
     if not isinstance(spec, RecordSpec) and spec.path_mapping:
         in_copy = wrapper_in_copy if invocation.is_wrapper else command_in_copy
@@ -231,7 +240,7 @@ def run(
                 wrapper.add_findings(report.diagnostics)
             return report
 
-        return supervise(spec, process, collect)
+        return supervise(spec, process, collect, recording)
 
 
 def _check(invocation: AgentCommand) -> None:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from runback.core.errors import Error
 from runback.core.log.ending import Ending
+from runback.core.log.recording import Recording
 from runback.core.log.vocabulary import RunStatus
 from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for, settings_of
@@ -90,8 +91,16 @@ def leased(spec: S) -> Iterator[S]:
         lease.forget()
 
 
-def supervise(spec: RunSpec, process: Process, collect: Callable[[int], RunReport]) -> RunReport:
-    """Waits for the process, has `collect` make a report from its exit code, and closes the run."""
+def supervise(
+    spec: RunSpec,
+    process: Process,
+    collect: Callable[[int], RunReport],
+    parent: Recording | None = None,
+) -> RunReport:
+    """Waits for the process, has `collect` make a report from its exit code, and closes the run.
+
+    `parent` is a fork's parent, if the caller has loaded it.
+    """
     with _forwarding_signals(process) as received:
         code = process.wait()
         was_killed = code < 0
@@ -101,16 +110,23 @@ def supervise(spec: RunSpec, process: Process, collect: Callable[[int], RunRepor
             if mapping:
                 report.outcome = mapping.recorded(report.outcome)
         if isinstance(spec, _WritingSpec) and spec.run:
-            close_journal(spec, report, was_interrupted=was_killed or bool(received))
+            was_interrupted = was_killed or bool(received)
+            close_journal(spec, report, parent, was_interrupted=was_interrupted)
     if signal.SIGINT in received and not isinstance(spec, RecordSpec):
         raise KeyboardInterrupt
     return report
 
 
-def close_journal(spec: _WritingSpec, report: RunReport, *, was_interrupted: bool = False) -> None:
+def close_journal(
+    spec: _WritingSpec,
+    report: RunReport,
+    parent: Recording | None = None,
+    *,
+    was_interrupted: bool = False,
+) -> None:
     store = open_store(spec.store)
     try:
-        recording = load(store, spec.run)
+        recording = load(store, spec.run, parent)
         holds_lease = store.lease(spec.run)[0] == spec.token
         if recording.closing or not holds_lease:
             return

@@ -115,11 +115,14 @@ class StoredRun(NamedTuple):
     read: Callable[[Ref], bytes]
 
 
-def load(store: RunSource, run: str) -> Recording:
-    return load_stored(store, run).recording
+def load(store: RunSource, run: str, parent: Recording | None = None) -> Recording:
+    """Loads a run. For a fork, `parent` spares loading the parent again if it is still the same."""
+    return load_stored(store, run, known_parent=parent).recording
 
 
-def load_stored(store: RunSource, run: str, length: int = _WHOLE) -> StoredRun:
+def load_stored(
+    store: RunSource, run: str, length: int = _WHOLE, known_parent: Recording | None = None
+) -> StoredRun:
     """Loads a run as it was when it had `length` entries."""
     row = store.run(run)
     if row is None:
@@ -140,7 +143,7 @@ def load_stored(store: RunSource, run: str, length: int = _WHOLE) -> StoredRun:
     parent_values = None
     shared_steps = []
     if branch := opening.branch:
-        parent, parent_values, _ = _parent(store, run, row, branch)
+        parent, parent_values = _parent(store, run, row, branch, known_parent)
         shared_steps = [step for step in parent.records if step.number < branch.at]
     values = Unpacker(entries, [each.content for each in rows], store.blob, parent_values)
     entries, rows = entries[:length], rows[:length]
@@ -184,11 +187,17 @@ def load_stored(store: RunSource, run: str, length: int = _WHOLE) -> StoredRun:
     return StoredRun(recording, values, read_verified)
 
 
-def _parent(store: RunSource, run: str, row: RunRow, branch: ForkPoint) -> StoredRun:
+def _parent(
+    store: RunSource, run: str, row: RunRow, branch: ForkPoint, known: Recording | None
+) -> tuple[Recording, Unpacker]:
     """Loads a fork's parent as it was when the fork was made."""
     older = store.run(branch.run)
     if (older and older.key >= row.key) or not 0 < branch.length < _WHOLE:
         raise Damaged(store.place, f"run {run} is older than its parent")
+    if known and older and not (older.stage or known.worker_paths):
+        is_same = (known.id, known.length, known.link) == (branch.run, branch.length, branch.link)
+        if is_same and isinstance(known.stored, Unpacker):
+            return known, known.stored
     parent = load_stored(store, branch.run, branch.length)
     links = [(parent.recording.length, parent.recording.link)]
     if parent.recording.pruning:
@@ -196,7 +205,7 @@ def _parent(store: RunSource, run: str, row: RunRow, branch: ForkPoint) -> Store
         links += parent.recording.pruning.former
     if (branch.length, branch.link) not in links:
         raise Damaged(store.place, f"run {branch.run} is not as it was when {run} was forked")
-    return parent
+    return parent.recording, parent.values
 
 
 def _verified(store: RunSource, run: str, rows: list[EntryRow]) -> list[Entry]:

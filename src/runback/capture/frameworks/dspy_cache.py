@@ -120,6 +120,7 @@ def _get_in_rerun(task: TaskContext, cache: Any, given: dict[str, Any]) -> Any:
         is_repeating = run.replayer.mode.next_expected() is not None
 
     if isinstance(mode, ForkMode) and not is_repeating:
+        mode.has_used_change = True
         change = mode.change
         if step and step.number == change.at and change.result is not None:
             return _hit(task, recorded, None)

@@ -32,8 +32,7 @@ class LaterWrites:
         self._writers: dict[str, dict[str, set[int]]] = {}
         """For each path and table, the recorded steps that wrote to it."""
         for number, path, table in writes:
-            if number >= mode.change.at:
-                self._writers.setdefault(path, {}).setdefault(table, set()).add(number)
+            self._writers.setdefault(path, {}).setdefault(table, set()).add(number)
         for numbers in self._all_writers():
             # A write is also noted for each step around the one that made it.
             steps = [mode.recording.step(number) for number in numbers]
@@ -73,10 +72,12 @@ class LaterWrites:
 
     def _report(self, step: StepState, path: str, read: list[str]) -> None:
         diagnostics = self._mode.diagnostics
-        if step.number < self._mode.change.at or diagnostics.mismatch or diagnostics.stopped:
+        position = self._mode.change.at
+        if step.number < position or diagnostics.mismatch or diagnostics.stopped:
             return
         by_table = self._writers.get(path, {})
-        numbers = sorted({number for table in read for number in by_table.get(table, ())})
+        writers = {number for table in read for number in by_table.get(table, ())}
+        numbers = sorted(number for number in writers if number >= position)
         with unrecorded():
             if not (numbers and os.path.lexists(path)):
                 return

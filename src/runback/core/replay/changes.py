@@ -61,6 +61,24 @@ class Change(msgspec.Struct, frozen=True):
     """Whether every model call and read runs live."""
     fault: Fault | None = None
 
+    def before_position(self) -> Change:
+        """Returns the change without the parts that make no difference before the position."""
+        return msgspec.structs.replace(
+            self,
+            result=None,
+            state={},
+            edit=ModelEdit(),
+            resample=False,
+            refresh=(),
+            tools={},
+            code=False,
+            swaps={},
+            only=None,
+            is_sampled=False,
+            kept={},
+            fresh=False,
+        )
+
     def is_in_force(self, label: str, number: int) -> bool:
         return number >= self.kept.get(label, 0)
 

@@ -105,7 +105,7 @@ class Warm:
             run = _Run(spec, self._root, self._kind(key, how) if key else None)
             self._runs.add(run)
         try:
-            report = launcher.run(spec, how, partial(self._begin, run, stdout), run.root)
+            report = launcher.run(spec, how, partial(self._begin, run, stdout), run.root, recording)
             if not (run.is_overdue and report.died):
                 return report
         except Error:

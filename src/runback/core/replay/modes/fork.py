@@ -39,15 +39,10 @@ from runback.core.settings import Settings
 class ForkMode(ReplayMode):
     def __init__(self, run: str, recording: Recording, settings: Settings, change: Change) -> None:
         super().__init__(recording, settings)
-        self.change = change
-        self._run = run
         self._settings = settings
-        self._count = change.at - 1
         self._effects = ForkEffects(change.allow_effects)
-        self._targets = ForkTargets(change, recording, self.matcher, self._effects)
-        self._position = next(step for step in recording.records if step.number == change.at)
-        self._around_position = {step.number for step in steps_around(recording, change.at)}
-        self._result = result_at_position(recording, change)
+        self.has_used_change = False
+        """Whether an adapter has acted on the change before the fork's first step of its own."""
         self._has_branched = False
         """Whether the fork has taken a step of its own, at or after the position."""
         self._has_diverged = False
@@ -57,6 +52,26 @@ class ForkMode(ReplayMode):
         """Whether a person's answer has come from anywhere but the recording."""
         self._own_numbers: dict[int, int] = {}
         """The fork's own number for each recorded step that it has matched since the position."""
+        self.retarget(run, change)
+
+    def retarget(self, run: str, change: Change) -> None:
+        """Sets the fork's id and change. A copy of a parked process calls this again.
+
+        So a subclass derives whatever depends on the change here, and not in its constructor.
+        """
+        recording = self.recording
+        self.change = change
+        self._run = run
+        self._count = change.at - 1
+        self._targets = ForkTargets(change, recording, self.matcher, self._effects)
+        self._position = recording.timeline.steps[change.at]
+        self._around_position = {step.number for step in steps_around(recording, change.at)}
+        self._result = result_at_position(recording, change)
+
+    @property
+    def can_retarget(self) -> bool:
+        """Whether the agent has only repeated its recording, as it would have under any change."""
+        return self.is_on_course and not (self._has_diverged or self.has_used_change)
 
     @property
     def sandbox(self) -> Sandbox:
