@@ -10,7 +10,9 @@ from runback.cli import cohort, gate_report, options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal
 from runback.core.errors import Error
+from runback.experiments.gate.executor import RECORDED_ARGUMENTS
 from runback.experiments.gate.results import GateReport
+from runback.experiments.gate.trials import DIFFERS_UNDER_BASE
 
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -96,6 +98,10 @@ def command(
     show(report, as_json)
     if given["dry_run"]:
         return 0
+    is_stale = any(row.reason == DIFFERS_UNDER_BASE for row in report.rows)
+    if is_stale and words and RECORDED_ARGUMENTS not in words:
+        advice = f"If each run needs its own arguments, end the command with {RECORDED_ARGUMENTS}."
+        Terminal(stderr=True).line(hint(advice))
     _suggest(report, is_kept=is_kept)
     return EXIT_CODES[report.verdict]
 

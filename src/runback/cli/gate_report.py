@@ -170,7 +170,7 @@ def _policy(report: GateReport) -> Iterator[str]:
 
 
 def _cost(before: Spending, after: Spending) -> Iterator[str]:
-    if not (before.model_calls or after.model_calls):
+    if not after.model_calls:
         return
     parts = []
     if before.cost is not None and after.cost is not None:

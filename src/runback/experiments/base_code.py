@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import subprocess
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -42,6 +42,17 @@ class BaseCode(NamedTuple):
         """Maps the repository to the copy."""
         root, copy = str(self.root), str(self.copy)
         return PathMapping(root, copy, root, copy)
+
+    def require_inside(self, run: Recording, command: Sequence[str]) -> None:
+        """Raises `Error` if the run's own command would start code outside the repository."""
+        launch = run.launch
+        if command or launch.is_foreign or launch.imported:
+            return
+        if not Path(launch.directory).is_relative_to(self.root):
+            raise Error(
+                f"The run was recorded in {launch.directory}, outside this repository.",
+                "Give the command that runs the agent here with `command=`.",
+            )
 
     def changed_files(self) -> list[str]:
         """Returns the files that differ from the commit's, and the new ones that git would add."""

@@ -80,13 +80,7 @@ class _BaseExecutor:
 
     def run(self, spec: ExperimentSpec, recording: Recording) -> RunReport:
         paths = self._base.paths
-        directory = recording.launch.directory
-        is_here = Path(directory).is_relative_to(self._base.root)
-        if not (spec.command or is_here):
-            raise Error(
-                f"The run was recorded in {directory}, outside this repository.",
-                "Give the command that runs the agent here with `command=`.",
-            )
+        self._base.require_inside(recording, spec.command)
         command = tuple(map(paths.moved, spec.command))
         spec = replace(spec, worker_paths=paths, is_base=True, command=command)
         recording = replace(recording, worker_paths=paths)

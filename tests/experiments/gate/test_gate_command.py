@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -43,12 +44,13 @@ TOOLS = """
 pytestmark = pytest.mark.slow
 
 
-def decide(prompt):
+def decide(prompt, usual=200):
     system, order = prompt.messages[0].text, prompt.messages[1].text
     calls = [tool_call("look_up", order=order)]
     if "twice" in system:
         calls += [tool_call("look_up", order=order), tool_call("look_up", order="other")]
-    calls.append(tool_call("refund", order=order, cents=400 if "generous" in system else 200))
+    cents = {"Help.": usual, "Be generous.": 400}.get(system, 200)
+    calls.append(tool_call("refund", order=order, cents=cents))
     turn = sum(message.role == "assistant" for message in prompt.messages)
     return calls[turn] if turn < len(calls) else "Done."
 
@@ -101,14 +103,16 @@ def test_a_prompt_that_changes_a_refund_fails(gate, server, tmp_path):
     assert (git("status", "--short"), git("worktree", "list"), index) == before
 
 
-def test_more_reads_in_a_bundle_are_equivalent_and_leave_the_store_alone(gate, journal, tmp_path):
+def test_more_reads_in_a_bundle_are_equivalent_and_leave_no_trace(gate, journal, server, tmp_path):
     bundle = tmp_path / "runs.runback"
     journal.export(["last"], bundle)
     edit("../src/desk/prompts.py", "Help.", "Look twice.")
+    # The control slips, so its refund runs contained, and must not reach the ignored ledger.
+    server.answer = model_that(partial(decide, usual=300))
     assert "never run" in gate(bundle, "--base", "HEAD", code=2)
     command = "--", sys.executable, "agent.py", "{args}"
     report = json.loads(gate(bundle, "--base", "HEAD", "--json", *command, code=0))
-    assert (report["equivalent"], report["pairs"]) == (1, {"total": 1, "worse": 0, "better": 0})
+    assert (report["equivalent"], report["pairs"]) == (1, {"total": 1, "worse": 0, "better": 1})
     assert (len(journal.runs()), journal.experiments()) == (1, [])
 
 
@@ -126,17 +130,22 @@ def test_code_that_no_run_executed_is_named(gate, server):
 
 
 def test_a_new_policy_names_the_calls_that_would_wait(gate):
-    Path("runback.toml").write_text('[tools.refund]\napproval = "cents > 500"\n')
-    gate("--base", "HEAD", code=0)
-    edit("runback.toml", "500", "100")
-    assert "1 call of refund would now wait for approval" in gate("--base", "HEAD", code=1)
+    rules = '[tools.refund]\napproval = "cents > 100"\n[tools.look_up]\napproval = "order == \'B\'"'
+    Path("runback.toml").write_text(rules)
+    printed = gate("--base", "HEAD", code=1)
+    assert "1 call of refund would now wait for approval" in printed
+    assert "look_up" not in printed
 
 
-def test_a_base_that_cannot_be_found_is_a_usage_error(gate, monkeypatch, tmp_path):
+def test_a_wrong_base_or_checkout_is_never_a_pass(gate, monkeypatch, tmp_path):
     assert "names no commit" in gate("--base", "--all", code=2)
     assert "needs --base" in gate(code=2)
     monkeypatch.chdir(tmp_path)
     assert "inside the git repository" in gate("--base", "HEAD", code=2)
+    git("clone", "--depth=1", (tmp_path / "repo").as_uri(), "clone")
+    monkeypatch.chdir("clone")
+    assert "shallow" in gate("--base", "HEAD~1", code=2)
+    assert "outside this repository" in gate("--base", "HEAD", code=3)
 
 
 def test_a_cohort_of_a_code_change_has_the_recorded_commit_as_its_control(gate, journal, server):

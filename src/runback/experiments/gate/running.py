@@ -28,6 +28,7 @@ from runback.experiments.sweep.comparing import added_findings
 from runback.experiments.worker_failures import Outage
 from runback.query.cost import Spending, from_position, total
 from runback.runtime.base.configuration import find_settings
+from runback.runtime.base.redacting import redactor_for
 from runback.store import Store
 from runback.store.reader import load
 
@@ -180,6 +181,8 @@ class _GateRun:
         except Error as error:
             # Without its samples the run is not tried again.
             row = replace(row, result="unverifiable", reason=error.message, samples=())
+        if row.reason:
+            row = replace(row, reason=redactor_for().redact_text(row.reason))
         reached = self._watch.reached[row.run].union(row.reached)
         edited = self._watch.edited_tools[row.run].union(row.edited_tools)
         return replace(row, reached=tuple(sorted(reached)), edited_tools=tuple(sorted(edited)))
@@ -189,6 +192,9 @@ class _GateRun:
 
     def _replay(self, run: Recording, _: GateRow) -> GateRow:
         run.require_content()
+        if self._base:
+            # Otherwise the replay would test the code of another checkout.
+            self._base.require_inside(run, self._plan.command)
         row = trials.replay(self._runner, run)
         row = replace(row, effects=tuple(dict.fromkeys(step.name for step in effects_of(run))))
         if stale := self._files_from_recording(run):

@@ -21,6 +21,7 @@ from runback.experiments.runner import ExperimentRunner, Trial
 from runback.experiments.worker_failures import Outage
 from runback.query import formatting
 from runback.query.cost import Spending, from_position
+from runback.runtime.base.redacting import redactor_for
 
 PENDING = "pending"
 """The result of a run that drifts and has not been forked yet. It is never stored."""
@@ -119,7 +120,8 @@ def add_sample(
             changed = changed._replace(arm=replace(changed.arm, differences=differences))
 
     if not row.samples and changed.recording:
-        row = replace(row, from_original_world=changed.from_original_world)
+        if changed.arm.differences:
+            row = replace(row, from_original_world=changed.from_original_world)
         if changed.recording.is_complete and not changed.arm.reason:
             before, after = (from_position(each, 0, prices) for each in (run, changed.recording))
             row = replace(row, before=before, after=after)
@@ -159,10 +161,15 @@ def _fork(
         trial = runner.trial(run, replace(change, at=start), must_apply=False)
     fork, spent = runner.fork_and_cost(trial, prices)
     if not (fork and trial.fork):
-        return _Forked(Arm(reason=trial.reason), fork, spent)
+        return _Forked(_redacted(Arm(reason=trial.reason)), fork, spent)
     arm = _compared(runner, trial, run, fork, row.recorded, settings)
     spent += runner.check_cost(fork.id)
-    return _Forked(arm, fork, spent, len(trial.fork.from_original_world))
+    return _Forked(_redacted(arm), fork, spent, len(trial.fork.from_original_world))
+
+
+def _redacted(arm: Arm) -> Arm:
+    """The reason may quote an error or a check's output, which no journal has redacted."""
+    return replace(arm, reason=redactor_for().redact_text(arm.reason)) if arm.reason else arm
 
 
 def _compared(

@@ -40,6 +40,10 @@ def report(store: Store, plan: Plan, rows: Sequence[GateRow]) -> GateReport:
     p_value = min(1.0, 1 / max(evidence.evidence(tallies), 1)) if pairs["total"] else None
     sources = msgspec.convert(plan.details.get("sources", ()), list[ChangedSource])
     reached = {name for row in rows for name in row.reached}
+    untested_code = tuple(unreached(sources, reached))
+    untested_tools = tuple(sorted({name for row in rows for name in row.edited_tools}))
+    if verdict == "pass" and (untested_code or untested_tools):
+        reason += ", but some changed code was not tested"
     return GateReport(
         id=plan.id,
         started=to_datetime(plan.started),
@@ -58,8 +62,8 @@ def report(store: Store, plan: Plan, rows: Sequence[GateRow]) -> GateReport:
         before=total(row.before for row in rows),
         after=total(row.after for row in rows),
         spent=total(each.spent for each in (*rows, plan.weakness) if each),
-        unreached=tuple(unreached(sources, reached)),
-        untested_tools=tuple(sorted({name for row in rows for name in row.edited_tools})),
+        unreached=untested_code,
+        untested_tools=untested_tools,
         rows=tuple(rows),
         checked_with=plan.checked_with,
         weakness=plan.weakness,
@@ -100,11 +104,9 @@ def _verdict(rows: Sequence[GateRow], tallies: dict[str, Tally], pending: int) -
         return "inconclusive", f"{len(unjudged)} of {count(len(rows), 'run')} could not be judged"
     if by_pairs == "inconclusive":
         return "inconclusive", "the samples cannot tell the differences from the model's own noise"
-    if _is_too_noisy(tallies):
-        return (
-            "inconclusive",
-            "most controls differ from their recordings too, which hides a change",
-        )
+    hidden = sum(map(_always_differs, tallies.values()))
+    if len(unjudged) + hidden > _MAX_UNJUDGED * len(rows):
+        return "inconclusive", f"in {count(hidden, 'run')} the control differs too often to tell"
     if improved := sum(row.is_improved for row in rows):
         return "pass", f"the check now passes {count(improved, 'run')} that it failed"
     if any(tally.differing for tally in tallies.values()):
@@ -112,13 +114,9 @@ def _verdict(rows: Sequence[GateRow], tallies: dict[str, Tally], pending: int) -
     return "pass", "no effect changed"
 
 
-def _is_too_noisy(tallies: dict[str, Tally]) -> bool:
-    """Whether most of the runs keep differing under both versions of the code."""
-    hidden = sum(
-        tally.pairs >= _MIN_PAIRS_FOR_NOISE and tally.differing == tally.pairs
-        for tally in tallies.values()
-    )
-    return 2 * hidden > len(tallies)
+def _always_differs(tally: Tally) -> bool:
+    """If such a run is not held against the change, its control differs too, and could hide one."""
+    return tally.pairs >= _MIN_PAIRS_FOR_NOISE and tally.differing == tally.pairs
 
 
 def _effect_changes(rows: Sequence[GateRow]) -> Iterator[EffectChange]:
