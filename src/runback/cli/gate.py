@@ -10,7 +10,7 @@ from runback.cli import cohort, gate_report, options
 from runback.cli.hints import hint
 from runback.cli.terminal import Terminal
 from runback.core.errors import Error
-from runback.experiments.gate.executor import RECORDED_ARGUMENTS
+from runback.experiments.conversations import RECORDED_ARGUMENTS
 from runback.experiments.gate.results import GateReport
 from runback.experiments.gate.trials import DIFFERS_UNDER_BASE
 
