@@ -182,3 +182,20 @@ def test_a_retry_after_a_disconnection_sends_mail_twice(sweep):
     with MailServer() as mail:
         [finding] = sweep(agent, "lost_answer").findings
     assert (finding.kind, finding.name, mail.connections) == ("repeated_effect", "smtp.sendmail", 1)
+
+
+@pytest.mark.parametrize(("ending", "count"), [("", 1), (" ON CONFLICT DO NOTHING", 0)])
+def test_a_transaction_whose_commit_is_lost_may_insert_twice(sweep, postgres_server, ending, count):
+    import psycopg
+
+    def agent():
+        for _ in range(2):
+            with suppress(psycopg.OperationalError):
+                with psycopg.connect(postgres_server) as connection:
+                    connection.execute("CREATE TEMPORARY TABLE refunds (cents int)")
+                    connection.execute(f"INSERT INTO refunds VALUES (5){ending}")
+                return
+
+    found = sweep(agent, "lost_answer")
+    assert [each.kind for each in found.findings] == ["repeated_effect"][:count]
+    assert [case.name for case in found.covered] == ["postgres.COMMIT"]

@@ -188,8 +188,9 @@ class ForkAnalysis:
 
         known = [entry for entry in standing(self.ledger) if entry.is_answered]
         if known and self._could_have_undone() and (has_failed or self._gives_up(told, missing)):
+            # One missing undo is the cause wherever the run fails, so its first effect names it.
             summary = f"the run fails with {known[0].name} standing, and {missing[0].name} not done"
-            yield self.finding("partial_effects", known[0].name, summary)
+            yield self.finding("partial_effects", self._expected[0].name, summary)
 
     def _missing(self) -> list[Entry]:
         """Returns the good run's effects that did not take place."""
@@ -208,7 +209,7 @@ class ForkAnalysis:
             return False
         messages = [entry for entry in stand if entry.subject & _MESSAGES]
         own = effect.subject.difference(*(e.subject for e in stand if e not in messages))
-        texts = [(self._text_of(entry), True) for entry in messages if not entry.subject >= own]
+        texts = [(self._text_of(entry), True) for entry in messages]
         texts += [(line, line is told.lines[-1] and not has_failed) for line in told.lines]
         return any(says_done(text, effect.subject, own, is_final=final) for text, final in texts)
 

@@ -105,9 +105,12 @@ class RunSweep:
                 self.leave_out(fault, "drift", f"the agent does not repeat the run: {reason}")
             elif is_only_replay:
                 self._cases[fault] = self.case_of(fault)
-            elif is_in_flight and not self._planner.acts(step):
-                reason = f"{step.name} seems only to read, but a resume asks a person unless it has"
-                self.leave_out(fault, "unlabelled", f"{reason} effect = false in runback.toml")
+            elif is_in_flight and not (self._planner.acts(step) or "idempotent" in step.facts):
+                reason = (
+                    f"{step.name} was not seen to change anything, but a resume asks a person "
+                    "about it until it is labelled as a read"
+                )
+                self.leave_out(fault, "unlabelled", reason)
             else:
                 to_fork.append(fault)
         return to_fork

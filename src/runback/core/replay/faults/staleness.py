@@ -22,13 +22,14 @@ _STATE_WORDS = stems(
 )
 _WHAT_HAPPENED = re.compile(r"(?:ed|s)(?:_|$)")
 """Matches a field such as `refunded_cents` or `payments`, and not one such as `order_id`."""
+_ONLY_PROTOCOL = re.compile(r"smtp\.|postgres\.(?:connect|BEGIN|COMMIT|ROLLBACK|SET)$")
 _PAGE_FIELDS = frozenset(("data", "results", "records", "rows", "entries", "events"))
 _MAX_VALUES = 2000
 
 
 def may_show(recording: Recording, read: StepRecord, effect: StepRecord) -> bool:
     """Whether the read's answer could depend on whether the effect has taken place."""
-    if read.name.startswith("smtp.") or read.name == "postgres.connect":
+    if read.kind == "service" and (read.effect or _ONLY_PROTOCOL.match(read.name)):
         return False
     if read.kind == effect.kind == "service":
         return read.name.partition(".")[0] == effect.name.partition(".")[0]
