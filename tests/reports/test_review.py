@@ -327,14 +327,15 @@ def test_a_signoff_goes_stale_when_its_own_run_goes_on_under_another_policy(jour
 def test_a_later_run_whose_values_are_gone_is_named_and_not_passed(journal, desk):
     desk("signed"), desk("later", instructions="Be kind.")
     journal.signoff("signed", **SIGNOFF)
-    [signoff] = review(journal.show("signed"), dict, [expired(journal.show("later"))]).signoffs
+    later = [expired(journal.show("later"))]
+    [signoff] = review(journal._store, journal.show("signed"), dict, later).signoffs
     assert (signoff.is_stale, signoff.unchecked) == (False, ("later",))
 
 
 def test_a_run_with_no_values_or_no_code_is_reviewed(journal, server, write, capsys):
     Desk(server).record()
     journal.signoff("desk", **SIGNOFF)
-    report = review(expired(journal.show("desk")), lambda _: None, [])
+    report = review(journal._store, expired(journal.show("desk")), lambda _: None, [])
     [action] = report.actions
     assert (report.signoffs, report.expired_remarks, action.reversal.command) == ((), 1, None)
     assert (action.input, action.availability["input"]) == (None, "expired")

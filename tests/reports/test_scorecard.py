@@ -31,7 +31,7 @@ def test_what_was_not_measured_is_left_out_and_what_was_may_be_zero(journal, cap
     card = json.loads(printed(capsys, "scorecard", "--json"))
     assert [name for name, value in card.items() if value is None] == [
         *("accepted_quality", "traceability", "failure_handling"),
-        *("recovery_time", "waiting_time"),
+        *("recovery_time", "waiting_time", "deciding_time", "correcting_time"),
     ]
     assert (card["manual_intervention_rate"], card["preventable_retries"]) == (0, 0)
     assert (card["total_effort"]["tokens"], card["total_effort"]["cost"]) == (None, None)

@@ -32,6 +32,11 @@ class Page(HTMLParser):
     def links(self):
         return [found["href"] for tag, found in self.elements if tag == "a"]
 
+    def seen_by(self, action):
+        attributes = [found for _, found in self.elements]
+        start = next(n for n, found in enumerate(attributes) if found.get("action") == action)
+        return next(found["value"] for found in attributes[start:] if found.get("name") == "seen")
+
     def value_of(self, name):
         return next(found["value"] for _, found in self.elements if found.get("name") == name)
 
@@ -51,6 +56,10 @@ class Visitor:
     def post(self, path, status=200, /, **form):
         answer = self.client.post(path, data=form, headers={"Origin": "http://localhost"})
         return self._settled(answer, status)
+
+    def send(self, page, action, status=200, /, **form):
+        """Opens a page, and posts its form for `action` with the state that the form carries."""
+        return self.post(action, status, seen=self.get(page).seen_by(action), **form)
 
     def _settled(self, answer, status):
         while answer.location or "Refresh" in answer.headers:

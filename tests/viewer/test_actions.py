@@ -26,13 +26,10 @@ def test_a_call_is_edited_approved_resumed_and_rolled_back(visitor, journal, des
     assert "retry of 8" in page.text
 
     decision = "/runs/refund/steps/12/decision"
-    assert "is not a name" in visitor.post(decision, 400, decision="approve", by=" ").text
-    edit = {"decision": "edit", "by": "reviewer", "back": "inbox"}
-    assert "not valid JSON" in visitor.post(decision, 400, **edit, arguments="{").text
-    assert "is decided" in visitor.post(decision, **edit, arguments='{"cents": 5}').text
-    assert "already approved" in visitor.post(decision, 400, decision="approve", by="other").text
+    edit = {"decision": "edit", "by": "reviewer", "arguments": '{"order_id": "A-1", "cents": 5}'}
+    assert "Approved with changes" in visitor.send("/inbox", decision, **edit).text
     assert ledger() == ["reserved"]
-    assert "approved by reviewer with edits" in visitor.post("/runs/refund/resume").text
+    assert "approved by reviewer with edits" in visitor.send("/inbox", "/runs/refund/resume").text
     assert ledger() == ["reserved", "refunded 5"]
 
     plan = visitor.post("/runs/refund/rollback", to="11")
@@ -63,9 +60,13 @@ def test_a_call_is_rejected_and_a_question_answered(visitor, journal, write):
             runback.agent(lambda agent=agent: agent()).with_options(id=id)()
     assert "Who?" in visitor.get("/inbox").text
 
-    visitor.post("/runs/pay/steps/1/decision", decision="reject", by="reviewer", reason="too much")
+    visitor.send(
+        "/inbox", "/runs/pay/steps/1/decision", decision="reject", by="reviewer", reason="too much"
+    )
     assert visitor.get("/inbox").value_of("by") == "reviewer"
-    visitor.post("/runs/ask/steps/1/decision", decision="answer", by="reviewer", answer="42")
+    visitor.send(
+        "/inbox", "/runs/ask/steps/1/decision", decision="answer", by="reviewer", answer="42"
+    )
     assert journal.show("pay", 1).decision == "rejected"
     assert journal.show("ask", 1).output == "42"
     assert journal.inbox() == []
@@ -74,10 +75,12 @@ def test_a_call_is_rejected_and_a_question_answered(visitor, journal, write):
 def test_an_effect_in_doubt_is_settled(visitor, journal, desk):
     desk("crash")
     assert "outcome unknown" in visitor.get("/inbox").text
-    visitor.post("/runs/crash/steps/1/decision", decision="done", result='"sent"', by="Ada")
+    decision = "/runs/crash/steps/1/decision"
+    seen = visitor.get("/inbox").seen_by(decision)
+    visitor.post(decision, decision="done", result="sent", by="Ada", seen=seen)
     assert journal.show("crash", 1).output == "sent"
-    stale = visitor.post("/runs/crash/steps/1/decision", 400, decision="not_done", by="Bob")
-    assert "already settled as done, by Ada" in stale.text
+    stale = visitor.post(decision, 409, decision="not_done", by="Bob", seen=seen)
+    assert "Settled: it happened. send_mail, by Ada" in stale.text
     assert journal.show("crash", 1).output == "sent"
     assert "done, by Ada" in visitor.get("/runs/crash/steps/1").text
 
@@ -190,5 +193,7 @@ def test_what_a_rollback_left_is_shown_and_closed(visitor, journal):
     assert "Rollback incomplete" in visitor.get("/runs/run").text
     assert 'mail(to="ann")' in visitor.get("/runs/run").text
     assert "was not undone: it has no undo" in visitor.get("/inbox").text
-    page = visitor.post("/runs/run/steps/1/decision", decision="undone", by="bob", back="inbox")
+    page = visitor.send(
+        "/inbox", "/runs/run/steps/1/decision", decision="undone", by="bob", back="inbox"
+    )
     assert ("Nothing is waiting" in page.text, journal.show("run").status) == (True, "rolled_back")

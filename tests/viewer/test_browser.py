@@ -73,7 +73,8 @@ def _the_demo_is_inspected_forked_compared_and_approved(page, expect, journal, w
 
     page.keyboard.type("gi")
     page.get_by_text("Edit and approve").click()
-    page.get_by_label("The arguments").fill('{"cents": 12450}')
+    arguments = page.get_by_label("The arguments")
+    arguments.fill(arguments.input_value().replace("24900", "12450"))
     page.get_by_label("Your name").fill("reviewer")
     page.get_by_role("button", name="Confirm").click()
     page.get_by_role("button", name="Resume").click()

@@ -57,6 +57,7 @@ def _show(terminal: Terminal, request: Pending) -> None:
     terminal.fields(
         [
             ("input", arguments),
+            ("approved before", _earlier_approval(request)),
             ("idempotency key", request.idempotency_key),
             ("identity", request.identity),
             ("since", _time(request.since)),
@@ -64,6 +65,16 @@ def _show(terminal: Terminal, request: Pending) -> None:
             ("next", with_store("\n".join(commands))),
         ]
     )
+
+
+def _earlier_approval(request: Pending) -> str | None:
+    earlier = request.earlier_approval
+    if earlier is None:
+        return None
+    if not earlier.is_edited:
+        return f"by {earlier.by}"
+    arguments = json.dumps(earlier.input, ensure_ascii=False)[:_SHOWN]
+    return f"by {earlier.by}, who changed the input to {arguments}"
 
 
 def _time(moment: dt.datetime) -> str:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from runback.cli.hints import with_flags, with_store
 from runback.cli.markdown import Code
 from runback.core.codec import TAG, Tree
+from runback.core.identity import Authenticated, with_identity
+from runback.core.policy.decisions import HumanDecision
 from runback.query import formatting
 from runback.query.summaries import INFERRED, in_words
 from runback.reports import next_steps
@@ -30,7 +32,7 @@ class Section(NamedTuple):
 
 
 def sections(review: Review) -> Iterator[Section]:
-    """Yields the summary, and then the flags, actions, notes and sign-offs."""
+    """Yields the summary, and then the flags, actions, decisions, notes and sign-offs."""
     yield Section(f"Review of run {review.run}", review.status, list(_summary(review)))
     if review.flags:
         flags = [
@@ -41,6 +43,8 @@ def sections(review: Review) -> Iterator[Section]:
     for action in review.actions:
         rows = list(_action_rows(action))
         yield Section(f"Step {action.step}: {action.name}", action.status, rows)
+    if review.decisions:
+        yield Section("Decisions", "", list(map(_decision, review.decisions)))
     yield from map(_correction, review.notes)
     yield from map(signoff, review.signoffs)
 
@@ -171,18 +175,36 @@ def _files(action: Action) -> list[str]:
     return lines
 
 
+def _decision(made: HumanDecision) -> Row:
+    word = formatting.DECISIONS.get(made.decision, made.decision)
+    person = with_identity(made.by, made.authenticated)
+    return f"step {made.step}", [f"{made.name}: {word} by {person} at {_time(made.time)}"]
+
+
+def _identity(authenticated: Authenticated | None) -> Row:
+    return "authenticated", [str(authenticated)] if authenticated else []
+
+
 def _correction(note: Correction) -> Section:
     parts = {"what was wrong": note.wrong, "how it was found": note.found, "to change": note.change}
-    rows = [("written", [_time(note.time)]), *((k, _lines(v)) for k, v in parts.items())]
+    rows = [
+        ("written", [_time(note.time)]),
+        _identity(note.authenticated),
+        *((k, _lines(v)) for k, v in parts.items()),
+    ]
     return Section(f"Correction by {note.by}", "", rows)
 
 
 def signoff(signed: Signoff) -> Section:
     rows = [
         ("signed", [_time(signed.time)]),
+        _identity(signed.authenticated),
         ("accepted version", _lines(signed.version)),
         ("fallback", _lines(signed.fallback)),
-        *((each.aspect, [f"in run {each.run}, {each.explanation}"]) for each in signed.differs),
+        *(
+            (each.aspect.replace("_", " "), [f"in run {each.run}, {each.explanation}"])
+            for each in signed.differs
+        ),
         ("not compared in full", [", ".join(signed.unchecked)] if signed.unchecked else []),
     ]
     return Section(f"Sign-off by {signed.owner}", "stale" if signed.is_stale else "current", rows)

@@ -10,17 +10,8 @@ from runback.cli.hints import print_next_step
 from runback.cli.terminal import Terminal, join, text
 from runback.query import formatting
 from runback.reports import next_steps
-from runback.reports.score_summary import ScoreSummary
+from runback.reports.score_summary import SOURCES, ScoreSummary, values_in_words
 from runback.reports.scorecard import Scorecard
-
-_LABELS_SHOWN = 5
-_SOURCES = {
-    "person": "given by people",
-    "check": "given by a check",
-    "model": "model-labelled",
-    "agent": "given by the agent",
-    "import": "imported",
-}
 
 
 @click.command("scorecard")
@@ -72,6 +63,8 @@ def _show_figures(terminal: Terminal, card: Scorecard) -> None:
         "preventable_retries": _number(card.preventable_retries),
         "recovery_time": _duration(card.recovery_time),
         "waiting_time": _duration(card.waiting_time),
+        "deciding_time": _duration(card.deciding_time),
+        "correcting_time": _duration(card.correcting_time),
     }
     measured = {name: value for name, value in figures.items() if value is not None}
     if not measured:
@@ -85,13 +78,8 @@ def _show_figures(terminal: Terminal, card: Scorecard) -> None:
 
 
 def _describe(summary: ScoreSummary) -> Text:
-    values = [f"{count:,} {value}" for value, count in list(summary.counts.items())[:_LABELS_SHOWN]]
-    if len(summary.counts) > _LABELS_SHOWN:
-        values.append("and other labels")
-    if summary.mean is not None:
-        values.insert(0, f"mean {summary.mean:.4g}")
     basis = f"{formatting.count(summary.runs, 'run')}, {summary.failing:,} failing"
-    return join(", ".join(values), "  ", text(f"{basis}; {_SOURCES[summary.source]}", "dim"))
+    return join(values_in_words(summary), "  ", text(f"{basis}; {SOURCES[summary.source]}", "dim"))
 
 
 def _share(value: float | None) -> str | None:

@@ -23,7 +23,8 @@ from runback.cli.terminal import Terminal
 def command(run: str, as_json: bool, **fields: str) -> None:
     """Record that a person accepts the agent as it was in this run.
 
-    The sign-off becomes stale when the agent's model, instructions, tools or policy change.
+    The sign-off becomes stale when the agent's model, instructions, tools, policy, data sources
+    or acceptance check change.
 
     \b
     Example:  runback signoff last --owner support-lead --version 1.4 \\

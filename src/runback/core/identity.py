@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import msgspec
+
+from runback.core.errors import Error
 
 PROXY = "proxy"
 DATABASE = "database"
@@ -30,3 +35,34 @@ def with_identity(name: str | None, authenticated: Authenticated | None) -> str:
     if authenticated is None:
         return name or ""
     return f"{name} ({authenticated})"
+
+
+class Decider(msgspec.Struct, frozen=True):
+    """A person who is making a decision, and what is known of how they made it."""
+
+    name: str
+    authenticated: Authenticated
+    seconds: float | None = None
+    """How long the person worked on the decision, if that was measured."""
+    seen: str | None = None
+    """The fingerprint of what the person was shown. The decision is refused if that has changed."""
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """What is stored beside the name."""
+        details: dict[str, Any] = {"authenticated": msgspec.to_builtins(self.authenticated)}
+        if self.seconds is not None:
+            details["seconds"] = self.seconds
+        return details
+
+
+class Outdated(Error):
+    """What a person was shown has changed, so their decision was not recorded."""
+
+
+def authenticated_in(details: Mapping[str, Any]) -> Authenticated | None:
+    """Reads a stored identity. An old decision has none, and a bundle may hold anything."""
+    try:
+        return msgspec.convert(details.get("authenticated"), Authenticated)
+    except msgspec.ValidationError:
+        return None

@@ -62,6 +62,7 @@ from runback.runtime.base.specs import RollbackSpec as RollbackSpec
 from runback.runtime.base.specs import RunSpec as RunSpec
 from runback.runtime.base.specs import is_offline_replay as is_offline_replay
 from runback.runtime.base.specs import with_lease as with_lease
+from runback.runtime.extensions.approvals.deciders import decider
 from runback.store import Store, maintenance, open_store, reader
 from runback.store.experiments import plans
 from runback.store.groups import group_of
@@ -801,7 +802,26 @@ class Journal:
         """
         id = self._find(run).id
         edits = None if args is None else parse(stored(args))
-        return self.show(id, operator_actions.approve(self._store, id, step, by, edits))
+        person = decider(self._store, by)
+        return self.show(id, operator_actions.approve(self._store, id, step, person, edits))
+
+    def withdraw_approval(self, run: Run | str, step: int | str, *, by: str) -> Step:
+        """Takes back an approval that has not been used. The call waits for a decision again.
+
+        Args:
+            run: The run.
+            step: The approved step.
+            by: The name of the person who takes the approval back.
+
+        Returns:
+            The step, with the agent's own arguments.
+
+        Raises:
+            Error: The step is not approved, the call has begun, or the run is being resumed.
+        """
+        id = self._find(run).id
+        person = decider(self._store, by)
+        return self.show(id, operator_actions.withdraw(self._store, id, step, person))
 
     def reject(self, run: Run | str, step: int | str, *, by: str, reason: str) -> Step:
         """Rejects a waiting call. On the next resume, it raises `Denied` instead of running.
@@ -819,7 +839,8 @@ class Journal:
             Error: The step is not waiting for a person.
         """
         id = self._find(run).id
-        return self.show(id, operator_actions.reject(self._store, id, step, by, reason))
+        person = decider(self._store, by)
+        return self.show(id, operator_actions.reject(self._store, id, step, person, reason))
 
     def answer(self, run: Run | str, step: int | str, answer: Any, *, by: str) -> Step:
         """Answers a question that the agent asked with `runback.ask`.
@@ -837,7 +858,8 @@ class Journal:
             Error: The step is not waiting for an answer.
         """
         id = self._find(run).id
-        number = operator_actions.answer(self._store, id, step, by, Encoded(stored(answer)))
+        person = decider(self._store, by)
+        number = operator_actions.answer(self._store, id, step, person, Encoded(stored(answer)))
         return self.show(id, number)
 
     def settle(
@@ -865,7 +887,9 @@ class Journal:
             Error: The step's outcome is known, or it is settled and `replace` is false.
         """
         id = self._find(run).id
-        return self.show(id, recovery.settle(self._store, id, step, result, by, replace=replace))
+        person = recovery.decider(self._store, by)
+        number = recovery.settle(self._store, id, step, result, person, replace=replace)
+        return self.show(id, number)
 
     def close_leftover(
         self, run: Run | str, step: int | str, *, undone: bool, by: str | None = None
@@ -885,7 +909,8 @@ class Journal:
             Error: No rollback left that step in place.
         """
         id = self._find(run).id
-        return self.show(id, recovery.close_leftover(self._store, id, step, by, undone=undone))
+        person = recovery.decider(self._store, by)
+        return self.show(id, recovery.close_leftover(self._store, id, step, person, undone=undone))
 
     # Report
 
@@ -904,7 +929,7 @@ class Journal:
         found = self._find(run)
         source = found._recording
         files = WorkspaceFiles(source, self._store).of_step if source.workspace else lambda _: None
-        return review(found, files, selection.later_runs(self._store, found))
+        return review(self._store, found, files, selection.later_runs(self._store, found))
 
     def claims(
         self,
@@ -1115,7 +1140,8 @@ class Journal:
         Raises:
             Error: A text is empty.
         """
-        return signoffs.correct(self._store, self._find(run).id, by, wrong, found, change)
+        person = signoffs.author(self._store, by=by)
+        return signoffs.correct(self._store, self._find(run).id, person, wrong, found, change)
 
     def signoff(self, run: Run | str, *, owner: str, version: str, fallback: str) -> Signoff:
         """Records that a person accepts the agent as it was in this run.
@@ -1127,15 +1153,17 @@ class Journal:
             fallback: What to do if the agent goes wrong.
 
         Returns:
-            The sign-off. It is stale if a later run has another model, prompt, tool or policy.
+            The sign-off. It goes stale with another model, prompt, tool, policy, source or check.
 
         Raises:
             Error: A text is empty.
         """
         found = self._find(run)
-        signoffs.sign(self._store, found.id, owner, version, fallback)
+        signoffs.sign(
+            self._store, found.id, signoffs.author(self._store, owner=owner), version, fallback
+        )
         later = selection.later_runs(self._store, found)
-        return signoffs.signoffs_of(Contents(found._load()), later)[-1]
+        return signoffs.signoffs_of(self._store, Contents(found._load()), later)[-1]
 
     # Move runs in and out
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runback.core.codec import Encoded
+from runback.core.identity import Decider
 from runback.core.replay.inbox import Pending
 from runback.core.replay.outcomes import FAILED_AGAIN, uncaught_denial
 from runback.experiments.changing import stored
@@ -15,7 +16,7 @@ from runback.query import threads
 from runback.recovery import leftovers, operator_actions
 from runback.recovery.resume import resume
 from runback.runtime.base.specs import ResumeSpec
-from runback.runtime.extensions.approvals import prompts
+from runback.runtime.extensions.approvals import deciders, prompts
 from runback.runtime.extensions.rollback.compensation import NOT_DONE
 from runback.store import Store, open_store
 from runback.store.reader import load
@@ -25,10 +26,15 @@ _CALLER_OF_JOURNAL = 3
 
 
 def resume_run(
-    spec: ResumeSpec, agent: Callable[..., Any] | None, stdout: Output, *, yes: bool
+    spec: ResumeSpec,
+    agent: Callable[..., Any] | None,
+    stdout: Output,
+    *,
+    yes: bool,
+    seen: str | None = None,
 ) -> None:
     """Resumes a run, and warns if that did less than the caller probably expects."""
-    diagnostics = resume(spec, agent, stdout, yes=yes)
+    diagnostics = resume(spec, agent, stdout, yes=yes, seen=seen)
     if diagnostics.is_repetition:
         denial = uncaught_denial(load(open_store(spec.store), spec.run))
         warnings.warn(denial or FAILED_AGAIN, stacklevel=_CALLER_OF_JOURNAL)
@@ -36,22 +42,24 @@ def resume_run(
         warnings.warn(_NEVER_RESTORED, stacklevel=_CALLER_OF_JOURNAL)
 
 
+def decider(store: Store, by: str | None) -> Decider:
+    """Returns who decides, under their login name unless they gave another."""
+    return deciders.decider(store, prompts.user_name() if by is None else by)
+
+
 def settle(
-    store: Store, run: str, step: int | str, result: Any, by: str | None, *, replace: bool
+    store: Store, run: str, step: int | str, result: Any, by: Decider, *, replace: bool
 ) -> int:
     """Settles an effect, and returns its step number."""
     encoded = None if result is NOT_DONE else Encoded(stored(result))
-    name = prompts.user_name() if by is None else by
-    number = operator_actions.settle(store, run, step, encoded, name, replaces=replace)
+    number = operator_actions.settle(store, run, step, encoded, by, replaces=replace)
     leftovers.finish_if_clean(store, run)
     return number
 
 
-def close_leftover(store: Store, run: str, step: int | str, by: str | None, *, undone: bool) -> int:
+def close_leftover(store: Store, run: str, step: int | str, by: Decider, *, undone: bool) -> int:
     """Closes an effect that a rollback left, and returns its step number."""
-    name = prompts.user_name() if by is None else by
-    operator_actions.require_name(name)
-    number = leftovers.close(store, run, step, name, is_undone=undone)
+    number = leftovers.close(store, run, step, by, is_undone=undone)
     leftovers.finish_if_clean(store, run)
     return number
 

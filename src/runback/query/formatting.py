@@ -17,6 +17,15 @@ from runback.query.intervals import Shift
 
 _CONTEXT = 30
 
+DECISIONS = {
+    "edited": "approved with edits",
+    "withdrawn": "approval taken back",
+    "done": "settled as done",
+    "not_done": "settled as not done",
+    "undone": "undone by hand",
+}
+"""How to say what a person decided, where the decision's own name does not say it."""
+
 
 def brief(tree: Tree, limit: int = 200) -> str:
     """Formats a value on one line, much as Python would print it."""

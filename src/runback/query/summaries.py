@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from runback.core.codec import Tree
+from runback.core.identity import authenticated_in, with_identity
 from runback.core.log.checkpoints import name_of
 from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
@@ -145,6 +146,7 @@ def fields_of(step: Step, files: Mapping[str, Any] | None) -> list[tuple[str, st
         "scope": facts.get("scope"),
         "policy": step.policy,
         "decision": f"{decision_of(step)}: it {reason}" if reason else None,
+        "decided by": _decider_of(step),
         "settled": "; then ".join(settlements_of(step._record)),
         "idempotency key": facts.get("key"),
         "checkpoint": _checkpoint_of(step),
@@ -154,6 +156,15 @@ def fields_of(step: Step, files: Mapping[str, Any] | None) -> list[tuple[str, st
         "output hash": step.output_hash,
     }
     return [(label, value) for label, value in lines.items() if value]
+
+
+def _decider_of(step: Step) -> str | None:
+    approval = step.approval
+    if approval and approval.authenticated:
+        return with_identity(approval.by, approval.authenticated)
+    if "closer" in step.facts:
+        return with_identity(step.facts["closed_by"], authenticated_in(step.facts["closer"]))
+    return None
 
 
 def _checkpoint_of(step: Step) -> str | None:

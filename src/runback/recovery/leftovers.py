@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from runback.core.codec import encode
 from runback.core.errors import Error
+from runback.core.identity import Decider
 from runback.core.log import ledger
 from runback.core.log.diagnostics import Wait
 from runback.core.log.entries import RollbackMarker, StepRecord
@@ -17,6 +18,7 @@ from runback.core.log.recording import Recording
 from runback.core.records import PARTLY_ROLLED_BACK, Run
 from runback.core.replay.inbox import Pending, pending
 from runback.core.values.hashing import Value
+from runback.recovery.operator_actions import require_unchanged
 from runback.runtime.base.clock import now
 from runback.store import Store
 from runback.store.database import Damaged
@@ -47,12 +49,13 @@ def inbox(store: Store) -> list[Pending]:
     return found
 
 
-def close(store: Store, run: str, step: int | str, by: str, *, is_undone: bool) -> int:
+def close(store: Store, run: str, step: int | str, by: Decider, *, is_undone: bool) -> int:
     """Records that a person has undone a leftover by hand, or keeps it. Returns its step number."""
     with Lease.held(store, run):
         found = find_run(store, run)
         recording = found._recording
         left = recording.timeline.steps[_find(found, step).step]
+        require_unchanged(left, by)
         arguments = Value.of(encode({"step": left.number}))
         result = Value.of(encode("undone by hand" if is_undone else "kept"))
         record = StepRecord(
@@ -64,7 +67,7 @@ def close(store: Store, run: str, step: int | str, by: str, *, is_undone: bool) 
             input=arguments.ref,
             elapsed=1,
             output=result.ref,
-            facts={"closes": left.number, "closed_by": by},
+            facts={"closes": left.number, "closed_by": by.name, "closer": by.details},
             origin="override",
             undoes=covered_by(recording, left) if is_undone else (),
         )

@@ -1,4 +1,4 @@
-"""Records people's decisions about a run: approve, reject, answer, settle and pause.
+"""Records decisions about a run: approve, withdraw, reject, answer, settle and pause.
 
 Each decision about a step adds a new record of that step to the journal, and takes effect when the
 run is resumed.
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from runback.core.codec import Encoded, Tree, encode, serialise
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
+from runback.core.identity import Decider, Outdated
 from runback.core.log import ledger
 from runback.core.log.entries import StepRecord, to_datetime
 from runback.core.log.facts import ANSWER, APPROVAL
@@ -47,7 +48,7 @@ def pause(store: Store, run: Run) -> None:
 
 
 def settle(
-    store: Store, run: str, step: int | str, result: Encoded | None, by: str, *, replaces: bool
+    store: Store, run: str, step: int | str, result: Encoded | None, by: Decider, *, replaces: bool
 ) -> int:
     """Records the outcome of an effect. `result` is None if the effect did not happen."""
 
@@ -74,8 +75,9 @@ def settle(
             return is_unknown or can_be_replaced or found.status == "waiting"
         return "key" in found.facts and (is_unknown or is_lost or can_be_replaced)
 
-    require_name(by)
-    return _record_decision(store, run, step, "an effect whose outcome is unknown", is_open, decide)
+    return _record_decision(
+        store, run, step, by, "an effect whose outcome is unknown", is_open, decide
+    )
 
 
 def _with_its_failure(step: StepRecord, result: Value | None) -> StepRecord:
@@ -96,7 +98,7 @@ def _already_settled(step: StepRecord) -> Error:
     )
 
 
-def approve(store: Store, run: str, step: int | str, by: str, edits: Tree = None) -> int:
+def approve(store: Store, run: str, step: int | str, by: Decider, edits: Tree = None) -> int:
     """Approves a waiting call. `edits` holds new values for some of its arguments."""
 
     def decide(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value | None]:
@@ -113,8 +115,9 @@ def approve(store: Store, run: str, step: int | str, by: str, edits: Tree = None
             return found, None
         return replace(found, input=value.ref, asked=found.input), value
 
-    require_name(by)
-    return _record_decision(store, run, step, "waiting for approval", _is_asking(APPROVAL), decide)
+    return _record_decision(
+        store, run, step, by, "waiting for approval", _is_asking(APPROVAL), decide
+    )
 
 
 def _edited(step: StepRecord, recording: Recording, edits: Tree) -> Value | None:
@@ -146,28 +149,43 @@ def _edited(step: StepRecord, recording: Recording, edits: Tree) -> Value | None
     return redactor_of(recording).redact_value(encoded, "input")
 
 
-def reject(store: Store, run: str, step: int | str, by: str, reason: str) -> int:
+def withdraw(store: Store, run: str, step: int | str, by: Decider) -> int:
+    """Takes back an approval that has not been used, so that the call waits for a decision again.
+
+    A resume holds the run's lease, and the call's intent replaces the approval before the call
+    starts. So either this comes first and the call does not run, or this is refused.
+    """
+
+    def decide(found: StepRecord, recording: Recording) -> tuple[StepRecord, None]:
+        facts = approvals.withdrawn(found.facts, by, now())
+        return replace(found, facts=facts, input=found.request, asked=None), None
+
+    what = "an approved call that has yet to run"
+    return _record_decision(store, run, step, by, what, approvals.is_unused, decide)
+
+
+def reject(store: Store, run: str, step: int | str, by: Decider, reason: str) -> int:
     """Rejects a waiting call, even one that was approved but has not run yet."""
 
     def decide(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value]:
-        error = redactor_of(recording).redact_value(encode(rejection(found.name, by, reason)))
+        error = redactor_of(recording).redact_value(encode(rejection(found.name, by.name, reason)))
         ended = _ended(found, "denied", "rejected", by)
         return replace(ended, error=error.ref, input=found.request, asked=None), error
 
     def is_unused(found: StepRecord) -> bool:
         return found.status == "waiting" and found.facts.get("waits_for") == APPROVAL
 
-    require_name(by)
-    return _record_decision(store, run, step, "waiting for approval", is_unused, decide)
+    return _record_decision(store, run, step, by, "waiting for approval", is_unused, decide)
 
 
-def answer(store: Store, run: str, step: int | str, by: str, given: Encoded) -> int:
+def answer(store: Store, run: str, step: int | str, by: Decider, given: Encoded) -> int:
     def decide(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value]:
         value = redactor_of(recording).redact_value(given, "output")
         return replace(_ended(found, "ok", "answered", by), output=value.ref), value
 
-    require_name(by)
-    return _record_decision(store, run, step, "waiting for an answer", _is_asking(ANSWER), decide)
+    return _record_decision(
+        store, run, step, by, "waiting for an answer", _is_asking(ANSWER), decide
+    )
 
 
 def inbox(store: Store) -> list[Pending]:
@@ -183,7 +201,7 @@ def inbox(store: Store) -> list[Pending]:
     return sorted(found, key=lambda request: request.since)
 
 
-def _ended(step: StepRecord, status: str, decision: str, by: str) -> StepRecord:
+def _ended(step: StepRecord, status: str, decision: str, by: Decider) -> StepRecord:
     time = now()
     facts = approvals.decided(step.facts, decision, by, time)
     return replace(step, status=status, facts=facts, elapsed=time - step.started)
@@ -193,15 +211,21 @@ def _is_asking(need: str) -> Callable[[StepRecord], bool]:
     return lambda step: approvals.is_open(step) and step.facts["waits_for"] == need
 
 
-def require_name(by: str) -> None:
-    if not (isinstance(by, str) and by.strip() and by.isprintable()):
-        raise Error(f"{by!r} is not a name.", "Say who decides with `by=NAME`.")
+def require_unchanged(step: StepRecord, by: Decider) -> None:
+    """Refuses a decision that was made on another state of the step. Hold the run's lease."""
+    if by.seen is not None and by.seen != approvals.fingerprint(step):
+        raise Outdated(
+            f"Step {step.number} ({step.name}) has changed since it was shown to you.",
+            "Your decision was not recorded. Look at the step as it is now.",
+        )
 
 
 def _state(step: StepRecord) -> str:
     approval = approvals.approval_of(step)
     if approval and approval.by:
-        return f"it was already {approvals.decision_of(step)} by {approval.by}"
+        state = f"it was already {approvals.decision_of(step)} by {approval.by}"
+        has_begun = "approved_by" in step.facts and not approvals.is_unused(step)
+        return f"{state}, and the approval has been used" if has_begun else state
     return f"it waits for an {step.facts['waits_for']}" if approval else f"it is {step.status}"
 
 
@@ -209,6 +233,7 @@ def _record_decision(
     store: Store,
     run: str,
     step: int | str,
+    by: Decider,
     what: str,
     applies: Callable[[StepRecord], bool],
     decide: Callable[[StepRecord, Recording], tuple[StepRecord, Value | None]],
@@ -234,6 +259,7 @@ def _record_decision(
                 f"Each of the steps {numbers} is named {step}.", "Give the step's number instead."
             )
         record = named[0] if named else found.step(step)._record
+        require_unchanged(record, by)
         is_rolled_back = record.status == "waiting" and recording.timeline.is_lapsed(record.number)
         if not applies(record) or is_rolled_back:
             state = "it is rolled back" if is_rolled_back else _state(record)

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from runback.core.errors import Waiting
+from runback.core.identity import Outdated
 from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.replay import outcomes
 from runback.core.replay.checkpoint_skip import plan_skip, require_known_outcomes
@@ -24,9 +25,17 @@ from runback.store.reader import load
 
 
 def resume(
-    spec: ResumeSpec, agent: Callable[..., Any] | None, stdout: Output, *, yes: bool
+    spec: ResumeSpec,
+    agent: Callable[..., Any] | None,
+    stdout: Output,
+    *,
+    yes: bool,
+    seen: str | None = None,
 ) -> RunDiagnostics:
-    """Raises `Diverged` if the agent no longer does what its history says."""
+    """Raises `Diverged` if the agent no longer does what its history says.
+
+    `seen` is the hash of the run's latest entry when a person was shown what the resume would do.
+    """
     store = open_store(spec.store)
     recording = load(store, spec.run)
     outcomes.require_code(recording, "resumed")
@@ -36,6 +45,11 @@ def resume(
         recording = load(store, spec.run)
         if outcomes.is_finished(recording):
             return RunDiagnostics()
+        if seen is not None and seen != recording.link.hex():
+            raise Outdated(
+                f"Run {spec.run} has changed since it was shown to you, and was not resumed.",
+                "Look at the run as it is now.",
+            )
         outcomes.require_resumable(recording)
         # Whoever types a script's command to continue a run expects the script to run.
         is_typed = bool(spec.command) and not recording.launch.is_proxied

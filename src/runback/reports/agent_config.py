@@ -1,4 +1,4 @@
-"""Compares the model, instructions, tools and policy of a signed-off run with a later run's.
+"""Compares a signed-off run's model, instructions, tools, policy and sources with a later run's.
 
 A run shows only the part of the agent's configuration that its task needed. So something that the
 later run does not use is not a difference, while something that only the later run uses is.
@@ -13,8 +13,9 @@ from runback.core.codec import Tree
 from runback.core.compare.difference import canonical
 from runback.core.log.entries import StepRecord
 from runback.core.log.usage import model_calls
-from runback.query.summaries import model_of
+from runback.query.summaries import model_of, some_of
 from runback.reports.contents import Contents
+from runback.reports.data_sources import DataSource, sources_of
 
 
 @dataclass
@@ -25,6 +26,9 @@ class AgentConfig:
     tools: dict[tuple[str, str], set[object]] = field(default_factory=dict)
     """The values seen for each called tool, keyed by its name and `version`, `code` or `schema`."""
     policies: set[str | None] = field(default_factory=set)
+    sources: set[DataSource] = field(default_factory=set)
+    has_all_sources: bool = True
+    """False if a kind of source may be missing only because it was not recorded."""
     unknown: set[str] = field(default_factory=set)
     """The aspects that cannot be compared, because their values are not available."""
 
@@ -61,6 +65,11 @@ def config_of(
             config.unknown.add("policy")
         else:
             config.policies.add(settings.policy_version)
+    sources = sources_of(contents, steps)
+    if sources is None:
+        config.unknown.add("data_sources")
+    else:
+        config.sources = sources
     return config
 
 
@@ -80,6 +89,16 @@ def differences(signed: AgentConfig, later: AgentConfig) -> Iterator[tuple[str, 
     other = later.policies - signed.policies
     if other and "policy" not in signed.unknown:
         yield "policy", f"the policy is {_listed(other)}, and was {_listed(signed.policies)}"
+    if new_sources := _new_sources(signed, later):
+        yield "data_sources", f"it uses {some_of(new_sources)}, which the signed run did not use"
+
+
+def _new_sources(signed: AgentConfig, later: AgentConfig) -> list[str]:
+    if "data_sources" in signed.unknown:
+        return []
+    kinds = {source.kind for source in signed.sources}
+    new = later.sources - signed.sources
+    return sorted(str(each) for each in new if signed.has_all_sources or each.kind in kinds)
 
 
 def _offered_tool_changes(signed: AgentConfig, later: AgentConfig) -> Iterator[str]:

@@ -10,6 +10,7 @@ import msgspec
 
 from runback.core.codec import Tree
 from runback.core.log.diagnostics import Gap
+from runback.core.policy.decisions import HumanDecision, decisions_of
 from runback.core.records import Run
 from runback.reports.actions import Action, Actions, FilesOfStep
 from runback.reports.contents import Contents
@@ -21,6 +22,7 @@ from runback.reports.signoffs import (
     count_expired,
     signoffs_of,
 )
+from runback.store import Store
 
 
 class Review(msgspec.Struct, frozen=True):
@@ -40,6 +42,7 @@ class Review(msgspec.Struct, frozen=True):
         notes: The correction notes that people have added.
         signoffs: The sign-offs, each marked as stale if the agent has changed since.
         expired_remarks: How many more notes and sign-offs there were, whose text has expired.
+        decisions: What people decided about steps, including approvals that no longer hold.
     """
 
     run: str
@@ -55,13 +58,14 @@ class Review(msgspec.Struct, frozen=True):
     notes: tuple[Correction, ...]
     signoffs: tuple[Signoff, ...]
     expired_remarks: int
+    decisions: tuple[HumanDecision, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         """Returns the report as `runback review --json` prints it."""
         return dict(msgspec.json.decode(msgspec.json.encode(self)))
 
 
-def review(run: Run, files: FilesOfStep, later: Iterable[Run]) -> Review:
+def review(store: Store, run: Run, files: FilesOfStep, later: Iterable[Run]) -> Review:
     """`later` holds the agent's later runs, and is read only if this one is signed off."""
     recording = run._recording
     contents = Contents(recording)
@@ -77,6 +81,7 @@ def review(run: Run, files: FilesOfStep, later: Iterable[Run]) -> Review:
         actions=tuple(Actions(contents, files)),
         gaps=tuple(contents.gaps),
         notes=tuple(corrections_of(contents)),
-        signoffs=tuple(signoffs_of(contents, later)),
+        signoffs=tuple(signoffs_of(store, contents, later)),
         expired_remarks=count_expired(contents),
+        decisions=tuple(decisions_of(recording.entries)),
     )

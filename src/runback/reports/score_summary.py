@@ -10,6 +10,15 @@ import msgspec
 
 from runback.core.scores import Score, value_text
 
+_LABELS_SHOWN = 5
+SOURCES = {
+    "person": "given by people",
+    "check": "given by a check",
+    "model": "model-labelled",
+    "agent": "given by the agent",
+    "import": "imported",
+}
+
 
 class ScoreSummary(msgspec.Struct, frozen=True):
     """The current scores of one name from one kind of source."""
@@ -32,6 +41,15 @@ def summarise_scores(scores: Iterable[Score]) -> tuple[ScoreSummary, ...]:
     for score in scores:
         groups[score.name, score.source].append(score)
     return tuple(_summary(groups[key]) for key in sorted(groups))
+
+
+def values_in_words(summary: ScoreSummary) -> str:
+    values = [f"{count:,} {value}" for value, count in list(summary.counts.items())[:_LABELS_SHOWN]]
+    if len(summary.counts) > _LABELS_SHOWN:
+        values.append("and other labels")
+    if summary.mean is not None:
+        values.insert(0, f"mean {summary.mean:.4g}")
+    return ", ".join(values)
 
 
 def _summary(scores: Sequence[Score]) -> ScoreSummary:

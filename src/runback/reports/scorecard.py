@@ -13,6 +13,7 @@ from runback.core.log.entries import StepRecord
 from runback.core.log.facts import ANSWER
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
+from runback.core.policy.decisions import decisions_of
 from runback.core.records import Run
 from runback.core.replay.failures import is_transient
 from runback.core.reports import Reportable
@@ -64,6 +65,8 @@ class Scorecard(Reportable, frozen=True):
         unreadable: The ids of the damaged runs, which no figure counts.
         failed: How many runs crashed or have a failing score.
         scores: A summary of the runs' scores, for each name and kind of source.
+        deciding_time: The time that people worked on those decisions and sign-offs that were timed.
+        correcting_time: The time that people worked on those correction notes that were timed.
     """
 
     runs: int
@@ -79,6 +82,8 @@ class Scorecard(Reportable, frozen=True):
     unreadable: tuple[str, ...]
     failed: int = 0
     scores: tuple[ScoreSummary, ...] = ()
+    deciding_time: float | None = None
+    correcting_time: float | None = None
 
 
 class _Tally(msgspec.Struct):
@@ -138,6 +143,8 @@ def scorecard(
         unreadable=tuple(unreadable),
         failed=counts["failed"],
         scores=summarise_scores(counted_scores),
+        deciding_time=counts["deciding"] / 1e6 if counts["deciding_timed"] else None,
+        correcting_time=counts["correcting"] / 1e6 if counts["correcting_timed"] else None,
     )
 
 
@@ -194,6 +201,18 @@ def _basis(counts: Counter[str], recoveries: int) -> dict[str, str]:
         "preventable_retries": retried,
         "recovery_time": recovered,
         "waiting_time": waited,
+        "deciding_time": ratio(
+            "in all; decisions and sign-offs that were timed",
+            "deciding_timed",
+            "deciding_all",
+            "nobody has decided anything",
+        ),
+        "correcting_time": ratio(
+            "in all; correction notes that were timed",
+            "correcting_timed",
+            "correcting_all",
+            "no run has a correction note",
+        ),
     }
 
 
@@ -216,6 +235,7 @@ def _tally(contents: Contents, status: str, prices: Mapping[str, Price]) -> _Tal
     )
     for step in actions.consequential(recording):
         counts.update(["actions", *(_lacks(contents, step) or ["traceable"])])
+    _count_peoples_time(contents, counts)
     has_failed = any(step.status in _FAILED for step in steps)
     has_failed = has_failed or any(span.status in executions.BROKEN for span in spans)
     if has_failed and status not in _NOT_OVER:
@@ -231,6 +251,22 @@ def _tally(contents: Contents, status: str, prices: Mapping[str, Price]) -> _Tal
         tally.recoveries = [end - start for start, end in executions.outages(spans)]
         _count_retries(contents, tally)
     return tally
+
+
+def _count_peoples_time(contents: Contents, counts: Counter[str]) -> None:
+    """Adds up the work that the viewer's forms timed. A wait for a person is not work."""
+    work = [("deciding", each.seconds) for each in decisions_of(contents.recording.entries)]
+    for note in contents.recording.timeline.notes:
+        kind = {SIGNOFFS: "deciding", CORRECTIONS: "correcting"}.get(note.topic)
+        if kind:
+            # A note whose text has expired still counts, as one that was not timed.
+            remarks = contents.recording.tree_or_none(note.items) or [{}]
+            work += [(kind, remark.get("seconds")) for remark in remarks]
+    for kind, seconds in work:
+        counts[f"{kind}_all"] += 1
+        if isinstance(seconds, int | float):
+            counts[f"{kind}_timed"] += 1
+            counts[kind] += round(seconds * 1e6)
 
 
 def _has_policy(contents: Contents) -> bool:

@@ -10,6 +10,7 @@ import hmac
 import ipaddress
 import socket
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -18,6 +19,7 @@ from werkzeug.exceptions import Forbidden, Unauthorized
 
 from runback.core.errors import Error
 from runback.core.identity import PROXY, Authenticated
+from runback.runtime.extensions.approvals.deciders import acting_as
 from runback.viewer.team import PublicUrl, SignIn, is_listed
 
 READER = "reader"
@@ -112,6 +114,13 @@ def guard(app: Flask, token: str, host: str, url: PublicUrl | None, sign_in: Sig
                 f"You are signed in as {g.user.name}, who may only read. Nothing was changed.",
                 "Ask an approver to do this, or ask whoever runs the viewer to make you one.",
             )
+        g.acting = ExitStack()
+        g.acting.enter_context(acting_as(g.user.authenticated))
+
+    @app.teardown_request
+    def forget_user(error: BaseException | None) -> None:
+        if "acting" in g:
+            g.pop("acting").close()
 
     @app.after_request
     def add_headers(response: Response) -> Response:

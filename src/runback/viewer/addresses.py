@@ -12,7 +12,7 @@ def href(*parts: object, **query: object) -> str:
     given = {name: value for name, value in query.items() if value not in (None, "")}
     prefix = request.script_root if has_request_context() else ""
     path = prefix + "/" + "/".join(_segment(str(part)) for part in parts)
-    return f"{path}?{urlencode(given, errors='replace')}" if given else path
+    return f"{path}?{urlencode(given, doseq=True, errors='replace')}" if given else path
 
 
 def _segment(text: str) -> str:

@@ -23,6 +23,7 @@ from runback.viewer.pages import (
     inbox,
     lists,
     recovery,
+    review,
     runs,
     scorecard,
     tasks,
@@ -30,6 +31,7 @@ from runback.viewer.pages import (
 )
 from runback.viewer.pages.common import NotFound
 from runback.viewer.rendering import render
+from runback.viewer.submissions import RecentSubmissions
 from runback.viewer.tasks import Tasks
 from runback.viewer.team import PublicUrl, SignIn
 
@@ -43,6 +45,7 @@ _PAGES = (
     forking,
     inbox,
     recovery,
+    review,
     scorecard,
     tasks,
     triage,
@@ -65,6 +68,7 @@ def create_app(
     app = Flask("runback.viewer")
     app.config.update(MAX_CONTENT_LENGTH=_MAX_FORM, MAX_FORM_MEMORY_SIZE=_MAX_FORM)
     app.extensions.update(journal=journal, jobs=Jobs(), tasks=Tasks(journal.url))
+    app.extensions["submissions"] = RecentSubmissions()
     app.url_map.converters["id"] = _Id
     guard(app, token, host, url, sign_in)
     for module in _PAGES:

@@ -1,8 +1,7 @@
-"""Fills in the forms for a fork and for a decision, and reads what was submitted."""
+"""Fills in the form for a fork, and reads what was submitted."""
 
 from __future__ import annotations
 
-import datetime as dt
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,9 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from runback.core.errors import Error
-from runback.core.records import Run, Step
+from runback.core.records import Step
 from runback.core.replay.changes import Change
-from runback.core.replay.inbox import Pending
 from runback.experiments.inheritance import inherit
 from runback.query import editing, formatting, status
 from runback.viewer.worker import ForkEdits
@@ -42,22 +40,6 @@ def fork_form(step: Step) -> ForkForm:
         has_own_tools=bool(inherited.tools),
         lacks_endpoint=not has_endpoint,
     )
-
-
-class DecisionForm(NamedTuple):
-    pending: Pending
-    arguments: str | None
-    """The call's arguments as JSON, if they can be edited."""
-    has_expired: bool
-    settlements: int
-    """How often the step has been settled. The form sends this back, to reveal a stale page."""
-
-
-def decision_form(run: Run, pending: Pending) -> DecisionForm:
-    step = run.step(pending.step)
-    arguments = editing.as_editable(pending.input) if editing.has_editable_arguments(step) else None
-    has_expired = pending.expires is not None and pending.expires < dt.datetime.now(dt.UTC)
-    return DecisionForm(pending, arguments, has_expired, len(step.facts.get("settlements", ())))
 
 
 def edits_of(form: Mapping[str, str]) -> ForkEdits:

@@ -17,10 +17,13 @@ from runback.query import excerpts, formatting, overview, summaries, timeline
 from runback.query.details import PARTS
 from runback.query.flags import as_flags
 from runback.query.step_values import CHANGES_SHOWN
+from runback.recovery.preview import unused_decisions
 from runback.reports import next_steps
 from runback.reports.claims.report import CAVEAT, what_was_checked
+from runback.viewer import decisions
 from runback.viewer.access import current_user
 from runback.viewer.addresses import href
+from runback.viewer.submissions import Draft
 
 # These characters would reorder the text around them, hide in it, or fail to encode.
 _UNPRINTABLE = re.compile(
@@ -70,6 +73,9 @@ def _environment(*, is_export: bool) -> Environment:
         summaries=summaries,
         timeline=timeline,
         href=href,
+        decisions=decisions,
+        unused_decisions=unused_decisions,
+        NO_DRAFT=Draft(),
         current_user=current_user,
         quoted=shlex.quote,
         score_text=score_text,

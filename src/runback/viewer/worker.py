@@ -15,11 +15,15 @@ from typing import Any
 import msgspec
 
 from runback.core.errors import Error
+from runback.core.identity import Authenticated
 from runback.core.log.rollbacks import Rollback
 from runback.core.values.hashing import digest_of
 from runback.experiments.changing import as_shown
 from runback.journal import Journal
+from runback.journal.recovery import resume_run
 from runback.query import status
+from runback.runtime.base.specs import ResumeSpec
+from runback.runtime.extensions.approvals.deciders import acting_as
 
 
 class ForkEdits(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -43,7 +47,9 @@ class TaskSpec(msgspec.Struct, frozen=True):
     edits: ForkEdits = ForkEdits()
     partial: bool = False
     seen: str = ""
-    """The fingerprint of the plan that a person has confirmed."""
+    """The fingerprint of the plan that a person has confirmed, or of the run that they resume."""
+    user: Authenticated | None = None
+    """Whom the proxy signed in."""
 
 
 class TaskResult(msgspec.Struct, frozen=True):
@@ -60,7 +66,8 @@ def run_task(journal: Journal, spec: TaskSpec) -> TaskResult:
         return _fork(journal, spec)
     if spec.verb == "resume":
         with warnings.catch_warnings(record=True) as notes:
-            journal.resume(run)
+            resumed = ResumeSpec(store=journal.url, source=run.id)
+            resume_run(resumed, None, None, yes=False, seen=spec.seen)
         said = [str(note.message) for note in notes if note.category is UserWarning]
         return TaskResult(problem=" ".join(said) or None)
     roll_back = partial(journal.rollback, run, to=spec.step, partial=spec.partial)
@@ -70,7 +77,8 @@ def run_task(journal: Journal, spec: TaskSpec) -> TaskResult:
         return TaskResult(rollback=plan, seen=seen)
     if spec.seen != seen:
         raise Error("The run has changed since that plan.", "Look at the plan again.")
-    return TaskResult(rollback=roll_back())
+    with acting_as(spec.user):
+        return TaskResult(rollback=roll_back())
 
 
 def _fingerprint(journal: Journal, plan: Rollback) -> str:

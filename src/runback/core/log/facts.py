@@ -98,6 +98,7 @@ FactKey: TypeAlias = Literal[
     "before",  # int: The workspace is restored to how it was just before this step.
     "closes",  # int: The leftover that a person dealt with in this step.
     "closed_by",  # str: The person who dealt with that leftover.
+    "closer",  # dict: That person's `authenticated` identity, and the `seconds` that they spent.
     # --- Steps of a fork with a fault ---
     "fault",  # str: The kind of fault that the step was given.
     "stands_for",  # int: The parent's step that this step repeats.

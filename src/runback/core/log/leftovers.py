@@ -90,7 +90,7 @@ def covered_by(recording: Recording, step: StepRecord) -> tuple[int, ...]:
 
 def latest_report(recording: Recording) -> Rollback | None:
     """Returns the last finished rollback's report, with what people have decided since."""
-    reports = _reports(recording)
+    reports = reports_of(recording)
     if not reports:
         return None
     report = reports[-1]
@@ -154,7 +154,8 @@ def _closing_steps(recording: Recording) -> dict[int, StepRecord]:
     return {step.facts["closes"]: step for step in recording.every_step if "closes" in step.facts}
 
 
-def _reports(recording: Recording) -> list[Rollback]:
+def reports_of(recording: Recording) -> list[Rollback]:
+    """Returns the report of each finished rollback, oldest first."""
     # Anybody can write a bundle, so its notes may hold anything.
     with suppress(msgspec.ValidationError):
         return msgspec.convert(recording.noted(REPORTS), list[Rollback])
@@ -167,6 +168,6 @@ def _latest_undo_results(recording: Recording) -> dict[int, UndoResult]:
         if step.kind == "undo" and step.facts.get("left"):
             with suppress(msgspec.ValidationError):
                 results += msgspec.convert(_output_of(recording, step), list[UndoResult])
-    for report in _reports(recording):
+    for report in reports_of(recording):
         results += report.effects
     return {result.step: result for result in results}

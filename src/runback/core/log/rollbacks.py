@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from runback.core.identity import Authenticated
 from runback.core.reports import Reportable
 
 UNDER_WAY = "under way"
@@ -88,6 +89,7 @@ class Rollback(Reportable, frozen=True):
         guard: What kept the agent off the network, if it was replayed to reach its undo functions.
         file_guard: What kept the agent from changing real files in that replay.
         staying: The effects from before the position, which this rollback leaves in place.
+        authenticated: Who carried the rollback out. None for a plan.
     """
 
     run: str
@@ -104,3 +106,4 @@ class Rollback(Reportable, frozen=True):
     guard: str | None = None
     file_guard: str | None = None
     staying: tuple[UndoResult, ...] = ()
+    authenticated: Authenticated | None = None

@@ -12,10 +12,12 @@ import datetime as dt
 import msgspec
 
 from runback.core.errors import Denied
+from runback.core.identity import Authenticated, Decider, authenticated_in, with_identity
 from runback.core.log.diagnostics import Wait
 from runback.core.log.entries import StepRecord, to_datetime
 from runback.core.log.facts import ALLOWED, ANSWER, APPROVAL, FactKey, Facts
 from runback.core.policy.rules import PolicyDecision
+from runback.core.values.hashing import digest_of
 
 _KEPT: tuple[FactKey, ...] = ("ruling", "reason", "request", "approved_by", "settlements")
 """The facts that a step keeps when it runs again."""
@@ -37,6 +39,8 @@ class Approval(msgspec.Struct, frozen=True):
     decided: dt.datetime | None
     is_edited: bool
     """Whether the person changed the arguments."""
+    authenticated: Authenticated | None = None
+    """The identity behind the name in `by`. None for a decision of an earlier version."""
 
 
 def facts_of(ruling: PolicyDecision) -> Facts:
@@ -52,7 +56,7 @@ def requested(ruling: PolicyDecision, policy: str | None, time: int, term: int |
     return {**facts_of(ruling), "waits_for": ruling.decision, "request": request}
 
 
-def decided(facts: Facts, decision: str, by: str, time: int) -> Facts:
+def decided(facts: Facts, decision: str, by: Decider, time: int) -> Facts:
     """Returns the facts after a person has `approved`, `rejected` or `answered` the step."""
     updated = dict(facts)
     updated.pop("approved_by", None)
@@ -60,23 +64,46 @@ def decided(facts: Facts, decision: str, by: str, time: int) -> Facts:
         # An approved step keeps waiting until a resume runs it.
         updated.pop("waits_for", None)
     decider = next(key for key, word in _DECIDERS.items() if word == decision)
-    updated[decider] = by
-    updated["request"] = {**facts["request"], "decided": time}
+    updated[decider] = by.name
+    updated["request"] = {**_undecided_request(facts), "decided": time, **by.details}
     return updated
 
 
-def settled(facts: Facts, is_done: bool, by: str, time: int) -> Facts:
+def withdrawn(facts: Facts, by: Decider, time: int) -> Facts:
+    """Returns the facts after a person has taken back an approval, which reopens the request."""
+    updated = dict(facts)
+    del updated["approved_by"]
+    withdrawal = {"by": by.name, "at": time, **by.details}
+    updated["request"] = {**_undecided_request(facts), "withdrawn": withdrawal}
+    return updated
+
+
+def _undecided_request(facts: Facts) -> dict[str, object]:
+    return {key: facts["request"][key] for key in ("policy", "at", "term")}
+
+
+def fingerprint(step: StepRecord) -> str:
+    """Hashes what a decision rests on: the call, the request, and any earlier decision."""
+    facts = [step.facts.get(key) for key in ("request", "approved_by", "settled", "settlements")]
+    state = [step.number, step.name, step.status, step.input.digest, facts]
+    return digest_of(msgspec.json.encode(state, order="sorted")).hex()
+
+
+def settled(facts: Facts, is_done: bool, by: Decider, time: int) -> Facts:
     """Returns the facts with one more settlement. Earlier settlements stay in the list."""
-    latest = {"by": by, "done": is_done, "at": f"{to_datetime(time):%Y-%m-%dT%H:%M:%SZ}"}
+    at = f"{to_datetime(time):%Y-%m-%dT%H:%M:%SZ}"
+    latest = {"by": by.name, "done": is_done, "at": at, **by.details}
     return {**facts, "settlements": [*facts.get("settlements", ()), latest]}
 
 
 def settlements_of(step: StepRecord) -> list[str]:
     """Describes each settlement of the step, oldest first."""
-    return [
-        f"{'done' if each['done'] else 'not done'}, by {each['by']} at {each['at']}"
-        for each in step.facts.get("settlements", ())
-    ]
+    described = []
+    for each in step.facts.get("settlements", ()):
+        outcome = "done" if each["done"] else "not done"
+        words = f"{outcome}, by {each['by']} at {each['at']}"
+        described.append(with_identity(words, authenticated_in(each)))
+    return described
 
 
 def kept(step: StepRecord) -> Facts:
@@ -110,6 +137,11 @@ def is_open(step: StepRecord) -> bool:
     """Whether the step is waiting for a decision that nobody has made yet."""
     is_requested = step.status == "waiting" and "waits_for" in step.facts
     return is_requested and "approved_by" not in step.facts
+
+
+def is_unused(step: StepRecord) -> bool:
+    """Whether the step is approved, and has not begun to run."""
+    return step.status == "waiting" and "waits_for" in step.facts and "approved_by" in step.facts
 
 
 def is_edited(step: StepRecord) -> bool:
@@ -146,6 +178,7 @@ def approval_of(step: StepRecord) -> Approval | None:
         by=next((step.facts[key] for key in _DECIDERS if key in step.facts), None),
         decided=to_datetime(decided_at) if decided_at else None,
         is_edited=is_edited(step),
+        authenticated=authenticated_in(request),
     )
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import datetime as dt
 from typing import Any
 
+import msgspec
+
 from runback.core.log import ledger
 from runback.core.log.diagnostics import Wait
 from runback.core.log.entries import StepRecord, to_datetime
@@ -12,6 +14,7 @@ from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.log.vocabulary import RunStatus
 from runback.core.policy.approvals import approval_of
+from runback.core.policy.decisions import earlier_approval
 from runback.core.replay.outcomes import waits_of
 from runback.core.replay.resume_plan import open_steps
 from runback.core.reports import Reportable
@@ -19,6 +22,15 @@ from runback.core.reports import Reportable
 UNFINISHED: tuple[RunStatus, ...] = ("waiting", "interrupted", "failed", "stopped", "paused")
 """The statuses of a run whose process has exited before the run finished."""
 NO_OUTCOME = "was begun and has no outcome, so it may or may not have taken place"
+
+
+class EarlierApproval(msgspec.Struct, frozen=True):
+    """An approval of the same call that has lapsed or was taken back."""
+
+    by: str
+    input: Any
+    """The arguments as they were approved."""
+    is_edited: bool
 
 
 class Pending(Reportable, frozen=True):
@@ -38,6 +50,7 @@ class Pending(Reportable, frozen=True):
         commands: The commands with which a person can end the wait.
         idempotency_key: For an effect with an unknown outcome: the key that its HTTP request
             carried in a header, if any. The service can look the request up by it.
+        earlier_approval: If the call is asked for again: who approved it before, with which input.
     """
 
     run: str
@@ -51,6 +64,7 @@ class Pending(Reportable, frozen=True):
     expires: dt.datetime | None
     commands: tuple[str, ...]
     idempotency_key: str | None = None
+    earlier_approval: EarlierApproval | None = None
 
 
 def waiting_in(recording: Recording, status: str) -> list[Wait]:
@@ -114,7 +128,16 @@ def pending(recording: Recording, wait: Wait) -> Pending:
         expires=approval.expires if approval else None,
         commands=tuple(wait.commands(recording.id)),
         idempotency_key=key,
+        earlier_approval=_earlier(recording, step) if wait.needs == "approve" else None,
     )
+
+
+def _earlier(recording: Recording, step: StepRecord) -> EarlierApproval | None:
+    approved = earlier_approval(recording, step.number)
+    if approved is None:
+        return None
+    arguments = recording.tree_or_none(approved.input)
+    return EarlierApproval(approved.facts["approved_by"], arguments, approved.asked is not None)
 
 
 def _key_sent_by(recording: Recording, step: StepRecord) -> str | None:

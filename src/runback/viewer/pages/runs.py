@@ -23,8 +23,7 @@ from runback.query.overview import (
     workspace_of,
 )
 from runback.query.scores import scores_of
-from runback.recovery import leftovers
-from runback.viewer import exporting, filters, forms
+from runback.viewer import decisions, exporting, filters, forms, submissions
 from runback.viewer.addresses import href
 from runback.viewer.pages.common import (
     NotFound,
@@ -93,12 +92,10 @@ def timeline_page(run: Run, step: Step | None, **given: Any) -> str:
             rows[n].step if 0 <= n < len(rows) else None for n in (place - 1, place + 1)
         ]
         given["is_on_path"] = status.is_current(step)
-    left = leftovers.requests_of(status.recording_of(run))
-    waiting = (*left, *status.pending_requests(run), *threads.unanswered(run, store()))
-    requests = {each.step: each for each in waiting}
-    shown = [each for each in requests.values() if step is None or each.step == step.number]
-    given["requests"] = [forms.decision_form(run, each) for each in shown[:_REQUESTS_SHOWN]]
-    given["by"] = request.cookies.get("runback-name", "")
+    waiting = decisions.open_requests(run, store())
+    shown = [each for each in waiting if step is None or each.step == step.number]
+    given["requests"] = [decisions.decision_form(run, each) for each in shown[:_REQUESTS_SHOWN]]
+    given["by"] = submissions.usual_name()
     given["with_suspects"] = step is None
     return run_page("run.html", run, step=step, rows=paged(rows, _STEPS_SHOWN, place), **given)
 

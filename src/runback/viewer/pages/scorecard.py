@@ -8,6 +8,7 @@ from typing import Any
 from flask import Blueprint
 
 from runback.core.errors import Error
+from runback.reports.score_summary import SOURCES, values_in_words
 from runback.viewer.pages.common import journal, number_in, text_in
 from runback.viewer.rendering import render
 
@@ -28,7 +29,14 @@ def scorecard() -> str:
         found["card"] = journal().scorecard(tags=tags, name=name, since=since, limit=limit)
     except Error as error:
         found["error"] = error
-    return render("scorecard.html", asked=asked, limit=limit, **found)
+    return render(
+        "scorecard.html",
+        asked=asked,
+        limit=limit,
+        sources=SOURCES,
+        values_in_words=values_in_words,
+        **found,
+    )
 
 
 def _tags(text: str) -> dict[str, str]:

@@ -48,7 +48,11 @@ def task(id: str) -> ResponseReturnValue:
     return redirect(landing or href("runs", spec.run), 303)
 
 
-def _rollback_page(spec: TaskSpec, result: TaskResult, report: Rollback) -> str:
+def _rollback_page(spec: TaskSpec, result: TaskResult, report: Rollback) -> ResponseReturnValue:
+    """Shows a plan. A finished rollback has an address that outlasts the task."""
+    if report.status in ("done", "incomplete"):
+        also = [other.run for other in report.others if other.status in ("done", "incomplete")]
+        return redirect(href("runs", report.run, "rollback", also=also or None), 303)
     parts = (report, *report.others)
     effects = effects_in_order(report)
     return render(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from runback.core.codec import parse
+from runback.core.identity import Decider
 from runback.core.outcome import Outcome
 from runback.core.policy import approvals
 from runback.core.replay.decision import Decision, Source, WaitFor
 from runback.runtime.base.concurrency import Concurrency
-from runback.runtime.extensions.approvals import prompts
+from runback.runtime.extensions.approvals import deciders, prompts
 from runback.runtime.extensions.waiting import stop_and_wait
 from runback.runtime.state.extension_points import Gate
 from runback.runtime.state.run import RunContext
@@ -28,9 +29,11 @@ class ApprovalGate(Gate):
         if self._may_prompt and prompts.has_terminal():
             arguments = parse(bytes(step.request.input.rope))
             reply = await prompts.prompt(run, wait, arguments, io)
-            with run.control.lock:
-                if reply and not self._has_expired(step, reply):
-                    return self._decision_for(step, reply)
+            if reply:
+                person = Decider(prompts.user_name(), deciders.authenticated(run.recorder.store))
+                with run.control.lock:
+                    if not self._has_expired(step, reply):
+                        return self._decision_for(step, reply, person)
         await stop_and_wait(run, step, io, wait)
 
     def _has_expired(self, step: StepState, reply: prompts.TerminalReply) -> bool:
@@ -38,15 +41,17 @@ class ApprovalGate(Gate):
         policy, time = self._run.mode.policy.version, self._run.control.tick()
         return reply.decision == "approved" and bool(approvals.lapse(step.record, policy, time))
 
-    def _decision_for(self, step: StepState, reply: prompts.TerminalReply) -> Decision:
-        run, name, person = self._run, step.call.name, prompts.user_name()
+    def _decision_for(
+        self, step: StepState, reply: prompts.TerminalReply, person: Decider
+    ) -> Decision:
+        run, name = self._run, step.call.name
         run.control.require_running()
         notes = step.notes
         notes.facts = approvals.decided(notes.facts, reply.decision, person, run.control.tick())
         notes.facts.pop("waits_for", None)
         decision = step.decision._replace(wait=None)
         if reply.decision == "rejected":
-            denial = approvals.rejection(name, person, reply.text)
+            denial = approvals.rejection(name, person.name, reply.text)
             return decision._replace(source=Source.DENIED, known_outcome=Outcome(error=denial))
         run.mode.use_approval(name)
         if reply.decision == "answered":

@@ -33,6 +33,7 @@ from runback.core.replay.modes.record import RecordMode
 from runback.core.settings import WORKSPACE, Settings
 from runback.runtime.base.concurrency import SYNC, Concurrency, run_sync
 from runback.runtime.base.context import entered, unrecorded
+from runback.runtime.extensions.approvals.deciders import authenticated
 from runback.runtime.extensions.rollback.undo import PlannedUndo, Undoer, restore_files
 from runback.runtime.extensions.standard import add_standard_extensions
 from runback.runtime.state.call import Call
@@ -167,6 +168,7 @@ def finish_rollback(report: Rollback, lease: Lease, settings: Settings) -> Rollb
     """The second phase: restores the workspace, and writes that the rollback has ended."""
     if report.status != UNDER_WAY:
         return report
+    report = replace(report, authenticated=authenticated(lease.store))
     with _reopened(lease, settings) as (run, recording):
         results = sorted(report.effects, key=lambda result: -result.step)
         restored = None
