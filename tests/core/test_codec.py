@@ -247,14 +247,19 @@ EDITS = {
     "float": lambda m, i: m[i].update(n=1.0),
     "sign": lambda m, i: m[i].update(n=-0.0),
     "deep": lambda m, i: m[i]["parts"].append((1,)),
+    "nan": lambda m, i: m[i].update(n=float("nan")),
+    "tag": lambda m, i: m[i].update({"$runback": "tuple"}),
+    "surrogate": lambda m, i: m[i].update(role="\ud800"),
+    "cut": lambda m, i: m.__delitem__(slice(i + 8, None)),
     "object": lambda m, i: m[i].update(line=Line(Tier.GOLD, (i,))),
 }
 
 
 @given(st.lists(st.tuples(st.sampled_from(sorted(EDITS)), st.integers(0, 99)), max_size=8))
 def test_remembering_a_conversation_never_hides_an_edit(edits):
-    messages = [{"role": str(index), "n": 1, "parts": []} for index in range(34)]
+    messages = [{"role": str(index), "n": 1, "parts": []} for index in range(66)]
     encoder = ArgumentEncoder()
+    encoder.encode("model", {"messages": messages})
     before = encoder.encode("model", {"messages": messages})
     for name, index in edits:
         EDITS[name](messages, index % len(messages))

@@ -93,7 +93,8 @@ class _RunWriter:
         if content is UNSET:
             return UNCAPTURED
         if type(content) is dict:
-            _, _, rope, unserializable, _ = self._encoder.encode(place, content)
+            arguments = self._encoder.encode(place, content)
+            rope, unserializable = arguments.rope, arguments.unserializable
         else:
             encoded = encode(content)
             rope = Rope([encoded.data])

@@ -212,13 +212,15 @@ class Unpacker:
         hash."""
         if not 0 <= ref.size <= MAX_BYTES:
             raise LookupError("it is larger than any value")
-        links = self._chain(ref.digest[:_KEY_BYTES], self._latest)
-        first = next(links)
+        key, latest = ref.digest[:_KEY_BYTES], self._latest
+        if key == latest[0] and len(latest[1]) == ref.size:
+            return latest[1]
+        base, first = self._find(key)
         if len(first) == 1 and isinstance(first[0], bytes) and len(first[0]) == ref.size:
             return first[0]
-        data = delta.rebuild(ref.size, chain([first], links))
+        data = delta.rebuild(ref.size, chain([first], self._chain(base, latest)))
         # Steps are mostly read in order, and then the next delta is against this value.
-        self._latest = ref.digest[:_KEY_BYTES], data
+        self._latest = key, data
         return data
 
     def _chain(self, key: bytes | None, known: tuple[bytes, bytes]) -> Iterator[list[delta.Piece]]:

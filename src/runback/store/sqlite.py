@@ -15,10 +15,10 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from runback.core.errors import Error
 from runback.store.database import BEING_READ, Conflict, Damaged, Statement
@@ -30,6 +30,8 @@ try:
     import fcntl
 except ImportError:
     fcntl = None  # type: ignore[assignment]
+
+T = TypeVar("T")
 
 FILE = "journal.db"
 FILES = tuple(FILE + ending for ending in ("", "-wal", "-shm", "-journal", "-ends"))
@@ -109,15 +111,12 @@ class SQLite:
             try:
                 connection = self._connection or self._connect()
                 self._writes += 1
-                with self._file_lock():
-                    if self._writes == _WRITES_BEFORE_PREALLOCATING:
-                        self._preallocate_log(connection)
-                    if len(statements) == 1:
-                        connection.execute(*statements[0])
-                        return
-                    with _transaction(connection):
-                        for statement in statements:
-                            connection.execute(*statement)
+                if self._writes == _WRITES_BEFORE_PREALLOCATING:
+                    self._under_file_lock(self._preallocate_log, connection)
+                if len(statements) == 1:
+                    self._under_file_lock(connection.execute, *statements[0])
+                else:
+                    self._under_file_lock(_execute_all, connection, statements)
             except sqlite3.IntegrityError as problem:
                 raise Conflict from problem
             except (sqlite3.Error, OSError) as problem:
@@ -130,8 +129,9 @@ class SQLite:
         self.write([("VACUUM", ())])
         self.read(f"PRAGMA busy_timeout = {_READERS_SECONDS * 1000}")
         try:
-            with self._lock, self._file_lock():
-                is_blocked = self.read("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+            with self._lock:
+                rows = self._under_file_lock(self.read, "PRAGMA wal_checkpoint(TRUNCATE)")
+                is_blocked = rows[0][0]
                 return BEING_READ if is_blocked else None
         finally:
             self.read(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
@@ -142,21 +142,19 @@ class SQLite:
     def faults(self) -> list[str]:
         return [fault for (fault,) in self.read("PRAGMA integrity_check(10)") if fault != "ok"]
 
-    @contextmanager
-    def _file_lock(self) -> Iterator[None]:
-        """Keeps other processes from writing and from checkpointing. The caller holds the thread
-        lock."""
+    def _under_file_lock(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Keeps other processes from writing and from checkpointing while `work` runs. The caller
+        holds the thread lock."""
         file = self.watermarks.descriptor
         if fcntl is None or file is None or not self._has_log or self._holds_file_lock:
-            yield
-            return
+            return work(*arguments)
         try:
             self._holds_file_lock = True
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 self._wait_for_file_lock(file)
-            yield
+            return work(*arguments)
         finally:
             self._holds_file_lock = False
             if self.watermarks.descriptor == file:
@@ -266,9 +264,7 @@ class SQLite:
             self._choose_journal(connection, is_new=version == 0)
             self.watermarks.open(self._file.stat().st_mode & 0o666)
             if is_outdated:
-                with self._file_lock(), _transaction(connection):
-                    for sql in upgrade(self.place, self._version(connection), self.types):
-                        connection.execute(sql)
+                self._under_file_lock(self._upgrade, connection)
         except BaseException:
             connection.close()
             self.watermarks.close()
@@ -280,6 +276,11 @@ class SQLite:
         self._writes = 0
         self._connection = connection
         return connection
+
+    def _upgrade(self, connection: sqlite3.Connection) -> None:
+        with _transaction(connection):
+            for sql in upgrade(self.place, self._version(connection), self.types):
+                connection.execute(sql)
 
     def _create_files(self) -> None:
         folder = self._file.parent
@@ -359,6 +360,12 @@ def _set_journal_mode(connection: sqlite3.Connection, mode: str) -> str:
             if "BUSY" not in problem.sqlite_errorname or time.monotonic() > deadline:
                 raise
             _sleep(0.01)
+
+
+def _execute_all(connection: sqlite3.Connection, statements: Sequence[Statement]) -> None:
+    with _transaction(connection):
+        for statement in statements:
+            connection.execute(*statement)
 
 
 @contextmanager

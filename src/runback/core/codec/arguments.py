@@ -13,12 +13,12 @@ The bytes are always the same as those that `encode` gives for the same argument
 from __future__ import annotations
 
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from runback.core.codec.encode import INT_LIMIT, MAX_BYTES, TreeBuilder, has_plain_keys
-from runback.core.values.nodes import Tree, UnserializableField, serialise
+from runback.core.values.nodes import TAG, Tree, UnserializableField, serialise
 from runback.core.values.rope import Rope
 
 _MIN_CACHED_ITEMS = 8
@@ -28,6 +28,9 @@ _MAX_LIST_DEPTH = 3
 """How many dicts deep the encoder looks for long lists."""
 _MAX_SNAPSHOT_DEPTH = 12
 
+_BUILT_IN_TYPES = frozenset((str, bytes, int, float, tuple, dict, set, frozenset))
+"""The built-in types that are stored as nodes, always or for some of their values."""
+
 _LIST_MARKER = msgspec.Raw(b"\0")
 """Marks the position of a long list. Encoded JSON never holds a bare zero byte."""
 _NO_SNAPSHOT = object()
@@ -36,7 +39,7 @@ _NO_SNAPSHOT = object()
 _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-class Arguments(NamedTuple):
+class Arguments(msgspec.Struct, frozen=True):
     """A step's arguments, with their encoding and their snapshot from the same moment."""
 
     step: str
@@ -44,13 +47,15 @@ class Arguments(NamedTuple):
     rope: Rope
     unserializable: tuple[UnserializableField, ...]
     snapshot: Any
+    is_plain: bool
+    """Whether the arguments hold nothing but built-in types."""
 
 
 class ArgumentEncoder:
     """Encodes the arguments of one run's steps."""
 
     def __init__(self) -> None:
-        self._cache: dict[tuple[str, ...], list[_Block]] = {}
+        self._cache: dict[tuple[str, ...], _CachedList] = {}
         """The latest long list at each path. A path is a step's name followed by dict keys."""
 
     def encode(self, step: str, values: dict[str, Any]) -> Arguments:
@@ -61,8 +66,10 @@ class ArgumentEncoder:
         rope = Rope(_with_lists_inserted(outline, long_lists) if long_lists else [outline])
         if builder.has_unserializable or rope.size > MAX_BYTES:
             encoded = builder.finish(msgspec.Raw(bytes(rope)))
-            return Arguments(step, values, Rope([encoded.data]), encoded.unserializable, snapshot)
-        return Arguments(step, values, rope, (), snapshot)
+            rope = Rope([encoded.data])
+            return Arguments(step, values, rope, encoded.unserializable, snapshot, is_plain=False)
+        is_plain = _BUILT_IN_TYPES.issuperset(builder.classes.values())
+        return Arguments(step, values, rope, (), snapshot, is_plain)
 
     def edited(self, arguments: Arguments) -> dict[str, Any]:
         """Returns the arguments that have changed since they were encoded, by name."""
@@ -91,17 +98,18 @@ class ArgumentEncoder:
         Each long list is appended to `long_lists`, and leaves only a marker in the tree.
         """
         if type(value) is list and len(value) >= _MIN_CACHED_ITEMS:
-            blocks = _encode_list(builder, value, self._cache.get(path, []))
+            # The entry is taken out while it is in use, because another thread may want it too.
+            cached = self._cache.pop(path, None) or _CachedList()
+            blocks = cached.update(builder, value)
             if len(self._cache) >= _MAX_CACHED_LISTS:
                 self._cache.clear()
-            self._cache[path] = blocks
+            self._cache[path] = cached
             long_lists.append(blocks)
             return _LIST_MARKER, _ListSnapshot(blocks)
-        if type(value) is not dict or len(path) > _MAX_LIST_DEPTH:
-            return _tree_and_snapshot(builder, value)
-        tree = value.copy()
-        if not has_plain_keys(tree):
-            return _tree_and_snapshot(builder, value)
+        tree = value.copy() if type(value) is dict and len(path) <= _MAX_LIST_DEPTH else None
+        if tree is None or not has_plain_keys(tree):
+            data, snapshot = _bytes_and_snapshot(builder, value)
+            return msgspec.Raw(data), snapshot
         snapshot = tree.copy()
         for key, item in tree.items():
             # The most common arguments are their own trees, and need no visit.
@@ -149,26 +157,52 @@ def _with_lists_inserted(outline: bytes, long_lists: list[list[_Block]]) -> list
     return parts
 
 
-def _encode_list(builder: TreeBuilder, values: list[Any], cached: list[_Block]) -> list[_Block]:
-    blocks = []
-    for index, start in enumerate(range(0, len(values), _ITEMS_PER_BLOCK)):
-        items = values[start : start + _ITEMS_PER_BLOCK]
-        old = cached[index] if index < len(cached) else _EMPTY_BLOCK
-        old_count = len(old.snapshots)
-        if old_count == _ITEMS_PER_BLOCK and _matches(old.snapshots, items):
-            # A full block that has not changed is unlikely to change, so its parts are joined.
-            blocks.append(old if old.offsets else old.joined())
-        elif old_count < _ITEMS_PER_BLOCK and _matches(old.snapshots, items[:old_count]):
-            blocks.append(_extend_block(builder, old, items[old_count:], start + old_count, {}))
-        else:
-            # Items were edited, inserted or removed. The others are probably in a nearby block.
-            old_positions = {
-                item_id: (block, position)
-                for block in cached[max(index - 1, 0) : index + 2]
-                for position, item_id in enumerate(block.item_ids)
-            }
-            blocks.append(_extend_block(builder, _EMPTY_BLOCK, items, start, old_positions))
-    return blocks
+class _CachedList(msgspec.Struct):
+    """The list that was last encoded at one path."""
+
+    blocks: list[_Block] = []
+    settled: list[Any] = []
+    """The snapshots of the leading blocks that have stopped changing, for a single comparison."""
+
+    def update(self, builder: TreeBuilder, values: list[Any]) -> list[_Block]:
+        """Returns the blocks of the list as it now is, and keeps them."""
+        if not self._is_start_of(values):
+            self.settled = []
+        cached = self.blocks
+        blocks = cached[: len(self.settled) // _ITEMS_PER_BLOCK]
+        for start in range(len(self.settled), len(values), _ITEMS_PER_BLOCK):
+            index = len(blocks)
+            items = values[start : start + _ITEMS_PER_BLOCK]
+            old = cached[index] if index < len(cached) else _EMPTY_BLOCK
+            old_count = len(old.snapshots)
+            if old_count == _ITEMS_PER_BLOCK and _matches(old.snapshots, items):
+                # A full block that has not changed is unlikely to change, so its parts are joined.
+                blocks.append(old if old.offsets else old.joined())
+                if start == len(self.settled):
+                    self.settled += old.snapshots
+            elif old_count < _ITEMS_PER_BLOCK and _matches(old.snapshots, items[:old_count]):
+                blocks.append(_extend_block(builder, old, items[old_count:], start + old_count, {}))
+            else:
+                # Items were edited, inserted or removed. The others are probably in a nearby block.
+                old_positions = {
+                    item_id: (block, position)
+                    for block in cached[max(index - 1, 0) : index + 2]
+                    for position, item_id in enumerate(block.item_ids)
+                }
+                blocks.append(_extend_block(builder, _EMPTY_BLOCK, items, start, old_positions))
+        self.blocks = blocks
+        return blocks
+
+    def _is_start_of(self, values: list[Any]) -> bool:
+        """Pads the snapshots to the list's length, which is cheaper than slicing the long list."""
+        settled = self.settled
+        count = len(settled)
+        if not count:
+            return True
+        settled += values[count:]
+        is_start = _matches(settled, values)
+        del settled[count:]
+        return is_start
 
 
 def _extend_block(
@@ -194,8 +228,7 @@ def _extend_block(
             snapshot = old_block.snapshots[position]
             data = old_block.item_bytes(position)
         else:
-            tree, snapshot = _tree_and_snapshot(builder, item)
-            data = serialise(tree)
+            data, snapshot = _bytes_and_snapshot(builder, item)
         if index == 0:
             data = data.removeprefix(b",")
         elif not data.startswith(b","):
@@ -236,12 +269,21 @@ class _ListSnapshot(msgspec.Struct, eq=False):
         return start >= len(other)
 
 
-def _tree_and_snapshot(builder: TreeBuilder, value: Any) -> tuple[Tree, Any]:
-    tree = builder.build(value)
-    # An unserializable list or dict may contain itself, and then its snapshot would not end.
-    if builder.has_unserializable or type(tree) is not type(value):
-        return tree, _NO_SNAPSHOT
-    return tree, _snapshot(value, 0)
+class _NotJson(Exception):
+    """The value has a part that is stored as a node, or it nests too deeply for a snapshot."""
+
+
+def _bytes_and_snapshot(builder: TreeBuilder, value: Any) -> tuple[bytes, Any]:
+    try:
+        snapshot = _snapshot(value, 0)
+    except _NotJson:
+        return serialise(builder.build(value)), _NO_SNAPSHOT
+    try:
+        # Taking the snapshot has shown that the value is its own tree, unless a string is invalid.
+        return serialise(value), snapshot
+    except (ValueError, TypeError, RuntimeError):
+        data = serialise(builder.build(value))
+        return data, _NO_SNAPSHOT if builder.has_unserializable else snapshot
 
 
 def _snapshot(value: Any, depth: int) -> Any:
@@ -249,9 +291,9 @@ def _snapshot(value: Any, depth: int) -> Any:
     if cls is dict and depth < _MAX_SNAPSHOT_DEPTH:
         snapshot = value.copy()
         for key, item in snapshot.items():
-            if type(key) is not str:
-                return _NO_SNAPSHOT
-            if type(item) is not str:
+            if type(key) is not str or key == TAG:
+                raise _NotJson
+            if type(item) is not str and item is not None:
                 snapshot[key] = _snapshot(item, depth + 1)
         return snapshot
     if cls is list and depth < _MAX_SNAPSHOT_DEPTH:
@@ -262,9 +304,9 @@ def _snapshot(value: Any, depth: int) -> Any:
         return snapshot
     if cls is str or value is None:
         return value
-    if cls in (int, float, bool):
+    if cls in (int, float, bool) and abs(value) < INT_LIMIT:
         return _NumberSnapshot(value)
-    return _NO_SNAPSHOT
+    raise _NotJson
 
 
 def _matches(snapshot: Any, value: Any) -> bool:

@@ -80,6 +80,10 @@ class Redactor:
             return rope, ""
         return Rope([new or old for new, old in zip(results, parts, strict=True)]), REDACTED
 
+    def pass_input(self, rope: Rope) -> None:
+        """Notes an input that needs no redaction. A secret may still be recovered from it."""
+        self._recent_inputs.append(rope)
+
     def redact_value(self, encoded: Encoded, part: str = "") -> Value:
         rope, state = self.redact_rope(Rope([encoded.data]), part)
         return Value.of(Encoded(bytes(rope), encoded.unserializable), state=state)

@@ -14,13 +14,13 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
-from itertools import chain
+from functools import cache, partial
 
 from runback.core.credentials import REDACTED, is_secret_variable
 from runback.core.redaction import named, shapes, streams
 from runback.core.redaction.encodings import EncodedForm, Replacement, replace_encoded
 from runback.core.redaction.escapes import escaped_forms, json_escaped
+from runback.core.redaction.keywords import any_of
 from runback.core.redaction.known import MIN_DISTINCTIVE_LENGTH, KnownSecrets
 from runback.core.redaction.patterns import Patterns
 from runback.core.redaction.placeholders import (
@@ -88,12 +88,9 @@ class SecretFinder:
 
     def is_clearly_clean(self, encoded: str) -> bool:
         """A quick test of JSON text. If it is true, a full search would find and learn nothing."""
-        if self._patterns:
+        if self._patterns or _fixed_keywords().search(encoded):
             return False
-        for keyword in chain(_FIXED_KEYWORDS, self.known.keywords):
-            if keyword in encoded:
-                return False
-        return True
+        return not any(map(encoded.__contains__, self.known.keywords))
 
     def may_be_in(self, encoded: str) -> bool:
         """Whether the strings in this JSON text have to be redacted one by one.
@@ -101,6 +98,8 @@ class SecretFinder:
         This also learns the credentials that can be recognised only in the whole text, because
         the field's name and its value are separate strings.
         """
+        if self.is_clearly_clean(encoded):
+            return False
         if self._rules.credentials:
             has_names = named.may_hold_named_value(encoded)
             if has_names:
@@ -344,6 +343,11 @@ class SecretFinder:
             if secret not in self._cursors and not is_still_escaped:
                 self.known.add(secret)
         return bool(credentials or logins)
+
+
+@cache
+def _fixed_keywords() -> re.Pattern[str]:
+    return any_of(_FIXED_KEYWORDS)
 
 
 def _is_distinctive(value: str) -> bool:

@@ -7,7 +7,9 @@ once every event that was recorded before the step's end has happened again.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from operator import attrgetter
+
+import msgspec
 
 from runback.core.log.entries import StepRecord
 from runback.core.log.timeline import is_within
@@ -16,7 +18,7 @@ GRACE = 2.0
 """The seconds allowed for an event, beyond the time that the recording suggests it needs."""
 
 
-class Event(NamedTuple):
+class Event(msgspec.Struct, frozen=True, gc=False):
     time: int
     is_end: bool
     step: StepRecord
@@ -29,13 +31,14 @@ class ReplayOrder:
         self._events: list[Event] = []
         for step in steps:
             self._events.append(Event(step.started, False, step))
-            if step.ended is not None:
-                self._events.append(Event(step.ended, True, step))
-        self._events.sort(key=lambda event: (event.time, event.is_end))
+            if step.elapsed is not None:
+                self._events.append(Event(step.started + step.elapsed, True, step))
+        self._events.sort(key=attrgetter("time", "is_end"))
         self._end_indexes = {
             event.step.number: index for index, event in enumerate(self._events) if event.is_end
         }
-        self._happened: set[tuple[int, bool]] = set()
+        self._begun: set[int] = set()
+        self._ended: set[int] = set()
         self.progress = 0
         """The index of the first event that has not happened again."""
         self._skipped_at = 0
@@ -48,10 +51,12 @@ class ReplayOrder:
         return self._events[self.progress] if self.progress < len(self._events) else None
 
     def begin(self, step: StepRecord) -> None:
-        self._mark(step.number, is_end=False)
+        self._begun.add(step.number)
+        self._advance()
 
     def end(self, step: StepRecord) -> None:
-        self._mark(step.number, is_end=True)
+        self._ended.add(step.number)
+        self._advance()
 
     def skip_ordering(self, steps: Iterable[StepRecord]) -> None:
         """Takes the steps out of the order: they wait for nothing, and nothing waits for them."""
@@ -105,10 +110,10 @@ class ReplayOrder:
         self._skipped_seconds = total
         return True
 
-    def _mark(self, number: int, *, is_end: bool) -> None:
-        self._happened.add((number, is_end))
+    def _advance(self) -> None:
         while self.progress < len(self._events):
             due = self._events[self.progress]
-            if (due.step.number, due.is_end) not in self._happened:
+            happened = self._ended if due.is_end else self._begun
+            if due.step.number not in happened:
                 break
             self.progress += 1

@@ -63,7 +63,7 @@ UNCAPTURED = Ref(b"", 0, (), NOT_CAPTURED)
 """Stands for a value of which not even the hash was recorded."""
 
 
-class Base(NamedTuple):
+class Base(msgspec.Struct, frozen=True):
     """The earlier value against which a new value is stored as a delta."""
 
     digest: bytes
@@ -93,7 +93,7 @@ class Value(NamedTuple):
         return b"".join(self.rope.parts)
 
 
-class _Candidate(NamedTuple):
+class _Candidate(msgspec.Struct, frozen=True, eq=False):
     """The latest value in a series of similar values."""
 
     digest: bytes

@@ -122,6 +122,20 @@ class Definition:
                 names.append(name)
         return names
 
+    def editable_parts(self, *, has_model_name: bool, has_instructions: bool) -> frozenset[str]:
+        """What a fork can change in a call of a model function."""
+        parts = self._settable_parts
+        if has_model_name:
+            parts |= {"model"}
+        if has_instructions:
+            parts |= {"instructions"}
+        return parts
+
+    @cached_property
+    def _settable_parts(self) -> frozenset[str]:
+        names = ["*"] if self.var_keyword else self.signature.parameters
+        return frozenset(f"set {name}" for name in names)
+
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Returns the arguments by name, so that `f(1)` and `f(x=1)` are the same call."""
         names = self._simple_parameters
@@ -270,19 +284,10 @@ class FunctionCall(Call):
         self.can_be_amended = _UNNAMED not in self.input
         if self.kind == "model":
             self._has_model_name = type(self.input.get("model")) is str
-            self.editable = self._editable_parts()
-
-    def _editable_parts(self) -> frozenset[str]:
-        """What a fork can change in a call of a model function."""
-        if self.definition.var_keyword:
-            parts = {"set *"}
-        else:
-            parts = {f"set {name}" for name in self.definition.signature.parameters}
-        if self._has_model_name:
-            parts.add("model")
-        if not self.input.keys().isdisjoint(_INSTRUCTION_PARAMETERS):
-            parts.add("instructions")
-        return frozenset(parts)
+            self.editable = definition.editable_parts(
+                has_model_name=self._has_model_name,
+                has_instructions=not self.input.keys().isdisjoint(_INSTRUCTION_PARAMETERS),
+            )
 
     def invoke(self) -> Any:
         if self._receiver_copy is not None:

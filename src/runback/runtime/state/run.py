@@ -76,6 +76,8 @@ class RunContext:
         if isinstance(mode, ReplayMode):
             self.replayer = Replayer(mode, self.control)
             mode.matcher.reveal = redactor.revealed
+            if type(mode) is ReplayMode:
+                self.values.expect_inputs(mode.recording.records)
         self.readings = Readings(self.replayer.recording.readings if self.replayer else ())
         self.recent = RecentSteps(Schedule(settings.checkpoints, max(latest, now())))
         self.substitutes = Substitutes()

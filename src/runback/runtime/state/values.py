@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from runback.core.codec import ArgumentEncoder, UnserializableField
 from runback.core.log.diagnostics import Gap
+from runback.core.log.entries import StepRecord
 from runback.core.redaction import Redactor, describe_lost_secret
 from runback.core.replay.modes.base import Mode
 from runback.core.values.hashing import DeltaBases, Value
@@ -17,10 +20,19 @@ class ValueEncoder:
         self._mode = mode
         self._control = control
         self._delta_bases = DeltaBases()
+        self._clean_inputs: dict[int, set[bytes]] = {}
+        """For a replay: by size, the digests of the inputs that were recorded without a secret."""
         self.redactor = redactor
         self.arguments = ArgumentEncoder()
         self.path_mapping: PathMapping | None = None
         """Set if the agent works in a copy of its folder. Stored paths are the original's."""
+
+    def expect_inputs(self, steps: Iterable[StepRecord]) -> None:
+        """Spares a replay the search for secrets in an input that is stored exactly as it is."""
+        for step in steps:
+            ref = step.request
+            if not ref.state:
+                self._clean_inputs.setdefault(ref.size, set()).add(ref.digest)
 
     def to_stored(
         self, rope: Rope, unserializable: tuple[UnserializableField, ...], part: str
@@ -31,6 +43,11 @@ class ValueEncoder:
         """
         if self.path_mapping:
             rope = Rope([self.path_mapping.to_original(bytes(rope))])
+        if part == "input" and rope.size in self._clean_inputs:
+            value = self._delta_bases.add(rope, unserializable)
+            if value.ref.digest in self._clean_inputs[rope.size]:
+                self.redactor.pass_input(rope)
+                return value
         rope, state = self.redactor.redact_rope(rope, part)
         return self._delta_bases.add(rope, unserializable, state)
 

@@ -25,6 +25,7 @@ from runback.core.errors import Stop
 from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord
 from runback.core.replay.matcher import OBJECT
+from runback.core.replay.modes.replay import ReplayMode
 from runback.core.replay.modes.resume import ResumeMode
 from runback.runtime.base import call_sites
 from runback.runtime.base.context import unrecorded
@@ -33,6 +34,7 @@ from runback.runtime.extensions.memory.applied_changes import PendingChanges
 from runback.runtime.extensions.memory.changes import Entry, MemoryChanges
 from runback.runtime.extensions.memory.objects import SCALARS
 from runback.runtime.extensions.memory.reach import Reach, reach_of
+from runback.runtime.extensions.memory.readers import Readers
 from runback.runtime.extensions.memory.snapshot import MemorySnapshot
 from runback.runtime.extensions.memory.usage import is_self_contained
 from runback.runtime.state.edits import Edits
@@ -58,28 +60,46 @@ class MemoryObserver(StepObserver):
         recorded = run.replayer.recording.records if run.replayer else ()
         is_resume = run.replayer is not None and run.mode.is_live
         self._pending = PendingChanges(recorded, is_resume=is_resume)
+        self._readers = Readers()
+        self._is_idle = type(run.mode) is ReplayMode and not any(map(_concerns_memory, recorded))
+        """Whether this is a replay that has no edit to repeat and no object to recognise."""
 
     def on_call(self, step: StepState) -> None:
         call = step.call
         if call.kind == "agent":
             return
-        reach = reach_of(call)
+        reach = None if self._is_idle else reach_of(call)
         if reach is None:
             return
         reach = _with_users_function(reach)
-        has_objects = reach.owners or reach.context or reach.counters or reach.state
-        if has_objects or not is_self_contained(reach.function):
-            memory = _StepMemory(self._run, step, reach, self._pending)
-            step.notes.follow_memory = memory.follow
-        elif self._run.replayer is None and SCALARS.issuperset(map(type, call.input.values())):
-            # Nothing can change. A rerun still follows edits, as its recording may hold some.
-            step.notes.follow_memory = _follow_nothing
+        if reach.owners or reach.context or reach.counters or reach.state:
+            step.notes.follow_memory = _StepMemory(self._run, step, reach, self._pending).follow
+        else:
+            step.notes.follow_memory = partial(self._follow_function, step, reach)
         if call.effect:
             recipients.identify(self._run, step, reach)
 
+    def _follow_function(
+        self, step: StepState, reach: Reach, encoder: ArgumentEncoder, arguments: Arguments
+    ) -> Edits | None:
+        """Follows no more than a function without an object is able to change."""
+        run, call = self._run, step.call
+        # A recording may hold edits that today's code would not make. A policy has to know if
+        # another task edits the arguments before the function starts.
+        is_fresh = run.replayer is None or (step.recorded is None and not step.decision.wait)
+        may_skip = is_fresh and arguments.is_plain and run.mode.policy.version is None
+        if may_skip and self._readers.only_reads(reach.function):
+            return None
+        if not is_self_contained(reach.function):
+            return _StepMemory(run, step, reach, self._pending).follow(encoder, arguments)
+        if is_fresh and SCALARS.issuperset(map(type, call.input.values())):
+            return None
+        return call.follow_edits(encoder, arguments)
+
     def on_agent_end(self) -> None:
-        # The pending changes refer to objects that could otherwise not be released.
+        # These refer to objects that could otherwise not be released.
         self._pending = PendingChanges((), is_resume=False)
+        self._readers = Readers()
         applied_changes.release_unused()
         recipients.note_end(self._run)
 
@@ -115,6 +135,10 @@ class LostMemoryObserver(StepObserver):
                 return
 
 
+def _concerns_memory(step: StepRecord) -> bool:
+    return step.edits is not None or OBJECT in step.facts
+
+
 def _changed_memory_elsewhere(step: StepRecord) -> bool:
     """Whether the step changed memory, and did so in another process."""
     if applied_changes.is_known(step):
@@ -144,10 +168,6 @@ def _with_users_function(reach: Reach) -> Reach:
             function = None
     # What a library's own tool does to its object is not the agent's memory.
     return reach._replace(function=_library_function, owners={})
-
-
-def _follow_nothing(encoder: ArgumentEncoder, arguments: Arguments) -> None:
-    return None
 
 
 def _library_function() -> None:

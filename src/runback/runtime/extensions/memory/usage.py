@@ -34,10 +34,14 @@ class CodeUsage(NamedTuple):
     globals: frozenset[str]
     variables: frozenset[str]
     names: frozenset[str]
+    """Both globals and attributes."""
+    attributes: frozenset[str]
     imports: frozenset[str]
     assigns_globals: bool
+    assigns: bool
+    """Whether the code assigns to anything but its own variables, or uses an operator like `+=`."""
     may_write: bool
-    """Whether the code assigns to anything but a local, or calls a method such as `append`."""
+    """Whether the code assigns, or calls a method such as `append`."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -45,6 +49,7 @@ def usage_of(code: CodeType) -> CodeUsage:
     used_globals: set[str] = set()
     variables: set[str] = set()
     names: set[str] = set()
+    attributes: set[str] = set()
     imports: set[str] = set()
     stores: set[str] = set()
     has_in_place_operator = False
@@ -52,12 +57,15 @@ def usage_of(code: CodeType) -> CodeUsage:
         names.update(block.co_names)
         for instruction in dis.get_instructions(block):
             operation, value = instruction.opname, instruction.argval
-            if operation.startswith(("STORE_", "DELETE_")):
+            is_own_cell = operation.endswith("_DEREF") and value not in code.co_freevars
+            if operation.startswith(("STORE_", "DELETE_")) and not is_own_cell:
                 stores.add(operation.partition("_")[2])
             if operation == "BINARY_OP" and instruction.argrepr.endswith("="):
                 has_in_place_operator = True
             elif operation == "IMPORT_NAME":
                 imports.add(value)
+            elif operation.endswith(("_ATTR", "_METHOD")):
+                attributes.add(value)
             elif operation.endswith(("_GLOBAL", "_NAME")):
                 used_globals.add(value)
             elif "FAST" in operation or "DEREF" in operation:
@@ -68,8 +76,10 @@ def usage_of(code: CodeType) -> CodeUsage:
         frozenset(used_globals),
         frozenset(variables),
         frozenset(names),
+        frozenset(attributes),
         frozenset(imports),
         assigns_globals="GLOBAL" in stores,
+        assigns=assigns,
         may_write=assigns or not names.isdisjoint(_WRITING_NAMES),
     )
 

@@ -1,0 +1,143 @@
+"""Recognises a function that cannot change anything, so that its step needs no snapshot.
+
+Many tools only look something up in a table. Copying the table before each call, and comparing it
+afterwards, would cost far more than the rest of the step.
+
+The test is strict, and a function that fails it is merely followed as usual. The code must assign
+to nothing but its own variables, use only the methods that read built-in types, and reach nothing
+but plain data, a few pure modules, and other functions that pass the same test.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import marshal
+import re
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from runback.runtime.base import call_sites
+from runback.runtime.base.interception import original_code
+from runback.runtime.extensions.memory.objects import SCALARS
+from runback.runtime.extensions.memory.usage import usage_of
+
+_MIN_TABLE_ROWS = 32
+_MAX_TABLES = 64
+_MAX_VALUES = 2000
+
+_PURE_MODULES = frozenset(("copy", "json", "math", "re", "time"))
+_IMMUTABLE_TYPES = (str, bytes, frozenset, re.Match, re.Pattern)
+_READING_ATTRIBUTES = frozenset(
+    (
+        *(name for cls in _IMMUTABLE_TYPES for name in dir(cls) if not name.startswith("_")),
+        *("get", "items", "keys", "values", "dumps", "loads", "deepcopy", "compile"),
+        *("ceil", "floor", "sqrt", "sleep", "time"),
+    )
+)
+_REFLECTIVE_BUILTINS = frozenset(
+    (
+        *("getattr", "setattr", "delattr", "vars", "globals", "locals", "super"),
+        *("eval", "exec", "breakpoint", "__import__", "__builtins__"),
+    )
+)
+_PLAIN_TUPLE_MEMBERS = frozenset(vars(collections.namedtuple("Plain", ())))
+
+
+class Readers:
+    """Tests the functions of one run."""
+
+    def __init__(self) -> None:
+        self._tables: dict[int, tuple[Any, int]] = {}
+        """By `id`: each long container that was found to be plain data, with its length then."""
+
+    def only_reads(self, function: FunctionType) -> bool:
+        """Whether a call with plain arguments leaves them, and all other memory, as they are."""
+        attributes: set[str] = set()
+        fields: set[str] = set()
+        seen = set()
+        values: list[Any] = [function]
+        for value in values:
+            cls = type(value)
+            if cls in SCALARS or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if cls is FunctionType and call_sites.is_users(value.__code__.co_filename):
+                code = original_code(value)
+                unknown = _unknown_attributes(code)
+                if unknown is None:
+                    return False
+                attributes |= unknown
+                try:
+                    values += _variables_of(value, code)
+                except ValueError:
+                    # A variable of the closure has no value yet.
+                    return False
+            elif cls in (dict, list, tuple, set, frozenset):
+                if len(value) < _MIN_TABLE_ROWS:
+                    values += value.values() if cls is dict else value
+                elif not self._is_plain_table(value):
+                    return False
+            elif issubclass(cls, tuple) and _is_plain_named_tuple(cls):
+                fields.update(value._fields)
+                values += value
+            elif not _is_pure(value):
+                return False
+            if len(values) > _MAX_VALUES:
+                return False
+        return attributes <= fields
+
+    def _is_plain_table(self, table: Any) -> bool:
+        """A table is looked through once, and again only when its length has changed."""
+        known = self._tables.get(id(table))
+        if known and known[1] == len(table):
+            return True
+        try:
+            # This accepts the built-in types alone, and runs none of the user's code.
+            marshal.dumps(table)
+        except ValueError:
+            return False
+        if len(self._tables) >= _MAX_TABLES:
+            self._tables.clear()
+        self._tables[id(table)] = table, len(table)
+        return True
+
+
+@functools.lru_cache(maxsize=4096)
+def _unknown_attributes(code: CodeType) -> frozenset[str] | None:
+    """Returns the attributes that have to be fields of data, or None if the code may write."""
+    usage = usage_of(code)
+    if usage.assigns or usage.imports or not _REFLECTIVE_BUILTINS.isdisjoint(usage.globals):
+        return None
+    return usage.attributes - _READING_ATTRIBUTES
+
+
+def _variables_of(function: FunctionType, code: CodeType) -> list[Any]:
+    """Returns the values that a function uses besides its arguments. A builtin gives None."""
+    values = list(map(function.__globals__.get, usage_of(code).globals))
+    for cell in function.__closure__ or ():
+        values.append(cell.cell_contents)
+    return [*values, function.__defaults__, function.__kwdefaults__]
+
+
+@functools.lru_cache(maxsize=256)
+def _is_plain_named_tuple(cls: type) -> bool:
+    """Whether the class replaces no operator and no method of a built-in type."""
+    if cls.__bases__ != (tuple,) or "_fields" not in vars(cls):
+        return False
+    for name, member in vars(cls).items():
+        is_method = callable(member) or isinstance(member, property | classmethod)
+        is_special = name.startswith("__") and name not in _PLAIN_TUPLE_MEMBERS
+        if is_method and (is_special or name in _READING_ATTRIBUTES):
+            return False
+    return True
+
+
+def _is_pure(value: Any) -> bool:
+    """Whether this is a pure module, one of its functions, or a regular expression."""
+    cls = type(value)
+    if cls is ModuleType:
+        return value.__name__ in _PURE_MODULES and not call_sites.is_users_module(value)
+    if cls is FunctionType or cls is type(len):
+        return value.__module__ in _PURE_MODULES and value.__name__ in _READING_ATTRIBUTES
+    return cls is re.Pattern

@@ -1,0 +1,125 @@
+"""A step is spared its snapshot only if its function cannot change anything."""
+
+import collections
+import json
+import random
+from typing import NamedTuple
+
+import pytest
+
+import runback
+from runback.runtime.extensions.memory import steps
+from runback.runtime.extensions.memory.readers import Readers
+
+
+class Catalogue(NamedTuple):
+    rows: list
+
+    def empty(self):
+        self.rows.clear()
+
+
+class Counting:
+    count = 0
+
+    def get(self, key):
+        self.count += 1
+
+
+ROWS = [{"id": number, "tags": ["new"]} for number in range(40)]
+CATALOGUE = Catalogue(ROWS)
+COUNTS = collections.defaultdict(int)
+HOLDS_AN_OBJECT = [*ROWS, Counting()]
+QUEUE = iter(ROWS)
+append = ROWS.append
+
+
+def find(number):
+    return next(row for row in ROWS if row.get("id") == number)
+
+
+def assign(row):
+    row["id"] = 0
+
+
+def add_in_place(tags):
+    tags += ["old"]
+
+
+READERS = {
+    "an index": lambda number: ROWS[number],
+    "a field": lambda number: CATALOGUE.rows[number]["tags"],
+    "a helper and a pure module": lambda number: json.dumps(find(number)).upper(),
+}
+OTHERS = {
+    "an assignment": assign,
+    "an operator": add_in_place,
+    "a helper that assigns": lambda: assign(ROWS[0]),
+    "a method of a list": lambda: ROWS[0]["tags"].pop(),
+    "a method by another name": lambda: append(1),
+    "a method of the user's": lambda: CATALOGUE.empty(),
+    "reflection": lambda name: getattr(ROWS, name)(),
+    "a library": lambda: random.shuffle(ROWS),
+    "a default dict": lambda key: COUNTS[key],
+    "an object in a table": lambda: HOLDS_AN_OBJECT[-1].get("id"),
+    "an iterator": lambda: list(QUEUE),
+    "a default argument": lambda counter=HOLDS_AN_OBJECT[-1]: counter.get("id"),
+}
+
+
+@pytest.mark.parametrize("name", [*READERS, *OTHERS])
+def test_only_a_function_that_cannot_write_counts_as_a_reader(name):
+    assert Readers().only_reads((READERS | OTHERS)[name]) == (name in READERS)
+
+
+def test_a_function_is_no_reader_once_it_reaches_an_object():
+    state, readers = {"rows": list(ROWS), "session": None}, Readers()
+
+    def look_up():
+        return state["session"].get("id")
+
+    assert readers.only_reads(look_up)
+    state["session"] = Counting()
+    assert not readers.only_reads(look_up)
+    state["session"] = None
+    state["rows"].append(Counting())
+    assert not readers.only_reads(look_up)
+
+
+def test_a_lookup_takes_no_snapshot_and_an_object_that_it_is_given_is_followed(monkeypatch):
+    snapshots = []
+    take = steps.MemorySnapshot
+
+    def count(*args, **kwargs):
+        snapshots.append(args)
+        return take(*args, **kwargs)
+
+    monkeypatch.setattr(steps, "MemorySnapshot", count)
+    look_up = runback.step(name="look_up")(lambda counts, key: (ROWS[0], counts[key]))
+
+    @runback.agent
+    def agent():
+        look_up({"a": 1}, "a")
+        assert not snapshots
+        look_up(collections.Counter(a=1), "a")
+
+    agent()
+    assert len(snapshots) == 1
+
+
+def test_a_replay_notices_an_old_message_that_was_edited_in_place():
+    model = runback.step(kind="model", name="model")(lambda messages: {"n": len(messages)})
+    edits = {}
+
+    @runback.agent
+    def agent():
+        messages = [{"n": 1} for _ in range(70)]
+        for turn in range(4):
+            messages[3].update(edits.get(turn, {}))
+            messages.append(model(messages))
+
+    agent()
+    assert runback.Journal().replay("last").verdict == "match"
+    edits[3] = {"n": True}
+    mismatch = runback.Journal().replay("last").first_mismatch
+    assert (mismatch.step, mismatch.path) == (4, "messages[3].n")
