@@ -5,7 +5,6 @@ main thread to show it, which is for how long the page does not respond.
 """
 
 import random
-import sqlite3
 import tempfile
 import time
 from contextlib import closing
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import runback
+from benchmarks import listing
 from runback.viewer.app import create_app
 from tests.support import browser
 
@@ -37,16 +37,6 @@ def agent(steps: int, is_large: bool = False) -> None:
         fetch()
 
 
-def pad(store: str) -> None:
-    """Older rows in the list of runs. They have no journals, which the first page never reads."""
-    sql = (
-        "INSERT INTO runs (key, id, name, status, started, ended, tags, owner, token, expires)"
-        " VALUES (?, ?, 'agent', 'ok', 0, 1, '{}', '', '', 0)"
-    )
-    with closing(sqlite3.connect(Path(store, "journal.db"))) as database, database:
-        database.executemany(sql, ((-n, f"old-{n}") for n in range(1, RUNS + 1)))
-
-
 def shown(chromium: Any, address: str) -> float:
     with closing(chromium.new_page()) as page:
         tools = page.context.new_cdp_session(page)
@@ -57,33 +47,54 @@ def shown(chromium: Any, address: str) -> float:
     return next(each["value"] for each in metrics if each["name"] == "TaskDuration")
 
 
+def measure(chromium: Any, journal: runback.Journal, pages: dict[str, str]) -> None:
+    """Prints a row for each title and path."""
+    app = create_app(journal, "token")
+    client = app.test_client()
+    with browser.serving(app) as origin:
+        if "/triage?" in pages.values():
+            start = time.process_time()
+            client.post("/triage?token=token", headers={"Origin": "http://localhost"})
+            while "Reading runs" in client.get("/triage?token=token").text:
+                pass
+            seconds = time.process_time() - start
+            print(f"| triage of the newest 1,000, in the background | {seconds:.2f} s | | |")
+        for title, path in pages.items():
+            making, showing = [], []
+            for _ in range(3):
+                start = time.process_time()
+                answer = client.get(f"{path}&token=token", follow_redirects=True)
+                making.append(time.process_time() - start)
+                showing.append(shown(chromium, f"{origin}{path}&token=token"))
+            assert answer.status_code == 200
+            size = f"{len(answer.data) / 1000:,.0f} KB"
+            print(f"| {title} | {min(making):.2f} s | {min(showing):.2f} s | {size} |", flush=True)
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as store:
+    with tempfile.TemporaryDirectory() as folder, browser.chromium() as chromium:
+        store = Path(folder, "long")
         for id, arguments in {"long": (STEPS,), "other": (STEPS - 1,), "large": (0, True)}.items():
             agent.with_options(id=id, store=store)(*arguments)
-        for _ in range(60):
-            agent.with_options(store=store)(20)
-        with browser.viewer(store) as address, browser.chromium() as chromium:
-            client = create_app(runback.Journal(store), "token").test_client()
+        pages = {
+            f"step 4,321 of {STEPS:,}": "/runs/long?step=4321",
+            "the conversation at that step": "/runs/long/conversation?step=4321",
+            "two such runs compared": "/compare?a=long&b=other",
+            f"a step with a value of {BYTES // 10**6} MB": "/runs/large?step=1",
+        }
+        measure(chromium, runback.Journal(store), pages)
 
-            def measure(title: str, path: str) -> None:
-                making, showing = [], []
-                for _ in range(3):
-                    start = time.process_time()
-                    answer = client.get(f"{path}&token=token")
-                    making.append(time.process_time() - start)
-                    showing.append(shown(chromium, address.replace("/?", f"{path}&")))
-                assert answer.status_code == 200
-                size = f"{len(answer.data) / 1000:,.0f} KB"
-                print(f"| {title} | {min(making):.2f} s | {min(showing):.2f} s | {size} |")
-
-            measure(f"step 4,321 of {STEPS:,}", "/runs/long?step=4321")
-            measure("two such runs compared", "/compare?a=long&b=other")
-            measure(f"a step with a value of {BYTES // 10**6} MB", "/runs/large?step=1")
-            measure("the list, of 63 runs", "/?q=")
-            pad(store)
-            measure(f"the list, of {RUNS:,} more", "/?q=")
-            measure("a search of those that finds nothing", "/?q=nothing")
+        store = Path(folder, "many")
+        listing.fill(store, RUNS)
+        pages = {
+            f"the list, of {RUNS:,} runs": "/?",
+            "a search of those for a rare word": "/?q=zither",
+            "a search for a word that they all hold": "/?q=order",
+            "a search for an id": "/?q=run-54321",
+            "the estimate for a triage": "/triage?agent=desk",
+            "a triage that is kept": "/triage?",
+        }
+        measure(chromium, listing.add_hits(store), pages)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Visits the viewer without a browser."""
 
 import re
+import time
 from html.parser import HTMLParser
 from urllib.parse import urljoin
 
@@ -19,7 +20,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.elements.append((tag, dict(attributes)))
-        self._text.append(" " * (tag in ("dd", "pre", "div")))
+        self._text.append(" " * (tag in ("dd", "pre", "div", "li", "p")))
 
     def handle_data(self, data):
         self._text.append(data)
@@ -52,6 +53,16 @@ class Visitor:
 
     def get(self, path, status=200):
         return self._settled(self.client.get(path), status)
+
+    def settled(self, path):
+        """Asks again, as the page's script would, until no reading goes on in the background."""
+        deadline = time.monotonic() + 60
+        while time.monotonic() < deadline:
+            page = self.get(path)
+            if not re.search("Reading runs|Preparing runs|suspects will appear", page.text):
+                return page
+            time.sleep(0.02)
+        raise TimeoutError(path)
 
     def post(self, path, status=200, /, **form):
         answer = self.client.post(path, data=form, headers={"Origin": "http://localhost"})

@@ -50,7 +50,7 @@ def stored(recording: Recording, ref: Ref) -> Shown:
 
 def shown(tree: Tree, limit: int = MAX_SHOWN) -> Shown:
     """Formats a value. Text that holds a JSON object or list, as tool results may, is parsed."""
-    tree = _parsed(tree)
+    tree = with_json_parsed(tree)
     if isinstance(tree, str) and tree:
         return Shown([("", tree[:limit])], len(tree) > limit, is_text=True)
     pieces = []
@@ -63,7 +63,7 @@ def shown(tree: Tree, limit: int = MAX_SHOWN) -> Shown:
     return Shown(pieces, left < 0)
 
 
-def _parsed(tree: Tree) -> Tree:
+def with_json_parsed(tree: Tree) -> Tree:
     """Returns the object or list that a text holds as JSON, or else the value as it is."""
     parsed = tree
     with suppress(ValueError, RecursionError):
@@ -76,7 +76,7 @@ def _parsed(tree: Tree) -> Tree:
 def _pieces(tree: Tree, depth: int, limit: int, *, is_for_reading: bool = False) -> Iterator[Piece]:
     """For reading, JSON inside a string is formatted too, and a line break is not escaped."""
     if is_for_reading and isinstance(tree, str):
-        parsed = _parsed(tree)
+        parsed = with_json_parsed(tree)
         if parsed is tree:
             lines = (json.dumps(line, ensure_ascii=False) for line in tree[:limit].split("\n"))
             yield "string", '"' + "\n".join(line[1:-1] for line in lines) + '"'

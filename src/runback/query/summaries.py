@@ -23,6 +23,7 @@ from runback.core.records import Run, Step
 from runback.core.replay.sandbox import CONTAINED
 from runback.providers.recorded import reply_of
 from runback.query import formatting
+from runback.query.excerpts import with_json_parsed
 from runback.query.threads import question_of
 
 _MAX_SUMMARISED = 2_000_000
@@ -198,8 +199,11 @@ def time_of(step: Step) -> str:
     return formatting.duration((step.ended - step.started).total_seconds())
 
 
-def summary_of(step: Step) -> tuple[str, str]:
-    """Returns the call and its result, each on one short line."""
+def summary_of(step: Step, *, parses_json: bool = False) -> tuple[str, str]:
+    """Returns the call and its result, each on one short line.
+
+    With `parses_json`, a result that is JSON text is shown as the value that it holds.
+    """
     recording = step._recording
     record = step._record
 
@@ -210,6 +214,8 @@ def summary_of(step: Step) -> tuple[str, str]:
 
     is_request = "endpoint" in step.facts or step.kind == "http"
     output, error = small("output"), small("error")
+    if parses_json:
+        output = with_json_parsed(output)
     answer = (
         formatting.brief(error or output) if recording.has(record.error or record.output) else ""
     )

@@ -21,6 +21,7 @@ from runback.core.log.usage import model_calls
 from runback.core.records import Run, Step
 from runback.providers.content import chat_message, role_of
 from runback.providers.conversation import Message, Prompt
+from runback.providers.loose import as_dict
 from runback.providers.recorded import prompt_of, reply_of
 from runback.query import timeline
 from runback.query.excerpts import MAX_PARSED, shared_length
@@ -157,7 +158,7 @@ class _Reader:
             self._entries.append(Entry("step", step, depth))
             return
         asked = _small(step, "input")
-        question = asked.get("question") or asked.get("prompt") if isinstance(asked, dict) else None
+        question = as_dict(asked).get("question") or as_dict(asked).get("prompt")
         if isinstance(question, str):
             self._entries.append(Entry("assistant", step, depth, question))
         self._entries.append(Entry("user", step, depth, answer, is_output=True))
@@ -236,9 +237,10 @@ class _Reader:
             return None
         shared, is_own, place = max(candidates)
         # A side question, or a sub-agent's copy, leaves the conversation open for a later request.
-        if shared and is_own:
-            return self._histories.pop(place)
-        return self._histories[place]
+        history = self._histories[place]
+        if is_own and 2 * shared >= len(history.keys()):
+            self._histories.remove(history)
+        return history
 
 
 def _key(message: Message) -> object:
@@ -280,8 +282,7 @@ def _prompt(step: Step) -> Prompt | None:
         return None
     if "endpoint" in step.facts:
         return prompt_of(step._recording, step._record)
-    arguments = _small(step, "input")
-    given = arguments.get("messages") if isinstance(arguments, dict) else None
+    given = as_dict(_small(step, "input")).get("messages")
     if not isinstance(given, list) or not all(_has_role(each) for each in given):
         return None
     return Prompt(None, tuple(chat_message(each, role_of(each)) for each in given), (), {})

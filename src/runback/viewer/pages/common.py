@@ -22,6 +22,7 @@ from runback.viewer.background import Job, Jobs
 T = TypeVar("T")
 _LARGEST = (1 << 31) - 1
 _INDEXED_AT_ONCE = 200
+_SECONDS_HELD = 1.0
 
 
 class NotFound(Error):
@@ -53,7 +54,7 @@ def indexing_job(wanted: RunFilter) -> Job | None:
     # In a store that cannot be written the backlog stays the same, and the job is not repeated.
     job = jobs().current("index", backlog, lambda job: len(indexing.update(source)), backlog)
     job.done = max(job.total - backlog, 0)
-    return None if job.wait(1.0) else job
+    return None if job.wait(_SECONDS_HELD) else job
 
 
 def find_run(name: str) -> Run:
