@@ -57,6 +57,8 @@ def run_page(template: str, run: Run, *, with_suspects: bool = False, **given: A
     suspects = None
     if with_suspects and can_rank and (is_failed(run, scores) or text_in("suspects")):
         suspects = suspects_of(run)
+    # A terminal can resume a run while its page is open, even one that the viewer may not start.
+    may_be_resumed = run.status not in ("ok", "asked") and not (head.source or run.parent)
     return render(
         template,
         run=run,
@@ -66,8 +68,7 @@ def run_page(template: str, run: Run, *, with_suspects: bool = False, **given: A
         threads=threads.links_of(run, store()),
         scores=scores,
         running=running_steps(run),
-        # Whatever can be resumed may be resumed from elsewhere while the page is open.
-        is_live=run.status == "running" or head.can_resume or bool(head.waits),
+        is_live=run.status == "running" or bool(head.waits) or may_be_resumed,
         among=among,
         is_in_group=bool(group),
         list_address=href("triage", **asked, group=group) if group else href(**asked),
