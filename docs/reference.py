@@ -1,8 +1,11 @@
 """Writes reference.md from the code: python -m docs.reference"""
 
+import ast
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 
 import click
@@ -33,11 +36,21 @@ def commands() -> Iterator[tuple[str, str]]:
     return ((str(context.info_name), context.get_help()) for context in contexts())
 
 
+@cache
+def names_in(module: str) -> dict[str, object]:
+    """Returns a module's names, with those that it imports only for a type checker."""
+    names = vars(sys.modules[module]).copy()
+    for statement in ast.parse(inspect.getsource(sys.modules[module])).body:
+        if isinstance(statement, ast.If) and ast.unparse(statement.test) == "TYPE_CHECKING":
+            exec(ast.unparse(ast.Module(statement.body, [])), names)
+    return names
+
+
 def parameters(function: Callable[..., object]) -> Iterator[inspect.Parameter]:
     """Without `self` and annotations, and with the keywords that a `TypedDict` lists spelt out."""
     for each in inspect.signature(function).parameters.values():
         if listed := re.fullmatch(r"Unpack\[(.*)\]", str(each.annotation)):
-            names = eval(listed[1], function.__globals__).__annotations__
+            names = eval(listed[1], names_in(function.__module__)).__annotations__
             for name in names:
                 default = None if name in ExperimentFilterOptions.__annotations__ else ...
                 yield inspect.Parameter(name, each.KEYWORD_ONLY, default=default)

@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import runback
 from runback import store
-from runback.runtime.pipeline.functions import decorated_names
+from runback.runtime.pipeline.definitions import decorated_names
 from tests.support.postgres import any_store, postgres, postgres_server  # noqa: F401
 from tests.support.server import Server
 

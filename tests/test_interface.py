@@ -138,7 +138,7 @@ def _returned(subject, function):
 
 def _held(subject, annotation, module):
     for name in re.findall(r"\b[A-Z]\w+", str(annotation)):
-        cls = getattr(sys.modules[module], name, None) or _class_named(name)
+        cls = reference.names_in(module).get(name) or _class_named(name)
         is_ours = inspect.isclass(cls) and cls.__module__.startswith("runback.")
         if is_ours and name not in (*runback.__all__, "Agent"):
             yield from _class(subject, cls)

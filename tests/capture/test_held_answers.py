@@ -119,7 +119,7 @@ def test_a_step_that_follows_after_all_uses_the_approval_once(journal, server):
     try:
         run = journal.resume("run", agent=agent)
     finally:
-        runback.runtime.pipeline.functions.decorated_names.pop("pay_back", None)
+        runback.runtime.pipeline.definitions.decorated_names.pop("pay_back", None)
     assert steps(run) == [("permission", "approved"), ("tool", "allowed"), ("tool", "undecided")]
 
 

@@ -1,4 +1,4 @@
-"""The code that starts and captures runs is loaded only when a run starts."""
+"""A command or a decorator loads only the code that it uses."""
 
 import subprocess
 import sys
@@ -6,6 +6,8 @@ import sys
 import pytest
 
 import runback
+
+LIBRARIES = ("rich.console", "flask", "httpx", "pydantic", "celpy", "psycopg", "asyncio")
 
 
 def modules_after(code):
@@ -16,16 +18,8 @@ def modules_after(code):
     return set(done.stderr.split())
 
 
-def test_the_decorators_load_neither_capture_nor_the_launcher():
-    modules = modules_after("from runback import agent, effect, step; agent(lambda: None)")
-    assert "runback.sdk.agents" in modules
-    assert not modules & {"runback.capture", "runback.launch"}
-
-
-@pytest.mark.parametrize("words", [["runs"], ["show", "last"], ["--help"]])
-def test_a_command_that_only_reads_does_not_load_capture(words):
-    runback.agent(lambda: None)()
-    code = f"""
+def command(*words):
+    return f"""
 import runpy
 sys.argv[1:] = {words}
 try:
@@ -33,6 +27,41 @@ try:
 except SystemExit as exit:
     assert not exit.code
 """
-    modules = modules_after(code)
-    assert "runback.cli" in modules
-    assert "runback.capture" not in modules
+
+
+def among(modules, *names):
+    return modules & {*LIBRARIES, *(f"runback.{name}" for name in names)}
+
+
+def test_decorated_tools_that_run_outside_any_run_load_nothing_that_records():
+    modules = modules_after(
+        "from runback import agent, effect, step\n"
+        "agent(lambda: None)\n"
+        "assert step(lambda: 1)() == effect(lambda: 1)() == 1"
+    )
+    assert "runback.sdk.agents" in modules
+    unwanted = "capture", "launch", "store", "providers", "core.codec", "core.redaction"
+    assert not among(modules, *unwanted, "runtime.state")
+
+
+def test_listing_runs_loads_nothing_that_reads_their_values():
+    runback.agent(lambda: None)()
+    runback.Journal().listing()
+    modules = modules_after(command("runs"))
+    assert "runback.cli.runs" in modules
+    unwanted = "capture", "launch", "providers", "core.codec", "core.redaction", "reports"
+    assert not among(modules, *unwanted, "experiments.checks", "runtime.state")
+
+
+@pytest.mark.parametrize("words", [["show", "last"], ["diff", "last", "last"]])
+def test_a_command_that_only_reads_loads_nothing_that_runs_an_agent(words):
+    runback.agent(lambda: None)()
+    modules = modules_after(command(*words))
+    assert f"runback.cli.{words[0]}" in modules
+    assert not among(modules, "capture", "launch", "experiments.checks", "runtime.state")
+
+
+def test_the_list_of_commands_does_not_load_capture():
+    modules = modules_after(command("--help"))
+    assert "runback.cli.fork" in modules
+    assert not among(modules, "capture")

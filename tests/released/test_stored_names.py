@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.core.codec.classes import find_class, name_of
+from runback.core.codec.classes import find_class
+from runback.core.stored_names import name_of
 
 SOURCE = Path(runback.__file__).parent
 

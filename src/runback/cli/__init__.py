@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from difflib import get_close_matches
 from importlib import import_module
 from keyword import iskeyword
 from typing import NoReturn, cast
@@ -37,6 +36,8 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        from difflib import get_close_matches
+
         if cmd_name in COMMANDS:
             return _load(cmd_name)
         similar = get_close_matches(cmd_name, COMMANDS, n=1)

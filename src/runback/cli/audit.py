@@ -1,10 +1,10 @@
 from __future__ import annotations
 
 import click
-from rich.text import Text
 
 from runback.cli import options
 from runback.cli.hints import print_next_step, with_flags
+from runback.cli.styled import Text
 from runback.cli.terminal import Terminal, join, text, word
 from runback.query import formatting
 from runback.query.summaries import in_words

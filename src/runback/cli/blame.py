@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import click
-from rich.console import Console
 
 from runback.cli import options
 from runback.cli.hints import hint, with_flags
@@ -13,7 +12,8 @@ from runback.cli.terminal import Terminal, text
 from runback.cli.verdicts import EXIT_CODES, fork_cautions, name_contained, name_guards
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
-from runback.experiments.blame import MAX_SAMPLES, Blame, Culprit, Probe
+from runback.experiments.blame import Blame, Culprit, Probe
+from runback.experiments.defaults import BLAME_SAMPLES
 from runback.query import formatting
 
 _SHOWN = 8
@@ -29,7 +29,7 @@ _SHOWN = 8
 @click.option(
     "--max-samples",
     type=click.IntRange(1),
-    default=MAX_SAMPLES,
+    default=BLAME_SAMPLES,
     show_default=True,
     metavar="N",
     help="Run at most this many forks.",
@@ -52,6 +52,8 @@ def command(run: str, yes: bool, as_json: bool, words: tuple[str, ...], **given:
     Examples:  runback blame last --check 'python check.py'
                runback blame last --check 'python check.py' --against yesterday
     """
+    from rich.console import Console
+
     if given["check"] is None:
         raise Error(
             "Blame needs --check or --judge, to tell whether a run fails.",

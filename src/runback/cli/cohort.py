@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-from rich.text import Text
 
 from runback.cli import options
 from runback.cli.changes import CONFOUNDED, change_options
 from runback.cli.hints import hint, with_flags, with_store
+from runback.cli.styled import Text
 from runback.cli.terminal import Terminal, join, text, word
 from runback.cli.verdicts import EXIT_CODES, fork_cautions, name_contained, name_guards
 from runback.core.errors import Error

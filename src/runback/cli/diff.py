@@ -4,10 +4,10 @@ import shlex
 from itertools import groupby
 
 import click
-from rich.text import Text
 
 from runback.cli import options
 from runback.cli.hints import hint
+from runback.cli.styled import Text
 from runback.cli.terminal import Terminal, text, word
 from runback.core.compare.difference import Difference
 from runback.experiments.diff.steps import Cause, Diff, Row

@@ -1,9 +1,9 @@
 from __future__ import annotations
 
 import click
-from rich.text import Text
 
 from runback.cli import cohort, gate, options, sweep
+from runback.cli.styled import Text
 from runback.cli.terminal import Terminal, text, word
 from runback.core.errors import Error
 from runback.experiments.cohort import Cohort

@@ -7,11 +7,11 @@ from itertools import zip_longest
 from typing import Any
 
 import click
-from rich.text import Text
 
 from runback.cli import options
 from runback.cli.changes import CONFOUNDED, change_options
 from runback.cli.hints import hint, with_flags
+from runback.cli.styled import Text
 from runback.cli.terminal import Terminal, join, text, word
 from runback.cli.verdicts import EXIT_CODES, explain, name_contained, name_guards
 from runback.core.codec import Tree

@@ -6,10 +6,9 @@ import re
 import shlex
 
 import click
-from rich.text import Text
 
+from runback.cli.styled import Text
 from runback.cli.terminal import Terminal, text
-from runback.query.flags import as_flags
 from runback.store import locate
 from runback.store.addresses import is_url
 
@@ -23,6 +22,8 @@ _BEFORE_A_COMMAND = re.compile(r"(?:^|(?<=: )|(?<=or ))runback (?=[a-z]+\b(?! --
 
 def with_flags(message: object) -> str:
     """Returns a library message with its Python keywords as the current command's flags."""
+    from runback.query.flags import as_flags
+
     context = click.get_current_context(silent=True)
     if context is None:
         # The pytest plugin shares some reports, and its users do write Python.

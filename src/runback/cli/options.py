@@ -8,20 +8,16 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 from msgspec.structs import replace
 
 from runback.cli.hints import with_flags
 from runback.cli.terminal import Terminal
-from runback.core.codec import Encoded
 from runback.core.errors import Error, NeedsConsent
-from runback.experiments import checks
-from runback.experiments.changing import as_shown
-from runback.experiments.checks import SECONDS, CheckSpec
+from runback.experiments.defaults import CHECK_SECONDS
 from runback.journal import Journal, store_of
-from runback.launch.supervision import Output
 from runback.query.selection import (
     ExperimentFilterOptions,
     FilterOptions,
@@ -29,6 +25,10 @@ from runback.query.selection import (
     list_if_filtered,
 )
 from runback.store import open_store
+
+if TYPE_CHECKING:
+    from runback.core.codec import Encoded
+    from runback.launch.supervision import Output
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -133,9 +133,9 @@ _add_check_options = combined(
     click.option(
         "--check-timeout",
         type=_DURATION,
-        default=SECONDS,
+        default=CHECK_SECONDS,
         metavar="SECONDS",
-        help=f"Stop a check that takes longer than this. The default is {SECONDS:g}.",
+        help=f"Stop a check that takes longer than this. The default is {CHECK_SECONDS:g}.",
     ),
 )
 
@@ -145,6 +145,8 @@ def check_option(command: Callable[..., Any]) -> Callable[..., Any]:
 
     `check` is a valid `CheckSpec`, or None if no check was given.
     """
+    from runback.experiments import checks
+    from runback.experiments.checks import CheckSpec
 
     @wraps(command)
     def with_check(
@@ -156,7 +158,7 @@ def check_option(command: Callable[..., Any]) -> Callable[..., Any]:
         if written is None and judge_model is not None:
             raise Error("--judge-model names the model for a question.", "Add: --judge QUESTION")
         parsed = None if written is None else checks.parse(written, judge_model=judge_model)
-        if isinstance(parsed, CheckSpec) and given["check_timeout"] != SECONDS:
+        if isinstance(parsed, CheckSpec) and given["check_timeout"] != CHECK_SECONDS:
             parsed = replace(parsed, timeout=given["check_timeout"])
         return command(check=parsed, **given)
 
@@ -269,6 +271,8 @@ def named_and_selected(runs: Sequence[str], conditions: dict[str, Any]) -> list[
 
 def read_json(flag: str, given: str) -> Encoded:
     """Parses an option's value as JSON. A value of the form @FILE names a file to read."""
+    from runback.experiments.changing import as_shown
+
     is_file = given.startswith("@")
     where = given[1:] if is_file else flag
     try:

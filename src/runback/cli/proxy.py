@@ -14,7 +14,8 @@ from runback.cli.verdicts import report
 from runback.core.errors import Error
 from runback.query import formatting, status
 from runback.runtime.base.commands import find_program
-from runback.runtime.base.specs import RecordSpec, ReplaySpec, checked_tags, new_id
+from runback.runtime.base.labels import checked_tags
+from runback.runtime.base.specs import RecordSpec, ReplaySpec, new_id
 
 _SHIM = "runback proxy --mcp -- SERVER COMMAND..."
 

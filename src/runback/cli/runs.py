@@ -3,10 +3,10 @@ from __future__ import annotations
 from typing import Any
 
 import click
-from rich.text import Text
 
 from runback.cli import options
 from runback.cli.hints import with_store
+from runback.cli.styled import Text
 from runback.cli.terminal import Terminal, join, text, word
 from runback.journal import store_of
 from runback.query import formatting, indexing, threads
@@ -60,7 +60,7 @@ def _lines_below(listed: ListedRun, width: int) -> list[Text]:
     about = text(listed.request or "", "dim")
     if listed.outcome:
         # A long request must leave room for the outcome.
-        about.truncate(max(width // 2, width - len(listed.outcome) - 5), overflow="ellipsis")
+        about = about.shortened(max(width // 2, width - len(listed.outcome) - 5))
         about += text(f" → {listed.outcome}" if about else f"→ {listed.outcome}", "dim")
     if about:
         lines.append(about)

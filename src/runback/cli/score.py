@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
-from rich.text import Text
 
 from runback.cli import options
 from runback.cli.hints import print_next_step
+from runback.cli.styled import Text
 from runback.cli.terminal import Terminal, text
 from runback.cli.verdicts import EXIT_CODES
 from runback.core.errors import Error

@@ -3,10 +3,10 @@ from __future__ import annotations
 from typing import Any
 
 import click
-from rich.text import Text
 
 from runback.cli import options
 from runback.cli.hints import print_next_step
+from runback.cli.styled import Text
 from runback.cli.terminal import Terminal, join, text
 from runback.query import formatting
 from runback.reports import next_steps

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import click
-from rich.text import Text
 
-from runback.cli import gaps, options, rollback
+from runback.cli import gaps, options
 from runback.cli.hints import HOW_TO_SETTLE, with_flags, with_store
+from runback.cli.styled import Text
 from runback.cli.terminal import STYLES, Terminal, join, text, word
 from runback.core.errors import Error
 from runback.core.records import Run, Step
@@ -82,7 +82,7 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
             ("outcome", head.outcome or "none"),
             ("scores", _scores(scores_of(store, run.id))),
             ("interrupted", _questions(run, store) or None),
-            ("rollback", rollback.summary(run.rollback) if run.rollback else None),
+            ("rollback", _rollback(run)),
             ("in the inbox", "\n".join(map(str, status.leftovers_of(run))) or None),
             ("not captured", with_flags("\n".join(gaps_in_words(run.gaps))) or None),
             ("next", with_store("\n".join(_next(run, store))) or None),
@@ -90,6 +90,14 @@ def _show_run(terminal: Terminal, run: Run, store: Store) -> None:
     )
     gaps.explain_databases(terminal, run.gaps)
     gaps.suggest_steps(terminal, run.gaps)
+
+
+def _rollback(run: Run) -> str | None:
+    if run.rollback is None:
+        return None
+    from runback.cli import rollback
+
+    return rollback.summary(run.rollback)
 
 
 def _scores(scores: list[Score]) -> Text | None:

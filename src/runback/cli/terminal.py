@@ -6,12 +6,14 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
-from rich.console import Console
-from rich.text import Text
+import click
+
+from runback.cli.styled import Text
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_PIPE_WIDTH = 160
+_PIPE_WIDTH, _USUAL_WIDTH = 160, 80
 
 STYLES = {
     "pass": "green",
@@ -46,24 +48,16 @@ def word(name: str, style: str = "") -> Text:
 
 
 def join(*parts: Text | str) -> Text:
-    return Text.assemble(*(part if isinstance(part, Text) else text(part) for part in parts))
+    return Text().join(part if isinstance(part, Text) else text(part) for part in parts)
 
 
 class Terminal:
     def __init__(self, *, stderr: bool = False) -> None:
         self._file = sys.stderr if stderr else sys.stdout
-        self._console = Console(
-            file=self._file,
-            color_system=None if os.environ.get("NO_COLOR") else "auto",
-            width=None if self._file.isatty() or "COLUMNS" in os.environ else _PIPE_WIDTH,
-            markup=False,
-            emoji=False,
-            highlight=False,
-        )
-
-    @property
-    def width(self) -> int:
-        return self._console.width
+        self._has_colour = _wants_colour(is_terminal=self._file.isatty())
+        self.width = _PIPE_WIDTH
+        if self._file.isatty() or "COLUMNS" in os.environ:
+            self.width = _terminal_width()
 
     def line(self, *parts: Text | str) -> None:
         self._write(join(*parts))
@@ -73,7 +67,7 @@ class Terminal:
         shown = [(label, join(value)) for label, value in rows if value is not None]
         width = max((len(label) for label, _ in shown), default=0)
         for label, value in shown:
-            for index, part in enumerate(value.split("\n")):
+            for index, part in enumerate(value.lines()):
                 self.line("  ", text((label if index == 0 else "").ljust(width + 2), "dim"), part)
 
     def table(
@@ -88,7 +82,7 @@ class Terminal:
         """
         lines = [[text(heading, "dim") for heading in headings]] if any(headings) else []
         lines += [[join(cell) for cell in row] for row in rows]
-        widths = [max(line[column].cell_len for line in lines) for column in range(len(headings))]
+        widths = [max(line[column].width for line in lines) for column in range(len(headings) - 1)]
         page = []
         first_row = 1 if any(headings) else 0
         lines_below = dict(enumerate(below, first_row))
@@ -96,18 +90,29 @@ class Terminal:
             row = Text()
             for cell, width in zip(cells, widths, strict=False):
                 if width:
-                    row += cell + " " * (width - cell.cell_len + 2)
-            last.truncate(max(self.width - row.cell_len, 24), overflow="ellipsis")
-            page.append(row + last)
-            page[-1].rstrip()
-            for line in lines_below.get(index, ()):
-                page.append(join("  ", line))
-                page[-1].truncate(self.width, overflow="ellipsis")
+                    row += cell + " " * (width - cell.width + 2)
+            row += last.shortened(max(self.width - row.width, 24))
+            page.append(row.stripped())
+            page += [join("  ", line).shortened(self.width) for line in lines_below.get(index, ())]
         self._write(Text("\n").join(page))
 
     def _write(self, content: Text) -> None:
-        with self._console.capture() as capture:
-            self._console.print(content, soft_wrap=True)
         encoding = self._file.encoding or "utf-8"
-        self._file.write(capture.get().encode(encoding, "replace").decode(encoding))
-        self._file.flush()
+        encoded = content.render(has_colour=self._has_colour).encode(encoding, "replace")
+        click.echo(encoded.decode(encoding), self._file, color=True)
+
+
+def _wants_colour(*, is_terminal: bool) -> bool:
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") in ("dumb", "unknown"):
+        return False
+    return bool(os.environ.get("FORCE_COLOR", is_terminal))
+
+
+def _terminal_width() -> int:
+    columns = os.environ.get("COLUMNS", "")
+    if columns.isdecimal():
+        return int(columns) or _USUAL_WIDTH
+    for descriptor in (0, 1, 2):
+        with suppress(OSError):
+            return os.get_terminal_size(descriptor).columns or _USUAL_WIDTH
+    return _USUAL_WIDTH

@@ -16,3 +16,7 @@ class Outcome(NamedTuple):
         if self.error is not None:
             raise self.error
         return self.value
+
+
+class End(Outcome):
+    """A stream has no more chunks. `value` is what its generator returned."""

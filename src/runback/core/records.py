@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import datetime as dt
-import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from runback.core.codec import decode_leniently
 from runback.core.errors import Error
 from runback.core.log import ledger
-from runback.core.log.checkpoints import Checkpoint, checkpoints
-from runback.core.log.diagnostics import Gap
 from runback.core.log.entries import StepRecord, to_datetime
-from runback.core.log.gaps import gaps_of
-from runback.core.log.leftovers import latest_report
-from runback.core.log.recording import Recording
-from runback.core.log.rollbacks import Rollback
 from runback.core.log.timeline import ancestors
-from runback.core.policy import approvals
 from runback.core.values.hashing import UNCAPTURED, Ref
+
+if TYPE_CHECKING:
+    from runback.core.log.checkpoints import Checkpoint
+    from runback.core.log.diagnostics import Gap
+    from runback.core.log.recording import Recording
+    from runback.core.log.rollbacks import Rollback
+    from runback.core.policy import approvals
 
 PARTLY_ROLLED_BACK = "partly_rolled_back"
 ASKED = "asked"
@@ -144,6 +142,8 @@ class Step:
     @property
     def gaps(self) -> tuple[Gap, ...]:
         """What was not captured in this step."""
+        from runback.core.log.gaps import gaps_of
+
         return tuple(gaps_of(self._record))
 
     @property
@@ -166,11 +166,15 @@ class Step:
         The policy decides `allowed`, `denied` or `fallback`. A person decides `approved`,
         `rejected` or `answered`.
         """
+        from runback.core.policy import approvals
+
         return approvals.decision_of(self._record)
 
     @property
     def approval(self) -> approvals.Approval | None:
         """Who was asked about the call, and when, or None if nobody was."""
+        from runback.core.policy import approvals
+
         return approvals.approval_of(self._record)
 
 
@@ -227,6 +231,8 @@ class Run:
     @cached_property
     def checkpoints(self) -> tuple[Checkpoint, ...]:
         """The checkpoints that the run can be rolled back to."""
+        from runback.core.log.checkpoints import checkpoints
+
         return tuple(checkpoints(self._recording))
 
     @property
@@ -251,6 +257,8 @@ class Run:
     @cached_property
     def rollback(self) -> Rollback | None:
         """The report of the last finished rollback, with what people have decided since."""
+        from runback.core.log.leftovers import latest_report
+
         return latest_report(self._recording)
 
     @property
@@ -290,6 +298,8 @@ class Run:
         return self._find(step, [each for each in self.steps if each.number in current])
 
     def _find(self, step: int | str, steps: Sequence[Step]) -> Step:
+        import difflib
+
         text = str(step).strip()
         name, _, occurrence = text.rpartition("#")
         if not (name and occurrence.isdecimal()):
@@ -329,4 +339,6 @@ def _why_not_current(step: Step) -> str:
 
 
 def _inspect(recording: Recording, ref: Ref | None) -> Any:
+    from runback.core.codec import decode_leniently
+
     return decode_leniently(recording.read(ref)) if ref and recording.has(ref) else None

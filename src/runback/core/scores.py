@@ -12,13 +12,15 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from operator import eq, ge, gt, le, lt, ne
-from typing import Literal, NamedTuple, SupportsFloat, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, SupportsFloat, TypeAlias
 
 from runback.core.errors import Error
 from runback.core.log.entries import to_datetime
 from runback.core.records import Run
-from runback.core.redaction import Redactor
 from runback.core.reports import Reportable
+
+if TYPE_CHECKING:
+    from runback.core.redaction import Redactor
 
 ScoreValue: TypeAlias = bool | float | str
 ScoreSource: TypeAlias = Literal["person", "check", "model", "agent", "import"]

@@ -11,9 +11,12 @@ part of the stored format. They look like module paths, but they stay the same w
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 C = TypeVar("C", bound=type)
+
+SCRIPT_MODULE = "__runback_main__"
+"""The name under which a script is loaded without running its `__main__` block."""
 
 CLASS_BY_STORED_NAME: dict[str, type] = {}
 STORED_NAME_BY_CLASS_ID: dict[int, str] = {}
@@ -29,3 +32,14 @@ def stored_as(name: str) -> Callable[[C], C]:
         return cls
 
     return register
+
+
+def name_of(definition: Any) -> str:
+    """The stored name of a class or function, in the form `module:Qualified.Name`."""
+    if stored_name := STORED_NAME_BY_CLASS_ID.get(id(definition)):
+        return stored_name
+    module = getattr(definition, "__module__", None)
+    if module == SCRIPT_MODULE:
+        module = "__main__"
+    qualified_name = getattr(definition, "__qualname__", type(definition).__qualname__)
+    return f"{module}:{qualified_name}"

@@ -35,7 +35,6 @@ from runback.experiments.suspects import (
 from runback.query.intervals import Rate, rate
 from runback.store.reader import load
 
-MAX_SAMPLES = 120
 _REPEATS = 3
 """How many forks have to agree before a conclusion is drawn from them."""
 _RECHECKS = 8

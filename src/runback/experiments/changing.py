@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 from runback.core.codec import TAG, Encoded, Tree, encode, encode_checked, serialise
-from runback.core.codec.classes import name_of
 from runback.core.credentials import scrub_url
 from runback.core.errors import Error
 from runback.core.replay.changes import Change, ModelEdit, split_path
+from runback.core.stored_names import name_of
 from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.import_reference import check_reference
 

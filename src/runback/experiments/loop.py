@@ -15,6 +15,7 @@ from runback.experiments import checks, rerun
 from runback.experiments.base_code import BaseCode
 from runback.experiments.changing import Functions
 from runback.experiments.checks import Check
+from runback.experiments.defaults import CHECK_SECONDS
 from runback.experiments.executors import open_executor
 from runback.experiments.plans import Plan, StoredRow, keep_plan, keep_row
 from runback.experiments.runner import ExperimentRunner, ForkOptions
@@ -103,7 +104,7 @@ class ExperimentLoop:
         expected = checks.estimate_weakness(runner.check, runner.store, passing[0])
         if expected.model_calls and not self._budget.reserve(expected):
             return self._plan
-        seconds = self._options.get("check_timeout", checks.SECONDS)
+        seconds = self._options.get("check_timeout", CHECK_SECONDS)
         found = checks.weakness(runner.check, runner.store, passing, seconds, runner.is_stopped)
         if found:
             self._plan = replace(self._plan, weakness=found)
@@ -146,7 +147,7 @@ def open_loop(
             from_checkpoint=plan.from_checkpoint,
             model_interval=_pace(options, executor.width),
         )
-        seconds = options.get("check_timeout", checks.SECONDS)
+        seconds = options.get("check_timeout", CHECK_SECONDS)
         runner = ExperimentRunner(fork_options, executor, check, seconds)
         if isinstance(base, BaseCode):
             runner.add_base(stack.enter_context(open_engine(None, {}, base=base)))

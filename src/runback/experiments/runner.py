@@ -22,6 +22,7 @@ from runback.core.settings import Price
 from runback.experiments import checks
 from runback.experiments.checks import Check, Judgement
 from runback.experiments.conversations import is_conversation
+from runback.experiments.defaults import CHECK_SECONDS
 from runback.experiments.executors import Executor
 from runback.experiments.fork import Fork, fork
 from runback.experiments.worker_failures import TRIES, Lost, Outage
@@ -75,7 +76,7 @@ class ExperimentRunner:
         options: ForkOptions,
         executor: Executor,
         check: Check | None,
-        seconds: float = checks.SECONDS,
+        seconds: float = CHECK_SECONDS,
     ) -> None:
         """`seconds` is how long a check may take."""
         self.store = open_store(options.store)

@@ -19,8 +19,6 @@ from runback.experiments.blame_search import Question
 from runback.experiments.diff.alignment import align
 from runback.experiments.diff.steps import compare_steps
 from runback.experiments.fork import gist
-from runback.experiments.synthetic_agent.calls import has_model
-from runback.experiments.synthetic_agent.turns import why_unusable
 from runback.providers.recorded import meaning_of, reply_of
 
 _READS = ("tool", "http", "process", "service", "memory", "retrieval")
@@ -76,6 +74,8 @@ class Suspects:
 
 def require_blamable(run: Recording, change: Change, command: Sequence[str]) -> None:
     """Raises an error if the options do not suit the run, before any fork is made."""
+    from runback.experiments.synthetic_agent.calls import has_model
+
     if run.pruning:
         return
     if not run.launch.imported:
@@ -116,6 +116,8 @@ def _steps_with_results(run: Recording, *, allow_effects: bool) -> Iterator[Step
 
 def _steps_in_conversations(run: Recording) -> Iterator[StepRecord]:
     """Yields the steps of an imported run that the built-in agent can continue from."""
+    from runback.experiments.synthetic_agent.turns import why_unusable
+
     for step in run.records:
         is_chat = step.kind == "model" and "endpoint" in step.facts
         if (is_chat or step.kind in ("tool", "human")) and not why_unusable(run, step):

@@ -11,70 +11,46 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
-from runback.core.codec import Encoded, parse
 from runback.core.errors import Error
-from runback.core.log.recording import Recording
-from runback.core.log.rollbacks import Restoring, Rollback
 from runback.core.records import Run, Step
-from runback.core.replay.inbox import Pending
-from runback.core.replay.verdict import Replay
 from runback.core.scores import Score, ScoreValue, checked_name, value_of
-from runback.experiments import checks, cohort, cohort_runner, rerun
-from runback.experiments.blame import MAX_SAMPLES, Blame
-from runback.experiments.changing import Changes, Functions, stored
-from runback.experiments.cohort import Cohort
-from runback.experiments.diff import comparison
-from runback.experiments.diff.steps import Diff
-from runback.experiments.fork import Fork
-from runback.experiments.gate.results import GateReport
-from runback.experiments.gate.verdict import read_gate
-from runback.experiments.loop import Options
-from runback.experiments.plans import read_plan, with_secrets
-from runback.experiments.runner import ForkOptions
-from runback.experiments.scoring import Scoring, score_runs
-from runback.experiments.sweep.report import Sweep, stored_report
-from runback.journal import experiments, gating, recording, recovery, retention, sweeps, transfer
-from runback.journal.experiments import CohortKeywords
-from runback.journal.gating import GateKeywords
-from runback.journal.recording import Batch, Command, words_of
-from runback.launch.supervision import Output
-from runback.query import description, indexing, listing, scores, selection
-from runback.query.files import WorkspaceFiles
+from runback.experiments.defaults import BLAME_SAMPLES, CHECK_SECONDS
+from runback.query import indexing, listing, scores, selection
 from runback.query.listing import ListedRun
 from runback.query.selection import FilterOptions
-from runback.recovery import group_rollback, operator_actions
-from runback.recovery.restore import restore
-from runback.recovery.rollback import RollbackTarget, rollback
-from runback.reports import signoffs
-from runback.reports.audit import Audit, audit
-from runback.reports.contents import Contents
-from runback.reports.review import Review, review
-from runback.reports.scorecard import Scorecard, scorecard
-from runback.reports.signoffs import Correction, Signoff
-from runback.runtime.base.configuration import find_settings
-from runback.runtime.base.redacting import redactor_for
-from runback.runtime.base.specs import ExperimentSpec as ExperimentSpec
-from runback.runtime.base.specs import ForkSpec as ForkSpec
-from runback.runtime.base.specs import RecordSpec as RecordSpec
-from runback.runtime.base.specs import ReplaySpec, ResumeSpec, checked_tags
-from runback.runtime.base.specs import RerunSpec as RerunSpec
-from runback.runtime.base.specs import RollbackSpec as RollbackSpec
-from runback.runtime.base.specs import RunSpec as RunSpec
-from runback.runtime.base.specs import is_offline_replay as is_offline_replay
-from runback.runtime.base.specs import with_lease as with_lease
-from runback.runtime.extensions.approvals.deciders import decider
-from runback.store import Store, maintenance, open_store, reader
-from runback.store.experiments import plans
-from runback.store.groups import group_of
+from runback.runtime.base.labels import checked_tags
+from runback.store import Store, open_store, reader
 
 if TYPE_CHECKING:
+    from runback.core.log.recording import Recording
+    from runback.core.log.rollbacks import Restoring, Rollback
+    from runback.core.replay.inbox import Pending
+    from runback.core.replay.verdict import Replay
+    from runback.experiments import checks
+    from runback.experiments.blame import Blame
+    from runback.experiments.changing import Changes, Functions
+    from runback.experiments.cohort import Cohort
+    from runback.experiments.diff.steps import Diff
+    from runback.experiments.fork import Fork
+    from runback.experiments.gate.results import GateReport
+    from runback.experiments.loop import Options
+    from runback.experiments.scoring import Scoring
+    from runback.experiments.sweep.report import Sweep
     from runback.interop.collector import CollectedRun, Collector
     from runback.interop.copying import CopyReport
     from runback.interop.exporting import Export
     from runback.interop.importing import Import, Progress
+    from runback.journal.experiments import CohortKeywords
+    from runback.journal.gating import GateKeywords
+    from runback.journal.recording import Batch, Command
+    from runback.launch.supervision import Output
     from runback.maintenance.checking import Check
     from runback.maintenance.pruning import Prune
+    from runback.reports.audit import Audit
     from runback.reports.claims import Claims
+    from runback.reports.review import Review
+    from runback.reports.scorecard import Scorecard
+    from runback.reports.signoffs import Correction, Signoff
     from runback.reports.triage.report import Triage
 
 FilePath = str | os.PathLike[str]
@@ -141,6 +117,8 @@ class Journal:
             Error: The command cannot be started, or the id belongs to another command.
             Diverged: The run was resumed, and the agent did not do what was recorded.
         """
+        from runback.journal import recording
+
         spec = recording.new_spec(self._store, command, tags, identity, group, policy, workspace)
         spec = recording.with_id(spec, id)
         if id and self._store.run(id):
@@ -176,6 +154,8 @@ class Journal:
         Raises:
             Error: The command cannot be started, or the function cannot be found.
         """
+        from runback.journal import recording
+
         spec = recording.new_spec(self._store, command, tags, identity, group, policy, workspace)
         return recording.record_each(self._store, spec, function, stdout)
 
@@ -252,6 +232,8 @@ class Journal:
         Raises:
             Error: There is no such run or step.
         """
+        from runback.query import description
+
         found = self._find(run)
         if step is None:
             return description.describe_run(found, self._store)
@@ -292,6 +274,10 @@ class Journal:
         Raises:
             Error: The agent cannot be started, or needs `yes=True`.
         """
+        from runback.experiments import rerun
+        from runback.journal.recording import words_of
+        from runback.runtime.base.specs import ReplaySpec
+
         found = self._find(run)
         source = found._recording
         spec = ReplaySpec(
@@ -312,7 +298,7 @@ class Journal:
         samples: int | None = None,
         base: str | None = None,
         check: checks.Check | None = None,
-        check_timeout: float = checks.SECONDS,
+        check_timeout: float = CHECK_SECONDS,
         fork_timeout: float | None = None,
         jobs: int | None = None,
         from_checkpoint: bool = False,
@@ -360,6 +346,10 @@ class Journal:
         Raises:
             Error: No change is given, it does not fit the step, or the agent cannot be started.
         """
+        from runback.experiments.runner import ForkOptions
+        from runback.journal import experiments
+        from runback.journal.recording import words_of
+
         return experiments.fork(
             self._find(run),
             at,
@@ -391,6 +381,8 @@ class Journal:
         Raises:
             Error: Either run does not exist.
         """
+        from runback.experiments.diff import comparison
+
         one = self._find(left)._recording
         other = self._find(right)._recording
         return comparison.diff(one, other, self._store)
@@ -431,6 +423,9 @@ class Journal:
         Raises:
             Error: No change is given, no run is selected, or the cost is unknown despite a budget.
         """
+        from runback.journal import experiments
+        from runback.journal.recording import words_of
+
         run_filter = selection.take_experiment_filter(options)
         return experiments.start_cohort(
             self._store,
@@ -466,6 +461,10 @@ class Journal:
         Raises:
             Error: There is no such experiment, or a function that it needs is missing.
         """
+        from runback.experiments import cohort_runner
+        from runback.experiments.plans import read_plan, with_secrets
+        from runback.runtime.base.redacting import redactor_for
+
         plan = with_secrets(read_plan(self._store, id, "cohort"), redactor_for())
         return cohort_runner.run_cohort(
             self._store, plan, check or plan.check, tool or {}, options, retry=retry
@@ -504,6 +503,9 @@ class Journal:
         Raises:
             Error: `base` names no commit, or no run is selected.
         """
+        from runback.journal import gating
+        from runback.journal.recording import words_of
+
         words = words_of(command)
         return gating.start_gate(
             self._store,
@@ -539,6 +541,8 @@ class Journal:
         Raises:
             Error: There is no such gate, or the working tree has changed since it began.
         """
+        from runback.journal import gating
+
         return gating.resume_gate(self._store, id, options, base=base, check=check, retry=retry)
 
     def experiments(self) -> list[Cohort | GateReport | Sweep]:
@@ -547,6 +551,8 @@ class Journal:
         Returns:
             The report of each, newest first.
         """
+        from runback.store.experiments import plans
+
         return list(map(self.experiment, plans(self._store)))
 
     def experiment(self, id: str) -> Cohort | GateReport | Sweep:
@@ -561,6 +567,11 @@ class Journal:
         Raises:
             Error: There is no such experiment.
         """
+        from runback.experiments import cohort
+        from runback.experiments.gate.verdict import read_gate
+        from runback.experiments.plans import read_plan
+        from runback.experiments.sweep.report import stored_report
+
         plan = read_plan(self._store, id)
         if plan.kind == "gate":
             return read_gate(self._store, plan)
@@ -602,6 +613,9 @@ class Journal:
         Raises:
             Error: A run has failed or has no code, or none of the faults fits any step.
         """
+        from runback.journal import sweeps
+        from runback.journal.recording import words_of
+
         return sweeps.sweep(
             self._store,
             self._find_all(runs),
@@ -623,6 +637,8 @@ class Journal:
         Raises:
             Error: The sweep has no finding, or the file or its bundle exists already.
         """
+        from runback.journal import sweeps
+
         sweeps.write_tests(self._store, sweep, file)
 
     def blame(
@@ -632,9 +648,9 @@ class Journal:
         check: checks.Check,
         against: Run | str | None = None,
         model: str | None = None,
-        max_samples: int = MAX_SAMPLES,
+        max_samples: int = BLAME_SAMPLES,
         allow_effects: bool = False,
-        check_timeout: float = checks.SECONDS,
+        check_timeout: float = CHECK_SECONDS,
         fork_timeout: float | None = None,
         jobs: int | None = None,
         engine: str = "local",
@@ -663,6 +679,9 @@ class Journal:
             Error: The agent cannot be started, `against` does not pass the check, or the run was
                 imported and no model is named.
         """
+        from runback.journal import experiments
+        from runback.journal.recording import words_of
+
         return experiments.find_blame(
             self._store,
             self._find(run),
@@ -693,6 +712,8 @@ class Journal:
         Raises:
             Error: The run is not running.
         """
+        from runback.recovery import operator_actions
+
         operator_actions.pause(self._store, self._find(run))
 
     def resume(
@@ -719,6 +740,10 @@ class Journal:
             Diverged: The agent no longer does what was recorded. Nothing was changed.
             Error: The run cannot be resumed, for example because it is running or is a fork.
         """
+        from runback.journal import recovery
+        from runback.journal.recording import words_of
+        from runback.runtime.base.specs import ResumeSpec
+
         id = self._find(run).id
         spec = ResumeSpec(
             store=self.url, source=id, command=words_of(command), from_checkpoint=from_checkpoint
@@ -754,6 +779,11 @@ class Journal:
         Raises:
             Error: The run is running or has no code, or the rollback was interrupted.
         """
+        from runback.journal.recording import words_of
+        from runback.recovery import group_rollback
+        from runback.recovery.rollback import RollbackTarget, rollback
+        from runback.store.groups import group_of
+
         id = self._find(run).id
         target = RollbackTarget(self.url, id, words_of(command))
         roll_back = group_rollback.rollback if group_of(self._store, id) else rollback
@@ -773,6 +803,8 @@ class Journal:
         Raises:
             Error: The run has no workspace, or no such snapshot.
         """
+        from runback.recovery.restore import restore
+
         return restore(self._store, self._find(run).id, snapshot, dry_run=dry_run)
 
     # Decide for a waiting run
@@ -783,6 +815,8 @@ class Journal:
         Returns:
             The approvals, questions, and effects to settle or undo, oldest first.
         """
+        from runback.journal import recovery
+
         return recovery.inbox(self._store)
 
     def approve(self, run: Run | str, step: int | str, *, by: str, args: Any = None) -> Step:
@@ -800,6 +834,11 @@ class Journal:
         Raises:
             Error: The step is not waiting for approval, or `args` does not fit the call.
         """
+        from runback.core.codec import parse
+        from runback.experiments.changing import stored
+        from runback.recovery import operator_actions
+        from runback.runtime.extensions.approvals.deciders import decider
+
         id = self._find(run).id
         edits = None if args is None else parse(stored(args))
         person = decider(self._store, by)
@@ -819,6 +858,9 @@ class Journal:
         Raises:
             Error: The step is not approved, the call has begun, or the run is being resumed.
         """
+        from runback.recovery import operator_actions
+        from runback.runtime.extensions.approvals.deciders import decider
+
         id = self._find(run).id
         person = decider(self._store, by)
         return self.show(id, operator_actions.withdraw(self._store, id, step, person))
@@ -838,6 +880,9 @@ class Journal:
         Raises:
             Error: The step is not waiting for a person.
         """
+        from runback.recovery import operator_actions
+        from runback.runtime.extensions.approvals.deciders import decider
+
         id = self._find(run).id
         person = decider(self._store, by)
         return self.show(id, operator_actions.reject(self._store, id, step, person, reason))
@@ -857,6 +902,11 @@ class Journal:
         Raises:
             Error: The step is not waiting for an answer.
         """
+        from runback.core.codec import Encoded
+        from runback.experiments.changing import stored
+        from runback.recovery import operator_actions
+        from runback.runtime.extensions.approvals.deciders import decider
+
         id = self._find(run).id
         person = decider(self._store, by)
         number = operator_actions.answer(self._store, id, step, person, Encoded(stored(answer)))
@@ -886,6 +936,8 @@ class Journal:
         Raises:
             Error: The step's outcome is known, or it is settled and `replace` is false.
         """
+        from runback.journal import recovery
+
         id = self._find(run).id
         person = recovery.decider(self._store, by)
         number = recovery.settle(self._store, id, step, result, person, replace=replace)
@@ -908,6 +960,8 @@ class Journal:
         Raises:
             Error: No rollback left that step in place.
         """
+        from runback.journal import recovery
+
         id = self._find(run).id
         person = recovery.decider(self._store, by)
         return self.show(id, recovery.close_leftover(self._store, id, step, person, undone=undone))
@@ -926,6 +980,9 @@ class Journal:
         Raises:
             Error: There is no such run.
         """
+        from runback.query.files import WorkspaceFiles
+        from runback.reports.review import review
+
         found = self._find(run)
         source = found._recording
         files = WorkspaceFiles(source, self._store).of_step if source.workspace else lambda _: None
@@ -956,6 +1013,8 @@ class Journal:
         Raises:
             Error: `command` or `agent` is given without `live`.
         """
+        from runback.journal import experiments
+        from runback.journal.recording import words_of
         from runback.reports.claims import check_claims
 
         found = self._find(run)
@@ -983,6 +1042,9 @@ class Journal:
         Raises:
             Error: There is no such run.
         """
+        from runback.reports.audit import audit
+        from runback.reports.contents import Contents
+
         return audit(Contents(self._find(run)._recording))
 
     def scorecard(self, **conditions: Unpack[FilterOptions]) -> Scorecard:
@@ -997,6 +1059,9 @@ class Journal:
         Raises:
             Error: No run is selected.
         """
+        from runback.reports.scorecard import scorecard
+        from runback.runtime.base.configuration import find_settings
+
         runs = selection.select(self._store, selection.filter_of(conditions))
         scored = scores.scores_by_run(self._store, [run.id for run in runs])
         return scorecard(runs, find_settings(os.getcwd()).prices, scored)
@@ -1062,7 +1127,7 @@ class Journal:
         *,
         check: checks.Check,
         name: str | None = None,
-        check_timeout: float = checks.SECONDS,
+        check_timeout: float = CHECK_SECONDS,
         jobs: int | None = None,
         progress: Callable[[int, int], object] | None = None,
     ) -> Scoring:
@@ -1081,6 +1146,8 @@ class Journal:
         Raises:
             Error: The check or the name is not valid.
         """
+        from runback.experiments.scoring import score_runs
+
         ids = [run.id for run in self._find_all(runs)]
         return score_runs(self._store, ids, check, name, check_timeout, jobs, progress)
 
@@ -1115,6 +1182,7 @@ class Journal:
             Error: No run is selected, or both a run and conditions are given.
         """
         from runback.reports.triage import triaging
+        from runback.runtime.base.configuration import find_settings
 
         wanted = selection.filter_of(conditions)
         prices = find_settings(os.getcwd()).prices
@@ -1140,6 +1208,8 @@ class Journal:
         Raises:
             Error: A text is empty.
         """
+        from runback.reports import signoffs
+
         person = signoffs.author(self._store, by=by)
         return signoffs.correct(self._store, self._find(run).id, person, wrong, found, change)
 
@@ -1158,6 +1228,9 @@ class Journal:
         Raises:
             Error: A text is empty.
         """
+        from runback.reports import signoffs
+        from runback.reports.contents import Contents
+
         found = self._find(run)
         signoffs.sign(
             self._store, found.id, signoffs.author(self._store, owner=owner), version, fallback
@@ -1187,6 +1260,8 @@ class Journal:
         Raises:
             Error: None of the files holds a run.
         """
+        from runback.journal import transfer
+
         return transfer.import_traces(self._store, paths, checked_tags(tags), progress)
 
     def collect(
@@ -1211,6 +1286,8 @@ class Journal:
         Raises:
             Error: The port is taken, or the store cannot be written.
         """
+        from runback.journal import transfer
+
         return transfer.collect(self._store, port, checked_tags(tags), on_run, on_problem)
 
     def export(
@@ -1242,6 +1319,8 @@ class Journal:
         Raises:
             Error: The options do not fit the format, or the destination cannot be written.
         """
+        from runback.journal import transfer
+
         selected = selection.list_if_filtered(self._store, selection.filter_of(conditions))
         found = self._find_all([*self._find_all(runs), *selected])
         return transfer.export_runs(
@@ -1271,6 +1350,8 @@ class Journal:
         Raises:
             Error: No run is named, or the runs cannot be stored there.
         """
+        from runback.journal import transfer
+
         target = to._store if isinstance(to, Journal) else to
         return transfer.copy_runs(self._store, self._find_all(runs), target, stay=stay)
 
@@ -1293,6 +1374,8 @@ class Journal:
         Raises:
             Error: A period is not valid.
         """
+        from runback.journal import retention
+
         return retention.prune_expired(self._store, content, hashes, dry_run=dry_run)
 
     def erase(
@@ -1317,6 +1400,8 @@ class Journal:
         Raises:
             Error: No run is named, and none has the tags.
         """
+        from runback.journal import retention
+
         found = self._find_all(runs)
         if tags:
             # An erasure cannot be undone, so `1.10` does not select `1.1` as it does in a list.
@@ -1335,6 +1420,8 @@ class Journal:
         Raises:
             Error: There is no such run.
         """
+        from runback.store import maintenance
+
         id = self._find(run).id
         maintenance.pin(self._store, id, is_pinned=True)
         return self._find(id)
@@ -1351,6 +1438,8 @@ class Journal:
         Raises:
             Error: There is no such run.
         """
+        from runback.store import maintenance
+
         id = self._find(run).id
         maintenance.pin(self._store, id, is_pinned=False)
         return self._find(id)

@@ -20,13 +20,8 @@ from runback.runtime.base import environment
 from runback.runtime.base.commands import is_python, main_file
 from runback.runtime.base.configuration import project_settings
 from runback.runtime.base.import_reference import check_reference
-from runback.runtime.base.specs import (
-    RecordSpec,
-    checked_group,
-    checked_identity,
-    checked_tags,
-    new_id,
-)
+from runback.runtime.base.labels import checked_group, checked_identity, checked_tags
+from runback.runtime.base.specs import RecordSpec, new_id
 from runback.sdk.workspaces import check_workspace
 from runback.store import Store, reader
 from runback.store.leases import new_token

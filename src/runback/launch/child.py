@@ -24,10 +24,10 @@ from typing import NoReturn
 import msgspec
 
 from runback.capture.functions import instrument
-from runback.core.codec.classes import SCRIPT_MODULE, name_of
 from runback.core.errors import Error, Stop
 from runback.core.log.diagnostics import Gap, RunDiagnostics
 from runback.core.policy.guard_levels import refusal_in
+from runback.core.stored_names import SCRIPT_MODULE, name_of
 from runback.isolation import network_namespace
 from runback.launch import fencing, handoff, wrapped_agent
 from runback.launch.base_imports import BaseCodeFinder

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import json
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from runback.core.codec import TAG, Tree
 from runback.core.compare.difference import ABSENT, first_difference
 from runback.core.records import Run
 from runback.core.scores import Score, score_text
-from runback.query.flags import as_flags
-from runback.query.intervals import Shift
+from runback.core.values.nodes import TAG, Tree
+
+if TYPE_CHECKING:
+    from runback.query.intervals import Shift
 
 _CONTEXT = 30
 
@@ -79,6 +79,8 @@ def reply(message: Mapping[str, Any]) -> str:
 
 
 def outcome(result: Mapping[str, Tree] | None) -> str:
+    from runback.query.flags import as_flags
+
     if not result:
         return "none"
     if "stopped" in result:
@@ -215,6 +217,8 @@ def giver(score: Score) -> str:
 
 def score_line(score: Score) -> str:
     """Describes a score on one line, with the start of its reason."""
+    import textwrap
+
     line = score_text(score)
     if score.step:
         line += f" at step {score.step}"

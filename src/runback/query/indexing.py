@@ -14,18 +14,19 @@ from __future__ import annotations
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from runback.core.errors import Error, Unavailable
-from runback.core.log.recording import Recording
-from runback.providers.recorded import prompt_of, reply_of
 from runback.query import formatting
-from runback.query.passages import UNREADABLE, PassageReader
 from runback.query.words import MAX_SEARCH_WORDS, digest_of, holds, words_of
 from runback.store import Store, search
 from runback.store.database import Damaged, Statement
 from runback.store.reader import load
 from runback.store.search import IndexedRun, Summary
 from runback.store.sql import RunRow
+
+if TYPE_CHECKING:
+    from runback.core.log.recording import Recording
 
 _STEP, _MARKER = "§", "¶"
 _UNREADABLE = f"{_MARKER}unreadable"
@@ -152,6 +153,8 @@ def _name_markers(recording: Recording) -> list[str]:
 def _pieces(recording: Recording) -> Iterator[str]:
     """Yields the words of each passage that is new in the run. A long passage comes in pieces that
     overlap, so that any phrase lies within one of them."""
+    from runback.query.passages import PassageReader
+
     reader = PassageReader(recording)
     by_step = [(step.number, reader.of_step(step)) for step in recording.every_step]
     seen: set[str] = set()
@@ -180,6 +183,8 @@ def _texts(pieces: Iterable[str]) -> list[str]:
 
 
 def _one_line(read: Callable[[Recording], str], recording: Recording) -> str | None:
+    from runback.query.passages import UNREADABLE
+
     line = ""
     with suppress(*UNREADABLE):
         line = formatting.one_line(read(recording))
@@ -190,6 +195,8 @@ def _one_line(read: Callable[[Recording], str], recording: Recording) -> str | N
 
 def _request_of(recording: Recording) -> str:
     """Returns what the run was first asked, or failing that, how it was started."""
+    from runback.providers.recorded import prompt_of
+
     given = recording.tree_or_none(recording.opening.input)
     if isinstance(given, str) and not given.startswith(("{", "[")):
         return given
@@ -208,6 +215,8 @@ def _request_of(recording: Recording) -> str:
 
 def _outcome_of(recording: Recording) -> str:
     """Returns how the run ended. If it returned and printed nothing, that is its last reply."""
+    from runback.providers.recorded import reply_of
+
     outcome = recording.outcome
     if outcome.get("exit_code") or "error" in outcome or "stopped" in outcome:
         return formatting.outcome(outcome)

@@ -10,8 +10,6 @@ from runback.core.errors import Unavailable
 from runback.core.records import Run
 from runback.core.scores import Score
 from runback.query import indexing
-from runback.query.description import describe_scores, summarise
-from runback.query.passages import PassageReader
 from runback.query.scores import scores_by_run
 from runback.query.words import phrases_of, relevance, snippet_of, words_of
 from runback.store import Store, search
@@ -55,6 +53,8 @@ class ListedRun:
 
     def to_json(self) -> dict[str, Any]:
         """Returns the run as `runback runs --json` prints it."""
+        from runback.query.description import describe_scores, summarise
+
         return {
             **summarise(self.run),
             **describe_scores(self.run, self.scores),
@@ -88,6 +88,8 @@ def describe(store: Store, runs: Sequence[Run], search_text: str | None = None) 
 
 def _hit(store: Store, run: Run, texts: Sequence[str], phrases: Sequence[str]) -> Hit | None:
     """Finds the step from the index, so that only that step's values have to be read."""
+    from runback.query.passages import PassageReader
+
     indexed = indexing.passages_in(texts)
     number, words = max(indexed, key=lambda each: relevance(each[1], phrases), default=(0, ""))
     if not any(relevance(words, phrases)):

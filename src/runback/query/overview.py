@@ -5,23 +5,20 @@ from __future__ import annotations
 import os
 import time
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from runback.core.codec import parse
 from runback.core.errors import Error
-from runback.core.log.diagnostics import ContainedWrite
-from runback.core.log.recording import Recording
 from runback.core.log.usage import usage_of
 from runback.core.records import Run, Step
-from runback.core.replay.divergence import original_world
-from runback.core.replay.outcomes import waits_of
 from runback.core.values.hashing import Ref
 from runback.query import formatting
-from runback.query.excerpts import Shown, stored
-from runback.query.files import WorkspaceFiles
-from runback.query.summaries import agent_of, models_of
 from runback.store import Store
 from runback.store.reader import load
+
+if TYPE_CHECKING:
+    from runback.core.log.diagnostics import ContainedWrite
+    from runback.core.log.recording import Recording
+    from runback.query.excerpts import Shown
 
 _SECONDS_FOR_A_LIST = 0.4
 """This is processor time, so that a busy machine shows a list late, but shows all of it."""
@@ -81,6 +78,8 @@ def tokens_of(usage: dict[str, Any]) -> int | None:
 
 
 def _changes(recording: Recording) -> tuple[str, ...]:
+    from runback.core.codec import parse
+
     if recording.opening.branch is None:
         return ()
     return tuple(map(formatting.change, parse(recording.launch.change or "{}").values()))
@@ -99,6 +98,8 @@ def fork_point(run: Run) -> int | None:
 
 def stale_steps(run: Run) -> list[int]:
     """Returns the steps whose results a fork took from the recording after it had diverged."""
+    from runback.core.replay.divergence import original_world
+
     return original_world(run._recording)
 
 
@@ -142,6 +143,9 @@ class Head(NamedTuple):
 
 
 def head_of(run: Run) -> Head:
+    from runback.core.replay.outcomes import waits_of
+    from runback.query.summaries import agent_of, models_of
+
     recording = run._recording
     branch = recording.opening.branch
     obstacle = obstacle_to_running(run)
@@ -166,6 +170,8 @@ def head_of(run: Run) -> Head:
 
 def shown_ends(run: Run) -> dict[str, Shown]:
     """Returns excerpts of the run's `input` and `outcome`, where it has them."""
+    from runback.query.excerpts import stored
+
     return {part: stored(run._recording, ref) for part, ref in _ends(run).items()}
 
 
@@ -182,6 +188,8 @@ def _ends(run: Run) -> dict[str, Ref]:
 
 
 def workspace_of(run: Run, store: Store) -> dict[str, Any] | None:
+    from runback.query.files import WorkspaceFiles
+
     return WorkspaceFiles(run._recording, store).of_run()
 
 
@@ -215,6 +223,8 @@ def _outcome(recording: Recording) -> str | None:
 
 def contained_of(run: Run) -> list[ContainedWrite]:
     """Returns what a fork changed in its private copy of the files."""
+    from runback.core.log.diagnostics import ContainedWrite
+
     found = []
     for item in run._recording.noted("contained"):
         match item:

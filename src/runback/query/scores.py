@@ -6,18 +6,13 @@ asked for.
 
 from __future__ import annotations
 
-import getpass
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from runback.core.errors import Error
 from runback.core.records import Run
-from runback.core.redaction import Redactor
 from runback.core.scores import Score, ScoreSource, current, is_failed, new_score, parse_comparison
-from runback.core.settings import Redaction
-from runback.query import source_scores
 from runback.runtime.base.clock import now
-from runback.runtime.base.redacting import redactor_of
 from runback.store import Store, scores
 from runback.store.database import Damaged, Statement
 from runback.store.reader import load
@@ -76,6 +71,8 @@ def score_for(
     cited: Iterable[int] = (),
 ) -> Score:
     """Returns a checked and redacted score for the run, which `add_scores` then stores."""
+    from runback.runtime.base.redacting import redactor_of
+
     if run.kept == "erased":
         raise Error(f"Run {run.id} was erased, and so takes no score.", "Choose another run.")
     return new_score(
@@ -94,6 +91,8 @@ def score_for(
 
 def login_name() -> str:
     """Returns the name under which a person's scores are stored unless they give another."""
+    import getpass
+
     try:
         return getpass.getuser()
     except (KeyError, OSError):
@@ -124,6 +123,10 @@ def _store_from_sources(store: Store, among: Sequence[str] | None) -> list[Score
 
 
 def _scores_in_sources(store: Store, unscored: Sequence[tuple[str, bool]]) -> list[Score]:
+    from runback.core.redaction import Redactor
+    from runback.core.settings import Redaction
+    from runback.query import source_scores
+
     # What a run holds was redacted when it was stored.
     redactor = Redactor(Redaction(), dict)
     found = []

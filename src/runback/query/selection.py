@@ -15,7 +15,7 @@ from runback.core.errors import Error
 from runback.core.log.entries import to_datetime
 from runback.core.records import Run
 from runback.query import indexing, scores, words
-from runback.runtime.base.specs import checked_tags
+from runback.runtime.base.labels import checked_tags
 from runback.store import Store, browsing
 from runback.store.conditions import LAST_KEY
 from runback.store.database import Statement

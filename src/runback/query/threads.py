@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from runback.core.log import threads
-from runback.core.log.diagnostics import Wait
 from runback.core.log.entries import StepRecord
-from runback.core.log.recording import Recording
 from runback.core.records import ASKED, Run
-from runback.core.replay.inbox import Pending, pending
 from runback.query import formatting
 from runback.store import Store, browsing
 from runback.store.database import Damaged
 from runback.store.reader import list_runs
+
+if TYPE_CHECKING:
+    from runback.core.log.recording import Recording
+    from runback.core.replay.inbox import Pending
 
 
 class ThreadLink(NamedTuple):
@@ -62,6 +63,9 @@ def questions_of(run: Run) -> list[str]:
 
 def unanswered(run: Run, store: Store) -> list[Pending]:
     """Returns the inbox's entry for each of the run's questions that is still open."""
+    from runback.core.log.diagnostics import Wait
+    from runback.core.replay.inbox import pending
+
     if run.status != ASKED or run.parent or run.home:
         return []
     recording = run._recording

@@ -22,13 +22,13 @@ from runback.core.codec import (
     parse,
     serialise,
 )
-from runback.core.codec.classes import name_of
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.core.log.diagnostics import Gap
 from runback.core.log.recording import Recording
 from runback.core.redaction import Redactor
 from runback.core.replay import outcomes
+from runback.core.stored_names import name_of
 from runback.core.values.hashing import Value
 from runback.runtime.base import environment, signals
 from runback.runtime.base.concurrency import ASYNC
@@ -38,7 +38,8 @@ from runback.runtime.base.specs import RecordSpec, ResumeSpec
 from runback.runtime.extensions.groups import membership, propagation
 from runback.runtime.extensions.resume.lost_work import require_no_losses
 from runback.runtime.extensions.resume.repeated_work import require_no_repeats
-from runback.runtime.pipeline.functions import Definition
+from runback.runtime.pipeline.definitions import Definition
+from runback.runtime.pipeline.functions import unbind
 from runback.runtime.state.call import Call
 from runback.runtime.state.run import RunContext
 from runback.sdk.agent_run import AgentRun, FinishedRun
@@ -208,4 +209,4 @@ def take_over(
                 run.control.stop()
             arguments[name] = given[name]
     run.control.awaited_agent = None
-    return AgentRun(run, definition.unbind(arguments, args), is_taken_over=True)
+    return AgentRun(run, unbind(definition, arguments, args), is_taken_over=True)

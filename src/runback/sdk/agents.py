@@ -12,29 +12,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
-import msgspec
-
-from runback.core.codec.classes import name_of
 from runback.core.errors import Error
-from runback.runtime.base import call_sites
-from runback.runtime.base.specs import (
-    RecordSpec,
-    checked_group,
-    checked_identity,
-    checked_tags,
-    new_id,
-)
+from runback.core.stored_names import name_of
+from runback.runtime.base import call_sites, patching
+from runback.runtime.base.labels import checked_group, checked_id, checked_identity, checked_tags
 from runback.runtime.extensions.groups import propagation
-from runback.runtime.extensions.workspace.observer import workspace_of
-from runback.runtime.pipeline.begin import begin_step
-from runback.runtime.pipeline.functions import Definition, FunctionCall
-from runback.runtime.pipeline.wrappers import BegunCall, BegunStep, wrap
-from runback.runtime.state.task import TaskContext, current_task
-from runback.sdk import web_values
+from runback.runtime.pipeline.definitions import Definition
+from runback.runtime.pipeline.wrappers import BegunCall, wrap
 from runback.sdk.decorators import decorate
-from runback.store import locate
 
 if TYPE_CHECKING:
+    from runback.runtime.base.specs import RecordSpec
+    from runback.runtime.pipeline.begun_step import BegunStep
+    from runback.runtime.pipeline.functions import FunctionCall
+    from runback.runtime.state.task import TaskContext
     from runback.sdk.agent_run import AgentRun
 
 P = ParamSpec("P")
@@ -92,8 +83,8 @@ class _Options:
     store: str | os.PathLike[str] | None = None
     workspace: str | os.PathLike[str] | None = None
     rollback: bool = False
-    spec: RecordSpec = RecordSpec(store="")  # noqa: RUF009
-    """What each run's spec is derived from. `record --each` gives its own."""
+    spec: RecordSpec | None = None
+    """What each run's spec is derived from, if `record --each` has given that."""
     on_call: Callable[[], object] | None = None
     """Is called just before a run starts."""
 
@@ -112,7 +103,7 @@ class _Options:
             raise Error(f"`rollback=` must be True or False, not {rollback!r}.")
         return replace(
             self,
-            id=self.id if id is None else new_id(id),
+            id=self.id if id is None else checked_id(id),
             tags=self.tags | checked_tags(tags),
             identity=checked_identity(identity) or self.identity,
             group=checked_group(group) or self.group,
@@ -246,7 +237,9 @@ def _define(definition: Definition, options: _Options) -> Any:
 
 def _wrap_agent(definition: Definition, options: _Options) -> Any:
     def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunCall:
-        from runback.sdk import agent_start
+        from runback.runtime.pipeline.functions import FunctionCall
+        from runback.runtime.state.task import current_task
+        from runback.sdk import agent_start, web_values
 
         task = current_task()
         if task and task.run.control.awaited_agent != definition.path:
@@ -260,7 +253,9 @@ def _wrap_agent(definition: Definition, options: _Options) -> Any:
         return ready(agent_start.begin(_spec_of(definition, options), definition, call))
 
     async def begin_async(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunCall:
-        from runback.sdk import agent_start
+        from runback.runtime.pipeline.functions import FunctionCall
+        from runback.runtime.state.task import current_task
+        from runback.sdk import agent_start, web_values
 
         if current_task():
             return begin(args, kwargs)
@@ -273,20 +268,35 @@ def _wrap_agent(definition: Definition, options: _Options) -> Any:
     def ready(agent_run: AgentRun) -> BegunCall:
         if options.rollback:
             agent_run.roll_back_on_failure()
-        if options.spec.each:
+        if options.spec:
             propagation.announce_run(agent_run.run.id)
         return agent_run
 
     propagation.install()
-    web_values.install()
+    _watch_for_starlette()
     wrapper = wrap(definition.function, begin, begin_async)
     wrapper.with_options = lambda **changes: _wrap_agent(definition, options.updated(**changes))
     return wrapper
 
 
+@functools.cache
+def _watch_for_starlette() -> None:
+    def install(_: object) -> None:
+        from runback.sdk import web_values
+
+        web_values.install()
+
+    patching.when_imported("starlette", install)
+
+
 def _spec_of(definition: Definition, options: _Options) -> RecordSpec:
+    import msgspec
+
+    from runback.runtime.base.specs import RecordSpec, new_id
+    from runback.store import locate
+
     return msgspec.structs.replace(
-        options.spec,
+        options.spec or RecordSpec(store=""),
         store=locate(options.store),
         run=options.id or new_id(),
         name=definition.name,
@@ -298,6 +308,9 @@ def _spec_of(definition: Definition, options: _Options) -> RecordSpec:
 
 
 def _begin_sub_agent(task: TaskContext, options: _Options, call: FunctionCall) -> BegunStep:
+    from runback.runtime.extensions.workspace.observer import workspace_of
+    from runback.runtime.pipeline.begin import begin_step
+    from runback.runtime.pipeline.begun_step import BegunStep
     from runback.sdk.attempts import inside_attempt
     from runback.sdk.workspaces import follow_workspace
 

@@ -59,7 +59,7 @@ from runback.runtime.extensions.rollback.protocol import effects_to_reach
 from runback.runtime.extensions.sandbox import ForkSandbox
 from runback.runtime.extensions.standard import add_standard_extensions
 from runback.runtime.extensions.workspace.observer import observe_workspace
-from runback.runtime.pipeline.functions import decorated_names
+from runback.runtime.pipeline.definitions import decorated_names
 from runback.runtime.pipeline.wrappers import is_marked
 from runback.runtime.state.process_runs import note_unrecordable
 from runback.runtime.state.recorder import Destination

@@ -36,11 +36,11 @@ from runback.core.replay.modes.record import RecordMode
 from runback.core.settings import DEFAULTS, Settings
 from runback.core.values.hashing import Value
 from runback.runtime.base import context, patching
-from runback.runtime.base.context import entered
+from runback.runtime.base.context import GRANT_VARIABLE, entered
 from runback.runtime.base.environment import runback_import_paths
-from runback.runtime.pipeline.functions import decorated_names
+from runback.runtime.pipeline.definitions import decorated_names
 from runback.runtime.state import process_runs
-from runback.runtime.state.process_runs import GRANT_VARIABLE, originating_task
+from runback.runtime.state.process_runs import originating_task
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext, current_task, main_task
 

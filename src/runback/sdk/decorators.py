@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, overload
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from runback.core.errors import Error
 from runback.core.log.facts import Facts
 from runback.core.log.vocabulary import CALL_KINDS
 from runback.core.settings import WORKSPACE
-from runback.runtime.extensions.rollback.compensation import EffectCall
-from runback.runtime.pipeline.begin import begin_step
-from runback.runtime.pipeline.denials import check_policy_outside_run
-from runback.runtime.pipeline.functions import Definition, FunctionCall, register_definition
-from runback.runtime.pipeline.wrappers import BegunStep, wrap
-from runback.runtime.state.process_runs import GRANT_VARIABLE, notice_call_outside_runs
-from runback.runtime.state.task import current_task
+from runback.runtime.base.context import GRANT_VARIABLE
+from runback.runtime.pipeline.definitions import Definition, register_definition
+from runback.runtime.pipeline.wrappers import BegunCall, wrap
+
+if TYPE_CHECKING:
+    from runback.runtime.extensions.rollback.compensation import EffectCall
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_RUN_MODULE = "runback.runtime.state.run"
 
 
 @overload
@@ -131,21 +134,21 @@ def effect(
 
 
 def _as_step(definition: Definition) -> Any:
-    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunStep | None:
-        if task := current_task():
-            return BegunStep(task.run, begin_step(task, FunctionCall(definition, args, kwargs)))
-        if GRANT_VARIABLE in os.environ:
-            # This process was started by a run whose policy applies here too.
-            from runback.sdk import child_policy
-
-            child_policy.adopt_from_environment()
-        check_policy_outside_run(lambda _: FunctionCall(definition, args, kwargs))
-        if definition.effect:
-            notice_call_outside_runs(f"the effect {definition.name}")
-        return None
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> BegunCall | None:
+        if _RUN_MODULE not in sys.modules and GRANT_VARIABLE not in os.environ:
+            # This process has no run and no parent's policy, so nothing more has to be loaded.
+            return None
+        return _call_beginner()(definition, args, kwargs)
 
     register_definition(definition)
     return wrap(definition.function, begin)
+
+
+@cache
+def _call_beginner() -> Callable[[Definition, tuple[Any, ...], dict[str, Any]], BegunCall | None]:
+    from runback.sdk.step_calls import begin_call
+
+    return begin_call
 
 
 def decorate(

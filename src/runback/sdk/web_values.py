@@ -35,7 +35,7 @@ _app_names: dict[int, str | None] = {}
 
 @functools.cache
 def install() -> None:
-    """Is called when an agent is defined. It loads nothing that the agent does not import."""
+    """Is called once an agent is defined and Starlette is imported."""
     patching.when_imported("starlette.requests", _register_requests)
     patching.when_imported("starlette.responses", _register_responses)
     patching.when_imported("starlette.background", _register_background_tasks)

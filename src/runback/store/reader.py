@@ -6,10 +6,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
-import zstandard
 
 from runback.core.errors import Error, Unavailable
 from runback.core.log.entries import (
@@ -23,15 +22,17 @@ from runback.core.log.entries import (
     to_datetime,
     unpack_entry,
 )
-from runback.core.log.recording import Recording
 from runback.core.log.retention import STAGES, lasting
 from runback.core.log.timeline import Timeline
 from runback.core.records import STATUSES, Run
 from runback.core.values.hashing import NOT_CAPTURED, Ref, digest_of
 from runback.store.database import Damaged
 from runback.store.leases import is_held
-from runback.store.packs import Unpacker
 from runback.store.sql import WITHOUT_FILES, EntryRow, RunRow, RunSource, Store
+
+if TYPE_CHECKING:
+    from runback.core.log.recording import Recording
+    from runback.store.packs import Unpacker
 
 _SHOWN = 5
 _WHOLE = 1 << 32
@@ -124,6 +125,11 @@ def load_stored(
     store: RunSource, run: str, length: int = _WHOLE, known_parent: Recording | None = None
 ) -> StoredRun:
     """Loads a run as it was when it had `length` entries."""
+    import zstandard
+
+    from runback.core.log.recording import Recording
+    from runback.store.packs import Unpacker
+
     row = store.run(run)
     if row is None:
         raise Damaged(store.place, f"run {run} is missing")
@@ -191,6 +197,8 @@ def _parent(
     store: RunSource, run: str, row: RunRow, branch: ForkPoint, known: Recording | None
 ) -> tuple[Recording, Unpacker]:
     """Loads a fork's parent as it was when the fork was made."""
+    from runback.store.packs import Unpacker
+
     older = store.run(branch.run)
     if (older and older.key >= row.key) or not 0 < branch.length < _WHOLE:
         raise Damaged(store.place, f"run {run} is older than its parent")

@@ -15,7 +15,6 @@ import msgspec
 from runback.core.errors import Error
 from runback.core.log import threads
 from runback.core.log.entries import RunStarted
-from runback.core.redaction import placeholder_for
 from runback.store.conditions import in_chunks, is_tagged
 from runback.store.database import Concurrent, Damaged, Database, Statement
 from runback.store.sqlite import SQLite
@@ -325,6 +324,8 @@ class Store:
 
 def index_rows(name: str, value: str) -> list[tuple[str, str]]:
     """Returns each name and value under which the index may list the runs that have this tag."""
+    from runback.core.redaction import placeholder_for
+
     names = (name, IN_THREAD) if name == threads.TAG else (name,)
     # A value may have been redacted, and is then stored as its placeholder.
     return [(listed, form) for listed in names for form in (value, placeholder_for(value))]

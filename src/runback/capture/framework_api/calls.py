@@ -11,10 +11,11 @@ from runback.runtime.base.fingerprints import source_of
 from runback.runtime.extensions.memory.reach import Reach, reach_of
 from runback.runtime.extensions.sandbox import is_contained
 from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.begun_step import BegunStep
+from runback.runtime.pipeline.definitions import note_alias
 from runback.runtime.pipeline.denials import check_policy_outside_run
 from runback.runtime.pipeline.executor import call_step, call_step_async
-from runback.runtime.pipeline.functions import note_alias
-from runback.runtime.pipeline.wrappers import BegunStep, is_marked, wrap
+from runback.runtime.pipeline.wrappers import is_marked, wrap
 from runback.runtime.state.call import Call
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.step import StepState

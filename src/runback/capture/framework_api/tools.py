@@ -23,7 +23,7 @@ from runback.runtime.base.concurrency import ASYNC
 from runback.runtime.base.patching import for_each_subclass, patch, when_imported
 from runback.runtime.extensions.memory.objects import has_identity
 from runback.runtime.extensions.memory.reach import AMBIENT_CONTEXTS, CONTEXTS, Reach
-from runback.runtime.pipeline.functions import INJECTED
+from runback.runtime.pipeline.definitions import INJECTED
 from runback.runtime.pipeline.wrappers import is_marked
 from runback.runtime.state.process_runs import tasks_under_policy
 from runback.runtime.state.task import current_task

@@ -13,7 +13,7 @@ import re
 from weakref import WeakKeyDictionary
 
 from runback.capture.functions.pairing import TrackedCall
-from runback.runtime.pipeline.functions import decorated_names
+from runback.runtime.pipeline.definitions import decorated_names
 from runback.runtime.state.step import StepState
 from runback.runtime.state.task import TaskContext
 

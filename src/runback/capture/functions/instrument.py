@@ -20,16 +20,18 @@ from pathlib import Path
 from types import FrameType, FunctionType
 from typing import Any
 
-from runback.core.codec.classes import SCRIPT_MODULE
 from runback.core.errors import Error
 from runback.core.settings import Settings
+from runback.core.stored_names import SCRIPT_MODULE
 from runback.runtime.base import call_sites, patching
 from runback.runtime.base.commands import read_arguments
 from runback.runtime.base.fingerprints import source_of
 from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.begun_step import BegunStep
+from runback.runtime.pipeline.definitions import Definition, note_names
 from runback.runtime.pipeline.denials import check_policy_outside_run
-from runback.runtime.pipeline.functions import Definition, FunctionCall, note_names
-from runback.runtime.pipeline.wrappers import BegunStep, is_marked, mark, wrap
+from runback.runtime.pipeline.functions import FunctionCall
+from runback.runtime.pipeline.wrappers import is_marked, mark, wrap
 from runback.runtime.state.process_runs import note_unrecordable, report_unrecordable
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import current_task

@@ -30,8 +30,8 @@ from runback.core.values.hashing import Value
 from runback.providers.conversation import ToolResult
 from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.pipeline.begin import begin_step
+from runback.runtime.pipeline.definitions import decorated_names
 from runback.runtime.pipeline.executor import run_step
-from runback.runtime.pipeline.functions import decorated_names
 from runback.runtime.state.call import Call
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext

@@ -18,10 +18,9 @@ from runback.capture.functions.permissions import HELD
 from runback.capture.http import wire
 from runback.capture.http.wire import Head
 from runback.core.errors import Error
-from runback.core.outcome import Outcome
+from runback.core.outcome import End, Outcome
 from runback.providers.calls import CallReader
 from runback.runtime.base.concurrency import Concurrency
-from runback.runtime.pipeline.stream_base import End
 from runback.runtime.pipeline.streams import StepStream
 from runback.runtime.state.step import StepState
 

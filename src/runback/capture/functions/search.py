@@ -26,7 +26,8 @@ from dataclasses import dataclass, replace
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from runback.core.codec.classes import SCRIPT_MODULE, attributes_of
+from runback.core.codec.classes import attributes_of
+from runback.core.stored_names import SCRIPT_MODULE
 from runback.runtime.base import call_sites, heap
 from runback.runtime.base.interception import Invocation, nested_code, original_code
 

@@ -16,7 +16,7 @@ from runback.core.log import found_tools
 from runback.runtime.base import interception
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.interception import Handler
-from runback.runtime.pipeline.functions import decorated_code, decorated_names
+from runback.runtime.pipeline.definitions import decorated_code, decorated_names
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext
 

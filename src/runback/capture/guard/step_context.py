@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from runback.core.codec.classes import SCRIPT_MODULE
 from runback.core.log.diagnostics import Gap
 from runback.core.replay.modes.resume import ResumeMode
+from runback.core.stored_names import SCRIPT_MODULE
 from runback.runtime.base import call_sites
 from runback.runtime.extensions import sandbox
 from runback.runtime.state.step import StepState

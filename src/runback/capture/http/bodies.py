@@ -8,9 +8,8 @@ from collections.abc import AsyncIterator, Iterator
 from runback.capture.http import encodings, wire
 from runback.capture.http.exchange import ResponseStream
 from runback.capture.http.wire import Head
-from runback.core.outcome import Outcome
+from runback.core.outcome import End, Outcome
 from runback.runtime.base.concurrency import run_sync
-from runback.runtime.pipeline.stream_base import End
 
 
 class Body:

@@ -28,12 +28,11 @@ from runback.capture.http.tokens import TokenResponse
 from runback.capture.http.wire import HttpRequest
 from runback.capture.versions import has_capture_version
 from runback.core.codec import serialise
-from runback.core.outcome import Outcome
+from runback.core.outcome import End, Outcome
 from runback.core.settings import HttpRule
 from runback.providers.stateful import StatefulProvider
 from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.pipeline.begin import begin_step
-from runback.runtime.pipeline.stream_base import End
 from runback.runtime.pipeline.streams import StepStream, open_stream
 from runback.runtime.state.process_runs import notice_call_outside_runs
 from runback.runtime.state.run import RunContext, RunLocal

@@ -25,12 +25,11 @@ from runback.capture.versions import has_capture_version
 from runback.core.codec import Tree, serialise
 from runback.core.errors import Error
 from runback.core.log.facts import Facts
-from runback.core.outcome import Outcome
+from runback.core.outcome import End, Outcome
 from runback.core.redaction import has_placeholder
 from runback.providers.loose import Object, as_dict, as_str
 from runback.providers.stateful import StatefulProvider
 from runback.runtime.pipeline.results import revise_record
-from runback.runtime.pipeline.stream_base import End
 from runback.runtime.pipeline.streams import StepStream
 from runback.runtime.state.extension_points import StepObserver
 from runback.runtime.state.run import RunContext, RunLocal

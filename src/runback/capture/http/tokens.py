@@ -29,7 +29,7 @@ from runback.core.errors import Error
 from runback.core.log.diagnostics import Gap
 from runback.core.log.recording import Recording
 from runback.core.log.tokens import TOPIC, TokenNote, token_notes
-from runback.core.outcome import Outcome
+from runback.core.outcome import End, Outcome
 from runback.core.redaction import has_marker
 from runback.core.redaction.placeholders import placeholder_for
 from runback.core.replay.modes.fork import ForkMode
@@ -37,7 +37,6 @@ from runback.core.replay.modes.replay import ReplayMode
 from runback.runtime.base.clock import now
 from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.base.context import unrecorded
-from runback.runtime.pipeline.stream_base import End
 from runback.runtime.state.run import RunContext, RunLocal
 from runback.runtime.state.task import TaskContext
 

@@ -1,4 +1,4 @@
-"""Names classes, and finds them again among the loaded classes without importing anything."""
+"""Finds classes by their stored names among the loaded classes, without importing anything."""
 
 from __future__ import annotations
 
@@ -6,24 +6,10 @@ import sys
 from types import MemberDescriptorType
 from typing import Any
 
-from runback.core.stored_names import CLASS_BY_STORED_NAME, STORED_NAME_BY_CLASS_ID
-
-SCRIPT_MODULE = "__runback_main__"
-"""The name under which a script is loaded without running its `__main__` block."""
+from runback.core.stored_names import CLASS_BY_STORED_NAME, name_of
 
 _IMMUTABLE_TYPE = 1 << 8
 """CPython's `Py_TPFLAGS_IMMUTABLETYPE`, which classes written in Python do not have."""
-
-
-def name_of(definition: Any) -> str:
-    """The stored name of a class or function, in the form `module:Qualified.Name`."""
-    if stored_name := STORED_NAME_BY_CLASS_ID.get(id(definition)):
-        return stored_name
-    module = getattr(definition, "__module__", None)
-    if module == SCRIPT_MODULE:
-        module = "__main__"
-    qualified_name = getattr(definition, "__qualname__", type(definition).__qualname__)
-    return f"{module}:{qualified_name}"
 
 
 def find_class(name: str, root: type = object) -> type | None:

@@ -13,11 +13,12 @@ from typing import Any
 
 import msgspec
 
-from runback.core.codec.classes import has_finaliser, name_of
+from runback.core.codec.classes import has_finaliser
 from runback.core.codec.decode import Decoder, Undecodable
 from runback.core.codec.instances import codec_for_class
 from runback.core.codec.standard_types import BY_TYPE
 from runback.core.credentials import scrub_text
+from runback.core.stored_names import name_of
 from runback.core.values.nodes import (
     TAG,
     UNSTORABLE,

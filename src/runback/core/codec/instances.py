@@ -14,8 +14,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from runback.core.codec import arrays, frames
-from runback.core.codec.classes import attributes_of, name_of, native_base, set_attributes
+from runback.core.codec.classes import attributes_of, native_base, set_attributes
 from runback.core.credentials import scrub_text
+from runback.core.stored_names import name_of
 
 Parts = dict[str, Any]
 

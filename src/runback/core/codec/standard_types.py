@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from runback.core.codec.classes import name_of
 from runback.core.errors import Error
+from runback.core.stored_names import name_of
 
 T = TypeVar("T")
 

@@ -7,7 +7,6 @@ from itertools import zip_longest
 
 import msgspec
 
-from runback.core.redaction import differ_only_by_redaction
 from runback.core.values.nodes import UNSTORABLE, Path, Tree, descend, format_path, tag_of
 
 ABSENT: Tree = {"$runback": "absent"}
@@ -36,6 +35,8 @@ def first_difference(
     The order of a dict's keys or of a set's members does not count, but `1`, `1.0` and `True` all
     differ. `is_ignored` receives the path and both sides of each difference, and can dismiss it.
     """
+    from runback.core.redaction import differ_only_by_redaction
+
     if type(expected) is type(got) and canonical(expected) == canonical(got):
         return None
     if _have_same_structure(expected, got):

@@ -7,6 +7,8 @@ rewrite them, and the run's last entry then lists the links that the hash chain 
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from msgspec.structs import replace
 
 from runback.core import durations
@@ -22,10 +24,12 @@ from runback.core.log.entries import (
     with_refs,
 )
 from runback.core.log.facts import FactKey
-from runback.core.log.recording import Recording
 from runback.core.log.vocabulary import REFUSED_STATUSES, TRANSPORT_KINDS
-from runback.core.settings import Retention
 from runback.core.values.hashing import NOT_CAPTURED, Ref
+
+if TYPE_CHECKING:
+    from runback.core.log.recording import Recording
+    from runback.core.settings import Retention
 
 STAGES = ("content", "hashes", "metadata", "erased")
 CONTENT, HASHES, METADATA, ERASED = range(len(STAGES))

@@ -9,12 +9,11 @@ from runback.experiments.checks.assessment import (
     weakness,
 )
 from runback.experiments.checks.judgement import Judgement
-from runback.experiments.checks.judging import SECONDS, estimate, judge
+from runback.experiments.checks.judging import estimate, judge
 from runback.experiments.checks.model_judge import score_name
 from runback.experiments.checks.parsing import Check, label, parse, storable
 
 __all__ = [
-    "SECONDS",
     "Agreement",
     "Check",
     "CheckSpec",

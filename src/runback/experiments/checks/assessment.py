@@ -12,10 +12,11 @@ from runback.core.codec import Tree
 from runback.core.scores import Score, is_failing
 from runback.core.settings import CheckSpec
 from runback.core.values.nodes import tag_of
-from runback.experiments.checks.judging import SECONDS, estimate, judge
+from runback.experiments.checks.judging import estimate, judge
 from runback.experiments.checks.model_judge import score_name
 from runback.experiments.checks.parsing import Check, parse
 from runback.experiments.checks.run_data import Described, effect_steps
+from runback.experiments.defaults import CHECK_SECONDS
 from runback.query.cost import Spending, total
 from runback.query.description import describe_run
 from runback.query.intervals import Rate, rate
@@ -83,7 +84,7 @@ def weakness(
     check: Check,
     store: Store,
     passing: Iterable[str],
-    seconds: float = SECONDS,
+    seconds: float = CHECK_SECONDS,
     stop: threading.Event | None = None,
 ) -> Weakness | None:
     """Tries the check on altered copies of runs that it passed. Returns None if none has an effect.

@@ -13,18 +13,17 @@ from runback.experiments.checks.judgement import Judgement, TimeLimit
 from runback.experiments.checks.parsing import Check, parse
 from runback.experiments.checks.programs import run_program
 from runback.experiments.checks.run_data import Described
+from runback.experiments.defaults import CHECK_SECONDS
 from runback.query.cost import Spending
 from runback.query.description import describe_run
 from runback.store import Store
 from runback.store.reader import find_run
 
-SECONDS = 60.0
-
 
 def judge(
     check: Check,
     run: Described,
-    seconds: float = SECONDS,
+    seconds: float = CHECK_SECONDS,
     stop: threading.Event | None = None,
     contained: Collection[str] = (),
     *,
@@ -46,7 +45,7 @@ def judge(
     parsed = parse(check) if isinstance(check, str) else check
     if not isinstance(parsed, CheckSpec):
         return run_program(parsed, run, TimeLimit(seconds, stop), contained)
-    if parsed.timeout and seconds == SECONDS:
+    if parsed.timeout and seconds == CHECK_SECONDS:
         seconds = parsed.timeout
     limit = TimeLimit(seconds, stop)
     if parsed.command:

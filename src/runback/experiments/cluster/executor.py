@@ -20,10 +20,10 @@ from typing import Any
 
 import msgspec
 
-from runback.core.codec.classes import name_of
 from runback.core.credentials import scrub_text, scrub_url
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
+from runback.core.stored_names import name_of
 from runback.experiments.changing import Functions
 from runback.experiments.cluster import privacy, shipping
 from runback.experiments.cluster.messages import (

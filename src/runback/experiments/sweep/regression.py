@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from runback.core.codec.classes import SCRIPT_MODULE
 from runback.core.errors import Error
 from runback.core.log.recording import Launch
 from runback.core.settings import CheckSpec
+from runback.core.stored_names import SCRIPT_MODULE
 from runback.experiments.plans import Plan
 from runback.experiments.sweep.report import Finding
 

@@ -13,6 +13,9 @@ from typing import Any
 CURRENT_TASK: ContextVar[Any] = ContextVar("runback")
 """None means outside any run, even in a process that is recorded as a whole."""
 
+GRANT_VARIABLE = "RUNBACK_GRANT"
+"""The environment variable in which a child process gets its parent's policy."""
+
 process_task: Any = None
 """Set when the whole process is one run. It holds in threads that Runback did not see start."""
 

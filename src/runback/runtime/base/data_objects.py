@@ -14,14 +14,9 @@ from itertools import pairwise
 from typing import Any
 
 from runback.core.codec import encode
-from runback.core.codec.classes import (
-    attributes_of,
-    has_finaliser,
-    name_of,
-    native_base,
-    set_attributes,
-)
+from runback.core.codec.classes import attributes_of, has_finaliser, native_base, set_attributes
 from runback.core.codec.standard_types import BY_NAME
+from runback.core.stored_names import name_of
 from runback.runtime.base import call_sites
 
 _MAX_DEPTH = 8

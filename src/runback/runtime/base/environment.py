@@ -13,9 +13,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from runback.core.codec.classes import SCRIPT_MODULE
 from runback.core.credentials import is_secret_variable, scrub_text
 from runback.core.log.recording import CAPTURE_VERSION, Launch, is_address_variable
+from runback.core.stored_names import SCRIPT_MODULE
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.call_sites import is_users
 from runback.runtime.base.context import unrecorded

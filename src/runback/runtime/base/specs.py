@@ -6,21 +6,18 @@ There is one struct for each kind of run. A rerun is any kind that follows an ex
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from runback.core.codec import Tree
-from runback.core.errors import Error
 from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.log.rollbacks import RollbackRequest
 from runback.core.replay.changes import Change
 from runback.core.values.path_mapping import PathMapping
+from runback.runtime.base.labels import checked_id
 from runback.store.leases import Lease
-
-_MAX_NAME_LENGTH = 200
 
 
 class _Spec(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
@@ -156,38 +153,4 @@ def new_id(given: str | None = None) -> str:
     """Returns a random run id, or the given id if it is valid."""
     if given is None:
         return os.urandom(6).hex()
-    is_text = isinstance(given, str) and given.isprintable() and 0 < len(given) <= _MAX_NAME_LENGTH
-    if not is_text or given != given.strip() or given.startswith("-") or given.lower() == "last":
-        raise Error(
-            f"{given!r} cannot be a run's id.",
-            f"Use up to {_MAX_NAME_LENGTH} printable characters, not starting with '-', "
-            "and not 'last'.",
-        )
-    return given
-
-
-def checked_identity(identity: str | None) -> str | None:
-    if identity is not None and not (isinstance(identity, str) and identity.isprintable()):
-        raise Error(f"`identity=` must be a line of text, not {identity!r}.")
-    return identity
-
-
-def checked_group(group: str | None) -> str | None:
-    if group is None:
-        return None
-    is_text = isinstance(group, str) and group.isprintable()
-    if not (is_text and 0 < len(group.strip()) <= _MAX_NAME_LENGTH):
-        raise Error(
-            f"{group!r} cannot be a group's name.", f"Use up to {_MAX_NAME_LENGTH} characters."
-        )
-    return group
-
-
-def checked_tags(tags: Mapping[str, Any] | None) -> dict[str, str]:
-    checked = {}
-    for name, value in (tags or {}).items():
-        is_simple = isinstance(name, str) and isinstance(value, str | int | float)
-        if not (is_simple and name and f"{name}{value}".isprintable()):
-            raise Error(f"The tag {name!r} needs a name and a value that are lines of text.")
-        checked[name] = str(value)
-    return checked
+    return checked_id(given)

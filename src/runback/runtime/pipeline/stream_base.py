@@ -9,15 +9,11 @@ from contextvars import copy_context
 from typing import Any
 
 from runback.core.errors import Error, Stop
-from runback.core.outcome import Outcome
+from runback.core.outcome import End, Outcome
 from runback.runtime.base import log
 from runback.runtime.base.concurrency import Concurrency, run_sync
 from runback.runtime.base.workers import is_collecting, workers
 from runback.runtime.state.run import RunContext
-
-
-class End(Outcome):
-    """A stream has no more chunks. `value` is what its generator returned."""
 
 
 class Stream:

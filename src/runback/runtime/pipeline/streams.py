@@ -12,7 +12,7 @@ from typing import Any
 from runback.core.codec import encode
 from runback.core.credentials import REDACTED
 from runback.core.errors import Error
-from runback.core.outcome import Outcome
+from runback.core.outcome import End, Outcome
 from runback.core.redaction.open_streams import SplitSecrets
 from runback.runtime.base.concurrency import Concurrency
 from runback.runtime.pipeline.gates import pass_gates
@@ -25,7 +25,7 @@ from runback.runtime.pipeline.recorded_results import (
     wait_for_turn,
 )
 from runback.runtime.pipeline.results import commit_result, end_step, interrupt_step, write_result
-from runback.runtime.pipeline.stream_base import ChunkSource, End, Stream, end_of
+from runback.runtime.pipeline.stream_base import ChunkSource, Stream, end_of
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.step import Phase, StepState
 

@@ -5,15 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from runback.core.outcome import Outcome
+from runback.core.outcome import End, Outcome
 from runback.runtime.base.concurrency import ASYNC, SYNC, Concurrency, run_sync
-from runback.runtime.pipeline.executor import run_step
-from runback.runtime.pipeline.stream_base import End, Stream
-from runback.runtime.pipeline.streams import open_stream
-from runback.runtime.state.run import RunContext
-from runback.runtime.state.step import StepState
+
+if TYPE_CHECKING:
+    from runback.runtime.pipeline.stream_base import Stream
 
 
 class BegunCall(Protocol):
@@ -22,17 +20,6 @@ class BegunCall(Protocol):
     def execute(self, io: Concurrency) -> Coroutine[Any, Any, Outcome]: ...
 
     def stream(self, io: Concurrency) -> Stream: ...
-
-
-class BegunStep(NamedTuple):
-    run: RunContext
-    step: StepState
-
-    def execute(self, io: Concurrency) -> Coroutine[Any, Any, Outcome]:
-        return run_step(self.run, self.step, io)
-
-    def stream(self, io: Concurrency) -> Stream:
-        return open_stream(self.run, self.step, io)
 
 
 Begin: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], BegunCall | None]

@@ -14,9 +14,6 @@ from runback.runtime.base.context import CURRENT_TASK
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext, main_task
 
-GRANT_VARIABLE = "RUNBACK_GRANT"
-"""The environment variable in which a child process gets its parent's policy."""
-
 inherited_task: TaskContext | None = None
 """In a process that an agent has started: that agent's run, as a run that is already over."""
 

@@ -15,10 +15,12 @@ from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from functools import cache, partial, wraps
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from runback.core.log.groups import Token
 from runback.runtime.base import patching
+
+if TYPE_CHECKING:
+    from runback.core.log.groups import Token
 
 HEADER = "runback-link"
 VARIABLE = "RUNBACK_LINK"
@@ -82,6 +84,8 @@ def context_for_thread() -> Context:
 
 
 def find_requester() -> Requester | None:
+    from runback.core.log.groups import Token
+
     request = _current_request.get()
     # A task that a request leaves behind may be a worker, whose later runs are not that request's.
     if request and not (request.is_over and request.has_started_run):

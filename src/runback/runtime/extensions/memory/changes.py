@@ -18,8 +18,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from runback.core.codec import encode_checked
-from runback.core.codec.classes import find_class, has_finaliser, name_of, native_base
+from runback.core.codec.classes import find_class, has_finaliser, native_base
 from runback.core.credentials import is_secret
+from runback.core.stored_names import name_of
 from runback.runtime.extensions.memory import objects
 from runback.runtime.extensions.memory.snapshot import MAX_OBJECTS, MemorySnapshot, SavedMembers
 

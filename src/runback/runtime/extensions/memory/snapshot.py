@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 import msgspec
 from blake3 import blake3
 
-from runback.core.codec.classes import SCRIPT_MODULE, name_of
+from runback.core.stored_names import SCRIPT_MODULE, name_of
 from runback.runtime.base import call_sites
 from runback.runtime.base.interception import original_code
 from runback.runtime.extensions.memory import objects

@@ -16,7 +16,8 @@ from runback.core.log.recording import Recording
 from runback.core.redaction import Redactor, has_placeholder
 from runback.core.settings import WORKSPACE
 from runback.core.stored_names import stored_as
-from runback.runtime.pipeline.functions import UnrepeatedCall, effect_named
+from runback.runtime.pipeline.definitions import effect_named
+from runback.runtime.pipeline.functions import UnrepeatedCall
 from runback.runtime.state.call import Call
 from runback.runtime.state.run import RunContext
 

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec.structs import replace
 
 from runback.core.codec import encode_checked
-from runback.core.codec.classes import name_of
 from runback.core.errors import Error, Unavailable
 from runback.core.log import ledger
 from runback.core.log.entries import StepRecord
@@ -23,7 +22,7 @@ from runback.core.log.leftovers import has_files_left, has_unknown_outcome
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import GROUP, Restoring, UndoResult
 from runback.core.settings import WORKSPACE
-from runback.core.stored_names import stored_as
+from runback.core.stored_names import name_of, stored_as
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.concurrency import Concurrency, run_sync
 from runback.runtime.base.context import unrecorded
