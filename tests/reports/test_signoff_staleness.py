@@ -10,7 +10,7 @@ from runback.core.identity import Decider
 from runback.reports import acceptance_checks
 from tests.support.server import Server
 
-CHECK = '[checks.accepted]\nexpression = "status == \'ok\'"\n'
+CHECK = "[checks.accepted]\nexpression = \"status == 'ok'\"\n"
 
 
 @runback.agent

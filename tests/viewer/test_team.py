@@ -76,7 +76,9 @@ def test_every_address_on_a_page_is_under_the_prefix(journal, prefix):
     client = client_of(journal)
     for path in ("/", "/inbox", "/scorecard", "/runs/ticket", "/runs/ticket/review", "/runs/no"):
         page = Page(ask(client, prefix + path).text)
-        found = [tag.get(name, "") for _, tag in page.elements for name in ("href", "src", "action")]
+        found = [
+            tag.get(name, "") for _, tag in page.elements for name in ("href", "src", "action")
+        ]
         paths = [address for address in found if address.startswith("/")]
         assert paths and all(address.startswith("/runback/") for address in paths), path
 
