@@ -30,6 +30,11 @@ PAGES = [
     "/experiments/{cohort}",
     "/scorecard",
     "/inbox",
+    "/inbox?run=approved&step=1",
+    "/runs/waiting/steps/1/decision",
+    "/runs/approved/review",
+    "/runs/undone/resume",
+    "/runs/undone/rollback",
     "/tasks/forgotten",
 ]
 NOT_PAGES = {"static", "runs.value", "runs.end", "lists.picked", "lists.neighbour"}
@@ -53,6 +58,11 @@ def total(currency):
     return 100 * rate(currency)
 
 
+@runback.agent
+def pays():
+    return pay(500)
+
+
 def enough(run):
     return run["outcome"]["value"] > 100
 
@@ -71,9 +81,17 @@ def fill(journal, visitor, write):
     cohort = journal.cohort(at=1, refresh="rate", check=enough, name="total", jobs=1)
     journal.blame("short", check=enough, jobs=1, max_samples=3)
 
+    pays.with_options(id="undone")()
+    journal.rollback("undone", to=0, agent=pays)
+
     write("runback.toml", "[tools.pay]\napproval = true\n")
     with contextlib.suppress(runback.Waiting):
         runback.agent(lambda: pay(500), name="payer").with_options(id="waiting")()
+    with contextlib.suppress(runback.Waiting):
+        pays.with_options(id="approved")()
+    journal.approve("approved", 1, by="qa", args={"cents": 100})
+    journal.signoff("approved", owner="qa", version="1", fallback="Pay by hand.")
+    journal.note("approved", by="qa", wrong="Too much.", found="A complaint.", change="Halve it.")
 
     group = next(link for link in visitor.settled("/triage").links if "group=" in link)
     return {"failing": failing, "fork": fork.id, "cohort": cohort.id, "group": group}

@@ -63,8 +63,9 @@ def test_a_reader_is_refused_by_every_route_that_changes_something(journal):
     url_map = client.application.url_map
     posts = [rule for rule in url_map.iter_rules() if "POST" in rule.methods]
     assert posts
-    for rule in posts:
-        values = {name: 1 for name in rule.arguments}
+    # Triage only reads runs.
+    for rule in (rule for rule in posts if rule.rule != "/triage"):
+        values = dict.fromkeys(rule.arguments, 1)
         path = url_map.bind("localhost").build(rule.endpoint, values, "POST")
         answer = ask(client, f"/runback{path}", user="bob", form={})
         assert (answer.status_code, "may only read" in answer.text) == (403, True), path

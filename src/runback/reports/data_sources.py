@@ -24,7 +24,10 @@ class DataSource(NamedTuple):
 
 
 def sources_of(contents: Contents, steps: Sequence[StepRecord]) -> set[DataSource] | None:
-    """Returns the sources of these steps, or None if a value that names one is not available."""
+    """Returns the sources of these steps, and the files that the run read outside any step.
+
+    Returns None if a value that names a source is not available.
+    """
     found = set()
     for step in steps:
         if step.kind == "retrieval":
@@ -43,9 +46,8 @@ def sources_of(contents: Contents, steps: Sequence[StepRecord]) -> set[DataSourc
                 found.add(DataSource("service", host))
         elif "server" in request:
             found.add(DataSource("server", str(request["server"])))
-    if steps:
-        with suppress(Unavailable):
-            found.update(_files(contents))
+    with suppress(Unavailable):
+        found.update(_files(contents))
     return found
 
 

@@ -47,18 +47,25 @@ def after_audit(audit: Audit) -> str | None:
 
 
 def after_scorecard(scorecard: Scorecard) -> str | None:
+    finding, command = scorecard_advice(scorecard)
+    return f"{finding} {command}".strip() or None
+
+
+def scorecard_advice(scorecard: Scorecard) -> tuple[str, str]:
+    """Returns what to attend to, and how to do that in a terminal. Either may be empty."""
     if scorecard.failure_handling is not None and scorecard.failure_handling < 1:
-        return "Some failures left effects half done. Look at a run with: runback review RUN"
+        return "Some failures left effects half done.", "Look at a run with: runback review RUN"
     if any(summary.failing for summary in scorecard.scores):
-        return "Some runs have a failing score. List them with: runback runs --failed"
+        return "Some runs have a failing score.", "List them with: runback runs --failed"
     if scorecard.preventable_retries:
         retries = count(scorecard.preventable_retries, "retried call")
-        return f"{retries} could not have succeeded. Retry only errors that are transient."
+        return f"{retries} could not have succeeded. Retry only errors that are transient.", ""
     if scorecard.traceability is not None and scorecard.traceability < 1:
-        return "Some actions have an incomplete record. See what is missing: runback review RUN"
+        return "Some actions have an incomplete record.", "See what is missing: runback review RUN"
     if scorecard.runs and scorecard.accepted_quality is None:
-        return "To measure quality, review some runs and sign them off: runback signoff RUN"
-    return None
+        finding = "To measure quality, review some runs and sign them off."
+        return finding, "Do that with: runback signoff RUN"
+    return "", ""
 
 
 def after_claims(claims: Claims) -> str | None:
