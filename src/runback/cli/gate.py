@@ -24,6 +24,11 @@ EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 @options.check_options
 @click.option("--sweep", is_flag=True, help="Also sweep each run, and fail on a new finding.")
 @click.option(
+    "--accept",
+    is_flag=True,
+    help="Accept the change: rewrite BUNDLE so that its runs are recordings of the new code.",
+)
+@click.option(
     "--report",
     "report_file",
     metavar="FILE",
@@ -46,6 +51,7 @@ def command(
     conditions: dict[str, Any],
     base: str | None,
     sweep: bool,
+    accept: bool,
     report_file: str | None,
     junit_file: str | None,
     resume: str | None,
@@ -63,6 +69,8 @@ def command(
     The runs of a BUNDLE need a COMMAND, in which {args} stands for the arguments of each run. They
     are tested in a temporary store, unless --store names one.
 
+    With --accept, it exits with 0 if every run that drifts was replaced, or else 3.
+
     \b
     Examples:  runback gate --base HEAD --tag queue=refunds
                runback gate tests/runs.runback --base origin/main -- python agent.py {args}
@@ -73,17 +81,16 @@ def command(
     is_kept = bundle is None or "store" in meta
     if retry and not resume:
         raise Error("--retry is for an experiment that has begun.", "Add: --resume ID")
-    if resume and (bundle or conditions or base or sweep or words or given["check"]):
+    if resume and (bundle or conditions or base or sweep or accept or words or given["check"]):
         raise Error(
             "--resume continues the experiment with its original options.",
-            "Leave out the bundle, the filters, --base, --sweep, --check and the command.",
+            "Leave out the bundle, the filters, --base, --sweep, --accept, --check and the command.",
         )
     if resume:
         start = partial(journal.resume_gate, resume, retry=retry)
     elif base:
-        start = partial(
-            journal.gate, bundle, base=base, command=words, keep=is_kept, sweep=sweep, **conditions
-        )
+        start = partial(journal.gate, bundle, base=base, command=words, keep=is_kept)
+        start = partial(start, sweep=sweep, accept=accept, **conditions)
     else:
         hint_text = "To test the edits that are not committed yet, add: --base HEAD"
         raise Error("A gate needs --base REF, the code before the change.", hint_text)
@@ -98,11 +105,16 @@ def command(
     show(report, as_json)
     if given["dry_run"]:
         return 0
+    if report.accepted is not None:
+        is_whole = not any(each.reason for each in report.accepted)
+        return EXIT_CODES["pass" if is_whole else "inconclusive"]
+    if bundle and report.verdict == "fail":
+        Terminal(stderr=True).line(hint("If the change is intended, add --accept."))
     is_stale = any(row.reason == DIFFERS_UNDER_BASE for row in report.rows)
     if is_stale and words and RECORDED_ARGUMENTS not in words:
         advice = f"If each run needs its own arguments, end the command with {RECORDED_ARGUMENTS}."
         Terminal(stderr=True).line(hint(advice))
-    _suggest(report, is_kept=is_kept)
+    _suggest(report, is_kept=is_kept, is_stale=is_stale)
     return EXIT_CODES[report.verdict]
 
 
@@ -124,13 +136,13 @@ def _confirm(report: GateReport, *, asks: bool, is_kept: bool) -> None:
         raise Error("Nothing was spent.")
 
 
-def _suggest(report: GateReport, *, is_kept: bool) -> None:
+def _suggest(report: GateReport, *, is_kept: bool, is_stale: bool) -> None:
     notes = Terminal(stderr=True)
     forked = [row for row in report.rows if row.result == "changed" and row.forks]
     if not is_kept:
         if forked or report.verdict == "inconclusive":
             notes.line(hint("To keep the forks, and to be able to resume, add --store DIR."))
-    elif report.verdict == "inconclusive":
+    elif report.verdict == "inconclusive" and not is_stale:
         notes.line(hint(f"To continue: runback gate --resume {report.id} --retry"))
     elif forked:
         notes.line(hint(f"See one change with: runback diff {forked[0].run} {forked[0].forks[0]}"))

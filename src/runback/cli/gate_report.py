@@ -29,6 +29,18 @@ def show(report: GateReport) -> None:
     terminal.fields((label, "\n".join(lines) or None) for label, lines in _sections(report))
 
 
+def as_text(report: GateReport) -> str:
+    """Begins with the differences in effects, since pytest's summary shows only the first line."""
+    sections = [(label, lines) for label, lines in _sections(report) if lines]
+    lines = [f"{label}: {line}" for label, lines in sections for line in lines]
+    verdict = f"{_title(report)}{report.verdict}: {report.reason}"
+    differing = 0
+    if report.effects:
+        differing = sum(len(lines) for label, lines in sections if label in ("effects", "policy"))
+    lines.insert(differing, verdict)
+    return "\n".join(text(line).plain for line in lines)
+
+
 def as_markdown(report: GateReport) -> str:
     heading = f"### {_title(report)}{report.verdict}"
     reason = markdown.inline(f"{report.reason[0].upper()}{report.reason[1:]}.")
@@ -36,7 +48,7 @@ def as_markdown(report: GateReport) -> str:
 
 
 def as_junit(report: GateReport) -> bytes:
-    """Has a test case for each run, and one for the verdict.
+    """Has a test case for each run, a skipped one for what no run reached, and the verdict.
 
     A run that changed within the model's noise is not a failure, so the file agrees with the exit
     code.
@@ -51,8 +63,10 @@ def as_junit(report: GateReport) -> bytes:
             ElementTree.SubElement(case, "system-out").text = _xml(message)
 
     for row in report.rows:
-        details = row.reason or "; ".join(map(_difference, row.differences))
+        details = row.reason or "; ".join(map(in_words, row.differences))
         add_case(row.run, _ending(report, row), f"{row.result}: {details}".removesuffix(": "))
+    for line in _unreached(report):
+        add_case(f"not reached: {line}", "skipped", line)
     endings = {"fail": "failure", "inconclusive": "error"}
     add_case("verdict", endings.get(report.verdict), f"{report.verdict}: {report.reason}")
     suite.set("tests", str(len(suite)))
@@ -105,6 +119,7 @@ def _sections(report: GateReport) -> Iterator[tuple[str, Sequence[str]]]:
         yield "estimate", [estimate(report)]
     else:
         yield "spent", [spending_in_words(report.spent)]
+    yield from acceptance(report)
 
 
 def estimate(report: GateReport) -> str:
@@ -126,8 +141,8 @@ def _effect_change(change: EffectChange) -> str:
     first = RunDifference(change.kind, change.name, change.path, change.before, change.after)
     runs = ", ".join(change.runs[:_RUNS_SHOWN])
     if len(change.runs) > _RUNS_SHOWN:
-        runs += ", …"
-    line = f"{len(change.runs)} of {formatting.count(change.of, 'run')}: {_difference(first)}"
+        runs += f" and {len(change.runs) - _RUNS_SHOWN} more"
+    line = f"{len(change.runs)} of {formatting.count(change.of, 'run')}: {in_words(first)}"
     if not change.is_uniform:
         line += " in the first"
     if change.in_control:
@@ -135,7 +150,7 @@ def _effect_change(change: EffectChange) -> str:
     return f"{line} ({runs})"
 
 
-def _difference(difference: RunDifference) -> str:
+def in_words(difference: RunDifference) -> str:
     name, path = formatting.one_line(difference.name), formatting.one_line(difference.path)
     match difference.kind:
         case "changed":
@@ -186,11 +201,37 @@ def _unreached(report: GateReport) -> Iterator[str]:
         file = formatting.one_line(code.file)
         if code.functions:
             yield f"{file}: no run executed {', '.join(code.functions)}"
-        else:
+        elif code.file.endswith(".py"):
             yield f"{file}: no run loaded it"
+        else:
+            yield f"{file}: no run opened it"
     if report.untested_tools:
         tools = formatting.one_line(", ".join(report.untested_tools))
         yield f"edited tools whose recorded results were used: {tools}"
+    for name, number in Counter(row.ends_at for row in report.rows if row.ends_at).items():
+        runs = formatting.count(number, "accepted run")
+        yield f"what follows {formatting.one_line(name)} in {runs}, where the recording ends"
+
+
+def acceptance(report: GateReport) -> Iterator[tuple[str, Sequence[str]]]:
+    if report.accepted is None:
+        return
+    replaced = [each for each in report.accepted if each.reason is None]
+    lines = [f"{formatting.count(len(replaced), 'run')} replaced in the bundle"]
+    for each in replaced:
+        if each.differences:
+            lines.append(f"{each.run}: {'; '.join(map(in_words, each.differences))}")
+    lines = _shortened(lines)
+    for name, number in Counter(each.ends_at for each in replaced if each.ends_at).items():
+        lines.append(
+            f"{formatting.one_line(name)} was not performed, so the recording ends there in "
+            f"{formatting.count(number, 'run')}. Record again to test what follows it"
+        )
+    if dropped := sum(each.scores_dropped for each in replaced):
+        lines.append(f"{formatting.count(dropped, 'score')} of the old recordings dropped")
+    yield "accepted", lines
+    reasons = ((each.run, each.reason) for each in report.accepted)
+    yield "not accepted", counted_reasons(reasons, "--json")
 
 
 def _counts(report: GateReport) -> str:

@@ -73,13 +73,21 @@ class _LocalExecutor:
 class _BaseExecutor:
     """Runs each job in the copy of an earlier commit, and so always in a process of its own."""
 
-    def __init__(self, width: int, warm: Warm, base: BaseCode) -> None:
+    def __init__(
+        self, width: int, warm: Warm, base: BaseCode, agent: Callable[..., Any] | None
+    ) -> None:
         self.width = width
         self._warm = warm
         self._base = base
+        self._agent = agent
 
     def run(self, spec: ExperimentSpec, recording: Recording) -> RunReport:
         paths = self._base.paths
+        if self._agent and recording.is_foreign and not spec.command:
+            from runback.launch.named_agent import command_for
+
+            # The function that a bundle names is never loaded, so the user's own is looked up.
+            spec = replace(spec, command=command_for(self._agent))
         self._base.require_inside(recording, spec.command)
         command = tuple(map(paths.moved, spec.command))
         spec = replace(spec, worker_paths=paths, is_base=True, command=command)
@@ -125,6 +133,6 @@ def open_executor(
     with Warm(seconds) as warm:
         width = width or min(2 * (os.cpu_count() or 1), 8)
         if base:
-            yield _BaseExecutor(width, warm, base)
+            yield _BaseExecutor(width, warm, base, agent)
         else:
             yield _LocalExecutor(width, warm, agent, functions)

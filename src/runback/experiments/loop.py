@@ -150,7 +150,7 @@ def open_loop(
         seconds = options.get("check_timeout", CHECK_SECONDS)
         runner = ExperimentRunner(fork_options, executor, check, seconds)
         if isinstance(base, BaseCode):
-            runner.add_base(stack.enter_context(open_engine(None, {}, base=base)))
+            runner.add_base(stack.enter_context(open_engine(options.get("agent"), {}, base=base)))
         elif base:
             runner.add_base(stack.enter_context(open_engine(base, {})))
         yield ExperimentLoop(plan, runner, options)

@@ -21,7 +21,7 @@ from runback.core.log.recording import Recording
 from runback.core.replay.verdict import Replay, judge
 from runback.core.values.path_mapping import PathMapping
 from runback.launch import fencing, launcher
-from runback.launch.scratch_workspace import scratch_copy
+from runback.launch.scratch_workspace import copy_data_files, scratch_copy
 from runback.launch.supervision import Output
 from runback.launch.wrapper_commands import repeats_script
 from runback.runtime.base.private_folder import with_private_folder
@@ -107,6 +107,11 @@ def rerun(
         _, directory = launcher.command_of(spec, recording)
     with _workspace_for(spec, recording, directory) as mapping:
         spec = replace(spec, path_mapping=mapping, directory=working_directory(spec))
+        if mapping and spec.data_files:
+            files = spec.data_files
+            if spec.worker_paths:
+                files = tuple(map(spec.worker_paths.moved, files))
+            copy_data_files(files, open_store(spec.store), recording, mapping)
         if agent:
             report = _run_in_this_process(spec, recording, agent, functions)
         elif recording.launch.is_proxied:

@@ -479,6 +479,8 @@ class Journal:
         command: Command = (),
         keep: bool = False,
         sweep: bool = False,
+        runs: Sequence[str] = (),
+        accept: bool = False,
         **options: Unpack[GateKeywords],
     ) -> GateReport:
         """Tests the current code against recorded runs, without performing any effect.
@@ -494,6 +496,8 @@ class Journal:
                 arguments with which each run was recorded.
             keep: Import the bundle into this store, instead of into a temporary one.
             sweep: Also sweep each run, and fail if the change adds a finding.
+            runs: Test only the runs with these ids.
+            accept: Then rewrite the bundle, so that its runs are recordings of the current code.
             **options: The filter of `runs`, and the limits and callbacks of `cohort`.
 
         Returns:
@@ -516,6 +520,8 @@ class Journal:
             command=words,
             keep=keep,
             sweep=sweep,
+            runs=runs,
+            accept=accept,
         )
 
     def resume_gate(

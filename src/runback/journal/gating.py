@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from runback.core.errors import Error
 from runback.core.replay.changes import Change
@@ -21,6 +24,7 @@ from runback.runtime.base.clock import now
 from runback.runtime.base.redacting import redactor_for
 from runback.runtime.base.specs import new_id
 from runback.store import Store, open_store
+from runback.store.reader import find_run
 
 
 class GateKeywords(Options, FilterOptions, total=False):
@@ -37,6 +41,8 @@ def start_gate(
     command: tuple[str, ...],
     keep: bool,
     sweep: bool,
+    runs: Sequence[str],
+    accept: bool,
 ) -> GateReport:
     from runback.experiments.gate.running import run_gate
 
@@ -50,13 +56,16 @@ def start_gate(
             "The command that a bundle names is never run.",
             "Give the command that runs the agent with `command=`.",
         )
+    content = _content_to_replace(bundle, options) if accept else b""
     commit = base_code.resolve(base) if isinstance(base, str) else None
     base_agent = None if isinstance(base, str) else base
-    with _selected(store, bundle, run_filter, keep=keep) as (store, runs):
+    with _selected(store, bundle, run_filter, keep=keep) as (store, selected):
+        if runs:
+            selected = _among(store, [runs] if isinstance(runs, str) else runs, selected)
         plan = Plan(
             id=new_id(),
             started=now(),
-            runs=tuple(runs),
+            runs=tuple(selected),
             at="the first difference",
             change=Change(0, follows_drift=True),
             check=None if check is None else checks.storable(check),
@@ -66,7 +75,35 @@ def start_gate(
             base=commit,
             details={"has_check": check is not None, "sweeps": sweep},
         )
-        return run_gate(store, plan, check, base_agent, options)
+        report = run_gate(store, plan, check, base_agent, options)
+        if not (accept and bundle):
+            return report
+        from runback.interop import accepting
+
+        file = Path(bundle).expanduser()
+        accepted = accepting.accept(store, file, content, plan, report, options)
+        return replace(report, accepted=accepted)
+
+
+def _content_to_replace(bundle: str | os.PathLike[str] | None, options: Options) -> bytes:
+    from runback.interop.bundles import is_zip
+
+    if options.get("dry_run"):
+        raise Error("A dry run makes no fork that could be accepted.", "Leave `dry_run=True` out.")
+    if bundle is None or not is_zip(Path(bundle).expanduser()):
+        raise Error(
+            "`accept=True` rewrites a bundle, and the gate was given none.",
+            "Name a file that this command wrote: runback export RUN... -o FILE",
+        )
+    return Path(bundle).expanduser().read_bytes()
+
+
+def _among(store: Store, names: Sequence[str], selected: Sequence[str]) -> list[str]:
+    named = list(dict.fromkeys(find_run(store, name).id for name in names))
+    for run in named:
+        if run not in selected:
+            raise Error(f"Run {run} is a fork, or the filter leaves it out.", "Name another run.")
+    return named
 
 
 def resume_gate(

@@ -113,6 +113,20 @@ def copy_current_script(script: str, mapping: PathMapping) -> None:
             shutil.copy(original, copy)
 
 
+def copy_data_files(
+    files: Sequence[str], store: Store, recording: Recording, mapping: PathMapping
+) -> None:
+    """Puts the current form of these files into the copy, unless the recorded run changed them."""
+    from runback.workspace import changes
+
+    snapshots = recording.timeline.snapshots
+    changed = changes(Objects(store), snapshots[0].digest, snapshots[-1].digest)
+    own = recording.files("wrote") | {change.path for change in changed}
+    for file in files:
+        if os.path.relpath(file, mapping.root) not in own:
+            copy_current_script(file, mapping)
+
+
 def _word_in_copy(word: str, mapping: PathMapping) -> str:
     moved = mapping.moved(word)
     if mapping.root in word or os.path.lexists(moved):

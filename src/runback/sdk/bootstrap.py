@@ -188,7 +188,7 @@ def start_again(
         if recording.workspace:
             _follow_recorded_workspace(spec, run)
     if spec.watched is not None:
-        run.extensions.add_observer(ReachedCodeObserver(run, spec.watched))
+        run.extensions.add_observer(ReachedCodeObserver(run, spec))
     return run
 
 

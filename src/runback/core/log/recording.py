@@ -36,6 +36,8 @@ _ADDRESS_VARIABLE = re.compile(
 )
 CAPTURE_VERSION = 1
 """The `Launch.capture_version` of a new recording."""
+ACCEPTED = "accepted"
+"""The tag of a run that a gate has rewritten. Its value is the day."""
 
 
 def is_address_variable(name: str) -> bool:
@@ -174,6 +176,11 @@ class Recording(msgspec.Struct, frozen=True):
     @property
     def is_complete(self) -> bool:
         return self.closing is not None and self.closing.status in ("ok", "failed")
+
+    @property
+    def is_accepted(self) -> bool:
+        """Whether the run was a fork, and has taken the place of its parent in a bundle."""
+        return self.parent is None and ACCEPTED in self.opening.tags
 
     @property
     def launch(self) -> Launch:

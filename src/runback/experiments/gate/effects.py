@@ -37,6 +37,14 @@ def first_live_model_call(fork: Recording) -> int | None:
     return next((step.number for step in live), None)
 
 
+def ends_alike(recorded: Recording, fork: Recording) -> bool:
+    """Whether the recording stops at a withheld effect too, after no more effects than the fork."""
+    if not any(step.status == "withheld" for step in recorded.records):
+        return False
+    tools = acting_tools(recorded.records) | acting_tools(fork.records)
+    return len(effects_of(recorded, tools)) <= len(effects_of(fork, tools))
+
+
 def compare_effects(
     recorded: Recording, fork: Recording, settings: Settings
 ) -> list[RunDifference]:

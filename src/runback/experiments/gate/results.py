@@ -118,6 +118,21 @@ class GateRow(msgspec.Struct, frozen=True):
     """The tools whose code differs from the recording's, and whose results were replayed."""
     from_original_world: int = 0
     """How many recorded results its first fork got after its effects had begun to differ."""
+    ends_at: str | None = None
+    """The withheld effect at which the recording ends, because a change to it was accepted."""
+
+
+class Acceptance(msgspec.Struct, frozen=True):
+    """What became of a run that no longer replayed, when the change was accepted."""
+
+    run: str
+    reason: str | None = None
+    """Why the bundle keeps the run as it was, or None if the run was replaced."""
+    differences: tuple[RunDifference, ...] = ()
+    """How the new recording's effects differ from the old one's."""
+    ends_at: str | None = None
+    """The effect at which the new recording ends, because it was withheld and has no result."""
+    scores_dropped: int = 0
 
 
 class EffectChange(msgspec.Struct, frozen=True):
@@ -139,7 +154,7 @@ class EffectChange(msgspec.Struct, frozen=True):
 
 
 class Unreached(msgspec.Struct, frozen=True):
-    """Changed code that no run executed."""
+    """Changed code that no run executed, or a changed file that no run opened."""
 
     file: str
     functions: tuple[str, ...] = ()
@@ -168,12 +183,13 @@ class GateReport(Reportable, frozen=True):
         before: What the runs use as recorded, without those whose forks stopped early.
         after: What the same runs use with the change.
         spent: What the gate itself used.
-        unreached: The changed Python files, or functions in them, that no run executed.
+        unreached: The changed files, or functions in them, that no run used.
         untested_tools: The edited tools whose recorded results were used.
         rows: The result for each run.
         estimate: Before any fork is made, roughly what one sample of each drifting run will cost.
         kind: Always `gate`, which tells this report from those of other experiments.
         checked_with, weakness, agreement: The check, and how far it can be trusted, as in `Cohort`.
+        accepted: With `accept`, each run that had to be replaced, and the `reason` if it was not.
     """
 
     id: str
@@ -201,3 +217,4 @@ class GateReport(Reportable, frozen=True):
     checked_with: str | None = None
     weakness: Weakness | None = None
     agreement: Agreement | None = None
+    accepted: tuple[Acceptance, ...] | None = None

@@ -21,7 +21,7 @@ from runback.experiments.gate import evidence, policy, trials, verdict
 from runback.experiments.gate.effects import effects_of
 from runback.experiments.gate.executor import WatchingExecutor
 from runback.experiments.gate.results import GateReport, GateRow, RunDifference
-from runback.experiments.gate.sources import ChangedSource, changed_sources
+from runback.experiments.gate.sources import ChangedSource, changed_sources, data_files
 from runback.experiments.loop import ExperimentLoop, Options, budget_of, open_loop
 from runback.experiments.plans import Plan, read_rows
 from runback.experiments.sweep.comparing import added_findings
@@ -103,15 +103,15 @@ class _GateRun:
         self._plan = plan
         self._loop = loop
         self._base = base
-        self._changed_files = changed_files
         self._rows = {row.run: row for row in rows}
         self._prices = find_settings(os.getcwd()).prices
         self._settings_for = partial(policy.settings_for, has_command=bool(plan.command))
         runner = self._runner = loop.runner
         assert runner.base
         sources = msgspec.convert(plan.details.get("sources", ()), list[ChangedSource])
-        runner.executor = self._watch = WatchingExecutor(runner.executor, sources)
-        runner.base.executor = WatchingExecutor(runner.base.executor, ())
+        files = data_files(base, changed_files) if base else {}
+        runner.executor = self._watch = WatchingExecutor(runner.executor, sources, files)
+        runner.base.executor = WatchingExecutor(runner.base.executor, (), files)
 
     def report(self) -> GateReport:
         return verdict.report(self._runner.store, self._plan, self._finished())
@@ -197,9 +197,7 @@ class _GateRun:
             self._base.require_inside(run, self._plan.command)
         row = trials.replay(self._runner, run)
         row = replace(row, effects=tuple(dict.fromkeys(step.name for step in effects_of(run))))
-        if stale := self._files_from_recording(run):
-            reason = f"the run gets {stale[0]} from its recorded workspace, without the change"
-            row = replace(row, result="unverifiable", reason=reason)
+        row = replace(row, ends_at=trials.withheld_end(run))
         if row.result == "identical":
             used = from_position(run, 0, self._prices)
             row = replace(row, before=used, after=used)
@@ -219,18 +217,6 @@ class _GateRun:
         )
         forks = tuple(each.fork for each in added)
         return replace(row, result="changed", differences=differences, forks=forks, is_certain=True)
-
-    def _files_from_recording(self, run: Recording) -> list[str]:
-        """Returns the edited files, such as a prompt, that the agent reads from its workspace."""
-        if not (self._base and run.workspace):
-            return []
-        read = run.files("read") - run.files("code") - run.files("wrote")
-        return [
-            name
-            for name in self._changed_files
-            if any(f"/{name}".endswith(f"/{path}") for path in read)
-            and (self._base.copy / name).exists()
-        ]
 
     def _with_policy(self, run: Recording, row: GateRow) -> GateRow:
         if self._base is None:

@@ -1,9 +1,10 @@
-"""Finds the Python code that a change has edited, so that the gate can say what no run reached."""
+"""Finds what a change has edited, so that the gate can say what no run reached."""
 
 from __future__ import annotations
 
 import ast
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -12,15 +13,19 @@ import msgspec
 from runback.core.values.hashing import digest_of
 from runback.experiments.base_code import BaseCode
 from runback.experiments.gate.results import Unreached
+from runback.runtime.base.configuration import FILE
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
+_TEST = re.compile(r"(^|/)(test_[^/]*|conftest)\.py$")
+"""No run is expected to reach a test."""
 
 
 class ChangedSource(msgspec.Struct, frozen=True):
     file: str
     """Its path in the repository."""
     hash: str
-    """The hash of its current content, as a run notes it for each module that it loads."""
+    """The hash of its current content, as a run notes it for each module that it loads. It is
+    empty for a file that is not Python."""
     functions: tuple[str, ...]
     """The qualified names of the functions that are new or edited, or use an edited variable."""
 
@@ -32,11 +37,24 @@ class ChangedSource(msgspec.Struct, frozen=True):
 def changed_sources(base: BaseCode, files: Sequence[str]) -> list[ChangedSource]:
     found = []
     for name in files:
-        if name.endswith(".py") and (base.root / name).is_file():
+        if name.endswith(".py") and (base.root / name).is_file() and not _TEST.search(name):
             digest = digest_of((base.root / name).read_bytes())
             functions = _changed_functions(_parsed(base.copy / name), _parsed(base.root / name))
             found.append(ChangedSource(name, f"blake3:{digest[1:].hex()}", functions))
-    return found
+    # A new file that nothing opens, such as an earlier report, is no part of the agent.
+    edited = (name for name in data_files(base, files).values() if (base.copy / name).is_file())
+    return found + [ChangedSource(name, "", ()) for name in edited]
+
+
+def data_files(base: BaseCode, files: Sequence[str]) -> dict[str, str]:
+    """Returns the changed files that an agent may read, such as a prompt, by their full paths."""
+    return {
+        str(base.root / name): name
+        for name in files
+        if not name.endswith((".py", ".pyc", ".runback"))
+        and os.path.basename(name) != FILE
+        and (base.root / name).is_file()
+    }
 
 
 def unreached(sources: Sequence[ChangedSource], reached: set[str]) -> Iterator[Unreached]:

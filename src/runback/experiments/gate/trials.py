@@ -15,7 +15,7 @@ from runback.core.mismatch import Mismatch
 from runback.core.replay.changes import Change
 from runback.core.settings import Price, Settings
 from runback.experiments.conversations import first_step
-from runback.experiments.gate.effects import compare_effects, first_live_model_call
+from runback.experiments.gate.effects import compare_effects, ends_alike, first_live_model_call
 from runback.experiments.gate.results import Arm, GateRow, RunDifference, Sample
 from runback.experiments.runner import ExperimentRunner, Trial
 from runback.experiments.worker_failures import Outage
@@ -62,6 +62,11 @@ def replay(runner: ExperimentRunner, run: Recording) -> GateRow:
         return replace(row, result="changed", differences=(files,), is_certain=True)
     control_at = _position(run, under_base) if under_base else None
     return replace(row, result=PENDING, at=_position(run, mismatch), control_at=control_at)
+
+
+def withheld_end(run: Recording) -> str | None:
+    """Returns the name of the effect at which an accepted run ends, if that was withheld."""
+    return next((step.name for step in run.records if step.status == "withheld"), None)
 
 
 def _mismatch_under_base(runner: ExperimentRunner, run: Recording) -> Mismatch | None:
@@ -205,7 +210,7 @@ def _compared(
             # A judge is a live model too.
             is_certain = not (is_live or runner.check_cost(run.id, fork.id).model_calls)
             differences.append(RunDifference("check", "", "", "pass", "fail", is_certain))
-    if arm.is_withheld and not (differences or arm.is_improved):
+    if arm.is_withheld and not (differences or arm.is_improved or ends_alike(run, fork)):
         return replace(arm, reason=_why_withheld(trial))
     return replace(arm, differences=tuple(differences))
 

@@ -11,16 +11,23 @@ from runback.core.log.entries import to_datetime
 from runback.experiments import checks
 from runback.experiments.gate import evidence
 from runback.experiments.gate.evidence import Tally
-from runback.experiments.gate.results import EffectChange, GateReport, GateRow, RunDifference
+from runback.experiments.gate.results import (
+    EffectChange,
+    GateReport,
+    GateRow,
+    RunDifference,
+    Unreached,
+)
 from runback.experiments.gate.sources import ChangedSource, unreached
 from runback.experiments.plans import Plan, read_rows
 from runback.query.cost import total
-from runback.query.formatting import count
+from runback.query.formatting import count, one_line
 from runback.store import Store
 
 _MAX_UNJUDGED = 0.1
 """The largest share of the runs that may be unverifiable in a pass."""
 _MIN_PAIRS_FOR_NOISE = 4
+_NAMES_SHOWN = 3
 
 
 def read_gate(store: Store, plan: Plan) -> GateReport:
@@ -43,7 +50,7 @@ def report(store: Store, plan: Plan, rows: Sequence[GateRow]) -> GateReport:
     untested_code = tuple(unreached(sources, reached))
     untested_tools = tuple(sorted({name for row in rows for name in row.edited_tools}))
     if verdict == "pass" and (untested_code or untested_tools):
-        reason += ", but some changed code was not tested"
+        reason += f", but the change to {_names(untested_code, untested_tools)} was not tested"
     return GateReport(
         id=plan.id,
         started=to_datetime(plan.started),
@@ -69,6 +76,17 @@ def report(store: Store, plan: Plan, rows: Sequence[GateRow]) -> GateReport:
         weakness=plan.weakness,
         agreement=checks.agreement(plan.check, store, plan.runs),
     )
+
+
+def _names(code: Sequence[Unreached], tools: Sequence[str]) -> str:
+    functions = {name for each in code for name in each.functions}
+    names = [name for name in tools if name not in functions]
+    for each in code:
+        names += [f"{name} in {each.file}" for name in each.functions] or [each.file]
+    shown = one_line(", ".join(names[:_NAMES_SHOWN]))
+    if len(names) > _NAMES_SHOWN:
+        shown += f" and {len(names) - _NAMES_SHOWN} more"
+    return shown
 
 
 def tallies_of(rows: Sequence[GateRow]) -> dict[str, Tally]:

@@ -62,6 +62,9 @@ class _RerunSpec(_Spec, frozen=True, kw_only=True):
     """Whether that copy is of an earlier commit. The launcher then stays in the user's folder."""
     watched: tuple[str, ...] | None = None
     """If given, the rerun reports which of these functions it runs, each named as `file:name`."""
+    data_files: tuple[str, ...] = ()
+    """The full paths of a change's files that are not Python, such as a prompt. A scratch copy gets
+    them as they are now, and a rerun that is `watched` reports which of them it opens."""
 
 
 class _LeasedRerunSpec(_RerunSpec, frozen=True, kw_only=True):

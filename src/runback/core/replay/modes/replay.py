@@ -128,7 +128,7 @@ class ReplayMode(Mode):
             return replay._replace(source=Source.LIVE, facts=approvals.kept(step))
         if is_fully_stored(step):
             return replay
-        if step.status == "withheld" and self.has_fault:
+        if step.status == "withheld" and (self.has_fault or self.recording.is_accepted):
             # The fork has shown what it was made for, and the agent has repeated all of it.
             return self.halt(f"the fork ended at step {step.number}", StopReason.WITHHELD)
         self.diagnostics.gaps += gaps_of(step, with_result=False)

@@ -59,6 +59,7 @@ class ScratchTracker(WorkspaceTracker):
         """The copy as this tracker last left it. Any change since is the rerun's own."""
         self._current_paths = self._changed_paths(start.digest, self._synced)
         """The paths that the copy has in their current form, such as the agent's script."""
+        self._code_paths |= self._current_paths
         self._has_skipped = False
         self._replayed: list[StepRecord] = []
         """The steps whose changes were applied since the last `catch_up`."""

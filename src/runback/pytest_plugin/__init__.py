@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import io
 import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import chdir, contextmanager, nullcontext, redirect_stderr
+from collections.abc import Callable, Collection, Sequence
+from contextlib import chdir, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pytest
 
-from runback.cli.terminal import Terminal
-from runback.cli.verdicts import explain
+from runback.cli import gate_report
 from runback.core.errors import Error
-from runback.core.log.diagnostics import Gap
-from runback.core.mismatch import Mismatch
 from runback.core.replay.verdict import Replay
 from runback.experiments.fork import Fork
+from runback.experiments.gate.results import GateReport
 from runback.experiments.sweep.report import FINDING_KINDS, Sweep
 from runback.journal import Journal
-from runback.launch.launcher import recorded_environment
-from runback.query import formatting, status
+from runback.pytest_plugin import calls, failures
+from runback.query import formatting
 from runback.store import open_store
 from runback.store.sqlite import FILE, SQLite
 
@@ -36,6 +34,11 @@ _NOTHING_TO_RUN = (
     "A test has to say what to run, since the recorded command may lead to another checkout.\n"
     "Give command=['python', 'agent.py'], or agent=function."
 )
+_NO_BASE = (
+    "A gate needs the code before the change.\n"
+    "Give base='origin/main', or run: pytest --runback-base origin/main"
+)
+_HOW_TO_START = ("command", "agent", "yes")
 _NOT_TRIED = ("drift", "model_failed", "budget", "check")
 """The causes for which a case that was not covered fails a test."""
 _LINES_SHOWN = 10
@@ -52,6 +55,8 @@ class Recorded:
         self._folders = folders
         self._here = request.path.parent
         self._journals: dict[Path, Journal] = {}
+        self._outdated: list[Journal] = []
+        """The copies of bundles that have been rewritten since."""
 
     def replay(
         self,
@@ -76,15 +81,99 @@ class Recorded:
         Raises:
             pytest.fail.Exception: The verdict is not `match`, or the replay could not be run.
         """
-        replay = self._call(_replay, store, run, directory, options)
+        replay = self._call(calls.replay, store, run, directory, options)
+        if replay.verdict == "drift" and self._request.config.getoption("runback_accept"):
+            starting = {name: options[name] for name in _HOW_TO_START if name in options}
+            self.gate(replay.run, base="HEAD", store=store, directory=directory, **starting)
+            replay = self._call(calls.replay, store, replay.run, directory, options)
         if replay.verdict != "match":
             matched = f"{replay.matched} of {formatting.count(replay.steps, 'step')} matched"
             title = f"Replay of {replay.run}: {replay.verdict} ({matched})"
-            report = _report(title, replay.first_mismatch, replay.gaps)
+            report = failures.of_mismatch(title, replay.first_mismatch, replay.gaps)
             if line := replay.volatile_line:
                 report += f"\nIf that field differs on every run, add this to runback.toml:\n{line}"
             pytest.fail(report, pytrace=False)
         return replay
+
+    def gate(
+        self,
+        *runs: str,
+        base: str | Callable[..., Any] | None = None,
+        store: Place | None = None,
+        directory: Place | None = None,
+        **options: Any,
+    ) -> GateReport:
+        """Tests the current code against the runs, and fails the test unless the gate passes.
+
+        With `--runback-accept`, it rewrites the bundle, and fails only for a run that it could not
+        replace.
+
+        Args:
+            *runs: The runs to test. The default is all of them.
+            base: The code before the change. `--runback-base` takes the place of a commit.
+            store, directory: As for `replay`.
+            **options: The options of `Journal.gate`, and `judge` and `judge_model` as on the
+                command line. Either `command` or `agent` is required.
+
+        Returns:
+            The gate's report.
+
+        Raises:
+            pytest.fail.Exception: The verdict is `fail` or `inconclusive`.
+        """
+        config = self._request.config
+        if not callable(base):
+            base = config.getoption("runback_base") or base
+        if base is None:
+            pytest.fail(_NO_BASE, pytrace=False)
+        source = self._locate(store)
+        bundle = source if config.getoption("runback_accept") else None
+        action = partial(calls.gate, bundle=bundle, base=base)
+        report = self._call(action, store, runs, directory, options)
+        message = gate_report.as_text(report)
+        if report.accepted is None:
+            if report.verdict == "fail" and source.is_file():
+                message += "\nIf the change is intended: pytest --runback-accept"
+            has_passed = report.verdict == "pass"
+        else:
+            self._outdated.append(self._journals.pop(source))
+            has_passed = not any(each.reason for each in report.accepted)
+        if not has_passed:
+            pytest.fail(message, pytrace=False)
+        if report.accepted:
+            self._request.node.add_report_section("call", "runback", message)
+        elif report.unreached or report.untested_tools:
+            self._request.node.add_report_section("call", "runback", report.reason)
+        return report
+
+    def rerun(
+        self,
+        run: str = "last",
+        *,
+        store: Place | None = None,
+        directory: Place | None = None,
+        **options: Any,
+    ) -> Fork:
+        """Runs the agent afresh on a run's input, or on an imported conversation, with live models.
+
+        This is one sample with no control, so a model that varies can fail it by chance.
+
+        Args:
+            run, store, directory: As for `replay`.
+            **options: The options of `Journal.fork`, and `judge` and `judge_model` as on the
+                command line. Either `command` or `agent` is required.
+
+        Returns:
+            The fork's report.
+
+        Raises:
+            pytest.fail.Exception: The check does not pass, or with no check, the effects differ
+                from the recording's or could not be compared.
+        """
+        fork, failure = self._call(calls.rerun, store, run, directory, options)
+        if failure:
+            pytest.fail(failure, pytrace=False)
+        return fork
 
     def fork(
         self,
@@ -98,7 +187,7 @@ class Recorded:
 
         Args:
             run, store, directory: As for `replay`.
-            **options: The options of `Journal.fork`. Either `command` or `agent` is required.
+            **options: As for `rerun`.
 
         Returns:
             The fork's report.
@@ -107,11 +196,11 @@ class Recorded:
             pytest.fail.Exception: The agent diverged before the step, or the recording lacks
                 something that the fork needs.
         """
-        fork = self._call(Journal.fork, store, run, directory, options)
+        fork = self._call(calls.fork, store, run, directory, options)
         if fork.first_mismatch or (fork.gaps and fork.status == "stopped" and not fork.withheld):
             verdict = "drift" if fork.first_mismatch else "unverifiable"
             title = f"Fork of {fork.parent} at step {fork.at}: {verdict}"
-            pytest.fail(_report(title, fork.first_mismatch, fork.gaps), pytrace=False)
+            pytest.fail(failures.of_mismatch(title, fork.first_mismatch, fork.gaps), pytrace=False)
         return fork
 
     def sweep(
@@ -139,7 +228,7 @@ class Recorded:
         if unknown := set(kinds or ()).difference(FINDING_KINDS):
             known = ", ".join(FINDING_KINDS)
             pytest.fail(f"{min(unknown)!r} is no kind of finding. Use: {known}.", pytrace=False)
-        sweep = self._call(_sweep, store, run, directory, options)
+        sweep = self._call(calls.sweep, store, run, directory, options)
         lines = [
             f"{each.kind}: {each.summary}, after {each.fault} at step {each.step} ({each.name})"
             f"\n  {each.place or ''}\n  {each.cure}"
@@ -198,7 +287,7 @@ class Recorded:
         pytest.fail(report, pytrace=False)
 
     def _close(self) -> None:
-        for journal in self._journals.values():
+        for journal in (*self._journals.values(), *self._outdated):
             if isinstance(database := open_store(journal.url).database, SQLite):
                 database.close()
 
@@ -222,7 +311,7 @@ class Recorded:
         self,
         action: Callable[..., T],
         store: Place | None,
-        run: str,
+        run: str | Sequence[str],
         directory: Place | None,
         options: dict[str, Any],
     ) -> T:
@@ -250,32 +339,3 @@ class Recorded:
             report = f"{message}\n{hint}".rstrip()
         # Outside the handler, or pytest would print the error a second time as the context.
         pytest.fail(report, pytrace=False)
-
-
-def _replay(journal: Journal, run: str, **options: Any) -> Replay:
-    with _placeholder_keys(journal, run, bool(options.get("agent")) and not options.get("live")):
-        return journal.replay(run, **options)
-
-
-def _sweep(journal: Journal, run: str, **options: Any) -> Sweep:
-    with _placeholder_keys(journal, run, bool(options.get("agent")) and not options.get("yes")):
-        return journal.sweep(run, **options)
-
-
-@contextmanager
-def _placeholder_keys(journal: Journal, run: str, are_needed: bool) -> Iterator[None]:
-    """Gives an agent in this process the placeholder API keys that a command would get."""
-    with pytest.MonkeyPatch.context() as patch:
-        if are_needed:
-            absent = recorded_environment(
-                status.recording_of(journal.show(run)).launch, is_offline=True
-            )
-            for name in absent.keys() - {"PYTHONHASHSEED"}:
-                patch.setenv(name, absent[name])
-        yield
-
-
-def _report(title: str, mismatch: Mismatch | None, gaps: Sequence[Gap]) -> str:
-    with redirect_stderr(io.StringIO()) as written:
-        explain(Terminal(stderr=True), mismatch, gaps)
-    return f"{title}\n{written.getvalue()}".rstrip()
