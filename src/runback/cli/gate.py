@@ -84,7 +84,7 @@ def command(
     if resume and (bundle or conditions or base or sweep or accept or words or given["check"]):
         raise Error(
             "--resume continues the experiment with its original options.",
-            "Leave out the bundle, the filters, --base, --sweep, --accept, --check and the command.",
+            "Leave out the bundle, filters, --base, --sweep, --accept, --check and the command.",
         )
     if resume:
         start = partial(journal.resume_gate, resume, retry=retry)
