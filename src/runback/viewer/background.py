@@ -45,6 +45,11 @@ class Job:
     def is_finished(self) -> bool:
         return self._finished.is_set()
 
+    @property
+    def age(self) -> float:
+        """The seconds since the job was started."""
+        return (dt.datetime.now(dt.UTC) - self.started).total_seconds()
+
     def wait(self, seconds: float) -> bool:
         """Returns whether the job has finished, after waiting for that for up to `seconds`."""
         self.is_delivered = self._finished.wait(seconds)

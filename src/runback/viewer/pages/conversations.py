@@ -17,6 +17,7 @@ from runback.query.scores import login_name
 from runback.query.selection import RunFilter, page_of_runs
 from runback.reports.conversation import Entry, entries_of, places_of, steps_to_read
 from runback.store.database import Damaged
+from runback.viewer import submissions
 from runback.viewer.access import current_user
 from runback.viewer.addresses import href
 from runback.viewer.pages.common import find_run, journal, number_in, paged, store
@@ -32,7 +33,7 @@ _SUB_AGENTS_SHOWN = 20
 def show(name: str) -> str:
     typed = {
         "name": request.cookies.get("runback-score", "correct"),
-        "by": request.cookies.get("runback-name") or login_name(),
+        "by": submissions.usual_name() or login_name(),
         "step": str(number_in("score") or ""),
     }
     return _page(find_run(name), typed, None)

@@ -33,6 +33,8 @@ _MOST_RUNS = 10_000
 _SECONDS_PER_RUN = 0.015
 _SECONDS_HELD = 1.0
 _SECONDS_HELD_FOR_SUSPECTS = 0.3
+_REST = 20
+"""Suspects are kept for at least this many times as long as it took to find them."""
 _RUNS_SHOWN = 50
 
 
@@ -161,7 +163,10 @@ def suspects_of(run: Run) -> Job:
     def work(job: Job) -> Triage:
         return triaging.triage_run(source, run, prices, job.advance)
 
-    key = "suspects", run.id, revision.retention
-    job = jobs().current(key, (status.head_hash(run), revision.scores), work)
+    key = "suspects", run.id, status.head_hash(run), revision.retention
+    job = jobs().get(key)
+    # An open page asks every few seconds, and in a busy store there are always new scores.
+    if job is None or job.age > _REST * job.seconds:
+        job = jobs().current(key, revision.scores, work)
     job.wait(_SECONDS_HELD_FOR_SUSPECTS)
     return job
