@@ -1,5 +1,6 @@
 """A run as one conversation, and scoring it there."""
 
+import httpx2
 import pytest
 
 import runback
@@ -80,6 +81,21 @@ def test_a_call_without_a_step_has_the_result_that_the_model_was_told(journal, v
     assert 'as the model was told { "cents": 5 }' in page.text
 
 
+def test_a_provider_that_keeps_the_history_shows_no_gap_and_loses_no_message(journal, server):
+    text = {"type": "output_text", "text": "Sure?"}
+    reply = {"type": "message", "role": "assistant", "content": [text]}
+    server.answer = lambda request: {"id": "r", "status": "completed", "output": [reply]}
+
+    @runback.agent
+    def agent():
+        for earlier in ({}, {"previous_response_id": "r"}, {"previous_response_id": "r"}):
+            body = {"model": "m", "input": "yes", **earlier}
+            httpx2.post(f"{server.url}/v1/responses", json=body)
+
+    agent()
+    assert exchange(journal.show("last")) == ["user yes", "assistant Sure?"] * 3
+
+
 def test_a_run_without_messages_shows_its_input_and_outcome(visitor):
     double = runback.step(name="double")(lambda number: 2 * number)
     runback.agent(lambda number: double(number) + 1).with_options(id="sum")(20)
@@ -104,6 +120,9 @@ def test_a_long_conversation_is_paged_and_a_link_lands_on_its_step(visitor, jour
         ({"a": "x\ny\\n"}, '{\n  "a": "x\ny\\\\n"\n}'),
         ('"quoted"', '"quoted"'),
         ("[not JSON]", "[not JSON]"),
+        ("[1.50]", "[\n  1.5\n]"),
+        ('{"cents": 9000, "cents": 1}', '{"cents": 9000, "cents": 1}'),
+        ("[12345678901234567890.5]", "[12345678901234567890.5]"),
     ],
 )
 def test_json_is_formatted_inside_strings_too(value, text):

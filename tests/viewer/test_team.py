@@ -75,13 +75,25 @@ def test_a_reader_is_refused_by_every_route_that_changes_something(journal):
 def test_every_address_on_a_page_is_under_the_prefix(journal, prefix):
     ask_for_refund()
     client = client_of(journal)
-    for path in ("/", "/inbox", "/scorecard", "/runs/ticket", "/runs/ticket/review", "/runs/no"):
+    tabs = [f"/runs/ticket{tab}" for tab in ("", "/review", "/conversation")]
+    for path in ("/", "/triage", "/inbox", "/scorecard", *tabs, "/runs/no"):
         page = Page(ask(client, prefix + path).text)
         found = [
             tag.get(name, "") for _, tag in page.elements for name in ("href", "src", "action")
         ]
         paths = [address for address in found if address.startswith("/")]
         assert paths and all(address.startswith("/runback/") for address in paths), path
+
+
+def test_a_score_is_given_under_the_signed_in_name_and_a_reader_has_no_form(journal):
+    ask_for_refund()
+    client = client_of(journal)
+    path = "/runback/runs/ticket/conversation"
+    assert "Save the score" in ask(client, path).text
+    assert "Save the score" not in ask(client, path, user="bob").text
+    answer = ask(client, path, form={"name": "correct", "value": "pass", "by": "The boss"})
+    assert answer.location == path
+    assert [score.by for score in journal.scores("ticket")] == ["ada"]
 
 
 def test_a_decision_keeps_the_signed_in_user_and_a_double_click_decides_once(any_store, journal):

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from decimal import Decimal
 from itertools import islice, takewhile
 from operator import eq
 from typing import NamedTuple
@@ -64,13 +65,32 @@ def shown(tree: Tree, limit: int = MAX_SHOWN) -> Shown:
 
 
 def with_json_parsed(tree: Tree) -> Tree:
-    """Returns the object or list that a text holds as JSON, or else the value as it is."""
+    """Returns the object or list that a text holds as JSON, or else the value as it is.
+
+    A text stays as it is if parsing would lose a part of it, since a person may approve what they
+    are shown.
+    """
     parsed = tree
-    with suppress(ValueError, RecursionError):
+    with suppress(ValueError, ArithmeticError, RecursionError):
         # A result that was encoded twice is a string in quotes.
         while isinstance(parsed, str) and len(parsed) <= MAX_PARSED and _JSON_START.match(parsed):
-            parsed = json.loads(parsed)
+            parsed = json.loads(parsed, object_pairs_hook=_whole_object, parse_float=_exact_float)
     return parsed if isinstance(parsed, dict | list) else tree
+
+
+def _whole_object(pairs: list[tuple[str, Tree]]) -> dict[str, Tree]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError
+    return fields
+
+
+def _exact_float(text: str) -> float:
+    number = float(text)
+    # Seventeen digits are how some programs write any float.
+    if Decimal(text) not in (Decimal(repr(number)), Decimal(f"{number:.17g}")):
+        raise ValueError
+    return number
 
 
 def _pieces(tree: Tree, depth: int, limit: int, *, is_for_reading: bool = False) -> Iterator[Piece]:

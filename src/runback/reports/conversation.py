@@ -183,8 +183,9 @@ class _Reader:
         self, step: Step, depth: int, agent: int | None, prompt: Prompt, messages: list[Message]
     ) -> None:
         before = self._take_history(messages, agent)
-        new, dropped = _news(before, messages)
-        if dropped and not any(prompt.settings.get(name) for name in _STORED_HISTORY_SETTINGS):
+        has_only_news = any(prompt.settings.get(name) for name in _STORED_HISTORY_SETTINGS)
+        new, dropped = (messages, 0) if has_only_news else _news(before, messages)
+        if dropped:
             self._entries.append(Entry("gap", step, depth, dropped=dropped))
         for message in prompt.messages:
             if message.role == "system" and message.text not in self._instructions:
