@@ -53,7 +53,7 @@ def _the_demo_is_inspected_forked_compared_and_approved(page, expect, journal, w
     write("runback.toml", '[tools.refund]\napproval = "cents > 20000"\n')
     expect(page.get_by_text("No runs yet")).to_be_visible()
     journal.record([sys.executable, "-m", "runback.demo.agent"], id="demo")
-    page.get_by_role("link", name="demo").click()
+    page.get_by_role("link", name="demo", exact=True).click()
 
     pane = page.locator("#pane")
     page.locator("#step-15").click()
