@@ -26,7 +26,7 @@ def _repeated(load: Load, turns: int) -> Load:
     """Goes through the load as often as it takes. Each message is a new object, and distinct."""
 
     def copies(messages: list[Message]) -> list[Message]:
-        again = [json.loads(json.dumps(messages[turn % len(messages)])) for turn in range(turns)]
+        again = json.loads(json.dumps([messages[turn % len(messages)] for turn in range(turns)]))
         for turn, message in enumerate(again):
             message["content"] = f"{message['content'] or ''} ({turn})"
         return again

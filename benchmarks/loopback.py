@@ -13,14 +13,14 @@ from benchmarks.load import Load
 
 @contextmanager
 def model_server(load: Load) -> Iterator[str]:
-    """The turn is in a request's `turn` header."""
+    """The number of tool results in a request says which turn it is."""
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version, wbufsize, disable_nagle_algorithm = "HTTP/1.1", -1, True
 
         def do_POST(self) -> None:
-            self.rfile.read(int(self.headers["content-length"]))
-            message = load.model[int(self.headers["turn"])]
+            request = self.rfile.read(int(self.headers["content-length"]))
+            message = load.model[request.count(b'"tool_call_id"')]
             choice = {"index": 0, "message": message, "finish_reason": "tool_calls"}
             body = json.dumps({"id": "1", "model": "stand-in", "choices": [choice]}).encode()
             self.send_response(200)

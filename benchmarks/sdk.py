@@ -27,9 +27,7 @@ def measure(load: Load, *, is_recorded: bool) -> float:
         client = openai.OpenAI(api_key="none", base_url=url)
 
         def model(messages: list[Message], turn: int) -> Any:
-            answer = client.chat.completions.create(
-                model="stand-in", messages=messages, extra_headers={"turn": str(turn)}
-            )
+            answer = client.chat.completions.create(model="stand-in", messages=messages)
             return answer.choices[0].message.model_dump(exclude_none=True)
 
         def run(turns: int) -> None:

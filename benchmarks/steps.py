@@ -67,7 +67,8 @@ def targets(options: Options) -> Iterator[Target]:
     unique = loads.given(options.load, LONG).unique_bytes
     shapes = [found[Case("Runback", shape, LONG)] for shape in loads.SHAPES]
     worst = max(shapes, key=lambda figures: figures["disk"])
-    what = f"disk / unique content, worst shape (a search index adds {worst['index'] / unique:.2f})"
+    empty, index = worst["empty"] / unique, worst["index"] / unique
+    what = f"disk / unique content, worst shape (empty tables {empty:.2f}; index {index:.2f} more)"
     yield Target(what, worst["disk"] / unique, at_most=0.35)
 
     recovery = found[Case("DBOS, WAL", loads.WHOLE, SHORT)]["back"]

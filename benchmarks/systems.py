@@ -5,6 +5,7 @@ An agent stops when a tool answers `STOP`, so that a fork's time is that of gett
 
 from __future__ import annotations
 
+import gc
 import json
 import operator
 import sqlite3
@@ -67,9 +68,14 @@ def ours(load: Load, shape: str, folder: Path, *, effects: bool = False) -> Figu
 
     agent, journal = agent_for(load, shape, effects=effects), Journal(folder)
     # As with the peers, setting the store up is not timed.
-    agent_for(load.first(0), shape).with_options(store=folder)()
-    figures = {"step": timed(agent.with_options(id="r", store=folder)) / load.steps}
+    empty = agent_for(load.first(0), shape)
+    empty.with_options(id="empty", store=folder)()
+    figures = {"empty": float(disk_bytes(folder / "journal.db"))}
+    figures |= {"step": timed(agent.with_options(id="r", store=folder)) / load.steps}
     figures["disk"] = disk_bytes(folder / "journal.db")
+    # Nor is installing the guards, which the first replay in a process does.
+    journal.replay("empty", agent=empty).require_match()
+    gc.collect()
     figures["back"] = timed(lambda: journal.replay("r", agent=agent).require_match())
     # A run is indexed when it is first searched.
     journal.listing(search="refund")
@@ -149,6 +155,7 @@ def dbos(load: Load, shape: str, folder: Path) -> Figures:
     with SetWorkflowID("r"):
         figures = {"step": timed(agent) / load.steps}
     figures["disk"] = disk_bytes(file)
+    gc.collect()
     figures["back"] = again(load.steps + 1)[1]
     figures["fork"] = sum(again(load.steps // 4 * 2))
     DBOS.destroy()
@@ -168,9 +175,7 @@ def vcrpy(load: Load, shape: str, folder: Path) -> Figures:
             with httpx.Client(trust_env=False) as client:
 
                 def model(messages: list[Message], turn: int) -> Any:
-                    answer = client.post(
-                        f"{url}/chat/completions", json=messages, headers={"turn": str(turn)}
-                    )
+                    answer = client.post(f"{url}/chat/completions", json=messages)
                     return answer.json()["choices"][0]["message"]
 
                 converse(load, shape, model, lambda call, turn: load.tool[turn])

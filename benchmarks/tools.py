@@ -35,7 +35,7 @@ def _converse(client: openai.OpenAI, tool: Callable[..., str]) -> float:
     cart.clear()
     for turn in range(TURNS):
         answer = client.chat.completions.create(
-            model="stand-in", messages=messages, extra_headers={"turn": str(turn)}
+            model="stand-in", messages=messages
         )
         message: Any = answer.choices[0].message
         call = message.tool_calls[0]

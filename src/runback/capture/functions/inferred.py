@@ -99,6 +99,8 @@ def take_inferred(
         if step.decision.source is Source.REPLACEMENT:
             outcome = Outcome(_from_replacement(run, step))
         end_step(run, step, outcome)
+    if outcome.value is call.told:
+        return None
     told = show(outcome.value)
     return None if told == show(call.told) else told
 

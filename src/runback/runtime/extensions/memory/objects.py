@@ -118,12 +118,14 @@ def parts_of_callable(value: Any) -> list[tuple[str, Any]]:
 
 def text_without_address(value: Any) -> str:
     """Describes a value without its address, which would differ from one process to the next."""
+    if type(value) is str:
+        return repr(value)
     if type(value) in (tuple, frozenset):
         return str([text_without_address(item) for item in value])
     if is_constant(type(value)):
         with suppress(Exception):
             text = repr(value)
-            if type(value) is str or " at 0x" not in text:
+            if " at 0x" not in text:
                 return text
     return type(value).__name__
 
@@ -203,6 +205,8 @@ def _query(connection: Any, statement: str) -> Any:
 
 def read_items(target: Any) -> dict[Any, Any] | list[Any] | set[Any] | None:
     """Returns a shallow copy of a container, or None for any other object."""
+    if type(target) is dict or type(target) is list:
+        return target.copy()
     base = native_base(type(target))
     if issubclass(base, dict):
         return dict(base.items(target))
@@ -235,9 +239,10 @@ def read_attributes(target: Any) -> dict[str, Any]:
     """Returns a copy of the attributes. A dict stands for a module's globals, and is copied."""
     cls = type(target)
     if cls is CellType:
-        with suppress(ValueError):
+        try:
             return {CONTENTS: target.cell_contents}
-        return {}
+        except ValueError:
+            return {}
     if cls is dict:
         return dict(target)
     if issubclass(cls, type | ModuleType):

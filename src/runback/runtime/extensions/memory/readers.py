@@ -19,12 +19,14 @@ from typing import Any
 
 from runback.runtime.base import call_sites
 from runback.runtime.base.interception import original_code
-from runback.runtime.extensions.memory.objects import SCALARS
-from runback.runtime.extensions.memory.usage import usage_of
+from runback.runtime.extensions.memory.objects import SCALARS, read_attributes
+from runback.runtime.extensions.memory.usage import CodeUsage, usage_of
 
 _MIN_TABLE_ROWS = 32
 _MAX_TABLES = 64
 _MAX_VALUES = 2000
+"""This also ends the walk through a container that holds itself."""
+_CONTAINERS = frozenset((dict, list, tuple, set, frozenset))
 
 _PURE_MODULES = frozenset(("copy", "json", "math", "re", "time"))
 _IMMUTABLE_TYPES = (str, bytes, frozenset, re.Match, re.Pattern)
@@ -55,29 +57,25 @@ class Readers:
         """Whether a call with plain arguments leaves them, and all other memory, as they are."""
         attributes: set[str] = set()
         fields: set[str] = set()
-        seen = set()
+        functions = set()
         values: list[Any] = [function]
         for value in values:
             cls = type(value)
-            if cls in SCALARS or id(value) in seen:
+            if cls in SCALARS:
                 continue
-            seen.add(id(value))
-            if cls is FunctionType and call_sites.is_users(value.__code__.co_filename):
-                code = original_code(value)
-                unknown = _unknown_attributes(code)
-                if unknown is None:
-                    return False
-                attributes |= unknown
-                try:
-                    values += _variables_of(value, code)
-                except ValueError:
-                    # A variable of the closure has no value yet.
-                    return False
-            elif cls in (dict, list, tuple, set, frozenset):
+            if cls in _CONTAINERS:
                 if len(value) < _MIN_TABLE_ROWS:
                     values += value.values() if cls is dict else value
                 elif not self._is_plain_table(value):
                     return False
+            elif cls is FunctionType and value.__module__ not in _PURE_MODULES:
+                usage = _usage_of_reader(original_code(value))
+                if usage is None:
+                    return False
+                if value not in functions:
+                    functions.add(value)
+                    attributes |= usage.attributes
+                    values += _variables_of(value, usage)
             elif issubclass(cls, tuple) and _is_plain_named_tuple(cls):
                 fields.update(value._fields)
                 values += value
@@ -85,7 +83,7 @@ class Readers:
                 return False
             if len(values) > _MAX_VALUES:
                 return False
-        return attributes <= fields
+        return attributes - _READING_ATTRIBUTES <= fields
 
     def _is_plain_table(self, table: Any) -> bool:
         """A table is looked through once, and again only when its length has changed."""
@@ -104,19 +102,21 @@ class Readers:
 
 
 @functools.lru_cache(maxsize=4096)
-def _unknown_attributes(code: CodeType) -> frozenset[str] | None:
-    """Returns the attributes that have to be fields of data, or None if the code may write."""
+def _usage_of_reader(code: CodeType) -> CodeUsage | None:
+    """Returns None for a library's code, and for code that may write without calling a method."""
+    if not call_sites.is_users(code.co_filename):
+        return None
     usage = usage_of(code)
     if usage.assigns or usage.imports or not _REFLECTIVE_BUILTINS.isdisjoint(usage.globals):
         return None
-    return usage.attributes - _READING_ATTRIBUTES
+    return usage
 
 
-def _variables_of(function: FunctionType, code: CodeType) -> list[Any]:
+def _variables_of(function: FunctionType, usage: CodeUsage) -> list[Any]:
     """Returns the values that a function uses besides its arguments. A builtin gives None."""
-    values = list(map(function.__globals__.get, usage_of(code).globals))
+    values = list(map(function.__globals__.get, usage.globals))
     for cell in function.__closure__ or ():
-        values.append(cell.cell_contents)
+        values += read_attributes(cell).values()
     return [*values, function.__defaults__, function.__kwdefaults__]
 
 

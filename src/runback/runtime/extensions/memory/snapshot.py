@@ -18,7 +18,7 @@ import inspect
 import os
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ from runback.runtime.pipeline.wrappers import is_marked
 
 MAX_OBJECTS = 20_000
 LARGE = 100_000
-"""Bytes. Plain data of this size is only hashed, which is far quicker than copying it."""
+"""Bytes. Plain data of this size is only packed and compared, which is far quicker than a walk."""
 
 _REFLECTION = {"getattr", "setattr", "delattr", "vars", "__dict__", "globals", "locals"}
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
@@ -76,6 +76,7 @@ class MemorySnapshot:
         bound: dict[str, Any] | None = None,
         whole: dict[str, Any] | None = None,
         arguments: dict[str, Any] | None = None,
+        with_contents: bool = True,
     ):
         """Each dict holds objects by their labels.
 
@@ -86,6 +87,7 @@ class MemorySnapshot:
             bound: Objects that the code reaches in some other way, such as `self`.
             whole: Like `bound`, but the code may change any of their attributes.
             arguments: Arguments that only get a label, because their edits are stored separately.
+            with_contents: Whether to fill `contents`, which takes most of the time.
         """
         self.items: list[SavedMembers] = []
         self.attributes: list[SavedMembers] = []
@@ -107,7 +109,7 @@ class MemorySnapshot:
         """The names that the code mentions."""
         self._module_count = len(sys.modules)
 
-        walk = _MemoryWalk(self, function, whole or {})
+        walk = _MemoryWalk(self, function, whole or {}, with_contents)
         walk.add_roots(context, bound or {}, arguments or {})
         walk.run()
         self.contents = "\n".join(walk.plain_data)
@@ -133,8 +135,16 @@ class MemorySnapshot:
             return name not in _NEVER_CALLED and callable(saved.before.get(name))
         return not is_special and not _REFLECTION.isdisjoint(self.names)
 
+    def used_among(self, saved: SavedMembers, names: Iterable[str]) -> list[str]:
+        """Applies `is_used` to many names, and is quick for the many globals of a module."""
+        if type(saved.target) is dict and saved.names is not None and "globals" not in self.names:
+            return list(filter(saved.names.__contains__, names))
+        return [name for name in names if self.is_used(saved, name)]
+
     def new_module(self) -> str | None:
         """Names a module of the user's that was imported too late to be in the snapshot."""
+        if len(sys.modules) == self._module_count:
+            return None
         for name, module in list(sys.modules.copy().items())[self._module_count :]:
             if type(module) is ModuleType and call_sites.is_users_module(module):
                 return f"the module {name}"
@@ -145,9 +155,14 @@ class _MemoryWalk:
     """A breadth-first walk that fills a snapshot."""
 
     def __init__(
-        self, snapshot: MemorySnapshot, function: FunctionType, whole: dict[str, Any]
+        self,
+        snapshot: MemorySnapshot,
+        function: FunctionType,
+        whole: dict[str, Any],
+        with_contents: bool,
     ) -> None:
         self.plain_data: list[str] = []
+        self._with_contents = with_contents
         self._snapshot = snapshot
         self._function = function
         self._whole = whole
@@ -181,10 +196,10 @@ class _MemoryWalk:
 
     def add(self, label: str, value: Any, *, is_data: bool = False) -> None:
         """`is_data` says that the value is in a container, so any of its attributes may be read."""
-        if type(value) in SCALARS:
-            self.plain_data.append(f"{label}={text_without_address(value)}")
-        else:
+        if type(value) not in SCALARS:
             self._queue.append((label, value, is_data))
+        elif self._with_contents:
+            self.plain_data.append(f"{label}={text_without_address(value)}")
 
     def run(self) -> None:
         snapshot = self._snapshot
@@ -241,8 +256,11 @@ class _MemoryWalk:
             self.plain_data.append(f"{label}={state!r}")
 
     def _visit_container(self, label: str, value: Any, is_data: bool) -> None:
-        if not is_data and len(_packed(value)) > LARGE:
-            self._watch_state(label, lambda: blake3(_packed(value)).digest())
+        packed = b"" if is_data else _packed(value)
+        if len(packed) > LARGE:
+            self._snapshot.states.append((label, functools.partial(_packed, value), packed))
+            if self._with_contents:
+                self.plain_data.append(f"{label}={blake3(packed).digest()!r}")
             return
         before = objects.read_items(value)
         if before is not None:
@@ -250,15 +268,18 @@ class _MemoryWalk:
             self._add_items(label, before)
 
     def _add_items(self, label: str, items: Any) -> None:
+        skipped = () if self._with_contents else SCALARS
         if isinstance(items, dict):
             for index, (key, item) in enumerate(items.items()):
-                name = repr(key) if objects.is_constant(type(key)) else f"#{index}"
-                self.add(f"{label}[{name}]", item, is_data=True)
-        elif isinstance(items, set | frozenset):
-            self.plain_data.append(f"{label}={sorted(map(text_without_address, items))}")
-        else:
+                if type(item) not in skipped:
+                    name = repr(key) if objects.is_constant(type(key)) else f"#{index}"
+                    self.add(f"{label}[{name}]", item, is_data=True)
+        elif not isinstance(items, set | frozenset):
             for index, item in enumerate(items):
-                self.add(f"{label}[{index}]", item, is_data=True)
+                if type(item) not in skipped:
+                    self.add(f"{label}[{index}]", item, is_data=True)
+        elif self._with_contents:
+            self.plain_data.append(f"{label}={sorted(map(text_without_address, items))}")
 
     def _is_followed(self, file: str | None) -> bool:
         """The user's code is followed, and so is the package of a tool from a library."""
@@ -381,9 +402,8 @@ class _MemoryWalk:
     def _follow_new_names(self) -> bool:
         """Queues the attributes that newly found code mentions. Returns whether there are any."""
         self._library.expand()
-        is_used = self._snapshot.is_used
         for saved, attributes in self._unfollowed:
-            for name in [name for name in attributes if is_used(saved, name)]:
+            for name in self._snapshot.used_among(saved, attributes):
                 self.add(saved.label_of(name), attributes.pop(name))
         self._unfollowed = [(saved, rest) for saved, rest in self._unfollowed if rest]
         return bool(self._queue)

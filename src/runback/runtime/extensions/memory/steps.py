@@ -205,6 +205,7 @@ class _StepMemory:
                 bound=reach.owners | reach.state,
                 whole=reach.context | reach.counters,
                 arguments=self._step.call.input,
+                with_contents=False,
             )
 
     def _current_snapshot(self) -> MemorySnapshot:
