@@ -1,18 +1,14 @@
 """The processor's work for one step, in two measures that a busy machine does not change.
 
-`python benchmarks/step_cost.py` counts the Python calls into Runback. With `effects N` or `turns N`
+`python benchmarks/step_cost.py` counts the Python calls of a step. With `effects N` or `turns N`
 it only records that many, for an instruction counter such as callgrind.
 """
 
-import http.server
 import os
 import sys
 import tempfile
-import threading
 
 import runback
-
-PACKAGE = os.path.dirname(runback.__file__)
 
 
 @runback.effect
@@ -43,23 +39,12 @@ def turns(count):
         messages += [ask(messages), {"role": "tool", "content": str(look(n))}]
 
 
-class StandIn(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(200)
-        self.send_header("content-length", "2")
-        self.end_headers()
-        self.wfile.write(b"{}")
-
-    def log_message(self, *_):
-        pass
-
-
 def calls_in_third(take_step):
-    """Each resumption of a coroutine or a generator counts as a call."""
+    """Calls into libraries count, and so does each resumption of a coroutine or a generator."""
     calls = []
 
     def count(frame, event, _):
-        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
+        if event == "call":
             calls.append(frame.f_code)
 
     take_step(1)
@@ -71,24 +56,21 @@ def calls_in_third(take_step):
 
 
 def count_calls():
-    import httpx
+    messages = [{"role": "user", "content": f"{n} {'word ' * 100}"} for n in range(10)]
 
-    server = http.server.HTTPServer(("127.0.0.1", 0), StandIn)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    counts = {}
+    @runback.agent
+    def agent():
+        history = list(messages)
+        model = calls_in_third(lambda n: history.append(ask(history)))
+        effect = calls_in_third(lambda n: refund(f"A{n}", n))
+        counts.append((model, effect))
 
-    def recorded():
-        counts["a recorded effect"] = calls_in_third(lambda n: refund(f"A{n}", n))
-
-    def replayed():
-        with httpx.Client(base_url=f"http://127.0.0.1:{server.server_port}") as client:
-            counts["a replayed GET"] = calls_in_third(lambda n: client.get(f"/{n}"))
-
-    runback.agent(recorded)()
-    runback.agent(replayed)()
+    counts = []
+    agent()
     runback.Journal().replay("last").require_match()
-    for name, count in counts.items():
-        print(f"{name}: {count} calls")
+    for way, (model, effect) in zip(("recorded", "replayed"), counts, strict=True):
+        print(f"a {way} model step: {model} calls")
+        print(f"a {way} effect: {effect} calls")
 
 
 if __name__ == "__main__":

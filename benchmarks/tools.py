@@ -34,9 +34,7 @@ def _converse(client: openai.OpenAI, tool: Callable[..., str]) -> float:
     calls = []
     cart.clear()
     for turn in range(TURNS):
-        answer = client.chat.completions.create(
-            model="stand-in", messages=messages
-        )
+        answer = client.chat.completions.create(model="stand-in", messages=messages)
         message: Any = answer.choices[0].message
         call = message.tool_calls[0]
         calls.append(timed(tool, json.loads(call.function.arguments)["item"]))

@@ -87,7 +87,7 @@ class EntryRow(NamedTuple):
     content: bytes | None
 
 
-class Batch(NamedTuple):
+class Batch(msgspec.Struct, frozen=True):
     """What one commit adds to a run."""
 
     start: int

@@ -74,6 +74,7 @@ class SQLite:
     def __init__(self, folder: Path) -> None:
         self.place = str(folder)
         self._file = folder / FILE
+        self._path = str(self._file)
         self._log = folder / f"{FILE}-wal"
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
@@ -191,7 +192,7 @@ class SQLite:
         """Returns whether the database file exists, and disconnects if it was deleted or
         replaced."""
         try:
-            inode = self._file.stat().st_ino
+            inode = os.stat(self._path).st_ino
         except (FileNotFoundError, NotADirectoryError):
             inode = None
         if inode != self._inode:

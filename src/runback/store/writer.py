@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Container, Iterable, Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from runback.core.errors import Error
 from runback.core.log.entries import (
@@ -35,7 +36,7 @@ from runback.store.packs import Packer, refs_of
 from runback.store.sql import RUNNING, Batch, EntryRow, LeaseClaim, ListedStatus, Store
 
 
-class _Commit(NamedTuple):
+class _Commit(msgspec.Struct, frozen=True):
     """A commit that has begun, and is not yet known to be on disk."""
 
     entries: dict[object, Entry]
@@ -229,7 +230,7 @@ class Writer:
     def _confirm(self) -> None:
         """Notes that the last commit is on disk, and drops its entries from the staged ones."""
         assert self._unconfirmed
-        entries, link = self._unconfirmed
+        entries, link = self._unconfirmed.entries, self._unconfirmed.link
         length = self._length + len(entries)
         # One statement without a call, so that Ctrl-C cannot leave the three out of step.
         self._unconfirmed, self._length, self._link = None, length, link

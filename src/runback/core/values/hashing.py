@@ -7,8 +7,6 @@ difference. Hashing also resumes from a saved state, so the shared start is not 
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import msgspec
 from blake3 import blake3
 
@@ -72,7 +70,7 @@ class Base(msgspec.Struct, frozen=True):
     """How many leading bytes the two values share."""
 
 
-class Value(NamedTuple):
+class Value(msgspec.Struct, frozen=True):
     """An encoded and hashed value that is ready to be stored."""
 
     ref: Ref
@@ -102,11 +100,8 @@ class _Candidate(msgspec.Struct, frozen=True, eq=False):
     hasher: blake3
     """The state of the hash after the first `hashed_bytes` bytes."""
     hashed_bytes: int
-
-    @property
-    def near_end(self) -> int:
-        """A new value that agrees with this value up to this offset continues the series."""
-        return self.rope.size * 7 // 8
+    near_end: int
+    """A new value that agrees with this value up to this offset continues the series."""
 
 
 class DeltaBases:
@@ -130,7 +125,8 @@ class DeltaBases:
         else:
             hasher = blake3(rope.slice(0, common))
         digest = _BLAKE3 + hasher.copy().update(rope.slice(common)).digest()
-        self._remember(_Candidate(digest, rope, prefix, hasher, common), closest)
+        near_end = rope.size * 7 // 8
+        self._remember(_Candidate(digest, rope, prefix, hasher, common, near_end), closest)
         base = Base(closest.digest, closest.rope, common) if closest else None
         return Value(Ref(digest, rope.size, unserializable, state), rope, base)
 

@@ -10,7 +10,7 @@ runs them without an event loop.
 from __future__ import annotations
 
 from collections.abc import Callable
-from inspect import iscoroutine
+from types import CoroutineType
 from typing import Any
 
 from runback.core.outcome import Outcome
@@ -51,7 +51,7 @@ async def run_step(
         await prepare_to_run(run, step, io)
         step.advance(Phase.RUNNING)
         outcome = await invoke(run, step, io, function)
-        if not io.is_async and iscoroutine(outcome.value):
+        if not io.is_async and type(outcome.value) is CoroutineType:
             return Outcome(_run_when_awaited(run, step, lambda: outcome.value))
         if run.replayer or step.progress.has_waited:
             await wait_for_turn(run, step, io)

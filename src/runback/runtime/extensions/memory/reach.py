@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from runback.runtime.extensions.rollback.undo import UndoCall
 from runback.runtime.pipeline.functions import FunctionCall
@@ -16,7 +18,7 @@ AMBIENT_CONTEXTS: list[Callable[[], dict[str, Any]]] = []
 """Functions that return the user's objects which a tool can ask its framework for."""
 
 
-class Reach(NamedTuple):
+class Reach(msgspec.Struct, frozen=True):
     """Each dict holds objects by the labels under which their changes are stored."""
 
     function: Any

@@ -167,7 +167,7 @@ def _with_users_function(reach: Reach) -> Reach:
         else:
             function = None
     # What a library's own tool does to its object is not the agent's memory.
-    return reach._replace(function=_library_function, owners={})
+    return Reach(_library_function, {}, reach.context, reach.counters, reach.state)
 
 
 def _library_function() -> None:
