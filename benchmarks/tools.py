@@ -33,7 +33,7 @@ def _converse(client: openai.OpenAI, tool: Callable[..., str]) -> float:
     messages: list[Any] = [{"role": "user", "content": "Fill the cart."}]
     calls = []
     cart.clear()
-    for turn in range(TURNS):
+    for _ in range(TURNS):
         answer = client.chat.completions.create(model="stand-in", messages=messages)
         message: Any = answer.choices[0].message
         call = message.tool_calls[0]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from runback.core.codec import ArgumentEncoder, decode, encode, parse
 from runback.core.compare.difference import first_difference
 from runback.core.redaction import Redactor, placeholder_for
+from runback.core.redaction.keywords import any_of
 from runback.core.redaction.placeholders import PLACEHOLDER, placeholders
 from runback.core.redaction.streams import joined_chunks
 from runback.core.settings import Redaction
@@ -350,3 +351,8 @@ def test_a_path_may_name_a_field_that_is_stored_as_base64(content):
     hidden = redactor.redact_data(data)
     assert placeholders(hidden) == [parse(hidden)["photo"]["value"]]
     assert redactor.restore(hidden) == (data, [])
+
+
+@given(st.lists(st.text('ab"$K', min_size=1, max_size=4), min_size=1), st.text('ab"$K'))
+def test_one_pass_finds_a_keyword_whenever_a_text_holds_one(keywords, text):
+    assert bool(any_of(keywords).search(text)) == any(keyword in text for keyword in keywords)

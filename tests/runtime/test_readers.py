@@ -1,5 +1,6 @@
 """A step is spared its snapshot only if its function cannot change anything."""
 
+import asyncio
 import collections
 import json
 import random
@@ -123,3 +124,19 @@ def test_a_replay_notices_an_old_message_that_was_edited_in_place():
     edits[3] = {"n": True}
     mismatch = runback.Journal().replay("last").first_mismatch
     assert (mismatch.step, mismatch.path) == (4, "messages[3].n")
+
+
+def test_an_edit_by_another_task_before_a_reader_starts_is_a_gap():
+    @runback.effect
+    async def count(items):
+        return len(items)
+
+    @runback.agent
+    async def agent():
+        items = ["hat"]
+        asyncio.get_running_loop().call_soon(items.append, "bag")
+        return await count(items)
+
+    assert asyncio.run(agent()) == 2
+    gaps = runback.Journal().show("last")._recording.gaps
+    assert [gap.reason for gap in gaps] == ["another task edited it before the step began"]

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from runback.core.log.entries import (
     ContentPruned,
     Entry,
@@ -145,7 +147,7 @@ def _former_links(
 def _values(stored: StoredRun, refs: Mapping[bytes, Ref], common: set[bytes]) -> dict[bytes, Value]:
     bases = DeltaBases()
     return {
-        digest: bases.add(Rope([stored.read(ref)]))._replace(is_common=digest in common)
+        digest: replace(bases.add(Rope([stored.read(ref)])), is_common=digest in common)
         for digest, ref in refs.items()
     }
 

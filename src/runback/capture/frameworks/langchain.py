@@ -188,7 +188,7 @@ class _Tool(FrameworkCall):
             for name, value in given.items()
             if name not in self.input
         }
-        return Reach.of(self.function, {}, [])._replace(state=injected)
+        return Reach.of(self.function, {}, [], state=injected)
 
     def invoked_by(self, invoke: Callable[..., Any]) -> FrameworkCall:
         self._invoke = invoke

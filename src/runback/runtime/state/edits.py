@@ -84,3 +84,16 @@ class Edits:
         if names:
             self._latest = self._encoder.encode(self._latest.step, self._latest.values)
         return names
+
+
+class NoEdits(Edits):
+    """For a function that cannot edit its arguments, which are then not compared after it has run.
+
+    Another task can still edit them before the function starts.
+    """
+
+    def start_following(self) -> None:
+        self._has_run = True
+
+    def stop_following(self) -> None:
+        pass

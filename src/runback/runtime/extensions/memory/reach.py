@@ -32,7 +32,12 @@ class Reach(msgspec.Struct, frozen=True):
     """Anything else that the function is given besides the step's input."""
 
     @staticmethod
-    def of(function: Any, owners: dict[str, Any], arguments: Iterable[Any]) -> Reach:
+    def of(
+        function: Any,
+        owners: dict[str, Any],
+        arguments: Iterable[Any],
+        state: dict[str, Any] | None = None,
+    ) -> Reach:
         """Looks for a framework's context among the function's `arguments`."""
         context: dict[str, Any] = {}
         counters = {}
@@ -47,7 +52,7 @@ class Reach(msgspec.Struct, frozen=True):
                 users_object = getattr(argument, CONTEXTS[context_class])
                 if users_object is not None:
                     context["context"] = users_object
-        return Reach(function, owners, context, counters, {})
+        return Reach(function, owners, context, counters, state or {})
 
 
 @functools.singledispatch

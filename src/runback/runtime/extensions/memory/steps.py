@@ -37,7 +37,7 @@ from runback.runtime.extensions.memory.reach import Reach, reach_of
 from runback.runtime.extensions.memory.readers import Readers
 from runback.runtime.extensions.memory.snapshot import MemorySnapshot
 from runback.runtime.extensions.memory.usage import is_self_contained
-from runback.runtime.state.edits import Edits
+from runback.runtime.state.edits import Edits, NoEdits
 from runback.runtime.state.extension_points import StepObserver
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.step import Phase, StepState
@@ -84,12 +84,10 @@ class MemoryObserver(StepObserver):
     ) -> Edits | None:
         """Follows no more than a function without an object is able to change."""
         run, call = self._run, step.call
-        # A recording may hold edits that today's code would not make. A policy has to know if
-        # another task edits the arguments before the function starts.
+        # A recording may hold edits that today's code would not make.
         is_fresh = run.replayer is None or (step.recorded is None and not step.decision.wait)
-        may_skip = is_fresh and arguments.is_plain and run.mode.policy.version is None
-        if may_skip and self._readers.only_reads(reach.function):
-            return None
+        if is_fresh and arguments.is_plain and self._readers.only_reads(reach.function):
+            return NoEdits(encoder, arguments) if call.may_edit_input else None
         if not is_self_contained(reach.function):
             return _StepMemory(run, step, reach, self._pending).follow(encoder, arguments)
         if is_fresh and SCALARS.issuperset(map(type, call.input.values())):
