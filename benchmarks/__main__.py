@@ -12,6 +12,7 @@ from benchmarks.timing import print_table
 PARTS = (
     "steps",
     "long_runs",
+    "forks",
     "cohort",
     "sdk",
     "startup",

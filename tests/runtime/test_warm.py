@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +16,7 @@ from runback.launch.warm import Warm, pool
 from runback.runtime.base.specs import ForkSpec, ReplaySpec, new_id
 from runback.store import open_store
 from runback.store.reader import load
+from tests.support.processes import children, is_running, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems start cold")
 
@@ -56,25 +56,6 @@ def again(runner, recording, **options):
 
 def printed(runner, recording, **options):
     return again(runner, recording, **options).outcome["stdout"].split()
-
-
-def children():
-    files = Path("/proc/self/task").glob("*/children")
-    return {int(pid) for file in files for pid in file.read_text().split()}
-
-
-def until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 def test_forks_of_several_runs_share_one_import(write, record, warm):

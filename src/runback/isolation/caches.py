@@ -34,6 +34,8 @@ class PrivateFolders:
         self.real_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self.temporary = os.path.join(private, "tmp")
         self.cache = os.path.join(private, "cache")
+        self.mirrored: frozenset[str] = frozenset()
+        """The names that `fill` has added to the temporary folder."""
         self._is_filled = False
         os.makedirs(self.temporary, exist_ok=True)
         os.makedirs(self.cache, exist_ok=True)
@@ -73,7 +75,9 @@ class PrivateFolders:
                 with suppress(OSError):
                     os.symlink(real, os.path.join(self.cache, name))
         # Some libraries keep their downloads among the temporary files, as tiktoken does.
+        own = set(os.listdir(self.temporary))
         _mirror(self.real_temporary, self.temporary, lambda name: "cache" in name.lower())
+        self.mirrored = frozenset(os.listdir(self.temporary)) - own
         self._is_filled = True
 
 

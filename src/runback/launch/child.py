@@ -11,6 +11,7 @@ import atexit
 import importlib
 import os
 import re
+import socket
 import sys
 import time
 from contextlib import suppress
@@ -51,8 +52,12 @@ _SECONDS_TO_UNWIND = 3
 _exit = os._exit
 
 
-def attach(folder: str, inherited: dict[str, str]) -> None:
-    """Starts the run. `inherited` has the variables that make a Python process attach."""
+def attach(folder: str, inherited: dict[str, str], line: socket.socket | None = None) -> None:
+    """Starts the run.
+
+    `inherited` has the variables that make a Python process attach. A process that is to park has
+    a `line` to the launcher.
+    """
     spec = msgspec.msgpack.decode(Path(folder, handoff.SPEC).read_bytes(), type=RunSpec)
     if spec.relay:
         use_relay(spec.store, spec.relay)
@@ -82,7 +87,12 @@ def attach(folder: str, inherited: dict[str, str]) -> None:
         _prepare_imports(spec, run)
     if isinstance(spec, ForkSpec) and spec.change.fault and "experiment" in spec.tags:
         _discard_errors()
-    _ProcessHooks(run, folder).install()
+    hooks = _ProcessHooks(run, folder)
+    hooks.install()
+    if line and isinstance(spec, ForkSpec):
+        from runback.launch.parked.parking import ParkingObserver
+
+        run.extensions.add_observer(ParkingObserver(run, spec, line, hooks))
     if run.mode.diagnostics.stopped:
         # This is the hooked `_exit`, which writes the report first.
         os._exit(3)
@@ -110,8 +120,12 @@ def _start_or_exit(spec: RunSpec, folder: str, wrapper: handoff.Wrapper | None) 
             return start_recording(spec, environment.describe_launch(spec.command))
         return start_again(spec)
     except Error as error:
-        _write_report_file(folder, RunReport(RunDiagnostics(failure=(error.message, error.hint))))
-        _exit(2)
+        _fail(folder, error)
+
+
+def _fail(folder: str, error: Error) -> NoReturn:
+    _write_report_file(folder, RunReport(RunDiagnostics(failure=(error.message, error.hint))))
+    _exit(2)
 
 
 def _prepare_imports(spec: RerunSpec, run: RunContext) -> None:
@@ -204,6 +218,21 @@ class _ProcessHooks:
         os._exit = self._report_and_exit
         # This is registered before any of the agent's exit handlers, so it runs after them.
         atexit.register(self._report)
+
+    @property
+    def descriptor(self) -> int:
+        return self._stdout.fileno()
+
+    def move_to(self, folder: str) -> None:
+        """Makes a copy of a parked process report to its own folder."""
+        old_folder, self._folder = self._folder, folder
+        self._pid = os.getpid()
+        self._stdout.close()
+        self._stdout = Path(folder, handoff.STDOUT).open("a+b", buffering=0)  # noqa: SIM115
+        self._stdout.write(Path(old_folder, handoff.STDOUT).read_bytes())
+
+    def fail(self, error: Error) -> NoReturn:
+        _fail(self._folder, error)
 
     def _save_printed(self, text: str) -> None:
         # The launcher stores the text, but does not know the secrets that were found here.

@@ -91,6 +91,21 @@ def contain_this_process(
     return Guards(network, "kernel" if is_fenced else "python", has_namespace)
 
 
+def move_fence(spec: ForkSpec, handoff_folder: str) -> None:
+    """Narrows the fence of a parked process's copy to its own folders, inside the original's.
+
+    The kernel allows few layers, so a copy that is going to park again keeps the wider fence.
+    """
+    if not fence.is_in_force():
+        return
+    assert spec.private_folder
+    folders = PrivateFolders(spec.private_folder, private_folder.real_temporary())
+    private_folder.redirect_native_code(folders)
+    if not spec.park_before:
+        writable = [handoff_folder, *writable_paths(spec, folders), *_store_paths(spec)]
+        fence.enclose_this_process(writable, refuse_internet=False, refuse_unix_sockets=False)
+
+
 def _enclose(
     spec: RerunSpec, handoff_folder: str, has_namespace: bool, wrapper: handoff.Wrapper | None
 ) -> bool:

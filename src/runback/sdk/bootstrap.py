@@ -254,10 +254,23 @@ def _start_fork(
         from runback.runtime.extensions.faults import FaultObserver
 
         run.extensions.add_observer(FaultObserver(run))
-    for tool, reference in spec.change.tools.items():
-        run.substitutes.replacements[tool] = functions.get(tool, (reference, spec.directory))
+    add_replacements(run, spec, functions)
     run.recent.model_interval = spec.model_interval
     return run
+
+
+def add_replacements(
+    run: RunContext, spec: ForkSpec, functions: Mapping[str, Callable[..., Any]]
+) -> None:
+    """Gives a fork the tools that its change replaces.
+
+    Args:
+        run: The fork.
+        spec: What it changes.
+        functions: The replacements that the user gave as objects.
+    """
+    for tool, reference in spec.change.tools.items():
+        run.substitutes.replacements[tool] = functions.get(tool, (reference, spec.directory))
 
 
 def _start_resume(
@@ -425,6 +438,10 @@ def _create_journal(
             tags=parent.opening.tags | opening.tags,
             branch=ForkPoint(parent.id, spec.change.at, parent.length, parent.link),
         )
+        if spec.park_before:
+            from runback.sdk.held_journal import HeldWriter
+
+            return opening, HeldWriter(lease.store, opening, stored_launch, (conditions, policy))
     values = stored_launch, conditions, arguments, policy
     writer = Writer.create(
         lease.store, opening, values, claim=lease.claim, parent=parent, also=also

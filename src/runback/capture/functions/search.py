@@ -20,7 +20,7 @@ import inspect
 import re
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -28,7 +28,7 @@ from typing import Any
 
 from runback.core.codec.classes import attributes_of
 from runback.core.stored_names import SCRIPT_MODULE
-from runback.runtime.base import call_sites, heap
+from runback.runtime.base import call_sites, heap, patching
 from runback.runtime.base.interception import Invocation, nested_code, original_code
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -43,6 +43,8 @@ _Definition = tuple[FunctionType, CodeType]
 """A function, and the code that it has when it is not intercepted."""
 
 _was_frozen = False
+_preloaded: dict[str, list[FunctionType]] = {}
+"""In a warm process: by name, the functions of the installed packages that it has frozen."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,10 @@ def find_candidates(tool: str, keys: frozenset[str]) -> list[Candidate]:
         return _judged(held, tool, keys)
 
     spellings = _spellings(tool)
-    installed = (_candidate(each) for each in functions if each.__name__ in spellings)
+    namesakes = [each for each in functions if each.__name__ in spellings]
+    for name in spellings:
+        namesakes += [each for each in _preloaded.get(name, ()) if each.__module__ in sys.modules]
+    installed = map(_candidate, dict.fromkeys(namesakes))
     guesses = [each for each in installed if each and takes_by_name(each.code, keys)]
     if not keys:
         return guesses
@@ -108,6 +113,24 @@ def find_candidates(tool: str, keys: frozenset[str]) -> list[Candidate]:
         if fits and (candidate := _candidate(function, code)):
             guesses.append(candidate)
     return guesses
+
+
+def freeze_preloaded() -> None:
+    """Freezes a heap that holds none of the user's code, and lists its functions once and for all.
+
+    Otherwise each search in a child of this process would copy every page that holds a function.
+    """
+    for function in heap.instances_of(FunctionType):
+        if call_sites.package_of(str(function.__globals__.get("__file__"))):
+            _preloaded.setdefault(function.__name__, []).append(function)
+    gc.freeze()
+    patching.patch(gc, "freeze", _freeze_again)
+
+
+def _freeze_again(freeze: Callable[[], None]) -> None:
+    global _was_frozen
+    _was_frozen = True
+    freeze()
 
 
 def is_called_by_name(candidate: Candidate) -> bool:
@@ -244,7 +267,8 @@ def _heap() -> list[Any]:
     global _was_frozen
     objects = heap.instances_of(FunctionType, dict)
     # Counting the frozen objects visits every one of them, so a yes is remembered.
-    _was_frozen = _was_frozen or gc.get_freeze_count() >= _FROZEN_AT_START
+    if not (_was_frozen or _preloaded):
+        _was_frozen = gc.get_freeze_count() >= _FROZEN_AT_START
     if not _was_frozen:
         return objects
     # The collector does not list what a server froze before it forked. Modules still lead there.

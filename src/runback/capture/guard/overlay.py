@@ -91,6 +91,20 @@ class Overlay:
         self._workspace = root, copy
         self._in_scratch = {os.path.join(root, path) for path in written}
 
+    def move_to(self, private: str) -> None:
+        """Copies the overlay's folder into another private folder, and continues there."""
+        old = self.folder
+        unchanged = [
+            path
+            for path, signature in self._as_copied.items()
+            if signature == signature_of(self._copy_of(path))
+        ]
+        self.folder = os.path.join(private, os.path.basename(old))
+        shutil.copytree(old, self.folder, symlinks=True)
+        os.makedirs(os.path.join(private, "tmp"), exist_ok=True)
+        self._as_copied = {path: signature_of(self._copy_of(path)) for path in unchanged}
+        self._free = self._free - {old, os.path.dirname(old)} | {self.folder, private}
+
     @property
     def is_empty(self) -> bool:
         """Whether this view is still the same as the real one."""

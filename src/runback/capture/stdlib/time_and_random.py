@@ -26,6 +26,7 @@ from runback.core.log.nondeterministic import LIMIT, Site, later
 from runback.runtime.base import call_sites
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.patching import patch, replace, set_on_builtin_type
+from runback.runtime.state.run import RunContext
 from runback.runtime.state.task import TaskContext, current_task
 
 T = TypeVar("T")
@@ -59,11 +60,16 @@ _RETRY_LIBRARIES = ("tenacity", "backoff.", "stamina.", "retrying", "google.api_
 _CLOCKS = ("time", "monotonic", "perf_counter")
 _DATES = ("time", "time_ns", "datetime")
 _time = time.time
+_timers: list[_Reader] = []
+"""The clocks that measure durations."""
 
 
 def install() -> None:
     for name in (*_CLOCKS, *(f"{clock}_ns" for clock in _CLOCKS)):
-        replace(time, name, _Reader(name, getattr(time, name), is_clock=True))
+        clock = _Reader(name, getattr(time, name), is_clock=True)
+        replace(time, name, clock)
+        if name not in _DATES:
+            _timers.append(clock)
     for name in ("localtime", "gmtime", "ctime"):
         replace(time, name, _DefaultsToNow(getattr(time, name), 0, lambda now: now))
     for name, given in (("asctime", 0), ("strftime", 1)):
@@ -84,6 +90,13 @@ def install() -> None:
     replace(uuid, "uuid1", _Reader("uuid1", uuid.uuid1))
     patch(random.Random, "__init__", _new_generator)
     seeds.install()
+
+
+def leave_out(run: RunContext, seconds: float) -> None:
+    """Keeps the time for which a process was parked from counting towards any deadline."""
+    for timer in _timers:
+        timer.hold_back(seconds)
+    run.readings.advance(-seconds, _DATES)
 
 
 def _read(source: str, live: Any, *, is_clock: bool = False) -> Any:
@@ -195,7 +208,17 @@ class _Reader:
         self._source = source
         self._original = original
         self._is_clock = is_clock
+        self._seconds_behind = 0.0
         functools.update_wrapper(self, original)
+
+    def hold_back(self, seconds: float) -> None:
+        """Has a clock show this much less from now on, to libraries and event loops too."""
+        self._seconds_behind += seconds
+        behind = self._seconds_behind
+        if self._source.endswith("_ns"):
+            behind = int(behind * 1e9)
+        clock = vars(self)["__wrapped__"]
+        self._original = functools.wraps(clock)(lambda: clock() - behind)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         live = self._original(*args, **kwargs)

@@ -82,9 +82,11 @@ class Readings:
             key: kept for key, kept in self._taken.items() if key[0].source not in sources
         }
 
-    def advance(self, seconds: float) -> None:
-        """Advances the shifted clocks by the length of a sleep that was skipped."""
+    def advance(self, seconds: float, only: Container[str] | None = None) -> None:
+        """Advances the shifted clocks, or `only` these, as by a sleep that was skipped."""
         for source, offset in self._offsets.items():
+            if only is not None and source not in only:
+                continue
             self._offsets[source] = later(source, offset, seconds)
 
     def count(self, site: Site) -> int:

@@ -63,8 +63,13 @@ class Change(msgspec.Struct, frozen=True):
 
     def before_position(self) -> Change:
         """Returns the change without the parts that make no difference before the position."""
+        fault = self.fault
+        # For another order, the races before the position are run again too.
+        if fault and fault.kind != "reorder":
+            fault = Fault("error", effects=fault.effects, asks_model=fault.asks_model)
         return msgspec.structs.replace(
             self,
+            fault=fault,
             result=None,
             state={},
             edit=ModelEdit(),

@@ -182,7 +182,7 @@ class RunSweep:
     def _fork(self, runner: ExperimentRunner, change: Change) -> tuple[Fork, Recording]:
         made = runner.fork(self.recording, change, new_id(), must_apply=False)
         self._forks.append(made.id)
-        return made, load(runner.store, made.id)
+        return made, load(runner.store, made.id, self.recording)
 
     def _require_passing(self, runner: ExperimentRunner) -> None:
         judged = runner.judge(self.recording.id)

@@ -41,8 +41,12 @@ _UNAUDITED = (
     if sys.version_info < (3, 12)
     else ()
 )
-# Their uuids only keep keys apart within one process. Many SDKs import OpenTelemetry.
-_PRIVATE_DRAWS = ("opentelemetry.context",)
+_SHAREABLE_DRAWS = (
+    "opentelemetry.context",  # Its uuids only keep keys apart within one process.
+    "langsmith._internal._constants",  # It draws the boundary of multipart requests.
+    "multiprocessing.process",  # Every child of a process inherits this key in any case.
+)
+"""The modules whose random values, drawn at import, may be the same in every run."""
 # Rich, which httpx imports, numbers its links from a random start: module, name and bits.
 _RICH, _COUNTER, _BITS = "rich.style", "_id_generator", 24
 _READS = ("open", "os.listdir", "os.scandir")
@@ -145,7 +149,8 @@ class Loader:
     def _draw(self, urandom: Callable[[int], bytes], size: int) -> bytes:
         """Every run would get the same bytes, unless it draws them again."""
         drawn, stack = urandom(size), [frame.f_globals for frame in call_sites.frames()]
-        if stack[1:] and stack[1].get("__name__") in _PRIVATE_DRAWS:
+        drawer = next((names for names in stack if names.get("__name__") != "uuid"), {})
+        if drawer.get("__name__") in _SHAREABLE_DRAWS:
             return drawn
         if self._batch and any(names.get("__name__") == "numpy.random" for names in stack):
             self._batch.reseeds.append(lambda: sys.modules["numpy.random"].seed())
@@ -175,7 +180,8 @@ class Loader:
 
     def _seed(self, seed: Callable[..., None], generator: Any, a: Any = None, **rest: Any) -> None:
         if self._batch and a is None:
-            self._batch.reseeds.append(generator.seed)
+            # The method is looked up later, because a run that is going to park hooks it.
+            self._batch.reseeds.append(lambda: generator.seed())
         seed(generator, a, **rest)
 
     def _at_exit(self, _: object, handler: Any, /, *args: Any, **kwargs: Any) -> Any:

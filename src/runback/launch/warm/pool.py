@@ -1,34 +1,39 @@
-"""Chooses, for each job, between a cold start and a fork of a warm process."""
+"""Chooses how each job starts: as a copy of a parked process or of a warm one, or else cold."""
 
 from __future__ import annotations
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import zipfile
 from collections.abc import Hashable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 import msgspec
+from msgspec.structs import replace
 
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
 from runback.isolation.temporary_folder import swept_folder
 from runback.launch import handoff, launcher
+from runback.launch.forking import ForkClient
 from runback.launch.launcher import AgentCommand
+from runback.launch.parked.points import Point, Points, obstacle_to_parking
 from runback.launch.supervision import Output, Process
 from runback.launch.warm import program, scouting
 from runback.launch.warm.process import WarmProcess
 from runback.launch.warm.scouting import Plan
-from runback.launch.warm.server import Setup
+from runback.launch.warm.server import REQUEST, Setup
+from runback.runtime.base import log
 from runback.runtime.base.commands import PythonCommand, is_interpreter
-from runback.runtime.base.specs import RerunSpec, RunReport, RunSpec, is_offline_replay
+from runback.runtime.base.specs import ForkSpec, RerunSpec, RunReport, RunSpec, is_offline_replay
 
 _MAX_PROCESSES = 4
 _MAX_KINDS = 64
@@ -51,6 +56,7 @@ class _Run:
     spec: RerunSpec
     root: Path
     kind: _Kind | None
+    point: Point | None = None
     process: Process | None = None
     plan_file: Path | None = None
     timer: threading.Timer | None = None
@@ -76,6 +82,7 @@ class Warm:
         self._kinds: dict[Hashable, _Kind] = {}
         """The least recently used first."""
         self._runs: set[_Run] = set()
+        self._points = Points(seconds)
         self._stack = ExitStack()
         self._root: Path | None = None
         self._is_closed = False
@@ -91,6 +98,7 @@ class Warm:
             finally:
                 for run in self._runs:
                     run.kill()
+                self._points.close()
                 for kind in self._kinds.values():
                     if kind.process:
                         kind.process.close()
@@ -105,7 +113,11 @@ class Warm:
             run = _Run(spec, self._root, self._kind(key, how) if key else None)
             self._runs.add(run)
         try:
-            report = launcher.run(spec, how, partial(self._begin, run, stdout), run.root, recording)
+            with self._nearest_point(run, recording, how, key) as run.point:
+                # A copy of a parked process can write only inside the folder of its family.
+                within = run.point.family.folder if run.point else run.root
+                start = partial(self._begin, run, stdout)
+                report = launcher.run(spec, how, start, within, recording)
             if not (run.is_overdue and report.died):
                 return report
         except Error:
@@ -122,6 +134,28 @@ class Warm:
                     _learn(run.kind, run.plan_file)
         raise Error(f"The agent took over {self._seconds:g} seconds.", "Raise `fork_timeout=`.")
 
+    def _nearest_point(
+        self, run: _Run, recording: Recording, how: AgentCommand, key: Hashable
+    ) -> AbstractContextManager[Point | None]:
+        spec, kind = run.spec, run.kind
+        if not isinstance(spec, ForkSpec):
+            return nullcontext()
+        obstacle = obstacle_to_parking(spec, recording)
+        if obstacle or kind is None:
+            reason = obstacle or "its command has to start cold"
+            log.debug("run %r cannot be parked: %s", spec.source, reason)
+            return nullcontext()
+        start = None
+        client = self._client(run, kind)
+        if client:
+
+            def start(folder: Path) -> socket.socket:
+                _write_request(folder, how, kind)
+                return client.fork_detached(folder)
+
+        spec = replace(spec, directory=os.getcwd())
+        return self._points.nearest(spec, recording, key, run.root, start)
+
     def _check_open(self) -> None:
         if self._is_closed:
             raise Error("The experiment has ended, so the run was not started.")
@@ -137,9 +171,8 @@ class Warm:
     def _begin(
         self, run: _Run, stdout: Output, spec: RunSpec, how: AgentCommand, folder: Path
     ) -> Process:
-        process: Process | None = None
-        if (kind := run.kind) and (warm := self._warm(run, kind)) and kind.plan:
-            process = warm.fork(folder, how.directory, _words(how, kind.plan))
+        kind = run.kind
+        process = self._fork(run, how, folder)
         with self._changed:
             if process is None:
                 self._check_open()
@@ -150,6 +183,7 @@ class Warm:
                     run.plan_file.touch()
                     (plan := folder / "plan").hardlink_to(run.plan_file)
                     (folder / handoff.SCOUT).write_bytes(scouting.orders(plan, environment))
+                log.debug("a rerun of %r starts cold", run.spec.source)
                 process = launcher.start_cold(stdout, spec, how, folder)
             run.process = process
         if self._seconds:
@@ -157,6 +191,27 @@ class Warm:
             run.timer.daemon = True
             run.timer.start()
         return process
+
+    def _fork(self, run: _Run, how: AgentCommand, folder: Path) -> Process | None:
+        source = run.spec.source
+        if run.point:
+            process = run.point.client.fork(folder)
+            if process:
+                log.debug("a fork of %r starts parked at step %d", source, run.point.step)
+                return process
+            self._points.drop(run.point)
+        client = self._client(run, run.kind) if run.kind else None
+        if client is None or run.kind is None:
+            return None
+        _write_request(folder, how, run.kind)
+        process = client.fork(folder)
+        if process:
+            log.debug("a rerun of %r starts warm", source)
+        return process
+
+    def _client(self, run: _Run, kind: _Kind) -> ForkClient | None:
+        warm = self._warm(run, kind)
+        return warm.client() if warm else None
 
     def _warm(self, run: _Run, kind: _Kind) -> WarmProcess | None:
         with self._changed:
@@ -193,6 +248,12 @@ def _program(how: AgentCommand) -> PythonCommand | None:
     if is_interpreter(how.command[0]):
         return program.parse(how.command[1:])
     return PythonCommand(target=how.command[0], arguments=tuple(how.command[1:]))
+
+
+def _write_request(folder: Path, how: AgentCommand, kind: _Kind) -> None:
+    assert kind.plan
+    words = (how.directory, *_words(how, kind.plan))
+    (folder / REQUEST).write_bytes(b"\0".join(map(os.fsencode, words)))
 
 
 def _words(how: AgentCommand, plan: Plan) -> list[str]:

@@ -1,23 +1,21 @@
-"""The caller's side of a warm process, and of its forks."""
+"""The caller's side of a warm process."""
 
 from __future__ import annotations
 
 import json
 import os
-import signal
-import socket
 import subprocess
 import tempfile
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from runback.launch import handoff, launcher
-from runback.launch.warm.server import READY, REQUEST, Setup
+from runback.launch import forking, handoff, launcher
+from runback.launch.warm.server import READY, Setup
 from runback.runtime.base.environment import runback_import_paths
 
 _PROGRAM = os.path.join(handoff.BOOT_FOLDER, "runback_warm.py")
@@ -25,44 +23,12 @@ _SECONDS_TO_WARM = 120
 _TRIES = 3
 
 
-def _pair() -> tuple[socket.socket, socket.socket]:
-    pair = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    for end in pair:
-        # The caller may have set a default timeout.
-        end.settimeout(None)
-    return pair
-
-
-def _hear(line: socket.socket) -> bytes:
-    try:
-        return line.recv(64)
-    except OSError:
-        return b""
-
-
-class Fork:
-    def __init__(self, line: socket.socket, pid: int) -> None:
-        self._line, self._pid, self._has_ended = line, pid, False
-
-    def wait(self) -> int:
-        with self._line:
-            status = _hear(self._line)
-            self._has_ended = True
-        # The kernel kills a fork whose warm process has died.
-        return int(status or -signal.SIGKILL)
-
-    def send_signal(self, number: int) -> None:
-        if not self._has_ended:
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, number)
-
-
 class WarmProcess:
     def __init__(
         self, setup: Setup, options: Sequence[str], how: launcher.AgentCommand, root: Path
     ):
         self._setup, self._options, self._how, self._root = setup, options, how, root
-        self._control: socket.socket | None = None
+        self._client: forking.ForkClient | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._is_closed = False
         self._lock, self._settled = threading.Lock(), threading.Event()
@@ -70,24 +36,16 @@ class WarmProcess:
         self._keeper = threading.Thread(target=self._keep, daemon=True)
         self._keeper.start()
 
-    def fork(self, folder: Path, directory: str, words: Sequence[str]) -> Fork | None:
-        """None if the job has not begun, and will not."""
+    def client(self) -> forking.ForkClient | None:
+        """Waits for the libraries to load. Returns None if the process has failed or ended."""
         self._settled.wait()
-        (folder / REQUEST).write_bytes(b"\0".join(map(os.fsencode, (directory, *words))))
-        line, theirs = _pair()
-        with theirs, self._lock, suppress(OSError):
-            if self._control:
-                socket.send_fds(self._control, [bytes(folder)], [theirs.fileno()])
-        if int(pid := _hear(line) or 0) > 1:
-            return Fork(line, int(pid))
-        line.close()
-        return None
+        return self._client
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            if self._control:
-                self._control.shutdown(socket.SHUT_RDWR)
+            if self._client:
+                self._client.close()
             elif self._process:
                 self._process.kill()
         self._keeper.join()
@@ -108,7 +66,7 @@ class WarmProcess:
 
     def _serve(self, setup: Setup) -> bytes:
         """Stays until the process has ended, and gives its answer to the plan."""
-        control, theirs = _pair()
+        control, theirs = forking.socket_pair()
         with control, theirs, tempfile.NamedTemporaryFile(dir=self._root) as file:
             Path(file.name).write_bytes(msgspec.msgpack.encode(setup))
             with self._lock:
@@ -117,15 +75,18 @@ class WarmProcess:
                 process = self._process = self._start(setup, theirs.fileno(), file.name)
             theirs.close()
             control.settimeout(_SECONDS_TO_WARM)
-            if (answer := _hear(control)) == READY:
+            answer = forking.receive(control)
+            if answer == READY:
                 with self._lock:
-                    self._control = control
+                    self._client = forking.ForkClient(control)
                 self._settled.set()
             else:
                 process.kill()
             process.wait()
             with self._lock:
-                self._control = None
+                if self._client:
+                    self._client.close()
+                self._client = None
         return answer
 
     def _start(self, setup: Setup, control: int, file: str) -> subprocess.Popen[bytes]:

@@ -9,13 +9,20 @@ import runpy
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType, TracebackType
 
+from runback.core.errors import Stop
+from runback.runtime.base import environment
+from runback.runtime.base.call_sites import is_users
 from runback.runtime.base.commands import PythonCommand, read_arguments
 
 _INHERITED_FLAGS = set("bBOPqsu")
+_exit = os._exit
+"""The original function, taken before a run patches it."""
+_exit_status: int | None = None
 
 
 def parse(words: Sequence[str]) -> PythonCommand | None:
@@ -64,3 +71,34 @@ def runner(program: PythonCommand) -> Callable[[], object]:
 def without_our_frames(trace: TracebackType | None) -> TracebackType | None:
     trace = trace and trace.tb_next
     return trace.tb_next if trace and trace.tb_frame.f_code.co_filename == __file__ else trace
+
+
+def note_end(error: BaseException | None) -> None:
+    """Notes the status with which Python is going to exit, where that is certain."""
+    global _exit_status
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            _exit_status = (error.code or 0) & 0xFF
+    elif error is None:
+        _exit_status = 0
+    elif isinstance(error, Exception | Stop):
+        _exit_status = 1
+
+
+def exit_without_teardown() -> None:
+    """Ends the process now, unless the agent has a `__del__` that may have something to do.
+
+    Python would take every object apart, and so copy every page that the process still shares.
+    """
+    if _exit_status is None:
+        return
+    for name in environment.sources():
+        values = list(getattr(sys.modules.get(name), "__dict__", {}).values())
+        for cls in (value for value in values if issubclass(type(value), type)):
+            destructor = getattr(vars(cls).get("__del__"), "__code__", None)
+            if destructor and is_users(destructor.co_filename):
+                return
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    _exit(_exit_status)

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
-import gc
 import importlib
 import os
-import select
-import signal
+import platform
 import socket
 import sys
 from collections.abc import Callable
@@ -19,9 +16,10 @@ from typing import NoReturn
 
 import msgspec
 
+from runback.capture.functions import search
 from runback.capture.guard import reruns
 from runback.isolation import network_namespace
-from runback.launch import child, handoff
+from runback.launch import child, forking, handoff
 from runback.launch.warm import program
 from runback.launch.warm.loading import Loader
 from runback.launch.warm.scouting import Plan
@@ -44,7 +42,7 @@ def serve(descriptor: int, errors: int, file: str, borrowed: list[str]) -> Calla
     setup = msgspec.msgpack.decode(Path(file).read_bytes(), type=Setup)
     is_cut_off = setup.is_replay and network_namespace.cut_network()
     network_namespace.die_with_parent()
-    if _readable([control], 0):
+    if forking.is_closed(control):
         os._exit(0)
     shelf = _load(setup, borrowed, partial(_give_up, control))
     if is_cut_off and network_namespace.attempts():
@@ -54,28 +52,21 @@ def serve(descriptor: int, errors: int, file: str, borrowed: list[str]) -> Calla
     os.dup2(errors, 2)
     os.close(errors)
     # The collector would write to every object, and so copy every page into each fork.
-    gc.freeze()
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(shelf))
-    atexit.register(shelf.spare_teardown)
-    control.send(READY)
-    return _become(_fork_on_request(control), shelf, borrowed)
-
-
-def _readable(lines: list[socket.socket], milliseconds: int | None = None) -> list[int]:
-    """Not `select`, which fails on the high descriptors that a busy caller hands over."""
-    poll = select.poll()
-    for line in lines:
-        poll.register(line, select.POLLIN)
-    return [descriptor for descriptor, _ in poll.poll(milliseconds)]
+    search.freeze_preloaded()
+    # This is registered before any other exit handler, so it runs after them.
+    atexit.register(program.exit_without_teardown)
+    forking.adopt_orphans()
+    return _become(forking.serve(control, READY), shelf, borrowed)
 
 
 def _give_up(control: socket.socket, safe: int) -> NoReturn:
-    with suppress(OSError):
-        control.send(str(safe).encode())
+    forking.send(control, b"%d" % safe)
     os._exit(0)
 
 
 def _load(setup: Setup, borrowed: list[str], give_up: Callable[[int], NoReturn]) -> Shelf:
+    # SDKs ask this at their first request. It starts a process, and then remembers the answer.
+    platform.platform()
     install_hooks()
     reruns.install()
     for name in setup.plan.base:
@@ -85,67 +76,15 @@ def _load(setup: Setup, borrowed: list[str], give_up: Callable[[int], NoReturn])
     return Shelf(Loader(setup.plan, give_up, is_moved=setup.is_moved).load())
 
 
-def _fork_on_request(control: socket.socket) -> str:
-    """Each request brings a line, on which its fork's id and then its exit status are sent."""
-    waiter, bell = socket.socketpair()
-    bell.setblocking(False)
-    signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
-    # Ctrl-C reaches the forks too, and this process has to stay to say how they ended.
-    numbers = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
-    lines: dict[int, socket.socket] = {}
-    parent = os.getpid()
-    while True:
-        if control.fileno() not in _readable([control, waiter]):
-            waiter.recv(4096)
-            _reap(lines)
-            continue
-        folder, descriptors, _, _ = socket.recv_fds(control, 1 << 16, 1)
-        if not folder:
-            _dismiss(lines)
-        line = socket.socket(fileno=descriptors[0])
-        if pid := os.fork():
-            lines[pid] = line
-            continue
-        network_namespace.die_with_parent()
-        if os.getppid() != parent:
-            os._exit(1)
-        signal.set_wakeup_fd(-1)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        # Sent from here, so that a caller who hears nothing knows that the job has not begun.
-        _tell(line, os.getpid())
-        for each in (control, waiter, bell, line, *lines.values()):
-            each.close()
-        return os.fsdecode(folder)
-
-
-def _tell(line: socket.socket, number: int) -> None:
-    with suppress(OSError):
-        line.send(str(number).encode(), socket.MSG_NOSIGNAL)
-
-
-def _reap(lines: dict[int, socket.socket]) -> None:
-    while lines and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-        with lines.pop(ended[0]) as line:
-            _tell(line, os.waitstatus_to_exitcode(ended[1]))
-
-
-def _dismiss(lines: dict[int, socket.socket]) -> NoReturn:
-    for pid in lines:
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
-    os._exit(0)
-
-
-def _become(folder: str, shelf: Shelf, borrowed: list[str]) -> Callable[[], object]:
+def _become(job: forking.Job, shelf: Shelf, borrowed: list[str]) -> Callable[[], object]:
+    folder = job.folder
     try:
         directory, *words = map(os.fsdecode, Path(folder, REQUEST).read_bytes().split(b"\0"))
         os.chdir(directory)
         named = program.enter(words)
         sys.path.extend(borrowed)
         shelf.install()
-        child.attach(folder, {})
+        child.attach(folder, {}, job.line)
         sys.path[:] = [place for place in sys.path if place not in borrowed]
         with unrecorded():
             return program.runner(named)

@@ -93,12 +93,6 @@ class Shelf:
         for batch in self._all:
             batch.register_exits(hidden=False)
 
-    def spare_teardown(self) -> None:
-        """Python takes apart the modules that it knows of, which copies every shared page."""
-        for name, batch in self._homes.items():
-            if sys.modules.get(name) is batch.modules[name] and not name.startswith("runback."):
-                del sys.modules[name]
-
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         with self._lock:
             if (batch := self._homes.get(name)) not in self._waiting or not self._holds(name):

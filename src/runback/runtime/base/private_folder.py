@@ -62,19 +62,29 @@ def redirect_native_code(folders: PrivateFolders) -> None:
         connection.execute(f"PRAGMA temp_store_directory = '{quoted}'")
 
 
+def real_temporary() -> str | None:
+    """Returns the temporary folder that a fenced process would otherwise have."""
+    return _folders.real_temporary if _folders else None
+
+
+def mirrored_names() -> frozenset[str]:
+    """Returns the names in the private temporary folder that Runback itself has put there."""
+    return _folders.mirrored if _folders else frozenset()
+
+
 def redirect_children() -> None:
     """Gives the private folders also to a child that is started with an environment of its own."""
     if _folders is None:
         return
-    variables = _folders.variables
-    inherited = {name: os.environ.get(name) for name in variables}
+    inherited = {name: os.environ.get(name) for name in _folders.variables}
     signature = inspect.signature(subprocess.Popen._execute_child)  # type: ignore[attr-defined]
 
     def execute(original: Callable[..., None], *args: Any) -> None:
         call = signature.bind(*args)
         given = os.environ if call.arguments["env"] is None else call.arguments["env"]
         environment = {os.fsdecode(name): value for name, value in given.items()}
-        for name, folder in variables.items():
+        assert _folders
+        for name, folder in _folders.variables.items():
             # A folder that the agent chose for its child stays.
             if environment.get(name) in (None, inherited[name]):
                 environment[name] = folder

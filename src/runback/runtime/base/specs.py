@@ -91,6 +91,8 @@ class ForkSpec(_LeasedRerunSpec, frozen=True, kw_only=True, tag="fork"):
     """The least number of seconds between two live model calls."""
     has_first_turn: bool = False
     """Whether the command holds the user's first turn of an imported conversation."""
+    park_before: int = 0
+    """If set, the process stores no run, and is to park at this step at the latest."""
 
 
 class ResumeSpec(_LeasedRerunSpec, frozen=True, kw_only=True, tag="resume"):

@@ -28,6 +28,10 @@ class RecordedAnswers:
             if can_replay(step) and recording.has(step.request):
                 self._calls[step.parent, step.kind, step.name].append(step)
 
+    def aim_at(self, number: int) -> None:
+        """Makes another step the faulted one."""
+        self._target = self._recording.step(number)
+
     def repeated_by(self, request: StepRequest) -> StepRecord | None:
         """Returns the step that the request repeats, if the matcher has found none for it."""
         calls = self._calls.get((request.parent, request.kind, request.name), [])

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -67,21 +68,28 @@ class FaultedForkMode(ForkMode):
 
     def __init__(self, run: str, recording: Recording, settings: Settings, change: Change) -> None:
         super().__init__(run, recording, settings, change)
-        assert change.fault
-        self._fault = fault = change.fault
         self.faults_given = 0
-        self._answers = RecordedAnswers(recording, self.matcher, fault)
-        around = steps_around(recording, fault.step) if fault.step else []
-        self._around_fault = {step.number for step in around}
         self._uses: Counter[int] = Counter()
         self._live_models: set[int] = set()
         self._backing_off: str | None = None
         """The task that got the fault, until a retry has succeeded."""
-        self._still_to_finish = list(fault.finishing_order)
         self._is_reacting = False
-        """Whether the agent is still acting on the latest of those results."""
+        """Whether the agent is still acting on the latest of the results that are reordered."""
+
+    def retarget(self, run: str, change: Change) -> None:
+        super().retarget(run, change)
+        assert change.fault
+        self._fault = fault = change.fault
+        self._answers.aim_at(fault.step)
+        around = steps_around(self.recording, fault.step) if fault.step else []
+        self._around_fault = {step.number for step in around}
+        self._still_to_finish = list(fault.finishing_order)
         if fault.finishing_order:
             self._diverge()
+
+    @cached_property
+    def _answers(self) -> RecordedAnswers:
+        return RecordedAnswers(self.recording, self.matcher, self._fault)
 
     def is_backing_off(self, task: str) -> bool:
         return self._backing_off is not None and is_within(self._backing_off, task)
