@@ -61,7 +61,7 @@ def printed(runner, recording, **options):
 def test_forks_of_several_runs_share_one_import(write, record, warm):
     write("own.py", "calls = []")
     step = "@runback.step\ndef read(): return 0\nown.calls.append(read())\n"
-    write("agent.py", f"import sys, own, runback\n{WHO}{step}print(own.calls, sys.argv[1])")
+    write("agent.py", f"import sys, own, runback\n{step}{WHO}print(own.calls, sys.argv[1])")
     runs = [record("agent.py", word) for word in "ab"]
 
     def fork(number):
