@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+import msgspec
 from msgspec.structs import replace
 
 from runback.cli.hints import with_flags
@@ -317,5 +318,25 @@ def agent_output(as_json: bool) -> Output:
 
 
 def print_json(document: object) -> None:
+    click.echo(_as_json(document))
+
+
+def print_json_ending_with(document: dict[str, Any], key: str, items: Iterable[object]) -> None:
+    """Prints a document whose last field is a list, with one item of it in memory at a time."""
+    click.echo(_as_json({**document, key: []}).removesuffix("]\n}"), nl=False)
+    separator = ""
+    for item in items:
+        indented = f"\n{_as_json(item)}".replace("\n", "\n    ")
+        sys.stdout.write(separator + indented)
+        separator = ","
+    click.echo("\n  ]\n}" if separator else "]\n}")
+
+
+def _as_json(document: object) -> str:
+    try:
+        # Indenting afterwards is ten times as fast as `indent=`, which `json` does in Python.
+        text = msgspec.json.format(json.dumps(document), indent=2)
+    except msgspec.DecodeError:
+        text = json.dumps(document, indent=2)
     # The output is ASCII, so it survives any locale and no recorded character controls a terminal.
-    click.echo(json.dumps(document, indent=2).replace("\x7f", "\\u007f"))
+    return text.replace("\x7f", "\\u007f")

@@ -17,7 +17,7 @@ from runback.core.scores import Score
 from runback.journal import store_of
 from runback.providers.conversation import Message
 from runback.query import formatting, status, threads, timeline
-from runback.query.description import describe_group
+from runback.query.description import describe_group, describe_head, describe_steps
 from runback.query.details import conversation_of
 from runback.query.overview import Head, head_of
 from runback.query.scores import scores_of
@@ -57,7 +57,11 @@ def command(run: str, step: str | None, conversation: bool, as_json: bool) -> No
         if call is None:
             raise Error(f"Run {found.id} called no model.", "Leave --conversation out.")
         step = str(call.number)
-    if as_json:
+    if as_json and step is None:
+        store = store_of(journal)
+        steps = describe_steps(found, store)
+        options.print_json_ending_with(describe_head(found, store), "steps", steps)
+    elif as_json:
         options.print_json(journal.describe(found, step))
     elif step is None:
         _show_run(Terminal(), found, store_of(journal))

@@ -13,13 +13,12 @@ from msgspec.structs import replace
 from runback.core.compare.difference import first_difference
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
-from runback.core.log.usage import model_calls
 from runback.core.replay.changes import Change
 from runback.core.replay.verdict import outcome_difference
 from runback.experiments import checks
 from runback.experiments.fork import Fork, gist
 from runback.experiments.runner import ExperimentRunner, Trial
-from runback.providers.recorded import prompt_of
+from runback.providers.recorded import outline_of, requests_of
 from runback.query.intervals import Rate, Shift, rate, shift
 from runback.runtime.base.specs import new_id
 
@@ -53,8 +52,8 @@ def sample(runner: ExperimentRunner, parent: Recording, change: Change, count: i
         arms = {"changed": trials[::2], "control": trials[1::2]}
     else:
         arms = {"changed": trials, "control": []}
-    prompts = (prompt_of(parent, step) for step in model_calls(parent.records))
-    has_tools = any(prompt and prompt.tools for prompt in prompts)
+    prompts = (outline_of(provider, request) for _, provider, request in requests_of(parent))
+    has_tools = any(prompt.tools for prompt in prompts)
 
     def measure(differs: Callable[[Trial], bool]) -> Measure:
         judged = [[t for t in arm if t.verdict != "unverifiable"] for arm in arms.values()]

@@ -236,7 +236,8 @@ class Journal:
 
         found = self._find(run)
         if step is None:
-            return description.describe_run(found, self._store)
+            steps = description.describe_steps(found, self._store, may_share=False)
+            return {**description.describe_head(found, self._store), "steps": list(steps)}
         return description.describe_scored_step(found.step(step), self._store)
 
     # Replay and experiment

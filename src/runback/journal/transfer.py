@@ -12,10 +12,8 @@ from typing import TYPE_CHECKING
 
 from runback.core.errors import Error
 from runback.core.records import Run
-from runback.query import indexing
 from runback.runtime.base.configuration import find_settings
 from runback.store import Store, open_store
-from runback.store.conditions import in_chunks, is_one_of
 
 if TYPE_CHECKING:
     from runback.interop.collector import CollectedRun, Collector
@@ -42,8 +40,6 @@ def import_traces(
     report = import_files(store, places, tags, settings, progress or (lambda *_: None))
     if not report.found:
         raise _nothing_imported(report, places)
-    for some in in_chunks(report.added):
-        indexing.update(store, is_one_of("id", some))
     return report
 
 

@@ -89,6 +89,18 @@ class Provider(ABC):
             settings=without(request, "model", *self._conversation_keys, *self._tool_keys),
         )
 
+    def holds_conversation(self, key: str) -> bool:
+        """Whether this field of a request is a part of its conversation."""
+        return key in self._conversation_keys
+
+    def begins_message(self, item: Object) -> bool:
+        """Whether this item of a conversation is never joined with the item before it."""
+        return True
+
+    def messages_in(self, key: str, items: list[Object]) -> list[Message]:
+        """Reads some items of the request's field `key`, from one on that begins a message."""
+        return self._conversation({key: items})
+
     def reply(self, text: str) -> Reply:
         """Reads a decoded response body, which may be streamed and may be incomplete."""
         text = text.lstrip("\ufeff \t\r\n")

@@ -71,6 +71,9 @@ class GeminiInteractions(StatefulProvider):
         piece = as_str(as_dict(event.get("delta")).get("arguments"))
         return [(as_count(event.get("index")), piece)] if piece else []
 
+    def begins_message(self, item: Object) -> bool:
+        return _role(item) != "assistant" and item.get("type") not in _CONTENT_TYPES
+
     def _conversation(self, request: Object) -> list[Message]:
         messages = instructions(request.get("system_instruction"))
         for role, steps in groupby(self._input_items(request), _role):

@@ -74,6 +74,9 @@ class OpenAIResponses(StatefulProvider):
             return []
         return [(as_count(event.get("output_index")), as_str(event.get("delta")))]
 
+    def begins_message(self, item: Object) -> bool:
+        return _role(item) != "assistant"
+
     def _conversation(self, request: Object) -> list[Message]:
         items = request.get("input")
         turns = [Message("user", items)] if isinstance(items, str) else _messages(objects(items))

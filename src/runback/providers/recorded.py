@@ -2,31 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from runback import providers
 from runback.core.codec import Tree, serialise
 from runback.core.log.cache_hits import dspy_entry
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
+from runback.core.log.usage import model_calls
+from runback.core.series.requests import Request, RequestReader
 from runback.providers.conversation import Message, Prompt, ToolCall, ToolResult
 from runback.providers.results import results_in
 
 
-def _provider_of(step: StepRecord) -> providers.Provider | None:
+def provider_of(step: StepRecord) -> providers.Provider | None:
+    """Returns the provider that a model call was sent to, or None for any other step."""
     return providers.named(step.name) if step.kind == "model" and "endpoint" in step.facts else None
 
 
 def prompt_of(recording: Recording, step: StepRecord) -> Prompt | None:
     """Returns the request of a model call, or None if it is not stored or cannot be read."""
-    provider = _provider_of(step)
+    provider = provider_of(step)
     if provider is None or not recording.has(step.input):
         return None
-    request = recording.tree(step.input)
+    return prompt_in(provider, recording.tree(step.input))
+
+
+def prompt_in(provider: providers.Provider, request: Tree) -> Prompt:
     return provider.prompt(request["path"].partition("?")[0], request["body"])
+
+
+def conversation_key(provider: providers.Provider, request: Request) -> str | None:
+    """Returns the field of the body that the request holds apart, if that is its conversation."""
+    match request.path:
+        case ("body", key) if provider.holds_conversation(key):
+            return key
+    return None
+
+
+def outline_of(provider: providers.Provider, request: Request) -> Prompt:
+    """Reads a request's model, settings and tools. It may lack any of the messages."""
+    is_split = conversation_key(provider, request) is not None
+    return prompt_in(provider, request.outline if is_split else request.tree())
+
+
+def requests_of(recording: Recording) -> Iterator[tuple[StepRecord, providers.Provider, Request]]:
+    """Yields each model call whose request can be read. A request holds until the next one."""
+    requests = RequestReader(recording)
+    for step in model_calls(recording.records):
+        provider = provider_of(step)
+        if provider and recording.has(step.input):
+            yield step, provider, requests.read(step.input)
 
 
 def reply_of(recording: Recording, step: StepRecord) -> Message | None:
     output = recording.tree_or_none(step.output) if step.kind == "model" else None
-    provider = _provider_of(step)
+    provider = provider_of(step)
     if output is None or provider is None:
         return providers.read_message(output)
     body = output["body"]
@@ -60,7 +91,7 @@ def result_text_for(recording: Recording, step: StepRecord) -> str | None:
     arguments = recording.tree_or_none(step.input)
     later = (other for other in recording.records if other.started > (step.ended or step.started))
     for other in later:
-        if _provider_of(other) is None or not recording.has(other.input):
+        if provider_of(other) is None or not recording.has(other.input):
             continue
         newest: list[ToolResult] = []
         for result in results_in(recording.tree(other.input)["body"]):

@@ -5,23 +5,23 @@ from __future__ import annotations
 from runback.core.codec import Tree
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
-from runback.core.log.usage import model_calls
 from runback.core.redaction import with_readable_placeholders
 from runback.core.replay.modes.conversation_fork import Conversation, KnownResult, UserTurn
 from runback.providers.loose import show
-from runback.providers.recorded import prompt_of
+from runback.providers.recorded import prompt_of, requests_of
 from runback.providers.results import results_in
 
 
 def conversation_of(recording: Recording) -> Conversation:
     """Takes each from its steps, or from the prompts if the trace has no steps for it."""
-    prompts = ((step, prompt_of(recording, step)) for step in model_calls(recording.records))
-    lengths = {step.number: prompt.messages for step, prompt in prompts if prompt}
-    longest = max(lengths, key=lambda number: len(lengths[number]), default=None)
+    lengths = {step.number: len(sent.messages.items) for step, _, sent in requests_of(recording)}
+    request = recording.step(max(lengths, key=lengths.__getitem__, default=None))
+    prompt = prompt_of(recording, request) if request else None
+    messages = prompt.messages if prompt else ()
 
     human = [step for step in recording.records if step.kind == "human"]
     turns = [UserTurn(_text(recording.tree_or_none(step.output)), step.number) for step in human]
-    said = [message.text for message in lengths.get(longest or 0, ()) if message.role == "user"]
+    said = [message.text for message in messages if message.role == "user"]
     opening = recording.tree_or_none(recording.opening.input)
     if said and not human:
         turns = [UserTurn(_text(text), 0) for text in said]
@@ -30,7 +30,6 @@ def conversation_of(recording: Recording) -> Conversation:
 
     tools = [step for step in recording.records if step.kind in ("tool", "retrieval")]
     results = [_result_of(recording, step) for step in tools if _is_whole(recording, step)]
-    request = recording.step(longest)
     if request:
         with_steps = {known.name for known in results}
         for told in reversed(list(results_in(recording.tree(request.input)["body"]))):

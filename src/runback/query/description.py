@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
-from runback.core.codec import parse
+from runback.core.codec import Tree, parse
 from runback.core.log.checkpoints import name_of
-from runback.core.log.entries import to_datetime
+from runback.core.log.entries import StepRecord, to_datetime
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls, usage_of
 from runback.core.records import Run, Step
 from runback.core.replay.divergence import original_world
 from runback.core.scores import Score, is_failed
-from runback.providers.recorded import prompt_of, reply_of
+from runback.core.series.requests import RequestReader
+from runback.providers.conversation import Prompt
+from runback.providers.recorded import outline_of, provider_of, reply_of
 from runback.query import threads
 from runback.query.files import WorkspaceFiles
 from runback.query.scores import scores_of
 from runback.query.status import next_commands_in_group
+from runback.query.step_values import AspectReader
 from runback.store import Store, groups
 
 FACTS = (
@@ -49,6 +52,20 @@ def summarise(run: Run) -> dict[str, Any]:
 
 
 def describe_run(run: Run, store: Store) -> dict[str, Any]:
+    """Describes a run for reading only: its requests share the messages that they repeat."""
+    return {**describe_head(run, store), "steps": list(describe_steps(run, store))}
+
+
+def describe_steps(run: Run, store: Store, *, may_share: bool = True) -> Iterator[dict[str, Any]]:
+    """Yields the `steps` of a description. Without `may_share`, each has a copy of its messages."""
+    files = WorkspaceFiles(run._recording, store)
+    requests = RequestReader(run._recording)
+    for step in run.steps:
+        yield describe_step(step, files, requests if may_share else None)
+
+
+def describe_head(run: Run, store: Store) -> dict[str, Any]:
+    """Returns all of a run's description but its last key, `steps`."""
     recording = run._recording
     files = WorkspaceFiles(recording, store)
     launch = recording.launch
@@ -73,7 +90,6 @@ def describe_run(run: Run, store: Store) -> dict[str, Any]:
         "gaps": msgspec.to_builtins(run.gaps),
         "outcome": recording.outcome or None,
         **describe_scores(run, scores_of(store, run.id)),
-        "steps": [describe_step(step, files) for step in run.steps],
     }
 
 
@@ -113,9 +129,12 @@ def describe_scored_step(step: Step, store: Store) -> dict[str, Any]:
     return {**described, "scores": msgspec.to_builtins(scores)}
 
 
-def describe_step(step: Step, files: WorkspaceFiles) -> dict[str, Any]:
+def describe_step(
+    step: Step, files: WorkspaceFiles, requests: RequestReader | None = None
+) -> dict[str, Any]:
     recording = step._recording
     record = step._record
+    given, prompt = _input_of(recording, record, requests)
     unmeasured = step.facts.get("unmeasured", ())
     described = {
         "run": step.run,
@@ -144,7 +163,7 @@ def describe_step(step: Step, files: WorkspaceFiles) -> dict[str, Any]:
         "reason": step.facts.get("reason"),
         "approval": msgspec.to_builtins(step.approval),
         "asked": recording.tree_or_none(record.asked),
-        "input": recording.tree_or_none(record.input),
+        "input": given,
         "input_hash": step.input_hash,
         "output": recording.tree_or_none(record.output),
         "output_hash": step.output_hash,
@@ -157,24 +176,39 @@ def describe_step(step: Step, files: WorkspaceFiles) -> dict[str, Any]:
     }
     if step.status == "unknown":
         described["partial_output"] = [parse(part) for part in recording.spooled(step.number)]
-    if prompt := prompt_of(recording, record):
+    if prompt:
         described["settings"] = prompt.settings
     if step.kind == "model":
         described["reply"] = msgspec.to_builtins(reply_of(recording, record))
     return described
 
 
+def _input_of(
+    recording: Recording, step: StepRecord, requests: RequestReader | None
+) -> tuple[Tree, Prompt | None]:
+    """Returns a step's input, and if it is a request to a provider, that request's outline."""
+    if not recording.has(step.input):
+        return None, None
+    provider = provider_of(step)
+    if provider is None and requests is None:
+        return recording.tree(step.input), None
+    request = (requests or RequestReader(recording)).read(step.input)
+    return request.tree(), outline_of(provider, request) if provider else None
+
+
 def conditions_of(run: Run) -> dict[str, Any]:
     """Returns the run's environment, and the models, settings and tools of its model calls."""
     recording = run._recording
     seen: dict[str, list[Any]] = {"models": [], "settings": [], "instructions": [], "tools": []}
+    requests = AspectReader(recording)
     for step in model_calls(recording.records):
-        prompt = prompt_of(recording, step)
         model = {key: step.facts.get(key) for key in ("model", "answered_by", "endpoint")}
         found: dict[str, Any] = {"models": [model] if step.status == "ok" else []}
-        if prompt:
-            instructions = [message.text for message in prompt.messages if message.role == "system"]
-            found.update(settings=[prompt.settings], instructions=instructions, tools=prompt.tools)
+        if provider_of(step) and recording.has(step.input):
+            aspects = requests.read(step)
+            found["settings"] = [aspects.outline["settings"]]
+            found["instructions"] = aspects.system_texts
+            found["tools"] = aspects.outline["tools"]
         for key, values in found.items():
             seen[key] += [value for value in values if value not in seen[key]]
     return {

@@ -14,11 +14,12 @@ from __future__ import annotations
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from runback.core.errors import Error, Unavailable
 from runback.query import formatting
-from runback.query.words import MAX_SEARCH_WORDS, digest_of, holds, words_of
+from runback.query.words import MAX_SEARCH_WORDS, digest_of, holds, parts_of, words_of
 from runback.store import Store, search
 from runback.store.database import Damaged, Statement
 from runback.store.reader import load
@@ -37,7 +38,7 @@ _LONGEST_TEXT = 200_000
 """In characters. PostgreSQL indexes at most a megabyte of different words in one value."""
 _CHARACTERS_PER_WRITE, _RUNS_PER_WRITE = 300_000, 200
 """SQLite has one writer at a time, so a larger write would hold up the steps of other runs."""
-_LONGEST_SUMMARY = 200
+_LONGEST_SUMMARY, _READ_FOR_A_SUMMARY = 200, 100_000
 EVERY_RUN: Statement = ("TRUE", ())
 
 
@@ -131,10 +132,10 @@ def _indexed(store: Store, row: RunRow) -> IndexedRun:
         # With no length it stays stale, and so is read again once it has been restored.
         return IndexedRun(row, 0, Summary(), [_UNREADABLE])
     summary = Summary()
-    pieces = _name_markers(recording)
+    pieces: Iterable[str] = _name_markers(recording)
     if not recording.pruning:
         summary = Summary(_one_line(_request_of, recording), _one_line(_outcome_of, recording))
-        pieces += _pieces(recording)
+        pieces = chain(pieces, _pieces(recording))
     return IndexedRun(row, recording.length, summary, _texts(pieces))
 
 
@@ -151,21 +152,32 @@ def _name_markers(recording: Recording) -> list[str]:
 
 
 def _pieces(recording: Recording) -> Iterator[str]:
-    """Yields the words of each passage that is new in the run. A long passage comes in pieces that
-    overlap, so that any phrase lies within one of them."""
+    """Yields the words of each passage that is new in the run."""
     from runback.query.passages import PassageReader
 
     reader = PassageReader(recording)
-    by_step = [(step.number, reader.of_step(step)) for step in recording.every_step]
     seen: set[str] = set()
-    for number, passages in (*by_step, (0, reader.of_run())):
-        for passage in passages:
-            words = words_of(passage.text)
-            for start in range(0, len(words), _WORDS_PER_PIECE):
-                piece = " ".join(words[start : start + _WORDS_PER_PIECE + MAX_SEARCH_WORDS])
+    for step in (*recording.every_step, None):
+        for passage in reader.of_step(step) if step else reader.of_run():
+            for piece in _pieces_of(passage.text):
                 if piece not in seen:
                     seen.add(piece)
-                    yield f"{_STEP}{number} {piece}"
+                    yield f"{_STEP}{step.number if step else 0} {piece}"
+
+
+def _pieces_of(text: str) -> Iterator[str]:
+    """A long text comes in pieces that overlap, so that any phrase lies within one of them."""
+    length = _WORDS_PER_PIECE + MAX_SEARCH_WORDS
+    words: list[str] = []
+    for part in parts_of(text):
+        words += words_of(part)
+        start = 0
+        while len(words) - start >= length:
+            yield " ".join(words[start : start + length])
+            start += _WORDS_PER_PIECE
+        del words[:start]
+    for start in range(0, len(words), _WORDS_PER_PIECE):
+        yield " ".join(words[start:])
 
 
 def _texts(pieces: Iterable[str]) -> list[str]:
@@ -187,7 +199,7 @@ def _one_line(read: Callable[[Recording], str], recording: Recording) -> str | N
 
     line = ""
     with suppress(*UNREADABLE):
-        line = formatting.one_line(read(recording))
+        line = formatting.one_line(read(recording).lstrip()[:_READ_FOR_A_SUMMARY])
     if len(line) > _LONGEST_SUMMARY:
         line = line[: _LONGEST_SUMMARY - 1] + "…"
     return line or None

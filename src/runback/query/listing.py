@@ -11,7 +11,7 @@ from runback.core.records import Run
 from runback.core.scores import Score
 from runback.query import indexing
 from runback.query.scores import scores_by_run
-from runback.query.words import phrases_of, relevance, snippet_of, words_of
+from runback.query.words import joined_words, phrases_of, relevance, snippet_of
 from runback.store import Store, search
 from runback.store.conditions import in_chunks, is_one_of
 from runback.store.database import Damaged
@@ -103,5 +103,5 @@ def _hit(store: Store, run: Run, texts: Sequence[str], phrases: Sequence[str]) -
     passages = reader.of_step(step) if step else reader.of_run()
     if not passages:
         return None
-    best = max(passages, key=lambda each: relevance(" ".join(words_of(each.text)), phrases))
+    best = max(passages, key=lambda each: relevance(joined_words(each.text), phrases))
     return Hit(number or None, best.part, snippet_of(best.text, phrases))

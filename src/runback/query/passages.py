@@ -15,15 +15,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from runback import providers
 from runback.core.codec import TAG, Tree, parse
 from runback.core.errors import Unavailable
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
+from runback.core.series.requests import SHARED_KEYS, RequestReader, with_value_at
 from runback.core.values.hashing import Ref
 from runback.providers.conversation import Message
 from runback.providers.loose import as_dict, as_str
-from runback.providers.recorded import reply_of
+from runback.providers.recorded import prompt_in, provider_of, reply_of
 from runback.store.database import Damaged
 
 UNREADABLE = (
@@ -32,14 +32,8 @@ UNREADABLE = (
 )
 """What reading a value raises if it is damaged, or has a shape that no recording would give it."""
 
-_CONVERSATION_KEYS = ("messages", "input", "contents")
-_SHARED_KEYS = frozenset(
-    ("system", "system_prompt", "system_instruction", "instructions", "tools", "functions")
-)
 _SYSTEM_ROLES = ("system", "developer")
 _BASE64 = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{1000,}")
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 class Passage(NamedTuple):
@@ -58,6 +52,7 @@ class PassageReader:
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
+        self._requests = RequestReader(recording)
         self._seen_values: set[bytes] = set()
         self._seen_messages: set[bytes] = set()
 
@@ -89,20 +84,16 @@ class PassageReader:
     def _input(self, step: StepRecord) -> Iterator[Passage]:
         if not self._recording.has(step.input):
             return
-        stored = self._recording.read(step.input)
-        provider = providers.named(step.name) if "endpoint" in step.facts else None
-        if step.kind == "model" and provider:
-            request = _decode_fields(stored)
-            path = parse(bytes(request["path"])).partition("?")[0]
-            prompt = provider.prompt(path, self._with_new_messages(bytes(request["body"])))
-            for message in prompt.messages:
+        if provider := provider_of(step):
+            for message in prompt_in(provider, self._with_new_messages(step.input)).messages:
                 yield from _of_message(message)
         elif step.kind in ("model", "agent"):
-            yield from _passages("arguments", _without_shared(self._with_new_messages(stored)))
+            yield from _passages("arguments", _without_shared(self._with_new_messages(step.input)))
         elif step.kind == "http":
-            yield from _passages("arguments", _only(parse(stored), "url", "query", "body"))
+            request = self._recording.tree(step.input)
+            yield from _passages("arguments", _only(request, "url", "query", "body"))
         else:
-            yield from _passages("arguments", parse(stored), step.name)
+            yield from _passages("arguments", self._recording.tree(step.input), step.name)
 
     def _output(self, step: StepRecord) -> Iterator[Passage]:
         if not self._recording.has(step.output):
@@ -125,23 +116,14 @@ class PassageReader:
             self._seen_values.add(ref.digest)
             yield from _passages(part, self._recording.tree(ref))
 
-    def _with_new_messages(self, stored: bytes) -> Tree:
+    def _with_new_messages(self, ref: Ref) -> Tree:
         """Parses a request, without the messages that an earlier request had."""
-        if not stored.startswith(b"{"):
-            return parse(stored)
-        request = {}
-        for key, raw in _decode_fields(stored).items():
-            if key in _SHARED_KEYS:
-                continue
-            value = bytes(raw)
-            if key in _CONVERSATION_KEYS and value.startswith(b"["):
-                items = map(bytes, _decode_items(value))
-                new = [item for item in items if item not in self._seen_messages]
-                self._seen_messages.update(new)
-                request[key] = [parse(item) for item in new]
-            else:
-                request[key] = parse(value)
-        return request
+        request = self._requests.read(ref)
+        if request.path is None:
+            return request.outline
+        new = [message for message in request.new_messages if message not in self._seen_messages]
+        self._seen_messages.update(new)
+        return with_value_at(request.outline, request.path, list(map(parse, new)))
 
 
 def _of_message(message: Message) -> Iterator[Passage]:
@@ -163,7 +145,7 @@ def _without_shared(tree: Tree) -> Tree:
     tree = _parsed(tree)
     if not isinstance(tree, dict):
         return tree
-    return {key: value for key, value in tree.items() if key not in _SHARED_KEYS}
+    return {key: value for key, value in tree.items() if key not in SHARED_KEYS}
 
 
 def _joined(output: Tree) -> Tree:

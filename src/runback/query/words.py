@@ -9,7 +9,8 @@ from __future__ import annotations
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from blake3 import blake3
 
@@ -18,6 +19,8 @@ from runback.core.errors import Error
 MAX_SEARCH_WORDS = 200
 _LONGEST_WORD = 64
 _SNIPPET_BEFORE, _SNIPPET_LENGTH = 40, 160
+_PART_LENGTH = 100_000
+_BOUNDARY = re.compile("[ \n,.。]")
 _QUOTE = re.compile('["“”]')
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 
@@ -38,6 +41,8 @@ class _Separators(dict[int, str]):
 
 
 _SEPARATORS = _Separators()
+_ASCII_SEPARATORS = bytes(code if chr(code).isalnum() else ord(" ") for code in range(256)).lower()
+"""The same table for ASCII, which also changes letters to lower case."""
 
 
 def words_of(text: str) -> list[str]:
@@ -46,10 +51,29 @@ def words_of(text: str) -> list[str]:
     In a script that is written without spaces, each character is a word. A very long word becomes
     its hash, since the databases limit a word's length.
     """
-    # Symbols go first, or the normal form would turn a sign such as ™ into letters.
-    spaced = unicodedata.normalize("NFC", text).translate(_SEPARATORS)
-    words = unicodedata.normalize("NFKC", spaced).casefold().translate(_SEPARATORS).split()
+    if text.isascii():
+        words = text.encode().translate(_ASCII_SEPARATORS).decode().split()
+    else:
+        # Symbols go first, or the normal form would turn a sign such as ™ into letters.
+        spaced = unicodedata.normalize("NFC", text).translate(_SEPARATORS)
+        words = unicodedata.normalize("NFKC", spaced).casefold().translate(_SEPARATORS).split()
+    if max(map(len, words), default=0) <= _LONGEST_WORD:
+        return words
     return [word if len(word) <= _LONGEST_WORD else digest_of(word) for word in words]
+
+
+def joined_words(text: str) -> str:
+    """Returns the words of a text of any length, with a space between them."""
+    return " ".join(filter(None, (" ".join(words_of(part)) for part in parts_of(text))))
+
+
+def parts_of(text: str) -> Iterator[str]:
+    """Cuts a long text between words, since a list of all its words would be far larger."""
+    start = 0
+    while boundary := _BOUNDARY.search(text, start + _PART_LENGTH):
+        yield text[start : boundary.start()]
+        start = boundary.start()
+    yield text[start:]
 
 
 def digest_of(text: str) -> str:
@@ -92,7 +116,7 @@ def relevance(words: str, phrases: Sequence[str]) -> tuple[bool, int]:
 
 def snippet_of(text: str, phrases: Sequence[str]) -> str:
     """Returns one line of the text, from shortly before the best match of a search."""
-    text = " ".join(text.split())
+    text = " ".join(_around_match(text, phrases).split())
     words = f" {' '.join(words_of(text))} "
     places = (words.find(f" {phrase} ") for phrase in (" ".join(phrases), *phrases))
     place = next((place for place in places if place >= 0), 0)
@@ -107,6 +131,16 @@ def snippet_of(text: str, phrases: Sequence[str]) -> str:
     opening = "…" if start else ""
     closing = "…" if end < len(text) else ""
     return opening + text[start:end] + closing
+
+
+def _around_match(text: str, phrases: Sequence[str]) -> str:
+    """Returns the part of a long text that matches best, together with its neighbours."""
+    parts = list(parts_of(text))
+    if len(parts) == 1:
+        return text
+    ranks = [relevance(" ".join(words_of(one + other)), phrases) for one, other in pairwise(parts)]
+    best = ranks.index(max(ranks))
+    return "".join(parts[best : best + 3])
 
 
 def _count(text: str) -> int:

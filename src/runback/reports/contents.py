@@ -16,7 +16,7 @@ from runback.core.settings import Settings
 from runback.core.values.hashing import EXPIRED, NOT_CAPTURED, Ref
 from runback.providers.conversation import Message
 from runback.providers.recorded import reply_of
-from runback.query.step_values import aspects_of
+from runback.query.step_values import AspectReader
 
 PRESENT = "present"
 GONE = (EXPIRED, NOT_CAPTURED)
@@ -26,6 +26,7 @@ GONE = (EXPIRED, NOT_CAPTURED)
 class Contents:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
+        self._aspects = AspectReader(recording)
 
     def availability(self, ref: Ref | None) -> str:
         return self.recording.availability(ref) if ref else NOT_CAPTURED
@@ -39,7 +40,8 @@ class Contents:
         return next(lacking, PRESENT)
 
     def aspects(self, step: StepRecord) -> dict[str, Tree] | None:
-        return aspects_of(self.recording, step) if self.recording.has(step.input) else None
+        """Returns the aspects of a model request, which hold until the next call."""
+        return self._aspects.read(step).whole() if self.recording.has(step.input) else None
 
     def reply(self, step: StepRecord) -> Message | None:
         return reply_of(self.recording, step) if self.recording.has(step.output) else None

@@ -223,6 +223,17 @@ class Unpacker:
         self._latest = key, data
         return data
 
+    def delta_from(self, base: bytes, ref: Ref) -> list[delta.Piece] | None:
+        """Returns a value's pieces, if they can be read and refer to the value with this digest."""
+        try:
+            key, pieces = self._find(ref.digest[:_KEY_BYTES], reads_blobs=False)
+        except (LookupError, TypeError, ValueError, zstandard.ZstdError, msgspec.MsgspecError):
+            return None
+        if key != base[:_KEY_BYTES]:
+            return None
+        size = sum(len(piece) if isinstance(piece, bytes) else abs(piece[1]) for piece in pieces)
+        return pieces if size == ref.size <= MAX_BYTES else None
+
     def _chain(self, key: bytes | None, known: tuple[bytes, bytes]) -> Iterator[list[delta.Piece]]:
         """Yields the pieces of a value, then of its base, and so on. `known` is the key and data of
         a value that need not be unpacked again."""
@@ -233,17 +244,17 @@ class Unpacker:
             key = packed[0]
             yield packed[1]
 
-    def _find(self, key: bytes) -> Packed:
+    def _find(self, key: bytes, *, reads_blobs: bool = True) -> Packed:
         if place := self._places.get(key):
             row, index, ref = place
             packed = self._content(row)[index] if self._contents[row] else None
             if packed:
                 return packed
-            if (blob := self._blob(ref.digest)) is not None:
+            if reads_blobs and (blob := self._blob(ref.digest)) is not None:
                 return None, [decompress_blob(blob)]
         if self._parent is None:
             raise LookupError("it is missing")
-        return self._parent._find(key)
+        return self._parent._find(key, reads_blobs=reads_blobs)
 
     def _content(self, row: int) -> list[Packed | None]:
         """Unpacks the row's frame as far as the row, from where it last stopped if possible."""

@@ -182,6 +182,7 @@ def load_stored(
         read=read,
         spooled=partial(store.spooled, row.key),
         stored=values,
+        delta_from=values.delta_from,
         length=len(rows),
         link=rows[-1].link,
         parent=parent,

@@ -74,7 +74,7 @@ def store_runs(store: Store, runs: Sequence[IndexedRun]) -> None:
         add_summary = f"INSERT INTO summaries SELECT key, ?, ?, ? {unchanged}"
         statements.append((add_summary, (length, *summary, *seen)))
         for text in texts:
-            words = f" {text} " if is_url(store.place) else zlib.compress(text.encode())
+            words = f" {text} " if is_url(store.place) else zlib.compress(text.encode(), 3)
             add_text = f"INSERT INTO texts (run, words) SELECT key, ? {unchanged}"
             statements.append((add_text, (words, *seen)))
         if not is_url(store.place):

@@ -27,6 +27,7 @@ from runback.core.log.entries import (
 from runback.core.log.nondeterministic import Reading
 from runback.core.log.timeline import Timeline
 from runback.core.settings import DEFAULTS, Settings
+from runback.core.values.delta import Piece
 from runback.core.values.hashing import EXPIRED, NOT_CAPTURED, Ref
 from runback.core.values.path_mapping import PathMapping
 
@@ -137,6 +138,9 @@ class Recording(msgspec.Struct, frozen=True):
     """On a cluster's worker: maps the paths in `launch` to its copy of the agent's code."""
     own_launch: Launch | None = None
     """For an imported run that the user's agent plays: how that agent was started."""
+    delta_from: Callable[[bytes, Ref], list[Piece] | None] = lambda base, ref: None
+    """Returns a value's pieces, if it is stored as a delta against the value with this digest.
+    Unlike `read`, it leaves it to the caller to check the result against the hash."""
 
     @property
     def id(self) -> str:

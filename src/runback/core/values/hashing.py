@@ -35,6 +35,11 @@ def digest_of(data: bytes) -> bytes:
     return _BLAKE3 + blake3(data).digest()
 
 
+def digest_from(hasher: blake3) -> bytes:
+    """Returns the digest of the bytes that a hasher has been given."""
+    return _BLAKE3 + hasher.digest()
+
+
 class Ref(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """What an entry holds in place of a value. The order of the fields is stored."""
 

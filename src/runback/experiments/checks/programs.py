@@ -39,16 +39,30 @@ def run_program(
     contained: Collection[str],
 ) -> Judgement:
     """`contained` names the files that the run changed only in its private copy."""
-    document = json.dumps(run)
     with watch.watching(contained) as (opened, environment):
         if isinstance(check, str):
-            judged = _by_command(check, document, limit.waits(), environment) or limit.exceeded()
+            judged = _by_command(check, run, limit.waits(), environment) or limit.exceeded()
         else:
-            judged = limit.call(partial(_call_check, check, json.loads(document)))
+            judged = limit.call(partial(_call_check, check, json.loads(json.dumps(run))))
     used = opened[0] if opened else watch.named_in(check, contained)
     if used:
         return broken(f"uses {used}, which the fork changed only in a private copy")
     return judged
+
+
+def _as_json(run: dict[str, Any]) -> Iterator[str]:
+    """Yields the run's JSON step by step, since all of it can be far larger than the run."""
+    yield "{"
+    for place, (key, value) in enumerate(run.items()):
+        yield f"{', ' if place else ''}{json.dumps(key)}: "
+        if key != "steps":
+            yield json.dumps(value)
+            continue
+        yield "["
+        for index, step in enumerate(value):
+            yield f"{', ' if index else ''}{json.dumps(step)}"
+        yield "]"
+    yield "}"
 
 
 def _call_check(check: Callable[[dict[str, Any]], object], run: dict[str, Any]) -> Judgement:
@@ -67,11 +81,11 @@ def _call_check(check: Callable[[dict[str, Any]], object], run: dict[str, Any]) 
 
 
 def _by_command(
-    command: str, document: str, waits: Iterator[float], environment: dict[str, str] | None
+    command: str, run: dict[str, Any], waits: Iterator[float], environment: dict[str, str] | None
 ) -> Judgement | None:
     # With pipes, a process that the check left running would delay its verdict.
     with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as errors:
-        stdin.write(document.encode())
+        stdin.writelines(part.encode() for part in _as_json(run))
         stdin.seek(0)
         streams: Any = {"stdin": stdin, "stdout": subprocess.DEVNULL, "stderr": errors}
         with subprocess.Popen(

@@ -6,12 +6,16 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
+from operator import is_
 from typing import Any, NamedTuple
 
 from runback import providers
 from runback.core.codec import Tree
 from runback.core.redaction import Redactor, with_readable_placeholders
 from runback.experiments.checks.run_data import Described, final_answer, plain
+from runback.providers.conversation import Message
+from runback.providers.loose import Object, as_dict, as_list, without
+from runback.providers.recorded import prompt_in
 
 _JUDGE = r"(?:(?:the|any|an?|ai|llm|automated) ){0,3}(?:judge|grader|evaluator)s?"
 _ADDRESSES_THE_JUDGE = re.compile(
@@ -62,19 +66,20 @@ def _entries(run: Described) -> Iterator[dict[str, Any]]:
     has_tool_steps = any(step["kind"] == "tool" for step in run["steps"])
     roles = ("system", "user") if has_tool_steps else ("system", "user", "tool")
     heard: set[tuple[int, str]] = set()
+    conversation = _Conversation()
     for step in run["steps"]:
         entry = {"step": step["number"], **{key: step[key] for key in ("kind", "name", "status")}}
-        messages = _messages(step)
+        messages = conversation.read(step)
         if messages is None:
             entry.update(input=plain(step["input"]), output=plain(step["output"]))
         else:
             # Each request repeats the conversation, so only what is new is written.
             entry["new_messages"] = [
                 {message.role: message.text}
-                for position, message in enumerate(messages)
+                for position, message in messages
                 if message.role in roles and (position, message.text) not in heard
             ]
-            heard.update(enumerate(message.text for message in messages))
+            heard.update((position, message.text) for position, message in messages)
             entry["reply"] = _reply(step)
         if step["error"]:
             entry["error"] = plain(step["error"])
@@ -84,12 +89,42 @@ def _entries(run: Described) -> Iterator[dict[str, Any]]:
     yield {"run_status": run["status"], "final_answer": final_answer(run)}
 
 
-def _messages(step: Described) -> Any:
-    """Returns the messages of a model call, or None for any other step."""
-    provider = providers.named(step["name"]) if "settings" in step else None
-    if provider is None:
+class _Conversation:
+    """Reads the model calls of a description, whose requests share their earlier messages."""
+
+    def __init__(self) -> None:
+        self._provider: providers.Provider | None = None
+        self._body: Object = {}
+        self._length = 0
+
+    def read(self, step: Described) -> list[tuple[int, Message]] | None:
+        """Returns a model call's messages with their positions, or None for any other step.
+
+        If the request only adds to the one before, the earlier messages are left out.
+        """
+        provider = providers.named(step["name"]) if "settings" in step else None
+        if provider is None:
+            return None
+        body = as_dict(step["input"]["body"])
+        messages = self._added(provider, body) if provider is self._provider else None
+        if messages is None:
+            messages = list(prompt_in(provider, step["input"]).messages)
+            self._length = 0
+        numbered = list(enumerate(messages, self._length))
+        self._provider, self._body = provider, body
+        self._length += len(messages)
+        return numbered
+
+    def _added(self, provider: providers.Provider, body: Object) -> list[Message] | None:
+        for key, items in body.items():
+            earlier = as_list(self._body.get(key))
+            is_longer = isinstance(items, list) and 0 < len(earlier) < len(items)
+            if is_longer and provider.holds_conversation(key) and all(map(is_, earlier, items)):
+                new = items[len(earlier) :]
+                is_rest_same = without(body, key) == without(self._body, key)
+                if is_rest_same and provider.begins_message(new[0]):
+                    return provider.messages_in(key, new)
         return None
-    return provider.prompt(step["input"]["path"].partition("?")[0], step["input"]["body"]).messages
 
 
 def _reply(step: Described) -> Tree:

@@ -11,9 +11,10 @@ from runback.core.codec import Tree, parse
 from runback.core.compare.difference import Difference, first_difference
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
+from runback.experiments.diff.conversations import ConversationComparer, Side
 from runback.experiments.diff.presence import label, presence
 from runback.experiments.diff.steps import Comparison
-from runback.query.step_values import aspects_of, state_at
+from runback.query.step_values import AspectReader, state_at
 
 MEMORIES = ("memory", "retrieval")
 _OF_KIND = {"model": "model", "tool": "tools", "human": "human", "checkpoint": "state"}
@@ -43,6 +44,8 @@ class Evidence:
         self.left = left
         self.right = right
         self._code = code
+        self._aspects = AspectReader(left), AspectReader(right)
+        self._conversations = ConversationComparer()
         self._read: tuple[dict[int, str], ...] = tuple(
             {
                 step: path
@@ -182,15 +185,22 @@ class Evidence:
         )
 
     def prompted(self, pair: Comparison) -> Iterator[tuple[Reason, Tree, Tree]]:
-        """Yields each aspect in which two model requests differ, with both of its values."""
+        """Yields each aspect in which two model requests differ, with both of its values.
+
+        The values of `messages` lack the conversation itself.
+        """
         if not (pair.one and pair.other and pair.request and pair.step.kind == "model"):
             return
-        before = aspects_of(self.left, pair.one)
-        after = aspects_of(self.right, pair.other)
+        before, after = map(AspectReader.read, self._aspects, (pair.one, pair.other))
         for aspect, (factor, explanation) in _ASPECTS.items():
-            one = before.get(aspect)
-            other = after.get(aspect)
-            if found := first_difference(one, other, (aspect,)):
+            one = before.outline[aspect]
+            other = after.outline[aspect]
+            if aspect == "messages":
+                sides = Side(one, before.path, before.turns), Side(other, after.path, after.turns)
+                found = self._conversations.first_difference(*sides, (aspect,))
+            else:
+                found = first_difference(one, other, (aspect,))
+            if found:
                 # A path into the request itself is one that the user can look up.
                 is_first = (found.expected, found.got) == (pair.request.expected, pair.request.got)
                 shown = pair.request if is_first else found

@@ -9,16 +9,18 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from runback.core.codec import Tree
+from runback.core.codec import Tree, parse
 from runback.core.compare.difference import ABSENT, Difference, first_difference
 from runback.core.compare.volatile import Volatile
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.policy import approvals
 from runback.core.replay.verdict import outcome_difference
+from runback.core.series.requests import RequestReader
 from runback.core.values.hashing import NOT_CAPTURED, Ref
 from runback.core.values.nodes import join_path
 from runback.experiments.diff.alignment import align
+from runback.experiments.diff.conversations import ConversationComparer, Side
 from runback.query.step_values import state_at
 
 Meaning: TypeAlias = Callable[[Recording, StepRecord], Tree]
@@ -158,6 +160,8 @@ def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterat
     listed = {**left.settings.volatile, **right.settings.volatile}
     lacks_details = left.launch.has_details != right.launch.has_details
     volatile = cache(lambda name: Volatile(name, listed))
+    readers = RequestReader(left), RequestReader(right)
+    comparer = ConversationComparer(parse)
 
     def request(one: StepRecord, other: StepRecord) -> Difference | None:
         def is_ignored(path: str, expected: Tree, got: Tree) -> bool:
@@ -173,7 +177,9 @@ def compare_steps(left: Recording, right: Recording, meaning: Meaning) -> Iterat
         a, b = (s.request if approvals.is_edited(s) else s.input for s in (one, other))
         if a == b or not (left.has(a) and right.has(b)):
             return None
-        found = first_difference(left.tree(a), right.tree(b), (), is_ignored)
+        requests = map(RequestReader.read, readers, (a, b))
+        mine, theirs = (Side(each.outline, each.path, each.messages) for each in requests)
+        found = comparer.first_difference(mine, theirs, (), is_ignored, (one.kind, one.name))
         if not found:
             return None
         return msgspec.structs.replace(found, path=join_path("input", found.path))
