@@ -85,7 +85,7 @@ def _the_demo_is_inspected_forked_compared_and_approved(page, expect, journal, w
     page.get_by_role("link", name="Runs", exact=True).click()
     expect(page.locator("body")).not_to_have_css("background-color", light)
     page.get_by_role("button", name="1 fork").click()
-    for box in page.get_by_role("checkbox").all():
+    for box in page.locator("[data-pick]").all():
         box.check()
     page.get_by_role("button", name="Compare").click()
     expect(page.get_by_text("and its fork")).to_be_visible()
