@@ -122,6 +122,7 @@ def test_a_failed_model_call_is_not_a_changed_decision(server, said):
     assert fork.model_failure["step"] == 2 and "ConnectError" in fork.model_failure["reason"]
     report = said("fork", "run", "--at", "1", "--result", '"b"')
     assert "unknown, because the model call (step 2) failed" in report
+    assert not (fork.outcome.changed or fork.outcome.is_compared) and "before" not in report
     assert "--samples" not in report and "from the recording" in report
 
 

@@ -28,6 +28,10 @@ PAGES = [
     "/compare/export?a=short&b={fork}",
     "/experiments",
     "/experiments/{cohort}",
+    "/experiments/{gate}",
+    "/experiments/{sweep}",
+    "/experiments/new/blame?run=short",
+    "/experiments/tasks/forgotten",
     "/scorecard",
     "/inbox",
     "/inbox?run=approved&step=1",
@@ -67,6 +71,26 @@ def enough(run):
     return run["outcome"]["value"] > 100
 
 
+def tipping(cents):
+    tip = runback.effect(name="tip")(lambda cents: None)
+
+    @runback.agent(name="tipping")
+    def agent():
+        try:
+            tip(cents)
+        except TimeoutError:
+            tip(cents)
+
+    return agent
+
+
+def gate_and_sweep(journal):
+    old, check = tipping(200), 'called("tip")'
+    old.with_options(id="tipped")()
+    gate = journal.gate(base=old, agent=tipping(400), check=check, name="tipping", jobs=1)
+    return gate, journal.sweep("tipped", faults="lost_answer", check=check, agent=old, jobs=1)
+
+
 def fill(journal, visitor, write):
     """Fills the store with what the pages show, and returns the names that `PAGES` needs."""
     chats.ticket(journal, "Refund my lamp.")
@@ -80,6 +104,7 @@ def fill(journal, visitor, write):
     fork = journal.fork("short", at=1, result=5)
     cohort = journal.cohort(at=1, refresh="rate", check=enough, name="total", jobs=1)
     journal.blame("short", check=enough, jobs=1, max_samples=3)
+    gate, sweep = gate_and_sweep(journal)
 
     pays.with_options(id="undone")()
     journal.rollback("undone", to=0, agent=pays)
@@ -94,7 +119,8 @@ def fill(journal, visitor, write):
     journal.note("approved", by="qa", wrong="Too much.", found="A complaint.", change="Halve it.")
 
     group = next(link for link in visitor.settled("/triage").links if "group=" in link)
-    return {"failing": failing, "fork": fork.id, "cohort": cohort.id, "group": group}
+    experiments = {"cohort": cohort.id, "gate": gate.id, "sweep": sweep.id}
+    return {"failing": failing, "fork": fork.id, "group": group, **experiments}
 
 
 def endpoint_of(app, path):

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.viewer.forms import edits_of
+from runback.viewer.edits import ForkEdits
+from runback.viewer.forms import ForkForm, edits_of
 from runback.viewer.rendering import _environment
-from runback.viewer.worker import ForkEdits
 from tests.support.server import completion
 from tests.viewer.reading import Page, Visitor
 
@@ -113,7 +113,7 @@ def test_a_fork_takes_nothing_from_the_request_but_its_one_change(visitor, journ
         ({"change": "set", "setting": "api_base", "value": '"http:\\/\\/127.0.0.1"'}, "no address"),
         ({"change": "set", "setting": "tools", "value": '[{"type": "mcp"}]'}, "no address"),
         ({"change": "result", "result": "{'mine': 1}"}, "{'mine': 1}"),
-        ({"change": "instructions", "instructions": " "}, "is empty"),
+        ({"change": "instructions", "instructions": " "}, "Nothing is changed"),
     ],
 )
 def test_a_change_that_cannot_be_made_is_refused_before_anything_runs(
@@ -136,7 +136,7 @@ def test_a_change_that_cannot_be_made_is_refused_before_anything_runs(
     ],
 )
 def test_a_form_comes_to_one_change(form, edits):
-    assert edits_of(form) == edits
+    assert edits_of(form, ForkForm([], {})) == edits
 
 
 @runback.agent

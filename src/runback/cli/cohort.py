@@ -196,6 +196,7 @@ def _fields(cohort: Cohort) -> Iterator[tuple[str, Text | str | None]]:
     yield "no control", "\n".join(no_control) or None
     shift = formatting.shift(cohort.difference)
     yield "verdict", join(word(cohort.verdict, "bold"), f": passes {shift}")
+    yield "why", cohort.reason.replace(". ", ".\n")
     yield "before", spending_in_words(cohort.before)
     yield "after", spending_in_words(cohort.after)
     yield "spent", spending_in_words(cohort.spent)

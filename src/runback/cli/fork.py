@@ -146,19 +146,23 @@ def _fields(fork: Fork) -> Iterator[tuple[str, Text | str]]:
     if fork.repeated_at:
         yield "note", _repeated(fork.at, fork.repeated_at)
     failure = fork.model_failure
-    if failure and fork.next_decision.after is None:
+
+    def unless_failed(contrast: Contrast, line: Text) -> Text:
+        if not failure or contrast.changed or contrast.is_compared:
+            return line
         cause = f", because the model call (step {failure['step']}) failed"
-        yield "next decision", join(word("unknown", "bold"), cause)
-    else:
-        yield "next decision", _contrast(fork.next_decision, formatting.decision)
+        return join(word("unknown", "bold"), cause)
+
+    decision = _contrast(fork.next_decision, formatting.decision)
+    yield "next decision", unless_failed(fork.next_decision, decision)
     if failure:
         yield "model failed", _model_failure(failure)
     if (fork.effects.before or fork.effects.after) and not fork.fault:
-        yield "effects", _effects(fork)
+        yield "effects", unless_failed(fork.effects, _effects(fork))
     if fork.conversation:
         yield "outcome", formatting.outcome(fork.outcome.after)
     else:
-        yield "outcome", _outcome(fork.outcome)
+        yield "outcome", unless_failed(fork.outcome, _outcome(fork.outcome))
     if fork.ran_contained:
         yield "ran contained", _ran_contained(fork)
     if fork.fault:
@@ -204,7 +208,7 @@ def _model_failure(failure: dict[str, Any]) -> str:
     return (
         f"step {failure['step']}: {failure['reason']}\n"
         "A fork calls the model for real. Check its address, your API key and the request, and "
-        "fork again.\nThe differences below may be due to this failure, and not to your change."
+        "fork again."
     )
 
 

@@ -9,18 +9,13 @@ from xml.etree import ElementTree
 from runback.cli import markdown
 from runback.cli.cohort import about_check, counted_reasons, spending_in_words
 from runback.cli.terminal import Terminal, text, word
-from runback.experiments.gate.results import EffectChange, GateReport, GateRow, RunDifference
+from runback.experiments.gate import wording
+from runback.experiments.gate.results import EffectChange, GateReport, GateRow
 from runback.query import formatting
 from runback.query.cost import Spending
 
 _SHOWN = 10
 _RUNS_SHOWN = 3
-_RULINGS = {
-    "allowed": "run without approval",
-    "approval": "wait for approval",
-    "denied": "be denied",
-    "fallback": "be replaced by its fallback",
-}
 
 
 def show(report: GateReport) -> None:
@@ -63,9 +58,9 @@ def as_junit(report: GateReport) -> bytes:
             ElementTree.SubElement(case, "system-out").text = _xml(message)
 
     for row in report.rows:
-        details = row.reason or "; ".join(map(in_words, row.differences))
+        details = row.reason or "; ".join(map(wording.difference, row.differences))
         add_case(row.run, _ending(report, row), f"{row.result}: {details}".removesuffix(": "))
-    for line in _unreached(report):
+    for line in wording.unreached(report):
         add_case(f"not reached: {line}", "skipped", line)
     endings = {"fail": "failure", "inconclusive": "error"}
     add_case("verdict", endings.get(report.verdict), f"{report.verdict}: {report.reason}")
@@ -98,20 +93,20 @@ def _title(report: GateReport) -> str:
 
 def _sections(report: GateReport) -> Iterator[tuple[str, Sequence[str]]]:
     effects = [_effect_change(change) for change in report.effects if change.kind != "policy"]
-    policy = list(_policy(report))
+    policy = list(wording.policy(report))
     if not (effects or policy) and report.identical + report.equivalent:
         judged = report.identical + report.equivalent + report.changed
         effects = [f"the same in {formatting.count(judged, 'run')}"]
     yield "effects", _shortened(effects)
     yield "policy", _shortened(policy)
     yield "cost", list(_cost(report.before, report.after))
-    yield "not reached", _shortened(list(_unreached(report)))
+    yield "not reached", _shortened(list(wording.unreached(report)))
     yield "runs", [_counts(report)]
     yield "unverifiable", counted_reasons(((row.run, row.reason) for row in report.rows), "--json")
     yield "check", about_check(report.checked_with, report.weakness, report.agreement)
     left = ((row.run, row.samples[0].changed.left_trace) for row in report.rows if row.samples)
     yield "left the trace", counted_reasons(left, "--json")
-    yield "control", list(_control(report))
+    yield "control", list(wording.control(report))
     if stale := sum(row.from_original_world > 0 for row in report.rows):
         runs = formatting.count(stale, "run")
         yield "caution", [f"{runs} got recorded results after an effect that differs"]
@@ -138,50 +133,11 @@ def _shortened(lines: list[str]) -> list[str]:
 
 
 def _effect_change(change: EffectChange) -> str:
-    first = RunDifference(change.kind, change.name, change.path, change.before, change.after)
     runs = ", ".join(change.runs[:_RUNS_SHOWN])
     if len(change.runs) > _RUNS_SHOWN:
         runs += f" and {len(change.runs) - _RUNS_SHOWN} more"
-    line = f"{len(change.runs)} of {formatting.count(change.of, 'run')}: {in_words(first)}"
-    if not change.is_uniform:
-        line += " in the first"
-    if change.in_control:
-        line += f", and in {change.in_control} the control differs there too"
-    return f"{line} ({runs})"
-
-
-def in_words(difference: RunDifference) -> str:
-    name, path = formatting.one_line(difference.name), formatting.one_line(difference.path)
-    match difference.kind:
-        case "changed":
-            before, after = formatting.both_sides(difference.before, difference.after)
-            return f"{name} changes {path or 'its input'} from {before} to {after}"
-        case "added":
-            return f"{formatting.call(name, difference.after)} is new"
-        case "missing":
-            return f"{formatting.call(name, difference.before)} is no longer called"
-        case "policy":
-            return f"{name} would now {_RULINGS[difference.after]}"
-        case "check":
-            return "the check passed, and now fails"
-        case "finding":
-            return f"a sweep now finds {name}: {formatting.one_line(str(difference.after))}"
-        case "files":
-            return f"the agent leaves the file {path} differently"
-        case _:
-            return f"the agent now fails: {formatting.one_line(str(difference.after))}"
-
-
-def _policy(report: GateReport) -> Iterator[str]:
-    calls = [(row.run, change) for row in report.rows for change in row.policy]
-    counts = Counter((change.name, change.after) for _, change in calls)
-    for (name, ruling), number in counts.most_common():
-        run, first = next(call for call in calls if (call[1].name, call[1].after) == (name, ruling))
-        yield (
-            f"{formatting.count(number, 'call')} of {formatting.one_line(name)} would now "
-            f"{_RULINGS[ruling]}, such as {formatting.call(name, first.input)} ({run}, step "
-            f"{first.step})"
-        )
+    share = f"{len(change.runs)} of {formatting.count(change.of, 'run')}"
+    return f"{share}: {wording.effect_change(change)} ({runs})"
 
 
 def _cost(before: Spending, after: Spending) -> Iterator[str]:
@@ -196,23 +152,6 @@ def _cost(before: Spending, after: Spending) -> Iterator[str]:
     yield f"{', '.join(parts)}, in the runs that were followed to their end"
 
 
-def _unreached(report: GateReport) -> Iterator[str]:
-    for code in report.unreached:
-        file = formatting.one_line(code.file)
-        if code.functions:
-            yield f"{file}: no run executed {', '.join(code.functions)}"
-        elif code.file.endswith(".py"):
-            yield f"{file}: no run loaded it"
-        else:
-            yield f"{file}: no run opened it"
-    if report.untested_tools:
-        tools = formatting.one_line(", ".join(report.untested_tools))
-        yield f"edited tools whose recorded results were used: {tools}"
-    for name, number in Counter(row.ends_at for row in report.rows if row.ends_at).items():
-        runs = formatting.count(number, "accepted run")
-        yield f"what follows {formatting.one_line(name)} in {runs}, where the recording ends"
-
-
 def acceptance(report: GateReport) -> Iterator[tuple[str, Sequence[str]]]:
     if report.accepted is None:
         return
@@ -220,7 +159,7 @@ def acceptance(report: GateReport) -> Iterator[tuple[str, Sequence[str]]]:
     lines = [f"{formatting.count(len(replaced), 'run')} replaced in the bundle"]
     for each in replaced:
         if each.differences:
-            lines.append(f"{each.run}: {'; '.join(map(in_words, each.differences))}")
+            lines.append(f"{each.run}: {'; '.join(map(wording.difference, each.differences))}")
     lines = _shortened(lines)
     for name, number in Counter(each.ends_at for each in replaced if each.ends_at).items():
         lines.append(
@@ -243,13 +182,3 @@ def _counts(report: GateReport) -> str:
         f"{report.unverifiable} unverifiable"
     )
     return f"{line}, {report.pending} pending" if report.pending else line
-
-
-def _control(report: GateReport) -> Iterator[str]:
-    if report.p_value is None:
-        return
-    pairs, p_value = report.pairs, max(report.p_value, 0.0001)
-    yield (
-        f"in {formatting.count(pairs['total'], 'pair')}, the change did worse than its control in "
-        f"{pairs['worse']} and better in {pairs['better']} (p at most {p_value:.2g})"
-    )

@@ -134,6 +134,8 @@ def report(sweep: Sweep, as_json: bool, *, repeat: Sequence[str] | None = ()) ->
     terminal.line(
         f"Taken to be effects: {some_of(list(sweep.effects)) if sweep.effects else 'none'}."
     )
+    if sweep.checked_with:
+        terminal.line(f"Checked with: {formatting.one_line(sweep.checked_with)}")
     if sweep.spent.model_calls:
         terminal.line(f"Spent {cohort.spending_in_words(sweep.spent)}.")
     _print_not_covered(terminal, sweep)

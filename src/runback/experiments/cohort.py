@@ -28,18 +28,17 @@ from runback.core.policy.guard_levels import weakest
 from runback.core.replay.changes import Change
 from runback.core.reports import Reportable
 from runback.core.settings import Price
-from runback.experiments import checks
+from runback.experiments import checks, cohort_verdict
 from runback.experiments.plans import Plan, read_rows
 from runback.experiments.runner import ExperimentRunner
 from runback.experiments.worker_failures import fence, has_acted
 from runback.query.cost import Spending, from_position, total
-from runback.query.intervals import Shift, paired_shift
+from runback.query.intervals import Shift
 from runback.store import Store
 from runback.store.reader import find_run, list_runs
 
 _RESULTS = {("fail", "pass"): "improved", ("pass", "fail"): "regressed"}
 _STOPPED_EARLY = "the fork stopped at a withheld effect, and the check may need what would follow"
-_VERDICTS = {"higher": "improvement", "lower": "regression", "inconclusive": "inconclusive"}
 
 
 class Row(msgspec.Struct, frozen=True):
@@ -112,6 +111,11 @@ class Cohort(Reportable, frozen=True):
         weakness: Whether the check is `too_weak`, and which alterations of effects it `missed`.
             None if no run that passed has an effect.
         agreement: For a judge, how often it `agreed` with people's scores of the same runs.
+        reason: Why the verdict is what it is, in words.
+        more_runs: If it is `inconclusive`, about how many more runs would decide at the same
+            rates. None if the change did better exactly as often as worse.
+        fewest_more_runs: If it is `inconclusive`, how many more runs could decide if all of them
+            went the same way.
     """
 
     id: str
@@ -141,6 +145,9 @@ class Cohort(Reportable, frozen=True):
     checked_with: str | None = None
     weakness: checks.Weakness | None = None
     agreement: checks.Agreement | None = None
+    reason: str = ""
+    more_runs: int | None = None
+    fewest_more_runs: int | None = None
 
     def to_csv(self) -> str:
         """Returns the rows as CSV text, with a header and one line for each run."""
@@ -173,7 +180,7 @@ def report(store: Store, plan: Plan) -> Cohort:
     judged = [row for row in rows if row.result != "unverifiable"]
     pairs = [row for row in judged if row.control != "unverifiable"]
     against = Counter(_RESULTS.get((str(row.control), str(row.changed))) for row in pairs)
-    difference = paired_shift(against["improved"], against["regressed"], len(pairs))
+    verdict = cohort_verdict.of_pairs(against["improved"], against["regressed"], len(pairs))
     noise = Counter(_RESULTS.get((str(row.recorded), str(row.control))) for row in pairs)
     is_edited = any(row.is_code_edited for row in rows)
     return Cohort(
@@ -192,8 +199,7 @@ def report(store: Store, plan: Plan) -> Cohort:
             "asked": sum(row.control_fork is not None for row in rows),
             **{name: noise[name] for name in _RESULTS.values()},
         },
-        difference=difference,
-        verdict=_VERDICTS[difference.verdict],
+        **verdict._asdict(),
         before=total(row.before for row in judged),
         after=total(row.after for row in judged),
         spent=total(each.spent for each in (*rows, plan.weakness) if each),
@@ -203,7 +209,7 @@ def report(store: Store, plan: Plan) -> Cohort:
         contained=merged(row.contained for row in rows),
         ran_contained=sum(row.ran_contained > 0 for row in rows),
         from_original_world=sum(row.from_original_world > 0 for row in rows),
-        checked_with=plan.checked_with,
+        checked_with=plan.check if isinstance(plan.check, str) else plan.checked_with,
         weakness=plan.weakness,
         agreement=checks.agreement(plan.check, store, plan.runs),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -29,8 +30,8 @@ from runback.experiments.diff.comparison import changed_files
 from runback.experiments.diff.steps import compare_outcomes, outcome_is_known
 from runback.experiments.effect_results import effect_differences, has_acted_differently
 from runback.experiments.inheritance import Part, inherit
+from runback.experiments.model_failures import model_failure
 from runback.providers.recorded import cached_reply_of, meaning_of, meaning_of_reply, reply_of
-from runback.query import formatting
 from runback.runtime.base.specs import ForkSpec, RunReport
 from runback.store import open_store
 from runback.store.reader import load
@@ -78,7 +79,7 @@ class Fork(Reportable, frozen=True):
             copy of the workspace (`scratch`).
         file_guard: What kept the agent from changing real files: `kernel`, `python` or `none`.
         contained: What the agent changed in its private copy of the files.
-        model_failure: If the fork's last model call failed: its `step`, and the `reason`.
+        model_failure: If the fork's last real model call failed: its `step`, and the `reason`.
         effect_differences: If both runs called the same effects, those that ran contained and had
             another result or other writes: the `step`, the `name`, and `before` and `after`.
         repeated_at: If step `at` only stopped to ask a person, the step of the parent at which the
@@ -260,7 +261,7 @@ def _report(
         file_guard=diagnostics.file_guard,
         contained=tuple(diagnostics.contained),
         from_original_world=tuple(original_world(child)),
-        model_failure=_model_failure(child, at),
+        model_failure=model_failure(child, at),
         repeated_at=_repeated_at(parent, at),
         conversation=diagnostics.conversation,
     )
@@ -276,18 +277,6 @@ def _repeated_at(run: Recording, at: int) -> int | None:
         if step.number > at and is_same_call and step.status != "asked":
             return step.number
     return None
-
-
-def _model_failure(run: Recording, at: int) -> dict[str, Any] | None:
-    """Describes the run's last model call, if that was made for real from `at` on and failed."""
-    last = next(reversed(model_calls(run.records)), None)
-    if last is None or last.number < at or last.status != "error" or last.origin != "live":
-        return None
-    if status := last.facts.get("http_status"):
-        reason = f"HTTP status {status}"
-    else:
-        reason = formatting.brief(run.tree_or_none(last.error))
-    return {"step": last.number, "reason": reason}
 
 
 def _withheld(child: Recording, step: StepRecord, diagnostics: RunDiagnostics) -> dict[str, Any]:
@@ -334,18 +323,27 @@ def contrasts(parent: Recording, child: Recording, at: int) -> dict[str, Any]:
         return Contrast(before, after, first_difference(by(before), by(after)) is not None, is_kept)
 
     next_decision = contrast(decisions, gist, "output" if has_models else "input")
-    if next_decision.after is None and _model_failure(child, at):
-        # The model never answered, so it made no decision that could differ.
-        next_decision = replace(next_decision, changed=False, is_compared=False)
     calls = contrast(effects, _effect_gists, "input")
     differences = () if calls.changed else effect_differences(parent, child, *effects)
     if any(map(has_acted_differently, differences)):
         calls = replace(calls, changed=True)
+    outcome = Contrast(parent.outcome, child.outcome, is_changed, is_known)
+    failure = model_failure(child, at)
+    unknown = partial(replace, changed=False, is_compared=False)
+    if failure and (next_decision.after is None or next_decision.after["step"] > failure["step"]):
+        next_decision = unknown(next_decision, after=None)
+    if failure and child.opening.branch:
+        # What a fork does for lack of an answer says nothing about its change.
+        outcome = unknown(outcome)
+        earlier = [call for call in effects[1] if call["step"] < failure["step"]]
+        recorded = effects[0][: len(earlier)]
+        if not (differences or first_difference(_effect_gists(recorded), _effect_gists(earlier))):
+            calls = unknown(calls)
     return {
         "next_decision": next_decision,
         "effects": calls,
         "effect_differences": differences,
-        "outcome": Contrast(parent.outcome, child.outcome, is_changed, is_known),
+        "outcome": outcome,
     }
 
 

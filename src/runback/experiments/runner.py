@@ -195,6 +195,9 @@ class ExperimentRunner:
         failure = _model_failure(load(self.store, made.id, parent))
         if failure and failure != _model_failure(parent or load(self.store, made.parent)):
             return Trial(made.id, made, "unverifiable", failure)
+        if made.model_failure and not failure:
+            reason = f"a model call failed: {made.model_failure['reason']}"
+            return Trial(made.id, made, "unverifiable", reason)
         if self.check is None:
             return Trial(made.id, made, "done")
         found = self.judge(made.id, made.contained)

@@ -114,7 +114,7 @@ def _with_defaults(
 
 def start_cohort(
     store: Store,
-    run_filter: RunFilter,
+    selected: RunFilter | Sequence[Run],
     options: CohortOptions,
     *,
     at: int | str | None,
@@ -128,7 +128,7 @@ def start_cohort(
     if not command:
         require_change(change)
     checks.parse(check)
-    runs = select(store, run_filter)
+    runs = select(store, selected) if isinstance(selected, RunFilter) else selected
     change, at = _with_defaults(change, at, runs, command)
     require_change(change)
     plan = Plan(

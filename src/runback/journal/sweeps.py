@@ -27,6 +27,7 @@ from runback.experiments.sweep.trials import RunSweep
 from runback.journal.transfer import export_runs
 from runback.runtime.base.clock import now
 from runback.runtime.base.configuration import find_settings
+from runback.runtime.base.redacting import redactor_for
 from runback.runtime.base.specs import new_id
 from runback.store import Store
 from runback.store.reader import find_run, load
@@ -70,6 +71,7 @@ def sweep(
         directory=os.getcwd(),
         command=command,
         kind="sweep",
+        checked_with=redactor_for().redact_text(checks.label(check)) if check else None,
     )
     return run_sweep(store, plan, sweeps, check, options, offline=offline)
 

@@ -6,13 +6,13 @@ import io
 from collections.abc import Sequence
 from contextlib import redirect_stderr
 
-from runback.cli.gate_report import in_words
 from runback.cli.terminal import Terminal, text
 from runback.cli.verdicts import explain
 from runback.core.log.diagnostics import Gap
 from runback.core.log.recording import Recording
 from runback.core.mismatch import Mismatch
 from runback.experiments.fork import Fork
+from runback.experiments.gate import wording
 from runback.experiments.gate.effects import compare_effects, ends_alike
 from runback.experiments.gate.policy import settings_for
 from runback.query import formatting
@@ -36,7 +36,7 @@ def of_rerun(fork: Fork, parent: Recording, child: Recording) -> str | None:
         return None
     lines = []
     if not fork.model_failure:
-        lines = [f"effects: {in_words(difference)}" for difference in differences]
+        lines = [f"effects: {wording.difference(difference)}" for difference in differences]
     lines.append(f"Rerun of {fork.parent}: {problem}")
     if fork.check and fork.check.get("explanation"):
         steps = ", ".join(map(str, fork.check["steps"]))

@@ -107,8 +107,13 @@ def tokens(usage: Mapping[str, Any]) -> str:
 def shift(difference: Shift) -> str:
     if difference.estimate is None:
         return "not known"
-    estimate, low, high = (100 * n for n in (difference.estimate, difference.low, difference.high))
-    return f"{estimate:+.0f} points (95% interval {low:+.0f} to {high:+.0f})"
+    estimate, low, high = map(points, (difference.estimate, difference.low, difference.high))
+    return f"{estimate} points (95% interval {low} to {high})"
+
+
+def points(share: float) -> str:
+    """Formats a difference in percentage points. One that is not zero never looks like zero."""
+    return f"{100 * share:+.1g}" if abs(share) < 0.01 else f"{100 * share:+.0f}"
 
 
 def count(number: int, noun: str) -> str:

@@ -18,6 +18,7 @@ from runback.viewer.background import Jobs
 from runback.viewer.pages import (
     comparisons,
     conversations,
+    experiment_setup,
     experiments,
     forking,
     inbox,
@@ -41,6 +42,7 @@ _PAGES = (
     runs,
     comparisons,
     conversations,
+    experiment_setup,
     experiments,
     forking,
     inbox,

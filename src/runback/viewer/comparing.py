@@ -10,9 +10,12 @@ from runback.core.records import Run, Step
 from runback.experiments.diff import comparison
 from runback.experiments.diff.steps import Diff, Row
 from runback.experiments.fork import Contrast, contrasts
-from runback.query import formatting, status
+from runback.experiments.model_failures import model_failure
+from runback.providers.recorded import meaning_of
+from runback.query import editing, formatting, status, whole_values
 from runback.query.overview import fork_changes, fork_point, stale_steps
 from runback.store import Store
+from runback.viewer.edits import COHORT_CHANGES
 
 _CONTRASTS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "next_decision": ("Next decision", formatting.decision),
@@ -30,6 +33,8 @@ class Comparison(NamedTuple):
     """What was held constant, changed and withheld, if the right run is a fork of the left."""
     contrasts: list[tuple[str, str, str, str]]
     """Each has a title, a verdict such as `changed` or `unknown`, and both sides."""
+    model_failure: dict[str, Any] | None
+    """The `step` and the `reason`, if the right run's last real model call failed."""
 
 
 def compare(left: Run, right: Run, store: Store) -> Comparison:
@@ -42,6 +47,8 @@ def compare(left: Run, right: Run, store: Store) -> Comparison:
         at = next((row.left or row.right for row in differing), None)
     else:
         fork = _fork(right, at, comparison.changed_files(one, other))
+        fork["edited"] = _edited_result(left, right, at)
+    failure = model_failure(other, at or 1)
     is_pruned = status.is_pruned(left) or status.is_pruned(right)
     found = contrasts(one, other, at or 1)
     lines = []
@@ -57,9 +64,21 @@ def compare(left: Run, right: Run, store: Store) -> Comparison:
                 before, after = ("; ".join(side) for side in zip(*sides, strict=True))
             elif name == "effects" and verdict == "unchanged":
                 verdict = "same calls"
+            elif verdict == "unknown":
+                after = "The model gave no answer." if failure else "Its content is not stored."
             lines.append((title, verdict, before, after))
     steps = {s.number: s for s in left.steps}, {s.number: s for s in right.steps}
-    return Comparison(left, right, diff, steps, fork, lines)
+    return Comparison(left, right, diff, steps, fork, lines, failure)
+
+
+def _edited_result(parent: Run, child: Run, at: int) -> whole_values.Sides | None:
+    """Returns the recorded result and the one that the fork was given instead, if it was."""
+    parts = [part for part in editing.changes_of(child) if part["change"] == "result"]
+    recording = status.recording_of(parent)
+    step = recording.step(at)
+    if not (parts and step and step.output and recording.has(step.output)):
+        return None
+    return whole_values.sides(meaning_of(recording, step), parts[0]["to"])
 
 
 def _verdict(contrast: Contrast) -> str:
@@ -71,6 +90,7 @@ def _verdict(contrast: Contrast) -> str:
 def _fork(child: Run, at: int, changed_files: Sequence[str] | None) -> dict[str, Any]:
     own = [step for step in child.steps if step.number >= at]
     changes = list(fork_changes(child))
+    kinds = {part["change"] for part in editing.changes_of(child)}
     causes = len(changes)
     if changed_files:
         if formatting.change({"change": "code", "to": None}) not in changes:
@@ -82,6 +102,7 @@ def _fork(child: Run, at: int, changed_files: Sequence[str] | None) -> dict[str,
         "served": sum(step.origin == "recorded" for step in own),
         "is_code_held": None if changed_files is None else not changed_files,
         "changes": changes,
+        "can_be_repeated": bool(kinds) and kinds <= set(COHORT_CHANGES),
         "is_confounded": causes > 1,
         "withheld": [step for step in own if step.status == "withheld"],
         "stale": stale_steps(child),

@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from runback.core.policy import containment, guard_levels
 from runback.core.scores import score_text
-from runback.query import excerpts, formatting, overview, summaries, timeline
+from runback.query import excerpts, formatting, overview, summaries, timeline, whole_values
 from runback.query.details import PARTS
 from runback.query.flags import as_flags
 from runback.query.step_values import CHANGES_SHOWN
@@ -58,7 +58,7 @@ def _environment(*, is_export: bool) -> Environment:
         loader=PackageLoader("runback.viewer"),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=_legible,
+        finalize=legible,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
@@ -72,6 +72,7 @@ def _environment(*, is_export: bool) -> Environment:
         overview=overview,
         summaries=summaries,
         timeline=timeline,
+        whole_values=whole_values,
         href=href,
         decisions=decisions,
         unused_decisions=unused_decisions,
@@ -90,7 +91,8 @@ def _environment(*, is_export: bool) -> Environment:
     return environment
 
 
-def _legible(value: object) -> object:
+def legible(value: object) -> object:
+    """Returns a value as a page shows it, with unprintable characters as escapes."""
     if isinstance(value, Markup | int | float):
         return value
     return _UNPRINTABLE.sub(

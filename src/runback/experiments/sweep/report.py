@@ -113,6 +113,7 @@ class Sweep(Reportable, frozen=True):
         estimate: Roughly what it would cost to ask the model for the cases that need it. In a dry
             run, that is taken to be every case.
         kind: Always `sweep`.
+        checked_with: The check that was used, if one was given.
     """
 
     id: str
@@ -128,6 +129,7 @@ class Sweep(Reportable, frozen=True):
     spent: Spending = Spending()
     estimate: Spending = Spending()
     kind: str = "sweep"
+    checked_with: str | None = None
 
 
 def report(plan: Plan, rows: Sequence[SweepRow]) -> Sweep:
@@ -147,6 +149,7 @@ def report(plan: Plan, rows: Sequence[SweepRow]) -> Sweep:
         forks=sum(len(row.forks) for row in rows),
         spent=total(row.spent for row in rows),
         estimate=total(row.estimate for row in rows),
+        checked_with=plan.checked_with,
     )
 
 

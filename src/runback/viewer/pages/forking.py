@@ -1,4 +1,4 @@
-"""Starts a fork from its form."""
+"""The form for a fork, and starting the fork."""
 
 from __future__ import annotations
 
@@ -7,23 +7,33 @@ from flask.typing import ResponseReturnValue
 
 from runback.core.errors import Error
 from runback.viewer import forms
-from runback.viewer.pages.common import (
-    find_run,
-    find_step,
-)
+from runback.viewer.pages.common import find_run, find_step, text_in
 from runback.viewer.pages.runs import timeline_page
 from runback.viewer.pages.tasks import start_task
 from runback.viewer.worker import TaskSpec
 
-pages = Blueprint("forking", __name__)
+pages = Blueprint("forking", __name__, url_prefix="/runs/<id:name>/steps/<int:number>/fork")
 
 
-@pages.post("/runs/<id:name>/steps/<int:number>/fork")
+@pages.get("")
+def form(name: str, number: int) -> str:
+    """Starts with the recorded values, or with the change of the fork that `like` names."""
+    run = find_run(name)
+    step = find_step(run, number)
+    like = text_in("like")
+    typed = forms.fields_of(find_run(like)) if like else {}
+    offer = forms.fork_form(step)
+    return timeline_page(run, step, offer=offer, typed=typed, source=like, error=None)
+
+
+@pages.post("")
 def fork(name: str, number: int) -> ResponseReturnValue:
     run = find_run(name)
     step = find_step(run, number)
+    offer = forms.fork_form(step)
     try:
-        return start_task(run, TaskSpec("fork", run.id, number, forms.edits_of(request.form)))
+        edits = forms.edits_of(request.form, offer)
+        return start_task(run, TaskSpec("fork", run.id, number, edits))
     except Error as error:
-        offer = forms.fork_form(step)
-        return timeline_page(run, step, offer=offer, typed=request.form, error=error), 400
+        page = timeline_page(run, step, offer=offer, typed=request.form, source="sent", error=error)
+        return page, 400

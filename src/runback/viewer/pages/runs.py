@@ -23,7 +23,7 @@ from runback.query.overview import (
     workspace_of,
 )
 from runback.query.scores import scores_of
-from runback.viewer import decisions, exporting, filters, forms, submissions
+from runback.viewer import decisions, exporting, filters, submissions
 from runback.viewer.addresses import href
 from runback.viewer.pages.common import (
     NotFound,
@@ -112,13 +112,6 @@ def show(name: str) -> str:
 def step(name: str, number: int) -> str:
     run = find_run(name)
     return timeline_page(run, find_step(run, number))
-
-
-@pages.get("/steps/<int:number>/fork")
-def fork_form(name: str, number: int) -> str:
-    run = find_run(name)
-    found = find_step(run, number)
-    return timeline_page(run, found, offer=forms.fork_form(found), typed={}, error=None)
 
 
 @pages.get(f"/steps/<int:number>/<any({', '.join(PARTS)}):part>")

@@ -22,21 +22,23 @@ pages = Blueprint("tasks", __name__)
 _SECONDS_HELD = 1.0
 
 
-def _tasks() -> Tasks:
+def known_tasks() -> Tasks:
     tasks: Tasks = current_app.extensions["tasks"]
     return tasks
 
 
 def start_task(run: Run, spec: TaskSpec) -> Response:
-    return redirect(href("tasks", _tasks().start(run, spec).id), 303)
+    return redirect(href("tasks", known_tasks().start(run, spec).id), 303)
 
 
 @pages.get("/tasks/<id>")
 def task(id: str) -> ResponseReturnValue:
-    if (found := _tasks().get(id)) is None:
+    if (found := known_tasks().get(id)) is None:
         hint = "Look for its result in the list of runs."
         raise NotFound("The viewer has been restarted, or has forgotten that task.", hint)
     spec = found.spec
+    if spec.experiment:
+        return redirect(href("experiments", "tasks", id), 303)
     result = found.wait(_SECONDS_HELD)
     if result is None:
         return render("task.html", spec=spec, result=None), {"Refresh": "1"}
