@@ -6,10 +6,10 @@ from pathlib import Path
 
 
 def timed(action: Callable[..., object], *arguments: object) -> float:
-    """Milliseconds."""
-    start = time.perf_counter()
+    """Returns milliseconds. Inside a replay, `perf_counter` would give the recording's times."""
+    start = time.clock_gettime(time.CLOCK_MONOTONIC)
     action(*arguments)
-    return (time.perf_counter() - start) * 1000
+    return (time.clock_gettime(time.CLOCK_MONOTONIC) - start) * 1000
 
 
 def peak_megabytes() -> float:
