@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,8 +32,12 @@ AGENT = """
         request = urllib.request.Request(url, body, {"content-type": "application/json"})
         reply = json.load(urllib.request.urlopen(request))["choices"][0]["message"]
         refund(int(reply["content"]))
+
+    if __name__ == "__main__":
+        desk(input())
 """
 TESTS = """
+    import os
     from shop import desk
 
     def test_replay(recorded):
@@ -49,17 +54,35 @@ TESTS = """
 
     def test_check(recorded):
         recorded.rerun("one", agent=desk, check='called("refund", {"cents": 400})')
+
+    def test_judge(recorded):
+        model = f"judge@{os.environ['MODEL']}"
+        recorded.rerun("one", agent=desk, judge="Was it right?", judge_model=model)
+
+    def test_imported(recorded):
+        recorded.rerun(store="chat.json", command=["python", "shop.py"])
 """
+REFUND = {"name": "refund", "arguments": '{"cents": 200}'}
+CONVERSATION = [
+    {"role": "user", "content": "A"},
+    {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": REFUND}]},
+    {"role": "tool", "tool_call_id": "1", "content": "done"},
+]
 
 
 @pytest.fixture
 def run_tests(server, write, journal, tmp_path, monkeypatch):
     def answer(request):
+        if request.json["model"] == "judge":
+            code = re.search(r"code is (\w+)", request.json["messages"][0]["content"])[1]
+            reply = {"answer": "no", "steps": [2], "reason": "Too much.", "code": code}
+            return completion(json.dumps(reply))
         return completion("400" if "generous" in json.dumps(request.json) else "200")
 
     server.answer = answer
     write("repo/shop.py", AGENT)
     write("repo/test_shop.py", TESTS)
+    write("repo/chat.json", json.dumps(CONVERSATION))
     monkeypatch.chdir(tmp_path / "repo")
     monkeypatch.setenv("MODEL", server.url)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
@@ -85,7 +108,9 @@ def test_a_changed_refund_fails_with_its_difference_until_it_is_accepted(run_tes
     assert "the change did worse than its control in 8" in printed
     assert f"test_rerun - Failed: effects: {difference}" in printed
     assert "test_no_base - Failed: A gate needs" in printed
-    assert "4 failed, 1 passed" in printed
+    assert f"test_imported - Failed: effects: {difference}" in printed
+    assert "judge: Too much. (steps 2)" in printed
+    assert "6 failed, 1 passed" in printed
 
     printed = run_tests("--runback-accept", "-k", "replay or gate or rerun")
     assert f"accepted: one: {difference}" in printed

@@ -95,7 +95,7 @@ def command(
         hint_text = "To test the edits that are not committed yet, add: --base HEAD"
         raise Error("A gate needs --base REF, the code before the change.", hint_text)
     with cohort.progress_bar() as progress:
-        confirm = partial(_confirm, asks=not yes, is_kept=is_kept)
+        confirm = partial(_confirm, asks=not yes, can_resume=is_kept and not accept)
         run = partial(start, confirm=confirm, progress=progress, **given)
         report = options.with_consent(run, yes=yes)
     if report_file:
@@ -125,12 +125,12 @@ def show(report: GateReport, as_json: bool) -> None:
         gate_report.show(report)
 
 
-def _confirm(report: GateReport, *, asks: bool, is_kept: bool) -> None:
+def _confirm(report: GateReport, *, asks: bool, can_resume: bool) -> None:
     if not (report.estimate and report.estimate.model_calls):
         return
     notes = Terminal(stderr=True)
     notes.line(f"Experiment {report.id}: {gate_report.estimate(report)}")
-    if is_kept:
+    if can_resume:
         notes.line(hint(f"If it is interrupted: runback gate --resume {report.id}"))
     if asks and options.can_ask() and not click.confirm("Go ahead?", default=True, err=True):
         raise Error("Nothing was spent.")

@@ -39,7 +39,7 @@ def test_a_new_wording_keeps_ids_tags_and_scores_and_then_costs_nothing(shop, jo
     assert (shop.server.received, shop.paid) == ([], [])
     accepted = opened(bundle)
     assert [(run.id, run.parent) for run in accepted.runs()] == [("two", None), ("one", None)]
-    assert set(accepted.show("one").tags) == {"queue", "accepted"}
+    assert set(accepted.show("one").tags) == {"queue", "gate_accepted"}
     [score] = accepted.scores("one")
     assert (score.value, "earlier recording" in score.reason) == (1, True)
 

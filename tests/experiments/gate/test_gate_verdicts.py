@@ -146,6 +146,7 @@ def test_a_difference_that_the_base_has_too_is_not_held_against_the_change(shop,
 def test_a_gate_that_runs_out_of_budget_is_resumed(shop, journal):
     report = shop.gate(runs=2, prompt="Hi.", options={"max_tokens": 1})
     assert (report.verdict, report.pending, shop.server.received) == ("inconclusive", 2, [])
+    assert report.reason.endswith("the budget ran out")
     resumed = journal.resume_gate("last", base=shop.agent(), agent=shop.agent("Hi."))
     assert (resumed.id, counts(resumed)) == (report.id, ("pass", 0, 2, 0, 0))
 

@@ -37,7 +37,7 @@ _ADDRESS_VARIABLE = re.compile(
 )
 CAPTURE_VERSION = 1
 """The `Launch.capture_version` of a new recording."""
-ACCEPTED = "accepted"
+ACCEPTED = "gate_accepted"
 """The tag of a run that a gate has rewritten. Its value is the day."""
 
 

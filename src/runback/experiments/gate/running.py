@@ -71,7 +71,10 @@ def run_gate(
         while is_covered and (runs := gate.undecided_runs()):
             is_covered = loop.each(gate.estimates(runs), gate.sample)
         gate.test_check()
-        return gate.report()
+        report = gate.report()
+        if report.verdict == "inconclusive" and not is_covered:
+            return replace(report, reason=f"{report.reason}, and the budget ran out")
+        return report
 
 
 def _with_change(plan: Plan, base: BaseCode, files: Sequence[str]) -> Plan:
