@@ -21,6 +21,7 @@ from runback.workspace.repository import Repository
 Tracked: TypeAlias = Mapping[str, frozenset[str]]
 """For each absolute folder, the names in it that are tracked or hold something tracked."""
 
+_NOTHING_TRACKED: Tracked = {}
 _HEADER_BYTES, _STAT_BYTES = 12, 40
 _HAS_MORE_FLAGS = 0x4000
 
@@ -29,7 +30,7 @@ def tracked_in(repository: Repository) -> Tracked:
     try:
         stamp = stamp_of(os.stat(os.path.join(repository.git_folder, "index")))
     except OSError:
-        return {}
+        return _NOTHING_TRACKED
     return _tracked(repository, stamp)
 
 

@@ -77,6 +77,14 @@ class _Names(NamedTuple):
     """The names that are reserved or excluded."""
 
 
+class _Inherited(NamedTuple):
+    """What a folder inherits from the folders above it."""
+
+    rules: Rules
+    tracked: Tracked
+    is_hidden: bool
+
+
 class ScannedFolder(NamedTuple):
     """One folder, as a scan found it."""
 
@@ -85,6 +93,7 @@ class ScannedFolder(NamedTuple):
     contents: _Contents
     tree: Tree
     digest: bytes
+    inherited: _Inherited
 
     def is_unchanged(
         self, names: list[str], selection: Selection, stamps: list[Stamp | None]
@@ -95,14 +104,6 @@ class ScannedFolder(NamedTuple):
             and self.selection is selection
             and self.contents.stamps == stamps
         )
-
-
-class _Inherited(NamedTuple):
-    """What a folder inherits from the folders above it."""
-
-    rules: Rules
-    tracked: Tracked
-    is_hidden: bool
 
 
 class Scan(NamedTuple):
@@ -155,6 +156,9 @@ class _Walk:
         last = self._known.get(path)
         if last and last.names.stamp == stamp_of(status):
             listed = last.names
+            if self._is_as_it_was(last, folder, above):
+                self.folders[path] = last
+                return last.digest
         else:
             listed = self._list(folder, status, path, last)
         names = listed.ordinary
@@ -176,9 +180,6 @@ class _Walk:
         stamps = _stamps(folder, names)
         if last and last.is_unchanged(names, selection, stamps):
             contents = last.contents
-            if not contents.folders and last.tree.rules == text and repository is None:
-                self.folders[path] = last if last.names is listed else last._replace(names=listed)
-                return last.digest
         else:
             contents = self._read_contents(
                 folder, path, selection, zip(names, stamps, strict=True), last
@@ -187,16 +188,32 @@ class _Walk:
         entries = contents.leaves
         if contents.folders:
             entries = [*entries]
+            has_same_rules = bool(last and last.selection is selection)
             for name, entry, found in contents.folders:
-                inherited = _Inherited(
-                    below(rules, name), tracked, selection.is_ignored(name, True)
-                )
+                known = self._known.get(joined(path, name)) if has_same_rules else None
+                if known and known.inherited.tracked is tracked:
+                    inherited = known.inherited
+                else:
+                    is_ignored = selection.is_ignored(name, True)
+                    inherited = _Inherited(below(rules, name), tracked, is_ignored)
                 if inner := self._folder(folder, path, inherited, name, entry, found):
                     entries.append(inner)
         tree = Tree(entries, contents.ignored, text, repository)
         digest = last.digest if last and last.tree == tree else self._additions.tree(encode(tree))
-        self.folders[path] = ScannedFolder(listed, selection, contents, tree, digest)
+        self.folders[path] = ScannedFolder(listed, selection, contents, tree, digest, above)
         return digest
+
+    def _is_as_it_was(self, last: ScannedFolder, folder: int, above: _Inherited) -> bool:
+        """Whether a folder with the same names has the same tree, judging by its stamps alone.
+
+        That can be told if it has no subfolders and no rules of its own, as most folders do not.
+        """
+        names = last.names
+        if last.inherited is not above or last.contents.folders or self._bounds.original:
+            return False
+        if names.untouchable or RULES_FILE in names.ordinary:
+            return False
+        return last.contents.stamps == _stamps(folder, names.ordinary)
 
     def _list(
         self, folder: int, status: os.stat_result, path: str, last: ScannedFolder | None
