@@ -17,6 +17,7 @@ PARTS = (
     "sdk",
     "startup",
     "workspace",
+    "conversations",
     "traces",
     "listing",
 )

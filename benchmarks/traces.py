@@ -118,10 +118,13 @@ def _alone(file: Path) -> dict[str, float]:
         start = time.perf_counter()
         runs = journal.import_(file).added
         seconds = time.perf_counter() - start
+        peak = peak_megabytes()
+        indexing = timed(lambda: journal.runs(search="parcel", limit=1))
     return {
         "runs": len(runs),
         "import, seconds": seconds,
-        "peak resident, MB": peak_megabytes(),
+        "peak resident, MB": peak,
+        "the first search, seconds": indexing / 1000,
         "json.loads, seconds": timed(_parse, file) / 1000,
     }
 

@@ -36,10 +36,10 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        from difflib import get_close_matches
-
         if cmd_name in COMMANDS:
             return _load(cmd_name)
+        from difflib import get_close_matches
+
         similar = get_close_matches(cmd_name, COMMANDS, n=1)
         if similar and not ctx.resilient_parsing:
             ctx.fail(f"No such command {cmd_name!r}. Did you mean {similar[0]}?")

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from runback.core.mismatch import Mismatch
+from typing import TYPE_CHECKING
+
 from runback.core.stored_names import stored_as
+
+if TYPE_CHECKING:
+    from runback.core.mismatch import Mismatch
 
 
 @stored_as("runback.core.errors:Error")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
 from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
 
 from runback.core.errors import Unavailable
 from runback.core.records import Run
@@ -18,8 +20,7 @@ from runback.store.database import Damaged
 from runback.store.reader import load
 
 
-@dataclass(frozen=True)
-class Hit:
+class Hit(msgspec.Struct, frozen=True):
     """The place in a run that matches a search best.
 
     Attributes:
@@ -33,8 +34,7 @@ class Hit:
     snippet: str
 
 
-@dataclass(frozen=True)
-class ListedRun:
+class ListedRun(msgspec.Struct, frozen=True):
     """A run with what a list shows of it.
 
     Attributes:

@@ -24,7 +24,6 @@ from runback.core.log.recording import Launch, Recording
 from runback.core.policy.rules import Policy
 from runback.core.redaction import Redactor, has_placeholder
 from runback.core.replay.checkpoint_skip import plan_skip
-from runback.core.replay.modes.conversation_fork import ConversationForkMode
 from runback.core.replay.modes.drift_fork import DriftForkMode
 from runback.core.replay.modes.fork import ForkMode
 from runback.core.replay.modes.imported_fork import ImportedForkMode
@@ -35,7 +34,6 @@ from runback.core.replay.modes.resume import ResumeMode
 from runback.core.replay.modes.rollback import RollbackMode
 from runback.core.settings import DEFAULTS, Settings
 from runback.core.values.hashing import Value
-from runback.providers.supplied import conversation_of
 from runback.runtime.base import environment, log, patching
 from runback.runtime.base.clock import now
 from runback.runtime.base.configuration import find_settings, project_settings, settings_file
@@ -52,9 +50,6 @@ from runback.runtime.extensions import printed_lines
 from runback.runtime.extensions.approvals.unused_rules import UnusedRulesObserver
 from runback.runtime.extensions.groups import membership
 from runback.runtime.extensions.live_reads import LiveCompareGate, SecretRefreshGate
-from runback.runtime.extensions.reached_code import ReachedCodeObserver
-from runback.runtime.extensions.resume.gates import HistoryGate, OperatorGate, SettleGate
-from runback.runtime.extensions.rollback.gate import RollbackGate
 from runback.runtime.extensions.rollback.protocol import effects_to_reach
 from runback.runtime.extensions.sandbox import ForkSandbox
 from runback.runtime.extensions.standard import add_standard_extensions
@@ -188,6 +183,8 @@ def start_again(
         if recording.workspace:
             _follow_recorded_workspace(spec, run)
     if spec.watched is not None:
+        from runback.runtime.extensions.reached_code import ReachedCodeObserver
+
         run.extensions.add_observer(ReachedCodeObserver(run, spec))
     return run
 
@@ -229,6 +226,9 @@ def _start_fork(
     opening, writer = _create_journal(spec, lease, launch, settings, redactor, None, parent)
     mode: ForkMode
     if is_conversation:
+        from runback.core.replay.modes.conversation_fork import ConversationForkMode
+        from runback.providers.supplied import conversation_of
+
         mode = ConversationForkMode(
             spec.run,
             replace(parent, own_launch=launch),
@@ -276,6 +276,8 @@ def add_replacements(
 def _start_resume(
     spec: ResumeSpec, recording: Recording, settings: Settings, lease: Lease | None
 ) -> RunContext:
+    from runback.runtime.extensions.resume.gates import HistoryGate, OperatorGate, SettleGate
+
     instrument.require_guarded(settings, recording.launch.file)
     lease = lease or _lease(spec, spec.source)
     writer = Writer.reopen(lease.store, recording)
@@ -300,6 +302,8 @@ def _start_resume(
 
 
 def _start_rollback(spec: RollbackSpec, recording: Recording, settings: Settings) -> RunContext:
+    from runback.runtime.extensions.rollback.gate import RollbackGate
+
     lease = _lease(spec, spec.source)
     mode = RollbackMode(recording, settings, effects_to_reach(recording, spec.request, settings))
     writer = None if spec.request.dry_run else Writer.reopen(lease.store, recording)

@@ -9,10 +9,9 @@ from urllib.parse import unquote
 from runback.core.errors import Error
 
 _HOST = r"(?:\[[\w:.%]+\]|[\w.%-]*)(?::\d*)?"
-_URL = re.compile(
-    r"postgres(?:ql)?://(?:(?P<user>[^:/?]*)(?::(?P<password>[^/]*))?@)?"
-    rf"(?P<rest>{_HOST}(?:,{_HOST})*(?:/[^?@\s]*)?)(?:\?(?P<query>[^@\s]*))?",
-    re.IGNORECASE,
+_URL = (
+    r"(?i)postgres(?:ql)?://(?:(?P<user>[^:/?]*)(?::(?P<password>[^/]*))?@)?"
+    rf"(?P<rest>{_HOST}(?:,{_HOST})*(?:/[^?@\s]*)?)(?:\?(?P<query>[^@\s]*))?"
 )
 _LOOKS_LIKE_URL = re.compile(r"://|^postgres(?:ql)?:|\bpassword\s*=", re.IGNORECASE)
 _SECRET = re.compile(r"password|secret|scram_\w+_key")
@@ -37,7 +36,7 @@ def is_url(given: str) -> bool:
 
 def parse(url: str) -> Address:
     """No error quotes the URL, because any part of a malformed URL may be the password."""
-    found = _URL.fullmatch(url.strip())
+    found = re.fullmatch(_URL, url.strip())
     if not found or not url.strip().isprintable():
         raise _malformed(url)
 

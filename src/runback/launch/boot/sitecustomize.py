@@ -4,6 +4,7 @@ The launcher puts this folder on PYTHONPATH. That Python may be any version, in 
 this file imports only the standard library until it has read where to find Runback.
 """
 
+import gc
 import json
 import os
 import sys
@@ -86,7 +87,14 @@ def _start(folder: str, inherited: "dict[str, str]", is_wrapped: bool) -> None:
             os.environ.update(boot["environment"])
         borrowed = [place for place in boot["packages"] if place not in sys.path]
         sys.path.extend(borrowed)
-        from runback.launch import child
+        # Loading makes many objects and hardly any garbage.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            from runback.launch import child
+        finally:
+            if was_collecting:
+                gc.enable()
 
         child.attach(folder, inherited)
         sys.path[:] = [place for place in sys.path if place not in borrowed]

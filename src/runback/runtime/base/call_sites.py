@@ -6,10 +6,9 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from types import FrameType, ModuleType
 
-_RUNBACK_FOLDER = str(Path(__file__).parents[2]) + os.sep
+_RUNBACK_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _NEVER_THE_USERS = {"runback", "pytest", "_pytest", "uvicorn", "gunicorn", "flask", "streamlit"}

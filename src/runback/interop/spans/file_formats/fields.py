@@ -188,6 +188,8 @@ def _read_integer(raw: Any) -> int:
         return 0
     if type(raw) is int:
         return raw
+    if isinstance(raw, str) and _INTEGER.fullmatch(raw):
+        return int(raw)
     if isinstance(raw, str) and NUMBER.fullmatch(raw):
         # A float would round a time in nanoseconds.
         number = Decimal(raw)
