@@ -42,6 +42,7 @@ def test_decorated_tools_that_run_outside_any_run_load_nothing_that_records():
     assert "runback.sdk.agents" in modules
     unwanted = "capture", "launch", "store", "providers", "core.codec", "core.redaction"
     assert not among(modules, *unwanted, "runtime.state")
+    assert "msgspec" not in modules
 
 
 def test_listing_runs_loads_nothing_that_reads_their_values():

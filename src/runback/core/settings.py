@@ -15,8 +15,6 @@ from urllib.parse import urlsplit
 import msgspec
 from blake3 import blake3
 
-WORKSPACE = "workspace"
-"""Given in place of an undo function: restoring the files undoes the effect."""
 LEVELS = ("full", "hashes", "metadata")
 """How much of a step is captured, from most to least."""
 

@@ -20,11 +20,10 @@ from runback.core.log.ledger import program_of
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.log.usage import model_calls
-from runback.core.log.vocabulary import REFUSED_STATUSES
+from runback.core.log.vocabulary import REFUSED_STATUSES, WORKSPACE
 from runback.core.policy import approvals
 from runback.core.policy.approvals import Approval
 from runback.core.policy.rules import PolicyDecision, grants
-from runback.core.settings import WORKSPACE
 from runback.providers.conversation import Message
 from runback.query.step_values import first_differences, state_at
 from runback.query.summaries import is_undoing

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from runback.core.errors import Error
 from runback.core.log.facts import Facts
-from runback.core.log.vocabulary import CALL_KINDS
-from runback.core.settings import WORKSPACE
+from runback.core.log.vocabulary import CALL_KINDS, WORKSPACE
 from runback.runtime.base.context import GRANT_VARIABLE
 from runback.runtime.pipeline.definitions import Definition, register_definition
 from runback.runtime.pipeline.wrappers import BegunCall, wrap

@@ -91,3 +91,6 @@ REFUSED_STATUSES: Final[tuple[StepStatus, ...]] = ("denied", "withheld")
 
 REPLACED_ORIGINS: Final[tuple[Origin, ...]] = ("override", "simulated")
 """The result did not come from the step's own function."""
+
+WORKSPACE = "workspace"
+"""Given in place of an undo function: restoring the files undoes the effect."""

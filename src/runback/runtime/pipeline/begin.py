@@ -9,10 +9,9 @@ from __future__ import annotations
 from runback.core.codec import encode
 from runback.core.log.diagnostics import Gap
 from runback.core.log.request import StepRequest
-from runback.core.log.vocabulary import MARKER_KINDS
+from runback.core.log.vocabulary import MARKER_KINDS, WORKSPACE
 from runback.core.redaction import has_placeholder
 from runback.core.replay.decision import Decision, Source, WaitFor
-from runback.core.settings import WORKSPACE
 from runback.core.values.hashing import Value
 from runback.runtime.base import call_sites
 from runback.runtime.pipeline import intents

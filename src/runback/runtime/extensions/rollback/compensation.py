@@ -13,8 +13,8 @@ from runback.core.errors import Error
 from runback.core.log.entries import StepRecord
 from runback.core.log.ledger import program_of
 from runback.core.log.recording import Recording
+from runback.core.log.vocabulary import WORKSPACE
 from runback.core.redaction import Redactor, has_placeholder
-from runback.core.settings import WORKSPACE
 from runback.core.stored_names import stored_as
 from runback.runtime.pipeline.definitions import effect_named
 from runback.runtime.pipeline.functions import UnrepeatedCall

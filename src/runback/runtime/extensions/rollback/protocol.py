@@ -27,10 +27,10 @@ from runback.core.log.leftovers import REPORTS
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import UNDER_WAY, Rollback, RollbackRequest, UndoResult
 from runback.core.log.timeline import beyond
-from runback.core.log.vocabulary import TRANSPORT_KINDS
+from runback.core.log.vocabulary import TRANSPORT_KINDS, WORKSPACE
 from runback.core.replay.failures import classify
 from runback.core.replay.modes.record import RecordMode
-from runback.core.settings import WORKSPACE, Settings
+from runback.core.settings import Settings
 from runback.runtime.base.concurrency import SYNC, Concurrency, run_sync
 from runback.runtime.base.context import entered, unrecorded
 from runback.runtime.extensions.approvals.deciders import authenticated

@@ -21,7 +21,7 @@ from runback.core.log.facts import Facts
 from runback.core.log.leftovers import has_files_left, has_unknown_outcome
 from runback.core.log.recording import Recording
 from runback.core.log.rollbacks import GROUP, Restoring, UndoResult
-from runback.core.settings import WORKSPACE
+from runback.core.log.vocabulary import WORKSPACE
 from runback.core.stored_names import name_of, stored_as
 from runback.core.values.hashing import digest_of
 from runback.runtime.base.concurrency import Concurrency, run_sync

@@ -21,8 +21,9 @@ from runback.core.log.accesses import accesses_of
 from runback.core.log.entries import StepRecord
 from runback.core.log.ledger import program_of
 from runback.core.log.recording import Recording
+from runback.core.log.vocabulary import WORKSPACE
 from runback.core.policy.containment import DATABASE_SIDE_FILES
-from runback.core.settings import WORKSPACE, Settings
+from runback.core.settings import Settings
 
 TOPIC: Final = "file writes"
 """The topic of the notes about the run's own writes.
