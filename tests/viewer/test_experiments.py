@@ -58,6 +58,16 @@ def test_whole_values_mark_every_difference_and_nothing_else():
     assert not any(kind for kind, _ in whole_values.sides(before, before).pieces[0])
 
 
+def test_a_decision_is_compared_beyond_its_start(visitor, journal, write):
+    for word in ("granted", "refused"):
+        reply = {"role": "assistant", "content": f"{'Dear customer. ' * 30}It is {word}."}
+        chat = json.dumps([{"role": "user", "content": "A refund?"}, reply])
+        journal.import_([write(f"{word}.json", chat)])
+    left, right = journal.runs()
+    decision = visitor.get(f"/compare?a={left.id}&b={right.id}").text.partition("Outcome")[0]
+    assert "It is granted" in decision and "It is refused" in decision
+
+
 @runback.agent
 def priced():
     return runback.step(name="price")(lambda: 1)()
@@ -72,7 +82,7 @@ def priced():
         ({"check": "command", "command": "touch ran"}, "Pick a check"),
         ({"check": "judge", "question": "Ok?", "judge_model": "m@http://127.0.0.1"}, "no address"),
         ({"expression": "true", "model": "m@http://127.0.0.1"}, "no address"),
-        ({"expression": "true", "at": "prize"}, "has no step “prize”"),
+        ({"expression": "true", "at": "prize"}, "no step “prize”"),
         ({"expression": "true", "budget": "nan"}, "a number above 0"),
     ],
 )

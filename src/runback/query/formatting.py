@@ -66,10 +66,10 @@ def both_sides(expected: Tree, got: Tree) -> tuple[str, str]:
     return brief(expected), brief(got)
 
 
-def call(name: str, arguments: Tree) -> str:
+def call(name: str, arguments: Tree, limit: int = 80) -> str:
     if not isinstance(arguments, dict) or TAG in arguments:
         return f"{name}({brief(arguments)})"
-    listed = (f"{one_line(key)}={brief(value, 80)}" for key, value in arguments.items())
+    listed = (f"{one_line(key)}={brief(value, limit)}" for key, value in arguments.items())
     return f"{one_line(name)}({', '.join(listed)})"
 
 

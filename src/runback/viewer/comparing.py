@@ -17,6 +17,7 @@ from runback.query.overview import fork_changes, fork_point, stale_steps
 from runback.store import Store
 from runback.viewer.edits import COHORT_CHANGES
 
+_LONGEST = 20_000
 _CONTRASTS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "next_decision": ("Next decision", formatting.decision),
     "effects": ("Effects", formatting.effects),
@@ -64,6 +65,8 @@ def compare(left: Run, right: Run, store: Store) -> Comparison:
                 before, after = ("; ".join(side) for side in zip(*sides, strict=True))
             elif name == "effects" and verdict == "unchanged":
                 verdict = "same calls"
+            elif name == "next_decision" and verdict == "changed":
+                before, after = _in_full(contrast.before), _in_full(contrast.after)
             elif verdict == "unknown":
                 after = "The model gave no answer." if failure else "Its content is not stored."
             lines.append((title, verdict, before, after))
@@ -79,6 +82,17 @@ def _edited_result(parent: Run, child: Run, at: int) -> whole_values.Sides | Non
     if not (parts and step and step.output and recording.has(step.output)):
         return None
     return whole_values.sides(meaning_of(recording, step), parts[0]["to"])
+
+
+def _in_full(decision: Any) -> str:
+    """Words a decision without shortening it, since the difference may lie far into it."""
+    if not decision or "tool_calls" not in decision:
+        return formatting.decision(decision)
+    calls = [
+        formatting.call(each["name"], each["arguments"], _LONGEST)
+        for each in decision["tool_calls"]
+    ]
+    return ", ".join(calls) or f'"{decision["text"]}"'
 
 
 def _verdict(contrast: Contrast) -> str:

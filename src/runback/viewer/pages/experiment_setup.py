@@ -183,7 +183,7 @@ def _lacks_step(run: Run, at: str) -> str | None:
     except Damaged:
         raise
     except Error:
-        return f"This run has no step “{at}”."
+        return f"There is no step “{at}”."
     return None
 
 
