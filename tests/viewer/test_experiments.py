@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import runback
-from runback.query import editing, whole_values
+from runback.query import editing
+from runback.viewer import whole_values
 from runback.viewer.edits import ForkEdits
 from runback.viewer.forms import ForkForm, edits_of
 from tests.viewer import examples

@@ -12,9 +12,10 @@ from runback.experiments.diff.steps import Diff, Row
 from runback.experiments.fork import Contrast, contrasts
 from runback.experiments.model_failures import model_failure
 from runback.providers.recorded import meaning_of
-from runback.query import editing, formatting, status, whole_values
+from runback.query import editing, formatting, status
 from runback.query.overview import fork_changes, fork_point, stale_steps
 from runback.store import Store
+from runback.viewer import whole_values
 from runback.viewer.edits import COHORT_CHANGES
 
 _LONGEST = 20_000

@@ -13,14 +13,14 @@ from markupsafe import Markup
 
 from runback.core.policy import containment, guard_levels
 from runback.core.scores import score_text
-from runback.query import excerpts, formatting, overview, summaries, timeline, whole_values
+from runback.query import excerpts, formatting, overview, summaries, timeline
 from runback.query.details import PARTS
 from runback.query.flags import as_flags
 from runback.query.step_values import CHANGES_SHOWN
 from runback.recovery.preview import unused_decisions
 from runback.reports import next_steps
 from runback.reports.claims.report import CAVEAT, what_was_checked
-from runback.viewer import decisions
+from runback.viewer import decisions, whole_values
 from runback.viewer.access import current_user
 from runback.viewer.addresses import href
 from runback.viewer.submissions import Draft
