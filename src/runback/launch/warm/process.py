@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from runback.launch import forking, handoff, launcher
 from runback.launch.warm.server import READY, Setup
+from runback.runtime.base import log
 from runback.runtime.base.environment import runback_import_paths
 
 _PROGRAM = os.path.join(handoff.BOOT_FOLDER, "runback_warm.py")
@@ -57,6 +58,8 @@ class WarmProcess:
                 safe = self._serve(setup)
                 if not safe.isdigit():
                     break
+                names = [each.name for each in setup.plan.imports[int(safe) :]]
+                log.debug("%d modules cannot be preloaded, from %s on", len(names), names[:1])
                 plan = replace(setup.plan, imports=setup.plan.imports[: int(safe)])
                 setup = replace(setup, plan=plan)
         except OSError:
