@@ -168,6 +168,14 @@ def test_an_import_that_cannot_be_shared_is_left_to_each_run(write, library, rec
     assert heavy != pid == odd
 
 
+def test_a_library_that_has_no_bytecode_yet_is_preloaded(write, record, warm, monkeypatch):
+    write("agent.py", WHO)
+    run = record("agent.py")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE")
+    pid, loader = [printed(warm, run) for _ in range(2)][1]
+    assert pid != loader
+
+
 def test_warming_reaches_nothing(write, library, record, warm, server):
     port = int(server.url.rpartition(":")[2].partition("/")[0])
     library("odd", "")

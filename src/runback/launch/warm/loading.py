@@ -199,7 +199,9 @@ class Loader:
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if not self._batch or not (event in _TRACES or event in _READS):
             return
-        if sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+        # Python reads sources and writes bytecode through the file functions that Runback wraps.
+        caller = next(call_sites.frames(), None)
+        if caller and caller.f_code.co_filename.startswith("<frozen importlib"):
             return
         if event in _TRACES or (event == "open" and args[2] & _WRITES):
             self._refuse()
