@@ -80,8 +80,6 @@ def ours(load: Load, shape: str, folder: Path, *, effects: bool = False) -> Figu
     # A run is indexed when it is first searched.
     journal.listing(search="refund")
     figures["index"] = disk_bytes(folder / "journal.db") - figures["disk"]
-    middle = load.steps // 4 * 2
-    figures["fork"] = timed(lambda: journal.fork("r", at=middle, result=STOP, agent=agent))
     return figures
 
 

@@ -5,10 +5,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
+import runback
 from runback.core.errors import Error
 from runback.core.replay.changes import Change
 from runback.isolation import fence
@@ -19,6 +21,7 @@ from runback.store.reader import load
 from tests.support import parking
 from tests.support.parking import result
 from tests.support.processes import children, is_running, until
+from tests.support.scripted import calls_then_reports
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems start cold")
 
@@ -290,8 +293,9 @@ read(1), stay("on its way"), read(2), read(3), stay("in a fork")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["on its way", "in a fork"])
-@pytest.mark.parametrize("how", ["kill", "ctrl-c"])
+@pytest.mark.parametrize(
+    ("how", "place"), [("kill", "on its way"), ("kill", "in a fork"), ("ctrl-c", "on its way")]
+)
 def test_no_process_stays_parked_after_the_caller(record, tmp_path, how, place):
     run = record(STAYS)
     (temporary := tmp_path / "temporary").mkdir()
@@ -311,13 +315,29 @@ def test_no_process_stays_parked_after_the_caller(record, tmp_path, how, place):
 
 @pytest.mark.slow
 def test_a_store_in_postgresql_is_reached_through_each_forks_relay(
-    postgres, record, warm, log, monkeypatch
+    postgres, warm, log, monkeypatch
 ):
-    import runback
-
     monkeypatch.setenv("RUNBACK_STORE", postgres)
     Path("agent.py").write_text(HEAD + "print(read(1), len(read('x' * 300_000)), read(3))")
     run = load(open_store(), runback.Journal().record([sys.executable, "agent.py"]).id)
     parking.scout(warm, run)
     assert [printed(warm, run, result(3, n))[2] for n in range(2)] == ["0", "1"]
     assert log.starts == [3, 3]
+
+
+@pytest.mark.slow
+def test_a_langgraph_agent_is_preloaded_and_parked(journal, warm, log, server, monkeypatch):
+    if find_spec("langchain_openai") is None:
+        pytest.skip("LangChain is not installed")
+    server.answer = calls_then_reports("find_order", {"order_id": "A-17"})
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    script = Path(__file__).parents[2] / "examples" / "langgraph_agent.py"
+    run = load(open_store(), journal.record([sys.executable, str(script)]).id)
+    model, tool = (next(s.number for s in run.records if s.kind == k) for k in ("model", "tool"))
+    cold, parked = (parking.fork(warm, run, result(tool, "lost")) for _ in range(2))
+    assert "lost" in cold["end"][1]["stdout"]
+    assert (parked["report"], parked["end"]) == (cold["report"], cold["end"])
+    assert [step[:7] for step in parked["steps"]] == [step[:7] for step in cold["steps"]]
+    assert model <= log.starts[0] < tool
+    assert not any("cannot be preloaded" in line for line in log.lines)

@@ -176,6 +176,25 @@ def test_a_library_that_has_no_bytecode_yet_is_preloaded(write, record, warm, mo
     assert pid != loader
 
 
+@pytest.mark.slow
+def test_what_python_does_as_it_exits_is_kept(write, record, warm):
+    write("farewell.py", "class Farewell:\n    def __del__(self): print('bye')\nkept = Farewell()")
+    steps = "import runback, sys\nvalue = runback.step(lambda: 0)()\n"
+    unclosed = "if value == 1: log = open('log', 'w'); log.write('flushed')\n"
+    write("agent.py", f"{steps}{unclosed}if value == 2: import farewell\nsys.exit(value + 256)")
+    run = record("agent.py")
+
+    def fork(value, **options):
+        change = Change(at=1, result=b"%d" % value, **options)
+        return again(warm, run, run=new_id(), change=change).outcome
+
+    fork(0)
+    assert fork(2) == {"exit_code": 2, "stdout": "bye\n"}
+    assert fork(3) == {"exit_code": 3, "stdout": ""}
+    fork(1, allow_effects=True)
+    assert Path("log").read_text() == "flushed"
+
+
 def test_warming_reaches_nothing(write, library, record, warm, server):
     port = int(server.url.rpartition(":")[2].partition("/")[0])
     library("odd", "")

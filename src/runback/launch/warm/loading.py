@@ -54,9 +54,11 @@ _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 class Loader:
-    def __init__(self, plan: Plan, give_up: Callable[[int], NoReturn], *, is_moved: bool) -> None:
-        """`give_up` is told how many of the plan's imports were safe. It ends the process, because
-        a library could swallow an exception."""
+    def __init__(
+        self, plan: Plan, give_up: Callable[[int, str], NoReturn], *, is_moved: bool
+    ) -> None:
+        """`give_up` is told how many of the plan's imports were safe, and why the next is not. It
+        ends the process, because a library could swallow an exception."""
         self._plan, self._give_up, self._is_moved = plan, give_up, is_moved
         self._directory = os.path.join(os.getcwd(), "")
         self._position = 0
@@ -72,7 +74,7 @@ class Loader:
                 if wanted.name not in sys.modules:
                     batches.append(self._import(wanted))
                 if file_of(sys.modules.get(wanted.name)) != wanted.file:
-                    self._refuse()
+                    self._refuse("it comes from another file than in the first run")
         return batches
 
     def _import(self, wanted: Import) -> Batch:
@@ -81,8 +83,8 @@ class Loader:
         batch = self._batch = Batch(wanted.name)
         try:
             importlib.import_module(wanted.name)
-        except BaseException:
-            self._refuse()
+        except BaseException as error:
+            self._refuse(f"it raises {type(error).__name__}")
         self._batch = None
         batch.take([name for name in sys.modules if name not in known])
         self._draw_again(batch)
@@ -94,20 +96,23 @@ class Loader:
         ):
             # Native code reads the environment unseen.
             read.add(ENVIRONMENT)
-        if _state() != before or read & wanted.edited or (self._is_moved and DIRECTORY in read):
-            self._refuse()
+        if _state() != before:
+            self._refuse("it prints, or changes the threads, open files, streams or search path")
+        if read & wanted.edited or (self._is_moved and DIRECTORY in read):
+            self._refuse("it depends on a variable or a folder that the agent changes first")
         batch.facts = {name: fact(name) for name in tuple(read)}
         return batch
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, reason: str, *_: object) -> NoReturn:
         self._batch = None
-        self._give_up(self._position)
+        self._give_up(self._position, reason)
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
         variables = type(os.environ)
         argv, sys.argv = sys.argv, _Arguments(sys.argv)
-        _Arguments.on_read = lambda: self._batch and self._refuse()
+        _Arguments.on_read = lambda: self._batch and self._refuse("it reads sys.argv")
+        no_thread = partial(self._refuse, "it starts a thread")
         sys.addaudithook(self._audit)
         sys.meta_path.insert(0, self)
         with ExitStack() as undo:
@@ -119,7 +124,7 @@ class Loader:
                 (random, "_urandom", self._draw),
                 (random.Random, "seed", self._seed),
                 (atexit, "register", self._at_exit),
-                *((owner, name, self._refuse) for owner, name in _UNAUDITED),
+                *((owner, name, no_thread) for owner, name in _UNAUDITED),
             ):
                 undo.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, self._while_importing(getattr(owner, name), around))
@@ -164,7 +169,7 @@ class Loader:
             names, drawn = self._drawn.pop()
             holders = [name for name, value in names.items() if value is drawn]
             if not holders:
-                self._refuse()
+                self._refuse("it keeps a random value")
             batch.reseeds.append(partial(_redraw, names, holders, len(drawn)))
 
     def _count_again(self, batch: Batch, before: tuple[Any, ...]) -> None:
@@ -174,7 +179,7 @@ class Loader:
         twin.setstate(before)
         unused = repr(itertools.count(twin.getrandbits(_BITS)))
         if twin.getstate() != random.getstate() or repr(names.get(_COUNTER)) != unused:
-            self._refuse()
+            self._refuse("it draws from `random`")
         batch.reseeds.append(partial(_recount, names))
         batch.draws = True
 
@@ -194,7 +199,7 @@ class Loader:
         if self._batch and path is None:
             self._batch.sought.add(name)
             if name in self._plan.own:
-                self._refuse()
+                self._refuse(f"it imports {name}, which is the agent's own")
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if not self._batch or not (event in _TRACES or event in _READS):
@@ -204,13 +209,13 @@ class Loader:
         if caller and caller.f_code.co_filename.startswith("<frozen importlib"):
             return
         if event in _TRACES or (event == "open" and args[2] & _WRITES):
-            self._refuse()
+            self._refuse(f"it calls {event}")
         if not isinstance(args[0], int):
             path = os.path.join(self._directory, os.fsdecode(args[0] or "."))
             is_local = os.path.normpath(path).startswith(self._directory)
             # The agent may change its own files. Its folder is listed in any search for packages.
             if event == "open" and is_local and call_sites.is_users(path):
-                self._refuse()
+                self._refuse("it reads one of the agent's files")
             if event != "open" and not os.path.isabs(args[0] or "."):
                 self._read.add(DIRECTORY)
 

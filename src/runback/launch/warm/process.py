@@ -55,11 +55,11 @@ class WarmProcess:
         setup = self._setup
         try:
             for _ in range(_TRIES):
-                safe = self._serve(setup)
+                safe, _, reason = self._serve(setup).decode().partition(" ")
                 if not safe.isdigit():
                     break
-                names = [each.name for each in setup.plan.imports[int(safe) :]]
-                log.debug("%d modules cannot be preloaded, from %s on", len(names), names[:1])
+                for stopped in setup.plan.imports[int(safe) :][:1]:
+                    log.debug("%s cannot be preloaded: %s", stopped.name, reason)
                 plan = replace(setup.plan, imports=setup.plan.imports[: int(safe)])
                 setup = replace(setup, plan=plan)
         except OSError:

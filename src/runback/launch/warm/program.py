@@ -15,7 +15,7 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType, TracebackType
 
 from runback.core.errors import Stop
-from runback.runtime.base import environment
+from runback.runtime.base import context, environment
 from runback.runtime.base.call_sites import is_users
 from runback.runtime.base.commands import PythonCommand, read_arguments
 
@@ -86,11 +86,12 @@ def note_end(error: BaseException | None) -> None:
 
 
 def exit_without_teardown() -> None:
-    """Ends the process now, unless the agent has a `__del__` that may have something to do.
+    """Ends the process now, unless the agent has a `__del__`, or may have real files to flush.
 
     Python would take every object apart, and so copy every page that the process still shares.
     """
-    if _exit_status is None:
+    task = context.process_task
+    if _exit_status is None or task is None or task.run.mode.allows_effects:
         return
     for name in environment.sources():
         values = list(getattr(sys.modules.get(name), "__dict__", {}).values())

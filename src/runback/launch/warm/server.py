@@ -18,13 +18,16 @@ import msgspec
 
 from runback.capture.functions import search
 from runback.capture.guard import reruns
+from runback.core.settings import DEFAULTS
 from runback.isolation import network_namespace
 from runback.launch import child, forking, handoff
 from runback.launch.warm import program
 from runback.launch.warm.loading import Loader
 from runback.launch.warm.scouting import Plan
 from runback.launch.warm.shelf import Shelf
+from runback.providers.reads import is_known_read
 from runback.runtime.base.context import unrecorded
+from runback.runtime.base.redacting import redactor_for
 from runback.sdk.bootstrap import install_hooks
 
 READY, REQUEST = b"ready", "request"
@@ -46,7 +49,7 @@ def serve(descriptor: int, errors: int, file: str, borrowed: list[str]) -> Calla
         os._exit(0)
     shelf = _load(setup, borrowed, partial(_give_up, control))
     if is_cut_off and network_namespace.attempts():
-        _give_up(control, 0)
+        _give_up(control, 0, "an import tries to reach the network")
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
     os.dup2(errors, 2)
@@ -59,14 +62,13 @@ def serve(descriptor: int, errors: int, file: str, borrowed: list[str]) -> Calla
     return _become(forking.serve(control, READY), shelf, borrowed)
 
 
-def _give_up(control: socket.socket, safe: int) -> NoReturn:
-    forking.send(control, b"%d" % safe)
+def _give_up(control: socket.socket, safe: int, reason: str) -> NoReturn:
+    forking.send(control, f"{safe} {reason}".encode(errors="replace"))
     os._exit(0)
 
 
-def _load(setup: Setup, borrowed: list[str], give_up: Callable[[int], NoReturn]) -> Shelf:
-    # SDKs ask this at their first request. It starts a process, and then remembers the answer.
-    platform.platform()
+def _load(setup: Setup, borrowed: list[str], give_up: Callable[[int, str], NoReturn]) -> Shelf:
+    _fill_caches()
     install_hooks()
     reruns.install()
     for name in setup.plan.base:
@@ -74,6 +76,15 @@ def _load(setup: Setup, borrowed: list[str], give_up: Callable[[int], NoReturn])
             importlib.import_module(name)
     sys.path[:] = [place for place in sys.path if place not in borrowed]
     return Shelf(Loader(setup.plan, give_up, is_moved=setup.is_moved).load())
+
+
+def _fill_caches() -> None:
+    """Does once what nearly every run would do for itself."""
+    # SDKs ask this at their first request, and it starts a process.
+    platform.platform()
+    # These compile large patterns.
+    redactor_for(DEFAULTS).redact_text(__doc__ or "")
+    is_known_read("/", {})
 
 
 def _become(job: forking.Job, shelf: Shelf, borrowed: list[str]) -> Callable[[], object]:
