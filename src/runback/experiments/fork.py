@@ -144,7 +144,7 @@ def fork(
         diagnostics.gaps[:0] = _refusals(child, change.at, diagnostics)
     report = _report(parent, child, change, diagnostics, _missed(child, change.at, lost))
     if must_apply and not diagnostics.mismatch and not (diagnostics.stopped and diagnostics.gaps):
-        _require_applied(parent, report)
+        _require_applied(parent, child, report)
     return report
 
 
@@ -173,9 +173,20 @@ def _missing_credentials(parent: Recording) -> list[Gap]:
     return [Gap(None, None, reason)]
 
 
-def _require_applied(parent: Recording, report: Fork) -> None:
+def _asks_anew(parent: Recording, child: Recording, at: int) -> bool:
+    """Whether the fork left the recording with a new request, as after an edit to a prompt file."""
+    own = (step for step in child.records if step.number >= at and step.origin != "recorded")
+    first = next((step for step in own if step.kind != "agent"), None)
+    if first is None:
+        return False
+    return all(step.request.digest != first.request.digest for step in parent.records)
+
+
+def _require_applied(parent: Recording, child: Recording, report: Fork) -> None:
+    is_other_code = (
+        report.changed_files or report.conversation or _asks_anew(parent, child, report.at)
+    )
     for part in report.changed:
-        is_other_code = report.changed_files or report.conversation
         if (
             part["steps"]
             or part["change"] == "fresh"

@@ -187,3 +187,11 @@ def test_erasing_a_run_removes_what_the_gate_quoted_from_it(shop, journal):
     report = shop.gate(factor=2)
     journal.erase(report.rows[0].run)
     assert journal.experiment("last").rows == report.rows[1:]
+
+
+def test_a_fork_of_the_code_takes_a_new_prompt_from_outside_the_source(shop, journal):
+    shop.agent()()
+    with pytest.raises(runback.Error, match="the code is as it was"):
+        journal.fork("last", at=1, code=True, agent=shop.agent())
+    fork = journal.fork("last", at=1, code=True, agent=shop.agent("Be generous."))
+    assert fork.effects.after[-1]["input"]["cents"] == 400
