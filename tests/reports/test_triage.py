@@ -76,6 +76,28 @@ def test_a_behaviour_needs_enough_runs(journal, size, title):
     assert counts(journal.triage()) == [(title, size, 0)]
 
 
+@pytest.mark.parametrize("has_errors", [True, False])
+def test_giving_up_is_a_finding_only_if_it_follows_no_fault(journal, has_errors):
+    tools = ["get_ticket", "get_notes"] * 4
+    result = "Error: locked" if has_errors else "open"
+    sorry = says("Sorry, I could not do that.")
+    failing = [conversation(calls(tool, {}, result), sorry) for tool in tools]
+    passing = [conversation(calls(tool, {}, "open"), END) for tool in tools]
+    add_runs(journal, *[(n, int(n >= 8), each) for n, each in enumerate(failing + passing)])
+    kinds = [group.kind for group in journal.triage().groups]
+    assert kinds == (["tool_error", "tool_error"] if has_errors else ["give_up"])
+
+
+@pytest.mark.parametrize(("faulty", "expected"), [(6, [(6, 1)]), (1, [])])
+def test_one_passing_run_does_not_hide_a_fault_of_many_runs_with_no_score(
+    journal, faulty, expected
+):
+    passing = [(n, 1, conversation(LOOK if n else SLOW, END)) for n in range(6)]
+    others = [(6 + n, None, conversation(SLOW if n < faulty else LOOK, END)) for n in range(6)]
+    add_runs(journal, *passing, *others)
+    assert [(group.unscored, group.passing) for group in journal.triage().groups] == expected
+
+
 def test_the_tools_of_an_agent_that_fails_more_often_are_no_finding(journal):
     hard = conversation(calls("guess", {}), END, system="You solve riddles.")
     runs = [(n, int(n == 0), hard) for n in range(10)]
@@ -87,8 +109,8 @@ def test_the_tools_of_an_agent_that_fails_more_often_are_no_finding(journal):
     ("messages", "title", "step"),
     [
         (assigns("sales"), "Calls assign_ticket with other arguments", 3),
-        (conversation(calls("delete_ticket", {}), END), "Makes a call of delete_ticket", 1),
-        (conversation(LOOK, END), "Omits a call of assign_ticket", 3),
+        (conversation(calls("delete_ticket", {}), END), "Calls delete_ticket where passing", 1),
+        (conversation(LOOK, END), "Does not call assign_ticket", 3),
         (conversation(calls("assign_ticket", {"team": "billing"}), LOOK, END), "Unexplained", 1),
     ],
 )

@@ -72,8 +72,19 @@ def test_a_detector_tells_a_faulty_run_from_a_sound_one(journal, kind, step, fau
 
 
 @pytest.mark.parametrize(
+    ("said", "expected"),
+    [("I have closed the ticket.", {"claim": 3}), ("I have closed my reply with a summary.", {})],
+)
+def test_claiming_what_only_an_uncalled_tool_does_is_a_fault(journal, said, expected):
+    tools = [*TOOLS, {"type": "function", "function": {"name": "close_ticket"}}]
+    imported(journal, {"tools": tools, "messages": conversation(LOOK, says(said))})
+    assert found(journal) == expected
+
+
+@pytest.mark.parametrize(
     ("result", "message"),
     [
+        ({"status_code": 404, "body": "Not Found"}, "Not Found"),
         ("Error: no seats", "Error: no seats"),
         ("KeyError: 'a'", "KeyError: 'a'"),
         ("Traceback (most recent call last):\n  File\nOSError: full", "OSError: full"),

@@ -42,13 +42,13 @@ def invalid_arguments(transcript: Transcript) -> Iterator[Signal]:
     for turn in transcript.turns:
         if turn.calls and turn.tools is not tools:
             tools = turn.tools
-            schemas = _schemas(tools)
+            schemas = schemas_in(tools)
         if rereads >= _MAX_REREADS or not any(_problem(call, schemas) for call in turn.calls):
             continue
         # The tools may have changed between this request and the later one that stood in for it.
         rereads += 1
         prompt = prompt_of(transcript.recording, turn.record)
-        own = _schemas(prompt.tools) if prompt else {}
+        own = schemas_in(prompt.tools) if prompt else {}
         for call in turn.calls:
             if problem := _problem(call, own):
                 yield Signal("invalid_arguments", problem[0], turn.step, problem[1], 0.5)
@@ -83,7 +83,7 @@ def _problem(call: Call, schemas: Schemas) -> tuple[str, str] | None:
     return None
 
 
-def _schemas(tools: Any, depth: int = 0) -> Schemas:
+def schemas_in(tools: Any, depth: int = 0) -> Schemas:
     """Finds each tool's name and schema, however the provider nests them."""
     if isinstance(tools, dict) and isinstance(tools.get("name"), str) and "tools" not in tools:
         schema = parameters_of(tools) or tools.get("parametersJsonSchema") or {}
@@ -92,7 +92,7 @@ def _schemas(tools: Any, depth: int = 0) -> Schemas:
     found: Schemas = {}
     if depth < _MAX_DEPTH and isinstance(tools, dict | list | tuple):
         for part in tools.values() if isinstance(tools, dict) else tools:
-            found |= _schemas(part, depth + 1)
+            found |= schemas_in(part, depth + 1)
     return found
 
 

@@ -31,7 +31,10 @@ _SHORT_ERROR_TEXT = re.compile(
     r"(?:invalid|unknown tool)\b.{0,120}$|.{0,80}\b(?:not found|timed out|does not exist)\W*$", re.I
 )
 _TRACEBACK = "Traceback (most recent call last)"
-_MESSAGE_KEYS = ("message", "detail", "reason", "stderr", "content", "text", "output", "code")
+_MESSAGE_KEYS = (
+    *("message", "msg", "detail", "reason", "stderr"),
+    *("content", "text", "output", "body", "code"),
+)
 _EXIT_KEYS = ("exit_code", "exitCode", "returncode")
 _VARYING = re.compile(
     r"""(?<!\w)'[^']*'(?!\w)|"[^"]*"|`[^`]*`|\S*[/@]\S+|[#$]?\b[\w.:-]*\d(?:[\w.:-]*\w)?"""

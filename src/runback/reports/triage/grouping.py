@@ -3,7 +3,7 @@
 Runs are compared only within one agent. Otherwise every tool of an agent that fails often would
 look like a cause. With many patterns some differ by chance, so a behaviour has to pass a test at
 a level that is divided among all behaviours. A fault needs less evidence, since it is worth fixing
-in any case.
+in any case. A behaviour that follows a fault, such as an apology after an error, is its symptom.
 """
 
 from __future__ import annotations
@@ -18,14 +18,15 @@ from typing import NamedTuple
 from runback.reports.triage.ranking import rank, shares_among
 from runback.reports.triage.report import UNEXPLAINED, Example, Group
 from runback.reports.triage.signals import Signal
-from runback.reports.triage.summary import Summary
+from runback.reports.triage.summary import Summary, Verdict
 
 _LEVEL = 0.05
 _FAULT_LEVEL = 0.1
 _MIN_RATIO = 1.5
 """How many times as common a pattern has to be in failing runs."""
 _OVERLAP = 0.8
-"""A behaviour is dropped if this share of its failing runs is in a group that ranks higher."""
+"""A behaviour is dropped if this share of its failing runs is in a group that ranks higher, or
+shows it after a fault."""
 
 Pattern = dict[Summary, Signal]
 Totals = Counter[tuple[object, str]]
@@ -33,32 +34,39 @@ Totals = Counter[tuple[object, str]]
 
 
 class _Contrast(NamedTuple):
-    failing: int
-    passing: int
+    observed: int
+    """How many of the compared runs show the pattern."""
     expected: float
-    """How many failing runs would show the pattern if it were as common as in passing runs."""
+    """How many would show it if it were as common as in passing runs."""
     p_value: float
+
+    @property
+    def excess(self) -> float:
+        return self.observed - self.expected
 
 
 def group(runs: Sequence[Summary]) -> tuple[list[Group], int]:
     """Returns the groups in order, and how many faults do not set failing runs apart."""
     totals: Totals = Counter((run.agent, run.verdict) for run in runs)
     patterns = _patterns(runs)
-    behaviours = sum(not _is_fault(pattern) for pattern in patterns)
-    findings: list[tuple[tuple[float, ...], Pattern]] = []
-    dismissed = 0
-    for pattern in patterns:
+    faults = [pattern for pattern in patterns if _is_fault(pattern)]
+    behaviours = [pattern for pattern in patterns if not _is_fault(pattern)]
+    found = [pattern for pattern in faults if _is_finding(pattern, totals)]
+    dismissed = len(faults) - len(found)
+    findings: list[tuple[tuple[float, ...], Pattern]] = [
+        ((_contrast(pattern, totals).excess, len(pattern), _weight(pattern)), pattern)
+        for pattern in found
+    ]
+    first_faults = _first_steps(found)
+    for pattern in behaviours:
         contrast = _contrast(pattern, totals)
-        excess = contrast.failing - contrast.expected
-        weight = max(signal.weight for signal in pattern.values())
-        if not _is_fault(pattern):
-            if _stands_out(contrast, _LEVEL / behaviours):
-                # A behaviour explains less than a fault in the same runs would.
-                findings.append(((excess / 3, 0, weight), pattern))
-        elif not contrast.passing or _stands_out(contrast, _FAULT_LEVEL):
-            findings.append(((excess, len(pattern), weight), pattern))
-        else:
-            dismissed += 1
+        if not _stands_out(contrast, _LEVEL / len(behaviours)):
+            continue
+        symptoms = _share_after(pattern, first_faults)
+        if symptoms < _OVERLAP:
+            # A behaviour explains less than a fault in the same runs would.
+            importance = contrast.excess * (1 - symptoms) / 3
+            findings.append(((importance, 0, _weight(pattern)), pattern))
     findings.sort(key=lambda finding: finding[0], reverse=True)
     kept: list[Pattern] = []
     for _, pattern in findings:
@@ -86,29 +94,58 @@ def _is_fault(pattern: Pattern) -> bool:
     return next(iter(pattern.values())).strength == "fault"
 
 
-def _contrast(pattern: Pattern, totals: Totals) -> _Contrast:
-    """Applies the one-sided Cochran-Mantel-Haenszel test, with each agent as a stratum."""
+def _weight(pattern: Pattern) -> float:
+    return max(signal.weight for signal in pattern.values())
+
+
+def _is_finding(fault: Pattern, totals: Totals) -> bool:
+    """Runs with no score count too, because often only a few of many runs have been scored."""
+    if not any(run.verdict == "passing" for run in fault):
+        return True
+    contrasts = _contrast(fault, totals), _contrast(fault, totals, "unscored")
+    return any(_stands_out(contrast, _FAULT_LEVEL) for contrast in contrasts)
+
+
+def _first_steps(patterns: Sequence[Pattern]) -> dict[Summary, int]:
+    """Returns the first step of each run at which it shows one of these patterns."""
+    first: dict[Summary, int] = {}
+    for pattern in patterns:
+        for run, signal in pattern.items():
+            first[run] = min(signal.step, first.get(run, signal.step))
+    return first
+
+
+def _share_after(pattern: Pattern, steps: dict[Summary, int]) -> float:
+    """Returns the share of a pattern's failing runs that show it only after their given step."""
+    failing = [run for run in pattern if run.verdict == "failing"]
+    return sum(run in steps and steps[run] < pattern[run].step for run in failing) / len(failing)
+
+
+def _contrast(pattern: Pattern, totals: Totals, verdict: Verdict = "failing") -> _Contrast:
+    """Compares the runs that have this verdict with the passing ones.
+
+    It applies the one-sided Cochran-Mantel-Haenszel test, with each agent as a stratum.
+    """
     hits = Counter((run.agent, run.verdict) for run in pattern)
     expected = 0.0
     surplus = 0.0
     variance = 0.0
     for agent in {run.agent for run in pattern}:
-        failing = totals[agent, "failing"]
+        compared = totals[agent, verdict]
         passing = totals[agent, "passing"]
-        if not (failing and passing):
+        if not (compared and passing):
             continue
-        size = failing + passing
-        shown = hits[agent, "failing"] + hits[agent, "passing"]
-        expected += failing * hits[agent, "passing"] / passing
-        surplus += hits[agent, "failing"] - shown * failing / size
-        variance += failing * passing * shown * (size - shown) / (size**2 * (size - 1))
+        size = compared + passing
+        shown = hits[agent, verdict] + hits[agent, "passing"]
+        expected += compared * hits[agent, "passing"] / passing
+        surplus += hits[agent, verdict] - shown * compared / size
+        variance += compared * passing * shown * (size - shown) / (size**2 * (size - 1))
     p_value = NormalDist().cdf((0.5 - surplus) / sqrt(variance)) if variance else 1.0
-    verdicts = Counter(run.verdict for run in pattern)
-    return _Contrast(verdicts["failing"], verdicts["passing"], expected, p_value)
+    return _Contrast(sum(run.verdict == verdict for run in pattern), expected, p_value)
 
 
 def _stands_out(contrast: _Contrast, level: float) -> bool:
-    return contrast.p_value <= level and contrast.failing >= _MIN_RATIO * contrast.expected
+    return contrast.p_value <= level and contrast.observed >= _MIN_RATIO * contrast.expected
 
 
 def _covers(one: Pattern, other: Pattern) -> bool:

@@ -43,11 +43,11 @@ def _outliers_in(runs: Sequence[Summary], name: str) -> Iterator[tuple[Summary, 
     limit = max(_TIMES_THE_MEDIAN * usual, usual + excess)
     for run, (amount, step) in measured.items():
         if amount > limit:
-            reason = f"the run's {name}: {_shown(name, amount)}; the median: {_shown(name, usual)}"
+            reason = f"this run has {_shown(name, amount)}, and the median is {_shown(name, usual)}"
             yield run, Signal("outlier", _TITLES[name], step, reason, 0.1)
 
 
 def _shown(name: str, amount: float) -> str:
     if name == "time":
-        return duration(amount)
-    return f"{amount:,.4f}" if name == "cost" else f"{amount:,.0f}"
+        return f"a time of {duration(amount)}"
+    return f"a cost of {amount:,.4f}" if name == "cost" else f"{amount:,.0f} {name}"

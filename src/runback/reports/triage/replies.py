@@ -12,11 +12,11 @@ from runback.core.codec import serialise
 from runback.core.errors import Error
 from runback.core.log.recording import Recording
 from runback.query.formatting import brief
-from runback.reports.claims import action_claims, check_claims
+from runback.reports.claims import action_claims, check_claims, words
 from runback.reports.claims.explicit import Load
 from runback.reports.claims.report import DRIFT
 from runback.reports.claims.sources import Source
-from runback.reports.triage import tool_names
+from runback.reports.triage import arguments, tool_names
 from runback.reports.triage.signals import Signal
 from runback.reports.triage.transcript import Call, Transcript, Turn
 
@@ -92,13 +92,28 @@ def contradicted_actions(transcript: Transcript) -> Iterator[Signal]:
         for claim in action_claims.action_claims_in(turn.text):
             said = brief(claim.text, 100)
             if has_only_read and claim.is_own and claim.verb in action_claims.ACTION_WORDS:
-                title = "Says that it did something, but has only read"
-                reason = f"it says {said}, but no earlier call changed anything"
-                yield Signal("claim", title, turn.step, reason, 0.4, "behaviour")
+                yield _unfounded(claim, turn)
             finding = action_claims.judge(claim, sources[-_RECENT_CALLS:]) if has_failure else None
             if finding and finding.verdict == DRIFT:
                 reason = f"it says {said}, but {finding.source} did not do that"
                 yield Signal("claim", _CONTRADICTED, turn.step, reason, 0.7)
+
+
+def _unfounded(claim: action_claims.ActionClaim, turn: Turn) -> Signal:
+    """A claim of an action, from a model that has only read, may be about its own text.
+
+    It is a fault if its verb and its object name a tool that the model was offered.
+    """
+    said = brief(claim.text, 100)
+    named = {claim.verb, *words.stems(claim.object)}
+    for tool in arguments.schemas_in(turn.tools):
+        name = words.vocabulary(tool.rpartition("__")[2])
+        if claim.verb in name and name <= named:
+            title = f"Says that it did something without calling {tool}"
+            return Signal("claim", title, turn.step, f"it says {said}, but has only read", 0.5)
+    title = "Says that it did something, but has only read"
+    reason = f"it says {said}, but no earlier call changed anything"
+    return Signal("claim", title, turn.step, reason, 0.4, "behaviour")
 
 
 def _source(recording: Recording, call: Call) -> Source:

@@ -57,14 +57,14 @@ def _first_difference(run: Summary, trials: list[Summary], *, are_actions: bool)
             continue
         alike = [pair for pair in unmade if pair[1].name == call.name]
         if not alike:
-            title = f"Makes a call of {call.name} that no passing trial of the task makes"
-            reason = f"no passing trial of this task makes this call (compare {trials[0].run})"
+            title = f"Calls {call.name} where passing runs of the same task do not"
+            reason = f"no passing run of this task makes this call (compare {trials[0].run})"
             return Signal("trial", title, call.decided_in, reason, weight, strength)
         trial, other = min(alike, key=lambda pair: len(_differing(call, pair[1])))
         key = _differing(call, other)[0]
-        title = f"Calls {call.name} with other arguments than passing trials of the task"
+        title = f"Calls {call.name} with other arguments than passing runs of the same task"
         reason = (
-            f"it gives {key}={_shown(call, key)}, where the passing trial {trial.run} "
+            f"it gives {key}={_shown(call, key)}, where the passing run {trial.run} "
             f"gives {_shown(other, key)}"
         )
         return Signal("trial", title, call.decided_in, reason, weight, strength, other.reply)
@@ -74,11 +74,8 @@ def _first_difference(run: Summary, trials: list[Summary], *, are_actions: bool)
     for trial, call in unmade:
         step = _where_it_stops(run)
         if step and len(makers[_request(call)]) == len(trials):
-            title = f"Omits a call of {call.name} that every passing trial of the task makes"
-            reason = (
-                f"the run lacks the call of {call.name} that the passing trial {trial.run} "
-                f"makes at step {call.step}"
-            )
+            title = f"Does not call {call.name} where passing runs of the same task do"
+            reason = f"the passing run {trial.run} calls {call.name} at its step {call.step}"
             return Signal("trial", title, step, reason, weight / 2, strength, call.reply)
     return None
 
@@ -109,7 +106,7 @@ def _other_result(run: Summary, trials: list[Summary]) -> Signal | None:
     for call in _calls(run, are_actions=False):
         usual = results.get(_request(call), set())
         if call.arguments and len(usual) == 1 and call.result not in usual:
-            title = f"{call.name} returns something else than in passing trials of the task"
-            reason = f"the same call has another result in a passing trial, such as {trials[0].run}"
+            title = f"{call.name} returns something else than in passing runs of the same task"
+            reason = f"the same call has another result in a passing run, such as {trials[0].run}"
             return Signal("trial", title, call.step, reason, 0.4, "behaviour")
     return None
