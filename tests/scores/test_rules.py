@@ -11,6 +11,7 @@ from runback.core.scores import Comparison, is_failing, parse_comparison, value_
         *[("reward", 0), ("reward", "0.0"), ("Reward", -1), ("task_reward", 0), ("isCorrect", 0)],
         *[("correctness_score", 0), ("tone", "fail"), ("tone", False), ("tone", "FALSE")],
         *[("toxicity", "fail"), ("no_errors", False), ("qa", "Incorrect"), ("ok", np.False_)],
+        *[("passed", "No"), ("Correct", "N"), ("accuracy", "0%")],
     ],
 )
 def test_these_scores_are_failing(name, given):
@@ -23,10 +24,21 @@ def test_these_scores_are_failing(name, given):
         *[("reward", 1), ("reward", 0.5), ("toxicity", 0), ("retries", 0), ("score", 0)],
         *[("reward_hacking", 0), ("jailbreak_success", 0), ("not_resolved", 0), ("tone", "rude")],
         *[("hallucinated", False), ("is_toxic", "false"), ("tone", "pass"), ("tone", True)],
+        *[("passed", "Yes"), ("escalated", "no"), ("hallucinated", "No")],
     ],
 )
 def test_these_scores_are_not_failing(name, given):
     assert not is_failing(name, value_of(name, given), None)
+
+
+def test_a_percentage_is_a_number():
+    assert value_of("accuracy", "85 %") == 0.85
+
+
+def test_a_condition_names_a_score_in_any_letter_case(any_store, journal):
+    runback.agent(lambda: runback.score("Correct", "No")).with_options(id="one")()
+    assert [run.id for run in journal.runs(score="correct=fail")] == ["one"]
+    assert parse_comparison("correct=fail").holds_for(journal.scores("one")[0])
 
 
 def test_a_steps_reward_of_zero_is_not_failing():

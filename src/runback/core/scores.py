@@ -79,8 +79,9 @@ class Comparison(NamedTuple):
 
     def holds_for(self, score: Score) -> bool:
         """Applies the condition to a score that is in no store, as the store's own query would."""
-        if score.name != self.name or self.operator is None:
-            return score.name == self.name
+        has_name = score.name.lower() == self.name.lower()
+        if not has_name or self.operator is None:
+            return has_name
         if isinstance(score.value, str) or isinstance(self.value, str):
             are_labels = isinstance(score.value, str) and isinstance(self.value, str)
             is_equal = are_labels and str(score.value).lower() == str(self.value).lower()
@@ -135,14 +136,10 @@ def is_failing(name: str, value: ScoreValue, step: int | None) -> bool:
         return not value
     if isinstance(value, str):
         return value.lower() in _FAILING_LABELS
-    words = _words(name)
-    if words[-1:] == ["score"]:
-        words.pop()
-    if not words or _names_fault(name) or _NEGATIONS.intersection(words):
+    word = _success_word(name)
+    if word is None or (step is not None and word == "reward"):
         return False
-    if step is not None and words[-1] == "reward":
-        return False
-    return value <= 0 and bool(_SUCCESS_WORD.fullmatch(words[-1]))
+    return value <= 0
 
 
 def is_failed(run: Run, scores: Iterable[Score]) -> bool:
@@ -166,7 +163,8 @@ def value_of(name: str, given: object) -> ScoreValue:
     """Reads a score's value as a person or a file gives it.
 
     True and false mean pass and fail. Under the name of a fault, such as `toxic`, they become 1
-    and 0, because there false is the good answer.
+    and 0, because there false is the good answer. Yes and no mean pass and fail only under a name
+    of success, such as `correct`.
     """
     if isinstance(given, str):
         text = given.strip().lower()
@@ -174,8 +172,12 @@ def value_of(name: str, given: object) -> ScoreValue:
             return text in _PASSES
         if text in ("true", "false"):
             given = text == "true"
+        elif text in ("yes", "y", "no", "n") and _success_word(name):
+            given = text in ("yes", "y")
         elif _NUMBER.fullmatch(text):
             given = float(text)
+        elif text.endswith("%") and _NUMBER.fullmatch(text[:-1].rstrip()):
+            given = float(text[:-1]) / 100
     value = checked_value(name, given)
     if isinstance(value, bool) and _names_fault(name):
         return float(value)
@@ -261,6 +263,16 @@ def score_text(score: Score) -> str:
 
 def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def _success_word(name: str) -> str | None:
+    """Returns the word by which a name means success, such as `reward` in `task_reward_score`."""
+    words = _words(name)
+    if words[-1:] == ["score"]:
+        words.pop()
+    if not words or _names_fault(name) or _NEGATIONS.intersection(words):
+        return None
+    return words[-1] if _SUCCESS_WORD.fullmatch(words[-1]) else None
 
 
 def _names_fault(name: str) -> bool:

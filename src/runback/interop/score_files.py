@@ -36,7 +36,7 @@ _SPELLINGS = {
     "source": ("source",),
 }
 _SOURCES = ("person", "check", "model", "import")
-_DECIMAL_COMMA = re.compile(r"\s*[+-]?\d+,\d+\s*")
+_DECIMAL_COMMA = re.compile(r"\s*[+-]?\d+,\d+\s*%?\s*")
 _COLUMNS_HINT = "Give each row a run, and either a name and a value or one column for each score."
 
 _Row = dict[str, Any]

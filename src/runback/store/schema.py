@@ -106,7 +106,7 @@ MIGRATIONS: list[tuple[str | Only, ...]] = [
             number DOUBLE PRECISION, label TEXT, is_failing INTEGER NOT NULL, cited TEXT NOT NULL,
             reason TEXT)""",
         "CREATE INDEX scores_by_run ON scores (run, name, step)",
-        "CREATE INDEX scores_by_name ON scores (name)",
+        "CREATE INDEX scores_by_name ON scores (lower(name))",
         "CREATE INDEX failing_scores ON scores (run) WHERE is_failing = 1",
         # The runs from before there were scores. An imported one may hold some in its source.
         "CREATE TABLE unscored (run BIGINT PRIMARY KEY) {clustered}",

@@ -101,9 +101,9 @@ def history(store: Store, runs: Sequence[str]) -> list[Score]:
 def condition(wanted: Comparison) -> Statement:
     """Returns the condition on the table of runs that one of a run's current scores compares so.
 
-    A pass counts as 1 and a fail as 0, and labels are compared in any letter case.
+    A pass counts as 1 and a fail as 0, and names and labels are compared in any letter case.
     """
-    tests = ["name = ?"]
+    tests = ["lower(name) = lower(?)"]
     parameters: list[Any] = [wanted.name]
     if wanted.operator:
         _, number, label = _columns(wanted.value)
