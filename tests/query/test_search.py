@@ -15,6 +15,7 @@ from runback.query import indexing, listing
 from runback.query.selection import RunFilter, page_of_runs
 from runback.store import open_store, search
 from runback.store.sqlite import SQLite
+from tests.support.conversations import add_runs, conversation, says, user
 from tests.support.server import Reply, completion
 from tests.support.stores import everything, sql
 
@@ -41,6 +42,12 @@ def found(journal, text=None, **conditions):
 def hit(journal, text):
     [listed] = journal.listing(search=text)
     return listed.hit.step, listed.hit.part, listed.hit.snippet
+
+
+def test_a_persons_turn_is_found_by_its_words_and_not_by_the_steps_name(journal):
+    [run] = add_runs(journal, (1, 1, conversation(says("Why?"), user("Mice."), says("I see."))))
+    assert found(journal, "mice") == [run]
+    assert found(journal, "user") == []
 
 
 def test_words_may_be_anywhere_in_a_run_and_a_phrase_lies_in_one_value(any_store, journal):

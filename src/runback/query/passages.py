@@ -92,6 +92,9 @@ class PassageReader:
         elif step.kind == "http":
             request = self._recording.tree(step.input)
             yield from _passages("arguments", _only(request, "url", "query", "body"))
+        elif step.kind == "human":
+            # Such a step is named by Runback, so its name is no text of the run.
+            yield from _passages("arguments", self._recording.tree(step.input) or None)
         else:
             yield from _passages("arguments", self._recording.tree(step.input), step.name)
 
