@@ -300,11 +300,12 @@ def _held(fork: Fork) -> str:
         held.append(f"steps 1 to {steps}" if steps > 1 else "step 1")
     if replayed:
         held.append(f"{formatting.count(replayed, 'later result')} from the recording")
-    if fork.held["code"] is None:
-        held.append("(whether the code is the same is not known)")
-    elif fork.held["code"]:
+    if fork.held["code"]:
         held.append("the code")
-    return ", ".join(held) or "nothing"
+    listed = ", ".join(held) or "nothing"
+    if fork.held["code"] is None:
+        return f"{listed} (whether the code is the same is not known)"
+    return listed
 
 
 def _changes(fork: Fork) -> list[str]:
