@@ -137,6 +137,19 @@ def test_values_are_counted_before_parsing_and_text_is_not(journal, monkeypatch,
     assert len(imported(journal, story.openai('\\", [{' * 100)).steps) == 7
 
 
+def test_too_many_lines_of_any_kind_are_refused_after_the_first(journal):
+    content = '{"role": "user"}\n' * 1_000_001
+    assert "limit of 1,000,000 lines" in refusal(journal, "a.jsonl", content)
+
+
+def test_a_file_that_exhausts_the_memory_is_refused(journal, monkeypatch):
+    def parse(data):
+        raise MemoryError
+
+    monkeypatch.setattr(documents, "parse", parse)
+    assert "does not fit in memory" in refusal(journal, "a.json", LINES[0])
+
+
 @pytest.mark.parametrize("key", [None, "history"])
 def test_a_conversation_that_is_too_long_is_refused_unparsed(journal, monkeypatch, key):
     monkeypatch.setattr(documents, "parse", None)

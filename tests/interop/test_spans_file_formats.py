@@ -239,3 +239,19 @@ def test_langfuses_own_estimates_are_called_that():
     child["metadata"] = {"attributes": chat("30", "3")}
     trace = trace_of([root, child])
     assert (trace.warnings, trace.steps[0].chat.input_tokens) == ([], 30)
+
+
+@pytest.mark.parametrize("key", ["spanContext", "_spanContext"])
+def test_spans_of_the_javascript_sdk_keep_their_parents_and_times(key):
+    def ids(number):
+        return {"traceId": TRACE, "spanId": f"{number:016x}"}
+
+    times = {"startTime": [1770000000, 250_000_000], "endTime": [1770000002, 0]}
+    root = {"name": "desk", key: ids(1), "attributes": ROOT, **times}
+    child = {"name": "chat", key: ids(2), "parentSpanContext": ids(1), "attributes": CHILD, **times}
+    found = [each.bare for each in read_documents([[root, child]])]
+    assert [(each.id, each.parent) for each in found] == [
+        (ids(1)["spanId"], None),
+        (ids(2)["spanId"], ids(1)["spanId"]),
+    ]
+    assert (found[1].started, found[1].ended) == (1770000000_250000, 1770000002_000000)

@@ -173,6 +173,10 @@ class _Importer:
                 self._import_bundle(path)
                 return
             traces = self._read(path, damage)
+        except MemoryError:
+            hint = "Split it into several files, or allow the process more memory."
+            self.refused.append(LeftOut(str(path), "It does not fit in memory.", hint))
+            return
         except Error as error:
             if isinstance(error, _NotATrace | bundles.NotABundle) and not is_named:
                 self.skipped.append(LeftOut(str(path), error.message))
@@ -237,6 +241,7 @@ class _Importer:
                 parsed += islice(rest, 1)
             # Spans are packed as they are parsed, but a trajectory is read as a whole.
             if not spans.has_spans(parsed[-1].value):
+                lengths.check_line_count(data)
                 documents.check_size(data)
                 parsed += lengths.checked_lines(parsed[-1], rest)
         with shape_errors_reported("It"):

@@ -11,10 +11,13 @@ import msgspec
 from msgspec import Raw, Struct, defstruct
 from msgspec.structs import astuple
 
+from runback.core.errors import Error
 from runback.interop.documents import Document, check_size, first_character
 from runback.interop.trajectories.builder import MAX_MESSAGES, check_length
 from runback.interop.trajectories.message_lists import LIST_KEYS
 from runback.interop.trajectories.speakers import with_role
+
+MAX_LINES = 1_000_000
 
 _SMALL_BYTES = 1 << 20
 
@@ -33,6 +36,15 @@ def check_one_document(data: bytes) -> None:
             present = list(filter(None, astuple(items)))
             if len(present) > MAX_MESSAGES and _is_message(bytes(present[0])):
                 check_length(len(present))
+
+
+def check_line_count(data: bytes) -> None:
+    """Refuses JSON Lines with too many records, whatever they hold, without parsing any."""
+    if data.count(b"\n{") + data.count(b"\n[") >= MAX_LINES:
+        raise Error(
+            f"It has more than the limit of {MAX_LINES:,} lines, such as messages.",
+            "Split it into several files, and a long conversation into shorter ones.",
+        )
 
 
 def checked_lines(first: Document, rest: Iterator[Document]) -> Iterator[Document]:

@@ -139,9 +139,15 @@ class Nanoseconds(Field[int | None]):
 
 
 class AnyTime(Field[int | None]):
-    """A time in ISO 8601, or a count since 1970 whose size shows its unit."""
+    """A time in ISO 8601, or a count since 1970 whose size shows its unit.
+
+    The JavaScript SDK writes a pair of seconds and nanoseconds.
+    """
 
     def read(self, raw: Any) -> int | None:
+        if isinstance(raw, list) and len(raw) == 2:
+            seconds, nanoseconds = map(_read_integer, raw)
+            return _checked_time(seconds * 10**6 + nanoseconds // 1000, raw)
         if isinstance(raw, str) and not _INTEGER.fullmatch(raw):
             time = microseconds(raw)
             if time is None:

@@ -1,7 +1,8 @@
 """Spans as programs dump them, one object each.
 
-The SDK's console exporter, Logfire, Strands and any-agent write such files. No specification covers
-them, so each field has several spellings.
+The SDK's console exporter, Logfire, Strands and any-agent write such files, and so do programs that
+save the JavaScript SDK's spans. No specification covers them,
+so each field has several spellings.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ from runback.providers.loose import Object, as_dict, as_str, first, objects
 
 _TRACE_ID = ("trace_id", "traceId", "context.trace_id")
 _SPAN_ID = ("span_id", "spanId", "context.span_id")
+_CONTEXT = ("context", "spanContext", "_spanContext")
 _NAME = ("name", "span_name")
 _START = ("start_time", "startTime", "start_timestamp", "startTimeUnixNano", "start_time_unix_nano")
 _END = ("end_time", "endTime", "end_timestamp", "endTimeUnixNano", "end_time_unix_nano")
@@ -46,7 +48,7 @@ _SPAN_SPELLINGS = {
 _EVENT_SPELLINGS = {
     "name": ("name", "event_name"),
     "body": ("body",),
-    "timestamp": ("timestamp", "observed_timestamp"),
+    "timestamp": ("timestamp", "observed_timestamp", "time"),
 }
 
 
@@ -92,7 +94,7 @@ def read(record: Any, position: str) -> Iterator[Span]:
 
 
 def _is_span(value: object) -> bool:
-    keys = as_dict(value).keys() | as_dict(first(value, "context")).keys()
+    keys = as_dict(value).keys() | as_dict(first(value, *_CONTEXT)).keys()
     return not any(keys.isdisjoint(names) for names in (_TRACE_ID, _SPAN_ID, (*_NAME, "body")))
 
 
@@ -114,20 +116,23 @@ def _read_record(record: Object, position: str, summary: TraceSummary | None) ->
 
 
 def _ids(record: Object) -> Object:
-    context = record["context"] if _has_span_id(record.get("context")) else record
-    return renamed(context, {"trace_id": _TRACE_ID, "span_id": _SPAN_ID})
+    context = first(record, *_CONTEXT)
+    return renamed(
+        context if _has_span_id(context) else record, {"trace_id": _TRACE_ID, "span_id": _SPAN_ID}
+    )
 
 
 def read_span(record: Object, position: str, summary: TraceSummary | None, *, format: str) -> Span:
     fields = _ids(record) | renamed(record, _SPAN_SPELLINGS)
-    if _has_span_id(record.get("parent")):
-        fields["parent_id"] = first(record["parent"], *_SPAN_ID)
+    parent = first(record, "parent", "parentSpanContext")
+    if _has_span_id(parent):
+        fields["parent_id"] = first(parent, *_SPAN_ID)
     status = fields.get("status")
     if isinstance(status, dict):
         fields["status"] = first(status, "code", "status_code")
         fields["status_message"] = first(status, "description", "message")
     span = convert(fields, _Span, position)
-    scope = first(record, "scope", "instrumentation_scope")
+    scope = first(record, "scope", "instrumentation_scope", "instrumentationScope")
     resource = first(record.get("resource"), "attributes")
     events = items(record, ["events", "span_events"], position)
     return Span(
