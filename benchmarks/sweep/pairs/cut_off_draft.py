@@ -31,4 +31,5 @@ def fixed():
 
 def check(run):
     """Every email is whole."""
-    return all("Kind regards" in str(step.input) for step in run.steps if step.effect)
+    emails = [step for step in run["steps"] if "/emails" in step["name"]]
+    return all("Kind regards" in str(email["input"]) for email in emails)
