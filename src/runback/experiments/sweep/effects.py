@@ -1,8 +1,4 @@
-"""Tells which recorded steps really changed something, and which of those are safe to repeat.
-
-A tool without a label counts as an effect everywhere else, as a precaution. Here that would accuse
-an agent of looking an order up twice, so such a tool is judged by its name and by what it did.
-"""
+"""Tells which recorded steps really changed something, and which of those are safe to repeat."""
 
 from __future__ import annotations
 
@@ -14,22 +10,9 @@ from runback.core.log import found_tools
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
+from runback.core.replay.acting import is_named_as_read, shows_action
 from runback.core.replay.faults.words import words_in
 
-_READING_VERBS = frozenset(
-    words_in(
-        "get list search find read fetch look lookup check load query show describe view count "
-        "calculate compute retrieve verify validate browse inspect think estimate quote"
-    )
-)
-_ACTING_VERBS = frozenset(
-    words_in(
-        "add alert append apply approve assign book buy cancel capture charge close create credit "
-        "debit delete deploy email escalate exchange grant insert invoice issue make modify notify "
-        "pay place post provision publish purchase record refund register release remove reserve "
-        "revoke save schedule send ship submit transfer trigger update upload withdraw write"
-    )
-)
 _OVERWRITING_VERBS = frozenset(words_in("set put upsert mark update delete remove"))
 _CHANGING_METHODS = ("POST", "PUT", "PATCH", "DELETE")
 _ADDING_COMMAND = re.compile(r"redis\.(?:\w*(?:INCR|DECR|PUSH|POP)\w*|APPEND|XADD|PUBLISH)", re.I)
@@ -51,29 +34,18 @@ def _acts(recording: Recording, step: StepRecord) -> bool:
     if any(outer.kind == "undo" for outer in around):
         return False
     if step.kind == "http":
-        is_in_read = bool(around) and "key" not in step.facts and _is_named_as_read(around[0])
+        is_in_read = bool(around) and "key" not in step.facts and is_named_as_read(around[0])
         return not is_in_read and _is_changing_request(recording, step)
     if step.kind == "service":
         # A write in a transaction takes place when that is committed.
         return "idempotent" not in step.facts
     if step.kind == "process":
         return "key" in step.facts and "unlabelled" not in step.facts
-    if step.kind != "tool" or _is_named_as_read(step):
+    if step.kind != "tool":
         return False
-    if "unlabelled" not in step.facts or "writes" in step.facts:
+    if "unlabelled" not in step.facts:
         return True
-    if not _ACTING_VERBS.isdisjoint(words_in(step.name)[:2]):
-        # A tool that asks a model to write something is a sub-agent, whatever its name.
-        return not any(s.parent == step.number and s.kind == "model" for s in recording.records)
-    return step.edits is not None
-
-
-def _is_named_as_read(step: StepRecord) -> bool:
-    words = words_in(step.name)
-    if "unlabelled" not in step.facts or not words:
-        return False
-    is_read_last = words[-1] in _READING_VERBS and words[0] not in _ACTING_VERBS
-    return words[0] in _READING_VERBS or is_read_last
+    return shows_action(step, [each for each in recording.records if each.parent == step.number])
 
 
 def _is_changing_request(recording: Recording, step: StepRecord) -> bool:
