@@ -1,8 +1,8 @@
 """Books a trip, in a way that survives a crash and can be rolled back.
 
 After a crash, a resume must know whether an interrupted effect happened. The flight and the payment
-are safe to repeat with the same idempotency key. The hotel booking can be looked up. For the email,
-a person has to decide. Set BOOKING_URL to the booking service's address.
+are safe to repeat with the same idempotency key. The hotel booking and the email can be looked up.
+If one booking fails, the others are cancelled. Set BOOKING_URL to the booking service's address.
 """
 
 import os
@@ -49,7 +49,7 @@ def pay(cents):
     return send("/payment", cents=cents)
 
 
-@runback.effect
+@runback.effect(settle=look_up)
 def send_email(text):
     return send("/email", text=text)
 
@@ -57,8 +57,12 @@ def send_email(text):
 @runback.agent
 def trip(city):
     cents = runback.checkpoint("quoted", {"cents": quote(city)})["cents"]
-    booked = [book_flight(city), book_hotel(city), pay(cents)]
-    send_email(f"Booked: {', '.join(each['kind'] for each in booked)}")
+    with runback.attempt():
+        booked = [book_flight(city)["kind"], book_hotel(city)["kind"], pay(cents)["kind"]]
+    try:
+        send_email(f"Booked: {', '.join(booked)}")
+    except (httpx.HTTPError, ValueError):
+        print("The trip is booked, but the email may not have been sent.")
     return len(booked)
 
 

@@ -24,7 +24,8 @@ class Service:
         if kind == "quotes":
             return {"cents": 900}
         if kind == "bookings":
-            return {"kind": "hotel"} if ("hotel", rest[0], None) in self.log else Reply({}, 404)
+            made = [kind for kind, key, _ in self.log if key == rest[0]]
+            return {"kind": made[0]} if made else Reply({}, 404)
         self.log.append((kind, request.headers["idempotency-key"], request.json.get("of")))
         return {"kind": kind}
 
@@ -64,6 +65,8 @@ def serve():
 
     import runback
 
+    # Without its look-up, an interrupted email has to be settled by a person.
+    booking.send_email = runback.effect(booking.send_email.__wrapped__)
     runback.agent(store="warm")(lambda: None)()
     journal = runback.Journal()
     for line in sys.stdin:

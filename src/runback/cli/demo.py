@@ -92,13 +92,14 @@ class _Demo:
         # The experiments make a few hundred calls, which a real model would charge for.
         if not self._model:
             self._experiment(run)
-            title = "What has not gone wrong yet? Let an effect take place, and lose its answer"
-            self._run(title, "sweep", run, "--faults", "lost_answer", exits_with=1)
+            title = "What has not gone wrong yet? Try every fault at the refund"
+            self._run(title, "sweep", run, "--at", "refund", "--offline", exits_with=1)
             say(f"\nPayments made by the sweep: {len(self._payments()) - self._paid}.")
         say(text(f"\nThe runs are in {self._journal.url}. Try next:", "bold"))
         for words in (
             ["show", run, "--conversation"],
             ["fork", run, "--at", "get_shipment", "--result", '{"days_since_delivery": 120}'],
+            ["sweep", run],
             ["ui"],
             ["record", "--", "python", "your_agent.py"],
         ):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 import runback
@@ -66,7 +67,14 @@ def _pretend_to_refund(order_id: str, cents: int) -> dict[str, Any]:
     return {"refunded_cents": cents}
 
 
-@runback.effect(simulate=_pretend_to_refund)
+def _look_up_refund(call: Any) -> Any:
+    """Tells a resume whether a refund that a crash interrupted was paid."""
+    ledger = Path(os.environ.get("DEMO_LEDGER", os.devnull))
+    is_paid = ledger.exists() and f"order {call.input['order_id']}\n" in ledger.read_text()
+    return {"refunded_cents": call.input["cents"]} if is_paid else runback.NOT_DONE
+
+
+@runback.effect(simulate=_pretend_to_refund, settle=_look_up_refund)
 def refund(order_id: str, cents: int) -> dict[str, Any]:
     """Pay money back to the customer."""
     with open(os.environ.get("DEMO_LEDGER", os.devnull), "a") as ledger:
