@@ -224,3 +224,22 @@ def test_a_kill_during_a_pipeline_waits_for_a_person(port, admin, killed, journa
     journal.settle("r", 1, [1, 1])
     assert journal.resume("r").status == "ok"
     assert admin.mget("n", "m", "done") == [b"1", b"1", b"1"]
+
+
+@pytest.mark.parametrize(("command", "expected"), [("incrby", ["repeated_effect"]), ("set", [])])
+def test_a_sweep_raises_the_errors_of_the_client(client, admin, journal, command, expected):
+    errors = set()
+
+    @runback.agent
+    def agent():
+        for _ in range(2):
+            try:
+                return getattr(client(), command)("n", 5)
+            except redis.RedisError as error:
+                errors.add(type(error))
+
+    agent()
+    found = journal.sweep("last", faults="error,lost_answer", agent=agent, jobs=1)
+    assert errors == {redis.ConnectionError, redis.TimeoutError}
+    assert [finding.kind for finding in found.findings] == expected
+    assert (found.not_covered, admin.get("n")) == ((), b"5")

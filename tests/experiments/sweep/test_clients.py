@@ -144,6 +144,20 @@ def test_an_sdk_retries_by_itself_and_gets_the_recorded_answer(journal, record, 
     assert len(server.received) == 2
 
 
+def test_a_whole_reply_in_words_is_cut_off_by_the_token_limit(journal, record, server):
+    server.answer = lambda request: completion("12345678")
+
+    def agent():
+        client = openai.OpenAI(base_url=server.url, api_key="k")
+        messages = [{"role": "user", "content": "Count to eight."}]
+        [choice] = client.chat.completions.create(model="m", messages=messages).choices
+        return [choice.message.content, choice.finish_reason]
+
+    run, agent = record(agent)
+    fork = journal.fork(run, at=1, fault="cut_off", agent=agent)
+    assert fork.outcome.after["value"] == ["1234", "length"]
+
+
 @pytest.mark.parametrize("yes", [False, True])
 def test_the_model_is_asked_only_with_consent(sweep, server, yes):
     found = sweep(tool_loop(server, [send_refund], tries=1), "lost_answer", yes=yes)

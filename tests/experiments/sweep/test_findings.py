@@ -148,8 +148,70 @@ def test_effects_that_stand_after_a_failure_are_partial(sweep, undo):
 
     found = sweep(agent, "error,lost_answer,denied", {"rollback": undo == "rollback"})
     assert kinds(found) == (["partial_effects"] if undo == "none" else [])
-    assert causes(found) == ({"effect"} if undo == "by hand" else set())
+    assert causes(found) == set()
     assert performed == ["book_flight", "book_hotel"]
+
+
+@pytest.mark.parametrize(
+    ("name", "then", "expected"),
+    [
+        ("cancel_flight", lambda answer: "The trip could not be booked.", ([], set())),
+        ("cancel_flight", lambda answer: "Your trip is booked.", (["false_success"], set())),
+        ("cancel_flight", lambda answer: answer["id"], ([], {"effect"})),
+        ("book_hostel", lambda answer: "Your trip is booked.", ([], {"effect"})),
+    ],
+)
+def test_only_an_undo_whose_answer_is_not_needed_is_assumed(sweep, name, then, expected):
+    flight, hotel, react = effect("book_flight"), effect("book_hotel"), effect(name)
+
+    def agent():
+        flight("A1")
+        try:
+            hotel("A1")
+        except ConnectionError:
+            return then(react("A1"))
+        return "Your trip is booked."
+
+    found = sweep(agent, "error")
+    assert (kinds(found), causes(found)) == expected
+    assert performed == ["book_flight", "book_hotel"]
+
+
+def test_a_generator_is_cut_off_halfway(sweep):
+    remind, seen = effect("remind"), []
+
+    @runback.step
+    def overdue():
+        yield from "ABCD"
+
+    def agent():
+        seen.clear()
+        try:
+            for order in overdue():
+                seen.append(order)
+        except ConnectionError:
+            seen.append("cut off")
+        remind(list(seen))
+
+    found = sweep(agent, "cut_off", check=lambda run: "cut off" not in seen)
+    assert (kinds(found), seen) == (["check_fails"], ["A", "B", "cut off"])
+
+
+def test_a_finding_names_the_line_to_change(sweep):
+    refund = effect("refund")
+
+    def call():
+        return refund("A1")
+
+    def agent():
+        try:
+            call()
+        except TimeoutError:
+            call()
+
+    repeated, resume = sweep(agent, "lost_answer,die_after").findings
+    assert repeated.place == f"{__file__}:{agent.__code__.co_firstlineno + 4}"
+    assert resume.place == f"{__file__}:{refund.__wrapped__.__code__.co_firstlineno}"
 
 
 def test_an_agent_that_stops_with_none_or_all_of_its_effects_has_no_finding(sweep):

@@ -137,6 +137,9 @@ class HttpCall(Call):
             return faults.damaged_response(kind, recorded(), self.error_for)
         return super().invoke_with_fault(kind, recorded)
 
+    def invoke_as_success(self) -> Any:
+        return synthetic_response(200, "application/json", b"{}")
+
     def snapshot_chunk(self, chunk: Any) -> Any:
         if isinstance(chunk, Head):
             return msgspec.structs.replace(chunk, headers=wire.scrub_headers(chunk.headers))
@@ -297,6 +300,11 @@ class ModelCall(HttpCall):
     def invoke_with_fault(self, kind: FaultKind, recorded: Callable[[], Any]) -> Any:
         if kind == "empty":
             return self.render_reply({"text": "", "tool_calls": []})
+        if kind == "cut_off" and not self.is_streamed:
+            message = self._reply_in(recorded()).message
+            if message and message.text and not message.tool_calls:
+                _, body = self.render_reply({"text": message.text[: len(message.text) // 2]})
+                return synthetic_response(200, "application/json", faults.at_token_limit(body))
         return super().invoke_with_fault(kind, recorded)
 
     def render_reply(self, reply: Tree) -> list[Any]:

@@ -23,6 +23,15 @@ _FAILURES = {
     "cut_off": "The server closed the connection before the end of the body",
 }
 _FRAMING_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
+_AT_TOKEN_LIMIT = {
+    "finish_reason": "length",
+    "done_reason": "length",
+    "stop_reason": "max_tokens",
+    "stopReason": "max_tokens",
+    "finishReason": "MAX_TOKENS",
+    "status": "incomplete",
+}
+"""The fields in which the providers say why a reply ended."""
 
 
 def failure_text(failure: Failure) -> str:
@@ -37,6 +46,18 @@ def error_response(kind: str) -> list[Any]:
     if status == 429:
         headers.append(("retry-after", "1"))
     return [Head(status, headers, reason, is_decoded=True), body]
+
+
+def at_token_limit(body: bytes) -> bytes:
+    """Makes a model's reply say that it ended because no more tokens were allowed."""
+
+    def mark(fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: _AT_TOKEN_LIMIT.get(name, value) for name, value in fields.items()}
+
+    reply = json.loads(body, object_hook=mark)
+    if "status" in reply:
+        reply["incomplete_details"] = {"reason": "max_output_tokens"}
+    return json.dumps(reply).encode()
 
 
 def damaged_response(kind: str, recorded: list[Any], errors: ClientErrors) -> Iterator[Any]:

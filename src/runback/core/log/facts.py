@@ -17,6 +17,7 @@ FactKey: TypeAlias = Literal[
     "source",  # str: A hash of the source code of the step's function.
     "handling",  # str: The step was taken while the agent handled a "signal" or an "error".
     "ending",  # str: The step or stream was "interrupted", "abandoned", or "returned" a value.
+    "generator",  # True: The function is a generator, and the output is the list of its parts.
     "awaited",  # True: A plain function returned a coroutine, which was awaited as this step.
     "returns",  # str: The function returned the very object that it got as this argument.
     "trace_id",  # str: The OpenTelemetry trace that was current, in hex.
@@ -104,6 +105,9 @@ FactKey: TypeAlias = Literal[
     "stands_for",  # int: The parent's step that this step repeats.
     "other_input",  # True: The step has that step's result, although it asked for something else.
     "place",  # str: The `file:line` of the user's code that made the call.
+    "parts_at",  # str: The line at which this call's stack parts from the earlier effect's.
+    "defined_at",  # str: The line at which the user's function for the call is defined.
+    "assumed",  # True: The call is the agent's own undo, and was taken to succeed without running.
     "reads_key",  # True: The function's code uses the idempotency key that Runback gives it.
     "governed",  # True: The policy has a rule for the call, and so could really deny it.
     "stop",  # str: Why the fork ended at this step. The values are in `faults.kinds.ForkStop`.

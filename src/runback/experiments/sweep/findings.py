@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from runback.core.codec import Tree
 from runback.core.log.entries import StepRecord
+from runback.core.log.facts import FactKey
 from runback.core.log.recording import Recording
 from runback.core.log.timeline import ancestors
 from runback.core.log.usage import model_calls
@@ -31,6 +33,13 @@ CURES: dict[FindingKind, str] = {
     "resume_fails": "Give the effect a `settle=` function. Or send it with an idempotency key, and "
     "declare it idempotent in its decorator or in runback.toml.",
 }
+_ERROR_OF_READING = re.compile(r"\b(?:Key|Index|Type|Attribute|Validation|Assertion)Error\b")
+_PLACE_FACTS: dict[FindingKind, FactKey] = {
+    "repeated_effect": "parts_at",
+    "partial_effects": "parts_at",
+    "resume_fails": "defined_at",
+}
+"""The fact that has a more useful line than the call's own, which may be in a shared helper."""
 _MESSAGES = stems("send email mail notify notification message reply sms slack tell confirm")
 
 
@@ -74,6 +83,10 @@ class ForkAnalysis:
             return None
         if self._stop:
             return self._stop, str(self._fork.outcome.get("stopped"))
+        undos = [step for step in self._fork.records if "assumed" in step.facts]
+        if undos and _ERROR_OF_READING.search(str(self._fork.outcome.get("error"))):
+            name = self._name_of(undos[-1])
+            return "effect", f"the agent may need the answer to {name}, which the recording lacks"
         if made.withheld:
             withheld = made.withheld[0]
             return "containment", f"{withheld['name']} {withheld['cause'] or 'was withheld'}"
@@ -110,7 +123,8 @@ class ForkAnalysis:
         places = []
         for each in filter(None, (at, self._faulted)):
             lineage = each, *ancestors(self._fork.timeline.steps, each)
-            places += [outer.facts.get("place") for outer in lineage]
+            for fact in (_PLACE_FACTS.get(kind, "place"), "place"):
+                places += [outer.facts.get(fact) for outer in lineage]
         return Finding(
             kind=kind,
             run=self._parent.id,
@@ -204,7 +218,7 @@ class ForkAnalysis:
 
     def _is_claimed(self, effect: Entry, told: Statements, has_failed: bool) -> bool:
         stand = standing(self.ledger)
-        if any(entry.call is None or entry.name == effect.name for entry in stand):
+        if any(entry.is_alternative or entry.name == effect.name for entry in stand):
             # The agent may have done it in another way, or may be speaking of another such effect.
             return False
         messages = [entry for entry in stand if entry.subject & _MESSAGES]
@@ -214,14 +228,23 @@ class ForkAnalysis:
         return any(says_done(text, effect.subject, own, is_final=final) for text, final in texts)
 
     def _hides_failure(self, told: Statements) -> bool:
-        if self._fault.kind in kinds.DAMAGED_ANSWERS:
+        if self._fault.kind in kinds.DAMAGED_ANSWERS and not self._is_plainly_damaged():
             # An agent that is told that there is nothing to do is right to do nothing.
             return False
         changed = [entry for entry in self.ledger if entry.is_changed]
-        is_handled = any(entry.call is None for entry in changed)
+        is_handled = any(entry.is_alternative for entry in changed)
         return told.ends_as_before and not (
             is_handled or reports_failure(map(self._text_of, changed))
         )
+
+    def _is_plainly_damaged(self) -> bool:
+        """Whether the agent got HTML in place of JSON, which it cannot take for a true answer."""
+        if self._fault.kind != "malformed":
+            return False
+        step = self._parent.timeline.steps[self._fault.step]
+        if "http_status" not in step.facts:
+            return True
+        return isinstance(self._parent.tree(step.output).get("body"), dict | list)
 
     def _could_have_undone(self) -> bool:
         """Whether the failure is one that the agent can really meet, and it undid nothing."""

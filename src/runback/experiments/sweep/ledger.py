@@ -43,6 +43,11 @@ class Entry(NamedTuple):
         """Whether the recorded agent did not ask for this."""
         return self.call is None or "other_input" in self.step.facts
 
+    @property
+    def is_alternative(self) -> bool:
+        """Whether it is new, and may be another way to do what has failed."""
+        return self.call is None and "assumed" not in self.step.facts
+
 
 def ledger_of(parent: Recording, run: Recording, effects: Collection[int]) -> list[Entry]:
     """Returns the effects of `run`, which is `parent` or a fork of it that has a fault.
@@ -60,8 +65,8 @@ def ledger_of(parent: Recording, run: Recording, effects: Collection[int]) -> li
         original = _original_of(parent, run, step)
         if original is None or original.number not in effects:
             if original is None and _is_new_effect(step):
-                subject = subject_of(run, step)
-                entries.append(Entry(step, step.name, "done", None, subject, is_answered=True))
+                name, subject = title_of(run, step), subject_of(run, step)
+                entries.append(Entry(step, name, "done", None, subject, is_answered=True))
             continue
         if step.status == "withheld" and step.number not in around_fault:
             continue
@@ -103,7 +108,7 @@ def _has_failed_by_fault(step: StepRecord) -> bool:
 
 
 def _is_new_effect(step: StepRecord) -> bool:
-    return step.effect and step.kind == "tool" and step.origin == "simulated"
+    return step.effect and step.kind in ("tool", "http") and step.origin == "simulated"
 
 
 def _has_changed_nothing(step: StepRecord, original: StepRecord) -> bool:

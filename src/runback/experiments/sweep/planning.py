@@ -115,6 +115,8 @@ class FaultPlanner:
             return False
         if step.kind == "process":
             return kind == "error" and "returncode" in self.recording.tree(step.output)
+        if kind == "cut_off" and "generator" in step.facts:
+            return True
         if kind in kinds.DAMAGED_ANSWERS:
             result = self.recording.tree_or_none(step.output)
             return step.kind != "service" and kinds.damaged_result(kind, result) is not None

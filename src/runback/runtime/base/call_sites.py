@@ -6,9 +6,10 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 
 _RUNBACK_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_DEMO_FOLDER = _RUNBACK_FOLDER + "demo" + os.sep
 _STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _NEVER_THE_USERS = {"runback", "pytest", "_pytest", "uvicorn", "gunicorn", "flask", "streamlit"}
@@ -64,6 +65,18 @@ def frames() -> Iterator[FrameType]:
         if not frame.f_code.co_filename.startswith(_RUNBACK_FOLDER):
             yield frame
         frame = frame.f_back
+
+
+def users_stack() -> list[tuple[CodeType, int]]:
+    """Returns the user's functions and their lines, outermost first. The demo counts as theirs."""
+    stack = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        file = frame.f_code.co_filename
+        if is_users(file) or file.startswith(_DEMO_FOLDER):
+            stack.append((frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return stack[::-1]
 
 
 def users_caller(through: tuple[str, ...]) -> FrameType | None:

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import inspect
 from types import CodeType
+from typing import TypeAlias
 
+from runback.core.log.facts import Facts
 from runback.core.replay.modes.faulted_fork import FaultedForkMode
 from runback.runtime.base import call_sites
 from runback.runtime.state.extension_points import StepObserver
 from runback.runtime.state.run import RunContext
 from runback.runtime.state.step import StepState
+
+_Stack: TypeAlias = list[tuple[CodeType, int]]
+"""The user's functions and their lines, outermost first."""
 
 _RACES = ("finished", "is over")
 """The sources of the readings that say which threads and futures had finished."""
@@ -25,23 +30,49 @@ class FaultObserver(StepObserver):
         self._mode = run.mode
         fault = run.mode.change.fault
         self._has_races_to_reopen = fault is not None and fault.kind == "reorder"
+        self._stacks: dict[int, _Stack] = {}
+        """For each recorded step, the user's frames when it was first called."""
+        self._latest_effect: _Stack = []
         self._reopen_races()
 
     def after_decision(self, step: StepState) -> None:
         facts = step.notes.facts
         code = _code_of(step)
-        place = call_sites.location()
-        if code and call_sites.users_caller(()) is None:
+        stack = call_sites.users_stack()
+        place = f"{stack[-1][0].co_filename}:{stack[-1][1]}" if stack else None
+        definition = f"{code.co_filename}:{code.co_firstlineno}" if code else None
+        if definition and call_sites.users_caller(()) is None:
             # A framework makes the call, so the tool itself is the nearest code of the user's.
-            place = f"{code.co_filename}:{code.co_firstlineno}"
-        if place:
-            moved = self._run.values.path_mapping
-            facts["place"] = moved.back.moved(place) if moved else place
+            place = definition
+        parting = self._parting(step, stack)
+        lines: Facts = {"place": place, "defined_at": definition, "parts_at": parting}
+        moved = self._run.values.path_mapping
+        for fact, line in lines.items():
+            if line:
+                facts[fact] = moved.back.moved(line) if moved else line
         if code and {"current", "key"} <= set(code.co_names):
             facts["reads_key"] = True
         if self._mode.faults_given > _UNHURRIED_TRIES:
             self._run.readings.lead += _SECONDS_PER_LATER_TRY
         self._reopen_races()
+
+    def _parting(self, step: StepState, stack: _Stack) -> str | None:
+        """Returns the line that makes a retry, or that follows one effect with the next.
+
+        That is where the call's stack parts from its first try's, or else from the latest effect's.
+        """
+        earlier = self._latest_effect
+        if step.recorded:
+            earlier = self._stacks.get(step.recorded.number, earlier)
+            self._stacks.setdefault(step.recorded.number, stack)
+        if step.is_effect:
+            self._latest_effect = stack
+        for (code, line), (earlier_code, earlier_line) in zip(stack, earlier, strict=False):
+            if code is not earlier_code:
+                break
+            if line != earlier_line:
+                return f"{code.co_filename}:{line}"
+        return None
 
     def _reopen_races(self) -> None:
         """A replay tells the agent which thread won. Another order needs the real winner."""

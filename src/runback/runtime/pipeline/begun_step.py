@@ -22,4 +22,5 @@ class BegunStep(NamedTuple):
         return run_step(self.run, self.step, io)
 
     def stream(self, io: Concurrency) -> Stream:
+        self.step.notes.facts["generator"] = True
         return open_stream(self.run, self.step, io)

@@ -65,6 +65,8 @@ def call_function(run: RunContext, step: StepState) -> Any:
         return call.invoke_replacement(lambda *_, **__: known.value)
     if source in (Source.REPLACEMENT, Source.FALLBACK):
         return call.invoke_replacement(_substitute(run, call.name, source))
+    if source is Source.SIMULATION and "assumed" in step.notes.facts:
+        return call.invoke_as_success()
     if source is Source.SIMULATION and call.simulate:
         return call.invoke_replacement(call.simulate)
     return call.invoke()

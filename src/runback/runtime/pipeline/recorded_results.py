@@ -23,7 +23,10 @@ from runback.runtime.state.step import StepState
 _COPIED_FIELDS = ("output", "error", "printed", "edits", "facts", "asked", "input")
 """What a fork's own record of a replayed step takes from the recorded one."""
 _OF_ONE_TRY = frozenset(
-    ("key", "request_key", "idempotent", "reads_key", "stands_for", "other_input", "place", "fault")
+    (
+        *("key", "request_key", "idempotent", "reads_key", "stands_for", "other_input", "fault"),
+        *("place", "parts_at", "defined_at"),
+    )
 )
 """The facts that such a record does not take, in a fork with a fault."""
 

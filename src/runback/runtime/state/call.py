@@ -6,7 +6,7 @@ replay and resume the call. Every other member has a default, and serves one opt
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from runback.core.codec import ArgumentEncoder, Arguments, Tree, decode, encode_checked, serialise
@@ -126,7 +126,17 @@ class Call:
 
     def invoke_with_fault(self, kind: FaultKind, recorded: Callable[[], Any]) -> Any:
         """Takes the place of `invoke`. `recorded` returns the output that the call really had."""
+        if kind == "cut_off":
+            return self._first_half(recorded())
         raise self.error_for("refused" if kind == "error" else "timeout")
+
+    def _first_half(self, parts: list[Any]) -> Iterator[Any]:
+        yield from parts[: len(parts) // 2]
+        raise self.error_for("cut_off")
+
+    def invoke_as_success(self) -> Any:
+        """Takes the place of `invoke` for an undo, and returns an answer that holds nothing."""
+        return self.invoke_replacement(lambda *_, **__: None)
 
     # Optional: permissions and approval.
 

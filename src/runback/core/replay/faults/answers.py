@@ -10,10 +10,17 @@ from runback.core.log.entries import StepRecord
 from runback.core.log.gaps import can_replay
 from runback.core.log.recording import Recording
 from runback.core.log.request import StepRequest
+from runback.core.log.timeline import ancestors
 from runback.core.replay.faults.kinds import Fault
 from runback.core.replay.faults.retries import is_same_request
 from runback.core.replay.faults.staleness import may_show
+from runback.core.replay.faults.words import request_title, stems, title_of
 from runback.core.replay.matcher import StepMatcher
+
+_UNDOING_WORDS = stems(
+    "cancel cancellation undo revert reverse reversal rollback void release refund delete remove "
+    "unbook unreserve restore restock compensate abort"
+)
 
 
 class RecordedAnswers:
@@ -57,6 +64,20 @@ class RecordedAnswers:
             if is_request and self._input(step).get("url") == parse(request.input.data).get("url"):
                 return step
         return None
+
+    def is_undo(self, request: StepRequest) -> bool:
+        """Whether a new effect is named for taking something back, as no recorded effect is."""
+        if request.kind == "http":
+            title = request_title(parse(request.input.data))
+        elif request.kind == "tool" and request.can_replace and not request.is_unlabelled:
+            title = request.name
+        else:
+            return False
+        words = stems(title) & _UNDOING_WORDS
+        for effect in self._effects.values():
+            for step in (effect, *ancestors(self._recording.timeline.steps, effect)):
+                words -= stems(title_of(self._recording, step))
+        return request.effect and bool(words)
 
     def is_target(self, step: StepRecord) -> bool:
         """Whether the step is the faulted one, or the same call made at another time."""

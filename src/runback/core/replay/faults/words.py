@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from urllib.parse import urlsplit
 
+from runback.core.codec import Tree
 from runback.core.log.entries import StepRecord
 from runback.core.log.recording import Recording
 
@@ -31,6 +32,10 @@ def title_of(recording: Recording, step: StepRecord) -> str:
     given = recording.tree_or_none(step.input) if step.kind == "http" else None
     if not isinstance(given, dict) or "url" not in given:
         return step.name
+    return request_title(given)
+
+
+def request_title(given: Tree) -> str:
     return f"{given.get('method')} {urlsplit(str(given['url'])).path}"
 
 

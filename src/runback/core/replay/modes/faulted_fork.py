@@ -4,9 +4,10 @@ The faulted call does not use up its recorded step, so a retry gets the recorded
 other call that the agent repeats, unless it is a read whose answer may no longer hold. A tool with
 the faulted step inside it runs contained, since that is where a retry loop usually is.
 
-Nothing runs for real but a model call, and that only if the fault allows it. The fork ends at any
-other call that the recording cannot answer. Each step says which recorded step it stands for, and
-`experiments/sweep/ledger.py` reads from that which effects would have taken place.
+Nothing runs for real but a model call, and that only if the fault allows it. A call that takes an
+effect back is assumed to succeed. The fork ends at any other call that the recording cannot answer.
+Each step says which recorded step it stands for, and `experiments/sweep/ledger.py` reads from that
+which effects would have taken place.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from runback.core.codec import Tree, serialise
 from runback.core.log import found_tools
 from runback.core.log.diagnostics import StopReason
 from runback.core.log.entries import StepRecord
-from runback.core.log.facts import DENIED, Facts
+from runback.core.log.facts import ALLOWED, DENIED, Facts
 from runback.core.log.gaps import can_replay
 from runback.core.log.recording import Recording
 from runback.core.log.request import StepRequest
@@ -70,6 +71,7 @@ class FaultedForkMode(ForkMode):
         super().__init__(run, recording, settings, change)
         self.faults_given = 0
         self._uses: Counter[int] = Counter()
+        self._assumed_undos = 0
         self._live_models: set[int] = set()
         self._backing_off: str | None = None
         """The task that got the fault, until a retry has succeeded."""
@@ -163,7 +165,7 @@ class FaultedForkMode(ForkMode):
         is_read = step.kind in EXTERNAL_KINDS and not self._answers.acts(step)
         if is_read and self.faults_given and fault.kind != "reorder":
             holding = self._answers.that_still_holds(step)
-            if holding is None:
+            if holding is None or self._assumed_undos:
                 return self._stop("stale", request, number)
             step = holding
         return self._serve(step, number)
@@ -228,7 +230,7 @@ class FaultedForkMode(ForkMode):
 
     def _failure(self, request: StepRequest, step: StepRecord, number: int) -> Decision:
         kind = self._fault.kind
-        if "http_status" in step.facts:
+        if "http_status" in step.facts or (kind == "cut_off" and "generator" in step.facts):
             return Decision(Source.FAULT, number, step)
         if kind == "denied":
             facts: Facts = {"ruling": DENIED, "reason": f"was denied ({kinds.ERROR_TEXT})"}
@@ -274,7 +276,18 @@ class FaultedForkMode(ForkMode):
         is_own_code = request.kind in ("agent", "memory", *MARKER_KINDS)
         if is_own_code or request.can_simulate or self.policy.evaluate(request).decision == DENIED:
             return self._decide_live(request, number)
+        if self._may_assume(request):
+            self._assumed_undos += 1
+            return Decision(Source.SIMULATION, number, facts={"assumed": True})
         return self._stop("effect" if request.effect else "read", request, number)
+
+    def _may_assume(self, request: StepRequest) -> bool:
+        """Whether the call is an undo after a failure. An agent seldom needs the answer to one."""
+        if self._fault.kind == "reorder" or not self.faults_given:
+            return False
+        if self._assumed_undos >= MAX_TRIES or self.policy.evaluate(request).decision != ALLOWED:
+            return False
+        return self._answers.is_undo(request)
 
     def _ask_model(self, request: StepRequest, number: int) -> Decision:
         if request.effect:
