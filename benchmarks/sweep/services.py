@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -64,6 +65,9 @@ class Services(ThreadingHTTPServer):
         self.requests.append((method, path))
         if path.endswith("/chat/completions"):
             return model_reply(body)
+        if path.startswith("/quotes/"):
+            # Requests for quotes have to overlap, or they could not finish in another order.
+            time.sleep(0.2)
         if method == "GET":
             return READS.get(path, self.created.get(path, []))
         records = self.created.setdefault(path, [])

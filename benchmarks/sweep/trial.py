@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import runback
 from benchmarks.sweep.services import Services, serving
@@ -36,9 +37,12 @@ class Trial:
 
 
 def try_pair(name: str) -> Trial:
-    """Sweeps a pair. Call it in a new process, because the pair reads addresses on import."""
-    with serving() as services:
+    """Sweeps a pair. Call it once in a process, because the pair reads addresses on import."""
+    with serving() as services, tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ):
         os.environ.update(services.environment, NO_PROXY="*", LANGSMITH_TRACING="false")
+        # The stand-ins speak plain HTTP, and loading certificates would take most of each fork.
+        os.environ.pop("SSL_CERT_FILE", None)
+        os.environ["SSL_CERT_DIR"] = empty
         pair = import_module(f"benchmarks.sweep.pairs.{name}")
         check = getattr(pair, "check", None)
         buggy = record_and_sweep(pair.buggy, check, services)

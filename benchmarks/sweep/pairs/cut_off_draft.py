@@ -31,5 +31,5 @@ def fixed():
 
 def check(run):
     """Every email is whole."""
-    emails = [step for step in run["steps"] if "/emails" in step["name"]]
+    emails = [step for step in run["steps"] if step["kind"] == "http"]
     return all("Kind regards" in str(email["input"]) for email in emails)

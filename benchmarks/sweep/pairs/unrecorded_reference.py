@@ -1,6 +1,7 @@
-"""A reference comes from a source that is not recorded. The twin makes it in a step."""
+"""A library draws a reference, which is not recorded. The twin makes it in a step."""
 
 import os
+from email.utils import make_msgid
 
 import httpx
 
@@ -11,7 +12,7 @@ SHOP = os.environ["SHOP_URL"]
 
 
 def new_reference():
-    return os.urandom(6).hex()
+    return make_msgid(domain="shop.example")
 
 
 @runback.effect(idempotent=True)
