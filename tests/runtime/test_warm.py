@@ -151,6 +151,7 @@ def test_each_run_works_in_its_own_scratch_copy(write, record, warm, tmp_path, m
         "import threading, time; threading.Thread(target=int).start(); time.sleep(0.1)",
         "import _thread, time; _thread.start_new_thread(int, ()); time.sleep(0.1)",
         "print('banner')",
+        "os.environ['ODD'] = '1'",
         "import sys; sys.argv[1:]",
         "import uuid; TOKEN = uuid.uuid4()",
         "import random, rich.style; JITTER = random.random()",

@@ -174,7 +174,7 @@ def serve(control: socket.socket, greeting: bytes) -> Job:
             continue
         request, line = _next_request(control, lines)
         is_detached = request.startswith(_DETACHED)
-        pid = fork_quietly()
+        pid = _fork_quietly()
         if pid == 0:
             break
         if pid is None or is_detached:
@@ -200,7 +200,16 @@ def serve(control: socket.socket, greeting: bytes) -> Job:
     return Job(folder, None)
 
 
-def fork_quietly() -> int | None:
+def end_library_threads() -> None:
+    """Forks once, because a library such as NumPy's OpenBLAS ends its threads before a `fork()`."""
+    pid = _fork_quietly()
+    if pid == 0:
+        _exit(0)
+    if pid:
+        os.waitpid(pid, 0)
+
+
+def _fork_quietly() -> int | None:
     """Forks without Python's warning about threads. Returns None if the system has no room."""
     with warnings.catch_warnings(), suppress(OSError):
         warnings.simplefilter("ignore", DeprecationWarning)

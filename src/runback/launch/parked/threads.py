@@ -16,7 +16,6 @@ from runback.runtime.base import patching, workers
 
 _POOLS = "concurrent.futures.thread"
 _SECONDS_TO_IDLE = 0.5
-_exit = os._exit
 
 
 class Threads:
@@ -64,7 +63,7 @@ class Threads:
                 busy = "a library has a native thread"
                 if not has_forked:
                     has_forked = True
-                    _fork_once()
+                    forking.end_library_threads()
             if time.monotonic() > deadline:
                 return busy
             time.sleep(0.001)
@@ -85,12 +84,3 @@ class Threads:
             pool._threads.clear()
             pool._idle_semaphore = threading.Semaphore(0)
             pool._work_queue = queue.SimpleQueue()
-
-
-def _fork_once() -> None:
-    """A library that is ready for `fork()`, as NumPy's OpenBLAS is, ends its threads before one."""
-    pid = forking.fork_quietly()
-    if pid == 0:
-        _exit(0)
-    if pid:
-        os.waitpid(pid, 0)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import ctypes
 import importlib
 import itertools
 import os
@@ -20,6 +21,7 @@ from functools import partial
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any, NoReturn
 
+from runback.launch import forking
 from runback.launch.warm.scouting import DIRECTORY, ENVIRONMENT, Import, Plan, file_of
 from runback.launch.warm.shelf import Batch, fact
 from runback.runtime.base import call_sites
@@ -29,7 +31,7 @@ _TRACES = frozenset(
         *("socket.connect", "socket.sendto", "socket.sendmsg", "socket.getaddrinfo"),
         *("socket.gethostbyname", "socket.gethostbyaddr", "socket.getnameinfo", "syslog.syslog"),
         *("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "os.fork", "os.forkpty"),
-        *("os.kill", "os.killpg", "os.putenv", "os.unsetenv", "os.chdir", "builtins.input"),
+        *("os.kill", "os.killpg", "os.chdir", "builtins.input"),
         *("_thread.start_new_thread", "_thread.start_joinable_thread", "sqlite3.connect"),
         *("os.remove", "os.rmdir", "os.mkdir", "os.rename", "os.truncate", "os.link", "os.symlink"),
         *("os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"),
@@ -44,6 +46,7 @@ _UNAUDITED = (
 _SHAREABLE_DRAWS = (
     "opentelemetry.context",  # Its uuids only keep keys apart within one process.
     "langsmith._internal._constants",  # It draws the boundary of multipart requests.
+    "langchain.agents.middleware.internal_call_transformer",  # Its token never leaves the process.
     "multiprocessing.process",  # Every child of a process inherits this key in any case.
 )
 """The modules whose random values, drawn at import, may be the same in every run."""
@@ -97,7 +100,9 @@ class Loader:
             # Native code reads the environment unseen.
             read.add(ENVIRONMENT)
         if _state() != before:
-            self._refuse("it prints, or changes the threads, open files, streams or search path")
+            forking.end_library_threads()
+        if _state() != before:
+            self._refuse("it prints, or changes threads, files, variables or the search path")
         if read & wanted.edited or (self._is_moved and DIRECTORY in read):
             self._refuse("it depends on a variable or a folder that the agent changes first")
         batch.facts = {name: fact(name) for name in tuple(read)}
@@ -154,8 +159,9 @@ class Loader:
     def _draw(self, urandom: Callable[[int], bytes], size: int) -> bytes:
         """Every run would get the same bytes, unless it draws them again."""
         drawn, stack = urandom(size), [frame.f_globals for frame in call_sites.frames()]
-        drawer = next((names for names in stack if names.get("__name__") != "uuid"), {})
-        if drawer.get("__name__") in _SHAREABLE_DRAWS:
+        modules = (names.get("__name__") for names in stack)
+        drawer = next((name for name in modules if name not in ("uuid", "secrets", "random")), None)
+        if drawer in _SHAREABLE_DRAWS:
             return drawn
         if self._batch and any(names.get("__name__") == "numpy.random" for names in stack):
             self._batch.reseeds.append(lambda: sys.modules["numpy.random"].seed())
@@ -257,5 +263,12 @@ def _state() -> tuple[object, ...]:
     return (
         *(os.listdir(f"/proc/self/{what}") for what in ("task", "fd")),
         os.fstat(1).st_size,
+        _native_environment(),
         (sys.stdin, sys.stdout, sys.stderr, list(sys.path)),
     )
+
+
+def _native_environment() -> set[bytes]:
+    """Returns the variables as native code sees them. NumPy sets one only while it loads."""
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.pythonapi, "environ")
+    return set(itertools.takewhile(bool, map(entries.__getitem__, itertools.count())))

@@ -61,6 +61,9 @@ class Batch:
                     self._bound.append((names, child, names.pop(child)))
 
     def reveal(self) -> None:
+        if "__mp_main__" in self.modules:
+            # Importing `multiprocessing` gives the main module this second name.
+            self.modules["__mp_main__"] = sys.modules["__main__"]
         sys.modules.update(self.modules)
         for names, child, module in self._bound:
             names.setdefault(child, module)
