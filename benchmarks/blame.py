@@ -213,7 +213,7 @@ def main() -> None:
     if not files:
         parser.error(f"{given.data} holds no tau-bench runs with an effect; see --data")
     chance = random.Random(given.seed)
-    headings = "fault", "cases", *GRADES, "steps", "positions (most)", "within bound", "forks"
+    headings = "bug", "cases", *GRADES, "steps", "positions (most)", "within bound", "forks"
     print("|", " | ".join(headings), "|")
     print("|---" * len(headings) + "|")
     with ProcessPoolExecutor(given.jobs) as pool:

@@ -11,7 +11,7 @@ from tests.support.reviewing import printed
 def test_the_help_lists_each_command_under_its_job_with_the_everyday_ones_first(capsys):
     page = printed(capsys, "--help")
     sections = page.split("\n\n")[-len(cli.SECTIONS) :]
-    assert sections[0].startswith("Record and debug:")
+    assert sections[0].startswith("Record and look:")
     for section, names in zip(sections, cli.SECTIONS.values(), strict=True):
         rows = [line for line in section.splitlines()[1:] if line[2] != " "]
         assert tuple(row.split()[0] for row in rows) == names

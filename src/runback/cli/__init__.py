@@ -18,8 +18,9 @@ from runback.cli.terminal import Terminal, text
 from runback.core.errors import Error, Unavailable
 
 SECTIONS = {
-    "Record and debug": ("demo", "record", "runs", "show", "ui", "replay", "fork", "diff", "mcp"),
-    "Test a change, or find a cause": ("gate", "sweep", "cohort", "experiments", "triage", "blame"),
+    "Record and look": ("demo", "record", "runs", "show", "replay", "ui", "mcp"),
+    "Find a cause": ("triage", "diff", "blame"),
+    "Test a change": ("fork", "cohort", "gate", "sweep", "experiments"),
     "Resume and roll back": ("resume", "pause", "rollback", "restore"),
     "Decide for a waiting run": ("inbox", "approve", "reject", "answer", "settle"),
     "Report on runs": ("review", "claims", "audit", "score", "scorecard", "note", "signoff"),

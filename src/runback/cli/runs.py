@@ -23,7 +23,7 @@ _INDEXED_QUICKLY = 500
 def command(conditions: dict[str, Any], as_json: bool) -> None:
     """List or search runs, newest first.
 
-    Under each run stand its first request and its outcome, and the step at which a search matched.
+    It shows each run's first request and outcome, and the step at which a search matched.
 
     \b
     Examples:  runback runs --failed --tag tier=gold

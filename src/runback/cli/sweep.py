@@ -57,7 +57,7 @@ def command(
     """Try every fault at every step of a good run, and find what the agent would get wrong.
 
     No effect is performed, and no service is called. The model is asked only with your consent,
-    after an estimate. The exit status is 1 if there are findings.
+    after an estimate. Exits with 1 if there are findings, and with 3 if no case could be covered.
 
     \b
     Examples:  runback sweep last

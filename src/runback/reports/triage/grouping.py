@@ -2,8 +2,9 @@
 
 Runs are compared only within one agent. Otherwise every tool of an agent that fails often would
 look like a cause. With many patterns some differ by chance, so a behaviour has to pass a test at
-a level that is divided among all behaviours. A fault needs less evidence, since it is worth fixing
-in any case. A behaviour that follows a fault, such as an apology after an error, is its symptom.
+a level that is divided among all behaviours. A problem needs less evidence, since it is worth
+fixing in any case. A behaviour that follows a problem, such as an apology after an error, is its
+symptom.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _MIN_RATIO = 1.5
 """How many times as common a pattern has to be in failing runs."""
 _OVERLAP = 0.8
 """A behaviour is dropped if this share of its failing runs is in a group that ranks higher, or
-shows it after a fault."""
+shows it after a problem."""
 
 Pattern = dict[Summary, Signal]
 Totals = Counter[tuple[object, str]]
@@ -46,31 +47,31 @@ class _Contrast(NamedTuple):
 
 
 def group(runs: Sequence[Summary]) -> tuple[list[Group], int]:
-    """Returns the groups in order, and how many faults do not set failing runs apart."""
+    """Returns the groups in order, and how many problems do not set failing runs apart."""
     totals: Totals = Counter((run.agent, run.verdict) for run in runs)
     patterns = _patterns(runs)
-    faults = [pattern for pattern in patterns if _is_fault(pattern)]
-    behaviours = [pattern for pattern in patterns if not _is_fault(pattern)]
-    found = [pattern for pattern in faults if _is_finding(pattern, totals)]
-    dismissed = len(faults) - len(found)
+    problems = [pattern for pattern in patterns if _is_problem(pattern)]
+    behaviours = [pattern for pattern in patterns if not _is_problem(pattern)]
+    found = [pattern for pattern in problems if _is_finding(pattern, totals)]
+    dismissed = len(problems) - len(found)
     findings: list[tuple[tuple[float, ...], Pattern]] = [
         ((_contrast(pattern, totals).excess, len(pattern), _weight(pattern)), pattern)
         for pattern in found
     ]
-    first_faults = _first_steps(found)
+    first_problems = _first_steps(found)
     for pattern in behaviours:
         contrast = _contrast(pattern, totals)
         if not _stands_out(contrast, _LEVEL / len(behaviours)):
             continue
-        symptoms = _share_after(pattern, first_faults)
+        symptoms = _share_after(pattern, first_problems)
         if symptoms < _OVERLAP:
-            # A behaviour explains less than a fault in the same runs would.
+            # A behaviour explains less than a problem in the same runs would.
             importance = contrast.excess * (1 - symptoms) / 3
             findings.append(((importance, 0, _weight(pattern)), pattern))
     findings.sort(key=lambda finding: finding[0], reverse=True)
     kept: list[Pattern] = []
     for _, pattern in findings:
-        if _is_fault(pattern) or not any(_covers(other, pattern) for other in kept):
+        if _is_problem(pattern) or not any(_covers(other, pattern) for other in kept):
             kept.append(pattern)
     groups = [_group(pattern) for pattern in kept]
     explained = {run for pattern in kept for run in pattern}
@@ -90,19 +91,19 @@ def _patterns(runs: Sequence[Summary]) -> list[Pattern]:
     return [each for each in patterns.values() if any(run.verdict != "passing" for run in each)]
 
 
-def _is_fault(pattern: Pattern) -> bool:
-    return next(iter(pattern.values())).strength == "fault"
+def _is_problem(pattern: Pattern) -> bool:
+    return next(iter(pattern.values())).strength == "problem"
 
 
 def _weight(pattern: Pattern) -> float:
     return max(signal.weight for signal in pattern.values())
 
 
-def _is_finding(fault: Pattern, totals: Totals) -> bool:
+def _is_finding(problem: Pattern, totals: Totals) -> bool:
     """Runs with no score count too, because often only a few of many runs have been scored."""
-    if not any(run.verdict == "passing" for run in fault):
+    if not any(run.verdict == "passing" for run in problem):
         return True
-    contrasts = _contrast(fault, totals), _contrast(fault, totals, "unscored")
+    contrasts = _contrast(problem, totals), _contrast(problem, totals, "unscored")
     return any(_stands_out(contrast, _FAULT_LEVEL) for contrast in contrasts)
 
 

@@ -102,7 +102,7 @@ def contradicted_actions(transcript: Transcript) -> Iterator[Signal]:
 def _unfounded(claim: action_claims.ActionClaim, turn: Turn) -> Signal:
     """A claim of an action, from a model that has only read, may be about its own text.
 
-    It is a fault if its verb and its object name a tool that the model was offered.
+    It is a problem if its verb and its object name a tool that the model was offered.
     """
     said = brief(claim.text, 100)
     named = {claim.verb, *words.stems(claim.object)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple, TypeAlias
 
 Strength: TypeAlias = Literal[
-    "fault",  # Wrong in itself, so it is reported unless passing runs have it too.
+    "problem",  # Wrong in itself, so it is reported unless passing runs have it too.
     "behaviour",  # Often right, so it is reported only if failing runs clearly have it more often.
     "hint",  # Only helps to rank the steps of one run.
 ]
@@ -21,6 +21,6 @@ class Signal(NamedTuple):
     reason: str
     weight: float
     """From 0 to 1, how strongly the signal points at its step. It is a judgement, not a rate."""
-    strength: Strength = "fault"
+    strength: Strength = "problem"
     instead: str | None = None
     """As JSON, the reply that a passing trial gave at this point."""

@@ -63,8 +63,8 @@ def triage_runs(
             "To score runs, see: runback score --help"
         )
     if dismissed:
-        faults = formatting.count(dismissed, "fault")
-        notes.append(f"Left out: {faults} that failing runs do not clearly have more often.")
+        problems = formatting.count(dismissed, "problem")
+        notes.append(f"Left out: {problems} that failing runs do not clearly have more often.")
     if source.unreadable:
         unreadable = formatting.count(len(source.unreadable), "run")
         notes.append(f"Left out: {unreadable} with pruned or damaged content.")

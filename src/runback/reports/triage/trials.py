@@ -45,7 +45,7 @@ def _request(call: CallSummary) -> object:
 
 
 def _first_difference(run: Summary, trials: list[Summary], *, are_actions: bool) -> Signal | None:
-    strength: Strength = "fault" if are_actions else "behaviour"
+    strength: Strength = "problem" if are_actions else "behaviour"
     weight = 0.8 if are_actions else 0.25
     own = _calls(run, are_actions=are_actions)
     made = set(map(_request, own))
