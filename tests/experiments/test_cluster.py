@@ -154,6 +154,12 @@ def test_a_killed_worker_changes_no_count_and_repeats_no_effect(
         assert sorted(each["order"] for each in shop.asked("/pay")) == [0, 1, 2, 4]
         assert "The key is RUNBACK-REDACTED" in capfd.readouterr().err
 
+        received = len(shop.server.received)
+        sweep = journal.sweep("run-0", at="pay", faults="error,die_after", **on_ray)
+        assert [finding.kind for finding in sweep.findings] == ["resume_fails"]
+        assert (sweep.forks, sweep.not_covered, len(shop.server.received)) == (2, (), received)
+        assert Path(sweep.findings[0].place.rpartition(":")[0]).samefile("agent.py")
+
         on_one_machine = runback.Journal("folder")
         on_one_machine.record([sys.executable, "agent.py", "0"])
         with patch("platform.node", lambda: "laptop"), pytest.raises(Error, match="one machine"):
