@@ -7,6 +7,7 @@ Run it with the released version of Runback installed, and with PostgreSQL's pro
     format-N/           a SQLite store and a bundle of ordinary runs
     format-N/errors/    the same, of runs that hold Runback's own exceptions, and of the demo
     format-N/postgres/  a dump of a PostgreSQL store that holds both sets of runs
+    format-N/judged/    from format 2 on, a store and a bundle with scores, a sweep and a gate
 """
 
 import json
@@ -133,6 +134,17 @@ def add_runs_with_errors(shop):
     shop.run("record", "--id", "demo", "--", "python", "-m", "runback.demo.agent")
 
 
+def add_judged_runs(shop):
+    shop.record("support", "support")
+    shop.run("score", "support", "tone=curt", "--by", "on-call", "--reason", "no greeting")
+    shop.run("score", "support", "correct=fail", "--by", "on-call", "--step", "refund")
+    shop.run("sweep", "support", "--at", "refund", "--faults", "lost_answer,die_after")
+    identity = "-c", "user.name=shop", "-c", "user.email=shop@example.com"
+    for words in (["init"], ["add", "agents.py"], [*identity, "commit", "-m", "Add the agent"]):
+        subprocess.run(["git", *words], check=True)
+    shop.run("gate", "--base", "HEAD", "--check", 'called("refund")', "--yes")
+
+
 def write_contents(shop, target):
     """Also takes this machine's name out of the leases, which have all ended."""
     database = open_store(shop.store).database
@@ -174,6 +186,8 @@ def main():
         make_store_and_bundle(target / "errors", add_runs_with_errors)
     if not (target / "postgres").exists():
         make_dump(target / "postgres")
+    if not (target / "judged").exists():
+        make_store_and_bundle(target / "judged", add_judged_runs)
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ def command(agent):
 
 
 def test_todays_format_is_checked_in():
-    for part in ("store", "runs.runback", "errors", "postgres"):
+    for part in ("store", "runs.runback", "errors", "postgres", "judged"):
         fixture = HERE / f"format-{len(MIGRATIONS)}" / part
         assert fixture.exists(), "Run: python -m tests.released.make"
 
@@ -128,6 +128,22 @@ def test_the_bundle_holds_all_that_it_held(open_released, released, runs):
     ]
     assert bundle.check().ok
     assert lost(held, list(contents(bundle))) == []
+
+
+@pytest.mark.parametrize("released", FORMATS[1:], indirect=True)
+@pytest.mark.parametrize("source", ["sqlite", "bundle"])
+def test_scores_sweeps_and_gates_are_kept(open_released, released, source):
+    journal = open_released(source, "judged")
+    assert journal.check().ok
+    assert lost(held_by(released / "judged"), list(contents(journal))) == []
+    scores = {each["name"]: each["value"] for each in journal.describe("support")["scores"]}
+    assert scores == {"tone": "curt", "correct": False}
+    [fork, *_] = [run for run in journal.runs() if run.parent]
+    assert journal.replay(fork, command=command("support")).verdict == "match"
+    if source == "sqlite":
+        reports = {type(each): each for each in journal.experiments()}
+        assert reports[runback.GateReport].identical == 1
+        assert reports[runback.Sweep].findings
 
 
 @pytest.mark.slow
