@@ -4,11 +4,13 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 # Pytester forgets the modules that are first imported during a test, so this is imported now.
 from runback import Journal
+from runback.pytest_plugin import failures
 
 pytest_plugins = ["pytester"]
 
@@ -213,3 +215,10 @@ def test_a_bundle_beside_the_tests_is_the_default(project, run_tests):
     )
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["*cut.runback: The bundle is cut off*"])
+
+
+def test_the_failure_of_a_sweep_is_escaped_and_counts_what_it_leaves_out():
+    case = SimpleNamespace(fault="timeout", step=1, name="pay\x1b[2J", reason="", cause="drift")
+    message = failures.of_sweep(SimpleNamespace(findings=[], not_covered=[case] * 12), None)
+    assert "(pay\\x1b[2J)" in message
+    assert message.endswith("and 2 more")

@@ -33,10 +33,19 @@ COUNTS = collections.defaultdict(int)
 HOLDS_AN_OBJECT = [*ROWS, Counting()]
 QUEUE = iter(ROWS)
 append = ROWS.append
+SUBSCRIBERS = {append: "every row"}
+OPTIONS = collections.namedtuple("Options", "sort")(True)
 
 
 def find(number):
     return next(row for row in ROWS if row.get("id") == number)
+
+
+def numbered():
+    return next(numbered.count)
+
+
+numbered.count = iter(range(9))
 
 
 def assign(row):
@@ -64,6 +73,9 @@ OTHERS = {
     "a default dict": lambda key: COUNTS[key],
     "an object in a table": lambda: HOLDS_AN_OBJECT[-1].get("id"),
     "an iterator": lambda: list(QUEUE),
+    "a key of a dict": lambda: [notify(1) for notify in SUBSCRIBERS],
+    "a method with the name of a field": lambda: OPTIONS.sort and ROWS[0]["tags"].sort(),
+    "an attribute of a function": numbered,
     "a default argument": lambda counter=HOLDS_AN_OBJECT[-1]: counter.get("id"),
 }
 
@@ -83,7 +95,8 @@ def test_a_function_is_no_reader_once_it_reaches_an_object():
     state["session"] = Counting()
     assert not readers.only_reads(look_up)
     state["session"] = None
-    state["rows"].append(Counting())
+    assert readers.only_reads(look_up)
+    state["rows"][3] = Counting()
     assert not readers.only_reads(look_up)
 
 

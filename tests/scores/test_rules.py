@@ -41,6 +41,22 @@ def test_a_condition_names_a_score_in_any_letter_case(any_store, journal):
     assert parse_comparison("correct=fail").holds_for(journal.scores("one")[0])
 
 
+def test_letters_outside_ascii_are_compared_in_any_case_too(any_store, journal):
+    runback.agent(lambda: runback.score("Qualité", "Élevé")).with_options(id="one")()
+    conditions = ("QUALITÉ", "qualité=élevé", "qualité!=ÉLEVÉ", "qualité!=médiocre", "sûreté")
+    assert [len(journal.runs(score=each)) for each in conditions] == [1, 1, 0, 1, 0]
+
+
+def test_a_limit_may_be_larger_than_any_store(any_store, journal):
+    runback.agent(lambda: None)()
+    assert len(journal.runs(limit=10**30)) == 1
+
+
+def test_a_check_with_an_invisible_character_gives_its_score(journal):
+    runback.agent(lambda: "می\u200cشود")()
+    assert journal.score_runs("last", check='answer.contains("می\u200cشود")').passed == 1
+
+
 def test_a_steps_reward_of_zero_is_not_failing():
     assert not is_failing("reward", 0.0, 3)
     assert is_failing("correct", 0.0, 3)

@@ -220,6 +220,12 @@ def checked_label(given: object, what: str) -> str:
     return label
 
 
+def as_label(text: str) -> str:
+    """Makes any text into one short printable line. Redact the text first, since it may be cut."""
+    line = "".join(filter(str.isprintable, " ".join(text.split())))
+    return line[:MAX_LABEL].strip()
+
+
 def is_well_formed(score: Score) -> bool:
     """Whether a score that comes from outside could have been made here."""
     try:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from runback.core.errors import Error
 from runback.core.records import Run
 from runback.core.reports import Reportable
-from runback.core.scores import MAX_LABEL, checked_name
+from runback.core.scores import as_label, checked_name
 from runback.experiments import checks
 from runback.experiments.checks.model_judge import score_name
 from runback.query.cost import Spending, total
@@ -104,8 +104,7 @@ class _Scorer:
         self._is_judge = bool(spec.judge)
         # A judge stores its own score, under the name of its check.
         self._check = replace(spec, name=self.name) if spec.judge else parsed
-        label = redactor_for().redact_text(checks.label(parsed))
-        self._by = " ".join(label.split())[:MAX_LABEL]
+        self._by = as_label(redactor_for().redact_text(checks.label(parsed)))
 
     def score(self, id: str) -> checks.Judgement:
         # The run is found here, because all the recordings together may not fit in memory.

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import pytest
 
 from runback.cli import gate_report
+from runback.cli.terminal import text
 from runback.core.errors import Error
 from runback.core.replay.verdict import Replay
 from runback.experiments.fork import Fork
@@ -39,9 +40,6 @@ _NO_BASE = (
     "Give base='origin/main', or run: pytest --runback-base origin/main"
 )
 _HOW_TO_START = ("command", "agent", "yes")
-_NOT_TRIED = ("drift", "model_failed", "budget", "check")
-"""The causes for which a case that was not covered fails a test."""
-_LINES_SHOWN = 10
 _SUGGESTED_COMMAND = re.compile(r"with: runback .*$")
 
 __tracebackhide__ = True
@@ -229,19 +227,8 @@ class Recorded:
             known = ", ".join(FINDING_KINDS)
             pytest.fail(f"{min(unknown)!r} is no kind of finding. Use: {known}.", pytrace=False)
         sweep = self._call(calls.sweep, store, run, directory, options)
-        lines = [
-            f"{each.kind}: {each.summary}, after {each.fault} at step {each.step} ({each.name})"
-            f"\n  {each.place or ''}\n  {each.cure}"
-            for each in sweep.findings
-            if kinds is None or each.kind in kinds
-        ]
-        lines += [
-            f"{case.fault} at step {case.step} ({case.name}) was not tried: {case.reason}"
-            for case in sweep.not_covered
-            if case.cause in _NOT_TRIED
-        ]
-        if lines:
-            pytest.fail("\n".join(lines[:_LINES_SHOWN]), pytrace=False)
+        if failure := failures.of_sweep(sweep, kinds):
+            pytest.fail(failure, pytrace=False)
         return sweep
 
     def journal(self, store: Place | None = None) -> Journal:
@@ -281,7 +268,7 @@ class Recorded:
         try:
             journal.import_(file)
         except Error as error:
-            report = str(error)
+            report = text(error).plain
         else:
             return journal
         pytest.fail(report, pytrace=False)
@@ -336,6 +323,6 @@ class Recorded:
             )
             if message.startswith("There is no file") and not directory:
                 hint += " It starts in the test's folder, unless directory= names another."
-            report = f"{message}\n{hint}".rstrip()
+            report = text(f"{message}\n{hint}").plain.rstrip()
         # Outside the handler, or pytest would print the error a second time as the context.
         pytest.fail(report, pytrace=False)

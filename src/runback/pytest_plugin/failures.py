@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import redirect_stderr
 
 from runback.cli.terminal import Terminal, text
@@ -15,13 +15,37 @@ from runback.experiments.fork import Fork
 from runback.experiments.gate import wording
 from runback.experiments.gate.effects import compare_effects, ends_alike
 from runback.experiments.gate.policy import settings_for
+from runback.experiments.sweep.report import Sweep
 from runback.query import formatting
+
+_NOT_TRIED = ("drift", "model_failed", "budget", "check")
+"""The causes for which a case that was not covered fails a test."""
+_LINES_SHOWN = 10
 
 
 def of_mismatch(title: str, mismatch: Mismatch | None, gaps: Sequence[Gap]) -> str:
     with redirect_stderr(io.StringIO()) as written:
         explain(Terminal(stderr=True), mismatch, gaps)
     return f"{title}\n{written.getvalue()}".rstrip()
+
+
+def of_sweep(sweep: Sweep, kinds: Collection[str] | None) -> str | None:
+    """Returns None if there is no finding of these kinds, and every fault could be given."""
+    lines = [
+        f"{each.kind}: {each.summary}, after {each.fault} at step {each.step} ({each.name})"
+        f"\n  {each.place or ''}\n  {each.cure}"
+        for each in sweep.findings
+        if kinds is None or each.kind in kinds
+    ]
+    lines += [
+        f"{case.fault} at step {case.step} ({case.name}) was not tried: {case.reason}"
+        for case in sweep.not_covered
+        if case.cause in _NOT_TRIED
+    ]
+    shown = lines[:_LINES_SHOWN]
+    if len(lines) > _LINES_SHOWN:
+        shown.append(f"and {len(lines) - _LINES_SHOWN} more")
+    return text("\n".join(shown)).plain or None
 
 
 def of_rerun(fork: Fork, parent: Recording, child: Recording) -> str | None:

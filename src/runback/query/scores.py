@@ -52,7 +52,7 @@ def conditions(store: Store, comparisons: Iterable[str], *, is_failed: bool) -> 
     found = []
     for comparison in wanted:
         also = {score.run for score in unstored if comparison.holds_for(score)}
-        found.append(scores.or_among(store, scores.condition(comparison), also))
+        found.append(scores.or_among(store, scores.condition(store, comparison), also))
     if is_failed:
         also = {score.run for score in unstored if score.is_failing}
         found.append(scores.or_among(store, (scores.FAILED, ()), also))

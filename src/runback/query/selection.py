@@ -163,7 +163,9 @@ def run_beside(store: Store, wanted: RunFilter, run: Run, *, is_older: bool) -> 
     if wanted.limit is not None:
         listed = page_of_runs(store, wanted).runs
         ids = [each.id for each in listed]
-        place = ids.index(run.id) + (1 if is_older else -1) if run.id in ids else -1
+        if run.id not in ids:
+            return None
+        place = ids.index(run.id) + (1 if is_older else -1)
         return listed[place] if 0 <= place < len(listed) else None
     if is_older:
         return next(iter(page_of_runs(store, replace(wanted, limit=1), row.key).runs), None)
@@ -237,7 +239,7 @@ def _page(
         if indexed.among is not None:
             found.intersection_update(indexed.among)
         indexed = indexed._replace(among=found)
-    size = LAST_KEY if wanted.limit is None else max(wanted.limit, 0)
+    size = LAST_KEY if wanted.limit is None else min(max(wanted.limit, 0), LAST_KEY)
     return browsing.page_of_runs(store, indexed, before, size)
 
 

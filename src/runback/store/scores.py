@@ -11,10 +11,10 @@ import msgspec
 from runback.core.log.entries import Note, StepRecord, to_datetime, unpack_entry
 from runback.core.log.retention import CONTENT, ERASED
 from runback.core.scores import Comparison, Score, ScoreValue, is_failing
+from runback.store.conditions import all_of, in_chunks, is_one_of
 from runback.store.database import Damaged, Statement
 from runback.store.sql import RUN_SHIFT, Store
 
-_MAX_PARAMETERS = 500
 _INSERT = (
     "INSERT INTO scores (run, step, name, source, given_by, time, kind, number, label,"
     " is_failing, cited, reason) SELECT key, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,"
@@ -98,25 +98,36 @@ def history(store: Store, runs: Sequence[str]) -> list[Score]:
     return [_score(store, row) for row in _read_for(store, sql, runs)]
 
 
-def condition(wanted: Comparison) -> Statement:
+def condition(store: Store, wanted: Comparison) -> Statement:
     """Returns the condition on the table of runs that one of a run's current scores compares so.
 
     A pass counts as 1 and a fail as 0, and names and labels are compared in any letter case.
     """
-    tests = ["lower(name) = lower(?)"]
-    parameters: list[Any] = [wanted.name]
+    tests = [_equals_in_any_case(store, "name", wanted.name)]
     if wanted.operator:
-        _, number, label = _columns(wanted.value)
-        # A label has no number and a number has no label, and each then differs from the other.
-        if label is None:
-            operator = "=" if wanted.operator == "!=" else wanted.operator
-            test = f"(number IS NOT NULL AND number {operator} ?)"
-        else:
-            test = "(label IS NOT NULL AND lower(label) = lower(?))"
-        tests.append(f"NOT {test}" if wanted.operator == "!=" else test)
-        parameters.append(number if label is None else label)
-    where = " AND ".join([*tests, _IS_CURRENT])
+        tests.append(_has_value(store, wanted.operator, wanted.value))
+    where, parameters = all_of([*tests, (_IS_CURRENT, ())])
     return f"key IN (SELECT run FROM scores WHERE {where})", parameters
+
+
+def _has_value(store: Store, operator: str, value: ScoreValue) -> Statement:
+    """A label has no number and a number has no label, so each differs from the other."""
+    if operator == "!=":
+        test, parameters = _has_value(store, "=", value)
+        return f"NOT {test}", parameters
+    if isinstance(value, str):
+        test, parameters = _equals_in_any_case(store, "label", value)
+        return f"(label IS NOT NULL AND {test})", parameters
+    return f"(number IS NOT NULL AND number {operator} ?)", [float(value)]
+
+
+def _equals_in_any_case(store: Store, column: str, text: str) -> Statement:
+    if text.isascii():
+        return f"lower({column}) = lower(?)", [text]
+    # SQLite changes the case of ASCII alone, and in PostgreSQL it depends on the locale.
+    rows = store.database.read(f"SELECT DISTINCT {column} FROM scores WHERE {column} IS NOT NULL")
+    spellings = [stored for (stored,) in rows if stored.lower() == text.lower()]
+    return is_one_of(column, [text, *spellings])
 
 
 def or_among(store: Store, condition: Statement, runs: Collection[str]) -> Statement:
@@ -133,8 +144,7 @@ def or_among(store: Store, condition: Statement, runs: Collection[str]) -> State
 def _read_for(store: Store, sql: str, runs: Sequence[str]) -> list[tuple[Any, ...]]:
     """Runs a query for any number of runs. `{}` stands for the list of their ids."""
     rows = []
-    for start in range(0, len(runs), _MAX_PARAMETERS):
-        some = runs[start : start + _MAX_PARAMETERS]
+    for some in in_chunks(runs):
         rows += store.database.read(sql.format(", ".join("?" * len(some))), some)
     return rows
 

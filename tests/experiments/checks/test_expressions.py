@@ -74,6 +74,8 @@ def test_arguments_that_were_not_captured_match_nothing_and_rule_out_nothing(des
         ('calls.exists(c, c.nmae == "pay")', "Did you mean name?"),
         ('answer.contain("x")', "Did you mean contains?"),
         ('"pay" in tols', "Did you mean tools?"),
+        ("has()", "has takes one field"),
+        ('answer.matches("(")', "not a valid regular expression"),
         ("calls.all(true)", "takes a name and an expression"),
         pytest.param("(" * 900 + "cost < 1" + ")" * 900, "nested too deeply", id="deep"),
     ],

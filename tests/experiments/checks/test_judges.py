@@ -105,7 +105,8 @@ def test_a_key_goes_only_to_its_own_host_and_no_secret_is_sent(desk, umpire, jud
 
 
 def test_a_judge_needs_a_model_and_an_endpoint():
-    for model, words in ((None, "needs a model"), ("umpire", "has no endpoint")):
+    errors = {None: "needs a model", "umpire": "has no endpoint", "m@http://[v1": "not a valid"}
+    for model, words in errors.items():
         with pytest.raises(runback.Error, match=words):
             checks.parse(runback.CheckSpec(judge="Paid?", model=model))
 

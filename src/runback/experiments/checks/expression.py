@@ -84,7 +84,10 @@ def _check_names(node: Any, bound: dict[str, bool]) -> None:
     children = node.children
     if node.data == "ident" and children[0] not in _OWN_TYPES:
         _require_known(children[0], [*_EXAMPLE_VALUES, *bound], "variable")
-    elif node.data == "ident_arg" and children[0] not in (*base_functions, "has", "dyn"):
+    elif node.data == "ident_arg" and children[0] in ("has", "dyn"):
+        if len(children) < 2 or len(children[1].children) != 1:
+            raise Error(f"{children[0]} takes one field", "Write it like: has(tags.queue)")
+    elif node.data == "ident_arg" and children[0] not in base_functions:
         _require_known(children[0], _FUNCTIONS, "function")
     elif node.data == "member_dot" and _is_call(children[0], bound):
         _require_known(children[1], Call._fields, "field of a call")
@@ -146,6 +149,9 @@ def _check_types(text: str) -> None:
         try:
             result = expressions.program_of(operand, functions).evaluate(variables)
         except (celpy.evaluation.CELEvalError, TypeError) as problem:
+            if "match error" in problem.args:
+                hint = "Escape the signs that are meant as text, or use contains."
+                raise Error("the pattern is not a valid regular expression", hint) from None
             # The examples have no keys or items, so an error in a lookup is due to them.
             has_lookup = any(operand.find_pred(lambda node: node.data in _LOOKUPS))
             if has_lookup or not (isinstance(problem, TypeError) or TypeError in problem.args):
@@ -255,8 +261,7 @@ class _Calls:
         import celpy
 
         arguments = _from_cel(list(given))
-        shape = "".join(type(argument).__name__[0] for argument in arguments)
-        if not re.fullmatch({"in_order": "ss+", "only_after": "ss"}.get(function, "sd?"), shape):
+        if not _fits(function, [type(argument) for argument in arguments]):
             raise Error(f"{function} got the wrong arguments", f"Write: {_FUNCTIONS[function]}")
         try:
             for tool in filter(lambda argument: isinstance(argument, str), arguments):
@@ -297,6 +302,15 @@ class _Calls:
     def only_after(self, tool: str, earlier: str) -> bool:
         first = next((call.name for call in self._calls if call.name in (tool, earlier)), None)
         return first != tool
+
+
+def _fits(function: str, types: list[type]) -> bool:
+    """Whether a function takes arguments of these types."""
+    if function == "in_order":
+        return len(types) >= 2 and set(types) == {str}
+    if function == "only_after":
+        return types == [str, str]
+    return types in ([str], [str, dict])
 
 
 class _CannotTell(Exception):

@@ -50,7 +50,12 @@ def endpoint_of(spec: CheckSpec) -> Endpoint:
             f"The judge's model {model} has no endpoint.",
             f"Write {model}@https://host/v1, or set OPENAI_BASE_URL or ANTHROPIC_BASE_URL.",
         )
-    if urlsplit(base).hostname == "api.anthropic.com":
+    try:
+        host = urlsplit(base).hostname
+    except ValueError:
+        hint = f"Write {model}@https://host/v1, or correct OPENAI_BASE_URL or ANTHROPIC_BASE_URL."
+        raise Error(f"{scrub_url(base)} is not a valid address for a model.", hint) from None
+    if host == "api.anthropic.com":
         base = "https://api.anthropic.com/v1/messages"
     if base.endswith("/messages"):
         return Endpoint(model, base, is_anthropic=True)

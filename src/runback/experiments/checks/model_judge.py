@@ -18,7 +18,7 @@ import msgspec
 from blake3 import blake3
 
 from runback.core.redaction import Redactor
-from runback.core.scores import MAX_LABEL, Score
+from runback.core.scores import Score, as_label
 from runback.core.settings import CheckSpec
 from runback.experiments.checks import judge_model
 from runback.experiments.checks.judgement import Judgement
@@ -66,9 +66,8 @@ class _Reply(msgspec.Struct):
 
 def score_name(spec: CheckSpec) -> str:
     """Returns the name of a judge's scores: the check's name, or else its question."""
-    words = re.sub(r"[<>=]", " ", spec.name or spec.judge or "").split()
-    name = "".join(filter(str.isprintable, " ".join(words)))
-    return redactor_for().redact_text(name)[:MAX_LABEL].strip() or "judge"
+    name = redactor_for().redact_text(spec.name or spec.judge or "")
+    return as_label(re.sub(r"[<>=]", " ", name)) or "judge"
 
 
 def estimate(spec: CheckSpec, run: Described) -> Spending:

@@ -24,6 +24,7 @@ from runback.runtime.extensions.memory.usage import CodeUsage, usage_of
 
 _MIN_TABLE_ROWS = 32
 _MAX_TABLES = 64
+_LARGE_TABLE_BYTES = 32_000
 _MAX_VALUES = 2000
 """This also ends the walk through a container that holds itself."""
 _CONTAINERS = frozenset((dict, list, tuple, set, frozenset))
@@ -37,6 +38,8 @@ _READING_ATTRIBUTES = frozenset(
         *("ceil", "floor", "sqrt", "sleep", "time"),
     )
 )
+_METHODS_OF_CONTAINERS = frozenset((*dir(dict), *dir(list), *dir(set), *dir(bytearray)))
+"""A named tuple may have a field such as `sort`, but the code could mean a list's method by it."""
 _REFLECTIVE_BUILTINS = frozenset(
     (
         *("getattr", "setattr", "delattr", "vars", "globals", "locals", "super"),
@@ -51,7 +54,7 @@ class Readers:
 
     def __init__(self) -> None:
         self._tables: dict[int, tuple[Any, int]] = {}
-        """By `id`: each long container that was found to be plain data, with its length then."""
+        """By `id`: each large container that was found to be plain data, with its length then."""
 
     def only_reads(self, function: FunctionType) -> bool:
         """Whether a call with plain arguments leaves them, and all other memory, as they are."""
@@ -65,7 +68,9 @@ class Readers:
                 continue
             if cls in _CONTAINERS:
                 if len(value) < _MIN_TABLE_ROWS:
-                    values += value.values() if cls is dict else value
+                    values += value
+                    if cls is dict:
+                        values += value.values()
                 elif not self._is_plain_table(value):
                     return False
             elif cls is FunctionType and value.__module__ not in _PURE_MODULES:
@@ -83,21 +88,26 @@ class Readers:
                 return False
             if len(values) > _MAX_VALUES:
                 return False
-        return attributes - _READING_ATTRIBUTES <= fields
+        return attributes - _READING_ATTRIBUTES <= fields - _METHODS_OF_CONTAINERS
 
     def _is_plain_table(self, table: Any) -> bool:
-        """A table is looked through once, and again only when its length has changed."""
+        """Whether a long container holds only built-in types.
+
+        Looking through a large one costs more than the rest of a step, so that is repeated only
+        when its length has changed.
+        """
         known = self._tables.get(id(table))
         if known and known[1] == len(table):
             return True
         try:
             # This accepts the built-in types alone, and runs none of the user's code.
-            marshal.dumps(table)
+            size = len(marshal.dumps(table))
         except ValueError:
             return False
-        if len(self._tables) >= _MAX_TABLES:
-            self._tables.clear()
-        self._tables[id(table)] = table, len(table)
+        if size >= _LARGE_TABLE_BYTES:
+            if len(self._tables) >= _MAX_TABLES:
+                self._tables.clear()
+            self._tables[id(table)] = table, len(table)
         return True
 
 
@@ -117,6 +127,8 @@ def _variables_of(function: FunctionType, usage: CodeUsage) -> list[Any]:
     values = list(map(function.__globals__.get, usage.globals))
     for cell in function.__closure__ or ():
         values += read_attributes(cell).values()
+    # The code may read any attribute of the function that is named like a reading method.
+    values += [value for name, value in vars(function).items() if name in _READING_ATTRIBUTES]
     return [*values, function.__defaults__, function.__kwdefaults__]
 
 
