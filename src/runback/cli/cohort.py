@@ -126,8 +126,7 @@ def _confirm(cohort: Cohort, *, asks: bool) -> None:
     notes = Terminal(stderr=True)
     notes.line(f"Experiment {cohort.id}: {_estimate(cohort)}")
     notes.line(hint(f"If it is interrupted: runback cohort --resume {cohort.id}"))
-    if asks and options.can_ask() and not click.confirm("Go ahead?", default=True, err=True):
-        raise Error("Nothing was spent.")
+    options.confirm_spending(asks=asks)
 
 
 @contextmanager

@@ -132,8 +132,7 @@ def _confirm(report: GateReport, *, asks: bool, can_resume: bool) -> None:
     notes.line(f"Experiment {report.id}: {gate_report.estimate(report)}")
     if can_resume:
         notes.line(hint(f"If it is interrupted: runback gate --resume {report.id}"))
-    if asks and options.can_ask() and not click.confirm("Go ahead?", default=True, err=True):
-        raise Error("Nothing was spent.")
+    options.confirm_spending(asks=asks)
 
 
 def _suggest(report: GateReport, *, is_kept: bool, is_stale: bool) -> None:

@@ -299,6 +299,12 @@ def can_ask() -> bool:
     return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
 
 
+def confirm_spending(*, asks: bool) -> None:
+    """On a terminal, lets the user cancel after an estimate has been printed."""
+    if asks and can_ask() and not click.confirm("Go ahead?", default=True, err=True):
+        raise Error("Nothing was spent.")
+
+
 def with_consent(run: Callable[..., T], *, yes: bool) -> T:
     """Calls `run(yes=...)`, and on a terminal asks for consent if that turns out to be needed."""
     try:

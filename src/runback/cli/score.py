@@ -159,8 +159,7 @@ def _confirm_cost(check: checks.CheckSpec, runs: Sequence[str], *, asks: bool) -
     cost = total(estimates).cost
     price = "at a cost that is not known" if cost is None else f"for about {cost:,.4f}"
     Terminal(stderr=True).line(f"A model judges {formatting.count(len(runs), 'run')}, {price}.")
-    if asks and options.can_ask() and not click.confirm("Go ahead?", default=True, err=True):
-        raise Error("Nothing was spent.")
+    options.confirm_spending(asks=asks)
 
 
 def _report(scoring: Scoring, as_json: bool) -> int:

@@ -102,6 +102,4 @@ def _show_suspects(terminal: Terminal, report: Triage, *, shows_all: bool) -> No
 
 
 def _fitted(terminal: Terminal, content: str) -> str:
-    line = formatting.one_line(content)
-    width = max(terminal.width - 12, 60)
-    return line if len(line) <= width else line[: width - 1] + "…"
+    return formatting.shortened(formatting.one_line(content), max(terminal.width - 12, 60))

@@ -15,8 +15,9 @@ from runback.launch.supervision import Output
 from runback.query import threads
 from runback.recovery import leftovers, operator_actions
 from runback.recovery.resume import resume
+from runback.runtime.base.labels import login_name
 from runback.runtime.base.specs import ResumeSpec
-from runback.runtime.extensions.approvals import deciders, prompts
+from runback.runtime.extensions.approvals import deciders
 from runback.runtime.extensions.rollback.compensation import NOT_DONE
 from runback.store import Store, open_store
 from runback.store.reader import load
@@ -44,7 +45,7 @@ def resume_run(
 
 def decider(store: Store, by: str | None) -> Decider:
     """Returns who decides, under their login name unless they gave another."""
-    return deciders.decider(store, prompts.user_name() if by is None else by)
+    return deciders.decider(store, login_name() if by is None else by)
 
 
 def settle(

@@ -33,7 +33,7 @@ def brief(tree: Tree, limit: int = 200) -> str:
     for piece in _pieces(tree, limit):
         line += piece
         if len(line) > limit:
-            return line[: limit - 1] + "…"
+            return shortened(line, limit)
     return line
 
 
@@ -124,6 +124,11 @@ def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms" if seconds >= 0.001 else "<1 ms"
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def shortened(content: str, limit: int) -> str:
+    """Returns at most `limit` characters, with an ellipsis if some were cut off."""
+    return content if len(content) <= limit else content[: limit - 1] + "…"
 
 
 def one_line(content: str) -> str:

@@ -200,9 +200,7 @@ def _one_line(read: Callable[[Recording], str], recording: Recording) -> str | N
     line = ""
     with suppress(*UNREADABLE):
         line = formatting.one_line(read(recording).lstrip()[:_READ_FOR_A_SUMMARY])
-    if len(line) > _LONGEST_SUMMARY:
-        line = line[: _LONGEST_SUMMARY - 1] + "…"
-    return line or None
+    return formatting.shortened(line, _LONGEST_SUMMARY) or None
 
 
 def _request_of(recording: Recording) -> str:

@@ -89,16 +89,6 @@ def score_for(
     )
 
 
-def login_name() -> str:
-    """Returns the name under which a person's scores are stored unless they give another."""
-    import getpass
-
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return "person"
-
-
 def add_scores(store: Store, given: Sequence[Score]) -> None:
     """Stores all of the scores or none. It takes no lease, so the runs may be running."""
     if given:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from runback.core.compare.difference import canonical
 from runback.core.values.nodes import Path, Tree, format_path, tag_of
+from runback.query.formatting import shortened
 
 _NAMING = ("id", "key", "name", "title", "source", "page_content", "text", "content")
 _SHOWN = 3
@@ -56,5 +57,4 @@ def _identity(item: Tree) -> Tree:
 
 
 def label(tree: Tree) -> str:
-    text = canonical(tree).decode()
-    return text if len(text) <= 60 else f"{text[:59]}…"
+    return shortened(canonical(tree).decode(), 60)

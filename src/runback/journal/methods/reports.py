@@ -14,6 +14,7 @@ from runback.experiments.defaults import CHECK_SECONDS
 from runback.journal.methods.base import FilePath, JournalBase
 from runback.query import scores, selection
 from runback.query.selection import FilterOptions
+from runback.runtime.base.labels import login_name
 
 if TYPE_CHECKING:
     from runback.experiments import checks
@@ -156,7 +157,7 @@ class ReportMethods(JournalBase):
             Error: The name or the value is not valid, or the run was erased.
         """
         value = value_of(checked_name(name), value)
-        by = by or scores.login_name()
+        by = by or login_name()
         score = scores.score_for(
             self._find(run), name, value, source="person", by=by, step=step, reason=reason
         )
@@ -180,7 +181,7 @@ class ReportMethods(JournalBase):
         """
         from runback.interop import score_files
 
-        found = score_files.read(self._store, Path(file), name, by or scores.login_name())
+        found = score_files.read(self._store, Path(file), name, by or login_name())
         scores.add_scores(self._store, found)
         return found
 

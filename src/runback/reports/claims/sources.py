@@ -17,6 +17,7 @@ from runback.core.log.vocabulary import EXTERNAL_KINDS
 from runback.core.replay.sandbox import CONTAINED
 from runback.core.values.hashing import Ref
 from runback.providers.recorded import reply_of
+from runback.query.formatting import shortened
 from runback.reports.claims import words
 from runback.reports.claims.facts import Fact
 from runback.reports.claims.fields import UNITS, Field, fields_of, lookup_keys
@@ -122,8 +123,8 @@ class Source:
         ref = {"output": step.output, "error": step.error}.get(str(part), step.input)
         path = at if isinstance(at, str) else at.place
         value = None if isinstance(at, str) else at.value
-        if isinstance(value, str) and len(value) > 200:
-            value = f"{value[:199]}…"
+        if isinstance(value, str):
+            value = shortened(value, 200)
         digest = ref.hash if ref else None
         return Evidence(self.recording.id, step.number, step.name, step.status, path, digest, value)
 

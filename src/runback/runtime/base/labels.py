@@ -1,7 +1,8 @@
-"""Checks the names that a user gives to a run: its id, identity, group and tags."""
+"""Checks the names that a user gives to a run, and finds the user's own name."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,3 +47,13 @@ def checked_tags(tags: Mapping[str, Any] | None) -> dict[str, str]:
             raise Error(f"The tag {name!r} needs a name and a value that are lines of text.")
         checked[name] = str(value)
     return checked
+
+
+def login_name() -> str:
+    """Returns the name under which a person decides or scores, unless they give another."""
+    import getpass
+
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"user {os.getuid()}"

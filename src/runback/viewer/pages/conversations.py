@@ -13,9 +13,9 @@ from runback.query import status
 from runback.query.details import values_of
 from runback.query.excerpts import Shown
 from runback.query.overview import shown_ends
-from runback.query.scores import login_name
 from runback.query.selection import RunFilter, page_of_runs
 from runback.reports.conversation import Entry, entries_of, places_of, steps_to_read
+from runback.runtime.base.labels import login_name
 from runback.store.database import Damaged
 from runback.viewer import submissions
 from runback.viewer.access import current_user

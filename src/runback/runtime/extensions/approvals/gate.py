@@ -8,6 +8,7 @@ from runback.core.outcome import Outcome
 from runback.core.policy import approvals
 from runback.core.replay.decision import Decision, Source, WaitFor
 from runback.runtime.base.concurrency import Concurrency
+from runback.runtime.base.labels import login_name
 from runback.runtime.extensions.approvals import deciders, prompts
 from runback.runtime.extensions.waiting import stop_and_wait
 from runback.runtime.state.extension_points import Gate
@@ -30,7 +31,7 @@ class ApprovalGate(Gate):
             arguments = parse(bytes(step.request.input.rope))
             reply = await prompts.prompt(run, wait, arguments, io)
             if reply:
-                person = Decider(prompts.user_name(), deciders.authenticated(run.recorder.store))
+                person = Decider(login_name(), deciders.authenticated(run.recorder.store))
                 with run.control.lock:
                     if not self._has_expired(step, reply):
                         return self._decision_for(step, reply, person)

@@ -38,14 +38,6 @@ def has_terminal() -> bool:
     return False
 
 
-def user_name() -> str:
-    import getpass
-
-    with suppress(KeyError, OSError):
-        return getpass.getuser()
-    return f"user {os.getuid()}"
-
-
 async def prompt(
     run: RunContext, wait: Wait, arguments: Any, io: Concurrency
 ) -> TerminalReply | None:
