@@ -12,7 +12,7 @@ from tests.support.scripted import model_that
 END = says("That is all.")
 LOOK = calls("get_ticket", {"id": "T-4410"}, "open")
 SLOW = calls("get_notes", {"id": "T-4410"}, "Error: timed out after 30 s")
-UNEXPLAINED = "Unexplained: failed runs that nothing explains"
+UNEXPLAINED = "Unexplained: failed runs in which triage found no pattern"
 
 
 def locked(number):

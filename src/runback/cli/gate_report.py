@@ -145,11 +145,15 @@ def _cost(before: Spending, after: Spending) -> Iterator[str]:
         return
     parts = []
     if before.cost is not None and after.cost is not None:
-        parts.append(f"{before.cost:,.4f} to {after.cost:,.4f}")
+        parts.append(_movement(f"{before.cost:,.4f}", f"{after.cost:,.4f}"))
     if before.tokens is not None and after.tokens is not None:
-        parts.append(f"{before.tokens:,} to {after.tokens:,} tokens")
-    parts.append(f"{before.model_calls:,} to {after.model_calls:,} model calls")
+        parts.append("tokens " + _movement(f"{before.tokens:,}", f"{after.tokens:,}"))
+    parts.append("model calls " + _movement(f"{before.model_calls:,}", f"{after.model_calls:,}"))
     yield f"{', '.join(parts)}, in the runs that were followed to their end"
+
+
+def _movement(before: str, after: str) -> str:
+    return f"unchanged at {after}" if before == after else f"from {before} to {after}"
 
 
 def acceptance(report: GateReport) -> Iterator[tuple[str, Sequence[str]]]:

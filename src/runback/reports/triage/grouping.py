@@ -193,5 +193,5 @@ def _unexplained(runs: list[Summary], shares: dict[object, dict[str, float]]) ->
             examples.append(Example(run.run, None, "the run has no steps"))
     examples.sort(key=lambda example: example.step is None)
     command = shlex.join(["runback", "triage", examples[0].run])
-    title = "Unexplained: failed runs that nothing explains"
+    title = "Unexplained: failed runs in which triage found no pattern"
     return Group(title, UNEXPLAINED, len(runs), 0, 0, tuple(examples), command)

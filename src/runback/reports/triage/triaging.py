@@ -57,7 +57,7 @@ def triage_runs(
             notes.append(f"No selected run passes, so the comparison is with {others} besides.")
     _compare(summaries)
     groups, dismissed = group(summaries)
-    if not verdicts["passing"]:
+    if groups and not verdicts["passing"]:
         notes.append(
             "No run has a passing score, so nothing shows whether these patterns are harmless. "
             "To score runs, see: runback score --help"
