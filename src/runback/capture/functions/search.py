@@ -45,6 +45,10 @@ _Definition = tuple[FunctionType, CodeType]
 _was_frozen = False
 _preloaded: dict[str, list[FunctionType]] = {}
 """In a warm process: by name, the functions of the installed packages that it has frozen."""
+_libraries: dict[str, dict[FunctionType, None]] = {}
+"""Where someone else froze the heap: by package, the installed functions that modules lead to."""
+_listed_modules: set[str] = set()
+"""The modules whose functions are in `_libraries`."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ def find_at_top_level(tool: str, keys: frozenset[str]) -> list[Candidate]:
 
     Returns nothing unless the result is certain.
     """
-    functions, tables = _functions_and_tables(_near(_namespaces(only_users=True)), tool)
+    functions, tables = _functions_and_tables(_near(_users_namespaces()), tool)
     found = _named_candidates(_users_functions(functions), tables, tool, keys)
     if any(each.is_local or not each.is_certain for each in found):
         return []
@@ -102,6 +106,8 @@ def find_candidates(tool: str, keys: frozenset[str]) -> list[Candidate]:
 
     spellings = _spellings(tool)
     namesakes = [each for each in functions if each.__name__ in spellings]
+    for library in list(_libraries.values()):
+        namesakes += [each for each in list(library) if each.__name__ in spellings]
     for name in spellings:
         namesakes += [each for each in _preloaded.get(name, ()) if each.__module__ in sys.modules]
     installed = map(_candidate, dict.fromkeys(namesakes))
@@ -263,7 +269,10 @@ def _is_own_entry(table: dict[Any, Any], tool: str) -> bool:
 
 
 def _heap() -> list[Any]:
-    """Lists the functions and dicts of this process, some of them more than once."""
+    """Lists the functions and dicts of this process, some of them more than once.
+
+    The frozen functions of other people's packages are many, and are kept apart in `_libraries`.
+    """
     global _was_frozen
     objects = heap.instances_of(FunctionType, dict)
     # Counting the frozen objects visits every one of them, so a yes is remembered.
@@ -272,22 +281,29 @@ def _heap() -> list[Any]:
     if not _was_frozen:
         return objects
     # The collector does not list what a server froze before it forked. Modules still lead there.
-    return [*objects, *_near(_namespaces(only_users=True)), *_library_functions(len(sys.modules))]
+    objects += _near(_users_namespaces())
+    _list_new_modules()
+    for package, library in list(_libraries.items()):
+        if call_sites.is_users_package(package):
+            objects += library
+    return objects
 
 
-@functools.lru_cache(maxsize=1)
-def _library_functions(module_count: int) -> list[FunctionType]:
-    """Returns the functions of installed packages, cached until another module is loaded."""
-    near = _near(_namespaces(only_users=False))
-    functions = {each: None for each in near if type(each) is FunctionType}
-    return [each for each in functions if call_sites.package_of(each.__code__.co_filename)]
+def _list_new_modules() -> None:
+    """Adds to `_libraries` the functions of the modules that were loaded since the last call."""
+    modules = sys.modules.copy()
+    names = [name for name in modules if name not in _listed_modules]
+    new = [modules[name] for name in names if type(modules[name]) is ModuleType]
+    near = _near(list(map(vars, new)))
+    for function in {each: None for each in near if type(each) is FunctionType}:
+        if package := call_sites.package_of(function.__code__.co_filename):
+            _libraries.setdefault(package, {})[function] = None
+    _listed_modules.update(names)
 
 
-def _namespaces(*, only_users: bool) -> list[dict[str, Any]]:
+def _users_namespaces() -> list[dict[str, Any]]:
     modules = [each for each in sys.modules.copy().values() if type(each) is ModuleType]
-    if only_users:
-        modules = [each for each in modules if call_sites.is_users_module(each)]
-    return list(map(vars, modules))
+    return [vars(each) for each in modules if call_sites.is_users_module(each)]
 
 
 def _near(namespaces: list[dict[str, Any]]) -> list[Any]:

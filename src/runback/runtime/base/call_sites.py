@@ -13,6 +13,8 @@ _DEMO_FOLDER = _RUNBACK_FOLDER + "demo" + os.sep
 _STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _NEVER_THE_USERS = {"runback", "pytest", "_pytest", "uvicorn", "gunicorn", "flask", "streamlit"}
+_MAX_FILES = 32_768
+"""More modules than frameworks load. A walk through them all would never hit a smaller cache."""
 _users_packages: set[str] = set()
 
 
@@ -24,11 +26,15 @@ def add_users_package(module: str) -> None:
         is_users.cache_clear()
 
 
-@functools.lru_cache(maxsize=4096)
+def is_users_package(package: str) -> bool:
+    return package in _users_packages
+
+
+@functools.lru_cache(maxsize=_MAX_FILES)
 def is_users(file: str) -> bool:
     """Whether a source file is the user's own, and not a library's or Python's."""
     if package := package_of(file):
-        return package in _users_packages
+        return is_users_package(package)
     return not file.startswith((_RUNBACK_FOLDER, _STDLIB_FOLDER, "<frozen "))
 
 
@@ -42,7 +48,7 @@ def is_runbacks(file: str) -> bool:
     return file.startswith(_RUNBACK_FOLDER)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_MAX_FILES)
 def package_of(file: str) -> str | None:
     """The installed package in which this file lies, unless that is Runback."""
     parts = file.split(os.sep)

@@ -160,10 +160,13 @@ class _LoadedSources:
         return list(self._paths)
 
     def __call__(self) -> dict[str, Any]:
-        if len(sys.modules) != len(self._seen) or "__main__" not in self._found:
-            for name in sys.modules.keys() - (self._seen - {"__main__"}):
+        if sys.modules.keys() != self._seen:
+            loaded = set(sys.modules)
+            for name in (loaded - self._seen) | {"__main__"}:
                 self._add(name)
-            self._seen = set(sys.modules)
+            self._seen = loaded
+        elif "__main__" not in self._found:
+            self._add("__main__")
         return dict(sorted(self._found.items()))
 
     def _add(self, name: str) -> None:
