@@ -5,11 +5,13 @@ import subprocess
 import sys
 import textwrap
 
+import certifi
 import pytest
 from hypothesis import settings
 
 import runback
 from runback import store
+from runback.capture.guard import handles
 from runback.runtime.pipeline.definitions import decorated_names
 from tests.support.postgres import any_store, postgres, postgres_server  # noqa: F401
 from tests.support.server import Server
@@ -29,6 +31,29 @@ for name in (
 for name in ("LANGSMITH_TRACING", "ANONYMIZED_TELEMETRY", "CREWAI_TRACING_ENABLED"):
     os.environ[name] = "false"
 
+# Many containers forbid bytecode, and every process that a test starts would compile Runback anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+_test_modules = {}
+"""By name, the modules of tests. Each is in `sys.modules` only while its tests run."""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports the tests with the garbage collector off, since nearly all that they load stays."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        for name in list(sys.modules):
+            if name.startswith("tests.") and ".test_" in name:
+                _test_modules[name] = sys.modules.pop(name)
+        # This unfreezes the heap the first time, which would otherwise be in some test's rerun.
+        handles._frozen_files()
+        gc.freeze()
+        gc.enable()
+
 
 def pytest_collection_modifyitems(items):
     if not os.environ.get("RUNBACK_TESTS_MAY_NOT_SKIP"):
@@ -36,8 +61,6 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("slow") and "slow" not in item.config.option.markexpr:
                 item.add_marker(skip)
-    # Otherwise each full collection goes through all that the frameworks have loaded.
-    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -47,6 +70,20 @@ def pytest_runtest_makereport(item, call):
     if report.skipped and os.environ.get("RUNBACK_TESTS_MAY_NOT_SKIP"):
         report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_certificate(tmp_path_factory):
+    """Every HTTP client loads the trusted certificates when it is made, and no test needs them.
+
+    That takes longer than most tests. An empty file would be refused, so one certificate is left.
+    """
+    end = "-----END CERTIFICATE-----\n"
+    file = tmp_path_factory.mktemp("certificates") / "one.pem"
+    file.write_text(certifi.contents().partition(end)[0] + end)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SSL_CERT_FILE", str(file))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -69,22 +106,38 @@ def _own_decorated_names():
 
     So the functions that a test decorates are forgotten after it, unless a module holds them.
     """
-    names, modules = set(decorated_names), set(sys.modules)
+    names, modules = set(decorated_names), sys.modules.copy()
     yield
-    imported = [sys.modules.get(name) for name in sys.modules.keys() - modules]
+    new_names = decorated_names.keys() - names
+    if not new_names:
+        return
+    imported = [module for name, module in sys.modules.copy().items() if name not in modules]
     namespaces = [vars(module) for module in imported if type(module) is type(sys)]
-    for name in decorated_names.keys() - names:
+    for name in new_names:
         functions = decorated_names[name]
         if not any(function in held for held in namespaces for function in functions):
             del decorated_names[name]
 
 
 @pytest.fixture(autouse=True, scope="module")
+def _own_modules(request):
+    """Loads this module of tests, and those from which it imports.
+
+    Runback takes every loaded test for the user's code. It would search them all for each tool,
+    and find other tests' functions of the same name.
+    """
+    origins = [getattr(value, "__module__", None) for value in vars(request.module).values()]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in _test_modules.keys() & {request.module.__name__, *origins}:
+            patch.setitem(sys.modules, name, _test_modules[name])
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
 def _frozen_heap():
-    """The first rerun in a process unfreezes what was frozen after collection."""
-    if not gc.get_freeze_count():
-        gc.collect()
-        gc.freeze()
+    """Keeps what earlier tests loaded out of each collection, and out of each search for a tool."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
