@@ -4,18 +4,10 @@ No agent runs and no store is opened. A row's earlier requests only bring the mo
 state. What is checked is the decision about its last request, and whether the run has stopped.
 """
 
-from typing import NamedTuple
-
 import pytest
 from msgspec.structs import replace
 
-from runback.core.codec import encode
-from runback.core.log.diagnostics import Gap, StopReason, Wait
-from runback.core.log.entries import RollbackMarker, RunEnded, RunStarted, StepRecord
-from runback.core.log.recording import Recording
-from runback.core.log.request import StepRequest
-from runback.core.log.timeline import Timeline
-from runback.core.policy.rules import Policy
+from runback.core.log.diagnostics import Gap, Wait
 from runback.core.replay.changes import Change, ModelEdit
 from runback.core.replay.decision import Source, WaitFor
 from runback.core.replay.modes.fork import ForkMode
@@ -23,114 +15,37 @@ from runback.core.replay.modes.imported_fork import ImportedForkMode
 from runback.core.replay.modes.live_replay import LiveReplayMode
 from runback.core.replay.modes.record import RecordMode
 from runback.core.replay.modes.replay import ReplayMode
-from runback.core.replay.modes.resume import ResumeMode
-from runback.core.replay.modes.rollback import RollbackMode
 from runback.core.replay.sandbox import Sandbox
-from runback.core.settings import DEFAULTS, Authority, Settings, ToolRule
-from runback.core.values.hashing import UNCAPTURED, Value
-
-CONTENT = {}
-
-
-def value(data):
-    stored = Value.of(encode(data))
-    CONTENT[stored.ref.digest] = stored.data
-    return stored
-
-
-def ask(name, given=None, *, kind="tool", effect=False, parent=0, **fields):
-    return StepRequest(kind, name, value({"x": given}), effect, "", parent, **fields)
-
-
-def recorded(request, status="ok", facts=None, **fields):
-    """The record of a request. `history` gives it its number and its times."""
-    facts = dict(facts or {})
-    if request.effect:
-        facts["key"] = f"key of {request.name}"
-    fields.setdefault("output", value("result").ref if status == "ok" else None)
-    return StepRecord(
-        0,
-        request.kind,
-        request.name,
-        status,
-        0,
-        request.input.ref,
-        effect=request.effect,
-        parent=request.parent,
-        facts=facts,
-        **fields,
-    )
-
-
-def history(*steps, ended="ok", then=()):
-    """A run of these steps, one after the other. With `ended=None` its process was killed."""
-    started = RunStarted("run", "agent", 1, value({"directory": ""}).ref, value({}).ref)
-    entries = [started]
-    for number, step in enumerate(steps, 1):
-        elapsed = None if step.status in ("unknown", "waiting") else 5
-        entries.append(replace(step, number=number, started=10 * number, elapsed=elapsed))
-    if ended:
-        entries.append(RunEnded(ended, 1000, value({"value": None, "stdout": ""}).ref))
-    entries += then
-    timeline = Timeline(entries)
-    return Recording(
-        opening=started,
-        entries=tuple(entries),
-        timeline=timeline,
-        records=timeline.path,
-        read=lambda ref: CONTENT[ref.digest],
-        spooled=lambda number: [],
-        stored=CONTENT,
-        length=len(entries),
-        link=b"",
-    )
-
-
-class Row(NamedTuple):
-    name: str
-    mode: object
-    requests: list
-    source: Source
-    number: int = 0
-    wait: WaitFor | None = None
-    stop: StopReason | None = None
-    mismatch: str | None = None
-
-
-def table(*rows):
-    return pytest.mark.parametrize("row", rows, ids=[row.name for row in rows])
-
-
-def check(row):
-    for request in row.requests[:-1]:
-        row.mode.decide(request)
-    assert not row.mode.diagnostics.stopped
-    decision = row.mode.decide(row.requests[-1])
-    diagnostics = row.mode.diagnostics
-    mismatch = diagnostics.mismatch.reason if diagnostics.mismatch else None
-    assert (decision.source, decision.number, decision.wait) == (row.source, row.number, row.wait)
-    assert (diagnostics.stop_reason, mismatch) == (row.stop, row.mismatch)
-
-
-def under(settings, mode):
-    mode.policy = Policy(settings)
-    return mode
-
-
-LOOK, PAY, NEW_READ = ask("look"), ask("pay", effect=True), ask("search")
-NEW_EFFECT = ask("mail", effect=True)
-THINK = ask("chat", kind="model", editable=frozenset({"model"}))
-HELPER, INNER = ask("helper", kind="agent"), ask("look", parent=1)
-FINISHED = history(recorded(LOOK), recorded(THINK), recorded(PAY))
-KILLED_IN_PAY = history(recorded(LOOK), recorded(PAY, "unknown"), ended=None)
-
-NEEDS_APPROVAL = Settings(tools={"pay": ToolRule(approval=True), "look": ToolRule(approval=True)})
-NO_SCOPES = Settings(authority=Authority(scopes=()))
-WITH_FALLBACK = replace(NO_SCOPES, tools={"pay": ToolRule(fallback="shop:queue")})
-SCOPED_PAY = replace(PAY, scope="money")
-
-LIVE, RECORDED, NONE = Source.LIVE, Source.RECORDED, Source.NONE
-DRIFT, GAP, WITHHELD = StopReason.DRIFT, StopReason.GAP, StopReason.WITHHELD
+from runback.core.settings import DEFAULTS
+from runback.core.values.hashing import UNCAPTURED
+from tests.core.mode_tables import (
+    DRIFT,
+    FINISHED,
+    GAP,
+    HELPER,
+    INNER,
+    KILLED_IN_PAY,
+    LIVE,
+    LOOK,
+    NEEDS_APPROVAL,
+    NEW_EFFECT,
+    NEW_READ,
+    NO_SCOPES,
+    NONE,
+    PAY,
+    RECORDED,
+    SCOPED_PAY,
+    THINK,
+    WITH_FALLBACK,
+    WITHHELD,
+    Row,
+    ask,
+    check,
+    history,
+    recorded,
+    table,
+    under,
+)
 
 
 def record(settings=DEFAULTS, **unresolved):
@@ -432,162 +347,6 @@ def imported_fork(offered=None, **change):
     ),
 )
 def test_imported_fork(row):
-    check(row)
-
-
-def resume(*steps, ended=None, then=(), settings=DEFAULTS):
-    return under(settings, ResumeMode(history(*steps, ended=ended, then=then), settings))
-
-
-def held(policy=NEEDS_APPROVAL.policy_version, **facts):
-    request = {"policy": policy, "at": 1, "term": None}
-    facts |= {"ruling": "approval", "reason": "", "waits_for": "approval", "request": request}
-    return recorded(PAY, "waiting", facts)
-
-
-IDEMPOTENT_PAY = replace(PAY, is_idempotent=True)
-OPERATOR = WaitFor.OPERATOR
-
-
-@table(
-    Row("a finished effect is replayed", resume(recorded(PAY)), [PAY], RECORDED, 1),
-    Row("a new step after the history runs", resume(recorded(LOOK)), [LOOK, PAY], LIVE, 2),
-    Row(
-        "a new step waits for the history", resume(recorded(LOOK)), [PAY], NONE, 0, WaitFor.HISTORY
-    ),
-    Row("an interrupted read runs again", resume(recorded(LOOK, "unknown")), [LOOK], LIVE, 1),
-    Row("an interrupted effect waits", resume(recorded(PAY, "unknown")), [PAY], NONE, 1, OPERATOR),
-    Row(
-        "an interrupted idempotent effect runs again",
-        resume(recorded(PAY, "unknown", {"idempotent": True})),
-        [IDEMPOTENT_PAY],
-        LIVE,
-        1,
-    ),
-    Row(
-        "an effect that has only since become idempotent waits",
-        resume(recorded(PAY, "unknown")),
-        [IDEMPOTENT_PAY],
-        NONE,
-        1,
-        OPERATOR,
-    ),
-    Row(
-        "an idempotent effect that the policy now forbids waits",
-        resume(recorded(PAY, "unknown", {"idempotent": True}), settings=NO_SCOPES),
-        [replace(IDEMPOTENT_PAY, scope="money")],
-        NONE,
-        1,
-        OPERATOR,
-    ),
-    Row(
-        "an interrupted effect asks its settle function",
-        resume(recorded(PAY, "unknown")),
-        [replace(PAY, can_settle=True)],
-        LIVE,
-        1,
-        WaitFor.SETTLE_FUNCTION,
-    ),
-    Row(
-        "an effect that was settled as not done runs again",
-        resume(recorded(PAY, "unknown", {"settled": "not_done"})),
-        [PAY],
-        LIVE,
-        1,
-    ),
-    Row(
-        "an interrupted sub-agent is entered again",
-        resume(recorded(HELPER, "unknown"), recorded(INNER)),
-        [HELPER],
-        Source.REENTER,
-        1,
-    ),
-    Row(
-        "a model reply that was acted on before it was cut off is a gap",
-        resume(recorded(THINK, "unknown"), recorded(PAY)),
-        [THINK],
-        NONE,
-        stop=GAP,
-    ),
-    Row(
-        "the read that failed the run is retried as a new step",
-        resume(recorded(LOOK, "error"), ended="failed"),
-        [LOOK],
-        LIVE,
-        2,
-    ),
-    Row(
-        "the effect that failed the run is not retried",
-        resume(recorded(PAY, "error"), ended="failed"),
-        [PAY],
-        RECORDED,
-        1,
-    ),
-    Row(
-        "an undecided request waits even if its rule is gone",
-        resume(held(policy=None)),
-        [PAY],
-        LIVE,
-        1,
-        WaitFor.APPROVAL,
-    ),
-    Row(
-        "an approved request runs",
-        resume(held(approved_by="ann"), settings=NEEDS_APPROVAL),
-        [PAY],
-        LIVE,
-        1,
-    ),
-    Row(
-        "an approval under another policy is asked for again",
-        resume(held(policy="older", approved_by="ann"), settings=NEEDS_APPROVAL),
-        [PAY],
-        LIVE,
-        1,
-        WaitFor.APPROVAL,
-    ),
-    Row(
-        "an effect that a rollback could not undo needs approval to repeat",
-        resume(recorded(PAY), ended="failed", then=[RollbackMarker(1, 2000, left=(1,))]),
-        [PAY],
-        LIVE,
-        2,
-        WaitFor.APPROVAL,
-    ),
-)
-def test_resume(row):
-    check(row)
-
-
-def rollback(recording=FINISHED, wanted=(3,)):
-    return RollbackMode(recording, DEFAULTS, wanted)
-
-
-ROLL_BACK = WaitFor.ROLLBACK_POINT
-
-
-@table(
-    Row("an earlier step is replayed", rollback(), [LOOK], RECORDED, 1),
-    Row("the last effect starts the rollback", rollback(), [LOOK, THINK, PAY], NONE, 3, ROLL_BACK),
-    Row("so does an unknown call", rollback(), [NEW_READ], NONE, 0, ROLL_BACK),
-    Row(
-        "so does a step that cannot be replayed",
-        rollback(history(recorded(LOOK, output=UNCAPTURED), recorded(PAY)), [2]),
-        [LOOK],
-        NONE,
-        1,
-        ROLL_BACK,
-    ),
-    Row(
-        "so does a replayed step around the last effect",
-        rollback(history(recorded(LOOK), recorded(replace(PAY, parent=1))), [2]),
-        [LOOK],
-        NONE,
-        1,
-        ROLL_BACK,
-    ),
-)
-def test_rollback(row):
     check(row)
 
 

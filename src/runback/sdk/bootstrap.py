@@ -6,23 +6,21 @@ Gates and observers are called in the order in which they are added here, so tha
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from runback.capture import installation, outside
 from runback.capture.functions import instrument
-from runback.core.codec import Encoded, encode, parse, serialise
+from runback.core.codec import Encoded, serialise
 from runback.core.errors import Error, Stop
-from runback.core.log.capture_levels import at_level
-from runback.core.log.entries import ForkPoint, RunResumed, RunStarted
+from runback.core.log.entries import RunResumed
 from runback.core.log.recording import Launch, Recording
 from runback.core.policy.rules import Policy
-from runback.core.redaction import Redactor, has_placeholder
+from runback.core.redaction import has_placeholder
 from runback.core.replay.checkpoint_skip import plan_skip
 from runback.core.replay.modes.drift_fork import DriftForkMode
 from runback.core.replay.modes.fork import ForkMode
@@ -32,10 +30,8 @@ from runback.core.replay.modes.record import RecordMode
 from runback.core.replay.modes.replay import ReplayMode
 from runback.core.replay.modes.resume import ResumeMode
 from runback.core.replay.modes.rollback import RollbackMode
-from runback.core.settings import DEFAULTS, Settings
-from runback.core.values.hashing import Value
+from runback.core.settings import Settings
 from runback.runtime.base import environment, log, patching
-from runback.runtime.base.clock import now
 from runback.runtime.base.configuration import find_settings, project_settings, settings_file
 from runback.runtime.base.redacting import redactor_for
 from runback.runtime.base.specs import (
@@ -60,9 +56,9 @@ from runback.runtime.state.process_runs import note_unrecordable
 from runback.runtime.state.recorder import Destination
 from runback.runtime.state.run import RunContext
 from runback.sdk import child_policy, decorators
+from runback.sdk.first_entry import create_journal, stored_conditions, stored_settings
 from runback.sdk.workspaces import check_workspace, follow_workspace
 from runback.store import open_store
-from runback.store.database import Statement
 from runback.store.leases import Lease, new_token
 from runback.store.reader import load
 from runback.store.writer import Writer
@@ -100,7 +96,7 @@ def start_recording(
         check_workspace(spec.workspace, spec.store)
     lease = _lease(spec, spec.run)
     redactor = redactor_for(settings)
-    create = partial(_create_journal, spec, lease, launch, settings, redactor, arguments, None)
+    create = partial(create_journal, spec, lease, launch, settings, redactor, arguments, None)
     group = redactor.redact_labels({"": spec.group})[""]
     if not group:
         # A run that may link to others starts a group of its own.
@@ -223,7 +219,7 @@ def _start_fork(
         # The worker's copy is gone by the time that anybody runs this fork again.
         launch = launch.moved(spec.worker_paths.back)
     redactor = redactor_for(settings)
-    opening, writer = _create_journal(spec, lease, launch, settings, redactor, None, parent)
+    opening, writer = create_journal(spec, lease, launch, settings, redactor, None, parent)
     mode: ForkMode
     if is_conversation:
         from runback.core.replay.modes.conversation_fork import ConversationForkMode
@@ -292,8 +288,8 @@ def _start_resume(
     run.extensions.add_gate(SecretRefreshGate(run, mode))
     if is_member:
         membership.make_member(run)
-    conditions = _stored_conditions(os.getcwd())
-    policy = _stored_settings(settings)
+    conditions = stored_conditions(os.getcwd())
+    policy = stored_settings(settings)
     resumed = RunResumed(
         run.control.tick(), conditions.ref, policy.ref if policy else None, *mode.resume_plan[:2]
     )
@@ -375,79 +371,3 @@ def _lease(spec: RecordSpec | ForkSpec | ResumeSpec | RollbackSpec, run: str) ->
     if spec.owner:
         return Lease(store, run, spec.token, spec.owner)
     return Lease(store, run, new_token(spec.token)).keep()
-
-
-def _stored_conditions(directory: str) -> Value:
-    return Value.of(encode(environment.conditions(directory)), is_common=True)
-
-
-def _stored_settings(settings: Settings) -> Value | None:
-    if settings.storable == DEFAULTS:
-        return None
-    return Value.of(encode(parse(msgspec.json.encode(settings.storable))))
-
-
-def _stored_launch(launch: Launch, redactor: Redactor) -> Value:
-    redacted = replace(
-        launch,
-        command=tuple(map(redactor.redact_text, launch.command)),
-        base_urls={name: redactor.redact_text(url) for name, url in launch.base_urls.items()},
-        change=launch.change and redactor.redact_data(launch.change.encode()).decode(),
-        redacted=tuple(sorted({*launch.redacted, *redactor.variables})),
-    )
-    return Value.of(encode(asdict(redacted)))
-
-
-def _create_journal(
-    spec: RecordSpec | ForkSpec,
-    lease: Lease,
-    launch: Launch,
-    settings: Settings,
-    redactor: Redactor,
-    given: Encoded | None,
-    parent: Recording | None,
-    also: Sequence[Statement] = (),
-) -> tuple[RunStarted, Writer]:
-    """Writes a run's first entry, in one transaction with the statements in `also`."""
-    arguments = redactor.redact_value(given, "input") if given else None
-    stored_launch = _stored_launch(launch, redactor)
-    policy = _stored_settings(settings)
-    directory = os.getcwd()
-    if isinstance(spec, ForkSpec) and spec.path_mapping:
-        directory = spec.path_mapping.directory
-    conditions = _stored_conditions(directory)
-    opening = RunStarted(
-        run=spec.run,
-        name="",
-        started=now(),
-        launch=stored_launch.ref,
-        conditions=conditions.ref,
-        tags=redactor.redact_labels(spec.tags),
-        policy=policy.ref if policy else None,
-    )
-    if isinstance(spec, RecordSpec):
-        opening = replace(
-            opening,
-            name=redactor.redact_text(spec.name),
-            input=at_level(arguments.ref, settings.capture_level("agent")) if arguments else None,
-            identity=spec.identity or settings.authority.identity,
-        )
-    else:
-        assert parent
-        opening = replace(
-            opening,
-            name=parent.opening.name,
-            input=parent.opening.input,
-            identity=parent.opening.identity,
-            tags=parent.opening.tags | opening.tags,
-            branch=ForkPoint(parent.id, spec.change.at, parent.length, parent.link),
-        )
-        if spec.park_before:
-            from runback.sdk.held_journal import HeldWriter
-
-            return opening, HeldWriter(lease.store, opening, stored_launch, (conditions, policy))
-    values = stored_launch, conditions, arguments, policy
-    writer = Writer.create(
-        lease.store, opening, values, claim=lease.claim, parent=parent, also=also
-    )
-    return opening, writer

@@ -1,8 +1,10 @@
+import os
 import signal
 
 import pytest
 
 import runback
+from tests.support.postgres import connect
 
 
 @pytest.fixture
@@ -60,3 +62,26 @@ def killed(cli, write, monkeypatch):
         monkeypatch.setenv("SURVIVE", "1")
 
     return killed
+
+
+class Database:
+    """A schema of the test's own, with an empty table `notes`."""
+
+    def __init__(self, server):
+        self.schema = f"agent_{os.urandom(6).hex()}"
+        separator = "&" if "?" in server else "?"
+        self.url = f"{server}{separator}options=-csearch_path%3D{self.schema}"
+        self.admin = connect(self.url)
+        self.admin.execute(f"CREATE SCHEMA {self.schema}")
+        self.admin.execute("CREATE TABLE notes (id serial PRIMARY KEY, text text UNIQUE)")
+
+    def notes(self):
+        return [text for (text,) in self.admin.execute("SELECT text FROM notes ORDER BY id")]
+
+
+@pytest.fixture
+def db(postgres_server):
+    database = Database(postgres_server)
+    yield database
+    database.admin.execute(f"DROP SCHEMA {database.schema} CASCADE")
+    database.admin.close()
