@@ -1,5 +1,8 @@
 """An import keeps its source's scores."""
 
+from runback.core.scores import score_text
+from runback.query import source_scores
+from runback.runtime.base.redacting import redactor_for
 from tests.support.trajectories import atif, openai
 
 
@@ -62,3 +65,11 @@ def test_evaluations_in_attributes_and_events_are_kept(journal, imported):
         ("hallucination.label", "factual", None, False),
         ("relevance", False, 1, True),
     }
+
+
+def test_a_number_that_is_too_large_is_left_out_and_an_odd_name_is_kept():
+    found = source_scores.in_raw(
+        {"score": 10**400, "rewards": {"a": 10**400, "b\u200c": True}}, None
+    )
+    scores = source_scores.as_scores(found, "run", "format", 1, redactor_for())
+    assert [score_text(score) for score in scores] == ["b=1"]

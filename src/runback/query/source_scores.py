@@ -16,7 +16,7 @@ from runback.core.errors import Error
 from runback.core.log.entries import LAST_TIMESTAMP
 from runback.core.log.recording import Recording
 from runback.core.redaction import Redactor
-from runback.core.scores import MAX_LABEL, Score, new_score
+from runback.core.scores import Score, as_label, new_score
 from runback.providers.loose import Object, as_dict, as_str, objects
 
 _OUTCOME_KEYS = ("reward", "score", "success", "resolved", "passed", "correct", "is_correct")
@@ -108,19 +108,23 @@ def as_scores(
 
 
 def _label(redactor: Redactor, text: str) -> str:
-    """Makes one short line. It redacts first, because a secret that is cut is not recognised."""
-    return " ".join(redactor.redact_text(text).split())[:MAX_LABEL]
+    return as_label(redactor.redact_text(text))
+
+
+def _number(value: float) -> float:
+    """Makes true and false into 1 and 0, where they need not mean a pass and a fail."""
+    return int(value) if isinstance(value, bool) else value
 
 
 def _in_record(record: Object, step: int | None, depth: int = 0) -> Iterator[SourceScore]:
     # On a step, a key such as `success` or `score` is more likely a tool's result than a judgement.
     for key in _OUTCOME_KEYS if step is None else ("reward",):
         if isinstance(record.get(key), int | float):
-            yield SourceScore(key, float(record[key]) if key == "score" else record[key], step)
+            yield SourceScore(key, _number(record[key]) if key == "score" else record[key], step)
     for key in _COLLECTION_KEYS:
         for name, value in as_dict(record.get(key)).items():
             if isinstance(value, int | float):
-                yield SourceScore(name, float(value), step)
+                yield SourceScore(name, _number(value), step)
     if depth < 2:
         for key in _CONTAINER_KEYS:
             yield from _in_record(as_dict(record.get(key)), step, depth + 1)
@@ -148,7 +152,7 @@ def evaluation(fields: Mapping[str, Any], step: int | None) -> Iterator[SourceSc
     by = as_str(fields.get("identifier") or fields.get("annotator_kind")) or None
     reason = as_str(fields.get("explanation")) or None
     if isinstance(fields.get("score"), int | float):
-        yield SourceScore(name, float(fields["score"]), step, by, reason)
+        yield SourceScore(name, _number(fields["score"]), step, by, reason)
         name += ".label"
         reason = None
     if label := as_str(fields.get("label")):
