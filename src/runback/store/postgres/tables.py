@@ -32,12 +32,17 @@ _UNSAMPLED = {
     "texts": ("words", "lexemes"),
     "summaries": ("request", "outcome"),
     "scores": ("name", "given_by", "label", "reason"),
+    "held_spans": ("data",),
 }
 """ANALYZE would copy samples of these columns into the catalogue, beyond the reach of erasure."""
-_NO_SAMPLING = tuple(
-    f"ALTER TABLE {table} ALTER {column} SET STATISTICS 0"
-    for table, columns in _UNSAMPLED.items()
-    for column in columns
+_NO_SAMPLING = (
+    *(
+        f"ALTER TABLE {table} ALTER {column} SET STATISTICS 0"
+        for table, columns in _UNSAMPLED.items()
+        for column in columns
+    ),
+    # An index on an expression has samples of its own.
+    "ALTER INDEX scores_by_name ALTER COLUMN 1 SET STATISTICS 0",
 )
 _COMMITS = """CREATE TABLE commits (
     writer BYTEA PRIMARY KEY, serial BIGINT NOT NULL, at TIMESTAMPTZ NOT NULL DEFAULT now())
