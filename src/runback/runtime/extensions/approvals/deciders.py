@@ -41,6 +41,8 @@ def authenticated(store: Store) -> Authenticated:
 
 def _system_user() -> str:
     """Asks for the name of the process's user id, because anyone can set the variable USER."""
+    if os.name != "posix":
+        return os.getlogin()
     import pwd
 
     try:
