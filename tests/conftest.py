@@ -11,8 +11,9 @@ from hypothesis import settings
 
 import runback
 from runback import store
-from runback.capture.guard import handles
+from runback.capture.guard import handles, reruns
 from runback.runtime.pipeline.definitions import decorated_names
+from runback.sdk.bootstrap import install_hooks
 from tests.support.postgres import any_store, postgres, postgres_server  # noqa: F401
 from tests.support.server import Server
 
@@ -35,9 +36,6 @@ for name in ("LANGSMITH_TRACING", "ANONYMIZED_TELEMETRY", "CREWAI_TRACING_ENABLE
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
-_test_modules = {}
-"""By name, the modules of tests. Each is in `sys.modules` only while its tests run."""
-
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
@@ -46,9 +44,6 @@ def pytest_collection():
     try:
         return (yield)
     finally:
-        for name in list(sys.modules):
-            if name.startswith("tests.") and ".test_" in name:
-                _test_modules[name] = sys.modules.pop(name)
         # This unfreezes the heap the first time, which would otherwise be in some test's rerun.
         handles._frozen_files()
         gc.freeze()
@@ -119,13 +114,23 @@ def _own_decorated_names():
             del decorated_names[name]
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _own_modules(request):
-    """Loads this module of tests, and those from which it imports.
+@pytest.fixture(scope="session")
+def _test_modules():
+    """Takes the modules of tests out of `sys.modules`, and gives them by name.
 
     Runback takes every loaded test for the user's code. It would search them all for each tool,
     and find other tests' functions of the same name.
     """
+    # Installing the hooks rebinds names such as `from time import time`, in loaded modules only.
+    install_hooks()
+    reruns.install()
+    names = [name for name in sys.modules if name.startswith("tests.") and ".test_" in name]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_modules(request, _test_modules):
+    """Puts back this module of tests, and those from which it imports, while its tests run."""
     origins = [getattr(value, "__module__", None) for value in vars(request.module).values()]
     with pytest.MonkeyPatch.context() as patch:
         for name in _test_modules.keys() & {request.module.__name__, *origins}:
