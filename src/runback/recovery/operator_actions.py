@@ -7,7 +7,7 @@ run is resumed.
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -98,8 +98,15 @@ def _already_settled(step: StepRecord) -> Error:
     )
 
 
-def approve(store: Store, run: str, step: int | str, by: Decider, edits: Tree = None) -> int:
-    """Approves a waiting call. `edits` holds new values for some of its arguments."""
+def approve(
+    store: Store,
+    run: str,
+    step: int | str,
+    by: Decider,
+    edits: Tree = None,
+    removed: Collection[str] = (),
+) -> int:
+    """Approves a waiting call, with new values for `edits` and without the arguments `removed`."""
 
     def decide(found: StepRecord, recording: Recording) -> tuple[StepRecord, Value | None]:
         deadline = approvals.deadline(found)
@@ -110,7 +117,7 @@ def approve(store: Store, run: str, step: int | str, by: Decider, edits: Tree = 
                 f"To make the request again: runback resume {shlex.quote(run)}",
             )
         found = replace(found, facts=approvals.decided(found.facts, "approved", by, now()))
-        value = None if edits is None else _edited(found, recording, edits)
+        value = None if edits is None else _edited(found, recording, edits, removed)
         if value is None:
             return found, None
         return replace(found, input=value.ref, asked=found.input), value
@@ -120,7 +127,9 @@ def approve(store: Store, run: str, step: int | str, by: Decider, edits: Tree = 
     )
 
 
-def _edited(step: StepRecord, recording: Recording, edits: Tree) -> Value | None:
+def _edited(
+    step: StepRecord, recording: Recording, edits: Tree, removed: Collection[str]
+) -> Value | None:
     asked = recording.tree(step.input)
     if not step.facts["can_be_edited"]:
         hint = "Approve it as it is, or reject it with a reason that tells the agent what to ask."
@@ -135,6 +144,14 @@ def _edited(step: StepRecord, recording: Recording, edits: Tree) -> Value | None
         schemas.parameters_of(recording.tree_or_none(step.schema)),
         *step.facts.get("accepts", ()),
     ]
+    for name in removed:
+        is_required = any(schemas.is_required(name, schema) for schema in described)
+        if is_required or name not in step.facts.get("optional", ()):
+            raise Error(
+                f"You removed {name}, but the call cannot be made without a value there.",
+                "Put it back with the value that you want, or reject the call and say why.",
+            )
+        del given[name]
     for name in edits:
         if serialise(given[name]) == serialise(asked[name]):
             continue

@@ -8,7 +8,7 @@ replay then runs the function again, contained, and replays the steps inside it.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from runback.capture.functions import matching
@@ -50,6 +50,7 @@ from runback.runtime.extensions.memory.objects import (
 from runback.runtime.extensions.memory.snapshot import MemorySnapshot
 from runback.runtime.extensions.memory.steps import ObjectIdentity
 from runback.runtime.pipeline.intents import keep_readings
+from runback.runtime.pipeline.optional_arguments import optional_among, without
 from runback.runtime.pipeline.recorded_results import outcome_from_json, recorded_outcome
 from runback.runtime.pipeline.results import revise_record
 from runback.runtime.state.call import Call
@@ -286,6 +287,26 @@ class DiscoveredCall(Call):
         self.model_input = None
         self._call_with(arguments)
         return self
+
+    def optional_arguments(self) -> list[str]:
+        signature = self._signature()
+        return optional_among(signature, self.input) if signature else []
+
+    def without_arguments(self, names: Collection[str]) -> Call:
+        signature = self._signature()
+        assert signature
+        self.input = {name: value for name, value in self.input.items() if name not in names}
+        args, kwargs = without(signature, self._invocation.args, self._invocation.kwargs, names)
+        # The invocation holds a copy of the function, which may have no defaults.
+        defaults = {name: signature.parameters[name].default for name in names}
+        kwargs |= {name: defaults[name] for name in names if name in self._invocation.kwargs}
+        self._invocation = self._invocation._replace(args=args, kwargs=kwargs)
+        self.snapshot = self._take_snapshot()
+        return self
+
+    def _signature(self) -> inspect.Signature | None:
+        function = self.candidate.reference()
+        return inspect.signature(function, follow_wrapped=False) if function else None
 
     def argument_schemas(self) -> list[dict[str, Any]]:
         # The invocation holds a copy of the function, which has no annotations.

@@ -11,7 +11,7 @@ A rerun takes the permission steps that its recording has, whatever is known abo
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any, Final
 
@@ -24,6 +24,7 @@ from runback.core.log.entries import StepRecord
 from runback.core.log.facts import ALLOWED
 from runback.core.log.request import StepRequest
 from runback.core.outcome import Outcome
+from runback.core.policy.schemas import is_required, parameters_of
 from runback.core.replay.decision import Source
 from runback.core.replay.modes.fork import ForkMode
 from runback.core.values.hashing import Value
@@ -77,6 +78,15 @@ class PermissionCall(Call):
 
     def with_arguments(self, arguments: dict[str, Any]) -> Call:
         self.input = self.input | arguments
+        return self
+
+    def optional_arguments(self) -> list[str]:
+        """No function is known, so the tool's schema alone says what is optional."""
+        described = parameters_of(self.schema)
+        return [name for name in self.input if described and not is_required(name, described)]
+
+    def without_arguments(self, names: Collection[str]) -> Call:
+        self.input = {name: value for name, value in self.input.items() if name not in names}
         return self
 
     def from_override(self, result: Tree, recorded: Tree) -> Any:

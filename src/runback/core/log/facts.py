@@ -62,6 +62,7 @@ FactKey: TypeAlias = Literal[
     "waits_for",  # str: The step has not run yet, and needs an "approval" or an "answer".
     "request",  # dict: The request to a person, with `policy`, `at`, `term` and later `decided`.
     "can_be_edited",  # bool: Whether the person who approves the call may change its arguments.
+    "optional",  # list[str]: The arguments that the approver may leave out.
     "accepts",  # list[dict]: JSON schemas that edited arguments must satisfy.
     "approved_by",  # str: The person who approved the call.
     "rejected_by",  # str: The person who rejected the call.

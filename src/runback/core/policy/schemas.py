@@ -45,6 +45,11 @@ def parameters_of(tool: Tree) -> dict[str, Any]:
     return {}
 
 
+def is_required(name: str, schema: dict[str, Any]) -> bool:
+    """Whether a schema of all the arguments requires this one."""
+    return name in _as_list(schema.get("required"))
+
+
 def misfit(name: str, value: Tree, asked: Tree, schemas: list[dict[str, Any]]) -> str | None:
     """Returns why the argument cannot have this value, or None if it can.
 

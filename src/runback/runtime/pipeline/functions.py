@@ -14,6 +14,7 @@ from runback.providers.conversation import with_system_message
 from runback.runtime.base.data_objects import only_reads_data, shallow_copy
 from runback.runtime.base.type_schemas import schemas_of
 from runback.runtime.pipeline.definitions import UNNAMED, Definition, is_immutable, undo_name
+from runback.runtime.pipeline.optional_arguments import optional_among, without
 from runback.runtime.state.call import Call
 from runback.runtime.state.supplied_results import result_from_text
 
@@ -125,6 +126,15 @@ class FunctionCall(Call):
         bound = self.definition.signature.bind(*args, **kwargs).arguments
         defaulted = {name: arguments[name] for name in arguments.keys() - {*bound, *kwargs}}
         call = FunctionCall(self.definition, args, kwargs | defaulted)
+        call._receiver_copy = self._receiver_copy
+        return call
+
+    def optional_arguments(self) -> list[str]:
+        return optional_among(self.definition.signature, self.input)
+
+    def without_arguments(self, names: Collection[str]) -> Call:
+        args, kwargs = without(self.definition.signature, self.args, self.kwargs, names)
+        call = FunctionCall(self.definition, args, kwargs)
         call._receiver_copy = self._receiver_copy
         return call
 

@@ -115,7 +115,12 @@ def call_as_approved(run: RunContext, step: StepState) -> Call:
         arguments = decode(serialise(edits))
     except Undecodable as problem:
         refuse(run, step, join_path("input", problem.path), problem.reason)
-    return step.call.with_arguments(arguments)
+    removed = asked.keys() - approved.keys()
+    if required := removed.difference(step.call.optional_arguments()):
+        reason = "the approval leaves this argument out, but the tool now requires it"
+        refuse(run, step, f"input.{min(required)}", reason)
+    call = step.call.with_arguments(arguments)
+    return call.without_arguments(removed) if removed else call
 
 
 def finish_replay(run: RunContext, step: StepState, outcome: Outcome | None) -> None:

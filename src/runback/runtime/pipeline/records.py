@@ -92,6 +92,8 @@ def _note_facts(run: RunContext, step: StepState, begun: StepRecord | None) -> N
     if step.decision.wait is WaitFor.APPROVAL:
         if step.call.can_be_amended and (schemas := step.call.argument_schemas()):
             facts["accepts"] = schemas
+        if step.call.can_be_amended and (optional_names := step.call.optional_arguments()):
+            facts["optional"] = optional_names
         facts["can_be_edited"] = step.call.can_be_amended
 
 

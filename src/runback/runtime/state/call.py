@@ -6,7 +6,7 @@ replay and resume the call. Every other member has a default, and serves one opt
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from runback.core.codec import ArgumentEncoder, Arguments, Tree, decode, encode_checked, serialise
@@ -149,6 +149,14 @@ class Call:
 
     def with_arguments(self, arguments: dict[str, Any]) -> Call:
         """Returns the call with an approver's values for some of its arguments."""
+        raise NotImplementedError
+
+    def optional_arguments(self) -> list[str]:
+        """Returns the names in `input` that `without_arguments` can leave out."""
+        return []
+
+    def without_arguments(self, names: Collection[str]) -> Call:
+        """Returns the call as if the agent had not given these optional arguments."""
         raise NotImplementedError
 
     def argument_schemas(self) -> list[dict[str, Any]]:
