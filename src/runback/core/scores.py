@@ -15,6 +15,7 @@ from operator import eq, ge, gt, le, lt, ne
 from typing import TYPE_CHECKING, Literal, NamedTuple, SupportsFloat, TypeAlias
 
 from runback.core.errors import Error
+from runback.core.identity import Authenticated
 from runback.core.log.entries import to_datetime
 from runback.core.records import Run
 from runback.core.reports import Reportable
@@ -56,6 +57,7 @@ class Score(Reportable, frozen=True, kw_only=True):
         reason: Why it was given. Pruning removes it.
         cited: The numbers of the steps that the reason rests on.
         is_failing: Whether the score makes its run count as failed.
+        authenticated: The identity behind `by`, if a person gave this one score by hand.
     """
 
     run: str
@@ -68,6 +70,7 @@ class Score(Reportable, frozen=True, kw_only=True):
     reason: str | None = None
     cited: tuple[int, ...] = ()
     is_failing: bool = False
+    authenticated: Authenticated | None = None
 
 
 class Comparison(NamedTuple):
@@ -101,6 +104,7 @@ def new_score(
     step: int | None = None,
     reason: str | None = None,
     cited: Iterable[int] = (),
+    authenticated: Authenticated | None = None,
 ) -> Score:
     """Returns a score that is checked and redacted, with a long reason cut short."""
     if reason is not None and not isinstance(reason, str):
@@ -112,6 +116,9 @@ def new_score(
     name = redactor.redact_text(name)[:MAX_LABEL]
     # Neither database stores a lone surrogate, and PostgreSQL stores no NUL.
     storable = (reason or "").strip().replace("\0", " ").encode(errors="replace").decode()
+    if authenticated:
+        redacted = redactor.redact_text(authenticated.name)[:MAX_LABEL]
+        authenticated = Authenticated(redacted, authenticated.source)
     return Score(
         run=run,
         name=name,
@@ -123,6 +130,7 @@ def new_score(
         reason=redactor.redact_text(storable)[:MAX_REASON] or None,
         cited=tuple(cited),
         is_failing=is_failing(name, value, step),
+        authenticated=authenticated,
     )
 
 
@@ -232,6 +240,9 @@ def is_well_formed(score: Score) -> bool:
         checked_value(score.name, score.value)
         checked_label(score.name, "a name")
         checked_label(score.by, "a name")
+        if score.authenticated:
+            checked_label(score.authenticated.name, "a name")
+            checked_label(score.authenticated.source, "a name")
     except Error:
         return False
     steps = score.cited if score.step is None else (score.step, *score.cited)

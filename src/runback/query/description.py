@@ -81,6 +81,9 @@ def describe_head(run: Run, store: Store) -> dict[str, Any]:
         "conditions": conditions_of(run),
         "usage": usage_of(recording.every_step),
         "resumed": [_time(to_datetime(life.started)) for life in recording.timeline.resumes],
+        "resumed_by": msgspec.to_builtins(
+            [each.authenticated for each in recording.timeline.resumes]
+        ),
         "next": next_commands_in_group(run, store),
         **describe_group(run, store),
         "threads": [link._asdict() for link in threads.links_of(run, store)],

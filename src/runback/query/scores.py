@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from runback.core.errors import Error
+from runback.core.identity import Authenticated
 from runback.core.records import Run
 from runback.core.scores import Score, ScoreSource, current, is_failed, new_score, parse_comparison
 from runback.runtime.base.clock import now
@@ -69,6 +70,7 @@ def score_for(
     step: int | str | None = None,
     reason: str | None = None,
     cited: Iterable[int] = (),
+    authenticated: Authenticated | None = None,
 ) -> Score:
     """Returns a checked and redacted score for the run, which `add_scores` then stores."""
     from runback.runtime.base.redacting import redactor_of
@@ -86,6 +88,7 @@ def score_for(
         step=None if step is None else run.step(step).number,
         reason=reason if run.kept == "content" else None,
         cited=[run.step(number).number for number in cited],
+        authenticated=authenticated,
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 
 from runback.core.codec import Tree
+from runback.core.identity import Authenticated
 from runback.core.log import leftovers
 from runback.core.log.diagnostics import Wait
 from runback.core.log.groups import lost_start
@@ -46,6 +47,11 @@ def is_rolling_back(run: Run) -> bool:
 
 def resume_count(run: Run) -> int:
     return len(run._recording.timeline.resumes)
+
+
+def last_resumed_by(run: Run) -> Authenticated | None:
+    resumes = run._recording.timeline.resumes
+    return resumes[-1].authenticated if resumes else None
 
 
 def head_hash(run: Run) -> bytes:

@@ -16,6 +16,7 @@ from runback.core.replay.resume_plan import open_steps, resume_plan_of
 from runback.experiments import rerun
 from runback.launch.supervision import Output
 from runback.runtime.base.specs import ResumeSpec, with_lease
+from runback.runtime.extensions.approvals.deciders import authenticated
 from runback.runtime.extensions.resume.lost_work import require_no_losses
 from runback.runtime.extensions.resume.repeated_work import require_no_repeats
 from runback.sdk.workspaces import bring_workspace
@@ -63,7 +64,12 @@ def resume(
             require_known_outcomes(resumed, plan_skip(resumed, None), open_steps(resumed))
         bring_workspace(store, recording)
         resume_count = len(recording.timeline.resumes)
-        spec = replace(with_lease(spec, lease), resume_count=resume_count, has_consent=yes)
+        spec = replace(
+            with_lease(spec, lease),
+            resume_count=resume_count,
+            has_consent=yes,
+            authenticated=authenticated(store),
+        )
         report = rerun.rerun(spec, recording, rerun.local_agent(spec, recording, agent), stdout)
         after = load(store, spec.run)
     is_killed_later = report.died is not None and len(after.timeline.resumes) > resume_count

@@ -272,6 +272,7 @@ def add_replacements(
 def _start_resume(
     spec: ResumeSpec, recording: Recording, settings: Settings, lease: Lease | None
 ) -> RunContext:
+    from runback.runtime.extensions.approvals.deciders import authenticated
     from runback.runtime.extensions.resume.gates import HistoryGate, OperatorGate, SettleGate
 
     instrument.require_guarded(settings, recording.launch.file)
@@ -291,7 +292,11 @@ def _start_resume(
     conditions = stored_conditions(os.getcwd())
     policy = stored_settings(settings)
     resumed = RunResumed(
-        run.control.tick(), conditions.ref, policy.ref if policy else None, *mode.resume_plan[:2]
+        run.control.tick(),
+        conditions.ref,
+        policy.ref if policy else None,
+        *mode.resume_plan[:2],
+        authenticated=spec.authenticated or authenticated(lease.store),
     )
     run.recorder.write(resumed, (conditions, policy))
     return run

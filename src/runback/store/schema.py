@@ -104,7 +104,7 @@ MIGRATIONS: list[tuple[str | Only, ...]] = [
             key {serial}, run BIGINT NOT NULL, step INTEGER NOT NULL, name TEXT NOT NULL,
             source TEXT NOT NULL, given_by TEXT NOT NULL, time BIGINT NOT NULL, kind TEXT NOT NULL,
             number DOUBLE PRECISION, label TEXT, is_failing INTEGER NOT NULL, cited TEXT NOT NULL,
-            reason TEXT)""",
+            reason TEXT, identity TEXT, identity_source TEXT)""",
         "CREATE INDEX scores_by_run ON scores (run, name, step)",
         "CREATE INDEX scores_by_name ON scores (lower(name))",
         "CREATE INDEX failing_scores ON scores (run) WHERE is_failing = 1",

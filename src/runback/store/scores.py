@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import astuple
 
 from runback.core.log.entries import Note, StepRecord, to_datetime, unpack_entry
 from runback.core.log.retention import CONTENT, ERASED
@@ -17,7 +18,8 @@ from runback.store.sql import RUN_SHIFT, Store
 
 _INSERT = (
     "INSERT INTO scores (run, step, name, source, given_by, time, kind, number, label,"
-    " is_failing, cited, reason) SELECT key, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,"
+    " is_failing, cited, identity, identity_source, reason)"
+    " SELECT key, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,"
     f" CASE WHEN stage = {CONTENT} THEN ? END FROM runs WHERE id = ? AND stage < {ERASED}"
     " AND NOT EXISTS (SELECT 1 FROM scores WHERE run = runs.key AND step = ? AND scores.name = ?"
     " AND source = ? AND given_by = ? AND time = ? AND kind = ? AND coalesce(number, 0) = ?"
@@ -27,7 +29,7 @@ _INSERT = (
 It reads the run's stage, so that a score that races with a prune keeps no more than the run."""
 _SELECT = (
     "SELECT runs.id, step, scores.name, source, given_by, time, kind, number, label, is_failing,"
-    " cited, reason FROM scores JOIN runs ON runs.key = scores.run"
+    " cited, reason, identity, identity_source FROM scores JOIN runs ON runs.key = scores.run"
 )
 _IS_CURRENT = (
     "NOT EXISTS (SELECT 1 FROM scores AS later WHERE later.run = scores.run"
@@ -52,7 +54,8 @@ def add_statements(scores: Iterable[Score]) -> list[Statement]:
         fails = int(is_failing(score.name, score.value, score.step))
         cited = " ".join(map(str, score.cited))
         kind, number, label = _columns(score.value)
-        row = (*giver, kind, number, label, fails, cited, score.reason, score.run)
+        identity = astuple(score.authenticated) if score.authenticated else (None, None)
+        row = (*giver, kind, number, label, fails, cited, *identity, score.reason, score.run)
         statements.append((_INSERT, (*row, *giver, kind, number or 0.0, label or "")))
     return statements
 
@@ -166,7 +169,8 @@ def _columns(value: ScoreValue) -> tuple[str, float | None, str | None]:
 
 
 def _score(store: Store, row: tuple[Any, ...]) -> Score:
-    run, step, name, source, by, time, kind, number, label, fails, cited, reason = row
+    run, step, name, source, by, time, kind, number, label, fails, cited, reason = row[:-2]
+    identity, identity_source = row[-2:]
     try:
         fields = {
             "run": run,
@@ -180,6 +184,8 @@ def _score(store: Store, row: tuple[Any, ...]) -> Score:
             "cited": [int(each) for each in cited.split()],
             "is_failing": bool(fails),
         }
+        if identity is not None:
+            fields["authenticated"] = {"name": identity, "source": identity_source}
         return msgspec.convert(fields, Score)
     except (AttributeError, KeyError, TypeError, ValueError, msgspec.MsgspecError) as problem:
         raise Damaged(store.place, f"a score of run {run} cannot be read ({problem})") from None

@@ -15,6 +15,7 @@ import msgspec
 from blake3 import blake3
 from msgspec.structs import astuple
 
+from runback.core.identity import Authenticated
 from runback.core.log.vocabulary import REPLACED_ORIGINS
 from runback.core.values.hashing import Ref
 
@@ -172,6 +173,8 @@ class RunResumed(_Entry, frozen=True, tag=4):
     """The first step of an attempt that starts again, as if the run had been rolled back there."""
     optional: tuple[int, ...] = ()
     """The cleanup steps at the end of the previous execution. The agent need not repeat them."""
+    authenticated: Authenticated | None = None
+    """Who resumed the run. None if an earlier version stored this."""
 
     def refs(self) -> tuple[Ref | None, ...]:
         return self.conditions, self.policy

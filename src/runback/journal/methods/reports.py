@@ -156,10 +156,19 @@ class ReportMethods(JournalBase):
         Raises:
             Error: The name or the value is not valid, or the run was erased.
         """
+        from runback.runtime.extensions.approvals.deciders import authenticated
+
         value = value_of(checked_name(name), value)
         by = by or login_name()
         score = scores.score_for(
-            self._find(run), name, value, source="person", by=by, step=step, reason=reason
+            self._find(run),
+            name,
+            value,
+            source="person",
+            by=by,
+            step=step,
+            reason=reason,
+            authenticated=authenticated(self._store),
         )
         scores.add_scores(self._store, [score])
         return score

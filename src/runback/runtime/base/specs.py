@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from runback.core.codec import Tree
+from runback.core.identity import Authenticated
 from runback.core.log.diagnostics import RunDiagnostics
 from runback.core.log.rollbacks import RollbackRequest
 from runback.core.replay.changes import Change
@@ -101,6 +102,8 @@ class ResumeSpec(_LeasedRerunSpec, frozen=True, kw_only=True, tag="resume"):
     has_consent: bool = False
     """Whether the user has passed `yes=True`."""
     from_checkpoint: bool = False
+    authenticated: Authenticated | None = None
+    """Who resumes the run, if that is not the user of the agent's own process."""
 
     @property
     def run(self) -> str:

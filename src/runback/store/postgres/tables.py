@@ -31,7 +31,7 @@ _UNSAMPLED = {
     "trials": ("result",),
     "texts": ("words", "lexemes"),
     "summaries": ("request", "outcome"),
-    "scores": ("name", "given_by", "label", "reason"),
+    "scores": ("name", "given_by", "label", "reason", "identity"),
     "held_spans": ("data",),
 }
 """ANALYZE would copy samples of these columns into the catalogue, beyond the reach of erasure."""
