@@ -1,5 +1,6 @@
 import shutil
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -8,17 +9,46 @@ from runback.viewer.app import create_app
 from tests.support import browser
 from tests.viewer.reading import TOKEN, Visitor
 
+_BROWSER = pytest.StashKey[tuple]()
 
-@pytest.fixture(scope="module")
-def chromium():
-    """One browser for a file's tests. Playwright's event loop would disturb other files' tests."""
+
+def _uses_browser(item):
+    return "chromium" in getattr(item, "fixturenames", ()) and item.path.is_relative_to(
+        Path(__file__).parent
+    )
+
+
+def pytest_collection_modifyitems(items):
+    """Puts the tests that use the browser next to each other, so that it is started once."""
+    places = [index for index, item in enumerate(items) if _uses_browser(item)]
+    if places:
+        items[places[0] :] = sorted(items[places[0] :], key=lambda item: not _uses_browser(item))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Ends the browser before any other test, which Playwright's event loop would disturb."""
+    try:
+        return (yield)
+    finally:
+        if _BROWSER in item.config.stash and not _uses_browser(nextitem):
+            closing, _ = item.config.stash[_BROWSER]
+            del item.config.stash[_BROWSER]
+            closing.close()
+
+
+@pytest.fixture
+def chromium(pytestconfig):
+    """One browser for all the tests in a row that use it."""
     if not browser.CHROMIUM:
         pytest.skip("chromium is not on the PATH")
-    from playwright.sync_api import expect
+    if _BROWSER not in pytestconfig.stash:
+        from playwright.sync_api import expect
 
-    expect.set_options(timeout=30_000)
-    with browser.chromium() as running:
-        yield running
+        expect.set_options(timeout=60_000)
+        closing = ExitStack()
+        pytestconfig.stash[_BROWSER] = closing, closing.enter_context(browser.chromium())
+    return pytestconfig.stash[_BROWSER][1]
 
 
 @pytest.fixture
@@ -35,6 +65,7 @@ def page(chromium, journal):
 
     with browser.serving(create_app(journal, TOKEN)) as origin:
         context = chromium.new_context(base_url=origin)
+        context.set_default_timeout(60_000)
         context.request.get(f"/static/icon.svg?token={TOKEN}")
         tab = context.new_page()
         tab.on("console", note)

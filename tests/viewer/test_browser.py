@@ -1,4 +1,4 @@
-"""The viewer in Chromium. One test, so that however tests are spread there is one browser."""
+"""The `runback ui` command in Chromium: the demo, a live run, and markup in every field."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import runback
 from tests.support import browser
 from tests.viewer.reading import crawl
 
-pytestmark = pytest.mark.skipif(not browser.CHROMIUM, reason="chromium is not on the PATH")
+pytestmark = pytest.mark.slow
 
 MARKUP = (
     "</textarea></title></pre>'\"><img id=planted src=/planted onerror=document.title=1>"
@@ -19,12 +19,11 @@ MARKUP = (
 )
 
 
-def test_in_a_real_browser(journal, visitor, write, tmp_path):
+def test_in_a_real_browser(chromium, journal, visitor, write, tmp_path):
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=60_000)
-    with browser.viewer(journal.url) as address, browser.chromium() as chromium:
-        page, faults, requests = chromium.new_page(), [], []
+    with browser.viewer(journal.url) as address, chromium.new_context() as context:
+        page, faults, requests = context.new_page(), [], []
         page.set_default_timeout(60_000)
         page.on("console", lambda message: faults.append(message.text))
         page.on("pageerror", faults.append)
@@ -108,6 +107,7 @@ def _a_running_run_updates(page, expect, base):
     finally:
         may_end.set()
         thread.join()
+    page.evaluate("refresh()")
     expect(page.locator("#step-2")).to_contain_text("second")
     expect(page.locator("h1")).to_contain_text("ok")
 

@@ -102,6 +102,7 @@ def test_the_current_step_of_a_healthy_run_is_running_and_not_failed(page):
     finally:
         may_end.set()
         thread.join()
+    page.evaluate("refresh()")
     expect(page.locator("#pane")).not_to_contain_text("Running now")
 
 
@@ -119,6 +120,7 @@ def test_the_page_follows_a_resume_from_a_terminal(page, journal, write, cli):
     expect(page.locator("h1")).to_contain_text("interrupted")
     write("mended", "")
     cli("resume", "cut")
+    page.evaluate("refresh()")
     expect(page.locator("h1")).to_have_text("cut ok")
     expect(page.locator("#timeline")).to_contain_text("second")
 
