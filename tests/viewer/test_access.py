@@ -10,7 +10,14 @@ from tests.viewer.reading import TOKEN
 
 def test_every_route_needs_the_token(visitor):
     stranger, urls = visitor.app.test_client(), visitor.app.url_map.bind("localhost")
-    parts = {"name": "a", "number": 1, "part": "input", "id": "a", "filename": "viewer.css"}
+    parts = {
+        "kind": "cohort",
+        "name": "a",
+        "number": 1,
+        "part": "input",
+        "id": "a",
+        "filename": "viewer.css",
+    }
     parts["direction"] = "next"
     for rule in visitor.app.url_map.iter_rules():
         method = "POST" if "POST" in rule.methods else "GET"

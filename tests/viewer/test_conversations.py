@@ -1,5 +1,8 @@
 """A run as one conversation, and scoring it there."""
 
+import re
+from functools import partial
+
 import httpx2
 import pytest
 
@@ -133,9 +136,10 @@ def test_json_is_formatted_inside_strings_too(value, text):
 def test_a_person_scores_a_run_and_a_step(visitor, journal):
     run = chats.ticket(journal, "Refund my lamp.")
     path = f"/runs/{run}/conversation"
-    visitor.post(path, name="correct", value="fail", by="Ada", reason="Wrong card.")
-    page = visitor.post(path, name="tone", value="other", other="curt", step="5", by="Ada")
-    assert "correct=fail Ada Wrong card." in page.text
+    send = partial(visitor.send, path, f"{path}?page=1#score")
+    send(name="correct", value="fail", by="Ada", reason="Wrong card.")
+    page = send(name="tone", value="other", other="curt", step="5", by="Ada")
+    assert re.search(r"correct=fail Ada \((system user|database role) \S+\) Wrong card.", page.text)
     assert page.value_of("name") == "tone"
     given = [(s.name, s.value, s.step, s.by) for s in journal.scores(run) if s.source == "person"]
     assert given == [("correct", False, None, "Ada"), ("tone", "curt", 5, "Ada")]
@@ -145,7 +149,7 @@ def test_a_person_scores_a_run_and_a_step(visitor, journal):
         ({"name": "a=b", "value": "pass"}, "cannot be"),
         ({"name": "tone", "value": "pass", "step": "99"}, "has no step"),
     ]:
-        page = visitor.post(path, 400, reason="Kept.", **wrong)
+        page = send(400, reason="Kept.", **wrong)
         assert words in page.text
         assert page.value_of("reason") == "Kept."
     assert len(journal.scores(run)) == 3

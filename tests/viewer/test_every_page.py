@@ -1,10 +1,13 @@
 """Every page in a browser: in light and dark, at phone width, and under an accessibility check."""
 
+import re
 from collections import defaultdict
 
 import pytest
 
 from tests.viewer.examples import NOT_PAGES, PAGES, endpoint_of, fill
+from tests.viewer.reading import Page
+from tests.viewer.test_team import ask, client_of
 
 WIDE, PHONE = {"width": 1280, "height": 800}, {"width": 360, "height": 740}
 RULES_OF_COLOUR = ["color-contrast", "link-in-text-block"]
@@ -61,8 +64,20 @@ def test_every_page_is_accessible_in_both_themes_and_on_a_phone(
 
 @pytest.mark.usefixtures("any_store")
 @pytest.mark.slow
-def test_every_page_is_served_from_each_store(journal, visitor, write):
+def test_every_page_is_served_from_each_store_and_offers_a_reader_no_action(
+    journal, visitor, write
+):
     names = fill(journal, visitor, write)
     for example in PAGES:
         found = visitor.get(example.format_map(names), 404 if "forgotten" in example else 200)
         assert ("h1", {}) in found.elements
+
+    reader = client_of(journal)
+    for example in PAGES:
+        shown = Page(ask(reader, example.format_map(names), user="bob").text)
+        assert ("h1", {}) in shown.elements
+        posts = [tag["action"] for _, tag in shown.elements if tag.get("method") == "post"]
+        # Triage only reads runs, and a finished rollback's form has only links.
+        assert [each for each in posts if each and "/triage" not in each] == [], example
+        starts = [link for link in shown.links if re.search(r"/(fork|resume|new/\w+)(\?|$)", link)]
+        assert starts == [], example

@@ -62,16 +62,18 @@ def test_a_refused_edit_is_kept_on_the_next_page_and_after_going_back(page, jour
 def test_what_is_shown_is_what_runs(page, journal):
     ask_for_refund()
     page.goto("/inbox")
-    edit(page, '{"cents": 500}')
+    edit(page, '{"note": "sorry"}')
     confirm(page)
-    expect(page.locator(".field-error")).to_contain_text("You removed note")
+    expect(page.locator(".field-error")).to_contain_text("You removed cents")
     assert journal.show("ticket", 1).decision == "undecided"
 
-    edit(page, '{"cents": 500, "note": ""}')
+    edit(page, '{"cents": 500}')
     confirm(page)
+    expect(page.locator(".changed-arguments")).to_contain_text("note: left out")
     shown = json.loads(page.locator(".decided .value").inner_text())
+    assert shown == journal.show("ticket", 1).input == {"cents": 500}
     ask_for_refund()
-    assert shown == journal.show("ticket", 1).input == {"cents": 500, "note": ""}
+    assert journal.show("ticket", 1).input == {"cents": 500, "note": ""}
     assert ledger() == ["refunded 500 "]
 
 

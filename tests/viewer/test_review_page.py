@@ -49,7 +49,7 @@ class Order:
         ({"orders": [{"id": "A", "cents": 1}], "extra": {}}, []),
         ({"orders": [], "extra": {"a": 1}}, []),
         ({"orders": [{"id": "A"}], "extra": {}}, ["orders[0].cents"]),
-        ({"orders": []}, ["extra"]),
+        ({"orders": []}, []),
     ],
 )
 def test_a_deleted_value_is_noticed_where_the_call_would_still_get_one(typed, missing):

@@ -65,7 +65,7 @@ def test_a_reader_is_refused_by_every_route_that_changes_something(journal):
     assert posts
     # Triage only reads runs.
     for rule in (rule for rule in posts if rule.rule != "/triage"):
-        values = dict.fromkeys(rule.arguments, 1)
+        values = {name: "cohort" if name == "kind" else 1 for name in rule.arguments}
         path = url_map.bind("localhost").build(rule.endpoint, values, "POST")
         answer = ask(client, f"/runback{path}", user="bob", form={})
         assert (answer.status_code, "may only read" in answer.text) == (403, True), path
@@ -85,15 +85,33 @@ def test_every_address_on_a_page_is_under_the_prefix(journal, prefix):
         assert paths and all(address.startswith("/runback/") for address in paths), path
 
 
-def test_a_score_is_given_under_the_signed_in_name_and_a_reader_has_no_form(journal):
+def test_a_score_is_given_under_the_signed_in_name_and_a_reader_has_no_form(any_store, journal):
     ask_for_refund()
     client = client_of(journal)
     path = "/runback/runs/ticket/conversation"
     assert "Save the score" in ask(client, path).text
     assert "Save the score" not in ask(client, path, user="bob").text
-    answer = ask(client, path, form={"name": "correct", "value": "pass", "by": "The boss"})
+    seen = Page(ask(client, path).text).seen_by(f"{path}?page=1#score")
+    form = {"name": "correct", "value": "pass", "by": "The boss", "seen": seen}
+    answer = ask(client, path, form=form)
     assert answer.location == path
-    assert [score.by for score in journal.scores("ticket")] == ["ada"]
+    assert [(score.by, str(score.authenticated)) for score in journal.scores("ticket")] == [
+        ("ada", "signed in as ada")
+    ]
+
+
+@pytest.mark.slow
+def test_a_resume_keeps_the_signed_in_user(journal, desk):
+    desk("question")
+    journal.answer("question", 1, "Home", by="Bob")
+    client = client_of(journal)
+    action = "/runback/runs/question/resume"
+    seen = Page(ask(client, "/runback/inbox").text).seen_by(action)
+    task = ask(client, action, form={"seen": seen}).location
+    while "Refresh" in ask(client, task).headers:
+        continue
+    assert journal.describe("question")["resumed_by"] == [{"name": "ada", "source": "proxy"}]
+    assert "Last resumed signed in as ada" in Page(ask(client, "/runback/runs/question").text).text
 
 
 def test_a_decision_keeps_the_signed_in_user_and_a_double_click_decides_once(any_store, journal):

@@ -77,23 +77,26 @@ def decided_run(run: Run) -> DecidedRun:
     return DecidedRun(run.id, preview.unused_decisions(run), resume, head.obstacle)
 
 
-def changes(asked: Tree, approved: Tree) -> Iterator[tuple[str, str, str]]:
-    """Yields each argument that a person changed, with the agent's value and the person's."""
+def changes(asked: Tree, approved: Tree) -> Iterator[tuple[str, str, str | None]]:
+    """Yields each changed argument, with the agent's value and the person's. None is a deletion."""
     if not (isinstance(asked, dict) and isinstance(approved, dict)):
         return
     for name, value in approved.items():
         if serialise(value) != serialise(asked.get(name)):
             before = formatting.brief(asked.get(name), _CHANGE_SHOWN)
             yield name, before, formatting.brief(value, _CHANGE_SHOWN)
+    for name, value in asked.items():
+        if name not in approved:
+            yield name, formatting.brief(value, _CHANGE_SHOWN), None
 
 
 def left_out(typed: Tree, asked: Tree, path: Path = ()) -> Iterator[str]:
-    """Yields the arguments, and the fields of objects, that were deleted from an edited call.
+    """Yields the fields of objects that were deleted from the arguments of an edited call.
 
     The call would get a value for each of them all the same, and not one that the person saw. A
     key of a plain dictionary or an item of a list can really be deleted.
     """
-    has_fields = not path or tag_of(asked) in ("dataclass", "pydantic")
+    has_fields = tag_of(asked) in ("dataclass", "pydantic")
     if tag_of(asked):
         asked = asked.get("value")
     if tag_of(typed):

@@ -16,6 +16,7 @@ from runback.experiments.inheritance import inherit
 from runback.query import editing, formatting, status
 from runback.viewer.edits import ForkEdits
 from runback.viewer.rendering import legible
+from runback.viewer.submissions import FieldError
 
 _FIELDS = {
     "result": ("result",),
@@ -126,9 +127,9 @@ def _value_of(change: str, form: Mapping[str, str], offer: ForkForm) -> Any:
         case "state":
             return {text_in(form, "path"): json_in(form, "state")}
         case "model":
-            return no_address(text_in(form, "model"))
+            return no_address("model", text_in(form, "model"))
         case "set":
-            return {text_in(form, "setting"): no_address(json_in(form, "value"))}
+            return {text_in(form, "setting"): no_address("value", json_in(form, "value"))}
     return text_in(form, "instructions")
 
 
@@ -141,10 +142,11 @@ def _result_in(form: Mapping[str, str], offer: ForkForm) -> Any:
     return value
 
 
-def no_address(value: Any) -> Any:
+def no_address(field: str, value: Any) -> Any:
     """Refuses addresses, because a model's name or a setting could send requests elsewhere."""
     if isinstance(value, dict | list) or "//" in str(value):
-        raise Error(
+        raise FieldError(
+            field,
             "The viewer takes a plain name, word or number here, and no address.",
             "For anything else, use the command line: runback fork",
         )
@@ -157,7 +159,7 @@ def _lines(text: str) -> str:
 
 def text_in(form: Mapping[str, str], name: str) -> str:
     if not (text := _lines(form.get(name, "")).strip()):
-        raise Error(f"The field for the {name} is empty.", "Fill it in.")
+        raise FieldError(name, f"The field for the {name} is empty.", "Fill it in.")
     return text
 
 
@@ -168,4 +170,4 @@ def json_in(form: Mapping[str, str], name: str) -> Any:
         hint = 'Text needs quotes of its own, as in "some text".'
         if name == "result":
             hint = "Correct it, or choose the format “Plain text”."
-        raise Error(f"The {name} is not valid JSON: {problem}.", hint) from None
+        raise FieldError(name, f"The {name} is not valid JSON: {problem}.", hint) from None

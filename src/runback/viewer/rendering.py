@@ -16,6 +16,7 @@ from runback.core.scores import score_text
 from runback.query import excerpts, formatting, overview, summaries, timeline
 from runback.query.details import PARTS
 from runback.query.flags import as_flags
+from runback.query.status import last_resumed_by
 from runback.query.step_values import CHANGES_SHOWN
 from runback.recovery.preview import unused_decisions
 from runback.reports import next_steps
@@ -39,6 +40,11 @@ _TONES = {
     " staying partly_rolled_back asked",
     "info": "running model planned override simulated",
     "odd": "agent undo rolled_back checkpoint human permission",
+}
+_ADVICE_ON_A_PAGE = {
+    "For more, raise `limit=`.": "For more, fill in “Only the newest” under “More filters”.",
+    "To score runs, see: runback score --help": "You can score a run on its Conversation tab.",
+    "Raise `max_samples=`.": "Search again with more.",
 }
 _TONE_OF = {word: tone for tone, words in _TONES.items() for word in words.split()}
 
@@ -74,6 +80,7 @@ def _environment(*, is_export: bool) -> Environment:
         timeline=timeline,
         whole_values=whole_values,
         href=href,
+        last_resumed_by=last_resumed_by,
         decisions=decisions,
         unused_decisions=unused_decisions,
         NO_DRAFT=Draft(),
@@ -101,8 +108,11 @@ def legible(value: object) -> object:
 
 
 def _flags(message: object) -> str:
-    """The viewer has no form for most options, so a library message names the command's flag."""
-    return as_flags(str(message or ""))
+    """Words a library message for a page. An option that has no form is named by its flag."""
+    text = str(message or "")
+    for advice, on_a_page in _ADVICE_ON_A_PAGE.items():
+        text = text.replace(advice, on_a_page)
+    return as_flags(text)
 
 
 def _tone(word: str) -> str:

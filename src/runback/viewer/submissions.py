@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from flask import current_app, redirect, request
 from werkzeug import Response
 
 from runback.core.errors import Error
-from runback.core.identity import Decider
+from runback.core.identity import Decider, Outdated
 from runback.runtime.extensions.approvals import deciders
+from runback.store.database import Damaged
 from runback.viewer.access import current_user
 from runback.viewer.addresses import href
 from runback.viewer.pages.common import store
@@ -33,6 +35,17 @@ class FieldError(Error):
     def __init__(self, field: str, message: str, hint: str = "") -> None:
         super().__init__(message, hint)
         self.field = field
+
+
+@contextmanager
+def about(field: str) -> Iterator[None]:
+    """Shows an error of this block beside the field."""
+    try:
+        yield
+    except (Damaged, Outdated, FieldError):
+        raise
+    except Error as error:
+        raise FieldError(field, error.message, error.hint) from None
 
 
 class Draft(NamedTuple):

@@ -63,7 +63,7 @@ def run_task(journal: Journal, spec: TaskSpec) -> TaskResult:
     if spec.verb == "fork":
         return _fork(journal, spec)
     if spec.verb == "resume":
-        with warnings.catch_warnings(record=True) as notes:
+        with warnings.catch_warnings(record=True) as notes, acting_as(spec.user):
             resumed = ResumeSpec(store=journal.url, source=run.id)
             resume_run(resumed, None, None, yes=False, seen=spec.seen)
         said = [str(note.message) for note in notes if note.category is UserWarning]

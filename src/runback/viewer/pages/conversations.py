@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from flask import Blueprint, redirect, request
+from flask import Blueprint, request
 from flask.typing import ResponseReturnValue
 
 from runback.core.errors import Error
+from runback.core.identity import Outdated
 from runback.core.records import Run
+from runback.core.scores import Score, checked_name, score_text
 from runback.query import status
 from runback.query.details import values_of
 from runback.query.excerpts import Shown
 from runback.query.overview import shown_ends
+from runback.query.scores import scores_of
 from runback.query.selection import RunFilter, page_of_runs
 from runback.reports.conversation import Entry, entries_of, places_of, steps_to_read
 from runback.runtime.base.labels import login_name
@@ -22,6 +25,7 @@ from runback.viewer.access import current_user
 from runback.viewer.addresses import href
 from runback.viewer.pages.common import find_run, journal, number_in, paged, store
 from runback.viewer.pages.runs import run_page
+from runback.viewer.submissions import Draft, FieldError
 
 pages = Blueprint("conversations", __name__, url_prefix="/runs/<id:name>/conversation")
 
@@ -65,7 +69,9 @@ def _page(run: Run, typed: Mapping[str, str], error: Error | None) -> str:
         wanted=wanted,
         sub_agents=_sub_agents(run),
         typed=typed,
-        error=error,
+        draft=Draft(typed, error),
+        seen=_state_of(run),
+        known=" ".join(map(_mark_of, _by_people(run))),
     )
 
 
@@ -96,27 +102,58 @@ def _sub_agents(run: Run) -> list[Run]:
 @pages.post("")
 def score(name: str) -> ResponseReturnValue:
     run = find_run(name)
-    form = request.form
-    value = form.get("value", "")
-    if value == "other":
-        value = form.get("other", "")
+
+    def act() -> str:
+        step = _give_score(run).step
+        address = href("runs", run.id, "conversation", step=step, among=request.args.get("among"))
+        return f"{address}#step-{step}" if step else address
+
     try:
-        if not value.strip():
-            raise Error("The score has no value.", "Choose pass or fail, or give another value.")
-        given = journal().score(
-            run,
-            form.get("name", ""),
-            value,
-            step=form.get("step") or None,
-            by=current_user().name or form.get("by", "").strip(),
-            reason=form.get("reason"),
-        )
+        response = submissions.submit(act)
     except Damaged:
         raise
     except Error as error:
-        return _page(run, form, error), 400
-    address = href("runs", run.id, "conversation", step=given.step, among=request.args.get("among"))
-    response = redirect(f"{address}#step-{given.step}" if given.step else address, 303)
-    for cookie, text in {"runback-score": given.name, "runback-name": given.by}.items():
-        response.set_cookie(cookie, text, path=href(), httponly=True, samesite="Strict")
+        return _page(run, request.form, error), 409 if isinstance(error, Outdated) else 400
+    usual = request.form["name"].strip()
+    response.set_cookie("runback-score", usual, path=href(), httponly=True, samesite="Strict")
     return response
+
+
+def _give_score(run: Run) -> Score:
+    form = request.form
+    if form.get("seen") != _state_of(run):
+        raise Outdated(
+            "This run has changed since you opened the page, so your score was not saved.",
+            "This is how it stands now. What you typed is kept below.",
+        )
+    with submissions.about("name"):
+        name = checked_name(form.get("name", ""))
+    value = form.get("value", "")
+    if value == "other":
+        value = form.get("other", "")
+    if not value.strip():
+        hint = "Choose pass or fail, or give another value."
+        raise FieldError("value", "The score has no value.", hint)
+    step = run.step(form["step"]).number if form.get("step") else None
+    by = current_user().name or form.get("by", "").strip() or login_name()
+    for earlier in _by_people(run):
+        is_replaced = (earlier.name, earlier.step, earlier.by) == (name, step, by)
+        if is_replaced and _mark_of(earlier) not in form.get("known", "").split():
+            raise Outdated(
+                f"{by} has given {score_text(earlier)} since you opened the page.",
+                "Your score was not saved. Save it again to replace that one.",
+            )
+    return journal().score(run, name, value, step=step, by=by, reason=form.get("reason"))
+
+
+def _state_of(run: Run) -> str:
+    """Returns what a score rests on. A run that is running may be scored while it adds steps."""
+    return "running" if run.status == "running" else status.head_hash(run).hex()
+
+
+def _by_people(run: Run) -> list[Score]:
+    return [each for each in scores_of(store(), run.id) if each.source == "person"]
+
+
+def _mark_of(score: Score) -> str:
+    return str(score.time.timestamp())

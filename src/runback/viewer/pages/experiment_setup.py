@@ -29,6 +29,7 @@ from runback.viewer.experimenting import Experiment, PageCheck
 from runback.viewer.pages.common import NotFound, find_run, here, journal, store, text_in
 from runback.viewer.pages.tasks import known_tasks
 from runback.viewer.rendering import render
+from runback.viewer.submissions import Draft, FieldError, about
 from runback.viewer.tasks import Task
 from runback.viewer.worker import TaskSpec
 
@@ -67,12 +68,17 @@ def submit(kind: str) -> ResponseReturnValue:
         raise
     except Error as error:
         return _page(kind, request.form, source="sent", error=error), 400
-    found = {"estimate": estimate, "seen": seen, "left_out": left_out, "wanted": wanted}
+    found: dict[str, Any] = {
+        "estimate": estimate,
+        "seen": seen,
+        "left_out": left_out,
+        "wanted": wanted,
+    }
     return _page(kind, request.form, source="sent", is_stale="start" in request.form, **found)
 
 
-def _page(kind: str, typed: Any, **given: Any) -> str:
-    given = {"error": None, "estimate": None, **given}
+def _page(kind: str, typed: Any, error: Error | None = None, **given: Any) -> str:
+    given = {"estimate": None, **given}
     if kind == "cohort":
         given |= _selection()
     elif kind == "continuation":
@@ -84,6 +90,7 @@ def _page(kind: str, typed: Any, **given: Any) -> str:
         "experiments/setup.html",
         kind=kind,
         typed=typed,
+        draft=Draft(typed, error),
         action=here(),
         named=find_settings(os.getcwd()).checks,
         judge_model=os.environ.get("RUNBACK_JUDGE_MODEL", "").partition("@http")[0],
@@ -137,7 +144,9 @@ def _wanted(kind: str) -> tuple[Experiment, Counter[str]]:
         return Experiment("cohort", plan.runs, budget=_budget(), continues=plan.id), left_out
     if kind == "cohort":
         return _cohort(left_out), left_out
-    runs = (find_run(forms.text_in(request.form, "run")).id,)
+    with about("run"):
+        run = find_run(forms.text_in(request.form, "run"))
+    runs = (run.id,)
     if kind == "sweep":
         check = None if _field("check") in (None, "none") else _check()
         asks_model = "asks_model" in request.form
@@ -147,15 +156,20 @@ def _wanted(kind: str) -> tuple[Experiment, Counter[str]]:
         return wanted, left_out
     samples = request.form.get("max_samples", type=int) or 0
     if not 0 < samples <= _MOST_SAMPLES:
-        raise Error(f"The most forks has to be a whole number from 1 to {_MOST_SAMPLES:,}.")
+        raise FieldError(
+            "max_samples", f"The most forks has to be a whole number from 1 to {_MOST_SAMPLES:,}."
+        )
     against = _field("against")
+    if against:
+        with about("against"):
+            against = find_run(against).id
     wanted = Experiment(
         kind,
         runs,
         _check(),
-        edits=ForkEdits(model=forms.no_address(_field("model"))),
+        edits=ForkEdits(model=forms.no_address("model", _field("model"))),
         max_samples=samples,
-        against=find_run(against).id if against else None,
+        against=against,
     )
     return wanted, left_out
 
@@ -163,7 +177,7 @@ def _wanted(kind: str) -> tuple[Experiment, Counter[str]]:
 def _cohort(left_out: Counter[str]) -> Experiment:
     at = _field("at")
     if not at:
-        raise Error("A cohort needs the step at which each run is forked.", "Name one.")
+        raise FieldError("at", "A cohort needs the step at which each run is forked.", "Name one.")
     edits = forms.edits_of(request.form, forms.ForkForm(COHORT_CHANGES, {}))
     check = _check()
     runs = []
@@ -173,7 +187,7 @@ def _cohort(left_out: Counter[str]) -> Experiment:
         else:
             runs.append(run.id)
     if not runs:
-        raise Error("None of these runs can be tried.", " ".join(left_out))
+        raise FieldError("at", "None of these runs can be tried.", " ".join(left_out))
     return Experiment("cohort", tuple(runs), check, at, edits, _budget())
 
 
@@ -190,15 +204,22 @@ def _lacks_step(run: Run, at: str) -> str | None:
 def _check() -> PageCheck:
     match request.form.get("check"):
         case "expression":
-            return PageCheck(expression=forms.text_in(request.form, "expression"))
+            field = "expression"
+            check = PageCheck(expression=forms.text_in(request.form, field))
         case "judge":
-            model = forms.no_address(_field("judge_model"))
+            field = "question"
+            model = forms.no_address("judge_model", _field("judge_model"))
             if not (model or os.environ.get("RUNBACK_JUDGE_MODEL")):
-                raise Error("The judge needs a model.", "Fill in its name.")
-            return PageCheck(judge=forms.text_in(request.form, "question"), model=model)
+                raise FieldError("judge_model", "The judge needs a model.", "Fill in its name.")
+            check = PageCheck(judge=forms.text_in(request.form, field), model=model)
         case "named":
-            return PageCheck(name=forms.text_in(request.form, "name"))
-    raise Error("Pick a check.", "It tells whether a run passes.")
+            field = "name"
+            check = PageCheck(name=forms.text_in(request.form, field))
+        case _:
+            raise Error("Pick a check.", "It tells whether a run passes.")
+    with about(field):
+        check.parsed()
+    return check
 
 
 def _field(name: str) -> str | None:
@@ -210,7 +231,9 @@ def _budget() -> float | None:
         return None
     budget = request.form.get("budget", type=float)
     if budget is None or not 0 < budget < math.inf:
-        raise Error("The budget has to be a number above 0.", "Leave it empty for no limit.")
+        raise FieldError(
+            "budget", "The budget has to be a number above 0.", "Leave it empty for no limit."
+        )
     return budget
 
 

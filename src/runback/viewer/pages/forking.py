@@ -10,6 +10,7 @@ from runback.viewer import forms
 from runback.viewer.pages.common import find_run, find_step, text_in
 from runback.viewer.pages.runs import timeline_page
 from runback.viewer.pages.tasks import start_task
+from runback.viewer.submissions import Draft
 from runback.viewer.worker import TaskSpec
 
 pages = Blueprint("forking", __name__, url_prefix="/runs/<id:name>/steps/<int:number>/fork")
@@ -23,7 +24,7 @@ def form(name: str, number: int) -> str:
     like = text_in("like")
     typed = forms.fields_of(find_run(like)) if like else {}
     offer = forms.fork_form(step)
-    return timeline_page(run, step, offer=offer, typed=typed, source=like, error=None)
+    return timeline_page(run, step, offer=offer, draft=Draft(typed), source=like)
 
 
 @pages.post("")
@@ -35,5 +36,7 @@ def fork(name: str, number: int) -> ResponseReturnValue:
         edits = forms.edits_of(request.form, offer)
         return start_task(run, TaskSpec("fork", run.id, number, edits))
     except Error as error:
-        page = timeline_page(run, step, offer=offer, typed=request.form, source="sent", error=error)
+        page = timeline_page(
+            run, step, offer=offer, draft=Draft(request.form, error), source="sent"
+        )
         return page, 400

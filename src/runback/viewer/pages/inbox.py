@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
+from collections import Counter
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -155,14 +158,12 @@ def _approve_with_edits(run: Run, step: Step, by: Decider) -> None:
             f"You removed {', '.join(missing)}, but the call cannot be made without a value there.",
             "Put it back with the value that you want, or reject the call and tell the agent why.",
         )
-    if typed is None:
+    if not isinstance(typed, dict):
         raise FieldError("arguments", "The arguments have to be a JSON object.")
-    try:
-        operator_actions.approve(store(), run.id, step.number, by, parse(stored(as_shown(typed))))
-    except (Damaged, Outdated):
-        raise
-    except Error as error:
-        raise FieldError("arguments", error.message, error.hint) from None
+    removed = [name for name in asked if name not in typed]
+    with submissions.about("arguments"):
+        edits = parse(stored(as_shown(typed)))
+        operator_actions.approve(store(), run.id, step.number, by, edits, removed)
 
 
 def _result() -> Any:
@@ -180,7 +181,16 @@ def _text_or_json(field: str, text: str) -> Any:
 
 def _json(field: str, text: str) -> Any:
     try:
-        return msgspec.json.decode(text)
+        value = msgspec.json.decode(text)
+        json.loads(text, object_pairs_hook=partial(_require_distinct, field))
     except (msgspec.MsgspecError, RecursionError) as problem:
         hint = 'Check the commas and brackets. Text needs quotes, as in "some text".'
         raise FieldError(field, f"This is not valid JSON: {problem}.", hint) from None
+    return value
+
+
+def _require_distinct(field: str, pairs: list[tuple[str, Any]]) -> None:
+    """Refuses a repeated name, because its last value would silently replace the others."""
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise FieldError(field, f"{name[:80]!r} is given {count} times.", "Keep one of them.")

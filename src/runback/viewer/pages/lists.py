@@ -13,7 +13,7 @@ from werkzeug import Response
 
 from runback.core.errors import Error
 from runback.core.records import STATUSES, Run
-from runback.query import listing, selection
+from runback.query import formatting, listing, selection
 from runback.query.excerpts import Piece
 from runback.query.forks import fork_counts, newest_forks
 from runback.query.overview import FigureReader
@@ -37,6 +37,7 @@ pages = Blueprint("lists", __name__)
 
 _RUNS_SHOWN = 50
 _FORKS_SHOWN = 4
+_MOST_COUNTED = 1000
 
 
 @pages.get("/")
@@ -91,6 +92,8 @@ def _listed(asked: Mapping[str, str], wanted: selection.RunFilter) -> dict[str, 
         "snippets": {
             each.run.id: _marked(each.hit.snippet, wanted.words) for each in described if each.hit
         },
+        "labels": {run.id: _matching_labels(run, wanted.words) for run in every},
+        "holding": None if before else _count_holding(wanted),
         "is_filtered": is_filtered,
         # A search reads the runs of its hits, which is too much to repeat every few seconds.
         "is_live": reader.is_incomplete or not wanted.words,
@@ -99,6 +102,29 @@ def _listed(asked: Mapping[str, str], wanted: selection.RunFilter) -> dict[str, 
         "newest": here(before=None, skipped=None) if before else None,
         "older": older,
     }
+
+
+def _count_holding(wanted: selection.RunFilter) -> str | None:
+    """Says how many runs the command line's search finds, which reads their content alone."""
+    search = selection.search_for(wanted.words)
+    if search is None or wanted.limit is not None:
+        return None
+    in_content = replace(wanted, words=(), search=search, limit=_MOST_COUNTED)
+    page = selection.page_of_runs(store(), in_content)
+    runs = formatting.count(len(page.runs), "run")
+    return f"more than {runs}" if page.older else runs
+
+
+def _matching_labels(run: Run, terms: Sequence[str]) -> list[str]:
+    """Names the run's id, agent or tags that hold the terms, if together they hold them all."""
+    labels = {"the id": run.id, "the agent's name": run.name}
+    labels |= {f"the tag {name}={value}": f"{name} {value}" for name, value in run.tags.items()}
+    holders = [
+        [label for label, text in labels.items() if term.lower() in text.lower()] for term in terms
+    ]
+    if not all(holders):
+        return []
+    return list(dict.fromkeys(found[0] for found in holders))
 
 
 def _marked(snippet: str, terms: Sequence[str]) -> list[Piece]:

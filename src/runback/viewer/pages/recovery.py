@@ -52,7 +52,8 @@ def resume(name: str) -> ResponseReturnValue:
             )
         if offer.repeated and not request.form.get("repeat"):
             raise FieldError("repeat", "Tick this to confirm, or cancel.")
-        return start_task(run, TaskSpec("resume", run.id, seen=offer.seen)).location
+        spec = TaskSpec("resume", run.id, seen=offer.seen, user=current_user().authenticated)
+        return start_task(run, spec).location
 
     try:
         return submissions.submit(act)

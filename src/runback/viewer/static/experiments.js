@@ -60,7 +60,8 @@
     for (const form of all("form[data-edits]").filter((each) => !ready.has(each))) {
       ready.add(form);
       restore(form);
-      if (form.contains(document.activeElement)) one("[name=change]:checked", form)?.focus({ preventScroll: true });
+      const first = one("[aria-invalid]", form) ?? one("[name=change]:checked", form);
+      if (form.contains(document.activeElement)) first?.focus({ preventScroll: true });
     }
     const result = one("a[data-result]");
     if (result) location.replace(result.href);
