@@ -77,7 +77,7 @@ def test_every_page_is_served_from_each_store_and_offers_a_reader_no_action(
         shown = Page(ask(reader, example.format_map(names), user="bob").text)
         assert ("h1", {}) in shown.elements
         posts = [tag["action"] for _, tag in shown.elements if tag.get("method") == "post"]
-        # Triage only reads runs, and a finished rollback's form has only links.
-        assert [each for each in posts if each and "/triage" not in each] == [], example
+        # Triage only reads runs.
+        assert [each for each in posts if "/triage" not in each] == [], example
         starts = [link for link in shown.links if re.search(r"/(fork|resume|new/\w+)(\?|$)", link)]
         assert starts == [], example

@@ -148,7 +148,7 @@ def _edited(
         is_required = any(schemas.is_required(name, schema) for schema in described)
         if is_required or name not in step.facts.get("optional", ()):
             raise Error(
-                f"You removed {name}, but the call cannot be made without a value there.",
+                f"You removed {name}, but it is not known to be optional.",
                 "Put it back with the value that you want, or reject the call and say why.",
             )
         del given[name]
