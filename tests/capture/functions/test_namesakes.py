@@ -13,6 +13,15 @@ def wire_funds(cents):
     return f"wired {cents}"
 
 
+def unrelated():
+    """Defines a rival of the same name, so that the tool is not the only candidate."""
+
+    def wire_funds(cents):
+        return "never called"
+
+    return wire_funds
+
+
 @pytest.fixture(autouse=True)
 def wired(monkeypatch, server):
     monkeypatch.setattr(sys, "wired_in_test", [], raising=False)

@@ -88,11 +88,16 @@ def find_at_top_level(tool: str, keys: frozenset[str]) -> list[Candidate]:
 
     Returns nothing unless the result is certain.
     """
-    functions, tables = _functions_and_tables(_near(_users_namespaces()), tool)
-    found = _named_candidates(_users_functions(functions), tables, tool, keys)
+    found = named_at_top_level(tool, keys)
     if any(each.is_local or not each.is_certain for each in found):
         return []
     return [each for each in found if takes_by_name(each.code, keys)]
+
+
+def named_at_top_level(tool: str, keys: frozenset[str]) -> list[Candidate]:
+    """Returns all that the top level of the user's modules ties to the tool's name."""
+    functions, tables = _functions_and_tables(_near(_users_namespaces()), tool)
+    return _named_candidates(_users_functions(functions), tables, tool, keys)
 
 
 def find_candidates(tool: str, keys: frozenset[str]) -> list[Candidate]:

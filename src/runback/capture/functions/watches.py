@@ -218,7 +218,7 @@ def _plain_namesakes(watch: Watch) -> list[Candidate]:
     A function that mentions the name is taken to pass the call on to the decorated function.
     """
     tool = watch.call.name
-    find = search.find_candidates if watch.is_governed else search.find_at_top_level
+    find = search.find_candidates if watch.is_governed else search.named_at_top_level
     names = {tool, *decorated_names[tool]}
     return [
         replace(each, is_certain=False)
