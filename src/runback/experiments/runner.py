@@ -41,6 +41,7 @@ NO_CONTROL = (
     "the current code diverges from the recording by itself, so a control would hold the change "
     "too. Name a commit whose code repeats the recording with `base=`"
 )
+_MODEL_FAILED = "the last model call failed"
 _NO_EARLIER_AGENT = (
     "the run was imported, and the agent that made it cannot be run. To compare your agent with an "
     "earlier commit of it, give `code=True` and `base=`"
@@ -194,6 +195,8 @@ class ExperimentRunner:
         # A model that is down makes every fork fail, which says nothing about the change.
         failure = _model_failure(load(self.store, made.id, parent))
         if failure and failure != _model_failure(parent or load(self.store, made.parent)):
+            if failure == _MODEL_FAILED and made.model_failure:
+                failure += f" with {made.model_failure['reason']}"
             return Trial(made.id, made, "unverifiable", failure)
         if made.model_failure and not failure:
             reason = f"a model call failed: {made.model_failure['reason']}"
@@ -268,7 +271,7 @@ def _model_failure(run: Recording) -> str | None:
     if last is None or last.status != "error":
         return None
     if code := last.facts.get("model_error"):
-        return f"the last model call failed with {code}"
+        return f"{_MODEL_FAILED} with {code}"
     status = last.facts.get("http_status")
     detail = f" with status {status}" if status else ""
-    return f"the last model call failed{detail}"
+    return f"{_MODEL_FAILED}{detail}"

@@ -51,6 +51,11 @@ def start_gate(
     require_known_options(options, "gate")
     if check is not None:
         checks.parse(check)
+    if bundle is not None and not Path(bundle).expanduser().exists():
+        raise Error(
+            f"There is no file {os.fspath(bundle)}.",
+            "Name a bundle, or leave it out to test the store's runs, which a filter can narrow.",
+        )
     if bundle is not None and not (command or options.get("agent")):
         raise Error(
             "The command that a bundle names is never run.",

@@ -11,6 +11,7 @@ import pytest
 from runback.cli import main
 from tests.support.repository import commit, git
 from tests.support.scripted import model_that
+from tests.support.server import Reply
 from tests.support.unmodified import tool_call
 
 AGENT = """
@@ -129,6 +130,28 @@ def test_code_that_no_run_executed_is_named(gate, server):
     assert report["untested_tools"] == ["refund"]
 
 
+def test_a_tool_with_other_data_is_judged_by_the_requests_inside_it(gate, journal, server):
+    server.answer = partial(_model_or_shop, server.answer)
+    tools = "../src/desk/tools.py"
+    edit(tools, "def look_up", "from urllib.request import urlopen\nRATE = 2\ndef look_up")
+    post = f"urlopen('{server.url}/refunds', b'%d' % (cents * min(RATE, 2))).read()"
+    edit(tools, "    with open", f"    {post}\n    with open")
+    git("commit", "--all", "--message", "Tell the shop")
+    Path("ledger.txt").unlink()
+    journal.record([sys.executable, "agent.py", "<A>"])
+    server.received.clear()
+    edit(tools, "RATE = 2", "RATE = 3")
+    assert "1 identical" in gate("--base", "HEAD", "--limit", 1, code=0)
+    edit(tools, "RATE = 3", "RATE = 1")
+    [row] = json.loads(gate("--base", "HEAD", "--limit", 1, "--json", code=1))["rows"]
+    assert [(each["kind"], each["path"]) for each in row["differences"]] == [("changed", "body")]
+    assert server.received == []
+
+
+def _model_or_shop(model, request):
+    return Reply({}) if request.path == "/refunds" else model(request)
+
+
 def test_a_new_policy_names_the_calls_that_would_wait(gate):
     rules = '[tools.refund]\napproval = "cents > 100"\n[tools.look_up]\napproval = "order == \'B\'"'
     Path("runback.toml").write_text(rules)
@@ -140,6 +163,7 @@ def test_a_new_policy_names_the_calls_that_would_wait(gate):
 def test_a_wrong_base_or_checkout_is_never_a_pass(gate, monkeypatch, tmp_path):
     assert "names no commit" in gate("--base", "--all", code=2)
     assert "needs --base" in gate(code=2)
+    assert "There is no file last" in gate("last", "--base", "HEAD", code=2)
     monkeypatch.chdir(tmp_path)
     assert "inside the git repository" in gate("--base", "HEAD", code=2)
     git("clone", "--depth=1", (tmp_path / "repo").as_uri(), "clone")

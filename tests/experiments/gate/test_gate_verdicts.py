@@ -195,3 +195,16 @@ def test_a_fork_of_the_code_takes_a_new_prompt_from_outside_the_source(shop, jou
         journal.fork("last", at=1, code=True, agent=shop.agent())
     fork = journal.fork("last", at=1, code=True, agent=shop.agent("Be generous."))
     assert fork.effects.after[-1]["input"]["cents"] == 400
+
+
+def test_a_model_that_cannot_be_reached_is_reported_with_the_error(shop, journal):
+    old = shop.agent()
+    old()
+
+    def refuse(request):
+        raise httpx.ConnectError("refused")
+
+    shop.client._transport = httpx.MockTransport(refuse)
+    [row] = journal.gate(base=old, agent=shop.agent("Please help.")).rows
+    assert row.result == "unverifiable"
+    assert "ConnectError" in row.reason

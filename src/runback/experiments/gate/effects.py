@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterable
+
 from runback.core.codec import Tree
 from runback.core.compare.difference import first_difference
 from runback.core.compare.volatile import Volatile
@@ -9,6 +12,8 @@ from runback.core.log.entries import END_OF_TIME, StepRecord
 from runback.core.log.recording import Recording
 from runback.core.log.usage import model_calls
 from runback.core.replay.acting import acting_tools, acts
+from runback.core.replay.faults.retries import is_same_request
+from runback.core.replay.sandbox import CONTAINED
 from runback.core.settings import Settings
 from runback.experiments.conversations import is_read_in
 from runback.experiments.gate.results import RunDifference
@@ -19,11 +24,23 @@ _MAX_FIELDS = 20
 
 def effects_of(run: Recording, tools: set[str] | None = None) -> list[StepRecord]:
     """Returns the run's outermost effects. `tools` names the unlabelled tools that act."""
-    if tools is None:
-        tools = acting_tools(run.records)
+    return _outermost(run.records, acting_tools(run.records) if tools is None else tools)
+
+
+def _effects_inside(run: Recording, tool: StepRecord, tools: set[str]) -> list[StepRecord]:
+    inside = []
+    numbers = {tool.number}
+    for step in run.records:
+        if step.parent in numbers:
+            numbers.add(step.number)
+            inside.append(step)
+    return _outermost(inside, tools)
+
+
+def _outermost(steps: Iterable[StepRecord], tools: set[str]) -> list[StepRecord]:
     found = []
     within_effect: set[int] = set()
-    for step in run.records:
+    for step in steps:
         if step.parent in within_effect:
             within_effect.add(step.number)
         elif acts(step, tools):
@@ -51,7 +68,8 @@ def compare_effects(
     """Lists the effects that have other arguments, are new, or are missing.
 
     A withheld effect counts, since the agent asked for it. Nothing is missing from a fork that was
-    stopped, because the agent might have got there.
+    stopped, because the agent might have got there. A tool that has the recorded arguments but ran
+    again, because its other data has changed, is judged by the effects inside it.
     """
     tools = acting_tools(recorded.records) | acting_tools(fork.records)
     unpaired = effects_of(recorded, tools)
@@ -64,14 +82,30 @@ def compare_effects(
     def differing_fields(old: StepRecord, new: StepRecord) -> list[tuple[str, Tree, Tree]]:
         return _differing_fields(recorded, old, fork, new, Volatile(new.name, settings.volatile))
 
+    def is_equal(old: StepRecord, new: StepRecord) -> bool:
+        if not differing_fields(old, new):
+            return True
+        if new.number not in inner or not (recorded.has(old.request) and fork.has(new.request)):
+            return False
+        # A tool that runs again draws its keys and timestamps afresh.
+        return is_same_request(recorded.tree(old.request), fork.tree(new.request))
+
     new_effects = []
-    for step in effects_of(fork, tools):
+    inner: set[int] = set()
+    waiting = deque(effects_of(fork, tools))
+    while waiting:
+        step = waiting.popleft()
         same_call = (old for old in unpaired if old.name == step.name)
-        equal = next((old for old in same_call if not differing_fields(old, step)), None)
-        if equal:
-            unpaired.remove(equal)
-        else:
+        equal = next((old for old in same_call if is_equal(old, step)), None)
+        if equal is None:
             new_effects.append(step)
+            continue
+        unpaired.remove(equal)
+        if CONTAINED in step.facts and equal.status == "ok" and not recorded.launch.imported:
+            unpaired += _effects_inside(recorded, equal, tools)
+            inside = _effects_inside(fork, step, tools)
+            inner.update(each.number for each in inside)
+            waiting += inside
 
     found = []
     for step in new_effects:

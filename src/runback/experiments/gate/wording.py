@@ -20,7 +20,7 @@ def effect_change(change: EffectChange) -> str:
     first = RunDifference(change.kind, change.name, change.path, change.before, change.after)
     line = difference(first)
     if not change.is_uniform:
-        line += " in the first"
+        line = f"for example, {line}"
     if change.in_control:
         line += f", and in {change.in_control} the control differs there too"
     return line
@@ -61,10 +61,13 @@ def policy(report: GateReport) -> Iterator[str]:
 
 
 def unreached(report: GateReport) -> Iterator[str]:
+    has_crash = any(change.kind == "crash" for change in report.effects)
     for code in report.unreached:
         file = formatting.one_line(code.file)
         if code.functions:
             yield f"{file}: no run executed {', '.join(code.functions)}"
+        elif code.file.endswith(".py") and has_crash:
+            yield f"{file}: no run loaded it, or loading it failed"
         elif code.file.endswith(".py"):
             yield f"{file}: no run loaded it"
         else:
