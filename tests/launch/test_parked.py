@@ -341,3 +341,14 @@ def test_a_langgraph_agent_is_preloaded_and_parked(journal, warm, log, server, m
     assert [step[:7] for step in parked["steps"]] == [step[:7] for step in cold["steps"]]
     assert model <= log.starts[0] < tool
     assert not any("cannot be preloaded" in line for line in log.lines)
+
+
+@pytest.mark.slow
+def test_debug_logging_does_not_stop_a_hooked_library_from_being_preloaded(
+    record, warm, log, monkeypatch
+):
+    monkeypatch.setenv("RUNBACK_LOG", "debug")
+    run = record("import urllib.request\nprint(read(1), read(2))")
+    parking.scout(warm, run)
+    assert printed(warm, run, result(2, 5)) == ["1", "5"]
+    assert not any("cannot be preloaded" in line for line in log.lines)

@@ -26,6 +26,7 @@ from runback.launch.warm.loading import Loader
 from runback.launch.warm.scouting import Plan
 from runback.launch.warm.shelf import Shelf
 from runback.providers.reads import is_known_read
+from runback.runtime.base import log
 from runback.runtime.base.context import unrecorded
 from runback.runtime.base.redacting import redactor_for
 from runback.sdk.bootstrap import install_hooks
@@ -75,7 +76,11 @@ def _load(setup: Setup, borrowed: list[str], give_up: Callable[[int, str], NoRet
         with suppress(ImportError):
             importlib.import_module(name)
     sys.path[:] = [place for place in sys.path if place not in borrowed]
-    return Shelf(Loader(setup.plan, give_up, is_moved=setup.is_moved).load())
+    # A line about a hook would count as something that the hooked library prints.
+    log.logger.disabled = True
+    batches = Loader(setup.plan, give_up, is_moved=setup.is_moved).load()
+    log.logger.disabled = False
+    return Shelf(batches)
 
 
 def _fill_caches() -> None:
