@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -24,13 +24,15 @@ from runback.experiments.sweep.regression import bundle_beside, source_of_tests
 from runback.experiments.sweep.report import Sweep
 from runback.experiments.sweep.running import run_sweep
 from runback.experiments.sweep.trials import RunSweep
-from runback.journal.transfer import export_runs
+from runback.journal.transfer import export_runs, import_traces
 from runback.runtime.base.clock import now
 from runback.runtime.base.configuration import find_settings
 from runback.runtime.base.redacting import redactor_for
 from runback.runtime.base.specs import new_id
 from runback.store import Store
 from runback.store.reader import find_run, load
+
+_GOOD = ("ok", "asked")
 
 
 def sweep(
@@ -54,7 +56,7 @@ def sweep(
     sweeps = []
     for run in by_id.values():
         require_sweepable(run._recording)
-        if run.status not in ("ok", "asked"):
+        if run.status not in _GOOD:
             raise Error(
                 f"Run {run.id} has the status {run.status}, and a sweep starts from a good run.",
                 "Find one with: runback runs --status ok",
@@ -74,6 +76,24 @@ def sweep(
         checked_with=redactor_for().redact_text(checks.label(check)) if check else None,
     )
     return run_sweep(store, plan, sweeps, check, options, offline=offline)
+
+
+def with_bundles_imported(store: Store, runs: Run | str | Iterable[Run | str]) -> list[Run | str]:
+    """Imports each bundle among the names, and puts its good runs in its place."""
+    from runback.interop.bundles import is_zip
+
+    named: list[Run | str] = []
+    for name in [runs] if isinstance(runs, Run | str) else runs:
+        if not (isinstance(name, str) and is_zip(Path(name))):
+            named.append(name)
+            continue
+        found = (find_run(store, each.id) for each in import_traces(store, name, {}, None).found)
+        good = [run for run in found if run.status in _GOOD and not run._recording.parent]
+        if not good:
+            hint = "Export a run whose status is ok, and which is not a fork."
+            raise Error(f"{name} has no good run to start a sweep from.", hint)
+        named += good
+    return named
 
 
 def write_tests(store: Store, found: Sweep, name: str | os.PathLike[str]) -> None:

@@ -64,6 +64,16 @@ def test_a_sweep_is_stored_and_a_dry_run_is_not(journal, run):
     assert [finding.kind for finding in found.findings] == ["resume_fails"]
 
 
+def test_a_bundle_stands_for_its_runs_without_their_forks(journal, record, tmp_path):
+    pay = runback.effect(name="pay")(lambda: "paid")
+    run, agent = record(lambda: pay())
+    fork = journal.fork(run, at=1, fault="error").id
+    journal.export([run, fork], tmp_path / "good.runback")
+    elsewhere = runback.Journal(tmp_path / "elsewhere")
+    found = elsewhere.sweep(str(tmp_path / "good.runback"), faults="die_after", agent=agent)
+    assert [(each.run, each.kind) for each in found.findings] == [(run, "resume_fails")]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -6,6 +6,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
 
 from runback.core.codec import Tree
 from runback.core.log.entries import StepRecord
@@ -37,6 +40,7 @@ _ERROR_OF_READING = re.compile(r"\b(?:Key|Index|Type|Attribute|Validation|Assert
 _PLACE_FACTS: dict[FindingKind, FactKey] = {
     "repeated_effect": "parts_at",
     "partial_effects": "parts_at",
+    "loop": "parts_at",
     "resume_fails": "defined_at",
 }
 """The fact that has a more useful line than the call's own, which may be in a shared helper."""
@@ -107,10 +111,12 @@ class ForkAnalysis:
         name = self._name_of(self._faulted)
         if self._stop == "loop":
             tries = sum("fault" in step.facts for step in self._fork.records)
-            found.append(self.finding("loop", name, f"{name} is still retried after {tries} tries"))
+            summary = f"{name} is still retried after {tries} tries"
+            found.append(self.finding("loop", name, summary, self._stopped_at))
         elif self._stop == "person":
             summary = f"a resume cannot tell whether {name} took place, and waits for a person"
-            found.append(self.finding("resume_fails", name, summary))
+            waiting = self.finding("resume_fails", name, summary)
+            found.append(replace(waiting, cure=self._cure_for_keyed_request() or waiting.cure))
         elif has_ended and self._fault.kind not in kinds.DEATHS:
             found += self._with_missing_effects()
         return found
@@ -151,6 +157,18 @@ class ForkAnalysis:
             "findings": self.findings(made),
             "not_covered": open_end[1] if open_end else None,
         }
+
+    def _cure_for_keyed_request(self) -> str | None:
+        """An agent that sends a key already lacks only the setting that lets a resume trust it."""
+        step = self._parent.timeline.steps[self._fault.step]
+        given = self._parent.tree_or_none(step.input)
+        if step.kind != "http" or "request_key" not in step.facts or not isinstance(given, dict):
+            return None
+        host = urlsplit(str(given.get("url"))).hostname
+        return (
+            "The request has an idempotency key already. If the service honours it, put "
+            f'`idempotent = true` under [http."{host}"] in runback.toml.'
+        )
 
     def _repeated(self) -> Iterator[Finding]:
         allowed = Counter(entry.call for entry in self._expected)
@@ -266,7 +284,10 @@ class ForkAnalysis:
         stand = standing(self.ledger)
         has_continued = any(entry.step.number > self._faulted.number for entry in stand)
         is_one_of_many = any(entry.name == missing[0].name for entry in stand)
-        return told.gives_up and not has_continued and not is_one_of_many
+        # After a damaged answer, other last words may only say that there was nothing to do.
+        is_plain_failure = self._fault.kind not in kinds.DAMAGED_ANSWERS
+        has_stopped = told.gives_up or (is_plain_failure and told.ends_without_claim)
+        return has_stopped and not has_continued and not is_one_of_many
 
     def _name_of(self, step: StepRecord) -> str:
         for entry in self.ledger:

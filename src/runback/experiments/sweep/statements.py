@@ -59,8 +59,22 @@ class Statements:
     @property
     def gives_up(self) -> bool:
         """Whether a report of a failure has taken the place of the good run's last words."""
-        keeps_last_words = bool(self._before) and self._before[-1] not in self._lost
-        return not keeps_last_words and reports_failure(self.lines[index] for index in self._new)
+        new_lines = (self.lines[index] for index in self._new)
+        return not self._keeps_last_words and reports_failure(new_lines)
+
+    @property
+    def ends_without_claim(self) -> bool:
+        """Whether the good run's last words are gone, and no new line claims a success.
+
+        This needs no word for failure, and so holds in any language, and for a silent agent.
+        """
+        if not self._before or self._keeps_last_words:
+            return False
+        return not any(_is_claim(self.lines[index]) for index in self._new)
+
+    @property
+    def _keeps_last_words(self) -> bool:
+        return bool(self._before) and self._before[-1] not in self._lost
 
 
 def reports_failure(texts: Iterable[str]) -> bool:

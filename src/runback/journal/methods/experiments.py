@@ -238,7 +238,7 @@ class ExperimentMethods(JournalBase):
         No effect is performed, and no service is called.
 
         Args:
-            runs: One run or several.
+            runs: One run or several. A bundle's path stands for its good runs, and imports them.
             faults: Try only these kinds of fault, such as `["timeout", "lost_answer"]`.
             at: Try only this step, and the steps inside it.
             offline: Never ask the model.
@@ -261,7 +261,7 @@ class ExperimentMethods(JournalBase):
 
         return sweeps.sweep(
             self._store,
-            self._find_all(runs),
+            self._find_all(sweeps.with_bundles_imported(self._store, runs)),
             faults=faults,
             at=at,
             check=check,

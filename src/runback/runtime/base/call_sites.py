@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType, ModuleType
+from types import FrameType, ModuleType
 
 _RUNBACK_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _DEMO_FOLDER = _RUNBACK_FOLDER + "demo" + os.sep
@@ -73,14 +73,14 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def users_stack() -> list[tuple[CodeType, int]]:
-    """Returns the user's functions and their lines, outermost first. The demo counts as theirs."""
+def users_stack() -> list[FrameType]:
+    """Returns the user's frames, outermost first. The demo counts as theirs."""
     stack = []
     frame: FrameType | None = sys._getframe(1)
     while frame:
         file = frame.f_code.co_filename
         if is_users(file) or file.startswith(_DEMO_FOLDER):
-            stack.append((frame.f_code, frame.f_lineno))
+            stack.append(frame)
         frame = frame.f_back
     return stack[::-1]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from types import CodeType
+from types import CodeType, FrameType
 from typing import TypeAlias
 
 from runback.core.log.facts import Facts
@@ -33,18 +33,24 @@ class FaultObserver(StepObserver):
         self._stacks: dict[int, _Stack] = {}
         """For each recorded step, the user's frames when it was first called."""
         self._latest_effect: _Stack = []
+        self._frames_of_retry: list[FrameType] = []
+        """The frames of the latest try. They are kept only once the retries seem endless."""
         self._reopen_races()
 
     def after_decision(self, step: StepState) -> None:
         facts = step.notes.facts
         code = _code_of(step)
-        stack = call_sites.users_stack()
+        frames = call_sites.users_stack()
+        stack = [(frame.f_code, frame.f_lineno) for frame in frames]
         place = f"{stack[-1][0].co_filename}:{stack[-1][1]}" if stack else None
         definition = f"{code.co_filename}:{code.co_firstlineno}" if code else None
         if definition and call_sites.users_caller(()) is None:
             # A framework makes the call, so the tool itself is the nearest code of the user's.
             place = definition
         parting = self._parting(step, stack)
+        is_long_retry = self._mode.faults_given > _UNHURRIED_TRIES
+        if is_long_retry and {"fault", "stop"} & (step.decision.facts or {}).keys():
+            parting = self._line_of_loop(frames)
         lines: Facts = {"place": place, "defined_at": definition, "parts_at": parting}
         moved = self._run.values.path_mapping
         for fact, line in lines.items():
@@ -52,7 +58,7 @@ class FaultObserver(StepObserver):
                 facts[fact] = moved.back.moved(line) if moved else line
         if code and {"current", "key"} <= set(code.co_names):
             facts["reads_key"] = True
-        if self._mode.faults_given > _UNHURRIED_TRIES:
+        if is_long_retry:
             self._run.readings.lead += _SECONDS_PER_LATER_TRY
         self._reopen_races()
 
@@ -73,6 +79,12 @@ class FaultObserver(StepObserver):
             if line != earlier_line:
                 return f"{code.co_filename}:{line}"
         return None
+
+    def _line_of_loop(self, frames: list[FrameType]) -> str | None:
+        """The loop is in the innermost frame that has lasted from one try to the next."""
+        lasting = [frame for frame in frames if frame in self._frames_of_retry]
+        self._frames_of_retry = frames
+        return f"{lasting[-1].f_code.co_filename}:{lasting[-1].f_lineno}" if lasting else None
 
     def _reopen_races(self) -> None:
         """A replay tells the agent which thread won. Another order needs the real winner."""
