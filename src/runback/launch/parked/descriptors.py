@@ -6,7 +6,6 @@ memory, or a child process.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import select
 import signal
@@ -83,6 +82,8 @@ class Descriptors:
             self._policy_state = getattr(events._event_loop_policy, "_local", None)
 
     def _save_file(self, descriptor: int, private: str) -> str | None:
+        import fcntl
+
         try:
             path = os.readlink(f"/proc/self/fd/{descriptor}")
             status = os.fstat(descriptor)
