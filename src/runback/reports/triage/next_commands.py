@@ -7,8 +7,6 @@ import shlex
 from collections.abc import Sequence
 
 from runback.core.replay.changes import Change
-from runback.experiments.synthetic_agent.calls import has_model
-from runback.experiments.synthetic_agent.turns import why_unusable
 from runback.reports.triage.transcript import Transcript, Turn
 
 Advice = tuple[str, str]
@@ -42,30 +40,33 @@ def _forks(transcript: Transcript, step: int, instead: str | None) -> list[Advic
     recording = transcript.recording
     decision = transcript.decisions().get(step, step)
     turn = next((turn for turn in transcript.turns if turn.step == decision), None)
-    fork = shlex.join(["runback", "fork", recording.id, "--at", str(decision)])
-    asks_again = f"Fork at step {decision}, and ask the model again", f"{fork} --resample"
+
+    def fork(*change: str) -> str:
+        return shlex.join(["runback", "fork", recording.id, "--at", str(decision), *change])
+
+    asks_again = f"Fork at step {decision}, and ask the model again", fork("--resample")
     if not recording.launch.imported:
         record = recording.timeline.steps[decision]
         if turn:
             return [asks_again]
         if record.kind == "tool" and not record.effect:
-            return [
-                (
-                    f"Fork at step {decision}, and read again",
-                    f"{fork} --refresh {shlex.quote(record.name)}",
-                )
-            ]
+            return [(f"Fork at step {decision}, and read again", fork("--refresh", record.name))]
         return []
+
+    # These load the code that runs an agent, which other reports do not need.
+    from runback.experiments.synthetic_agent.calls import has_model
+    from runback.experiments.synthetic_agent.turns import why_unusable
+
     if turn is None or "endpoint" not in turn.record.facts or why_unusable(recording, turn.record):
         return []
     if has_model(recording, Change(decision)):
         return [asks_again]
-    with_a_model = _WITH_A_MODEL, f"{fork} --model NAME@URL"
+    with_a_model = _WITH_A_MODEL, fork("--model", "NAME@URL")
     if instead and not _has_result_for(transcript, instead):
-        command = f"{fork} --result {shlex.quote(instead)}"
+        command = fork("--result", instead)
         return [(f"Fork at step {decision}, with the passing trial's call", command), with_a_model]
     if _ends_after_text(transcript, turn):
-        command = f"{fork} --result {shlex.quote(_OTHER_REPLY)}"
+        command = fork("--result", _OTHER_REPLY)
         return [(f"Fork at step {decision}, with a reply of your own", command), with_a_model]
     return []
 
