@@ -25,11 +25,13 @@ STORED_NAMES = {
     "runback.core.errors:Unavailable",
     "runback.core.errors:Undone",
     "runback.core.errors:Waiting",
+    "runback.core.identity:Outdated",
     "runback.exchange.bundles:NoBundle",
     "runback.exchange.importing:_NoTrace",
     "runback.exchange.trajectories.shapes:Malformed",
     "runback.experiments.losses:Lost",
     "runback.experiments.losses:Outage",
+    "runback.interop.documents:_InvalidJson",
     "runback.launch.launcher:Unattached",
     "runback.recovery.rollback:CutShort",
     "runback.runtime.checkpoints:Saved",
@@ -43,7 +45,9 @@ STORED_NAMES = {
 """Add to this table, and never change or remove a name: old runs hold them."""
 
 NEVER_IN_A_STEP = (
+    "runback.core.codec.arguments",
     "runback.core.expressions",
+    "runback.experiments.checks.expression",
     "runback.proxy.connection",
     "runback.runtime.extensions.memory",
     "runback.viewer",

@@ -7,7 +7,7 @@ import runback
 
 
 @runback.step
-def count_stock():
+def count_shelves():
     return 3
 
 
@@ -23,7 +23,7 @@ def test_outside_a_run_a_score_does_nothing(journal):
 def test_a_replay_stores_no_score_and_a_fork_gets_its_own(any_store, journal):
     @runback.agent
     def seller():
-        runback.score("reward", count_stock(), reason="Items in stock.")
+        runback.score("reward", count_shelves(), reason="Items in stock.")
 
     seller()
     assert journal.replay("last", agent=seller).verdict == "match"
@@ -36,11 +36,11 @@ def test_a_replay_stores_no_score_and_a_fork_gets_its_own(any_store, journal):
 def test_a_running_run_takes_scores_from_outside_and_from_its_event_loop(any_store, journal):
     @runback.agent
     async def seller():
-        count_stock()
+        count_shelves()
         journal.score(runback.current().id, "tone", "curt")
         runback.score("counted", True, step=1)
         await asyncio.sleep(0)
-        return count_stock()
+        return count_shelves()
 
     assert asyncio.run(seller()) == 3
     assert history(journal, "last") == [("person", "curt"), ("agent", True)]

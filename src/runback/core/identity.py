@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from runback.core.errors import Error
+from runback.core.stored_names import stored_as
 
 PROXY = "proxy"
 DATABASE = "database"
@@ -56,6 +57,7 @@ class Decider(msgspec.Struct, frozen=True):
         return details
 
 
+@stored_as("runback.core.identity:Outdated")
 class Outdated(Error):
     """What a person was shown has changed, so their decision was not recorded."""
 

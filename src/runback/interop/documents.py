@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import zstandard
 
 from runback.core.errors import Error
+from runback.core.stored_names import stored_as
 from runback.core.values.nodes import nests_deeper_than
 
 MAX_BYTES = 512 << 20
@@ -303,6 +304,7 @@ def _not_utf8(line: int, reason: str) -> Error:
     return Error(f"Line {line:,} is not valid UTF-8 text: {reason}.", "Save it as UTF-8.")
 
 
+@stored_as("runback.interop.documents:_InvalidJson")
 class _InvalidJson(Error):
     """The text breaks JSON's syntax, as opposed to one of the limits."""
 

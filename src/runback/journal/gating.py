@@ -98,7 +98,7 @@ def _content_to_replace(bundle: str | os.PathLike[str] | None, options: Options)
     if bundle is None or not is_zip(Path(bundle).expanduser()):
         raise Error(
             "`accept=True` rewrites a bundle, and the gate was given none.",
-            "Name a file that this command wrote: runback export RUN... -o FILE",
+            "Name a file that this command wrote: runback export RUN -o FILE",
         )
     return Path(bundle).expanduser().read_bytes()
 

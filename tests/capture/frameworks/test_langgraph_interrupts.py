@@ -51,7 +51,9 @@ def asking(state):
 
 
 def printed(command, *words):
-    done = CliRunner().invoke(command.command, words, catch_exceptions=False)
+    # Click keeps the help option that a command was first run with, for the whole process.
+    settings = runback.cli.runback.context_settings
+    done = CliRunner().invoke(command.command, words, catch_exceptions=False, **settings)
     return " ".join(done.output.split())
 
 
