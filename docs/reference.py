@@ -29,6 +29,8 @@ def contexts() -> Iterator[click.Context]:
     for name in cli.COMMANDS:
         command = cli.runback.get_command(root, name)
         assert command
+        # Click caches the help option, which lacks `-h` if the command was once run on its own.
+        vars(command)["_help_option"] = None
         yield click.Context(command, root, name)
 
 

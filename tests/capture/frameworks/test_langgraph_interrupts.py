@@ -51,9 +51,7 @@ def asking(state):
 
 
 def printed(command, *words):
-    # Click keeps the help option that a command was first run with, for the whole process.
-    settings = runback.cli.runback.context_settings
-    done = CliRunner().invoke(command.command, words, catch_exceptions=False, **settings)
+    done = CliRunner().invoke(command.command, words, catch_exceptions=False)
     return " ".join(done.output.split())
 
 
