@@ -12,15 +12,7 @@ from runback.experiments.synthetic_agent.agent import SyntheticAgent
 from runback.experiments.synthetic_agent.calls import NO_ENDPOINT, base_url
 from runback.experiments.synthetic_agent.turns import turns_from
 from runback.launch.inprocess import call_agent
-from runback.runtime.base.specs import ExperimentSpec as ExperimentSpec
 from runback.runtime.base.specs import ForkSpec, RerunSpec, RunReport
-from runback.runtime.base.specs import RecordSpec as RecordSpec
-from runback.runtime.base.specs import ReplaySpec as ReplaySpec
-from runback.runtime.base.specs import ResumeSpec as ResumeSpec
-from runback.runtime.base.specs import RollbackSpec as RollbackSpec
-from runback.runtime.base.specs import RunSpec as RunSpec
-from runback.runtime.base.specs import is_offline_replay as is_offline_replay
-from runback.runtime.base.specs import with_lease as with_lease
 from runback.sdk.bootstrap import start_again
 
 
