@@ -10,7 +10,7 @@ import pytest
 
 import runback
 from runback.runtime.extensions.memory import steps
-from runback.runtime.extensions.memory.readers import Readers
+from runback.runtime.extensions.memory.readers import only_reads
 
 
 class Catalogue(NamedTuple):
@@ -82,22 +82,22 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", [*READERS, *OTHERS])
 def test_only_a_function_that_cannot_write_counts_as_a_reader(name):
-    assert Readers().only_reads((READERS | OTHERS)[name]) == (name in READERS)
+    assert only_reads((READERS | OTHERS)[name]) == (name in READERS)
 
 
 def test_a_function_is_no_reader_once_it_reaches_an_object():
-    state, readers = {"rows": list(ROWS), "session": None}, Readers()
+    state = {"rows": list(ROWS), "session": None}
 
     def look_up():
         return state["session"].get("id")
 
-    assert readers.only_reads(look_up)
+    assert only_reads(look_up)
     state["session"] = Counting()
-    assert not readers.only_reads(look_up)
+    assert not only_reads(look_up)
     state["session"] = None
-    assert readers.only_reads(look_up)
+    assert only_reads(look_up)
     state["rows"][3] = Counting()
-    assert not readers.only_reads(look_up)
+    assert not only_reads(look_up)
 
 
 def test_a_lookup_takes_no_snapshot_and_an_object_that_it_is_given_is_followed(monkeypatch):
@@ -153,3 +153,21 @@ def test_an_edit_by_another_task_before_a_reader_starts_is_a_gap():
     assert asyncio.run(agent()) == 2
     gaps = runback.Journal().show("last")._recording.gaps
     assert [gap.reason for gap in gaps] == ["another task edited it before the step began"]
+
+
+def test_a_row_that_is_swapped_into_a_large_table_is_noticed():
+    table = {number: [f"row {number:>100}"] for number in range(1000)}
+
+    def first_of(number):
+        return next(iter(table[number]))
+
+    def first_item(number):
+        return table[number][0]
+
+    def row(number):
+        return table[number]
+
+    assert [only_reads(each) for each in (first_of, first_item, row)] == [True, True, True]
+    table[5] = iter(["a", "b"])
+    table[6] = collections.defaultdict(list)
+    assert [only_reads(each) for each in (first_of, first_item, row)] == [False, False, True]

@@ -11,6 +11,7 @@ but plain data, a few pure modules, and other functions that pass the same test.
 from __future__ import annotations
 
 import collections
+import dis
 import functools
 import marshal
 import re
@@ -23,11 +24,12 @@ from runback.runtime.extensions.memory.objects import SCALARS, read_attributes
 from runback.runtime.extensions.memory.usage import CodeUsage, usage_of
 
 _MIN_TABLE_ROWS = 32
-_MAX_TABLES = 64
-_LARGE_TABLE_BYTES = 32_000
 _MAX_VALUES = 2000
 """This also ends the walk through a container that holds itself."""
 _CONTAINERS = frozenset((dict, list, tuple, set, frozenset))
+_LOADS = ("LOAD_", "RESUME", "COPY_FREE_VARS")
+_SUBSCRIPT = ("BINARY_OP", "[]")
+"""How Python 3.14 and later spell `BINARY_SUBSCR`."""
 
 _PURE_MODULES = frozenset(("copy", "json", "math", "re", "time"))
 _IMMUTABLE_TYPES = (str, bytes, frozenset, re.Match, re.Pattern)
@@ -49,66 +51,64 @@ _REFLECTIVE_BUILTINS = frozenset(
 _PLAIN_TUPLE_MEMBERS = frozenset(vars(collections.namedtuple("Plain", ())))
 
 
-class Readers:
-    """Tests the functions of one run."""
-
-    def __init__(self) -> None:
-        self._tables: dict[int, tuple[Any, int]] = {}
-        """By `id`: each large container that was found to be plain data, with its length then."""
-
-    def only_reads(self, function: FunctionType) -> bool:
-        """Whether a call with plain arguments leaves them, and all other memory, as they are."""
-        attributes: set[str] = set()
-        fields: set[str] = set()
-        functions = set()
-        values: list[Any] = [function]
-        for value in values:
-            cls = type(value)
-            if cls in SCALARS:
-                continue
-            if cls in _CONTAINERS:
-                if len(value) < _MIN_TABLE_ROWS:
-                    values += value
-                    if cls is dict:
-                        values += value.values()
-                elif not self._is_plain_table(value):
-                    return False
-            elif cls is FunctionType and value.__module__ not in _PURE_MODULES:
-                usage = _usage_of_reader(original_code(value))
-                if usage is None:
-                    return False
-                if value not in functions:
-                    functions.add(value)
-                    attributes |= usage.attributes
-                    values += _variables_of(value, usage)
-            elif issubclass(cls, tuple) and _is_plain_named_tuple(cls):
-                fields.update(value._fields)
+def only_reads(function: FunctionType) -> bool:
+    """Whether a call with plain arguments leaves them, and all other memory, as they are."""
+    attributes: set[str] = set()
+    fields: set[str] = set()
+    functions = set()
+    values: list[Any] = [function]
+    for value in values:
+        cls = type(value)
+        if cls in SCALARS:
+            continue
+        if cls in _CONTAINERS:
+            if len(value) < _MIN_TABLE_ROWS:
                 values += value
-            elif not _is_pure(value):
+                if cls is dict:
+                    values += value.values()
+            elif not (_is_one_lookup(original_code(function)) or _is_plain_table(value)):
                 return False
-            if len(values) > _MAX_VALUES:
+        elif cls is FunctionType and value.__module__ not in _PURE_MODULES:
+            usage = _usage_of_reader(original_code(value))
+            if usage is None:
                 return False
-        return attributes - _READING_ATTRIBUTES <= fields - _METHODS_OF_CONTAINERS
-
-    def _is_plain_table(self, table: Any) -> bool:
-        """Whether a long container holds only built-in types.
-
-        Looking through a large one costs more than the rest of a step, so that is repeated only
-        when its length has changed.
-        """
-        known = self._tables.get(id(table))
-        if known and known[1] == len(table):
-            return True
-        try:
-            # This accepts the built-in types alone, and runs none of the user's code.
-            size = len(marshal.dumps(table))
-        except ValueError:
+            if value not in functions:
+                functions.add(value)
+                attributes |= usage.attributes
+                values += _variables_of(value, usage)
+        elif issubclass(cls, tuple) and _is_plain_named_tuple(cls):
+            fields.update(value._fields)
+            values += value
+        elif not _is_pure(value):
             return False
-        if size >= _LARGE_TABLE_BYTES:
-            if len(self._tables) >= _MAX_TABLES:
-                self._tables.clear()
-            self._tables[id(table)] = table, len(table)
-        return True
+        if len(values) > _MAX_VALUES:
+            return False
+    return attributes - _READING_ATTRIBUTES <= fields - _METHODS_OF_CONTAINERS
+
+
+def _is_plain_table(table: Any) -> bool:
+    """Whether a long container holds only built-in types. Its rows can change between calls."""
+    try:
+        # This accepts the built-in types alone, and runs none of the user's code.
+        marshal.dumps(table)
+    except ValueError:
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_one_lookup(code: CodeType) -> bool:
+    """Whether the code is just `return table[key]`, which does nothing with the row that it finds.
+
+    Such code is harmless whatever the rows are, so a large table need not be looked through.
+    """
+    instructions = list(dis.get_instructions(code))
+    if len(instructions) < 2:
+        return False
+    *before, lookup, last = instructions
+    is_lookup = lookup.opname == "BINARY_SUBSCR" or (lookup.opname, lookup.argrepr) == _SUBSCRIPT
+    only_loads = all(each.opname.startswith(_LOADS) for each in before)
+    return only_loads and is_lookup and last.opname == "RETURN_VALUE"
 
 
 @functools.lru_cache(maxsize=4096)

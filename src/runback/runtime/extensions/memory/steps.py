@@ -34,7 +34,7 @@ from runback.runtime.extensions.memory.applied_changes import PendingChanges
 from runback.runtime.extensions.memory.changes import Entry, MemoryChanges
 from runback.runtime.extensions.memory.objects import SCALARS
 from runback.runtime.extensions.memory.reach import Reach, reach_of
-from runback.runtime.extensions.memory.readers import Readers
+from runback.runtime.extensions.memory.readers import only_reads
 from runback.runtime.extensions.memory.snapshot import MemorySnapshot
 from runback.runtime.extensions.memory.usage import is_self_contained
 from runback.runtime.state.edits import Edits, NoEdits
@@ -60,7 +60,6 @@ class MemoryObserver(StepObserver):
         recorded = run.replayer.recording.records if run.replayer else ()
         is_resume = run.replayer is not None and run.mode.is_live
         self._pending = PendingChanges(recorded, is_resume=is_resume)
-        self._readers = Readers()
         self._is_idle = type(run.mode) is ReplayMode and not any(map(_concerns_memory, recorded))
         """Whether this is a replay that has no edit to repeat and no object to recognise."""
 
@@ -86,7 +85,7 @@ class MemoryObserver(StepObserver):
         run, call = self._run, step.call
         # A recording may hold edits that today's code would not make.
         is_fresh = run.replayer is None or (step.recorded is None and not step.decision.wait)
-        if is_fresh and arguments.is_plain and self._readers.only_reads(reach.function):
+        if is_fresh and arguments.is_plain and only_reads(reach.function):
             return NoEdits(encoder, arguments) if call.may_edit_input else None
         if not is_self_contained(reach.function):
             return _StepMemory(run, step, reach, self._pending).follow(encoder, arguments)
@@ -97,7 +96,6 @@ class MemoryObserver(StepObserver):
     def on_agent_end(self) -> None:
         # These refer to objects that could otherwise not be released.
         self._pending = PendingChanges((), is_resume=False)
-        self._readers = Readers()
         applied_changes.release_unused()
         recipients.note_end(self._run)
 
